@@ -1,0 +1,1 @@
+"""execbroker decides what an agent may execute."""

@@ -1,0 +1,34 @@
+"""Showing text that came from the sandbox, so that it stays text."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable
+
+_NAMED = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\x1b": "\\e"}
+
+
+def _escape(char: str) -> str:
+    if char.isprintable():
+        return char
+    code = ord(char)
+    if code < 0x80 or 0xDC80 <= code <= 0xDCFF:  # the latter: a byte that is not UTF-8
+        return _NAMED.get(char, f"\\x{code & 0xFF:02x}")
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def printable(text: str) -> str:
+    """One line with no control, formatting or undecodable character left in it."""
+    return text if text.isprintable() else "".join(map(_escape, text))
+
+
+def quote(word: str) -> str:
+    """A word as bash would read it back, in `$'…'` if it holds anything unprintable."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
+
+
+def command_line(argv: Iterable[str]) -> str:
+    """Arguments on one line, with their boundaries plain to see."""
+    return " ".join(map(quote, argv))
