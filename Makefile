@@ -1,0 +1,5 @@
+PYTHON ?= python3
+
+.PHONY: native
+native:
+	@$(PYTHON) csrc/build.py --werror

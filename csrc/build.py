@@ -1,0 +1,183 @@
+"""Compile the native programs into broker/execbroker/bin/.
+
+The Makefile and the wheel's build hook both call this, so it needs only the standard library.
+It honours CC, CPPFLAGS, CFLAGS and LDFLAGS.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+OUTPUT = ROOT / "broker" / "execbroker" / "bin"
+
+PROGRAMS = {
+    "execve-wrapper": ["wrapper/*.c", "csrc/common/*.c"],
+    "execbroker-keeper": ["csrc/keeper/*.c", "csrc/common/*.c"],
+    "execbroker-confine": ["csrc/confine.c"],
+}
+
+FLAGS = [
+    *("-std=c11", "-O2", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-Icsrc/common"),
+    *("-ffunction-sections", "-fdata-sections"),
+    "-Wl,-dead_strip" if sys.platform == "darwin" else "-Wl,--gc-sections",
+]
+
+# It includes a kernel header because a musl toolchain may compile all else and lack those.
+PROBE = """
+#include <errno.h>
+#ifdef __linux__
+#include <linux/seccomp.h>
+#include <linux/types.h>
+#endif
+int main(void) { return errno; }
+"""
+
+
+class BuildError(Exception):
+    """The programs cannot be built; the message says why."""
+
+
+class Toolchain(NamedTuple):
+    compiler: list[str]
+    flags: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.compiler[0]}, {'static' if '-static' in self.flags else 'dynamic'}"
+
+
+def _setting(name: str) -> list[str]:
+    return shlex.split(os.environ.get(name, ""))
+
+
+def _user_flags() -> list[str]:
+    return [*_setting("CPPFLAGS"), *_setting("CFLAGS"), *_setting("LDFLAGS")]
+
+
+def _compilers() -> list[list[str]]:
+    """The installed compilers, best first: musl's programs are smaller and start sooner."""
+    chosen = _setting("CC")
+    wanted = [chosen] if chosen else [["musl-gcc"], ["cc"], ["gcc"], ["clang"]]
+    return [compiler for compiler in wanted if shutil.which(compiler[0])]
+
+
+def _kernel_headers() -> list[str]:
+    """musl-gcc leaves linux/*.h and asm/*.h off its path; this puts them after musl's own."""
+    machine = os.uname().machine
+    folders = [*sorted(Path("/usr/include").glob(f"{machine}-linux-gnu*")), Path("/usr/include")]
+    return [word for folder in folders for word in ("-idirafter", str(folder))]
+
+
+def _candidates() -> Iterator[Toolchain]:
+    for link in (["-static"], []):
+        for compiler in _compilers():
+            musl = any(os.path.basename(word).startswith("musl-") for word in compiler)
+            yield Toolchain(compiler, [*link, *(_kernel_headers() if musl else [])])
+
+
+def _compile(toolchain: Toolchain, words: Sequence[str], output: Path) -> tuple[bool, str]:
+    command = [*toolchain.compiler, *FLAGS, *words, *toolchain.flags, *_user_flags()]
+    done = subprocess.run(
+        [*command, "-o", str(output)], cwd=ROOT, capture_output=True, text=True, errors="replace"
+    )
+    return done.returncode == 0, done.stdout + done.stderr
+
+
+def find_toolchain() -> Toolchain:
+    """Choose on a trivial program, so that a fault in ours never passes for a missing library."""
+    messages = ""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.c")
+        source.write_text(PROBE)
+        for toolchain in _candidates():
+            worked, messages = _compile(toolchain, [str(source)], Path(folder, "probe"))
+            if worked:
+                return toolchain
+    chosen = os.environ.get("CC")
+    raise BuildError(
+        f"{messages}execbroker needs a C compiler and the C library's headers, and "
+        + (f"CC={chosen} does not work. " if chosen else "found no compiler that works. ")
+        + "Install one (on Debian or Ubuntu: apt-get install gcc musl-tools), or name it in CC."
+    )
+
+
+def _sources(name: str) -> list[Path]:
+    sources = []
+    for pattern in PROGRAMS[name]:
+        found = sorted(ROOT.glob(pattern))
+        if not found:
+            raise BuildError(f"cannot build {name}: no file matches {pattern}")
+        sources += found
+    return sources
+
+
+def _fingerprint(sources: list[Path]) -> str:
+    """Of contents and settings, since file times miss a removed file and a new compiler."""
+    folders = {ROOT / "csrc" / "common", *(source.parent for source in sources)}
+    headers = sorted(header for folder in folders for header in folder.glob("*.h"))
+    digest = hashlib.sha256(repr((os.uname().machine, _compilers(), _user_flags())).encode())
+    for path in (Path(__file__), *sources, *headers):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def build(
+    names: Sequence[str] = tuple(PROGRAMS), output: Path = OUTPUT, *, werror: bool = False
+) -> list[Path]:
+    """Compile those of the programs that are stale, and return the paths of all."""
+    output.mkdir(parents=True, exist_ok=True)
+    toolchain = None
+    for name in names:
+        sources = _sources(name)
+        program, stamp = output / name, output / f".{name}.stamp"
+        fingerprint = _fingerprint(sources)
+        if program.exists() and stamp.exists() and stamp.read_text() == fingerprint:
+            continue
+        toolchain = toolchain or find_toolchain()
+        words = [str(source.relative_to(ROOT)) for source in sources]
+        # Built aside and renamed, since a session may be running the old program.
+        with tempfile.TemporaryDirectory(dir=output, prefix=".new-") as folder:
+            new = Path(folder, name)
+            worked, messages = _compile(toolchain, ["-Werror", *words] if werror else words, new)
+            sys.stderr.write(messages)
+            if not worked:
+                raise BuildError(f"cannot build {name} ({toolchain})")
+            new.chmod(0o755)
+            new.replace(program)
+        stamp.write_text(fingerprint)
+        print(f"built {name} ({toolchain})")
+    return [output / name for name in names]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Compile execbroker's native programs.")
+    parser.add_argument("names", nargs="*", metavar="PROGRAM", help="default: all")
+    parser.add_argument("--output", type=Path, default=OUTPUT, metavar="FOLDER")
+    parser.add_argument("--werror", action="store_true", help="fail on a warning")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in PROGRAMS]:
+        parser.error(f"no program {unknown[0]}: choose from {', '.join(PROGRAMS)}")
+    problems = []
+    # One by one, so that a single run shows the faults of every program.
+    for name in args.names or PROGRAMS:
+        try:
+            build([name], args.output.resolve(), werror=args.werror)
+        except (BuildError, OSError) as error:
+            problems.append(str(error))
+    for problem in dict.fromkeys(problems):
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
