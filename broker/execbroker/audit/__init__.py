@@ -1,0 +1,7 @@
+"""The audit log. Only the writer is imported here, since every session pays for it."""
+
+from .encoding import to_json
+from .fields import exec_fields
+from .writer import AuditLog
+
+__all__ = ["AuditLog", "exec_fields", "to_json"]

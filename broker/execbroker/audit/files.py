@@ -1,0 +1,113 @@
+"""Which file a session gets, and how to find it again.
+
+The logs folder has an entry for every session, named so that names sort by starting time: the log
+itself, or a symbolic link to a log that was written elsewhere.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import stat
+import time
+from pathlib import Path
+
+from .. import locations
+from ..errors import AuditError
+
+_ENTRY = r"\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{16}\.jsonl"
+
+
+def logs_dir() -> Path:
+    return locations.state_dir() / "logs"
+
+
+def entry_name(session: str) -> str:
+    seconds, micros = divmod(time.time_ns() // 1000, 1_000_000)
+    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(seconds))}.{micros:06}Z-{session}.jsonl"
+
+
+def open_log(target: str | os.PathLike[str] | None, name: str) -> tuple[Path, int]:
+    """An empty file that no other session has: its path and a locked descriptor."""
+    logs_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+    if target is None:
+        path = logs_dir() / name
+    else:
+        path = Path(target).absolute()
+        if path.is_symlink():
+            raise AuditError(f"the audit log {path} is a symbolic link: name what it points to")
+        if path.is_dir() or os.fspath(target).endswith("/"):
+            path /= name
+        elif path.exists() and not path.is_file():
+            raise AuditError(f"the audit log {path} is neither a regular file nor a folder")
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # The sandbox protects the log by its path, so that path must have no links in it.
+    first = path = path.parent.resolve() / path.name
+    number = 1
+    while (fd := _claim(path)) is None:
+        number += 1
+        path = first.with_name(f"{first.stem}.{number}{first.suffix}")
+    return path, fd
+
+
+def _is_free(status: os.stat_result) -> bool:
+    # Another name for the file, or another owner, would be a way to write to it.
+    private = status.st_nlink == 1 and status.st_uid == os.geteuid()
+    return stat.S_ISREG(status.st_mode) and status.st_size == 0 and private
+
+
+def _claim(path: Path) -> int | None:
+    flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        fd, made = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o600), True
+    except FileExistsError:
+        if not _is_free(path.lstat()):
+            return None
+        fd, made = os.open(path, flags), False
+    claimed = False
+    try:
+        # Held until the session ends: it settles who gets an empty file, and shows a live log.
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        status = os.fstat(fd)
+        if status.st_size == 0 if made else _is_free(status):
+            os.fchmod(fd, 0o600)
+            claimed = True
+    except BlockingIOError:
+        pass
+    finally:
+        if not claimed:
+            os.close(fd)
+    return fd if claimed else None
+
+
+def register(path: Path, name: str) -> None:
+    """Give a log that lives elsewhere its entry in the logs folder."""
+    entry = logs_dir() / name
+    if not os.path.lexists(entry):
+        entry.symlink_to(path)
+
+
+def in_use(fd: int) -> bool:
+    """Whether a session on this machine still has the log open."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_UN)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def latest() -> Path:
+    """The log of the session that started last. If that log is gone, no older one stands in."""
+    folder = logs_dir()
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        names = []
+    except OSError as error:
+        raise AuditError(f"cannot list {folder}: {error.strerror}") from error
+    name = max(filter(re.compile(_ENTRY).fullmatch, names), default=None)
+    if name is None:
+        raise AuditError(f"no session has been logged in {folder} yet")
+    return Path(os.path.realpath(folder / name))

@@ -1,0 +1,53 @@
+"""The key that signs this user's logs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from .. import locations
+from ..errors import AuditError
+
+
+def key_path() -> Path:
+    return locations.state_dir() / "audit.key"
+
+
+def read_key(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            text = file.read(256).strip()
+    except OSError as error:
+        raise AuditError(f"cannot read the audit key {path}: {error.strerror}") from error
+    if not re.fullmatch(rb"[0-9a-fA-F]{64}", text):
+        raise AuditError(f"{path} is not an audit key: it must hold 64 hex digits")
+    return bytes.fromhex(text.decode())
+
+
+def own_key() -> bytes:
+    """This user's key, made on first use."""
+    path = key_path()
+    if not os.path.lexists(path):
+        try:
+            _make_key(path)
+        except OSError as error:
+            raise AuditError(f"cannot make the audit key {path}: {error.strerror}") from error
+    return read_key(path)
+
+
+def _make_key(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(fd, "w", encoding="ascii") as file:
+            file.write(os.urandom(32).hex() + "\n")
+            file.flush()
+            os.fsync(fd)
+        # A link appears whole and replaces nothing, so racing sessions agree on one key.
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        draft.unlink()

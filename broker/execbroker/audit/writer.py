@@ -1,0 +1,161 @@
+"""Appending records to a session's log."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from .. import locations
+from ..errors import AuditError
+from . import files
+from .chain import ENVELOPE, FIRST_PREV, VERSION, Signer
+from .encoding import to_json
+from .keys import own_key
+
+
+class AuditLog:
+    """One session's log. Threads may share it. Dropped unsealed, it is closed and stays so."""
+
+    def __init__(self, path: Path, fd: int, session: str, signer: Signer) -> None:
+        self.path = path
+        self.session = session
+        self._fd = fd
+        self._close = weakref.finalize(self, os.close, fd)
+        self._close.atexit = False  # an exit handler may yet seal the log
+        self._signer = signer
+        self._lock = threading.Lock()
+        self._seq = 0
+        self._prev = FIRST_PREV
+        self._sealed = False
+        self._torn = False
+        self._second = -1
+        self._second_text = ""
+
+    @classmethod
+    def create(cls, target: str | os.PathLike[str] | None = None, **fields: object) -> AuditLog:
+        """Start a log in the logs folder, in the folder `target`, or in the file `target`.
+
+        A file that is taken gives way to its first free numbered sibling. `fields` go into the
+        start record.
+        """
+        signer = Signer(own_key())
+        session = os.urandom(8).hex()
+        name = files.entry_name(session)
+        start = {
+            "user": _user(),
+            "host": os.uname().nodename,
+            "version": _version(),
+            **fields,
+            "key_id": signer.key_id,
+        }
+        try:
+            path, fd = files.open_log(target, name)
+            log = cls(path, fd, session, signer)
+            try:
+                log._append("start", start)
+                files.register(path, name)
+            except BaseException:
+                log._close()
+                raise
+        except OSError as error:
+            place = error.filename2 or error.filename or target or files.logs_dir()
+            raise AuditError(f"cannot create the audit log: {place}: {error.strerror}") from error
+        return log
+
+    def write(self, event: str, fields: Mapping[str, object]) -> int:
+        """Put a record in the file and return its `seq`, or raise `AuditError`."""
+        if event in ("start", "seal"):
+            raise AuditError(f"only the audit log itself writes a {event} record")
+        with self._lock:
+            if self._sealed:
+                raise AuditError(f"the audit log {self.path} is sealed")
+            return self._append(event, fields)
+
+    def seal(self) -> None:
+        """Write the last record, flush to disk and close. The file is closed even on failure."""
+        with self._lock:
+            if self._sealed:
+                return
+            self._sealed = True
+            try:
+                self._append("seal", {})
+                os.fsync(self._fd)
+            except OSError as error:
+                raise self._failure(error.strerror) from error
+            finally:
+                with contextlib.suppress(OSError):  # fsync has reported whatever close could
+                    self._close()
+
+    def _append(self, event: str, fields: Mapping[str, object]) -> int:
+        if not ENVELOPE.isdisjoint(fields):
+            fields = {f"{k}_" if k in ENVELOPE else k: v for k, v in fields.items()}
+        seq = self._seq + 1
+        record = {
+            "v": VERSION,
+            "seq": seq,
+            "time": self._now(),
+            "event": event,
+            **fields,
+            "session": self.session,
+            "prev": self._prev,
+        }
+        try:
+            line, mac = self._signer.sign(to_json(record))
+        except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+            raise self._failure(f"the {event} record is not JSON: {error}") from error
+        if self._torn:
+            # A bare newline could complete a record whose write was reported as failed.
+            line = b" torn\n" + line
+        try:
+            written = os.write(self._fd, line)
+        except OSError as error:
+            raise self._failure(error.strerror) from error
+        if written < len(line):
+            self._take_back(written)
+            raise self._failure("no room for a whole record")
+        self._seq, self._prev, self._torn = seq, mac, False
+        return seq
+
+    def _take_back(self, size: int) -> None:
+        try:
+            os.ftruncate(self._fd, os.lseek(self._fd, 0, os.SEEK_CUR) - size)
+        except OSError:  # an append-only file, say
+            self._torn = True
+
+    def _now(self) -> str:
+        second, millis = divmod(time.time_ns() // 1_000_000, 1000)
+        if second != self._second:
+            self._second = second
+            self._second_text = time.strftime("%Y-%m-%dT%H:%M:%S.%%03dZ", time.gmtime(second))
+        return self._second_text % millis
+
+    def _failure(self, cause: str | None) -> AuditError:
+        return AuditError(f"cannot write the audit log {self.path}: {cause}")
+
+
+def _user() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
+def _version() -> str | None:
+    # An installed copy has its version in a folder's name; importlib.metadata is slow to import.
+    found = list(locations.PACKAGE.parent.glob("execbroker-*.dist-info"))
+    if len(found) == 1:
+        return found[0].stem.partition("-")[2]
+    from importlib import metadata
+
+    try:
+        return metadata.version("execbroker")
+    except metadata.PackageNotFoundError:
+        return None
