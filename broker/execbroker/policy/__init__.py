@@ -1,0 +1,5 @@
+"""Rules in, verdict out."""
+
+from .policy import Policy
+
+__all__ = ["Policy"]
