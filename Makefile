@@ -1,5 +1,59 @@
-PYTHON ?= python3
+# docs/development.md describes these targets.
 
-.PHONY: native
-native:
-	@$(PYTHON) csrc/build.py --werror
+ifndef PYTHON
+PYTHON := $(shell sh scripts/find-python.sh)
+endif
+WORKERS ?= auto
+TESTS ?= tests --ignore=tests/slow
+
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+SUITE = $(PYTEST) -q --numprocesses=$(WORKERS) --maxprocesses=8 $(TESTS)
+
+.PHONY: setup packages native bash demo test test-user test-install bash-suite lint clean
+.DELETE_ON_ERROR:
+
+setup: native .venv/installed
+
+packages:
+	@sh scripts/system-packages.sh "$(PYTHON)"
+	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+		"execbroker needs Python 3.11 or later: name one with `make PYTHON=...`")'
+
+native: packages
+	@"$(PYTHON)" csrc/build.py --werror
+
+.venv/installed: pyproject.toml | native
+	test -x $(BIN)/pip || "$(PYTHON)" -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@
+
+bash: setup
+	@$(BIN)/python -m execbroker build-bash --output build/bash
+
+demo: bash
+	@PATH="$(CURDIR)/$(BIN):$$PATH" EXECBROKER_BASH="$(CURDIR)/build/bash" bash examples/demo.sh
+
+test: bash
+	$(SUITE)
+
+test-user: bash
+	bash scripts/as-user.sh $(SUITE)
+
+test-install: bash
+	$(PYTEST) -q --timeout=900 tests/slow/test_install.py
+
+bash-suite: bash
+	$(PYTEST) -q --timeout=1800 tests/slow/test_bash_suite.py
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	CC=gcc $(BIN)/python csrc/build.py --werror --output build/lint/gcc
+	CC=musl-gcc $(BIN)/python csrc/build.py --werror --output build/lint/musl
+
+clean:
+	rm -rf build dist broker/execbroker/bin .hypothesis .*_cache
+	find . -name .venv -prune -o -name __pycache__ -prune -exec rm -rf {} +

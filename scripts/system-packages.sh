@@ -1,0 +1,77 @@
+#!/bin/sh
+# Install the system packages that are missing, or print the one command that does.
+# Usage: system-packages.sh PYTHON
+set -eu
+python=$1
+
+have() { command -v "$1" >/dev/null 2>&1; }
+has_header() { echo "#include <$1>" | ${CC:-cc} -E - >/dev/null 2>&1; }
+python_runs() { "$python" -c "$1" >/dev/null 2>&1; }
+has_python_headers() {
+    python_runs 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
+}
+
+manager=
+for candidate in apt-get dnf pacman apk; do
+    if have $candidate; then manager=$candidate && break; fi
+done
+
+# Adds the package for this system to `missing`. Its names are for apt, dnf, pacman and apk.
+want() {
+    case $manager in
+        dnf) shift 1 ;;
+        pacman) shift 2 ;;
+        apk) shift 3 ;;
+    esac
+    case "$missing " in *" $1 "*) ;; *) missing="$missing $1" ;; esac
+}
+
+# Looks for what a package provides, so that a tool from any source counts.
+survey() {
+    missing=
+    has_header stdio.h || want "gcc libc6-dev" "gcc glibc-static" gcc "gcc musl-dev"
+    has_header linux/seccomp.h || want linux-libc-dev kernel-headers linux-api-headers linux-headers
+    have make || want make make make make
+    have bash || want bash bash bash bash
+    have git || want git git git git
+    have patch || want patch patch patch patch
+    have xz || want xz-utils xz xz xz
+    have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
+    have setpriv || want util-linux util-linux util-linux "setpriv util-linux-misc"
+    have ps || want procps procps-ng procps-ng procps
+    python_runs 'import ensurepip, venv' || want python3-venv python3 python python3
+    has_python_headers || want python3-dev python3-devel python python3-dev
+    required=$missing
+    # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
+    have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl -
+}
+
+survey
+[ -n "$missing" ] || exit 0
+
+sudo=
+[ "$(id -u)" = 0 ] || sudo="sudo "
+case $manager in
+    apt-get) install="${sudo}apt-get update && ${sudo}apt-get install -y --no-install-recommends" ;;
+    dnf) install="${sudo}dnf install -y" ;;
+    pacman) install="${sudo}pacman -S --needed --noconfirm" ;;
+    apk) install="${sudo}apk add" ;;
+    *)
+        [ -n "$required" ] || exit 0
+        echo "Install your system's equivalents of these Debian packages:$missing" >&2
+        exit 1
+        ;;
+esac
+
+if [ -z "$sudo" ] || sudo -n true 2>/dev/null; then
+    echo "Installing system packages:$missing"
+    DEBIAN_FRONTEND=noninteractive sh -c "$install$missing" </dev/null || true
+    survey
+fi
+
+if [ -n "$required" ]; then
+    printf 'System packages are missing. Install them with:\n\n    %s\n\n' "$install$missing" >&2
+    exit 1
+elif [ -n "$missing" ]; then
+    echo "Optional, for programs that start sooner and for \`make lint\`: $install$missing" >&2
+fi
