@@ -29,6 +29,7 @@ native: packages
 	@touch $@
 
 bash: setup
+	@test -e build/bash || echo "Building the patched bash. This takes a minute or two, once."
 	@$(BIN)/python -m execbroker build-bash --output build/bash
 
 demo: bash

@@ -36,6 +36,7 @@ survey() {
     have git || want git git git git
     have patch || want patch patch patch patch
     have xz || want xz-utils xz xz xz
+    have dpkg-source || [ "$manager" != apt-get ] || want dpkg-dev
     have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
     have setpriv || want util-linux util-linux util-linux "setpriv util-linux-misc"
     have ps || want procps procps-ng procps-ng procps
@@ -43,7 +44,7 @@ survey() {
     has_python_headers || want python3-dev python3-devel python python3-dev
     required=$missing
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
-    have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl -
+    have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
 }
 
 survey
