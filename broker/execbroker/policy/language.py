@@ -14,16 +14,14 @@ _FILE = "<file>"
 _PRELUDE_FILE = "<prelude>"
 
 # A Python callable is not told where it was called from, so Starlark passes its stack along.
-# The values go through JSON here because the binding's own conversion overflows the C stack on a
-# list that holds itself, where json.encode reports the cycle.
 _PRELUDE = """
 def rule(*positional, **named):
-    _execbroker_rule(call_stack(), json.decode(json.encode([positional, named])))
+    _execbroker_rule(call_stack(), positional, named)
 """
 
 _FRAME = re.compile(rf"^  \* {_FILE}:(\d+), in ", re.MULTILINE)
 _SPAN = re.compile(rf"^ *--> {_FILE}:(\d+):\d+$", re.MULTILINE)
-_MESSAGE = re.compile(r"^error: (.*)", re.MULTILINE)
+_MESSAGE = re.compile(r"^error: (?:StarlarkError: )?(.*)", re.MULTILINE)
 
 
 def evaluate(text: str, path: str, label: str) -> list[Rule]:
@@ -38,22 +36,23 @@ def evaluate(text: str, path: str, label: str) -> list[Rule]:
     rules: list[Rule] = []
     mistakes: list[str] = []
 
-    def add_rule(stack: str, call: tuple[list[object], dict[str, object]]) -> None:
+    def add_rule(stack: str, positional: list[object], named: dict[str, object]) -> None:
         try:
-            rules.append(make_rule(*call, source=f"{label}:{_FRAME.findall(stack)[-1]}"))
+            rules.append(make_rule(positional, named, f"{label}:{_FRAME.findall(stack)[-1]}"))
         except Mistake as mistake:
             mistakes.append(str(mistake))  # Starlark passes on only its own rendering
             raise
 
     dialect = starlark.Dialect.extended()
     dialect.enable_f_strings = True
-    extension = starlark.LibraryExtension
-    builtins = starlark.Globals.extended_by([extension.CallStack, extension.Json])
+    builtins = starlark.Globals.extended_by([starlark.LibraryExtension.CallStack])
     module = starlark.Module()
     module.add_callable("_execbroker_rule", add_rule)
     starlark.eval(module, starlark.parse(_PRELUDE_FILE, _PRELUDE, dialect), builtins)
     try:
-        starlark.eval(module, starlark.parse(_FILE, text, dialect), builtins)
+        starlark.parse(_FILE, text, dialect)  # as written, so that a syntax error has its own line
+        # The binding converts the last expression's value, and fails on one such as a function.
+        starlark.eval(module, starlark.parse(_FILE, f"{text}\nNone", dialect), builtins)
     except starlark.StarlarkError as error:
         report = str(error)
         lines = [int(line) for line in _FRAME.findall(report) + _SPAN.findall(report)]

@@ -27,7 +27,7 @@ class Policy:
     @classmethod
     def load(cls, *paths: str | os.PathLike[str]) -> Policy:
         """The rules of all these files. Raises `RulesError` if any is bad."""
-        given = {files.absolute(path): path for path in map(os.fspath, paths)}
+        given = {files.absolute(os.fspath(path)): os.fspath(path) for path in paths}
         uses = Counter(map(os.path.basename, given))
         rules: list[Rule] = []
         for absolute, path in given.items():

@@ -1,0 +1,145 @@
+"""Reading rules files, and refusing bad ones."""
+
+import re
+
+import pytest
+
+from execbroker.errors import RulesError
+from execbroker.locations import config_dir
+from execbroker.model import ExecRequest
+from execbroker.policy import Policy
+from support import ROOT
+
+
+def judge(policy, name):
+    return policy(ExecRequest(program=f"/x/{name}", argv=(name,), cwd="/"))
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    return path
+
+
+def test_a_rule_knows_its_line_in_a_loop_or_a_function():
+    policy = Policy.parse(
+        "def deny(name):\n"
+        '    return rule(name, action="deny", reason=f"no {name}")\n'
+        'for name in ["a", "b"]:\n'
+        "    rule(name)\n"
+        'deny("c")\n'
+        '[rule(name) for name in ("d",)]\n'
+        'rule(\n    "e",\n)\n'
+        "deny"
+    )
+    lines = [judge(policy, name).rule for name in "abcde"]
+    assert lines == [f"<rules>:{line}" for line in (4, 4, 2, 6, 7)]
+    assert judge(policy, "c").reason == "no c"
+
+
+@pytest.mark.parametrize(
+    ("source", "hint"),
+    [
+        ('rule("a", acton="deny")', "did you mean 'action'?"),
+        ('rule("a", zzz=1)', "the choices are program, args, action, reason, env"),
+        ('rule("a", action="Deny")', "did you mean 'deny'?"),
+        ('rule("a", action="allow")', "did you mean 'run'?"),
+        ('rul("a")', "did you mean `rule`?"),
+        ("rule()", "needs a program"),
+        ('rule("a", program="b")', "twice"),
+        ('rule("a", "b", "c", "d", "e", "f")', "too many arguments"),
+        ("rule(None)", "program must be a string or a list of strings, not None"),
+        ("rule([])", "empty list"),
+        ('rule("")', "program is empty"),
+        ('rule("git push")', "did you mean rule('git', ['push'])?"),
+        ('rule("~/bin/a")', "relative path"),
+        ('rule("/usr/bin/")', "is a folder"),
+        ('rule("git-*")', "not matched as a pattern"),
+        (r'rule("a\x00")', "NUL"),
+        ('rule("a", "b c")', "did you mean ['b', 'c']?"),
+        ('rule("a", [9])', "args[0] must be a string or a list of strings, not a number"),
+        ('rule("a", ["b", []])', "args[1] is an empty list"),
+        ('rule("a", [[["b"]]])', "each item of args[0] must be a string"),
+        ('rule("a", reason=True)', "reason must be a string, not True"),
+        ('rule("a", env=["A"])', 'only with action="escalate"'),
+        ('rule("a", action="escalate", env="A")', "did you mean ['A']?"),
+        ('rule("a", action="escalate", env=["A=1"])', "names of variables"),
+        ("rule(len)", "only strings and lists"),
+        ("a = []; a.append(a); rule(a)", "only strings and lists"),
+        ('rule("a" action="deny")', "missing comma"),
+        ('rule("a"', "Parse error"),
+        ('load("other.rules", "a")', "load() is not available"),
+        (r'fail("\x1b[2J")', r"\e[2J"),
+        (b"# caf\xe9", "byte 0xe9 is not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line_and_a_hint(workspace, source, hint):
+    source = source.encode() if isinstance(source, str) else source
+    path = write(workspace / "a.rules", b'rule("fine")\n' + source)
+    with pytest.raises(RulesError) as caught:
+        Policy.load(path)
+    assert str(caught.value).startswith(f"{path}:2: ")
+    assert hint in str(caught.value).splitlines()[0]
+
+
+def test_a_mistake_in_a_function_names_the_call_too():
+    with pytest.raises(RulesError, match=r"^<rules>:2: .*\(called from line 4\)\n    rule\(x\)$"):
+        Policy.parse('def f(x):\n    rule(x)\nf("a")\nf(1)')
+
+
+def test_a_file_that_cannot_be_loaded_is_named(workspace):
+    for path, hint in [
+        (workspace / "missing.rules", "No such file"),
+        (workspace, "is a folder"),
+        (write(workspace / "big.rules", "#" * (2**20 + 1)), "at most 1 MiB"),
+        (write(workspace / "wide.rules", 'rule("a")'.encode("utf-16")), "UTF-16"),
+        (write(workspace / "bare.rules", 'rule("a")'.encode("utf-16-le")), "not UTF-8"),
+    ]:
+        with pytest.raises(RulesError, match=f"^{re.escape(str(path))}:.*{hint}"):
+            Policy.load(path)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_byte_order_mark_and_line_ends_change_nothing(workspace, mark, end):
+    text = '# note\nrule("a", \\\n  action="deny", reason="""x\ny""")\n'
+    path = write(workspace / "a.rules", mark + text.replace("\n", end))
+    verdict = judge(Policy.load(path), "a")
+    assert (verdict.action, verdict.rule, verdict.reason) == ("deny", "a.rules:2", "x\ny")
+
+
+def test_files_are_absolute_and_loaded_once(workspace, monkeypatch):
+    path = write(workspace / "a.rules", "")
+    monkeypatch.chdir(workspace)
+    assert Policy.load("./a.rules", path).files == (str(path),)
+
+
+def test_files_of_one_name_are_told_apart(workspace, outside):
+    one, other = write(workspace / "a.rules", 'rule("a")'), write(outside / "a.rules", 'rule("b")')
+    policy = Policy.load(one, other)
+    assert [judge(policy, name).rule for name in "ab"] == [f"{one}:1", f"{other}:1"]
+
+
+def test_the_users_rules_load_in_order_of_name():
+    assert Policy.load_user().files == ()
+    folder = config_dir() / "rules"
+    for name in ("b.rules", "a.rules", "a.rules~", ".#a.rules"):
+        write(folder / name, 'rule("a")')
+    policy = Policy.load_user()
+    assert policy.files == (str(folder / "a.rules"), str(folder / "b.rules"))
+    assert judge(policy, "a").rule == "a.rules:1"
+
+
+@pytest.mark.parametrize("name", ["rules", "rules/a.rules"])
+def test_a_broken_link_among_the_users_rules_is_not_taken_for_no_rules(name):
+    path = config_dir() / name
+    path.parent.mkdir(parents=True)
+    path.symlink_to("missing")
+    with pytest.raises(RulesError, match="No such file"):
+        Policy.load_user()
+
+
+def test_the_manuals_rules_load():
+    text = (ROOT / "docs/rules.md").read_text()
+    policy = Policy.parse("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    assert judge(policy, "curl").action == "deny"
