@@ -1,0 +1,21 @@
+"""The sandbox: a profile says what commands may touch, and a backend makes it a launch."""
+
+from .backend import Backend, Launch
+from .choose import choose_backend
+from .default import default_profile
+from .profile import Profile
+from .reach import Reach
+from .scratch import Scratch
+from .workspace import Workspace, find_workspace
+
+__all__ = [
+    "Backend",
+    "Launch",
+    "Profile",
+    "Reach",
+    "Scratch",
+    "Workspace",
+    "choose_backend",
+    "default_profile",
+    "find_workspace",
+]

@@ -1,0 +1,189 @@
+"""The bubblewrap backend: namespaces and mounts, with Landlock for the host's sockets."""
+
+from __future__ import annotations
+
+import os
+import stat
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from .. import locations
+from ..errors import SandboxError
+from ..text import printable, quote
+from . import placeholders
+from .backend import Launch
+from .paths import ancestors
+from .profile import Access, Profile, access_at
+from .reach import Reach
+from .workspace import Workspace
+
+_INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
+_PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
+# Root may write these by ownership alone, with no capability. bubblewrap itself covers
+# sysrq-trigger, irq and bus, but passes over /proc/sys, whose top folder is not writable.
+_KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "scsi")
+
+
+class Bubblewrap:
+    name = "bwrap"
+
+    def __init__(self, workspace: Workspace | None) -> None:
+        self.program = _find(workspace)
+        self._bars_userns = _can_bar_userns(self.program)
+
+    @contextmanager
+    def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
+        confine = [locations.native("execbroker-confine"), "--scope"]
+        for socket in profile.sockets:
+            confine += ["--socket", socket]
+        argv = [self.program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--as-pid-1"]
+        if profile.network:
+            argv.append("--share-net")
+        if self._bars_userns:
+            # A mount point can be renamed from any mount namespace in which it is not one.
+            argv.append("--disable-userns")
+        with ExitStack() as stack:
+            stack.enter_context(placeholders.held(profile))
+            mounts, fds = _mounts(profile, stack)
+            yield Launch([*argv, *mounts, "--chdir", "/", "--", *confine, "--", *command], fds)
+
+    def explain(self, stderr: str) -> str:
+        said = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
+        cause = _cause(stderr)
+        return f"bubblewrap cannot start the sandbox: {f'{cause} ({said})' if cause else said}"
+
+    def gaps(self) -> list[str]:
+        asked = [locations.native("execbroker-confine"), "--abi"]
+        abi = int(subprocess.run(asked, capture_output=True, check=False).stdout or 0)
+        gaps = []
+        if abi < 9:
+            gaps.append(
+                "host sockets outside /run and /tmp accept connections from the sandbox: "
+                f"stopping that takes Landlock ABI 9, and this kernel has {abi or 'none'}"
+            )
+        if not self._bars_userns:
+            gaps.append(
+                "a command can use a user namespace to rename protected paths in the workspace: "
+                "stopping that takes bubblewrap 0.8 or later, not setuid"
+            )
+        if os.getuid() == 0:
+            gaps.append(
+                "as root, commands can read root's files and change the modes of /dev/null and "
+                "its like: run execbroker as an ordinary user"
+            )
+        return gaps
+
+
+def _find(workspace: Workspace | None) -> str:
+    """bubblewrap runs on the host, so it must be one that no sandbox could have put there."""
+    reach = Reach.of([*(workspace.folders if workspace else ()), locations.cache_dir()])
+    found = [f"{folder}/bwrap" for folder in os.get_exec_path() if os.path.isabs(folder)]
+    found += ["/usr/bin/bwrap", "/usr/local/bin/bwrap"]
+    found = [path for path in found if os.path.isfile(path) and os.access(path, os.X_OK)]
+    safe = [path for path in found if not reach.can_write(path)]
+    if safe:
+        # The system's comes first: another project's sandbox may have written to PATH.
+        return os.path.realpath(min(safe, key=Reach.unknown().can_write))
+    if found:
+        raise SandboxError(f"the sandbox could replace {quote(found[0])}: {_INSTALL}")
+    raise SandboxError(f"bubblewrap is not installed: {_INSTALL}")
+
+
+def _can_bar_userns(program: str) -> bool:
+    """Whether it has --disable-userns. Reading it is far quicker than running it to ask."""
+    try:
+        with open(program, "rb") as file:
+            setuid = os.fstat(file.fileno()).st_mode & stat.S_ISUID
+            return not setuid and b"--disable-userns" in file.read()
+    except OSError:
+        return False
+
+
+def _mounts(profile: Profile, stack: ExitStack) -> tuple[list[str], tuple[int, ...]]:
+    layout = _present(profile)
+    argv: list[str] = []
+    last: list[str] = []
+    fds = []
+    for path, access in sorted((_pins(layout) | layout).items()):
+        if access is Access.PRIVATE:
+            argv += [*_PRIVATE[path], path]
+        elif access is not Access.HIDDEN:
+            argv += ["--bind" if access is Access.WRITE else "--ro-bind", path, path]
+        elif os.path.isdir(path):
+            argv += ["--tmpfs", path]
+            last += ["--remount-ro", path]  # once the mount points under it are made
+        else:
+            # An empty file: programs give up on a settings file that they cannot open.
+            fds.append(os.open(os.devnull, os.O_RDONLY))
+            stack.callback(os.close, fds[-1])
+            argv += ["--ro-bind-data", str(fds[-1]), path]
+    if os.getuid() == 0:
+        for name in _KERNEL_CONTROLS:
+            argv += ["--ro-bind-try", f"/proc/{name}", f"/proc/{name}"]
+    resolver = os.path.realpath("/etc/resolv.conf")
+    if profile.network and access_at(layout, resolver) is Access.HIDDEN:
+        argv += ["--ro-bind-try", resolver, resolver]
+    return argv + last, tuple(fds)
+
+
+def _present(profile: Profile) -> dict[str, Access]:
+    """The layout less what is missing, for which bubblewrap would leave a mount point behind."""
+    layout = {}
+    for path, access in profile.layout().items():
+        if access is Access.PRIVATE:
+            layout[path] = access
+        elif access is Access.WRITE and (
+            os.path.realpath(path) != path or not os.path.exists(path)
+        ):
+            raise SandboxError(f"{quote(path)} has been moved or deleted since execbroker started")
+        elif os.path.exists(path):
+            layout[path] = access
+    return layout
+
+
+def _pins(layout: dict[str, Access]) -> dict[str, Access]:
+    """The writable ancestors of each hole. Bound onto themselves, they cannot be renamed."""
+    above = {folder for path in layout for folder in ancestors(path)}
+    return {folder: Access.WRITE for folder in above if access_at(layout, folder) is Access.WRITE}
+
+
+def _setting(name: str) -> str:
+    try:
+        with open(f"/proc/sys/{name}") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def _cause(stderr: str) -> str | None:
+    def said(*phrases: str) -> bool:
+        return any(phrase in stderr.lower() for phrase in phrases)
+
+    if said("mount proc", "max_user_namespaces: read-only"):
+        return (
+            "this container allows no fresh /proc. Start it with `--security-opt "
+            "systempaths=unconfined` (Docker) or `--security-opt unmask=ALL` (Podman)"
+        )
+    if said("unknown option"):
+        return "this bubblewrap is too old. Install version 0.8 or later"
+    refused = said("new namespace", "uid map", "rtm_newaddr", "make / slave", "pivot_root")
+    apparmor = _setting("kernel/apparmor_restrict_unprivileged_userns") == "1"
+    if said("rtm_newaddr", "uid map: permission denied") or (refused and apparmor):
+        return (
+            "AppArmor keeps user namespaces from it, as on Ubuntu 24.04. Run `sudo apt install "
+            "apparmor-profiles && sudo install -m 644 /usr/share/apparmor/extra-profiles/"
+            "bwrap-userns-restrict /etc/apparmor.d/ && sudo systemctl reload apparmor`"
+        )
+    if refused and _setting("kernel/unprivileged_userns_clone") == "0":
+        return "user namespaces are off. Run `sudo sysctl kernel.unprivileged_userns_clone=1`"
+    if refused:
+        return (
+            "user namespaces are off or refused. On a host, run `sudo sysctl "
+            "user.max_user_namespaces=15000`. Start a container with `--security-opt "
+            "seccomp=unconfined --security-opt apparmor=unconfined`, or if it is isolation "
+            "enough, pass `--sandbox none`"
+        )
+    if said("bwrap: not found", "bwrap: command not found", "bwrap'"):
+        return f"it is not installed: {_INSTALL}"
+    return None

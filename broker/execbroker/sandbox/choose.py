@@ -1,0 +1,25 @@
+"""From a backend's name to the backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..errors import SandboxError
+from ..text import quote
+from .backend import Backend
+from .bwrap import Bubblewrap
+from .none import NoSandbox
+from .workspace import Workspace
+
+_BACKENDS: dict[str, Callable[[Workspace | None], Backend]] = {
+    "auto": Bubblewrap,
+    "bwrap": Bubblewrap,
+    "none": lambda workspace: NoSandbox(),
+}
+
+
+def choose_backend(name: str, workspace: Workspace | None = None) -> Backend:
+    """`auto` never means `none`. No program is taken from `workspace`."""
+    if name not in _BACKENDS:
+        raise SandboxError(f"unknown sandbox {quote(name)}: choose from {', '.join(_BACKENDS)}")
+    return _BACKENDS[name](workspace)

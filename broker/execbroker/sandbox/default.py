@@ -1,0 +1,110 @@
+"""The default profile."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import site
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+from .. import locations
+from ..errors import SandboxError
+from ..text import quote
+from .credentials import credential_paths
+from .git import protect_git
+from .paths import homes, within_any
+from .profile import PRIVATE, Profile
+from .protection import Protection
+from .reach import touches
+from .workspace import Workspace
+
+# Where the host's services listen.
+_RUNTIME = ("/run", "/var/run")
+# NixOS and Guix keep the system's programs under /run.
+_SYSTEM_PROGRAMS = ("/run/current-system", "/run/opengl-driver")
+
+
+def default_profile(
+    workspace: Workspace, *, tmpdir: str, protect: Iterable[str | os.PathLike[str]] = ()
+) -> Profile:
+    """`protect` names files that must stay as they are. Programs among them stay visible."""
+    tmpdir = os.path.realpath(tmpdir)
+    cache = _cache(workspace, tmpdir)
+    writable = (*workspace.folders, tmpdir, cache)
+    hidden = _hidden()
+    if workspace.root in hidden:
+        raise SandboxError(
+            f"{quote(workspace.root)} cannot be the workspace, as the sandbox hides it: "
+            "name another folder with --workspace"
+        )
+
+    protection = Protection(writable)
+    installed = [protection.keep(path) for path in _installation(workspace)]
+    protection.reserve(str(locations.config_dir()))
+    protection.keep_links(str(locations.state_dir()))
+    named = [protection.keep(os.path.abspath(path)) for path in protect]
+    protect_git(workspace, protection)
+
+    visible = [os.path.realpath(locations.PACKAGE / "bin")]
+    visible += [path for path in named if os.path.isfile(path) and os.access(path, os.X_OK)]
+    visible += [path for path in installed if within_any(path, PRIVATE) and os.path.exists(path)]
+    visible += filter(os.path.exists, _SYSTEM_PROGRAMS)
+
+    env = {"TMPDIR": tmpdir, "XDG_CACHE_HOME": cache}
+    if "XDG_RUNTIME_DIR" in os.environ:
+        env["XDG_RUNTIME_DIR"] = tmpdir  # the host's is hidden
+    return Profile(
+        workspace,
+        writable=writable,
+        read_only=tuple(protection.read_only),
+        hidden=hidden,
+        visible=tuple(visible),
+        env=env,
+        placeholders=protection.placeholders,
+        restored=protection.restored,
+    )
+
+
+def _hidden() -> tuple[str, ...]:
+    state = locations.state_dir()
+    # Only what exists can be hidden, and another session may put a key there at any time.
+    with suppress(OSError):
+        os.makedirs(state, 0o700, exist_ok=True)
+    folders = [*_RUNTIME, str(state), os.environ.get("XDG_RUNTIME_DIR", "")]
+    folders += [f"{home}/.local/state/execbroker" for home in homes()]
+    paths = [os.path.realpath(path) for path in folders if os.path.isabs(path)]
+    paths = [path for path in paths if os.path.isdir(path)] + credential_paths()
+    # A variable that is set to one of these means "nowhere special".
+    ordinary = {"/", *PRIVATE, *homes()}
+    return tuple(path for path in dict.fromkeys(paths) if path not in ordinary)
+
+
+def _installation(workspace: Workspace) -> list[str]:
+    """The code that the next execbroker will run, outside any sandbox."""
+    paths = []
+    for prefix in dict.fromkeys((sys.prefix, sys.base_prefix)):
+        if os.path.realpath(prefix) == workspace.root:  # python -m venv .
+            paths += [f"{prefix}/{name}" for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
+        else:
+            paths.append(prefix)
+    # An editable install puts the package's parent on the import path.
+    if str(locations.PACKAGE.parent) != workspace.root:
+        paths.append(str(locations.PACKAGE.parent))
+    if site.ENABLE_USER_SITE:
+        paths.append(site.getusersitepackages())
+    paths += [str(locations.PACKAGE), str(locations.data_dir()), sys.executable]
+    return [os.path.abspath(path) for path in paths if path]
+
+
+def _cache(workspace: Workspace, tmpdir: str) -> str:
+    """A cache of the workspace's own, so that one project cannot poison another's."""
+    name = hashlib.sha256(os.fsencode(workspace.root)).hexdigest()[:24]
+    kept = str(locations.cache_dir() / "workspaces" / name)
+    # Inside the workspace, an earlier sandbox could have left a link to any folder in its place.
+    if not touches(kept, workspace.folders):
+        with suppress(OSError):
+            os.makedirs(kept, 0o700, exist_ok=True)
+            return os.path.realpath(kept)
+    return tmpdir

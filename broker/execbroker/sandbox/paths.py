@@ -1,0 +1,66 @@
+"""Path arithmetic on absolute, normalised strings."""
+
+from __future__ import annotations
+
+import errno
+import os
+import pwd
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+_MAX_LINKS = 40  # the kernel's limit for one lookup
+
+
+def within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies under it."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above `path`, nearest first."""
+    while path != "/":
+        path = path.rpartition("/")[0] or "/"
+        yield path
+
+
+def homes() -> list[str]:
+    """`$HOME` and the account's own home: programs such as ssh go by the latter."""
+    found = [os.environ.get("HOME", "")]
+    with suppress(KeyError):
+        found.append(pwd.getpwuid(os.getuid()).pw_dir)
+    return list(dict.fromkeys(os.path.realpath(home) for home in found if os.path.isabs(home)))
+
+
+def lookup(path: str) -> Iterator[tuple[str, os.stat_result | None]]:
+    """Each entry that the kernel would visit to open `path`, links included, by its real name.
+
+    A missing entry comes with None, and is passed through as if it were an empty folder.
+    """
+    here, links = "", 0
+    pending = path.split("/")[::-1]
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            here = here.rpartition("/")[0]
+        elif name not in ("", "."):
+            entry = f"{here}/{name}"
+            try:
+                status = os.lstat(entry)
+            except (FileNotFoundError, NotADirectoryError):
+                status = None
+            yield entry, status
+            if status is None or not stat.S_ISLNK(status.st_mode):
+                here = entry
+                continue
+            links += 1
+            if links > _MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+            target = os.readlink(entry)
+            pending += target.split("/")[::-1]
+            if target.startswith("/"):
+                here = ""

@@ -1,0 +1,116 @@
+"""A session's private folder."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import weakref
+from contextlib import suppress
+
+from ..errors import SandboxError
+
+# Never $TMPDIR: every sandbox has a /tmp of its own, so none sees another session's folder here.
+_SHARED = "/tmp"
+_PREFIX = "execbroker-session-"
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Scratch:
+    """`path` is for the broker alone. `tmpdir`, inside it, is the sandbox's TMPDIR.
+
+    A lock on `path` marks it as in use, and the kernel lets go of that however the host ends.
+    """
+
+    def __init__(self) -> None:
+        try:
+            parent = _parent()
+            _sweep(parent)
+            self.path, lock = _claim(parent)
+            self._remove = weakref.finalize(self, _release, self.path, lock, os.getpid())
+            self.tmpdir = f"{self.path}/tmp"
+            os.mkdir(self.tmpdir, 0o700)
+        except OSError as error:
+            raise SandboxError(f"cannot make a folder in {_SHARED}: {error.strerror}") from None
+
+    def remove(self) -> None:
+        self._remove()
+
+
+def _parent() -> str:
+    """A folder for this user's sessions, so that a sweep need not list all of /tmp."""
+    shared = os.path.realpath(_SHARED)
+    parent = f"{shared}/execbroker-{os.getuid()}"
+    with suppress(FileExistsError):
+        os.mkdir(parent, 0o700)
+    status = os.lstat(parent)
+    ours = status.st_uid == os.getuid() and status.st_mode == stat.S_IFDIR | 0o700
+    return parent if ours else shared  # someone who takes the name first must not stop us
+
+
+def _claim(parent: str) -> tuple[str, int]:
+    while True:
+        path = f"{parent}/{_PREFIX}{os.urandom(5).hex()}"
+        os.mkdir(path, 0o700)
+        # Until it is locked, another process's sweep may take it.
+        with suppress(FileNotFoundError, BlockingIOError):
+            return path, _lock(path)
+
+
+def _lock(path: str) -> int:
+    fd = os.open(path, _FOLDER)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.lstat(path).st_uid != os.getuid():
+            raise PermissionError(path)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _sweep(parent: str) -> None:
+    for name in os.listdir(parent):
+        if name.startswith(_PREFIX):
+            with suppress(OSError):
+                _release(f"{parent}/{name}", _lock(f"{parent}/{name}"), os.getpid())
+
+
+def _release(path: str, lock: int, owner: int) -> None:
+    try:
+        if os.getpid() == owner:  # a forked copy of the host leaves it alone
+            with suppress(OSError):  # what is left falls to a later sweep
+                _empty(lock)
+                os.rmdir(path)
+    finally:
+        os.close(lock)
+
+
+def _empty(top: int) -> None:
+    """Delete all under `top`. Subfolders are moved up, so depth costs no stack or descriptors."""
+    while names := os.listdir(top):
+        for name in names:
+            if _unlink(name, top):
+                continue
+            folder = os.open(name, _FOLDER, dir_fd=top)
+            try:
+                for child in os.listdir(folder):
+                    if not _unlink(child, folder):
+                        os.rename(child, os.urandom(8).hex(), src_dir_fd=folder, dst_dir_fd=top)
+            finally:
+                os.close(folder)
+            os.rmdir(name, dir_fd=top)
+
+
+def _unlink(name: str, parent: int) -> bool:
+    """Remove anything but a folder. A folder is made ours to enter and move."""
+    mode = os.lstat(name, dir_fd=parent).st_mode
+    if not stat.S_ISDIR(mode):
+        os.unlink(name, dir_fd=parent)
+        return True
+    if mode & 0o700 != 0o700:
+        try:
+            os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
+        except (NotImplementedError, ValueError) as error:  # it has just become a link
+            raise OSError(str(error)) from None
+    return False
