@@ -11,6 +11,8 @@ from hashlib import blake2b
 VERSION = 1
 FIRST_PREV = "0" * 32
 ENVELOPE = frozenset({"v", "seq", "time", "event", "session", "prev", "mac"})
+MAX_LINE = 64 << 20  # above the 6 MiB that Linux allows an exec, with every byte escaped
+TORN = b" torn\n"  # ends what a failed write left behind
 
 _TAIL = b',"mac":"%b"}\n'
 _TAIL_SIZE = len(_TAIL % FIRST_PREV.encode())

@@ -25,7 +25,7 @@ def exec_fields(
             if len(request.argv[index]) >= 6:
                 reason = reason.replace(request.argv[index], argv[index])
         reason = mask_text(reason)
-    fields = {
+    fields: dict[str, Any] = {
         "pid": request.pid,
         "parent": parent,
         "program": request.program,

@@ -129,10 +129,19 @@ def mask_text(text: str) -> str:
     if not _hinted(text):
         return text
     patterns = _patterns()
-    text = _mask_named(patterns.url.sub(rf"\1{MASK}", text))
+    text = _mask_named(patterns.url.sub(_mask_url, text))
     if "curl" in text:
         text = "".join(map(_mask_curl, re.split(r"([;&|\n])", text)))
     return patterns.shape.sub(lambda match: match[match.lastindex or 0] + MASK, text)
+
+
+def _mask_url(match: re.Match[str]) -> str:
+    password = match[0][len(match[1]) :]
+    # Only a script has text before its URL, and there a variable could split the word.
+    in_script = not match.string[: min(match.start(), 32)].replace("+", "").isalnum()
+    if "$" in password and (in_script or match.start() > 32 or "$IFS" in password):
+        return match[1] + MASK + password[password.index("$") :]
+    return match[1] + MASK
 
 
 def _mask_curl(command: str) -> str:

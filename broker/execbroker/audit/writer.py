@@ -13,10 +13,10 @@ from pathlib import Path
 
 import msgspec
 
-from .. import locations
 from ..errors import AuditError
+from ..version import __version__
 from . import files
-from .chain import ENVELOPE, FIRST_PREV, VERSION, Signer
+from .chain import ENVELOPE, FIRST_PREV, MAX_LINE, TORN, VERSION, Signer
 from .encoding import to_json
 from .keys import own_key
 
@@ -52,7 +52,7 @@ class AuditLog:
         start = {
             "user": _user(),
             "host": os.uname().nodename,
-            "version": _version(),
+            "version": __version__,
             **fields,
             "key_id": signer.key_id,
         }
@@ -111,9 +111,11 @@ class AuditLog:
             line, mac = self._signer.sign(to_json(record))
         except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
             raise self._failure(f"the {event} record is not JSON: {error}") from error
+        if len(line) > MAX_LINE:
+            raise self._failure(f"the {event} record is too long")
         if self._torn:
             # A bare newline could complete a record whose write was reported as failed.
-            line = b" torn\n" + line
+            line = TORN + line
         try:
             written = os.write(self._fd, line)
         except OSError as error:
@@ -146,16 +148,3 @@ def _user() -> str:
         return pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:
         return str(os.geteuid())
-
-
-def _version() -> str | None:
-    # An installed copy has its version in a folder's name; importlib.metadata is slow to import.
-    found = list(locations.PACKAGE.parent.glob("execbroker-*.dist-info"))
-    if len(found) == 1:
-        return found[0].stem.partition("-")[2]
-    from importlib import metadata
-
-    try:
-        return metadata.version("execbroker")
-    except metadata.PackageNotFoundError:
-        return None

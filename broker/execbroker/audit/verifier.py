@@ -1,0 +1,129 @@
+"""Checking a log against its key, in one pass and constant memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from .chain import FIRST_PREV, TORN, VERSION, Signer
+from .files import in_use
+from .reader import Record, lines, opened, parse
+
+State = Literal["intact", "unsealed", "damaged", "tampered", "wrong key", "unreadable"]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    state: State
+    detail: str
+    line: int | None = None
+    """The first line at fault."""
+
+
+class _Line(NamedTuple):
+    number: int
+    text: bytes
+    record: Record
+    """Empty if the line holds none."""
+    signed: bool
+
+
+def verify(path: Path, key: bytes) -> Finding:
+    signer = Signer(key)
+    with opened(path) as file:
+        # Asked first: a session that ends during the check must not be taken for a crashed one.
+        live = bool(file.seekable() and path.stat().st_size) and in_use(file.fileno())
+        stream = (_Line(n, text, parse(text) or {}, signer.signed(text)) for n, text in lines(file))
+        last: Record = {}
+        for line in stream:
+            if not _follows(line, last):
+                return _diagnose(line, last, stream, signer.key_id, live)
+            last = line.record
+    if not last:
+        return Finding("unsealed", "the file is empty")
+    if last["event"] != "seal":
+        return _unsealed(last["seq"], live, "")
+    return Finding("intact", f"{last['seq']} records of session {last['session']}, sealed")
+
+
+def _follows(line: _Line, last: Record) -> bool:
+    record = line.record
+    return (
+        line.signed
+        and record.get("v") == VERSION
+        and record["seq"] == line.number
+        and record.get("prev") == last.get("mac", FIRST_PREV)
+        and last.get("event") != "seal"
+    )
+
+
+def _unsealed(good: int, live: bool, more: str) -> Finding:
+    cause = (
+        "the session is still running" if live else "the session crashed, or the end was cut off"
+    )
+    return Finding("unsealed", f"intact up to line {good}{more}, with no seal: {cause}")
+
+
+def _diagnose(bad: _Line, last: Record, rest: Iterator[_Line], key_id: str, live: bool) -> Finding:
+    """Name the first fault. What comes after it often tells which kind it is."""
+    number, record = bad.number, bad.record
+
+    def tampered(what: str, line: int = number) -> Finding:
+        return Finding("tampered", f"line {line} {what}", line)
+
+    if last.get("event") == "seal":
+        return tampered("was added after the seal")
+    if last and not bad.text.endswith(b"\n"):
+        return _unsealed(number - 1, live, f" (line {number} is incomplete)")
+    if not last and record.get("v", VERSION) != VERSION and bad.signed:
+        return Finding("unreadable", f"format version {record['v']} needs a newer execbroker")
+
+    signed = (line for line in rest if line.signed and line.record)
+    following = next(signed, None)
+    after = following.record if following else {}
+    if not last and not bad.signed and not following:
+        return _nothing_signed(bad, key_id)
+
+    session = last.get("session") or after.get("session") or record.get("session")
+    if bad.signed and record.get("session") != session:
+        if number == 2 and after.get("session") == record.get("session"):
+            return tampered("is foreign: it belongs to another session", 1)
+        return tampered("is foreign: it belongs to another session")
+    if not bad.signed:
+        if after.get("seq") != number and following:
+            return tampered("was edited")
+        if bad.text.endswith(TORN):
+            what = "is what a failed write leaves behind; later lines were not checked"
+            return Finding("damaged", f"line {number} {what}", number)
+        return tampered("is foreign: it was inserted" if following else "was edited or added")
+
+    seq = record.get("seq", number)
+    if seq < number:
+        return tampered(f"repeats record {seq}")
+    if seq == number:
+        return tampered("does not continue the chain")
+    moved = _find(chain([following] if following else [], signed), session, number)
+    if moved:
+        return tampered(f"is out of order: record {number} belongs there, and is on line {moved}")
+    gone = f"record {number} was" if seq == number + 1 else f"records {number} to {seq - 1} were"
+    return tampered(f"follows a gap: {gone} removed")
+
+
+def _find(signed: Iterable[_Line], session: object, seq: int) -> int | None:
+    for line in signed:
+        if line.record["seq"] == seq and line.record.get("session") == session:
+            return line.number
+    return None
+
+
+def _nothing_signed(first: _Line, key_id: str) -> Finding:
+    named = first.record.get("key_id")
+    if not first.record:
+        return Finding("unreadable", "line 1 is not an audit record, and no line has this key", 1)
+    if named == key_id:
+        return Finding("tampered", "line 1 was edited", 1)
+    wanted = f"the log names key {named!s:.16}" if named else "the log does not name its key"
+    return Finding("wrong key", f"key {key_id} signed no line of it; {wanted}")

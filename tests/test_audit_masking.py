@@ -1,0 +1,113 @@
+import re
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from execbroker.audit import exec_fields
+from execbroker.audit.masking import mask_arguments, mask_text
+from execbroker.model import ExecRequest, Verdict
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git clone https://me:%s@example.com/a.git",
+        "psql postgres://:%s@db/x",
+        "tool --token=%s go",
+        "tool --password %s go",
+        "tool --api-key '%s' go",
+        "tool -Ddb.password=%s",
+        "env GITHUB_TOKEN=%s PGPASSWORD=%s DB_PASS=%s AWS_SECRET_ACCESS_KEY=%s make",
+        "curl -H 'Authorization: Bearer %s' -H 'X-Api-Key: %s' example.com",
+        "git -c 'http.extraHeader=AUTHORIZATION: basic %s' fetch",
+        "curl -u me:%s 'https://example.com/?access_token=%s&page=2'",
+        """curl -d '{"password": "%s", "user": "me"}' example.com""",
+    ],
+)
+def test_a_secret_is_masked_as_an_argument_and_inside_a_script(command):
+    plain, masked = command.replace("%s", "hunter2+X"), command.replace("%s", "***")
+    assert mask_arguments(shlex.split(plain))[0] == shlex.split(masked)
+    script = ["bash", "-c", f"cd x; {plain}|cat"]
+    assert mask_arguments(script) == (["bash", "-c", f"cd x; {masked}|cat"], [2])
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    "ghp_ gho_ ghs_ github_pat_ glpat- sk- sk_live_ rk_test_ AIza npm_ hf_".split(),  # noqa: SIM905
+)
+def test_a_well_known_token_keeps_only_its_prefix(prefix):
+    assert mask_text(f"echo {prefix}{'aB3' * 12}; ls") == f"echo {prefix}***; ls"
+
+
+def test_other_well_known_shapes_are_masked():
+    text = f"AKIA{'A1' * 8} xoxb-{'1' * 20} eyJ{'a' * 9}.eyJ{'b' * 9}.{'c' * 9}"
+    assert mask_text(text) == "AKIA*** xoxb-*** eyJ***"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "docker login --password-stdin example.com",
+        "docker run -u 1000:1000 curlimages/curl",
+        "docker build --secret id=a,src=/home/me/.netrc .",
+        "psql --no-password mydb",
+        "sort --key=2 --max-tokens=100 tokenizer.py",
+        "git commit -m 'Fix the token parser; bad password: retry'",
+        "git clone ssh://git@example.com:22/a@b https://example.com:80#@example.org",
+        "env USE_TOKEN=true PWD=x BYPASS=on TOKEN_FILE=t API_TOKEN=$OTHER make",
+        "tool --token --force --password /etc/shadow --secret=https://example.com",
+        "pip install sk-learn-with-a-rather-long-name-of-a-package",
+        "python -c 'token=os.system(1)'",
+        "sh -c 'A_TOKEN=$(cat x) B_TOKEN=`id` tool --password\nreboot'",
+    ],
+)
+def test_ordinary_things_and_code_are_left_alone(command):
+    assert mask_arguments(shlex.split(command))[1] == []
+    assert mask_text(command) == command
+
+
+@pytest.mark.parametrize("rest", [";id", " id", "|id", "$(id)", "`id`", ">f", "${IFS}id", "\nid"])
+def test_a_mask_stops_where_a_command_could_start(rest):
+    assert mask_arguments(["ssh", "--password", f"x{rest}"])[0][2] == f"***{rest}"
+    assert mask_arguments(["sh", "-c", f"A_TOKEN=x{rest}"])[0][2] == f"A_TOKEN=***{rest}"
+
+
+PIECES = [
+    "--token",
+    "A_TOKEN=",
+    "Authorization:",
+    "Bearer",
+    "://",
+    "curl ",
+    "-u",
+    *"x:@ \n;|&'\"`()<>",
+]
+
+
+@given(st.lists(st.lists(st.sampled_from(PIECES)).map("".join), min_size=1))
+def test_masking_never_changes_a_commands_shape(argv):
+    def shape(words):
+        return [re.findall(r"""[\s;|&'"`()<>]""", word) for word in words]
+
+    masked, _ = mask_arguments(argv)
+    assert (masked[0], shape(masked)) == (argv[0], shape(argv))
+
+
+@pytest.mark.parametrize("unit", ["token=/", "://a:", "eyJ-", "sk-", "key ", "curl -u a", "-pass"])
+def test_a_long_repetitive_argument_is_handled(unit):
+    text = unit * (300_000 // len(unit))  # quadratic work would take many minutes
+    assert mask_arguments(["curl", text, text])[1] == []
+
+
+def test_a_reason_that_quotes_a_secret_is_masked():
+    request = ExecRequest(program="/x", argv=("x", "--password", "hunter2"), cwd="/")
+    verdict = Verdict.deny("'hunter2' and https://a:b@example.com")
+    fields = exec_fields(request, verdict, parent=None, where="sandbox")
+    assert (fields["reason"], fields["masked"]) == ("'***' and https://a:***@example.com", [2])
+
+
+def test_a_variable_in_a_url_password_stays_visible_only_in_a_script():
+    assert mask_text("https://a:x$y@example.com") == "https://a:***@example.com"
+    assert mask_text("wget https://a:x$y@example.com") == "wget https://a:***$y@example.com"
