@@ -29,7 +29,7 @@ def _is_bash(folder: Path) -> bool:
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
+    for parent, folders, files in os.walk(folder, followlinks=True):
         skipped = _LEFTOVERS(parent, folders + files)
         folders[:] = sorted(set(folders) - skipped)
         yield from (Path(parent, name) for name in sorted(set(files) - skipped))
