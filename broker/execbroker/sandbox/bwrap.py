@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import stat
 import subprocess
@@ -22,7 +23,7 @@ _INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
 _PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
 # Root may write these by ownership alone, with no capability. bubblewrap itself covers
 # sysrq-trigger, irq and bus, but passes over /proc/sys, whose top folder is not writable.
-_KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "scsi")
+_KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "mtrr", "scsi")
 
 
 class Bubblewrap:
@@ -115,7 +116,8 @@ def _mounts(profile: Profile, stack: ExitStack) -> tuple[list[str], tuple[int, .
             last += ["--remount-ro", path]  # once the mount points under it are made
         else:
             # An empty file: programs give up on a settings file that they cannot open.
-            fds.append(os.open(os.devnull, os.O_RDONLY))
+            with open(os.devnull, "rb") as empty:
+                fds.append(fcntl.fcntl(empty, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
             stack.callback(os.close, fds[-1])
             argv += ["--ro-bind-data", str(fds[-1]), path]
     if os.getuid() == 0:
@@ -129,15 +131,20 @@ def _mounts(profile: Profile, stack: ExitStack) -> tuple[list[str], tuple[int, .
 
 def _present(profile: Profile) -> dict[str, Access]:
     """The layout less what is missing, for which bubblewrap would leave a mount point behind."""
-    layout = {}
+    layout: dict[str, Access] = {}
     for path, access in profile.layout().items():
-        if access is Access.PRIVATE:
-            layout[path] = access
-        elif access is Access.WRITE and (
-            os.path.realpath(path) != path or not os.path.exists(path)
-        ):
-            raise SandboxError(f"{quote(path)} has been moved or deleted since execbroker started")
-        elif os.path.exists(path):
+        try:
+            os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            if access is not Access.WRITE:
+                continue
+            raise SandboxError(f"{quote(path)} has been moved or deleted") from None
+        except OSError as error:
+            # The sandbox could open up a folder that an earlier one closed.
+            raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
+        if access is Access.WRITE and os.path.realpath(path) != path:
+            raise SandboxError(f"{quote(path)} now leads through a link: start execbroker again")
+        if os.path.exists(path):
             layout[path] = access
     return layout
 
@@ -160,7 +167,7 @@ def _cause(stderr: str) -> str | None:
     def said(*phrases: str) -> bool:
         return any(phrase in stderr.lower() for phrase in phrases)
 
-    if said("mount proc", "max_user_namespaces: read-only"):
+    if said("mount proc", "mounting proc", "max_user_namespaces: read-only"):
         return (
             "this container allows no fresh /proc. Start it with `--security-opt "
             "systempaths=unconfined` (Docker) or `--security-opt unmask=ALL` (Podman)"

@@ -42,7 +42,8 @@ def default_profile(
 
     protection = Protection(writable)
     installed = [protection.keep(path) for path in _installation(workspace)]
-    protection.reserve(str(locations.config_dir()))
+    protection.reserve_folder(str(locations.config_dir()))
+    protection.reserve_folder(str(locations.config_dir() / "rules"))
     protection.keep_links(str(locations.state_dir()))
     named = [protection.keep(os.path.abspath(path)) for path in protect]
     protect_git(workspace, protection)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ..errors import SandboxError
+from ..text import quote
 from .gitfiles import (
     Config,
     configured_tree,
@@ -18,6 +20,7 @@ from .protection import Protection
 from .workspace import Workspace
 
 _MAX_INCLUDE_DEPTH = 10  # git's own limit
+_INTERNAL = ("objects", "refs", "logs", "lfs", "modules", "worktrees")
 
 
 def protect_git(workspace: Workspace, protection: Protection) -> None:
@@ -32,8 +35,15 @@ def _subfolders(folder: str) -> list[str]:
     try:
         with os.scandir(folder) as entries:
             return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
+    except OSError as error:
+        raise SandboxError(f"cannot protect {quote(folder)}: {error.strerror}") from None
+
+
+def _is_git_dir(folder: str) -> bool:
+    # A sandbox can delete HEAD, in the hope that the next one protects nothing. Not so `config`.
+    return os.path.isfile(f"{folder}/config") or is_repository(folder)
 
 
 class _Walk:
@@ -66,6 +76,10 @@ class _Walk:
         if tree in self.trees or not within_any(tree, self.protection.writable):
             return
         self.trees.add(tree)
+        for folder in (tree, f"{tree}/.git"):
+            ours = os.path.isdir(folder) and os.stat(folder).st_uid == os.getuid()
+            if ours and not os.access(folder, os.X_OK):  # the sandbox could open it up again
+                raise SandboxError(f"cannot protect {quote(folder)}: run `chmod u+rwx` on it")
         git_dir = git_dir_of(tree)
         if git_dir is None:
             return
@@ -73,16 +87,14 @@ class _Walk:
             self.protection.keep_links(f"{tree}/.git")
         else:
             self.protection.keep(f"{tree}/.git")
-        common = git_dir
-        if not is_repository(common):
-            common = read_pointer(f"{git_dir}/commondir") or git_dir
-        if not is_repository(common):
-            return
-        config = self.repository(common)
-        for name in self.user_config.get("core.hookspath", []) + config.get("core.hookspath", []):
+        configs = [self.user_config]
+        for folder in (git_dir, read_pointer(f"{git_dir}/commondir") or git_dir):
+            if _is_git_dir(folder):
+                configs.append(self.repository(folder))
+        for name in [name for config in configs for name in config.get("core.hookspath", [])]:
             hooks = os.path.join(tree, os.path.expanduser(name))
             if os.path.realpath(hooks) != tree:  # or there would be nothing left to work on
-                self.protection.reserve(hooks)
+                self.protection.reserve_folder(hooks)
         for name in read_config(f"{tree}/.gitmodules").get("submodule.path", []):
             self.tree(os.path.realpath(os.path.join(tree, name)))
 
@@ -91,7 +103,7 @@ class _Walk:
             return self.configs[common]
         config = self.configs[common] = {}
         self.config(f"{common}/config", config)
-        self.protection.reserve(f"{common}/hooks")
+        self.protection.reserve_folder(f"{common}/hooks")
         # In any git folder, `commondir` names the place to take config and hooks from. One that
         # names the folder itself is harmless, except that git then ignores these two settings.
         if "core.worktree" in config or is_set(config, "core.bare"):
@@ -114,9 +126,13 @@ class _Walk:
     def submodules(self, folders: list[str]) -> None:
         while folders:
             for folder in _subfolders(folders.pop()):
-                if not is_repository(folder):
-                    folders.append(folder)  # a submodule's name may hold slashes
+                if (
+                    os.path.basename(folder) in _INTERNAL
+                    and os.path.dirname(folder) in self.configs
+                ):
                     continue
-                self.repository(folder)
-                if tree := configured_tree(folder):
-                    self.tree(tree)
+                folders.append(folder)  # a submodule's name may hold slashes
+                if _is_git_dir(folder):
+                    self.repository(folder)
+                    if tree := configured_tree(folder):
+                        self.tree(tree)

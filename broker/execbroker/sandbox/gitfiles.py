@@ -9,6 +9,8 @@ import stat
 _MAX_BYTES = 1 << 20
 _SECTION = re.compile(r'\s*\[\s*([\w-]+)(?:"(?:\\.|[^"\\])*"|[^\]"])*\]')
 _SETTING = re.compile(r"\s*([A-Za-z][\w-]*)\s*(?:=(.*))?")
+# A backslash at the end, which is neither escaped nor in a comment.
+_CONTINUED = re.compile(r'(?:\\.|"(?:\\.|[^"\\])*+"?|[^"\\#;])*+\\')
 _PIECE = re.compile(r'\\(.)|"|[^\\"]')
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b"}
 
@@ -63,9 +65,12 @@ def read_config(path: str) -> Config:
     """The values of each `section.key`, in lower case and with subsections run together."""
     config: Config = {}
     section = ""
-    for line in read_text(path).replace("\r\n", "\n").replace("\\\n", "").split("\n"):
+    lines = iter(read_text(path).replace("\r\n", "\n").split("\n"))
+    for line in lines:
         if header := _SECTION.match(line):
             section, line = header[1], line[header.end() :]
+        while _CONTINUED.fullmatch(line):
+            line = line[:-1] + next(lines, "")
         if setting := _SETTING.match(line):
             value = "true" if setting[2] is None else _value(setting[2])
             config.setdefault(f"{section}.{setting[1]}".lower(), []).append(value)

@@ -45,6 +45,14 @@ class Protection:
         self.read_only[real] = None
         self.placeholders[real] = text
 
+    def reserve_folder(self, path: str) -> None:
+        """Protect a folder, and what the links in it lead to."""
+        self.reserve(path)
+        with suppress(OSError), os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_symlink() and not entry.is_dir():
+                    self.keep(entry.path)
+
     def forbid(self, path: str) -> None:
         """For a file that must not appear, where even a placeholder would do harm."""
         if os.path.lexists(path):
