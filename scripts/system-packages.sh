@@ -45,6 +45,7 @@ survey() {
     required=$missing
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
+    have jq || want jq jq jq jq # a test reads the audit log with it
 }
 
 survey
@@ -74,5 +75,5 @@ if [ -n "$required" ]; then
     printf 'System packages are missing. Install them with:\n\n    %s\n\n' "$install$missing" >&2
     exit 1
 elif [ -n "$missing" ]; then
-    echo "Optional, for programs that start sooner and for \`make lint\`: $install$missing" >&2
+    echo "Optional, for faster programs, \`make lint\` and a few tests: $install$missing" >&2
 fi
