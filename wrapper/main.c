@@ -1,0 +1,88 @@
+/* execve-wrapper PATH ARGV0 [ARG...]. Anything but a clear Run or Escalate is a denial. */
+#include "wrapper.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+extern char **environ;
+
+void say(const char *part, ...)
+{
+    struct iovec parts[8];
+    int count = 0;
+    va_list rest;
+    va_start(rest, part);
+    for (; part != NULL && count < 7; part = va_arg(rest, const char *))
+        parts[count++] = (struct iovec){(void *)part, strlen(part)};
+    va_end(rest);
+    parts[count++] = (struct iovec){"\n", 1};
+    while (writev(STDERR_FILENO, parts, count) < 0 && errno == EINTR)
+        continue;
+}
+
+void deny(const char *reason, const char *detail)
+{
+    say("Execution denied: ", reason, detail ? ": " : NULL, detail, NULL);
+    _exit(1);
+}
+
+int own(int fd)
+{
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd < 0 || fcntl(fd, F_SETFD, FD_CLOEXEC) < 0 ? -1 : fd;
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(fd);
+    return moved;
+}
+
+/* The patched shell repeats the variable as argv[0], where `unset` and `exec -c` cannot reach. */
+static int find_gate(const char *self)
+{
+    static const char prefix[] = "ESCALATE_SOCKET=";
+    const char *value = strncmp(self, prefix, sizeof prefix - 1) == 0 ? self + sizeof prefix - 1
+                                                                      : getenv("ESCALATE_SOCKET");
+    if (value == NULL || *value == '\0')
+        deny("there is no broker to ask", "ESCALATE_SOCKET is not set");
+    char *end;
+    long number = strtol(value, &end, 10);
+    if (*end != '\0' || number < 0 || number > INT_MAX)
+        deny("there is no broker to ask", "ESCALATE_SOCKET is not a descriptor number");
+    return (int)number;
+}
+
+static _Noreturn void run(const char *path, char **argv)
+{
+    execve(path, argv, environ);
+    int error = errno;
+    say("execve-wrapper: ", path, error == ENOEXEC ? ": cannot execute binary file: " : ": ",
+        strerror(error), NULL);
+    _exit(error == ENOENT ? 127 : 126);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 3)
+        deny("usage", "execve-wrapper PATH ARGV0 [ARG...]");
+    int gate = find_gate(argv[0]);
+    int line = ask(gate, argv[1], argv + 2);
+
+    struct frame verdict;
+    enum frame_status status = frame_receive(line, &verdict);
+    if (status == FRAME_CLOSED)
+        deny("the broker ended the request without a verdict", NULL);
+    if (status == FRAME_OK && verdict.number_count == 0 && verdict.fd_count == 0) {
+        if (verdict.kind == FRAME_RUN && verdict.string_count == 0)
+            run(argv[1], argv + 2);
+        if (verdict.kind == FRAME_ESCALATE && verdict.string_count == 0)
+            stand_in(line, gate);
+        if (verdict.kind == FRAME_DENY && verdict.string_count == 1)
+            deny(verdict.strings[0], NULL);
+    }
+    deny("bad reply from the broker", frame_describe(status));
+}

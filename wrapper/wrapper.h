@@ -1,0 +1,33 @@
+/* execve-wrapper: stands where a program would have started, and does as the broker says. */
+#ifndef EXECBROKER_WRAPPER_H
+#define EXECBROKER_WRAPPER_H
+
+#include "frame.h"
+
+/* main.c */
+
+/* Print `Execution denied: <reason>[: <detail>]` and exit 1. */
+_Noreturn void deny(const char *reason, const char *detail);
+/* Write one line to stderr, in one piece. The list ends with NULL. */
+void say(const char *part, ...);
+/* Move a descriptor of the wrapper's own above stderr, and make it close-on-exec. */
+int own(int fd);
+
+/* ask.c */
+
+/* Put an exec to the broker over the inherited socket. Return the line for the answer. */
+int ask(int gate, char *path, char **argv);
+
+/* standin.c */
+
+/* Hand this process's context to the broker, then end as the escalated command ends. */
+_Noreturn void stand_in(int line, int gate);
+
+/* linux.c */
+
+/* The folder that lists this process's descriptors. */
+extern const char descriptor_folder[];
+/* Make sure that a fatal signal leaves no core of the wrapper. */
+void forbid_core(void);
+
+#endif
