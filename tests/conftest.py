@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from execbroker import EscalateServer, Policy
+from support import GATES
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -42,3 +45,32 @@ def outside(scratch):
     path = scratch / "outside"
     path.mkdir()
     return path
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=GATES)
+def gate(request):
+    return request.param
+
+
+@pytest.fixture
+def logs(scratch):
+    path = scratch / "logs"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture
+def make_server(gate, workspace, logs):
+    """A server for each gate in turn, from the text of a rules file or from a callable."""
+
+    def make(policy="", **options):
+        policy = Policy.parse(policy) if isinstance(policy, str) else policy
+        options = {"workspace": workspace, "audit": logs, "gate": gate} | options
+        return EscalateServer(policy, **options)
+
+    return make

@@ -1,7 +1,11 @@
 """Small helpers that many tests share."""
 
+import json
 import os
+import subprocess
+import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -30,3 +34,35 @@ def wait_until(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+GATES = ["shell"]
+EXECBROKER = [sys.executable, "-m", "execbroker"]
+
+
+def execbroker(*args, **options):
+    """Run the command line, and return the completed process with its output as bytes."""
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.run([*EXECBROKER, *args], capture_output=True, timeout=100, **options)
+
+
+def records(log, event=None):
+    """The records of an audit log, or of every log in a folder."""
+    files = sorted(log.glob("*.jsonl")) if log.is_dir() else [log]
+    found = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+    return [record for record in found if event in (None, record["event"])]
+
+
+def tagged(tag):
+    """The live processes that have `tag` in their command line, whatever their namespace."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if tag.encode() in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+    return found
+
+
+def open_fds():
+    return len(os.listdir("/proc/self/fd"))

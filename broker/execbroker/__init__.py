@@ -1,1 +1,29 @@
-"""execbroker decides what an agent may execute."""
+"""execbroker decides what an agent may execute. This is its whole public API."""
+
+from .bash import find_bash
+from .errors import AuditError, BrokerError, RulesError, SandboxError
+from .executor import CommandExecutor
+from .model import Command, ExecRequest, ExecResult, Verdict
+from .policy import Policy
+from .process import SandboxProcess
+from .server import EscalateServer
+from .session import EscalationSession
+from .version import __version__
+
+__all__ = [
+    "AuditError",
+    "BrokerError",
+    "Command",
+    "CommandExecutor",
+    "EscalateServer",
+    "EscalationSession",
+    "ExecRequest",
+    "ExecResult",
+    "Policy",
+    "RulesError",
+    "SandboxError",
+    "SandboxProcess",
+    "Verdict",
+    "__version__",
+    "find_bash",
+]

@@ -6,7 +6,7 @@ UTF-8 survive as lone surrogates.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -86,3 +86,30 @@ class Verdict:
     def deny(cls, reason: str = "") -> Verdict:
         """The program does not run."""
         return cls(action="deny", reason=reason)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Command:
+    """What the broker is about to start."""
+
+    program: str
+    argv: tuple[str, ...]
+    cwd: str
+    env: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExecResult:
+    """How a command ended, and what it wrote."""
+
+    exit_code: int
+    """As a shell gives it: 128+N after signal N. 124 after a timeout."""
+    stdout: bytes
+    stderr: bytes
+    output: bytes
+    """Both streams, in the order in which they arrived."""
+    timed_out: bool
+    truncated: bool
+    """Whether the middle of the output was left out."""
+    hint: str | None
+    """If the command failed and the sandbox is the likely cause, a line that says so."""

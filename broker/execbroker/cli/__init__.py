@@ -1,0 +1,1 @@
+"""The command line: thin callers of the library, one file a command."""

@@ -1,0 +1,46 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+
+from ..policy import Policy
+from ..server import GATES, SANDBOXES, EscalateServer
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 < (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def add_rule_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rules", action="append", metavar="FILE", help="instead of your rules; repeatable")
+    add("--workspace", metavar="DIR", help="what the sandbox may write (default: this repository)")
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    add_rule_options(parser)
+    add = parser.add_argument
+    add("--audit", metavar="FILE", help="the log (default: a new one in your state folder)")
+    add("--gate", choices=GATES, default="auto", help="how execs are caught")
+    add("--sandbox", choices=SANDBOXES, default="auto", help="how commands are isolated")
+
+
+def load_policy(args: argparse.Namespace) -> Policy:
+    return Policy.load(*args.rules) if args.rules else Policy.load_user()
+
+
+def make_server(args: argparse.Namespace) -> EscalateServer:
+    return EscalateServer(
+        load_policy(args),
+        workspace=args.workspace,
+        audit=args.audit,
+        gate=args.gate,
+        sandbox=args.sandbox,
+    )

@@ -1,0 +1,77 @@
+"""`execbroker run`: one command, in the sandbox, on this process's own streams."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+from collections.abc import AsyncIterator, Sequence
+
+import anyio
+
+from ..errors import BrokerError
+from ..process import SandboxProcess
+from ..runtime.hints import sandbox_hint
+from ..runtime.tasks import race
+from ..server import EscalateServer
+from ..text import printable
+from .main import say
+from .options import add_server_options, make_server, seconds
+from .streams import Streams
+
+_PASSED_ON = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (-c SCRIPT | -- PROGRAM [ARG…])"
+    add_server_options(parser)
+    add = parser.add_argument
+    add("--timeout", type=seconds, metavar="SECONDS", help="then end it all, and exit 124")
+    add("-c", dest="script", metavar="SCRIPT", help="a script for bash")
+    add("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def main(args: argparse.Namespace) -> int:
+    argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
+    if (args.script is None) == (not argv):
+        raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
+    with Streams() as streams:
+        status = anyio.run(_run, make_server(args), argv or args.script, args, streams)
+    if status and args.sandbox != "none" and (hint := sandbox_hint(streams.errors())):
+        say(hint)
+    return status
+
+
+async def _run(
+    server: EscalateServer, command: str | Sequence[str], args: argparse.Namespace, streams: Streams
+) -> int:
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise BrokerError("the current folder has been deleted") from None
+    caught = [number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
+    with anyio.open_signal_receiver(*caught) as signals:
+        async with server.start_session() as session:
+            named = args.audit and not os.path.isdir(args.audit)
+            if named and str(session.audit_path) != os.path.realpath(args.audit):
+                say(f"that log is taken, so this one is {printable(str(session.audit_path))}")
+            process = await session.spawn(command, cwd=cwd, fds=streams.fds, timeout=args.timeout)
+            streams.handed_over()
+            status = await race(process.wait, lambda: _pass_on(signals, process))
+    if process.failure:
+        say(process.failure)
+    if process.timed_out:
+        say(f"timed out after {args.timeout:g} s")
+    return status
+
+
+async def _pass_on(signals: AsyncIterator[signal.Signals], process: SandboxProcess) -> int:
+    while True:
+        process.send_signal(await anext(signals))

@@ -1,0 +1,154 @@
+"""The wire format, as docs/protocol.md gives it. No I/O.
+
+Invariants: a length is checked before its bytes are kept; a frame is whole or an error; every
+descriptor fed to a `Decoder` ends up in exactly one frame or stays in `Decoder.fds`.
+A `ProtocolError` is the peer's fault, a `ValueError` the caller's.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+VERSION = 1
+MAX_FDS = 250
+MAX_NUMBERS = 1024
+MAX_TEXT = 8 * 1024 * 1024
+
+LIMIT_COUNT = 16
+ATTRIBUTE_COUNT = 4 + 2 * LIMIT_COUNT
+LAST_SIGNAL = 64
+
+_HEADER = struct.Struct("=BBHII")  # version, kind, descriptors, numbers, bytes of text
+
+
+class ProtocolError(Exception):
+    """The peer broke the protocol."""
+
+
+class Kind(IntEnum):
+    EXEC = 1
+    RUN = 2
+    DENY = 3
+    ESCALATE = 4
+    CONTEXT = 5
+    SIGNAL = 6
+    STOPPED = 7
+    EXITED = 8
+    NOTICE = 9
+    READY = 10
+    JOB = 11
+    SPAWN = 12
+    FAILED = 13
+    SURVIVORS = 14
+
+
+class Step(IntEnum):
+    """The part of a launch that a FAILED frame blames."""
+
+    SETUP = 0
+    DIRECTORY = 1
+    EXEC = 2
+
+
+SPAWN_PINNED = 1
+
+_KINDS = {kind.value: kind for kind in Kind}
+
+
+class Frame(NamedTuple):
+    kind: Kind
+    numbers: tuple[int, ...]
+    strings: list[str]
+    fds: list[int]
+
+
+# The numbers and descriptors of each frame of a fixed shape that the broker reads.
+_FIXED = {
+    Kind.SIGNAL: (2, 0),
+    Kind.STOPPED: (2, 0),
+    Kind.EXITED: (2, 0),
+    Kind.READY: (0, 0),
+    Kind.FAILED: (2, 0),
+    Kind.SURVIVORS: (1, 0),
+}
+
+
+def well_formed(frame: Frame) -> bool:
+    """Whether a frame for the broker has the fields that its kind calls for."""
+    kind, numbers, strings, fds = frame
+    if kind is Kind.EXEC:
+        return len(numbers) == 3 and 0 <= numbers[2] <= len(strings) - 5 and not fds
+    if kind is Kind.CONTEXT:
+        targets = numbers[ATTRIBUTE_COUNT:]
+        return (
+            len(numbers) >= ATTRIBUTE_COUNT
+            and len(set(targets)) == len(targets) == len(fds) - 1
+            and all(0 <= target < 2**31 for target in targets)
+        )
+    return not strings and _FIXED.get(kind) == (len(numbers), len(fds))
+
+
+def encode(
+    kind: Kind, numbers: Sequence[int] = (), strings: Sequence[str] = (), fd_count: int = 0
+) -> bytes:
+    text = os.fsencode("\0".join(strings)) + b"\0" if strings else b""
+    if text.count(0) != len(strings):
+        raise ValueError("an argument or variable holds a NUL byte")
+    if len(text) > MAX_TEXT:
+        raise ValueError(f"the arguments and variables are over {MAX_TEXT} bytes")
+    if fd_count > MAX_FDS or len(numbers) > MAX_NUMBERS:
+        raise ValueError(f"there are over {MAX_FDS} descriptors")
+    count = len(numbers)
+    return (
+        struct.pack(f"=BBHII{count}q", VERSION, kind, fd_count, count, len(text), *numbers) + text
+    )
+
+
+class Decoder:
+    """Turns what a stream socket delivers into frames."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self.fds: list[int] = []
+
+    def feed(self, data: bytes, fds: Sequence[int] = ()) -> None:
+        self._buffer += data
+        self.fds += fds
+
+    def end(self) -> None:
+        """The stream is over, and `next` has given all that it can."""
+        if self._buffer:
+            raise ProtocolError("a truncated frame")
+
+    def next(self) -> Frame | None:
+        """The next whole frame, or None until more is fed."""
+        buffer = self._buffer
+        if len(buffer) < _HEADER.size:
+            if self.fds and (not buffer or len(self.fds) > MAX_FDS):
+                raise ProtocolError("the wrong number of descriptors")
+            return None
+        version, code, fd_count, count, text_size = _HEADER.unpack_from(buffer)
+        if version != VERSION:
+            raise ProtocolError("another version of the protocol")
+        if (kind := _KINDS.get(code)) is None:
+            raise ProtocolError("a malformed frame")
+        if fd_count > MAX_FDS or count > MAX_NUMBERS or text_size > MAX_TEXT:
+            raise ProtocolError("an oversized frame")
+        text_at = _HEADER.size + 8 * count
+        size = text_at + text_size
+        # Descriptors travel with a frame's first byte, so a surplus must be a later frame's.
+        if len(self.fds) < fd_count or (len(self.fds) > fd_count and len(buffer) <= size):
+            raise ProtocolError("the wrong number of descriptors")
+        if len(buffer) < size:
+            return None
+        if text_size and buffer[size - 1]:
+            raise ProtocolError("a malformed frame")
+        numbers = struct.unpack_from(f"={count}q", buffer, _HEADER.size)
+        strings = os.fsdecode(bytes(buffer[text_at : size - 1])).split("\0") if text_size else []
+        fds = self.fds[:fd_count]
+        del buffer[:size], self.fds[:fd_count]
+        return Frame(kind, numbers, strings, fds)

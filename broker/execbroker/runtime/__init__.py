@@ -1,0 +1,1 @@
+"""What a session runs on: lines, keepers, jobs, the gates and escalation."""

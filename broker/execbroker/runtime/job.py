@@ -1,0 +1,109 @@
+"""The broker's end of a job keeper: one command, and all that it starts."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import anyio
+
+from ..model import Command
+from ..protocol import Frame, Kind, ProtocolError, Step
+from ..text import printable
+from .keeper import PATIENCE
+from .line import Line, LineClosed
+
+_REPORTS = (Kind.STOPPED, Kind.EXITED, Kind.FAILED, Kind.SURVIVORS)
+
+
+class Ending(NamedTuple):
+    code: int = 0
+    signal: int = 0
+    failure: str = ""
+    """Why the command never started, or was lost."""
+    lost: bool = False
+
+    @property
+    def status(self) -> int:
+        """As a shell gives it."""
+        return 128 + self.signal if self.signal else self.code
+
+
+KILLED = Ending(signal=signal.SIGKILL.value)
+_LOST = KILLED._replace(failure="the keeper died, and the command was ended with it", lost=True)
+
+
+def _failure(command: Command, step: int, number: int) -> Ending:
+    cause = os.strerror(number)
+    if step == Step.EXEC:
+        code = 127 if number == errno.ENOENT else 126
+        return Ending(code, failure=f"{printable(command.program)}: {cause}")
+    if step == Step.DIRECTORY:
+        return Ending(126, failure=f"cannot enter {printable(command.cwd)}: {cause}")
+    return Ending(126, failure=f"cannot start {printable(command.program)}: {cause}")
+
+
+class Job:
+    """`attend` must run as a worker: it owns the line, and the tree ends when it does."""
+
+    def __init__(self, line: Line, command: Command) -> None:
+        self.line = line
+        self._command = command
+        self._killed = False
+        self._ended = anyio.Event()
+        self.ending: Ending | None = None
+        self.gone = anyio.Event()
+        """Set once no process of the tree is left."""
+        self.survivors = 0
+        """Children that now run as another user, and could not be killed."""
+        self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
+        self.on_end: Callable[[Ending], None] = lambda _ending: None
+
+    async def wait(self) -> Ending:
+        """Until the command itself ends. What it left in the background may go on."""
+        await self._ended.wait()
+        assert self.ending is not None
+        return self.ending
+
+    def signal(self, number: int, to_group: bool) -> None:
+        self.line.send(Kind.SIGNAL, (number, to_group))
+
+    def kill(self) -> None:
+        self._killed = True
+        self.line.hang_up()
+
+    async def attend(self) -> None:
+        try:
+            await self._follow()
+            self._end(KILLED if self._killed else _LOST)
+        finally:
+            self.kill()
+            with self.line, anyio.move_on_after(PATIENCE, shield=True):
+                await self._follow()
+            self._end(KILLED)
+            self.gone.set()
+
+    async def _follow(self) -> None:
+        with suppress(LineClosed, ProtocolError):
+            while True:
+                self._take(await self.line.receive(*_REPORTS))
+
+    def _take(self, frame: Frame) -> None:
+        if frame.kind is Kind.EXITED:
+            self._end(Ending(frame.numbers[0], frame.numbers[1]))
+        elif frame.kind is Kind.FAILED:
+            self._end(_failure(self._command, *frame.numbers))
+        elif frame.kind is Kind.STOPPED:
+            self.on_stop(*frame.numbers)
+        elif frame.kind is Kind.SURVIVORS:
+            self.survivors = frame.numbers[0]
+
+    def _end(self, ending: Ending) -> None:
+        if self.ending is None:
+            self.ending = ending
+            self.on_end(ending)
+            self._ended.set()

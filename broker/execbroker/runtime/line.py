@@ -1,0 +1,152 @@
+"""A line: frames on one stream socket."""
+
+from __future__ import annotations
+
+import array
+import os
+import socket
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Self
+
+import anyio
+
+from .. import protocol
+from ..protocol import Frame, Kind, ProtocolError
+from .tasks import Starter
+
+_CONTROL_SIZE = socket.CMSG_SPACE(protocol.MAX_FDS * 4)
+_CLOEXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_CUT_SHORT = int(socket.MSG_CTRUNC)
+_MAX_BACKLOG = 65536  # frames; only a peer that never reads gets there
+
+
+class LineClosed(Exception):
+    """The peer has hung up."""
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def receive_with_fds(sock: socket.socket, size: int) -> tuple[bytes, Sequence[int], bool]:
+    """One `recvmsg`: its bytes, its descriptors, and whether any descriptor was lost."""
+    data, control, flags, _ = sock.recvmsg(size, _CONTROL_SIZE, _CLOEXEC)
+    fds: list[int] = []
+    for level, kind, payload in control:
+        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            fds += array.array("i", payload)
+    return data, fds, bool(flags & _CUT_SHORT)
+
+
+def _send_some(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
+    if not fds:
+        return sock.send(data, _NO_SIGNAL)
+    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+    return sock.sendmsg([data], [rights], _NO_SIGNAL)
+
+
+class Line:
+    """Owns its socket. One task reads and closes it; any task may send or hang up."""
+
+    def __init__(self, sock: socket.socket, start: Starter) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self._start = start
+        self._decoder = protocol.Decoder()
+        self._backlog: deque[tuple[bytes, list[int]]] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def poll(self, *kinds: Kind) -> Frame | None:
+        """The next frame if it is here. It must be of `kinds`; the caller owns its descriptors."""
+        while (frame := self._decoder.next()) is None:
+            try:
+                data, fds, lost = receive_with_fds(self.socket, 65536)
+            except BlockingIOError:
+                return None
+            except OSError as error:
+                raise LineClosed from error
+            self._decoder.feed(data, fds)
+            if lost:
+                raise ProtocolError("more descriptors than the broker can take")
+            if not data:
+                self._decoder.end()
+                raise LineClosed
+        if frame.kind in kinds and protocol.well_formed(frame):
+            return frame
+        close_all(frame.fds)
+        fault = "a malformed" if frame.kind in kinds else "an unexpected"
+        raise ProtocolError(f"{fault} {frame.kind.name} frame")
+
+    async def receive(self, *kinds: Kind) -> Frame:
+        await anyio.lowlevel.checkpoint()  # a peer that floods must not starve the others
+        while (frame := self.poll(*kinds)) is None:
+            await anyio.wait_readable(self.socket)
+        return frame
+
+    def send(
+        self,
+        kind: Kind,
+        numbers: Sequence[int] = (),
+        strings: Sequence[str] = (),
+        fds: Sequence[int] = (),
+    ) -> None:
+        """Never waits, so two ends that both write cannot deadlock. `fds` stay the caller's.
+
+        If the frame cannot be delivered the line is broken off, which its reader then finds.
+        """
+        data = protocol.encode(kind, numbers, strings, len(fds))
+        try:
+            sent = 0
+            if not self._backlog:
+                with suppress(BlockingIOError):
+                    sent = _send_some(self.socket, data, fds)
+            if sent < len(data):
+                self._postpone(data[sent:], () if sent else fds)
+        except OSError:
+            self.hang_up()
+
+    def _postpone(self, data: bytes, fds: Sequence[int]) -> None:
+        if len(self._backlog) >= _MAX_BACKLOG:
+            raise BrokenPipeError
+        copies: list[int] = []
+        self._backlog.append((data, copies))
+        if len(self._backlog) == 1:
+            self._start(self._flush)
+        copies.extend(os.dup(fd) for fd in fds)
+
+    async def _flush(self) -> None:
+        try:
+            with self.socket.dup() as sock:  # the reader may close the original meanwhile
+                while self._backlog:
+                    await anyio.wait_writable(sock)
+                    with suppress(BlockingIOError):
+                        while self._backlog:
+                            data, fds = self._backlog[0]
+                            rest = data[_send_some(sock, data, fds) :]
+                            close_all(self._backlog.popleft()[1])
+                            if rest:
+                                self._backlog.appendleft((rest, []))
+        except OSError:
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        """Send no more. Unlike a close, this holds even if a fork of the host has a copy."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self.socket.close()
+        close_all(self._decoder.fds)
+        self._decoder.fds.clear()
+        while self._backlog:
+            close_all(self._backlog.pop()[1])

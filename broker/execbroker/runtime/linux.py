@@ -1,0 +1,31 @@
+"""What the broker asks of Linux beyond POSIX. Elsewhere these find nothing."""
+
+from __future__ import annotations
+
+import socket
+import struct
+
+
+def peer_pid(sock: socket.socket) -> int | None:
+    """The process that made the other end, as the broker's namespace numbers it."""
+    if not hasattr(socket, "SO_PEERCRED"):
+        return None
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("iII", credentials)[0]) or None
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b") ")[2].startswith(b"T")
+    except OSError:
+        return False
+
+
+def umask() -> int | None:
+    """Read without setting it, which other threads could notice."""
+    try:
+        with open("/proc/self/status", "rb") as status:
+            return int(status.read().split(b"\nUmask:")[1].split()[0], 8)
+    except (OSError, IndexError):
+        return None

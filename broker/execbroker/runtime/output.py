@@ -1,0 +1,83 @@
+"""Feeding a command its input, and keeping the head and tail of its output."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from io import FileIO
+
+import anyio
+
+_CHUNK = 1 << 16
+_MOST_IN_A_PIPE = 1 << 20  # bounds a drain that a background writer keeps refilling
+
+
+class Capped:
+    """Keeps at most `limit` bytes: the first half and the last."""
+
+    def __init__(self, limit: int) -> None:
+        self._head_room = limit // 2
+        self._tail_room = limit - self._head_room
+        self._head = bytearray()
+        self._tail = bytearray()
+        self.dropped = 0
+
+    def add(self, data: bytes) -> None:
+        room = self._head_room - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        if (excess := len(self._tail) - self._tail_room) > 0:
+            del self._tail[:excess]
+            self.dropped += excess
+
+    def __bytes__(self) -> bytes:
+        gap = b"\n[... %d bytes left out ...]\n" % self.dropped if self.dropped else b""
+        return b"".join((self._head, gap, self._tail))
+
+
+def pipe() -> tuple[FileIO, FileIO]:
+    read, write = os.pipe()
+    return FileIO(read, "r"), FileIO(write, "w")
+
+
+class Collector:
+    """Owns the reading end of a pipe, once `run` has been started."""
+
+    def __init__(self, source: FileIO, *sinks: Capped) -> None:
+        os.set_blocking(source.fileno(), False)
+        self._source = source
+        self._sinks = sinks
+
+    async def run(self) -> None:
+        with self._source:
+            while True:
+                await anyio.wait_readable(self._source)
+                if self._take() == b"":
+                    return
+
+    def _take(self) -> bytes | None:
+        if data := self._source.read(_CHUNK):
+            for sink in self._sinks:
+                sink.add(data)
+        return data
+
+    def finish(self) -> None:
+        """Take what is there now. What follows is read and dropped, so its writer lives on."""
+        left = _MOST_IN_A_PIPE
+        while left > 0 and not self._source.closed and (data := self._take()):
+            left -= len(data)
+        self._sinks = ()
+
+
+async def write_all(sink: FileIO, data: bytes) -> None:
+    """`sink` is non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        await anyio.wait_writable(sink)
+        rest = rest[sink.write(rest) or 0 :]
+
+
+async def feed(sink: FileIO, data: bytes) -> None:
+    with sink, suppress(BrokenPipeError):
+        os.set_blocking(sink.fileno(), False)
+        await write_all(sink, data)

@@ -1,0 +1,29 @@
+"""What a server fixes for all of its sessions."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from ..executor import CommandExecutor
+from ..model import Gate
+from ..policy import Policy
+from ..sandbox import Profile, Reach, Workspace, default_profile
+from .judge import AnyPolicy
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Setup:
+    policy: AnyPolicy
+    workspace: Workspace
+    audit: str | None
+    gate: Gate
+    sandbox: str
+    executor: CommandExecutor
+
+    def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
+        rules = self.policy.files if isinstance(self.policy, Policy) else ()
+        return default_profile(self.workspace, tmpdir=tmpdir, protect=[*rules, *protect])
+
+    def reach(self, profile: Profile) -> Reach:
+        return Reach.unknown() if self.sandbox == "none" else Reach(profile)

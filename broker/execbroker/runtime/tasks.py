@@ -1,0 +1,71 @@
+"""Task plumbing that works on asyncio and on trio."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol, TypeVar, cast
+
+import anyio
+
+T = TypeVar("T")
+
+_running: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly
+
+
+class Starter(Protocol):
+    """Starts a worker that the session owns, in the context of the caller."""
+
+    def __call__(self, work: Callable[..., Awaitable[object]], /, *args: Any) -> None: ...
+
+
+def start_beside(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run `work` on the caller's loop but outside the caller's cancel scopes.
+
+    A task group would tie a session to the task that opened it, and would wreck that task if the
+    session were dropped unclosed.
+    """
+    trio = sys.modules.get("trio")
+    if trio is not None and anyio.get_cancelled_exc_class() is trio.Cancelled:
+        trio.lowlevel.spawn_system_task(work, context=contextvars.copy_context())
+        return
+    task = asyncio.get_running_loop().create_task(work())
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+
+
+async def call_host(function: Callable[..., T | Awaitable[T]], *args: object) -> T:
+    """Call a host's function, sync or async. A sync one may block, so it gets a thread."""
+    result: object
+    if bool(inspect.iscoroutinefunction(function)):
+        result = function(*args)
+    else:
+        # A limiter of its own: calls that wait for a person must not use up the host's threads.
+        result = await anyio.to_thread.run_sync(
+            function, *args, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+        )
+    return cast(T, await result if inspect.isawaitable(result) else result)
+
+
+async def race(*works: Callable[[], Awaitable[T]]) -> T:
+    """The outcome of whichever ends first. The rest are cancelled."""
+    results: list[T] = []
+    errors: list[Exception] = []
+
+    async def run(work: Callable[[], Awaitable[T]]) -> None:
+        try:
+            results.append(await work())
+        except Exception as error:
+            if not results:
+                errors.append(error)
+        group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for work in works:
+            group.start_soon(run, work)
+    if errors:
+        raise errors[0]
+    return results[0]

@@ -1,0 +1,114 @@
+"""The server: a policy, a workspace and settings, from which sessions are started."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+import anyio.from_thread
+
+from .errors import BrokerError
+from .executor import CommandExecutor
+from .model import ExecRequest, ExecResult, Verdict
+from .policy import Policy
+from .runtime import judge, requests
+from .runtime.setup import Setup
+from .sandbox import Reach, Scratch, find_workspace
+from .session import EscalationSession
+
+GATES = ("auto", "shell")
+SANDBOXES = ("auto", "bwrap", "none")
+
+
+class _ExecOptions(TypedDict, total=False):
+    cwd: str | os.PathLike[str] | None
+    env: Mapping[str, str] | None
+    input: bytes
+    timeout: float | None
+    max_output: int
+    merge_stderr: bool
+
+
+class EscalateServer:
+    """Holds no process or descriptor of its own, and may be shared between threads and loops.
+
+    `policy` is a `Policy`, or any callable from `ExecRequest` to `Verdict`, sync or async.
+    `audit` is a file or a folder; by default logs go to the user's state folder.
+    """
+
+    def __init__(
+        self,
+        policy: judge.AnyPolicy | None = None,
+        *,
+        workspace: str | os.PathLike[str] | None = None,
+        audit: str | os.PathLike[str] | None = None,
+        gate: str = "auto",
+        sandbox: str = "auto",
+        executor: CommandExecutor | None = None,
+    ) -> None:
+        for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
+            if name not in names:
+                raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
+        if policy is not None and not callable(policy):
+            raise BrokerError("a policy must be callable: load a rules file with Policy.load")
+        self._setup = Setup(
+            policy=Policy() if policy is None else policy,
+            workspace=find_workspace(workspace),
+            audit=None if audit is None else os.path.abspath(audit),
+            gate="shell",
+            sandbox=sandbox,
+            executor=executor or CommandExecutor(),
+        )
+
+    @property
+    def workspace(self) -> Path:
+        return Path(self._setup.workspace.root)
+
+    def start_session(
+        self, *, writable: Iterable[str | os.PathLike[str]] | None = None
+    ) -> EscalationSession:
+        """A session, for `async with`.
+
+        A caller that spawns the shell for itself names in `writable` all that its sandbox can
+        write. If it does not, only programs that root alone can change will escalate.
+        """
+        if isinstance(writable, str | os.PathLike):
+            writable = [writable]
+        reach = Reach.unknown() if writable is None else Reach.of(writable)
+        return EscalationSession(self._setup, reach)
+
+    async def exec(
+        self, command: str | Sequence[str], **options: Unpack[_ExecOptions]
+    ) -> ExecResult:
+        """`EscalationSession.exec`, in a session of its own that ends with the command."""
+        async with self.start_session() as session:
+            return await session.exec(command, **options)
+
+    def exec_blocking(
+        self, command: str | Sequence[str], **options: Unpack[_ExecOptions]
+    ) -> ExecResult:
+        """`exec` for a host with no event loop."""
+        with anyio.from_thread.start_blocking_portal() as portal:
+            return portal.call(partial(self.exec, command, **options))
+
+    def check(
+        self, argv: Sequence[str], *, cwd: str | os.PathLike[str] | None = None
+    ) -> tuple[ExecRequest, Verdict]:
+        """The request that `argv` would make, and its verdict. Nothing is run or logged."""
+        if isinstance(argv, str) or not argv or any("\0" in word for word in argv):
+            raise BrokerError("check takes a program and its arguments, as a list")
+        setup = self._setup
+        scratch = Scratch()
+        try:
+            reach = setup.reach(setup.profile(scratch.tmpdir))
+        finally:
+            scratch.remove()
+        directory = os.path.realpath(os.path.join(setup.workspace.root, cwd or ""))
+        request = requests.from_command_line(argv, directory, setup.gate, reach.can_write)
+        if verdict := judge.decide_at_once(setup.policy, request):
+            return request, verdict
+        with anyio.from_thread.start_blocking_portal() as portal:
+            return request, portal.call(judge.decide, setup.policy, request)

@@ -1,0 +1,182 @@
+"""A session: one log, one sandbox, and every process and worker that comes of them."""
+
+from __future__ import annotations
+
+import os
+import socket
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from io import FileIO
+from pathlib import Path
+from typing import Self
+
+import anyio
+
+from .errors import BrokerError
+from .model import ExecResult
+from .process import SandboxProcess
+from .runtime import commands, output
+from .runtime.broker import Broker
+from .runtime.hints import sandbox_hint
+from .runtime.setup import Setup
+from .runtime.shell_gate import overlay
+from .runtime.tasks import start_beside
+from .sandbox import Reach
+
+MAX_OUTPUT = 1024 * 1024
+
+
+def _let_go(leash: socket.socket, owner: int) -> None:
+    with leash, suppress(OSError):
+        if os.getpid() == owner:  # a fork of the host must not end its parent's session
+            leash.shutdown(socket.SHUT_RDWR)
+
+
+class EscalationSession:
+    """Made by `EscalateServer.start_session`, and used with `async with`.
+
+    Leaving it, cancelling it or dropping it ends all that it started.
+    """
+
+    def __init__(self, setup: Setup, caller_reach: Reach) -> None:
+        self._setup = setup
+        self._caller_reach = caller_reach
+        self._opened: Broker | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._opened is not None:
+            raise BrokerError("a session can be entered only once")
+        try:
+            leash, far_end = socket.socketpair()
+            # No worker refers to this object, so that dropping it lets go of the leash.
+            self._release = weakref.finalize(self, _let_go, leash, os.getpid())
+            with ExitStack() as undo:
+                undo.callback(self._release)
+                undo.enter_context(far_end)
+                self._opened = Broker(self._setup, self._caller_reach)
+                undo.pop_all()
+        except OSError as error:
+            raise BrokerError(f"cannot start a session: {error.strerror}") from error
+        start_beside(partial(self._opened.run, far_end))
+        with anyio.CancelScope(shield=True):
+            await self._opened.started.wait()
+        return self
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        self._release()
+        with anyio.CancelScope(shield=True):
+            await self._broker.ended.wait()
+        if error_type is None and self._broker.failure is not None:
+            raise self._broker.failure
+
+    @property
+    def _broker(self) -> Broker:
+        if self._opened is None:
+            raise BrokerError("the session has not been entered: use `async with`")
+        return self._opened
+
+    @property
+    def audit_path(self) -> Path:
+        """This session's log."""
+        return Path(self._broker.log.path)
+
+    # For a caller that spawns the patched shell for itself.
+
+    @property
+    def env(self) -> dict[str, str]:
+        """An overlay for the shell's environment: `EXEC_WRAPPER` and `ESCALATE_SOCKET`."""
+        return overlay(self._broker.gate.number)
+
+    @property
+    def pass_fds(self) -> tuple[int, ...]:
+        """The socket that the shell must inherit. Empty after `close_client_socket`."""
+        gate = self._broker.gate
+        return (gate.number,) if gate.client.fileno() >= 0 else ()
+
+    def close_client_socket(self) -> None:
+        """Close the host's copy of the socket. Call it straight after the spawn."""
+        self._broker.gate.client.close()
+
+    # For commands in the session's own sandbox.
+
+    async def spawn(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        fds: Mapping[int, int] | None = None,
+        timeout: float | None = None,
+    ) -> SandboxProcess:
+        """Start a bash script, or a program with its arguments, on the host's descriptors.
+
+        `fds` maps each number that the command is to have to a descriptor of the host; by
+        default, 0, 1 and 2 to themselves. `cwd` counts from the workspace. `env` is added to the
+        sandbox's environment.
+        """
+        if timeout is not None and not timeout > 0:
+            raise BrokerError(f"a timeout must be more than 0 seconds, not {timeout}")
+        given = {0: 0, 1: 1, 2: 2} if fds is None else fds
+        job = await commands.start(self._broker, command, cwd, env or {}, given)
+        process = SandboxProcess(job, timeout)
+        if timeout is not None:
+            self._broker.start(process._enforce_timeout)
+        return process
+
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        input: bytes = b"",
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+        merge_stderr: bool = False,
+    ) -> ExecResult:
+        """Run a command as `spawn` does, and collect its output.
+
+        Of each stream, the first and last `max_output // 2` bytes are kept. `merge_stderr` makes
+        one pipe of both, as `2>&1` does, which keeps even simultaneous writes in order.
+        """
+        if max_output < 0:
+            raise BrokerError(f"max_output cannot be {max_output}")
+        stdout, stderr, both = (output.Capped(max_output) for _ in range(3))
+        collectors = []
+        self._broker.require_open()
+        with ExitStack() as theirs:
+            if input:
+                stdin, feeding = output.pipe()
+                self._broker.start(output.feed, feeding, input)
+            else:
+                stdin = FileIO(os.devnull)
+            fds = {0: theirs.enter_context(stdin).fileno()}
+            for number, kept in ((1, stdout), (2, stderr))[: 1 if merge_stderr else 2]:
+                reading, writing = output.pipe()
+                fds[2] = fds[number] = theirs.enter_context(writing).fileno()
+                collectors.append(output.Collector(reading, kept, both))
+                self._broker.start(collectors[-1].run)
+            process = await self.spawn(command, cwd=cwd, env=env, fds=fds, timeout=timeout)
+        try:
+            status = await process.wait()
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            for collector in collectors:
+                collector.finish()
+        if process.failure:
+            for kept in (stdout if merge_stderr else stderr, both):
+                kept.add(os.fsencode(f"execbroker: {process.failure}\n"))
+        confined = self._setup.sandbox != "none"
+        return ExecResult(
+            exit_code=status,
+            stdout=bytes(stdout),
+            stderr=bytes(stderr),
+            output=bytes(both),
+            timed_out=process.timed_out,
+            truncated=both.dropped > 0,
+            hint=sandbox_hint(bytes(both)) if status and confined else None,
+        )
