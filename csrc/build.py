@@ -28,7 +28,8 @@ PROGRAMS = {
 }
 
 FLAGS = [
-    *("-std=c11", "-O2", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-Icsrc/common"),
+    *("-std=c11", "-O2", "-Wall", "-Wextra", "-Icsrc/common"),
+    "-D_GNU_SOURCE=",  # empty, so that a file may also define it in the usual way
     *("-ffunction-sections", "-fdata-sections"),
     "-Wl,-dead_strip" if sys.platform == "darwin" else "-Wl,--gc-sections",
 ]
