@@ -1,0 +1,69 @@
+#!/bin/bash
+# A job under execbroker, in a scratch git repository. Run it with `make demo`.
+set -euo pipefail
+examples=$(cd "$(dirname "$0")" && pwd)
+
+# Not under /tmp, since the sandbox has a /tmp of its own.
+scratch=$(mktemp -d /var/tmp/execbroker-demo.XXXXXX)
+trap 'rm -rf "$scratch"' EXIT
+
+# Your own settings, logs and repositories play no part.
+export HOME=$scratch/home
+unset "${!XDG_@}" "${!GIT_@}"
+
+# Show a command, then run it.
+show() {
+    local word line=$
+    for word; do
+        [[ $word != *" "* ]] || word="'$word'"
+        line+=" $word"
+    done
+    echo "$line"
+    "$@"
+}
+
+# Print a claim if the command after it bears it out, else fail.
+check() {
+    local claim=$1
+    shift
+    "$@" || { echo "FAILED: $claim" >&2 && exit 1; }
+    echo "ok: $claim"
+}
+
+mkdir "$scratch"/{home,app,releases,tools}
+cat >"$scratch/tools/publish" <<SH
+#!/bin/sh
+cp -P $scratch/app/hello $scratch/releases/ && echo "Published hello."
+SH
+chmod +x "$scratch/tools/publish"
+PATH=$scratch/tools:$PATH
+
+cd "$scratch/app"
+cat >hello.c <<'C'
+#include <stdio.h>
+int main(void) { puts("Hello from a program built in the sandbox."); }
+C
+git init --quiet
+git add hello.c
+git -c user.name=Demo -c user.email=demo@example.com commit --quiet -m "Say hello"
+echo "/* Work that is not committed yet. */" >>hello.c
+cp "$examples"/{demo.rules,demo-job.sh} ..
+
+echo "An agent works in the repository app/, from inside a sandbox. Its rules are:"
+echo
+sed -n 's/^rule/    &/p' ../demo.rules
+echo
+show execbroker run --rules ../demo.rules --audit ../audit.jsonl -c '. ../demo-job.sh' </dev/null
+
+printf '\n5. Every verdict is in the audit log, which shows any later change.\n'
+show execbroker audit show ../audit.jsonl
+show execbroker audit verify ../audit.jsonl
+
+printf '\nChecked from outside the sandbox:\n'
+check "the build made app/hello" test -x hello
+check "the stopped write left no file" test ! -e ../releases/sneaked
+check "the escalated command wrote releases/hello" cmp hello ../releases/hello
+check "the denied command discarded nothing" grep -q "not committed yet" hello.c
+for action in run escalate deny; do
+    check "the log has the verdict $action" grep -Eq "\"action\": ?\"$action\"" ../audit.jsonl
+done

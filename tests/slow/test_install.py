@@ -1,0 +1,138 @@
+"""execbroker as a user gets it: built, installed outside the checkout, and put to work."""
+
+import json
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from execbroker.version import __version__
+from support import ROOT, require
+
+BASH = ROOT / "build" / "bash"
+PATCH = "bash-exec-wrapper.patch"
+
+
+def run(*command, cwd=None, **variables):
+    env = {k: v for k, v in os.environ.items() if k not in ("EXECBROKER_BASH", "PYTHONPATH")}
+    return subprocess.run(
+        command,
+        cwd=cwd,
+        env=env | variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+
+
+def succeed(*command, **options):
+    done = run(*command, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+# The module's fixtures run before HOME is replaced, so pip still finds the user's settings.
+@pytest.fixture(scope="module")
+def area():
+    with tempfile.TemporaryDirectory(prefix="execbroker-install-", dir="/var/tmp") as folder:
+        yield Path(folder).resolve()
+
+
+@pytest.fixture(scope="module")
+def repository(area):
+    """The working tree as a commit would hold it, so changes are tested before they are in."""
+    path = area / "repository"
+    listed = succeed("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT)
+    for name in listed.split("\0"):
+        if (ROOT / name).is_file():
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, path / name)
+    author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for words in (["init"], ["add", "."], [*author, "commit", "-m", "Snapshot"]):
+        succeed("git", *words, cwd=path, GIT_CONFIG_GLOBAL=os.devnull)
+    return path
+
+
+@pytest.fixture(scope="module")
+def wheel(area, repository):
+    """`build` makes the wheel from the sdist, which proves the sdist complete."""
+    succeed(sys.executable, "-m", "build", "--outdir", area / "dist", repository, cwd=area)
+    (path,) = (area / "dist").glob("*.whl")
+    return path
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def execbroker(request, area, repository):
+    """The command, in an environment that has only the declared dependencies."""
+    source = f"git+{repository.as_uri()}"
+    if request.param == "wheel":
+        source = request.getfixturevalue("wheel")
+    venv = area / f"venv-{request.param}"
+    succeed(sys.executable, "-m", "venv", venv, cwd=area)
+    succeed(venv / "bin" / "pip", "install", source, cwd=area)
+    return venv / "bin" / "execbroker"
+
+
+@pytest.fixture(scope="module")
+def without_a_compiler(area, repository):
+    command = [sys.executable, "-m", "build", "--wheel", "--outdir", area / "none", repository]
+    return run(*command, cwd=area, CC=str(area / "no-such-compiler"))
+
+
+def test_the_wheel_is_for_this_platform_and_any_python(wheel):
+    assert wheel.name.startswith(f"execbroker-{__version__}-py3-none-")
+    assert wheel.name.endswith(f"_{os.uname().machine}.whl")
+
+
+def test_the_wheel_holds_the_programs_the_patch_and_nothing_outside_the_package(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        modes = {entry.filename: entry.external_attr >> 16 for entry in archive.infolist()}
+        assert archive.read(f"execbroker/bash/{PATCH}") == (ROOT / "patches" / PATCH).read_bytes()
+    programs = {Path(name).name: mode for name, mode in modes.items() if "/bin/" in name}
+    assert set(programs) == {path.name for path in ROOT.glob("broker/execbroker/bin/[!.]*")}
+    assert "execve-wrapper" in programs
+    assert all(mode & stat.S_IXOTH for mode in programs.values())
+    assert "execbroker/py.typed" in modes
+    tops = {name.split("/")[0] for name in modes}
+    assert tops == {"execbroker", f"execbroker-{__version__}.dist-info"}
+
+
+def test_a_build_without_a_compiler_says_what_to_install(without_a_compiler):
+    output = without_a_compiler.stdout + without_a_compiler.stderr
+    assert without_a_compiler.returncode != 0
+    assert "execbroker needs a C compiler" in output
+    assert "Traceback" not in output
+
+
+def test_an_installed_copy_runs_escalates_denies_and_logs(execbroker, scratch, workspace, outside):
+    require(BASH.exists(), "needs the patched shell: run `make bash`")
+    rules, log = scratch / "job.rules", scratch / "audit.jsonl"
+    rules.write_text('rule("mkdir", action="escalate")\nrule("ln", action="deny", reason="No.")\n')
+    job = f"touch ran {outside}/blocked; mkdir {outside}/escalated; ln -s ran denied; exit 7"
+    options = ["--gate", "shell", "--rules", rules, "--audit", log]
+    shell = shutil.copy(BASH, scratch)
+
+    done = run(execbroker, "run", *options, "-c", job, cwd=workspace, EXECBROKER_BASH=shell)
+
+    assert done.returncode == 7, done.stderr
+    assert "Execution denied: No." in done.stderr
+    assert os.listdir(workspace) == ["ran"]
+    assert os.listdir(outside) == ["escalated"]
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    verdicts = [(r["argv"][0], r["action"]) for r in records if r["event"] == "exec"]
+    # The first is the shell itself.
+    assert verdicts[1:] == [("touch", "run"), ("mkdir", "escalate"), ("ln", "deny")]
+    succeed(execbroker, "audit", "verify", log, cwd=workspace)
+
+
+def test_without_the_patched_shell_the_shell_gate_names_the_command(execbroker, workspace):
+    done = run(execbroker, "run", "--gate", "shell", "-c", "touch marker", cwd=workspace)
+    assert done.returncode == 125
+    assert "execbroker build-bash" in done.stderr
+    assert not (workspace / "marker").exists()
