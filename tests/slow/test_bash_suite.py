@@ -1,0 +1,184 @@
+"""Bash's own test suite gives the same output behind a gate as it does in an unpatched shell.
+
+Each `run-*` part gets its own terminal, copy of the tests and /tmp (some use fixed names there),
+so the parts can run side by side and can write nowhere else.
+"""
+
+import difflib
+import os
+import pty
+import re
+import shutil
+import subprocess
+import tempfile
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import anyio
+import pytest
+
+from execbroker import EscalateServer, Verdict
+from support import ROOT, require
+
+PATCHED = ROOT / "build" / "bash"
+SOURCE = ROOT / "build" / "bash-source"
+UNPATCHED = SOURCE / "unpatched" / "bash"
+PARTS = sorted(
+    {path.name for path in SOURCE.glob("tests/run-*")} - {"run-all", "run-minimal", "run-gprof"}
+)
+AT_ONCE = 6
+PART_SECONDS = 600
+
+# The first test waits for two whole runs of the suite.
+pytestmark = pytest.mark.timeout(1800)
+
+
+@dataclass
+class Launch:
+    """How to start a part."""
+
+    shell: Path
+    env: dict = field(default_factory=dict)
+    pass_fds: tuple = ()
+    judged: list = field(default_factory=list)
+
+
+@asynccontextmanager
+async def no_gate(folder):
+    yield Launch(UNPATCHED)
+
+
+@asynccontextmanager
+async def shell_gate(folder):
+    judged = []
+
+    async def policy(request):
+        judged.append(request.program)
+        return Verdict.run()
+
+    with tempfile.TemporaryDirectory() as logs:
+        server = EscalateServer(policy, workspace=folder, audit=Path(logs, "audit.jsonl"))
+        async with server.start_session() as session:
+            yield Launch(PATCHED, dict(session.env), tuple(session.pass_fds), judged)
+
+
+# For each gate and part, the lines that may differ. docs/shell-gate.md gives the reasons.
+# A part prints a diff against what bash expects, so these are lines of a diff of diffs.
+EXPLAINED = {shell_gate: {"run-nameref": r"[-+]([\d,]+[acd][\d,]+|---|[<>] .*\bRO_PID\b.*)"}}
+
+
+async def run_part(gate, folder):
+    """The output of the part that `folder` is named after, and how many execs were judged."""
+    shutil.copytree(SOURCE / "tests", folder / "tests")
+    for name in ("config.h", "version.h", "y.tab.c"):
+        shutil.copy(SOURCE / name, folder)
+    for name in ("home", "tmp"):
+        (folder / name).mkdir()
+    master, terminal = pty.openpty()
+
+    async def drain():
+        while True:
+            await anyio.wait_readable(master)
+            os.read(master, 65536)
+
+    try:
+        async with gate(folder) as launch, anyio.create_task_group() as tasks:
+            tasks.start_soon(drain)
+            shell = shutil.copy(launch.shell, folder / "bash")
+            env = {
+                "PATH": f".:{folder}/tests:/usr/bin:/bin",
+                "HOME": f"{folder}/home",
+                "TMPDIR": f"{folder}/tmp",
+                "TERM": "dumb",
+                "THIS_SH": str(shell),
+                "BUILD_DIR": str(folder),
+                "BASH_TSTOUT": f"{folder}/tmp/output",
+            }
+            jail = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+            jail += ["--tmpfs", "/tmp", "--ro-bind", ROOT, ROOT, "--bind", folder, folder]
+            jail += ["--unshare-pid", "--unshare-net", "--die-with-parent", "--cap-drop", "ALL"]
+            with (folder / "printed").open("wb") as printed, anyio.fail_after(PART_SECONDS):
+                await anyio.run_process(
+                    ["setsid", "--ctty", "--wait", *jail, shell, folder.name],
+                    cwd=folder / "tests",
+                    env=env | launch.env,
+                    pass_fds=launch.pass_fds,
+                    stdin=terminal,
+                    stdout=printed,
+                    stderr=subprocess.STDOUT,
+                    check=False,
+                )
+            tasks.cancel_scope.cancel()
+        return (folder / "printed").read_text("latin-1"), len(launch.judged)
+    finally:
+        os.close(master)
+        os.close(terminal)
+        subprocess.run(["chmod", "-R", "u+rwX", folder], check=True)
+        shutil.rmtree(folder)
+
+
+async def run_suite(gate, base):
+    results = {}
+    limit = anyio.Semaphore(AT_ONCE)
+
+    async def run(part):
+        async with limit:
+            results[part] = await run_part(gate, base / part)
+
+    async with anyio.create_task_group() as tasks:
+        # The jobs part sleeps for a minute, so it starts first.
+        for part in sorted(PARTS, key=lambda part: part != "run-jobs"):
+            tasks.start_soon(run, part)
+    return results
+
+
+@pytest.fixture(scope="module")
+def base():
+    """Every run uses the same paths, since the tests print them."""
+    require(PARTS, "run `make bash`")
+    require(shutil.which("bwrap") and shutil.which("setsid"), "needs bubblewrap and setsid")
+    with tempfile.TemporaryDirectory(prefix="execbroker-test-", dir="/var/tmp") as path:
+        yield Path(path)
+
+
+@pytest.fixture(scope="module")
+def plain(base):
+    return anyio.run(run_suite, no_gate, base)
+
+
+@pytest.fixture(scope="module", params=EXPLAINED, ids=lambda gate: gate.__name__)
+def gate(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def gated(gate, base):
+    return anyio.run(run_suite, gate, base)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_differs_only_where_the_docs_say_why(plain, gated, gate, part):
+    diff = difflib.unified_diff(plain[part][0].split("\n"), gated[part][0].split("\n"), n=0)
+    changed = [line for line in list(diff)[2:] if not line.startswith("@@")]
+    allowed = EXPLAINED[gate].get(part)
+    assert [line for line in changed if not (allowed and re.fullmatch(allowed, line))] == []
+
+
+def test_every_part_really_ran_behind_the_gate(gated):
+    counts = {part: judged for part, (_, judged) in gated.items()}
+    print(f"{sum(counts.values())} execs judged in {len(counts)} parts")
+    assert min(counts.values()) >= 2  # the shell under test, and diff
+    assert sum(counts.values()) > 3000
+
+
+def test_the_unpatched_shell_passes_most_parts(plain):
+    """Two runs that were broken in the same way would be equal too."""
+    failed = [part for part, (text, _) in plain.items() if re.search(r"(?m)^[<>] ", text)]
+    print("parts that the unpatched shell fails:", *sorted(failed))
+    assert len(failed) < len(plain) / 5
+
+
+def test_the_docs_name_every_part_that_may_differ(gate):
+    docs = (ROOT / "docs" / "shell-gate.md").read_text()
+    assert [part for part in EXPLAINED[gate] if f"`{part}`" not in docs] == []
