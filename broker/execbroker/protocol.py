@@ -100,8 +100,10 @@ def encode(
         raise ValueError("an argument or variable holds a NUL byte")
     if len(text) > MAX_TEXT:
         raise ValueError(f"the arguments and variables are over {MAX_TEXT} bytes")
-    if fd_count > MAX_FDS or len(numbers) > MAX_NUMBERS:
+    if fd_count > MAX_FDS:
         raise ValueError(f"there are over {MAX_FDS} descriptors")
+    if len(numbers) > MAX_NUMBERS:
+        raise ValueError(f"there are over {MAX_NUMBERS} numbers")
     count = len(numbers)
     return (
         struct.pack(f"=BBHII{count}q", VERSION, kind, fd_count, count, len(text), *numbers) + text

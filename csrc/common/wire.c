@@ -36,6 +36,10 @@ int wire_send(int line, const void *data, size_t size, const int *fds, size_t fd
     union control control;
     struct iovec rest = {(void *)data, size};
     struct msghdr message = {.msg_iov = &rest, .msg_iovlen = 1};
+    if (fd_count > FRAME_MAX_FDS) {
+        errno = EINVAL;
+        return -1;
+    }
     if (fd_count > 0) {
         message.msg_controllen = CMSG_SPACE(fd_count * sizeof(int));
         message.msg_control = memset(&control, 0, message.msg_controllen);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import os
 import socket
+import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -18,7 +19,10 @@ from .tasks import Starter
 
 _CONTROL_SIZE = socket.CMSG_SPACE(protocol.MAX_FDS * 4)
 _CLOEXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
-_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+# Said on each call, since a peer that kept a copy of the socket can make it blocking again.
+_NO_WAIT = int(socket.MSG_DONTWAIT)
+_SENDING = int(socket.MSG_NOSIGNAL) | _NO_WAIT
+_PIDFD = (socket.SOL_SOCKET, 4)  # Linux's SCM_PIDFD, which such a peer can also turn on
 _CUT_SHORT = int(socket.MSG_CTRUNC)
 _MAX_BACKLOG = 65536  # frames; only a peer that never reads gets there
 
@@ -34,19 +38,21 @@ def close_all(fds: Iterable[int]) -> None:
 
 def receive_with_fds(sock: socket.socket, size: int) -> tuple[bytes, Sequence[int], bool]:
     """One `recvmsg`: its bytes, its descriptors, and whether any descriptor was lost."""
-    data, control, flags, _ = sock.recvmsg(size, _CONTROL_SIZE, _CLOEXEC)
+    data, control, flags, _ = sock.recvmsg(size, _CONTROL_SIZE, _CLOEXEC | _NO_WAIT)
     fds: list[int] = []
     for level, kind, payload in control:
         if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
             fds += array.array("i", payload)
+        elif (level, kind) == _PIDFD and sys.platform == "linux":
+            close_all(fd for fd in array.array("i", payload) if fd >= 0)  # else an errno
     return data, fds, bool(flags & _CUT_SHORT)
 
 
 def _send_some(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
     if not fds:
-        return sock.send(data, _NO_SIGNAL)
+        return sock.send(data, _SENDING)
     rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
-    return sock.sendmsg([data], [rights], _NO_SIGNAL)
+    return sock.sendmsg([data], [rights], _SENDING)
 
 
 class Line:
@@ -144,7 +150,9 @@ class Line:
             self.socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        self.hang_up()
+        with suppress(OSError):
+            # Both ways, which wakes a `_flush` that waits for a peer that never reads.
+            self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
         close_all(self._decoder.fds)
         self._decoder.fds.clear()
