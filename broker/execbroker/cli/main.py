@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import importlib
+import io
 import os
 import signal
 import sys
@@ -12,6 +14,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..errors import BrokerError
+from ..text import printable
 from ..version import __version__
 
 REFUSED = 125
@@ -28,13 +31,44 @@ COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Not argparse's status 2, which could be the command's own."""
-        self.exit(REFUSED, f"{self.prog}: {message}\nTry `{self.prog} --help`.\n")
+        self.exit(REFUSED, f"{self.prog}: {printable(message)}\nTry `{self.prog} --help`.\n")
 
 
 def say(message: str) -> None:
     """A line of execbroker's own on stderr."""
+    line = f"execbroker: {message}\n"
     with suppress(OSError):
-        os.write(2, os.fsencode(f"execbroker: {message}\n"))
+        os.write(2, line.encode(sys.getfilesystemencoding(), "backslashreplace"))
+
+
+def describe(error: OSError) -> str:
+    """A failure of the system that no command foresaw, such as a full disk under stdout."""
+    cause = error.strerror or str(error)
+    if error.filename is not None:
+        return printable(f"{error.filename}: {cause}")
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return "the current folder has been deleted"
+    return printable(cause)
+
+
+def _prepare_stdout() -> None:
+    if sys.stdout is None:
+        # It is closed. Writes to this one fail as they should, and number 1 stays free for `run`.
+        null = os.open(os.devnull, os.O_RDONLY)
+        sys.stdout = os.fdopen(fcntl.fcntl(null, fcntl.F_DUPFD_CLOEXEC, 3), "w")
+        os.close(null)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
+
+
+def _flush_or_drop_stdout() -> None:
+    """Or Python would fail again, loudly, when it flushes on the way out."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,17 +82,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f".{name.replace('-', '_')}", __package__)
             module.add_arguments(command)
             command.set_defaults(main=module.main)
-    args = parser.parse_args(words or ["--help"])
+    _prepare_stdout()
     try:
+        args = parser.parse_args(words or ["--help"])
         status: int = args.main(args)
-        if sys.stdout is not None:
-            sys.stdout.flush()
+        sys.stdout.flush()
     except BrokerError as error:
         say(str(error))
         return REFUSED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        say(describe(error))
+        return REFUSED
+    finally:
+        _flush_or_drop_stdout()
     return status

@@ -18,16 +18,25 @@ def seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
+def path(text: str) -> str:
+    """An empty one is mostly an unset variable, and must not pass for the current folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return text
+
+
 def add_rule_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--rules", action="append", metavar="FILE", help="instead of your rules; repeatable")
-    add("--workspace", metavar="DIR", help="what the sandbox may write (default: this repository)")
+    add("--rules", action="append", type=path, metavar="FILE", help="replaces yours; repeatable")
+    add("--workspace", type=path, metavar="DIR", help="the writable folder (default: this repo)")
 
 
-def add_server_options(parser: argparse.ArgumentParser) -> None:
+def add_server_options(parser: argparse.ArgumentParser, *, audit: bool = True) -> None:
     add_rule_options(parser)
     add = parser.add_argument
-    add("--audit", metavar="FILE", help="the log (default: a new one in your state folder)")
+    parser.set_defaults(audit=None)
+    if audit:
+        add("--audit", type=path, metavar="FILE", help="the log (default: in your state folder)")
     add("--gate", choices=GATES, default="auto", help="how execs are caught")
     add("--sandbox", choices=SANDBOXES, default="auto", help="how commands are isolated")
 

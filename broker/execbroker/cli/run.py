@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 
 import anyio
 
@@ -42,11 +43,22 @@ def main(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if (args.script is None) == (not argv):
         raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
+    _restore_locale()
     with Streams() as streams:
         status = anyio.run(_run, make_server(args), argv or args.script, args, streams)
     if status and args.sandbox != "none" and (hint := sandbox_hint(streams.errors())):
         say(hint)
     return status
+
+
+def _restore_locale() -> None:
+    """In the C locale Python sets LC_CTYPE for itself (PEP 538). The command must not get that."""
+    if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        with suppress(OSError), open("/proc/self/environ", "rb") as file:
+            given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+            del os.environ["LC_CTYPE"]
+            if given:
+                os.environb[b"LC_CTYPE"] = given[0].partition(b"=")[2]
 
 
 async def _run(

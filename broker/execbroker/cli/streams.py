@@ -56,7 +56,8 @@ class Streams:
         self._relay.start()
 
     def _copy(self, source: int) -> None:
-        with open(source, "rb", buffering=0) as pipe, suppress(BrokenPipeError):
+        # If stderr fails, closing the pipe passes that on to the command.
+        with open(source, "rb", buffering=0) as pipe, suppress(OSError):
             while data := pipe.read(1 << 16):
                 self._tail = (self._tail + data)[-TAIL:]
                 write_fully(2, data)

@@ -1,0 +1,186 @@
+"""`execbroker doctor`: try each thing that `run` needs, and say how to fix what fails.
+
+To add a check, write a function and give it a row in `CHECKS`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import anyio
+
+from .. import locations
+from ..audit import files, keys
+from ..bash import find_bash
+from ..errors import BrokerError, SandboxError
+from ..model import ExecRequest, ExecResult, Verdict
+from ..sandbox import Scratch, choose_backend, default_profile, find_workspace
+from ..server import EscalateServer
+from ..text import printable
+from .main import describe
+from .options import add_server_options, load_policy, make_server
+
+_PATIENCE = 30  # seconds for any one trial
+
+# Each native program, and how it starts its complaint about having no arguments.
+_NATIVE = {
+    "execve-wrapper": b"Execution denied: usage",
+    "execbroker-keeper": b"execbroker-keeper",
+    "execbroker-confine": b"execbroker-confine",
+}
+
+
+class Check(NamedTuple):
+    name: str
+    attempt: Callable[[argparse.Namespace], Iterator[str]]
+    """Yields what it found and then any warnings, or raises `BrokerError` with cause and fix."""
+    needs: tuple[str, ...] = ()
+    """Earlier checks without which this one would only repeat their failure."""
+
+
+def _start(argv: list[str], pass_fds: tuple[int, ...] = ()) -> subprocess.CompletedProcess[bytes]:
+    try:
+        return subprocess.run(
+            argv,
+            pass_fds=pass_fds,
+            env={},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+            timeout=_PATIENCE,
+        )
+    except subprocess.TimeoutExpired:
+        raise BrokerError(f"{argv[0]} did not finish in {_PATIENCE} s") from None
+    except OSError as error:
+        raise BrokerError(f"cannot start {argv[0]}: {error.strerror}") from None
+
+
+def _programs(_: argparse.Namespace) -> Iterator[str]:
+    fix = "reinstall execbroker, or in a checkout run `make`"
+    for name, complaint in _NATIVE.items():
+        path = locations.native(name)
+        try:
+            if complaint not in _start([path]).stderr:
+                raise BrokerError(f"{path} does not work")
+        except BrokerError as error:
+            raise BrokerError(f"{error}: {fix}") from None
+    yield str(locations.PACKAGE / "bin")
+
+
+def _workspace(args: argparse.Namespace) -> Iterator[str]:
+    yield str(find_workspace(args.workspace).root)
+
+
+def _rules(args: argparse.Namespace) -> Iterator[str]:
+    folder = locations.config_dir() / "rules"
+    yield ", ".join(load_policy(args).files) or f"none in {folder}, so no program is denied"
+
+
+def _state(_: argparse.Namespace) -> Iterator[str]:
+    try:
+        keys.own_key()
+        files.logs_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=files.logs_dir(), buffering=0) as file:
+            file.write(b"\n")
+    except (BrokerError, OSError) as error:
+        cause = describe(error) if isinstance(error, OSError) else error
+        raise BrokerError(f"{cause}; repair that, or set XDG_STATE_HOME") from None
+    yield str(locations.state_dir())
+
+
+def _sandbox(args: argparse.Namespace) -> Iterator[str]:
+    workspace = find_workspace(args.workspace)
+    backend = choose_backend(args.sandbox, workspace)
+    with ExitStack() as stack:
+        scratch = Scratch()
+        stack.callback(scratch.remove)
+        profile = default_profile(workspace, tmpdir=scratch.tmpdir, protect=[])
+        launch = stack.enter_context(backend.launch(profile, ["/bin/sh", "-c", "echo inside"]))
+        trial = _start(launch.argv, launch.pass_fds)
+    if trial.stdout != b"inside\n":
+        raise SandboxError(backend.explain(trial.stderr.decode(errors="replace")))
+    yield backend.name
+    yield from backend.gaps()
+
+
+def _shell(_: argparse.Namespace) -> Iterator[str]:
+    shell = find_bash()
+    version = _start([shell, "--norc", "-c", 'echo "$BASH_VERSION"']).stdout.strip()
+    if not version:
+        raise BrokerError(f"{shell} does not work; `execbroker build-bash` makes a new one")
+    yield f"{shell}, bash {version.decode(errors='replace')}"
+
+
+async def _trial(server: EscalateServer, script: str) -> ExecResult:
+    async with server.start_session() as session:
+        session.audit_path.unlink()  # or `audit show` would take it for the user's latest session
+        return await session.exec(script, timeout=_PATIENCE)
+
+
+def _outcome(result: ExecResult) -> str:
+    return f"status {result.exit_code}, output {result.output.decode(errors='replace')!r}"
+
+
+def _gate(args: argparse.Namespace) -> Iterator[str]:
+    asked: list[ExecRequest] = []
+
+    async def deny(request: ExecRequest) -> Verdict:
+        asked.append(request)
+        return Verdict(action="deny", reason="a trial")
+
+    server = EscalateServer(deny, workspace=args.workspace, gate=args.gate, sandbox=args.sandbox)
+    result = anyio.run(_trial, server, "/bin/sh -c 'exit 0'")
+    if not asked or result.exit_code != 1:
+        raise BrokerError(f"a trial exec was not denied as it should be: {_outcome(result)}")
+    yield f"the {asked[0].gate} gate caught and denied a trial exec"
+
+
+def _run(args: argparse.Namespace) -> Iterator[str]:
+    result = anyio.run(_trial, make_server(args), "exit 42")
+    if result.exit_code != 42:
+        raise BrokerError(f"a trial command failed: {_outcome(result)}")
+    yield "a trial command ran with your rules"
+
+
+CHECKS = (
+    Check("programs", _programs),
+    Check("workspace", _workspace),
+    Check("rules", _rules),
+    Check("state", _state),
+    Check("sandbox", _sandbox, ("programs", "workspace")),
+    Check("shell", _shell),
+    Check("gate", _gate, ("state", "sandbox", "shell")),
+    Check("run", _run, ("rules", "gate")),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_options(parser, audit=False)
+
+
+def _show(outcome: str, name: str, text: str) -> None:
+    first, *rest = map(printable, text.split("\n"))
+    print(f"{outcome:6}{name:11}{first}", *rest, sep="\n" + " " * 17, flush=True)
+
+
+def main(args: argparse.Namespace) -> int:
+    passed: set[str] = set()
+    for name, attempt, needs in CHECKS:
+        if missing := [need for need in needs if need not in passed]:
+            _show("skip", name, f"needs {' and '.join(missing)}")
+            continue
+        try:
+            found, *warnings = attempt(args)
+        except (BrokerError, OSError) as error:
+            _show("FAIL", name, describe(error) if isinstance(error, OSError) else str(error))
+            continue
+        passed.add(name)
+        _show("ok", name, found)
+        for warning in warnings:
+            _show("warn", name, warning)
+    return 0 if len(passed) == len(CHECKS) else 1

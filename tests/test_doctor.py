@@ -1,0 +1,103 @@
+"""`execbroker doctor` passes where `run` works, and otherwise names the cause and the fix."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from execbroker import find_bash, locations
+from execbroker.cli.doctor import CHECKS
+from execbroker.sandbox import choose_backend
+from support import EXECBROKER, execbroker, script
+
+
+@pytest.fixture(autouse=True)
+def in_workspace(workspace, monkeypatch):
+    monkeypatch.chdir(workspace)
+
+
+@pytest.fixture
+def programs(scratch, monkeypatch):
+    """The native programs of a copy of execbroker, which a test may break."""
+    monkeypatch.setenv("PYTHONPATH", str(scratch / "site"))
+    return shutil.copytree(locations.PACKAGE, scratch / "site" / "execbroker") / "bin"
+
+
+def lines(done, outcome):
+    rows = [line.split(None, 2) for line in done.stdout.decode().splitlines()]
+    return [(row[1], row[2]) for row in rows if row[0] == outcome]
+
+
+def failure(check, *options):
+    """What `doctor` says of a check that fails, where `run` must fail too."""
+    done = execbroker("doctor", *options)
+    assert (done.returncode, done.stderr) == (1, b"")
+    assert "run" not in dict(lines(done, "ok"))
+    assert execbroker("run", *options, "-c", ":").returncode != 0
+    return dict(lines(done, "FAIL"))[check]
+
+
+@pytest.mark.parametrize("sandbox", ["auto", "none"])
+def test_a_good_machine_passes_with_its_gaps_listed_and_nothing_left(workspace, sandbox):
+    done = execbroker("doctor", "--sandbox", sandbox)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert [name for name, _ in lines(done, "ok")] == [check.name for check in CHECKS]
+    assert [text for _, text in lines(done, "warn")] == choose_backend(sandbox).gaps()
+    assert not [*workspace.iterdir(), *(locations.state_dir() / "logs").iterdir()]
+
+
+def test_each_check_needs_only_earlier_ones():
+    for place, check in enumerate(CHECKS):
+        assert set(check.needs) <= {earlier.name for earlier in CHECKS[:place]}
+
+
+@pytest.mark.parametrize("content", [None, "not a program", "#!/bin/sh\nexit 0"])
+def test_a_broken_native_program_is_named(programs, content):
+    keeper = programs / "execbroker-keeper"
+    keeper.unlink()
+    if content:
+        script(keeper, content, shebang=None)
+    said = failure("programs")
+    assert str(keeper) in said and "reinstall" in said
+
+
+def test_home_is_refused_as_the_workspace(home, monkeypatch):
+    monkeypatch.chdir(home)
+    assert "--workspace" in failure("workspace")
+
+
+def test_a_bad_rule_is_cited():
+    rules = locations.config_dir() / "rules" / "mine.rules"
+    rules.parent.mkdir(parents=True)
+    rules.write_text('\nrule("curl", action="dney")\n')
+    assert "mine.rules:2" in failure("rules")
+
+
+@pytest.mark.parametrize("name", ["audit.key", "logs"])
+def test_a_damaged_state_folder_is_named(name):
+    locations.state_dir().mkdir(parents=True)
+    (locations.state_dir() / name).write_text("junk")
+    said = failure("state")
+    assert name in said and "XDG_STATE_HOME" in said
+
+
+def test_a_plain_bash_is_refused_with_the_fix(monkeypatch):
+    monkeypatch.setenv("EXECBROKER_BASH", shutil.which("bash"))
+    assert "execbroker build-bash" in failure("shell", "--gate", "shell")
+
+
+def test_a_sandbox_that_cannot_start_gets_its_cause_and_fix():
+    # Inside execbroker's own sandbox, the kernel really does refuse user namespaces.
+    inner = ["env", "HOME=/tmp/home", *EXECBROKER, "doctor"]
+    done = subprocess.run([*EXECBROKER, "run", "--", *inner], capture_output=True)
+    said = dict(lines(done, "FAIL"))["sandbox"]
+    assert done.returncode == 1 and "user namespaces" in said and "sudo" in said
+    assert "run" in dict(lines(done, "skip"))
+
+
+def test_a_gate_that_lets_everything_through_is_caught(programs, monkeypatch):
+    monkeypatch.setenv("EXECBROKER_BASH", find_bash())
+    body = '[ $# = 0 ] && echo "Execution denied: usage" >&2; exit 0'
+    script(programs / "execve-wrapper", body)
+    done = execbroker("doctor", "--gate", "shell")
+    assert done.returncode == 1 and "was not denied" in dict(lines(done, "FAIL"))["gate"]
