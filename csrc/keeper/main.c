@@ -36,6 +36,14 @@ static bool is_job(pid_t pid)
     return find_job(pid) != NULL;
 }
 
+/* A stopped keeper could not see its line close. Have the kernel continue it whenever the line
+ * stirs, which needs no living broker. SIGCONT does that even while it is blocked. */
+static void wake_by(int line)
+{
+    if (fcntl(line, F_SETOWN, getpid()) == 0 && fcntl(line, F_SETSIG, SIGCONT) == 0)
+        fcntl(line, F_SETFL, fcntl(line, F_GETFL) | O_ASYNC);
+}
+
 static void start_job(int job_line, int line, int events)
 {
     if ((jobs = realloc(jobs, (job_count + 1) * sizeof *jobs)) == NULL)
@@ -44,6 +52,7 @@ static void start_job(int job_line, int line, int events)
     if (pid == 0) {
         close(line);
         close(events);
+        wake_by(job_line);
         job_serve(job_line);
     }
     if (pid > 0)
@@ -91,6 +100,7 @@ int main(int argc, char **argv)
     int events = reap_prepare();
     if (events < 0)
         die("subreaper");
+    wake_by(line);
 
     enum frame_status status = frame_send(line, &(struct frame){.kind = FRAME_READY});
     while (status == FRAME_OK) {
