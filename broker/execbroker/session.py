@@ -14,12 +14,13 @@ from typing import Self
 
 import anyio
 
-from .errors import BrokerError
+from .errors import BrokerError, SandboxError
 from .model import ExecResult
 from .process import SandboxProcess
 from .runtime import commands, output
 from .runtime.broker import Broker
 from .runtime.hints import sandbox_hint
+from .runtime.keeper import PATIENCE
 from .runtime.setup import Setup
 from .runtime.shell_gate import overlay
 from .runtime.tasks import start_beside
@@ -60,8 +61,14 @@ class EscalationSession:
         except OSError as error:
             raise BrokerError(f"cannot start a session: {error.strerror}") from error
         start_beside(partial(self._opened.run, far_end))
-        with anyio.CancelScope(shield=True):
-            await self._opened.started.wait()
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._opened.started.wait()
+        except BaseException:  # asyncio's own cancel gets through the shield; no exit will follow
+            self._release()
+            with anyio.move_on_after(PATIENCE, shield=True):
+                await self._opened.ended.wait()
+            raise
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
@@ -119,7 +126,10 @@ class EscalationSession:
         if timeout is not None and not timeout > 0:
             raise BrokerError(f"a timeout must be more than 0 seconds, not {timeout}")
         given = {0: 0, 1: 1, 2: 2} if fds is None else fds
-        job = await commands.start(self._broker, command, cwd, env or {}, given)
+        with anyio.move_on_after(None if timeout is None else timeout + PATIENCE) as starting:
+            job = await commands.start(self._broker, command, cwd, env or {}, given)
+        if starting.cancelled_caught:
+            raise SandboxError("the sandbox did not start within the command's timeout")
         process = SandboxProcess(job, timeout)
         if timeout is not None:
             self._broker.start(process._enforce_timeout)
@@ -143,6 +153,8 @@ class EscalationSession:
         """
         if max_output < 0:
             raise BrokerError(f"max_output cannot be {max_output}")
+        if not isinstance(input, bytes | bytearray):
+            raise BrokerError(f"input must be bytes, not {type(input).__name__}")
         stdout, stderr, both = (output.Capped(max_output) for _ in range(3))
         collectors = []
         self._broker.require_open()

@@ -197,10 +197,15 @@ class Broker:
                         self._workers.cancel_scope.cancel()
                 finally:
                     self._workers = None
-                    await self._host.aclose()
-                    await self._sandbox.aclose()
+                    try:
+                        await self._host.aclose()
+                    finally:
+                        await self._sandbox.aclose()
         except BrokerError as error:
             self.failure = error
+        except Exception as error:  # let out of a system task, it would bring trio down
+            self.failure = BrokerError(f"the session failed: {type(error).__name__}: {error}")
+            self.failure.__cause__ = error
         finally:
             self.started.set()
             self.ended.set()

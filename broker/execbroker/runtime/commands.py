@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import anyio
+
 from ..errors import BrokerError
 from ..locations import native
 from ..model import Command
@@ -30,6 +32,13 @@ async def start(
         raise BrokerError("the command is empty")
     if bad := [name for name in env if not name or "=" in name]:
         raise BrokerError(f"{bad[0]!r} cannot be the name of a variable")
+    if bad := [name for name in env if not isinstance(env[name], str | os.PathLike)]:
+        raise BrokerError(f"the value of the variable {bad[0]} must be text")
+    if not all(isinstance(word, str | os.PathLike) for word in command):
+        raise BrokerError("a command must be text, or a list of words")
+    for number, fd in fds.items():
+        _check_descriptor(number, fd)
+    await anyio.lowlevel.checkpoint_if_cancelled()  # a cancelled caller starts nothing
     broker.require_open()
     directory = os.path.abspath(os.path.join(broker.setup.workspace.root, cwd or ""))
     began = broker.env | broker.profile.env | {"PWD": directory}
@@ -39,6 +48,16 @@ async def start(
         raise BrokerError(f"cannot run the command: {error}") from None
     except OSError as error:
         raise BrokerError(f"cannot run the command: {error.strerror}") from None
+
+
+def _check_descriptor(number: int, fd: int) -> None:
+    """Found any later, either fault would look like the keeper's death."""
+    if not 0 <= number < 2**31:
+        raise BrokerError(f"{number} cannot be the number of a descriptor")
+    try:
+        os.fstat(fd)
+    except OSError:
+        raise BrokerError(f"the host's descriptor {fd} is not open") from None
 
 
 def _shell_argv(shell: str, command: str | Sequence[str]) -> tuple[str, ...]:

@@ -54,6 +54,7 @@ class Job:
         self.line = line
         self._command = command
         self._killed = False
+        self._patience = anyio.CancelScope()
         self._ended = anyio.Event()
         self.ending: Ending | None = None
         self.gone = anyio.Event()
@@ -73,19 +74,25 @@ class Job:
         self.line.send(Kind.SIGNAL, (number, to_group))
 
     def kill(self) -> None:
+        if not self._killed and not self.gone.is_set():
+            # A keeper that never answers must not turn a timeout into a hang.
+            self._patience.deadline = anyio.current_time() + PATIENCE
         self._killed = True
         self.line.hang_up()
 
     async def attend(self) -> None:
         try:
-            await self._follow()
+            with self._patience:
+                await self._follow()
             self._end(KILLED if self._killed else _LOST)
         finally:
             self.kill()
-            with self.line, anyio.move_on_after(PATIENCE, shield=True):
-                await self._follow()
-            self._end(KILLED)
-            self.gone.set()
+            try:
+                with self.line, anyio.CancelScope(deadline=self._patience.deadline, shield=True):
+                    await self._follow()
+            finally:  # asyncio's own cancel gets through the shield
+                self._end(KILLED)
+                self.gone.set()
 
     async def _follow(self) -> None:
         with suppress(LineClosed, ProtocolError):

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 
 import anyio
 
-from ..errors import SandboxError
+from ..errors import BrokerError, SandboxError
 from ..locations import native
 from ..protocol import Kind, ProtocolError
 from ..sandbox import Launch
@@ -20,8 +20,18 @@ from .spawn import Spawn
 from .tasks import Starter
 
 PATIENCE = 5  # seconds that a keeper gets to end its tree
+_LAST_CHANCE = 1  # seconds more, blocking the loop: a keeper that is killed may leave strays
 
 Enclosure = Callable[[list[str]], AbstractContextManager[Launch]]
+
+
+def _reap(process: subprocess.Popen[bytes]) -> None:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_LAST_CHANCE)
+        return
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 class Keeper:
@@ -41,12 +51,14 @@ class Keeper:
         self._process: subprocess.Popen[bytes] | None = None
         self._line: Line | None = None
         self._ready = False
+        self._closed = False
 
     async def spawn(self, spawn: Spawn) -> Line:
         """Start a job keeper on `spawn`, and return its line."""
         if not self._ready:
             async with self._lock:
                 await self._boot()
+        self._require_open()
         assert self._line is not None
         ours, theirs = socket.socketpair()
         with ExitStack() as undo, theirs:
@@ -56,14 +68,21 @@ class Keeper:
             undo.pop_all()
         return line
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise BrokerError("the session is closed")
+
     async def _boot(self) -> None:
+        self._require_open()
         if self._ready:
             return
         line = self._line or self._start_process()  # a boot that was cancelled is taken up again
         try:
             await line.receive(Kind.READY)
         except (LineClosed, ProtocolError):
-            raise SandboxError(self._explain(await self.aclose())) from None
+            said = await self._stop()
+            self._require_open()
+            raise SandboxError(self._explain(said)) from None
         self._ready = True
 
     def _start_process(self) -> Line:
@@ -91,8 +110,18 @@ class Keeper:
             self._stack, self._line = stack.pop_all(), line
         return line
 
-    async def aclose(self) -> str:
-        """End the keeper and all below it. Returns what it wrote to stderr."""
+    async def aclose(self) -> None:
+        """End the keeper and all below it, for good."""
+        self._closed = True
+        if self._line is not None:
+            with suppress(OSError):  # wakes a boot, which runs in a task of the host's
+                self._line.socket.shutdown(socket.SHUT_RDWR)
+        with anyio.CancelScope(shield=True):
+            async with self._lock:
+                await self._stop()
+
+    async def _stop(self) -> str:
+        """Returns what the keeper wrote to stderr."""
         process, line = self._process, self._line
         self._process = self._line = None
         self._ready = False
@@ -100,6 +129,7 @@ class Keeper:
             return ""
         said = b""
         with self._stack, process.stderr:
+            self._stack.callback(_reap, process)  # asyncio's own cancel gets through the shield
             line.hang_up()
             with anyio.move_on_after(PATIENCE, shield=True):
                 while True:  # every keeper below holds this pipe until its tree is gone
@@ -109,8 +139,4 @@ class Keeper:
                     said = (said + more)[-4096:]
                 while process.poll() is None:
                     await anyio.sleep(0.0005)
-            if process.poll() is None:
-                with suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
         return os.fsdecode(said).strip()
