@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+
+import anyio
 
 from ..audit import AuditLog, exec_fields
 from ..errors import AuditError
@@ -41,6 +45,8 @@ def _vetted(request: ExecRequest, verdict: object) -> Verdict:
     """What holds whatever a host's own policy says."""
     if not isinstance(verdict, Verdict) or verdict.action not in ("run", "escalate", "deny"):
         return refusal(f"the policy returned {type(verdict).__name__}, which is no verdict")
+    if not isinstance(verdict.reason, str):
+        return refusal(f"the policy gave {type(verdict.reason).__name__} as its reason, not text")
     if verdict.action == "escalate" and request.writable:
         reason = "not escalated, because the sandbox can write this program"
         return replace(verdict, action="run", reason=reason, decided_by="broker")
@@ -63,6 +69,11 @@ async def decide(policy: AnyPolicy, request: ExecRequest) -> Verdict:
     try:
         return _vetted(request, await call_host(policy, request))
     except (Exception, SystemExit) as error:
+        return _failed(error)
+    except asyncio.CancelledError as error:
+        # Unless this worker is being cancelled, the policy awaited something that was.
+        if anyio.current_effective_deadline() == -math.inf:
+            raise
         return _failed(error)
 
 

@@ -44,8 +44,9 @@ async def call_host(function: Callable[..., T | Awaitable[T]], *args: object) ->
         result = function(*args)
     else:
         # A limiter of its own: calls that wait for a person must not use up the host's threads.
-        result = await anyio.to_thread.run_sync(
-            function, *args, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+        # The result is boxed, since trio refuses a coroutine that comes out of a thread.
+        (result,) = await anyio.to_thread.run_sync(
+            lambda: (function(*args),), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
         )
     return cast(T, await result if inspect.isawaitable(result) else result)
 
