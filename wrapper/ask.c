@@ -79,9 +79,11 @@ int ask(int gate, char *path, char **argv)
 
     /* The start of the frame goes first, so that the broker mostly finds all of it waiting. */
     size_t first = size < HEAD_START ? size : HEAD_START;
-    if (wire_send(pair[0], data, first, NULL, 0) < 0 ||
-        wire_send(gate, &(uint8_t){FRAME_VERSION}, 1, &pair[1], 1) < 0)
+    if (wire_send(pair[0], data, first, NULL, 0) < 0)
         deny("cannot reach the broker", strerror(errno));
+    while (wire_send(gate, &(uint8_t){FRAME_VERSION}, 1, &pair[1], 1) < 0)
+        if (!wait_for_room())
+            deny("cannot reach the broker", strerror(errno));
     close(pair[1]);
     /* If this fails the broker has hung up, and may have left its reason to be read. */
     wire_send(pair[0], data + first, size - first, NULL, 0);

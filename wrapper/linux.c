@@ -5,6 +5,8 @@
 
 #ifdef __linux__
 #include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 const char descriptor_folder[] = "/proc/self/fd";
 #else
@@ -16,5 +18,17 @@ void forbid_core(void)
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
 #ifdef __linux__
     prctl(PR_SET_DUMPABLE, 0, 0, 0, 0); /* a piped core_pattern ignores the limit */
+#endif
+}
+
+/* musl refuses to touch signal 34, which is SIGRTMIN to every glibc program. */
+void copy_action(int from, int to)
+{
+#ifdef __linux__
+    uint64_t action[8]; /* the kernel's own layout, which varies by architecture */
+    if (syscall(SYS_rt_sigaction, from, NULL, action, sizeof(uint64_t)) == 0)
+        syscall(SYS_rt_sigaction, to, action, NULL, sizeof(uint64_t));
+#else
+    (void)from, (void)to;
 #endif
 }

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <poll.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -39,6 +40,16 @@ int own(int fd)
     int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     close(fd);
     return moved;
+}
+
+/* Linux passes no descriptor while the user has more in flight than the sender's `ulimit -n`. */
+int wait_for_room(void)
+{
+    static int pauses;
+    if (errno != ETOOMANYREFS || ++pauses > 2000)
+        return 0;
+    poll(NULL, 0, 5);
+    return 1;
 }
 
 /* The patched shell repeats the variable as argv[0], where `unset` and `exec -c` cannot reach. */

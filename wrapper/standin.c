@@ -40,8 +40,8 @@ static void on_signal(int number, siginfo_t *info, void *unused)
     if (from_kernel && (number == SIGSEGV || number == SIGBUS || number == SIGILL))
         _exit(126); /* a fault of the wrapper's own */
     /* The terminal and job control address whole groups. */
-    struct caught caught = {(unsigned char)number, from_kernel || number == SIGCONT ||
-                                                       number == SIGTSTP || number == SIGHUP};
+    struct caught caught = {(unsigned char)number,
+                            from_kernel || number == SIGCONT || number == SIGTSTP};
     if (from_kernel || info->si_pid != getpid())
         while (write(caught_pipe[1], &caught, sizeof caught) < 0 && errno == EINTR)
             continue;
@@ -52,7 +52,8 @@ static void catch_signal(int number)
 {
     struct sigaction action = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO};
     sigfillset(&action.sa_mask);
-    sigaction(number, &action, NULL);
+    if (sigaction(number, &action, NULL) < 0)
+        copy_action(SIGHUP, number); /* the first to be caught */
 }
 
 /* Even ignored and blocked signals are passed on: the command inherits those settings and may
@@ -108,7 +109,9 @@ static void send_context(int gate)
                             numbers,       environ,                 fds};
     while (environ[context.string_count] != NULL)
         context.string_count++;
-    enum frame_status status = frame_send(line, &context);
+    enum frame_status status;
+    while ((status = frame_send(line, &context)) == FRAME_SYSTEM && wait_for_room())
+        continue;
     if (status != FRAME_OK)
         fail("cannot escalate", frame_describe(status));
     /* When the command closes a pipe, its other end must see that. */
@@ -131,7 +134,8 @@ static void pass_on_caught(void)
 
 static void suffer(int number)
 {
-    signal(number, SIG_DFL);
+    if (signal(number, SIG_DFL) == SIG_ERR)
+        copy_action(SIGKILL, number); /* whose action is always the default */
     kill(getpid(), number);
 }
 

@@ -12,6 +12,8 @@ _Noreturn void deny(const char *reason, const char *detail);
 void say(const char *part, ...);
 /* Move a descriptor of the wrapper's own above stderr, and make it close-on-exec. */
 int own(int fd);
+/* After a failure to pass descriptors: if errno says that it will clear, pause and return true. */
+int wait_for_room(void);
 
 /* ask.c */
 
@@ -29,5 +31,7 @@ _Noreturn void stand_in(int line, int gate);
 extern const char descriptor_folder[];
 /* Make sure that a fatal signal leaves no core of the wrapper. */
 void forbid_core(void);
+/* Give a signal the action of another, even one that the C library keeps for itself. */
+void copy_action(int from, int to);
 
 #endif
