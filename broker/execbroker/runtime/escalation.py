@@ -55,7 +55,14 @@ def _pin(path: str, callers: int) -> int:
 
 def _command(broker: Broker, ruling: Ruling, origin: Origin, caller: Mapping[str, str]) -> Command:
     request, verdict = ruling.request, ruling.verdict
-    env = broker.host_env(origin.can_write) | environment.from_caller(caller, verdict.env)
+    given = environment.from_caller(caller, verdict.env)
+    if "PATH" in given:
+        given["PATH"] = environment.safe_path(given["PATH"], origin.can_write)
+    env = broker.host_env(origin.can_write) | given
+    if origin.rooted:  # else what the caller began with is only a guess
+        # The caller may unset what it may set. Without PATH, some programs search the directory.
+        for name in environment.from_caller(origin.env, verdict.env).keys() - {*caller, "PATH"}:
+            env.pop(name, None)
     return Command(
         program=request.path,
         argv=(verdict.name or os.path.basename(request.path), *request.argv[1:]),

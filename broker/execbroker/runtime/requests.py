@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..model import ExecRequest, Gate, Where
+from ..policy.names import _env_command
 from ..protocol import Frame
+from .environment import safe_path
 
 CanWrite = Callable[[str], bool]
 
@@ -41,7 +43,18 @@ def is_writable(can_write: CanWrite, request: ExecRequest) -> bool:
         path = shebang[0]
         if not os.path.isabs(path) or can_write(path):
             return True
+        if os.path.basename(path) == "env" and (command := _env_command(shebang[1:])):
+            path = _as_env_finds(command[0], can_write) or path
+            if not os.path.isabs(path) or can_write(path):
+                return True
     return True
+
+
+def _as_env_finds(name: str, can_write: CanWrite) -> str | None:
+    """Even a folder that stays on an escalated command's `PATH` may link into the workspace."""
+    if "/" in name:
+        return name
+    return shutil.which(name, path=safe_path(os.environ.get("PATH", ""), can_write))
 
 
 def _absolute(path: str, cwd: str) -> str:
