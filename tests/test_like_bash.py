@@ -1,0 +1,42 @@
+"""Under Run and under Escalate, a script cannot tell execbroker from plain bash."""
+
+import os
+import subprocess
+from functools import cache
+
+import pytest
+
+from execbroker import find_bash
+from like_bash import ESCALATE, PLAIN_BASH, ROWS, Outcome, install_stubs, plain
+from support import records, require
+
+CASES = [
+    pytest.param(row, action, id=f"{row.name}-{action}")
+    for row in ROWS
+    for action in (["run"] if row.run_only else ["run", "escalate"])
+]
+
+
+@cache
+def release(shell):
+    return subprocess.check_output([shell, "-c", 'echo "${BASH_VERSINFO[@]:0:2}"'])
+
+
+@pytest.mark.parametrize(("row", "action"), CASES)
+def test_a_script_behaves_as_under_plain_bash(
+    row, action, make_server, scratch, outside, logs, monkeypatch
+):
+    monkeypatch.setenv("PATH", f"{install_stubs(outside)}:{os.environ['PATH']}")
+    (scratch / "plain").mkdir()
+    expected = plain(row, scratch / "plain")
+    assert expected.stdout == row.stdout
+    if expected.stderr:
+        require(release(PLAIN_BASH) == release(find_bash()), "bash's messages vary by release")
+
+    server = make_server(ESCALATE if action == "escalate" else "")
+    result = server.exec_blocking(row.text(find_bash()), timeout=100, max_output=2**22)
+
+    stderr = result.stderr.replace(b"/workspace/", b"/plain/")
+    assert Outcome.of(result.exit_code, result.stdout, stderr) == expected
+    on_host = sum(record["where"] == "host" for record in records(logs, "exec"))
+    assert on_host >= row.escalations if action == "escalate" else on_host == 0
