@@ -1,5 +1,6 @@
 """The default profile under real bubblewrap."""
 
+import dataclasses
 import os
 import socket
 import subprocess
@@ -210,6 +211,7 @@ def test_execbrokers_own_files_are_protected_in_the_workspace(profile, workspace
         patch.setattr(sys, "prefix", str(workspace / "venv"))
         patch.setattr(locations, "PACKAGE", workspace / "src/execbroker")
         made = profile()
+    made = dataclasses.replace(made, visible=(*made.visible, str(locations.PACKAGE / "bin")))
     assert changeable(made, *paths, "state", "execbroker", "execbroker/config.toml") == []
 
 

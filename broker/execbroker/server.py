@@ -57,7 +57,7 @@ class EscalateServer:
         self._setup = Setup(
             policy=Policy() if policy is None else policy,
             workspace=find_workspace(workspace),
-            audit=None if audit is None else os.path.abspath(audit),
+            audit=None if audit is None else os.path.join(os.getcwd(), audit),
             gate="shell",
             sandbox=sandbox,
             executor=executor or CommandExecutor(),

@@ -25,7 +25,9 @@ def main(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if not argv or not argv[0]:
         raise BrokerError("check needs a program, as in: execbroker check -- git push")
-    request, verdict = EscalateServer(load_policy(args), workspace=args.workspace).check(argv, cwd=os.getcwd())
+    request, verdict = EscalateServer(load_policy(args), workspace=args.workspace).check(
+        argv, cwd=os.getcwd()
+    )
     where = place_of(request, verdict)
     if args.json:
         fields = exec_fields(request, verdict, parent=None, where=where)

@@ -46,7 +46,7 @@ def views(request: ExecRequest) -> list[View]:
             View(request.path, request.program, called, args),
             _view(written, (*request.shebang[1:], *tail), request.interpreter),
         ]
-        if basename(written) == "env" and (command := _env_command(request.shebang[1:])):
+        if basename(written) == "env" and (command := env_command(request.shebang[1:])):
             found.append(_view(command[0], (*command[1:], *tail)))
     last = found[-1]
     if last.args and last.called[-1] in _MULTI_CALL:
@@ -58,7 +58,7 @@ def _view(path: str, args: tuple[str, ...], file: str | None = None) -> View:
     return View(path, file or path, (basename(path),), args)
 
 
-def _env_command(arguments: tuple[str, ...]) -> list[str]:
+def env_command(arguments: tuple[str, ...]) -> list[str]:
     """The command that `env` runs, given the rest of a `#!` line."""
     # Linux splits the line only under -S, other systems always: split always, which is wider.
     line = " ".join(arguments).replace("\\_", " ")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..model import ExecRequest, Gate, Where
-from ..policy.names import _env_command
+from ..policy.names import env_command
 from ..protocol import Frame
 from .environment import safe_path
 
@@ -43,7 +43,7 @@ def is_writable(can_write: CanWrite, request: ExecRequest) -> bool:
         path = shebang[0]
         if not os.path.isabs(path) or can_write(path):
             return True
-        if os.path.basename(path) == "env" and (command := _env_command(shebang[1:])):
+        if os.path.basename(path) == "env" and (command := env_command(shebang[1:])):
             path = _as_env_finds(command[0], can_write) or path
             if not os.path.isabs(path) or can_write(path):
                 return True
