@@ -36,7 +36,7 @@ def wait_until(condition, seconds=20):
     return value
 
 
-GATES = ["shell"]
+GATES = ["trace", "shell"]
 EXECBROKER = [sys.executable, "-m", "execbroker"]
 
 

@@ -1,7 +1,12 @@
 /* All that the wrapper does beyond POSIX. */
 #include "wrapper.h"
 
+#include <errno.h>
+#include <stddef.h>
+#include <string.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #ifdef __linux__
 #include <sys/prctl.h>
@@ -12,6 +17,19 @@ const char descriptor_folder[] = "/proc/self/fd";
 #else
 const char descriptor_folder[] = "/dev/fd";
 #endif
+
+int call_keeper(const char *name)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX}; /* a leading NUL makes it abstract */
+    size_t size = strnlen(name, sizeof address.sun_path - 1);
+    memcpy(address.sun_path + 1, name, size);
+    size += offsetof(struct sockaddr_un, sun_path) + 1;
+    int line = own(socket(AF_UNIX, SOCK_STREAM, 0));
+    while (line >= 0 && connect(line, (struct sockaddr *)&address, (socklen_t)size) < 0)
+        if (errno != EINTR)
+            return -1;
+    return line;
+}
 
 void forbid_core(void)
 {

@@ -52,12 +52,17 @@ int wait_for_room(void)
     return 1;
 }
 
+static const char *after(const char *prefix, const char *text)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
+}
+
 /* The patched shell repeats the variable as argv[0], where `unset` and `exec -c` cannot reach. */
 static int find_gate(const char *self)
 {
-    static const char prefix[] = "ESCALATE_SOCKET=";
-    const char *value = strncmp(self, prefix, sizeof prefix - 1) == 0 ? self + sizeof prefix - 1
-                                                                      : getenv("ESCALATE_SOCKET");
+    const char *value = after("ESCALATE_SOCKET=", self);
+    if (value == NULL)
+        value = getenv("ESCALATE_SOCKET");
     if (value == NULL || *value == '\0')
         deny("there is no broker to ask", "ESCALATE_SOCKET is not set");
     char *end;
@@ -78,17 +83,21 @@ static _Noreturn void run(const char *path, char **argv)
 
 int main(int argc, char **argv)
 {
-    if (argc < 3)
+    /* Under the trace gate the keeper has asked already, and there is no Run to carry out. */
+    const char *keeper = argc > 0 ? after("ESCALATE_KEEPER=", argv[0]) : NULL;
+    if (keeper == NULL && argc < 3)
         deny("usage", "execve-wrapper PATH ARGV0 [ARG...]");
-    int gate = find_gate(argv[0]);
-    int line = ask(gate, argv[1], argv + 2);
+    int gate = keeper != NULL ? -1 : find_gate(argv[0]);
+    int line = keeper != NULL ? call_keeper(keeper) : ask(gate, argv[1], argv + 2);
+    if (line < 0)
+        deny("cannot reach the keeper", strerror(errno));
 
     struct frame verdict;
     enum frame_status status = frame_receive(line, &verdict);
     if (status == FRAME_CLOSED)
         deny("the broker ended the request without a verdict", NULL);
     if (status == FRAME_OK && verdict.number_count == 0 && verdict.fd_count == 0) {
-        if (verdict.kind == FRAME_RUN && verdict.string_count == 0)
+        if (verdict.kind == FRAME_RUN && verdict.string_count == 0 && keeper == NULL)
             run(argv[1], argv + 2);
         if (verdict.kind == FRAME_ESCALATE && verdict.string_count == 0)
             stand_in(line, gate);

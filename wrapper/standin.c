@@ -29,6 +29,7 @@ static int64_t continues; /* SIGCONTs passed on */
 
 static _Noreturn void fail(const char *reason, const char *detail)
 {
+    terminal_release();
     say("execbroker: ", reason, ": ", detail, NULL);
     _exit(126);
 }
@@ -93,15 +94,38 @@ static size_t list_descriptors(int *fds, size_t room, int gate)
     return count;
 }
 
+static void obey(struct frame *frame, enum frame_status status);
+
+/* Get the command a pty in place of this process's terminal, and return its slave. Else -1. */
+static int swap_terminal(void)
+{
+    int foreground;
+    if (!terminal_find(&foreground))
+        return -1;
+    frame_send(line, FRAME_OF(FRAME_TERMINAL, foreground));
+    for (struct frame frame;;) {
+        enum frame_status status = frame_receive(line, &frame);
+        if (status == FRAME_OK && frame.kind == FRAME_PTY && frame.fd_count == 2) {
+            terminal_begin(own(frame.fds[0]));
+            return own(frame.fds[1]);
+        }
+        obey(&frame, status);
+    }
+}
+
 static void send_context(int gate)
 {
     int fds[FRAME_MAX_FDS];
-    int64_t numbers[ATTRIBUTE_COUNT + FRAME_MAX_FDS];
+    int64_t numbers[ATTRIBUTE_COUNT + FRAME_MAX_FDS], *targets = numbers + ATTRIBUTE_COUNT;
     size_t count = list_descriptors(fds, FRAME_MAX_FDS - 1, gate);
     attributes_capture(numbers);
     catch_signals();
-    for (size_t i = 0; i < count; i++)
-        numbers[ATTRIBUTE_COUNT + i] = fds[i];
+    int slave = swap_terminal();
+    for (size_t i = 0; i < count; i++) {
+        targets[i] = fds[i];
+        if (terminal_is(fds[i]))
+            fds[i] = slave;
+    }
     if ((fds[count] = open(".", O_PATH | O_DIRECTORY | O_CLOEXEC)) < 0)
         fail("cannot escalate from this directory", strerror(errno));
 
@@ -115,9 +139,12 @@ static void send_context(int gate)
     if (status != FRAME_OK)
         fail("cannot escalate", frame_describe(status));
     /* When the command closes a pipe, its other end must see that. */
-    for (size_t i = 0; i <= count; i++)
-        if (fds[i] != STDERR_FILENO || i == count)
-            close(fds[i]);
+    for (size_t i = 0; i < count; i++)
+        if (targets[i] != STDERR_FILENO)
+            close((int)targets[i]);
+    close(fds[count]);
+    if (slave >= 0)
+        close(slave);
 }
 
 static void pass_on(int number, int to_group)
@@ -129,14 +156,15 @@ static void pass_on(int number, int to_group)
 static void pass_on_caught(void)
 {
     for (struct caught caught; read(caught_pipe[0], &caught, sizeof caught) == sizeof caught;)
-        pass_on(caught.number, caught.to_group);
+        if (caught.number != SIGWINCH || !terminal_resize())
+            pass_on(caught.number, caught.to_group);
 }
 
-static void suffer(int number)
+static void suffer(pid_t target, int number)
 {
     if (signal(number, SIG_DFL) == SIG_ERR)
         copy_action(SIGKILL, number); /* whose action is always the default */
-    kill(getpid(), number);
+    kill(target, number);
 }
 
 static void stop_likewise(int number, int64_t continues_seen)
@@ -144,7 +172,13 @@ static void stop_likewise(int number, int64_t continues_seen)
     pass_on_caught();
     if (continues_seen != continues)
         return; /* a SIGCONT is already on its way to the command */
-    suffer(number);
+    if ((number == SIGTTIN || number == SIGTTOU) && terminal_want()) {
+        frame_send(line, &(struct frame){.kind = FRAME_FOREGROUND});
+        pass_on(SIGCONT, 1);
+        return;
+    }
+    /* Ctrl-Z stops the whole job, and the terminal was in no state to do that. */
+    suffer(terminal_release() ? 0 : getpid(), number);
     catch_signal(number);
     pass_on_caught();
     if (continues_seen == continues)
@@ -153,39 +187,39 @@ static void stop_likewise(int number, int64_t continues_seen)
 
 static _Noreturn void end_likewise(int code, int number)
 {
+    terminal_release();
     if (number != 0) {
         forbid_core();
-        suffer(number);
+        suffer(getpid(), number);
     }
     _exit(number != 0 ? 128 + number : code);
 }
 
-static void obey(void)
+static void obey(struct frame *frame, enum frame_status status)
 {
-    struct frame frame;
-    enum frame_status status = frame_receive(line, &frame);
-    if (status == FRAME_OK && frame.kind == FRAME_EXITED && frame.number_count == 2)
-        end_likewise((int)frame.numbers[0], (int)frame.numbers[1]);
-    else if (status == FRAME_OK && frame.kind == FRAME_STOPPED && frame.number_count == 2)
-        stop_likewise((int)frame.numbers[0], frame.numbers[1]);
-    else if (status == FRAME_OK && frame.kind == FRAME_NOTICE && frame.string_count == 1)
-        say("execbroker: ", frame.strings[0], NULL);
+    if (status == FRAME_OK && frame->kind == FRAME_EXITED && frame->number_count == 2)
+        end_likewise((int)frame->numbers[0], (int)frame->numbers[1]);
+    else if (status == FRAME_OK && frame->kind == FRAME_STOPPED && frame->number_count == 2)
+        stop_likewise((int)frame->numbers[0], frame->numbers[1]);
+    else if (status == FRAME_OK && frame->kind == FRAME_NOTICE && frame->string_count == 1)
+        say("execbroker: ", frame->strings[0], NULL);
     else
         fail("lost the escalated command", frame_describe(status));
-    frame_free(&frame);
+    frame_free(frame);
 }
 
 void stand_in(int broker_line, int gate)
 {
     line = broker_line;
     send_context(gate);
-    for (;;) {
-        struct pollfd watch[] = {{line, POLLIN, 0}, {caught_pipe[0], POLLIN, 0}};
-        if (poll(watch, 2, -1) < 0 && errno != EINTR)
+    for (struct frame frame;;) {
+        struct pollfd watch[4] = {{line, POLLIN, 0}, {caught_pipe[0], POLLIN, 0}};
+        if (poll(watch, 4, terminal_watch(watch + 2)) < 0 && errno != EINTR)
             fail("lost the escalated command", strerror(errno));
+        terminal_relay(watch + 2);
         if (watch[1].revents)
             pass_on_caught();
         if (watch[0].revents)
-            obey();
+            obey(&frame, frame_receive(line, &frame));
     }
 }

@@ -2,6 +2,8 @@
 #ifndef EXECBROKER_WRAPPER_H
 #define EXECBROKER_WRAPPER_H
 
+#include <poll.h>
+
 #include "frame.h"
 
 /* main.c */
@@ -25,7 +27,26 @@ int ask(int gate, char *path, char **argv);
 /* Hand this process's context to the broker, then end as the escalated command ends. */
 _Noreturn void stand_in(int line, int gate);
 
+/* terminal.c. With no controlling terminal, these do nothing. */
+
+/* Whether there is one, and if so whether the command should start in its pty's foreground. */
+int terminal_find(int *foreground);
+int terminal_is(int fd);
+void terminal_begin(int master);
+/* Copy the size. Returns whether the pty itself tells the command. */
+int terminal_resize(void);
+/* The command has stopped for the terminal. Returns whether it may now have it. */
+int terminal_want(void);
+/* Fill in what to poll, and return the timeout. */
+int terminal_watch(struct pollfd watch[2]);
+void terminal_relay(const struct pollfd watch[2]);
+/* Show what is left and restore the modes. Returns whether Ctrl-Z was typed meanwhile. */
+int terminal_release(void);
+
 /* linux.c */
+
+/* The line to the broker, by way of the keeper that diverted this process. -1 on failure. */
+int call_keeper(const char *name);
 
 /* The folder that lists this process's descriptors. */
 extern const char descriptor_folder[];

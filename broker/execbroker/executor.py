@@ -13,9 +13,9 @@ class CommandExecutor:
     def sandbox_argv(self, argv: Sequence[str], writable: Sequence[str]) -> Sequence[str] | None:
         """A command that runs `argv` in the host's own sandbox, or None for execbroker's.
 
-        It is called once a session. The sandbox must keep inherited descriptors open, show the
-        programs beside `argv[0]` at their own paths, and let nothing be written but `writable`:
-        that is what escalations are judged against.
+        It is called for each sandbox that a session starts. The sandbox must keep inherited
+        descriptors open, show the programs beside `argv[0]` at their own paths, and let nothing
+        be written but `writable`: that is what escalations are judged against.
         """
         return None
 

@@ -70,6 +70,8 @@ class Verdict:
     """The caller's variables that an escalated command may have."""
     name: str | None = None
     """The name that the rule matched: an escalated command's `argv[0]`."""
+    watch: bool = True
+    """False runs the program untraced, as debuggers and setuid programs need."""
     decided_by: DecidedBy = "host"
 
     @classmethod

@@ -44,6 +44,16 @@ class Kind(IntEnum):
     SPAWN = 12
     FAILED = 13
     SURVIVORS = 14
+    TERMINAL = 15
+    PTY = 16
+    FOREGROUND = 17
+    DIVERT = 18
+    CALL = 19
+    ENDED = 20
+    FORGET = 21
+    DETACHED = 22
+    HALTED = 23
+    TROUBLE = 24
 
 
 class Step(IntEnum):
@@ -52,9 +62,19 @@ class Step(IntEnum):
     SETUP = 0
     DIRECTORY = 1
     EXEC = 2
+    TRACE = 3
+
+
+class Trouble(IntEnum):
+    """What a TROUBLE frame reports."""
+
+    DEBUGGER = 0
+    UNREADABLE = 1
+    NO_WRAPPER = 2
 
 
 SPAWN_PINNED = 1
+SPAWN_TRACED = 2
 
 _KINDS = {kind.value: kind for kind in Kind}
 
@@ -74,6 +94,15 @@ _FIXED = {
     Kind.READY: (0, 0),
     Kind.FAILED: (2, 0),
     Kind.SURVIVORS: (1, 0),
+    Kind.TERMINAL: (1, 0),
+    Kind.PTY: (0, 2),
+    Kind.FOREGROUND: (0, 0),
+    Kind.CALL: (1, 1),
+    Kind.ENDED: (4, 0),
+    Kind.FORGET: (1, 0),
+    Kind.DETACHED: (2, 0),
+    Kind.HALTED: (1, 0),
+    Kind.TROUBLE: (3, 0),
 }
 
 

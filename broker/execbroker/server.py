@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -15,11 +15,13 @@ from .executor import CommandExecutor
 from .model import ExecRequest, ExecResult, Verdict
 from .policy import Policy
 from .runtime import judge, requests
+from .runtime.probe import choose_gate
 from .runtime.setup import Setup
 from .sandbox import Reach, Scratch, find_workspace
 from .session import EscalationSession
+from .text import say
 
-GATES = ("auto", "shell")
+GATES = ("auto", "trace", "shell")
 SANDBOXES = ("auto", "bwrap", "none")
 
 
@@ -37,6 +39,7 @@ class EscalateServer:
 
     `policy` is a `Policy`, or any callable from `ExecRequest` to `Verdict`, sync or async.
     `audit` is a file or a folder; by default logs go to the user's state folder.
+    `on_notice` gets each warning as a line of text; by default they go to stderr.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class EscalateServer:
         gate: str = "auto",
         sandbox: str = "auto",
         executor: CommandExecutor | None = None,
+        on_notice: Callable[[str], None] = say,
     ) -> None:
         for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
             if name not in names:
@@ -58,9 +62,10 @@ class EscalateServer:
             policy=Policy() if policy is None else policy,
             workspace=find_workspace(workspace),
             audit=None if audit is None else os.path.join(os.getcwd(), audit),
-            gate="shell",
+            gate=choose_gate(gate, on_notice),
             sandbox=sandbox,
             executor=executor or CommandExecutor(),
+            notify=on_notice,
         )
 
     @property

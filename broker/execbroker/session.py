@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from io import FileIO
@@ -25,6 +25,7 @@ from .runtime.setup import Setup
 from .runtime.shell_gate import overlay
 from .runtime.tasks import start_beside
 from .sandbox import Reach
+from .text import own_line
 
 MAX_OUTPUT = 1024 * 1024
 
@@ -123,11 +124,22 @@ class EscalationSession:
         default, 0, 1 and 2 to themselves. `cwd` counts from the workspace. `env` is added to the
         sandbox's environment.
         """
+        given = {0: 0, 1: 1, 2: 2} if fds is None else fds
+        return await self._spawn(command, cwd, env, given, timeout, self._setup.notify)
+
+    async def _spawn(
+        self,
+        command: str | Sequence[str],
+        cwd: str | os.PathLike[str] | None,
+        env: Mapping[str, str] | None,
+        fds: Mapping[int, int],
+        timeout: float | None,
+        notify: Callable[[str], None],
+    ) -> SandboxProcess:
         if timeout is not None and not timeout > 0:
             raise BrokerError(f"a timeout must be more than 0 seconds, not {timeout}")
-        given = {0: 0, 1: 1, 2: 2} if fds is None else fds
         with anyio.move_on_after(None if timeout is None else timeout + PATIENCE) as starting:
-            job = await commands.start(self._broker, command, cwd, env or {}, given)
+            job = await commands.start(self._broker, command, cwd, env or {}, fds, notify)
         if starting.cancelled_caught:
             raise SandboxError("the sandbox did not start within the command's timeout")
         process = SandboxProcess(job, timeout)
@@ -157,6 +169,11 @@ class EscalationSession:
             raise BrokerError(f"input must be bytes, not {type(input).__name__}")
         stdout, stderr, both = (output.Capped(max_output) for _ in range(3))
         collectors = []
+
+        def notify(message: str) -> None:
+            for kept in (stdout if merge_stderr else stderr, both):
+                kept.add(own_line(message))
+
         self._broker.require_open()
         with ExitStack() as theirs:
             if input:
@@ -170,7 +187,7 @@ class EscalationSession:
                 fds[2] = fds[number] = theirs.enter_context(writing).fileno()
                 collectors.append(output.Collector(reading, kept, both))
                 self._broker.start(collectors[-1].run)
-            process = await self.spawn(command, cwd=cwd, env=env, fds=fds, timeout=timeout)
+            process = await self._spawn(command, cwd, env, fds, timeout, notify)
         try:
             status = await process.wait()
         except BaseException:
@@ -180,8 +197,7 @@ class EscalationSession:
             for collector in collectors:
                 collector.finish()
         if process.failure:
-            for kept in (stdout if merge_stderr else stderr, both):
-                kept.add(os.fsencode(f"execbroker: {process.failure}\n"))
+            notify(process.failure)
         confined = self._setup.sandbox != "none"
         return ExecResult(
             exit_code=status,

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shlex
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 _NAMED = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\x1b": "\\e"}
 
@@ -32,3 +35,13 @@ def quote(word: str) -> str:
 def command_line(argv: Iterable[str]) -> str:
     """Arguments on one line, with their boundaries plain to see."""
     return " ".join(map(quote, argv))
+
+
+def own_line(message: str) -> bytes:
+    return f"execbroker: {message}\n".encode(sys.getfilesystemencoding(), "backslashreplace")
+
+
+def say(message: str) -> None:
+    """A line of execbroker's own on stderr."""
+    with suppress(OSError):
+        os.write(2, own_line(message))

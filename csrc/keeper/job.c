@@ -1,32 +1,50 @@
 /* A job keeper: starts one command, reports on it, and outlives every descendant of it. */
 #include "keeper.h"
+#include "trace.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-static int line;
-static struct child leader;   /* its pid is 0 once it is reaped */
-static int64_t continues;     /* SIGCONTs passed on, so that a stale STOPPED can be told */
-static uint64_t passed_on;    /* signals that went to the leader alone */
+#define EVENTS_PER_TURN 64 /* then the broker's line gets a turn */
 
-static _Noreturn void finish(void)
+int job_line;
+static bool traced;
+static struct child leader; /* its pid is 0 once it is reaped */
+static int64_t continues;   /* SIGCONTs passed on, so that a stale STOPPED can be told */
+static uint64_t passed_on;  /* signals that went to the leader alone */
+
+void job_finish(void)
 {
-    if (leader.pid > 0)
-        kill(-leader.pid, SIGKILL);
-    size_t survivors = reap_everything();
-    if (survivors > 0)
-        frame_send(line, FRAME_OF(FRAME_SURVIVORS, (int64_t)survivors));
+    static bool finishing; /* a report that fails comes back here */
+    if (!finishing) {
+        finishing = true;
+        if (leader.pid > 0)
+            kill(-leader.pid, SIGKILL);
+        size_t survivors = reap_everything();
+        if (survivors > 0)
+            report_later(FRAME_OF(FRAME_SURVIVORS, (int64_t)survivors));
+        report_flush();
+    }
     _exit(0);
 }
 
-static void report(const struct frame *frame)
+void *job_allocate(void *old, size_t size)
 {
-    if (frame_send(line, frame) != FRAME_OK)
-        finish();
+    void *block = realloc(old, size);
+    if (block == NULL)
+        job_finish();
+    return block;
+}
+
+static _Noreturn void fail(enum step step)
+{
+    report(FRAME_OF(FRAME_FAILED, step, errno));
+    job_finish();
 }
 
 static void leader_ended(int status)
@@ -37,24 +55,29 @@ static void leader_ended(int status)
     if (signal_number > 0 && passed_on >> (signal_number - 1) & 1)
         kill(-leader.pid, signal_number);
     leader.pid = 0;
-    if (recv(leader.report, failure, sizeof failure, MSG_DONTWAIT) == sizeof failure)
+    if (recv(leader.outcome, failure, sizeof failure, MSG_DONTWAIT) == sizeof failure)
         report(FRAME_OF(FRAME_FAILED, failure[0], failure[1]));
     else
         report(FRAME_OF(FRAME_EXITED, WIFEXITED(status) ? WEXITSTATUS(status) : 0, signal_number));
 }
 
-static void reap(void)
+/* Returns whether there may be more. */
+static bool reap(void)
 {
-    int status;
-    pid_t pid;
-    while ((pid = waitpid(-1, &status, WNOHANG | WUNTRACED | __WALL)) > 0) {
-        if (pid == leader.pid && WIFSTOPPED(status))
-            report(FRAME_OF(FRAME_STOPPED, WSTOPSIG(status), continues));
-        else if (pid == leader.pid)
+    for (int turn = 0; turn < EVENTS_PER_TURN; turn++) {
+        int status;
+        pid_t pid = waitpid(-1, &status, WNOHANG | WUNTRACED | __WALL);
+        if (pid < 0 && errno == ECHILD)
+            job_finish();
+        if (pid <= 0)
+            return false;
+        int stop = traced ? trace_event(pid, status) : WIFSTOPPED(status) ? WSTOPSIG(status) : 0;
+        if (pid == leader.pid && stop != 0)
+            report(FRAME_OF(FRAME_STOPPED, stop, continues));
+        else if (pid == leader.pid && !WIFSTOPPED(status))
             leader_ended(status);
     }
-    if (pid < 0 && errno == ECHILD)
-        _exit(0);
+    return true;
 }
 
 static void pass_on(int64_t signal_number, bool to_group)
@@ -72,39 +95,74 @@ static void pass_on(int64_t signal_number, bool to_group)
 static void obey(void)
 {
     struct frame frame;
-    if (frame_receive(line, &frame) != FRAME_OK)
-        finish();
-    if (frame.kind == FRAME_SIGNAL && frame.number_count == 2)
+    if (frame_receive(job_line, &frame) != FRAME_OK)
+        job_finish();
+    bool is_verdict = frame.kind == FRAME_RUN || frame.kind == FRAME_DIVERT;
+    if (is_verdict && frame.number_count == 2)
+        trace_verdict((pid_t)frame.numbers[0], frame.numbers[1], frame.kind == FRAME_RUN);
+    else if (frame.kind == FRAME_SIGNAL && frame.number_count == 2)
         pass_on(frame.numbers[0], frame.numbers[1]);
+    else if (frame.kind == FRAME_FOREGROUND)
+        terminal_give(leader.pid);
     else
-        finish();
+        job_finish();
     frame_free(&frame);
 }
 
-void job_serve(int job_line)
+static void open_terminal(void)
 {
-    struct frame spawn;
-    line = job_line;
-    if (frame_receive(line, &spawn) != FRAME_OK || !spawn_is_valid(&spawn))
-        finish();
+    int ends[2];
+    if (terminal_open(ends) < 0)
+        fail(STEP_SETUP);
+    report(&(struct frame){.kind = FRAME_PTY, .fds = ends, .fd_count = 2});
+    close(ends[0]);
+}
+
+static void start(void)
+{
+    struct frame frame;
+    bool foreground = false;
+    if (frame_receive(job_line, &frame) != FRAME_OK)
+        job_finish();
+    if (frame.kind == FRAME_TERMINAL && frame.number_count == 1) {
+        foreground = frame.numbers[0];
+        frame_free(&frame);
+        open_terminal();
+        if (frame_receive(job_line, &frame) != FRAME_OK)
+            job_finish();
+    }
+    if (!spawn_is_valid(&frame))
+        job_finish();
+    traced = frame.numbers[SPAWN_FLAGS] & SPAWN_TRACED;
+    if (spawn_start(&frame, foreground, &leader) < 0)
+        fail(leader.pid > 0 ? STEP_TRACE : STEP_SETUP);
+    if (traced)
+        trace_begin(leader.pid);
+    frame_free(&frame);
+}
+
+void job_serve(int line)
+{
+    job_line = line;
     /* This process leads the session, so the command's group is not orphaned: the kernel would
      * discard a SIGTSTP to one that is. */
     int events = reap_prepare();
-    if (events < 0 || setsid() < 0 || spawn_start(&spawn, &leader) < 0) {
-        report(FRAME_OF(FRAME_FAILED, STEP_SETUP, errno));
-        finish();
-    }
-    frame_free(&spawn);
+    if (events < 0 || setsid() < 0)
+        fail(STEP_SETUP);
+    start();
 
-    for (;;) {
-        struct pollfd watch[] = {{line, POLLIN, 0}, {events, POLLIN, 0}};
-        if (poll(watch, 2, -1) < 0 && errno != EINTR)
-            finish();
+    for (bool busy = false;;) {
+        struct pollfd watch[] = {{line, POLLIN, 0}, {events, POLLIN, 0}, {divert_listener, POLLIN, 0}};
+        int trace_wait = trace_tick(), report_wait = report_tick();
+        if (poll(watch, 3, busy ? 0 : report_wait >= 0 ? report_wait : trace_wait) < 0 && errno != EINTR)
+            job_finish();
         if (watch[0].revents)
             obey();
-        if (watch[1].revents) {
+        if (watch[2].revents)
+            trace_answer_call();
+        if (watch[1].revents)
             reap_acknowledge(events);
-            reap();
-        }
+        if (watch[1].revents || busy)
+            busy = reap();
     }
 }

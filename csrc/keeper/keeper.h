@@ -19,28 +19,59 @@ enum {
     SPAWN_ATTRIBUTES,
     SPAWN_TARGETS = SPAWN_ATTRIBUTES + ATTRIBUTE_COUNT
 };
-enum { SPAWN_PINNED = 1 /* the last descriptor is the working directory */ };
+enum {
+    SPAWN_PINNED = 1, /* the last descriptor is the working directory */
+    SPAWN_TRACED = 2
+};
 
 /* The step of a launch that a FAILED frame names. */
-enum step { STEP_SETUP, STEP_DIRECTORY, STEP_EXEC };
+enum step { STEP_SETUP, STEP_DIRECTORY, STEP_EXEC, STEP_TRACE };
+
+/* What a TROUBLE frame reports. After all but the first, the process is killed. */
+enum trouble { TROUBLE_DEBUGGER, TROUBLE_UNREADABLE, TROUBLE_NO_WRAPPER };
 
 /* job.c */
+extern int job_line;
 _Noreturn void job_serve(int line);
+/* Kill the tree, and exit. */
+_Noreturn void job_finish(void);
+/* realloc, which ends the job rather than fail. */
+void *job_allocate(void *old, size_t size);
+
+/* report.c. A report that cannot be sent ends the job. */
+void report(const struct frame *frame);
+/* For what nobody waits on: it goes with the next report, which spares the broker a wake-up. */
+void report_later(const struct frame *frame);
+void report_flush(void);
+/* Sends what is overdue, and returns the milliseconds until more may be, or -1. */
+int report_tick(void);
+/* Nanoseconds of CLOCK_MONOTONIC. */
+int64_t report_clock(void);
+
+/* terminal.c */
+
+/* Open a pty, master then slave, as this session's controlling terminal. */
+int terminal_open(int ends[2]);
+void terminal_give(pid_t group);
 
 /* spawn.c */
 struct child {
     pid_t pid;
-    int report; /* has the failed step and its errno, if the launch failed */
+    int outcome; /* has the failed step and its errno, if the launch failed */
 };
 bool spawn_is_valid(const struct frame *spawn);
 /* Start the command in a process group of its own. -1 and errno on failure. */
-int spawn_start(struct frame *spawn, struct child *child);
+int spawn_start(struct frame *spawn, bool foreground, struct child *child);
+/* Try out what the trace gate needs. Returns 0, or the errno of what was refused. */
+int spawn_probe(void);
 
 /* reap.c */
 
 /* Block every signal, adopt orphans, and return a descriptor that is readable on SIGCHLD. */
 int reap_prepare(void);
 void reap_acknowledge(int events);
+/* A child or a tracee, living or not yet reaped. */
+bool reap_is_child(pid_t pid);
 /* SIGKILL each child that `spare` does not claim, and return how many were signalled. */
 size_t reap_kill_children(bool (*spare)(pid_t), size_t *refused);
 /* Kill and reap every descendant. Return how many children cannot be signalled. */

@@ -44,7 +44,7 @@ static void wake_by(int line)
         fcntl(line, F_SETFL, fcntl(line, F_GETFL) | O_ASYNC);
 }
 
-static void start_job(int job_line, int line, int events)
+static void start_job(int its_line, int line, int events)
 {
     if ((jobs = realloc(jobs, (job_count + 1) * sizeof *jobs)) == NULL)
         die("realloc");
@@ -52,14 +52,14 @@ static void start_job(int job_line, int line, int events)
     if (pid == 0) {
         close(line);
         close(events);
-        wake_by(job_line);
-        job_serve(job_line);
+        wake_by(its_line);
+        job_serve(its_line);
     }
     if (pid > 0)
         jobs[job_count++] = pid;
     else
-        frame_send(job_line, FRAME_OF(FRAME_FAILED, STEP_SETUP, errno));
-    close(job_line);
+        frame_send(its_line, FRAME_OF(FRAME_FAILED, STEP_SETUP, errno));
+    close(its_line);
 }
 
 /* A job keeper that was killed leaves its tree to this process, which ends it. One that was
@@ -83,6 +83,8 @@ static void reap_jobs(void)
 
 int main(int argc, char **argv)
 {
+    if (argc == 2 && strcmp(argv[1], "--probe") == 0)
+        return signal(SIGCHLD, SIG_DFL) == SIG_ERR ? errno : spawn_probe();
     if (argc != 3 || strcmp(argv[1], "--fd") != 0) {
         fputs("execbroker-keeper is started by execbroker, not by hand.\n", stderr);
         return 125;

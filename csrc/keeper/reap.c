@@ -34,7 +34,7 @@ void reap_acknowledge(int events)
         return; /* none was pending */
 }
 
-static bool is_child(pid_t pid)
+bool reap_is_child(pid_t pid)
 {
     siginfo_t info;
     return waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0;
@@ -42,7 +42,7 @@ static bool is_child(pid_t pid)
 
 static size_t kill_child(pid_t pid, bool (*spare)(pid_t), size_t *refused)
 {
-    if (pid <= 0 || (spare != NULL && spare(pid)) || !is_child(pid))
+    if (pid <= 0 || (spare != NULL && spare(pid)) || !reap_is_child(pid))
         return 0;
     if (kill(pid, SIGKILL) == 0)
         return 1;

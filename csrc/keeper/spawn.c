@@ -1,11 +1,14 @@
 /* Starting one command, with exactly the descriptors and attributes that the broker gave. */
 #include "keeper.h"
+#include "trace.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { STRING_FILE, STRING_DIRECTORY, STRING_ARGV };
@@ -28,10 +31,10 @@ bool spawn_is_valid(const struct frame *spawn)
 }
 
 /* Move whatever still needs the number `fd` out of its way. */
-static int vacate(int fd, int *sources, size_t count, int *report)
+static int vacate(int fd, int *sources, size_t count, int *outcome)
 {
     for (size_t i = 0; i <= count; i++) {
-        int *holder = i < count ? &sources[i] : report;
+        int *holder = i < count ? &sources[i] : outcome;
         if (*holder != fd)
             continue;
         int moved = fcntl(fd, F_DUPFD_CLOEXEC, 0);
@@ -43,25 +46,50 @@ static int vacate(int fd, int *sources, size_t count, int *report)
 }
 
 /* All of the keeper's descriptors are close-on-exec, so only the targets outlive the exec. */
-static int place_descriptors(int *sources, const int64_t *targets, size_t count, int *report)
+static int place_descriptors(int *sources, const int64_t *targets, size_t count, int *outcome)
 {
     for (size_t i = 0; i < count; i++)
-        if (vacate((int)targets[i], sources + i, count - i, report) < 0 ||
+        if (vacate((int)targets[i], sources + i, count - i, outcome) < 0 ||
             dup2(sources[i], (int)targets[i]) < 0)
             return -1;
     return 0;
 }
 
-/* Returns only on failure. */
-static enum step become(struct frame *spawn, int *report)
+/* The child's half of being seized. Only a dumpable process can be, and others could then take its
+ * descriptors: so it must hold none of the keeper's by now. */
+static int submit(int outcome)
 {
+    char byte = 0;
+    if (prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) < 0 || write(outcome, &byte, 1) != 1 ||
+        read(outcome, &byte, 1) != 1)
+        return -1;
+    return filter_install();
+}
+
+static int seize(const struct child *child)
+{
+    char byte;
+    if (read(child->outcome, &byte, 1) != 1 || trace_seize(child->pid) < 0)
+        return -1;
+    return write(child->outcome, &byte, 1) == 1 ? 0 : -1;
+}
+
+/* Returns only on failure. */
+static enum step become(struct frame *spawn, bool foreground, int *outcome)
+{
+    if (spawn->numbers[SPAWN_FLAGS] & SPAWN_TRACED && submit(*outcome) < 0)
+        return STEP_TRACE;
+    if (setpgid(0, 0) < 0)
+        return STEP_SETUP;
+    if (foreground)
+        terminal_give(getpid());
+
     size_t count = target_count(spawn), argc = (size_t)spawn->numbers[SPAWN_ARGC];
     const char *file = spawn->strings[STRING_FILE];
     if (spawn->numbers[SPAWN_FLAGS] & SPAWN_PINNED ? fchdir(spawn->fds[count]) < 0
                                                    : chdir(spawn->strings[STRING_DIRECTORY]) < 0)
         return STEP_DIRECTORY;
-    if (setpgid(0, 0) < 0 ||
-        place_descriptors(spawn->fds, spawn->numbers + SPAWN_TARGETS, count, report) < 0 ||
+    if (place_descriptors(spawn->fds, spawn->numbers + SPAWN_TARGETS, count, outcome) < 0 ||
         attributes_apply(spawn->numbers + SPAWN_ATTRIBUTES) < 0)
         return STEP_SETUP;
 
@@ -77,24 +105,44 @@ static enum step become(struct frame *spawn, int *report)
     return STEP_EXEC;
 }
 
-int spawn_start(struct frame *spawn, struct child *child)
+/* Like fork, and each side gets its end of the `outcome` socket. */
+static pid_t fork_child(struct child *child)
 {
-    int report[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, report) < 0)
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0 || (child->pid = fork()) < 0)
         return -1;
-    if ((child->pid = fork()) < 0)
+    child->outcome = ends[child->pid == 0];
+    close(ends[child->pid != 0]);
+    return child->pid;
+}
+
+int spawn_start(struct frame *spawn, bool foreground, struct child *child)
+{
+    if (fork_child(child) < 0)
         return -1;
     if (child->pid == 0) {
         int failure[2];
-        failure[0] = (int)become(spawn, &report[1]);
+        close(job_line);
+        failure[0] = (int)become(spawn, foreground, &child->outcome);
         failure[1] = errno;
-        send(report[1], failure, sizeof failure, MSG_NOSIGNAL);
+        send(child->outcome, failure, sizeof failure, MSG_NOSIGNAL);
         _exit(127);
     }
     setpgid(child->pid, child->pid); /* on both sides, so that an early signal finds the group */
-    close(report[1]);
-    child->report = report[0];
     for (size_t i = 0; i < spawn->fd_count; i++)
         close(spawn->fds[i]);
-    return 0;
+    return spawn->numbers[SPAWN_FLAGS] & SPAWN_TRACED ? seize(child) : 0;
+}
+
+int spawn_probe(void)
+{
+    struct child child;
+    int status;
+    if (fork_child(&child) < 0)
+        return errno;
+    if (child.pid == 0)
+        _exit(submit(child.outcome) < 0 ? errno : 0);
+    if (seize(&child) < 0 || waitpid(child.pid, &status, __WALL) < 0)
+        return errno;
+    return WIFEXITED(status) ? WEXITSTATUS(status) : EPERM;
 }

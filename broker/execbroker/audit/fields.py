@@ -44,6 +44,9 @@ def exec_fields(
         fields["path"] = request.path
     if request.interpreter:
         fields["interpreter"] = request.interpreter
+        fields["shebang"] = mask_arguments(request.shebang)[0]
+    if not verdict.watch:
+        fields["watch"] = False
     if masked:
         fields["masked"] = masked
     return fields

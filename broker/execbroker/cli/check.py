@@ -8,7 +8,7 @@ import sys
 
 from ..audit import exec_fields, to_json
 from ..errors import BrokerError
-from ..runtime.judge import place_of
+from ..runtime.routing import route
 from ..server import EscalateServer
 from ..text import printable
 from .options import add_rule_options, load_policy
@@ -28,7 +28,7 @@ def main(args: argparse.Namespace) -> int:
     request, verdict = EscalateServer(load_policy(args), workspace=args.workspace).check(
         argv, cwd=os.getcwd()
     )
-    where = place_of(request, verdict)
+    verdict, where, _ = route(request, verdict, request.gate)
     if args.json:
         fields = exec_fields(request, verdict, parent=None, where=where)
         sys.stdout.buffer.write(to_json(fields) + b"\n")

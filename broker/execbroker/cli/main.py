@@ -10,11 +10,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NoReturn
 
 from ..errors import BrokerError
-from ..text import printable
+from ..text import printable, say
 from ..version import __version__
 
 REFUSED = 125
@@ -32,13 +31,6 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Not argparse's status 2, which could be the command's own."""
         self.exit(REFUSED, f"{self.prog}: {printable(message)}\nTry `{self.prog} --help`.\n")
-
-
-def say(message: str) -> None:
-    """A line of execbroker's own on stderr."""
-    line = f"execbroker: {message}\n"
-    with suppress(OSError):
-        os.write(2, line.encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 
 def describe(error: OSError) -> str:

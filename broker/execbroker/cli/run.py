@@ -15,8 +15,7 @@ from ..process import SandboxProcess
 from ..runtime.hints import sandbox_hint
 from ..runtime.tasks import race
 from ..server import EscalateServer
-from ..text import printable
-from .main import say
+from ..text import printable, say
 from .options import add_server_options, make_server, seconds
 from .streams import Streams
 

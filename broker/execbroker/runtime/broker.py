@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cached_property, partial
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NoReturn
 
 import anyio
@@ -14,24 +14,26 @@ from anyio.abc import TaskGroup
 
 from ..audit import AuditLog
 from ..audit.masking import mask_text
-from ..bash import find_bash
 from ..errors import BrokerError
-from ..model import Verdict
+from ..model import ExecRequest, Verdict
 from ..protocol import Kind, ProtocolError
-from ..sandbox import Backend, Launch, Profile, Reach, Scratch, choose_backend
+from ..sandbox import Reach, Scratch
 from ..text import printable
 from . import environment, requests
-from .escalation import escalate
+from .escalation import Escalation, WatchHalts
 from .job import Job
-from .judge import Recorder, Ruling, decide, decide_at_once
-from .keeper import Keeper
+from .judge import decide, decide_at_once, refusal
 from .line import Line, LineClosed
 from .origin import Origin
+from .places import Place, Places
+from .recorder import Recorder, Ruling
 from .requests import CanWrite
+from .routing import route
 from .setup import Setup
 from .shell_gate import ShellGate
 from .spawn import Spawn
 from .tasks import race
+from .trace_gate import TraceGate
 
 _LONGEST_REASON = 2000
 
@@ -51,79 +53,69 @@ class Broker:
             stack.callback(self.log.seal)
             self._owned = stack.pop_all()
         self.recorder = Recorder(self.log)
+        self.places = Places(setup, self.scratch.tmpdir, self.log.path, self.recorder, self.start)
         self._caller_reach = caller_reach
         self._host_envs: dict[CanWrite, dict[str, str]] = {}
         self._workers: TaskGroup | None = None
-        self._backend: Backend | None = None
-        self._sandbox = Keeper(self.start, self._enclose, self._explain)
-        self._host = Keeper(self.start)
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
 
-    # One request.
+    # One request: read, judge, record, act. The trace gate takes the same steps in its own way.
 
     async def serve_wrapper(self, origin: Origin, line: Line) -> None:
-        """Read, judge, record, act."""
         with line:
             frame = await line.receive(Kind.EXEC)
             parent = origin.root
             request = requests.from_frame(
-                frame, "shell", origin.where, parent.request if parent else None, origin.can_write
+                frame,
+                "shell",
+                origin.place.where,
+                parent.request if parent else None,
+                origin.can_write,
             )
-            first, origin.first = origin.first, None
-            verdict: Verdict = (
-                first
-                or decide_at_once(self.setup.policy, request)
-                or await race(partial(decide, self.setup.policy, request), partial(_silence, line))
+            ruling = self.rule_at_once(origin, request, parent) or await race(
+                partial(self.rule, origin, request, parent), partial(_silence, line)
             )
-            ruling = self.recorder.ruling(request, verdict, parent)
             if origin.rooted and parent is None:
                 origin.root = ruling
-            await self._act(line, ruling, origin)
+            await self.act(line, ruling, origin)
 
-    async def _act(self, line: Line, ruling: Ruling, origin: Origin) -> None:
-        if ruling.verdict.action == "run":
+    def rule_at_once(
+        self, origin: Origin, request: ExecRequest, parent: Ruling | None
+    ) -> Ruling | None:
+        """The ruling, if it takes no waiting."""
+        first, origin.first = origin.first, None
+        verdict = first or decide_at_once(self.setup.policy, request)
+        return self._record(request, verdict, parent) if verdict else None
+
+    async def rule(self, origin: Origin, request: ExecRequest, parent: Ruling | None) -> Ruling:
+        """Cancel this when the caller is gone."""
+        verdict = refusal("the caller ended before the verdict")
+        try:
+            decided = await decide(self.setup.policy, request)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            verdict = decided
+        finally:
+            ruling = self._record(request, verdict, parent)
+        return ruling
+
+    def _record(self, request: ExecRequest, verdict: Verdict, parent: Ruling | None) -> Ruling:
+        return self.recorder.ruling(request, route(request, verdict, self.setup.gate), parent)
+
+    async def act(
+        self, line: Line, ruling: Ruling, origin: Origin, watch_halts: WatchHalts | None = None
+    ) -> None:
+        if ruling.runs_in_place:
             line.send(Kind.RUN)
-        elif ruling.verdict.action == "escalate":
-            await escalate(self, line, ruling, origin)
+        elif ruling.route.moved:
+            await Escalation(self, line, ruling, origin).run(watch_halts)
         else:
             name = os.path.basename(ruling.request.path)
-            reason = ruling.verdict.reason or f"the policy does not allow {name}"
+            reason = ruling.route.verdict.reason or f"the policy does not allow {name}"
             line.send(Kind.DENY, strings=[printable(reason[:_LONGEST_REASON])])
 
-    # The places where commands run.
-
-    @cached_property
-    def profile(self) -> Profile:
-        return self.setup.profile(self.scratch.tmpdir, self.log.path, self.shell)
-
-    @cached_property
-    def shell(self) -> str:
-        return find_bash()
-
-    @cached_property
-    def reach(self) -> Reach:
-        return self.setup.reach(self.profile)
-
-    def _caller_can_write(self, path: str) -> bool:
-        own_sandbox = "reach" in vars(self)
-        return self._caller_reach.can_write(path) or (own_sandbox and self.reach.can_write(path))
-
-    def _enclose(self, argv: list[str]) -> AbstractContextManager[Launch]:
-        hosts = self.setup.executor.sandbox_argv(argv, self.profile.writable)
-        if hosts is not None:
-            self.reach = Reach.of(self.profile.writable)
-            self.recorder.note("sandbox", sandbox="executor", gate=self.setup.gate)
-            return nullcontext(Launch(list(hosts)))
-        self._backend = choose_backend(self.setup.sandbox, self.setup.workspace)
-        self.recorder.note("sandbox", sandbox=self._backend.name, gate=self.setup.gate)
-        return self._backend.launch(self.profile, argv)
-
-    def _explain(self, said: str) -> str:
-        if self._backend is not None:
-            return self._backend.explain(said)
-        return f"the host's sandbox did not start: {printable(said) or 'it gave no reason'}"
+    # Starting commands.
 
     def host_env(self, can_write: CanWrite) -> dict[str, str]:
         """What an escalated command's environment starts from."""
@@ -132,35 +124,21 @@ class Broker:
             self._host_envs[can_write] = self.env | {"PATH": path, "TMPDIR": self.scratch.tmpdir}
         return self._host_envs[can_write]
 
-    def sandbox_origin(self, env: Mapping[str, str], first: Verdict | None) -> Origin:
-        return Origin("sandbox", self._sandbox_can_write, env, first)
-
-    def _sandbox_can_write(self, path: str) -> bool:
-        return self.reach.can_write(path)
-
-    async def start_in_sandbox(self, spawn: Spawn) -> Job:
-        self.reach  # noqa: B018 - it must see the files before the sandbox can change them
-        return await self._start_job(self._sandbox, spawn)
-
-    async def start_on_host(self, spawn: Spawn) -> Job:
-        return await self._start_job(self._host, spawn)
-
-    async def _start_job(self, keeper: Keeper, spawn: Spawn) -> Job:
+    def start_job(self, line: Line, spawn: Spawn, origin: Origin, traced: bool) -> Job:
+        """`line` is a new job keeper's, in `origin.place`. If this returns, the job owns it."""
         self.require_open()
-        job = Job(await keeper.spawn(spawn), spawn.command)
-        try:
-            self.start(self._attend, job)
-        except BrokerError:
-            job.line.close()
-            raise
+        spawn.send(line, traced)
+        job = Job(line, spawn.command, TraceGate(self, origin, line) if traced else None)
+        self.start(self._attend, job, origin.place)
         return job
 
-    async def _attend(self, job: Job) -> None:
+    async def _attend(self, job: Job, place: Place) -> None:
         try:
             await job.attend()
         finally:
             if job.survivors:
                 self.recorder.note("survivors", count=job.survivors)
+            await self.places.release(place)
 
     # Ownership.
 
@@ -184,9 +162,18 @@ class Broker:
             )
             self.recorder.note("fault", reason=mask_text(f"{cause} {error}"))
 
+    def _caller_can_write(self, path: str) -> bool:
+        return self._caller_reach.can_write(path) or self.places.can_write(path)
+
     async def run(self, leash: socket.socket) -> None:
         """Serve until the other end of `leash` closes."""
-        origin = Origin("sandbox", self._caller_can_write, self.env, rooted=False)
+        origin = Origin(
+            place=self.places.sandbox,
+            can_write=self._caller_can_write,
+            env=self.env,
+            notify=self.setup.notify,
+            rooted=False,
+        )
         try:
             with self._owned, leash:
                 try:
@@ -197,10 +184,7 @@ class Broker:
                         self._workers.cancel_scope.cancel()
                 finally:
                     self._workers = None
-                    try:
-                        await self._host.aclose()
-                    finally:
-                        await self._sandbox.aclose()
+                    await self.places.aclose()
         except BrokerError as error:
             self.failure = error
         except Exception as error:  # let out of a system task, it would bring trio down

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import anyio
 
+from ..bash import find_bash
 from ..errors import BrokerError
 from ..locations import native
 from ..model import Command
 from .broker import Broker
 from .job import Ending, Job
 from .judge import OWN_SHELL
+from .line import Line
 from .origin import Origin
 from .shell_gate import LOWEST_NUMBER, ShellGate, overlay
 from .spawn import Spawn, own_attributes
@@ -27,6 +31,7 @@ async def start(
     cwd: str | os.PathLike[str] | None,
     env: Mapping[str, str],
     fds: Mapping[int, int],
+    notify: Callable[[str], None],
 ) -> Job:
     if not isinstance(command, str) and not command:
         raise BrokerError("the command is empty")
@@ -41,9 +46,18 @@ async def start(
     await anyio.lowlevel.checkpoint_if_cancelled()  # a cancelled caller starts nothing
     broker.require_open()
     directory = os.path.abspath(os.path.join(broker.setup.workspace.root, cwd or ""))
-    began = broker.env | broker.profile.env | {"PWD": directory}
+    began = broker.env | broker.places.profile.env | {"PWD": directory}
+    origin = Origin(
+        place=broker.places.sandbox, can_write=broker.places.can_write, env=began, notify=notify
+    )
+    words = command if isinstance(command, str) else tuple(map(os.fspath, command))
+    behind_gate = _behind_trace_gate if broker.setup.gate == "trace" else _behind_shell_gate
     try:
-        return await _behind_shell_gate(broker, command, directory, began, env, fds)
+        with ExitStack() as undo:
+            line = undo.enter_context(await origin.place.keeper.open_job())
+            job = behind_gate(broker, line, origin, words, directory, {**began, **env}, fds)
+            undo.pop_all()
+        return job
     except ValueError as error:
         raise BrokerError(f"cannot run the command: {error}") from None
     except OSError as error:
@@ -60,39 +74,63 @@ def _check_descriptor(number: int, fd: int) -> None:
         raise BrokerError(f"the host's descriptor {fd} is not open") from None
 
 
-def _shell_argv(shell: str, command: str | Sequence[str]) -> tuple[str, ...]:
-    """A program is started by the shell as well, since only the shell asks."""
-    if isinstance(command, str):
-        return ("bash", "-c", "--", command) if command[:1] in "-+" else ("bash", "-c", command)
-    if command[0] == "bash":
-        return ("bash", "-c", 'exec -a bash "$@"', "bash", shell, *command[1:])
-    return ("bash", "-c", 'exec -- "$@"', "bash", *command)
+def _script_argv(script: str) -> tuple[str, ...]:
+    return ("bash", "-c", "--", script) if script.startswith(("-", "+")) else ("bash", "-c", script)
 
 
-async def _behind_shell_gate(
+def _behind_trace_gate(
     broker: Broker,
-    command: str | Sequence[str],
+    line: Line,
+    origin: Origin,
+    command: str | tuple[str, ...],
     cwd: str,
-    began: dict[str, str],
-    env: Mapping[str, str],
+    env: dict[str, str],
     fds: Mapping[int, int],
 ) -> Job:
+    if isinstance(command, str):
+        # The session's own shell is not judged, so the sandbox must not get to choose it.
+        path = broker.host_env(origin.can_write)["PATH"]
+        program, command = shutil.which("bash", path=path) or "/bin/sh", _script_argv(command)
+        origin.first = OWN_SHELL
+    else:
+        program = command[0]
+    first = Command(program=program, argv=command, cwd=cwd, env=env)
+    return broker.start_job(line, Spawn(first, fds, own_attributes()), origin, traced=True)
+
+
+def _behind_shell_gate(
+    broker: Broker,
+    line: Line,
+    origin: Origin,
+    command: str | tuple[str, ...],
+    cwd: str,
+    env: dict[str, str],
+    fds: Mapping[int, int],
+) -> Job:
+    """Even a program is started by the shell, since only the shell asks."""
+    shell = find_bash()
+    if isinstance(command, str):
+        argv = _script_argv(command)
+    elif command[0] == "bash":
+        argv = ("bash", "-c", 'exec -a bash "$@"', "bash", shell, *command[1:])
+    else:
+        argv = ("bash", "-c", 'exec -- "$@"', "bash", *command)
     number = next(n for n in itertools.count(LOWEST_NUMBER) if n not in fds)
     first = Command(
         program=native("execve-wrapper"),
-        argv=("execve-wrapper", broker.shell, *_shell_argv(broker.shell, command)),
+        argv=("execve-wrapper", shell, *argv),
         cwd=cwd,
-        env={**began, **env, **overlay(number)},
+        env=env | overlay(number),
     )
+    origin.first = OWN_SHELL
     gate = ShellGate()
     try:
         with gate.client:
             spawn = Spawn(first, {**fds, number: gate.number}, own_attributes())
-            job = await broker.start_in_sandbox(spawn)
+            job = broker.start_job(line, spawn, origin, traced=False)
     except BaseException:
         gate.close()
         raise
-    origin = broker.sandbox_origin(began, OWN_SHELL)
     job.on_end = partial(_record_exit, broker, origin)
     serve = partial(gate.serve, broker.start, partial(broker.serve_wrapper, origin))
     broker.start(race, serve, job.gone.wait)

@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 
@@ -16,6 +16,9 @@ from ..protocol import Frame, Kind, ProtocolError, Step
 from ..text import printable
 from .keeper import PATIENCE
 from .line import Line, LineClosed
+
+if TYPE_CHECKING:
+    from .trace_gate import TraceGate
 
 _REPORTS = (Kind.STOPPED, Kind.EXITED, Kind.FAILED, Kind.SURVIVORS)
 
@@ -44,14 +47,17 @@ def _failure(command: Command, step: int, number: int) -> Ending:
         return Ending(code, failure=f"{printable(command.program)}: {cause}")
     if step == Step.DIRECTORY:
         return Ending(126, failure=f"cannot enter {printable(command.cwd)}: {cause}")
+    if step == Step.TRACE:
+        return Ending(126, failure=f"cannot trace here ({cause}): try --gate shell", lost=True)
     return Ending(126, failure=f"cannot start {printable(command.program)}: {cause}")
 
 
 class Job:
     """`attend` must run as a worker: it owns the line, and the tree ends when it does."""
 
-    def __init__(self, line: Line, command: Command) -> None:
+    def __init__(self, line: Line, command: Command, gate: TraceGate | None) -> None:
         self.line = line
+        self._gate = gate
         self._command = command
         self._killed = False
         self._patience = anyio.CancelScope()
@@ -73,6 +79,10 @@ class Job:
     def signal(self, number: int, to_group: bool) -> None:
         self.line.send(Kind.SIGNAL, (number, to_group))
 
+    def bring_to_foreground(self) -> None:
+        """Of its own pty, if it was started in the background."""
+        self.line.send(Kind.FOREGROUND)
+
     def kill(self) -> None:
         if not self._killed and not self.gone.is_set():
             # A keeper that never answers must not turn a timeout into a hang.
@@ -91,16 +101,20 @@ class Job:
                 with self.line, anyio.CancelScope(deadline=self._patience.deadline, shield=True):
                     await self._follow()
             finally:  # asyncio's own cancel gets through the shield
+                if self._gate is not None:
+                    self._gate.close()
                 self._end(KILLED)
                 self.gone.set()
 
     async def _follow(self) -> None:
+        kinds = _REPORTS if self._gate is None else (*self._gate.KINDS, *_REPORTS)
         with suppress(LineClosed, ProtocolError):
-            while True:
-                self._take(await self.line.receive(*_REPORTS))
+            await self.line.pump(self._take, kinds)
 
     def _take(self, frame: Frame) -> None:
-        if frame.kind is Kind.EXITED:
+        if self._gate is not None and frame.kind not in _REPORTS:
+            self._gate.take(frame)
+        elif frame.kind is Kind.EXITED:
             self._end(Ending(frame.numbers[0], frame.numbers[1]))
         elif frame.kind is Kind.FAILED:
             self._end(_failure(self._command, *frame.numbers))

@@ -16,7 +16,6 @@ from ..locations import native
 from ..protocol import Kind, ProtocolError
 from ..sandbox import Launch
 from .line import Line, LineClosed
-from .spawn import Spawn
 from .tasks import Starter
 
 PATIENCE = 5  # seconds that a keeper gets to end its tree
@@ -53,8 +52,8 @@ class Keeper:
         self._ready = False
         self._closed = False
 
-    async def spawn(self, spawn: Spawn) -> Line:
-        """Start a job keeper on `spawn`, and return its line."""
+    async def open_job(self) -> Line:
+        """Start a job keeper, and return its line. It waits to be told what to run."""
         if not self._ready:
             async with self._lock:
                 await self._boot()
@@ -63,7 +62,6 @@ class Keeper:
         ours, theirs = socket.socketpair()
         with ExitStack() as undo, theirs:
             line = undo.enter_context(Line(ours, self._start))
-            spawn.send(line)
             self._line.send(Kind.JOB, fds=[theirs.fileno()])
             undo.pop_all()
         return line
@@ -140,3 +138,15 @@ class Keeper:
                 while process.poll() is None:
                     await anyio.sleep(0.0005)
         return os.fsdecode(said).strip()
+
+
+async def open_pty(line: Line, foreground: bool) -> list[int]:
+    """Give a job that has not begun a pty. The caller owns the master and slave returned."""
+    line.send(Kind.TERMINAL, [foreground])
+    try:
+        frame = await line.receive(Kind.PTY, Kind.FAILED)
+    except LineClosed:
+        raise BrokerError("the keeper has died") from None
+    if frame.kind is Kind.FAILED:
+        raise BrokerError(f"cannot open a terminal: {os.strerror(frame.numbers[1])}")
+    return frame.fds

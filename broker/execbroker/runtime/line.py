@@ -7,9 +7,9 @@ import os
 import socket
 import sys
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import NoReturn, Self
 
 import anyio
 
@@ -86,7 +86,11 @@ class Line:
             if not data:
                 self._decoder.end()
                 raise LineClosed
-        if frame.kind in kinds and protocol.well_formed(frame):
+        return self._accept(frame, kinds)
+
+    @staticmethod
+    def _accept(frame: Frame | None, kinds: Sequence[Kind]) -> Frame | None:
+        if frame is None or (frame.kind in kinds and protocol.well_formed(frame)):
             return frame
         close_all(frame.fds)
         fault = "a malformed" if frame.kind in kinds else "an unexpected"
@@ -97,6 +101,15 @@ class Line:
         while (frame := self.poll(*kinds)) is None:
             await anyio.wait_readable(self.socket)
         return frame
+
+    async def pump(self, take: Callable[[Frame], None], kinds: Sequence[Kind]) -> NoReturn:
+        """Hand every frame to `take`, until the line closes or faults."""
+        while True:
+            while (frame := self._accept(self._decoder.next(), kinds)) is not None:
+                take(frame)
+            await anyio.wait_readable(self.socket)
+            if (frame := self.poll(*kinds)) is not None:
+                take(frame)
 
     def send(
         self,

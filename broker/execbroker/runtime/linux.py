@@ -15,17 +15,18 @@ def peer_pid(sock: socket.socket) -> int | None:
 
 
 def is_stopped(pid: int) -> bool:
+    """By job control, or if the process is traced, at any stop."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b") ")[2].startswith(b"T")
+            return stat.read().rpartition(b") ")[2].startswith((b"T", b"t"))
     except OSError:
         return False
 
 
-def umask() -> int | None:
-    """Read without setting it, which other threads could notice."""
+def own_status(field: str) -> str | None:
+    """A line of this process's status, such as `Umask`."""
     try:
-        with open("/proc/self/status", "rb") as status:
-            return int(status.read().split(b"\nUmask:")[1].split()[0], 8)
+        with open("/proc/self/status", errors="replace") as status:
+            return status.read().split(f"\n{field}:")[1].split()[0]
     except (OSError, IndexError):
         return None

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..model import Verdict, Where
-from .judge import Ruling
+from ..model import Verdict
+from .places import Place
+from .recorder import Ruling
 from .requests import CanWrite
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Origin:
-    where: Where
+    place: Place
     can_write: CanWrite
     env: Mapping[str, str]
     """The variables that the tree began with."""
+    notify: Callable[[str], None]
+    """Tells whoever reads the command's output."""
     first: Verdict | None = None
     """The verdict for the tree's first exec, if the broker chose that program itself."""
     rooted: bool = True
     """Whether the first exec is the ancestor of all the rest."""
     root: Ruling | None = None
+    """The first exec. Set from the start if the tree is a command that the broker moved."""

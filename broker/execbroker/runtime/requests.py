@@ -67,6 +67,8 @@ def from_frame(
 ) -> ExecRequest:
     pid, _, words = frame.numbers
     path, program, cwd, interpreter, *rest = frame.strings
+    if words:
+        rest[words] = path  # the kernel gives a script this in place of argv[0]
     if path.startswith(("/dev/fd/", "/proc/")):
         path = program  # such a name means something only to the caller
     return ExecRequest(
@@ -96,7 +98,7 @@ def from_command_line(
     shebang = read_shebang(path)
     return ExecRequest(
         program=os.path.realpath(path),
-        argv=tuple(argv),
+        argv=(name if shebang else argv[0], *argv[1:]),
         cwd=cwd,
         path=path,
         interpreter=os.path.realpath(os.path.join(cwd, shebang[0])) if shebang else None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..executor import CommandExecutor
@@ -20,6 +21,7 @@ class Setup:
     gate: Gate
     sandbox: str
     executor: CommandExecutor
+    notify: Callable[[str], None]
 
     def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
         rules = self.policy.files if isinstance(self.policy, Policy) else ()

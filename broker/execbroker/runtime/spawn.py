@@ -26,10 +26,10 @@ class Spawn:
     directory: int | None = None
     """`command.cwd`, pinned. Without it the keeper looks the path up where it stands."""
 
-    def send(self, line: Line) -> None:
+    def send(self, line: Line, traced: bool) -> None:
         command = self.command
         pinned = [] if self.directory is None else [self.directory]
-        flags = protocol.SPAWN_PINNED if pinned else 0
+        flags = (protocol.SPAWN_PINNED if pinned else 0) | (protocol.SPAWN_TRACED if traced else 0)
         variables = [f"{name}={value}" for name, value in command.env.items()]
         line.send(
             Kind.SPAWN,
@@ -40,8 +40,9 @@ class Spawn:
 
 
 def _umask() -> int:
-    if (mask := linux.umask()) is None:
-        os.umask(mask := os.umask(0o077))
+    if shown := linux.own_status("Umask"):
+        return int(shown, 8)
+    os.umask(mask := os.umask(0o077))  # the POSIX way, which other threads could notice
     return mask
 
 

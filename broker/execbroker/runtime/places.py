@@ -1,0 +1,90 @@
+"""The places where a session's commands run, each under a root keeper that starts on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from ..bash import find_bash
+from ..model import Where
+from ..sandbox import Backend, Launch, Profile, Reach, choose_backend
+from ..text import printable
+from .keeper import Keeper
+from .recorder import Recorder
+from .setup import Setup
+from .tasks import Starter
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Place:
+    where: Where
+    keeper: Keeper
+
+
+class Places:
+    def __init__(
+        self, setup: Setup, tmpdir: str, log: Path, recorder: Recorder, start: Starter
+    ) -> None:
+        self._setup = setup
+        self._tmpdir = tmpdir
+        self._log = log
+        self._recorder = recorder
+        self._start = start
+        self._backend: Backend | None = None
+        self._reach: Reach | None = None
+        self._fresh: set[Place] = set()
+        self.host = Place("host", Keeper(start))
+        self.sandbox = self._enclosed("sandbox", lambda: self.profile)
+
+    @cached_property
+    def profile(self) -> Profile:
+        shell = [find_bash()] if self._setup.gate == "shell" else []
+        return self._setup.profile(self._tmpdir, self._log, *shell)
+
+    def can_write(self, path: str) -> bool:
+        """Whether a sandbox of this session can. None can before the first has started."""
+        return self._reach is not None and self._reach.can_write(path)
+
+    def fresh(self, where: Where, profile: Profile) -> Place:
+        """A sandbox for one command. Hand it to `release` when that is gone."""
+        place = self._enclosed(where, lambda: profile)
+        self._fresh.add(place)
+        return place
+
+    async def release(self, place: Place) -> None:
+        if place in self._fresh:
+            await place.keeper.aclose()
+            self._fresh.discard(place)
+
+    async def aclose(self) -> None:
+        async with AsyncExitStack() as stack:
+            for place in (self.sandbox, *self._fresh, self.host):
+                stack.push_async_callback(place.keeper.aclose)
+
+    def _enclosed(self, where: Where, profile: Callable[[], Profile]) -> Place:
+        return Place(where, Keeper(self._start, partial(self._enclose, profile), self._explain))
+
+    def _enclose(
+        self, get_profile: Callable[[], Profile], argv: list[str]
+    ) -> AbstractContextManager[Launch]:
+        setup, profile = self._setup, get_profile()
+        hosts = setup.executor.sandbox_argv(argv, profile.writable)
+        if hosts is None:
+            self._backend = self._backend or choose_backend(setup.sandbox, setup.workspace)
+        if self._reach is None:  # it must see the files before any sandbox can change them
+            known = self.profile
+            self._reach = setup.reach(known) if hosts is None else Reach.of(known.writable)
+            name = self._backend.name if self._backend else "executor"
+            self._recorder.note("sandbox", sandbox=name, gate=setup.gate)
+        if hosts is not None:
+            return nullcontext(Launch(list(hosts)))
+        assert self._backend is not None
+        return self._backend.launch(profile, argv)
+
+    def _explain(self, said: str) -> str:
+        if self._backend is not None:
+            return self._backend.explain(said)
+        return f"the host's sandbox did not start: {printable(said) or 'it gave no reason'}"

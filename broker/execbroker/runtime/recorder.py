@@ -1,0 +1,60 @@
+"""A session's log, in the terms of the runtime."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..audit import AuditLog, exec_fields
+from ..errors import AuditError
+from ..model import ExecRequest
+from .job import Ending
+from .judge import refusal
+from .routing import Route
+
+
+@dataclass(slots=True)
+class Ruling:
+    """A verdict that may take effect, since its record is written."""
+
+    request: ExecRequest
+    route: Route
+    seq: int | None
+    began: float
+
+    @property
+    def runs_in_place(self) -> bool:
+        return self.route.where is not None and not self.route.moved
+
+
+class Recorder:
+    def __init__(self, log: AuditLog) -> None:
+        self._log = log
+
+    def ruling(self, request: ExecRequest, route: Route, parent: Ruling | None) -> Ruling:
+        """If the record cannot be written, the ruling is a denial."""
+        seq = None
+        try:
+            fields = exec_fields(
+                request, route.verdict, parent=parent.seq if parent else None, where=route.where
+            )
+            seq = self._log.write("exec", fields)
+        except AuditError as error:
+            route = Route(refusal(str(error)), None)
+        return Ruling(request, route, seq, time.monotonic())
+
+    def exit(self, ruling: Ruling, ending: Ending, when: float | None = None) -> None:
+        self.note(
+            "exit",
+            exec=ruling.seq,
+            pid=ruling.request.pid,
+            status=ending.status,
+            signal=ending.signal or None,
+            duration=round(max((when or time.monotonic()) - ruling.began, 0), 6),
+        )
+
+    def note(self, event: str, **fields: object) -> None:
+        """Record what has already happened, so that a failure here has nothing to prevent."""
+        with suppress(AuditError):
+            self._log.write(event, fields)

@@ -1,0 +1,45 @@
+#include "trace.h"
+
+#ifdef __x86_64__
+#include <linux/audit.h>
+#include <sys/ptrace.h>
+#include <sys/user.h>
+
+#define CODE_SEGMENT_32 0x23
+
+const struct abi arch_abis[] = {
+    /* x32 shares this architecture: it sets bit 30, and has numbers of its own from 512 up. */
+    {AUDIT_ARCH_X86_64, ~0x40000000u, {59, 322, 520, 545}, {101, 521}, 56, 317},
+    {AUDIT_ARCH_I386, ~0u, {11, 358, 11, 358}, {26, 26}, 120, 354},
+};
+const size_t arch_abi_count = sizeof arch_abis / sizeof *arch_abis;
+
+int arch_stack(pid_t pid, uintptr_t *pointer, size_t *word_size)
+{
+    struct user_regs_struct regs;
+    if (ptrace(PTRACE_GETREGS, pid, NULL, &regs) < 0)
+        return -1;
+    *pointer = regs.rsp;
+    *word_size = regs.cs == CODE_SEGMENT_32 ? 4 : 8;
+    return 0;
+}
+
+int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp)
+{
+    struct user_regs_struct regs;
+    if (ptrace(PTRACE_GETREGS, pid, NULL, &regs) < 0)
+        return -1;
+    /* The exec that is returning will zero rax, so the code has to load the call's number. */
+    uintptr_t code;
+    if (regs.cs == CODE_SEGMENT_32) {
+        code = 0x0b0f80cd0bb0; /* mov $11, %al; int $0x80; ud2 */
+        regs.rbx = path, regs.rcx = argv, regs.rdx = envp;
+    } else {
+        code = 0x0b0f050f3bb0; /* mov $59, %al; syscall; ud2 */
+        regs.rdi = path, regs.rsi = argv, regs.rdx = envp;
+    }
+    if (ptrace(PTRACE_POKETEXT, pid, (void *)regs.rip, (void *)code) < 0)
+        return -1;
+    return (int)ptrace(PTRACE_SETREGS, pid, NULL, &regs);
+}
+#endif

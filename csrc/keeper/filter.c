@@ -1,0 +1,118 @@
+/* The seccomp filter that makes the tracer compulsory: an exec that no tracer with
+ * PTRACE_O_TRACESECCOMP waves on fails with ENOSYS. So a process that slips out from under the
+ * keeper can exec nothing, and it is refused both ways of answering for its own children. */
+#include "trace.h"
+
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <stddef.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+
+#define OLD_SETOPTIONS 21
+#define SECCOMP_OPTIONS (PTRACE_O_TRACESECCOMP | 1 << 21 /* PTRACE_O_SUSPEND_SECCOMP */)
+#define REFUSE (SECCOMP_RET_ERRNO | EPERM)
+
+static struct sock_filter program[128];
+static unsigned short length;
+
+static unsigned short emit(unsigned short code, uint32_t operand, uint8_t if_true, uint8_t if_false)
+{
+    program[length] = (struct sock_filter){code, if_true, if_false, operand};
+    return length++;
+}
+
+static void load(size_t offset)
+{
+    emit(BPF_LD | BPF_W | BPF_ABS, (uint32_t)offset, 0, 0);
+}
+
+/* The low half, on a little-endian machine. It has all the bits that are tested here. */
+static void load_argument(size_t index)
+{
+    load(offsetof(struct seccomp_data, args) + 8 * index);
+}
+
+static void answer(uint32_t action)
+{
+    emit(BPF_RET | BPF_K, action, 0, 0);
+}
+
+/* What follows runs only if the accumulator is one of `values`, up to the matching `end`. */
+static unsigned short when_any(const uint32_t *values, uint8_t count)
+{
+    for (uint8_t i = 0; i + 1 < count; i++)
+        emit(BPF_JMP | BPF_JEQ | BPF_K, values[i], (uint8_t)(count - 1 - i), 0);
+    return emit(BPF_JMP | BPF_JEQ | BPF_K, values[count - 1], 0, 0);
+}
+
+static void end(unsigned short when)
+{
+    program[when].jf = (uint8_t)(length - when - 1);
+}
+
+static void answer_if_set(size_t argument, uint32_t bits, uint32_t action)
+{
+    load_argument(argument);
+    emit(BPF_JMP | BPF_JSET | BPF_K, bits, 0, 1);
+    answer(action);
+}
+
+static void filter_ptrace(void)
+{
+    load_argument(0);
+    unsigned short when = when_any((uint32_t[]){PTRACE_SEIZE, PTRACE_SETOPTIONS, OLD_SETOPTIONS}, 3);
+    answer_if_set(3, SECCOMP_OPTIONS, REFUSE);
+    end(when);
+    /* How a debugger starts, which is worth a word. LeakSanitizer uses PTRACE_ATTACH. */
+    load_argument(0);
+    when = when_any((uint32_t[]){PTRACE_TRACEME, PTRACE_SEIZE}, 2);
+    answer(SECCOMP_RET_TRACE | TRAP_PTRACE);
+    end(when);
+}
+
+static void filter_abi(const struct abi *abi)
+{
+    load(offsetof(struct seccomp_data, nr));
+    emit(BPF_ALU | BPF_AND | BPF_K, abi->number_mask, 0, 0);
+
+    unsigned short when = when_any(abi->execs, 4);
+    answer(SECCOMP_RET_TRACE | TRAP_EXEC);
+    end(when);
+
+    /* clone3's flags cannot be read here. Its untraced child is as unable to exec as any. */
+    when = when_any(&abi->clone, 1);
+    answer_if_set(0, CLONE_UNTRACED, SECCOMP_RET_TRACE | TRAP_UNTRACED_CLONE);
+    answer(SECCOMP_RET_ALLOW);
+    end(when);
+
+    when = when_any(&abi->seccomp, 1);
+    answer_if_set(1, SECCOMP_FILTER_FLAG_NEW_LISTENER, REFUSE);
+    answer(SECCOMP_RET_ALLOW);
+    end(when);
+
+    when = when_any(abi->ptraces, 2);
+    filter_ptrace();
+    end(when);
+    answer(SECCOMP_RET_ALLOW);
+}
+
+int filter_install(void)
+{
+    if (arch_abi_count == 0) {
+        errno = ENOTSUP;
+        return -1;
+    }
+    load(offsetof(struct seccomp_data, arch));
+    for (size_t i = 0; i != arch_abi_count; i++) {
+        unsigned short when = when_any(&arch_abis[i].audit_arch, 1);
+        filter_abi(&arch_abis[i]);
+        end(when);
+    }
+    answer(SECCOMP_RET_KILL_PROCESS);
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
+        return -1;
+    return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}, 0, 0);
+}

@@ -1,0 +1,182 @@
+/* Reading a process that is stopped at its exec event. The kernel has copied its arguments, it has
+ * one thread, and none of its instructions has run. */
+#include "keeper.h"
+#include "trace.h"
+
+#include <elf.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ptrace.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MOST_SHEBANG_WORDS 10 /* Linux nests five interpreters, each with one argument */
+
+static const char *entry(pid_t pid, const char *name)
+{
+    static char path[PATH_MAX + 64];
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, name);
+    return path;
+}
+
+/* The whole of a /proc file with a NUL after it, valid until the next call. NULL on failure. */
+static char *read_entry(pid_t pid, const char *name, size_t *size)
+{
+    static char *buffer;
+    static size_t room;
+    int fd = open(entry(pid, name), O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return NULL;
+    ssize_t got;
+    *size = 0;
+    do {
+        if (*size + 1 >= room)
+            buffer = job_allocate(buffer, room = room ? room * 4 : 16384);
+        got = read(fd, buffer + *size, room - 1 - *size);
+        *size += got > 0 ? (size_t)got : 0;
+    } while (got > 0);
+    close(fd);
+    buffer[*size] = '\0';
+    return got < 0 ? NULL : buffer;
+}
+
+static bool read_link(const char *link, char *target)
+{
+    ssize_t size = readlink(link, target, PATH_MAX - 1);
+    target[size > 0 ? size : 0] = '\0';
+    return size > 0;
+}
+
+static uintptr_t find_execfn(pid_t pid)
+{
+    size_t size;
+    const void *auxv = read_entry(pid, "auxv", &size);
+    if (auxv == NULL || size < sizeof(Elf64_auxv_t))
+        return 0;
+    const Elf64_auxv_t *wide = auxv;
+    const Elf32_auxv_t *narrow = auxv;
+    /* Read as 64 bits, a 32-bit process's first type has that entry's value in its top half. */
+    bool is_narrow = wide->a_type > UINT32_MAX;
+    for (size_t i = 0; i < size / (is_narrow ? sizeof *narrow : sizeof *wide); i++)
+        if ((is_narrow ? narrow[i].a_type : wide[i].a_type) == AT_EXECFN)
+            return is_narrow ? narrow[i].a_un.a_val : (uintptr_t)wide[i].a_un.a_val;
+    return 0;
+}
+
+/* The path that was given to execve. `path` has room for PATH_MAX bytes. */
+static bool read_called_path(pid_t pid, char *path)
+{
+    uintptr_t address = find_execfn(pid);
+    /* The kernel leaves a spare word above this string, so whole words can be read. */
+    for (size_t at = 0; address != 0 && at < PATH_MAX; at += sizeof(long)) {
+        errno = 0;
+        long word = ptrace(PTRACE_PEEKDATA, pid, (void *)(address + at), NULL);
+        if (errno != 0)
+            return false;
+        if (memchr(memcpy(path + at, &word, sizeof word), '\0', sizeof word) != NULL)
+            return true;
+    }
+    return false;
+}
+
+static bool is_file_of(pid_t pid, const struct stat *file)
+{
+    struct stat running;
+    return stat(entry(pid, "exe"), &running) == 0 && running.st_dev == file->st_dev &&
+           running.st_ino == file->st_ino;
+}
+
+bool inspect_is_running(pid_t pid, const char *file)
+{
+    struct stat status;
+    return stat(file, &status) == 0 && is_file_of(pid, &status);
+}
+
+/* Open what `path` means to the process. */
+static int open_as(pid_t pid, const char *path)
+{
+    char name[PATH_MAX + 8];
+    if (strncmp(path, "/dev/fd/", 8) == 0)
+        path = entry(pid, path + strlen("/dev/"));
+    else if (strncmp(path, "/proc/self/", 11) == 0)
+        path = entry(pid, path + 11);
+    else if (path[0] != '/')
+        path = entry(pid, strcat(strcpy(name, "cwd/"), path));
+    return open(path, O_PATH | O_CLOEXEC);
+}
+
+/* For a script the kernel runs its interpreter, with the called path among the first arguments.
+ * Returns how many words come before that, and the resolved script; 0 if it is no script. */
+static size_t find_script(pid_t pid, const char *path, char **argv, size_t argc, char *script)
+{
+    size_t words = 1;
+    while (words < argc && words <= MOST_SHEBANG_WORDS && strcmp(argv[words], path) != 0)
+        words++;
+    int fd = words < argc && words <= MOST_SHEBANG_WORDS ? open_as(pid, path) : -1;
+    if (fd < 0)
+        return 0;
+    char link[32];
+    struct stat status;
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    if (fstat(fd, &status) < 0 || is_file_of(pid, &status) || !read_link(link, script))
+        words = 0;
+    close(fd);
+    return words;
+}
+
+bool inspect_and_ask(pid_t pid, int64_t parent_ticket)
+{
+    static char path[PATH_MAX], file[PATH_MAX], directory[PATH_MAX], script[PATH_MAX];
+    size_t size, argc = 0;
+    if (!read_link(entry(pid, "exe"), file) || !read_called_path(pid, path))
+        return false;
+    read_link(entry(pid, "cwd"), directory);
+    char *text = read_entry(pid, "cmdline", &size);
+    if (text == NULL || size == 0)
+        return false;
+
+    for (char *word = text; word < text + size; word += strlen(word) + 1)
+        argc++;
+    char **strings = job_allocate(NULL, (4 + argc) * sizeof *strings), **argv = strings + 4;
+    for (size_t i = 0; i < argc; i++, text += strlen(text) + 1)
+        argv[i] = text;
+    size_t words = find_script(pid, path, argv, argc, script);
+    strings[0] = path;
+    strings[1] = words > 0 ? script : file;
+    strings[2] = directory;
+    strings[3] = words > 0 ? file : "";
+
+    struct frame *frame = FRAME_OF(FRAME_EXEC, pid, parent_ticket, (int64_t)words);
+    frame->strings = strings;
+    frame->string_count = 4 + argc;
+    report(frame);
+    free(strings);
+    return true;
+}
+
+static uint64_t signal_mask(const char *status, const char *label)
+{
+    const char *at = strstr(status, label);
+    return at != NULL ? strtoull(at + strlen(label), NULL, 16) : 0;
+}
+
+/* Straight after an exec no signal has a handler. */
+bool inspect_fatal_signal_waits(pid_t pid)
+{
+    static const int harmless[] = {SIGCHLD, SIGCONT, SIGURG,  SIGWINCH,
+                                   SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU};
+    size_t size;
+    const char *status = read_entry(pid, "status", &size);
+    if (status == NULL)
+        return false;
+    uint64_t waiting = signal_mask(status, "\nSigPnd:") | signal_mask(status, "\nShdPnd:");
+    waiting &= ~signal_mask(status, "\nSigBlk:") & ~signal_mask(status, "\nSigIgn:");
+    for (size_t i = 0; i < sizeof harmless / sizeof *harmless; i++)
+        waiting &= ~((uint64_t)1 << (harmless[i] - 1));
+    return waiting != 0;
+}

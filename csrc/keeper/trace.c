@@ -1,0 +1,308 @@
+/* What to do at each stop of a traced thread. Nothing here waits for anything.
+ *
+ * A tracee can be killed at any stop. ptrace then fails with ESRCH, which needs no handling: its
+ * death is reported like any other. */
+#include "trace.h"
+#include "keeper.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ptrace.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define EVENT_STOP 128 /* PTRACE_EVENT_STOP, which not every C library names */
+#define TICK_MS 50
+#define NEWBORN_TICKS 20
+
+static int64_t tickets;
+static size_t waiting; /* tracees that are NEWBORN, ASKING or PARTING */
+
+static bool is_waiting(enum state state)
+{
+    return state == NEWBORN || state == ASKING || state == PARTING;
+}
+
+static void enter(struct tracee *tracee, enum state state)
+{
+    waiting = waiting + is_waiting(state) - is_waiting(tracee->state);
+    tracee->state = state;
+    tracee->ticks = 0;
+}
+
+static int64_t ticket_of(const struct tracee *tracee)
+{
+    return tracee->lineage != NULL ? tracee->lineage->ticket : 0;
+}
+
+static void resume(pid_t pid, int signal_number)
+{
+    ptrace(PTRACE_CONT, pid, NULL, (void *)(intptr_t)signal_number);
+}
+
+static pid_t event_message(pid_t pid)
+{
+    unsigned long message = 0;
+    ptrace(PTRACE_GETEVENTMSG, pid, NULL, &message);
+    return (pid_t)message;
+}
+
+static void drop(struct tracee *tracee)
+{
+    enter(tracee, RUNNING);
+    tracee_remove(tracee);
+}
+
+int trace_seize(pid_t pid)
+{
+    uintptr_t options = PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE |
+                        PTRACE_O_TRACEEXEC | PTRACE_O_TRACESECCOMP | PTRACE_O_EXITKILL;
+    return (int)ptrace(PTRACE_SEIZE, pid, NULL, (void *)options);
+}
+
+void trace_begin(pid_t pid)
+{
+    tracee_add(pid);
+}
+
+/* Letting a process go. LeakSanitizer must trace its own process, and starts by cloning an untraced
+ * helper. Every thread is let go before that clone proceeds. The filter stays, so no exec can. */
+
+static void let_go(struct tracee *tracee, int signal_number)
+{
+    ptrace(PTRACE_DETACH, tracee->pid, NULL, (void *)(intptr_t)signal_number);
+    drop(tracee);
+}
+
+/* Called until no other thread of the process is traced, since more may have begun meanwhile. */
+static void part(struct tracee *parting)
+{
+    char path[32];
+    bool alone = true;
+    snprintf(path, sizeof path, "/proc/%d/task", parting->pid);
+    DIR *threads = opendir(path);
+    for (struct dirent *entry; threads != NULL && (entry = readdir(threads)) != NULL;) {
+        struct tracee *thread = tracee_find(atoi(entry->d_name));
+        if (thread == NULL || thread->state == PARTING)
+            continue;
+        alone = false;
+        if (thread->let_go_for == 0)
+            ptrace(PTRACE_INTERRUPT, thread->pid, NULL, NULL);
+        thread->let_go_for = parting->pid;
+    }
+    if (threads != NULL)
+        closedir(threads);
+    /* A first thread that has exited never stops, so the wait has a limit. */
+    if (alone || parting->ticks > NEWBORN_TICKS) {
+        report_later(FRAME_OF(FRAME_DETACHED, parting->pid, ticket_of(parting)));
+        let_go(parting, 0);
+    }
+}
+
+static void part_if_waiting(pid_t pid)
+{
+    struct tracee *parting = pid != 0 ? tracee_find(pid) : NULL;
+    if (parting != NULL && parting->state == PARTING)
+        part(parting);
+}
+
+/* The stops. */
+
+static void abort_exec(struct tracee *tracee, enum trouble trouble)
+{
+    if (ptrace(PTRACE_GETEVENTMSG, tracee->pid, NULL, &(unsigned long){0}) == 0) /* not dying */
+        report_later(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), trouble));
+    kill(tracee->pid, SIGKILL);
+}
+
+static void on_exec(struct tracee *tracee)
+{
+    /* A thread that execs takes over the first thread's id, and its own ends unreported. */
+    struct tracee *former = tracee_find(event_message(tracee->pid));
+    if (former != NULL && former != tracee)
+        drop(former);
+    tracee->let_go_for = 0;
+
+    if (tracee->state == DIVERTING && inspect_is_running(tracee->pid, divert_wrapper)) {
+        enter(tracee, CALLING);
+        resume(tracee->pid, 0);
+    } else if (tracee->state == DIVERTING) {
+        abort_exec(tracee, TROUBLE_NO_WRAPPER);
+    } else if (inspect_and_ask(tracee->pid, ticket_of(tracee))) {
+        struct lineage *lineage = job_allocate(NULL, sizeof *lineage);
+        *lineage = (struct lineage){.ticket = ++tickets};
+        tracee_set_lineage(tracee, lineage);
+        tracee->execed = true;
+        enter(tracee, ASKING);
+    } else {
+        abort_exec(tracee, TROUBLE_UNREADABLE);
+    }
+}
+
+static int on_stop(struct tracee *tracee, int status);
+
+static void release_newborn(struct tracee *child)
+{
+    enter(child, RUNNING);
+    on_stop(child, child->held_status);
+}
+
+/* The child's first stop may come before this event or after it. */
+static void on_fork(struct tracee *parent)
+{
+    pid_t pid = event_message(parent->pid);
+    struct tracee *child = tracee_find(pid);
+    if (child == NULL && pid > 0 && reap_is_child(pid)) /* else it has died already */
+        child = tracee_add(pid);
+    if (child != NULL && child->lineage == NULL)
+        tracee_set_lineage(child, parent->lineage);
+    if (child != NULL && child->state == NEWBORN)
+        release_newborn(child);
+    resume(parent->pid, 0);
+}
+
+static void on_trap(struct tracee *tracee)
+{
+    enum trap trap = (enum trap)event_message(tracee->pid);
+    if (trap == TRAP_UNTRACED_CLONE) {
+        enter(tracee, PARTING);
+        part(tracee);
+        return;
+    }
+    if (trap == TRAP_PTRACE)
+        report(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), TROUBLE_DEBUGGER));
+    resume(tracee->pid, 0);
+}
+
+static int on_stop(struct tracee *tracee, int status)
+{
+    int event = status >> 16, signal_number = WSTOPSIG(status);
+    pid_t parting = tracee->let_go_for;
+    if (parting != 0 && (event == 0 || event == EVENT_STOP)) {
+        let_go(tracee, event == 0 ? signal_number : 0);
+        part_if_waiting(parting);
+    } else if (event == PTRACE_EVENT_EXEC) {
+        on_exec(tracee);
+    } else if (event == PTRACE_EVENT_SECCOMP) {
+        on_trap(tracee);
+    } else if (event == EVENT_STOP && signal_number != SIGTRAP) {
+        /* Job control: it stays stopped, and a SIGCONT still gets through. */
+        ptrace(PTRACE_LISTEN, tracee->pid, NULL, NULL);
+        if (tracee->state == RUNNING && tracee->execed && signal_number == SIGSTOP)
+            report(FRAME_OF(FRAME_HALTED, tracee->pid));
+        return signal_number;
+    } else if (event == EVENT_STOP) {
+        resume(tracee->pid, 0);
+    } else if (event != 0) {
+        on_fork(tracee);
+        if (parting != 0) /* any stop uses the interrupt up */
+            ptrace(PTRACE_INTERRUPT, tracee->pid, NULL, NULL);
+    } else if (tracee->state == DIVERTING && signal_number == SIGILL) {
+        abort_exec(tracee, TROUBLE_NO_WRAPPER);
+    } else {
+        resume(tracee->pid, signal_number);
+    }
+    return 0;
+}
+
+static void on_death(struct tracee *tracee, int status)
+{
+    pid_t parting = tracee->let_go_for;
+    if (tracee->execed)
+        report_later(FRAME_OF(FRAME_ENDED, tracee->pid, WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+                                  WIFSIGNALED(status) ? WTERMSIG(status) : 0, report_clock()));
+    drop(tracee);
+    part_if_waiting(parting);
+}
+
+int trace_event(pid_t pid, int status)
+{
+    struct tracee *tracee = tracee_find(pid);
+    if (!WIFSTOPPED(status)) {
+        if (tracee != NULL)
+            on_death(tracee, status);
+        return 0;
+    }
+    if (tracee != NULL)
+        return on_stop(tracee, status);
+    if (status >> 16 == 0)
+        return WSTOPSIG(status); /* a child of the keeper's that was let go */
+    tracee = tracee_add(pid);
+    tracee->held_status = status;
+    enter(tracee, NEWBORN);
+    if (status >> 16 != EVENT_STOP) /* no newborn: it has taken over an id that was let go */
+        release_newborn(tracee);
+    return 0;
+}
+
+/* Verdicts. */
+
+static void turn_into_wrapper(struct tracee *tracee)
+{
+    enter(tracee, DIVERTING);
+    if (divert(tracee->pid) == 0)
+        resume(tracee->pid, 0);
+    else
+        abort_exec(tracee, TROUBLE_NO_WRAPPER);
+}
+
+void trace_verdict(pid_t pid, int64_t ticket, bool run)
+{
+    /* The ticket keeps a late verdict from a new process that has the same id. */
+    struct tracee *tracee = tracee_find(pid);
+    if (tracee == NULL || tracee->state != ASKING || ticket_of(tracee) != ticket)
+        return;
+    if (run) {
+        enter(tracee, RUNNING);
+        resume(pid, 0);
+    } else {
+        turn_into_wrapper(tracee);
+    }
+}
+
+void trace_answer_call(void)
+{
+    struct ucred peer = {0};
+    int line = accept4(divert_listener, NULL, NULL, SOCK_CLOEXEC);
+    if (line < 0)
+        return;
+    getsockopt(line, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    struct tracee *tracee = tracee_find(peer.pid);
+    if (tracee != NULL && tracee->state == CALLING) {
+        struct frame *call = FRAME_OF(FRAME_CALL, tracee->pid);
+        call->fds = &line;
+        call->fd_count = 1;
+        report(call);
+        enter(tracee, RUNNING);
+    }
+    close(line);
+}
+
+static void tick(struct tracee *tracee)
+{
+    if (!is_waiting(tracee->state) || tracee->ticks++ == 0)
+        return;
+    if (tracee->state == PARTING)
+        part(tracee);
+    else if (tracee->state == NEWBORN && tracee->ticks > NEWBORN_TICKS)
+        release_newborn(tracee); /* its parent was killed in the middle of the fork */
+    else if (tracee->state == ASKING && inspect_fatal_signal_waits(tracee->pid))
+        turn_into_wrapper(tracee); /* only SIGKILL reaches a stopped tracee; this lets it die */
+}
+
+int trace_tick(void)
+{
+    static int64_t last;
+    if (waiting == 0)
+        return -1;
+    int64_t now = report_clock();
+    if (now - last >= TICK_MS * 1000000) {
+        last = now;
+        tracees_visit(tick);
+    }
+    return TICK_MS;
+}

@@ -1,0 +1,92 @@
+/* The trace gate: a job keeper traces its whole tree, and holds each exec for a verdict. */
+#ifndef EXECBROKER_TRACE_H
+#define EXECBROKER_TRACE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* trace.c */
+
+int trace_seize(pid_t pid);
+/* Take on the command itself, once it is seized. */
+void trace_begin(pid_t pid);
+/* Deal with a wait status. Returns the signal if it reports that the process stopped, else 0. */
+int trace_event(pid_t pid, int status);
+void trace_verdict(pid_t pid, int64_t ticket, bool run);
+/* Hand a diverted wrapper's line to the broker. */
+void trace_answer_call(void);
+/* Does what is due, and returns the milliseconds until more may be, or -1. */
+int trace_tick(void);
+
+/* tracees.c */
+
+enum state {
+    RUNNING,
+    NEWBORN,   /* stopped until its parent's fork event says whose it is */
+    ASKING,    /* stopped at an exec until the verdict */
+    DIVERTING, /* about to exec the wrapper */
+    CALLING,   /* is the wrapper, and has yet to connect */
+    PARTING,   /* stopped until the other threads of its process are let go */
+};
+
+/* An exec, shared by all that descend from it. Tickets count the EXEC frames of a job from 1. */
+struct lineage {
+    int64_t ticket;
+    size_t holders;
+};
+
+struct tracee {
+    pid_t pid;
+    enum state state;
+    int held_status;  /* the stop that a NEWBORN waits in */
+    unsigned ticks;   /* spent in this state */
+    bool execed;      /* the broker has a record of this process */
+    pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
+    struct lineage *lineage;
+    struct tracee *next;
+};
+
+struct tracee *tracee_find(pid_t pid);
+struct tracee *tracee_add(pid_t pid);
+void tracee_remove(struct tracee *tracee);
+/* When an exec has no descendant left, the broker is told to forget it. */
+void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage);
+/* `visit` may remove the tracee that it is given. */
+void tracees_visit(void (*visit)(struct tracee *));
+
+/* inspect.c: reading a stopped process. */
+
+/* Send the EXEC frame. False if the process cannot be read. */
+bool inspect_and_ask(pid_t pid, int64_t parent_ticket);
+bool inspect_is_running(pid_t pid, const char *file);
+bool inspect_fatal_signal_waits(pid_t pid);
+
+/* divert.c */
+
+/* The socket that diverted wrappers call, or -1 until one is needed. */
+extern int divert_listener;
+extern char divert_wrapper[];
+/* Make a process that is stopped at its exec event exec the wrapper once it is resumed. */
+int divert(pid_t pid);
+
+/* filter.c */
+
+enum trap { TRAP_EXEC, TRAP_UNTRACED_CLONE, TRAP_PTRACE };
+int filter_install(void);
+
+/* arch_*.c */
+
+struct abi {
+    uint32_t audit_arch;
+    uint32_t number_mask; /* the bits of a system call's number that name it */
+    uint32_t execs[4], ptraces[2], clone, seccomp;
+};
+extern const struct abi arch_abis[];
+extern const size_t arch_abi_count; /* 0 where the trace gate is not ported */
+
+int arch_stack(pid_t pid, uintptr_t *pointer, size_t *word_size);
+/* Put a call of execve at the entry point, and after it an illegal instruction. */
+int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp);
+
+#endif

@@ -1,0 +1,56 @@
+/* The table of traced threads. */
+#include "keeper.h"
+#include "trace.h"
+
+#include <stdlib.h>
+
+#define BUCKETS 256
+
+static struct tracee *table[BUCKETS];
+
+static struct tracee **slot(pid_t pid)
+{
+    struct tracee **at = &table[(unsigned)pid % BUCKETS];
+    while (*at != NULL && (*at)->pid != pid)
+        at = &(*at)->next;
+    return at;
+}
+
+struct tracee *tracee_find(pid_t pid)
+{
+    return *slot(pid);
+}
+
+struct tracee *tracee_add(pid_t pid)
+{
+    struct tracee *tracee = job_allocate(NULL, sizeof *tracee);
+    *tracee = (struct tracee){.pid = pid};
+    return *slot(pid) = tracee;
+}
+
+void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage)
+{
+    struct lineage *old = tracee->lineage;
+    if ((tracee->lineage = lineage) != NULL)
+        lineage->holders++;
+    if (old != NULL && --old->holders == 0) {
+        report_later(FRAME_OF(FRAME_FORGET, old->ticket));
+        free(old);
+    }
+}
+
+void tracee_remove(struct tracee *tracee)
+{
+    tracee_set_lineage(tracee, NULL);
+    *slot(tracee->pid) = tracee->next;
+    free(tracee);
+}
+
+void tracees_visit(void (*visit)(struct tracee *))
+{
+    for (size_t i = 0; i < BUCKETS; i++)
+        for (struct tracee *tracee = table[i], *next; tracee != NULL; tracee = next) {
+            next = tracee->next;
+            visit(tracee);
+        }
+}
