@@ -36,6 +36,7 @@ def main(args: argparse.Namespace) -> int:
     for label, value in (
         ("verdict", verdict.action),
         ("where", "nowhere" if verdict.action == "deny" else where),
+        ("watch", "" if verdict.watch else "no: what it starts is neither judged nor logged"),
         ("program", request.program),
         ("rule", verdict.rule or "none matches"),
         ("reason", verdict.reason),

@@ -9,7 +9,7 @@ from typing import get_args
 from ..model import Action
 from .rules import Rule
 
-_PARAMETERS = ("program", "args", "action", "reason", "env")
+_PARAMETERS = ("program", "args", "action", "reason", "env", "watch")
 _ACTIONS: tuple[Action, ...] = get_args(Action)
 _SYNONYMS = {"allow": "run", "block": "deny", "forbid": "deny", "forbidden": "deny"}
 _TYPES = {str: "a string", list: "a list", dict: "a dict", int: "a number", float: "a number"}
@@ -25,12 +25,16 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
     env = _env(given.get("env", []))
     if env and action != "escalate":
         raise Mistake('env applies only with action="escalate"; other programs keep all variables')
+    watch = _boolean(given.get("watch", True), "watch")
+    if not watch and action == "deny":
+        raise Mistake('watch=False does not apply with action="deny", since nothing runs')
     return Rule(
         programs=tuple(map(_program, _choices(given["program"], "program"))),
         args=_args(given.get("args", [])),
         action=action,
         reason=_string(given.get("reason", ""), "reason"),
         env=env,
+        watch=watch,
         source=source,
     )
 
@@ -112,6 +116,13 @@ def _string(value: object, what: str) -> str:
         raise Mistake(f"{what} must be a string, not {_describe(value)}")
     if "\0" in value:
         raise Mistake(f"{what} holds a NUL character")
+    return value
+
+
+def _boolean(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        kind = _TYPES.get(type(value), repr(value))
+        raise Mistake(f"{what} must be True or False, not {kind}")
     return value
 
 

@@ -69,20 +69,36 @@ class Policy:
         if not permitting:
             return _DEFAULT
         escalating = [match for match in permitting if match[1].action == "escalate"]
-        _, rule, name = (escalating or permitting)[0]
-        if not escalating:
+        # Only rules of the winning action count: two must not add up to unwatched on the host.
+        deciding = escalating or permitting
+        unwatched = [match for match in deciding if not match[1].watch]
+        _, rule, name = (unwatched or deciding)[0]
+        if not escalating and not unwatched:
             return _verdict("run", rule, name, rule.reason)
         if request.writable:
             what = request.path + (" or its interpreter" if request.interpreter else "")
-            reason = f"not escalated, since the sandbox can write or replace {printable(what)}"
+            outcome = "not escalated" if escalating else "still watched"
+            reason = f"{outcome}, since the sandbox can write or replace {printable(what)}"
             return _verdict("run", rule, name, reason)
         env = dict.fromkeys(variable for _, each, _ in escalating for variable in each.env)
-        return _verdict("escalate", rule, name, rule.reason, tuple(env))
+        return _verdict(rule.action, rule, name, rule.reason, tuple(env), watch=not unwatched)
 
 
 def _verdict(
-    action: Action, rule: Rule, name: str, reason: str, env: tuple[str, ...] = ()
+    action: Action,
+    rule: Rule,
+    name: str,
+    reason: str,
+    env: tuple[str, ...] = (),
+    *,
+    watch: bool = True,
 ) -> Verdict:
     return Verdict(
-        action=action, reason=reason, rule=rule.source, env=env, name=name, decided_by="rule"
+        action=action,
+        reason=reason,
+        rule=rule.source,
+        env=env,
+        watch=watch,
+        name=name,
+        decided_by="rule",
     )

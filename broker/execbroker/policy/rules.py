@@ -19,6 +19,7 @@ class Rule:
     action: Action
     reason: str
     env: tuple[str, ...]
+    watch: bool
     source: str
     """`file:line`."""
 
