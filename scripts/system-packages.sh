@@ -45,6 +45,8 @@ survey() {
     required=$missing
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
+    have strace || want strace strace strace strace
+    have gdb || want gdb gdb gdb gdb
     have jq || want jq jq jq jq # a test reads the audit log with it
 }
 

@@ -66,7 +66,7 @@ def _problem(report: str) -> str:
     if "Evaluator.set_loader" in message:
         return "load() is not available; give each rules file to execbroker"
     if f"--> {_PRELUDE_FILE}:" in report and "stack overflow" not in message:
-        return f"rule() takes only strings, lists of them, True and False ({message})"
+        return f"rule() takes only strings and lists of them, or a bool for watch ({message})"
     head, _, expected = message.partition(", expected one of ")
     if expected.count(", ") > 4:
         return f"{head}; look for a missing comma, bracket or quote just before it"
