@@ -1,5 +1,6 @@
 """`execbroker doctor` passes where `run` works, and otherwise names the cause and the fix."""
 
+import os
 import shutil
 import subprocess
 
@@ -8,7 +9,7 @@ import pytest
 from execbroker import find_bash, locations
 from execbroker.cli.doctor import CHECKS
 from execbroker.sandbox import choose_backend
-from support import EXECBROKER, execbroker, script
+from support import EXECBROKER, ROOT, execbroker, records, require, script
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +102,59 @@ def test_a_gate_that_lets_everything_through_is_caught(programs, monkeypatch):
     script(programs / "execve-wrapper", body)
     done = execbroker("doctor", "--gate", "shell")
     assert done.returncode == 1 and "was not denied" in dict(lines(done, "FAIL"))["gate"]
+
+
+def test_the_patched_shell_is_optional_where_the_trace_gate_works(scratch, monkeypatch):
+    monkeypatch.setenv("EXECBROKER_BASH", str(scratch / "missing"))
+    done = execbroker("doctor")
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert "the trace gate caught" in dict(lines(done, "ok"))["gate"]
+
+
+class TestWherePtraceIsRefused:
+    LOST = "not what make, sh or a script starts"
+
+    @pytest.fixture(params=["being traced", "a seccomp filter"])
+    def cause(self, request):
+        return request.param
+
+    @pytest.fixture
+    def refused(self, cause, scratch):
+        if cause == "being traced":
+            require(shutil.which("strace"), "needs strace")
+            prefix = ["strace", "-f", "--seccomp-bpf", "-e", "trace=execve", "-o", os.devnull]
+        else:
+            prefix = [scratch / "no_ptrace"]
+            subprocess.run(["cc", "-o", *prefix, ROOT / "tests" / "no_ptrace.c"], check=True)
+        return lambda *args: subprocess.run(
+            [*prefix, *EXECBROKER, *args], stdin=subprocess.DEVNULL, capture_output=True
+        )
+
+    def test_doctor_says_why_and_what_is_lost_once(self, refused, cause):
+        done = refused("doctor")
+        assert (done.returncode, done.stderr) == (0, b"")
+        said = dict(lines(done, "warn"))["ptrace"]
+        assert cause in said and self.LOST in said
+        assert done.stdout.decode().count(cause) == 1
+        assert "ptrace" not in dict(lines(done, "ok"))
+        assert "the shell gate caught" in dict(lines(done, "ok"))["gate"]
+
+    def test_auto_says_so_once_and_uses_the_shell_gate(self, refused, cause, logs):
+        done = refused("run", "--audit", logs, "-c", "/bin/echo a; /bin/echo b")
+        assert (done.returncode, done.stdout) == (0, b"a\nb\n")
+        (said,) = done.stderr.decode().splitlines()
+        assert cause in said and self.LOST in said
+        assert [record["gate"] for record in records(logs, "exec")] == ["shell"] * 3
+
+    def test_asking_for_the_trace_gate_runs_nothing(self, refused, cause, workspace):
+        done = refused("run", "--gate", "trace", "-c", ": >marker")
+        assert done.returncode == 125 and cause in done.stderr.decode()
+        assert not (workspace / "marker").exists()
+        done = refused("doctor", "--gate", "trace")
+        assert done.returncode == 1 and cause in dict(lines(done, "FAIL"))["ptrace"]
+
+    @pytest.mark.parametrize("cause", ["a seccomp filter"])
+    def test_the_patched_shell_is_then_needed(self, refused, scratch, monkeypatch):
+        monkeypatch.setenv("EXECBROKER_BASH", shutil.which("bash"))
+        done = refused("doctor")
+        assert done.returncode == 1 and "build-bash" in dict(lines(done, "FAIL"))["shell"]

@@ -19,6 +19,7 @@ from ..audit import files, keys
 from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
 from ..model import ExecRequest, ExecResult, Verdict
+from ..runtime.probe import choose_gate
 from ..sandbox import Scratch, choose_backend, default_profile, find_workspace
 from ..server import EscalateServer
 from ..text import printable
@@ -38,7 +39,7 @@ _NATIVE = {
 class Check(NamedTuple):
     name: str
     attempt: Callable[[argparse.Namespace], Iterator[str]]
-    """Yields what it found and then any warnings, or raises `BrokerError` with cause and fix."""
+    """Yields what it found (maybe ""), then warnings; or raises `BrokerError` with the fix."""
     needs: tuple[str, ...] = ()
     """Earlier checks without which this one would only repeat their failure."""
 
@@ -108,7 +109,21 @@ def _sandbox(args: argparse.Namespace) -> Iterator[str]:
     yield from backend.gaps()
 
 
-def _shell(_: argparse.Namespace) -> Iterator[str]:
+def _ptrace(args: argparse.Namespace) -> Iterator[str]:
+    if args.gate == "shell":
+        yield "not needed by the shell gate"
+        return
+    notices: list[str] = []
+    # Settled here, so that the later checks neither probe nor warn again.
+    args.gate = choose_gate(args.gate, notices.append)
+    yield "allowed, so every exec at any depth is judged" if args.gate == "trace" else ""
+    yield from notices
+
+
+def _shell(args: argparse.Namespace) -> Iterator[str]:
+    if args.gate == "trace":
+        yield "the trace gate needs no patched bash"
+        return
     shell = find_bash()
     version = _start([shell, "--norc", "-c", 'echo "$BASH_VERSION"']).stdout.strip()
     if not version:
@@ -153,7 +168,8 @@ CHECKS = (
     Check("rules", _rules),
     Check("state", _state),
     Check("sandbox", _sandbox, ("programs", "workspace")),
-    Check("shell", _shell),
+    Check("ptrace", _ptrace, ("programs",)),
+    Check("shell", _shell, ("ptrace",)),
     Check("gate", _gate, ("state", "sandbox", "shell")),
     Check("run", _run, ("rules", "gate")),
 )
@@ -180,7 +196,8 @@ def main(args: argparse.Namespace) -> int:
             _show("FAIL", name, describe(error) if isinstance(error, OSError) else str(error))
             continue
         passed.add(name)
-        _show("ok", name, found)
+        if found:
+            _show("ok", name, found)
         for warning in warnings:
             _show("warn", name, warning)
     return 0 if len(passed) == len(CHECKS) else 1
