@@ -1,7 +1,8 @@
 """Bash's own test suite gives the same output behind a gate as it does in an unpatched shell.
 
-Each `run-*` part gets its own terminal, copy of the tests and /tmp (some use fixed names there),
-so the parts can run side by side and can write nowhere else.
+The trace gate is compared with the same sandbox, untraced. Each `run-*` part gets its own
+terminal, copy of the tests and /tmp (some use fixed names there), so the parts can run side by side
+and can write nowhere else.
 """
 
 import difflib
@@ -18,7 +19,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from execbroker import EscalateServer, Verdict
+from execbroker import EscalateServer, EscalationSession, Verdict
 from support import ROOT, require
 
 PATCHED = ROOT / "build" / "bash"
@@ -29,8 +30,9 @@ PARTS = sorted(
 )
 AT_ONCE = 6
 PART_SECONDS = 600
+OWN_TERMINAL = ["setsid", "--ctty", "--wait"]
 
-# The first test waits for two whole runs of the suite.
+# The first test of each gate waits for two whole runs of the suite.
 pytestmark = pytest.mark.timeout(1800)
 
 
@@ -42,6 +44,29 @@ class Launch:
     env: dict = field(default_factory=dict)
     pass_fds: tuple = ()
     judged: list = field(default_factory=list)
+    session: EscalationSession | None = None
+    """The session in whose sandbox it runs. Without one, it gets a jail of the test's own."""
+
+    async def run(self, folder, argv, env, terminal, printed):
+        if self.session:
+            argv = ["env", "-i", *(f"{name}={value}" for name, value in env.items()), *argv]
+            fds = {0: terminal, 1: printed.fileno(), 2: printed.fileno()}
+            process = await self.session.spawn([*OWN_TERMINAL, *argv], cwd="tests", fds=fds)
+            await process.wait()
+            return
+        jail = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+        jail += ["--tmpfs", "/tmp", "--ro-bind", ROOT, ROOT, "--bind", folder, folder]
+        jail += ["--unshare-pid", "--unshare-net", "--die-with-parent", "--cap-drop", "ALL"]
+        await anyio.run_process(
+            [*OWN_TERMINAL, *jail, *argv],
+            cwd=folder / "tests",
+            env=env | self.env,
+            pass_fds=self.pass_fds,
+            stdin=terminal,
+            stdout=printed,
+            stderr=subprocess.STDOUT,
+            check=False,
+        )
 
 
 @asynccontextmanager
@@ -50,7 +75,7 @@ async def no_gate(folder):
 
 
 @asynccontextmanager
-async def shell_gate(folder):
+async def session_on(gate, folder):
     judged = []
 
     async def policy(request):
@@ -58,14 +83,40 @@ async def shell_gate(folder):
         return Verdict.run()
 
     with tempfile.TemporaryDirectory() as logs:
-        server = EscalateServer(policy, workspace=folder, audit=Path(logs, "audit.jsonl"))
+        server = EscalateServer(policy, workspace=folder, audit=Path(logs, "log"), gate=gate)
         async with server.start_session() as session:
-            yield Launch(PATCHED, dict(session.env), tuple(session.pass_fds), judged)
+            yield session, judged
+
+
+@asynccontextmanager
+async def shell_gate(folder):
+    async with session_on("shell", folder) as (session, judged):
+        yield Launch(PATCHED, dict(session.env), tuple(session.pass_fds), judged)
+
+
+@asynccontextmanager
+async def sandbox_alone(folder):
+    """The shell gate traces nothing, and an unpatched shell asks it nothing."""
+    async with session_on("shell", folder) as (session, judged):
+        yield Launch(UNPATCHED, session=session)
+        assert len(judged) <= 1
+
+
+@asynccontextmanager
+async def trace_gate(folder):
+    async with session_on("trace", folder) as (session, judged):
+        yield Launch(UNPATCHED, judged=judged, session=session)
+
+
+BASELINE = {shell_gate: no_gate, trace_gate: sandbox_alone}
 
 
 # For each gate and part, the lines that may differ. docs/shell-gate.md gives the reasons.
 # A part prints a diff against what bash expects, so these are lines of a diff of diffs.
-EXPLAINED = {shell_gate: {"run-nameref": r"[-+]([\d,]+[acd][\d,]+|---|[<>] .*\bRO_PID\b.*)"}}
+EXPLAINED = {
+    shell_gate: {"run-nameref": r"[-+]([\d,]+[acd][\d,]+|---|[<>] .*\bRO_PID\b.*)"},
+    trace_gate: {},
+}
 
 
 async def run_part(gate, folder):
@@ -95,20 +146,8 @@ async def run_part(gate, folder):
                 "BUILD_DIR": str(folder),
                 "BASH_TSTOUT": f"{folder}/tmp/output",
             }
-            jail = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
-            jail += ["--tmpfs", "/tmp", "--ro-bind", ROOT, ROOT, "--bind", folder, folder]
-            jail += ["--unshare-pid", "--unshare-net", "--die-with-parent", "--cap-drop", "ALL"]
             with (folder / "printed").open("wb") as printed, anyio.fail_after(PART_SECONDS):
-                await anyio.run_process(
-                    ["setsid", "--ctty", "--wait", *jail, shell, folder.name],
-                    cwd=folder / "tests",
-                    env=env | launch.env,
-                    pass_fds=launch.pass_fds,
-                    stdin=terminal,
-                    stdout=printed,
-                    stderr=subprocess.STDOUT,
-                    check=False,
-                )
+                await launch.run(folder, [str(shell), folder.name], env, terminal, printed)
             tasks.cancel_scope.cancel()
         return (folder / "printed").read_text("latin-1"), len(launch.judged)
     finally:
@@ -143,8 +182,8 @@ def base():
 
 
 @pytest.fixture(scope="module")
-def plain(base):
-    return anyio.run(run_suite, no_gate, base)
+def plain(gate, base):
+    return anyio.run(run_suite, BASELINE[gate], base)
 
 
 @pytest.fixture(scope="module", params=EXPLAINED, ids=lambda gate: gate.__name__)
