@@ -53,6 +53,8 @@ class Row(NamedTuple):
     escalations: int = 1
     """The least number that the log shows under `ESCALATE`."""
     run_only: bool = False
+    unseen: int = 0
+    """Further escalations, which are not bash's own execs, so only the trace gate makes them."""
 
     def text(self, shell):
         """`shell` is the bash under test: the shell gate sees no exec by any other program."""
@@ -128,7 +130,7 @@ ROWS = [
     Row("exit 42", "prog exit 42; echo $?; prog exit 42", b"42\n", 2),
     Row("death by TERM", "prog raise 15; echo $?; prog raise 15", b"143\n", 2),
     Row("death by KILL", "prog raise 9; echo $?; prog raise 9", b"137\n", 2),
-    Row("timeout", f"timeout 1 prog tick ticks; echo $?; {STILL}", b"124\nstill\n", 0),
+    Row("timeout", f"timeout 1 prog tick ticks; echo $?; {STILL}", b"124\nstill\n", 0, unseen=1),
     Row(
         "timeout of a shell",
         # An ALRM runs the clock out, once the program is sure to have started.
@@ -143,9 +145,12 @@ ROWS = [
     Row("mktemp", "t=$(mktemp); echo x >$t; prog cat $t; rm $t", b"x\n"),
     Row(
         "exec by dash amid SIGCHLD",
-        "for n in {1..1000}; do dash -c ': & : & exec prog exit 0' || exit; done; echo $n",
+        # One dash forks them all, so that a round costs one exec and not two.
+        "dash -c 'n=0; while [ $n -lt 1000 ]; do"
+        " (: & : & exec prog exit 0) || exit; n=$((n + 1)); done; echo $n'",
         b"1000\n",
         0,
+        unseen=1000,
     ),
     Row(
         "exec by bash amid SIGCHLD",

@@ -16,6 +16,7 @@ from support import open_fds, records
 pytestmark = pytest.mark.anyio
 
 HELLO = bytes([protocol.VERSION])
+HOST_KEEPER_FDS = 2  # opened by the first Escalate, and kept until the session ends
 ATTRIBUTES = [0o22, 0, 0, 0] + [-1] * (protocol.ATTRIBUTE_COUNT - 4)
 
 
@@ -60,7 +61,7 @@ def undisturbed(workspace, logs):
     """Gives a session's socket. A request that is half sent, and a later one, must be answered."""
 
     @asynccontextmanager
-    async def enter(leaves_keeper=False):
+    async def enter(escalates=False):
         server = EscalateServer(policy, workspace=workspace, audit=logs)
         good = exec_frame("true")
         at_start = open_fds()
@@ -75,7 +76,12 @@ def undisturbed(workspace, logs):
                 with connect(gate) as later:
                     later.sendall(good)
                     assert await replies(later) == [Kind.RUN]
-                assert leaves_keeper or open_fds() == before
+                if escalates:
+                    with anyio.fail_after(20):  # the job's own line closes after its last reply
+                        while open_fds() != before + HOST_KEEPER_FDS:
+                            await anyio.sleep(0.005)
+                else:
+                    assert open_fds() == before
         assert open_fds() == at_start
 
     return enter
@@ -153,7 +159,7 @@ async def test_only_a_good_context_starts_the_command(
     undisturbed, workspace, outside, logs, data, fd_count, fault
 ):
     marker = outside / "marker"
-    async with undisturbed(leaves_keeper=not fault) as gate:
+    async with undisturbed(escalates=True) as gate:
         with connect(gate) as line:
             line.sendall(exec_frame("touch", str(marker), cwd=workspace))
             assert await replies(line, 1) == [Kind.ESCALATE]
@@ -176,7 +182,7 @@ async def test_only_a_good_context_starts_the_command(
     ],
 )
 async def test_a_bad_frame_ends_a_running_command(undisturbed, workspace, logs, data, fault):
-    async with undisturbed(leaves_keeper=True) as gate:
+    async with undisturbed(escalates=True) as gate:
         reading, writing = socket.socketpair()
         with connect(gate) as line, reading:
             line.sendall(exec_frame("sh", "-c", "echo; exec sleep 100", cwd=workspace))

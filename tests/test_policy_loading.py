@@ -47,7 +47,7 @@ def test_a_rule_knows_its_line_in_a_loop_or_a_function():
         ('rul("a")', "did you mean `rule`?"),
         ("rule()", "needs a program"),
         ('rule("a", program="b")', "twice"),
-        ('rule("a", "b", "c", "d", "e", "f")', "too many arguments"),
+        ('rule("a", "b", "c", "d", "e", "f", "g")', "too many arguments"),
         ("rule(None)", "program must be a string or a list of strings, not None"),
         ("rule([])", "empty list"),
         ('rule("")', "program is empty"),

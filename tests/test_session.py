@@ -71,6 +71,13 @@ async def test_the_parents_socket_is_closed_after_the_spawn(server, workspace):
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.parametrize("gate", ["trace"])
+async def test_a_traced_command_has_neither_socket_nor_overlay(make_server):
+    result = await make_server().exec(f"{SOCKETS}; printenv EXEC_WRAPPER ESCALATE_SOCKET")
+    assert (result.exit_code, result.output) == (1, b"")
+
+
+@pytest.mark.parametrize("gate", ["shell"])
 async def test_the_host_keeps_no_copy_of_a_spawned_commands_socket(make_server):
     def sockets():
         links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))

@@ -69,7 +69,7 @@ def test_a_missing_compiler_is_named(tree, monkeypatch):
 @pytest.fixture
 def machine(tmp_path):
     """A PATH of stubs that lacks only bubblewrap, which its package manager provides."""
-    present = "cc python make bash git patch xz dpkg-source setpriv ps musl-gcc jq true"
+    present = "cc python make bash git patch xz dpkg-source setpriv ps musl-gcc strace gdb jq true"
     for name in present.split():
         script(tmp_path / name, "")
     for name in ("sh", "cp"):
