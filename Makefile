@@ -32,8 +32,8 @@ bash: setup
 	@test -e build/bash || echo "Building the patched bash. This takes a minute or two, once."
 	@$(BIN)/python -m execbroker build-bash --output build/bash
 
-demo: bash
-	@PATH="$(CURDIR)/$(BIN):$$PATH" EXECBROKER_BASH="$(CURDIR)/build/bash" bash examples/demo.sh
+demo: setup
+	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: bash
 	$(SUITE)

@@ -10,7 +10,7 @@ step() {
 }
 
 step "1. Run: ordinary work happens inside the sandbox." \
-    succeeds "cc -o hello hello.c && ./hello"
+    succeeds "make hello && ./hello"
 
 step "2. The sandbox stops a write outside the workspace." \
     fails "cp hello ../releases/sneaked"
@@ -20,3 +20,6 @@ step "3. Escalate: a rule runs this program outside, where it can make that writ
 
 step "4. Deny: a rule stops this one, and says why." \
     fails "git reset --hard"
+
+step "5. Rules hold at any depth. Here a makefile's recipe tries the same." \
+    fails "make pristine"

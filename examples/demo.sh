@@ -7,9 +7,9 @@ examples=$(cd "$(dirname "$0")" && pwd)
 scratch=$(mktemp -d /var/tmp/execbroker-demo.XXXXXX)
 trap 'rm -rf "$scratch"' EXIT
 
-# Your own settings, logs and repositories play no part.
+# Your own settings, logs and repositories play no part, nor does the make that started this.
 export HOME=$scratch/home
-unset "${!XDG_@}" "${!GIT_@}"
+unset "${!XDG_@}" "${!GIT_@}" "${!MAKE@}" MFLAGS
 
 # Show a command, then run it.
 show() {
@@ -43,8 +43,9 @@ cat >hello.c <<'C'
 #include <stdio.h>
 int main(void) { puts("Hello from a program built in the sandbox."); }
 C
+printf 'pristine:\n\trm -f *.o && git reset --hard\n' >Makefile
 git init --quiet
-git add hello.c
+git add hello.c Makefile
 git -c user.name=Demo -c user.email=demo@example.com commit --quiet -m "Say hello"
 echo "/* Work that is not committed yet. */" >>hello.c
 cp "$examples"/{demo.rules,demo-job.sh} ..
@@ -55,7 +56,7 @@ sed -n 's/^rule/    &/p' ../demo.rules
 echo
 show execbroker run --rules ../demo.rules --audit ../audit.jsonl -c '. ../demo-job.sh' </dev/null
 
-printf '\n5. Every verdict is in the audit log, which shows any later change.\n'
+printf '\n6. Every verdict is in the audit log, which shows any later change.\n'
 show execbroker audit show ../audit.jsonl
 show execbroker audit verify ../audit.jsonl
 
@@ -63,7 +64,7 @@ printf '\nChecked from outside the sandbox:\n'
 check "the build made app/hello" test -x hello
 check "the stopped write left no file" test ! -e ../releases/sneaked
 check "the escalated command wrote releases/hello" cmp hello ../releases/hello
-check "the denied command discarded nothing" grep -q "not committed yet" hello.c
+check "the denied commands discarded nothing" grep -q "not committed yet" hello.c
 for action in run escalate deny; do
     check "the log has the verdict $action" grep -Eq "\"action\": ?\"$action\"" ../audit.jsonl
 done

@@ -9,20 +9,17 @@ import pytest
 
 from support import ROOT, require, script
 
-BASH = ROOT / "build" / "bash"
-
 
 @pytest.fixture
 def demo(scratch):
     """Run a copy of the demo, after one replacement in its rules."""
-    require(BASH.exists(), "needs the patched shell: run `make bash`")
     require(shutil.which("bwrap"), "needs bubblewrap")
     examples = shutil.copytree(ROOT / "examples", scratch / "examples")
     script(scratch / "bin" / "execbroker", f'exec "{sys.executable}" -m execbroker "$@"')
     env = {
         **os.environ,
         "PATH": f"{scratch / 'bin'}:{os.environ['PATH']}",
-        "EXECBROKER_BASH": str(BASH),
+        "EXECBROKER_BASH": str(scratch / "no-patched-bash"),
     }
 
     def run(old="", new=""):
@@ -38,7 +35,9 @@ def test_the_demo_shows_each_verdict_and_leaves_home_alone(demo, home):
     done = demo()
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Hello from a program built in the sandbox." in done.stdout
-    assert "Execution denied: That discards work." in done.stdout
+    direct, from_make = done.stdout.split("$ make pristine\n")
+    assert "Execution denied: That discards work." in direct
+    assert "Execution denied: That discards work." in from_make
     assert "ok: the escalated command wrote releases/hello" in done.stdout
     assert list(home.iterdir()) == []
 

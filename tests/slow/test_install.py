@@ -110,7 +110,24 @@ def test_a_build_without_a_compiler_says_what_to_install(without_a_compiler):
     assert "Traceback" not in output
 
 
-def test_an_installed_copy_runs_escalates_denies_and_logs(execbroker, scratch, workspace, outside):
+def test_a_plain_install_is_enough_to_judge_what_make_starts(
+    execbroker, scratch, workspace, outside
+):
+    rules = scratch / "job.rules"
+    rules.write_text('rule("mkdir", action="escalate")\nrule("ln", action="deny", reason="No.")\n')
+    recipe = f"touch ran {outside}/blocked; mkdir {outside}/escalated; ln -s ran denied"
+    (workspace / "Makefile").write_text(f"all:\n\t{recipe}\n")
+
+    done = run(execbroker, "run", "--rules", rules, "-c", "make", cwd=workspace)
+
+    assert done.returncode == 2 and "Execution denied: No." in done.stderr, done.stderr
+    assert sorted(os.listdir(workspace)) == ["Makefile", "ran"]
+    assert os.listdir(outside) == ["escalated"]
+    assert "the trace gate caught" in succeed(execbroker, "doctor", cwd=workspace)
+    succeed(execbroker, "audit", "verify", cwd=workspace)
+
+
+def test_an_installed_copy_works_behind_the_shell_gate(execbroker, scratch, workspace, outside):
     require(BASH.exists(), "needs the patched shell: run `make bash`")
     rules, log = scratch / "job.rules", scratch / "audit.jsonl"
     rules.write_text('rule("mkdir", action="escalate")\nrule("ln", action="deny", reason="No.")\n')
