@@ -172,13 +172,15 @@ static void stop_likewise(int number, int64_t continues_seen)
     pass_on_caught();
     if (continues_seen != continues)
         return; /* a SIGCONT is already on its way to the command */
-    if ((number == SIGTTIN || number == SIGTTOU) && terminal_want()) {
+    int for_keys = (number == SIGTTIN || number == SIGTTOU) && terminal_withheld();
+    if (for_keys && terminal_want()) {
         frame_send(line, &(struct frame){.kind = FRAME_FOREGROUND});
         pass_on(SIGCONT, 1);
         return;
     }
-    /* Ctrl-Z stops the whole job, and the terminal was in no state to do that. */
-    suffer(terminal_release() ? 0 : getpid(), number);
+    /* Ctrl-Z stops the whole job, and so does a read from the background. The caller's terminal
+     * has seen neither. */
+    suffer(terminal_release() || for_keys ? 0 : getpid(), number);
     catch_signal(number);
     pass_on_caught();
     if (continues_seen == continues)

@@ -90,6 +90,11 @@ int terminal_want(void)
     return wanted = 1;
 }
 
+int terminal_withheld(void)
+{
+    return master >= 0 && !wanted;
+}
+
 static void take(void)
 {
     if (tcgetattr(outer, &saved) < 0)
@@ -102,24 +107,43 @@ static void take(void)
     terminal_resize();
 }
 
-/* The pty has put a return before each newline. Unless it is raw, the outer one will again. */
-static size_t undo_returns(char *data, size_t size)
+static void put(const char *data, size_t size)
 {
-    struct termios inner, modes;
-    if (tcgetattr(master, &inner) < 0 || tcgetattr(outer, &modes) < 0)
-        return size;
-    tcflag_t both = OPOST | ONLCR;
-    if (owned && (modes.c_oflag & both) != (inner.c_oflag & both)) {
-        modes.c_oflag = (modes.c_oflag & ~both) | (inner.c_oflag & both);
-        set_outer(&modes);
+    job_control_signals(SIG_BLOCK);
+    for (size_t at = 0; at < size;) {
+        ssize_t written = write(outer, data + at, size - at);
+        if (written < 0 && errno != EINTR)
+            break;
+        at += written > 0 ? (size_t)written : 0;
     }
-    if ((inner.c_oflag & modes.c_oflag & both) != both)
-        return size;
+    job_control_signals(SIG_UNBLOCK);
+}
+
+/* The pty has put a return before each newline, and the outer terminal would again. The bytes
+ * decide, since the pty's modes may have changed since they were written. */
+static void put_exactly(char *data, size_t size)
+{
+    struct termios modes;
+    if (tcgetattr(outer, &modes) < 0 || (modes.c_oflag & (OPOST | ONLCR)) != (OPOST | ONLCR)) {
+        put(data, size);
+        return;
+    }
+    int bare = 0; /* a newline from a raw-mode program */
+    for (size_t i = 0; i < size; i++)
+        bare |= data[i] == '\n' && (i == 0 || data[i - 1] != '\r');
+    if (bare && owned) {
+        struct termios plain = modes;
+        plain.c_oflag &= ~(tcflag_t)OPOST;
+        set_outer(&plain);
+        put(data, size);
+        set_outer(&modes);
+        return;
+    }
     size_t kept = 0;
     for (size_t i = 0; i < size; i++)
         if (data[i] != '\r' || i + 1 == size || data[i + 1] != '\n')
             data[kept++] = data[i];
-    return kept;
+    put(data, kept);
 }
 
 static void hang_up(void)
@@ -132,20 +156,14 @@ static void hang_up(void)
 static int show(void)
 {
     char data[4096];
-    ssize_t got = master >= 0 ? read(master, data, sizeof data) : 0;
+    ssize_t got = master >= 0 ? read(master, data, sizeof data - 1) : 0;
     if (master >= 0 && (got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR)))
         hang_up();
     if (got <= 0)
         return 0;
-    size_t size = undo_returns(data, (size_t)got);
-    job_control_signals(SIG_BLOCK);
-    for (size_t at = 0; at < size;) {
-        ssize_t written = write(outer, data + at, size - at);
-        if (written < 0 && errno != EINTR)
-            break;
-        at += written > 0 ? (size_t)written : 0;
-    }
-    job_control_signals(SIG_UNBLOCK);
+    if (data[got - 1] == '\r' && read(master, data + got, 1) == 1)
+        got++; /* a read may end inside a line's ending */
+    put_exactly(data, (size_t)got);
     return 1;
 }
 

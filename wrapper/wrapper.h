@@ -37,6 +37,8 @@ void terminal_begin(int master);
 int terminal_resize(void);
 /* The command has stopped for the terminal. Returns whether it may now have it. */
 int terminal_want(void);
+/* Whether the command is in the background of a pty of its own. */
+int terminal_withheld(void);
 /* Fill in what to poll, and return the timeout. */
 int terminal_watch(struct pollfd watch[2]);
 void terminal_relay(const struct pollfd watch[2]);

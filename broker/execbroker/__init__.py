@@ -8,6 +8,7 @@ from .policy import Policy
 from .process import SandboxProcess
 from .server import EscalateServer
 from .session import EscalationSession
+from .terminal import Terminal
 from .version import __version__
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "RulesError",
     "SandboxError",
     "SandboxProcess",
+    "Terminal",
     "Verdict",
     "__version__",
     "find_bash",

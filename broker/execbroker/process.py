@@ -10,7 +10,7 @@ from .errors import BrokerError
 from .runtime.job import Job
 
 TIMED_OUT = 124
-_GRACE = 0.2  # seconds for what the command left behind, as in `prog > >(tee log)`, to finish
+GRACE = 0.2  # seconds for what the command left behind, as in `prog > >(tee log)`, to finish
 
 
 class SandboxProcess:
@@ -35,7 +35,7 @@ class SandboxProcess:
         `BrokerError` if the sandbox was lost while the command ran.
         """
         ending = await self._job.wait()
-        with anyio.move_on_after(_GRACE):
+        with anyio.move_on_after(GRACE):
             await self._job.gone.wait()
         if ending.lost:
             raise BrokerError(ending.failure)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import termios
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -20,11 +21,13 @@ from .process import SandboxProcess
 from .runtime import commands, output
 from .runtime.broker import Broker
 from .runtime.hints import sandbox_hint
+from .runtime.job import Job
 from .runtime.keeper import PATIENCE
 from .runtime.setup import Setup
 from .runtime.shell_gate import overlay
 from .runtime.tasks import start_beside
 from .sandbox import Reach
+from .terminal import Terminal, check_size
 from .text import own_line
 
 MAX_OUTPUT = 1024 * 1024
@@ -135,17 +138,61 @@ class EscalationSession:
         fds: Mapping[int, int],
         timeout: float | None,
         notify: Callable[[str], None],
+        pty: commands.Pty | None = None,
     ) -> SandboxProcess:
-        if timeout is not None and not timeout > 0:
-            raise BrokerError(f"a timeout must be more than 0 seconds, not {timeout}")
-        with anyio.move_on_after(None if timeout is None else timeout + PATIENCE) as starting:
-            job = await commands.start(self._broker, command, cwd, env or {}, fds, notify)
-        if starting.cancelled_caught:
-            raise SandboxError("the sandbox did not start within the command's timeout")
+        job = await self._start(command, cwd, env, fds, timeout, notify, pty)
         process = SandboxProcess(job, timeout)
         if timeout is not None:
             self._broker.start(process._enforce_timeout)
         return process
+
+    async def _start(
+        self,
+        command: str | Sequence[str],
+        cwd: str | os.PathLike[str] | None,
+        env: Mapping[str, str] | None,
+        fds: Mapping[int, int],
+        timeout: float | None,
+        notify: Callable[[str], None],
+        pty: commands.Pty | None,
+    ) -> Job:
+        if timeout is not None and not timeout > 0:
+            raise BrokerError(f"a timeout must be more than 0 seconds, not {timeout}")
+        with anyio.move_on_after(None if timeout is None else timeout + PATIENCE) as starting:
+            job = await commands.start(self._broker, command, cwd, env or {}, fds, notify, pty)
+        if starting.cancelled_caught:
+            raise SandboxError("the sandbox did not start within the command's timeout")
+        return job
+
+    async def open_terminal(
+        self,
+        command: str | Sequence[str] = ("bash",),
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        rows: int = 24,
+        columns: int = 80,
+        timeout: float | None = None,
+    ) -> Terminal:
+        """Start a command as `spawn` does, on a new pty that the host reads and writes."""
+        check_size(rows, columns)
+        # The host's own TERM describes another terminal.
+        env = {"TERM": "xterm-256color", **(env or {})}
+        masters: list[FileIO] = []
+        with ExitStack() as undo:
+
+            def begin(master: FileIO) -> None:
+                masters.append(undo.enter_context(master))
+                termios.tcsetwinsize(master, (rows, columns))
+
+            pty = commands.Pty((0, 1, 2), True, begin)
+            job = await self._start(command, cwd, env, {}, timeout, self._setup.notify, pty)
+            terminal = Terminal(job, timeout, masters[0])
+            self._broker.start(terminal._attend)
+            undo.pop_all()
+        if timeout is not None:
+            self._broker.start(terminal._enforce_timeout)
+        return terminal
 
     async def exec(
         self,

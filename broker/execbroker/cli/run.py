@@ -5,18 +5,18 @@ from __future__ import annotations
 import argparse
 import os
 import signal
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 
 import anyio
 
 from ..errors import BrokerError
-from ..process import SandboxProcess
 from ..runtime.hints import sandbox_hint
 from ..runtime.tasks import race
 from ..server import EscalateServer
 from ..text import printable, say
 from .options import add_server_options, make_server, seconds
+from .relay import SIGNALS
 from .streams import Streams
 
 _PASSED_ON = (
@@ -47,6 +47,8 @@ def main(args: argparse.Namespace) -> int:
         status = anyio.run(_run, make_server(args), argv or args.script, args, streams)
     if status and args.sandbox != "none" and (hint := sandbox_hint(streams.errors())):
         say(hint)
+    if streams.terminal is not None:
+        streams.terminal.end_likewise()
     return status
 
 
@@ -67,15 +69,27 @@ async def _run(
         cwd = os.getcwd()
     except FileNotFoundError:
         raise BrokerError("the current folder has been deleted") from None
-    caught = [number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
+    relay = streams.terminal
+    wanted = (*_PASSED_ON, *SIGNALS) if relay else _PASSED_ON
+    caught = [number for number in wanted if signal.getsignal(number) is not signal.SIG_IGN]
     with anyio.open_signal_receiver(*caught) as signals:
         async with server.start_session() as session:
             named = args.audit and not os.path.isdir(args.audit)
             if named and str(session.audit_path) != os.path.realpath(args.audit):
                 say(f"that log is taken, so this one is {printable(str(session.audit_path))}")
-            process = await session.spawn(command, cwd=cwd, fds=streams.fds, timeout=args.timeout)
+            pty, notify = relay.pty() if relay else None, session._setup.notify
+            process = await session._spawn(
+                command, cwd, None, streams.fds, args.timeout, notify, pty
+            )
             streams.handed_over()
-            status = await race(process.wait, lambda: _pass_on(signals, process))
+            if relay is None:
+                status = await race(process.wait, lambda: _pass_on(signals, process.send_signal))
+            else:
+                relay.follow(process._job, timed=args.timeout is not None)
+                status = await race(
+                    process.wait, lambda: _pass_on(signals, relay.on_signal), relay.run
+                )
+                relay.drain()
     if process.failure:
         say(process.failure)
     if process.timed_out:
@@ -83,6 +97,6 @@ async def _run(
     return status
 
 
-async def _pass_on(signals: AsyncIterator[signal.Signals], process: SandboxProcess) -> int:
+async def _pass_on(signals: AsyncIterator[signal.Signals], send: Callable[[int], None]) -> int:
     while True:
-        process.send_signal(await anext(signals))
+        send(await anext(signals))

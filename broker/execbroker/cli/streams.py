@@ -10,6 +10,8 @@ from contextlib import suppress
 from typing import Self
 
 from ..runtime.hints import TAIL
+from .relay import Relay
+from .tty import streams_on_terminal
 
 
 def write_fully(fd: int, data: bytes) -> None:
@@ -23,10 +25,12 @@ def write_fully(fd: int, data: bytes) -> None:
 
 
 class Streams:
-    """A file is handed over as it is, and read afterwards. A pipe is relayed through another."""
+    """A file is handed over as it is, and read afterwards. A pipe is relayed through another, and
+    a terminal through a pty."""
 
     def __init__(self) -> None:
         self.fds: dict[int, int] = {}
+        self.terminal: Relay | None = None
         self._tail = b""
         self._start: int | None = None
         self._relayed: int | None = None
@@ -39,6 +43,9 @@ class Streams:
                 self.fds[fd] = fd
             except OSError:
                 os.open(os.devnull, os.O_RDWR)  # closed for the command, and not the log's number
+        if numbers := streams_on_terminal():
+            self.terminal = Relay(numbers)
+            self.fds = {fd: fd for fd in self.fds if fd not in numbers}
         if 2 in self.fds:
             status = os.fstat(2)
             if stat.S_ISREG(status.st_mode):
@@ -69,6 +76,8 @@ class Streams:
 
     def __exit__(self, *_: object) -> None:
         self.handed_over()
+        if self.terminal is not None:
+            self.terminal.close()
         if self._relay is not None:
             self._relay.join()
 
@@ -78,4 +87,6 @@ class Streams:
             with suppress(OSError), open("/dev/stderr", "rb") as file:
                 file.seek(max(self._start, os.fstat(2).st_size - TAIL))
                 return file.read(TAIL)
+        if self.terminal is not None and 2 not in self.fds:
+            return self.terminal.tail
         return self._tail

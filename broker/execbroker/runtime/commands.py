@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from io import FileIO
+from typing import NamedTuple
 
 import anyio
 
@@ -18,11 +20,22 @@ from ..model import Command
 from .broker import Broker
 from .job import Ending, Job
 from .judge import OWN_SHELL
+from .keeper import open_pty
 from .line import Line
 from .origin import Origin
 from .shell_gate import LOWEST_NUMBER, ShellGate, overlay
 from .spawn import Spawn, own_attributes
 from .tasks import race
+
+
+class Pty(NamedTuple):
+    """Asks that a command get a pty as its controlling terminal."""
+
+    numbers: Sequence[int]
+    """The command's descriptors that are to be on it."""
+    foreground: bool
+    begin: Callable[[FileIO], None]
+    """Comes to own the master, which is non-blocking, before the command starts."""
 
 
 async def start(
@@ -32,6 +45,7 @@ async def start(
     env: Mapping[str, str],
     fds: Mapping[int, int],
     notify: Callable[[str], None],
+    pty: Pty | None = None,
 ) -> Job:
     if not isinstance(command, str) and not command:
         raise BrokerError("the command is empty")
@@ -53,8 +67,14 @@ async def start(
     words = command if isinstance(command, str) else tuple(map(os.fspath, command))
     behind_gate = _behind_trace_gate if broker.setup.gate == "trace" else _behind_shell_gate
     try:
-        with ExitStack() as undo:
+        with ExitStack() as undo, ExitStack() as lent:
             line = undo.enter_context(await origin.place.keeper.open_job())
+            if pty is not None:
+                master, slave = await open_pty(line, pty.foreground)
+                lent.callback(os.close, slave)
+                os.set_blocking(master, False)
+                pty.begin(FileIO(master, "r+"))
+                fds = {**fds, **dict.fromkeys(pty.numbers, slave)}
             job = behind_gate(broker, line, origin, words, directory, {**began, **env}, fds)
             undo.pop_all()
         return job
