@@ -92,8 +92,9 @@ def from_command_line(
     """The request that running `argv` would make. A missing program is taken to be in /usr/bin."""
     name = argv[0]
     if "/" not in name:
-        folders = [os.path.join(cwd, folder) for folder in os.get_exec_path()]
-        name = shutil.which(name, path=":".join(folders)) or f"/usr/bin/{name}"
+        places = (os.path.join(folder or ".", name) for folder in os.get_exec_path())
+        found = (place for place in places if shutil.which(os.path.join(cwd, place)))
+        name = next(found, f"/usr/bin/{name}")
     path = _absolute(name, cwd)
     shebang = read_shebang(path)
     return ExecRequest(
