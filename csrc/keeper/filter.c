@@ -12,6 +12,7 @@
 #include <sys/ptrace.h>
 
 #define OLD_SETOPTIONS 21
+#define GET_SYSCALL_INFO 0x420e /* not every C library names it */
 #define SECCOMP_OPTIONS (PTRACE_O_TRACESECCOMP | 1 << 21 /* PTRACE_O_SUSPEND_SECCOMP */)
 #define REFUSE (SECCOMP_RET_ERRNO | EPERM)
 
@@ -63,7 +64,8 @@ static void answer_if_set(size_t argument, uint32_t bits, uint32_t action)
 static void filter_ptrace(void)
 {
     load_argument(0);
-    unsigned short when = when_any((uint32_t[]){PTRACE_SEIZE, PTRACE_SETOPTIONS, OLD_SETOPTIONS}, 3);
+    static const uint32_t with_options[] = {PTRACE_SEIZE, PTRACE_SETOPTIONS, OLD_SETOPTIONS};
+    unsigned short when = when_any(with_options, 3);
     answer_if_set(3, SECCOMP_OPTIONS, REFUSE);
     end(when);
     /* How a debugger starts, which is worth a word. LeakSanitizer uses PTRACE_ATTACH. */
@@ -115,4 +117,18 @@ int filter_install(void)
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
         return -1;
     return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}, 0, 0);
+}
+
+bool filter_stopped_at_clone(pid_t pid)
+{
+    struct {
+        uint32_t operation, audit_arch;
+        uint64_t instruction, stack, number;
+    } call; /* how struct ptrace_syscall_info begins */
+    if (ptrace(GET_SYSCALL_INFO, pid, (void *)sizeof call, &call) < (long)sizeof call)
+        return false;
+    for (size_t i = 0; i != arch_abi_count; i++)
+        if (arch_abis[i].audit_arch == call.audit_arch)
+            return (call.number & arch_abis[i].number_mask) == arch_abis[i].clone;
+    return false;
 }

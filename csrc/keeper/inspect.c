@@ -52,6 +52,15 @@ static bool read_link(const char *link, char *target)
     return size > 0;
 }
 
+/* Empty if it was deleted. A living directory's name may end as the kernel marks those. */
+static void read_directory(pid_t pid, char *directory)
+{
+    struct stat status;
+    if (read_link(entry(pid, "cwd"), directory) && strstr(directory, " (deleted)") != NULL &&
+        stat(entry(pid, "cwd"), &status) == 0 && status.st_nlink == 0)
+        directory[0] = '\0';
+}
+
 static uintptr_t find_execfn(pid_t pid)
 {
     size_t size;
@@ -105,9 +114,22 @@ static int open_as(pid_t pid, const char *path)
         path = entry(pid, path + strlen("/dev/"));
     else if (strncmp(path, "/proc/self/", 11) == 0)
         path = entry(pid, path + 11);
-    else if (path[0] != '/')
-        path = entry(pid, strcat(strcpy(name, "cwd/"), path));
+    else /* it may have a root or mounts of its own */
+        path = entry(pid, strcat(strcpy(name, path[0] == '/' ? "root" : "cwd/"), path));
     return open(path, O_PATH | O_CLOEXEC);
+}
+
+/* A path can lead the keeper to another file than it led the process to, and a program must not
+ * pass for a script on that account. */
+static bool is_elf(const char *file)
+{
+    char magic[SELFMAG];
+    int fd = open(file, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return false;
+    bool found = read(fd, magic, SELFMAG) == SELFMAG && memcmp(magic, ELFMAG, SELFMAG) == 0;
+    close(fd);
+    return found;
 }
 
 /* For a script the kernel runs its interpreter, with the called path among the first arguments.
@@ -123,7 +145,8 @@ static size_t find_script(pid_t pid, const char *path, char **argv, size_t argc,
     char link[32];
     struct stat status;
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    if (fstat(fd, &status) < 0 || is_file_of(pid, &status) || !read_link(link, script))
+    if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) || is_file_of(pid, &status) ||
+        is_elf(link) || !read_link(link, script))
         words = 0;
     close(fd);
     return words;
@@ -135,7 +158,7 @@ bool inspect_and_ask(pid_t pid, int64_t parent_ticket)
     size_t size, argc = 0;
     if (!read_link(entry(pid, "exe"), file) || !read_called_path(pid, path))
         return false;
-    read_link(entry(pid, "cwd"), directory);
+    read_directory(pid, directory);
     char *text = read_entry(pid, "cmdline", &size);
     if (text == NULL || size == 0)
         return false;
@@ -157,6 +180,14 @@ bool inspect_and_ask(pid_t pid, int64_t parent_ticket)
     report(frame);
     free(strings);
     return true;
+}
+
+pid_t inspect_process_of(pid_t thread)
+{
+    size_t size;
+    const char *status = read_entry(thread, "status", &size);
+    const char *at = status != NULL ? strstr(status, "\nTgid:") : NULL;
+    return at != NULL ? atoi(at + strlen("\nTgid:")) : thread;
 }
 
 static uint64_t signal_mask(const char *status, const char *label)

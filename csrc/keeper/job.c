@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -141,7 +142,7 @@ static void start(void)
     frame_free(&frame);
 }
 
-void job_serve(int line)
+void job_serve(int line, pid_t root)
 {
     job_line = line;
     /* This process leads the session, so the command's group is not orphaned: the kernel would
@@ -149,19 +150,28 @@ void job_serve(int line)
     int events = reap_prepare();
     if (events < 0 || setsid() < 0)
         fail(STEP_SETUP);
+    /* Without the root keeper, nothing would end the tree if this process were killed. */
+    if (prctl(PR_SET_PDEATHSIG, SIGCHLD, 0, 0, 0) < 0)
+        fail(STEP_SETUP);
+    if (getppid() != root)
+        job_finish();
     start();
 
     for (bool busy = false;;) {
-        struct pollfd watch[] = {{line, POLLIN, 0}, {events, POLLIN, 0}, {divert_listener, POLLIN, 0}};
+        struct pollfd watch[] = {
+            {line, POLLIN, 0}, {events, POLLIN, 0}, {divert_listener, POLLIN, 0}};
         int trace_wait = trace_tick(), report_wait = report_tick();
-        if (poll(watch, 3, busy ? 0 : report_wait >= 0 ? report_wait : trace_wait) < 0 && errno != EINTR)
+        int timeout = busy ? 0 : report_wait >= 0 ? report_wait : trace_wait;
+        if (poll(watch, 3, timeout) < 0 && errno != EINTR)
+            job_finish();
+        if (watch[1].revents)
+            reap_acknowledge(events);
+        if (getppid() != root)
             job_finish();
         if (watch[0].revents)
             obey();
         if (watch[2].revents)
             trace_answer_call();
-        if (watch[1].revents)
-            reap_acknowledge(events);
         if (watch[1].revents || busy)
             busy = reap();
     }

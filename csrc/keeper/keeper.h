@@ -32,7 +32,7 @@ enum trouble { TROUBLE_DEBUGGER, TROUBLE_UNREADABLE, TROUBLE_NO_WRAPPER };
 
 /* job.c */
 extern int job_line;
-_Noreturn void job_serve(int line);
+_Noreturn void job_serve(int line, pid_t root);
 /* Kill the tree, and exit. */
 _Noreturn void job_finish(void);
 /* realloc, which ends the job rather than fail. */

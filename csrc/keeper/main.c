@@ -48,12 +48,12 @@ static void start_job(int its_line, int line, int events)
 {
     if ((jobs = realloc(jobs, (job_count + 1) * sizeof *jobs)) == NULL)
         die("realloc");
-    pid_t pid = fork();
+    pid_t root = getpid(), pid = fork();
     if (pid == 0) {
         close(line);
         close(events);
         wake_by(its_line);
-        job_serve(its_line);
+        job_serve(its_line, root);
     }
     if (pid > 0)
         jobs[job_count++] = pid;

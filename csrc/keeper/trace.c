@@ -44,6 +44,13 @@ static void resume(pid_t pid, int signal_number)
     ptrace(PTRACE_CONT, pid, NULL, (void *)(intptr_t)signal_number);
 }
 
+static void resume_from_event(const struct tracee *tracee)
+{
+    resume(tracee->pid, 0);
+    if (tracee->let_go_for != 0) /* any stop uses the interrupt up */
+        ptrace(PTRACE_INTERRUPT, tracee->pid, NULL, NULL);
+}
+
 static pid_t event_message(pid_t pid)
 {
     unsigned long message = 0;
@@ -98,7 +105,8 @@ static void part(struct tracee *parting)
         closedir(threads);
     /* A first thread that has exited never stops, so the wait has a limit. */
     if (alone || parting->ticks > NEWBORN_TICKS) {
-        report_later(FRAME_OF(FRAME_DETACHED, parting->pid, ticket_of(parting)));
+        report_later(FRAME_OF(FRAME_DETACHED, inspect_process_of(parting->pid),
+                              ticket_of(parting)));
         let_go(parting, 0);
     }
 }
@@ -123,8 +131,10 @@ static void on_exec(struct tracee *tracee)
 {
     /* A thread that execs takes over the first thread's id, and its own ends unreported. */
     struct tracee *former = tracee_find(event_message(tracee->pid));
-    if (former != NULL && former != tracee)
+    if (former != NULL && former != tracee) {
+        tracee_set_lineage(tracee, former->lineage);
         drop(former);
+    }
     tracee->let_go_for = 0;
 
     if (tracee->state == DIVERTING && inspect_is_running(tracee->pid, divert_wrapper)) {
@@ -162,20 +172,22 @@ static void on_fork(struct tracee *parent)
         tracee_set_lineage(child, parent->lineage);
     if (child != NULL && child->state == NEWBORN)
         release_newborn(child);
-    resume(parent->pid, 0);
+    resume_from_event(parent);
 }
 
 static void on_trap(struct tracee *tracee)
 {
     enum trap trap = (enum trap)event_message(tracee->pid);
-    if (trap == TRAP_UNTRACED_CLONE) {
+    /* A filter of the process's own can give any call this label, and a call that is let go at this
+     * stop proceeds: an exec would run unjudged. */
+    if (trap == TRAP_UNTRACED_CLONE && filter_stopped_at_clone(tracee->pid)) {
         enter(tracee, PARTING);
         part(tracee);
         return;
     }
     if (trap == TRAP_PTRACE)
         report(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), TROUBLE_DEBUGGER));
-    resume(tracee->pid, 0);
+    resume_from_event(tracee);
 }
 
 static int on_stop(struct tracee *tracee, int status)
@@ -199,8 +211,6 @@ static int on_stop(struct tracee *tracee, int status)
         resume(tracee->pid, 0);
     } else if (event != 0) {
         on_fork(tracee);
-        if (parting != 0) /* any stop uses the interrupt up */
-            ptrace(PTRACE_INTERRUPT, tracee->pid, NULL, NULL);
     } else if (tracee->state == DIVERTING && signal_number == SIGILL) {
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
     } else {
@@ -214,7 +224,7 @@ static void on_death(struct tracee *tracee, int status)
     pid_t parting = tracee->let_go_for;
     if (tracee->execed)
         report_later(FRAME_OF(FRAME_ENDED, tracee->pid, WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-                                  WIFSIGNALED(status) ? WTERMSIG(status) : 0, report_clock()));
+                              WIFSIGNALED(status) ? WTERMSIG(status) : 0, report_clock()));
     drop(tracee);
     part_if_waiting(parting);
 }

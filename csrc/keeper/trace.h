@@ -3,6 +3,7 @@
 #define EXECBROKER_TRACE_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -41,6 +42,7 @@ struct tracee {
     enum state state;
     int held_status;  /* the stop that a NEWBORN waits in */
     unsigned ticks;   /* spent in this state */
+    unsigned visited; /* the last round of tracees_visit that reached it */
     bool execed;      /* the broker has a record of this process */
     pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
     struct lineage *lineage;
@@ -52,7 +54,7 @@ struct tracee *tracee_add(pid_t pid);
 void tracee_remove(struct tracee *tracee);
 /* When an exec has no descendant left, the broker is told to forget it. */
 void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage);
-/* `visit` may remove the tracee that it is given. */
+/* `visit` may remove any tracee. */
 void tracees_visit(void (*visit)(struct tracee *));
 
 /* inspect.c: reading a stopped process. */
@@ -61,6 +63,7 @@ void tracees_visit(void (*visit)(struct tracee *));
 bool inspect_and_ask(pid_t pid, int64_t parent_ticket);
 bool inspect_is_running(pid_t pid, const char *file);
 bool inspect_fatal_signal_waits(pid_t pid);
+pid_t inspect_process_of(pid_t thread);
 
 /* divert.c */
 
@@ -74,6 +77,7 @@ int divert(pid_t pid);
 
 enum trap { TRAP_EXEC, TRAP_UNTRACED_CLONE, TRAP_PTRACE };
 int filter_install(void);
+bool filter_stopped_at_clone(pid_t pid);
 
 /* arch_*.c */
 

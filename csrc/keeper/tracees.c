@@ -48,9 +48,16 @@ void tracee_remove(struct tracee *tracee)
 
 void tracees_visit(void (*visit)(struct tracee *))
 {
+    static unsigned round;
+    round++;
     for (size_t i = 0; i < BUCKETS; i++)
-        for (struct tracee *tracee = table[i], *next; tracee != NULL; tracee = next) {
-            next = tracee->next;
+        for (struct tracee *tracee = table[i]; tracee != NULL;) {
+            if (tracee->visited == round) {
+                tracee = tracee->next;
+                continue;
+            }
+            tracee->visited = round;
             visit(tracee);
+            tracee = table[i]; /* its neighbour may be gone too */
         }
 }

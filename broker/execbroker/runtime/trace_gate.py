@@ -95,7 +95,8 @@ class TraceGate:
             self._rulings[ticket] = origin.root
             self._line.send(Kind.RUN, (pid, ticket))
             return
-        parent = self._rulings.get(frame.numbers[1])
+        # A child whose parent was killed in mid-fork has no ticket, yet is the moved command's.
+        parent = self._rulings.get(frame.numbers[1], origin.root)
         request = requests.from_frame(
             frame, "trace", origin.place.where, parent.request if parent else None, origin.can_write
         )
@@ -147,7 +148,7 @@ class TraceGate:
             self._broker.recorder.exit(ruling, ending, when)
 
     def _detached(self, pid: int, ruling: Ruling | None) -> None:
-        """Its end will not be seen, unless it is the job's own command."""
+        """Its end will not be seen."""
         self._broker.recorder.note("detach", exec=ruling.seq if ruling else None, pid=pid)
         self._processes.pop(pid, None)
 
