@@ -269,3 +269,9 @@ def test_a_paused_relay_shows_nothing_and_takes_no_keys(start):
     screen.expect("held back")
     screen.type("next\n")
     screen.expect(r"command b'next\n'")
+
+
+def test_the_terminal_is_restored_after_a_failed_start(start, run):
+    screen = start("sh", "-c", f"{run} -- /no/such/program; echo status $?; read x")
+    screen.expect("status 127")
+    assert screen.restored()
