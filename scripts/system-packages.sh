@@ -47,6 +47,7 @@ survey() {
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
     have strace || want strace strace strace strace
     have gdb || want gdb gdb gdb gdb
+    have node || want nodejs nodejs nodejs nodejs
     have jq || want jq jq jq jq # a test reads the audit log with it
 }
 

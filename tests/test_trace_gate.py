@@ -113,15 +113,14 @@ async def test_a_script_is_judged_as_itself(expect, built, stub, outside, nested
 
 @pytest.mark.parametrize("action", ACTIONS)
 async def test_a_32_bit_program_that_another_starts(expect, outside, action):
-    if platform.machine() != "x86_64":
-        pytest.skip("the stubs are i386 code")
+    require(platform.machine() == "x86_64", "the stubs are i386 code")
     flags = ("-m32", "-nostdlib", "-static")
     start = build(outside / "start", START_32, *flags, language="assembler")
     mark = build(outside / "mark", MARK_32, *flags, language="assembler")
     try:
         subprocess.run([mark], check=False)
     except OSError:
-        pytest.skip("this kernel runs no 32-bit programs")
+        require(False, "this kernel runs no 32-bit programs")
     await expect(action, start, mark)
 
 
@@ -146,8 +145,7 @@ async def test_a_32_bit_program_that_another_starts(expect, outside, action):
     ],
 )
 async def test_a_denied_program_is_denied_by_every_road(make_server, mark, workspace, logs, line):
-    if line.startswith("node") and not shutil.which("node"):
-        pytest.skip("Node is not installed")
+    require(not line.startswith("node") or shutil.which("node"), "Node is not installed")
     line = line.format(mark=mark, python=os.path.realpath(sys.executable))
     server = make_server('rule("mark", action="deny")')
     result = await server.exec(f"PATH={os.path.dirname(mark)}:$PATH; {line}", cwd=workspace)

@@ -106,8 +106,6 @@ def test_a_debugger_works_with_the_rule_that_it_is_told_to_add(make_server, logs
 
 
 def test_a_setuid_program_gains_its_owner_only_on_the_host(make_server, outside):
-    if os.getuid() != 0:
-        pytest.skip("only root can make a program that is setuid to another user")
     stub = shutil.copy(shutil.which("id"), outside / "whose")
     os.chown(stub, 65534, 65534)
     stub.chmod(0o4755)
@@ -115,3 +113,7 @@ def test_a_setuid_program_gains_its_owner_only_on_the_host(make_server, outside)
     for action, owner in (("escalate", b"65534\n"), ("run", b"0\n")):
         server = make_server(f'rule("whose", action="{action}", watch=False)')
         assert server.exec_blocking([str(stub), "-u"]).output == owner
+
+
+# Only root can make a program that is setuid to another user, so this is a test of root's run.
+test_a_setuid_program_gains_its_owner_only_on_the_host.__test__ = os.getuid() == 0
