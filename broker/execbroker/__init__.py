@@ -3,7 +3,7 @@
 from .bash import find_bash
 from .errors import AuditError, BrokerError, RulesError, SandboxError
 from .executor import CommandExecutor
-from .model import Command, ExecRequest, ExecResult, Verdict
+from .model import Command, ExecRequest, ExecResult, Grant, Verdict
 from .policy import Policy
 from .process import SandboxProcess
 from .server import EscalateServer
@@ -20,6 +20,7 @@ __all__ = [
     "EscalationSession",
     "ExecRequest",
     "ExecResult",
+    "Grant",
     "Policy",
     "RulesError",
     "SandboxError",

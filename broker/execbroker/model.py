@@ -6,13 +6,18 @@ UTF-8 survive as lone surrogates.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 Action = Literal["run", "escalate", "deny"]
 Gate = Literal["trace", "shell"]
 Where = Literal["sandbox", "grant", "host"]
+Surface = Literal["cli", "gateway", "cron"]
+Approval = Literal[
+    "approved", "remembered", "auto", "denied", "timeout", "withdrawn", "no_approver", "error"
+]
 DecidedBy = Literal["rule", "default", "floor", "host", "person", "broker"]
 
 
@@ -58,6 +63,38 @@ class ExecRequest:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Grant:
+    """What one escalated command gets, in a sandbox that is otherwise the default one.
+
+    A path is absolute, starts with `~/`, or counts from the workspace.
+    """
+
+    write: Sequence[str] = ()
+    read: Sequence[str] = ()
+    """Files and folders that the sandbox hides."""
+    network: bool = False
+    """The host's, local services included."""
+    sockets: Sequence[str] = ()
+    secrets: Sequence[str] = ()
+    """Names of the broker's variables."""
+
+    def __post_init__(self) -> None:
+        for name in ("write", "read", "sockets", "secrets"):
+            given = getattr(self, name)
+            items = [given] if isinstance(given, str | os.PathLike) else given
+            object.__setattr__(self, name, tuple(sorted({os.fspath(item) for item in items})))
+
+    def __or__(self, other: Grant) -> Grant:
+        return Grant(
+            write=(*self.write, *other.write),
+            read=(*self.read, *other.read),
+            network=self.network or other.network,
+            sockets=(*self.sockets, *other.sockets),
+            secrets=(*self.secrets, *other.secrets),
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Verdict:
     """A policy's answer."""
 
@@ -70,19 +107,43 @@ class Verdict:
     """The caller's variables that an escalated command may have."""
     name: str | None = None
     """The name that the rule matched: an escalated command's `argv[0]`."""
+    ask: bool = False
+    """A person must approve first."""
+    grant: Grant | None = None
+    """With one, an escalated command gets a sandbox that is that much wider. Without, the host."""
+    children: tuple[str, ...] | None = None
+    """Patterns for the programs that may stay where an escalated command is."""
+    writable: bool = False
+    """With a grant, the program may escalate though the sandbox can write it. Otherwise such a
+    program escalates only if `ask` is set and a person approves that one run."""
     watch: bool = True
     """False runs the program untraced, as debuggers and setuid programs need."""
     decided_by: DecidedBy = "host"
 
     @classmethod
-    def run(cls, reason: str = "") -> Verdict:
+    def run(cls, reason: str = "", *, ask: bool = False) -> Verdict:
         """The program runs where it is."""
-        return cls(action="run", reason=reason)
+        return cls(action="run", reason=reason, ask=ask)
 
     @classmethod
-    def escalate(cls, reason: str = "", *, env: Iterable[str] = ()) -> Verdict:
+    def escalate(
+        cls,
+        reason: str = "",
+        *,
+        ask: bool = False,
+        grant: Grant | None = None,
+        env: Iterable[str] = (),
+        children: Iterable[str] | None = None,
+    ) -> Verdict:
         """The broker runs the program outside the sandbox, on the caller's descriptors."""
-        return cls(action="escalate", reason=reason, env=tuple(env))
+        return cls(
+            action="escalate",
+            reason=reason,
+            ask=ask,
+            grant=grant,
+            env=tuple(env),
+            children=None if children is None else tuple(children),
+        )
 
     @classmethod
     def deny(cls, reason: str = "") -> Verdict:

@@ -12,17 +12,15 @@ import anyio.from_thread
 
 from .errors import BrokerError
 from .executor import CommandExecutor
-from .model import ExecRequest, ExecResult, Verdict
+from .model import ExecRequest, ExecResult, Surface, Verdict
 from .policy import Policy
 from .runtime import judge, requests
 from .runtime.probe import choose_gate
 from .runtime.setup import Setup
-from .sandbox import Reach, Scratch, find_workspace
+from .sandbox import Reach, Scratch, find_workspace, granted_reach
 from .session import EscalationSession
+from .settings import GATES, SANDBOXES, SURFACES, Settings
 from .text import say
-
-GATES = ("auto", "trace", "shell")
-SANDBOXES = ("auto", "bwrap", "none")
 
 
 class _ExecOptions(TypedDict, total=False):
@@ -39,6 +37,7 @@ class EscalateServer:
 
     `policy` is a `Policy`, or any callable from `ExecRequest` to `Verdict`, sync or async.
     `audit` is a file or a folder; by default logs go to the user's state folder.
+    `gate` and `sandbox` override `settings`; the user's own are not read unless they are passed.
     `on_notice` gets each warning as a line of text; by default they go to stderr.
     """
 
@@ -48,12 +47,20 @@ class EscalateServer:
         *,
         workspace: str | os.PathLike[str] | None = None,
         audit: str | os.PathLike[str] | None = None,
-        gate: str = "auto",
-        sandbox: str = "auto",
+        settings: Settings | None = None,
+        surface: Surface = "cli",
+        gate: str | None = None,
+        sandbox: str | None = None,
         executor: CommandExecutor | None = None,
         on_notice: Callable[[str], None] = say,
     ) -> None:
-        for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
+        settings = settings or Settings()
+        gate, sandbox = gate or settings.gate, sandbox or settings.sandbox
+        for what, name, names in (
+            ("surface", surface, SURFACES),
+            ("gate", gate, GATES),
+            ("sandbox", sandbox, SANDBOXES),
+        ):
             if name not in names:
                 raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
         if policy is not None and not callable(policy):
@@ -62,10 +69,12 @@ class EscalateServer:
             policy=Policy() if policy is None else policy,
             workspace=find_workspace(workspace),
             audit=None if audit is None else os.path.join(os.getcwd(), audit),
-            gate=choose_gate(gate, on_notice),
+            gate=choose_gate(gate, surface, on_notice),
             sandbox=sandbox,
             executor=executor or CommandExecutor(),
             notify=on_notice,
+            surface=surface,
+            settings=settings,
         )
 
     @property
@@ -111,8 +120,13 @@ class EscalateServer:
             reach = setup.reach(setup.profile(scratch.tmpdir))
         finally:
             scratch.remove()
+        granted = granted_reach(setup.grants, setup.workspace)
+
+        def can_write(path: str) -> bool:
+            return reach.can_write(path) or granted.can_write(path)
+
         directory = os.path.realpath(os.path.join(setup.workspace.root, cwd or ""))
-        request = requests.from_command_line(argv, directory, setup.gate, reach.can_write)
+        request = requests.from_command_line(argv, directory, setup.gate, can_write)
         if verdict := judge.decide_at_once(setup.policy, request):
             return request, verdict
         with anyio.from_thread.start_blocking_portal() as portal:

@@ -16,6 +16,8 @@
 enum {
     SPAWN_FLAGS,
     SPAWN_ARGC,
+    SPAWN_DEVICE, /* and inode: what the working directory must be, unless both are 0 */
+    SPAWN_INODE,
     SPAWN_ATTRIBUTES,
     SPAWN_TARGETS = SPAWN_ATTRIBUTES + ATTRIBUTE_COUNT
 };

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -74,6 +75,24 @@ static int seize(const struct child *child)
     return write(child->outcome, &byte, 1) == 1 ? 0 : -1;
 }
 
+/* A descriptor from another mount namespace would bring that namespace's mounts along. So in a
+ * sandbox the directory is found by its path, and then checked. */
+static int enter_directory(const struct frame *spawn)
+{
+    const int64_t *numbers = spawn->numbers;
+    struct stat found;
+    if (numbers[SPAWN_FLAGS] & SPAWN_PINNED)
+        return fchdir(spawn->fds[target_count(spawn)]);
+    if (chdir(spawn->strings[STRING_DIRECTORY]) < 0 || stat(".", &found) < 0)
+        return -1;
+    if ((numbers[SPAWN_DEVICE] == 0 && numbers[SPAWN_INODE] == 0) ||
+        (numbers[SPAWN_DEVICE] == (int64_t)found.st_dev &&
+         numbers[SPAWN_INODE] == (int64_t)found.st_ino))
+        return 0;
+    errno = ENOENT;
+    return -1;
+}
+
 /* Returns only on failure. */
 static enum step become(struct frame *spawn, bool foreground, int *outcome)
 {
@@ -86,8 +105,7 @@ static enum step become(struct frame *spawn, bool foreground, int *outcome)
 
     size_t count = target_count(spawn), argc = (size_t)spawn->numbers[SPAWN_ARGC];
     const char *file = spawn->strings[STRING_FILE];
-    if (spawn->numbers[SPAWN_FLAGS] & SPAWN_PINNED ? fchdir(spawn->fds[count]) < 0
-                                                   : chdir(spawn->strings[STRING_DIRECTORY]) < 0)
+    if (enter_directory(spawn) < 0)
         return STEP_DIRECTORY;
     if (place_descriptors(spawn->fds, spawn->numbers + SPAWN_TARGETS, count, outcome) < 0 ||
         attributes_apply(spawn->numbers + SPAWN_ATTRIBUTES) < 0)

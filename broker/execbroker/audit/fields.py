@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
 from ..model import ExecRequest, Verdict, Where
@@ -34,7 +35,7 @@ def exec_fields(
         "gate": request.gate,
         "action": verdict.action,
         "where": where,
-        "grant": None,
+        "grant": verdict.grant and asdict(verdict.grant),
         "rule": verdict.rule,
         "decided_by": verdict.decided_by,
         "approval": approval,

@@ -115,7 +115,7 @@ def _ptrace(args: argparse.Namespace) -> Iterator[str]:
         return
     notices: list[str] = []
     # Settled here, so that the later checks neither probe nor warn again.
-    args.gate = choose_gate(args.gate, notices.append)
+    args.gate = choose_gate(args.gate, "cli", notices.append)
     yield "allowed, so every exec at any depth is judged" if args.gate == "trace" else ""
     yield from notices
 

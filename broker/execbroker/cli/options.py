@@ -6,7 +6,8 @@ import argparse
 import math
 
 from ..policy import Policy
-from ..server import GATES, SANDBOXES, EscalateServer
+from ..server import EscalateServer
+from ..settings import GATES, SANDBOXES
 
 
 def seconds(text: str) -> float:

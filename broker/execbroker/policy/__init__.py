@@ -1,5 +1,6 @@
 """Rules in, verdict out."""
 
+from .floor import floor
 from .policy import Policy
 
-__all__ = ["Policy"]
+__all__ = ["Policy", "floor"]

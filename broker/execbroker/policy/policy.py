@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
 
-from ..model import Action, ExecRequest, Verdict
+from ..model import Action, ExecRequest, Grant, Verdict
 from ..text import printable
 from . import files, language
 from .matching import Narrow, Wide
@@ -58,6 +58,11 @@ class Policy:
     def files(self) -> tuple[str, ...]:
         """The absolute paths of the files loaded."""
         return self._files
+
+    @property
+    def grants(self) -> tuple[Grant, ...]:
+        """Every rule's grant."""
+        return ()
 
     def __call__(self, request: ExecRequest) -> Verdict:
         if denying := self._wide.find(request):

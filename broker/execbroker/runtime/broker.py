@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,11 +16,11 @@ from anyio.abc import TaskGroup
 from ..audit import AuditLog
 from ..audit.masking import mask_text
 from ..errors import BrokerError
-from ..model import ExecRequest, Verdict
+from ..model import Approval, ExecRequest
 from ..protocol import Kind, ProtocolError
 from ..sandbox import Reach, Scratch
 from ..text import printable
-from . import environment, requests
+from . import requests
 from .escalation import Escalation, WatchHalts
 from .job import Job
 from .judge import decide, decide_at_once, refusal
@@ -27,13 +28,13 @@ from .line import Line, LineClosed
 from .origin import Origin
 from .places import Place, Places
 from .recorder import Recorder, Ruling
-from .requests import CanWrite
-from .routing import route
+from .routing import Route
 from .setup import Setup
 from .shell_gate import ShellGate
 from .spawn import Spawn
 from .tasks import race
 from .trace_gate import TraceGate
+from .variables import Variables
 
 _LONGEST_REASON = 2000
 
@@ -43,7 +44,6 @@ class Broker:
 
     def __init__(self, setup: Setup, caller_reach: Reach) -> None:
         self.setup = setup
-        self.env = {k: v for k, v in os.environ.items() if k not in environment.OVERLAY}
         with ExitStack() as stack:
             self.scratch = Scratch()
             stack.callback(self.scratch.remove)
@@ -54,8 +54,8 @@ class Broker:
             self._owned = stack.pop_all()
         self.recorder = Recorder(self.log)
         self.places = Places(setup, self.scratch.tmpdir, self.log.path, self.recorder, self.start)
+        self.variables = Variables(setup, self.places)
         self._caller_reach = caller_reach
-        self._host_envs: dict[CanWrite, dict[str, str]] = {}
         self._workers: TaskGroup | None = None
         self.started = anyio.Event()
         self.ended = anyio.Event()
@@ -87,21 +87,26 @@ class Broker:
         """The ruling, if it takes no waiting."""
         first, origin.first = origin.first, None
         verdict = first or decide_at_once(self.setup.policy, request)
-        return self._record(request, verdict, parent) if verdict else None
+        if verdict is None or verdict.ask:
+            return None
+        route = origin.route(request, verdict, self.setup.gate)
+        return self.recorder.ruling(request, route, parent, None)
 
     async def rule(self, origin: Origin, request: ExecRequest, parent: Ruling | None) -> Ruling:
         """Cancel this when the caller is gone."""
-        verdict = refusal("the caller ended before the verdict")
+        route = Route(refusal("the caller ended before the verdict"), None)
+        approval: Approval | None = None
         try:
-            decided = await decide(self.setup.policy, request)
+            verdict = await decide(self.setup.policy, request)
             await anyio.lowlevel.checkpoint_if_cancelled()
-            verdict = decided
+            route = origin.route(request, verdict, self.setup.gate)
+            if route.verdict.ask and route.where is not None:
+                reason = "this needs a person's approval, and there is no approver"
+                route = Route(replace(route.verdict, action="deny", reason=reason), None)
+                approval = "no_approver"
         finally:
-            ruling = self._record(request, verdict, parent)
+            ruling = self.recorder.ruling(request, route, parent, approval)
         return ruling
-
-    def _record(self, request: ExecRequest, verdict: Verdict, parent: Ruling | None) -> Ruling:
-        return self.recorder.ruling(request, route(request, verdict, self.setup.gate), parent)
 
     async def act(
         self, line: Line, ruling: Ruling, origin: Origin, watch_halts: WatchHalts | None = None
@@ -116,13 +121,6 @@ class Broker:
             line.send(Kind.DENY, strings=[printable(reason[:_LONGEST_REASON])])
 
     # Starting commands.
-
-    def host_env(self, can_write: CanWrite) -> dict[str, str]:
-        """What an escalated command's environment starts from."""
-        if can_write not in self._host_envs:
-            path = environment.safe_path(self.env.get("PATH", ""), can_write)
-            self._host_envs[can_write] = self.env | {"PATH": path, "TMPDIR": self.scratch.tmpdir}
-        return self._host_envs[can_write]
 
     def start_job(self, line: Line, spawn: Spawn, origin: Origin, traced: bool) -> Job:
         """`line` is a new job keeper's, in `origin.place`. If this returns, the job owns it."""
@@ -170,7 +168,7 @@ class Broker:
         origin = Origin(
             place=self.places.sandbox,
             can_write=self._caller_can_write,
-            env=self.env,
+            env=self.variables.own,
             notify=self.setup.notify,
             rooted=False,
         )

@@ -60,7 +60,7 @@ async def start(
     await anyio.lowlevel.checkpoint_if_cancelled()  # a cancelled caller starts nothing
     broker.require_open()
     directory = os.path.abspath(os.path.join(broker.setup.workspace.root, cwd or ""))
-    began = broker.env | broker.places.profile.env | {"PWD": directory}
+    began = broker.variables.sandbox | {"PWD": directory}
     origin = Origin(
         place=broker.places.sandbox, can_write=broker.places.can_write, env=began, notify=notify
     )
@@ -109,7 +109,7 @@ def _behind_trace_gate(
 ) -> Job:
     if isinstance(command, str):
         # The session's own shell is not judged, so the sandbox must not get to choose it.
-        path = broker.host_env(origin.can_write)["PATH"]
+        path = broker.variables.safe_path(origin.can_write)
         program, command = shutil.which("bash", path=path) or "/bin/sh", _script_argv(command)
         origin.first = OWN_SHELL
     else:

@@ -6,7 +6,9 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
 import anyio
 
@@ -22,7 +24,9 @@ from .line import Line, close_all
 from .origin import Origin
 from .places import Place
 from .recorder import Ruling
+from .screen import Screen
 from .spawn import Spawn
+from .tasks import race
 
 if TYPE_CHECKING:
     from .broker import Broker
@@ -63,6 +67,8 @@ class Escalation:
         self._wrapper = wrapper
         self._ruling = ruling
         self._origin = origin
+        self._screen = Screen(broker.start)
+        self._terminal: os.stat_result | None = None
 
     async def run(self, watch_halts: WatchHalts | None) -> None:
         job = None
@@ -71,22 +77,33 @@ class Escalation:
             self._wrapper.send(Kind.ESCALATE)
             job = await self._start()
             job.on_stop = lambda *numbers: self._wrapper.send(Kind.STOPPED, numbers)
-            job.on_end = self._report
-            await self._relay(job, watch_halts)
+            job.on_end = partial(self._broker.recorder.exit, self._ruling)
+            ending = await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
         except (BrokerError, OSError, ValueError) as error:
             program = printable(self._ruling.request.path)
             ending = Ending(126, failure=f"cannot escalate {program}: {printable(str(error))}")
         finally:
+            self._screen.stop_feeding()
             if job is None:
-                self._report(ending)
+                self._broker.recorder.exit(self._ruling, ending)
             elif job.ending is None:
                 job.kill()
+        if ending.failure:
+            self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
+        self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
+
+    async def _finish(self, job: Job) -> Ending:
+        ending = await job.wait()
+        await self._screen.flush()
+        return ending
 
     def _place(self) -> Place:
-        places = self._broker.places
-        if self._ruling.route.where == "host":
+        places, route = self._broker.places, self._ruling.route
+        if route.where == "host":
             return places.host
-        return places.fresh("sandbox", places.profile)
+        if route.where == "sandbox" and route.verdict.watch:
+            return places.sandbox
+        return places.fresh(route.verdict.grant if route.where == "grant" else None)
 
     async def _start(self) -> Job:
         async with AsyncExitStack() as undo:
@@ -97,6 +114,7 @@ class Escalation:
             if frame.kind is Kind.TERMINAL:
                 ends = await open_pty(line, bool(frame.numbers[0]))
                 self._wrapper.send(Kind.PTY, fds=ends)
+                self._terminal = os.fstat(ends[1])
                 close_all(ends)
                 frame = await self._wrapper.receive(Kind.CONTEXT)
             job = await self._spawn(place, line, frame)
@@ -111,14 +129,15 @@ class Escalation:
             directory = _pin(request.cwd, callers_directory)
             stack.callback(os.close, directory)
             command = await self._command(environment.parse(context.strings))
-            # A descriptor of the host's would carry the host's mounts into a sandbox.
-            pinned = place.where == "host" and command.cwd == request.cwd
-            spawn = Spawn(
-                command,
-                dict(zip(context.numbers[protocol.ATTRIBUTE_COUNT :], fds, strict=True)),
-                context.numbers[: protocol.ATTRIBUTE_COUNT],
-                directory if pinned else None,
-            )
+            given = dict(zip(context.numbers[protocol.ATTRIBUTE_COUNT :], fds, strict=True))
+            if request.where != "sandbox" and place.where != "host":  # it has less than its caller
+                given = self._screen.apply(given, self._terminal, stack)
+            spawn = Spawn(command, given, context.numbers[: protocol.ATTRIBUTE_COUNT])
+            if command.cwd == request.cwd and place.where == "host":
+                spawn = replace(spawn, directory=directory)
+            elif command.cwd == request.cwd:
+                status = os.fstat(directory)
+                spawn = replace(spawn, identity=(status.st_dev, status.st_ino))
             origin = Origin(
                 place=place,
                 can_write=self._origin.can_write,
@@ -130,15 +149,19 @@ class Escalation:
 
     async def _command(self, caller: dict[str, str]) -> Command:
         request, verdict, origin = self._ruling.request, self._ruling.route.verdict, self._origin
-        escalated = verdict.action == "escalate"
-        command = Command(
-            program=request.path,
-            argv=(verdict.name or os.path.basename(request.path), *request.argv[1:]),
-            cwd=request.cwd,
-            env=self._escalated_env(caller) if escalated else caller,
-        )
-        if not escalated:
+        variables = self._broker.variables
+        command = Command(program=request.path, argv=request.argv, cwd=request.cwd, env=caller)
+        if self._ruling.route.where == "sandbox" != request.where:
+            assert origin.root is not None
+            held = origin.root.route.verdict.grant
+            return replace(command, env=variables.returned(caller, origin.env, held))
+        if verdict.action != "escalate":
             return command
+        command = replace(
+            command,
+            argv=(verdict.name or os.path.basename(request.path), *request.argv[1:]),
+            env=variables.escalated(caller, verdict, origin) | {"PWD": request.cwd},
+        )
         try:
             command = await self._broker.setup.executor.prepare_escalated(request, command)
         except Exception as error:
@@ -148,26 +171,7 @@ class Escalation:
             self._wrapper.send(Kind.NOTICE, strings=[notice])
         return command
 
-    def _escalated_env(self, caller: dict[str, str]) -> dict[str, str]:
-        origin, allowed = self._origin, self._ruling.route.verdict.env
-        given = environment.from_caller(caller, allowed)
-        if "PATH" in given:
-            given["PATH"] = environment.safe_path(given["PATH"], origin.can_write)
-        env = self._broker.host_env(origin.can_write) | given
-        if origin.rooted:  # else what the caller began with is only a guess
-            # The caller may unset what it may set. Without PATH, some programs search the folder.
-            for name in environment.from_caller(origin.env, allowed).keys() - {*caller, "PATH"}:
-                env.pop(name, None)
-        return env | {"PWD": self._ruling.request.cwd}
-
-    def _report(self, ending: Ending) -> None:
-        self._broker.recorder.exit(self._ruling, ending)
-        if ending.failure:
-            self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
-        self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
-        self._wrapper.hang_up()
-
-    async def _relay(self, job: Job, watch_halts: WatchHalts | None) -> None:
+    async def _relay(self, job: Job, watch_halts: WatchHalts | None) -> NoReturn:
         """Until the wrapper is gone. It cannot catch SIGSTOP: a tracer reports that, or we poll."""
         pid = linux.peer_pid(self._wrapper.socket)
         stopped = False

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import anyio
 
-from ..model import ExecRequest, Verdict
-from ..policy import Policy
+from ..model import ExecRequest, Grant, Verdict
+from ..policy import Policy, floor
 from .tasks import call_host
 
 AnyPolicy = Callable[[ExecRequest], Verdict | Awaitable[Verdict]]
@@ -32,19 +32,23 @@ def _vetted(request: ExecRequest, verdict: object) -> Verdict:
         return refusal(f"the policy returned {type(verdict).__name__}, which is no verdict")
     if not isinstance(verdict.reason, str):
         return refusal(f"the policy gave {type(verdict.reason).__name__} as its reason, not text")
-    privileged = verdict.action == "escalate" or (verdict.action == "run" and not verdict.watch)
-    if privileged and request.writable:
-        reason = "not escalated, because the sandbox can write this program"
-        return replace(verdict, action="run", watch=True, reason=reason, decided_by="broker")
-    return verdict
+    if not isinstance(verdict.grant, Grant | None):
+        return refusal(f"the policy gave {type(verdict.grant).__name__} as its grant")
+    escalates = verdict.action == "escalate"
+    verdict = replace(verdict, writable=verdict.writable and verdict.grant is not None)
+    privileged = escalates or (verdict.action == "run" and not verdict.watch)
+    if not privileged or (escalates and (verdict.ask or verdict.writable)) or not request.writable:
+        return verdict
+    reason = "not escalated, because the sandbox can write this program"
+    return Verdict(
+        action="run", ask=verdict.ask, reason=reason, rule=verdict.rule, decided_by="broker"
+    )
 
 
 def decide_at_once(policy: AnyPolicy, request: ExecRequest) -> Verdict | None:
-    """The verdict, if it takes no waiting: rules are pure and quick."""
-    if type(policy) is not Policy:
-        return None
+    """The verdict, if it takes no waiting: rules, and the floor, are pure and quick."""
     try:
-        return policy(request)
+        return policy(request) if type(policy) is Policy else floor(request)
     except Exception as error:
         return _failed(error)
 

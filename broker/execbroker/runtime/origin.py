@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..model import Verdict
+from ..model import ExecRequest, Gate, Verdict
 from .places import Place
 from .recorder import Ruling
 from .requests import CanWrite
+from .routing import Route, route
 
 
 @dataclass(slots=True, kw_only=True)
@@ -25,3 +26,8 @@ class Origin:
     """Whether the first exec is the ancestor of all the rest."""
     root: Ruling | None = None
     """The first exec. Set from the start if the tree is a command that the broker moved."""
+
+    def route(self, request: ExecRequest, verdict: Verdict, gate: Gate) -> Route:
+        if self.place.where == "sandbox" or self.root is None:
+            return route(request, verdict, gate)
+        return route(request, verdict, gate, (self.root.request, self.root.route.verdict))

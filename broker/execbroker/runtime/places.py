@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from ..bash import find_bash
-from ..model import Where
-from ..sandbox import Backend, Launch, Profile, Reach, choose_backend
+from ..model import Grant, Where
+from ..sandbox import Backend, Launch, Profile, Reach, choose_backend, granted_reach, widen
 from ..text import printable
 from .keeper import Keeper
 from .recorder import Recorder
@@ -29,12 +29,14 @@ class Places:
         self, setup: Setup, tmpdir: str, log: Path, recorder: Recorder, start: Starter
     ) -> None:
         self._setup = setup
-        self._tmpdir = tmpdir
+        self.tmpdir = tmpdir
         self._log = log
         self._recorder = recorder
         self._start = start
         self._backend: Backend | None = None
         self._reach: Reach | None = None
+        self._grants = set(setup.grants)
+        self._granted = granted_reach(self._grants, setup.workspace)
         self._fresh: set[Place] = set()
         self.host = Place("host", Keeper(start))
         self.sandbox = self._enclosed("sandbox", lambda: self.profile)
@@ -42,15 +44,20 @@ class Places:
     @cached_property
     def profile(self) -> Profile:
         shell = [find_bash()] if self._setup.gate == "shell" else []
-        return self._setup.profile(self._tmpdir, self._log, *shell)
+        return self._setup.profile(self.tmpdir, self._log, *shell)
 
     def can_write(self, path: str) -> bool:
-        """Whether a sandbox of this session can. None can before the first has started."""
-        return self._reach is not None and self._reach.can_write(path)
+        """Whether a sandbox of this session can, or one that a grant widens."""
+        return self._granted.can_write(path) or bool(self._reach and self._reach.can_write(path))
 
-    def fresh(self, where: Where, profile: Profile) -> Place:
+    def fresh(self, grant: Grant | None) -> Place:
         """A sandbox for one command. Hand it to `release` when that is gone."""
-        place = self._enclosed(where, lambda: profile)
+        profile = self.profile
+        if grant is not None:
+            profile = widen(profile, grant, self.can_write)
+            self._grants.add(grant)  # a host's own policy tells of its grants only by using them
+            self._granted = granted_reach(self._grants, self._setup.workspace)
+        place = self._enclosed("sandbox" if grant is None else "grant", lambda: profile)
         self._fresh.add(place)
         return place
 

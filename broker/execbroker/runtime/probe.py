@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import BrokerError
 from ..locations import native
-from ..model import Gate
+from ..model import Gate, Surface
 from . import linux
 
 LOST = "the shell gate sees only what bash itself starts, not what make, sh or a script starts"
@@ -38,12 +38,12 @@ def trace_refusal() -> str | None:
     return f"the kernel or a security module refuses ptrace or seccomp ({cause})"
 
 
-def choose_gate(name: str, notify: Callable[[str], None]) -> Gate:
+def choose_gate(name: str, surface: Surface, notify: Callable[[str], None]) -> Gate:
     if name == "shell":
         return "shell"
     if (refusal := trace_refusal()) is None:
         return "trace"
-    if name == "trace":
+    if name == "trace" or surface != "cli":  # where no person would read the warning
         raise BrokerError(f"the trace gate cannot work: {refusal}")
     notify(f"using the shell gate, because {refusal}. Note that {LOST}.")
     return "shell"

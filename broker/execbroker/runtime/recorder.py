@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..audit import AuditLog, exec_fields
 from ..errors import AuditError
-from ..model import ExecRequest
+from ..model import Approval, ExecRequest
 from .job import Ending
 from .judge import refusal
 from .routing import Route
@@ -32,12 +32,18 @@ class Recorder:
     def __init__(self, log: AuditLog) -> None:
         self._log = log
 
-    def ruling(self, request: ExecRequest, route: Route, parent: Ruling | None) -> Ruling:
+    def ruling(
+        self, request: ExecRequest, route: Route, parent: Ruling | None, approval: Approval | None
+    ) -> Ruling:
         """If the record cannot be written, the ruling is a denial."""
         seq = None
         try:
             fields = exec_fields(
-                request, route.verdict, parent=parent.seq if parent else None, where=route.where
+                request,
+                route.verdict,
+                parent=parent.seq if parent else None,
+                where=route.where,
+                approval=approval,
             )
             seq = self._log.write("exec", fields)
         except AuditError as error:

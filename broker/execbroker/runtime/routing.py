@@ -1,26 +1,99 @@
-"""Where a verdict puts an exec. No I/O."""
+"""Where a verdict puts an exec."""
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ..model import ExecRequest, Gate, Verdict, Where
+from ..model import ExecRequest, Gate, Grant, Verdict, Where
+
+# Programs that do whatever a file or an argument tells them to.
+_INTERPRETERS = re.compile(
+    r"""(r?(ba|da|z|k|mk|a|c|tc|ya|fi)?sh|busybox|toybox|pwsh|nu|g?make|bmake|[gmn]?awk|jshell|java
+    |python|pypy|perl|ruby|node|nodejs|deno|bun|php|lua|luajit|tclsh|wish|expect|R|Rscript|julia
+    |guile)([-.]?\d[\w.-]*|-static)?|ld(64)?([-.][\w.-]*)?\.so[\d.]*|ld-musl.*""",
+    re.VERBOSE,
+)
 
 
 class Route(NamedTuple):
     verdict: Verdict
-    """As it takes effect. Its `watch` is False wherever a moved command's children go unseen."""
+    """As it takes effect: its `grant` is the one in force, and its `watch` is False wherever a
+    moved command's children go unseen."""
     where: Where | None
     moved: bool = False
     """The broker starts the command, and the wrapper stands in for it."""
 
 
-def route(request: ExecRequest, verdict: Verdict, gate: Gate) -> Route:
-    """`gate` is the session's: the one that a moved command's children would meet."""
+def is_own_interpreter(request: ExecRequest) -> bool:
+    """Whether this is the second half of starting a `#!/usr/bin/env` script."""
+    parent = request.parent
+    by_env = parent is not None and parent.shebang and os.path.basename(parent.shebang[0]) == "env"
+    return bool(by_env) and request.gate == "trace"
+
+
+def _must_return(request: ExecRequest, escalated: Verdict, root: ExecRequest) -> str | None:
+    """Why a descendant of an escalated command may not stay outside the sandbox."""
+    own_interpreter = is_own_interpreter(request)
+    if own_interpreter and request.parent is root and root.writable:
+        return None
+    if request.writable:
+        return "the sandbox can write it"
+    if own_interpreter:
+        return None
+    names = (os.path.basename(request.path), os.path.basename(request.program))
+    if escalated.children is None:
+        return "it is a shell or interpreter" if any(map(_INTERPRETERS.fullmatch, names)) else None
+    for pattern in escalated.children:
+        against = (request.path, request.program) if "/" in pattern else names
+        if any(fnmatchcase(name, pattern) for name in against):
+            return None
+    return f"it is not among the children of {escalated.rule or 'the escalated command'}"
+
+
+def _covers(held: Grant | None, wanted: Grant | None) -> bool:
+    return held is None or (wanted is not None and held | wanted == held)
+
+
+def _move(verdict: Verdict, where: Where, gate: Gate) -> Route:
+    if gate == "trace" and verdict.watch:
+        return Route(verdict, where, moved=True)
+    if (
+        verdict.action == "escalate"
+        and verdict.children is not None
+        and "*" not in verdict.children
+    ):
+        reason = f"{verdict.rule or 'the verdict'} limits its children, which cannot be traced here"
+        return Route(replace(verdict, action="deny", reason=reason, decided_by="broker"), None)
+    return Route(replace(verdict, watch=False), where, moved=True)
+
+
+def route(
+    request: ExecRequest,
+    verdict: Verdict,
+    gate: Gate,
+    within: tuple[ExecRequest, Verdict] | None = None,
+) -> Route:
+    """`gate` is the session's. `within` is the escalated command that the caller descends from."""
+    if verdict.decided_by == "default" and is_own_interpreter(request):
+        verdict = replace(verdict, action="run", ask=False, reason="its script's interpreter")
     if verdict.action == "deny":
         return Route(verdict, None)
-    where = "host" if verdict.action == "escalate" else request.where
-    if where == request.where and (verdict.watch or request.gate == "shell"):
-        return Route(verdict, where)
-    return Route(verdict if gate == "trace" else replace(verdict, watch=False), where, moved=True)
+    escalates = verdict.action == "escalate"
+
+    if within is not None:
+        root, escalated = within
+        why_not = _must_return(request, escalated, root)
+        if why_not is None and (not escalates or _covers(escalated.grant, verdict.grant)):
+            verdict = replace(verdict, action="run", grant=escalated.grant)
+            return Route(verdict, request.where, moved=not verdict.watch)
+        if not escalates:
+            reason = f"returned to the sandbox, since {why_not}"
+            return _move(replace(verdict, reason=reason, grant=None), "sandbox", gate)
+
+    if escalates:
+        return _move(verdict, "host" if verdict.grant is None else "grant", gate)
+    return Route(verdict, "sandbox", moved=not verdict.watch and request.gate == "trace")

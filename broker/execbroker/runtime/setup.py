@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..executor import CommandExecutor
-from ..model import Gate
+from ..model import Gate, Grant, Surface
 from ..policy import Policy
 from ..sandbox import Profile, Reach, Workspace, default_profile
+from ..settings import Settings
 from .judge import AnyPolicy
 
 
@@ -22,10 +23,18 @@ class Setup:
     sandbox: str
     executor: CommandExecutor
     notify: Callable[[str], None]
+    surface: Surface
+    settings: Settings
+
+    @property
+    def grants(self) -> tuple[Grant, ...]:
+        return self.policy.grants if isinstance(self.policy, Policy) else ()
 
     def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
         rules = self.policy.files if isinstance(self.policy, Policy) else ()
-        return default_profile(self.workspace, tmpdir=tmpdir, protect=[*rules, *protect])
+        return default_profile(
+            self.workspace, tmpdir=tmpdir, protect=[*rules, *self.settings.files, *protect]
+        )
 
     def reach(self, profile: Profile) -> Reach:
         return Reach.unknown() if self.sandbox == "none" else Reach(profile)

@@ -25,6 +25,8 @@ class Spawn:
     attributes: Sequence[int]
     directory: int | None = None
     """`command.cwd`, pinned. Without it the keeper looks the path up where it stands."""
+    identity: tuple[int, int] = (0, 0)
+    """The device and inode that the directory must turn out to have, if any."""
 
     def send(self, line: Line, traced: bool) -> None:
         command = self.command
@@ -33,10 +35,14 @@ class Spawn:
         variables = [f"{name}={value}" for name, value in command.env.items()]
         line.send(
             Kind.SPAWN,
-            [flags, len(command.argv), *self.attributes, *self.fds],
+            [flags, len(command.argv), *map(_signed, self.identity), *self.attributes, *self.fds],
             [command.program, command.cwd, *command.argv, *variables],
             [*self.fds.values(), *pinned],
         )
+
+
+def _signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def _umask() -> int:

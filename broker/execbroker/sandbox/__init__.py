@@ -3,9 +3,11 @@
 from .backend import Backend, Launch
 from .choose import choose_backend
 from .default import default_profile
+from .grants import granted_reach, widen
 from .profile import Profile
 from .reach import Reach
 from .scratch import Scratch
+from .variables import scrub
 from .workspace import Workspace, find_workspace
 
 __all__ = [
@@ -18,4 +20,7 @@ __all__ = [
     "choose_backend",
     "default_profile",
     "find_workspace",
+    "granted_reach",
+    "scrub",
+    "widen",
 ]
