@@ -1,13 +1,14 @@
 """execbroker decides what an agent may execute. This is its whole public API."""
 
 from .bash import find_bash
-from .errors import AuditError, BrokerError, RulesError, SandboxError
+from .errors import AuditError, BrokerError, RulesError, SandboxError, SettingsError
 from .executor import CommandExecutor
 from .model import Command, ExecRequest, ExecResult, Grant, Verdict
 from .policy import Policy
 from .process import SandboxProcess
 from .server import EscalateServer
 from .session import EscalationSession
+from .settings import Settings
 from .terminal import Terminal
 from .version import __version__
 
@@ -25,6 +26,8 @@ __all__ = [
     "RulesError",
     "SandboxError",
     "SandboxProcess",
+    "Settings",
+    "SettingsError",
     "Terminal",
     "Verdict",
     "__version__",

@@ -9,6 +9,10 @@ class RulesError(BrokerError):
     """A rules file cannot be loaded."""
 
 
+class SettingsError(BrokerError):
+    """A settings file cannot be loaded."""
+
+
 class SandboxError(BrokerError):
     """The sandbox cannot be set up."""
 

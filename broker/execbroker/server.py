@@ -19,7 +19,7 @@ from .runtime.probe import choose_gate
 from .runtime.setup import Setup
 from .sandbox import Reach, Scratch, find_workspace, granted_reach
 from .session import EscalationSession
-from .settings import GATES, SANDBOXES, SURFACES, Settings
+from .settings import GATES, SANDBOXES, Settings
 from .text import say
 
 
@@ -54,13 +54,11 @@ class EscalateServer:
         executor: CommandExecutor | None = None,
         on_notice: Callable[[str], None] = say,
     ) -> None:
-        settings = settings or Settings()
+        if not isinstance(settings, Settings | None):
+            raise BrokerError("settings must be a Settings: load a file with Settings.load")
+        settings = (settings or Settings()).for_surface(surface)
         gate, sandbox = gate or settings.gate, sandbox or settings.sandbox
-        for what, name, names in (
-            ("surface", surface, SURFACES),
-            ("gate", gate, GATES),
-            ("sandbox", sandbox, SANDBOXES),
-        ):
+        for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
             if name not in names:
                 raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
         if policy is not None and not callable(policy):

@@ -1,20 +1,244 @@
-"""Settings, as `config.toml` gives them."""
+"""Settings, as `config.toml` gives them.
+
+To add a key, give `Settings` or one of its tables a field. Checking, error lines and the
+`[surface.*]` overrides all follow from the fields' types.
+"""
 
 from __future__ import annotations
 
+import codecs
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
 import msgspec
 
-GATES = ("auto", "trace", "shell")
-SANDBOXES = ("auto", "bwrap", "none")
-SURFACES = ("cli", "gateway", "cron")
+from . import locations
+from .errors import SettingsError
+from .model import Surface
+from .text import printable
+
+_GateName = Literal["auto", "trace", "shell"]
+_SandboxName = Literal["auto", "bwrap", "none"]
+_Pattern = Annotated[str, msgspec.Meta(pattern=r"\A[^\s=$,\x00]+\Z")]
+
+GATES: tuple[str, ...] = get_args(_GateName)
+SANDBOXES: tuple[str, ...] = get_args(_SandboxName)
+SURFACES: tuple[str, ...] = get_args(Surface)
+
+_MAX_BYTES = 64 << 10
 
 
-class EnvSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    passthrough: tuple[str, ...] = ()
+class _Table(msgspec.Struct, frozen=True, kw_only=True):
+    pass
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    gate: str = "auto"
-    sandbox: str = "auto"
+class EnvSettings(_Table, frozen=True, kw_only=True):
+    passthrough: Annotated[
+        tuple[_Pattern, ...],
+        msgspec.Meta(description='a list of names or globs, such as ["NPM_TOKEN", "MYAPP_*"]'),
+    ] = ()
+
+
+class Settings(_Table, frozen=True, kw_only=True):
+    """`Settings()` is the defaults. The loaders raise `SettingsError`."""
+
+    gate: _GateName = "auto"
+    sandbox: _SandboxName = "auto"
     env: EnvSettings = EnvSettings()
-    files: tuple[str, ...] = ()
+
+    # A field that starts with an underscore is not a key of the file.
+    _surfaces: Mapping[str, Mapping[str, Any]] = {}
+    _files: tuple[str, ...] = ()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Settings:
+        """The settings in this file."""
+        path = os.fspath(path)
+        settings = cls.parse(_read(path), path)
+        # Not abspath, which by dropping "link/.." could name another file than the one read.
+        return msgspec.structs.replace(settings, _files=(str(Path(path).absolute()),))
+
+    @classmethod
+    def load_user(cls) -> Settings:
+        """The settings of `config.toml` in the user's config folder, if it is there."""
+        path = locations.config_dir() / "config.toml"
+        try:
+            path.lstat()
+        except FileNotFoundError:
+            return cls()
+        except OSError:
+            pass  # `load` names the cause: an unreadable file must not pass for the defaults
+        return cls.load(path)
+
+    @classmethod
+    def parse(cls, text: str, name: str = "<settings>") -> Settings:
+        """The settings in `text`. Errors cite it as `name`."""
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        document = _toml(text, name)
+        try:
+            surfaces = _surfaces(document.pop("surface", {}))
+            return _overlay(cls(_surfaces=surfaces), _checked(cls, document, ()))
+        except _Mistake as mistake:
+            keys, problem = mistake.args
+            raise _error(name, problem, _line_of(keys, text), text) from None
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The absolute paths of the files loaded."""
+        return self._files
+
+    def for_surface(self, name: str) -> Settings:
+        """These settings with `[surface.NAME]` laid over them, key by key."""
+        if name not in SURFACES:
+            raise SettingsError(_unknown("surface", name, SURFACES))
+        return _overlay(self, {**self._surfaces.get(name, {}), "_surfaces": {}})
+
+
+_T = TypeVar("_T", bound=_Table)
+_Keys = tuple[str, ...]
+
+
+class _Mistake(Exception):
+    """The keys that lead to a bad entry, and what is wrong with it."""
+
+
+def _overlay(table: _T, values: Mapping[str, Any]) -> _T:
+    changes = {
+        key: _overlay(old, value) if isinstance(old := getattr(table, key), _Table) else value
+        for key, value in values.items()
+    }
+    return msgspec.structs.replace(table, **changes)
+
+
+def _kinds(table: type[_Table]) -> dict[str, Any]:
+    return {f.name: f.type for f in msgspec.structs.fields(table) if not f.name.startswith("_")}
+
+
+def _is_table(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, _Table)
+
+
+def _surfaces(given: object) -> dict[str, dict[str, Any]]:
+    if not isinstance(given, dict):
+        problem = "surface must be a table, such as [surface.gateway]; --surface chooses one"
+        raise _Mistake(("surface",), problem)
+    for name in given:
+        if name not in SURFACES:
+            raise _Mistake(("surface", name), _unknown("surface", name, SURFACES))
+    return {name: _checked(Settings, values, ("surface", name)) for name, values in given.items()}
+
+
+def _checked(kind: Any, value: object, keys: _Keys) -> Any:
+    """`value` as `kind`. A table stays a dict, so that it holds only the keys that were given."""
+    dotted = ".".join(keys)
+    if _is_table(kind):
+        if not isinstance(value, dict):
+            raise _Mistake(keys, f"{dotted} must be a table: put its keys under [{dotted}]")
+        kinds = _kinds(kind)
+        for key in value:
+            if key not in kinds:
+                raise _Mistake((*keys, key), _unknown_key(key, keys, kinds))
+        return {key: _checked(kinds[key], each, (*keys, key)) for key, each in value.items()}
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        if get_origin(kind) is Literal:
+            raise _Mistake(keys, _unknown(keys[-1], value, get_args(kind))) from None
+        wanted = next((meta.description for meta in getattr(kind, "__metadata__", ())), None)
+        problem = f"{dotted} must be {wanted}" if wanted else f"{dotted}: {error}"
+        raise _Mistake(keys, problem) from None
+
+
+def _unknown(what: str, given: object, names: Iterable[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(str(given).lower(), names, n=1)
+    guess = f" (did you mean {close[0]!r}?)" if close else ""
+    return f"unknown {what} {given!r}{guess}: choose from {', '.join(names)}"
+
+
+def _unknown_key(key: str, keys: _Keys, kinds: Mapping[str, Any]) -> str:
+    base = keys[:2] if keys[:1] == ("surface",) else ()
+    if (home := _home_of(key, Settings, base)) is None:
+        return _unknown("key", key, [*kinds] if keys else [*kinds, "surface"])
+    place = f"under [{'.'.join(home)}]" if home else "above the first [table]"
+    return f"unknown key {'.'.join((*keys, key))!r}: {key} belongs {place}"
+
+
+def _home_of(key: str, table: type[_Table], keys: _Keys) -> _Keys | None:
+    """The table that does have `key`."""
+    kinds = _kinds(table)
+    if key in kinds:
+        return keys
+    homes = (_home_of(key, kind, (*keys, name)) for name, kind in kinds.items() if _is_table(kind))
+    return next(filter(None, homes), None)
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise _error(path, f"cannot read the settings file: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise _error(path, f"a settings file may hold at most {_MAX_BYTES >> 10} KiB")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise _error(path, "the file is UTF-16; save it as UTF-8", 1)
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        problem = f"byte 0x{data[error.start]:02x} is not UTF-8; save the file as UTF-8"
+        raise _error(path, problem, data.count(b"\n", 0, error.start) + 1) from None
+
+
+def _toml(text: str, name: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise _error(name, "brackets are nested too deeply") from None
+    except ValueError as error:
+        problem, _, place = str(error).partition(" (at ")
+        found = re.match(r"line (\d+)", place)
+        line = int(found[1]) if found else text.rstrip().count("\n") + 1
+        if problem.startswith("Cannot"):
+            hint = "give each key and table once"
+        else:
+            hint = 'write key = "value", with straight quotes, and close each bracket'
+        raise _error(name, f"this is not TOML ({problem}); {hint}", line, text) from None
+
+
+def _line_of(keys: _Keys, text: str) -> int | None:
+    """Where an entry starts. tomllib keeps no positions, so each statement is parsed alone."""
+    import tomllib
+
+    lines = text.split("\n")
+    header, start = "", 0
+    for end, line in enumerate(lines):
+        if end > start and not re.search(r"""[]}]|'''|\"\"\"""", line):
+            continue  # this cannot be the end of a value that spans lines
+        is_header = lines[start].lstrip().startswith("[")
+        try:
+            found: Any = tomllib.loads(
+                "\n".join(["" if is_header else header, *lines[start : end + 1]])
+            )
+        except tomllib.TOMLDecodeError:
+            continue
+        for key in keys:
+            found = found.get(key) if isinstance(found, dict) else None
+        if found is not None:
+            return start + 1
+        header, start = line if is_header else header, end + 1
+    return None
+
+
+def _error(name: str, problem: str, line: int | None = None, text: str = "") -> SettingsError:
+    if line is None:
+        return SettingsError(printable(f"{name}: {problem}"))
+    message = printable(f"{name}:{line}: {problem}")
+    source = "".join(text.split("\n")[line - 1 : line]).strip()
+    return SettingsError(f"{message}\n    {printable(source[:200])}" if source else message)

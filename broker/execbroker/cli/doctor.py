@@ -6,8 +6,10 @@ To add a check, write a function and give it a row in `CHECKS`.
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import tempfile
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -20,11 +22,11 @@ from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
 from ..model import ExecRequest, ExecResult, Verdict
 from ..runtime.probe import choose_gate
-from ..sandbox import Scratch, choose_backend, default_profile, find_workspace
+from ..sandbox import Scratch, choose_backend, default_profile, find_workspace, scrub
 from ..server import EscalateServer
 from ..text import printable
 from .main import describe
-from .options import add_server_options, load_policy, make_server
+from .options import add_server_options, load_policy, load_settings, make_server
 
 _PATIENCE = 30  # seconds for any one trial
 
@@ -79,7 +81,29 @@ def _workspace(args: argparse.Namespace) -> Iterator[str]:
 
 def _rules(args: argparse.Namespace) -> Iterator[str]:
     folder = locations.config_dir() / "rules"
-    yield ", ".join(load_policy(args).files) or f"none in {folder}, so no program is denied"
+    policy = load_policy(args)
+    yield ", ".join(policy.files) or f"none in {folder}; `execbroker init` writes a starter policy"
+    yield from getattr(policy, "warnings", ())
+
+
+def _settings(args: argparse.Namespace) -> Iterator[str]:
+    # Settled here for the later checks.
+    args.settings = settings = load_settings(args).for_surface(args.surface)
+    args.gate, args.sandbox = args.gate or settings.gate, args.sandbox or settings.sandbox
+    source = ", ".join(settings.files) or "the defaults"
+    yield f"{source}; surface {args.surface}, gate {args.gate}, sandbox {args.sandbox}"
+
+
+def _variables(args: argparse.Namespace) -> Iterator[str]:
+    passthrough = args.settings.env.passthrough
+    kept = scrub(os.environ, allowlist=args.surface != "cli", passthrough=passthrough)
+    dropped = sorted(printable(name) for name in os.environ if kept.get(name) != os.environ[name])
+    if not dropped:
+        yield "none would be dropped"
+        return
+    heading = f"{len(dropped)} would be dropped ([env] passthrough keeps one):"
+    names = textwrap.wrap(" ".join(dropped), 80, break_long_words=False, break_on_hyphens=False)
+    yield "\n".join([heading, *names])
 
 
 def _state(_: argparse.Namespace) -> Iterator[str]:
@@ -115,7 +139,7 @@ def _ptrace(args: argparse.Namespace) -> Iterator[str]:
         return
     notices: list[str] = []
     # Settled here, so that the later checks neither probe nor warn again.
-    args.gate = choose_gate(args.gate, "cli", notices.append)
+    args.gate = choose_gate(args.gate, args.surface, notices.append)
     yield "allowed, so every exec at any depth is judged" if args.gate == "trace" else ""
     yield from notices
 
@@ -166,9 +190,11 @@ CHECKS = (
     Check("programs", _programs),
     Check("workspace", _workspace),
     Check("rules", _rules),
+    Check("settings", _settings),
+    Check("variables", _variables, ("settings",)),
     Check("state", _state),
-    Check("sandbox", _sandbox, ("programs", "workspace")),
-    Check("ptrace", _ptrace, ("programs",)),
+    Check("sandbox", _sandbox, ("programs", "workspace", "settings")),
+    Check("ptrace", _ptrace, ("programs", "settings")),
     Check("shell", _shell, ("ptrace",)),
     Check("gate", _gate, ("state", "sandbox", "shell")),
     Check("run", _run, ("rules", "gate")),

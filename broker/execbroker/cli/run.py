@@ -44,8 +44,9 @@ def main(args: argparse.Namespace) -> int:
         raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
     _restore_locale()
     with Streams() as streams:
-        status = anyio.run(_run, make_server(args), argv or args.script, args, streams)
-    if status and args.sandbox != "none" and (hint := sandbox_hint(streams.errors())):
+        server = make_server(args)
+        status = anyio.run(_run, server, argv or args.script, args, streams)
+    if status and server._setup.sandbox != "none" and (hint := sandbox_hint(streams.errors())):
         say(hint)
     if streams.terminal is not None:
         streams.terminal.end_likewise()
