@@ -27,6 +27,7 @@ enum { ASK_VERSION = 1, RULE_PATH_BENEATH = 1 };
 enum { FS_REFER = 1 << 13, FS_RESOLVE_UNIX = 1 << 16 };
 enum { SCOPE_ABSTRACT_UNIX_SOCKET = 1 << 0, SCOPE_SIGNAL = 1 << 1 };
 enum { ABI_SCOPES = 6, ABI_RESOLVE_UNIX = 9 };
+enum { OPENAT2 = 437, NO_SYMLINKS = 4 }; /* from openat2.h */
 
 struct ruleset {
     uint64_t handled_fs, handled_net, scoped;
@@ -60,7 +61,9 @@ static long abi_version(void)
 
 static void allow(int ruleset, const char *path, uint64_t access)
 {
-    struct path_beneath rule = {access, open(path, O_PATH | O_CLOEXEC)};
+    /* The path was real when it was granted: a link in it now is a sandbox's doing. */
+    uint64_t how[3] = {O_PATH | O_CLOEXEC, 0, NO_SYMLINKS};
+    struct path_beneath rule = {access, (int)syscall(OPENAT2, AT_FDCWD, path, how, sizeof how)};
     if (rule.fd < 0 || syscall(ADD_RULE, ruleset, RULE_PATH_BENEATH, &rule, 0) < 0)
         fail(path);
     close(rule.fd);

@@ -63,6 +63,11 @@ class Bubblewrap:
                 "host sockets outside /run and /tmp accept connections from the sandbox: "
                 f"stopping that takes Landlock ABI 9, and this kernel has {abi or 'none'}"
             )
+        if abi < 6:
+            gaps.append(
+                "a command with a grant of the network reaches the host's abstract sockets: "
+                f"stopping that takes Landlock ABI 6, and this kernel has {abi or 'none'}"
+            )
         if not self._bars_userns:
             gaps.append(
                 "a command can use a user namespace to rename protected paths in the workspace: "
@@ -120,6 +125,9 @@ def _mounts(profile: Profile, stack: ExitStack) -> tuple[list[str], tuple[int, .
                 fds.append(fcntl.fcntl(empty, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
             stack.callback(os.close, fds[-1])
             argv += ["--ro-bind-data", str(fds[-1]), path]
+    for link, target in profile.links.items():
+        if access_at(layout, link) in (Access.HIDDEN, Access.PRIVATE):
+            argv += ["--symlink", target, link]
     if os.getuid() == 0:
         for name in _KERNEL_CONTROLS:
             argv += ["--ro-bind-try", f"/proc/{name}", f"/proc/{name}"]

@@ -18,6 +18,7 @@ from .paths import homes, within_any
 from .profile import PRIVATE, Profile
 from .protection import Protection
 from .reach import touches
+from .scratch import sessions_folder
 from .workspace import Workspace
 
 # Where the host's services listen.
@@ -41,11 +42,14 @@ def default_profile(
         )
 
     protection = Protection(writable)
-    installed = [protection.keep(path) for path in _installation(workspace)]
+    installation, given = _installation(workspace), [os.path.abspath(path) for path in protect]
+    installed = [protection.keep(path) for path in installation]
     protection.reserve_folder(str(locations.config_dir()))
     protection.reserve_folder(str(locations.config_dir() / "rules"))
     protection.keep_links(str(locations.state_dir()))
-    named = [protection.keep(os.path.abspath(path)) for path in protect]
+    named = [protection.keep(path) for path in given]
+    sealed = (*protection.read_only, os.path.realpath(locations.cache_dir()))
+    folders = (locations.config_dir(), locations.state_dir(), locations.cache_dir())
     protect_git(workspace, protection)
 
     visible = [os.path.realpath(locations.PACKAGE / "bin")]
@@ -65,7 +69,14 @@ def default_profile(
         env=env,
         placeholders=protection.placeholders,
         restored=protection.restored,
+        sealed=sealed,
+        secret=(*map(os.path.realpath, _state_folders()), sessions_folder()),
+        routes=(*installation, *given, *map(str, folders)),
     )
+
+
+def _state_folders() -> list[str]:
+    return [str(locations.state_dir()), *(f"{home}/.local/state/execbroker" for home in homes())]
 
 
 def _hidden() -> tuple[str, ...]:
@@ -73,8 +84,7 @@ def _hidden() -> tuple[str, ...]:
     # Only what exists can be hidden, and another session may put a key there at any time.
     with suppress(OSError):
         os.makedirs(state, 0o700, exist_ok=True)
-    folders = [*_RUNTIME, str(state), os.environ.get("XDG_RUNTIME_DIR", "")]
-    folders += [f"{home}/.local/state/execbroker" for home in homes()]
+    folders = [*_RUNTIME, *_state_folders(), os.environ.get("XDG_RUNTIME_DIR", "")]
     paths = [os.path.realpath(path) for path in folders if os.path.isabs(path)]
     paths = [path for path in paths if os.path.isdir(path)] + credential_paths()
     # A variable that is set to one of these means "nowhere special".

@@ -41,6 +41,13 @@ class Profile:
     placeholders: dict[str, str | None] = field(default_factory=dict)
     # What no mount can hold, and is put back at the end: a link's target, or None for nothing.
     restored: dict[str, str | None] = field(default_factory=dict)
+    # Links to make again where the sandbox has a folder of its own, with their targets.
+    links: dict[str, str] = field(default_factory=dict)
+    # execbroker's own: what no grant makes writable, and what none uncovers.
+    sealed: tuple[str, ...] = ()
+    secret: tuple[str, ...] = ()
+    # The same paths as execbroker spells them, links included.
+    routes: tuple[str, ...] = ()
 
     def layout(self) -> dict[str, Access]:
         """Each path where access changes, parents first."""

@@ -37,10 +37,14 @@ class Scratch:
         self._remove()
 
 
+def sessions_folder() -> str:
+    return f"{os.path.realpath(_SHARED)}/execbroker-{os.getuid()}"
+
+
 def _parent() -> str:
     """A folder for this user's sessions, so that a sweep need not list all of /tmp."""
     shared = os.path.realpath(_SHARED)
-    parent = f"{shared}/execbroker-{os.getuid()}"
+    parent = sessions_folder()
     with suppress(FileExistsError):
         os.mkdir(parent, 0o700)
     status = os.lstat(parent)
