@@ -1,14 +1,17 @@
-"""The two ways to match a program. Both look at the file system only while rules are added."""
+"""The two ways to match a program. Links are followed only while rules are added."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from functools import cached_property
 
 from ..model import ExecRequest
+from .conditions import narrow_miss, wide_miss
 from .links import SYSTEM_FOLDERS, Link, Links
 from .names import basename, views
-from .rules import Index, Match, Rule
+from .options import Arguments, tool_of
+from .rules import Index, Rule
 
 Named = tuple[int, Rule, str]
 """A match, with the name that matched."""
@@ -34,19 +37,27 @@ class Wide:
                 for link in self._links.follow(program):
                     self._behind.setdefault(link.file, []).append((program, link))
 
-    def find(self, request: ExecRequest) -> list[Named]:
-        found: list[Named] = []
+    def programs(self, request: ExecRequest) -> Iterator[tuple[str, Arguments]]:
+        """What the exec could be that some rule names, with the arguments that it sees."""
         if not self._followed:
-            return found
+            return
         for path, file, called, args in views(request):
             programs = dict.fromkeys((*called, basename(file), path, file))
             for program, link in self._behind.get(file, ()):
                 if link.covers(called):
                     programs[program] = None
             for program in programs:
-                for place, rule in self._index.find(program, args):
-                    found.append((place, rule, basename(program)))
-        return found
+                if program in self._index:
+                    yield program, Arguments(args, tool_of(basename(program)))
+
+    def find(self, request: ExecRequest) -> list[Named]:
+        """In the order of loading."""
+        found: dict[int, Named] = {}
+        for program, args in self.programs(request):
+            for place, rule in self._index.candidates(program, args):
+                if place not in found and wide_miss(rule, args, request) is None:
+                    found[place] = (place, rule, basename(program))
+        return [found[place] for place in sorted(found)]
 
 
 class Narrow:
@@ -63,13 +74,21 @@ class Narrow:
             if folder in SYSTEM_FOLDERS and (real := os.path.realpath(folder)) != folder:
                 self._index.add(f"{real}/{name}", place, rule)
 
+    def programs(self, request: ExecRequest) -> Iterator[tuple[str, Arguments]]:
+        """The file's names and paths that some rule names, as called first."""
+        for path in dict.fromkeys((request.path, request.program)):
+            for program in (basename(path), path):
+                if program in self._index:
+                    # The file first: git under another name still has git's options.
+                    tool = tool_of(basename(request.program), basename(path))
+                    yield program, Arguments(request.argv[1:], tool)
+
     def find(self, request: ExecRequest) -> list[Named]:
         """Matches of the name as called come first; then in the order of loading."""
-        args = request.argv[1:]
-        found: list[Named] = []
-        for path in dict.fromkeys((request.path, request.program)):
-            name = basename(path)
-            matches: list[Match] = self._index.find(name, args) + self._index.find(path, args)
-            if matches:
-                found += [(place, rule, name) for place, rule in sorted(dict(matches).items())]
-        return found
+        found: dict[int, Named] = {}
+        for program, args in self.programs(request):
+            for place, rule in self._index.candidates(program, args):
+                if place not in found and narrow_miss(rule, args, request) is None:
+                    found[place] = (place, rule, basename(program))
+        called = basename(request.path)
+        return sorted(found.values(), key=lambda match: (match[2] != called, match[0]))

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable
-from operator import itemgetter
 
-from ..model import Action, ExecRequest, Grant, Verdict
-from ..text import printable
+from ..model import ExecRequest, Grant, Verdict
 from . import files, language
+from .explanation import Explanation, explain
+from .floor import floor
 from .matching import Narrow, Wide
-from .rules import Rule
+from .rules import Draft, Rule
+from .verdicts import combine
 
 _DEFAULT = Verdict(action="run", decided_by="default")
 
 
 class Policy:
-    """Rules, ready to judge. `Policy()` has none, and lets everything run in the sandbox."""
+    """Rules, ready to judge. `Policy()` has none, and lets all but the floor run in the sandbox."""
 
     def __init__(self) -> None:
         self._files: tuple[str, ...] = ()
+        self._rules: tuple[Rule, ...] = ()
+        self._warnings: tuple[str, ...] = ()
+        self._default = _DEFAULT
         self._wide = Wide()
         self._narrow = Narrow()
 
@@ -29,11 +32,11 @@ class Policy:
         """The rules of all these files. Raises `RulesError` if any is bad."""
         given = {files.absolute(os.fspath(path)): os.fspath(path) for path in paths}
         uses = Counter(map(os.path.basename, given))
-        rules: list[Rule] = []
+        draft = Draft()
         for absolute, path in given.items():
             name = os.path.basename(absolute)
-            rules += language.evaluate(files.read(path), path, name if uses[name] == 1 else path)
-        policy = cls._of(rules)
+            language.evaluate(files.read(path), path, name if uses[name] == 1 else path, draft)
+        policy = cls._of(draft)
         policy._files = tuple(given)
         return policy
 
@@ -45,13 +48,21 @@ class Policy:
     @classmethod
     def parse(cls, text: str, name: str = "<rules>") -> Policy:
         """The rules in `text`. Verdicts and errors cite it as `name`."""
-        return cls._of(language.evaluate(text, name, name))
+        draft = Draft()
+        language.evaluate(text, name, name, draft)
+        return cls._of(draft)
 
     @classmethod
-    def _of(cls, rules: Iterable[Rule]) -> Policy:
+    def _of(cls, draft: Draft) -> Policy:
         policy = cls()
-        for place, rule in enumerate(rules):
-            (policy._wide if rule.action == "deny" else policy._narrow).add(place, rule)
+        policy._rules, policy._warnings = tuple(draft.rules), tuple(draft.warnings)
+        policy._default = draft.default or _DEFAULT
+        for place, rule in enumerate(draft.rules):
+            # A rule that asks is in both: it asks widely, and permits narrowly.
+            if rule.restricts:
+                policy._wide.add(place, rule)
+            if rule.action != "deny":
+                policy._narrow.add(place, rule)
         return policy
 
     @property
@@ -62,48 +73,23 @@ class Policy:
     @property
     def grants(self) -> tuple[Grant, ...]:
         """Every rule's grant."""
-        return ()
+        return tuple(rule.grant for rule in self._rules if rule.grant is not None)
+
+    @property
+    def asks(self) -> bool:
+        """Whether any rule, or the default, asks a person."""
+        return self._default.ask or any(rule.ask for rule in self._rules)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What loaded, but will not do what its author may expect."""
+        return self._warnings
 
     def __call__(self, request: ExecRequest) -> Verdict:
-        if denying := self._wide.find(request):
-            _, rule, name = min(denying, key=itemgetter(0))
-            reason = rule.reason or printable(f"{name} is denied by {rule.source}")
-            return _verdict("deny", rule, name, reason)
+        return floor(request) or combine(
+            request, self._wide.find(request), self._narrow.find(request), self._default
+        )
 
-        permitting = self._narrow.find(request)
-        if not permitting:
-            return _DEFAULT
-        escalating = [match for match in permitting if match[1].action == "escalate"]
-        # Only rules of the winning action count: two must not add up to unwatched on the host.
-        deciding = escalating or permitting
-        unwatched = [match for match in deciding if not match[1].watch]
-        _, rule, name = (unwatched or deciding)[0]
-        if not escalating and not unwatched:
-            return _verdict("run", rule, name, rule.reason)
-        if request.writable:
-            what = request.path + (" or its interpreter" if request.interpreter else "")
-            outcome = "not escalated" if escalating else "still watched"
-            reason = f"{outcome}, since the sandbox can write or replace {printable(what)}"
-            return _verdict("run", rule, name, reason)
-        env = dict.fromkeys(variable for _, each, _ in escalating for variable in each.env)
-        return _verdict(rule.action, rule, name, rule.reason, tuple(env), watch=not unwatched)
-
-
-def _verdict(
-    action: Action,
-    rule: Rule,
-    name: str,
-    reason: str,
-    env: tuple[str, ...] = (),
-    *,
-    watch: bool = True,
-) -> Verdict:
-    return Verdict(
-        action=action,
-        reason=reason,
-        rule=rule.source,
-        env=env,
-        watch=watch,
-        name=name,
-        decided_by="rule",
-    )
+    def explain(self, request: ExecRequest) -> Explanation:
+        """The rules that match, and why each other rule for the program does not."""
+        return explain(request, self._rules, self._wide, self._narrow)

@@ -1,0 +1,104 @@
+"""Whether a rule's conditions hold, once its program has matched.
+
+Each function returns why not, or None, so that `check` explains with the code that decides.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from ..model import ExecRequest
+from ..text import quote
+from .names import basename, views
+from .options import Arguments
+from .rules import Prefix, Rule
+
+
+def _any_of(words: Iterable[str]) -> str:
+    return "|".join(map(quote, sorted(words)))
+
+
+def _show(prefix: Prefix) -> str:
+    return " ".join(map(_any_of, prefix))
+
+
+def _within(path: str, folders: Iterable[str]) -> bool:
+    return any(f"{path}/".startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def _wrong_arguments(rule: Rule) -> str:
+    if not rule.args:
+        return "it takes no arguments (exact)"
+    return f"the arguments {'are not exactly' if rule.exact else 'do not start with'} " + _show(
+        rule.args
+    )
+
+
+def wide_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
+    """For deny and ask: a doubt counts as a match. With no request, only arguments count."""
+    if not args.could_start(rule.args, exact=rule.exact):
+        return _wrong_arguments(rule)
+    if rule.has and rule.has.isdisjoint(args.spellings):
+        return f"no argument is {_any_of(rule.has)}"
+    for prefix in rule.unless:
+        if args.surely_starts(prefix):
+            return f"unless exempts {_show(prefix)}"
+    if request is None:
+        return None
+    if rule.cwd:
+        folders = (*rule.cwd, *map(os.path.realpath, rule.cwd))
+        moved = os.path.realpath(os.path.join(request.cwd, *args.folders))
+        if not _within(request.cwd, folders) and not _within(moved, folders):
+            return f"the folder is not within {_any_of(rule.cwd)}"
+    if rule.parent and not _descends(request, rule.parent):
+        return f"it does not descend from {_any_of(rule.parent)}"
+    return None
+
+
+def _descends(request: ExecRequest, programs: frozenset[str]) -> bool:
+    ancestor = request.parent
+    while ancestor is not None:
+        for path, file, called, _ in views(ancestor):
+            if not programs.isdisjoint((*called, basename(file), path, file)):
+                return True
+        ancestor = ancestor.parent
+    return False
+
+
+def narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
+    """For what a rule permits: a doubt counts as a miss."""
+    literal = args.starts(rule.args)
+    if rule.exact:
+        if not literal or len(args.words) != len(rule.args):
+            return _wrong_arguments(rule)
+    elif not literal and not args.surely_starts(rule.args):
+        if not args.could_start(rule.args):
+            return _wrong_arguments(rule)
+        return args.obstacle() or f"an option that is not known precedes {_show(rule.args)}"
+    if rule.privileged and (obstacle := args.obstacle(len(rule.args) if literal else 0)):
+        return obstacle
+    if rule.has and rule.has.isdisjoint(args.words):
+        return f"no argument is {_any_of(rule.has)}"
+    for prefix in rule.unless:
+        if args.could_start(prefix):
+            return f"unless exempts {_show(prefix)}"
+    if request is None:
+        return None
+    if rule.cwd and not _within(request.cwd, rule.cwd):
+        return f"the folder is not within {_any_of(rule.cwd)}"
+    if rule.cwd and args.folders:
+        return "the rule has a cwd, and an option names another folder"
+    return _parent_miss(rule, request) if rule.parent else None
+
+
+def _parent_miss(rule: Rule, request: ExecRequest) -> str | None:
+    parent = request.parent
+    paths = (parent.path, parent.program) if parent else ()
+    if parent is None or rule.parent.isdisjoint((*paths, *map(basename, paths))):
+        return f"its parent is not {_any_of(rule.parent)}"
+    if rule.privileged and "shell" in (request.gate, parent.gate):
+        return "on the shell gate, a parent is only the sandbox's claim"
+    if rule.privileged and parent.writable:
+        return "the sandbox can write or replace its parent"
+    return None

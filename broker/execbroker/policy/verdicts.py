@@ -1,0 +1,81 @@
+"""From the rules that match to one verdict: may it run, and where."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+
+from ..model import ExecRequest, Verdict
+from ..text import printable
+from .matching import Named
+from .names import basename
+
+
+def combine(
+    request: ExecRequest, restricting: list[Named], permitting: list[Named], default: Verdict
+) -> Verdict:
+    for match in restricting:
+        _, rule, name = match
+        if rule.action == "deny":
+            reason = rule.reason or printable(f"{name} is denied by {rule.source}")
+            return replace(_run(match), action="deny", reason=reason)
+    if not permitting:
+        # Even if a rule asks: a borrowed name must not turn a denial into a question.
+        if default.action == "deny":
+            reason = printable(f"no rule allows this use of {basename(request.path)}")
+            return replace(default, reason=default.reason or reason)
+        return replace(_run(restricting[0]), ask=True) if restricting else default
+
+    asking = restricting or [match for match in permitting if match[1].ask]
+    verdict = _place(request, permitting, asks=bool(asking))
+    if not asking:
+        return verdict
+    rule = asking[0][1]
+    return replace(verdict, ask=True, rule=rule.source, reason=rule.reason or verdict.reason)
+
+
+def _run(match: Named) -> Verdict:
+    _, rule, name = match
+    return Verdict(action="run", reason=rule.reason, rule=rule.source, name=name, decided_by="rule")
+
+
+def _place(request: ExecRequest, permitting: list[Named], *, asks: bool) -> Verdict:
+    if escalating := [match for match in permitting if match[1].action == "escalate"]:
+        if not request.writable:
+            return _escalate(escalating, may_unwatch=True)
+        # Only these rules count: another's grant was not meant for the sandbox's own code.
+        if willing := [match for match in escalating if match[1].writable]:
+            return _escalate(willing, may_unwatch=False)
+        if asks:
+            return _escalate(escalating, may_unwatch=False)
+        return _kept(request, escalating[0], "not escalated")
+    for match in permitting:
+        if not match[1].watch:
+            if request.writable:
+                return _kept(request, match, "still watched")
+            return replace(_run(match), watch=False)
+    return _run(permitting[0])
+
+
+def _kept(request: ExecRequest, match: Named, outcome: str) -> Verdict:
+    what = printable(request.path) + (" or its interpreter" if request.interpreter else "")
+    return replace(_run(match), reason=f"{outcome}, since the sandbox can write or replace {what}")
+
+
+def _escalate(matches: list[Named], *, may_unwatch: bool) -> Verdict:
+    # Only the winning rules say how: two must not add up to unwatched on the host.
+    deciding = [match for match in matches if match[1].grant is not None] or matches
+    unwatched = [match for match in deciding if may_unwatch and not match[1].watch]
+    rules = [rule for _, rule, _ in deciding]
+    grants = [rule.grant for rule in rules if rule.grant is not None]
+    lists = [rule.children for rule in rules if rule.children is not None]
+    return replace(
+        _run((unwatched or deciding)[0]),
+        action="escalate",
+        env=tuple(dict.fromkeys(name for _, rule, _ in matches for name in rule.env)),
+        grant=reduce(or_, grants) if grants else None,
+        children=tuple(dict.fromkeys(name for each in lists for name in each)) if lists else None,
+        writable=all(rule.writable for rule in rules),
+        watch=not unwatched,
+    )
