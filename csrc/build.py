@@ -25,6 +25,7 @@ PROGRAMS = {
     "execve-wrapper": ["wrapper/*.c", "csrc/common/*.c"],
     "execbroker-keeper": ["csrc/keeper/*.c", "csrc/common/*.c"],
     "execbroker-confine": ["csrc/confine.c"],
+    "execbroker-reprotect": ["csrc/reprotect.c"],
 }
 
 FLAGS = [

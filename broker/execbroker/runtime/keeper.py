@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -14,12 +15,13 @@ import anyio
 from ..errors import BrokerError, SandboxError
 from ..locations import native
 from ..protocol import Kind, ProtocolError
-from ..sandbox import Launch
+from ..sandbox import Launch, Upkeep
 from .line import Line, LineClosed
 from .tasks import Starter
 
 PATIENCE = 5  # seconds that a keeper gets to end its tree
 _LAST_CHANCE = 1  # seconds more, blocking the loop: a keeper that is killed may leave strays
+_LOOK_AGAIN = 1  # seconds: a protected file that is moved away or made anew gives no event
 
 Enclosure = Callable[[list[str]], AbstractContextManager[Launch]]
 
@@ -41,6 +43,7 @@ class Keeper:
         start: Starter,
         enclose: Enclosure | None = None,
         explain: Callable[[str], str] = "the keeper did not start: {}".format,
+        notify: Callable[[str], None] = lambda message: None,
     ) -> None:
         self._start = start
         self._enclose = enclose
@@ -51,12 +54,17 @@ class Keeper:
         self._line: Line | None = None
         self._ready = False
         self._closed = False
+        self._notify = notify
+        self._upkeep: Upkeep | None = None
+        self._watching: anyio.CancelScope | None = None
+        self._failure: str | None = None
 
     async def open_job(self) -> Line:
         """Start a job keeper, and return its line. It waits to be told what to run."""
         if not self._ready:
             async with self._lock:
                 await self._boot()
+        self.reprotect()
         self._require_open()
         assert self._line is not None
         ours, theirs = socket.socketpair()
@@ -66,7 +74,44 @@ class Keeper:
             undo.pop_all()
         return line
 
+    def reprotect(self, settled: bool = True) -> None:
+        """Protect again what the host has replaced, or else end the sandbox."""
+        if self._upkeep is None or self._line is None or not self._ready or self._closed:
+            return
+        try:
+            self._upkeep.reprotect(settled)
+        except BrokerError as error:
+            self._give_up(error)
+
+    def _give_up(self, cause: Exception) -> None:
+        self._upkeep = None
+        self._failure = (
+            f"the sandbox was ended, as a protected path changed and cannot be protected again "
+            f"({cause}): start a new session"
+        )
+        if self._line is not None:
+            self._line.hang_up()
+        self._notify(self._failure)
+
+    async def _watch(self, changes: int, scope: anyio.CancelScope) -> None:
+        if scope.cancel_called:  # and `changes` is closed
+            return
+        try:
+            # Edges, since a mount table is always readable, and any poll uses up its POLLPRI.
+            with scope, select.epoll() as edges:
+                edges.register(changes, select.EPOLLIN | select.EPOLLET)
+                while self._upkeep is not None:
+                    with anyio.move_on_after(_LOOK_AGAIN) as quiet:
+                        await anyio.wait_readable(edges.fileno())
+                    edges.poll(0)
+                    # Not at an event: whoever deleted a file may be about to write it anew.
+                    self.reprotect(settled=quiet.cancelled_caught)
+        except OSError as error:
+            self._give_up(error)
+
     def _require_open(self) -> None:
+        if self._failure is not None:
+            raise SandboxError(self._failure)
         if self._closed:
             raise BrokerError("the session is closed")
 
@@ -81,6 +126,14 @@ class Keeper:
             said = await self._stop()
             self._require_open()
             raise SandboxError(self._explain(said)) from None
+        if self._upkeep is not None:
+            try:
+                changes = self._upkeep.attach()
+            except SandboxError:
+                await self._stop()
+                raise
+            self._watching = anyio.CancelScope()
+            self._start(self._watch, changes, self._watching)
         self._ready = True
 
     def _start_process(self) -> Line:
@@ -92,6 +145,7 @@ class Keeper:
             if self._enclose is not None:
                 launch = stack.enter_context(self._enclose(argv))
                 argv, pass_fds = launch.argv, [*pass_fds, *launch.pass_fds]
+                self._upkeep = launch.upkeep
             try:
                 self._process = subprocess.Popen(
                     argv,
@@ -123,6 +177,9 @@ class Keeper:
         process, line = self._process, self._line
         self._process = self._line = None
         self._ready = False
+        self._upkeep = None
+        if self._watching is not None:
+            self._watching.cancel()
         if process is None or process.stderr is None or line is None:
             return ""
         said = b""

@@ -61,6 +61,11 @@ class Places:
         self._fresh.add(place)
         return place
 
+    def reprotect(self) -> None:
+        """Protect again, in every sandbox, what a command outside it has replaced."""
+        for place in (self.sandbox, *self._fresh):
+            place.keeper.reprotect()
+
     async def release(self, place: Place) -> None:
         if place in self._fresh:
             await place.keeper.aclose()
@@ -72,7 +77,8 @@ class Places:
                 stack.push_async_callback(place.keeper.aclose)
 
     def _enclosed(self, where: Where, profile: Callable[[], Profile]) -> Place:
-        return Place(where, Keeper(self._start, partial(self._enclose, profile), self._explain))
+        enclose = partial(self._enclose, profile)
+        return Place(where, Keeper(self._start, enclose, self._explain, self._setup.notify))
 
     def _enclose(
         self, get_profile: Callable[[], Profile], argv: list[str]

@@ -1,6 +1,6 @@
 """The sandbox: a profile says what commands may touch, and a backend makes it a launch."""
 
-from .backend import Backend, Launch
+from .backend import Backend, Launch, Upkeep
 from .choose import choose_backend
 from .default import default_profile
 from .grants import granted_reach, widen
@@ -16,6 +16,7 @@ __all__ = [
     "Profile",
     "Reach",
     "Scratch",
+    "Upkeep",
     "Workspace",
     "choose_backend",
     "default_profile",

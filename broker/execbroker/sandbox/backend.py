@@ -10,12 +10,23 @@ from typing import Protocol
 from .profile import Profile
 
 
+class Upkeep(Protocol):
+    """For a sandbox whose protection of a file lapses when the host replaces that file."""
+
+    def attach(self) -> int:
+        """Call once the sandbox runs. The descriptor, not the caller's, has an edge at a lapse."""
+
+    def reprotect(self, settled: bool) -> None:
+        """Protect again what has lapsed, or raise. If `settled`, what was deleted as well."""
+
+
 @dataclass(frozen=True)
 class Launch:
     """A command to spawn once, in a new session, with these descriptors besides the caller's."""
 
     argv: list[str]
     pass_fds: tuple[int, ...] = ()
+    upkeep: Upkeep | None = None
 
 
 class Backend(Protocol):

@@ -14,6 +14,7 @@ from ..errors import SandboxError
 from ..text import printable, quote
 from . import placeholders
 from .backend import Launch
+from .mounts import Mounts
 from .paths import ancestors
 from .profile import Access, Profile, access_at
 from .reach import Reach
@@ -46,8 +47,12 @@ class Bubblewrap:
             argv.append("--disable-userns")
         with ExitStack() as stack:
             stack.enter_context(placeholders.held(profile))
-            mounts, fds = _mounts(profile, stack)
-            yield Launch([*argv, *mounts, "--chdir", "/", "--", *confine, "--", *command], fds)
+            present = _present(profile)
+            layout = _pins(present) | present
+            mounts, fds = _mounts(profile, layout, stack)
+            upkeep = Mounts(profile, layout, stack)
+            argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
+            yield Launch([*argv, "--", *confine, "--", *command], (*fds, upkeep.info_fd), upkeep)
 
     def explain(self, stderr: str) -> str:
         said = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
@@ -106,12 +111,13 @@ def _can_bar_userns(program: str) -> bool:
         return False
 
 
-def _mounts(profile: Profile, stack: ExitStack) -> tuple[list[str], tuple[int, ...]]:
-    layout = _present(profile)
+def _mounts(
+    profile: Profile, layout: dict[str, Access], stack: ExitStack
+) -> tuple[list[str], tuple[int, ...]]:
     argv: list[str] = []
     last: list[str] = []
     fds = []
-    for path, access in sorted((_pins(layout) | layout).items()):
+    for path, access in sorted(layout.items()):
         if access is Access.PRIVATE:
             argv += [*_PRIVATE[path], path]
         elif access is not Access.HIDDEN:

@@ -28,15 +28,19 @@ _PATIENCE = 5  # seconds to wait for a lock that is only ever held for a few sys
 def held(profile: Profile) -> Iterator[None]:
     with ExitStack() as stack:
         for path, text in profile.placeholders.items():
-            try:
-                fd = _hold(path, text)
-            except OSError as error:
-                raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
-            if fd is not None:
-                stack.callback(_release, path, text, fd)
+            hold(path, text, stack)
         for path, target in profile.restored.items():
             stack.callback(_restore, path, target)
         yield
+
+
+def hold(path: str, text: str | None, stack: ExitStack) -> None:
+    try:
+        fd = _hold(path, text)
+    except OSError as error:
+        raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
+    if fd is not None:
+        stack.callback(_release, path, text, fd)
 
 
 def _hold(path: str, text: str | None) -> int | None:

@@ -84,7 +84,8 @@ class Reach:
     def lapsed(self) -> list[str]:
         """Protected paths that the host has replaced, which takes their mounts away.
 
-        `git config` does so to `.git/config`. Only a new sandbox protects them again.
+        `git config` does so to `.git/config`. They are mounted again, but the sandbox may have
+        written to them first, so `can_write` goes on doubting them.
         """
         return [path for path, old in self._holes.items() if (_stamp(path) or ())[:2] != old[:2]]
 

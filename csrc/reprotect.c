@@ -1,0 +1,110 @@
+/* execbroker-reprotect: put mounts back in a running sandbox.
+ *
+ *   execbroker-reprotect [read|hide|pin PATH]... < /proc/PID/ns/mnt
+ *
+ * Linux drops a mount when its file is replaced from another mount namespace. This runs outside
+ * the sandbox and needs no privilege: the user who made a user namespace has all rights in it.
+ * It only ever takes access away. A path that is missing, or is a mount point, is passed over.
+ * Any failure ends with status 125.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* From linux/mount.h, openat2.h, stat.h and nsfs.h, which clash with the C libraries' headers. */
+enum { OPEN_TREE = 428, MOVE_MOUNT = 429, FSOPEN = 430, FSCONFIG = 431, FSMOUNT = 432 };
+enum { OPENAT2 = 437, MOUNT_SETATTR = 442 };
+enum { NO_SYMLINKS = 4, TREE_CLONE = 1, RECURSIVE = 0x8000, READ_ONLY = 1, CREATE = 6 };
+enum { FROM_FD = 0x04, TO_FD = 0x40, MOUNT_ROOT = 0x2000 };
+#define GET_USERNS _IO(0xb7, 1)
+
+static _Noreturn void fail(const char *what)
+{
+    fprintf(stderr, "%s: %s\n", what, errno == ELOOP ? "it is now a link" : strerror(errno));
+    exit(125);
+}
+
+static _Noreturn void usage(void)
+{
+    fputs("usage: execbroker-reprotect [read|hide|pin PATH]... < /proc/PID/ns/mnt\n", stderr);
+    exit(125);
+}
+
+static int find(const char *path)
+{
+    uint64_t how[3] = {O_PATH | O_CLOEXEC, 0, NO_SYMLINKS};
+    return (int)syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
+}
+
+static int is_mount_point(int fd)
+{
+    uint64_t status[32]; /* struct statx, whose second word is the attributes */
+    return syscall(SYS_statx, fd, "", AT_EMPTY_PATH, 0, status) == 0 && (status[1] & MOUNT_ROOT);
+}
+
+static int copy_of(int fd)
+{
+    return (int)syscall(OPEN_TREE, fd, "", TREE_CLONE | RECURSIVE | AT_EMPTY_PATH);
+}
+
+static int empty_like(int target)
+{
+    struct stat status;
+    if (fstat(target, &status) < 0)
+        return -1;
+    int folder = S_ISDIR(status.st_mode), made = -1;
+    int source = folder ? (int)syscall(FSOPEN, "tmpfs", 0) : find("/dev/null");
+    if (source < 0)
+        fail("cannot make an empty mount");
+    if (!folder)
+        made = copy_of(source);
+    else if (syscall(FSCONFIG, source, CREATE, NULL, NULL, 0) == 0)
+        made = (int)syscall(FSMOUNT, source, 0, 0);
+    close(source);
+    return made;
+}
+
+static int cover(const char *how, int target)
+{
+    uint64_t attributes[4] = {READ_ONLY};
+    int tree = strcmp(how, "hide") ? copy_of(target) : empty_like(target);
+    if (tree < 0)
+        return -1;
+    if (strcmp(how, "pin") && syscall(MOUNT_SETATTR, tree, "", AT_EMPTY_PATH | RECURSIVE,
+                                      attributes, sizeof attributes) < 0)
+        return -1;
+    if (syscall(MOVE_MOUNT, tree, "", target, "", FROM_FD | TO_FD) < 0)
+        return -1;
+    return close(tree);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 3 || argc % 2 == 0)
+        usage();
+    for (int at = 1; at < argc; at += 2)
+        if (strcmp(argv[at], "read") && strcmp(argv[at], "hide") && strcmp(argv[at], "pin"))
+            usage();
+    /* The owner, not the sandbox's own user namespace, which is nested in it and has no rights. */
+    int owner = ioctl(STDIN_FILENO, GET_USERNS);
+    if (owner < 0 || setns(owner, CLONE_NEWUSER) < 0 || setns(STDIN_FILENO, CLONE_NEWNS) < 0)
+        fail("cannot join the sandbox");
+    for (int at = 1; at < argc; at += 2) {
+        int target = find(argv[at + 1]);
+        int done = target >= 0 && (is_mount_point(target) || cover(argv[at], target) == 0);
+        if (!done && errno != ENOENT) /* replaced yet again: the caller looks once more */
+            fail(argv[at + 1]);
+        if (target >= 0)
+            close(target);
+    }
+    return 0;
+}
