@@ -17,7 +17,8 @@ from support import open_fds, records, tagged, wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 
-RULES = 'rule("env", action="escalate")'
+# Without `children`, the shell that `env` starts would return to the sandbox.
+RULES = 'rule("env", action="escalate", children=["*"])'
 both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 both_places = pytest.mark.parametrize("sandbox", ["bwrap", "none"])
 

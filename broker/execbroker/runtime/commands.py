@@ -76,6 +76,7 @@ async def start(
                 pty.begin(FileIO(master, "r+"))
                 fds = {**fds, **dict.fromkeys(pty.numbers, slave)}
             job = behind_gate(broker, line, origin, words, directory, {**began, **env}, fds)
+            job.moved = origin.moved
             undo.pop_all()
         return job
     except ValueError as error:

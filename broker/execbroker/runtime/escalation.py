@@ -61,6 +61,12 @@ def _pin(path: str, callers: int) -> int:
     )
 
 
+async def _forget(job: Job, origin: Origin) -> None:
+    await job.gone.wait()
+    for moved in origin.above:
+        moved.discard(job)
+
+
 class Escalation:
     def __init__(self, broker: Broker, wrapper: Line, ruling: Ruling, origin: Origin) -> None:
         self._broker = broker
@@ -88,12 +94,13 @@ class Escalation:
                 self._broker.recorder.exit(self._ruling, ending)
             elif job.ending is None:
                 job.kill()
-        if ending.failure:
-            self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
-        self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
+            if ending.failure:
+                self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
+            self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
 
     async def _finish(self, job: Job) -> Ending:
         ending = await job.wait()
+        self._broker.places.reprotect()
         await self._screen.flush()
         return ending
 
@@ -144,8 +151,14 @@ class Escalation:
                 env=command.env,
                 notify=self._origin.notify,
                 root=ruling,
+                above=(*self._origin.above, self._origin.moved),
             )
-            return self._broker.start_job(line, spawn, origin, ruling.route.verdict.watch)
+            job = self._broker.start_job(line, spawn, origin, ruling.route.verdict.watch)
+            job.moved = origin.moved
+            for moved in origin.above:
+                moved.add(job)
+            self._broker.start(_forget, job, origin)
+            return job
 
     async def _command(self, caller: dict[str, str]) -> Command:
         request, verdict, origin = self._ruling.request, self._ruling.route.verdict, self._origin
@@ -154,7 +167,8 @@ class Escalation:
         if self._ruling.route.where == "sandbox" != request.where:
             assert origin.root is not None
             held = origin.root.route.verdict.grant
-            return replace(command, env=variables.returned(caller, origin.env, held))
+            env = variables.returned(caller, origin.env, held)
+            return replace(command, env=env | {"PWD": request.cwd})
         if verdict.action != "escalate":
             return command
         command = replace(

@@ -67,6 +67,8 @@ class Job:
         """Set once no process of the tree is left."""
         self.survivors = 0
         """Children that now run as another user, and could not be killed."""
+        self.moved: set[Job] = set()
+        """The live jobs that were started for this tree's execs, and for theirs."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
         self.on_end: Callable[[Ending], None] = lambda _ending: None
 
@@ -84,6 +86,11 @@ class Job:
         self.line.send(Kind.FOREGROUND)
 
     def kill(self) -> None:
+        """With what it moved, where a daemon may have outlived both command and wrapper."""
+        for job in (self, *self.moved):
+            job._hang_up()
+
+    def _hang_up(self) -> None:
         if not self._killed and not self.gone.is_set():
             # A keeper that never answers must not turn a timeout into a hang.
             self._patience.deadline = anyio.current_time() + PATIENCE
@@ -96,7 +103,7 @@ class Job:
                 await self._follow()
             self._end(KILLED if self._killed else _LOST)
         finally:
-            self.kill()
+            self._hang_up()
             try:
                 with self.line, anyio.CancelScope(deadline=self._patience.deadline, shield=True):
                     await self._follow()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..model import ExecRequest, Gate, Verdict
+from .job import Job
 from .places import Place
 from .recorder import Ruling
 from .requests import CanWrite
@@ -26,6 +27,10 @@ class Origin:
     """Whether the first exec is the ancestor of all the rest."""
     root: Ruling | None = None
     """The first exec. Set from the start if the tree is a command that the broker moved."""
+    moved: set[Job] = field(default_factory=set)
+    """Shared with the tree's job, as `Job.moved`."""
+    above: tuple[set[Job], ...] = ()
+    """The same of each tree that this one was moved from."""
 
     def route(self, request: ExecRequest, verdict: Verdict, gate: Gate) -> Route:
         if self.place.where == "sandbox" or self.root is None:

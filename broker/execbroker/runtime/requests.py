@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ..model import ExecRequest, Gate, Where
@@ -24,8 +25,11 @@ def read_shebang(path: str) -> tuple[str, ...]:
     try:
         if not os.path.isfile(path):
             return ()
-        with open(path, "rb") as file:
-            found = _SHEBANG.match(file.read(255))
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)  # it may be a FIFO by now
+        try:
+            found = _SHEBANG.match(os.read(fd, 255))
+        finally:
+            os.close(fd)
     except OSError:
         return ()
     words = (found[1], found[2].rstrip(b" \t")) if found else ()
@@ -37,6 +41,8 @@ def is_writable(can_write: CanWrite, request: ExecRequest) -> bool:
     path = request.path
     if not os.path.isabs(path) or can_write(path) or os.path.realpath(path) != request.program:
         return True
+    if request.where != "sandbox" and not os.path.exists(path):
+        return True  # a child from memory, or from the /tmp of its own sandbox
     for _ in range(_MOST_INTERPRETERS):
         if not (shebang := read_shebang(path)):
             return False
@@ -71,7 +77,7 @@ def from_frame(
         rest[words] = path  # the kernel gives a script this in place of argv[0]
     if path.startswith(("/dev/fd/", "/proc/")):
         path = program  # such a name means something only to the caller
-    return ExecRequest(
+    request = ExecRequest(
         program=program,
         argv=tuple(rest[words:]),
         cwd=cwd,
@@ -84,6 +90,22 @@ def from_frame(
         parent=parent,
         _writable=partial(is_writable, can_write),
     )
+    return _as_the_host_reads(request, can_write) if gate == "shell" else request
+
+
+def _interpreter(shebang: tuple[str, ...], cwd: str) -> str | None:
+    return os.path.realpath(os.path.join(cwd, shebang[0])) if shebang else None
+
+
+def _as_the_host_reads(claim: ExecRequest, can_write: CanWrite) -> ExecRequest:
+    """It is the host's file that would escalate, so its `#!` line counts over a wrapper's word."""
+    shebang = read_shebang(claim.path)
+    interpreter = _interpreter(shebang, claim.cwd)
+    if (shebang, interpreter) == (claim.shebang, claim.interpreter):
+        return claim
+    if not shebang and (not os.path.isfile(claim.path) or can_write(claim.path)):
+        return claim  # the sandbox may have a file of its own by that name
+    return replace(claim, shebang=shebang, interpreter=interpreter)
 
 
 def from_command_line(
@@ -102,7 +124,7 @@ def from_command_line(
         argv=(name if shebang else argv[0], *argv[1:]),
         cwd=cwd,
         path=path,
-        interpreter=os.path.realpath(os.path.join(cwd, shebang[0])) if shebang else None,
+        interpreter=_interpreter(shebang, cwd),
         shebang=shebang,
         gate=gate,
         _writable=partial(is_writable, can_write),

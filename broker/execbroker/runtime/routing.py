@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..model import ExecRequest, Gate, Grant, Verdict, Where
+from ..policy.names import env_command
 
 # Programs that do whatever a file or an argument tells them to.
 _INTERPRETERS = re.compile(
@@ -31,8 +32,12 @@ class Route(NamedTuple):
 def is_own_interpreter(request: ExecRequest) -> bool:
     """Whether this is the second half of starting a `#!/usr/bin/env` script."""
     parent = request.parent
-    by_env = parent is not None and parent.shebang and os.path.basename(parent.shebang[0]) == "env"
-    return bool(by_env) and request.gate == "trace"
+    if request.gate != "trace" or parent is None or not parent.shebang:
+        return False
+    if os.path.basename(parent.shebang[0]) != "env":
+        return False
+    named = env_command(parent.shebang[1:])
+    return bool(named) and os.path.basename(named[0]) == os.path.basename(request.path)
 
 
 def _must_return(request: ExecRequest, escalated: Verdict, root: ExecRequest) -> str | None:
@@ -87,9 +92,10 @@ def route(
     if within is not None:
         root, escalated = within
         why_not = _must_return(request, escalated, root)
+        if why_not is None and not verdict.watch:  # else its own children could not be sent back
+            why_not = "it runs unwatched"
         if why_not is None and (not escalates or _covers(escalated.grant, verdict.grant)):
-            verdict = replace(verdict, action="run", grant=escalated.grant)
-            return Route(verdict, request.where, moved=not verdict.watch)
+            return Route(replace(verdict, action="run", grant=escalated.grant), request.where)
         if not escalates:
             reason = f"returned to the sandbox, since {why_not}"
             return _move(replace(verdict, reason=reason, grant=None), "sandbox", gate)

@@ -68,7 +68,9 @@ class Variables:
         telling = denied.keys() - self._scrub(denied, allowlist=False).keys()
         telling |= _secrets(denied, held).keys() if held else set()
         values = [denied[name] for name in telling if len(denied[name]) >= 8]
-        changed = {k: v for k, v in caller.items() if began.get(k) != v and k not in denied}
+        changed = {k: v for k, v in caller.items() if began.get(k) != v}
+        changed |= environment.from_caller(caller, ())
+        changed = {k: v for k, v in changed.items() if k not in denied}
         kept = {k: self.sandbox.get(k, v) for k, v in caller.items() if k in self.sandbox}
         return (
             kept
