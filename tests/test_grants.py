@@ -1,6 +1,7 @@
 """A grant widens one command's sandbox by what it names, and by nothing else."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from execbroker import Grant, Verdict, locations
-from execbroker.sandbox import Workspace, granted_reach
+from execbroker.errors import SandboxError
+from execbroker.sandbox import Reach, Workspace, default_profile, granted_reach, widen
 from support import require, script
 
 CONNECT = """import socket
@@ -34,7 +36,7 @@ def server(make_server, outside, monkeypatch):
     def server(grant, **options):
         def policy(request):
             if request.path == str(stub):
-                return Verdict.escalate(grant=grant, children="inherit")
+                return Verdict.escalate(grant=grant, children=["*"])
             return Verdict.run()
 
         return make_server(policy, **options)
@@ -60,7 +62,7 @@ def host_tmp():
 
 
 @pytest.fixture
-def listen(workspace):
+def listen(outside):
     """Start a listener, and return a command that connects to it."""
     listeners = []
 
@@ -69,7 +71,7 @@ def listen(workspace):
         listener.bind(address)
         listener.listen()
         target = repr((int(family), listener.getsockname()))
-        client = workspace / f"connect{len(listeners)}.py"
+        client = outside / f"connect{len(listeners)}.py"
         client.write_text(CONNECT.replace("TARGET", target))
         return f"{sys.executable} -IS {client}"
 
@@ -162,8 +164,10 @@ def test_a_grant_of_the_logs_folder_spares_the_log(run, logs):
 )
 def test_a_bad_grant_starts_nothing(run, workspace, outside, field, path, why):
     (workspace / "link").symlink_to(outside)
-    result = run("granted 'touch marker'", **{field: path})
-    assert (result.exit_code, why in result.stderr.decode()) == (126, True), result.output
+    profile = default_profile(Workspace(str(workspace)), tmpdir=str(workspace))
+    with pytest.raises(SandboxError, match=re.escape(why)):
+        widen(profile, Grant(**{field: path}), Reach(profile).can_write)
+    assert run("granted 'touch marker'", **{field: path}).exit_code == 126
     assert not (workspace / "marker").exists()
     assert not (outside / "new").exists()
 
