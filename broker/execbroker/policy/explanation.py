@@ -9,6 +9,7 @@ from ..model import ExecRequest
 from .conditions import narrow_miss, wide_miss
 from .matching import Narrow, Wide
 from .names import basename, views
+from .prefixes import PrefixRule
 from .rules import Rule
 
 
@@ -25,6 +26,8 @@ def explain(request: ExecRequest, rules: Sequence[Rule], wide: Wide, narrow: Nar
     wide_programs, narrow_programs = list(wide.programs(request)), list(narrow.programs(request))
 
     def reasons(rule: Rule) -> Iterator[str | None]:
+        if isinstance(rule, PrefixRule) and rule.privileged and names & set(rule.programs):
+            yield rule.escalation_miss(request)
         if rule.restricts and not rule.privileged:
             miss, programs = wide_miss, wide_programs
         else:

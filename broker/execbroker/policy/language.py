@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from ..errors import RulesError
 from ..text import command_line, printable
+from . import codex
 from .arguments import Mistake, make_default, make_grant, make_rule
 from .conditions import narrow_miss, wide_miss
 from .names import basename
@@ -49,6 +50,7 @@ BUILTINS: Mapping[str, Builtin] = {
     "rule": _rule,
     "default": _default,
     "grant": lambda _draft, positional, named, _source: make_grant(positional, named),
+    **codex.BUILTINS,
 }
 
 # Starlark knows files only by these two names, so that no real name can confuse the patterns.
@@ -77,7 +79,13 @@ def evaluate(
         line = text.count("\n", 0, bad.start()) + 1
         raise _error(path, text, [line], "this is not UTF-8 text; save the file as UTF-8")
 
+    from .limits import excess
+
+    if problem := excess(text, functions):
+        raise _error(path, text, [], problem)
+
     mistakes: list[str] = []
+    earlier = len(draft.rules)
 
     def call(name: str, stack: str, positional: list[object], named: dict[str, object]) -> object:
         try:
@@ -102,6 +110,8 @@ def evaluate(
         report = str(error)
         lines = [int(line) for line in _FRAME.findall(report) + _SPAN.findall(report)]
         raise _error(path, text, lines, mistakes[0] if mistakes else _problem(report)) from None
+    for rule, problem in codex.failed_examples(draft.rules[earlier:]):
+        raise _error(path, text, [int(rule.source.rpartition(":")[2])], problem)
 
 
 def _problem(report: str) -> str:

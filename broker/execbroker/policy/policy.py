@@ -9,7 +9,7 @@ from ..model import ExecRequest, Grant, Verdict
 from . import files, language
 from .explanation import Explanation, explain
 from .floor import floor
-from .matching import Narrow, Wide
+from .prefixes import Narrow, Wide
 from .rules import Draft, Rule
 from .verdicts import combine
 

@@ -55,6 +55,7 @@ class Draft:
     rules: list[Rule] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     default: Verdict | None = None
+    host_executables: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 Match = tuple[int, Rule]
