@@ -4,13 +4,16 @@ ifndef PYTHON
 PYTHON := $(shell sh scripts/find-python.sh)
 endif
 WORKERS ?= auto
-TESTS ?= tests --ignore=tests/slow
+TESTS ?= tests --ignore=tests/slow --ignore=tests/interop
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 SUITE = $(PYTEST) -q --numprocesses=$(WORKERS) --maxprocesses=8 $(TESTS)
+# Each folder with a requirements.txt is a suite, and gets an environment of its own.
+INTEROP := $(patsubst tests/interop/%/requirements.txt,%,$(wildcard tests/interop/*/requirements.txt))
 
 .PHONY: setup packages native bash demo test test-user test-install bash-suite lint clean
+.PHONY: interop $(INTEROP:%=interop-%)
 .DELETE_ON_ERROR:
 
 setup: native .venv/installed
@@ -46,6 +49,18 @@ test-install: bash
 
 bash-suite: bash
 	$(PYTEST) -q --timeout=1800 tests/slow/test_bash_suite.py
+
+interop: $(INTEROP:%=interop-%)
+
+$(INTEROP:%=interop-%): interop-%: build/interop/%/installed
+	build/interop/$*/bin/python -m pytest -q -rP --timeout=900 tests/interop/$*
+
+build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requirements.txt \
+		pyproject.toml | native
+	"$(PYTHON)" -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
+		--requirement tests/interop/requirements.txt --requirement $<
+	@touch $@
 
 lint: setup
 	$(BIN)/ruff check .
