@@ -143,3 +143,62 @@ def test_the_manuals_rules_load():
     text = (ROOT / "docs/rules.md").read_text()
     policy = Policy.parse("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
     assert judge(policy, "curl").action == "deny"
+
+
+@pytest.mark.parametrize(
+    ("source", "hint"),
+    [
+        ('rule("a", ask="yes")', "ask must be True or False"),
+        ('rule("a", action="deny", ask=True)', "nothing runs"),
+        ('rule("a", unless=["b"])', "list of prefixes"),
+        ('rule("a", ["b"], unless=[["c"]])', "from the first argument"),
+        ('rule("a", ["b"], unless=[["b"]])', "exempts all"),
+        ('rule("a", has=[])', "empty list"),
+        ('rule("a", cwd="src")', "starts with / or ~/"),
+        ('rule("a", grant=grant())', 'only with action="escalate"'),
+        ('rule("a", children=[])', 'only with action="escalate"'),
+        ('rule("a", action="escalate", writable=True)', "needs a grant"),
+        ('rule("a", action="escalate", grant={"network": True})', "made by grant"),
+        ('rule("a", action="escalate", watch=False, children=["b"])', "not seen"),
+        ("grant(netwrok=True)", "did you mean 'network'?"),
+        ('grant(write="~/a")', "must be a list"),
+        ('grant(write=[""])', "empty path"),
+        ('grant(write=["~bob/a"])', "not expanded"),
+        ('grant(secrets=["AWS_*"])', "whole names"),
+        ('default(action="escalate")', "cannot escalate"),
+        ("default(); default()", "one default"),
+        ('rule("git", ["push"], match=["git pull"])', "do not start with push"),
+        ('rule("git", match=["hg"])', "another program"),
+        ('rule("git", ["push"], not_match=["git -C a push"])', "in not_match"),
+        ('rule("git", action="escalate", match=["git -c a=b push"])', "changes what runs"),
+        ('rule("a", match=["a \'"])', "cannot be split"),
+    ],
+)
+def test_a_rule_that_cannot_mean_what_it_says_is_refused(source, hint):
+    with pytest.raises(RulesError, match=f"^<rules>:2: .*{re.escape(hint)}"):
+        Policy.parse(f"\n{source}")
+
+
+@pytest.mark.parametrize(
+    ("source", "hint"),
+    [
+        ("for a in range(1 << 30):\n  for b in range(1 << 30):\n    pass", "more than 2 s"),
+        ('for a in range(1 << 30):\n  rule("a")', "endless loop"),
+        ('a = "xx" * 500000000', "memory"),
+        ("def f():\n  f()\nf()", "overflow"),
+        ("[" * 200_000 + "]" * 200_000, "nests too deeply"),
+    ],
+    ids=["loop", "rules", "memory", "recursion", "nesting"],
+)
+def test_a_file_that_would_hang_or_crash_the_broker_is_refused(source, hint):
+    with pytest.raises(RulesError, match=hint):
+        Policy.parse(source)
+
+
+def test_only_a_file_that_computes_costs_a_process(monkeypatch):
+    monkeypatch.setattr("sys.executable", "/nonexistent")
+    plain = '# a * b\nrule("a", ["*#"], action="escalate", grant=grant(network=True))'
+    assert len(Policy.parse(plain).grants) == 1
+    for text in ('rule("a" * 2)', 'a = "b"\nrule(a)', 'rule(f"a")', 'rule(["a"][0])'):
+        with pytest.raises(RulesError, match="cannot try the file"):
+            Policy.parse(text)
