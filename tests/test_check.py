@@ -60,6 +60,7 @@ def test_check_explains_a_denial(cli, rules, stub):
         f"program  {stub}",
         "rule     agent.rules:1",
         r"reason   Not\nthat.",
+        "miss     agent.rules:2 (escalate) does not match: the arguments do not start with out --",
     ]
 
 
@@ -120,3 +121,32 @@ def test_check_agrees_with_the_real_run(cli, judge, rules, stub, args, action, s
     assert judge("stub", *args)["action"] == action
     result = cli("run", "--rules", rules, "--", "stub", *args)
     assert (result.returncode, marker.exists()) == (status, escapes), result.stderr
+
+
+def test_check_shows_the_question_and_the_grant(cli, judge, rules, stub):
+    rules.write_text(
+        'rule("stub", action="escalate", grant=grant(network=True, write=["~/.cache/a"]))\n'
+        'rule("stub", ask=True)\nrule("stub", has="-f", action="deny")'
+    )
+    assert cli("check", "--rules", rules, "--", "stub").stdout.splitlines() == [
+        "verdict  escalate",
+        "ask      a person must approve first",
+        "where    grant",
+        "grant    write ~/.cache/a",
+        "grant    network: the host's, local services included",
+        f"program  {stub}",
+        "rule     agent.rules:2",
+        "also     agent.rules:1 (escalate) matches",
+        "miss     agent.rules:3 (deny) does not match: no argument is -f",
+    ]
+    record = judge("stub")
+    assert (record["ask"], record["matches"]) == (True, ["agent.rules:1", "agent.rules:2"])
+    assert record["misses"] == [{"rule": "agent.rules:3", "why": "no argument is -f"}]
+
+
+def test_check_names_the_option_that_stops_an_escalation(cli, rules, stub):
+    script(stub.with_name("git"), "")
+    rules.write_text('rule("git", ["push"], action="escalate", ask=True)')
+    output = cli("check", "--rules", rules, "--", "git", "-c", "a=b", "push").stdout
+    assert "where    sandbox" in output
+    assert "only asks: the option -c changes what runs" in output

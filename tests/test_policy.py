@@ -152,7 +152,7 @@ def test_deny_ignores_a_name_that_is_only_mentioned(exec_):
 def test_an_interpreter_is_judged_on_the_arguments_that_it_sees(shebang):
     request = call("/x/job", "go", interpreter=shebang[0], shebang=shebang)
     assert action('rule("tool", ["-u", "/x/job", "go"], action="deny")', request) == "deny"
-    assert action('rule("tool", ["go"], action="deny")', request) == "run"
+    assert action('rule("tool", ["go", "/x/job"], action="deny")', request) == "run"
 
 
 @given(st.text(alphabet="-Su =a'\"\\_#"))
