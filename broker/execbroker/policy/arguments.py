@@ -40,18 +40,18 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
 
     rule = Rule(
         programs=tuple(map(_program, any_of("program"))),
-        args=_args(given.get("args", []), "args"),
+        args=as_prefix(given.get("args", []), "args"),
         action=_action(given.get("action", "run")),
-        reason=_string(given.get("reason", ""), "reason"),
+        reason=as_string(given.get("reason", ""), "reason"),
         env=_variables(given.get("env", []), "env"),
-        watch=_boolean(given.get("watch", True), "watch"),
-        ask=_boolean(given.get("ask", False), "ask"),
+        watch=as_boolean(given.get("watch", True), "watch"),
+        ask=as_boolean(given.get("ask", False), "ask"),
         unless=_unless(given.get("unless", [])),
-        exact=_boolean(given.get("exact", False), "exact"),
+        exact=as_boolean(given.get("exact", False), "exact"),
         has=frozenset(any_of("has")),
         cwd=tuple(map(_folder, any_of("cwd"))),
         parent=frozenset(map(_program, any_of("parent"))),
-        writable=_boolean(given.get("writable", False), "writable"),
+        writable=as_boolean(given.get("writable", False), "writable"),
         children=_children(given.get("children")),
         grant=_given_grant(given.get("grant")),
         match=examples(given.get("match", []), "match"),
@@ -85,12 +85,12 @@ def _check_combination(rule: Rule) -> None:
 
 def make_default(positional: list[object], named: dict[str, object], source: str) -> Verdict:
     given = bind("default", ("action", "ask", "reason"), positional, named)
-    action, ask = _action(given.get("action", "run")), _boolean(given.get("ask", False), "ask")
+    action, ask = _action(given.get("action", "run")), as_boolean(given.get("ask", False), "ask")
     if action == "escalate":
         raise Mistake("the default cannot escalate; name each program in a rule")
     if action == "deny" and ask:
         raise Mistake('ask=True does not apply with action="deny", since nothing runs')
-    reason = _string(given.get("reason", ""), "reason")
+    reason = as_string(given.get("reason", ""), "reason")
     return Verdict(action=action, ask=ask, reason=reason, rule=source, decided_by="default")
 
 
@@ -115,14 +115,14 @@ def _grant(named: dict[str, object]) -> Grant:
     return Grant(
         write=_paths(given.get("write", []), "write"),
         read=_paths(given.get("read", []), "read"),
-        network=_boolean(given.get("network", False), "network"),
+        network=as_boolean(given.get("network", False), "network"),
         sockets=_paths(given.get("sockets", []), "sockets"),
         secrets=_variables(given.get("secrets", []), "secrets"),
     )
 
 
 def _paths(value: object, what: str) -> list[str]:
-    paths = [_string(item, f"each item of {what}") for item in _list(value, what)]
+    paths = [as_string(item, f"each item of {what}") for item in as_list(value, what)]
     for path in paths:
         if not path.strip():
             raise Mistake(f"{what} holds an empty path")
@@ -144,7 +144,9 @@ def _folder(path: str) -> str:
 def _children(value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
-    patterns = tuple(_string(item, "each item of children") for item in _list(value, "children"))
+    patterns = tuple(
+        as_string(item, "each item of children") for item in as_list(value, "children")
+    )
     for pattern in patterns:
         if not pattern or ("/" in pattern and pattern[0] not in "/*"):
             raise Mistake(f"children takes names, absolute paths or patterns, not {pattern!r}")
@@ -152,23 +154,23 @@ def _children(value: object) -> tuple[str, ...] | None:
 
 
 def _unless(value: object) -> tuple[Prefix, ...]:
-    prefixes = _list(value, "unless")
+    prefixes = as_list(value, "unless")
     if not all(isinstance(prefix, list) for prefix in prefixes):
         raise Mistake('unless is a list of prefixes, as in unless=[["fmt"], ["state", "list"]]')
-    return tuple(_args(prefix, f"unless[{place}]") for place, prefix in enumerate(prefixes))
+    return tuple(as_prefix(prefix, f"unless[{place}]") for place, prefix in enumerate(prefixes))
 
 
 def examples(value: object, what: str) -> tuple[tuple[str, ...], ...]:
     """Commands, each a list of words or a string that is split as a shell would."""
     found = []
-    for item in _list(value, what):
+    for item in as_list(value, what):
         try:
-            words = shlex.split(item) if isinstance(item, str) else _list(item, f"each of {what}")
+            words = shlex.split(item) if isinstance(item, str) else as_list(item, f"each of {what}")
         except ValueError as error:
             raise Mistake(f"{what} example {item!r} cannot be split: {error}") from None
         if not words:
             raise Mistake(f"{what} holds an empty example")
-        found.append(tuple(_string(word, f"each word of {what}") for word in words))
+        found.append(tuple(as_string(word, f"each word of {what}") for word in words))
     return tuple(found)
 
 
@@ -181,7 +183,7 @@ def bind(
     given = dict(zip(parameters, positional, strict=False))
     for name, value in named.items():
         if name not in parameters:
-            raise Mistake(f"{function}() has no argument {name!r}; {_suggest(name, parameters)}")
+            raise Mistake(f"{function}() has no argument {name!r}; {suggest(name, parameters)}")
         if name in given:
             raise Mistake(f"{function}() got {name!r} twice, by position and by name")
         given[name] = value
@@ -205,23 +207,23 @@ def _program(program: str) -> str:
     return program
 
 
-def _args(value: object, what: str) -> Prefix:
+def as_prefix(value: object, what: str) -> Prefix:
     return tuple(
         frozenset(_choices(item, f"{what}[{position}]"))
-        for position, item in enumerate(_list(value, what))
+        for position, item in enumerate(as_list(value, what))
     )
 
 
 def _action(value: object) -> Action:
-    word = _string(value, "action")
+    word = as_string(value, "action")
     for action in _ACTIONS:
         if word == action:
             return action
-    raise Mistake(f"unknown action {word!r}; {_suggest(_SYNONYMS.get(word, word), _ACTIONS)}")
+    raise Mistake(f"unknown action {word!r}; {suggest(_SYNONYMS.get(word, word), _ACTIONS)}")
 
 
 def _variables(value: object, what: str) -> tuple[str, ...]:
-    names = tuple(_string(item, f"each item of {what}") for item in _list(value, what))
+    names = tuple(as_string(item, f"each item of {what}") for item in as_list(value, what))
     for name in names:
         if not name or any(char in "=*$" or char.isspace() for char in name):
             raise Mistake(f'{what} takes whole names of variables, such as "CI", not {name!r}')
@@ -230,22 +232,22 @@ def _variables(value: object, what: str) -> tuple[str, ...]:
 
 def _choices(value: object, what: str) -> list[str]:
     if isinstance(value, str):
-        return [_string(value, what)]
+        return [as_string(value, what)]
     if not isinstance(value, list):
         raise Mistake(f"{what} must be a string or a list of strings, not {_describe(value)}")
     if not value:
         raise Mistake(f"{what} is an empty list, which nothing can match")
-    return [_string(item, f"each item of {what}") for item in value]
+    return [as_string(item, f"each item of {what}") for item in value]
 
 
-def _list(value: object, what: str) -> list[object]:
+def as_list(value: object, what: str) -> list[object]:
     if not isinstance(value, list):
         hint = f"; did you mean {value.split()}?" if isinstance(value, str) else ""
         raise Mistake(f"{what} must be a list, not {_describe(value)}{hint}")
     return value
 
 
-def _string(value: object, what: str) -> str:
+def as_string(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise Mistake(f"{what} must be a string, not {_describe(value)}")
     if "\0" in value:
@@ -253,7 +255,7 @@ def _string(value: object, what: str) -> str:
     return value
 
 
-def _boolean(value: object, what: str) -> bool:
+def as_boolean(value: object, what: str) -> bool:
     if not isinstance(value, bool):
         kind = _TYPES.get(type(value), repr(value))
         raise Mistake(f"{what} must be True or False, not {kind}")
@@ -265,7 +267,7 @@ def _describe(value: object) -> str:
     return f"{kind}; put it in quotes" if kind == "a number" else kind
 
 
-def _suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     if close := get_close_matches(word.lower(), known, n=1):

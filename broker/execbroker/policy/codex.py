@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from ..text import command_line
-from .arguments import Mistake, _args, _boolean, _list, _string, _suggest, bind, examples
+from .arguments import Mistake, as_boolean, as_list, as_prefix, as_string, bind, examples, suggest
 from .names import basename
 from .prefixes import PrefixRule
 from .rules import Draft, Rule
@@ -24,7 +24,7 @@ def prefix_rule(
     draft: Draft, positional: list[object], named: dict[str, object], source: str
 ) -> None:
     given = _bind("prefix_rule", _PREFIX_RULE, 1, positional, named)
-    pattern = _args(given["pattern"], "pattern")
+    pattern = as_prefix(given["pattern"], "pattern")
     if not pattern:
         raise Mistake('pattern is empty; start it with a program, as in ["git", "push"]')
     decision = _one_of(given.get("decision", "allow"), "decision", _DECISIONS)
@@ -40,7 +40,7 @@ def prefix_rule(
             ask=decision == "prompt",
             children=None if decision == "forbidden" else ("*",),
             reason=_justification(given),
-            canonical=_boolean(given.get("canonical_matching", False), "canonical_matching"),
+            canonical=as_boolean(given.get("canonical_matching", False), "canonical_matching"),
             match=_examples(given.get("match", []), "match"),
             not_match=_examples(given.get("not_match", []), "not_match"),
             host_executables=draft.host_executables,
@@ -53,10 +53,10 @@ def host_executable(
     draft: Draft, positional: list[object], named: dict[str, object], _source: str
 ) -> None:
     given = _bind("host_executable", ("name", "paths"), 2, positional, named)
-    name = _string(given["name"], "name")
+    name = as_string(given["name"], "name")
     if name in ("", ".", "..") or "/" in name:
         raise Mistake(f'name must be a bare name such as "git", not {name!r}')
-    paths = [_string(item, "each item of paths") for item in _list(given["paths"], "paths")]
+    paths = [as_string(item, "each item of paths") for item in as_list(given["paths"], "paths")]
     for path in paths:
         if not path.startswith("/") or basename(os.path.normpath(path)) != name:
             raise Mistake(f"each of paths must be absolute and end in /{name}, unlike {path!r}")
@@ -67,7 +67,7 @@ def network_rule(
     draft: Draft, positional: list[object], named: dict[str, object], source: str
 ) -> None:
     given = _bind("network_rule", _NETWORK_RULE, 3, positional, named)
-    host = _string(given["host"], "host").strip()
+    host = as_string(given["host"], "host").strip()
     if not host or re.search(r"[\s*/?#]", host):
         raise Mistake(f"host must be one name or address, with no scheme or wildcard, not {host!r}")
     _one_of(given["protocol"], "protocol", _PROTOCOLS)
@@ -104,20 +104,20 @@ def _bind(
 
 
 def _one_of(value: object, what: str, known: Sequence[str]) -> str:
-    if (word := _string(value, what)) not in known:
-        raise Mistake(f"unknown {what} {word!r}; {_suggest(word, known)}")
+    if (word := as_string(value, what)) not in known:
+        raise Mistake(f"unknown {what} {word!r}; {suggest(word, known)}")
     return word
 
 
 def _justification(given: dict[str, object]) -> str:
-    text = _string(given.get("justification", ""), "justification")
+    text = as_string(given.get("justification", ""), "justification")
     if "justification" in given and not text.strip():
         raise Mistake("justification is empty; give one or leave it out")
     return text
 
 
 def _examples(value: object, what: str) -> tuple[tuple[str, ...], ...]:
-    items = [_uncommented(item) if isinstance(item, str) else item for item in _list(value, what)]
+    items = [_uncommented(item) if isinstance(item, str) else item for item in as_list(value, what)]
     return examples(items, what)
 
 
