@@ -74,6 +74,30 @@ def test_a_bad_rule_is_cited():
     assert "mine.rules:2" in failure("rules")
 
 
+def test_a_bad_setting_is_cited(scratch):
+    (scratch / "my.toml").write_text('\nsandbox = "jail"\n')
+    assert "my.toml:2" in failure("settings", "--config", scratch / "my.toml")
+
+
+@pytest.mark.parametrize("surface", ["cli", "cron"])
+def test_dropped_variables_are_listed_by_name_only(scratch, monkeypatch, surface):
+    for name in ("MY_TOKEN", "KEPT_TOKEN", "FLAVOUR"):
+        monkeypatch.setenv(name, "hunter2")
+    (scratch / "my.toml").write_text('env.passthrough = ["KEPT_*"]')
+    done = execbroker("doctor", "--config", scratch / "my.toml", "--surface", surface)
+    words = done.stdout.decode().split()
+    assert done.returncode == 0 and b"hunter2" not in done.stdout
+    assert "MY_TOKEN" in words and "KEPT_TOKEN" not in words
+    assert ("FLAVOUR" in words) == (surface == "cron")
+
+
+def test_a_rule_with_no_effect_gets_a_warning(scratch):
+    rules = scratch / "codex.rules"
+    rules.write_text('network_rule(host="a.example", protocol="https", decision="allow")')
+    done = execbroker("doctor", "--rules", rules)
+    assert done.returncode == 0 and "network_rule" in dict(lines(done, "warn"))["rules"]
+
+
 @pytest.mark.parametrize("name", ["audit.key", "logs"])
 def test_a_damaged_state_folder_is_named(name):
     locations.state_dir().mkdir(parents=True)

@@ -83,7 +83,7 @@ def _rules(args: argparse.Namespace) -> Iterator[str]:
     folder = locations.config_dir() / "rules"
     policy = load_policy(args)
     yield ", ".join(policy.files) or f"none in {folder}; `execbroker init` writes a starter policy"
-    yield from getattr(policy, "warnings", ())
+    yield from policy.warnings
 
 
 def _settings(args: argparse.Namespace) -> Iterator[str]:

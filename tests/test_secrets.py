@@ -1,0 +1,85 @@
+"""Secrets in the broker's environment stay out of the sandbox."""
+
+# ruff: noqa: SIM905
+
+import subprocess
+
+import pytest
+
+from execbroker import Settings
+from execbroker.sandbox import scrub
+
+SECRET = """AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID GITHUB_TOKEN PGPASSWORD APIKEY OPENAIAPIKEY
+    API_KEYS MY_SECRETS GOOGLE_APPLICATION_CREDENTIALS SENTRY_DSN SLACK_WEBHOOK_URL SSH_AUTH_SOCK
+    npm_config__authToken apiKey stripeKeyLive myAPIKey PassWord db.password api-key KEY2 SSHPASS
+    MYSQL_PWD DB_PASS GH_PAT NGROK_AUTHTOKEN SECRETKEY TOKENFILE OAUTH BW_SESSION OP_SESSION_me
+    AZURE_STORAGE_CONNECTION_STRING ConnectionStrings__Default HTTP_AUTHORIZATION""".split()
+ORDINARY = """GIT_AUTHOR_NAME TOKENIZERS_PARALLELISM PWD OLDPWD PATH KEYBOARD MONKEY KEYMAP BYPASS
+    COMPASS_HOME PASSENGER_ENV GIT_ASKPASS AUTHORS SECRETARY XDG_SESSION_TYPE PYTHONPATH
+    AWS_PROFILE PYTHON_KEYRING_BACKEND""".split()
+
+
+def stays(name, value="x", *, allowlist=False, passthrough=()):
+    return scrub({name: value}, allowlist=allowlist, passthrough=passthrough) == {name: value}
+
+
+def test_names_are_judged_by_whole_word():
+    assert [name for name in SECRET if stays(name)] == []
+    assert [name for name in ORDINARY if not stays(name)] == []
+
+
+@pytest.mark.parametrize("allowlist", [False, True])
+@pytest.mark.parametrize(
+    ("value", "kept"),
+    [
+        ("postgres://app:hunter2@db/app", False),
+        ("redis://:hunter2@cache", False),
+        ("https://a.example https://me@corp.example:pw@b.example", False),
+        (f"https://{'t' * 40}@git.example/r", False),
+        ("jdbc:mysql://db/app?user=a&password=b", False),
+        ("Server=db;Password=b", False),
+        ("-----BEGIN RSA PRIVATE KEY-----\n", False),
+        ("postgres://app@db:5432/app", True),
+        ("http://localhost:4873/@scope/name", True),
+        ("ssh://git@git.example:22/r", True),
+    ],
+)
+def test_a_value_with_a_password_is_dropped_under_any_name(allowlist, value, kept):
+    assert stays("PATH", value, allowlist=allowlist) == kept
+
+
+def test_the_allowlist_has_no_broad_prefix():
+    assert all(stays(name, allowlist=True) for name in ("PATH", "LC_ALL", "PYTHONPATH", "TZ"))
+    others = ["LC_MINE", "PYTHON_X", "XDG_X", "PATH_X", "GIT_X", "EXECBROKER_X", "path", *SECRET]
+    assert [name for name in others if stays(name, allowlist=True)] == []
+
+
+@pytest.mark.parametrize("allowlist", [False, True])
+def test_passthrough_comes_first(allowlist):
+    env = {"A_TOKEN": "x", "A_TOKEN2": "x", "DB_URL": "db://a:b@c", "db_key": "x"}
+    kept = scrub(env, allowlist=allowlist, passthrough=["A_TOKEN", "DB_*"])
+    assert kept.keys() == {"A_TOKEN", "DB_URL"}
+
+
+def test_git_still_starts_when_its_configuration_held_a_secret():
+    pairs = [("user.name", "Me"), ("http.extraHeader", "Authorization: Bearer hunter2")]
+    pairs += [("url.https://me:hunter2@git.example/.insteadOf", "https://git.example/")]
+    env = {"GIT_CONFIG_COUNT": "3"}
+    for n, (key, value) in enumerate(pairs):
+        env |= {f"GIT_CONFIG_KEY_{n}": key, f"GIT_CONFIG_VALUE_{n}": value}
+    kept = scrub(env, allowlist=False, passthrough=())
+    listed = subprocess.check_output(["git", "config", "--list"], env=kept, cwd="/")
+    assert b"user.name=Me" in listed and b"hunter2" not in listed
+
+
+@pytest.mark.parametrize("surface", ["cli", "gateway", "cron"])
+def test_no_process_in_a_sandbox_has_a_secret(make_server, monkeypatch, surface):
+    monkeypatch.setenv("PGPASSWORD", "hunter2")
+    monkeypatch.setenv("DATABASE_URL", "postgres://app:hunter2@db/app")
+    monkeypatch.setenv("TEST_TOKEN", "passed")
+    monkeypatch.setenv("FLAVOUR", "plain")
+    server = make_server(surface=surface, settings=Settings.parse('env.passthrough = ["TEST_*"]'))
+    script = "test -e /proc/1/environ && echo seen; cat /proc/[0-9]*/{environ,cmdline}"
+    seen = server.exec_blocking(script).stdout
+    assert seen.startswith(b"seen\n") and b"TEST_TOKEN=passed" in seen and b"hunter2" not in seen
+    assert (b"FLAVOUR=plain" in seen) == (surface == "cli")
