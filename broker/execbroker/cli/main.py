@@ -22,6 +22,7 @@ COMMANDS = {
     "run": "run a command in the sandbox, with a verdict for every exec",
     "check": "show the verdict that a command would get",
     "audit": "read and verify audit logs",
+    "init": "write commented settings and a starter policy into your config folder",
     "doctor": "show what works on this machine, and how to fix what does not",
     "build-bash": "build the patched shell for the shell gate",
 }
