@@ -136,6 +136,10 @@ static void send_context(int gate)
     enum frame_status status;
     while ((status = frame_send(line, &context)) == FRAME_SYSTEM && wait_for_room())
         continue;
+    /* A broker that refuses the command hangs up without reading, but has sent its reason. */
+    if (status == FRAME_CLOSED)
+        for (struct frame frame;;)
+            obey(&frame, frame_receive(line, &frame));
     if (status != FRAME_OK)
         fail("cannot escalate", frame_describe(status));
     /* When the command closes a pipe, its other end must see that. */
