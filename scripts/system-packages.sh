@@ -48,6 +48,7 @@ survey() {
     have strace || want strace strace strace strace
     have gdb || want gdb gdb gdb gdb
     have node || want nodejs nodejs nodejs nodejs
+    have npm || want npm npm npm npm # a Node from another source brings its own
     have jq || want jq jq jq jq # a test reads the audit log with it
 }
 

@@ -1,5 +1,6 @@
 """Set-up: compiling the native programs, and installing system packages."""
 
+import re
 import runpy
 import shutil
 import subprocess
@@ -69,8 +70,8 @@ def test_a_missing_compiler_is_named(tree, monkeypatch):
 @pytest.fixture
 def machine(tmp_path):
     """A PATH of stubs that lacks only bubblewrap, which its package manager provides."""
-    present = "cc python make bash git patch xz dpkg-source setpriv ps musl-gcc strace gdb jq true"
-    for name in present.split():
+    sought = re.findall(r"\bhave ([\w.+-]+)", (ROOT / "scripts/system-packages.sh").read_text())
+    for name in {*sought, "cc", "python", "true"} - {"bwrap"}:
         script(tmp_path / name, "")
     for name in ("sh", "cp"):
         (tmp_path / name).symlink_to(shutil.which(name))
@@ -102,3 +103,15 @@ def test_set_up_prints_the_command_where_it_may_not_install(machine, tmp_path):
     assert done.returncode == 1
     assert "sudo apt-get install -y --no-install-recommends bubblewrap\n" in done.stderr
     assert not (tmp_path / "bwrap").exists()
+
+
+@pytest.mark.parametrize(
+    ("absent", "packages"), [(["npm"], "npm"), (["node", "npm"], "nodejs npm")]
+)
+def test_set_up_asks_for_npm_where_it_is_missing(machine, tmp_path, absent, packages):
+    script(tmp_path / "bwrap", "")
+    for name in absent:
+        (tmp_path / name).unlink()
+    done = machine("apt-get", uid=1000)
+    assert done.returncode == 0
+    assert done.stderr.endswith(f"--no-install-recommends {packages}\n")
