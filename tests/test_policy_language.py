@@ -66,6 +66,13 @@ BOTH, WIDE, NEITHER = (True, True), (True, False), (False, False)
         ('"git", has=["-f", "--force"]', "git push a --force", BOTH),
         ('"git", has=["-f", "--force"]', "git push -uf a", WIDE),
         ('"git", has="--force"', "git push --force-with-lease", NEITHER),
+        ('"git", has="--track"', "git switch --track=direct a", BOTH),
+        ('"git", has="--track=direct"', "git switch --track=inherit a", NEITHER),
+        ('"other", has="a"', "other a=b", NEITHER),
+        ('"other", has="-a"', "other -a=b", WIDE),
+        ('"npm", ["publish"]', "npm --json true publish", WIDE),
+        ('"npm", ["publish"]', "npm --yes null publish", WIDE),
+        ('"npm", ["help"]', "npm help ci --viewer=./x", WIDE),
         ('"tofu", unless=[["fmt"]]', "tofu -chdir=a fmt", NEITHER),
         ('"tofu", unless=[["fmt"]]', "tofu -chdir=fmt apply", BOTH),
         ('"tofu", unless=[["fmt"]]', "tofu -chdir fmt apply", BOTH),
@@ -201,3 +208,13 @@ def test_a_real_run_gets_the_verdict_that_check_gives(line, argv, action, worksp
     assert (workspace / "ran").exists() == (action != "deny")
     assert (outside / "out").exists() == (action == "escalate")
     assert (b"Execution denied: Ask for it." in ran.stderr) == (action == "deny")
+
+
+def test_check_lists_the_nearest_miss_first(workspace, outside):
+    rules = outside / "a.rules"
+    rules.write_text('rule("git", ["pull"], "deny")\nrule("git", ["push"], "deny", has="-f")')
+    said = execbroker("check", "--rules", rules, "--json", "--", "git", "push", cwd=workspace)
+    assert [miss["rule"] for miss in json.loads(said.stdout)["misses"]] == [
+        "a.rules:2",
+        "a.rules:1",
+    ]

@@ -78,7 +78,7 @@ def narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str
         return args.obstacle() or f"an option that is not known precedes {_show(rule.args)}"
     if rule.privileged and (obstacle := args.obstacle(len(rule.args) if literal else 0)):
         return obstacle
-    if rule.has and rule.has.isdisjoint(args.words):
+    if rule.has and rule.has.isdisjoint(args.sure_spellings):
         return f"no argument is {_any_of(rule.has)}"
     for prefix in rule.unless:
         if args.could_start(prefix):

@@ -41,6 +41,9 @@ def explain(request: ExecRequest, rules: Sequence[Rule], wide: Wide, narrow: Nar
             elif basename(program) in names:
                 yield f"the file is not {program}"
 
+    def is_near(rule: Rule) -> bool:
+        return any(args.could_start(rule.args) for _, args in (*wide_programs, *narrow_programs))
+
     found = Explanation([], [])
     for place, rule in enumerate(rules):
         if place in widely or place in narrowly:
@@ -48,4 +51,5 @@ def explain(request: ExecRequest, rules: Sequence[Rule], wide: Wide, narrow: Nar
         missed = place not in narrowly and (place not in widely or rule.privileged)
         if missed and (why := next(filter(None, reasons(rule)), None)):
             found.misses.append((rule, why))
+    found.misses.sort(key=lambda miss: not is_near(miss[0]))  # a reader may see only the first few
     return found

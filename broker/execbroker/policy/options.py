@@ -52,8 +52,8 @@ class Arguments:
             pending.remove(0)
             found.update(self._globals[:-1])
             pending.append(self._globals[-1])
-            # npm lets a flag take "true" or "false".
-            if self._globals[-1] and self._word(self._globals[-1]) in ("true", "false"):
+            # npm lets a flag take "true" or "false", and some, such as --yes, "null".
+            if self._globals[-1] and self._word(self._globals[-1]) in ("true", "false", "null"):
                 pending.append(self._globals[-1] + 1)
         seen: set[int] = set()
         while pending:
@@ -137,6 +137,11 @@ class Arguments:
             if name in self._tool.chdir and name.startswith("--"):
                 found.append(value if equals else self._word(position + 1))
         return found
+
+    @cached_property
+    def sure_spellings(self) -> set[str]:
+        """Each argument, with `--name` for `--name=value`."""
+        return {*self.words, *(w.partition("=")[0] for w in self.words if w.startswith("--"))}
 
     @cached_property
     def spellings(self) -> set[str]:

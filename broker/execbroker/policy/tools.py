@@ -40,7 +40,8 @@ def _tool(
 
 _PIP = _tool(
     flags="""-h --help -V --version -v -vv -vvv --verbose -q -qq --quiet --debug --isolated
-        --require-virtualenv --no-input --no-cache-dir --disable-pip-version-check --no-color""",
+        --require-virtualenv --no-input --no-cache-dir --disable-pip-version-check --no-color
+        --no-python-version-warning""",
     valued="""--log --proxy --retries --timeout --exists-action --trusted-host --cert
         --client-cert --cache-dir --use-feature --use-deprecated""",
     anywhere="--python --keyring-provider",
@@ -67,7 +68,7 @@ TOOLS = {
         valued="--loglevel --registry --cache -w --workspace --omit --include",
         chdir="-C --prefix",
         anywhere="""--script-shell --shell --node-options --git --editor --browser --userconfig
-            --globalconfig --init-module --node-gyp""",
+            --globalconfig --init-module --init.module --node-gyp --viewer""",
         abbreviates=True,
     ),
     "docker": _tool(
@@ -95,7 +96,8 @@ TOOLS = {
     "pip": _PIP,
     "uv": _tool(
         flags="""-h --help -V --version -q --quiet -v -vv --verbose -n --no-cache --offline
-            --native-tls --no-progress --no-config --no-python-downloads""",
+            --native-tls --no-progress --no-config --no-python-downloads --managed-python
+            --no-managed-python""",
         valued="--color --cache-dir --config-file --project --allow-insecure-host",
         chdir="--directory",
         anywhere="--config-file",
