@@ -167,7 +167,9 @@ def test_a_bad_grant_starts_nothing(run, workspace, outside, field, path, why):
     profile = default_profile(Workspace(str(workspace)), tmpdir=str(workspace))
     with pytest.raises(SandboxError, match=re.escape(why)):
         widen(profile, Grant(**{field: path}), Reach(profile).can_write)
-    assert run("granted 'touch marker'", **{field: path}).exit_code == 126
+    result = run("granted 'touch marker'", **{field: path})
+    assert result.exit_code == 126
+    assert why in result.stderr.decode()
     assert not (workspace / "marker").exists()
     assert not (outside / "new").exists()
 
@@ -189,6 +191,21 @@ def test_only_the_granted_command_reaches_the_agent(run, listen, host_tmp, monke
     other = listen(socket.AF_UNIX, str(host_tmp / "other"))
     result = run(f"granted '{agent}; {other}'; {agent}", sockets="$SSH_AUTH_SOCK")
     assert result.stdout == b"connected\n", result.output
+
+
+@pytest.mark.parametrize("spelling", ["$SSH_AUTH_SOCK", "${SSH_AUTH_SOCK}"])
+def test_a_granted_socket_brings_its_variable(run, listen, host_tmp, monkeypatch, spelling):
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(host_tmp / "agent"))
+    listen(socket.AF_UNIX, str(host_tmp / "agent"))
+    text = "SSH_AUTH_SOCK=/other granted 'echo $SSH_AUTH_SOCK'; echo ${SSH_AUTH_SOCK-unset}"
+    assert run(text, sockets=spelling).stdout.decode() == f"{host_tmp}/agent\nunset\n"
+    assert run(text, network=True).stdout == b"\nunset\n"
+
+
+def test_the_caller_always_sees_why_a_grant_is_refused(run):
+    result = run("for i in {1..30}; do granted true; echo $?; done", read="/tmp")
+    assert result.stdout == b"126\n" * 30
+    assert ["too wide" in line for line in result.stderr.decode().splitlines()] == [True] * 30
 
 
 def test_only_the_granted_command_reaches_a_loopback_server(run, listen):

@@ -20,6 +20,13 @@ def _secrets(env: Mapping[str, str], grant: Grant) -> dict[str, str]:
     return {k: v for k, v in env.items() if any(fnmatchcase(k, name) for name in grant.secrets)}
 
 
+def _sockets(env: Mapping[str, str], grant: Grant) -> dict[str, str]:
+    """The variables that name granted sockets, which is how a client finds them."""
+    return {
+        k: v for k, v in env.items() if f"${k}" in grant.sockets or f"${{{k}}}" in grant.sockets
+    }
+
+
 class Variables:
     def __init__(self, setup: Setup, places: Places) -> None:
         self._setup = setup
@@ -46,6 +53,7 @@ class Variables:
             env = self.own | {"TMPDIR": self._places.tmpdir}
         else:
             env = self.sandbox | _secrets(self.own, verdict.grant)
+            env |= _sockets(self.own, verdict.grant)
         given = environment.from_caller(caller, verdict.env)
         if "PATH" in given:
             given["PATH"] = environment.safe_path(given["PATH"], origin.can_write)
