@@ -66,6 +66,7 @@ VERDICTS = {
         python3 -m pip install x; npm publish; cargo publish; docker run x; docker image rm x""",
     "ask grant .git": """git config user.name Ada; git remote add a b; git push -u origin a
         git branch -u origin/a; git branch -M main; git checkout --track origin/a
+        git branch --set-upstream-to=origin/a
         git switch -t origin/a; git submodule update --init; git pull --set-upstream origin a""",
     "ask host": "git config --global user.name Ada; git config set --global a.b c",
 }
@@ -186,3 +187,9 @@ def test_the_grants_behind_gits_questions_are_enough(workspace, home):
     config = (workspace / ".git" / "config").read_text()
     assert all(part in config for part in ("ada@example.org", '[branch "main"]', '[branch "last"]'))
     assert "Ada" in (home / ".gitconfig").read_text()
+
+
+def test_starter_rules_for_different_purposes_cite_different_lines(stubs, workspace):
+    server = EscalateServer(Policy.load(STARTER / "starter.rules"), workspace=workspace)
+    commands = ["git config a.b c", "git remote add a b", "git branch -M a", "git submodule init"]
+    assert len({server.check(each.split())[1].rule for each in commands}) == len(commands)
