@@ -1,11 +1,13 @@
 """execbroker decides what an agent may execute. This is its whole public API."""
 
 from .bash import find_bash
+from .blocking import BlockingSession
 from .errors import AuditError, BrokerError, RulesError, SandboxError, SettingsError
 from .executor import CommandExecutor
 from .model import Command, ExecRequest, ExecResult, Grant, Verdict
 from .policy import Policy
 from .process import SandboxProcess
+from .question import Answer, Approver, Question
 from .server import EscalateServer
 from .session import EscalationSession
 from .settings import Settings
@@ -13,7 +15,10 @@ from .terminal import Terminal
 from .version import __version__
 
 __all__ = [
+    "Answer",
+    "Approver",
     "AuditError",
+    "BlockingSession",
     "BrokerError",
     "Command",
     "CommandExecutor",
@@ -23,6 +28,7 @@ __all__ = [
     "ExecResult",
     "Grant",
     "Policy",
+    "Question",
     "RulesError",
     "SandboxError",
     "SandboxProcess",

@@ -18,11 +18,11 @@ class SandboxProcess:
 
     def __init__(self, job: Job, timeout: float | None) -> None:
         self._job = job
-        self._deadline = math.inf if timeout is None else anyio.current_time() + timeout
+        self._limit = job.clock.limit(math.inf if timeout is None else timeout)
         self.timed_out = False
 
     async def _enforce_timeout(self) -> None:
-        with anyio.CancelScope(deadline=self._deadline):
+        with self._limit:
             await self._job.wait()
             return
         self.timed_out = True

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from .approval import describe
 from .model import ExecRequest, Grant, Surface, Where
 
 Choice = Literal["once", "session", "always", "deny"]
@@ -36,6 +37,14 @@ class Question:
     workspace: str
     session: str
     surface: Surface
+
+    def __str__(self) -> str:
+        """All that a person needs to answer, as plain lines with nothing a terminal acts on."""
+        return describe.as_text(self)
+
+    def to_json(self) -> dict[str, Any]:
+        """The same for a program, ready for `json.dumps`. Only its `text` is escaped."""
+        return describe.as_json(self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 import anyio.from_thread
+import msgspec
 
+from .blocking import BlockingSession, ExecOptions
 from .errors import BrokerError
 from .executor import CommandExecutor
 from .model import ExecRequest, ExecResult, Surface, Verdict
 from .policy import Policy
+from .question import Approver
 from .runtime import judge, requests
+from .runtime.caller import Caller, Carry
 from .runtime.probe import choose_gate
 from .runtime.setup import Setup
 from .sandbox import Reach, Scratch, find_workspace, granted_reach
@@ -23,21 +27,24 @@ from .settings import GATES, SANDBOXES, Settings
 from .text import say
 
 
-class _ExecOptions(TypedDict, total=False):
-    cwd: str | os.PathLike[str] | None
-    env: Mapping[str, str] | None
-    input: bytes
-    timeout: float | None
-    max_output: int
-    merge_stderr: bool
+def _with_approval_timeout(settings: Settings, seconds: float) -> Settings:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise BrokerError(f"an approval timeout must be more than 0 seconds, not {seconds!r}")
+    approvals = msgspec.structs.replace(settings.approvals, timeout=seconds)
+    return msgspec.structs.replace(settings, approvals=approvals)
 
 
 class EscalateServer:
     """Holds no process or descriptor of its own, and may be shared between threads and loops.
 
     `policy` is a `Policy`, or any callable from `ExecRequest` to `Verdict`, sync or async.
+    `approver` answers a `Question`, sync or async; without one, what asks is denied.
+    `heartbeat` is called each second while a command waits for an answer.
+    `carry` is called in the thread that starts a command. It returns a function that makes a
+    context manager, which is entered around the policy, the approver and the heartbeat.
     `audit` is a file or a folder; by default logs go to the user's state folder.
-    `gate` and `sandbox` override `settings`; the user's own are not read unless they are passed.
+    `gate`, `sandbox` and `approval_timeout` override `settings`; the user's own are not read
+    unless they are passed.
     `on_notice` gets each warning as a line of text; by default they go to stderr.
     """
 
@@ -45,6 +52,10 @@ class EscalateServer:
         self,
         policy: judge.AnyPolicy | None = None,
         *,
+        approver: Approver | None = None,
+        approval_timeout: float | None = None,
+        heartbeat: Callable[[], object] | None = None,
+        carry: Carry | None = None,
         workspace: str | os.PathLike[str] | None = None,
         audit: str | os.PathLike[str] | None = None,
         settings: Settings | None = None,
@@ -63,6 +74,11 @@ class EscalateServer:
                 raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
         if policy is not None and not callable(policy):
             raise BrokerError("a policy must be callable: load a rules file with Policy.load")
+        for what, hook in (("approver", approver), ("heartbeat", heartbeat), ("carry", carry)):
+            if hook is not None and not callable(hook):
+                raise BrokerError(f"{what} must be callable, not {type(hook).__name__}")
+        if approval_timeout is not None:
+            settings = _with_approval_timeout(settings, approval_timeout)
         self._setup = Setup(
             policy=Policy() if policy is None else policy,
             workspace=find_workspace(workspace),
@@ -73,7 +89,14 @@ class EscalateServer:
             notify=on_notice,
             surface=surface,
             settings=settings,
+            approver=approver,
+            heartbeat=heartbeat,
+            carry=carry,
         )
+        if settings.approvals.mode == "off":
+            on_notice('approvals.mode is "off": what a rule would ask about runs unasked')
+        elif surface == "gateway" and not approver and isinstance(policy, Policy) and policy.asks:
+            on_notice("some rules ask, but this gateway has no approver: they will deny")
 
     @property
     def workspace(self) -> Path:
@@ -92,19 +115,25 @@ class EscalateServer:
         reach = Reach.unknown() if writable is None else Reach.of(writable)
         return EscalationSession(self._setup, reach)
 
+    def start_blocking_session(self) -> BlockingSession:
+        """A session for a host with no event loop, for `with`. Threads may share it."""
+        return BlockingSession(self.start_session(), self._setup.carry)
+
     async def exec(
-        self, command: str | Sequence[str], **options: Unpack[_ExecOptions]
+        self, command: str | Sequence[str], **options: Unpack[ExecOptions]
     ) -> ExecResult:
         """`EscalationSession.exec`, in a session of its own that ends with the command."""
         async with self.start_session() as session:
             return await session.exec(command, **options)
 
     def exec_blocking(
-        self, command: str | Sequence[str], **options: Unpack[_ExecOptions]
+        self, command: str | Sequence[str], **options: Unpack[ExecOptions]
     ) -> ExecResult:
         """`exec` for a host with no event loop."""
         with anyio.from_thread.start_blocking_portal() as portal:
-            return portal.call(partial(self.exec, command, **options))
+            return Caller(self._setup.carry).block_on(
+                portal, partial(self.exec, command, **options)
+            )
 
     def check(
         self, argv: Sequence[str], *, cwd: str | os.PathLike[str] | None = None
@@ -128,4 +157,4 @@ class EscalateServer:
         if verdict := judge.decide_at_once(setup.policy, request):
             return request, verdict
         with anyio.from_thread.start_blocking_portal() as portal:
-            return request, portal.call(judge.decide, setup.policy, request)
+            return request, portal.call(judge.decide, setup.policy, request, Caller(setup.carry))

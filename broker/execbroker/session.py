@@ -20,6 +20,7 @@ from .model import ExecResult
 from .process import SandboxProcess
 from .runtime import commands, output
 from .runtime.broker import Broker
+from .runtime.caller import Caller
 from .runtime.hints import sandbox_hint
 from .runtime.job import Job
 from .runtime.keeper import PATIENCE
@@ -60,7 +61,7 @@ class EscalationSession:
             with ExitStack() as undo:
                 undo.callback(self._release)
                 undo.enter_context(far_end)
-                self._opened = Broker(self._setup, self._caller_reach)
+                self._opened = Broker(self._setup, self._caller_reach, Caller(self._setup.carry))
                 undo.pop_all()
         except OSError as error:
             raise BrokerError(f"cannot start a session: {error.strerror}") from error
@@ -158,8 +159,11 @@ class EscalationSession:
     ) -> Job:
         if timeout is not None and not timeout > 0:
             raise BrokerError(f"a timeout must be more than 0 seconds, not {timeout}")
+        caller = Caller(self._setup.carry)
         with anyio.move_on_after(None if timeout is None else timeout + PATIENCE) as starting:
-            job = await commands.start(self._broker, command, cwd, env or {}, fds, notify, pty)
+            job = await commands.start(
+                self._broker, caller, command, cwd, env or {}, fds, notify, pty
+            )
         if starting.cancelled_caught:
             raise SandboxError("the sandbox did not start within the command's timeout")
         return job

@@ -42,12 +42,21 @@ class EnvSettings(_Table, frozen=True, kw_only=True):
     ] = ()
 
 
+class ApprovalSettings(_Table, frozen=True, kw_only=True):
+    mode: Literal["ask", "off"] = "ask"
+    timeout: Annotated[float, msgspec.Meta(gt=0, description="a number of seconds above 0")] = 300
+    approve_with: Annotated[
+        str, msgspec.Meta(pattern=r"\A[^\x00]*\Z", description="a program, as a string")
+    ] = ""
+
+
 class Settings(_Table, frozen=True, kw_only=True):
     """`Settings()` is the defaults. The loaders raise `SettingsError`."""
 
     gate: _GateName = "auto"
     sandbox: _SandboxName = "auto"
     env: EnvSettings = EnvSettings()
+    approvals: ApprovalSettings = ApprovalSettings()
 
     # A field that starts with an underscore is not a key of the file.
     _surfaces: Mapping[str, Mapping[str, Any]] = {}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import asdict
 from typing import Any
 
 from ..model import ExecRequest, Verdict, Where
+from ..question import Answer, Question
 from .masking import mask_arguments, mask_text
 
 
@@ -19,13 +21,6 @@ def exec_fields(
 ) -> dict[str, Any]:
     """An exec record's own fields, with secrets masked. Print them with `to_json`."""
     argv, masked = mask_arguments(request.argv)
-    reason = verdict.reason
-    if reason:
-        # A reason may quote an argument without the option that marks it as a secret.
-        for index in masked[:16]:
-            if len(request.argv[index]) >= 6:
-                reason = reason.replace(request.argv[index], argv[index])
-        reason = mask_text(reason)
     fields: dict[str, Any] = {
         "pid": request.pid,
         "parent": parent,
@@ -39,7 +34,7 @@ def exec_fields(
         "rule": verdict.rule,
         "decided_by": verdict.decided_by,
         "approval": approval,
-        "reason": reason,
+        "reason": verdict.reason and _mask_prose(verdict.reason, request),
     }
     if request.path != request.program:
         fields["path"] = request.path
@@ -51,3 +46,47 @@ def exec_fields(
     if masked:
         fields["masked"] = masked
     return fields
+
+
+def question_fields(question: Question) -> dict[str, Any]:
+    request = question.request
+    argv = mask_arguments(request.argv)[0]
+    fields = {
+        "question": question.id,
+        "pid": request.pid,
+        "program": request.program,
+        "argv": argv,
+        "cwd": request.cwd,
+        "rule": question.rule,
+        "reason": _mask_prose(question.reason, request),
+        "where": question.where,
+        "grant": question.grant and asdict(question.grant),
+        "choices": question.choices,
+        "prefix": None if question.prefix is None else argv[1 : 1 + len(question.prefix)],
+    }
+    if question.source is not None:
+        source = question.source.encode(errors="surrogatepass")
+        fields["source_sha256"] = hashlib.sha256(source).hexdigest()
+    return fields
+
+
+def answer_fields(
+    question: Question, answer: Answer | None, approval: str, decided_by: str
+) -> dict[str, Any]:
+    return {
+        "question": question.id,
+        "approval": approval,
+        "decided_by": decided_by,
+        "choice": answer and answer.choice,
+        "prefix": answer and answer.prefix,
+        "note": answer and _mask_prose(answer.note, question.request),
+    }
+
+
+def _mask_prose(text: str, request: ExecRequest) -> str:
+    """It may quote an argument without the option that marks that as a secret."""
+    argv, masked = mask_arguments(request.argv)
+    for index in masked[:16]:
+        if len(request.argv[index]) >= 6:
+            text = text.replace(request.argv[index], argv[index])
+    return mask_text(text)

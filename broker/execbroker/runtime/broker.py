@@ -13,14 +13,17 @@ from typing import Any, NoReturn
 import anyio
 from anyio.abc import TaskGroup
 
+from ..approval.desk import WITHDRAWN, Outcome
 from ..audit import AuditLog
 from ..audit.masking import mask_text
 from ..errors import BrokerError
-from ..model import Approval, ExecRequest
+from ..model import ExecRequest, Verdict
 from ..protocol import Kind, ProtocolError
 from ..sandbox import Reach, Scratch
 from ..text import printable
 from . import requests
+from .approvals import Approvals, needs_a_person
+from .caller import Caller
 from .escalation import Escalation, WatchHalts
 from .job import Job
 from .judge import decide, decide_at_once, refusal
@@ -28,7 +31,7 @@ from .line import Line, LineClosed
 from .origin import Origin
 from .places import Place, Places
 from .recorder import Recorder, Ruling
-from .routing import Route
+from .routing import Route, is_own_interpreter
 from .setup import Setup
 from .shell_gate import ShellGate
 from .spawn import Spawn
@@ -42,26 +45,33 @@ _LONGEST_REASON = 2000
 class Broker:
     """Made whole or not at all. `run` must follow, and releases everything."""
 
-    def __init__(self, setup: Setup, caller_reach: Reach) -> None:
+    def __init__(self, setup: Setup, caller_reach: Reach, caller: Caller) -> None:
         self.setup = setup
         with ExitStack() as stack:
             self.scratch = Scratch()
             stack.callback(self.scratch.remove)
             self.gate = ShellGate()
             stack.callback(self.gate.close)
-            self.log = AuditLog.create(setup.audit, workspace=setup.workspace.root)
+            self.log = AuditLog.create(
+                setup.audit,
+                workspace=setup.workspace.root,
+                surface=setup.surface,
+                approvals=setup.settings.approvals.mode,
+            )
             stack.callback(self.log.seal)
             self._owned = stack.pop_all()
         self.recorder = Recorder(self.log)
         self.places = Places(setup, self.scratch.tmpdir, self.log.path, self.recorder, self.start)
         self.variables = Variables(setup, self.places)
+        self.approvals = Approvals(setup, self.log.session, self.recorder, self.start)
         self._caller_reach = caller_reach
+        self._caller = caller
         self._workers: TaskGroup | None = None
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
 
-    # One request: read, judge, record, act. The trace gate takes the same steps in its own way.
+    # One request: read, judge, ask, record, act. The trace gate does the same in its own way.
 
     async def serve_wrapper(self, origin: Origin, line: Line) -> None:
         with line:
@@ -95,18 +105,38 @@ class Broker:
     async def rule(self, origin: Origin, request: ExecRequest, parent: Ruling | None) -> Ruling:
         """Cancel this when the caller is gone."""
         route = Route(refusal("the caller ended before the verdict"), None)
-        approval: Approval | None = None
+        outcome: Outcome | None = None
         try:
-            verdict = await decide(self.setup.policy, request)
+            verdict = await decide(self.setup.policy, request, origin.caller)
             await anyio.lowlevel.checkpoint_if_cancelled()
             route = origin.route(request, verdict, self.setup.gate)
-            if route.verdict.ask and route.where is not None:
-                reason = "this needs a person's approval, and there is no approver"
-                route = Route(replace(route.verdict, action="deny", reason=reason), None)
-                approval = "no_approver"
+            if route.verdict.ask and route.where and not _was_asked(request, route, parent):
+                if self.approvals.off and needs_a_person(request, route):
+                    route = origin.route(request, _unescalated(verdict), self.setup.gate)
+                outcome = WITHDRAWN  # which stands if the wait is cancelled
+                outcome = await self.approvals.about_exec(origin.caller, request, route)
+        except Exception as error:
+            route, outcome = Route(refusal(f"{type(error).__name__}: {error}"), None), None
         finally:
-            ruling = self.recorder.ruling(request, route, parent, approval)
+            approval = outcome.approval if outcome else None
+            ruling = self.recorder.ruling(request, _answered(route, outcome), parent, approval)
         return ruling
+
+    async def ask_about_source(self, request: ExecRequest, source: str, reason: str) -> Outcome:
+        """Ask whether a whole script may run with no sandbox. A yes is never remembered.
+
+        Call it from the host's own task. A refusal is logged as a denied exec of `request`.
+        """
+        self.require_open()
+        route = Route(Verdict.run(reason, ask=True), "host")
+        outcome = WITHDRAWN
+        try:
+            caller = Caller(self.setup.carry)
+            outcome = await self.approvals.about_source(caller, request, route, source)
+        finally:
+            if not outcome.allowed:
+                self.recorder.ruling(request, _answered(route, outcome), None, outcome.approval)
+        return outcome
 
     async def act(
         self, line: Line, ruling: Ruling, origin: Origin, watch_halts: WatchHalts | None = None
@@ -170,6 +200,7 @@ class Broker:
             can_write=self._caller_can_write,
             env=self.variables.own,
             notify=self.setup.notify,
+            caller=self._caller,
             rooted=False,
         )
         try:
@@ -191,6 +222,33 @@ class Broker:
         finally:
             self.started.set()
             self.ended.set()
+
+
+def _was_asked(request: ExecRequest, route: Route, parent: Ruling | None) -> bool:
+    """Whether the yes to a `#!/usr/bin/env` script was a yes to this, its interpreter."""
+    return (
+        parent is not None
+        and parent.approval is not None
+        and parent.route.verdict.rule == route.verdict.rule
+        and route.verdict.action == "run"  # to go further out than the script is a new question
+        and route.verdict.watch
+        and is_own_interpreter(request)
+    )
+
+
+def _unescalated(verdict: Verdict) -> Verdict:
+    reason = "not escalated, since the sandbox can write this program and no person approved it"
+    return Verdict(action="run", reason=reason, rule=verdict.rule)
+
+
+def _answered(route: Route, outcome: Outcome | None) -> Route:
+    if outcome is None:
+        return route
+    verdict = replace(route.verdict, decided_by=outcome.decided_by)
+    if outcome.allowed:
+        return route._replace(verdict=verdict)
+    reason = f"{outcome.reason} ({verdict.reason})" if verdict.reason else outcome.reason
+    return Route(replace(verdict, action="deny", reason=reason), None)
 
 
 async def _silence(line: Line) -> NoReturn:

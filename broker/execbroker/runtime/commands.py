@@ -18,6 +18,7 @@ from ..errors import BrokerError
 from ..locations import native
 from ..model import Command
 from .broker import Broker
+from .caller import Caller
 from .job import Ending, Job
 from .judge import OWN_SHELL
 from .keeper import open_pty
@@ -40,6 +41,7 @@ class Pty(NamedTuple):
 
 async def start(
     broker: Broker,
+    caller: Caller,
     command: str | Sequence[str],
     cwd: str | os.PathLike[str] | None,
     env: Mapping[str, str],
@@ -62,7 +64,11 @@ async def start(
     directory = os.path.abspath(os.path.join(broker.setup.workspace.root, cwd or ""))
     began = broker.variables.sandbox | {"PWD": directory}
     origin = Origin(
-        place=broker.places.sandbox, can_write=broker.places.can_write, env=began, notify=notify
+        place=broker.places.sandbox,
+        can_write=broker.places.can_write,
+        env=began,
+        notify=notify,
+        caller=caller,
     )
     words = command if isinstance(command, str) else tuple(map(os.fspath, command))
     behind_gate = _behind_trace_gate if broker.setup.gate == "trace" else _behind_shell_gate
@@ -76,7 +82,7 @@ async def start(
                 pty.begin(FileIO(master, "r+"))
                 fds = {**fds, **dict.fromkeys(pty.numbers, slave)}
             job = behind_gate(broker, line, origin, words, directory, {**began, **env}, fds)
-            job.moved = origin.moved
+            job.moved, job.clock = origin.moved, caller.clock
             undo.pop_all()
         return job
     except ValueError as error:

@@ -150,6 +150,7 @@ class Escalation:
                 can_write=self._origin.can_write,
                 env=command.env,
                 notify=self._origin.notify,
+                caller=self._origin.caller,
                 root=ruling,
                 above=(*self._origin.above, self._origin.moved),
             )

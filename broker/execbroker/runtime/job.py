@@ -14,6 +14,7 @@ import anyio
 from ..model import Command
 from ..protocol import Frame, Kind, ProtocolError, Step
 from ..text import printable
+from .caller import Clock
 from .keeper import PATIENCE
 from .line import Line, LineClosed
 
@@ -69,6 +70,8 @@ class Job:
         """Children that now run as another user, and could not be killed."""
         self.moved: set[Job] = set()
         """The live jobs that were started for this tree's execs, and for theirs."""
+        self.clock = Clock()
+        """Its timeout's, which stops while one of its questions is open."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
         self.on_end: Callable[[Ending], None] = lambda _ending: None
 

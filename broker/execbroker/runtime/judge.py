@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-import anyio
-
 from ..model import ExecRequest, Grant, Verdict
 from ..policy import Policy, floor
-from .tasks import call_host
+from .caller import Caller
 
 AnyPolicy = Callable[[ExecRequest], Verdict | Awaitable[Verdict]]
 
@@ -53,15 +49,10 @@ def decide_at_once(policy: AnyPolicy, request: ExecRequest) -> Verdict | None:
         return _failed(error)
 
 
-async def decide(policy: AnyPolicy, request: ExecRequest) -> Verdict:
+async def decide(policy: AnyPolicy, request: ExecRequest, caller: Caller) -> Verdict:
     if verdict := decide_at_once(policy, request):
         return verdict
     try:
-        return _vetted(request, await call_host(policy, request))
+        return _vetted(request, await caller.call(policy, request))
     except (Exception, SystemExit) as error:
-        return _failed(error)
-    except asyncio.CancelledError as error:
-        # Unless this worker is being cancelled, the policy awaited something that was.
-        if anyio.current_effective_deadline() == -math.inf:
-            raise
         return _failed(error)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..model import ExecRequest, Gate, Verdict
+from .caller import Caller
 from .job import Job
 from .places import Place
 from .recorder import Ruling
@@ -21,6 +22,7 @@ class Origin:
     """The variables that the tree began with."""
     notify: Callable[[str], None]
     """Tells whoever reads the command's output."""
+    caller: Caller
     first: Verdict | None = None
     """The verdict for the tree's first exec, if the broker chose that program itself."""
     rooted: bool = True

@@ -22,6 +22,7 @@ class Ruling:
     route: Route
     seq: int | None
     began: float
+    approval: Approval | None = None
 
     @property
     def runs_in_place(self) -> bool:
@@ -48,7 +49,7 @@ class Recorder:
             seq = self._log.write("exec", fields)
         except AuditError as error:
             route = Route(refusal(str(error)), None)
-        return Ruling(request, route, seq, time.monotonic())
+        return Ruling(request, route, seq, time.monotonic(), approval)
 
     def exit(self, ruling: Ruling, ending: Ending, when: float | None = None) -> None:
         self.note(

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from ..executor import CommandExecutor
 from ..model import Gate, Grant, Surface
 from ..policy import Policy
+from ..question import Approver
 from ..sandbox import Profile, Reach, Workspace, default_profile
 from ..settings import Settings
+from .caller import Carry
 from .judge import AnyPolicy
 
 
@@ -25,6 +27,9 @@ class Setup:
     notify: Callable[[str], None]
     surface: Surface
     settings: Settings
+    approver: Approver | None = None
+    heartbeat: Callable[[], object] | None = None
+    carry: Carry | None = None
 
     @property
     def grants(self) -> tuple[Grant, ...]:

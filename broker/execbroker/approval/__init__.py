@@ -1,0 +1,1 @@
+"""Questions, what an answer covers, and the approvers that come with execbroker."""

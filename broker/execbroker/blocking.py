@@ -1,0 +1,73 @@
+"""A long-lived session for a host with no event loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from .errors import BrokerError
+from .model import ExecResult
+from .runtime.caller import Caller, Carry
+from .session import EscalationSession
+
+T = TypeVar("T")
+
+
+class ExecOptions(TypedDict, total=False):
+    cwd: str | os.PathLike[str] | None
+    env: Mapping[str, str] | None
+    input: bytes
+    timeout: float | None
+    max_output: int
+    merge_stderr: bool
+
+
+class BlockingSession:
+    """Made by `EscalateServer.start_blocking_session`, and used with `with`.
+
+    Any number of threads may call it at once, each with its own context.
+    """
+
+    def __init__(self, session: EscalationSession, carry: Carry | None) -> None:
+        self._session = session
+        self._carry = carry
+        self._portal: BlockingPortal | None = None
+        self._owned = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            portal = stack.enter_context(start_blocking_portal())
+            Caller(self._carry).block_on(portal, self._session.__aenter__)
+            stack.push(lambda error_type, *_: portal.call(self._session.__aexit__, error_type))
+            self._portal, self._owned = portal, stack.pop_all()
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self._portal = None
+        self._owned.__exit__(*details)
+
+    @property
+    def audit_path(self) -> Path:
+        """This session's log."""
+        return self._session.audit_path
+
+    def exec(self, command: str | Sequence[str], **options: Unpack[ExecOptions]) -> ExecResult:
+        """As `EscalationSession.exec`."""
+        return self._block_on(partial(self._session.exec, command, **options))
+
+    def _block_on(self, work: Callable[[], Awaitable[T]]) -> T:
+        if (portal := self._portal) is None:
+            raise BrokerError("the session is not open: use it inside `with`")
+        try:
+            return Caller(self._carry).block_on(portal, work)
+        except (RuntimeError, CancelledError):
+            if self._portal is None:  # another thread closed it meanwhile
+                raise BrokerError("the session is closed") from None
+            raise
