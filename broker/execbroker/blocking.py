@@ -29,6 +29,15 @@ class ExecOptions(TypedDict, total=False):
     merge_stderr: bool
 
 
+class CodeOptions(TypedDict, total=False):
+    tools: Mapping[str, Callable[..., object]] | None
+    cwd: str | os.PathLike[str] | None
+    env: Mapping[str, str] | None
+    timeout: float | None
+    max_output: int
+    python: str | os.PathLike[str] | None
+
+
 class BlockingSession:
     """Made by `EscalateServer.start_blocking_session`, and used with `with`.
 
@@ -61,6 +70,10 @@ class BlockingSession:
     def exec(self, command: str | Sequence[str], **options: Unpack[ExecOptions]) -> ExecResult:
         """As `EscalationSession.exec`."""
         return self._block_on(partial(self._session.exec, command, **options))
+
+    def exec_code(self, source: str, **options: Unpack[CodeOptions]) -> ExecResult:
+        """As `EscalationSession.exec_code`."""
+        return self._block_on(partial(self._session.exec_code, source, **options))
 
     def _block_on(self, work: Callable[[], Awaitable[T]]) -> T:
         if (portal := self._portal) is None:

@@ -11,7 +11,7 @@ from typing import Unpack
 import anyio.from_thread
 import msgspec
 
-from .blocking import BlockingSession, ExecOptions
+from .blocking import BlockingSession, CodeOptions, ExecOptions
 from .errors import BrokerError
 from .executor import CommandExecutor
 from .model import ExecRequest, ExecResult, Surface, Verdict
@@ -134,6 +134,16 @@ class EscalateServer:
             return Caller(self._setup.carry).block_on(
                 portal, partial(self.exec, command, **options)
             )
+
+    async def exec_code(self, source: str, **options: Unpack[CodeOptions]) -> ExecResult:
+        """`EscalationSession.exec_code`, in a session of its own that ends with the script."""
+        async with self.start_session() as session:
+            return await session.exec_code(source, **options)
+
+    def exec_code_blocking(self, source: str, **options: Unpack[CodeOptions]) -> ExecResult:
+        """`exec_code` for a host with no event loop."""
+        with self.start_blocking_session() as session:
+            return session.exec_code(source, **options)
 
     def check(
         self, argv: Sequence[str], *, cwd: str | os.PathLike[str] | None = None

@@ -18,7 +18,7 @@ import anyio
 from .errors import BrokerError, SandboxError
 from .model import ExecResult
 from .process import SandboxProcess
-from .runtime import commands, output
+from .runtime import code, commands, output
 from .runtime.broker import Broker
 from .runtime.caller import Caller
 from .runtime.hints import sandbox_hint
@@ -259,3 +259,22 @@ class EscalationSession:
             truncated=both.dropped > 0,
             hint=sandbox_hint(bytes(both)) if status and confined else None,
         )
+
+    async def exec_code(
+        self,
+        source: str,
+        *,
+        tools: Mapping[str, Callable[..., object]] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+        python: str | os.PathLike[str] | None = None,
+    ) -> ExecResult:
+        """Run Python source as `exec` runs a command, with only the allowlist of variables.
+
+        The script imports the host's `tools` from `execbroker_tools`. With no sandbox, the whole
+        script must be approved first.
+        """
+        execute = partial(self.exec, cwd=cwd, env=env, timeout=timeout, max_output=max_output)
+        return await code.run(self._broker, execute, source, tools, cwd, python)

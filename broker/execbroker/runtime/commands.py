@@ -16,7 +16,7 @@ import anyio
 from ..bash import find_bash
 from ..errors import BrokerError
 from ..locations import native
-from ..model import Command
+from ..model import Command, Verdict
 from .broker import Broker
 from .caller import Caller
 from .job import Ending, Job
@@ -37,6 +37,14 @@ class Pty(NamedTuple):
     foreground: bool
     begin: Callable[[FileIO], None]
     """Comes to own the master, which is non-blocking, before the command starts."""
+
+
+class Interpreter(list[str]):
+    """The words of the command that runs a script for `exec_code`, and what else that needs."""
+
+    verdict: Verdict | None = None
+    """If the host chose the program, which is then not judged."""
+    fds: Mapping[int, int] = {}
 
 
 async def start(
@@ -62,13 +70,18 @@ async def start(
     await anyio.lowlevel.checkpoint_if_cancelled()  # a cancelled caller starts nothing
     broker.require_open()
     directory = os.path.abspath(os.path.join(broker.setup.workspace.root, cwd or ""))
-    began = broker.variables.sandbox | {"PWD": directory}
+    variables, first = broker.variables, None
+    if isinstance(command, Interpreter):
+        variables, first, fds = variables.allowlisted, command.verdict, {**fds, **command.fds}
+    began = variables.sandbox | {"PWD": directory}
     origin = Origin(
         place=broker.places.sandbox,
         can_write=broker.places.can_write,
         env=began,
         notify=notify,
         caller=caller,
+        first=first,
+        allowlist=isinstance(command, Interpreter),
     )
     words = command if isinstance(command, str) else tuple(map(os.fspath, command))
     behind_gate = _behind_trace_gate if broker.setup.gate == "trace" else _behind_shell_gate

@@ -151,6 +151,7 @@ class Escalation:
                 env=command.env,
                 notify=self._origin.notify,
                 caller=self._origin.caller,
+                allowlist=self._origin.allowlist,
                 root=ruling,
                 above=(*self._origin.above, self._origin.moved),
             )
@@ -164,6 +165,7 @@ class Escalation:
     async def _command(self, caller: dict[str, str]) -> Command:
         request, verdict, origin = self._ruling.request, self._ruling.route.verdict, self._origin
         variables = self._broker.variables
+        variables = variables.allowlisted if origin.allowlist else variables
         command = Command(program=request.path, argv=request.argv, cwd=request.cwd, env=caller)
         if self._ruling.route.where == "sandbox" != request.where:
             assert origin.root is not None

@@ -25,6 +25,8 @@ class Origin:
     caller: Caller
     first: Verdict | None = None
     """The verdict for the tree's first exec, if the broker chose that program itself."""
+    allowlist: bool = False
+    """Whether its sandboxes get only the allowlist of variables, whatever the surface."""
     rooted: bool = True
     """Whether the first exec is the ancestor of all the rest."""
     root: Ruling | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -40,6 +41,13 @@ class Variables:
     @cached_property
     def sandbox(self) -> dict[str, str]:
         return self._scrub(self.own, self._setup.surface != "cli") | self._places.profile.env
+
+    @cached_property
+    def allowlisted(self) -> Variables:
+        """The same, as on a surface that passes only the allowlist."""
+        strict = Variables(replace(self._setup, surface="gateway"), self._places)
+        strict.own = self.own
+        return strict
 
     def safe_path(self, can_write: CanWrite) -> str:
         if can_write not in self._paths:
