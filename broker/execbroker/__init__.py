@@ -1,5 +1,7 @@
 """execbroker decides what an agent may execute. This is its whole public API."""
 
+from .approval.inbox import Inbox
+from .approval.program import ProgramApprover
 from .bash import find_bash
 from .blocking import BlockingSession
 from .errors import AuditError, BrokerError, RulesError, SandboxError, SettingsError
@@ -27,7 +29,9 @@ __all__ = [
     "ExecRequest",
     "ExecResult",
     "Grant",
+    "Inbox",
     "Policy",
+    "ProgramApprover",
     "Question",
     "RulesError",
     "SandboxError",

@@ -21,6 +21,7 @@ REFUSED = 125
 COMMANDS = {
     "run": "run a command in the sandbox, with a verdict for every exec",
     "check": "show the verdict that a command would get",
+    "approvals": "answer open questions; list and revoke remembered approvals",
     "audit": "read and verify audit logs",
     "init": "write commented settings and a starter policy into your config folder",
     "doctor": "show what works on this machine, and how to fix what does not",

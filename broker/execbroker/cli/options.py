@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
+from typing import TYPE_CHECKING
 
+from .. import locations
 from ..policy import Policy
+from ..question import Approver
+from ..sandbox import find_workspace, granted_reach
+from ..sandbox.reach import touches
 from ..server import EscalateServer
 from ..settings import GATES, SANDBOXES, SURFACES, Settings
+from ..text import say
+
+if TYPE_CHECKING:
+    from .streams import Streams
 
 
 def seconds(text: str) -> float:
@@ -34,7 +44,7 @@ def add_rule_options(parser: argparse.ArgumentParser) -> None:
     add("--workspace", type=path, metavar="DIR", help="the writable folder (default: this repo)")
     add("--surface", choices=SURFACES, default="cli", help="whose settings apply (default: cli)")
     add("--gate", choices=GATES, help="how execs are caught")
-    parser.set_defaults(audit=None, sandbox=None)
+    parser.set_defaults(audit=None, sandbox=None, approve_with=None, approval_timeout=None)
 
 
 def add_server_options(parser: argparse.ArgumentParser, *, audit: bool = True) -> None:
@@ -45,6 +55,12 @@ def add_server_options(parser: argparse.ArgumentParser, *, audit: bool = True) -
         add("--audit", type=path, metavar="FILE", help="the log (default: in your state folder)")
 
 
+def add_approval_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--approve-with", type=path, metavar="PROGRAM", help="it answers questions, not you")
+    add("--approval-timeout", type=seconds, metavar="SECONDS", help="then a question is denied")
+
+
 def load_policy(args: argparse.Namespace) -> Policy:
     return Policy.load(*args.rules) if args.rules else Policy.load_user()
 
@@ -53,13 +69,47 @@ def load_settings(args: argparse.Namespace) -> Settings:
     return Settings.load(args.config) if args.config else Settings.load_user()
 
 
-def make_server(args: argparse.Namespace, policy: Policy | None = None) -> EscalateServer:
+def choose_approver(
+    args: argparse.Namespace, policy: Policy, settings: Settings, streams: Streams | None = None
+) -> Approver | None:
+    """The program that is named, else the terminal, else the inbox.
+
+    The terminal needs `streams`, with which the command is kept off it during a question.
+    """
+    from ..approval.inbox import Inbox
+    from ..approval.program import ProgramApprover
+    from ..approval.terminal import TerminalApprover, has_terminal
+
+    if named := args.approve_with or settings.for_surface(args.surface).approvals.approve_with:
+        program, workspace = ProgramApprover(named), find_workspace(args.workspace)
+        granted = granted_reach(policy.grants, workspace)._writable
+        writable = (*workspace.folders, os.path.realpath(locations.cache_dir()), *granted)
+        for file in program._files:
+            if touches(file, writable):
+                raise program._refusal(file)
+        return program
+    if args.surface == "cron":
+        return None
+    inbox = Inbox(lambda: say("a question is waiting: answer it with `execbroker approvals`"))
+    if streams is None or not has_terminal():
+        return inbox
+    if policy.asks:
+        streams.prepare_to_hold()
+    return TerminalApprover(streams.held, inbox)
+
+
+def make_server(
+    args: argparse.Namespace, policy: Policy | None = None, streams: Streams | None = None
+) -> EscalateServer:
     """`policy` is for a caller that has loaded it already."""
+    policy, settings = load_policy(args) if policy is None else policy, load_settings(args)
     return EscalateServer(
-        load_policy(args) if policy is None else policy,
+        policy,
+        approver=choose_approver(args, policy, settings, streams),
+        approval_timeout=args.approval_timeout,
         workspace=args.workspace,
         audit=args.audit,
-        settings=load_settings(args),
+        settings=settings,
         surface=args.surface,
         gate=args.gate,
         sandbox=args.sandbox,

@@ -23,6 +23,7 @@ from ..runtime.commands import Pty
 from ..runtime.hints import TAIL
 from ..runtime.job import Ending, Job
 from ..runtime.tasks import race
+from .palette import may_recolour
 from .tty import CHARACTERS, Tty
 
 SIGNALS = (signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
@@ -38,6 +39,7 @@ class Relay:
 
     def __init__(self, numbers: Sequence[int]) -> None:
         self.tail = b""
+        self.recoloured = False
         self._numbers = numbers
         self._tty = Tty(numbers[0])
         self._master: FileIO | None = None
@@ -49,6 +51,7 @@ class Relay:
         self._continues = 0
         self._timed = False
         self._pauses = 0
+        self._put_off: tuple[int, int] | None = None  # a stop that came during a pause
         self._dry = False
         self._turn: anyio.CancelScope | None = None
 
@@ -91,6 +94,9 @@ class Relay:
         finally:
             self._pauses -= 1
             self._settle()
+            stop, self._put_off = self._put_off, None
+            if stop is not None:
+                self._on_stop(*stop)
 
     # Keeping the two terminals alike.
 
@@ -176,6 +182,7 @@ class Relay:
                 with suppress(OSError):
                     self._output += self._master.read(1) or b""
             self.tail = (self.tail + self._output)[-TAIL:]
+            self.recoloured = self.recoloured or may_recolour(self._output)
         if not self._output:
             return False
         self._output = self._tty.write(self._output)
@@ -212,6 +219,9 @@ class Relay:
     def _on_stop(self, number: int, continues_seen: int) -> None:
         if continues_seen != self._continues:
             return  # a SIGCONT is already on its way
+        if self._pauses:  # or the sandbox could hand the terminal to the shell in mid-question
+            self._put_off = number, continues_seen
+            return
         for_keys = number in (signal.SIGTTIN, signal.SIGTTOU) and not self._wanted
         typed = signal.SIGTSTP in self._typed
         if for_keys:

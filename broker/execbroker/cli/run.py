@@ -15,7 +15,7 @@ from ..runtime.hints import sandbox_hint
 from ..runtime.tasks import race
 from ..server import EscalateServer
 from ..text import printable, say
-from .options import add_server_options, make_server, seconds
+from .options import add_approval_options, add_server_options, make_server, seconds
 from .relay import SIGNALS
 from .streams import Streams
 
@@ -32,6 +32,7 @@ _PASSED_ON = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (-c SCRIPT | -- PROGRAM [ARG…])"
     add_server_options(parser)
+    add_approval_options(parser)
     add = parser.add_argument
     add("--timeout", type=seconds, metavar="SECONDS", help="then end it all, and exit 124")
     add("-c", dest="script", metavar="SCRIPT", help="a script for bash")
@@ -44,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
         raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
     _restore_locale()
     with Streams() as streams:
-        server = make_server(args)
+        server = make_server(args, streams=streams)
         status = anyio.run(_run, server, argv or args.script, args, streams)
     if status and server._setup.sandbox != "none" and (hint := sandbox_hint(streams.errors())):
         say(hint)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
 import stat
+import termios
 import threading
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Self
 
+import anyio
+
 from ..runtime.hints import TAIL
+from .palette import may_recolour
 from .relay import Relay
 from .tty import streams_on_terminal
 
@@ -24,6 +30,37 @@ def write_fully(fd: int, data: bytes) -> None:
             select.select([], [fd], [])
 
 
+class _Pipe:
+    """Copies to the pipe `target` what the command writes to `inlet`."""
+
+    def __init__(self, target: int) -> None:
+        self.tail = b""
+        self.recoloured = False
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self._target = target
+        self._writing = False
+        source, self.inlet = os.pipe()
+        self.thread = threading.Thread(target=self._copy, args=[source], daemon=True)
+        self.thread.start()
+
+    def _copy(self, source: int) -> None:
+        # If the target fails, closing the pipe passes that on to the command.
+        with open(source, "rb", buffering=0) as pipe, suppress(OSError):
+            while data := pipe.read(1 << 16):
+                self.flowing.wait()
+                self._writing = True
+                self.tail = (self.tail + data)[-TAIL:]
+                self.recoloured = self.recoloured or may_recolour(data)
+                write_fully(self._target, data)
+                self._writing = False
+
+    def unread(self) -> bool:
+        with suppress(OSError):
+            return self._writing or any(fcntl.ioctl(self._target, termios.FIONREAD, bytes(4)))
+        return False
+
+
 class Streams:
     """A file is handed over as it is, and read afterwards. A pipe is relayed through another, and
     a terminal through a pty."""
@@ -31,10 +68,9 @@ class Streams:
     def __init__(self) -> None:
         self.fds: dict[int, int] = {}
         self.terminal: Relay | None = None
-        self._tail = b""
         self._start: int | None = None
-        self._relayed: int | None = None
-        self._relay: threading.Thread | None = None
+        self._pipes: dict[int, _Pipe] = {}
+        self._inlets: list[int] = []
 
     def __enter__(self) -> Self:
         for fd in (0, 1, 2):
@@ -51,35 +87,50 @@ class Streams:
             if stat.S_ISREG(status.st_mode):
                 self._start = status.st_size
             elif stat.S_ISFIFO(status.st_mode):
-                self._start_relay()
+                self._relay_pipe(2)
         return self
 
-    def _start_relay(self) -> None:
-        source, self._relayed = os.pipe()
-        self.fds[2] = self._relayed
-        if 1 in self.fds and os.path.sameopenfile(1, 2):
-            self.fds[1] = self._relayed  # one pipe, so that their order holds
-        self._relay = threading.Thread(target=self._copy, args=[source], daemon=True)
-        self._relay.start()
+    def _relay_pipe(self, number: int) -> None:
+        pipe = self._pipes[number] = _Pipe(number)
+        self._inlets.append(pipe.inlet)
+        for fd in (1, 2):
+            if self.fds.get(fd) == fd and os.path.sameopenfile(fd, number):
+                self.fds[fd] = pipe.inlet  # one pipe for both, so that their order holds
 
-    def _copy(self, source: int) -> None:
-        # If stderr fails, closing the pipe passes that on to the command.
-        with open(source, "rb", buffering=0) as pipe, suppress(OSError):
-            while data := pipe.read(1 << 16):
-                self._tail = (self._tail + data)[-TAIL:]
-                write_fully(2, data)
+    def prepare_to_hold(self) -> None:
+        """Relay all that another process, as in `run … | cat`, could copy to the terminal."""
+        for fd in (2, 1):
+            if self.fds.get(fd) == fd and stat.S_ISFIFO(os.fstat(fd).st_mode):
+                self._relay_pipe(fd)
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[bool]:
+        """Keep the command off the terminal. Yields whether it may have changed the palette."""
+        pipes = list(self._pipes.values())
+        for pipe in pipes:
+            pipe.flowing.clear()
+        try:
+            async with self.terminal.paused() if self.terminal else nullcontext():
+                with anyio.move_on_after(1 if pipes else 0):  # a reader may never catch up
+                    while any(pipe.unread() for pipe in pipes):
+                        await anyio.sleep(0.01)
+                    await anyio.sleep(0.1)  # for the reader to show what it has read
+                on_terminal = self.terminal is not None and self.terminal.recoloured
+                yield on_terminal or any(pipe.recoloured for pipe in pipes)
+        finally:
+            for pipe in pipes:
+                pipe.flowing.set()
 
     def handed_over(self) -> None:
-        if self._relayed is not None:
-            os.close(self._relayed)
-            self._relayed = None
+        while self._inlets:
+            os.close(self._inlets.pop())
 
     def __exit__(self, *_: object) -> None:
         self.handed_over()
         if self.terminal is not None:
             self.terminal.close()
-        if self._relay is not None:
-            self._relay.join()
+        for pipe in self._pipes.values():
+            pipe.thread.join()
 
     def errors(self) -> bytes:
         """The end of what the command wrote to stderr, as far as that can be seen."""
@@ -89,4 +140,4 @@ class Streams:
                 return file.read(TAIL)
         if self.terminal is not None and 2 not in self.fds:
             return self.terminal.tail
-        return self._tail
+        return self._pipes[2].tail if 2 in self._pipes else b""

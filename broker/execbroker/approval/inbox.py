@@ -1,0 +1,131 @@
+"""The inbox: open questions wait in the state folder for `execbroker approvals`.
+
+Each is a folder that its broker keeps locked, so one that is not locked is a dead broker's. An
+answer is a plain file: a socket or a FIFO could be written even through a read-only mount.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import anyio
+import msgspec
+
+from .. import locations
+from ..errors import BrokerError
+from ..question import Answer, Question
+from ..text import printable
+from .terminal import Prompt
+
+POLL = 0.1  # seconds
+
+
+def _folder() -> Path:
+    folder = locations.state_dir() / "inbox"
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise BrokerError(printable(f"{folder} must be yours alone, with mode 700"))
+    return folder
+
+
+class Inbox:
+    """An approver. `on_first` is called when the first question is waiting."""
+
+    decided_by = "person"
+
+    def __init__(self, on_first: Callable[[], None] | None = None) -> None:
+        self._on_first = on_first
+
+    async def __call__(self, question: Question) -> Answer:
+        letter = {"question": question.to_json(), "prompt": asdict(Prompt.of(question))}
+        with ExitStack() as stack:
+            # Under a dot until it is locked and whole.
+            draft = Path(tempfile.mkdtemp(prefix=".", dir=_folder()))
+            place = draft.with_name(os.urandom(16).hex())
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            lock = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (draft / "question").write_text(json.dumps(letter))
+            draft.rename(place)
+            stack.callback(shutil.rmtree, place, ignore_errors=True)
+            announce, self._on_first = self._on_first, None
+            if announce is not None:
+                announce()
+            while not (place / "answer").exists():
+                if not place.exists():
+                    raise BrokerError("the question was deleted from the inbox")
+                await anyio.sleep(POLL)
+            return msgspec.convert(json.loads((place / "answer").read_bytes()), Answer)
+
+
+def _is_open(place: Path) -> bool:
+    """Sweeps the question away if its broker has died."""
+    try:
+        lock = os.open(place, os.O_RDONLY | os.O_DIRECTORY)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return not (place / "answer").exists()
+    finally:
+        os.close(lock)
+    shutil.rmtree(place, ignore_errors=True)
+    return False
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """A question in the inbox, as another process sees it."""
+
+    place: Path
+    question: dict[str, Any]
+    prompt: Prompt
+
+    def is_open(self) -> bool:
+        return _is_open(self.place)
+
+    def answer(self, answer: Answer) -> None:
+        """The first answer counts."""
+        name, choices = printable(self.prompt.id), self.prompt.choices
+        if answer.choice not in choices:
+            raise BrokerError(f"question {name} takes only {', '.join(choices)}")
+        if answer.prefix and (self.prompt.prefix is None or answer.choice in ("once", "deny")):
+            raise BrokerError(f"question {name} offers no prefix with {answer.choice}")
+        if self.is_open():
+            with tempfile.NamedTemporaryFile("w", prefix=".", dir=self.place.parent) as draft:
+                json.dump(asdict(answer), draft)
+                draft.flush()
+                with suppress(FileNotFoundError, FileExistsError):
+                    os.link(draft.name, self.place / "answer")
+                    return
+        raise BrokerError(f"question {name} is no longer open")
+
+
+def waiting() -> list[Waiting]:
+    """This user's open questions, oldest first."""
+    found = []
+    for place in _folder().glob("[!.]*"):
+        if _is_open(place):
+            try:
+                since = (place / "question").stat().st_mtime_ns
+                letter = json.loads((place / "question").read_bytes())
+                prompt = msgspec.convert(letter["prompt"], Prompt)
+                found.append((since, Waiting(place, letter["question"], prompt)))
+            except FileNotFoundError:
+                continue  # withdrawn just now
+            except (ValueError, KeyError, TypeError, msgspec.MsgspecError):
+                raise BrokerError(printable(f"{place} holds a damaged question")) from None
+    return [each for _, each in sorted(found, key=lambda pair: pair[0])]

@@ -1,0 +1,114 @@
+"""An approver that is a program: the question as JSON on its stdin, the answer on its stdout."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import cast, get_args
+
+import anyio
+
+from ..errors import BrokerError
+from ..question import Answer, Choice, Question
+from ..text import quote
+
+_MAX_OUTPUT = 16 << 10
+
+
+def _inside(path: str, folder: str) -> bool:
+    """Whether the path ends in the folder, or goes through it to a link that leads out."""
+    steps = (Path(path), *Path(path).parents)
+    return any(Path(os.path.realpath(step)).is_relative_to(folder) for step in steps)
+
+
+def _interpreter(program: str) -> list[str]:
+    with suppress(OSError), open(program, "rb") as file:
+        if (line := file.readline(256)).startswith(b"#!"):
+            return [os.path.join("/", os.fsdecode(word)) for word in line[2:].split()[:1]]
+    return []
+
+
+class ProgramApprover:
+    """Runs `program` on the host for each question. It must be out of the sandbox's reach."""
+
+    decided_by = "host"
+
+    def __init__(self, program: str | os.PathLike[str]) -> None:
+        found = shutil.which(os.path.expanduser(program))
+        if found is None:
+            raise BrokerError(f"the approver {quote(os.fspath(program))} is not an executable file")
+        self._program = str(Path(found).absolute())
+        self._files = (self._program, *_interpreter(self._program))
+
+    def _refusal(self, path: str) -> BrokerError:
+        # Making it read-only would not do: a script loads modules from the folder that it is in.
+        return BrokerError(
+            f"the sandbox could change {quote(path)}, and so approve itself: "
+            "keep the approver outside the workspace and what rules grant"
+        )
+
+    async def __call__(self, question: Question) -> Answer:
+        for path in self._files:
+            if _inside(path, question.workspace):
+                raise self._refusal(path)
+        status, output = await self._run(question)
+        name = quote(self._program)
+        if len(output) > _MAX_OUTPUT:
+            raise BrokerError(f"{name} printed more than {_MAX_OUTPUT >> 10} KiB")
+        if status:
+            raise BrokerError(f"{name} ended with status {status if status > 0 else 128 - status}")
+        choice, *note = output.decode(errors="replace").split(None, 1) or [""]
+        if choice not in get_args(Choice):
+            raise BrokerError(
+                f"{name} printed {quote(choice[:40])}, not once, session, always or deny"
+            )
+        return Answer(cast(Choice, choice), "".join(note).strip())
+
+    async def _run(self, question: Question) -> tuple[int, bytes]:
+        folders = [
+            folder
+            for folder in os.get_exec_path()
+            if os.path.isabs(folder) and not _inside(folder, question.workspace)
+        ]
+        reading, writing = os.pipe()
+        with open(reading, "rb", buffering=0) as pipe:
+            # A file, so that a program that does not read a long question blocks nobody.
+            with open(writing, "wb") as stdout, tempfile.TemporaryFile() as stdin:
+                stdin.write(json.dumps(question.to_json()).encode() + b"\n")
+                stdin.seek(0)
+                with anyio.CancelScope(shield=True):  # or its group could be left running
+                    process = await anyio.open_process(
+                        [self._program],
+                        stdin=stdin,
+                        stdout=stdout,
+                        stderr=None,
+                        cwd="/",  # not the workspace, from which tools load settings and code
+                        env={**os.environ, "PATH": os.pathsep.join(folders) or os.defpath},
+                        start_new_session=True,
+                    )
+            os.set_blocking(reading, False)
+            output = b""
+            try:
+                while len(output) <= _MAX_OUTPUT:
+                    ended = process.returncode is not None
+                    chunk = pipe.read(_MAX_OUTPUT)
+                    if chunk:
+                        output += chunk
+                    elif ended:
+                        break
+                    elif chunk is None:
+                        with anyio.move_on_after(0.1):  # a child of its own may keep the pipe open
+                            await anyio.wait_readable(reading)
+                    else:
+                        await process.wait()
+            finally:
+                with suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                with anyio.CancelScope(shield=True):
+                    status = await process.wait()
+        return status, output

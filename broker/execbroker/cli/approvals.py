@@ -1,0 +1,149 @@
+"""`execbroker approvals`: the inbox of open questions, and the answers of "always"."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+from dataclasses import asdict
+from functools import partial
+from typing import get_args
+
+import anyio
+
+from ..approval import inbox
+from ..approval.store import Remembered, Store
+from ..approval.terminal import ask, has_terminal
+from ..errors import BrokerError
+from ..question import Answer, Choice
+from ..runtime.tasks import race
+from ..sandbox import find_workspace
+from ..text import command_line, printable, quote, say
+from .options import path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(action=_attend)
+    actions = parser.add_subparsers(
+        metavar="ACTION", help="with none, show each question as it comes"
+    )
+    add = partial(actions.add_parser, allow_abbrev=False)
+
+    listing = add("list", help="open questions, and this workspace's remembered approvals")
+    listing.add_argument("--json", action="store_true", help="as one JSON object")
+    listing.set_defaults(action=_list)
+
+    answer = add("answer", help="answer an open question")
+    answer.add_argument("id", metavar="ID")
+    answer.add_argument("choice", choices=get_args(Choice))
+    answer.add_argument("--prefix", action="store_true", help="cover the prefix that it shows")
+    answer.add_argument("--note", default="", help="for the log and, with deny, for the agent")
+    answer.set_defaults(action=_answer)
+
+    revoke = add("revoke", help="forget a remembered approval")
+    which = revoke.add_mutually_exclusive_group(required=True)
+    which.add_argument("id", nargs="?", metavar="ID")
+    which.add_argument("--all", action="store_true", help="all of this workspace's")
+    revoke.set_defaults(action=_revoke)
+
+    for action in (listing, revoke):
+        action.add_argument("--workspace", type=path, metavar="DIR", help="default: this repo")
+
+
+def main(args: argparse.Namespace) -> int:
+    status: int = args.action(args)
+    return status
+
+
+def _describe(entry: Remembered) -> str:
+    command = command_line([entry.program, *entry.args]) + " ..." * entry.prefix
+    facts = [entry.where, f"rule {entry.rule or 'default'}", entry.time]
+    for name, value in asdict(entry.grant).items() if entry.grant else ():
+        if value:
+            facts.insert(-2, name if value is True else f"{name} {command_line(value)}")
+    return printable(f"{entry.id}  {command}  ({'; '.join(facts)})")
+
+
+def _list(args: argparse.Namespace) -> int:
+    questions = inbox.waiting()
+    root, entries, problem = None, [], None
+    try:
+        root = find_workspace(args.workspace).root
+        entries = Store(root).entries()
+    except BrokerError as error:
+        if root or args.workspace:  # questions are listed from anywhere, the home folder too
+            problem = error
+    if args.json:
+        remembered = [asdict(entry) for entry in entries]
+        print(json.dumps({"questions": [q.question for q in questions], "remembered": remembered}))
+    else:
+        print("Open questions:" if questions else "No open questions.")
+        for prompt in (each.prompt for each in questions):
+            lines = [*prompt.text.split("\n"), f"answers: {', '.join(prompt.choices)}"]
+            print(printable(prompt.id), *(f"    {printable(line)}" for line in lines), sep="\n")
+        if root is None:
+            print("For remembered approvals, name a folder with --workspace.")
+        elif entries:
+            print(f"Remembered for {quote(root)}:", *map(_describe, entries), sep="\n")
+        elif problem is None:
+            print(f"Nothing is remembered for {quote(root)}.")
+    if problem is not None:
+        raise problem
+    return 0
+
+
+def _answer(args: argparse.Namespace) -> int:
+    found = [each for each in inbox.waiting() if each.prompt.id == args.id]
+    if len(found) != 1:
+        raise BrokerError(f"{quote(args.id)} is not the id of one open question")
+    found[0].answer(Answer(args.choice, args.note, args.prefix))
+    return 0
+
+
+def _revoke(args: argparse.Namespace) -> int:
+    root = find_workspace(args.workspace).root
+    store = Store(root)
+    if args.all:
+        for entry in store.entries():
+            store.revoke(entry.id)
+    elif not store.revoke(args.id):
+        raise BrokerError(f"no approval {quote(args.id)} is remembered for {quote(root)}")
+    return 0
+
+
+def _attend(_args: argparse.Namespace) -> int:
+    if not has_terminal():
+        raise BrokerError("there is no terminal: use `approvals list` and `approvals answer`")
+    anyio.run(race, _answer_all, _until_signal)
+    return 0
+
+
+async def _until_signal() -> None:
+    """Rather than die of it, with the terminal in a question's modes."""
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        await anext(signals)
+
+
+async def _answer_all() -> None:
+    while True:
+        if not inbox.waiting():
+            say("waiting for questions; Ctrl-C ends")
+        while not (questions := inbox.waiting()):
+            await anyio.sleep(inbox.POLL)
+        question = questions[0]
+        answer = await race(partial(ask, question.prompt), partial(_until_closed, question))
+        if question.is_open():
+            try:
+                question.answer(answer or Answer("deny"))
+            except BrokerError as error:
+                say(str(error))
+            if answer is None:
+                return
+        elif answer is not None:
+            say("that came too late: the question is no longer open")
+
+
+async def _until_closed(question: inbox.Waiting) -> Answer | None:
+    while question.is_open():
+        await anyio.sleep(inbox.POLL)
+    return None
