@@ -20,7 +20,7 @@ from .question import Approver
 from .runtime import judge, requests
 from .runtime.caller import Caller, Carry
 from .runtime.probe import choose_gate
-from .runtime.setup import Setup
+from .runtime.setup import Setup, program_approver
 from .sandbox import Reach, Scratch, find_workspace, granted_reach
 from .session import EscalationSession
 from .settings import GATES, SANDBOXES, Settings
@@ -79,9 +79,12 @@ class EscalateServer:
                 raise BrokerError(f"{what} must be callable, not {type(hook).__name__}")
         if approval_timeout is not None:
             settings = _with_approval_timeout(settings, approval_timeout)
+        found = find_workspace(workspace)
+        if approver is None and settings.approvals.approve_with:
+            approver = program_approver(settings.approvals.approve_with, policy, found)
         self._setup = Setup(
             policy=Policy() if policy is None else policy,
-            workspace=find_workspace(workspace),
+            workspace=found,
             audit=None if audit is None else os.path.join(os.getcwd(), audit),
             gate=choose_gate(gate, surface, on_notice),
             sandbox=sandbox,
@@ -95,7 +98,7 @@ class EscalateServer:
         )
         if settings.approvals.mode == "off":
             on_notice('approvals.mode is "off": what a rule would ask about runs unasked')
-        elif surface == "gateway" and not approver and isinstance(policy, Policy) and policy.asks:
+        elif surface == "gateway" and approver is None and getattr(policy, "asks", False):
             on_notice("some rules ask, but this gateway has no approver: they will deny")
 
     @property

@@ -7,15 +7,17 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 import anyio
 
 from ..approval.desk import Desk, Outcome
+from ..approval.scopes import scope_of
 from ..audit.fields import answer_fields, question_fields
 from ..model import ExecRequest
-from ..question import Question
+from ..question import Choice, Question
 from .caller import Caller
+from .memory import Memory
 from .recorder import Recorder
 from .routing import Route
 from .setup import Setup
@@ -35,13 +37,27 @@ class Approvals:
         self._session = session
         self._recorder = recorder
         self.off = setup.settings.approvals.mode == "off"
+        self._memory = Memory(setup.policy, setup.workspace.root, setup.notify)
         self._desk = None
         if setup.approver is not None:
             timeout = setup.settings.approvals.timeout
             self._desk = Desk(setup.approver, timeout, start, self._opened, self._closed)
 
     async def about_exec(self, caller: Caller, request: ExecRequest, route: Route) -> Outcome:
-        return await self._settle(caller, self._question(request, route))
+        question, scope = self._question(request, route), scope_of(request)
+        if not scope.exact or needs_a_person(request, route):
+            return await self._settle(caller, question)
+        question = replace(question, choices=get_args(Choice), prefix=scope.prefix)
+
+        def recall() -> Outcome | None:
+            by = self._memory.recall(question, scope)
+            return Outcome("remembered", by) if by else None
+
+        outcome = await self._settle(caller, question, recall)
+        if outcome.answer is not None:
+            # Here and not at the desk, so that a yes to a dead asker leaves nothing behind.
+            self._memory.keep(question, outcome.answer, outcome.decided_by)
+        return outcome
 
     async def about_source(
         self, caller: Caller, request: ExecRequest, route: Route, source: str

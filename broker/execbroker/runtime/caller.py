@@ -101,7 +101,9 @@ class Caller:
             with self._carried():
                 return step()
 
-        within = partial(context.run, carrying)
+        def within(step: Callable[[], object]) -> object:
+            return context.run(carrying, step)
+
         call = partial(function, *args)
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             result = within(call)
@@ -118,10 +120,10 @@ class Caller:
         except asyncio.CancelledError as error:
             if anyio.current_effective_deadline() == -math.inf:
                 raise
-            raise HostCancelled(str(error)) from error
+            raise CancelledError(str(error)) from error
 
 
-class HostCancelled(Exception):
+class CancelledError(Exception):
     """A host's function awaited something that was cancelled, though its own task was not."""
 
 

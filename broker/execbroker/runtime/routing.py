@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..model import ExecRequest, Gate, Grant, Verdict, Where
 from ..policy.names import env_command
-
-# Programs that do whatever a file or an argument tells them to.
-_INTERPRETERS = re.compile(
-    r"""(r?(ba|da|z|k|mk|a|c|tc|ya|fi)?sh|busybox|toybox|pwsh|nu|g?make|bmake|[gmn]?awk|jshell|java
-    |python|pypy|perl|ruby|node|nodejs|deno|bun|php|lua|luajit|tclsh|wish|expect|R|Rscript|julia
-    |guile)([-.]?\d[\w.-]*|-static)?|ld(64)?([-.][\w.-]*)?\.so[\d.]*|ld-musl.*""",
-    re.VERBOSE,
-)
+from ..programs import INTERPRETERS
 
 
 class Route(NamedTuple):
@@ -51,7 +43,7 @@ def _must_return(request: ExecRequest, escalated: Verdict, root: ExecRequest) ->
         return None
     names = (os.path.basename(request.path), os.path.basename(request.program))
     if escalated.children is None:
-        return "it is a shell or interpreter" if any(map(_INTERPRETERS.fullmatch, names)) else None
+        return "it is a shell or interpreter" if any(map(INTERPRETERS.fullmatch, names)) else None
     for pattern in escalated.children:
         against = (request.path, request.program) if "/" in pattern else names
         if any(fnmatchcase(name, pattern) for name in against):

@@ -6,11 +6,13 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .. import locations
 from ..executor import CommandExecutor
 from ..model import Gate, Grant, Surface
 from ..policy import Policy
 from ..question import Approver
-from ..sandbox import Profile, Reach, Workspace, default_profile
+from ..sandbox import Profile, Reach, Workspace, default_profile, granted_reach
+from ..sandbox.reach import touches
 from ..settings import Settings
 from .caller import Carry
 from .judge import AnyPolicy
@@ -43,3 +45,16 @@ class Setup:
 
     def reach(self, profile: Profile) -> Reach:
         return Reach.unknown() if self.sandbox == "none" else Reach(profile)
+
+
+def program_approver(name: str, policy: AnyPolicy | None, workspace: Workspace) -> Approver:
+    """Refuses a program that the sandbox, or a command with a rule's grant, could change."""
+    from ..approval.program import ProgramApprover
+
+    program = ProgramApprover(name)
+    granted = granted_reach(policy.grants if isinstance(policy, Policy) else (), workspace)
+    writable = (*workspace.folders, os.path.realpath(locations.cache_dir()), *granted._writable)
+    for file in program._files:
+        if touches(file, writable):
+            raise program._refusal(file)
+    return program

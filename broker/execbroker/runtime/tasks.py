@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 import anyio
 
@@ -35,20 +34,6 @@ def start_beside(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     task = asyncio.get_running_loop().create_task(work())
     _running.add(task)
     task.add_done_callback(_running.discard)
-
-
-async def call_host(function: Callable[..., T | Awaitable[T]], *args: object) -> T:
-    """Call a host's function, sync or async. A sync one may block, so it gets a thread."""
-    result: object
-    if bool(inspect.iscoroutinefunction(function)):
-        result = function(*args)
-    else:
-        # A limiter of its own: calls that wait for a person must not use up the host's threads.
-        # The result is boxed, since trio refuses a coroutine that comes out of a thread.
-        (result,) = await anyio.to_thread.run_sync(
-            lambda: (function(*args),), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
-        )
-    return cast(T, await result if inspect.isawaitable(result) else result)
 
 
 async def race(*works: Callable[[], Awaitable[T]]) -> T:

@@ -1,0 +1,115 @@
+"""How far a yes may reach. Whatever is in doubt here is asked about again."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from ..model import ExecRequest
+from ..programs import INTERPRETERS
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These start whichever program their arguments name.
+_LAUNCHERS = re.compile(
+    r"""env|xargs|parallel|find|sudo|doas|su|runuser|pkexec|run0|sg|newgrp|nice|ionice|chrt|nohup
+    |taskset|timeout|time|watch|setsid|setpriv|setarch|prlimit|stdbuf|flock|chroot|unshare|nsenter
+    |bwrap|firejail|fakeroot|systemd-run|script|screen|tmux|strace|ltrace|gdb|lldb|valgrind|perf
+    |ssh|npx|pnpx|bunx|uvx|pipx|at|batch|ipython3?|irb|sed|vim?|nvim|emacs|sqlite3|psql|mysql""",
+    re.VERBOSE,
+)
+_FED_BY_STDIN = frozenset({"xargs", "parallel", "at", "batch"})
+_OPEN_MODULES = _words("asyncio cProfile code IPython pdb profile runpy sqlite3 timeit trace")
+# How many words say what such a tool is to do.
+_SUBCOMMANDS = dict.fromkeys(
+    _words(
+        """git hg svn npm pnpm yarn pip pip3 uv poetry cargo go gem bundle apt apt-get brew conda
+        dnf helm systemctl terraform tofu docker podman kubectl"""
+    ),
+    1,
+) | dict.fromkeys(_words("gh aws az gcloud"), 2)
+_GROUPS = _words("compose container image network volume system remote stash pip tool")
+_LAUNCHING = _words("run exec x dlx debug submodule bisect rebase config")
+_WORD = re.compile(r"[a-z][a-z0-9:-]*")
+_MODULE = re.compile(r"[A-Za-z_][\w.]*")
+_STDIN = re.compile(r"-|-[a-zA-Z]{0,2}[is][a-zA-Z]{0,2}|--(login|shell|interactive)|/(dev|proc)/.*")
+
+
+class Scope(NamedTuple):
+    exact: bool
+    """Whether the command as it stands may be remembered."""
+    prefix: tuple[str, ...] | None = None
+    """The leading arguments to offer."""
+    shortest: int = 0
+    """The fewest arguments that a remembered prefix must have to cover this command."""
+
+
+def scope_of(request: ExecRequest) -> Scope:
+    names = {os.path.basename(name) for name in (request.path, request.program, *request.argv[:1])}
+    args = request.argv[1:]
+    if any(map(_LAUNCHERS.fullmatch, names)):
+        return Scope(not names & _FED_BY_STDIN and _launches_one_thing(args))
+    if any(map(INTERPRETERS.fullmatch, names)):
+        return _of_interpreter(names, args)
+    tool = next((name for name in sorted(names) if name in _SUBCOMMANDS), None)
+    if tool is not None:
+        return _offering(_subcommand(tool, args))
+    # A word that names no file is taken for a subcommand.
+    named = args and _WORD.fullmatch(args[0]) and not os.path.lexists(f"{request.cwd}/{args[0]}")
+    if named and args[0] in _LAUNCHING:
+        return Scope(True)
+    if request.writable:
+        return _offering(args[:1] if named else None)
+    return Scope(True, args[:1] if named else ())
+
+
+def _offering(prefix: tuple[str, ...] | None) -> Scope:
+    return Scope(True, prefix, len(prefix or ()))
+
+
+def _subcommand(tool: str, args: tuple[str, ...]) -> tuple[str, ...] | None:
+    if tool in ("npm", "pnpm", "yarn") and args[:1] == ("run",):
+        return args[:2] if args[1:] and _WORD.fullmatch(args[1]) else None
+    count = 2 if args and args[0] in _GROUPS else _SUBCOMMANDS[tool]
+    words = args[:count]
+    plain = len(words) == count and all(map(_WORD.fullmatch, words))
+    return words if plain and _LAUNCHING.isdisjoint(words) else None
+
+
+def _launches_one_thing(args: tuple[str, ...]) -> bool:
+    """Not `sudo -i` or `env bash`, which go on to do whatever they are fed."""
+    for index, word in enumerate(args):
+        name = os.path.basename(word)
+        if _STDIN.fullmatch(word) or name in _FED_BY_STDIN:
+            return False
+        if INTERPRETERS.fullmatch(name):
+            return _of_interpreter({name}, args[index + 1 :]).exact
+    # One operand may be only a host, a user or a folder, as in `ssh host`: that opens a shell.
+    operands = [
+        word
+        for before, word in zip(("", *args), args, strict=False)
+        if not word.startswith("-") and not before.startswith("-") and "=" not in word
+    ]
+    return len(operands) >= 2 and not _LAUNCHERS.fullmatch(os.path.basename(operands[-1]))
+
+
+def _of_interpreter(names: set[str], args: tuple[str, ...]) -> Scope:
+    """Its arguments must say what it runs: a bare `bash` is every script at once."""
+    if names <= {"make", "gmake", "bmake"}:
+        return Scope(not any(word.endswith("-") or "/dev/" in word for word in args))
+    if names & {"busybox", "toybox"}:
+        return Scope(False)
+    if args[:1] == ("-m",) and any(name.startswith(("python", "pypy")) for name in names):
+        if not args[1:] or not _MODULE.fullmatch(args[1]) or args[1] in _OPEN_MODULES:
+            return Scope(False)
+        rest = _subcommand(args[1], args[2:]) if args[1] in _SUBCOMMANDS else ()
+        return _offering(None if rest is None else (*args[:2], *rest))
+    if args[:1] in (("-c",), ("-lc",), ("-ec",), ("-e",)):
+        args = args[1:]
+    return Scope(
+        bool(args) and not args[0].startswith(("-", "+")) and not _STDIN.fullmatch(args[0])
+    )
