@@ -4,7 +4,7 @@ ifndef PYTHON
 PYTHON := $(shell sh scripts/find-python.sh)
 endif
 WORKERS ?= auto
-TESTS ?= tests --ignore=tests/slow --ignore=tests/interop
+TESTS ?= tests --ignore=tests/slow --ignore=tests/interop --ignore=tests/containers
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
@@ -13,7 +13,7 @@ SUITE = $(PYTEST) -q --numprocesses=$(WORKERS) --maxprocesses=8 $(TESTS)
 INTEROP := $(patsubst tests/interop/%/requirements.txt,%,$(wildcard tests/interop/*/requirements.txt))
 
 .PHONY: setup packages native bash demo test test-user test-install bash-suite lint clean
-.PHONY: interop $(INTEROP:%=interop-%)
+.PHONY: test-containers interop $(INTEROP:%=interop-%)
 .DELETE_ON_ERROR:
 
 setup: native .venv/installed
@@ -46,6 +46,10 @@ test-user: bash
 
 test-install: bash
 	$(PYTEST) -q --timeout=900 tests/slow/test_install.py
+
+test-containers: bash
+	@sh scripts/system-packages.sh "$(PYTHON)" containers
+	$(PYTEST) -q tests/containers
 
 bash-suite: bash
 	$(PYTEST) -q --timeout=1800 tests/slow/test_bash_suite.py

@@ -1,8 +1,9 @@
 #!/bin/sh
 # Install the system packages that are missing, or print the one command that does.
-# Usage: system-packages.sh PYTHON
+# Usage: system-packages.sh PYTHON [containers]
 set -eu
 python=$1
+extra=${2-}
 
 have() { command -v "$1" >/dev/null 2>&1; }
 has_header() { echo "#include <$1>" | ${CC:-cc} -E - >/dev/null 2>&1; }
@@ -42,6 +43,12 @@ survey() {
     have ps || want procps procps-ng procps-ng procps
     python_runs 'import ensurepip, venv' || want python3-venv python3 python python3
     has_python_headers || want python3-dev python3-devel python python3-dev
+    if [ "$extra" = containers ]; then
+        have podman || want podman podman podman podman
+        have runc || want runc runc runc runc
+        # Without root, Podman maps users with these.
+        [ "$(id -u)" = 0 ] || have newuidmap || want uidmap shadow-utils shadow shadow-subids
+    fi
     required=$missing
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl

@@ -21,7 +21,7 @@ from .model import Surface
 from .text import printable
 
 _GateName = Literal["auto", "trace", "shell"]
-_SandboxName = Literal["auto", "bwrap", "none"]
+_SandboxName = Literal["auto", "bwrap", "landlock", "container", "none"]
 _Pattern = Annotated[str, msgspec.Meta(pattern=r"\A[^\s=$,\x00]+\Z")]
 
 GATES: tuple[str, ...] = get_args(_GateName)
@@ -55,6 +55,19 @@ class Settings(_Table, frozen=True, kw_only=True):
 
     gate: _GateName = "auto"
     sandbox: _SandboxName = "auto"
+    # It becomes an argument of the engine, so it must not look like an option.
+    image: Annotated[
+        str,
+        msgspec.Meta(
+            pattern=r"\A(?:[A-Za-z0-9\[][!-~]*)?\Z",
+            description='the name of an image, such as "python:3.12"',
+        ),
+    ] = ""
+    lifetime: Annotated[
+        float,
+        msgspec.Meta(ge=0, le=1e9, description="a number of seconds up to 1e9, or 0 for no limit"),
+    ] = 0
+    engine: Literal["auto", "docker", "podman"] = "auto"
     env: EnvSettings = EnvSettings()
     approvals: ApprovalSettings = ApprovalSettings()
 
