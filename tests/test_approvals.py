@@ -136,6 +136,23 @@ async def test_a_prefix_covers_twenty_files_for_one_session(make_server, workspa
     assert len(approver.asked) == 2
 
 
+async def test_a_prefix_reaches_no_further_than_its_rule(make_server, workspace):
+    approver = Approver(Answer("session", prefix=True), "deny")
+    rules = 'rule("mkdir", ["-p"], ask=True)\nrule("mkdir", ["-v"], ask=True)'
+    await make_server(rules, approver=approver).exec("mkdir -p a; mkdir -p b; mkdir -v c")
+    assert sorted(os.listdir(workspace)) == ["a", "b"] and len(approver.asked) == 2
+    assert "if the same rule asks" in str(approver.asked[0])
+
+
+async def test_a_workspaces_runner_is_one_question_as_a_module(make_server, workspace):
+    script(workspace / "python", 'echo >"$3"')
+    approver = Approver(Answer("session", prefix=True), "deny")
+    server = make_server('rule("python", ask=True)', approver=approver)
+    await server.exec("for n in {1..20}; do ./python -m pytest $n.py; done; ./python -m other x")
+    assert [question.prefix for question in approver.asked] == [("-m", "pytest"), ("-m", "other")]
+    assert len(list(workspace.glob("*.py"))) == 20 and not (workspace / "x").exists()
+
+
 async def test_an_exact_approval_covers_no_other_arguments(make_server, workspace, logs):
     await make_server(ASK, approver=Approver("session", "deny")).exec("touch a; touch a; touch a b")
     assert [name for name, _ in endings(logs)] == ["approved", "remembered", "denied"]

@@ -1,13 +1,13 @@
-"""What an approver is asked, and what it answers. No I/O."""
+"""What an approver is asked, in words and as JSON, and what it answers. No I/O."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from .approval import describe
 from .model import ExecRequest, Grant, Surface, Where
+from .text import command_line, printable, quote
 
 Choice = Literal["once", "session", "always", "deny"]
 
@@ -40,11 +40,11 @@ class Question:
 
     def __str__(self) -> str:
         """All that a person needs to answer, as plain lines with nothing a terminal acts on."""
-        return describe.as_text(self)
+        return _as_text(self)
 
     def to_json(self) -> dict[str, Any]:
         """The same for a program, ready for `json.dumps`. Only its `text` is escaped."""
-        return describe.as_json(self)
+        return _as_json(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,3 +60,122 @@ Reply = Answer | Choice | bool
 """True is `once`, and False is `deny`."""
 
 Approver = Callable[[Question], Reply | Awaitable[Reply]]
+
+_ANCESTORS = 8
+_ANCESTOR_WIDTH = 200
+
+
+def _chain(request: ExecRequest) -> Iterator[ExecRequest]:
+    while request.parent is not None:
+        yield (request := request.parent)
+
+
+def _command(request: ExecRequest) -> str:
+    """With the real file in place of `argv[0]`, which the caller chose freely."""
+    return command_line((request.program, *request.argv[1:]))
+
+
+def _rows(question: Question) -> Iterator[tuple[str, str]]:
+    request = question.request
+    yield "Command", _command(request)
+    if request.path != request.program:
+        yield "Called as", quote(request.path)
+    if request.argv and request.argv[0].rpartition("/")[2] != request.path.rpartition("/")[2]:
+        yield "argv[0]", quote(request.argv[0])
+    if request.interpreter:
+        yield "Run by", command_line((request.interpreter, *request.shebang[1:]))
+    yield "Directory", quote(request.cwd)
+    chain = list(_chain(request))
+    for index, ancestor in enumerate(chain[:_ANCESTORS]):
+        text = _command(ancestor)
+        if (more := len(text) - _ANCESTOR_WIDTH) > 0:
+            text = f"{text[:_ANCESTOR_WIDTH]}... ({more} more characters)"
+        yield "" if index else "Started by", text
+    if len(chain) > _ANCESTORS:
+        yield "", f"and {len(chain) - _ANCESTORS} more"
+    if question.rule:
+        yield "Rule", printable(str(question.rule))
+    if question.reason:
+        yield "Reason", printable(question.reason)
+    yield from _powers(question)
+    yield from _scopes(question)
+
+
+def _powers(question: Question) -> Iterator[tuple[str, str]]:
+    if question.where == "host":
+        yield "Runs", "on the host, with no sandbox: all your files, variables and network"
+    elif question.where == "sandbox":
+        yield "Runs", "in the sandbox, with nothing more granted"
+    else:
+        yield "Runs", "in a sandbox that is wider by only this:"
+    if grant := question.grant:
+        for label, items in (
+            ("write", grant.write),
+            ("read", grant.read),
+            ("sockets", grant.sockets),
+            ("secrets", grant.secrets),
+        ):
+            if items:
+                yield "", f"{label}: {command_line(items)}"
+        if grant.network:
+            yield "", "network: the host's, local services included"
+    if question.env:
+        yield "Variables", f"from the caller: {command_line(question.env)}"
+    if not question.watch:
+        yield "Children", "not seen, judged or logged"
+    elif question.children is not None and question.where != "sandbox":
+        yield "Children", f"may stay there: {command_line(question.children) or 'none'}"
+    if question.where != "sandbox" and question.source is None and question.request.writable:
+        yield "Warning", "the sandbox can write this program, so it may do anything"
+
+
+def _scopes(question: Question) -> Iterator[tuple[str, str]]:
+    if not (wider := [choice for choice in question.choices if choice in ("session", "always")]):
+        yield "Covers", "this one run; it cannot be remembered"
+        return
+    names = " or ".join(wider)
+    yield "Covers", f"{names}: this exact command, from any directory, with the same grant"
+    if question.prefix is not None:
+        start = command_line((question.request.program, *question.prefix))
+        yield "", f"as a prefix: {start} with any further arguments, if the same rule asks"
+    if "always" in wider:
+        yield "", f"always holds for the workspace {quote(question.workspace)}"
+
+
+def _as_text(question: Question) -> str:
+    lines = [f"{label + ':' if label else '':12}{text}" for label, text in _rows(question)]
+    if question.source is not None:
+        # The margin keeps a line of the script from passing for a line of the question.
+        lines += ["Script:", *(f"  | {printable(line)}" for line in question.source.split("\n"))]
+    return "\n".join(lines)
+
+
+def _as_json(question: Question) -> dict[str, Any]:
+    request, grant = question.request, question.grant
+    return {
+        "id": question.id,
+        "program": request.program,
+        "path": request.path,
+        "argv": list(request.argv),
+        "interpreter": request.interpreter,
+        "cwd": request.cwd,
+        "chain": [{"program": up.program, "argv": list(up.argv)} for up in _chain(request)],
+        "rule": question.rule,
+        "reason": question.reason,
+        "where": question.where,
+        "grant": grant and {name: _plain(value) for name, value in asdict(grant).items()},
+        "env": list(question.env),
+        "children": _plain(question.children),
+        "watch": question.watch,
+        "choices": list(question.choices),
+        "prefix": _plain(question.prefix),
+        "source": question.source,
+        "workspace": question.workspace,
+        "session": question.session,
+        "surface": question.surface,
+        "text": _as_text(question),
+    }
+
+
+def _plain(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value

@@ -67,7 +67,7 @@ class Prompt:
         offered = [f"[{key}] {label}" for key, label in labels.items() if key in (*keys, "n")]
         menu = ["  ".join([*offered, "[n NOTE] no, and say why"])]
         if wide := [f"[{key}] {labels[key[0]]}" for key in ("sp", "ap") if key in keys]:
-            menu.append(f"{'  '.join(wide)}, for all that starts: {self.prefix}")
+            menu.append(f"{'  '.join(wide)}, for all under this rule that starts: {self.prefix}")
         title = printable(f"execbroker: may this run? (question {self.id})")
         lines = [title, *map(printable, self.text.split("\n")), "", *map(printable, menu)]
         fitted = _fit(lines, columns, rows - 2)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 from typing import TYPE_CHECKING
 
-from .. import locations
 from ..policy import Policy
 from ..question import Approver
-from ..sandbox import find_workspace, granted_reach
-from ..sandbox.reach import touches
+from ..runtime.setup import program_approver
+from ..sandbox import find_workspace
 from ..server import EscalateServer
 from ..settings import GATES, SANDBOXES, SURFACES, Settings
 from ..text import say
@@ -77,17 +75,10 @@ def choose_approver(
     The terminal needs `streams`, with which the command is kept off it during a question.
     """
     from ..approval.inbox import Inbox
-    from ..approval.program import ProgramApprover
     from ..approval.terminal import TerminalApprover, has_terminal
 
     if named := args.approve_with or settings.for_surface(args.surface).approvals.approve_with:
-        program, workspace = ProgramApprover(named), find_workspace(args.workspace)
-        granted = granted_reach(policy.grants, workspace)._writable
-        writable = (*workspace.folders, os.path.realpath(locations.cache_dir()), *granted)
-        for file in program._files:
-            if touches(file, writable):
-                raise program._refusal(file)
-        return program
+        return program_approver(named, policy, find_workspace(args.workspace))
     if args.surface == "cron":
         return None
     inbox = Inbox(lambda: say("a question is waiting: answer it with `execbroker approvals`"))
