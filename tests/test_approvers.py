@@ -138,6 +138,30 @@ def test_a_silent_program_is_killed_with_its_group(run, workspace, outside, logs
     wait_until(lambda: not tagged(str(child)))
 
 
+def test_a_program_does_not_outlive_a_killed_broker(run, workspace, outside):
+    child = script(outside / "child", f": >{outside}/started; sleep 60; :")
+    options = ["--approve-with", script(outside / "approver", f"{child} & wait")]
+    command = [*EXECBROKER, *run, *options, "-c", "touch marker"]
+    with subprocess.Popen(command, cwd=workspace, stdin=subprocess.DEVNULL) as broker:
+        try:
+            wait_until((outside / "started").exists)
+            assert tagged(str(child))
+        finally:
+            broker.kill()
+    wait_until(lambda: not tagged(str(child)) and not tagged(str(options[1])))
+    assert not (workspace / "marker").exists()
+
+
+def test_the_log_of_a_question_is_shown_escaped(run, workspace, outside, logs):
+    approver = script(outside / "approver", r"printf 'deny no\033[2J\nforged'")
+    execbroker(*run, "--approve-with", approver, "--", "touch", "\x1b[2J\nforged", cwd=workspace)
+    lines = execbroker("audit", "show").stdout.decode().split("\n")
+    assert outcomes(logs) == ["denied"] and all(map(str.isprintable, lines))
+    assert not any(line.startswith("forged") for line in lines)
+    for event in ("question", "answer", "deny"):
+        assert any(event in line and "[2J\\nforged" in line for line in lines), event
+
+
 def test_a_program_that_the_sandbox_could_change_is_refused(run, workspace, outside):
     inside = script(workspace / "approver", "echo once")
     (outside / "link").symlink_to(inside)

@@ -6,8 +6,10 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import cast, get_args
 
@@ -18,6 +20,7 @@ from ..question import Answer, Choice, Question
 from ..text import quote
 
 _MAX_OUTPUT = 16 << 10
+_TETHER = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
 
 
 def _inside(path: str, folder: str) -> bool:
@@ -31,6 +34,33 @@ def _interpreter(program: str) -> list[str]:
         if (line := file.readline(256)).startswith(b"#!"):
             return [os.path.join("/", os.fsdecode(word)) for word in line[2:].split()[:1]]
     return []
+
+
+@asynccontextmanager
+async def _tether() -> AsyncIterator[Callable[[int], object]]:
+    """Yields a function that names a process group, to be killed if this process dies meanwhile.
+
+    A parent-death signal would not reach the program's children, so a shell waits on a pipe.
+    """
+    reading, writing = os.pipe()
+    with open(reading, "rb") as stdin, open(writing, "wb", buffering=0) as pipe:
+        with anyio.CancelScope(shield=True):
+            watcher = await anyio.open_process(
+                ["/bin/sh", "-c", _TETHER],
+                stdin=stdin,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={"LC_ALL": "C"},
+                start_new_session=True,  # or a signal to our whole group would end it too
+            )
+        try:
+            yield lambda group: pipe.write(b"%d\n" % group)
+        finally:
+            with suppress(ProcessLookupError):
+                watcher.kill()  # before the pipe closes, since the group's number is free again
+            with anyio.CancelScope(shield=True):
+                await watcher.wait()
 
 
 class ProgramApprover:
@@ -56,7 +86,8 @@ class ProgramApprover:
         for path in self._files:
             if _inside(path, question.workspace):
                 raise self._refusal(path)
-        status, output = await self._run(question)
+        async with _tether() as tie:
+            status, output = await self._run(question, tie)
         name = quote(self._program)
         if len(output) > _MAX_OUTPUT:
             raise BrokerError(f"{name} printed more than {_MAX_OUTPUT >> 10} KiB")
@@ -69,7 +100,7 @@ class ProgramApprover:
             )
         return Answer(cast(Choice, choice), "".join(note).strip())
 
-    async def _run(self, question: Question) -> tuple[int, bytes]:
+    async def _run(self, question: Question, tie: Callable[[int], object]) -> tuple[int, bytes]:
         folders = [
             folder
             for folder in os.get_exec_path()
@@ -94,6 +125,7 @@ class ProgramApprover:
             os.set_blocking(reading, False)
             output = b""
             try:
+                tie(process.pid)
                 while len(output) <= _MAX_OUTPUT:
                     ended = process.returncode is not None
                     chunk = pipe.read(_MAX_OUTPUT)
