@@ -178,6 +178,14 @@ async def test_always_follows_the_rules_meaning_and_not_its_line(make_server, wo
     assert not await runs(ASK)
 
 
+@pytest.mark.parametrize("by", ["host", "person"])
+async def test_always_is_logged_under_whoever_answered(make_server, logs, by):
+    approver = Approver("always")
+    approver.decided_by = by
+    await make_server(ASK, approver=approver).exec("touch a; touch a")
+    assert endings(logs) == [("approved", by), ("remembered", by)]
+
+
 async def test_a_damaged_store_approves_nothing_and_says_so(make_server, workspace):
     await make_server(ASK, approver=Approver("always")).exec("touch a")
     Store(workspace).path.write_text("{")

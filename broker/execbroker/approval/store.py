@@ -16,7 +16,7 @@ import msgspec
 
 from .. import locations
 from ..errors import BrokerError
-from ..model import Grant, Where
+from ..model import DecidedBy, Grant, Where
 from ..text import printable
 
 _VERSION = 1
@@ -54,6 +54,8 @@ class Remembered:
     watch: bool = True
     digest: str | None = None
     """If `args` are masked, a salted hash of the real ones."""
+    decided_by: DecidedBy = field(default="person", compare=False)
+    """Who answered. It approves nothing, so an entry may lack it."""
     time: str = field(default_factory=_now, compare=False)
     id: str = field(default_factory=lambda: os.urandom(4).hex(), compare=False)
 
@@ -75,7 +77,7 @@ _KEYS = frozenset(Remembered.__dataclass_fields__)
 
 def _entry(given: dict[str, object]) -> Remembered:
     # A default in place of a lost key, or a key ignored, could approve more than was meant.
-    if odd := _KEYS ^ set(given):
+    if odd := _KEYS ^ {*given, "decided_by"}:
         raise ValueError(f"an entry lacks, or should not have, {', '.join(sorted(odd))}")
     return msgspec.convert(given, Remembered)
 

@@ -52,7 +52,7 @@ class Memory:
         self._policy = policy
         self._store = Store(workspace, mask_arguments)
         self._warn = warn
-        self._session: list[tuple[Remembered, DecidedBy]] = []
+        self._session: list[Remembered] = []
 
     def _entry(self, question: Question) -> Remembered:
         return Remembered(
@@ -76,25 +76,23 @@ class Memory:
                 return False
             return entry.covers(wanted)
 
-        for entry, by in self._session:
-            if covers(entry):
-                return by
         try:
-            # The store does not say who answered; its entries are the user's to list and revoke.
-            return "person" if any(map(covers, self._store.entries())) else None
+            found = next(filter(covers, self._session), None)
+            found = found or next(filter(covers, self._store.entries()), None)
+            return found.decided_by if found else None
         except StoreError as error:
             self._warn(str(error))
             return None
 
     def keep(self, question: Question, answer: Answer, by: DecidedBy) -> None:
-        entry = self._entry(question)
+        entry = replace(self._entry(question), decided_by=by)
         if answer.prefix and question.prefix is not None:
             entry = replace(entry, args=question.prefix, prefix=True)
         if answer.choice == "session":
-            self._session.append((entry, by))
+            self._session.append(entry)
         elif answer.choice == "always":
             try:
                 self._store.add(entry)  # and not the session too, which would outlast a revocation
             except StoreError as error:
                 self._warn(f"{error}; the approval holds for this session only")
-                self._session.append((entry, by))
+                self._session.append(entry)
