@@ -156,3 +156,48 @@ def test_a_file_in_the_workspace_is_loaded_only_by_name_and_is_then_read_only(wo
     assert execbroker("run", "-c", ": >config.toml").returncode == 0
     done = execbroker("run", "--config", "config.toml", "-c", "echo ran; echo x >config.toml")
     assert (done.stdout, (workspace / "config.toml").read_text()) == (b"ran\n", "")
+
+
+def test_container_keys_under_one_surface_leave_the_others_alone():
+    settings = Settings.parse(
+        'lifetime = 60\n[surface.gateway]\nsandbox = "container"\nimage = "a/b:1"\n'
+        'lifetime = 0.5\nengine = "podman"\n[surface.cron]\nlifetime = 0'
+    )
+    found = [settings.for_surface(name) for name in ("cli", "gateway", "cron")]
+    assert [(each.sandbox, each.image, each.lifetime, each.engine) for each in found] == [
+        ("auto", "", 60, "auto"),
+        ("container", "a/b:1", 0.5, "podman"),
+        ("auto", "", 0, "auto"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("entry", "hint"),
+    [
+        ('sandbox = "docker"', "choose from auto, bwrap, landlock, container, none"),
+        ('engine = "lxc"', "choose from auto, docker, podman"),
+        *((f"image = {bad}", "name of an image") for bad in ('"--rm"', '"a b"', '"a\\n"', "3")),
+        *((f"lifetime = {bad}", "seconds") for bad in ("-1", "nan", "inf", '"1h"', "true")),
+    ],
+)
+def test_a_bad_container_key_is_refused_whichever_surface_has_it(entry, hint):
+    with pytest.raises(SettingsError, match=f"<settings>:2: .*{hint}"):
+        Settings.parse(f"[surface.gateway]\n{entry}")
+
+
+def test_a_container_with_no_image_is_refused_with_the_fix(config, workspace):
+    config.write_text('[surface.gateway]\nsandbox = "container"')
+    done = execbroker("run", "--surface", "gateway", "-c", ": >marker")
+    assert done.returncode == 125 and not (workspace / "marker").exists()
+    assert b'image = "' in done.stderr and b"[surface.gateway]" in done.stderr
+    assert execbroker("run", "-c", ":").returncode == 0
+
+
+@pytest.mark.parametrize("surface", ["cli", "gateway", "cron"])
+@pytest.mark.parametrize("sandbox", ["auto", "none"])
+def test_only_a_gateway_with_no_isolation_is_warned_of_it(surface, sandbox):
+    notices = []
+    settings = Settings.parse(f'sandbox = "{sandbox}"')
+    EscalateServer(settings=settings, surface=surface, on_notice=notices.append)
+    warned = (surface, sandbox) == ("gateway", "none")
+    assert ["no isolation" in notice for notice in notices] == [True] * warned

@@ -12,7 +12,7 @@ import anyio.from_thread
 import msgspec
 
 from .blocking import BlockingSession, CodeOptions, ExecOptions
-from .errors import BrokerError
+from .errors import BrokerError, SettingsError
 from .executor import CommandExecutor
 from .model import ExecRequest, ExecResult, Surface, Verdict
 from .policy import Policy
@@ -72,6 +72,11 @@ class EscalateServer:
         for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
             if name not in names:
                 raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
+        if sandbox == "container" and not settings.image:
+            raise SettingsError(
+                'the container sandbox needs an image: put one, such as image = "python:3.12", '
+                f"at the top of config.toml or under [surface.{surface}]"
+            )
         if policy is not None and not callable(policy):
             raise BrokerError("a policy must be callable: load a rules file with Policy.load")
         for what, hook in (("approver", approver), ("heartbeat", heartbeat), ("carry", carry)):
@@ -96,6 +101,11 @@ class EscalateServer:
             heartbeat=heartbeat,
             carry=carry,
         )
+        if surface == "gateway" and sandbox == "none":
+            on_notice(
+                "this gateway has no isolation: whoever can message it can reach your files and "
+                'network. Set sandbox = "container" or "bwrap" under [surface.gateway].'
+            )
         if settings.approvals.mode == "off":
             on_notice('approvals.mode is "off": what a rule would ask about runs unasked')
         elif surface == "gateway" and approver is None and getattr(policy, "asks", False):
