@@ -24,7 +24,7 @@ OUTPUT = ROOT / "broker" / "execbroker" / "bin"
 PROGRAMS = {
     "execve-wrapper": ["wrapper/*.c", "csrc/common/*.c"],
     "execbroker-keeper": ["csrc/keeper/*.c", "csrc/common/*.c"],
-    "execbroker-confine": ["csrc/confine.c"],
+    "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/reap.c"],
     "execbroker-reprotect": ["csrc/reprotect.c"],
 }
 

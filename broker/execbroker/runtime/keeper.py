@@ -9,6 +9,8 @@ import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -16,11 +18,16 @@ from ..errors import BrokerError, SandboxError
 from ..locations import native
 from ..protocol import Kind, ProtocolError
 from ..sandbox import Launch, Upkeep
+from ..sandbox.container import Call, ContainerLaunch
 from .line import Line, LineClosed
-from .tasks import Starter
+from .tasks import Starter, race
+
+if TYPE_CHECKING:
+    from .job import Ending, Job
 
 PATIENCE = 5  # seconds that a keeper gets to end its tree
 _LAST_CHANCE = 1  # seconds more, blocking the loop: a keeper that is killed may leave strays
+_CALL_PATIENCE = 120  # seconds for an engine to start a container
 _LOOK_AGAIN = 1  # seconds: a protected file that is moved away or made anew gives no event
 
 Enclosure = Callable[[list[str]], AbstractContextManager[Launch]]
@@ -44,6 +51,7 @@ class Keeper:
         enclose: Enclosure | None = None,
         explain: Callable[[str], str] = "the keeper did not start: {}".format,
         notify: Callable[[str], None] = lambda message: None,
+        retry: Callable[[], bool] = lambda: False,
     ) -> None:
         self._start = start
         self._enclose = enclose
@@ -55,9 +63,13 @@ class Keeper:
         self._ready = False
         self._closed = False
         self._notify = notify
+        self._retry = retry
         self._upkeep: Upkeep | None = None
         self._watching: anyio.CancelScope | None = None
         self._failure: str | None = None
+        self.call: Call | None = None
+        """If it runs in a container."""
+        self._awaits_call = False
 
     async def open_job(self) -> Line:
         """Start a job keeper, and return its line. It waits to be told what to run."""
@@ -73,6 +85,19 @@ class Keeper:
             self._line.send(Kind.JOB, fds=[theirs.fileno()])
             undo.pop_all()
         return line
+
+    def explain_expiry(self, job: Job) -> None:
+        """Have `job` say so if it ends with its container's lifetime."""
+        if (call := self.call) is None:
+            return
+        on_end = job.on_end
+
+        def explain(ending: Ending) -> None:
+            if ending.signal == signal.SIGKILL and (expiry := call.expiry()):
+                job.ending = ending = ending._replace(failure=expiry, lost=True)
+            on_end(ending)
+
+        job.on_end = explain
 
     def reprotect(self, settled: bool = True) -> None:
         """Protect again what the host has replaced, or else end the sandbox."""
@@ -110,21 +135,27 @@ class Keeper:
             self._give_up(error)
 
     def _require_open(self) -> None:
+        if self._ready and self.call and (expiry := self.call.expiry()):
+            raise SandboxError(expiry)
         if self._failure is not None:
             raise SandboxError(self._failure)
         if self._closed:
             raise BrokerError("the session is closed")
 
-    async def _boot(self) -> None:
+    async def _boot(self, first: bool = True) -> None:
         self._require_open()
         if self._ready:
             return
         line = self._line or self._start_process()  # a boot that was cancelled is taken up again
         try:
+            if self._awaits_call:
+                line = await self._take_call(line)
             await line.receive(Kind.READY)
         except (LineClosed, ProtocolError):
             said = await self._stop()
             self._require_open()
+            if first and self._retry():
+                return await self._boot(first=False)
             raise SandboxError(self._explain(said)) from None
         if self._upkeep is not None:
             try:
@@ -136,12 +167,32 @@ class Keeper:
             self._start(self._watch, changes, self._watching)
         self._ready = True
 
+    async def _take_call(self, unused: Line) -> Line:
+        """The engine's client holds the other end of `unused`, which so closes when that ends."""
+        assert self.call is not None
+        with anyio.move_on_after(_CALL_PATIENCE) as waiting:
+            await race(partial(anyio.wait_readable, self.call.listener), unused.receive)
+        if waiting.cancelled_caught:
+            await self._stop()
+            raise SandboxError(f"the container did not start in {_CALL_PATIENCE} s")
+        try:
+            self._line = self._stack.enter_context(Line(self.call.accept(), self._start))
+        except OSError as error:
+            raise LineClosed from error
+        self._awaits_call = False
+        return self._line
+
+    def _remove_stray(self, launch: ContainerLaunch, process: subprocess.Popen[bytes]) -> None:
+        if process.returncode != 0:
+            launch.remove()
+
     def _start_process(self) -> Line:
         ours, theirs = socket.socketpair()
         with ExitStack() as stack, theirs:
             line = stack.enter_context(Line(ours, self._start))
             argv = [native("execbroker-keeper"), "--fd", str(theirs.fileno())]
             pass_fds = [theirs.fileno()]
+            launch = None
             if self._enclose is not None:
                 launch = stack.enter_context(self._enclose(argv))
                 argv, pass_fds = launch.argv, [*pass_fds, *launch.pass_fds]
@@ -159,6 +210,9 @@ class Keeper:
                 )
             except OSError as error:
                 raise SandboxError(f"cannot start {argv[0]}: {error.strerror}") from error
+            if isinstance(launch, ContainerLaunch):
+                self.call, self._awaits_call = launch.call, True
+                stack.callback(self._remove_stray, launch, self._process)
             self._stack, self._line = stack.pop_all(), line
         return line
 
@@ -186,6 +240,8 @@ class Keeper:
         with self._stack, process.stderr:
             self._stack.callback(_reap, process)  # asyncio's own cancel gets through the shield
             line.hang_up()
+            if self.call is not None:
+                self.call.listener.close()  # a keeper that has yet to call gives up
             with anyio.move_on_after(PATIENCE, shield=True):
                 while True:  # every keeper below holds this pipe until its tree is gone
                     await anyio.wait_readable(process.stderr)

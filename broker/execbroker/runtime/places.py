@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..bash import find_bash
 from ..model import Grant, Where
@@ -16,6 +17,9 @@ from .keeper import Keeper
 from .recorder import Recorder
 from .setup import Setup
 from .tasks import Starter
+
+if TYPE_CHECKING:
+    from .image import ImageView
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,6 +49,20 @@ class Places:
     def profile(self) -> Profile:
         shell = [find_bash()] if self._setup.gate == "shell" else []
         return self._setup.profile(self.tmpdir, self._log, *shell)
+
+    @cached_property
+    def image(self) -> ImageView | None:
+        """If commands run in containers."""
+        setup, settings = self._setup, self._setup.settings
+        if setup.sandbox != "container":
+            return None
+        from ..sandbox.container import Container
+        from .image import ImageView
+
+        self._backend = Container(
+            setup.workspace, settings.image, settings.engine, settings.lifetime
+        )
+        return ImageView(self._backend, setup.policy, self.profile, self.can_write)
 
     def can_write(self, path: str) -> bool:
         """Whether a sandbox of this session can, or one that a grant widens."""
@@ -78,19 +96,29 @@ class Places:
 
     def _enclosed(self, where: Where, profile: Callable[[], Profile]) -> Place:
         enclose = partial(self._enclose, profile)
-        return Place(where, Keeper(self._start, enclose, self._explain, self._setup.notify))
+        keeper = Keeper(self._start, enclose, self._explain, self._setup.notify, self._fall_back)
+        return Place(where, keeper)
+
+    def _fall_back(self) -> bool:
+        """After a failed start: whether `auto` has another backend to try."""
+        setup = self._setup
+        if not (self._backend and setup.may_fall_back and setup.auto.refused(setup.workspace)):
+            return False
+        if self._backend.name == "bwrap":
+            self._backend = self._reach = None
+        return True
 
     def _enclose(
         self, get_profile: Callable[[], Profile], argv: list[str]
     ) -> AbstractContextManager[Launch]:
         setup, profile = self._setup, get_profile()
         hosts = setup.executor.sandbox_argv(argv, profile.writable)
-        if hosts is None:
+        if hosts is None and self.image is None:
             self._backend = self._backend or choose_backend(setup.sandbox, setup.workspace)
         if self._reach is None:  # it must see the files before any sandbox can change them
             known = self.profile
-            self._reach = setup.reach(known) if hosts is None else Reach.of(known.writable)
             name = self._backend.name if self._backend else "executor"
+            self._reach = setup.reach(known, name) if hosts is None else Reach.of(known.writable)
             self._recorder.note("sandbox", sandbox=name, gate=setup.gate)
         if hosts is not None:
             return nullcontext(Launch(list(hosts)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import locations
 from ..executor import CommandExecutor
@@ -12,6 +12,7 @@ from ..model import Gate, Grant, Surface
 from ..policy import Policy
 from ..question import Approver
 from ..sandbox import Profile, Reach, Workspace, default_profile, granted_reach
+from ..sandbox.auto import Auto, UndecidedReach
 from ..sandbox.reach import touches
 from ..settings import Settings
 from .caller import Carry
@@ -32,6 +33,12 @@ class Setup:
     approver: Approver | None = None
     heartbeat: Callable[[], object] | None = None
     carry: Carry | None = None
+    auto: Auto = field(default_factory=Auto)
+
+    @property
+    def may_fall_back(self) -> bool:
+        """Only the command line has someone to read what Landlock cannot enforce."""
+        return self.sandbox == "auto" and self.surface == "cli"
 
     @property
     def grants(self) -> tuple[Grant, ...]:
@@ -43,7 +50,12 @@ class Setup:
             self.workspace, tmpdir=tmpdir, protect=[*rules, *self.settings.files, *protect]
         )
 
-    def reach(self, profile: Profile) -> Reach:
+    def reach(self, profile: Profile, backend: str | None = None) -> Reach:
+        """`backend` names the one that was chosen, if any has been."""
+        if backend is None and self.may_fall_back:
+            return UndecidedReach(profile, self.auto)
+        if (backend or self.sandbox) == "landlock":
+            return Reach.of(profile.writable)  # it makes no holes
         return Reach.unknown() if self.sandbox == "none" else Reach(profile)
 
 

@@ -14,6 +14,7 @@ from ..errors import SandboxError
 from ..text import printable, quote
 from . import placeholders
 from .backend import Launch
+from .landlock import kernel_abi
 from .mounts import Mounts
 from .paths import ancestors
 from .profile import Access, Profile, access_at
@@ -39,12 +40,9 @@ class Bubblewrap:
         confine = [locations.native("execbroker-confine"), "--scope"]
         for socket in profile.sockets:
             confine += ["--socket", socket]
-        argv = [self.program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--as-pid-1"]
+        argv = self._namespaces()
         if profile.network:
             argv.append("--share-net")
-        if self._bars_userns:
-            # A mount point can be renamed from any mount namespace in which it is not one.
-            argv.append("--disable-userns")
         with ExitStack() as stack:
             stack.enter_context(placeholders.held(profile))
             present = _present(profile)
@@ -54,14 +52,32 @@ class Bubblewrap:
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
             yield Launch([*argv, "--", *confine, "--", *command], (*fds, upkeep.info_fd), upkeep)
 
+    def _namespaces(self) -> list[str]:
+        argv = [self.program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--as-pid-1"]
+        if self._bars_userns:
+            # A mount point can be renamed from any mount namespace in which it is not one.
+            argv.append("--disable-userns")
+        return argv
+
+    def refusal(self) -> str | None:
+        """Why this host lets it start no sandbox at all, by a trial that no workspace affects."""
+        argv = [*self._namespaces(), "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
+        argv += ["--", locations.native("execbroker-confine"), "--abi"]
+        try:
+            trial = subprocess.run(
+                argv, stdin=subprocess.DEVNULL, capture_output=True, env={}, cwd="/", check=False
+            )
+        except OSError as error:
+            return self.explain(str(error.strerror))
+        return self.explain(os.fsdecode(trial.stderr)) if trial.returncode else None
+
     def explain(self, stderr: str) -> str:
         said = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
         cause = _cause(stderr)
         return f"bubblewrap cannot start the sandbox: {f'{cause} ({said})' if cause else said}"
 
     def gaps(self) -> list[str]:
-        asked = [locations.native("execbroker-confine"), "--abi"]
-        abi = int(subprocess.run(asked, capture_output=True, check=False).stdout or 0)
+        abi = kernel_abi()
         gaps = []
         if abi < 9:
             gaps.append(

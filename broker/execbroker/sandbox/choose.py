@@ -8,12 +8,14 @@ from ..errors import SandboxError
 from ..text import quote
 from .backend import Backend
 from .bwrap import Bubblewrap
+from .landlock import Landlock
 from .none import NoSandbox
 from .workspace import Workspace
 
 _BACKENDS: dict[str, Callable[[Workspace | None], Backend]] = {
     "auto": Bubblewrap,
     "bwrap": Bubblewrap,
+    "landlock": lambda workspace: Landlock(),
     "none": lambda workspace: NoSandbox(),
 }
 

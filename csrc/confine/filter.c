@@ -1,0 +1,185 @@
+/* The seccomp filter: it refuses what reaches the host by a way that Landlock does not govern. */
+#include "confine.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/audit.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#if defined __x86_64__
+#define ARCH AUDIT_ARCH_X86_64
+#elif defined __aarch64__
+#define ARCH AUDIT_ARCH_AARCH64
+#elif defined __riscv && __riscv_xlen == 64
+#define ARCH AUDIT_ARCH_RISCV64
+#endif
+
+#ifndef ARCH
+void filter_apply(const struct options *options)
+{
+    (void)options;
+    errno = ENOTSUP;
+    fail("there is no seccomp filter for this processor");
+}
+#else
+
+/* Newer than many C libraries. They have one number on every processor. */
+enum { IO_URING_SETUP = 425, IO_URING_ENTER, IO_URING_REGISTER, CLONE3 = 435, OPENAT2 = 437 };
+enum { FCHMODAT2 = 452, SETXATTRAT = 463, REMOVEXATTRAT = 466, FILE_SETATTR = 469 };
+enum { X32 = 0x40000000, ROUTE = 0 /* NETLINK_ROUTE */ };
+enum { KEEPER_ADDRESS = 8 }; /* the family, a zero byte and five digits */
+
+#define ALL UINT32_MAX
+#define ALLOW SECCOMP_RET_ALLOW
+#define ERROR(number) (SECCOMP_RET_ERRNO | (number))
+#define LIST(...) \
+    (const uint32_t[]){__VA_ARGS__}, sizeof (const uint32_t[]){__VA_ARGS__} / sizeof(uint32_t)
+
+static struct sock_filter program[1024];
+static unsigned short length;
+
+static void emit(unsigned short code, uint32_t operand, uint8_t if_true, uint8_t if_false)
+{
+    program[length++] = (struct sock_filter){code, if_true, if_false, operand};
+}
+
+static void load(size_t offset)
+{
+    emit(BPF_LD | BPF_W | BPF_ABS, (uint32_t)offset, 0, 0);
+}
+
+/* The low half of an argument, which is all that the kernel reads of those tested here. */
+struct test {
+    uint32_t argument, mask, value;
+};
+
+/* Answer `call` with `action` if every test holds. The first rule that answers wins. */
+static void rule(uint32_t call, uint32_t action, const struct test *tests, size_t count)
+{
+    load(offsetof(struct seccomp_data, nr));
+    emit(BPF_JMP | BPF_JEQ | BPF_K, call, 0, (uint8_t)(3 * count + 1));
+    for (; count > 0; count--, tests++) {
+        load(offsetof(struct seccomp_data, args) + 8 * tests->argument);
+        emit(BPF_ALU | BPF_AND | BPF_K, tests->mask, 0, 0);
+        emit(BPF_JMP | BPF_JEQ | BPF_K, tests->value, 0, (uint8_t)(3 * count - 2));
+    }
+    emit(BPF_RET | BPF_K, action, 0, 0);
+}
+
+static void when(uint32_t call, uint32_t argument, uint32_t mask, uint32_t value, uint32_t action)
+{
+    rule(call, action, &(struct test){argument, mask, value}, 1);
+}
+
+static void refuse(int error, const uint32_t *calls, size_t count)
+{
+    while (count-- > 0)
+        rule(*calls++, ERROR(error), NULL, 0);
+}
+
+static void refuse_ioctls(int error, const uint32_t *requests, size_t count)
+{
+    while (count-- > 0)
+        when(SYS_ioctl, 1, ALL, *requests++, ERROR(error));
+}
+
+static void filter_sockets(const struct options *options)
+{
+    uint32_t ip = options->network ? ALLOW : ERROR(ENETUNREACH);
+    when(SYS_socket, 0, ALL, AF_UNIX, ALLOW);
+    when(SYS_socket, 0, ALL, AF_INET, ip);
+    when(SYS_socket, 0, ALL, AF_INET6, ip);
+    /* For getifaddrs. To change anything by it takes a capability. */
+    rule(SYS_socket, ALLOW, (struct test[]){{0, ALL, AF_NETLINK}, {2, ALL, ROUTE}}, 2);
+    when(SYS_socketpair, 0, ALL, AF_UNIX, ALLOW);
+    refuse(EAFNOSUPPORT, LIST(SYS_socket, SYS_socketpair));
+    /* A filter sees only an address's length. That stops ordinary clients of the host's sockets,
+     * though not one that goes by a short link, so the gap is still listed. */
+    if (options->abi < ABI_RESOLVE_UNIX && !options->network && *options->socket == NULL) {
+        when(SYS_connect, 2, ALL, KEEPER_ADDRESS, ALLOW);
+        refuse(EACCES, LIST(SYS_connect));
+    }
+}
+
+/* Landlock does not govern a mode, so none may lend the user's identity to a program. */
+static void refuse_setuid(uint32_t call, uint32_t mode)
+{
+    when(call, mode, S_ISUID, S_ISUID, ERROR(EPERM));
+}
+
+static void filter_files(const struct options *options)
+{
+    refuse_setuid(SYS_fchmod, 1);
+    refuse_setuid(SYS_fchmodat, 2);
+    refuse_setuid(FCHMODAT2, 2);
+#ifdef SYS_chmod
+    refuse_setuid(SYS_chmod, 1);
+#endif
+    /* As on a file system that has no attributes, which programs put up with. */
+    refuse(EOPNOTSUPP, LIST(SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr, SETXATTRAT, FILE_SETATTR));
+    refuse(EOPNOTSUPP, LIST(SYS_removexattr, SYS_lremovexattr, SYS_fremovexattr, REMOVEXATTRAT));
+    /* These change a file that is open for reading: FS_IOC_SETFLAGS, SETVERSION (and ext4's own),
+     * FSSETXATTR, ENABLE_VERITY and SET_ENCRYPTION_POLICY. */
+    refuse_ioctls(EOPNOTSUPP,
+                  LIST(0x40086602, 0x40087602, 0x40086604, 0x401c5820, 0x40806685, 0x800c6613));
+    if (options->abi >= ABI_TRUNCATE)
+        return;
+    /* What is left truncates only a file that could be opened for writing. */
+    refuse(EACCES, LIST(SYS_truncate));
+    refuse(ENOSYS, LIST(OPENAT2));
+    for (uint32_t mode = 0; mode <= 3; mode += 3) { /* O_RDONLY, and neither read nor write */
+        when(SYS_openat, 2, O_TRUNC | 3, O_TRUNC | mode, ERROR(EACCES));
+#ifdef SYS_open
+        when(SYS_open, 1, O_TRUNC | 3, O_TRUNC | mode, ERROR(EACCES));
+#endif
+    }
+}
+
+static void filter_processes(const struct options *options)
+{
+    when(SYS_unshare, 0, CLONE_NEWUSER, CLONE_NEWUSER, ERROR(EPERM));
+    when(SYS_clone, 0, CLONE_NEWUSER, CLONE_NEWUSER, ERROR(EPERM));
+    refuse(ENOSYS, LIST(CLONE3)); /* its flags cannot be read, and C libraries then use clone */
+    /* A limit on another process's time or file size is a signal by other means. */
+    when(SYS_prlimit64, 0, ALL, 0, ALLOW);
+    refuse(EPERM, LIST(SYS_prlimit64, SYS_setns));
+    if (options->abi < ABI_SCOPES)
+        when(SYS_kill, 0, ALL, (uint32_t)-1, ERROR(EPERM));
+}
+
+void filter_apply(const struct options *options)
+{
+    /* Another entry point has other numbers, and would pass every rule. */
+    load(offsetof(struct seccomp_data, arch));
+    emit(BPF_JMP | BPF_JEQ | BPF_K, ARCH, 1, 0);
+    emit(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS, 0, 0);
+    load(offsetof(struct seccomp_data, nr));
+    emit(BPF_JMP | BPF_JGE | BPF_K, X32, 0, 1);
+    emit(BPF_RET | BPF_K, ERROR(ENOSYS), 0, 0);
+
+    refuse_ioctls(EPERM, LIST(TIOCSTI, TIOCLINUX, TIOCSETD));
+    filter_sockets(options);
+    filter_files(options);
+    filter_processes(options);
+    /* io_uring makes system calls that no filter sees. */
+    refuse(ENOSYS, LIST(IO_URING_SETUP, IO_URING_ENTER, IO_URING_REGISTER));
+    refuse(ENOSYS, LIST(SYS_add_key, SYS_request_key, SYS_keyctl));
+    /* With no IPC namespace, these would be the host's objects. */
+    refuse(ENOSYS, LIST(SYS_shmget, SYS_shmat, SYS_shmctl, SYS_mq_open, SYS_mq_unlink));
+    refuse(ENOSYS, LIST(SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl));
+    refuse(ENOSYS, LIST(SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl));
+    refuse(EPERM, LIST(SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_open_by_handle_at));
+    emit(BPF_RET | BPF_K, ALLOW, 0, 0);
+    if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}, 0, 0) < 0)
+        fail("cannot install the seccomp filter");
+}
+#endif
