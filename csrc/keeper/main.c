@@ -8,8 +8,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -52,6 +55,9 @@ static void start_job(int its_line, int line, int events)
     if (pid == 0) {
         close(line);
         close(events);
+        sigset_t all; /* as it was before limit_lifetime */
+        sigfillset(&all);
+        sigprocmask(SIG_SETMASK, &all, NULL);
         wake_by(its_line);
         job_serve(its_line, root);
     }
@@ -81,15 +87,71 @@ static void reap_jobs(void)
         reap_kill_children(is_job, &refused);
 }
 
+/* From a container. The broker cannot see the image, so it is told first where bash is. */
+static int call_broker(const char *path)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    char shell[256] = "";
+    for (const char *folder = getenv("PATH"); folder != NULL && shell[0] == '\0';) {
+        int length = (int)strcspn(folder, ":");
+        if (snprintf(shell, sizeof shell, "%.*s/bash", length, folder) >= (int)sizeof shell ||
+            folder[0] != '/' || access(shell, X_OK) < 0 || access(shell, W_OK) == 0)
+            memset(shell, 0, sizeof shell);
+        folder = folder[length] ? folder + length + 1 : NULL;
+    }
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
+    int line = socket(AF_UNIX, SOCK_STREAM, 0);
+    if (line < 0 || connect(line, (struct sockaddr *)&address, sizeof address) < 0 ||
+        send(line, shell, sizeof shell, MSG_NOSIGNAL) != (ssize_t)sizeof shell) {
+        perror("execbroker-keeper: connect");
+        exit(125);
+    }
+    return line;
+}
+
+/* This is the container's first process, so the kernel ends all the others with it. */
+static void expire(int number, siginfo_t *info, void *context)
+{
+    (void)number, (void)context;
+    if (info->si_code == SI_KERNEL)
+        _exit(124);
+}
+
+/* By a handler, which runs even while a hung broker has left half a frame on the line. */
+static void limit_lifetime(unsigned seconds)
+{
+    struct sigaction action = {.sa_sigaction = expire, .sa_flags = SA_SIGINFO | SA_RESTART};
+    sigemptyset(&action.sa_mask);
+    sigaddset(&action.sa_mask, SIGALRM);
+    if (sigaction(SIGALRM, &action, NULL) < 0 ||
+        sigprocmask(SIG_UNBLOCK, &action.sa_mask, NULL) < 0)
+        die("lifetime");
+    alarm(seconds);
+}
+
+/* In a container, links to this program stand in for those that only the host has. */
+static void refuse_as_stand_in(void)
+{
+    static const char folder[] = "/.execbroker/bin/";
+    const char *called = (const char *)getauxval(AT_EXECFN);
+    if (called == NULL || strncmp(called, folder, sizeof folder - 1) != 0)
+        return;
+    fprintf(stderr, "%s: not in the image, and no rule sends this use of it to the host\n",
+            called + sizeof folder - 1);
+    exit(127);
+}
+
 int main(int argc, char **argv)
 {
+    refuse_as_stand_in();
     if (argc == 2 && strcmp(argv[1], "--probe") == 0)
         return signal(SIGCHLD, SIG_DFL) == SIG_ERR ? errno : spawn_probe();
-    if (argc != 3 || strcmp(argv[1], "--fd") != 0) {
+    bool calls = argc == 5 && !strcmp(argv[1], "--connect") && !strcmp(argv[3], "--lifetime");
+    if (!calls && (argc != 3 || strcmp(argv[1], "--fd") != 0)) {
         fputs("execbroker-keeper is started by execbroker, not by hand.\n", stderr);
         return 125;
     }
-    int line = atoi(argv[2]);
+    int line = calls ? call_broker(argv[2]) : atoi(argv[2]);
     /* The tree runs as the same user: keep it out of this process's memory and descriptors. */
     if (prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) < 0 || fcntl(line, F_SETFD, FD_CLOEXEC) < 0)
         die("start");
@@ -103,6 +165,8 @@ int main(int argc, char **argv)
     if (events < 0)
         die("subreaper");
     wake_by(line);
+    if (calls)
+        limit_lifetime((unsigned)atoi(argv[4]));
 
     enum frame_status status = frame_send(line, &(struct frame){.kind = FRAME_READY});
     while (status == FRAME_OK) {

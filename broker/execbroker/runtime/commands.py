@@ -74,9 +74,11 @@ async def start(
     if isinstance(command, Interpreter):
         variables, first, fds = variables.allowlisted, command.verdict, {**fds, **command.fds}
     began = variables.sandbox | {"PWD": directory}
+    if broker.places.image and "PATH" in env:
+        first = None  # the interpreter is looked up there, so it may not be the image's
     origin = Origin(
         place=broker.places.sandbox,
-        can_write=broker.places.can_write,
+        can_write=broker.places.image or broker.places.can_write,
         env=began,
         notify=notify,
         caller=caller,
@@ -96,6 +98,7 @@ async def start(
                 fds = {**fds, **dict.fromkeys(pty.numbers, slave)}
             job = behind_gate(broker, line, origin, words, directory, {**began, **env}, fds)
             job.moved, job.clock = origin.moved, caller.clock
+            origin.place.keeper.explain_expiry(job)
             undo.pop_all()
         return job
     except ValueError as error:
@@ -118,6 +121,12 @@ def _script_argv(script: str) -> tuple[str, ...]:
     return ("bash", "-c", "--", script) if script.startswith(("-", "+")) else ("bash", "-c", script)
 
 
+def _shell(broker: Broker, origin: Origin) -> str:
+    if call := origin.place.keeper.call:
+        return call.shell or "/bin/sh"
+    return shutil.which("bash", path=broker.variables.safe_path(origin.can_write)) or "/bin/sh"
+
+
 def _behind_trace_gate(
     broker: Broker,
     line: Line,
@@ -129,8 +138,7 @@ def _behind_trace_gate(
 ) -> Job:
     if isinstance(command, str):
         # The session's own shell is not judged, so the sandbox must not get to choose it.
-        path = broker.variables.safe_path(origin.can_write)
-        program, command = shutil.which("bash", path=path) or "/bin/sh", _script_argv(command)
+        program, command = _shell(broker, origin), _script_argv(command)
         origin.first = OWN_SHELL
     else:
         program = command[0]

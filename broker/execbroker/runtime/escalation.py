@@ -14,11 +14,12 @@ import anyio
 
 from .. import protocol
 from ..errors import BrokerError
-from ..model import Command
+from ..model import Command, ExecRequest
 from ..protocol import Frame, Kind, ProtocolError
 from ..text import printable
 from . import environment, linux
 from .job import KILLED, Ending, Job
+from .judge import decide
 from .keeper import open_pty
 from .line import Line, close_all
 from .origin import Origin
@@ -81,9 +82,10 @@ class Escalation:
         ending = KILLED
         try:
             self._wrapper.send(Kind.ESCALATE)
-            job = await self._start()
+            place, job = await self._start()
             job.on_stop = lambda *numbers: self._wrapper.send(Kind.STOPPED, numbers)
             job.on_end = partial(self._broker.recorder.exit, self._ruling)
+            place.keeper.explain_expiry(job)
             ending = await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
         except (BrokerError, OSError, ValueError) as error:
             program = printable(self._ruling.request.path)
@@ -112,7 +114,7 @@ class Escalation:
             return places.sandbox
         return places.fresh(route.verdict.grant if route.where == "grant" else None)
 
-    async def _start(self) -> Job:
+    async def _start(self) -> tuple[Place, Job]:
         async with AsyncExitStack() as undo:
             place = self._place()
             undo.push_async_callback(self._broker.places.release, place)
@@ -126,7 +128,7 @@ class Escalation:
                 frame = await self._wrapper.receive(Kind.CONTEXT)
             job = await self._spawn(place, line, frame)
             undo.pop_all()
-        return job
+        return place, job
 
     async def _spawn(self, place: Place, line: Line, context: Frame) -> Job:
         ruling, request = self._ruling, self._ruling.request
@@ -162,8 +164,21 @@ class Escalation:
             self._broker.start(_forget, job, origin)
             return job
 
+    async def _request(self) -> ExecRequest:
+        """The one to run. A verdict on an image's file takes none of the host's out unjudged."""
+        request, route, image = self._ruling.request, self._ruling.route, self._broker.places.image
+        if image is None or route.where != "host" or not image.holds(request):
+            return request
+        name = os.path.basename(request.path)
+        if (twin := next(image.on_host(request), None)) is None:
+            raise BrokerError(f"the host has no program named {name}")
+        verdict = await decide(self._broker.setup.policy, twin, self._origin.caller)
+        if verdict != replace(route.verdict, decided_by=verdict.decided_by) or twin.writable:
+            raise BrokerError(f"the policy does not say the same of the host's {twin.path}")
+        return twin
+
     async def _command(self, caller: dict[str, str]) -> Command:
-        request, verdict, origin = self._ruling.request, self._ruling.route.verdict, self._origin
+        request, verdict, origin = await self._request(), self._ruling.route.verdict, self._origin
         variables = self._broker.variables
         variables = variables.allowlisted if origin.allowlist else variables
         command = Command(program=request.path, argv=request.argv, cwd=request.cwd, env=caller)

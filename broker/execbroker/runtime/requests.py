@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,17 @@ CanWrite = Callable[[str], bool]
 
 _SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*([^\n\0]*)")
 _MOST_INTERPRETERS = 5  # Linux follows no longer a chain of scripts
+
+
+class View(ABC):
+    """The `CanWrite` of a sandbox that does not have the host's programs."""
+
+    @abstractmethod
+    def __call__(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def resolve(self, request: ExecRequest) -> ExecRequest | None:
+        """What to judge in place of `request`, or None if that names a file of the host's."""
 
 
 def read_shebang(path: str) -> tuple[str, ...]:
@@ -90,6 +102,8 @@ def from_frame(
         parent=parent,
         _writable=partial(is_writable, can_write),
     )
+    if where != "host" and isinstance(can_write, View) and (seen := can_write.resolve(request)):
+        return seen
     return _as_the_host_reads(request, can_write) if gate == "shell" else request
 
 

@@ -40,7 +40,10 @@ class Variables:
 
     @cached_property
     def sandbox(self) -> dict[str, str]:
-        return self._scrub(self.own, self._setup.surface != "cli") | self._places.profile.env
+        env = self._scrub(self.own, self._setup.surface != "cli")
+        if image := self._places.image:
+            env = image.container.environment(env)
+        return env | self._places.profile.env
 
     @cached_property
     def allowlisted(self) -> Variables:
@@ -65,7 +68,9 @@ class Variables:
         given = environment.from_caller(caller, verdict.env)
         if "PATH" in given:
             given["PATH"] = environment.safe_path(given["PATH"], origin.can_write)
-        env |= {"PATH": self.safe_path(origin.can_write)} | given
+        if verdict.grant is None or self._places.image is None:  # else the image's stands
+            env["PATH"] = self.safe_path(origin.can_write)
+        env |= given
         if origin.rooted:  # else what the caller began with is only a guess
             # The caller may unset what it may set. Without PATH, some programs search the folder.
             for name in environment.from_caller(origin.env, verdict.env).keys() - {*caller, "PATH"}:

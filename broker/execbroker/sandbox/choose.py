@@ -8,6 +8,7 @@ from ..errors import SandboxError
 from ..text import quote
 from .backend import Backend
 from .bwrap import Bubblewrap
+from .container import Container
 from .landlock import Landlock
 from .none import NoSandbox
 from .workspace import Workspace
@@ -16,12 +17,22 @@ _BACKENDS: dict[str, Callable[[Workspace | None], Backend]] = {
     "auto": Bubblewrap,
     "bwrap": Bubblewrap,
     "landlock": lambda workspace: Landlock(),
+    "container": Container,
     "none": lambda workspace: NoSandbox(),
 }
 
 
-def choose_backend(name: str, workspace: Workspace | None = None) -> Backend:
+def choose_backend(
+    name: str,
+    workspace: Workspace | None = None,
+    *,
+    image: str | None = None,
+    engine: str = "auto",
+    lifetime: float | None = None,
+) -> Backend:
     """`auto` never means `none`. No program is taken from `workspace`."""
     if name not in _BACKENDS:
         raise SandboxError(f"unknown sandbox {quote(name)}: choose from {', '.join(_BACKENDS)}")
+    if name == "container":
+        return Container(workspace, image, engine, lifetime)
     return _BACKENDS[name](workspace)

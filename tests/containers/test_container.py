@@ -1,0 +1,286 @@
+"""The container backend, on a real Podman."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from execbroker import BrokerError, EscalateServer, Policy, Settings, Verdict
+from execbroker.sandbox import Scratch, default_profile, find_workspace
+from execbroker.sandbox.container import Container
+from support import EXECBROKER, execbroker, records, require, script, wait_until
+
+
+@pytest.fixture
+def config(image, scratch):
+    def write(**settings):
+        settings = {"sandbox": "container", "image": image, "engine": "podman"} | settings
+        path = scratch / "config.toml"
+        path.write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def server(config, workspace, logs):
+    def make(policy="", workspace=workspace, gate="trace", **settings):
+        policy = Policy.parse(policy) if isinstance(policy, str) else policy
+        settings = Settings.load(config(**settings))
+        return EscalateServer(policy, workspace=workspace, audit=logs, gate=gate, settings=settings)
+
+    return make
+
+
+@pytest.fixture
+def tools(outside, monkeypatch):
+    """A folder on the host's PATH."""
+    monkeypatch.setenv("PATH", f"{outside}:{os.environ['PATH']}")
+    return outside
+
+
+@pytest.fixture
+def sleeper(config, workspace):
+    """Starts `execbroker run`, and returns once its command runs."""
+    started = []
+
+    def start(**settings):
+        options = ["--config", config(**settings), "-c", "touch began; sleep 100"]
+        started.append(
+            subprocess.Popen(
+                [*EXECBROKER, "run", *options],
+                cwd=workspace,
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+            )
+        )
+        wait_until((workspace / "began").exists)
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def containers(workspace):
+    label = f"--filter=label=execbroker.workspace={workspace}"
+    listing = ["podman", "ps", "--all", label, "--format={{.Names}}"]
+    return subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()
+
+
+def test_a_command_has_the_images_files_and_no_privilege(server, workspace, outside):
+    result = server().exec_blocking(
+        f"echo $PATH $BASH; touch made $TMPDIR/a $XDG_CACHE_HOME/a /tmp/a; test -e {outside};"
+        "echo $?; touch /var/tmp/a; echo $?; grep -E 'CapBnd|NoNewPrivs' /proc/self/status;"
+        "ls /sys/class/net /.execbroker | grep -v :"
+    )
+    assert result.stdout.decode().split() == [
+        *("/usr/bin:/bin:/.execbroker/bin", "/usr/bin/bash", "1", "1"),
+        *("CapBnd:", "0" * 16, "NoNewPrivs:", "1"),
+        *("bin", "lo"),  # and no socket is left to call
+    ]
+    assert result.stderr.count(b"\n") == 1
+    assert (workspace / "made").stat().st_uid == os.getuid()
+    assert not containers(workspace)
+
+
+def test_the_engines_variables_stay_outside(server, monkeypatch):
+    monkeypatch.setenv("DOCKER_CONTEXT", "mine")
+    monkeypatch.setenv("ORDINARY", "kept")
+    seen = server().exec_blocking(["env"]).stdout
+    assert b"ORDINARY=kept" in seen
+    assert b"DOCKER_" not in seen
+    assert b"CONTAINERS_" not in seen
+
+
+def test_gits_hooks_and_config_are_read_only(server, workspace):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    result = server().exec_blocking(
+        "touch .git/hooks/new; echo '#new' >>.git/config; mv .git moved;"
+        "git -c user.name=a -c user.email=a@example.org commit -q --allow-empty -m first"
+    )
+    assert result.exit_code == 0, result.output
+    assert not (workspace / ".git/hooks/new").exists()
+    assert "#new" not in (workspace / ".git/config").read_text()
+
+
+def test_a_config_that_the_host_replaces_never_becomes_writable(server, workspace):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    with server().start_blocking_session() as session:
+        session.exec("true")
+        subprocess.run(["git", "-C", workspace, "config", "a.b", "c"], check=True)
+        try:
+            said = session.exec("echo '#new' >>.git/config").stderr.decode()
+        except BrokerError as error:
+            said = str(error)
+    assert "Read-only" in said or "cannot be protected again" in said
+    assert "#new" not in (workspace / ".git/config").read_text()
+
+
+@pytest.mark.parametrize("gate", ["trace", "shell"])
+def test_all_three_verdicts_take_effect_and_are_logged(server, gate, tools, workspace, logs):
+    script(tools / "deploy", f'echo "$1" >{tools}/marker; exit 7')
+    rules = 'rule("deploy", action="escalate")\nrule("touch", action="deny")'
+    result = server(rules, gate=gate).exec_blocking("cat /dev/null; touch no; deploy now")
+    assert result.exit_code == 7, result.output
+    assert (tools / "marker").read_text() == "now\n"
+    assert not (workspace / "no").exists()
+    assert [(r["program"], r["action"], r["where"]) for r in records(logs, "exec")[1:]] == [
+        ("/usr/bin/cat", "run", "sandbox"),
+        ("/usr/bin/touch", "deny", None),
+        (str(tools / "deploy"), "escalate", "host"),
+    ]
+
+
+def test_an_escalation_runs_the_hosts_program_and_check_agrees(server, tools, logs):
+    script(tools / "uname", "echo from the host")
+    made = server('rule("uname", ["-a"], action="escalate")')
+    assert made.exec_blocking("uname -a; uname -s").stdout == b"from the host\nLinux\n"
+    request, verdict = made.check(["uname", "-a"])
+    record = records(logs, "exec")[1]
+    assert (request.program, verdict.action) == (record["program"], record["action"])
+
+
+def test_a_rule_may_name_the_hosts_program_by_path(server, outside):
+    program = script(outside / "deploy", "echo deployed")
+    rules = f'rule("{program}", action="escalate")\ndefault(action="deny")'
+    assert server(rules).exec_blocking("deploy").output == b"deployed\n"
+
+
+def test_a_stand_in_that_is_not_escalated_says_so(server, tools):
+    script(tools / "deploy", f"touch {tools}/marker")
+    result = server('rule("deploy", ["now"], action="escalate")').exec_blocking("deploy later")
+    assert result.exit_code == 127
+    assert b"deploy: not in the image" in result.stderr
+    assert not (tools / "marker").exists()
+
+
+def test_a_program_that_the_host_lacks_cannot_escalate(server):
+    result = server('rule("absent-tool", action="escalate")').exec_blocking("absent-tool")
+    assert result.exit_code == 126
+    assert b"the host has no program named absent-tool" in result.stderr
+
+
+def test_a_workspace_program_of_the_same_name_stays_inside(server, tools, workspace):
+    script(tools / "deploy", "echo host")
+    script(workspace / "deploy", f"echo own; touch {tools}/marker")
+    assert server('rule("deploy", action="escalate")').exec_blocking("./deploy").stdout == b"own\n"
+    assert not (tools / "marker").exists()
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_a_callable_policy_is_asked_about_the_hosts_program_too(server, tools, agrees):
+    script(tools / "uname", "echo host")
+    wanted = {"/usr/bin/uname", str(tools / "uname") if agrees else ""}
+    result = server(
+        lambda request: Verdict(action="escalate" if request.program in wanted else "run")
+    ).exec_blocking("uname")
+    assert (result.exit_code, result.stdout) == ((0, b"host\n") if agrees else (126, b""))
+
+
+def test_a_shell_under_an_escalated_command_returns_to_the_container(server, tools, workspace):
+    script(tools / "deploy", f"/bin/sh -c 'touch inside {tools}/marker'")
+    server('rule("deploy", action="escalate")').exec_blocking("deploy")
+    assert (workspace / "inside").exists()
+    assert not (tools / "marker").exists()
+
+
+def test_a_grant_widens_one_command(server, outside, workspace, logs):
+    rules = f'rule("touch", action="escalate", grant=grant(write=["{outside}"]))'
+    server(rules).exec_blocking(f"touch {outside}/granted; mkdir {outside}/not")
+    assert os.listdir(outside) == ["granted"]
+    assert records(logs, "exec")[1]["where"] == "grant"
+    assert not containers(workspace)
+
+
+def test_a_grant_to_read_leaves_credentials_hidden(server, home):
+    for name in ("data/notes", ".ssh/id_ed25519"):
+        script(home / name, name, shebang="")
+    rules = 'rule("cat", action="escalate", grant=grant(read=["~/data"]))'
+    assert server(rules).exec_blocking("cat ~/data/* ~/data/notes ~/.ssh/id_ed25519").stdout == (
+        b"data/notes\n"
+    )
+
+
+@pytest.mark.parametrize("name", ['a b:c,d"e', "a=b"])
+def test_an_odd_workspace_name_works(server, scratch, name):
+    (folder := scratch / name).mkdir()
+    server(workspace=folder).exec_blocking("touch made")
+    assert (folder / "made").exists()
+
+
+def test_a_workspace_name_with_a_newline_is_refused(server, scratch):
+    (folder := scratch / "a\nb").mkdir()
+    with pytest.raises(BrokerError, match="cannot mount"):
+        server(workspace=folder).exec_blocking("true")
+
+
+def test_a_missing_image_is_named_with_its_fix(config, workspace):
+    options = ["--config", config(image="localhost/absent"), "-c", "true"]
+    done = execbroker("run", *options, cwd=workspace)
+    assert done.returncode == 125
+    assert b"podman pull localhost/absent" in done.stderr
+
+
+def test_a_missing_engine_is_named_with_its_fix(server, outside, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(BrokerError, match="apt install podman"):
+        patch.setenv("PATH", str(outside))
+        server(engine="auto").exec_blocking("true")
+
+
+def test_a_timeout_removes_the_container(server, workspace):
+    assert server().exec_blocking("sleep 100", timeout=1).timed_out
+    assert not containers(workspace)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_container_goes_with_the_broker(sleeper, workspace, number):
+    process = sleeper()
+    (name,) = containers(workspace)
+    assert name.startswith(f"execbroker-{process.pid}-")
+    process.send_signal(number)
+    wait_until(lambda: not containers(workspace))
+
+
+def test_the_lifetime_ends_a_container_whose_broker_hangs(sleeper, workspace):
+    process = sleeper(lifetime=4)
+    process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: not containers(workspace))
+    process.send_signal(signal.SIGCONT)
+    assert process.wait(20) == 125
+    assert b"lifetime of 4 s" in process.stderr.read()
+
+
+def test_a_session_refuses_commands_after_its_lifetime(server):
+    with server(lifetime=2).start_blocking_session() as session:
+        for command in ("sleep 100", "true"):
+            with pytest.raises(BrokerError, match="lifetime of 2 s"):
+                session.exec(command)
+
+
+def test_exec_code_uses_the_images_python(server):
+    source = "import os, sys; print(sys.executable, os.path.isdir('/.execbroker'))"
+    assert server().exec_code_blocking(source).output == b"/usr/bin/python3 True\n"
+
+
+@pytest.mark.parametrize("rootless", [False, True])
+def test_docker_is_given_only_flags_that_its_client_lists(tools, workspace, rootless):
+    """With a stub for the engine's answers: no Docker container is run."""
+    require(docker := shutil.which("docker"), "needs Docker's client")
+    listed = subprocess.run([docker, "run", "--help"], capture_output=True, text=True).stdout
+    security = "name=rootless" if rootless else "name=seccomp"
+    stub = script(
+        tools / "docker", f"""test $1 = info && echo {security} || echo '[{{"Id":"x"}}]'"""
+    )
+    backend = Container(found := find_workspace(workspace), "any", "docker")
+    backend.image = backend._inspect("docker", (str(stub),))
+    scratch = Scratch()
+    with backend.launch(default_profile(found, tmpdir=scratch.tmpdir), ["true"]) as launch:
+        flags = {word.split("=")[0] for word in launch.argv if word.startswith("--")}
+    assert not {flag for flag in flags if f"{flag} " not in listed}
+    assert ("--userns" in flags) != rootless
+    assert ("--user=0:0" if rootless else f"--user={os.getuid()}:{os.getgid()}") in launch.argv
