@@ -113,6 +113,8 @@ class Places:
     ) -> AbstractContextManager[Launch]:
         setup, profile = self._setup, get_profile()
         hosts = setup.executor.sandbox_argv(argv, profile.writable)
+        if hosts is None and self._backend is None and setup.may_fall_back:
+            self._backend = setup.auto.backend(setup.workspace, setup.notify)
         if hosts is None and self.image is None:
             self._backend = self._backend or choose_backend(setup.sandbox, setup.workspace)
         if self._reach is None:  # it must see the files before any sandbox can change them
