@@ -38,7 +38,10 @@ survey() {
     have patch || want patch patch patch patch
     have xz || want xz-utils xz xz xz
     have dpkg-source || [ "$manager" != apt-get ] || want dpkg-dev
-    have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
+    # Where the kernel has Landlock (its call 444 gives the version), `auto` can do without.
+    landlock=$("$python" -c 'import ctypes; print(ctypes.CDLL(None).syscall(444, 0, 0, 1) > 0)' \
+        2>/dev/null) || true
+    have bwrap || [ "$landlock" = True ] || want bubblewrap bubblewrap bubblewrap bubblewrap
     have setpriv || want util-linux util-linux util-linux "setpriv util-linux-misc"
     have ps || want procps procps-ng procps-ng procps
     python_runs 'import ensurepip, venv' || want python3-venv python3 python python3
@@ -50,6 +53,7 @@ survey() {
         [ "$(id -u)" = 0 ] || have newuidmap || want uidmap shadow-utils shadow shadow-subids
     fi
     required=$missing
+    have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
     have strace || want strace strace strace strace

@@ -18,8 +18,15 @@ _HINTS = (
         'the sandbox has no network; rule("PROGRAM", action="escalate") runs a program outside it',
     ),
 )
+# Under any other backend, this error is the file's own doing.
+_LANDLOCK = (
+    rb"permission denied|\bEACCES\b",
+    "the sandbox forbids writes outside the workspace and $TMPDIR (so to /tmp), and reading"
+    ' credentials; rule("PROGRAM", action="escalate") runs a program outside it',
+)
 
 
-def sandbox_hint(output: bytes) -> str | None:
+def sandbox_hint(output: bytes, backend: str = "") -> str | None:
     tail = output[-TAIL:]
-    return next((hint for sign, hint in _HINTS if re.search(sign, tail, re.IGNORECASE)), None)
+    hints = (*_HINTS, _LANDLOCK) if backend == "landlock" else _HINTS
+    return next((hint for sign, hint in hints if re.search(sign, tail, re.IGNORECASE)), None)
