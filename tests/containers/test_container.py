@@ -4,13 +4,16 @@ import json
 import os
 import shutil
 import signal
+import socket
+import socketserver
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from execbroker import BrokerError, EscalateServer, Policy, Settings, Verdict
-from execbroker.sandbox import Scratch, default_profile, find_workspace
-from execbroker.sandbox.container import Container
+from execbroker.sandbox import choose_backend
 from support import EXECBROKER, execbroker, records, require, script, wait_until
 
 
@@ -198,12 +201,11 @@ def test_a_grant_widens_one_command(server, outside, workspace, logs):
 
 
 def test_a_grant_to_read_leaves_credentials_hidden(server, home):
-    for name in ("data/notes", ".ssh/id_ed25519"):
+    for name in ("data/notes", ".config/gh/hosts.yml"):
         script(home / name, name, shebang="")
-    rules = 'rule("cat", action="escalate", grant=grant(read=["~/data"]))'
-    assert server(rules).exec_blocking("cat ~/data/* ~/data/notes ~/.ssh/id_ed25519").stdout == (
-        b"data/notes\n"
-    )
+    rules = 'rule("cat", action="escalate", grant=grant(read=["~/data", "~/.config"]))'
+    result = server(rules).exec_blocking("cat ~/data/notes ~/.config/gh/hosts.yml")
+    assert result.stdout == b"data/notes\n", result.stderr
 
 
 @pytest.mark.parametrize("name", ['a b:c,d"e', "a=b"])
@@ -267,20 +269,56 @@ def test_exec_code_uses_the_images_python(server):
     assert server().exec_code_blocking(source).output == b"/usr/bin/python3 True\n"
 
 
+def test_a_host_socket_in_the_workspace_is_shut_unless_doctor_says_not(server, image, workspace):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(workspace / "s"))
+        listener.listen()
+        source = "import socket; print(socket.socket(socket.AF_UNIX).connect_ex('s') == 0)"
+        connected = server().exec_code_blocking(source).stdout
+    gaps = choose_backend("container", image=image, engine="podman").gaps()
+    assert connected.decode() == f"{any('in the workspace accept' in gap for gap in gaps)}\n"
+
+
 @pytest.mark.parametrize("rootless", [False, True])
-def test_docker_is_given_only_flags_that_its_client_lists(tools, workspace, rootless):
-    """With a stub for the engine's answers: no Docker container is run."""
-    require(docker := shutil.which("docker"), "needs Docker's client")
-    listed = subprocess.run([docker, "run", "--help"], capture_output=True, text=True).stdout
-    security = "name=rootless" if rootless else "name=seccomp"
-    stub = script(
-        tools / "docker", f"""test $1 = info && echo {security} || echo '[{{"Id":"x"}}]'"""
-    )
-    backend = Container(found := find_workspace(workspace), "any", "docker")
-    backend.image = backend._inspect("docker", (str(stub),))
-    scratch = Scratch()
-    with backend.launch(default_profile(found, tmpdir=scratch.tmpdir), ["true"]) as launch:
-        flags = {word.split("=")[0] for word in launch.argv if word.startswith("--")}
-    assert not {flag for flag in flags if f"{flag} " not in listed}
-    assert ("--userns" in flags) != rootless
-    assert ("--user=0:0" if rootless else f"--user={os.getuid()}:{os.getgid()}") in launch.argv
+def test_dockers_client_asks_for_a_confined_container(server, scratch, monkeypatch, rootless):
+    """The real client and a mock daemon, which refuses to create: no Docker container is run."""
+    require(shutil.which("docker"), "needs Docker's client")
+    asked = {}
+
+    class Daemon(BaseHTTPRequestHandler):
+        def answer(self, status, body):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Api-Version", "1.44")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def do_GET(self):
+            security = ["name=rootless"] * rootless
+            self.answer(200, {"Id": "sha256:" + "a" * 64, "SecurityOptions": security})
+
+        def do_POST(self):
+            asked.update(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.answer(500, {"message": "only a mock"})
+
+        def log_message(self, *_):
+            pass
+
+    (folder := scratch / 'a b:c,d"e').mkdir()
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{scratch}/mock")
+    monkeypatch.delenv("DOCKER_CONTEXT", raising=False)
+    with socketserver.UnixStreamServer(f"{scratch}/mock", Daemon) as daemon:
+        threading.Thread(target=daemon.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            with pytest.raises(BrokerError, match=r"docker cannot start .*only a mock"):
+                server(workspace=folder, engine="docker").exec_blocking("true")
+        finally:
+            daemon.shutdown()
+    host = asked["HostConfig"]
+    assert asked["User"] == ("0:0" if rootless else f"{os.getuid()}:{os.getgid()}")
+    assert not asked["Env"]
+    assert (host["NetworkMode"], host["CapDrop"]) == ("none", ["ALL"])
+    assert (host["ReadonlyRootfs"], host["AutoRemove"], host["Init"]) == (True, True, False)
+    assert host["UsernsMode"] == ("" if rootless else "host")
+    assert "no-new-privileges" in host["SecurityOpt"]
+    assert {"Type": "bind", "Source": str(folder), "Target": str(folder)} in host["Mounts"]

@@ -52,8 +52,8 @@ def choose_python(broker: Broker, given: str | os.PathLike[str] | None) -> tuple
     if "/" in name:
         path = os.path.abspath(os.path.join(broker.setup.workspace.root, name))
         return path, can_write(path)
-    if broker.places.image:
-        return name, False  # the keeper finds it on the image's PATH
+    if broker.places.image:  # the keeper finds it on the image's PATH
+        return name, any(map(can_write, broker.variables.sandbox["PATH"].split(":")))
     folders = broker.variables.own.get("PATH", "").split(":") + os.defpath.split(":")
     found = [shutil.which(name, path=folder) for folder in folders if os.path.isabs(folder)]
     if given is None and sys.executable and not getattr(sys, "frozen", False):

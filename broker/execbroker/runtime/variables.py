@@ -92,6 +92,8 @@ class Variables:
         changed = {k: v for k, v in caller.items() if began.get(k) != v}
         changed |= environment.from_caller(caller, ())
         changed = {k: v for k, v in changed.items() if k not in denied}
+        if self._places.image and held is None:
+            changed.pop("PATH", None)  # it lists the host's folders
         kept = {k: self.sandbox.get(k, v) for k, v in caller.items() if k in self.sandbox}
         return (
             kept

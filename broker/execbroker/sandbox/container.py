@@ -218,7 +218,11 @@ class Container:
                 with suppress(SandboxError):
                     _ask(image.engine, image.client, "rm", "--force", "--volumes", name)
 
-            argv += [f"--entrypoint={command[0]}", image.id, *command[1:]]
+            # Landlock, for the host's sockets in the workspace or on its network.
+            argv += [f"--entrypoint={locations.native('execbroker-confine')}", image.id, "--scope"]
+            for path in (_OWN, *profile.sockets):
+                argv += ["--socket", path]
+            argv += ["--", *command]
             yield ContainerLaunch(argv, upkeep=upkeep, call=call, remove=remove)
 
     @cached_property
@@ -258,10 +262,18 @@ class Container:
         return f"{engine} cannot start the container: {fix} ({words})"
 
     def gaps(self) -> list[str]:
+        asked = [locations.native("execbroker-confine"), "--abi"]
+        abi = int(subprocess.run(asked, capture_output=True, check=False).stdout or 0)
         gaps = [
-            "host sockets in the workspace accept connections from the container",
-            "a command with a grant of the network reaches the host's abstract sockets",
+            f"{gap}: stopping that takes Landlock ABI {needed}, and this kernel has {abi or 'none'}"
+            for needed, gap in (
+                (9, "host sockets in the workspace accept connections from the container"),
+                (6, "a command with a grant of the network reaches the host's abstract sockets"),
+            )
+            if abi < needed
         ]
+        if self.image.engine == "docker" and self.image.volumes:
+            gaps.append(f"the image's volumes are writable: {quote(' '.join(self.image.volumes))}")
         if self.image.engine == "podman":
             gaps.append(
                 "a command can use a user namespace to rename protected paths in the workspace: "
