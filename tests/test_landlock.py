@@ -144,7 +144,8 @@ def test_commits_builds_ptys_and_process_pools_work(run, workspace):
 
 
 def test_a_grant_opens_a_folder_and_the_network_to_one_command(run, outside):
-    tool = script(outside / "tool", f"touch {outside}/out/made; {python('socket.socket()')}")
+    body = f"import socket; open('{outside}/out/made', 'w'); socket.socket(); print('ok')"
+    tool = script(outside / "tool", body, shebang=f"#!{sys.executable}")
     rules = f'rule("tool", action="escalate", grant=grant(write=["{outside}/out"], network=True))'
     assert run(f"{tool}; touch {outside}/out/sneaked 2>/dev/null", rules) == "ok\n"
     assert os.listdir(outside / "out") == ["made"]
