@@ -38,13 +38,52 @@ def failure(check, *options):
     return dict(lines(done, "FAIL"))[check]
 
 
-@pytest.mark.parametrize("sandbox", ["auto", "none"])
+@pytest.mark.parametrize("sandbox", ["auto", "landlock", "none"])
 def test_a_good_machine_passes_with_its_gaps_listed_and_nothing_left(workspace, sandbox):
     done = execbroker("doctor", "--sandbox", sandbox)
     assert (done.returncode, done.stderr) == (0, b"")
     assert [name for name, _ in lines(done, "ok")] == [check.name for check in CHECKS]
-    assert [text for _, text in lines(done, "warn")] == choose_backend(sandbox).gaps()
+    warned = [text for name, text in lines(done, "warn") if name != "surfaces"]
+    assert warned == choose_backend(sandbox).gaps()
     assert not [*workspace.iterdir(), *(locations.state_dir() / "logs").iterdir()]
+
+
+def test_each_surface_is_shown_with_what_it_cannot_start_or_enforce(scratch):
+    (scratch / "my.toml").write_text(
+        '[surface.gateway]\nsandbox = "container"\nlifetime = 90\n'
+        '[surface.cron]\nsandbox = "none"\ngate = "shell"'
+    )
+    done = execbroker("doctor", "--config", scratch / "my.toml")
+    said = done.stdout.decode()
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert "cli: gate trace, sandbox bwrap\n" in said
+    assert "gateway: gate trace, sandbox container, image not set, lifetime 90 s\n" in said
+    assert "cron: gate shell, sandbox none\n" in said
+    gateway, cron = (text for name, text in lines(done, "warn") if name == "surfaces")
+    assert gateway.startswith("gateway: the container sandbox needs an image")
+    assert cron.startswith("cron: nothing is isolated")
+    said = failure("sandbox", "--config", scratch / "my.toml", "--surface", "gateway")
+    assert "[surface.gateway]" in said
+
+
+def test_a_gap_that_the_surfaces_share_is_listed_once(scratch):
+    (scratch / "my.toml").write_text('sandbox = "landlock"')
+    done = execbroker("doctor", "--config", scratch / "my.toml")
+    assert [text for _, text in lines(done, "warn")] == choose_backend("landlock").gaps()
+
+
+def test_without_bubblewrap_only_the_command_line_takes_landlock():
+    # Covered, in a mount namespace of the test's own.
+    bwrap = os.path.realpath(shutil.which("bwrap"))
+    doctor = [bwrap, "--dev-bind", "/", "/", "--ro-bind", os.devnull, bwrap, *EXECBROKER, "doctor"]
+    done = subprocess.run(doctor, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert dict(lines(done, "ok"))["sandbox"] == "landlock"
+    warned = dict(lines(done, "warn"))
+    assert "bubblewrap" in warned["sandbox"] and "hooks" in warned["sandbox"]
+    assert warned["surfaces"].startswith("gateway, cron: bubblewrap is not installed")
+    done = subprocess.run([*doctor, "--surface", "gateway"], capture_output=True)
+    assert done.returncode == 1 and "bubblewrap" in dict(lines(done, "FAIL"))["sandbox"]
 
 
 def test_each_check_needs_only_earlier_ones():
@@ -113,7 +152,7 @@ def test_a_plain_bash_is_refused_with_the_fix(monkeypatch):
 
 def test_a_sandbox_that_cannot_start_gets_its_cause_and_fix():
     # Inside execbroker's own sandbox, the kernel really does refuse user namespaces.
-    inner = ["env", "HOME=/tmp/home", *EXECBROKER, "doctor"]
+    inner = ["env", "HOME=/tmp/home", *EXECBROKER, "doctor", "--sandbox", "bwrap"]
     done = subprocess.run([*EXECBROKER, "run", "--", *inner], capture_output=True)
     said = dict(lines(done, "FAIL"))["sandbox"]
     assert done.returncode == 1 and "user namespaces" in said and "sudo" in said

@@ -34,6 +34,14 @@ def _with_approval_timeout(settings: Settings, seconds: float) -> Settings:
     return msgspec.structs.replace(settings, approvals=approvals)
 
 
+def require_image(settings: Settings, surface: str) -> None:
+    if not settings.image:
+        raise SettingsError(
+            'the container sandbox needs an image: put one, such as image = "python:3.12", '
+            f"at the top of config.toml or under [surface.{surface}]"
+        )
+
+
 class EscalateServer:
     """Holds no process or descriptor of its own, and may be shared between threads and loops.
 
@@ -72,11 +80,8 @@ class EscalateServer:
         for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
             if name not in names:
                 raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
-        if sandbox == "container" and not settings.image:
-            raise SettingsError(
-                'the container sandbox needs an image: put one, such as image = "python:3.12", '
-                f"at the top of config.toml or under [surface.{surface}]"
-            )
+        if sandbox == "container":
+            require_image(settings, surface)
         if policy is not None and not callable(policy):
             raise BrokerError("a policy must be callable: load a rules file with Policy.load")
         for what, hook in (("approver", approver), ("heartbeat", heartbeat), ("carry", carry)):

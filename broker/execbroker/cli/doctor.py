@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 import anyio
+import msgspec
 
 from .. import locations
 from ..audit import files, keys
@@ -22,8 +23,20 @@ from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
 from ..model import ExecRequest, ExecResult, Verdict
 from ..runtime.probe import choose_gate
-from ..sandbox import Scratch, choose_backend, default_profile, find_workspace, scrub
-from ..server import EscalateServer
+from ..sandbox import (
+    Backend,
+    Scratch,
+    Workspace,
+    choose_backend,
+    default_profile,
+    find_workspace,
+    scrub,
+)
+from ..sandbox.auto import Auto
+from ..sandbox.bwrap import Bubblewrap
+from ..sandbox.container import Container
+from ..server import EscalateServer, require_image
+from ..settings import SURFACES, Settings
 from ..text import printable
 from .main import describe
 from .options import add_server_options, load_policy, load_settings, make_server
@@ -88,10 +101,61 @@ def _rules(args: argparse.Namespace) -> Iterator[str]:
 
 def _settings(args: argparse.Namespace) -> Iterator[str]:
     # Settled here for the later checks.
-    args.settings = settings = load_settings(args).for_surface(args.surface)
+    loaded = load_settings(args)
+    args.surfaces = {name: loaded.for_surface(name) for name in SURFACES}
+    settings = args.surfaces[args.surface]
     args.gate, args.sandbox = args.gate or settings.gate, args.sandbox or settings.sandbox
+    settings = msgspec.structs.replace(settings, gate=args.gate, sandbox=args.sandbox)
+    args.settings = args.surfaces[args.surface] = settings
     source = ", ".join(settings.files) or "the defaults"
     yield f"{source}; surface {args.surface}, gate {args.gate}, sandbox {args.sandbox}"
+
+
+def _backend(
+    settings: Settings, surface: str, workspace: Workspace, notify: Callable[[str], None]
+) -> Backend:
+    """The one that a session would take."""
+    if settings.sandbox == "container":
+        require_image(settings, surface)
+        return Container(workspace, settings.image, settings.engine, settings.lifetime)
+    if settings.sandbox == "auto" and surface == "cli":
+        auto = Auto()
+        auto.refused(workspace)
+        return auto.backend(workspace, notify)
+    return choose_backend(settings.sandbox, workspace)
+
+
+def _surfaces(args: argparse.Namespace) -> Iterator[str]:
+    workspace = find_workspace(args.workspace)
+    rows = []
+    troubled: dict[str, list[str]] = {}
+    for surface, settings in args.surfaces.items():
+        gate, sandbox, problems = settings.gate, settings.sandbox, []
+        try:
+            gate = choose_gate(gate, surface, lambda _: None)
+        except BrokerError:
+            problems.append(
+                f"its gate cannot work; `execbroker doctor --surface {surface}` says why"
+            )
+        try:
+            backend = _backend(settings, surface, workspace, lambda _: None)
+            sandbox = backend.name
+            if isinstance(backend, Bubblewrap) and (refusal := backend.refusal()):
+                raise SandboxError(refusal)
+            problems += backend.gaps()
+        except BrokerError as error:
+            problems.append(str(error))
+        row = f"{surface}: gate {gate}, sandbox {sandbox}"
+        if sandbox == "container":
+            lifetime = f"{settings.lifetime:g} s" if settings.lifetime else "unlimited"
+            row += f", image {settings.image or 'not set'}, lifetime {lifetime}"
+        rows.append(row)
+        for problem in problems:
+            troubled.setdefault(problem, []).append(surface)
+    yield "\n".join(rows)
+    for problem, surfaces in troubled.items():
+        if args.surface not in surfaces:  # else a later check reports it
+            yield f"{', '.join(surfaces)}: {problem}"
 
 
 def _variables(args: argparse.Namespace) -> Iterator[str]:
@@ -120,7 +184,9 @@ def _state(_: argparse.Namespace) -> Iterator[str]:
 
 def _sandbox(args: argparse.Namespace) -> Iterator[str]:
     workspace = find_workspace(args.workspace)
-    backend = choose_backend(args.sandbox, workspace)
+    notices: list[str] = []
+    backend = _backend(args.settings, args.surface, workspace, notices.append)
+    args.sandbox = backend.name  # settled here, so that the later checks do not warn again
     with ExitStack() as stack:
         scratch = Scratch()
         stack.callback(scratch.remove)
@@ -130,7 +196,7 @@ def _sandbox(args: argparse.Namespace) -> Iterator[str]:
     if trial.stdout != b"inside\n":
         raise SandboxError(backend.explain(trial.stderr.decode(errors="replace")))
     yield backend.name
-    yield from backend.gaps()
+    yield from notices or backend.gaps()  # a notice of falling back lists the gaps
 
 
 def _ptrace(args: argparse.Namespace) -> Iterator[str]:
@@ -172,7 +238,11 @@ def _gate(args: argparse.Namespace) -> Iterator[str]:
         asked.append(request)
         return Verdict(action="deny", reason="a trial")
 
-    server = EscalateServer(deny, workspace=args.workspace, gate=args.gate, sandbox=args.sandbox)
+    chosen = args.settings
+    settings = Settings(
+        gate=args.gate, sandbox=args.sandbox, image=chosen.image, engine=chosen.engine
+    )
+    server = EscalateServer(deny, workspace=args.workspace, settings=settings)
     result = anyio.run(_trial, server, "/bin/sh -c 'exit 0'")
     if not asked or result.exit_code != 1:
         raise BrokerError(f"a trial exec was not denied as it should be: {_outcome(result)}")
@@ -191,6 +261,7 @@ CHECKS = (
     Check("workspace", _workspace),
     Check("rules", _rules),
     Check("settings", _settings),
+    Check("surfaces", _surfaces, ("programs", "workspace", "settings")),
     Check("variables", _variables, ("settings",)),
     Check("state", _state),
     Check("sandbox", _sandbox, ("programs", "workspace", "settings")),
