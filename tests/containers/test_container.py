@@ -7,6 +7,7 @@ import signal
 import socket
 import socketserver
 import subprocess
+import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler
 
@@ -91,6 +92,15 @@ def test_a_command_has_the_images_files_and_no_privilege(server, workspace, outs
     assert not containers(workspace)
 
 
+def test_an_image_without_bash_gets_its_sh(server, scratch):
+    require(busybox := shutil.which("busybox"), "needs busybox-static")
+    with tarfile.open(scratch / "small.tar", "w", dereference=True) as tar:
+        tar.add(busybox, "bin/sh")
+    subprocess.run(["podman", "import", "-q", scratch / "small.tar", "localhost/small"], check=True)
+    result = server(image="localhost/small").exec_blocking("echo ${BASH-no bash}")
+    assert result.output == b"no bash\n"
+
+
 def test_the_engines_variables_stay_outside(server, monkeypatch):
     monkeypatch.setenv("DOCKER_CONTEXT", "mine")
     monkeypatch.setenv("ORDINARY", "kept")
@@ -120,7 +130,7 @@ def test_a_config_that_the_host_replaces_never_becomes_writable(server, workspac
             said = session.exec("echo '#new' >>.git/config").stderr.decode()
         except BrokerError as error:
             said = str(error)
-    assert "Read-only" in said or "cannot be protected again" in said
+    assert "Read-only" in said or (os.getuid() == 0 and "cannot be protected again" in said)
     assert "#new" not in (workspace / ".git/config").read_text()
 
 

@@ -139,6 +139,7 @@ def _behind_trace_gate(
     if isinstance(command, str):
         # The session's own shell is not judged, so the sandbox must not get to choose it.
         program, command = _shell(broker, origin), _script_argv(command)
+        command = (os.path.basename(program), *command[1:])  # BusyBox goes by this name
         origin.first = OWN_SHELL
     else:
         program = command[0]
