@@ -3,15 +3,35 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..audit import files, keys, listing, reader, verifier
 from ..errors import AuditError
 from ..text import printable
+
+_ELSEWHERE = {
+    "report": "write a session as one self-contained HTML page",
+    "export": "print a log in a format that other tools read",
+}
+
+
+def _on_first_use(command: argparse.ArgumentParser, name: str) -> None:
+    """Import a command's module only if that command is the one called."""
+
+    def parse(args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+        del command.parse_known_args
+        module = importlib.import_module(f".audit_{name}", __package__)
+        module.add_arguments(command)
+        command.set_defaults(audit_command=module.main)
+        return command.parse_known_args(args, namespace)
+
+    vars(command)["parse_known_args"] = parse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for each in (show, verify):
         each.add_argument(
             "file", nargs="?", type=Path, metavar="FILE", help="default: the latest session's log"
+        )
+    for name, summary in _ELSEWHERE.items():
+        _on_first_use(
+            actions.add_parser(name, help=summary, description=summary, allow_abbrev=False), name
         )
 
 
