@@ -94,9 +94,11 @@ int main(int argc, char **argv)
     for (int at = 1; at < argc; at += 2)
         if (strcmp(argv[at], "read") && strcmp(argv[at], "hide") && strcmp(argv[at], "pin"))
             usage();
-    /* The owner, not the sandbox's own user namespace, which is nested in it and has no rights. */
+    /* The owner, not the sandbox's own user namespace, which is nested in it and has no rights.
+     * EINVAL means that it is ours already, as under a rootful container engine. */
     int owner = ioctl(STDIN_FILENO, GET_USERNS);
-    if (owner < 0 || setns(owner, CLONE_NEWUSER) < 0 || setns(STDIN_FILENO, CLONE_NEWNS) < 0)
+    if (owner < 0 || (setns(owner, CLONE_NEWUSER) < 0 && errno != EINVAL) ||
+        setns(STDIN_FILENO, CLONE_NEWNS) < 0)
         fail("cannot join the sandbox");
     for (int at = 1; at < argc; at += 2) {
         int target = find(argv[at + 1]);

@@ -48,6 +48,8 @@ survey() {
     has_python_headers || want python3-dev python3-devel python python3-dev
     if [ "$extra" = containers ]; then
         have podman || want podman podman podman podman
+        have busybox || want busybox-static busybox busybox busybox-static
+        have docker || want docker.io moby-engine docker docker-cli # its client, against a mock
         have runc || want runc runc runc runc
         # Without root, Podman maps users with these.
         [ "$(id -u)" = 0 ] || have newuidmap || want uidmap shadow-utils shadow shadow-subids

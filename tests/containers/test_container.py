@@ -126,11 +126,8 @@ def test_a_config_that_the_host_replaces_never_becomes_writable(server, workspac
     with server().start_blocking_session() as session:
         session.exec("true")
         subprocess.run(["git", "-C", workspace, "config", "a.b", "c"], check=True)
-        try:
-            said = session.exec("echo '#new' >>.git/config").stderr.decode()
-        except BrokerError as error:
-            said = str(error)
-    assert "Read-only" in said or (os.getuid() == 0 and "cannot be protected again" in said)
+        said = session.exec("echo '#new' >>.git/config").stderr.decode()
+    assert "Read-only" in said
     assert "#new" not in (workspace / ".git/config").read_text()
 
 
