@@ -305,7 +305,7 @@ def test_the_none_backend_isolates_nothing_and_says_so(profile, outside):
 
 
 def test_an_unknown_backend_is_refused_with_the_valid_names():
-    with pytest.raises(SandboxError, match="jail: choose from auto, bwrap, none"):
+    with pytest.raises(SandboxError, match="jail: choose from auto, bwrap, landlock, container,"):
         choose_backend("jail")
 
 

@@ -249,7 +249,7 @@ class EscalationSession:
                 collector.finish()
         if process.failure:
             notify(process.failure)
-        confined = self._setup.sandbox != "none"
+        backend = "landlock" if self._setup.auto._cause else self._setup.sandbox
         return ExecResult(
             exit_code=status,
             stdout=bytes(stdout),
@@ -257,7 +257,7 @@ class EscalationSession:
             output=bytes(both),
             timed_out=process.timed_out,
             truncated=both.dropped > 0,
-            hint=sandbox_hint(bytes(both)) if status and confined else None,
+            hint=sandbox_hint(bytes(both), backend) if status and backend != "none" else None,
         )
 
     async def exec_code(

@@ -47,7 +47,8 @@ def main(args: argparse.Namespace) -> int:
     with Streams() as streams:
         server = make_server(args, streams=streams)
         status = anyio.run(_run, server, argv or args.script, args, streams)
-    if status and server._setup.sandbox != "none" and (hint := sandbox_hint(streams.errors())):
+    backend = "landlock" if server._setup.auto._cause else server._setup.sandbox
+    if status and backend != "none" and (hint := sandbox_hint(streams.errors(), backend)):
         say(hint)
     if streams.terminal is not None:
         streams.terminal.end_likewise()
