@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -99,6 +100,41 @@ def test_an_ordinary_client_reaches_no_host_socket(abi, run, outside, kind):
         listener.listen()
         said = run(python("socket.socketpair()", f"socket.socket(1).connect({address!r})"))
     assert said.split() in (["ok", "EACCES"], ["ok", "EPERM"])
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_a_short_link_reaches_only_the_kind_of_socket_that_the_gaps_name(
+    abi, run, workspace, outside, network
+):
+    with ExitStack() as stack:
+        for name, kind in (("s", "STREAM"), ("d", "DGRAM"), ("q", "SEQPACKET")):
+            host = socket.socket(socket.AF_UNIX, getattr(socket, f"SOCK_{kind}"))
+            stack.enter_context(host).bind(f"{outside}/{name}")
+            if kind != "DGRAM":
+                host.listen()
+            (workspace / (name * 5)).symlink_to(outside / name)  # as long as the keeper's name
+        probes = python(
+            "socket.socket(1, socket.SOCK_STREAM).connect('sssss')",
+            "socket.socket(1, socket.SOCK_DGRAM).sendto(b'x', 'ddddd')",
+            "socket.socket(1, socket.SOCK_RAW).sendto(b'x', 'ddddd')",
+            "socket.socketpair(1, socket.SOCK_DGRAM)[0].sendto(b'x', 'ddddd')",
+            "socket.socketpair(1, socket.SOCK_RAW)[0].sendto(b'x', 'ddddd')",
+            "socket.socketpair()[0].connect('sssss')",
+            "socket.socket(1, socket.SOCK_SEQPACKET).connect('qqqqq')",
+        )
+        tool = script(outside / "tool", shlex.split(probes)[2], shebang=f"#!{sys.executable}")
+        rules = 'rule("tool", action="escalate", grant=grant(network=True))'
+        *others, seqpacket = run(tool if network else probes, rules).split()
+    assert len(others) == 6 and set(others) <= {"EACCES", "EISCONN"}
+    assert (seqpacket == "ok") == ("seqpacket" in " ".join(Landlock(abi).gaps())) == (abi < 9)
+
+
+def test_the_shell_gates_socket_reaches_datagram_sockets_as_the_gaps_say(abi, run, outside):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as host:
+        host.bind(f"{outside}/socket")
+        gate = "socket.socket(fileno=int(os.environ['ESCALATE_SOCKET']))"
+        said = run(python(f"{gate}.sendto(b'x', '{outside}/socket')"), gate="shell")
+    assert said == ("ok\n" if "datagram" in " ".join(Landlock(abi).gaps()) else "EACCES\n")
 
 
 def test_a_denial_arrives_on_every_abi(abi, run, workspace, gate):
@@ -215,6 +251,15 @@ def test_a_git_hook_is_not_escalated(apparmor, server, run, workspace, outside, 
     assert server(rules, sandbox="bwrap").check([str(hook)])[1].action == "escalate"
 
 
+@pytest.mark.parametrize("sandbox", ["landlock", "auto"])
+def test_the_hint_reaches_the_caller(apparmor, server, workspace, outside, sandbox):
+    command = f"touch {outside}/new"
+    hint = server(sandbox=sandbox, surface="cli").exec_blocking(command).hint
+    assert "$TMPDIR" in hint
+    done = execbroker("run", "--sandbox", "landlock", "-c", command, cwd=workspace)
+    assert hint.encode() in done.stderr
+
+
 def test_auto_takes_landlock_and_says_so_once(apparmor, server, outside, logs):
     notices = []
     made = server(sandbox="auto", surface="cli", on_notice=notices.append)
@@ -272,5 +317,5 @@ def test_a_real_refusal_is_named_and_never_unconfined(
     argv += ["run", "--surface", surface, "-c", f"touch ran {outside}/marker"]
     done = subprocess.run(argv, cwd=workspace, stdin=subprocess.DEVNULL, capture_output=True)
     assert done.returncode == status and fix in done.stderr, done.stderr
-    assert (workspace / "ran").exists() == (surface == "cli")
+    assert (workspace / "ran").exists() == (b"$TMPDIR" in done.stderr) == (surface == "cli")
     assert not (outside / "marker").exists()

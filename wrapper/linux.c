@@ -7,16 +7,41 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #ifdef __linux__
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 const char descriptor_folder[] = "/proc/self/fd";
 #else
 const char descriptor_folder[] = "/dev/fd";
 #endif
+
+/* The keeper answers a call with one byte, and the line attached to it. */
+static int receive_line(int call)
+{
+    int line;
+    union {
+        struct cmsghdr aligned;
+        char room[CMSG_SPACE(sizeof line)];
+    } control;
+    struct iovec byte = {&(char){0}, 1};
+    struct msghdr message = {.msg_iov = &byte, .msg_iovlen = 1, .msg_control = &control};
+    message.msg_controllen = sizeof control;
+    while (recvmsg(call, &message, 0) < 0)
+        if (errno != EINTR)
+            return -1;
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (header == NULL || header->cmsg_type != SCM_RIGHTS ||
+        header->cmsg_len != CMSG_LEN(sizeof line)) {
+        errno = message.msg_flags & MSG_CTRUNC ? EMFILE : ECONNREFUSED;
+        return -1;
+    }
+    memcpy(&line, CMSG_DATA(header), sizeof line);
+    close(call);
+    return own(line);
+}
 
 int call_keeper(const char *name)
 {
@@ -24,11 +49,11 @@ int call_keeper(const char *name)
     size_t size = strnlen(name, sizeof address.sun_path - 1);
     memcpy(address.sun_path + 1, name, size);
     size += offsetof(struct sockaddr_un, sun_path) + 1;
-    int line = own(socket(AF_UNIX, SOCK_STREAM, 0));
-    while (line >= 0 && connect(line, (struct sockaddr *)&address, (socklen_t)size) < 0)
+    int call = own(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+    while (call >= 0 && connect(call, (struct sockaddr *)&address, (socklen_t)size) < 0)
         if (errno != EINTR)
             return -1;
-    return line;
+    return call < 0 ? -1 : receive_line(call);
 }
 
 void forbid_core(void)

@@ -37,6 +37,7 @@ enum { IO_URING_SETUP = 425, IO_URING_ENTER, IO_URING_REGISTER, CLONE3 = 435, OP
 enum { FCHMODAT2 = 452, SETXATTRAT = 463, REMOVEXATTRAT = 466, FILE_SETATTR = 469 };
 enum { X32 = 0x40000000, ROUTE = 0 /* NETLINK_ROUTE */ };
 enum { KEEPER_ADDRESS = 8 }; /* the family, a zero byte and five digits */
+enum { SOCKET_KIND = 0xf };  /* the rest of a type is flags */
 
 #define ALL UINT32_MAX
 #define ALLOW SECCOMP_RET_ALLOW
@@ -92,8 +93,33 @@ static void refuse_ioctls(int error, const uint32_t *requests, size_t count)
         when(SYS_ioctl, 1, ALL, *requests++, ERROR(error));
 }
 
+static void allow_unix(uint32_t call, uint32_t kind)
+{
+    rule(call, ALLOW, (struct test[]){{0, ALL, AF_UNIX}, {1, SOCKET_KIND, kind}}, 2);
+}
+
+/* Where Landlock cannot judge an address, only the kind of socket that calls the keeper is left,
+ * and it reaches no server of another kind. An allowlist, since SOCK_RAW means datagrams too. */
+static void narrow_unix_sockets(const struct options *options)
+{
+    allow_unix(SYS_socket, SOCK_SEQPACKET);
+    /* These stay with their peers for good, while a datagram pair can send to any address. */
+    allow_unix(SYS_socketpair, SOCK_STREAM);
+    allow_unix(SYS_socketpair, SOCK_SEQPACKET);
+    when(SYS_socket, 0, ALL, AF_UNIX, ERROR(EACCES));
+    when(SYS_socketpair, 0, ALL, AF_UNIX, ERROR(EACCES));
+    /* A filter sees only an address's length. That stops ordinary clients of that one kind,
+     * though not one that goes by a short link, so the gap is still listed. */
+    if (!options->network) {
+        when(SYS_connect, 2, ALL, KEEPER_ADDRESS, ALLOW);
+        refuse(EACCES, LIST(SYS_connect));
+    }
+}
+
 static void filter_sockets(const struct options *options)
 {
+    if (options->abi < ABI_RESOLVE_UNIX && *options->socket == NULL)
+        narrow_unix_sockets(options);
     uint32_t ip = options->network ? ALLOW : ERROR(ENETUNREACH);
     when(SYS_socket, 0, ALL, AF_UNIX, ALLOW);
     when(SYS_socket, 0, ALL, AF_INET, ip);
@@ -102,12 +128,6 @@ static void filter_sockets(const struct options *options)
     rule(SYS_socket, ALLOW, (struct test[]){{0, ALL, AF_NETLINK}, {2, ALL, ROUTE}}, 2);
     when(SYS_socketpair, 0, ALL, AF_UNIX, ALLOW);
     refuse(EAFNOSUPPORT, LIST(SYS_socket, SYS_socketpair));
-    /* A filter sees only an address's length. That stops ordinary clients of the host's sockets,
-     * though not one that goes by a short link, so the gap is still listed. */
-    if (options->abi < ABI_RESOLVE_UNIX && !options->network && *options->socket == NULL) {
-        when(SYS_connect, 2, ALL, KEEPER_ADDRESS, ALLOW);
-        refuse(EACCES, LIST(SYS_connect));
-    }
 }
 
 /* Landlock does not govern a mode, so none may lend the user's identity to a program. */

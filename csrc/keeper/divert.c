@@ -27,7 +27,8 @@ static int prepare(void)
 
     /* Bound with no name, a socket gets a free abstract one: five hexadecimal digits. */
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    /* Of a kind that few servers use, so that a sandbox's filter can refuse the other kinds. */
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return -1;
     if (bind(fd, (struct sockaddr *)&address, sizeof address.sun_family) < 0 ||

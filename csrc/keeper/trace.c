@@ -274,22 +274,37 @@ void trace_verdict(pid_t pid, int64_t ticket, bool run)
     }
 }
 
+/* Frames need a stream, so the call only carries one end of a new line to the wrapper. If that
+ * fails, the wrapper finds the call closed and denies. */
+static void hand_out_line(struct tracee *tracee, int call)
+{
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return;
+    int sent = wire_send(call, &(uint8_t){FRAME_VERSION}, 1, &ends[1], 1);
+    close(ends[1]);
+    if (sent >= 0) {
+        struct frame *frame = FRAME_OF(FRAME_CALL, tracee->pid);
+        frame->fds = ends;
+        frame->fd_count = 1;
+        report(frame);
+    }
+    close(ends[0]);
+}
+
 void trace_answer_call(void)
 {
     struct ucred peer = {0};
-    int line = accept4(divert_listener, NULL, NULL, SOCK_CLOEXEC);
-    if (line < 0)
+    int call = accept4(divert_listener, NULL, NULL, SOCK_CLOEXEC);
+    if (call < 0)
         return;
-    getsockopt(line, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    getsockopt(call, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
     struct tracee *tracee = tracee_find(peer.pid);
     if (tracee != NULL && tracee->state == CALLING) {
-        struct frame *call = FRAME_OF(FRAME_CALL, tracee->pid);
-        call->fds = &line;
-        call->fd_count = 1;
-        report(call);
+        hand_out_line(tracee, call);
         enter(tracee, RUNNING);
     }
-    close(line);
+    close(call);
 }
 
 static void tick(struct tracee *tracee)

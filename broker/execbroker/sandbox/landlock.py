@@ -33,8 +33,12 @@ _GAPS = (
 )
 # Each with the ABI that closes it.
 _OLD_GAPS = (
-    (9, "a command that sets out to can reach host sockets, and so leave the sandbox"),
-    (6, "a command that sets out to can reach the host's abstract sockets"),
+    (
+        9,
+        "a command that sets out to can reach the host's seqpacket sockets, under the shell gate "
+        "its datagram sockets too, and with a grant of any socket all of them",
+    ),
+    (6, "abstract sockets of the host's are as open as those with a path"),
     (6, "commands can signal your other processes, and outlive the session by killing its guard"),
     (2, "files cannot be renamed or linked from one folder to another"),
 )
