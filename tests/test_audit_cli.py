@@ -130,9 +130,9 @@ def test_an_older_log_never_stands_in_for_a_deleted_one(cli, outside):
 def test_show_prints_a_line_per_exec_with_its_status(cli):
     session()
     assert [" ".join(line.split()[2:]) for line in cli("show")[1].splitlines()[2:]] == [
-        "run sandbox make all",
-        "escalate host 143 git push",
-        "deny curl # Use the copy.",
+        "run sandbox by host make all",
+        "escalate host by host 143 git push",
+        "deny by host curl # Use the copy.",
         "seal",
     ]
 

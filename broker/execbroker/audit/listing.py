@@ -14,6 +14,7 @@ from .reader import Record
 
 # How much text is held back in the hope of putting an exec's status on its own line.
 _WINDOW = 1 << 20
+HEADER = f"{'SEQ':>5} {'TIME (UTC)':12} {'VERDICT':8} {'WHERE':7} {'DECIDED':10} END  COMMAND"
 _COLOURS = {"run": "32", "escalate": "1;33", "deny": "1;31"}
 
 
@@ -41,25 +42,25 @@ def _json_escape(char: str) -> str:
     return "\\u007f" if char == "\x7f" else json.dumps(char)[1:-1]
 
 
-def text_lines(records: Iterable[Record], *, colour: bool) -> Iterator[str]:
+def text_lines(records: Iterable[Record], *, colour: bool, hold: bool = True) -> Iterator[str]:
     """A line for each record, except that an exit joins its exec if that is still held."""
     held: deque[_Row] = deque()
     waiting: dict[int, _Row] = {}
     size = 0
     for count, record in enumerate(records):
         if not count:
-            yield f"{'SEQ':>5} {'TIME (UTC)':12} {'VERDICT':8} {'WHERE':7} END  COMMAND"
+            yield HEADER
         of = record.get("exec")
         if record["event"] == "exit" and isinstance(of, int) and of in waiting:
             row = waiting.pop(of)
-            row.status, row.awaits = _text(record.get("status")), None
+            row.status, row.awaits = cell(record.get("status")), None
         else:
             row = _row(record, colour)
             held.append(row)
             size += len(row.head) + len(row.tail)
             if row.awaits is not None:
                 waiting[row.awaits] = row
-        while held and (held[0].awaits is None or size > _WINDOW):
+        while held and (held[0].awaits is None or size > _WINDOW or not hold):
             row = held.popleft()
             size -= len(row.head) + len(row.tail)
             if row.awaits is not None:
@@ -68,29 +69,67 @@ def text_lines(records: Iterable[Record], *, colour: bool) -> Iterator[str]:
     yield from map(str, held)
 
 
-def _text(value: object) -> str:
+def cell(value: object) -> str:
     return "" if value is None else printable(str(value))
 
 
 def _row(record: Record, colour: bool) -> _Row:
+    head = f"{record['seq']:5} {cell(record.get('time'))[11:23]:12} "
+    head += verdict_columns(record, colour)
+    if record["event"] != "exec":
+        return _Row(head, details(record))
+    return _Row(head, describe(record), None if record.get("action") == "deny" else record["seq"])
+
+
+def verdict_columns(record: Record, colour: bool) -> str:
     is_exec = record["event"] == "exec"
-    kind = _text(record.get("action") if is_exec else record["event"])
-    denied = kind == "deny"
-    label = f"{kind:8}"
+    kind = cell(record.get("action") if is_exec else record["event"])
+    where = cell(record.get("where")) if is_exec and kind != "deny" else ""
+    label, place = f"{kind:8}", f"{where:7}"
     if colour:
         label = f"\x1b[{_COLOURS.get(kind, '0') if is_exec else '2'}m{label}\x1b[0m"
-    where = _text(record.get("where")) if is_exec and not denied else ""
-    head = f"{record['seq']:5} {_text(record.get('time'))[11:23]:12} {label} {where:7}"
-    if is_exec:
-        return _Row(head, _command(record) + _why(record), None if denied else record["seq"])
-    details = [
-        f"{printable(name)}={quote(value) if isinstance(value, str) else _text(value)}"
-        for name, value in record.items()
-        if name not in ENVELOPE and value is not None
-    ]
+        if where in ("grant", "host"):
+            place = f"\x1b[{_COLOURS['escalate']}m{place}\x1b[0m"
+    by = cell(record.get("decided_by")) if is_exec else ""
+    # The common case stays blank, so that every other stands out.
+    decided = f"by {by}" if by and (by, kind) != ("default", "run") else ""
+    return f"{label} {place} {decided:10}"
+
+
+def details(record: Record) -> str:
+    """The fields of an event other than an exec."""
+    words = _pairs({name: value for name, value in record.items() if name not in ENVELOPE})
     if record["event"] == "start":
-        details[:0] = _text(record.get("time"))[:10], f"session={_text(record.get('session'))}"
-    return _Row(head, " ".join(details))
+        words[:0] = cell(record.get("time"))[:10], f"session={cell(record.get('session'))}"
+    return " ".join(words)
+
+
+def _pairs(fields: Record) -> list[str]:
+    return [
+        f"{printable(name)}={_value(value)}"
+        for name, value in fields.items()
+        if value not in (None, "", [])
+    ]
+
+
+def _value(value: object) -> str:
+    if isinstance(value, list):
+        return "[" + command_line(map(str, value)) + "]"
+    if isinstance(value, dict):
+        given = ((k, v) for k, v in value.items() if v)
+        return "(" + " ".join(printable(k) + _amount(v) for k, v in given) + ")"
+    return quote(value) if isinstance(value, str) else cell(value)
+
+
+def _amount(value: object) -> str:
+    if value is True:
+        return ""
+    return "=" + ",".join(quote(str(v)) for v in (value if isinstance(value, list) else [value]))
+
+
+def describe(record: Record) -> str:
+    """An exec's command, and what allowed or denied it."""
+    return _command(record) + _why(record)
 
 
 def _command(record: Record) -> str:
@@ -104,5 +143,11 @@ def _command(record: Record) -> str:
 
 
 def _why(record: Record) -> str:
-    notes = [_text(record.get(name)) for name in ("rule", "approval", "reason")]
-    return "  # " + ": ".join(filter(None, notes)) if any(notes) else ""
+    notes = [cell(record.get("rule")), cell(record.get("approval"))]
+    if grant := record.get("grant"):
+        notes.append(f"grant{_value(grant)}")
+    if record.get("watch") is False:
+        notes.append("unwatched")
+    # The reason comes last, since it may quote the sandbox.
+    text = ": ".join(filter(None, [", ".join(filter(None, notes)), cell(record.get("reason"))]))
+    return f"  # {text}" if text else ""

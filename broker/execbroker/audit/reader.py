@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,7 @@ import msgspec
 from ..errors import AuditError
 from .chain import MAX_LINE, TORN, VERSION
 from .encoding import from_json
+from .files import in_use
 
 Record = dict[str, Any]
 
@@ -42,6 +45,27 @@ def lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
         yield number, line
 
 
+def _growing_lines(file: BinaryIO, idle: Callable[[], None]) -> Iterator[tuple[int, bytes]]:
+    """Like `lines`, until the session lets go of the file. Half a line waits for its rest."""
+    number = 0
+    while True:
+        # Asked before reading, so that a session's last lines are not missed. An empty file is
+        # left unlocked, or a session that is about to claim it would pass it over.
+        live = bool(os.fstat(file.fileno()).st_size) and in_use(file.fileno())
+        position = file.tell()
+        for _, line in lines(file):
+            if live and not line.endswith(b"\n"):
+                file.seek(position)  # the writer may also take it back
+                break
+            number += 1
+            position = file.tell()
+            yield number, line
+        if not live:
+            return
+        idle()
+        time.sleep(0.1)
+
+
 def parse(line: bytes) -> Record | None:
     """The record on a line, or None if it holds none."""
     try:
@@ -66,11 +90,16 @@ def _salvage(line: bytes) -> Iterator[Record]:
         position = end.end()
 
 
-def records(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
-    """Every record that can be read, in the file's order. `warn` hears of the rest."""
+def records(
+    path: Path, warn: Callable[[str], None], *, idle: Callable[[], None] | None = None
+) -> Iterator[Record]:
+    """Every record that can be read, in the file's order. `warn` hears of the rest.
+
+    With `idle`, a live log is followed to its end, and `idle` is called before each wait.
+    """
     versions = {VERSION}
     with opened(path) as file:
-        for number, line in lines(file):
+        for number, line in _growing_lines(file, idle) if idle and file.seekable() else lines(file):
             if record := parse(line):
                 if len(versions) == 1 and record["v"] not in versions:
                     versions.add(record["v"])

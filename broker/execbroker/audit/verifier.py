@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from .chain import FIRST_PREV, TORN, VERSION, Signer
 from .files import in_use
 from .reader import Record, lines, opened, parse
+from .sources import named_session
 
 State = Literal["intact", "unsealed", "damaged", "tampered", "wrong key", "unreadable"]
 
@@ -38,12 +39,26 @@ def verify(path: Path, key: bytes) -> Finding:
         live = bool(file.seekable() and path.stat().st_size) and in_use(file.fileno())
         stream = (_Line(n, text, parse(text) or {}, signer.signed(text)) for n, text in lines(file))
         last: Record = {}
+        torn = None
         for line in stream:
-            if not _follows(line, last):
-                return _diagnose(line, last, stream, signer.key_id, live)
-            last = line.record
+            if _follows(line, last):
+                last = line.record
+            elif last and last["event"] != "seal" and line.text.endswith(TORN):
+                # Anyone can add such a line, so it must not end the check and hide an edit.
+                torn = torn or line.number
+            else:
+                found = _diagnose(line, last, stream, signer.key_id, live)
+                if not torn or found.state != "unsealed":
+                    return found
     if not last:
         return Finding("unsealed", "the file is empty")
+    if (named := named_session(path)) and named != last["session"]:
+        what = f"the file is named for session {named}, and holds session {last['session']}"
+        return Finding("tampered", f"line 1 is foreign: {what}", 1)
+    if torn:
+        end = "sealed" if last["event"] == "seal" else "with no seal"
+        what = f"is what a failed write leaves behind; {last['seq']} records are intact, {end}"
+        return Finding("damaged", f"line {torn} {what}", torn)
     if last["event"] != "seal":
         return _unsealed(last["seq"], live, "")
     return Finding("intact", f"{last['seq']} records of session {last['session']}, sealed")
@@ -54,7 +69,7 @@ def _follows(line: _Line, last: Record) -> bool:
     return (
         line.signed
         and record.get("v") == VERSION
-        and record["seq"] == line.number
+        and record["seq"] == last.get("seq", 0) + 1
         and record.get("prev") == last.get("mac", FIRST_PREV)
         and last.get("event") != "seal"
     )
@@ -70,6 +85,7 @@ def _unsealed(good: int, live: bool, more: str) -> Finding:
 def _diagnose(bad: _Line, last: Record, rest: Iterator[_Line], key_id: str, live: bool) -> Finding:
     """Name the first fault. What comes after it often tells which kind it is."""
     number, record = bad.number, bad.record
+    due = last.get("seq", 0) + 1
 
     def tampered(what: str, line: int = number) -> Finding:
         return Finding("tampered", f"line {line} {what}", line)
@@ -93,22 +109,19 @@ def _diagnose(bad: _Line, last: Record, rest: Iterator[_Line], key_id: str, live
             return tampered("is foreign: it belongs to another session", 1)
         return tampered("is foreign: it belongs to another session")
     if not bad.signed:
-        if after.get("seq") != number and following:
+        if after.get("seq") != due and following:
             return tampered("was edited")
-        if bad.text.endswith(TORN):
-            what = "is what a failed write leaves behind; later lines were not checked"
-            return Finding("damaged", f"line {number} {what}", number)
         return tampered("is foreign: it was inserted" if following else "was edited or added")
 
-    seq = record.get("seq", number)
-    if seq < number:
+    seq = record.get("seq", due)
+    if seq < due:
         return tampered(f"repeats record {seq}")
-    if seq == number:
+    if seq == due:
         return tampered("does not continue the chain")
-    moved = _find(chain([following] if following else [], signed), session, number)
+    moved = _find(chain([following] if following else [], signed), session, due)
     if moved:
-        return tampered(f"is out of order: record {number} belongs there, and is on line {moved}")
-    gone = f"record {number} was" if seq == number + 1 else f"records {number} to {seq - 1} were"
+        return tampered(f"is out of order: record {due} belongs there, and is on line {moved}")
+    gone = f"record {due} was" if seq == due + 1 else f"records {due} to {seq - 1} were"
     return tampered(f"follows a gap: {gone} removed")
 
 

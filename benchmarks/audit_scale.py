@@ -1,0 +1,70 @@
+"""Check that show, verify and export stream: bounded memory, and time linear in the records."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from execbroker.audit import AuditLog, exec_fields
+from execbroker.model import ExecRequest, Verdict
+
+COMMANDS = [["show"], ["verify"], ["export", "--format", "ocsf"]]
+MAX_MEGABYTES = 150
+MAX_SLOWDOWN = 1.5  # per record, on four times as many; quadratic time would give 4
+
+
+def write_log(path: Path, records: int) -> None:
+    """A build in which one exec in three gets no exit, so a reader cannot wait for them all."""
+    log = AuditLog.create(path)
+    seq = 1
+    while seq < records - 1:
+        argv = ("cc", "-O2", "-Wall", "-Iinclude", "-c", f"src/{seq}.c", "-o", f"build/{seq}.o")
+        request = ExecRequest(program="/usr/bin/cc", argv=argv, cwd="/srv/app", pid=seq)
+        fields = exec_fields(request, Verdict.run(), parent=2 if seq > 1 else None, where="sandbox")
+        seq = log.write("exec", fields)
+        if seq % 5 != 2 and seq < records - 1:
+            ending = {"pid": request.pid, "status": 0, "signal": None, "duration": 0.05}
+            seq = log.write("exit", {"exec": seq, **ending})
+    log.seal()
+
+
+def measure(command: list[str], log: Path) -> tuple[float, float]:
+    """CPU seconds and peak resident megabytes."""
+    argv = [sys.executable, "-m", "execbroker", "audit", *command, str(log)]
+    child = subprocess.Popen(argv, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        sys.exit(f"audit {command[0]} exited with {child.returncode}")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=int, default=1_000_000, help="in the larger log")
+    large = parser.parse_args().records
+    sizes = large // 4, large
+    failed = False
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.environ["XDG_STATE_HOME"] = folder
+        logs = [Path(folder, f"{size}.jsonl") for size in sizes]
+        for log, size in zip(logs, sizes, strict=True):
+            write_log(log, size)
+        for command in COMMANDS:
+            results = [measure(command, log) for log in logs]
+            for size, (seconds, peak) in zip(sizes, results, strict=True):
+                print(f"{command[0]:7}{size:10,} records {seconds:7.2f} s CPU {peak:6.1f} MB")
+            slowdown = (results[1][0] / sizes[1]) / (results[0][0] / sizes[0])
+            good = slowdown <= MAX_SLOWDOWN and all(peak < MAX_MEGABYTES for _, peak in results)
+            verdict = "ok" if good else "FAILED"
+            print(f"{command[0]:7} time per record x{slowdown:.2f}: {verdict}", flush=True)
+            failed |= not good
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
