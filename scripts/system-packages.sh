@@ -63,6 +63,8 @@ survey() {
     have node || want nodejs nodejs nodejs nodejs
     have npm || want npm npm npm npm # a Node from another source brings its own
     have jq || want jq jq jq jq # a test reads the audit log with it
+    have rsyslogd || [ -x /usr/sbin/rsyslogd ] || [ "$manager" = pacman ] ||
+        want rsyslog rsyslog rsyslog rsyslog # Arch has no official package
 }
 
 survey

@@ -50,6 +50,26 @@ class ApprovalSettings(_Table, frozen=True, kw_only=True):
     ] = ""
 
 
+_PORT = r"(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+
+
+class AuditSettings(_Table, frozen=True, kw_only=True):
+    syslog: Annotated[
+        str,
+        msgspec.Meta(
+            pattern=r"\A(?:|/[^\x00]{1,106}|(?:tcp|udp)://"
+            rf"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]):{_PORT})\Z",
+            description='"/path/to/socket", "tcp://host:port" or "udp://host:port"',
+        ),
+    ] = ""
+    keep_days: Annotated[
+        float, msgspec.Meta(ge=0, description="a number of days, or 0 for no limit")
+    ] = 0
+    keep_megabytes: Annotated[
+        float, msgspec.Meta(ge=0, description="a number of megabytes, or 0 for no limit")
+    ] = 0
+
+
 class Settings(_Table, frozen=True, kw_only=True):
     """`Settings()` is the defaults. The loaders raise `SettingsError`."""
 
@@ -70,6 +90,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     engine: Literal["auto", "docker", "podman"] = "auto"
     env: EnvSettings = EnvSettings()
     approvals: ApprovalSettings = ApprovalSettings()
+    audit: AuditSettings = AuditSettings()
 
     # A field that starts with an underscore is not a key of the file.
     _surfaces: Mapping[str, Mapping[str, Any]] = {}

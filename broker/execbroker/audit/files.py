@@ -6,12 +6,14 @@ itself, or a symbolic link to a log that was written elsewhere.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import re
 import stat
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from .. import locations
 from ..errors import AuditError
@@ -98,8 +100,17 @@ def in_use(fd: int) -> bool:
     return False
 
 
-def latest() -> Path:
-    """The log of the session that started last. If that log is gone, no older one stands in."""
+def open_regular(path: Path) -> BinaryIO:
+    """Open a file to read, following no link and waiting on no pipe."""
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "not a regular file", str(path))
+    return open(fd, "rb")
+
+
+def entries() -> list[Path]:
+    """Each session's entry in the logs folder, oldest first."""
     folder = logs_dir()
     try:
         names = os.listdir(folder)
@@ -107,7 +118,11 @@ def latest() -> Path:
         names = []
     except OSError as error:
         raise AuditError(f"cannot list {folder}: {error.strerror}") from error
-    name = max(filter(re.compile(_ENTRY).fullmatch, names), default=None)
-    if name is None:
-        raise AuditError(f"no session has been logged in {folder} yet")
-    return Path(os.path.realpath(folder / name))
+    return [folder / name for name in sorted(filter(re.compile(_ENTRY).fullmatch, names))]
+
+
+def latest() -> Path:
+    """The log of the session that started last. If that log is gone, no older one stands in."""
+    if not (found := entries()):
+        raise AuditError(f"no session has been logged in {logs_dir()} yet")
+    return Path(os.path.realpath(found[-1]))

@@ -59,6 +59,15 @@ class Broker:
                 approvals=setup.settings.approvals.mode,
             )
             stack.callback(self.log.seal)
+            audit = setup.settings.audit
+            if audit.keep_days or audit.keep_megabytes:
+                from ..audit.retention import prune
+
+                prune(self.log, audit.keep_days, audit.keep_megabytes)
+            if audit.syslog:
+                from ..audit.syslog import Forwarder
+
+                stack.callback(Forwarder(self.log, audit.syslog).seal)
             self._owned = stack.pop_all()
         self.recorder = Recorder(self.log)
         self.places = Places(setup, self.scratch.tmpdir, self.log.path, self.recorder, self.start)
