@@ -4,7 +4,7 @@ ifndef PYTHON
 PYTHON := $(shell sh scripts/find-python.sh)
 endif
 WORKERS ?= auto
-TESTS ?= tests --ignore=tests/slow --ignore=tests/interop --ignore=tests/containers
+TESTS ?= tests --ignore=tests/slow --ignore=tests/interop --ignore=tests/containers --ignore=tests/browser
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
@@ -13,7 +13,7 @@ SUITE = $(PYTEST) -q --numprocesses=$(WORKERS) --maxprocesses=8 $(TESTS)
 INTEROP := $(patsubst tests/interop/%/requirements.txt,%,$(wildcard tests/interop/*/requirements.txt))
 
 .PHONY: setup packages native bash demo test test-user test-install bash-suite lint clean
-.PHONY: test-containers interop $(INTEROP:%=interop-%)
+.PHONY: test-browser test-containers interop $(INTEROP:%=interop-%)
 .DELETE_ON_ERROR:
 
 setup: native .venv/installed
@@ -50,6 +50,14 @@ test-install: bash
 test-containers: bash
 	@sh scripts/system-packages.sh "$(PYTHON)" containers
 	$(PYTEST) -q tests/containers
+
+test-browser: setup build/browser/installed
+	@sh tests/browser/install-chromium.sh
+	PYTHONPATH=build/browser $(PYTEST) -q tests/browser
+
+build/browser/installed: tests/browser/requirements.txt | setup
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(@D) -r $<
+	@touch $@
 
 bash-suite: bash
 	$(PYTEST) -q --timeout=1800 tests/slow/test_bash_suite.py

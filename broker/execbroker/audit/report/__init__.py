@@ -1,0 +1,5 @@
+"""A log as one self-contained web page."""
+
+from .page import write_report
+
+__all__ = ["write_report"]
