@@ -203,3 +203,12 @@ def test_a_torn_line_hides_no_later_edit(audit):
 def test_the_version_1_log_makes_a_report(audit, outside):
     assert audit("report", LOG, "-o", outside / "page.html")[0] == 0
     assert records(LOG)[0]["session"] in (outside / "page.html").read_text()
+
+
+def test_the_version_1_log_is_learned_from_and_replayed(capfd, outside):
+    source = [str(LOG), "--key", str(FIXTURE / "audit.key")]
+    assert main(["learn", *source]) == 0
+    assert '"make"' in capfd.readouterr().out
+    (outside / "new.rules").write_text('rule("make", action="deny")')
+    assert main(["replay", *source, "--rules", str(outside / "new.rules")]) == 1
+    assert "make" in capfd.readouterr().out
