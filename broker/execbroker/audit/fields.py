@@ -43,6 +43,11 @@ def exec_fields(
         fields["shebang"] = mask_arguments(request.shebang)[0]
     if not verdict.watch:
         fields["watch"] = False
+    if verdict.action == "escalate":
+        if verdict.children is not None:
+            fields["children"] = list(verdict.children)
+        if verdict.env:
+            fields["env"] = list(verdict.env)
     if masked:
         fields["masked"] = masked
     return fields

@@ -23,6 +23,8 @@ COMMANDS = {
     "check": "show the verdict that a command would get",
     "approvals": "answer open questions; list and revoke remembered approvals",
     "audit": "read and verify audit logs",
+    "learn": "print the least policy that allows what some logs show",
+    "replay": "list the logged verdicts that new rules would change",
     "init": "write commented settings and a starter policy into your config folder",
     "doctor": "show what works on this machine, and how to fix what does not",
     "build-bash": "build the patched shell for the shell gate",

@@ -13,6 +13,8 @@ from .job import Ending
 from .judge import refusal
 from .routing import Route
 
+_MOST_PROGRAMS = 1024
+
 
 @dataclass(slots=True)
 class Ruling:
@@ -32,6 +34,7 @@ class Ruling:
 class Recorder:
     def __init__(self, log: AuditLog) -> None:
         self._log = log
+        self._writable: dict[tuple[object, ...], bool] = {}
 
     def ruling(
         self, request: ExecRequest, route: Route, parent: Ruling | None, approval: Approval | None
@@ -46,10 +49,23 @@ class Recorder:
                 where=route.where,
                 approval=approval,
             )
+            fields["writable"] = self._was_writable(request, route)
             seq = self._log.write("exec", fields)
         except AuditError as error:
             route = Route(refusal(str(error)), None)
         return Ruling(request, route, seq, time.monotonic(), approval)
+
+    def _was_writable(self, request: ExecRequest, route: Route) -> bool:
+        """For the log alone. A build runs few programs many times, so a plain run looks once."""
+        key = (request.path, request.program, request.shebang, request.where)
+        if route.moved or key not in self._writable:
+            if len(self._writable) >= _MOST_PROGRAMS:
+                self._writable.clear()
+            try:
+                self._writable[key] = request.writable
+            except (OSError, ValueError):
+                self._writable[key] = True
+        return self._writable[key]
 
     def exit(self, ruling: Ruling, ending: Ending, when: float | None = None) -> None:
         self.note(

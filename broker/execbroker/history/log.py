@@ -1,0 +1,163 @@
+"""A log's execs, checked for shape, in one stream. Nothing here looks at the programs."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import msgspec
+
+from ..audit import keys, reader, verifier
+from ..audit.chain import FIRST_PREV
+from ..errors import AuditError
+from ..model import Action, Approval, ExecRequest, Gate, Grant, Where
+from ..text import printable
+
+T = TypeVar("T")
+
+
+def within(path: str, folder: str) -> bool:
+    return bool(folder) and f"{path}/".startswith(folder.rstrip("/") + "/")
+
+
+class Exec(msgspec.Struct, kw_only=True):
+    """An exec record."""
+
+    seq: int
+    pid: int
+    parent: int | None
+    program: str
+    argv: tuple[str, ...]
+    cwd: str
+    gate: Gate
+    action: Action
+    where: Where | None
+    grant: Grant | None
+    rule: str | None
+    decided_by: str
+    approval: Approval | None
+    reason: str = ""
+    path: str = ""
+    interpreter: str | None = None
+    shebang: tuple[str, ...] = ()
+    watch: bool = True
+    masked: tuple[int, ...] = ()
+    writable: bool | None = None
+    children: tuple[str, ...] | None = None
+    env: tuple[str, ...] = ()
+    asked_where: Where | None = None
+    """From its question, since a refused exec has no `where`."""
+
+    @property
+    def refused(self) -> bool:
+        return self.action == "deny" and self.approval is not None
+
+    @property
+    def beyond_rules(self) -> bool:
+        """Whether rules had no say: the host's own program, or a failure of the broker."""
+        if self.action != "deny":
+            own = ("the session's own shell", "the interpreter of the script with SHA-256 ")
+            return self.decided_by == "host" and self.parent is None and self.reason.startswith(own)
+        if self.refused:
+            return self.parent is None and self.rule is None  # a whole script, with no sandbox
+        return self.decided_by == "broker" and self.rule is None
+
+    def request(self, parent: ExecRequest | None, where: Where, writable: bool) -> ExecRequest:
+        return ExecRequest(
+            program=self.program,
+            argv=self.argv,
+            cwd=self.cwd,
+            path=self.path,
+            interpreter=self.interpreter,
+            shebang=self.shebang,
+            pid=self.pid,
+            gate=self.gate,
+            where=where,
+            parent=parent,
+            _writable=lambda _: writable,
+        )
+
+
+class Log:
+    """Opening one reads it through, and refuses it unless its records are whole and in order."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.gate: Gate | None = None
+        # For each record, the last exec that descends from it, so that `walk` can forget it then.
+        self._last_child = array("Q", [0])
+        if path.exists() and not path.is_file():
+            self._refuse("it is not a regular file")
+        start: reader.Record = {}
+        last: reader.Record = {}
+        for seq, record in enumerate(reader.records(path, self._refuse), 1):
+            if record["seq"] != seq or record.get("prev") != last.get("mac", FIRST_PREV):
+                self._refuse(f"line {seq} does not follow the line before it")
+            start, last = start or record, record
+            self._last_child.append(0)
+            if record["event"] == "sandbox" and record.get("gate") in ("trace", "shell"):
+                self.gate = record["gate"]
+            elif record["event"] == "exec" and (parent := record.get("parent")) is not None:
+                if type(parent) is not int or not 0 < parent < seq:
+                    self._refuse(f"the parent of line {seq} is not an earlier record")
+                self._last_child[parent] = seq
+        if start.get("event") != "start":
+            self._refuse("it does not begin with the start of a session")
+        self.workspace = str(start.get("workspace") or "")
+        self.approvals_off = start.get("approvals") == "off"
+        self.sealed = last["event"] == "seal"
+
+    def _refuse(self, why: str) -> NoReturn:
+        raise AuditError(printable(f"cannot use the log {self.path}: {why}"))
+
+    def verify(self, key: Path | None) -> verifier.Finding:
+        """With no key named and none of the user's own, the finding is `wrong key`."""
+        if key is None and not keys.key_path().exists():
+            return verifier.Finding("wrong key", "there is no audit key on this machine")
+        return verifier.verify(self.path, keys.read_key(key or keys.key_path()))
+
+    def writable(self, seen: Exec) -> bool:
+        """As logged. For a record that does not say, as the default sandbox has it."""
+        if seen.writable is not None:
+            return seen.writable
+        files = (seen.path, seen.program, seen.interpreter or "")
+        return any(within(file, folder) for file in files for folder in (self.workspace, "/tmp"))
+
+    def walk(self, visit: Callable[[Exec, T | None], T]) -> Iterator[T]:
+        """Visit each exec with what its parent's visit returned."""
+        parents: dict[int, T] = {}
+        asked: dict[str, object] = {}
+        for seq, record in enumerate(reader.records(self.path, self._refuse), 1):
+            if seq == len(self._last_child):
+                return  # a live session has written more since
+            if record["event"] == "question":
+                asked[str(record.get("pid"))] = record.get("where")
+            if record["event"] != "exec":
+                continue
+            record["asked_where"] = asked.pop(str(record.get("pid")), None)
+            seen = self._exec(record)
+            parent = None
+            if seen.parent is not None:
+                if seen.parent not in parents:
+                    self._refuse(f"the parent of line {seq} is not an exec")
+                parent = parents[seen.parent]
+                if self._last_child[seen.parent] == seq:
+                    del parents[seen.parent]
+            result = visit(seen, parent)
+            if self._last_child[seq]:
+                parents[seq] = result
+            yield result
+
+    def _exec(self, record: reader.Record) -> Exec:
+        try:
+            seen = msgspec.convert(record, Exec)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            self._refuse(f"line {record['seq']} is not an exec record: {error}")
+        if "\0" in "".join((seen.program, seen.path, seen.cwd, *seen.argv, *seen.shebang)):
+            self._refuse(f"line {seen.seq} holds a NUL character, which no exec can")
+        if (seen.where is None) != (seen.action == "deny"):
+            self._refuse(f"the action and the place on line {seen.seq} disagree")
+        seen.path = seen.path or seen.program
+        return seen

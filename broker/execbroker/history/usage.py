@@ -1,0 +1,174 @@
+"""What logs show of each program: how it was used, and what was approved."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from typing import NamedTuple
+
+from ..audit.masking import MASK
+from ..model import ExecRequest, Grant
+from ..policy.names import basename
+from ..policy.options import Arguments, tool_of
+from ..runtime.routing import is_own_interpreter
+from .log import Exec, Log, within
+
+Words = tuple[str, ...]
+
+_MORE_TOOLS = re.compile(r"go|apt|apt-get|yarn|pnpm|podman|conda|poetry|systemctl|helm|rustup")
+_SUBCOMMAND = re.compile(r"[a-z][a-z0-9-]*")
+_TEMPORARY = re.compile(r"(?<![\w./-])/tmp/|\btmp[._-]?\w{6,}")
+_APPROVED = (None, "approved", "remembered")
+
+
+def nameable(word: str) -> bool:
+    """Whether a rule can hold it: a mask is not the argument, and rules files are UTF-8."""
+    return MASK not in word and not re.search("[\ud800-\udfff]", word)
+
+
+def lasting(words: Sequence[str]) -> Words:
+    """The leading words that a rule can hold and that the next run would repeat."""
+    return tuple(takewhile(lambda word: nameable(word) and not _TEMPORARY.search(word), words))
+
+
+class Shape(NamedTuple):
+    """The arguments that a rule matches."""
+
+    args: Words = ()
+    exact: bool = False
+
+
+def narrowest(args: Words) -> Shape:
+    return Shape(kept := lasting(args), kept == args)
+
+
+def _general(seen: Exec) -> Shape:
+    """The subcommand if the tool has them, or else any arguments."""
+    name, args = basename(seen.path), seen.argv[1:]
+    tool = tool_of(basename(seen.program), name)
+    if tool is None and not _MORE_TOOLS.fullmatch(name):
+        return Shape()
+    places = [place for place, word in enumerate(args[:64]) if _SUBCOMMAND.fullmatch(word)]
+    for place in reversed(places):  # from the end, since `-C app` also starts with its value
+        if Arguments(args, tool).surely_starts([frozenset([args[place]])]):
+            return Shape(lasting(args[place : place + 1]))
+    return Shape(lasting(args[: places[0] + 1] if places else args[:1]), exact=not args)
+
+
+class Terms(NamedTuple):
+    """What a rule says besides what it matches."""
+
+    escalate: bool = False
+    ask: bool = False
+    grant: Grant | None = None
+    env: Words = ()
+    writable: bool = False
+    watch: bool = True
+
+
+@dataclass(slots=True)
+class Use:
+    """One command that got more, or less, than a plain run."""
+
+    seen: Exec
+    program: str
+    general: Shape
+    terms: Terms | None
+    """None if it was denied, or left the sandbox with nobody's approval."""
+    children: set[str] | None = None
+
+
+class _Step(NamedTuple):
+    request: ExecRequest
+    root: Use | None
+    """The escalation that its children run under."""
+
+
+@dataclass(slots=True)
+class Usage:
+    """Grows with the distinct programs, subcommands and special commands, not with the execs."""
+
+    plain: dict[str, dict[Shape, Words]] = field(default_factory=dict)
+    """By program and shape, the shortest arguments seen."""
+    built: set[str] = field(default_factory=set)
+    """The programs that the sandbox could write."""
+    special: dict[tuple[str, Words, Terms | None, str], Use] = field(default_factory=dict)
+    execs: int = 0
+
+    def add(self, log: Log) -> None:
+        def visit(seen: Exec, parent: _Step | None) -> _Step:
+            return self._visit(log, seen, parent)
+
+        self.execs += sum(1 for _ in log.walk(visit))
+
+    def _visit(self, log: Log, seen: Exec, parent: _Step | None) -> _Step:
+        writable = log.writable(seen)
+        request = seen.request(parent.request if parent else None, "sandbox", writable)
+        root = parent.root if parent else None
+        if seen.beyond_rules or (root is not None and root.terms is None):
+            return _Step(request, root)
+        interpreter = is_own_interpreter(request)
+        if seen.where == "sandbox":
+            root = None
+        elif seen.action == "run" and root and root.children is not None and not interpreter:
+            root.children.add(_child(seen, root.seen.children))
+
+        program, args, terms = _name(seen, log, writable), seen.argv[1:], _terms(seen, writable)
+        if terms == Terms():
+            if not interpreter:  # which comes with its script
+                examples, shape = self.plain.setdefault(program, {}), _general(seen)
+                if shape not in examples or sum(map(len, args)) < sum(map(len, examples[shape])):
+                    examples[shape] = args
+                if writable:
+                    self.built.add(program)
+            return _Step(request, root)
+        use = Use(seen, program, _general(seen), terms)
+        if seen.watch:
+            use.children = set()
+        elif seen.children is not None:
+            use.children = set(seen.children)
+        use = self.special.setdefault((_file(seen), args, terms, seen.action), use)
+        return _Step(request, use if seen.action == "escalate" else root)
+
+
+def _terms(seen: Exec, writable: bool) -> Terms | None:
+    ask = seen.approval is not None
+    watch = seen.watch or (seen.gate == "shell" and seen.action == "escalate")
+    if seen.action == "run":
+        return Terms(ask=ask, watch=watch)
+    if seen.action == "deny" or seen.approval not in _APPROVED:
+        return None
+    accepts = writable and not ask and seen.grant is not None
+    return Terms(True, ask, seen.grant, tuple(sorted(seen.env)), accepts, watch)
+
+
+def _file(seen: Exec) -> str:
+    return seen.path if os.path.normpath(seen.path) == seen.path else seen.program
+
+
+def _name(seen: Exec, log: Log, writable: bool) -> str:
+    """A path where a name would give too much: the agent's own `./curl` must not allow curl."""
+    file, name = _file(seen), basename(seen.path)
+    if seen.action == "escalate" or not seen.watch or name.split() != [name]:
+        return file
+    if not writable:
+        return name
+    inside = within(file, log.workspace) and not _TEMPORARY.search(file[len(log.workspace) :])
+    return file if inside or shutil.which(name) else name
+
+
+def _child(seen: Exec, patterns: Words | None) -> str:
+    """A pattern for just this child, in a form that the rule of the time allowed."""
+    forms = (basename(seen.path), basename(seen.program), seen.path, seen.program)
+    allowed = (
+        form
+        for form in forms
+        for pattern in (("*",) if patterns is None else patterns)
+        if ("/" in form) == ("/" in pattern) and fnmatchcase(form, pattern)
+    )
+    return re.sub(r"[*?[]", r"[\g<0>]", next(allowed, seen.program))
