@@ -4,13 +4,15 @@ ifndef PYTHON
 PYTHON := $(shell sh scripts/find-python.sh)
 endif
 WORKERS ?= auto
-TESTS ?= tests --ignore=tests/slow --ignore=tests/interop --ignore=tests/containers --ignore=tests/browser
+TESTS ?= tests
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 SUITE = $(PYTEST) -q --numprocesses=$(WORKERS) --maxprocesses=8 $(TESTS)
 # Each folder with a requirements.txt is a suite, and gets an environment of its own.
 INTEROP := $(patsubst tests/interop/%/requirements.txt,%,$(wildcard tests/interop/*/requirements.txt))
+# The source that a suite checks against the real package's types, if it has any.
+integration = $(wildcard broker/execbroker/integrations/$(1)*)
 
 .PHONY: setup packages native bash demo test test-user test-install bash-suite lint clean
 .PHONY: test-browser test-containers interop $(INTEROP:%=interop-%)
@@ -64,7 +66,9 @@ bash-suite: bash
 
 interop: $(INTEROP:%=interop-%)
 
-$(INTEROP:%=interop-%): interop-%: build/interop/%/installed
+$(INTEROP:%=interop-%): interop-%: build/interop/%/installed | setup
+	$(if $(call integration,$*),$(BIN)/mypy --cache-dir build/interop/$*/mypy \
+		--python-executable build/interop/$*/bin/python $(call integration,$*))
 	build/interop/$*/bin/python -m pytest -q -rP --timeout=900 tests/interop/$*
 
 build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requirements.txt \
