@@ -21,12 +21,16 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 OUTPUT = ROOT / "broker" / "execbroker" / "bin"
 
+CLIENT = "execbroker-bash"  # the one program that goes on PATH
 PROGRAMS = {
     "execve-wrapper": ["wrapper/*.c", "csrc/common/*.c"],
     "execbroker-keeper": ["csrc/keeper/*.c", "csrc/common/*.c"],
     "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/reap.c"],
     "execbroker-reprotect": ["csrc/reprotect.c"],
+    CLIENT: ["client/*.c", "csrc/common/*.c"],
 }
+# What a program takes from another's sources.
+BORROWED = {CLIENT: [f"wrapper/{name}.c" for name in ("basics", "linux", "standin", "terminal")]}
 
 FLAGS = [
     *("-std=c11", "-O2", "-Wall", "-Wextra", "-Icsrc/common"),
@@ -115,7 +119,7 @@ def find_toolchain() -> Toolchain:
 
 def _sources(name: str) -> list[Path]:
     sources = []
-    for pattern in PROGRAMS[name]:
+    for pattern in (*PROGRAMS[name], *BORROWED.get(name, ())):
         found = sorted(ROOT.glob(pattern))
         if not found:
             raise BuildError(f"cannot build {name}: no file matches {pattern}")
@@ -161,6 +165,14 @@ def build(
     return [output / name for name in names]
 
 
+def _link_client() -> None:
+    """pip puts a copy on the checkout's PATH, which a rebuild would leave stale."""
+    link = ROOT / ".venv" / "bin" / CLIENT
+    if link.parent.is_dir() and not link.is_symlink() and os.access(link.parent, os.W_OK):
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(OUTPUT / CLIENT, link.parent.resolve()))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description="Compile execbroker's native programs.")
     parser.add_argument("names", nargs="*", metavar="PROGRAM", help="default: all")
@@ -174,6 +186,8 @@ def main() -> int:
     for name in args.names or PROGRAMS:
         try:
             build([name], args.output.resolve(), werror=args.werror)
+            if name == CLIENT and args.output == OUTPUT:
+                _link_client()
         except (BuildError, OSError) as error:
             problems.append(str(error))
     for problem in dict.fromkeys(problems):

@@ -18,15 +18,18 @@ class NativePrograms(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         # Loaded by path, since `import build` would find the PyPI package of that name.
         native = runpy.run_path(str(Path(self.root, "csrc", "build.py")))
+        client = native["CLIENT"]
         try:
             if version == "editable":
                 native["build"]()
+                build_data["shared_scripts"][str(native["OUTPUT"] / client)] = client
                 return
             # Built afresh, so that a wheel neither holds nor replaces a checkout's programs.
             self.folder = tempfile.TemporaryDirectory()
             programs = native["build"](output=Path(self.folder.name))
         except native["BuildError"] as error:
             raise SystemExit(f"error: {error}") from None
+        build_data["shared_scripts"][str(Path(self.folder.name, client))] = client
         files = build_data["force_include"]
         files.update({str(program): f"execbroker/bin/{program.name}" for program in programs})
         files[str(Path(self.root, "patches", PATCH))] = f"execbroker/bash/{PATCH}"

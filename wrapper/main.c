@@ -4,52 +4,19 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <poll.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 extern char **environ;
 
-void say(const char *part, ...)
-{
-    struct iovec parts[8];
-    int count = 0;
-    va_list rest;
-    va_start(rest, part);
-    for (; part != NULL && count < 7; part = va_arg(rest, const char *))
-        parts[count++] = (struct iovec){(void *)part, strlen(part)};
-    va_end(rest);
-    parts[count++] = (struct iovec){"\n", 1};
-    while (writev(STDERR_FILENO, parts, count) < 0 && errno == EINTR)
-        continue;
-}
+const struct role role = {"cannot escalate", "cannot escalate from this directory",
+                          "lost the escalated command", 126};
 
 void deny(const char *reason, const char *detail)
 {
     say("Execution denied: ", reason, detail ? ": " : NULL, detail, NULL);
     _exit(1);
-}
-
-int own(int fd)
-{
-    if (fd < 0 || fd > STDERR_FILENO)
-        return fd < 0 || fcntl(fd, F_SETFD, FD_CLOEXEC) < 0 ? -1 : fd;
-    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    close(fd);
-    return moved;
-}
-
-/* Linux passes no descriptor while the user has more in flight than the sender's `ulimit -n`. */
-int wait_for_room(void)
-{
-    static int pauses;
-    if (errno != ETOOMANYREFS || ++pauses > 2000)
-        return 0;
-    poll(NULL, 0, 5);
-    return 1;
 }
 
 static const char *after(const char *prefix, const char *text)

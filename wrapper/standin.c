@@ -1,5 +1,5 @@
-/* Standing in for an escalated command: it gets this process's context and signals, and this
- * process stops when it stops and ends as it ends. */
+/* Standing in for a command that runs elsewhere: it gets this process's context and signals, and
+ * this process stops when it stops and ends as it ends. */
 #include "wrapper.h"
 
 #include <dirent.h>
@@ -31,7 +31,7 @@ static _Noreturn void fail(const char *reason, const char *detail)
 {
     terminal_release();
     say("execbroker: ", reason, ": ", detail, NULL);
-    _exit(126);
+    _exit(role.status);
 }
 
 static void on_signal(int number, siginfo_t *info, void *unused)
@@ -62,11 +62,11 @@ static void catch_signal(int number)
 static void catch_signals(void)
 {
     if (pipe(caught_pipe) < 0)
-        fail("cannot escalate", strerror(errno));
+        fail(role.cannot_start, strerror(errno));
     for (int i = 0; i < 2; i++)
         if ((caught_pipe[i] = own(caught_pipe[i])) < 0 ||
             fcntl(caught_pipe[i], F_SETFL, O_NONBLOCK) < 0)
-            fail("cannot escalate", strerror(errno));
+            fail(role.cannot_start, strerror(errno));
     for (int number = 1; number <= ATTRIBUTE_LAST_SIGNAL; number++)
         if (number != SIGCHLD)
             catch_signal(number);
@@ -81,13 +81,13 @@ static size_t list_descriptors(int *fds, size_t room, int gate)
     size_t count = 0;
     DIR *folder = opendir(descriptor_folder);
     if (folder == NULL)
-        fail("cannot list the descriptors to escalate", strerror(errno));
+        fail("cannot list the descriptors to pass on", strerror(errno));
     for (struct dirent *entry; (entry = readdir(folder)) != NULL;) {
         int fd = atoi(entry->d_name);
         if (entry->d_name[0] == '.' || fd == gate || fd == dirfd(folder) || fcntl(fd, F_GETFD) != 0)
             continue;
         if (count == room)
-            fail("cannot escalate", "too many descriptors are open");
+            fail(role.cannot_start, "too many descriptors are open");
         fds[count++] = fd;
     }
     closedir(folder);
@@ -127,7 +127,7 @@ static void send_context(int gate)
             fds[i] = slave;
     }
     if ((fds[count] = open(".", O_PATH | O_DIRECTORY | O_CLOEXEC)) < 0)
-        fail("cannot escalate from this directory", strerror(errno));
+        fail(role.cannot_start_here, strerror(errno));
 
     struct frame context = {FRAME_CONTEXT, ATTRIBUTE_COUNT + count, 0, count + 1,
                             numbers,       environ,                 fds};
@@ -141,7 +141,7 @@ static void send_context(int gate)
         for (struct frame frame;;)
             obey(&frame, frame_receive(line, &frame));
     if (status != FRAME_OK)
-        fail("cannot escalate", frame_describe(status));
+        fail(role.cannot_start, frame_describe(status));
     /* When the command closes a pipe, its other end must see that. */
     for (size_t i = 0; i < count; i++)
         if (targets[i] != STDERR_FILENO)
@@ -210,7 +210,7 @@ static void obey(struct frame *frame, enum frame_status status)
     else if (status == FRAME_OK && frame->kind == FRAME_NOTICE && frame->string_count == 1)
         say("execbroker: ", frame->strings[0], NULL);
     else
-        fail("lost the escalated command", frame_describe(status));
+        fail(role.lost, frame_describe(status));
     frame_free(frame);
 }
 
@@ -221,7 +221,7 @@ void stand_in(int broker_line, int gate)
     for (struct frame frame;;) {
         struct pollfd watch[4] = {{line, POLLIN, 0}, {caught_pipe[0], POLLIN, 0}};
         if (poll(watch, 4, terminal_watch(watch + 2)) < 0 && errno != EINTR)
-            fail("lost the escalated command", strerror(errno));
+            fail(role.lost, strerror(errno));
         terminal_relay(watch + 2);
         if (watch[1].revents)
             pass_on_caught();

@@ -10,6 +10,9 @@
 
 /* Print `Execution denied: <reason>[: <detail>]` and exit 1. */
 _Noreturn void deny(const char *reason, const char *detail);
+
+/* basics.c */
+
 /* Write one line to stderr, in one piece. The list ends with NULL. */
 void say(const char *part, ...);
 /* Move a descriptor of the wrapper's own above stderr, and make it close-on-exec. */
@@ -23,6 +26,12 @@ int wait_for_room(void);
 int ask(int gate, char *path, char **argv);
 
 /* standin.c */
+
+/* How a failure reads, and its status. Each program that stands in defines it. */
+extern const struct role {
+    const char *cannot_start, *cannot_start_here, *lost;
+    int status;
+} role;
 
 /* Hand this process's context to the broker, then end as the escalated command ends. */
 _Noreturn void stand_in(int line, int gate);

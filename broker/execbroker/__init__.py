@@ -10,6 +10,7 @@ from .model import Command, ExecRequest, ExecResult, Grant, Verdict
 from .policy import Policy
 from .process import SandboxProcess
 from .question import Answer, Approver, Question
+from .runtime.dropin import DropInShell
 from .server import EscalateServer
 from .session import EscalationSession
 from .settings import Settings
@@ -24,6 +25,7 @@ __all__ = [
     "BrokerError",
     "Command",
     "CommandExecutor",
+    "DropInShell",
     "EscalateServer",
     "EscalationSession",
     "ExecRequest",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from functools import partial
@@ -15,6 +15,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from .errors import BrokerError
 from .model import ExecResult
 from .runtime.caller import Caller, Carry
+from .runtime.dropin import DropInShell
 from .session import EscalationSession
 
 T = TypeVar("T")
@@ -66,6 +67,15 @@ class BlockingSession:
     def audit_path(self) -> Path:
         """This session's log."""
         return self._session.audit_path
+
+    @property
+    def tmpdir(self) -> Path:
+        """As `EscalationSession.tmpdir`."""
+        return self._session.tmpdir
+
+    def open_shell(self, *, passthrough: Iterable[str] = ()) -> DropInShell:
+        """As `EscalationSession.open_shell`."""
+        return self._block_on(partial(self._session.open_shell, passthrough=passthrough))
 
     def exec(self, command: str | Sequence[str], **options: Unpack[ExecOptions]) -> ExecResult:
         """As `EscalationSession.exec`."""

@@ -6,7 +6,7 @@ import os
 import socket
 import termios
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from io import FileIO
@@ -21,6 +21,7 @@ from .process import SandboxProcess
 from .runtime import code, commands, output
 from .runtime.broker import Broker
 from .runtime.caller import Caller
+from .runtime.dropin import DropInShell
 from .runtime.hints import sandbox_hint
 from .runtime.job import Job
 from .runtime.keeper import PATIENCE
@@ -93,6 +94,11 @@ class EscalationSession:
     def audit_path(self) -> Path:
         """This session's log."""
         return Path(self._broker.log.path)
+
+    @property
+    def tmpdir(self) -> Path:
+        """The sandbox's TMPDIR: writable, at the same path inside and out, until the end."""
+        return Path(self._broker.scratch.tmpdir)
 
     # For a caller that spawns the patched shell for itself.
 
@@ -167,6 +173,14 @@ class EscalationSession:
         if starting.cancelled_caught:
             raise SandboxError("the sandbox did not start within the command's timeout")
         return job
+
+    async def open_shell(self, *, passthrough: Iterable[str] = ()) -> DropInShell:
+        """A program that behaves as bash does, but in this session's sandbox.
+
+        Its commands are judged in the context of this call. `passthrough` adds to the names of
+        the variables that they keep.
+        """
+        return DropInShell(self._broker, Caller(self._setup.carry), passthrough)
 
     async def open_terminal(
         self,

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from io import FileIO
 from typing import NamedTuple
@@ -47,6 +48,13 @@ class Interpreter(list[str]):
     fds: Mapping[int, int] = {}
 
 
+@dataclass(frozen=True, slots=True)
+class Shell:
+    """The session's own shell, with all of its arguments."""
+
+    argv: tuple[str, ...]
+
+
 async def start(
     broker: Broker,
     caller: Caller,
@@ -85,8 +93,7 @@ async def start(
         first=first,
         allowlist=isinstance(command, Interpreter),
     )
-    words = command if isinstance(command, str) else tuple(map(os.fspath, command))
-    behind_gate = _behind_trace_gate if broker.setup.gate == "trace" else _behind_shell_gate
+    words = _script(command) if isinstance(command, str) else tuple(map(os.fspath, command))
     try:
         with ExitStack() as undo, ExitStack() as lent:
             line = undo.enter_context(await origin.place.keeper.open_job())
@@ -96,8 +103,9 @@ async def start(
                 os.set_blocking(master, False)
                 pty.begin(FileIO(master, "r+"))
                 fds = {**fds, **dict.fromkeys(pty.numbers, slave)}
-            job = behind_gate(broker, line, origin, words, directory, {**began, **env}, fds)
-            job.moved, job.clock = origin.moved, caller.clock
+            job = launch(
+                broker, line, origin, words, directory, {**began, **env}, fds, own_attributes()
+            )
             origin.place.keeper.explain_expiry(job)
             undo.pop_all()
         return job
@@ -105,6 +113,23 @@ async def start(
         raise BrokerError(f"cannot run the command: {error}") from None
     except OSError as error:
         raise BrokerError(f"cannot run the command: {error.strerror}") from None
+
+
+def launch(
+    broker: Broker,
+    line: Line,
+    origin: Origin,
+    command: Shell | tuple[str, ...],
+    cwd: str,
+    env: dict[str, str],
+    fds: Mapping[int, int],
+    attributes: Sequence[int],
+) -> Job:
+    """`line` is a new job keeper's, in the sandbox. If this returns, the job owns it."""
+    behind_gate = _behind_trace_gate if broker.setup.gate == "trace" else _behind_shell_gate
+    job = behind_gate(broker, line, origin, command, cwd, env, fds, attributes)
+    job.moved, job.clock = origin.moved, origin.caller.clock
+    return job
 
 
 def _check_descriptor(number: int, fd: int) -> None:
@@ -117,8 +142,8 @@ def _check_descriptor(number: int, fd: int) -> None:
         raise BrokerError(f"the host's descriptor {fd} is not open") from None
 
 
-def _script_argv(script: str) -> tuple[str, ...]:
-    return ("bash", "-c", "--", script) if script.startswith(("-", "+")) else ("bash", "-c", script)
+def _script(script: str) -> Shell:
+    return Shell(("bash", "-c", *(["--"] if script.startswith(("-", "+")) else []), script))
 
 
 def _shell(broker: Broker, origin: Origin) -> str:
@@ -131,35 +156,38 @@ def _behind_trace_gate(
     broker: Broker,
     line: Line,
     origin: Origin,
-    command: str | tuple[str, ...],
+    command: Shell | tuple[str, ...],
     cwd: str,
     env: dict[str, str],
     fds: Mapping[int, int],
+    attributes: Sequence[int],
 ) -> Job:
-    if isinstance(command, str):
+    if isinstance(command, Shell):
         # The session's own shell is not judged, so the sandbox must not get to choose it.
-        program, command = _shell(broker, origin), _script_argv(command)
-        command = (os.path.basename(program), *command[1:])  # BusyBox goes by this name
+        program, command = _shell(broker, origin), command.argv
+        if command[0] == "bash":
+            command = (os.path.basename(program), *command[1:])  # BusyBox goes by this name
         origin.first = OWN_SHELL
     else:
         program = command[0]
     first = Command(program=program, argv=command, cwd=cwd, env=env)
-    return broker.start_job(line, Spawn(first, fds, own_attributes()), origin, traced=True)
+    return broker.start_job(line, Spawn(first, fds, attributes), origin, traced=True)
 
 
 def _behind_shell_gate(
     broker: Broker,
     line: Line,
     origin: Origin,
-    command: str | tuple[str, ...],
+    command: Shell | tuple[str, ...],
     cwd: str,
     env: dict[str, str],
     fds: Mapping[int, int],
+    attributes: Sequence[int],
 ) -> Job:
     """Even a program is started by the shell, since only the shell asks."""
     shell = find_bash()
-    if isinstance(command, str):
-        argv = _script_argv(command)
+    if isinstance(command, Shell):
+        argv = command.argv
     elif command[0] == "bash":
         argv = ("bash", "-c", 'exec -a bash "$@"', "bash", shell, *command[1:])
     else:
@@ -175,7 +203,7 @@ def _behind_shell_gate(
     gate = ShellGate()
     try:
         with gate.client:
-            spawn = Spawn(first, {**fds, number: gate.number}, own_attributes())
+            spawn = Spawn(first, {**fds, number: gate.number}, attributes)
             job = broker.start_job(line, spawn, origin, traced=False)
     except BaseException:
         gate.close()

@@ -3,40 +3,32 @@
 from __future__ import annotations
 
 import os
-import signal
-from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
-
-import anyio
+from typing import TYPE_CHECKING
 
 from .. import protocol
 from ..errors import BrokerError
 from ..model import Command, ExecRequest
-from ..protocol import Frame, Kind, ProtocolError
+from ..protocol import Frame, Kind
 from ..text import printable
-from . import environment, linux
-from .job import KILLED, Ending, Job
+from . import environment
+from .job import Ending, Job
 from .judge import decide
-from .keeper import open_pty
 from .line import Line, close_all
 from .origin import Origin
 from .places import Place
 from .recorder import Ruling
-from .screen import Screen
 from .spawn import Spawn
-from .tasks import race
+from .standin import StandIn, WatchHalts
 
 if TYPE_CHECKING:
     from .broker import Broker
 
-WatchHalts = Callable[[Callable[[], None]], None]
-"""Takes a function to call whenever the wrapper gets SIGSTOP."""
+__all__ = ["Escalation", "WatchHalts"]
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-_STOP_POLL = 0.05  # seconds
 
 
 def _pin(path: str, callers: int) -> int:
@@ -68,43 +60,22 @@ async def _forget(job: Job, origin: Origin) -> None:
         moved.discard(job)
 
 
-class Escalation:
+class Escalation(StandIn):
     def __init__(self, broker: Broker, wrapper: Line, ruling: Ruling, origin: Origin) -> None:
-        self._broker = broker
-        self._wrapper = wrapper
+        super().__init__(broker, wrapper)
         self._ruling = ruling
         self._origin = origin
-        self._screen = Screen(broker.start)
-        self._terminal: os.stat_result | None = None
 
-    async def run(self, watch_halts: WatchHalts | None) -> None:
-        job = None
-        ending = KILLED
-        try:
-            self._wrapper.send(Kind.ESCALATE)
-            place, job = await self._start()
-            job.on_stop = lambda *numbers: self._wrapper.send(Kind.STOPPED, numbers)
-            job.on_end = partial(self._broker.recorder.exit, self._ruling)
-            place.keeper.explain_expiry(job)
-            ending = await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
-        except (BrokerError, OSError, ValueError) as error:
-            program = printable(self._ruling.request.path)
-            ending = Ending(126, failure=f"cannot escalate {program}: {printable(str(error))}")
-        finally:
-            self._screen.stop_feeding()
-            if job is None:
-                self._broker.recorder.exit(self._ruling, ending)
-            elif job.ending is None:
-                job.kill()
-            if ending.failure:
-                self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
-            self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
+    async def run(self, watch_halts: WatchHalts | None = None) -> None:
+        self._wrapper.send(Kind.ESCALATE)
+        await super().run(watch_halts)
 
-    async def _finish(self, job: Job) -> Ending:
-        ending = await job.wait()
-        self._broker.places.reprotect()
-        await self._screen.flush()
-        return ending
+    def _failure(self, cause: str) -> Ending:
+        program = printable(self._ruling.request.path)
+        return Ending(126, failure=f"cannot escalate {program}: {cause}")
+
+    def _never_started(self, ending: Ending) -> None:
+        self._broker.recorder.exit(self._ruling, ending)
 
     def _place(self) -> Place:
         places, route = self._broker.places, self._ruling.route
@@ -113,22 +84,6 @@ class Escalation:
         if route.where == "sandbox" and route.verdict.watch:
             return places.sandbox
         return places.fresh(route.verdict.grant if route.where == "grant" else None)
-
-    async def _start(self) -> tuple[Place, Job]:
-        async with AsyncExitStack() as undo:
-            place = self._place()
-            undo.push_async_callback(self._broker.places.release, place)
-            line = undo.enter_context(await place.keeper.open_job())
-            frame = await self._wrapper.receive(Kind.CONTEXT, Kind.TERMINAL)
-            if frame.kind is Kind.TERMINAL:
-                ends = await open_pty(line, bool(frame.numbers[0]))
-                self._wrapper.send(Kind.PTY, fds=ends)
-                self._terminal = os.fstat(ends[1])
-                close_all(ends)
-                frame = await self._wrapper.receive(Kind.CONTEXT)
-            job = await self._spawn(place, line, frame)
-            undo.pop_all()
-        return place, job
 
     async def _spawn(self, place: Place, line: Line, context: Frame) -> Job:
         ruling, request = self._ruling, self._ruling.request
@@ -158,6 +113,7 @@ class Escalation:
                 above=(*self._origin.above, self._origin.moved),
             )
             job = self._broker.start_job(line, spawn, origin, ruling.route.verdict.watch)
+            job.on_end = partial(self._broker.recorder.exit, ruling)
             job.moved = origin.moved
             for moved in origin.above:
                 moved.add(job)
@@ -202,29 +158,3 @@ class Escalation:
             notice = environment.describe_lost(command.argv[0], lost)
             self._wrapper.send(Kind.NOTICE, strings=[notice])
         return command
-
-    async def _relay(self, job: Job, watch_halts: WatchHalts | None) -> NoReturn:
-        """Until the wrapper is gone. It cannot catch SIGSTOP: a tracer reports that, or we poll."""
-        pid = linux.peer_pid(self._wrapper.socket)
-        stopped = False
-
-        def look() -> None:
-            nonlocal stopped
-            was_stopped, stopped = stopped, pid is not None and linux.is_stopped(pid)
-            if stopped and not was_stopped:
-                job.signal(signal.SIGSTOP, True)
-
-        if watch_halts is not None:
-            watch_halts(look)
-        while True:
-            with anyio.move_on_after(_STOP_POLL if pid and not watch_halts else None) as quiet:
-                frame = await self._wrapper.receive(Kind.SIGNAL, Kind.FOREGROUND)
-            if quiet.cancelled_caught:
-                look()
-            elif frame.kind is Kind.FOREGROUND:
-                job.bring_to_foreground()
-            elif 1 <= frame.numbers[0] <= protocol.LAST_SIGNAL:
-                stopped = False
-                job.signal(frame.numbers[0], bool(frame.numbers[1]))
-            else:
-                raise ProtocolError(f"no such signal as {frame.numbers[0]}")
