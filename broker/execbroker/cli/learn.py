@@ -6,6 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from ..audit import sources
 from ..errors import AuditError
 from ..history.log import Log
 from ..history.proposal import propose
@@ -17,13 +18,13 @@ from ..text import printable, say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("logs", nargs="+", type=Path, metavar="LOG")
+    add("logs", nargs="+", type=Path, metavar="LOG", help="a log, or a folder of logs")
     add("--key", type=Path, metavar="FILE", help="the key that signed them (default: your own)")
     add("--unverified", action="store_true", help="only warn about a log that does not verify")
 
 
 def main(args: argparse.Namespace) -> int:
-    logs, usage, text = list(map(Log, args.logs)), Usage(), ""
+    logs, usage, text = list(map(Log, sources.find(args.logs))), Usage(), ""
     for log in logs:
         if (finding := log.verify(args.key)).state != "intact":
             problem = printable(f"{log.path} does not verify: {finding.state}: {finding.detail}")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from ..audit import to_json
+from ..audit import sources, to_json
 from ..errors import AuditError
 from ..history.log import Log
 from ..history.replay import Change, Effect, Replay
@@ -22,7 +22,7 @@ _LONGEST = 160
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("logs", nargs="+", type=Path, metavar="LOG")
+    add("logs", nargs="+", type=Path, metavar="LOG", help="a log, or a folder of logs")
     add("--rules", action="append", required=True, metavar="FILE", help="the new rules; repeatable")
     add("--key", type=Path, metavar="FILE", help="refuse a log that this key does not verify")
     add("--json", action="store_true", help="print each change as a line of JSON")
@@ -32,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
     policy = Policy.load(*args.rules)
     for warning in policy.warnings:
         say(printable(warning))
-    logs = [_open(path, args.key) for path in args.logs]
+    logs = [_open(path, args.key) for path in sources.find(args.logs)]
     replay = Replay(policy)
     changes = ((log, change) for log in logs for change in replay.changes(log))
     if args.json:
