@@ -129,10 +129,10 @@ def _amount(value: object) -> str:
 
 def describe(record: Record) -> str:
     """An exec's command, and what allowed or denied it."""
-    return _command(record) + _why(record)
+    return command(record) + _why(record)
 
 
-def _command(record: Record) -> str:
+def command(record: Record) -> str:
     argv = record.get("argv")
     words = list(map(str, argv)) if isinstance(argv, list) else []
     program = str(record.get("program", ""))

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from ...text import command_line, printable, quote
+from ...text import command_line, printable
 from ..chain import ENVELOPE
+from ..listing import command
 from ..reader import Record
 
 _FACTS = ("user", "host", "workspace", "surface", "approvals", "sandbox", "gate", "version")
@@ -54,7 +55,7 @@ def gather(records: Iterable[Record]) -> dict[str, Any]:
             indexes[session, seq] = len(execs)
             shared = details.setdefault(_details(record), len(details))
             action, pid = _text(record.get("action")), _text(record.get("pid"))
-            execs.append(Exec(seq, parent, time, action, _command(record), shared, pid))
+            execs.append(Exec(seq, parent, time, action, command(record), shared, pid))
         elif event == "exit":
             if (index := indexes.get((session, str(record.get("exec"))))) is not None:
                 duration = record.get("duration")
@@ -88,16 +89,6 @@ def _milliseconds(value: object) -> int | None:
         return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
     except (ValueError, OverflowError):
         return None
-
-
-def _command(record: Record) -> str:
-    argv = record.get("argv")
-    words = list(map(str, argv)) if isinstance(argv, list) else []
-    program = str(record.get("program", ""))
-    # The caller chooses argv[0] freely, so it must not stand in for another program.
-    if words and words[0].rpartition("/")[2] == program.rpartition("/")[2]:
-        return command_line(words)
-    return f"[{quote(program)}] {command_line(words)}"
 
 
 def _details(record: Record) -> tuple[tuple[str, str], ...]:
