@@ -54,7 +54,7 @@ test-containers: bash
 	$(PYTEST) -q tests/containers
 
 test-browser: setup build/browser/installed
-	@sh tests/browser/install-chromium.sh
+	@sh scripts/system-packages.sh "$(PYTHON)" browser
 	PYTHONPATH=build/browser $(PYTEST) -q tests/browser
 
 build/browser/installed: tests/browser/requirements.txt | setup

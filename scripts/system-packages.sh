@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install the system packages that are missing, or print the one command that does.
-# Usage: system-packages.sh PYTHON [containers]
+# Usage: system-packages.sh PYTHON [containers|browser]
 set -eu
 python=$1
 extra=${2-}
@@ -53,6 +53,9 @@ survey() {
         have runc || want runc runc runc runc
         # Without root, Podman maps users with these.
         [ "$(id -u)" = 0 ] || have newuidmap || want uidmap shadow-utils shadow shadow-subids
+    fi
+    if [ "$extra" = browser ]; then
+        have chromium || have chromium-browser || want chromium chromium chromium chromium
     fi
     required=$missing
     have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
