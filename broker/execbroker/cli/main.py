@@ -20,6 +20,8 @@ REFUSED = 125
 
 COMMANDS = {
     "run": "run a command in the sandbox, with a verdict for every exec",
+    "mcp": "serve a sandboxed shell tool to an MCP client, on stdin and stdout",
+    "serve": "keep a session warm for execbroker-bash, or start an agent that uses it",
     "check": "show the verdict that a command would get",
     "approvals": "answer open questions; list and revoke remembered approvals",
     "audit": "read and verify audit logs",

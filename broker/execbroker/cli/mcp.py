@@ -1,0 +1,50 @@
+"""`execbroker mcp`: an MCP server on stdin and stdout."""
+
+from __future__ import annotations
+
+import argparse
+
+import anyio
+
+from ..approval.inbox import Inbox
+from ..errors import BrokerError
+from ..server import EscalateServer
+from .options import (
+    add_approval_options,
+    add_server_options,
+    choose_approver,
+    load_policy,
+    load_settings,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_options(parser)
+    add_approval_options(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    try:
+        from ..integrations.mcp import serve
+        from ..integrations.mcp_questions import Elicitor
+    except ImportError as error:
+        raise BrokerError(
+            f"this needs version 2 of the MCP SDK: pip install 'execbroker[mcp]' ({error})"
+        ) from None
+    policy, settings = load_policy(args), load_settings(args)
+    approver = choose_approver(args, policy, settings)
+    elicitor = Elicitor(approver) if isinstance(approver, Inbox) else None
+    server = EscalateServer(
+        policy,
+        approver=elicitor or approver,
+        approval_timeout=args.approval_timeout,
+        workspace=args.workspace,
+        audit=args.audit,
+        settings=settings,
+        surface=args.surface,
+        gate=args.gate,
+        sandbox=args.sandbox,
+    )
+    timeout = args.approval_timeout or settings.for_surface(args.surface).approvals.timeout
+    anyio.run(serve, server, elicitor, timeout)
+    return 0
