@@ -34,6 +34,14 @@ def _with_approval_timeout(settings: Settings, seconds: float) -> Settings:
     return msgspec.structs.replace(settings, approvals=approvals)
 
 
+def _socket_paths(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    paths = [given] if isinstance(given, str | os.PathLike) else list(given)
+    for path in paths:
+        if not os.path.exists(path):
+            raise BrokerError(f"sockets names {os.fspath(path)!r}, which does not exist")
+    return tuple(os.path.realpath(path) for path in paths)
+
+
 def require_image(settings: Settings, surface: str) -> None:
     if not settings.image:
         raise SettingsError(
@@ -51,6 +59,7 @@ class EscalateServer:
     `carry` is called in the thread that starts a command. It returns a function that makes a
     context manager, which is entered around the policy, the approver and the heartbeat.
     `audit` is a file or a folder; by default logs go to the user's state folder.
+    `sockets` names host sockets, or folders of them, that the sandbox may read and connect to.
     `gate`, `sandbox` and `approval_timeout` override `settings`; the user's own are not read
     unless they are passed.
     `on_notice` gets each warning as a line of text; by default they go to stderr.
@@ -66,6 +75,7 @@ class EscalateServer:
         carry: Carry | None = None,
         workspace: str | os.PathLike[str] | None = None,
         audit: str | os.PathLike[str] | None = None,
+        sockets: Iterable[str | os.PathLike[str]] = (),
         settings: Settings | None = None,
         surface: Surface = "cli",
         gate: str | None = None,
@@ -105,6 +115,7 @@ class EscalateServer:
             approver=approver,
             heartbeat=heartbeat,
             carry=carry,
+            sockets=_socket_paths(sockets),
         )
         if surface == "gateway" and sandbox == "none":
             on_notice(

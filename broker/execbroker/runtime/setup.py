@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .. import locations
 from ..executor import CommandExecutor
@@ -33,6 +33,7 @@ class Setup:
     approver: Approver | None = None
     heartbeat: Callable[[], object] | None = None
     carry: Carry | None = None
+    sockets: tuple[str, ...] = ()
     auto: Auto = field(default_factory=Auto)
 
     @property
@@ -46,9 +47,10 @@ class Setup:
 
     def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
         rules = self.policy.files if isinstance(self.policy, Policy) else ()
-        return default_profile(
+        profile = default_profile(
             self.workspace, tmpdir=tmpdir, protect=[*rules, *self.settings.files, *protect]
         )
+        return replace(profile, sockets=self.sockets)
 
     def reach(self, profile: Profile, backend: str | None = None) -> Reach:
         """`backend` names the one that was chosen, if any has been."""
