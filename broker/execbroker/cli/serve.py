@@ -1,0 +1,174 @@
+"""`execbroker serve`: one warm session for `execbroker-bash`, alone or around an agent."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import fcntl
+import os
+import re
+import resource
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from ..blocking import BlockingSession
+from ..errors import BrokerError
+from ..runtime.caller import Caller
+from ..runtime.dropin import VARIABLE, DropInShell, default_socket
+from ..sandbox.reach import touches
+from ..text import printable, quote, say
+from .options import add_approval_options, add_server_options, make_server
+from .run import _PASSED_ON, _restore_locale
+
+_SHELL_VARIABLES = ("SHELL", "CLAUDE_CODE_SHELL")
+_TMPDIR_VARIABLE = "CLAUDE_CODE_TMPDIR"
+_PR_SET_PDEATHSIG = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] [-- AGENT [ARG…]]"
+    add_server_options(parser)
+    add_approval_options(parser)
+    parser.add_argument("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def main(args: argparse.Namespace) -> int:
+    argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
+    _restore_locale()
+    server = make_server(args)
+    with server.start_blocking_session() as session:
+        # A sandbox that cannot start is reported now, and not to the agent.
+        if (first := session.exec(":")).exit_code:
+            raise BrokerError(f"the shell does not start: {printable(os.fsdecode(first.output))}")
+        if not argv:
+            return _serve(session, str(server.workspace))
+        status = _run_agent(session, argv)
+    if status < 0:  # a calling shell stops its loop only for a real death by Ctrl-C
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    return status if status >= 0 else 128 - status
+
+
+def _open(session: BlockingSession, address: str | None, *restored: str) -> DropInShell:
+    async def work() -> DropInShell:
+        broker = session._session._broker
+        return DropInShell(broker, Caller(None), address=address, restored=restored)
+
+    return session._block_on(work)
+
+
+def _caught() -> list[signal.Signals]:
+    return [number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
+
+
+def _serve(session: BlockingSession, workspace: str) -> int:
+    named = os.environ.get(VARIABLE)
+    address = os.path.abspath(named) if named else default_socket(workspace)
+    folder = os.path.dirname(address)
+    places = session._session._broker.places
+    # Not `places.can_write`, which counts /tmp: the sandbox writes only a /tmp of its own.
+    if touches(address, places.profile.writable) or places._granted.can_write(address):
+        raise BrokerError(f"the sandbox could replace {quote(address)}: change {VARIABLE}")
+    if not named and folder != str(session.tmpdir.parent.parent):
+        raise BrokerError(f"{quote(folder)} is not private: name a socket in {VARIABLE}")
+    with ExitStack() as stack:
+        woken, waker = map(stack.enter_context, socket.socketpair())
+        waker.setblocking(False)
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(waker.fileno()))
+        for number in _caught():
+            signal.signal(number, lambda *_: None)
+        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # of two that start together, one must lose
+            _clear(address, workspace)
+            stack.callback(_open(session, address).close)
+        finally:
+            os.close(lock)
+        say(f"serving {printable(workspace)} at {printable(address)}")
+        woken.recv(1)
+    return 0
+
+
+def _clear(address: str, workspace: str) -> None:
+    """Remove a socket that a killed broker left, and nothing else."""
+    try:
+        if not stat.S_ISSOCK(os.lstat(address).st_mode):
+            raise BrokerError(f"{quote(address)} exists and is not a socket")
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(address)
+    except FileNotFoundError:
+        return
+    except ConnectionRefusedError:
+        os.unlink(address)
+        return
+    raise BrokerError(f"{quote(workspace)} is already served at {quote(address)}")
+
+
+def _launcher(argv: Sequence[str]) -> list[str]:
+    """A `#!/usr/bin/env bash` launcher would find our bash, and put the agent in the sandbox."""
+    program, bash = shutil.which(argv[0]), shutil.which("bash")
+    if program and bash:
+        with suppress(OSError), open(program, "rb") as file:
+            if re.match(rb"#![ \t]*\S*/env[ \t]+bash[ \t]*\n", file.read(256)):
+                return [bash, program, *argv[1:]]
+    return list(argv)
+
+
+def _in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _run_agent(session: BlockingSession, argv: Sequence[str]) -> int:
+    """Its status, or minus the signal that killed it."""
+    shell = _open(session, None, *_SHELL_VARIABLES, _TMPDIR_VARIABLE)
+    env = {
+        **os.environ,
+        **shell.env,
+        **dict.fromkeys(_SHELL_VARIABLES, str(shell.path)),
+        _TMPDIR_VARIABLE: str(session.tmpdir),
+        "PATH": f"{shell.path.parent}:{os.environ.get('PATH', os.defpath)}",
+    }
+    agent: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        if agent is None:
+            early.append(number)
+        # The terminal sends these two to the whole group, and twice may mean "quit" to an agent.
+        elif number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():
+            with suppress(ProcessLookupError):
+                if agent.returncode is None:
+                    os.kill(agent.pid, number)
+
+    for number in _caught():
+        signal.signal(number, pass_on)
+    prctl = ctypes.CDLL(None).prctl
+    try:
+        agent = subprocess.Popen(
+            _launcher(argv),
+            env=env,
+            close_fds=False,
+            # Left behind by a killed broker, it could come to find the real bash on its PATH.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)),
+        )
+    except OSError as error:
+        say(f"cannot start {printable(argv[0])}: {error.strerror}")
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    for pending in early:
+        os.kill(agent.pid, pending)
+    while os.WIFSTOPPED(status := os.waitpid(agent.pid, os.WUNTRACED)[1]):
+        if _in_foreground():  # the user's shell gets the terminal back only if we stop too
+            signal.raise_signal(signal.SIGTSTP)
+            os.kill(agent.pid, signal.SIGCONT)
+    agent.returncode = os.waitstatus_to_exitcode(status)
+    return agent.returncode
