@@ -1,0 +1,120 @@
+"""Putting questions to the person in a Hermes session.
+
+Not through `request_tool_approval`: that says yes by itself in yolo mode, takes every chat for a
+cron job once one has run, and does not tell which answer was given.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import anyio
+
+from ...question import Answer, Question
+from ...text import command_line
+from . import host
+
+_POLL = 0.05
+
+
+class Callbacks(NamedTuple):
+    """What Hermes keeps in thread-locals of the thread that runs a tool."""
+
+    prompt: Callable[..., str] | None = None
+    activity: Callable[[str], None] | None = None
+
+    @classmethod
+    def of_this_thread(cls) -> Callbacks:
+        return cls(
+            host.module("tools.terminal_tool")._get_approval_callback(),
+            host.module("tools.environments.base")._get_activity_callback(),
+        )
+
+
+callbacks: ContextVar[Callbacks] = ContextVar("execbroker.hermes.callbacks")
+
+
+def heartbeat() -> None:
+    if activity := callbacks.get(Callbacks()).activity:
+        activity("waiting for an approval")
+
+
+class ChatApprover:
+    """Shows one question at a time, since `/approve` answers the oldest, not the last shown."""
+
+    decided_by = "person"
+
+    def __init__(self, session_key: str) -> None:
+        self._key = session_key
+        self._turn = threading.Lock()
+
+    async def __call__(self, question: Question) -> Answer:
+        set_interrupt = host.module("tools.interrupt").set_interrupt
+        has_question = host.module("tools.approval").has_blocking_approval
+        prompt = callbacks.get(Callbacks()).prompt
+        withdrawn, guard = threading.Event(), threading.Lock()
+        waiting: list[int] = []
+
+        def ask() -> Answer:
+            with self._turn:
+                while has_question(self._key) and not withdrawn.wait(_POLL):
+                    pass  # one of Hermes' own is open
+                with guard:
+                    if withdrawn.is_set():
+                        return Answer("deny")
+                    waiting.append(threading.get_ident())
+                try:
+                    return self._show(question, prompt)
+                finally:
+                    with guard:
+                        set_interrupt(False, waiting.pop())
+
+        try:
+            return await anyio.to_thread.run_sync(
+                ask, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+            )
+        finally:
+            # An interrupt makes Hermes drop the question, which would else take the next answer.
+            with guard:
+                withdrawn.set()
+                for thread in waiting:
+                    set_interrupt(True, thread)
+
+    def _show(self, question: Question, prompt: Callable[..., str] | None) -> Answer:
+        approval = host.module("tools.approval")
+        command = _for_chat(command_line((question.request.program, *question.request.argv[1:])))
+        # Chats cut the command short, so the description has all of it again.
+        description = _for_chat(f"execbroker asks:\n{question}")
+        permanent = "always" in question.choices
+        if notify := approval._gateway_notify_cbs.get(self._key):
+            key = f"execbroker:{question.id}"
+            data = {
+                "command": command,
+                "description": description,
+                "pattern_key": key,
+                "pattern_keys": [key],
+                "allow_permanent": permanent,
+            }
+            decision = approval._await_gateway_decision(self._key, notify, data)
+            if not decision["resolved"] or not decision["choice"]:
+                raise TimeoutError("no answer came from the chat")
+            return _answer(decision["choice"], decision.get("reason") or "")
+        if question.surface == "cli" and (prompt or approval._is_interactive_cli()):
+            return _answer(
+                approval.prompt_dangerous_approval(
+                    command, description, allow_permanent=permanent, approval_callback=prompt
+                )
+            )
+        raise ConnectionError("nobody is in this Hermes session to ask")
+
+
+def _answer(choice: Any, note: str = "") -> Answer:
+    return Answer(choice if choice in ("once", "session", "always") else "deny", note)
+
+
+def _for_chat(text: str) -> str:
+    """Without secrets, and unable to close the code fence that Hermes puts around it."""
+    return str(host.module("agent.redact").redact_sensitive_text(text)).replace("`", r"\x60")

@@ -1,0 +1,117 @@
+"""A session for each of Hermes' chats, and a drop-in shell for each tool call."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from ... import EscalateServer, Policy, Settings
+from ...model import Surface
+from . import asking, host
+from .staging import Staging
+
+_log = logging.getLogger(__name__)
+
+
+class Call(NamedTuple):
+    chat: Chat
+    shell: str
+    staging: Staging
+
+
+active: ContextVar[Call | None] = ContextVar("execbroker.hermes.call", default=None)
+
+
+class Chat:
+    def __init__(self, surface: Surface, key: str, workspace: str | None) -> None:
+        settings = Settings.load_user()
+        has_program = settings.for_surface(surface).approvals.approve_with
+        self.task_id = f"execbroker-{uuid.uuid4().hex}"
+        self.session_ids: set[str] = set()
+        with ExitStack() as stack:
+            # Not $TMPDIR: each sandbox has a /tmp of its own, so no other chat sees this folder.
+            staged = tempfile.TemporaryDirectory(prefix="execbroker-hermes-", dir="/tmp")
+            self._staged = stack.enter_context(staged)
+            server = EscalateServer(
+                Policy.load_user(),
+                approver=None if has_program or surface == "cron" else asking.ChatApprover(key),
+                heartbeat=asking.heartbeat,
+                workspace=workspace,
+                sockets=[self._staged],
+                settings=settings,
+                surface=surface,
+                on_notice=lambda text: _log.warning("execbroker: %s", text),
+            )
+            self._session = stack.enter_context(server.start_blocking_session())
+            self.tmpdir = str(self._session.tmpdir)
+            # For what Hermes runs between tool calls, such as storing a long result.
+            self.shell = self._open_shell(stack)
+            stack.callback(host.module("tools.terminal_tool").cleanup_vm, self.task_id)
+            self.close = stack.pop_all().close
+
+    def _open_shell(self, stack: ExitStack) -> str:
+        shell = self._session.open_shell(passthrough=["HERMES_RPC_SOCKET", "HERMES_RPC_TOKEN"])
+        stack.callback(shell.close)
+        return str(shell.path)
+
+    @contextmanager
+    def call(self, session_id: str) -> Iterator[None]:
+        """What Hermes starts in here is judged in this context, even once the call is over."""
+        host.local_folder()
+        self.session_ids.add(session_id)
+        with ExitStack() as stack:
+            token = asking.callbacks.set(asking.Callbacks.of_this_thread())
+            stack.callback(asking.callbacks.reset, token)
+            call = Call(self, self._open_shell(stack), Staging(self._staged, stack))
+            stack.callback(active.reset, active.set(call))
+            yield
+
+
+_chats: dict[tuple[Surface, str], Chat] = {}
+_lock = threading.Lock()
+
+
+def current(*, start: bool) -> Chat | None:
+    """The chat of this context. With `start`, None means only that its surface is left alone."""
+    if call := active.get():
+        return call.chat
+    surface, options = host.surface(), host.options()
+    if surface not in options.surfaces:
+        return None
+    # Cron jobs have no chat, so those with one folder share a session.
+    key = host.local_folder() if surface == "cron" else host.session_key()
+    with _lock:
+        if start and (surface, key) not in _chats:
+            folder = host.local_folder()
+            # None stands for the repository around the current folder.
+            default = None if folder == os.getcwd() else folder
+            workspace = os.path.expanduser(options.workspace) or default
+            _chats[surface, key] = Chat(surface, key, workspace)
+        return _chats.get((surface, key))
+
+
+def finalize(session_id: str | None = None, **_: Any) -> None:
+    """Hermes has ended a conversation."""
+    with _lock:
+        over = [key for key, chat in _chats.items() if session_id in chat.session_ids - {""}]
+    _close([key for key in over if key[0] != "cron"])
+
+
+@atexit.register
+def close_all() -> None:
+    _close(list(_chats))
+
+
+def _close(keys: list[tuple[Surface, str]]) -> None:
+    with ExitStack() as stack, _lock:
+        for key in keys:
+            if chat := _chats.pop(key, None):
+                stack.callback(chat.close)

@@ -1,0 +1,60 @@
+"""Pointing Hermes' local backend at the broker. Hermes has no API for a backend."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from . import chats, host
+
+
+@cache  # Hermes registers its plugins again when it reloads them
+def install() -> None:
+    local, code = host.module("tools.environments.local"), host.module("tools.code_execution_tool")
+    _wrap(local, "_find_bash", _shell)
+    _wrap(host.module("tools.process_registry"), "_find_shell", _shell)
+    _wrap(code, "_resolve_child_python", _python)
+    _wrap(local.LocalEnvironment, "get_temp_dir", _temp_dir)
+    _wrap(host.module("tools.terminal_tool"), "_resolve_container_task_id", _task_id)
+    code.tempfile = _Tempfile()
+
+
+def _wrap(owner: Any, name: str, replacement: Callable[..., str]) -> None:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapped(*args: Any, **options: Any) -> str:
+        return replacement(lambda: original(*args, **options))
+
+    setattr(owner, name, wrapped)
+
+
+def _shell(original: Callable[[], str]) -> str:
+    if call := chats.active.get():
+        return call.shell
+    return chat.shell if (chat := chats.current(start=True)) else original()
+
+
+def _python(original: Callable[[], str]) -> str:
+    if call := chats.active.get():
+        return call.staging.launcher(call.shell, original())
+    if chats.current(start=True):
+        raise RuntimeError("execbroker blocked a script that did not come through a tool call")
+    return original()
+
+
+def _temp_dir(original: Callable[[], str]) -> str:
+    return chat.tmpdir if (chat := chats.current(start=True)) else original()
+
+
+def _task_id(original: Callable[[], str]) -> str:
+    """Hermes would give all chats one environment, whose snapshot every command sources."""
+    return chat.task_id if (chat := chats.current(start=False)) else original()
+
+
+class _Tempfile:
+    def __getattr__(self, name: str) -> Any:
+        call = chats.active.get()
+        return getattr(call.staging if call and hasattr(call.staging, name) else tempfile, name)

@@ -1,0 +1,348 @@
+"""The plugin inside the real Hermes, driven as its agent loop drives tools, with no model."""
+
+import contextvars
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+
+import pytest
+
+from support import records, tagged, wait_until
+
+RULES = """
+rule("touch", action="escalate", ask=True)
+rule("mkfifo", action="deny", reason="No pipes.")
+"""
+
+
+class Hermes:
+    def __init__(self, home, workspace):
+        self.home, self.workspace = home, workspace
+        self.config = home / ".config/execbroker"
+        (self.config / "rules").mkdir(parents=True)
+        (self.config / "rules/test.rules").write_text(RULES)
+        self.pool = ThreadPoolExecutor()
+        self.shown = {}
+        self.configure()
+
+    def configure(self, extra=(), **options):
+        config = {
+            "approvals": {"mode": "manual"},
+            "security": {"tirith_enabled": False, "allow_lazy_installs": False},
+            "plugins": {"enabled": ["execbroker"], "entries": {"execbroker": options}},
+            **dict(extra),
+        }
+        with open(f"{os.environ['HERMES_HOME']}/config.yaml", "w") as file:
+            json.dump(config, file)
+
+    def load(self):
+        self.tools = import_module("model_tools")
+        self.approval = import_module("tools.approval")
+        self.plugins = import_module("hermes_cli.plugins")
+        self.plugins.discover_plugins(force=True)
+
+    def start(self, tool, chat=None, prepare=lambda: None, **args):
+        """A tool call in a thread of its own: from a gateway chat, if one is named."""
+        if chat and chat not in self.shown:
+            self.approval.register_gateway_notify(chat, self.shown.setdefault(chat, []).append)
+            # Hermes has a question of its own about every script.
+            self.approval.approve_session(chat, "execute_code")
+
+        def call():
+            if chat:
+                context = import_module("gateway.session_context")
+                context.set_session_vars(platform="telegram", session_key=chat)
+            prepare()
+            return json.loads(self.tools.handle_function_call(tool, args, session_id=chat))
+
+        return self.pool.submit(contextvars.Context().run, call)
+
+    def run(self, tool, chat=None, **args):
+        return self.start(tool, chat, **args).result(60)
+
+    def question(self, chat, number=1):
+        wait_until(lambda: len(self.shown[chat]) >= number)
+        return self.shown[chat][number - 1]
+
+    def answer(self, chat, choice, **options):
+        assert self.approval.resolve_gateway_approval(chat, choice, **options) == 1
+
+    def logged(self, event=None):
+        logs = (self.home / ".local/state/execbroker").rglob("*.jsonl")
+        return [record for log in logs for record in records(log, event)]
+
+
+@pytest.fixture(scope="session")
+def hermes_home(tmp_path_factory):
+    """One for the run, since Hermes reads the variable as it is imported."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HERMES_HOME", str(tmp_path_factory.mktemp("hermes")))
+        yield
+
+
+@pytest.fixture
+def hermes(hermes_home, home, workspace, monkeypatch):
+    monkeypatch.chdir(workspace)
+    monkeypatch.setenv("TERMINAL_CWD", str(workspace))
+    monkeypatch.setenv("TERMINAL_ENV", "local")
+    hermes = Hermes(home, workspace)
+    hermes.load()
+    yield hermes
+    for chat in hermes.shown:
+        hermes.approval.unregister_gateway_notify(chat)
+    import_module("execbroker.integrations.hermes.chats").close_all()
+    hermes.pool.shutdown()
+    terminal = import_module("tools.terminal_tool")
+    terminal.cleanup_vm("default")
+    for key in ("default", *hermes.shown):
+        terminal.clear_session_cwd(key)
+
+
+@pytest.fixture
+def marker(outside):
+    return outside / "marker"
+
+
+def touching(marker):
+    return f"import subprocess\nprint(subprocess.run(['touch', '{marker}']).returncode)"
+
+
+@pytest.mark.parametrize("choice", ["deny", "once"])
+def test_a_subprocess_of_execute_code_asks_in_its_own_chat(hermes, marker, choice):
+    assert hermes.run("terminal", "bob", command="echo hi")["output"] == "hi"
+    call = hermes.start("execute_code", "alice", code=touching(marker))
+    assert f"touch {marker}" in hermes.question("alice")["command"]
+    assert hermes.shown["bob"] == []
+    assert hermes.approval.resolve_gateway_approval("bob", "once") == 0
+    assert not marker.exists()
+    hermes.answer("alice", choice)
+    assert (call.result(60)["output"].strip() == "0") == (choice == "once")
+    assert marker.exists() == (choice == "once")
+
+
+@pytest.mark.parametrize("mode", ["project", "strict"])
+def test_a_script_is_sandboxed_and_still_calls_hermes_tools(hermes, marker, mode):
+    hermes.configure({"code_execution": {"mode": mode}})
+    code = f"""from hermes_tools import terminal
+print(terminal("echo nested; mkfifo pipe")["output"])
+import os
+open("result", "w")
+print("staged:", os.access(os.path.dirname(__file__), os.W_OK))
+open("{marker}", "w")"""
+    result = hermes.run("execute_code", "alice", code=code)
+    assert "nested\nExecution denied: No pipes." in result["output"]
+    assert "staged: False" in result["output"]
+    assert f"Read-only file system: '{marker}'" in result["error"]
+    assert not marker.exists()
+
+
+def test_terminal_is_sandboxed_and_keeps_its_state_for_each_chat(hermes, gate, marker):
+    (hermes.config / "config.toml").write_text(f'gate = "{gate}"')
+    result = hermes.run("terminal", "alice", command=f"export MINE=1; mkfifo a; echo >{marker}")
+    assert "No pipes." in result["output"]
+    assert not marker.exists() and not (hermes.workspace / "a").exists()
+    assert hermes.run("terminal", "alice", command="/bin/echo x$MINE")["output"] == "x1"
+    assert hermes.run("terminal", "bob", command="/bin/echo x$MINE")["output"] == "x"
+
+
+@pytest.mark.parametrize("pty", [False, True])
+def test_a_background_command_asks_after_its_call_has_returned(hermes, marker, pty):
+    command = f"until [ -e go ]; do sleep 0.05; done; [ -t 1 ] && echo >tty; touch {marker}"
+    hermes.run("terminal", "alice", command=command, background=True, pty=pty)
+    (hermes.workspace / "go").touch()
+    hermes.question("alice")
+    assert not marker.exists()
+    hermes.answer("alice", "once")
+    wait_until(marker.exists)
+    assert (hermes.workspace / "tty").exists() == pty
+
+
+def test_file_tools_write_only_the_workspace(hermes, marker):
+    note = str(hermes.workspace / "note")
+    hermes.run("write_file", path=note, content="first\n")
+    hermes.run("patch", path=note, old_string="first", new_string="second")
+    assert "second" in hermes.run("read_file", path=note)["content"]
+    found = hermes.run("search_files", pattern="second", path=str(hermes.workspace))
+    assert found["total_count"] == 1, found
+    assert "Read-only" in hermes.run("write_file", path=str(marker), content="x")["error"]
+    assert not marker.exists()
+
+
+def test_questions_come_one_at_a_time(hermes, outside):
+    command = f"(touch {outside}/a) | (touch {outside}/b)"
+    call = hermes.start("terminal", "alice", command=command)
+    first = hermes.question("alice")["command"][-1]
+    wait_until(lambda: len(hermes.logged("question")) == 2)
+    assert len(hermes.shown["alice"]) == 1
+    hermes.answer("alice", "once")
+    hermes.question("alice", 2)
+    hermes.answer("alice", "deny", reason="Not that one.")
+    assert "Not that one." in call.result(60)["output"]
+    assert os.listdir(outside) == [first]
+
+
+def test_a_question_leaves_the_queue_when_hermes_times_its_command_out(hermes, marker):
+    call = hermes.start("terminal", "alice", command=f"touch {marker}", timeout=3)
+    hermes.question("alice")
+    assert call.result(60)["exit_code"] == 124
+    wait_until(lambda: not hermes.approval.has_blocking_approval("alice"))
+    assert not marker.exists()
+
+
+def test_a_session_answer_holds_for_one_chat_until_its_conversation_ends(hermes, marker):
+    def ask(chat, number, choice):
+        call = hermes.start("terminal", chat, command=f"touch {marker}")
+        hermes.question(chat, number)
+        hermes.answer(chat, choice)
+        call.result(60)
+
+    ask("alice", 1, "session")
+    marker.unlink()
+    ask("bob", 1, "deny")
+    assert not marker.exists()
+    hermes.run("terminal", "alice", command=f"touch {marker}")
+    marker.unlink()
+    hermes.plugins.invoke_hook("on_session_finalize", session_id="alice")
+    ask("alice", 2, "deny")
+    assert not marker.exists()
+
+
+def test_the_watchdog_is_fed_during_a_question(hermes, marker):
+    beats = []
+    base = import_module("tools.environments.base")
+    call = hermes.start(
+        "terminal",
+        "alice",
+        prepare=lambda: base.set_activity_callback(beats.append),
+        command=f"touch {marker}",
+    )
+    wait_until(lambda: beats.count("waiting for an approval") >= 2)
+    hermes.answer("alice", "deny")
+    call.result(60)
+
+
+@pytest.mark.parametrize("choice", ["deny", "once"])
+def test_the_cli_asks_through_its_prompt(hermes, marker, choice):
+    asked = []
+
+    def prompt(command, description, **_):
+        asked.append(command)
+        return choice
+
+    terminal = import_module("tools.terminal_tool")
+    hermes.run(
+        "terminal",
+        prepare=lambda: terminal.set_approval_callback(prompt),
+        command=f"touch {marker}",
+    )
+    assert len(asked) == 1 and str(marker) in asked[0]
+    assert marker.exists() == (choice == "once")
+
+
+def test_with_nobody_to_ask_a_question_denies(hermes, marker):
+    assert "nobody is in" in hermes.run("terminal", command=f"touch {marker}")["output"]
+    assert not marker.exists()
+
+
+def test_each_surface_gets_its_own_settings(hermes, monkeypatch):
+    names = ("cli", "gateway", "cron")
+    tables = [f'[surface.{name}.env]\npassthrough = ["{name}_SECRET"]\n' for name in names]
+    (hermes.config / "config.toml").write_text("".join(tables))
+    for name in names:
+        monkeypatch.setenv(f"{name}_SECRET", name)
+    command = "echo $cli_SECRET$gateway_SECRET$cron_SECRET"
+    assert hermes.run("terminal", command=command)["output"] == "cli"
+    monkeypatch.setenv("HERMES_CRON_SESSION", "1")
+    assert hermes.run("terminal", command=command)["output"] == "cron"
+    assert hermes.run("terminal", "alice", command=command)["output"] == "gateway"
+
+
+def test_neither_cron_mode_nor_yolo_answers_for_the_person(hermes, marker, monkeypatch):
+    hermes.configure({"approvals": {"mode": "manual", "cron_mode": "approve"}})
+    monkeypatch.setenv("HERMES_CRON_SESSION", "1")
+    monkeypatch.setattr(hermes.approval, "_YOLO_MODE_FROZEN", True)
+    assert "Execution denied" in hermes.run("terminal", command=f"touch {marker}")["output"]
+    call = hermes.start("terminal", "alice", command=f"touch {marker}")
+    hermes.question("alice")
+    hermes.answer("alice", "deny")
+    call.result(60)
+    assert not marker.exists()
+
+
+def test_it_can_be_limited_to_the_gateway(hermes, marker):
+    hermes.configure(surfaces=["gateway"])
+    hermes.run("terminal", "alice", command=f"echo >{marker}")
+    assert not marker.exists()
+    hermes.run("terminal", command=f"echo >{marker}")
+    assert marker.exists()
+
+
+def test_the_workspace_can_be_named(hermes, outside, marker):
+    hermes.configure(workspace=str(outside))
+    hermes.run("terminal", command=f"echo >{marker}; echo >{hermes.workspace}/other")
+    assert marker.exists() and not (hermes.workspace / "other").exists()
+
+
+def assert_blocked(hermes, cause):
+    made = hermes.workspace / "made"
+    for tool, args in {
+        "terminal": {"command": f"echo >{made}"},
+        "execute_code": {"code": f"open('{made}', 'w')"},
+        "write_file": {"path": str(made), "content": "x"},
+    }.items():
+        error = hermes.run(tool, **args)["error"]
+        assert "execbroker blocked" in error and cause in error
+    assert not made.exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("tools.environments.local", "_find_bash"),
+        ("tools.process_registry", "_find_shell"),
+        ("tools.code_execution_tool", "_resolve_child_python"),
+    ],
+)
+def test_a_missing_resolver_blocks(hermes, monkeypatch, path, name):
+    monkeypatch.delattr(import_module(path), name)
+    hermes.load()
+    assert_blocked(hermes, name)
+
+
+def test_a_failed_register_blocks(hermes, monkeypatch):
+    monkeypatch.delattr(hermes.plugins.PluginContext, "register_middleware")
+    hermes.load()
+    assert_blocked(hermes, "register_middleware")
+
+
+def test_a_bad_rules_file_blocks_until_it_is_mended(hermes):
+    (hermes.config / "rules/bad.rules").write_text("rule(")
+    assert_blocked(hermes, "bad.rules")
+    (hermes.config / "rules/bad.rules").unlink()
+    assert hermes.run("terminal", command="echo hi")["output"] == "hi"
+
+
+@pytest.mark.parametrize("options", [{"surfaces": ["gatway"]}, {"surface": ["gateway"]}])
+def test_a_bad_option_blocks(hermes, options):
+    hermes.configure(**options)
+    assert_blocked(hermes, "plugins.entries.execbroker")
+
+
+def test_another_backend_blocks(hermes, monkeypatch):
+    monkeypatch.setenv("TERMINAL_ENV", "ssh")  # with no host, so it could reach nothing
+    assert_blocked(hermes, "'ssh' backend")
+
+
+def test_when_hermes_exits_the_log_is_sealed_and_background_commands_end(hermes):
+    tag = f"600.{os.getpid()}"
+    code = f"""import model_tools
+run = model_tools.handle_function_call
+run("terminal", dict(command="echo >started; sleep {tag}", background=True))
+run("terminal", dict(command="until [ -e started ]; do sleep 0.05; done"))"""
+    subprocess.run([sys.executable], input=code, text=True, check=True, timeout=60)
+    assert (hermes.workspace / "started").exists()
+    assert len(hermes.logged("seal")) == 1
+    wait_until(lambda: not tagged(tag))
