@@ -74,7 +74,7 @@ def _serve(session: BlockingSession, workspace: str) -> int:
     folder = os.path.dirname(address)
     places = session._session._broker.places
     # Not `places.can_write`, which counts /tmp: the sandbox writes only a /tmp of its own.
-    if touches(address, places.profile.writable) or places._granted.can_write(address):
+    if touches(address, (*places.profile.writable, *places._granted._writable)):
         raise BrokerError(f"the sandbox could replace {quote(address)}: change {VARIABLE}")
     if not named and folder != str(session.tmpdir.parent.parent):
         raise BrokerError(f"{quote(folder)} is not private: name a socket in {VARIABLE}")
