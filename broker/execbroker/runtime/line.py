@@ -15,7 +15,7 @@ import anyio
 
 from .. import protocol
 from ..protocol import Frame, Kind, ProtocolError
-from .tasks import Starter
+from .tasks import Starter, whenever_readable
 
 _CONTROL_SIZE = socket.CMSG_SPACE(protocol.MAX_FDS * 4)
 _CLOEXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
@@ -104,12 +104,15 @@ class Line:
 
     async def pump(self, take: Callable[[Frame], None], kinds: Sequence[Kind]) -> NoReturn:
         """Hand every frame to `take`, until the line closes or faults."""
-        while True:
-            while (frame := self._accept(self._decoder.next(), kinds)) is not None:
+
+        def take_ready() -> None:
+            frame = self.poll(*kinds)
+            while frame is not None:
                 take(frame)
-            await anyio.wait_readable(self.socket)
-            if (frame := self.poll(*kinds)) is not None:
-                take(frame)
+                frame = self._accept(self._decoder.next(), kinds)
+
+        take_ready()
+        await whenever_readable(self.socket, take_ready)
 
     def send(
         self,

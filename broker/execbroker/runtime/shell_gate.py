@@ -14,7 +14,7 @@ from .. import protocol
 from ..errors import BrokerError
 from ..locations import native
 from .line import Line, close_all, receive_with_fds
-from .tasks import Starter
+from .tasks import Starter, whenever_readable
 
 LOWEST_NUMBER = 100  # clear of the numbers that scripts redirect
 _HELLO = bytes([protocol.VERSION])
@@ -55,11 +55,13 @@ class ShellGate:
 
     async def serve(self, start: Starter, worker: Callable[[Line], Awaitable[None]]) -> None:
         """Start a worker for each line that arrives, until cancelled. A worker owns its line."""
+
+        def accept() -> None:
+            if sock := self._accept():
+                start(worker, Line(sock, start))
+
         try:
-            while True:
-                await anyio.wait_readable(self._socket)
-                if sock := self._accept():
-                    start(worker, Line(sock, start))
+            await whenever_readable(self._socket, accept)
         finally:
             self.close()
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import socket
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import anyio
 
@@ -21,15 +22,43 @@ class Starter(Protocol):
     def __call__(self, work: Callable[..., Awaitable[object]], /, *args: Any) -> None: ...
 
 
+def _on_asyncio() -> bool:
+    return anyio.get_cancelled_exc_class() is asyncio.CancelledError
+
+
+async def whenever_readable(sock: socket.socket, read: Callable[[], None]) -> NoReturn:
+    """Call `read` each time `sock` is readable, until it raises.
+
+    On asyncio that is a plain callback, which costs a fraction of waking a task for each exec.
+    """
+    while not _on_asyncio():
+        await anyio.wait_readable(sock)
+        read()
+    loop = asyncio.get_running_loop()
+    failure: asyncio.Future[NoReturn] = loop.create_future()
+
+    def on_readable() -> None:
+        if not failure.done():
+            try:
+                read()
+            except Exception as error:
+                failure.set_exception(error)
+
+    loop.add_reader(fd := sock.fileno(), on_readable)
+    try:
+        await failure
+    finally:
+        loop.remove_reader(fd)
+
+
 def start_beside(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Run `work` on the caller's loop but outside the caller's cancel scopes.
 
     A task group would tie a session to the task that opened it, and would wreck that task if the
     session were dropped unclosed.
     """
-    trio = sys.modules.get("trio")
-    if trio is not None and anyio.get_cancelled_exc_class() is trio.Cancelled:
-        trio.lowlevel.spawn_system_task(work, context=contextvars.copy_context())
+    if not _on_asyncio():
+        sys.modules["trio"].lowlevel.spawn_system_task(work, context=contextvars.copy_context())
         return
     task = asyncio.get_running_loop().create_task(work())
     _running.add(task)
