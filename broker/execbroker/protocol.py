@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import os
 import struct
+import sys
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 VERSION = 1
@@ -23,6 +25,14 @@ ATTRIBUTE_COUNT = 4 + 2 * LIMIT_COUNT
 LAST_SIGNAL = 64
 
 _HEADER = struct.Struct("=BBHII")  # version, kind, descriptors, numbers, bytes of text
+
+
+_CODEC = (sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
+
+
+@cache
+def _numbers(count: int) -> struct.Struct:
+    return struct.Struct(f"={count}q")
 
 
 class ProtocolError(Exception):
@@ -75,6 +85,7 @@ class Trouble(IntEnum):
 
 SPAWN_PINNED = 1
 SPAWN_TRACED = 2
+SPAWN_JUDGED = 4
 
 _KINDS = {kind.value: kind for kind in Kind}
 
@@ -133,10 +144,8 @@ def encode(
         raise ValueError(f"there are over {MAX_FDS} descriptors")
     if len(numbers) > MAX_NUMBERS:
         raise ValueError(f"there are over {MAX_NUMBERS} numbers")
-    count = len(numbers)
-    return (
-        struct.pack(f"=BBHII{count}q", VERSION, kind, fd_count, count, len(text), *numbers) + text
-    )
+    header = _HEADER.pack(VERSION, kind, fd_count, len(numbers), len(text))
+    return header + _numbers(len(numbers)).pack(*numbers) + text
 
 
 class Decoder:
@@ -178,8 +187,8 @@ class Decoder:
             return None
         if text_size and buffer[size - 1]:
             raise ProtocolError("a malformed frame")
-        numbers = struct.unpack_from(f"={count}q", buffer, _HEADER.size)
-        strings = os.fsdecode(bytes(buffer[text_at : size - 1])).split("\0") if text_size else []
+        numbers = _numbers(count).unpack_from(buffer, _HEADER.size)
+        strings = buffer[text_at : size - 1].decode(*_CODEC).split("\0") if text_size else []
         fds = self.fds[:fd_count]
         del buffer[:size], self.fds[:fd_count]
         return Frame(kind, numbers, strings, fds)

@@ -138,7 +138,7 @@ static void start(void)
     if (spawn_start(&frame, foreground, &leader) < 0)
         fail(leader.pid > 0 ? STEP_TRACE : STEP_SETUP);
     if (traced)
-        trace_begin(leader.pid);
+        trace_begin(leader.pid, frame.numbers[SPAWN_FLAGS] & SPAWN_JUDGED);
     frame_free(&frame);
 }
 

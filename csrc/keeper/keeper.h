@@ -23,7 +23,8 @@ enum {
 };
 enum {
     SPAWN_PINNED = 1, /* the last descriptor is the working directory */
-    SPAWN_TRACED = 2
+    SPAWN_TRACED = 2,
+    SPAWN_JUDGED = 4 /* the command itself has its verdict already */
 };
 
 /* The step of a launch that a FAILED frame names. */

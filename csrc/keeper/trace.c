@@ -20,6 +20,7 @@
 #define NEWBORN_TICKS 20
 
 static int64_t tickets;
+static bool first_is_judged;
 static size_t waiting; /* tracees that are NEWBORN, ASKING or PARTING */
 
 static bool is_waiting(enum state state)
@@ -71,8 +72,9 @@ int trace_seize(pid_t pid)
     return (int)ptrace(PTRACE_SEIZE, pid, NULL, (void *)options);
 }
 
-void trace_begin(pid_t pid)
+void trace_begin(pid_t pid, bool judged)
 {
+    first_is_judged = judged;
     tracee_add(pid);
 }
 
@@ -127,6 +129,13 @@ static void abort_exec(struct tracee *tracee, enum trouble trouble)
     kill(tracee->pid, SIGKILL);
 }
 
+static void begin_lineage(struct tracee *tracee)
+{
+    struct lineage *lineage = job_allocate(NULL, sizeof *lineage);
+    *lineage = (struct lineage){.ticket = ++tickets};
+    tracee_set_lineage(tracee, lineage);
+}
+
 static void on_exec(struct tracee *tracee)
 {
     /* A thread that execs takes over the first thread's id, and its own ends unreported. */
@@ -142,10 +151,11 @@ static void on_exec(struct tracee *tracee)
         resume(tracee->pid, 0);
     } else if (tracee->state == DIVERTING) {
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
+    } else if (tickets == 0 && first_is_judged) {
+        begin_lineage(tracee);
+        resume(tracee->pid, 0);
     } else if (inspect_and_ask(tracee->pid, ticket_of(tracee))) {
-        struct lineage *lineage = job_allocate(NULL, sizeof *lineage);
-        *lineage = (struct lineage){.ticket = ++tickets};
-        tracee_set_lineage(tracee, lineage);
+        begin_lineage(tracee);
         tracee->execed = true;
         enter(tracee, ASKING);
     } else {

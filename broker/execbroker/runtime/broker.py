@@ -18,7 +18,7 @@ from ..audit import AuditLog
 from ..audit.masking import mask_text
 from ..errors import BrokerError
 from ..model import ExecRequest, Verdict
-from ..protocol import Kind, ProtocolError
+from ..protocol import Frame, Kind, ProtocolError
 from ..sandbox import Reach, Scratch
 from ..text import printable
 from . import requests
@@ -82,22 +82,37 @@ class Broker:
 
     # One request: read, judge, ask, record, act. The trace gate does the same in its own way.
 
-    async def serve_wrapper(self, origin: Origin, line: Line) -> None:
+    def take_wrapper(self, origin: Origin, line: Line) -> None:
+        """Takes `line` over. A plain Run is answered on the spot; all else gets a worker."""
+        try:
+            frame = line.poll(Kind.EXEC)
+            request = None if frame is None else self._claimed(origin, frame)
+            ruling = None if request is None else self.rule_at_once(origin, request, origin.root)
+            if ruling is not None and ruling.runs_in_place:
+                origin.descend_from(ruling)
+                line.send(Kind.RUN)
+                line.close()
+            else:
+                self.start(self._serve_wrapper, origin, line, request, ruling)
+        except Exception as error:
+            line.close()
+            self._note_fault(error)
+
+    def _claimed(self, origin: Origin, frame: Frame) -> ExecRequest:
+        parent = origin.root.request if origin.root else None
+        return requests.from_frame(frame, "shell", origin.place.where, parent, origin.can_write)
+
+    async def _serve_wrapper(
+        self, origin: Origin, line: Line, request: ExecRequest | None, ruling: Ruling | None
+    ) -> None:
         with line:
-            frame = await line.receive(Kind.EXEC)
-            parent = origin.root
-            request = requests.from_frame(
-                frame,
-                "shell",
-                origin.place.where,
-                parent.request if parent else None,
-                origin.can_write,
+            if request is None:
+                request = self._claimed(origin, await line.receive(Kind.EXEC))
+                ruling = self.rule_at_once(origin, request, origin.root)
+            ruling = ruling or await race(
+                partial(self.rule, origin, request, origin.root), partial(_silence, line)
             )
-            ruling = self.rule_at_once(origin, request, parent) or await race(
-                partial(self.rule, origin, request, parent), partial(_silence, line)
-            )
-            if origin.rooted and parent is None:
-                origin.root = ruling
+            origin.descend_from(ruling)
             await self.act(line, ruling, origin)
 
     def rule_at_once(
@@ -164,7 +179,7 @@ class Broker:
     def start_job(self, line: Line, spawn: Spawn, origin: Origin, traced: bool) -> Job:
         """`line` is a new job keeper's, in `origin.place`. If this returns, the job owns it."""
         self.require_open()
-        spawn.send(line, traced)
+        spawn.send(line, traced, judged=origin.root is not None)
         job = Job(line, spawn.command, TraceGate(self, origin, line) if traced else None)
         self.start(self._attend, job, origin.place)
         return job
@@ -191,11 +206,13 @@ class Broker:
         """A worker that fails ends its own request, which then counts as denied, and no other."""
         try:
             await work(*args)
-        except LineClosed:
-            pass
         except Exception as error:
+            self._note_fault(error)
+
+    def _note_fault(self, error: Exception) -> None:
+        if not isinstance(error, LineClosed):
             cause = (
-                "a peer sent" if isinstance(error, ProtocolError) else type(error).__name__ + ":"
+                "a peer sent" if isinstance(error, ProtocolError) else f"{type(error).__name__}:"
             )
             self.recorder.note("fault", reason=mask_text(f"{cause} {error}"))
 
@@ -216,7 +233,7 @@ class Broker:
             with self._owned, leash:
                 try:
                     async with anyio.create_task_group() as self._workers:
-                        self.start(self.gate.serve, self.start, partial(self.serve_wrapper, origin))
+                        self.start(self.gate.serve, self.start, partial(self.take_wrapper, origin))
                         self.started.set()
                         await anyio.wait_readable(leash)
                         self._workers.cancel_scope.cancel()

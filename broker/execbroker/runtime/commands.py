@@ -209,7 +209,7 @@ def _behind_shell_gate(
         gate.close()
         raise
     job.on_end = partial(_record_exit, broker, origin)
-    serve = partial(gate.serve, broker.start, partial(broker.serve_wrapper, origin))
+    serve = partial(gate.serve, broker.start, partial(broker.take_wrapper, origin))
     broker.start(race, serve, job.gone.wait)
     return job
 

@@ -49,10 +49,14 @@ def receive_with_fds(sock: socket.socket, size: int) -> tuple[bytes, Sequence[in
 
 
 def _send_some(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
-    if not fds:
-        return sock.send(data, _SENDING)
-    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
-    return sock.sendmsg([data], [rights], _SENDING)
+    """How much was sent, which is 0 if there is no room."""
+    try:
+        if not fds:
+            return sock.send(data, _SENDING)
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+        return sock.sendmsg([data], [rights], _SENDING)
+    except BlockingIOError:
+        return 0
 
 
 class Line:
@@ -62,6 +66,7 @@ class Line:
         sock.setblocking(False)
         self.socket = sock
         self._start = start
+        self._streak = 0
         self._decoder = protocol.Decoder()
         self._backlog: deque[tuple[bytes, list[int]]] = deque()
 
@@ -97,7 +102,9 @@ class Line:
         raise ProtocolError(f"{fault} {frame.kind.name} frame")
 
     async def receive(self, *kinds: Kind) -> Frame:
-        await anyio.lowlevel.checkpoint()  # a peer that floods must not starve the others
+        self._streak += 1
+        if self._streak % 16 == 0:  # a peer that floods must not starve the others
+            await anyio.lowlevel.checkpoint()
         while (frame := self.poll(*kinds)) is None:
             await anyio.wait_readable(self.socket)
         return frame
@@ -127,10 +134,7 @@ class Line:
         """
         data = protocol.encode(kind, numbers, strings, len(fds))
         try:
-            sent = 0
-            if not self._backlog:
-                with suppress(BlockingIOError):
-                    sent = _send_some(self.socket, data, fds)
+            sent = 0 if self._backlog else _send_some(self.socket, data, fds)
             if sent < len(data):
                 self._postpone(data[sent:], () if sent else fds)
         except OSError:
@@ -150,13 +154,11 @@ class Line:
             with self.socket.dup() as sock:  # the reader may close the original meanwhile
                 while self._backlog:
                     await anyio.wait_writable(sock)
-                    with suppress(BlockingIOError):
-                        while self._backlog:
-                            data, fds = self._backlog[0]
-                            rest = data[_send_some(sock, data, fds) :]
-                            close_all(self._backlog.popleft()[1])
-                            if rest:
-                                self._backlog.appendleft((rest, []))
+                    while self._backlog and (sent := _send_some(sock, *self._backlog[0])):
+                        data, fds = self._backlog.popleft()
+                        close_all(fds)
+                        if sent < len(data):
+                            self._backlog.appendleft((data[sent:], []))
         except OSError:
             self.hang_up()
 

@@ -36,6 +36,11 @@ class Origin:
     above: tuple[set[Job], ...] = ()
     """The same of each tree that this one was moved from."""
 
+    def descend_from(self, ruling: Ruling) -> None:
+        """If `ruling` is for the tree's first exec, make it the parent of the rest."""
+        if self.rooted and self.root is None:
+            self.root = ruling
+
     def route(self, request: ExecRequest, verdict: Verdict, gate: Gate) -> Route:
         if self.place.where == "sandbox" or self.root is None:
             return route(request, verdict, gate)

@@ -57,6 +57,9 @@ class Recorder:
 
     def _was_writable(self, request: ExecRequest, route: Route) -> bool:
         """For the log alone. A build runs few programs many times, so a plain run looks once."""
+        verdict = route.verdict
+        if verdict.action == "escalate" and not verdict.ask and not verdict.writable:
+            return False  # or it would not have escalated
         key = (request.path, request.program, request.shebang, request.where)
         if route.moved or key not in self._writable:
             if len(self._writable) >= _MOST_PROGRAMS:

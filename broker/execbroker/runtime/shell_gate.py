@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
@@ -53,12 +53,12 @@ class ShellGate:
         """The end for the tree to inherit. Close it once the tree has it."""
         self.number = number
 
-    async def serve(self, start: Starter, worker: Callable[[Line], Awaitable[None]]) -> None:
-        """Start a worker for each line that arrives, until cancelled. A worker owns its line."""
+    async def serve(self, start: Starter, take: Callable[[Line], None]) -> None:
+        """Hand each line that arrives to `take`, which then owns it, until cancelled."""
 
         def accept() -> None:
             if sock := self._accept():
-                start(worker, Line(sock, start))
+                take(Line(sock, start))
 
         try:
             await whenever_readable(self._socket, accept)

@@ -28,10 +28,11 @@ class Spawn:
     identity: tuple[int, int] = (0, 0)
     """The device and inode that the directory must turn out to have, if any."""
 
-    def send(self, line: Line, traced: bool) -> None:
+    def send(self, line: Line, traced: bool, judged: bool) -> None:
         command = self.command
         pinned = [] if self.directory is None else [self.directory]
         flags = (protocol.SPAWN_PINNED if pinned else 0) | (protocol.SPAWN_TRACED if traced else 0)
+        flags |= protocol.SPAWN_JUDGED if judged else 0
         variables = [f"{name}={value}" for name, value in command.env.items()]
         line.send(
             Kind.SPAWN,

@@ -62,6 +62,8 @@ class TraceGate:
         self._line = line
         self._tickets = 0
         self._rulings: dict[int, Ruling] = {}  # of execs that still have descendants
+        if origin.root is not None:  # the moved command has its record, so the keeper does not ask
+            self._tickets, self._rulings[1] = 1, origin.root
         self._processes: dict[int, _Process] = {}
         self._debuggers: set[str] = set()
 
@@ -91,10 +93,6 @@ class TraceGate:
     def _exec(self, frame: Frame) -> None:
         ticket = self._tickets = self._tickets + 1
         pid, origin = frame.numbers[0], self._origin
-        if ticket == 1 and origin.root is not None:  # the moved command, which has its record
-            self._rulings[ticket] = origin.root
-            self._line.send(Kind.RUN, (pid, ticket))
-            return
         # A child whose parent was killed in mid-fork has no ticket, yet is the moved command's.
         parent = self._rulings.get(frame.numbers[1], origin.root)
         request = requests.from_frame(

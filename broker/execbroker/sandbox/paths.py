@@ -18,7 +18,10 @@ def within(path: str, folder: str) -> bool:
 
 
 def within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
+    for folder in folders:  # noqa: SIM110 - each escalation comes here often, and any() is slower
+        if path.startswith(folder) and within(path, folder):
+            return True
+    return False
 
 
 def ancestors(path: str) -> Iterator[str]:
