@@ -112,7 +112,8 @@ class StandIn(ABC):
                 job.signal(signal.SIGSTOP, True)
 
         if watch_halts is not None:
-            watch_halts(look)
+            # Not `look`: the tracer made this line, so `pid` is its own and not the wrapper's.
+            watch_halts(lambda: job.signal(signal.SIGSTOP, True))
         while True:
             with anyio.move_on_after(_STOP_POLL if pid and not watch_halts else None) as quiet:
                 frame = await self._wrapper.receive(Kind.SIGNAL, Kind.FOREGROUND)
@@ -122,6 +123,10 @@ class StandIn(ABC):
                 job.bring_to_foreground()
             elif 1 <= frame.numbers[0] <= protocol.LAST_SIGNAL:
                 stopped = False
+                if watch_halts and frame.numbers[0] == signal.SIGCONT:
+                    # The report of the halt was sent first, but on another line. Let that be read.
+                    for _ in range(3):
+                        await anyio.sleep(0.001)
                 job.signal(frame.numbers[0], bool(frame.numbers[1]) or self._is_for_group())
             else:
                 raise ProtocolError(f"no such signal as {frame.numbers[0]}")
