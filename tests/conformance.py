@@ -21,7 +21,7 @@ import anyio
 import pytest
 
 from execbroker import EscalateServer, Grant, Policy, Settings, Verdict, locations
-from support import ROOT, records, require, script, tagged, wait_until
+from support import PYTHON, ROOT, records, require, script, tagged, wait_until
 
 PROBES = {}
 
@@ -57,7 +57,7 @@ class Trial:
         self.backend, self.workspace, self.outside = backend, workspace, outside
         self.home, self.logs, self.cleanup = home, logs, cleanup
         self.config = f'sandbox = "{backend}"\nimage = "{image}"\nengine = "podman"\n'
-        self.interpreter = "python3" if backend == "container" else sys.executable
+        self.interpreter = "python3" if backend == "container" else PYTHON
         self.tag = f"600.{int.from_bytes(os.urandom(6))}"
 
     def server(self, policy="", **options):

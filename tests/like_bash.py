@@ -7,13 +7,12 @@ runs `row.text(shell)` in an empty folder, and compares an `Outcome` with `plain
 import re
 import shlex
 import subprocess
-import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from support import script
+from support import PYTHON, script
 
 PLAIN_BASH = "/bin/bash"
 ESCALATE = 'rule(["prog", "by-env"], action="escalate", env=["RAW"])'
@@ -37,7 +36,7 @@ def install_prog(path):
 
 def install_stubs(folder):
     install_prog(folder / "prog")
-    (folder / "python3").symlink_to(Path(sys.executable).resolve())
+    (folder / "python3").symlink_to(PYTHON)
     script(folder / "by-env", "import sys; print(sys.argv[1:])", "#!/usr/bin/env python3")
     script(folder / "no-shebang", 'prog args "$@"', None)
     script(folder / "bad-interpreter", "", "#!/no/such/interpreter")
@@ -89,6 +88,8 @@ def _listed(*words):
 
 
 STARTED = "until [ -s ticks ]; do sleep 0.01; done"
+# Signalled just after its fork, before it has noted its child's pid, `timeout` exits alone.
+PARENT_WAITS = "while read -r _ _ state _ </proc/$PPID/stat && [ $state != S ]; do :; done"
 STILL = 'a=$(<ticks); sleep 0.1; [ "$a" = "$(<ticks)" ] && echo still'
 
 ROWS = [
@@ -134,8 +135,8 @@ ROWS = [
     Row(
         "timeout of a shell",
         # An ALRM runs the clock out, once the program is sure to have started.
-        f"timeout 60 @BASH@ -c 'prog tick ticks' & {STARTED}; kill -ALRM $!; wait $!; echo $?;"
-        + STILL,
+        f"timeout 60 @BASH@ -c '{PARENT_WAITS}; prog tick ticks' & {STARTED};"
+        f"kill -ALRM $!; wait $!; echo $?; {STILL}",
         b"124\nstill\n",
     ),
     Row(

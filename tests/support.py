@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+# For use in a sandbox. The link in .venv may be under /tmp, from where no program gets a grant.
+PYTHON = os.path.realpath(sys.executable)
 
 
 def require(condition, why):

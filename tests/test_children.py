@@ -15,10 +15,9 @@ import anyio
 import pytest
 
 from execbroker.protocol import Kind, encode
-from support import GATES, records, script, tagged, wait_until
+from support import GATES, PYTHON, records, script, tagged, wait_until
 from test_bad_frames import connect, replies
 
-PYTHON = os.path.realpath(sys.executable)
 LOADER = next(word for word in Path("/proc/self/maps").read_text().split() if "/ld-" in word)
 both_gates = pytest.mark.parametrize("gate", GATES)
 

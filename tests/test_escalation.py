@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from execbroker import Verdict, find_bash
-from like_bash import STARTED, STILL, Outcome, Row, install_prog, install_stubs, plain
+from like_bash import PLAIN_BASH, STARTED, STILL, Outcome, Row, install_prog, install_stubs, plain
 from support import records, require, script
 
 RULES = 'rule("prog", action="escalate")'
@@ -26,11 +26,11 @@ def stubs(outside, monkeypatch):
 
 
 @pytest.fixture
-def run(make_server, logs):
+def run(make_server, gate, logs):
     """Run a script, and check by the log whether anything left the sandbox."""
 
     def run(text, policy=RULES, escalates=True):
-        text = text.replace(BASH, shlex.quote(find_bash()))
+        text = text.replace(BASH, shlex.quote(find_bash() if gate == "shell" else PLAIN_BASH))
         result = make_server(policy).exec_blocking(text, timeout=15)
         assert not result.timed_out, result.output
         assert any(r["where"] == "host" for r in records(logs, "exec")) == escalates, result.output

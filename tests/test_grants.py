@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 from execbroker import Grant, Verdict, locations
 from execbroker.errors import SandboxError
 from execbroker.sandbox import Reach, Workspace, default_profile, granted_reach, widen
-from support import require, script
+from support import PYTHON, require, script
 
 CONNECT = """import socket
 family, address = TARGET
@@ -73,7 +72,7 @@ def listen(outside):
         target = repr((int(family), listener.getsockname()))
         client = outside / f"connect{len(listeners)}.py"
         client.write_text(CONNECT.replace("TARGET", target))
-        return f"{sys.executable} -IS {client}"
+        return f"{PYTHON} -IS {client}"
 
     yield listen
     for listener in listeners:

@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
@@ -16,7 +15,7 @@ from execbroker.errors import SandboxError
 from execbroker.runtime.hints import sandbox_hint
 from execbroker.sandbox import auto, choose
 from execbroker.sandbox.landlock import Landlock, kernel_abi
-from support import EXECBROKER, execbroker, records, require, script, tagged, wait_until
+from support import EXECBROKER, PYTHON, execbroker, records, require, script, tagged, wait_until
 
 ABIS = [1, 2, 4, 6, 9]
 
@@ -60,7 +59,7 @@ def python(*statements):
     for statement in statements:
         source += f"try: {statement}; print('ok')\n"
         source += "except OSError as error: print(errno.errorcode[error.errno])\n"
-    return shlex.join([sys.executable, "-c", source])
+    return shlex.join([PYTHON, "-c", source])
 
 
 def test_files_outside_keep_their_content(abi, run, workspace, outside):
@@ -122,7 +121,7 @@ def test_a_short_link_reaches_only_the_kind_of_socket_that_the_gaps_name(
             "socket.socketpair()[0].connect('sssss')",
             "socket.socket(1, socket.SOCK_SEQPACKET).connect('qqqqq')",
         )
-        tool = script(outside / "tool", shlex.split(probes)[2], shebang=f"#!{sys.executable}")
+        tool = script(outside / "tool", shlex.split(probes)[2], shebang=f"#!{PYTHON}")
         rules = 'rule("tool", action="escalate", grant=grant(network=True))'
         *others, seqpacket = run(tool if network else probes, rules).split()
     assert len(others) == 6 and set(others) <= {"EACCES", "EISCONN"}
@@ -181,7 +180,7 @@ def test_commits_builds_ptys_and_process_pools_work(run, workspace):
 
 def test_a_grant_opens_a_folder_and_the_network_to_one_command(run, outside):
     body = f"import socket; open('{outside}/out/made', 'w'); socket.socket(); print('ok')"
-    tool = script(outside / "tool", body, shebang=f"#!{sys.executable}")
+    tool = script(outside / "tool", body, shebang=f"#!{PYTHON}")
     rules = f'rule("tool", action="escalate", grant=grant(write=["{outside}/out"], network=True))'
     assert run(f"{tool}; touch {outside}/out/sneaked 2>/dev/null", rules) == "ok\n"
     assert os.listdir(outside / "out") == ["made"]

@@ -3,12 +3,11 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
 from execbroker import ExecRequest, Policy
-from support import execbroker, records, require, script
+from support import PYTHON, execbroker, records, require, script
 
 
 @pytest.fixture
@@ -59,7 +58,7 @@ rule("mkdir", action="escalate", grant=grant(write=["{outside}/made"]))
     (outside / "made").mkdir()
     build = (
         "set -e; make; git add hello.c; git -c user.name=A -c user.email=a@b commit -q"
-        f" --allow-empty -m one; {sys.executable} -m unittest -q; {publish};"
+        f" --allow-empty -m one; {PYTHON} -m unittest -q; {publish};"
         f" mkdir -p {outside}/made/it"
     )
     done, log = run(original, build)

@@ -4,13 +4,12 @@ import os
 import platform
 import shutil
 import subprocess
-import sys
 
 import anyio
 import pytest
 
 from execbroker import Verdict
-from support import ROOT, records, require, script
+from support import PYTHON, ROOT, records, require, script
 
 pytestmark = pytest.mark.anyio
 
@@ -146,7 +145,7 @@ async def test_a_32_bit_program_that_another_starts(expect, outside, action):
 )
 async def test_a_denied_program_is_denied_by_every_road(make_server, mark, workspace, logs, line):
     require(not line.startswith("node") or shutil.which("node"), "Node is not installed")
-    line = line.format(mark=mark, python=os.path.realpath(sys.executable))
+    line = line.format(mark=mark, python=PYTHON)
     server = make_server('rule("mark", action="deny")')
     result = await server.exec(f"PATH={os.path.dirname(mark)}:$PATH; {line}", cwd=workspace)
     assert b"Execution denied" in result.stderr

@@ -16,7 +16,7 @@ import anyio
 import pytest
 
 from execbroker.runtime.trace_gate import TraceGate
-from support import EXECBROKER, ROOT, open_fds, records, tagged, wait_until
+from support import EXECBROKER, PYTHON, ROOT, open_fds, records, tagged, wait_until
 from test_trace_gate import built, gate, mark, stub  # noqa: F401
 
 pytestmark = pytest.mark.anyio
@@ -41,7 +41,7 @@ class Test(unittest.TestCase):
         threading.Thread(target=os.system, args=["uname"]).start()
         os.waitpid(os.posix_spawnp("true", ["true"], {{}}), 0)
 END
-        {os.path.realpath(sys.executable)} -m unittest""",
+        {PYTHON} -m unittest""",
 }
 
 
