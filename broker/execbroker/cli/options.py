@@ -94,9 +94,16 @@ def make_server(
 ) -> EscalateServer:
     """`policy` is for a caller that has loaded it already."""
     policy, settings = load_policy(args) if policy is None else policy, load_settings(args)
+    return server_with(args, policy, settings, choose_approver(args, policy, settings, streams))
+
+
+def server_with(
+    args: argparse.Namespace, policy: Policy, settings: Settings, approver: Approver | None
+) -> EscalateServer:
+    """For a caller that has an approver of its own."""
     return EscalateServer(
         policy,
-        approver=choose_approver(args, policy, settings, streams),
+        approver=approver,
         approval_timeout=args.approval_timeout,
         workspace=args.workspace,
         audit=args.audit,
