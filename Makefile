@@ -3,12 +3,13 @@
 ifndef PYTHON
 PYTHON := $(shell sh scripts/find-python.sh)
 endif
-WORKERS ?= auto
+# Two for each core, since many tests mostly wait.
+WORKERS ?= $(shell echo $$((2 * $$(nproc))))
 TESTS ?= tests
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
-SUITE = $(PYTEST) -q --numprocesses=$(WORKERS) --maxprocesses=8 $(TESTS)
+SUITE = $(PYTEST) -q --numprocesses=$(WORKERS) --maxprocesses=8 --dist=worksteal $(TESTS)
 # Each folder with a requirements.txt is a suite, and gets an environment of its own.
 INTEROP := $(patsubst tests/interop/%/requirements.txt,%,$(wildcard tests/interop/*/requirements.txt))
 # The source that a suite checks against the real package's types, if it has any.
@@ -18,7 +19,9 @@ integration = $(wildcard broker/execbroker/integrations/$(1)*)
 .PHONY: test-browser test-containers interop $(INTEROP:%=interop-%)
 .DELETE_ON_ERROR:
 
+# Under PYTHONDONTWRITEBYTECODE, every run of the command would compile the package anew.
 setup: native .venv/installed
+	@$(BIN)/python -m compileall -q broker
 
 packages:
 	@sh scripts/system-packages.sh "$(PYTHON)"
@@ -70,6 +73,9 @@ $(INTEROP:%=interop-%): interop-%: build/interop/%/installed | setup
 	$(if $(call integration,$*),$(BIN)/mypy --cache-dir build/interop/$*/mypy \
 		--python-executable build/interop/$*/bin/python $(call integration,$*))
 	build/interop/$*/bin/python -m pytest -q -rP --timeout=900 tests/interop/$*
+
+# Its server runs in the other suite's environment.
+interop-mcp-v1: build/interop/mcp/installed
 
 build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requirements.txt \
 		pyproject.toml | native

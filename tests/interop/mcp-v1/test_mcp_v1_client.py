@@ -1,19 +1,18 @@
 """`execbroker mcp`, from the mcp suite's environment, under a client of the SDK's version 1."""
 
-import subprocess
-
 import anyio
 import pytest
 from mcp import ClientSession, StdioServerParameters, stdio_client, types
 
-from support import ROOT, execbroker, records
+from support import ROOT, execbroker, records, require
 
 
 @pytest.fixture(scope="module")
 def python():
-    """The server needs version 2 of the SDK, and this suite may run first or alone."""
-    subprocess.run(["make", "build/interop/mcp/installed"], cwd=ROOT, check=True)
-    return ROOT / "build/interop/mcp/bin/python"
+    """The server needs version 2 of the SDK."""
+    path = ROOT / "build/interop/mcp/bin/python"
+    require(path.exists(), "run `make interop-mcp-v1`")
+    return path
 
 
 @pytest.mark.anyio
