@@ -8,15 +8,17 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from .errors import BrokerError
 from .model import ExecResult
 from .runtime.caller import Caller, Carry
-from .runtime.dropin import DropInShell
 from .session import EscalationSession
+
+if TYPE_CHECKING:
+    from .runtime.dropin import DropInShell
 
 T = TypeVar("T")
 

@@ -11,17 +11,16 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from io import FileIO
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import anyio
 
 from .errors import BrokerError, SandboxError
 from .model import ExecResult
 from .process import SandboxProcess
-from .runtime import code, commands, output
+from .runtime import commands, output
 from .runtime.broker import Broker
 from .runtime.caller import Caller
-from .runtime.dropin import DropInShell
 from .runtime.hints import sandbox_hint
 from .runtime.job import Job
 from .runtime.keeper import PATIENCE
@@ -31,6 +30,9 @@ from .runtime.tasks import start_beside
 from .sandbox import Reach
 from .terminal import Terminal, check_size
 from .text import own_line
+
+if TYPE_CHECKING:
+    from .runtime.dropin import DropInShell
 
 MAX_OUTPUT = 1024 * 1024
 
@@ -180,6 +182,8 @@ class EscalationSession:
         Its commands are judged in the context of this call. `passthrough` adds to the names of
         the variables that they keep.
         """
+        from .runtime.dropin import DropInShell
+
         return DropInShell(self._broker, Caller(self._setup.carry), passthrough)
 
     async def open_terminal(
@@ -290,5 +294,7 @@ class EscalationSession:
         The script imports the host's `tools` from `execbroker_tools`. With no sandbox, the whole
         script must be approved first.
         """
+        from .runtime import code
+
         execute = partial(self.exec, cwd=cwd, env=env, timeout=timeout, max_output=max_output)
         return await code.run(self._broker, execute, source, tools, cwd, python)

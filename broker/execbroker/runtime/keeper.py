@@ -18,11 +18,11 @@ from ..errors import BrokerError, SandboxError
 from ..locations import native
 from ..protocol import Kind, ProtocolError
 from ..sandbox import Launch, Upkeep
-from ..sandbox.container import Call, ContainerLaunch
 from .line import Line, LineClosed
 from .tasks import Starter, race
 
 if TYPE_CHECKING:
+    from ..sandbox.container import Call, ContainerLaunch
     from .job import Ending, Job
 
 PATIENCE = 5  # seconds that a keeper gets to end its tree
@@ -210,9 +210,12 @@ class Keeper:
                 )
             except OSError as error:
                 raise SandboxError(f"cannot start {argv[0]}: {error.strerror}") from error
-            if isinstance(launch, ContainerLaunch):
-                self.call, self._awaits_call = launch.call, True
-                stack.callback(self._remove_stray, launch, self._process)
+            if launch is not None and type(launch) is not Launch:
+                from ..sandbox.container import ContainerLaunch  # slow to import
+
+                if isinstance(launch, ContainerLaunch):
+                    self.call, self._awaits_call = launch.call, True
+                    stack.callback(self._remove_stray, launch, self._process)
             self._stack, self._line = stack.pop_all(), line
         return line
 
