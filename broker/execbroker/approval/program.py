@@ -29,6 +29,17 @@ def _inside(path: str, folder: str) -> bool:
     return any(Path(os.path.realpath(step)).is_relative_to(folder) for step in steps)
 
 
+def _absolute(path: str) -> str:
+    """Only leading `..` are dropped: the current folder has no links, but what follows may."""
+    parts = Path(path).parts
+    if parts[:1] != ("..",):
+        return str(Path(path).absolute())
+    folder = Path.cwd()
+    while parts[:1] == ("..",):
+        folder, parts = folder.parent, parts[1:]
+    return str(folder.joinpath(*parts))
+
+
 def _interpreter(program: str) -> list[str]:
     with suppress(OSError), open(program, "rb") as file:
         if (line := file.readline(256)).startswith(b"#!"):
@@ -72,7 +83,7 @@ class ProgramApprover:
         found = shutil.which(os.path.expanduser(program))
         if found is None:
             raise BrokerError(f"the approver {quote(os.fspath(program))} is not an executable file")
-        self._program = str(Path(found).absolute())
+        self._program = _absolute(found)
         self._files = (self._program, *_interpreter(self._program))
 
     def _refusal(self, path: str) -> BrokerError:
