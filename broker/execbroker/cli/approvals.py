@@ -57,7 +57,8 @@ def main(args: argparse.Namespace) -> int:
 
 def _describe(entry: Remembered) -> str:
     command = command_line([entry.program, *entry.args]) + " ..." * entry.prefix
-    facts = [entry.where, f"rule {entry.rule or 'default'}", entry.time]
+    file = (entry.rule or "").rpartition("#")[0]  # the rest is a hash, which tells a person nothing
+    facts = [entry.where, f"asked by {file or 'the policy'}", entry.time]
     for name, value in asdict(entry.grant).items() if entry.grant else ():
         if value:
             facts.insert(-2, name if value is True else f"{name} {command_line(value)}")
