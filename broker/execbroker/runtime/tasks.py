@@ -44,7 +44,11 @@ async def whenever_readable(sock: socket.socket, read: Callable[[], None]) -> No
             except Exception as error:
                 failure.set_exception(error)
 
-    loop.add_reader(fd := sock.fileno(), on_readable)
+    context = contextvars.copy_context()
+    # Outside a task, sniffio cannot tell anyio which loop this is, unless it is told.
+    if sniffio := sys.modules.get("sniffio"):
+        context.run(sniffio.current_async_library_cvar.set, "asyncio")
+    context.run(loop.add_reader, fd := sock.fileno(), on_readable)
     try:
         await failure
     finally:
