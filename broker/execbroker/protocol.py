@@ -159,6 +159,11 @@ class Decoder:
         self._buffer += data
         self.fds += fds
 
+    @property
+    def size(self) -> int:
+        """The bytes that are in no frame yet."""
+        return len(self._buffer)
+
     def end(self) -> None:
         """The stream is over, and `next` has given all that it can."""
         if self._buffer:

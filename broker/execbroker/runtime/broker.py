@@ -21,11 +21,12 @@ from ..model import ExecRequest, Verdict
 from ..protocol import Frame, Kind, ProtocolError
 from ..sandbox import Reach, Scratch
 from ..text import printable
-from . import requests
+from . import allowance, requests
+from .allowance import Allowance, OverLimit, Share
 from .approvals import Approvals, needs_a_person
 from .caller import Caller
 from .escalation import Escalation, WatchHalts
-from .job import Job
+from .job import Ending, Job
 from .judge import decide, decide_at_once, refusal
 from .line import Line, LineClosed
 from .origin import Origin
@@ -40,6 +41,7 @@ from .trace_gate import TraceGate
 from .variables import Variables
 
 _LONGEST_REASON = 2000
+_SANDBOX_DESCRIPTORS = 6  # that a sandbox made for one command costs the broker
 
 
 class Broker:
@@ -75,6 +77,8 @@ class Broker:
         self.approvals = Approvals(setup, self.log.session, self.recorder, self.start)
         self._caller_reach = caller_reach
         self._caller = caller
+        self._allowance = Allowance()
+        self._moving: dict[int, Share] = {}  # by the id of a ruling that is being carried out
         self._workers: TaskGroup | None = None
         self.started = anyio.Event()
         self.ended = anyio.Event()
@@ -92,11 +96,36 @@ class Broker:
                 origin.descend_from(ruling)
                 line.send(Kind.RUN)
                 line.close()
-            else:
+            elif ruling is not None or self._admit(origin, line, request):
                 self.start(self._serve_wrapper, origin, line, request, ruling)
         except Exception as error:
             line.close()
             self._note_fault(error)
+
+    def _admit(self, origin: Origin, line: Line, request: ExecRequest | None) -> bool:
+        """Whether the line may stay open to wait. If not, it is told why and closed."""
+        try:
+            line.charge(self._allowance)
+        except OverLimit as error:
+            with line:
+                if request is None:
+                    self._note_fault(error)
+                else:
+                    self.recorder.ruling(request, _refused(error), origin.root, None)
+                line.send(Kind.DENY, strings=[str(error)])
+            return False
+        return True
+
+    async def _first_frame(self, line: Line) -> Frame:
+        try:
+            with anyio.move_on_after(allowance.FIRST_FRAME):
+                return await line.receive(Kind.EXEC)
+            if frame := line.poll(Kind.EXEC):  # it was the host that stood still
+                return frame
+            raise OverLimit(f"the request did not arrive within {allowance.FIRST_FRAME} s")
+        except OverLimit as error:
+            line.send(Kind.DENY, strings=[str(error)])
+            raise
 
     def _claimed(self, origin: Origin, frame: Frame) -> ExecRequest:
         parent = origin.root.request if origin.root else None
@@ -107,7 +136,7 @@ class Broker:
     ) -> None:
         with line:
             if request is None:
-                request = self._claimed(origin, await line.receive(Kind.EXEC))
+                request = self._claimed(origin, await self._first_frame(line))
                 ruling = self.rule_at_once(origin, request, origin.root)
             ruling = ruling or await race(
                 partial(self.rule, origin, request, origin.root), partial(_silence, line)
@@ -131,14 +160,17 @@ class Broker:
         route = Route(refusal("the caller ended before the verdict"), None)
         outcome: Outcome | None = None
         try:
-            verdict = await decide(self.setup.policy, request, origin.caller)
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            route = origin.route(request, verdict, self.setup.gate)
-            if route.verdict.ask and route.where and not _was_asked(request, route, parent):
-                if self.approvals.off and needs_a_person(request, route):
-                    route = origin.route(request, _unescalated(verdict), self.setup.gate)
-                outcome = WITHDRAWN  # which stands if the wait is cancelled
-                outcome = await self.approvals.about_exec(origin.caller, request, route)
+            with self._allowance.waiting(request):
+                verdict = await decide(self.setup.policy, request, origin.caller)
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                route = origin.route(request, verdict, self.setup.gate)
+                if route.verdict.ask and route.where and not _was_asked(request, route, parent):
+                    if self.approvals.off and needs_a_person(request, route):
+                        route = origin.route(request, _unescalated(verdict), self.setup.gate)
+                    outcome = WITHDRAWN  # which stands if the wait is cancelled
+                    outcome = await self.approvals.about_exec(origin.caller, request, route)
+        except OverLimit as error:
+            route, outcome = _refused(error), None
         except Exception as error:
             route, outcome = Route(refusal(f"{type(error).__name__}: {error}"), None), None
         finally:
@@ -168,11 +200,31 @@ class Broker:
         if ruling.runs_in_place:
             line.send(Kind.RUN)
         elif ruling.route.moved:
-            await Escalation(self, line, ruling, origin).run(watch_halts)
+            await self._move(line, ruling, origin, watch_halts)
         else:
             name = os.path.basename(ruling.request.path)
             reason = ruling.route.verdict.reason or f"the policy does not allow {name}"
             line.send(Kind.DENY, strings=[printable(reason[:_LONGEST_REASON])])
+
+    async def _move(
+        self, line: Line, ruling: Ruling, origin: Origin, watch_halts: WatchHalts | None
+    ) -> None:
+        where, watch = ruling.route.where, ruling.route.verdict.watch
+        fresh = where == "grant" or (where == "sandbox" and not watch)
+        try:
+            line.charge(self._allowance)
+            cost = 1 + fresh * _SANDBOX_DESCRIPTORS
+            share = Share(self._allowance, cost, allowance.weight(ruling.request))
+        except OverLimit as error:
+            self.recorder.note("fault", exec=ruling.seq, pid=ruling.request.pid, reason=str(error))
+            self.recorder.exit(ruling, Ending(1))
+            line.send(Kind.DENY, strings=[str(error)])
+            return
+        self._moving[id(ruling)] = share
+        try:
+            await Escalation(self, line, ruling, origin).run(watch_halts)
+        finally:
+            self._moving.pop(id(ruling)).release()
 
     # Starting commands.
 
@@ -181,13 +233,17 @@ class Broker:
         self.require_open()
         spawn.send(line, traced, judged=origin.root is not None)
         job = Job(line, spawn.command, TraceGate(self, origin, line) if traced else None)
-        self.start(self._attend, job, origin.place)
+        if share := self._moving.get(id(origin.root)):
+            share.hold()  # a daemon keeps the job's line open after its wrapper has gone
+        self.start(self._attend, job, origin.place, share)
         return job
 
-    async def _attend(self, job: Job, place: Place) -> None:
+    async def _attend(self, job: Job, place: Place, share: Share | None) -> None:
         try:
             await job.attend()
         finally:
+            if share is not None:
+                share.release()
             if job.survivors:
                 self.recorder.note("survivors", count=job.survivors)
             await self.places.release(place)
@@ -210,7 +266,9 @@ class Broker:
             self._note_fault(error)
 
     def _note_fault(self, error: Exception) -> None:
-        if not isinstance(error, LineClosed):
+        if isinstance(error, OverLimit):
+            self.recorder.note("fault", reason=str(error))
+        elif not isinstance(error, LineClosed):
             cause = (
                 "a peer sent" if isinstance(error, ProtocolError) else f"{type(error).__name__}:"
             )
@@ -260,6 +318,10 @@ def _was_asked(request: ExecRequest, route: Route, parent: Ruling | None) -> boo
         and route.verdict.watch
         and is_own_interpreter(request)
     )
+
+
+def _refused(error: OverLimit) -> Route:
+    return Route(refusal(str(error)), None)
 
 
 def _unescalated(verdict: Verdict) -> Verdict:

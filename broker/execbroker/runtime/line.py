@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import errno
 import os
 import socket
 import sys
@@ -15,6 +16,7 @@ import anyio
 
 from .. import protocol
 from ..protocol import Frame, Kind, ProtocolError
+from .allowance import Allowance, OverLimit, Share, require_reserve
 from .tasks import Starter, whenever_readable
 
 _CONTROL_SIZE = socket.CMSG_SPACE(protocol.MAX_FDS * 4)
@@ -25,6 +27,9 @@ _SENDING = int(socket.MSG_NOSIGNAL) | _NO_WAIT
 _PIDFD = (socket.SOL_SOCKET, 4)  # Linux's SCM_PIDFD, which such a peer can also turn on
 _CUT_SHORT = int(socket.MSG_CTRUNC)
 _MAX_BACKLOG = 65536  # frames; only a peer that never reads gets there
+_MAX_WRAPPER_BACKLOG = 256
+_CROWDED_PAUSE = 0.01  # seconds
+_CROWDED_TRIES = 1000
 
 
 class LineClosed(Exception):
@@ -57,6 +62,11 @@ def _send_some(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
         return sock.sendmsg([data], [rights], _SENDING)
     except BlockingIOError:
         return 0
+    except OSError as error:
+        # Linux counts the descriptors in flight for a whole user, so these may be another's.
+        if error.errno == errno.ETOOMANYREFS:
+            return 0
+        raise
 
 
 class Line:
@@ -69,6 +79,7 @@ class Line:
         self._streak = 0
         self._decoder = protocol.Decoder()
         self._backlog: deque[tuple[bytes, list[int]]] = deque()
+        self._share: Share | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -76,12 +87,23 @@ class Line:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def charge(self, allowance: Allowance) -> None:
+        """Count this line and its unfinished frame until it closes. Reads may raise `OverLimit`."""
+        if self._share is None:
+            require_reserve(self.socket.fileno())
+            self._share = Share(allowance, 1 + len(self._decoder.fds), self._decoder.size)
+
+    def _settle(self) -> None:
+        if self._share is not None:
+            self._share.resize(1 + len(self._decoder.fds), self._decoder.size)
+
     def poll(self, *kinds: Kind) -> Frame | None:
         """The next frame if it is here. It must be of `kinds`; the caller owns its descriptors."""
         while (frame := self._decoder.next()) is None:
             try:
                 data, fds, lost = receive_with_fds(self.socket, 65536)
             except BlockingIOError:
+                self._settle()
                 return None
             except OSError as error:
                 raise LineClosed from error
@@ -91,6 +113,11 @@ class Line:
             if not data:
                 self._decoder.end()
                 raise LineClosed
+        try:
+            self._settle()
+        except OverLimit:
+            close_all(frame.fds)
+            raise
         return self._accept(frame, kinds)
 
     @staticmethod
@@ -141,7 +168,7 @@ class Line:
             self.hang_up()
 
     def _postpone(self, data: bytes, fds: Sequence[int]) -> None:
-        if len(self._backlog) >= _MAX_BACKLOG:
+        if len(self._backlog) >= (_MAX_WRAPPER_BACKLOG if self._share else _MAX_BACKLOG):
             raise BrokenPipeError
         copies: list[int] = []
         self._backlog.append((data, copies))
@@ -152,9 +179,16 @@ class Line:
     async def _flush(self) -> None:
         try:
             with self.socket.dup() as sock:  # the reader may close the original meanwhile
+                tries = 0
                 while self._backlog:
+                    if tries > _CROWDED_TRIES:
+                        raise BrokenPipeError
+                    if tries:  # writable, and yet nothing went: no event tells when it will
+                        await anyio.sleep(_CROWDED_PAUSE)
                     await anyio.wait_writable(sock)
+                    tries += 1
                     while self._backlog and (sent := _send_some(sock, *self._backlog[0])):
+                        tries = 0
                         data, fds = self._backlog.popleft()
                         close_all(fds)
                         if sent < len(data):
@@ -174,5 +208,8 @@ class Line:
         self.socket.close()
         close_all(self._decoder.fds)
         self._decoder.fds.clear()
+        if self._share is not None:
+            self._share.release()
+            self._share = None
         while self._backlog:
             close_all(self._backlog.pop()[1])
