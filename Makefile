@@ -76,6 +76,8 @@ $(INTEROP:%=interop-%): interop-%: build/interop/%/installed | setup
 
 # Its server runs in the other suite's environment.
 interop-mcp-v1: build/interop/mcp/installed
+# It runs behind both gates.
+interop-hermes: | bash
 
 build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requirements.txt \
 		pyproject.toml | native

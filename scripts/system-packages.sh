@@ -51,6 +51,7 @@ survey() {
         have busybox || want busybox-static busybox busybox busybox-static
         have docker || want docker.io moby-engine docker docker-cli # its client, against a mock
         have runc || want runc runc runc runc
+        [ -x /usr/bin/python3 ] || want python3 python3 python python3 # packed into the image
         # Without root, Podman maps users with these.
         [ "$(id -u)" = 0 ] || have newuidmap || want uidmap shadow-utils shadow shadow-subids
     fi
@@ -61,6 +62,7 @@ survey() {
     have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
+    have dash || want dash dash dash dash
     have strace || want strace strace strace strace
     have gdb || want gdb gdb gdb gdb
     have node || want nodejs nodejs nodejs nodejs
