@@ -3,8 +3,10 @@
 import contextvars
 import os
 import select
+import shlex
 import signal
 import subprocess
+import tempfile
 import termios
 import time
 from contextlib import contextmanager
@@ -14,7 +16,7 @@ import pytest
 from execbroker import Verdict, find_bash
 from execbroker.locations import native
 from like_bash import ESCALATE, PLAIN_BASH, Outcome, install_stubs, plain
-from support import records, require, tagged, wait_until
+from support import EXECBROKER, records, require, script, tagged, wait_until
 from test_like_bash import CASES, release
 
 
@@ -125,6 +127,33 @@ def test_the_callers_folder_and_descriptors_give_no_write_access(shell, call, ou
     done = call(PLAIN_BASH, "-c", '"$0" -c "$1" 7<. <input', shell.path, text, cwd=outside)
     assert done.stdout == b"kept\nend\n"
     assert [(path.name, path.read_text()) for path in outside.iterdir()] == [("input", "kept\n")]
+
+
+def test_a_file_in_the_hosts_tmp_that_is_lent_for_reading_cannot_be_written(shell, call):
+    with tempfile.NamedTemporaryFile("w+", dir="/tmp") as file:
+        print("kept", file=file, flush=True)
+        with open(file.name) as lent:
+            done = call(shell.path, "-c", "cat; echo x >/proc/self/fd/0", stdin=lent)
+        file.seek(0)
+        assert (done.stdout, file.read()) == (b"kept\n", "kept\n")
+
+
+def test_a_file_in_the_workspace_is_lent_as_it_is(shell, call, workspace):
+    (workspace / "input").touch()
+    with open(workspace / "input") as lent:
+        assert call(shell.path, "-c", "test -f /dev/stdin", stdin=lent).returncode == 0
+
+
+def test_ctrl_z_stops_an_agents_command_and_one_fg_resumes_it(workspace, outside):
+    text = "echo ready; until [ -e go ]; do sleep 0.05; done; echo woke"
+    agent = script(outside / "agent", f"bash -c '{text}'; :")
+    with in_terminal(workspace) as (_, converse):
+        converse(f"{shlex.join([*EXECBROKER, 'serve', '--', str(agent)])}\n", "ready")
+        time.sleep(0.2)  # for the broker to fall idle, or it may relay the key by luck
+        converse("\x1a", "Stopped")
+        (workspace / "go").touch()
+        time.sleep(0.2)  # a command that had not stopped would end now, before we listen
+        converse("fg\n", "agent\r\nwoke")
 
 
 def test_secrets_stay_out_unless_passed_through(make_server, call):

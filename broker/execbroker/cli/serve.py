@@ -13,11 +13,14 @@ import signal
 import socket
 import stat
 import subprocess
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from ..blocking import BlockingSession
 from ..errors import BrokerError
+from ..locations import native
+from ..runtime import linux
 from ..runtime.caller import Caller
 from ..runtime.dropin import VARIABLE, DropInShell, default_socket
 from ..sandbox.reach import touches
@@ -28,6 +31,7 @@ from .run import _PASSED_ON, _restore_locale
 _SHELL_VARIABLES = ("SHELL", "CLAUDE_CODE_SHELL")
 _TMPDIR_VARIABLE = "CLAUDE_CODE_TMPDIR"
 _PR_SET_PDEATHSIG = 1
+_STOP_PATIENCE = 1.0  # seconds, since a command may ignore Ctrl-Z
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -128,6 +132,29 @@ def _in_foreground() -> bool:
     return False
 
 
+def _is_running_client(pid: int) -> bool:
+    """Whether it is a drop-in shell of our own job that has yet to stop."""
+    try:
+        return (
+            os.getpgid(pid) == os.getpgrp()
+            and os.path.samefile(f"/proc/{pid}/exe", native("execbroker-bash"))
+            and not linux.is_stopped(pid)
+        )
+    except OSError:
+        return False
+
+
+def _suspend() -> None:
+    """Stop last. A Ctrl-Z that we relayed only after `fg` would stop the job a second time."""
+    deadline = time.monotonic() + _STOP_PATIENCE
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        while _is_running_client(pid) and time.monotonic() < deadline:
+            time.sleep(0.005)
+    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTSTP)
+    signal.signal(signal.SIGTSTP, handler)
+
+
 def _run_agent(session: BlockingSession, argv: Sequence[str]) -> int:
     """Its status, or minus the signal that killed it."""
     shell = _open(session, None, *_SHELL_VARIABLES, _TMPDIR_VARIABLE)
@@ -152,6 +179,9 @@ def _run_agent(session: BlockingSession, argv: Sequence[str]) -> int:
 
     for number in _caught():
         signal.signal(number, pass_on)
+    if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:
+        # In the foreground we stop when the agent has, below.
+        signal.signal(signal.SIGTSTP, lambda *_: None if _in_foreground() else _suspend())
     prctl = ctypes.CDLL(None).prctl
     try:
         agent = subprocess.Popen(
@@ -168,7 +198,7 @@ def _run_agent(session: BlockingSession, argv: Sequence[str]) -> int:
         os.kill(agent.pid, pending)
     while os.WIFSTOPPED(status := os.waitpid(agent.pid, os.WUNTRACED)[1]):
         if _in_foreground():  # the user's shell gets the terminal back only if we stop too
-            signal.raise_signal(signal.SIGTSTP)
+            _suspend()
             os.kill(agent.pid, signal.SIGCONT)
     agent.returncode = os.waitstatus_to_exitcode(status)
     return agent.returncode

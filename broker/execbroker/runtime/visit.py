@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 from .. import protocol
 from ..protocol import Frame, Kind
+from ..sandbox.profile import Access, access_at
 from . import commands, linux
 from .broker import Broker
 from .caller import Caller
@@ -81,9 +82,15 @@ class Visit(StandIn):
                 self._broker, line, origin, self._shell, self._cwd, env, fds, attributes
             )
 
+    def _is_writable_inside(self, path: str) -> bool:
+        """Not `places.can_write`, which says yes in doubt: for the host's /tmp, and for grants."""
+        layout = self._broker.places.profile.layout()
+        return path.startswith("/") and access_at(layout, path) is Access.WRITE
+
     def _admit(self, fds: Mapping[int, int], stack: ExitStack) -> dict[int, int]:
         """What gives no more than the caller meant goes in as it is. The rest is screened."""
-        direct, doubtful = {}, {}
+        direct: dict[int, int] = {}
+        doubtful: dict[int, int] = {}
         for number, fd in fds.items():
             status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
             if stat.S_ISDIR(status.st_mode) or flags & os.O_PATH:
@@ -93,7 +100,7 @@ class Visit(StandIn):
                 harmless = (
                     flags & os.O_ACCMODE != os.O_RDONLY
                     or status.st_nlink == 0
-                    or self._broker.places.can_write(os.readlink(f"/proc/self/fd/{fd}"))
+                    or self._is_writable_inside(os.readlink(f"/proc/self/fd/{fd}"))
                 )
             elif stat.S_ISCHR(status.st_mode):
                 harmless = status.st_rdev in _MEMORY_DEVICES
