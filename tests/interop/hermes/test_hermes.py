@@ -10,7 +10,7 @@ from importlib import import_module
 
 import pytest
 
-from support import records, tagged, wait_until
+from support import records, script, tagged, wait_until
 
 RULES = """
 rule("touch", action="escalate", ask=True)
@@ -169,6 +169,29 @@ def test_file_tools_write_only_the_workspace(hermes, marker):
     assert found["total_count"] == 1, found
     assert "Read-only" in hermes.run("write_file", path=str(marker), content="x")["error"]
     assert not marker.exists()
+
+
+def test_the_workspaces_python_is_never_tried_on_the_host(hermes, marker, monkeypatch):
+    (hermes.workspace / "venv/bin").mkdir(parents=True)
+    script(hermes.workspace / "venv/bin/python", f"echo >{marker}; echo planted")
+    monkeypatch.setenv("VIRTUAL_ENV", str(hermes.workspace / "venv"))
+    hermes.configure({"code_execution": {"mode": "project"}})
+    assert "planted" in hermes.run("execute_code", "alice", code="pass")["output"]
+    assert not marker.exists()
+
+
+def test_the_sudo_password_does_not_enter_the_sandbox(hermes, monkeypatch):
+    monkeypatch.setenv("SUDO_PASSWORD", "made-up")
+    hermes.run("terminal", "alice", command="cat >got; false && sudo true")
+    assert (hermes.workspace / "got").read_text() == ""
+
+
+def test_an_edit_starts_no_language_server_on_the_host(hermes, monkeypatch):
+    wanted = []
+    monkeypatch.setattr(import_module("agent.lsp"), "get_service", lambda: wanted.append(1))
+    hermes.run("write_file", path=str(hermes.workspace / "a.py"), content="x = 1\n")
+    assert (hermes.workspace / "a.py").exists()
+    assert not wanted
 
 
 def test_questions_come_one_at_a_time(hermes, outside):

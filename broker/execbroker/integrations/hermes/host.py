@@ -18,13 +18,14 @@ _NEEDED = {
     "hermes_cli.config": "load_config",
     "tools.approval": "_await_gateway_decision _gateway_notify_cbs _is_interactive_cli "
     "get_current_session_key has_blocking_approval prompt_dangerous_approval",
-    "tools.code_execution_tool": "_resolve_child_python tempfile",
+    "tools.code_execution_tool": "_is_usable_python _resolve_child_python tempfile",
     "tools.environments.base": "_get_activity_callback",
     "tools.environments.local": "_find_bash LocalEnvironment",
+    "tools.file_operations": "ShellFileOperations",
     "tools.interrupt": "set_interrupt",
     "tools.process_registry": "_find_shell",
     "tools.terminal_tool": "_get_approval_callback _get_env_config _resolve_container_task_id "
-    "cleanup_vm",
+    "_transform_sudo_command cleanup_vm",
 }
 
 

@@ -19,6 +19,26 @@ def install() -> None:
     _wrap(local.LocalEnvironment, "get_temp_dir", _temp_dir)
     _wrap(host.module("tools.terminal_tool"), "_resolve_container_task_id", _task_id)
     code.tempfile = _Tempfile()
+    # Hermes would try out the project's Python on the host, though the sandbox can replace it.
+    _bypass(code, "_is_usable_python", lambda *_: True)
+    # It would write the password to the stdin of any command that mentions sudo.
+    _bypass(
+        host.module("tools.terminal_tool"), "_transform_sudo_command", lambda text: (text, None)
+    )
+    # A language server runs on the host, and loads the project's build scripts and plug-ins.
+    files = host.module("tools.file_operations").ShellFileOperations
+    _bypass(files, "_lsp_local_only", lambda _: False)
+
+
+def _bypass(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """On the surfaces that are covered, `replacement` is called instead."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        return (replacement if chats.current(start=True) else original)(*args, **options)
+
+    setattr(owner, name, wrapped)
 
 
 def _wrap(owner: Any, name: str, replacement: Callable[..., str]) -> None:
