@@ -19,7 +19,7 @@ from .options import add_approval_options, add_server_options, make_server, seco
 from .relay import SIGNALS
 from .streams import Streams
 
-_PASSED_ON = (
+PASSED_ON = (
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if (args.script is None) == (not argv):
         raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
-    _restore_locale()
+    restore_locale()
     with Streams() as streams:
         server = make_server(args, streams=streams)
         status = anyio.run(_run, server, argv or args.script, args, streams)
@@ -55,7 +55,7 @@ def main(args: argparse.Namespace) -> int:
     return status
 
 
-def _restore_locale() -> None:
+def restore_locale() -> None:
     """In the C locale Python sets LC_CTYPE for itself (PEP 538). The command must not get that."""
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
         with suppress(OSError), open("/proc/self/environ", "rb") as file:
@@ -73,7 +73,7 @@ async def _run(
     except FileNotFoundError:
         raise BrokerError("the current folder has been deleted") from None
     relay = streams.terminal
-    wanted = (*_PASSED_ON, *SIGNALS) if relay else _PASSED_ON
+    wanted = (*PASSED_ON, *SIGNALS) if relay else PASSED_ON
     caught = [number for number in wanted if signal.getsignal(number) is not signal.SIG_IGN]
     with anyio.open_signal_receiver(*caught) as signals:
         async with server.start_session() as session:

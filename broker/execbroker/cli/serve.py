@@ -26,7 +26,7 @@ from ..runtime.dropin import VARIABLE, DropInShell, default_socket
 from ..sandbox.reach import touches
 from ..text import printable, quote, say
 from .options import add_approval_options, add_server_options, make_server
-from .run import _PASSED_ON, _restore_locale
+from .run import PASSED_ON, restore_locale
 
 _SHELL_VARIABLES = ("SHELL", "CLAUDE_CODE_SHELL")
 _TMPDIR_VARIABLE = "CLAUDE_CODE_TMPDIR"
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
-    _restore_locale()
+    restore_locale()
     server = make_server(args)
     with server.start_blocking_session() as session:
         # A sandbox that cannot start is reported now, and not to the agent.
@@ -69,7 +69,7 @@ def _open(session: BlockingSession, address: str | None, *restored: str) -> Drop
 
 
 def _caught() -> list[signal.Signals]:
-    return [number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
+    return [number for number in PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
 
 
 def _serve(session: BlockingSession, workspace: str) -> int:

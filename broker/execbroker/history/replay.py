@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..model import Action, Gate, Grant, Verdict, Where
 from ..policy import Policy
 from ..runtime.approvals import needs_a_person
-from ..runtime.broker import _unescalated, _was_asked
+from ..runtime.broker import unescalated, was_asked
 from ..runtime.judge import decide_at_once
 from ..runtime.recorder import Ruling
 from ..runtime.routing import Route, route
@@ -113,9 +113,9 @@ class Replay:
         verdict = decide_at_once(self._policy, request)
         assert verdict is not None  # rules always answer at once
         routed = route(request, verdict, gate, under)
-        asks = bool(routed.verdict.ask and routed.where) and not _was_asked(request, routed, parent)
+        asks = bool(routed.verdict.ask and routed.where) and not was_asked(request, routed, parent)
         if asks and log.approvals_off and needs_a_person(request, routed):
-            routed = route(request, _unescalated(verdict), gate, under)
+            routed = route(request, unescalated(verdict), gate, under)
         ruling = Ruling(request, routed, seen.seq, 0, "approved" if asks else None)
         if routed.moved:
             root = None if routed.where == "sandbox" else ruling

@@ -164,9 +164,9 @@ class Broker:
                 verdict = await decide(self.setup.policy, request, origin.caller)
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 route = origin.route(request, verdict, self.setup.gate)
-                if route.verdict.ask and route.where and not _was_asked(request, route, parent):
+                if route.verdict.ask and route.where and not was_asked(request, route, parent):
                     if self.approvals.off and needs_a_person(request, route):
-                        route = origin.route(request, _unescalated(verdict), self.setup.gate)
+                        route = origin.route(request, unescalated(verdict), self.setup.gate)
                     outcome = WITHDRAWN  # which stands if the wait is cancelled
                     outcome = await self.approvals.about_exec(origin.caller, request, route)
         except OverLimit as error:
@@ -308,7 +308,7 @@ class Broker:
             self.ended.set()
 
 
-def _was_asked(request: ExecRequest, route: Route, parent: Ruling | None) -> bool:
+def was_asked(request: ExecRequest, route: Route, parent: Ruling | None) -> bool:
     """Whether the yes to a `#!/usr/bin/env` script was a yes to this, its interpreter."""
     return (
         parent is not None
@@ -324,7 +324,7 @@ def _refused(error: OverLimit) -> Route:
     return Route(refusal(str(error)), None)
 
 
-def _unescalated(verdict: Verdict) -> Verdict:
+def unescalated(verdict: Verdict) -> Verdict:
     reason = "not escalated, since the sandbox can write this program and no person approved it"
     return Verdict(action="run", reason=reason, rule=verdict.rule)
 

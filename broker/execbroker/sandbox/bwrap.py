@@ -45,8 +45,8 @@ class Bubblewrap:
             argv.append("--share-net")
         with ExitStack() as stack:
             stack.enter_context(placeholders.held(profile))
-            present = _present(profile)
-            layout = _pins(present) | present
+            present = present_layout(profile)
+            layout = pins(present) | present
             mounts, fds = _mounts(profile, layout, stack)
             upkeep = Mounts(profile, layout, stack)
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
@@ -159,7 +159,7 @@ def _mounts(
     return argv + last, tuple(fds)
 
 
-def _present(profile: Profile) -> dict[str, Access]:
+def present_layout(profile: Profile) -> dict[str, Access]:
     """The layout less what is missing, for which bubblewrap would leave a mount point behind."""
     layout: dict[str, Access] = {}
     for path, access in profile.layout().items():
@@ -179,7 +179,7 @@ def _present(profile: Profile) -> dict[str, Access]:
     return layout
 
 
-def _pins(layout: dict[str, Access]) -> dict[str, Access]:
+def pins(layout: dict[str, Access]) -> dict[str, Access]:
     """The writable ancestors of each hole. Bound onto themselves, they cannot be renamed."""
     above = {folder for path in layout for folder in ancestors(path)}
     return {folder: Access.WRITE for folder in above if access_at(layout, folder) is Access.WRITE}

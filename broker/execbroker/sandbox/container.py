@@ -19,7 +19,7 @@ from ..errors import SandboxError
 from ..text import printable, quote
 from . import placeholders
 from .backend import Launch
-from .bwrap import _pins, _present
+from .bwrap import pins, present_layout
 from .mounts import Mounts
 from .paths import within, within_any
 from .profile import PRIVATE, Access, Profile
@@ -306,10 +306,10 @@ def _ask(engine: str, client: Sequence[str], *words: str) -> subprocess.Complete
 
 def _layout(profile: Profile) -> dict[str, Access]:
     """The profile's layout, for the host's files that the container has."""
-    present, roots = _present(profile), shared(profile)
+    present, roots = present_layout(profile), shared(profile)
     layout = {
         path: access
-        for path, access in (_pins(present) | present).items()
+        for path, access in (pins(present) | present).items()
         if access is not Access.PRIVATE and within_any(path, roots)
     }
     for path in sorted(filter(os.path.exists, roots)):
