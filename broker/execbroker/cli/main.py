@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import fcntl
+import gc
 import importlib
 import io
 import os
@@ -70,16 +72,36 @@ def _flush_or_drop_stdout() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    """Without `argv`, the process is taken to be execbroker's own, and to end after this."""
+    if argv is not None:
+        return _run(_parser(argv), argv)
+    words = sys.argv[1:]
+    ending: list[int] = []
+    if words[:1] == ["run"]:
+        # Registered first, so called last: all that it skips is the freeing of memory.
+        atexit.register(lambda: ending and os._exit(ending[0]))
+    gc.disable()  # imports make many objects and almost no garbage
+    parser = _parser(words)
+    gc.freeze()
+    gc.enable()
+    ending.append(_run(parser, words))
+    return ending[0]
+
+
+def _parser(words: Sequence[str]) -> _Parser:
     parser = _Parser(prog="execbroker", description="Decide what an AI agent may execute.")
     parser.add_argument("--version", action="version", version=f"execbroker {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if words[:1] == [name]:
+        if name in words[:1]:
             module = importlib.import_module(f".{name.replace('-', '_')}", __package__)
             module.add_arguments(command)
             command.set_defaults(main=module.main)
+    return parser
+
+
+def _run(parser: _Parser, words: Sequence[str]) -> int:
     _prepare_stdout()
     try:
         args = parser.parse_args(words or ["--help"])

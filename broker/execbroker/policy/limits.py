@@ -2,18 +2,23 @@
 
 Starlark cannot be stopped inside one operation, such as `"x" * 2000000000`, and it aborts the
 process when memory or stack runs out. So a file that computes is first tried in a child.
+Starlark is deterministic, so a pass is remembered in the state folder.
 """
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import signal
 import subprocess
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import accumulate
+from pathlib import Path
 
+from .. import locations
 from . import trial
 
 _STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|#.*""")
@@ -35,8 +40,31 @@ def is_plain(text: str, functions: Collection[str]) -> bool:
 
 def excess(text: str, functions: Collection[str]) -> str | None:
     """Why the file may not be run here, if it may not."""
+    with suppress(OSError, RuntimeError):  # the latter if there is no home folder
+        slot, digest = _receipt(text, functions)
+        if slot.read_bytes() == digest:
+            return None
     if is_plain(text, functions):
         return None
+    if (problem := _try(text, functions)) is None:
+        with suppress(OSError, RuntimeError):
+            slot, digest = _receipt(text, functions)
+            slot.parent.mkdir(0o700, exist_ok=True)  # loading rules makes no state folder
+            slot.write_bytes(digest)
+    return problem
+
+
+def _receipt(text: str, functions: Collection[str]) -> tuple[Path, bytes]:
+    """Where a pass is noted, and as what. Files share 256 slots, so nothing needs pruning."""
+    import starlark
+
+    # A new Starlark, or new limits, may judge the same text otherwise.
+    judges = [(path, os.stat(path).st_ctime_ns) for path in (starlark.__file__, trial.__file__)]
+    digest = hashlib.sha256(f"{judges} {list(functions)}\n{text}".encode()).hexdigest()
+    return locations.state_dir() / "tried" / digest[:2], digest.encode()
+
+
+def _try(text: str, functions: Collection[str]) -> str | None:
     import starlark
 
     # Isolated, so that nothing is imported from the current folder, which may be the workspace.

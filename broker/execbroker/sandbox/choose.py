@@ -8,16 +8,27 @@ from ..errors import SandboxError
 from ..text import quote
 from .backend import Backend
 from .bwrap import Bubblewrap
-from .container import Container
 from .landlock import Landlock
 from .none import NoSandbox
 from .workspace import Workspace
+
+
+def _container(
+    workspace: Workspace | None,
+    image: str | None = None,
+    engine: str = "auto",
+    lifetime: float | None = None,
+) -> Backend:
+    from .container import Container  # large, and most sessions never need it
+
+    return Container(workspace, image, engine, lifetime)
+
 
 _BACKENDS: dict[str, Callable[[Workspace | None], Backend]] = {
     "auto": Bubblewrap,
     "bwrap": Bubblewrap,
     "landlock": lambda workspace: Landlock(),
-    "container": Container,
+    "container": _container,
     "none": lambda workspace: NoSandbox(),
 }
 
@@ -34,5 +45,5 @@ def choose_backend(
     if name not in _BACKENDS:
         raise SandboxError(f"unknown sandbox {quote(name)}: choose from {', '.join(_BACKENDS)}")
     if name == "container":
-        return Container(workspace, image, engine, lifetime)
+        return _container(workspace, image, engine, lifetime)
     return _BACKENDS[name](workspace)
