@@ -7,7 +7,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 from execbroker.audit import AuditLog, exec_fields
 from execbroker.model import ExecRequest, Verdict
@@ -15,6 +18,11 @@ from execbroker.model import ExecRequest, Verdict
 COMMANDS = [["show"], ["verify"], ["export", "--format", "ocsf"]]
 MAX_MEGABYTES = 150
 MAX_SLOWDOWN = 1.5  # per record, on four times as many; quadratic time would give 4
+
+
+class Cost(NamedTuple):
+    seconds: float  # of processor time
+    megabytes: float  # resident, at the peak
 
 
 def write_log(path: Path, records: int) -> None:
@@ -32,15 +40,28 @@ def write_log(path: Path, records: int) -> None:
     log.seal()
 
 
-def measure(command: list[str], log: Path) -> tuple[float, float]:
-    """CPU seconds and peak resident megabytes."""
+def measure(command: list[str], log: Path) -> Cost:
     argv = [sys.executable, "-m", "execbroker", "audit", *command, str(log)]
     child = subprocess.Popen(argv, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
         sys.exit(f"audit {command[0]} exited with {child.returncode}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+
+
+def measure_all(large: int, rounds: int) -> Iterator[tuple[str, list[tuple[Cost, Cost]]]]:
+    """Each command's name, and for each round its cost on a quarter of `large` and on all."""
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
+        mock.patch.dict(os.environ, XDG_STATE_HOME=folder),
+    ):
+        quarter, whole = Path(folder, "quarter.jsonl"), Path(folder, "whole.jsonl")
+        write_log(quarter, large // 4)
+        write_log(whole, large)
+        for command in COMMANDS:
+            pairs = [(measure(command, quarter), measure(command, whole)) for _ in range(rounds)]
+            yield command[0], pairs
 
 
 def main() -> int:
@@ -49,20 +70,14 @@ def main() -> int:
     large = parser.parse_args().records
     sizes = large // 4, large
     failed = False
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        os.environ["XDG_STATE_HOME"] = folder
-        logs = [Path(folder, f"{size}.jsonl") for size in sizes]
-        for log, size in zip(logs, sizes, strict=True):
-            write_log(log, size)
-        for command in COMMANDS:
-            results = [measure(command, log) for log in logs]
-            for size, (seconds, peak) in zip(sizes, results, strict=True):
-                print(f"{command[0]:7}{size:10,} records {seconds:7.2f} s CPU {peak:6.1f} MB")
-            slowdown = (results[1][0] / sizes[1]) / (results[0][0] / sizes[0])
-            good = slowdown <= MAX_SLOWDOWN and all(peak < MAX_MEGABYTES for _, peak in results)
-            verdict = "ok" if good else "FAILED"
-            print(f"{command[0]:7} time per record x{slowdown:.2f}: {verdict}", flush=True)
-            failed |= not good
+    for name, (results,) in measure_all(large, 1):
+        for size, (seconds, peak) in zip(sizes, results, strict=True):
+            print(f"{name:7}{size:10,} records {seconds:7.2f} s CPU {peak:6.1f} MB")
+        slowdown = (results[1][0] / sizes[1]) / (results[0][0] / sizes[0])
+        good = slowdown <= MAX_SLOWDOWN and all(peak < MAX_MEGABYTES for _, peak in results)
+        verdict = "ok" if good else "FAILED"
+        print(f"{name:7} time per record x{slowdown:.2f}: {verdict}", flush=True)
+        failed |= not good
     return int(failed)
 
 

@@ -1,0 +1,72 @@
+"""Measure execbroker beside its peers, and print a Markdown table.
+
+Exits with 1 if a row's work was not really done. A missed figure is only shown in the table.
+"""
+
+from __future__ import annotations
+
+import argparse
+import compileall
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import rows
+from harness import Bench, InvalidRun
+
+from execbroker.locations import PACKAGE
+
+# Each row, and its rounds unless told otherwise. The slow ones come last.
+ROWS = {
+    "trace": (rows.trace, 9),
+    "shell": (rows.shell, 9),
+    "escalate": (rows.escalate, 7),
+    "dropin": (rows.dropin, 101),
+    "cold": (rows.cold, 31),
+    "rules": (rows.rules, 21),
+    "memory": (rows.memory, 1),
+    "audit": (rows.audit, 1),
+    "build": (rows.build, 3),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: all)")
+    parser.add_argument("--rounds", type=int, help="default: what suits each row")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies each count of work")
+    args = parser.parse_args()
+    if unknown := [name for name in args.rows if name not in ROWS]:
+        parser.error(f"unknown row {unknown[0]!r}: choose from {', '.join(ROWS)}")
+    if (args.rounds is not None and args.rounds < 1) or not 0 < args.scale <= 1000:
+        parser.error("--rounds must be 1 or more, and --scale above 0 and at most 1000")
+    compileall.compile_dir(PACKAGE, quiet=2)  # as an install does
+    print(
+        f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} cores, "
+        f"Python {platform.python_version()}, load {os.getloadavg()[0]:.1f} at the start.\n"
+        "A ratio is the median of the rounds' ratios, then the lowest and the highest.\n\n"
+        "| Row | Work | Rounds | execbroker | Must reach | Met | Beside |\n"
+        "|---|---|---|---|---|---|---|",
+        flush=True,
+    )
+    failed = False
+    for name in args.rows or ROWS:
+        row, usual = ROWS[name]
+        rounds = 1 if name == "memory" else args.rounds or usual
+        # Not under /tmp, which the sandbox hides.
+        with tempfile.TemporaryDirectory(prefix="execbroker-bench-", dir="/var/tmp") as folder:
+            try:
+                for line in row(Bench(Path(folder).resolve(), args.scale), rounds):
+                    met = "yes" if line.met else "**no**"
+                    cells = name, line.work, rounds, line.measured, line.must_reach, met
+                    print("|", " | ".join(map(str, (*cells, line.beside))), "|", flush=True)
+            except InvalidRun as error:
+                print(f"bench: the {name} row is invalid: {error}", file=sys.stderr)
+                failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,147 @@
+"""What the rows share: a scratch machine, paired timing, and the check of the log."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BIN = Path(sys.executable).parent
+EXECBROKER = str(BIN / "execbroker")
+
+Contender = Callable[[], float]
+"""Does the work once, and returns the seconds that it took."""
+
+
+class InvalidRun(Exception):
+    """The work was not done as the row says, so its time means nothing."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of the table."""
+
+    work: str
+    measured: str
+    must_reach: str
+    met: bool
+    beside: str
+
+
+@dataclass(frozen=True)
+class Ratio:
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, times: Sequence[float], base: Sequence[float]) -> Ratio:
+        """Round by round, so that a slow spell of the machine weighs on both alike."""
+        ratios = [ours / theirs for ours, theirs in zip(times, base, strict=True)]
+        return cls(statistics.median(ratios), min(ratios), max(ratios))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f})"
+
+
+def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:
+    """Each one's time in each round. They take turns to go first."""
+    names = list(contenders)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            times[name].append(contenders[name]())
+    return times
+
+
+def duration(times: Sequence[float]) -> str:
+    seconds = statistics.median(times)
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def clocked(script: str) -> str:
+    """`script`, timing itself, which leaves out the start of whatever runs it."""
+    return f'set -e; start=$EPOCHREALTIME; {script}; echo "clock $start $EPOCHREALTIME"'
+
+
+def read_clock(output: str) -> float:
+    words = output.replace(",", ".").split()[-3:]  # the decimal mark is the locale's
+    if len(words) != 3 or words[0] != "clock":
+        raise InvalidRun(f"the script did not finish: {output[-500:]}")
+    return float(words[2]) - float(words[1])
+
+
+def records(log: Path) -> Iterator[dict[str, Any]]:
+    with log.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def require_logged(log: Path, count: int, name: str = "true", action: str = "run") -> None:
+    """That `name` got this verdict `count` times, from the policy, in a bubblewrap session."""
+    where, decided_by = ("host", "rule") if action == "escalate" else ("sandbox", "default")
+    wanted = {"event": "exec", "action": action, "where": where, "decided_by": decided_by}
+    found, sandboxed = 0, False
+    for record in records(log):
+        sandboxed |= record.get("sandbox") == "bwrap"
+        found += wanted.items() <= record.items() and os.path.basename(record["argv"][0]) == name
+    if not sandboxed:
+        raise InvalidRun("the log shows no bubblewrap sandbox")
+    if found != count:
+        raise InvalidRun(f"the log shows {found} of {count} execs of {name} as {action}")
+
+
+class Bench:
+    """A scratch home with the starter policy, and a workspace."""
+
+    def __init__(self, folder: Path, scale: float) -> None:
+        self.folder, self._scale, self._logs = folder, scale, 0
+        self.workspace, home = folder / "workspace", folder / "home"
+        self.workspace.mkdir()
+        home.mkdir()
+        # MAKEFLAGS would carry `make bench`'s own jobs and variables into the build.
+        dropped = ("XDG_", "MAKE", "MFLAGS", "EXECBROKER_SOCKET")
+        self.env = {name: v for name, v in os.environ.items() if not name.startswith(dropped)}
+        self.env["HOME"] = str(home)
+        self.run([EXECBROKER, "init"])
+        self.starter = home / ".config/execbroker/rules/starter.rules"
+
+    def sized(self, count: int) -> int:
+        return max(1, round(count * self._scale))
+
+    def new_log(self) -> Path:
+        self._logs += 1
+        return self.folder / f"{self._logs}.jsonl"
+
+    def start(self, argv: Sequence[str | Path], **options: Any) -> subprocess.Popen[str]:
+        options = {"env": self.env, "stdin": subprocess.PIPE, **options}
+        return subprocess.Popen(
+            argv, cwd=self.workspace, stdout=subprocess.PIPE, text=True, **options
+        )
+
+    def run(self, argv: Sequence[str | Path], **options: Any) -> str:
+        with self.start(argv, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, **options) as child:
+            output, errors = child.communicate()
+        if child.returncode:
+            raise InvalidRun(f"{argv[0]} exited with {child.returncode}: {errors[-500:]}")
+        return output
+
+    def wall(self, argv: Sequence[str | Path], **options: Any) -> float:
+        start = time.perf_counter()
+        self.run(argv, **options)
+        return time.perf_counter() - start
+
+    def bash(self, script: str, *prefix: str) -> float:
+        return read_clock(self.run([*prefix, "bash", "-c", clocked(script)]))
+
+    def brokered(self, script: str, log: Path, *options: str | Path) -> float:
+        output = self.run([EXECBROKER, "run", "--audit", log, *options, "-c", clocked(script)])
+        return read_clock(output)
