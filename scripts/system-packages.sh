@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install the system packages that are missing, or print the one command that does.
-# Usage: system-packages.sh PYTHON [containers|browser]
+# Usage: system-packages.sh PYTHON [containers|browser|fuzz]
 set -eu
 python=$1
 extra=${2-}
@@ -57,6 +57,11 @@ survey() {
     fi
     if [ "$extra" = browser ]; then
         have chromium || have chromium-browser || want chromium chromium chromium chromium
+    fi
+    if [ "$extra" = fuzz ]; then
+        echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+            clang -fsanitize=fuzzer,address,undefined -x c -o /dev/null - >/dev/null 2>&1 ||
+            want "clang libclang-rt-dev" "clang compiler-rt" "clang compiler-rt" "clang compiler-rt"
     fi
     required=$missing
     have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
