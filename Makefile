@@ -64,6 +64,22 @@ build/browser/installed: tests/browser/requirements.txt | setup
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(@D) -r $<
 	@touch $@
 
+.PHONY: soak fuzz
+FUZZ_SECONDS ?= 15
+FUZZ_SEED ?= 1
+
+soak: bash
+	$(PYTEST) -q tests/soak
+
+fuzz:
+	@sh scripts/system-packages.sh "$(PYTHON)" fuzz
+	@mkdir -p build/fuzz
+	clang -std=c11 -D_GNU_SOURCE -g -O1 -Wall -Wextra -Werror -fno-sanitize-recover=all \
+		-fsanitize=fuzzer,address,undefined -o build/fuzz/frame \
+		csrc/fuzz/frame.c csrc/common/frame.c csrc/common/wire.c
+	build/fuzz/frame -seed=$(FUZZ_SEED) -max_total_time=$(FUZZ_SECONDS) -max_len=16384 \
+		-len_control=0 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/fuzz/
+
 bash-suite: bash
 	$(PYTEST) -q --timeout=1800 tests/slow/test_bash_suite.py
 
