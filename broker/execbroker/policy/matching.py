@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from ..model import ExecRequest
@@ -36,6 +36,11 @@ class Wide:
                 self._followed.add(program)
                 for link in self._links.follow(program):
                     self._behind.setdefault(link.file, []).append((program, link))
+
+    @property
+    def linked_files(self) -> Iterable[str]:
+        """The files that the rules' programs lead to."""
+        return self._behind.keys()
 
     def programs(self, request: ExecRequest) -> Iterator[tuple[str, Arguments]]:
         """What the exec could be that some rule names, with the arguments that it sees."""

@@ -9,7 +9,8 @@ from ..model import ExecRequest, Grant, Verdict
 from . import files, language
 from .explanation import Explanation, explain
 from .floor import floor
-from .prefixes import Narrow, Wide
+from .names import basename, views
+from .prefixes import Narrow, PrefixRule, Wide
 from .rules import Draft, Rule
 from .verdicts import combine
 
@@ -26,6 +27,8 @@ class Policy:
         self._default = _DEFAULT
         self._wide = Wide()
         self._narrow = Narrow()
+        self._names: frozenset[str] = frozenset()  # the last part of all that a rule could match
+        self._caseless = False
 
     @classmethod
     def load(cls, *paths: str | os.PathLike[str]) -> Policy:
@@ -63,6 +66,9 @@ class Policy:
                 policy._wide.add(place, rule)
             if rule.action != "deny":
                 policy._narrow.add(place, rule)
+        programs = [program for rule in draft.rules for program in rule.programs]
+        policy._names = frozenset(map(basename, (*programs, *policy._wide.linked_files)))
+        policy._caseless = any(isinstance(r, PrefixRule) and r.canonical for r in draft.rules)
         return policy
 
     @property
@@ -86,9 +92,19 @@ class Policy:
         return self._warnings
 
     def __call__(self, request: ExecRequest) -> Verdict:
-        return floor(request) or combine(
-            request, self._wide.find(request), self._narrow.find(request), self._default
-        )
+        if denial := floor(request):
+            return denial
+        if self._rules and (self._caseless or self._is_named(request)):
+            restricting, permitting = self._wide.find(request), self._narrow.find(request)
+            return combine(request, restricting, permitting, self._default)
+        return combine(request, [], [], self._default)
+
+    def _is_named(self, request: ExecRequest) -> bool:
+        """Whether any rule could be about this exec. For most, none is."""
+        for _, file, called, _ in views(request):
+            if basename(file) in self._names or not self._names.isdisjoint(called):
+                return True
+        return False
 
     def explain(self, request: ExecRequest) -> Explanation:
         """The rules that match, and why each other rule for the program does not."""
