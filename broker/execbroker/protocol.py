@@ -109,7 +109,7 @@ _FIXED = {
     Kind.PTY: (0, 2),
     Kind.FOREGROUND: (0, 0),
     Kind.CALL: (1, 1),
-    Kind.ENDED: (4, 0),
+    Kind.ENDED: (5, 0),
     Kind.FORGET: (1, 0),
     Kind.DETACHED: (2, 0),
     Kind.HALTED: (1, 0),

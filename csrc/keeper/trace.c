@@ -234,7 +234,8 @@ static void on_death(struct tracee *tracee, int status)
     pid_t parting = tracee->let_go_for;
     if (tracee->execed)
         report_later(FRAME_OF(FRAME_ENDED, tracee->pid, WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-                              WIFSIGNALED(status) ? WTERMSIG(status) : 0, report_clock()));
+                              WIFSIGNALED(status) ? WTERMSIG(status) : 0, report_clock(),
+                              tracee_leave_lineage(tracee)));
     drop(tracee);
     part_if_waiting(parting);
 }

@@ -54,6 +54,8 @@ struct tracee *tracee_add(pid_t pid);
 void tracee_remove(struct tracee *tracee);
 /* When an exec has no descendant left, the broker is told to forget it. */
 void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage);
+/* Returns the ticket that the caller must tell the broker to forget, or 0. */
+int64_t tracee_leave_lineage(struct tracee *tracee);
 /* `visit` may remove any tracee. */
 void tracees_visit(void (*visit)(struct tracee *));
 

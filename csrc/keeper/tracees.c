@@ -28,15 +28,25 @@ struct tracee *tracee_add(pid_t pid)
     return *slot(pid) = tracee;
 }
 
-void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage)
+int64_t tracee_leave_lineage(struct tracee *tracee)
 {
     struct lineage *old = tracee->lineage;
-    if ((tracee->lineage = lineage) != NULL)
+    tracee->lineage = NULL;
+    if (old == NULL || --old->holders > 0)
+        return 0;
+    int64_t ticket = old->ticket;
+    free(old);
+    return ticket;
+}
+
+void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage)
+{
+    if (lineage != NULL)
         lineage->holders++;
-    if (old != NULL && --old->holders == 0) {
-        report_later(FRAME_OF(FRAME_FORGET, old->ticket));
-        free(old);
-    }
+    int64_t spent = tracee_leave_lineage(tracee);
+    tracee->lineage = lineage;
+    if (spent != 0)
+        report_later(FRAME_OF(FRAME_FORGET, spent));
 }
 
 void tracee_remove(struct tracee *tracee)

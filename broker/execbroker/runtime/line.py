@@ -20,7 +20,7 @@ from .allowance import Allowance, OverLimit, Share, require_reserve
 from .tasks import Starter, whenever_readable
 
 _CONTROL_SIZE = socket.CMSG_SPACE(protocol.MAX_FDS * 4)
-_CLOEXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+_CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 # Said on each call, since a peer that kept a copy of the socket can make it blocking again.
 _NO_WAIT = int(socket.MSG_DONTWAIT)
 _SENDING = int(socket.MSG_NOSIGNAL) | _NO_WAIT

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..audit import AuditLog, exec_fields
@@ -71,16 +71,23 @@ class Recorder:
         return self._writable[key]
 
     def exit(self, ruling: Ruling, ending: Ending, when: float | None = None) -> None:
-        self.note(
-            "exit",
-            exec=ruling.seq,
-            pid=ruling.request.pid,
-            status=ending.status,
-            signal=ending.signal or None,
-            duration=round(max((when or time.monotonic()) - ruling.began, 0), 6),
-        )
+        seconds = (when or time.monotonic()) - ruling.began
+        fields = {
+            "exec": ruling.seq,
+            "pid": ruling.request.pid,
+            "status": ending.status,
+            "signal": ending.signal or None,
+            # `round(seconds, 6)` goes by way of decimal text.
+            "duration": int(seconds * 1e6) / 1e6 if seconds > 0 else 0,
+        }
+        self._note("exit", fields)
 
     def note(self, event: str, **fields: object) -> None:
         """Record what has already happened, so that a failure here has nothing to prevent."""
-        with suppress(AuditError):
+        self._note(event, fields)
+
+    def _note(self, event: str, fields: Mapping[str, object]) -> None:
+        try:
             self._log.write(event, fields)
+        except AuditError:
+            return

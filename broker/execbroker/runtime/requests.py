@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ _SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*([^\n\0]*)")
 _MOST_INTERPRETERS = 5  # Linux follows no longer a chain of scripts
 
 
-class View(ABC):
+class View:  # no ABC, whose `isinstance` is slow, and each exec asks
     """The `CanWrite` of a sandbox that does not have the host's programs."""
 
     @abstractmethod

@@ -25,6 +25,7 @@ from .recorder import Ruling
 if TYPE_CHECKING:
     from .broker import Broker
 
+_WELL = Ending()
 _TROUBLES = {
     Trouble.DEBUGGER: "{0} cannot trace anything, because execbroker traces it:"
     ' rule("{0}", watch=False) lets it',
@@ -72,7 +73,9 @@ class TraceGate:
         if kind is Kind.EXEC:
             self._exec(frame)
         elif kind is Kind.ENDED:
-            self._ended(numbers[0], Ending(numbers[1], numbers[2]), numbers[3] / 1e9)
+            pid, code, signal, nanoseconds, spent = numbers
+            self._ended(pid, Ending(code, signal) if code or signal else _WELL, nanoseconds / 1e9)
+            self._rulings.pop(spent, None)
         elif kind is Kind.FORGET:
             self._rulings.pop(numbers[0], None)
         elif kind is Kind.CALL:
