@@ -10,7 +10,7 @@ from ..text import printable
 
 OVERLAY = ("EXEC_WRAPPER", "ESCALATE_SOCKET")
 
-_LOCALE = re.compile(r"LANG|LC_\w+|TERM|COLORTERM")
+_is_locale = re.compile(r"LANG|LC_\w+|TERM|COLORTERM").fullmatch
 # Set by shells, build tools and execbroker themselves, so their loss is no news to the caller.
 _ROUTINE = re.compile(
     r"""_|PWD|OLDPWD|SHLVL|LINES|COLUMNS|EXEC_WRAPPER|ESCALATE_SOCKET
@@ -43,12 +43,9 @@ def safe_path(path: str, can_write: Callable[[str], bool]) -> str:
 
 def from_caller(caller: Mapping[str, str], allowed: Collection[str]) -> dict[str, str]:
     """The caller's variables that may arrive. A locale with a `/` names a file to load."""
-    return {
-        name: value
-        for name, value in caller.items()
-        if name not in OVERLAY
-        and (name in allowed or (_LOCALE.fullmatch(name) and "/" not in value))
-    }
+    names = [name for name in filter(_is_locale, caller) if "/" not in caller[name]]
+    names += (name for name in allowed if name in caller and name not in OVERLAY)
+    return {name: caller[name] for name in names}
 
 
 def lost(

@@ -54,8 +54,7 @@ def _pin(path: str, callers: int) -> int:
     )
 
 
-async def _forget(job: Job, origin: Origin) -> None:
-    await job.gone.wait()
+def _forget(job: Job, origin: Origin) -> None:
     for moved in origin.above:
         moved.discard(job)
 
@@ -96,12 +95,14 @@ class Escalation(StandIn):
             given = dict(zip(context.numbers[protocol.ATTRIBUTE_COUNT :], fds, strict=True))
             if request.where != "sandbox" and place.where != "host":  # it has less than its caller
                 given = self._screen.apply(given, self._terminal, stack)
-            spawn = Spawn(command, given, context.numbers[: protocol.ATTRIBUTE_COUNT])
-            if command.cwd == request.cwd and place.where == "host":
-                spawn = replace(spawn, directory=directory)
-            elif command.cwd == request.cwd:
+            attributes = context.numbers[: protocol.ATTRIBUTE_COUNT]
+            if command.cwd != request.cwd:
+                spawn = Spawn(command, given, attributes)
+            elif place.where == "host":
+                spawn = Spawn(command, given, attributes, directory=directory)
+            else:
                 status = os.fstat(directory)
-                spawn = replace(spawn, identity=(status.st_dev, status.st_ino))
+                spawn = Spawn(command, given, attributes, identity=(status.st_dev, status.st_ino))
             origin = Origin(
                 place=place,
                 can_write=self._origin.can_write,
@@ -117,7 +118,7 @@ class Escalation(StandIn):
             job.moved = origin.moved
             for moved in origin.above:
                 moved.add(job)
-            self._broker.start(_forget, job, origin)
+            job.on_gone = partial(_forget, job, origin)
             return job
 
     async def _request(self) -> ExecRequest:

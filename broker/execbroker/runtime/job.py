@@ -61,6 +61,7 @@ class Job:
         self._gate = gate
         self._command = command
         self._killed = False
+        self._line_ended = False
         self._patience = anyio.CancelScope()
         self._ended = anyio.Event()
         self.ending: Ending | None = None
@@ -74,6 +75,9 @@ class Job:
         """Its timeout's, which stops while one of its questions is open."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
         self.on_end: Callable[[Ending], None] = lambda _ending: None
+        self.on_gone: Callable[[], None] = lambda: None
+        self.until_end: anyio.CancelScope | None = None
+        """Cancelled when the command itself ends."""
 
     async def wait(self) -> Ending:
         """Until the command itself ends. What it left in the background may go on."""
@@ -94,7 +98,7 @@ class Job:
             job._hang_up()
 
     def _hang_up(self) -> None:
-        if not self._killed and not self.gone.is_set():
+        if not self._killed and not self._line_ended and not self.gone.is_set():
             # A keeper that never answers must not turn a timeout into a hang.
             self._patience.deadline = anyio.current_time() + PATIENCE
         self._killed = True
@@ -108,18 +112,24 @@ class Job:
         finally:
             self._hang_up()
             try:
-                with self.line, anyio.CancelScope(deadline=self._patience.deadline, shield=True):
-                    await self._follow()
+                with self.line:
+                    if not self._line_ended:
+                        with anyio.CancelScope(deadline=self._patience.deadline, shield=True):
+                            await self._follow()
             finally:  # asyncio's own cancel gets through the shield
                 if self._gate is not None:
                     self._gate.close()
                 self._end(KILLED)
                 self.gone.set()
+                self.on_gone()
 
     async def _follow(self) -> None:
         kinds = _REPORTS if self._gate is None else (*self._gate.KINDS, *_REPORTS)
-        with suppress(LineClosed, ProtocolError):
-            await self.line.pump(self._take, kinds)
+        with suppress(ProtocolError):
+            try:
+                await self.line.pump(self._take, kinds)
+            except LineClosed:
+                self._line_ended = True
 
     def _take(self, frame: Frame) -> None:
         if self._gate is not None and frame.kind not in _REPORTS:
@@ -137,4 +147,6 @@ class Job:
         if self.ending is None:
             self.ending = ending
             self.on_end(ending)
+            if self.until_end is not None:
+                self.until_end.cancel()
             self._ended.set()

@@ -38,8 +38,14 @@ class StandIn(ABC):
     def __init__(self, broker: Broker, wrapper: Line) -> None:
         self._broker = broker
         self._wrapper = wrapper
-        self._screen = Screen(broker.start)
+        self._used_screen: Screen | None = None
         self._terminal: os.stat_result | None = None
+
+    @property
+    def _screen(self) -> Screen:
+        """Most commands need none, and so need no tasks to flush it."""
+        self._used_screen = self._used_screen or Screen(self._broker.start)
+        return self._used_screen
 
     @abstractmethod
     def _place(self) -> Place: ...
@@ -65,11 +71,12 @@ class StandIn(ABC):
             place, job = await self._start()
             job.on_stop = lambda *numbers: self._wrapper.send(Kind.STOPPED, numbers)
             place.keeper.explain_expiry(job)
-            ending = await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
+            ending = await self._stand_in(job, watch_halts)
         except (BrokerError, OSError, ValueError) as error:
             ending = self._failure(printable(str(error)))
         finally:
-            self._screen.stop_feeding()
+            if self._used_screen is not None:
+                self._used_screen.stop_feeding()
             if job is None:
                 self._never_started(ending)
             elif job.ending is None:
@@ -78,10 +85,19 @@ class StandIn(ABC):
                 self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
             self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
 
+    async def _stand_in(self, job: Job, watch_halts: WatchHalts | None) -> Ending:
+        if self._used_screen is not None:
+            return await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
+        with anyio.CancelScope() as job.until_end:
+            if job.ending is None:
+                await self._relay(job, watch_halts)
+        return await self._finish(job)
+
     async def _finish(self, job: Job) -> Ending:
-        ending = await job.wait()
+        ending = job.ending or await job.wait()
         self._broker.places.reprotect()
-        await self._screen.flush()
+        if self._used_screen is not None:
+            await self._used_screen.flush()
         return ending
 
     async def _start(self) -> tuple[Place, Job]:

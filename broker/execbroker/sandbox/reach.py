@@ -19,6 +19,11 @@ def touches(path: str, folders: Iterable[str]) -> bool:
         return True
 
 
+def _any_within(entries: Iterable[tuple[str, object]], folders: tuple[str, ...]) -> bool:
+    # `startswith` alone rules out most, at a fraction of the cost.
+    return any(entry.startswith(folders) and within_any(entry, folders) for entry, _ in entries)
+
+
 def _stamp(path: str) -> tuple[int, int, int] | None:
     try:
         status = os.lstat(path)
@@ -66,11 +71,11 @@ class Reach:
             entries = list(lookup(path))
         except (OSError, ValueError):
             return True
-        if any(within_any(entry, self._private) for entry, _ in entries):
+        if _any_within(entries, self._private):
             return True
         if not self._known:
             return any(_shared(status) for _, status in [("/", os.stat("/")), *entries] if status)
-        if not any(within_any(entry, self._writable) for entry, _ in entries):
+        if not _any_within(entries, self._writable):
             return False
         *way, (_, status) = entries
         end = os.path.realpath(path)
