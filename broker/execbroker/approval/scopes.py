@@ -15,13 +15,11 @@ def _words(text: str) -> frozenset[str]:
 
 
 # These start whichever program their arguments name.
-_LAUNCHERS = re.compile(
-    r"""env|xargs|parallel|find|sudo|doas|su|runuser|pkexec|run0|sg|newgrp|nice|ionice|chrt|nohup
+_LAUNCHERS = r"""(?x)
+    env|xargs|parallel|find|sudo|doas|su|runuser|pkexec|run0|sg|newgrp|nice|ionice|chrt|nohup
     |taskset|timeout|time|watch|setsid|setpriv|setarch|prlimit|stdbuf|flock|chroot|unshare|nsenter
     |bwrap|firejail|fakeroot|systemd-run|script|screen|tmux|strace|ltrace|gdb|lldb|valgrind|perf
-    |ssh|npx|pnpx|bunx|uvx|pipx|at|batch|ipython3?|irb|sed|vim?|nvim|emacs|sqlite3|psql|mysql""",
-    re.VERBOSE,
-)
+    |ssh|npx|pnpx|bunx|uvx|pipx|at|batch|ipython3?|irb|sed|vim?|nvim|emacs|sqlite3|psql|mysql"""
 _FED_BY_STDIN = frozenset({"xargs", "parallel", "at", "batch"})
 _OPEN_MODULES = _words("asyncio cProfile code IPython pdb profile runpy sqlite3 timeit trace")
 # How many words say what such a tool is to do.
@@ -51,7 +49,7 @@ class Scope(NamedTuple):
 def scope_of(request: ExecRequest) -> Scope:
     names = {os.path.basename(name) for name in (request.path, request.program, *request.argv[:1])}
     args = request.argv[1:]
-    if any(map(_LAUNCHERS.fullmatch, names)):
+    if any(re.fullmatch(_LAUNCHERS, name) for name in names):
         return Scope(not names & _FED_BY_STDIN and _launches_one_thing(args))
     if any(map(INTERPRETERS.fullmatch, names)):
         return _of_interpreter(names, args)
@@ -94,7 +92,7 @@ def _launches_one_thing(args: tuple[str, ...]) -> bool:
         for before, word in zip(("", *args), args, strict=False)
         if not word.startswith("-") and not before.startswith("-") and "=" not in word
     ]
-    return len(operands) >= 2 and not _LAUNCHERS.fullmatch(os.path.basename(operands[-1]))
+    return len(operands) >= 2 and not re.fullmatch(_LAUNCHERS, os.path.basename(operands[-1]))
 
 
 def _of_interpreter(names: set[str], args: tuple[str, ...]) -> Scope:

@@ -92,9 +92,11 @@ def _parser(words: Sequence[str]) -> _Parser:
     parser = _Parser(prog="execbroker", description="Decide what an AI agent may execute.")
     parser.add_argument("--version", action="version", version=f"execbroker {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    called = [name for name in words[:1] if name in COMMANDS]
+    for name in called or COMMANDS:  # the rest are only for help and errors
+        summary = COMMANDS[name]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in words[:1]:
+        if called:
             module = importlib.import_module(f".{name.replace('-', '_')}", __package__)
             module.add_arguments(command)
             command.set_defaults(main=module.main)

@@ -12,16 +12,14 @@ OVERLAY = ("EXEC_WRAPPER", "ESCALATE_SOCKET")
 
 _is_locale = re.compile(r"LANG|LC_\w+|TERM|COLORTERM").fullmatch
 # Set by shells, build tools and execbroker themselves, so their loss is no news to the caller.
-_ROUTINE = re.compile(
-    r"""_|PWD|OLDPWD|SHLVL|LINES|COLUMNS|EXEC_WRAPPER|ESCALATE_SOCKET
+_ROUTINE = r"""(?x)
+    _|PWD|OLDPWD|SHLVL|LINES|COLUMNS|EXEC_WRAPPER|ESCALATE_SOCKET
     |MAKEFLAGS|MAKELEVEL|MAKEOVERRIDES|MFLAGS|MAKE_TERM(OUT|ERR)|COLLECT_\w+
     |npm_(package|lifecycle)_\w+|npm_(command|execpath|node_execpath)|INIT_CWD|NODE|COLOR
     |npm_config_(cache|global_prefix|globalconfig|init_module|local_prefix|node_gyp|noproxy)
     |npm_config_(npm_version|prefix|user_agent|userconfig)
     |CARGO|CARGO_(PKG|CFG|FEATURE|MANIFEST)_\w+|CARGO_MAKEFLAGS|RUST_RECURSION_COUNT
-    |PYTEST_(CURRENT_TEST|VERSION|XDIST_\w+)|GIT_(EXEC_PATH|PREFIX)""",
-    re.VERBOSE,
-)
+    |PYTEST_(CURRENT_TEST|VERSION|XDIST_\w+)|GIT_(EXEC_PATH|PREFIX)"""
 _MOST_NAMED = 10
 
 
@@ -59,7 +57,7 @@ def lost(
     return sorted(
         name
         for name in changed
-        if given.get(name) != caller.get(name) and not _ROUTINE.fullmatch(name)
+        if given.get(name) != caller.get(name) and not re.fullmatch(_ROUTINE, name)
     )
 
 
