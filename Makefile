@@ -102,6 +102,10 @@ build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requir
 		--requirement tests/interop/requirements.txt --requirement $<
 	@touch $@
 
+.PHONY: bench
+bench: bash
+	@$(BIN)/python benchmarks/bench.py $(ROWS) $(if $(ROUNDS),--rounds $(ROUNDS))
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -108,6 +108,8 @@ def build(bench: Bench, rounds: int) -> Iterator[Line]:
     shutil.copytree(BASH_SOURCE, clean, symlinks=True)
     if (clean / "Makefile").exists():
         bench.run(["make", "-C", clean, "distclean"])
+        for parser in BASH_SOURCE.glob("y.tab.[ch]"):  # or the build would need bison
+            shutil.copy2(parser, clean)
     script = "cd bash; ./configure >configure.out 2>&1; make -j2 >make.out 2>&1"
 
     def afresh(contender: Contender) -> float:
@@ -119,7 +121,8 @@ def build(bench: Bench, rounds: int) -> Iterator[Line]:
     def ours() -> float:
         log = bench.new_log()
         seconds = bench.brokered(script, log, "--gate", "trace")
-        judged = sum(r["event"] == "exec" and "-c" in r["argv"] for r in records(log))
+        execs = (record["argv"] for record in records(log) if record["event"] == "exec")
+        judged = sum("-c" in argv and any(word.endswith(".c") for word in argv) for argv in execs)
         if not 0 < (objects := len(list(tree.rglob("*.o")))) <= judged:
             raise InvalidRun(f"the log shows {judged} compilations for {objects} object files")
         require_logged(log, 1, "configure")

@@ -9,7 +9,7 @@ import pytest
 import execbroker as package
 from execbroker import Policy, RulesError, locations
 from execbroker.policy import limits
-from support import ROOT, execbroker
+from support import ROOT, execbroker, script
 
 COMPUTES = 'for name in ["a", "b"]:\n    rule(name, action="deny")\n'
 
@@ -43,6 +43,17 @@ def test_a_row_prints_its_lines_of_the_table(row, lines):
     assert (done.returncode, done.stderr) == (0, "")
     table = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith(f"| {row} ")]
     assert [cells[5] in ("yes", "**no**") for cells in table] == [True] * lines
+
+
+def test_the_build_row_builds_afresh_for_each_contender(harness, scratch, outside, monkeypatch):
+    rows = importlib.import_module("rows")
+    (outside / "a.c").write_text("int a;\n")
+    script(outside / "configure", "test ! -e a.o && echo 'all: a.o' >Makefile")
+    monkeypatch.setattr(rows, "BASH_SOURCE", outside)
+    (folder := scratch / "bench").mkdir()
+    (line,) = rows.build(harness.Bench(folder, 1), 1)
+    assert line.beside.startswith("plain bash")
+    assert (folder / "workspace/bash/a.o").exists()
 
 
 def test_an_unknown_row_is_refused_with_the_names():
