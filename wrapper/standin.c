@@ -222,7 +222,8 @@ void stand_in(int broker_line, int gate)
         struct pollfd watch[4] = {{line, POLLIN, 0}, {caught_pipe[0], POLLIN, 0}};
         if (poll(watch, 4, terminal_watch(watch + 2)) < 0 && errno != EINTR)
             fail(role.lost, strerror(errno));
-        terminal_relay(watch + 2);
+        if (!watch[0].revents) /* a notice goes before the output that followed it */
+            terminal_relay(watch + 2);
         if (watch[1].revents)
             pass_on_caught();
         if (watch[0].revents)
