@@ -21,6 +21,8 @@ from ..text import quote
 
 _MAX_OUTPUT = 16 << 10
 _TETHER = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
+# The program starts only once its group is tethered, with the question in place of this stdin.
+_WHEN_TETHERED = 'read -r _ && exec "$0" <"/dev/fd/$1"'
 
 
 def _inside(path: str, folder: str) -> bool:
@@ -118,14 +120,23 @@ class ProgramApprover:
             if os.path.isabs(folder) and not _inside(folder, question.workspace)
         ]
         reading, writing = os.pipe()
-        with open(reading, "rb", buffering=0) as pipe:
+        waiting, releasing = os.pipe()
+        with (
+            open(reading, "rb", buffering=0) as pipe,
+            open(releasing, "wb", buffering=0) as release,
+        ):
             # A file, so that a program that does not read a long question blocks nobody.
-            with open(writing, "wb") as stdout, tempfile.TemporaryFile() as stdin:
-                stdin.write(json.dumps(question.to_json()).encode() + b"\n")
-                stdin.seek(0)
+            with (
+                open(writing, "wb") as stdout,
+                open(waiting, "rb") as stdin,
+                tempfile.TemporaryFile() as file,
+            ):
+                file.write(json.dumps(question.to_json()).encode() + b"\n")
+                file.seek(0)
                 with anyio.CancelScope(shield=True):  # or its group could be left running
                     process = await anyio.open_process(
-                        [self._program],
+                        ["/bin/sh", "-c", _WHEN_TETHERED, self._program, str(file.fileno())],
+                        pass_fds=[file.fileno()],
                         stdin=stdin,
                         stdout=stdout,
                         stderr=None,
@@ -137,6 +148,7 @@ class ProgramApprover:
             output = b""
             try:
                 tie(process.pid)
+                release.write(b"\n")
                 while len(output) <= _MAX_OUTPUT:
                     ended = process.returncode is not None
                     chunk = pipe.read(_MAX_OUTPUT)

@@ -8,8 +8,6 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-import anyio
-
 from .. import protocol
 from ..errors import BrokerError
 from ..locations import native
