@@ -90,7 +90,7 @@ def test_the_wheel_is_for_this_platform_and_any_python(wheel):
     assert wheel.name.endswith(f"_{os.uname().machine}.whl")
 
 
-def test_the_wheel_holds_the_programs_the_patch_and_nothing_outside_the_package(wheel):
+def test_the_wheel_holds_the_programs_the_patch_the_client_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         modes = {entry.filename: entry.external_attr >> 16 for entry in archive.infolist()}
         assert archive.read(f"execbroker/bash/{PATCH}") == (ROOT / "patches" / PATCH).read_bytes()
@@ -99,6 +99,7 @@ def test_the_wheel_holds_the_programs_the_patch_and_nothing_outside_the_package(
     assert "execve-wrapper" in programs
     assert all(mode & stat.S_IXOTH for mode in programs.values())
     assert "execbroker/py.typed" in modes
+    assert modes.pop(f"execbroker-{__version__}.data/scripts/execbroker-bash") & stat.S_IXOTH
     tops = {name.split("/")[0] for name in modes}
     assert tops == {"execbroker", f"execbroker-{__version__}.dist-info"}
 
