@@ -62,7 +62,8 @@ def test_random_kills_release_nothing_unrecorded(
         work = work.replace("</dev/null", "< <(sleep 0.05)")
         script = f"for lane in a b c; do until [ -e {stop} ]; do {work}; done & done; wait"
         argv = [*EXECBROKER, "run", *options, "-c", script]
-        async with await anyio.open_process(argv, stdin=DEVNULL, stdout=DEVNULL) as broker:
+        started = anyio.open_process(argv, cwd=workspace, stdin=DEVNULL, stdout=DEVNULL)
+        async with await started as broker:
             await until(lambda: list(outside.glob(f"mark-{number}-*")))
             for _ in range(5 if victim == "wrapper" else 1):
                 await strike(broker.pid)
