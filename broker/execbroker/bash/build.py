@@ -90,7 +90,7 @@ def _update(output: Path, origin: Path | None, key: str) -> None:
         _compile(tree, for_suite=in_checkout)
         staged = shutil.copy(tree / "bash", staging)
         if kept:
-            skipped = shutil.ignore_patterns("*.o", "*.a", ".git", ".pc", "po")
+            skipped = shutil.ignore_patterns("*.o", "*.a", ".git", ".pc")
             shutil.copytree(tree, Path(staging, "tree"), ignore=skipped)
             if kept.exists():
                 kept.rename(Path(staging, "old"))
