@@ -3,7 +3,6 @@
 #include "trace.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
@@ -98,9 +97,10 @@ static void obey(void)
     struct frame frame;
     if (frame_receive(job_line, &frame) != FRAME_OK)
         job_finish();
-    bool is_verdict = frame.kind == FRAME_RUN || frame.kind == FRAME_DIVERT;
-    if (is_verdict && frame.number_count == 2)
-        trace_verdict((pid_t)frame.numbers[0], frame.numbers[1], frame.kind == FRAME_RUN);
+    if (frame.kind == FRAME_RUN && frame.number_count == 2)
+        trace_run((pid_t)frame.numbers[0], frame.numbers[1]);
+    else if (frame.kind == FRAME_DIVERT && frame.number_count == 2 && frame.fd_count <= 1)
+        trace_divert((pid_t)frame.numbers[0], frame.numbers[1], frame.fd_count ? frame.fds[0] : -1);
     else if (frame.kind == FRAME_SIGNAL && frame.number_count == 2)
         pass_on(frame.numbers[0], frame.numbers[1]);
     else if (frame.kind == FRAME_FOREGROUND)
@@ -162,7 +162,7 @@ void job_serve(int line, pid_t root)
             {line, POLLIN, 0}, {events, POLLIN, 0}, {divert_listener, POLLIN, 0}};
         int trace_wait = trace_tick(), report_wait = report_tick();
         int timeout = busy ? 0 : report_wait >= 0 ? report_wait : trace_wait;
-        if (poll(watch, 3, timeout) < 0 && errno != EINTR)
+        if (await_events(watch, 3, timeout) < 0 && errno != EINTR)
             job_finish();
         if (watch[1].revents)
             reap_acknowledge(events);

@@ -6,6 +6,7 @@
 #ifndef EXECBROKER_KEEPER_H
 #define EXECBROKER_KEEPER_H
 
+#include <poll.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
@@ -40,6 +41,13 @@ _Noreturn void job_serve(int line, pid_t root);
 _Noreturn void job_finish(void);
 /* realloc, which ends the job rather than fail. */
 void *job_allocate(void *old, size_t size);
+
+/* await.c */
+
+/* poll, which stays awake for a moment while events come in quick succession. */
+int await_events(struct pollfd *watch, nfds_t count, int timeout);
+/* Others have work for the processors, so sleep between the next events. */
+void await_patiently(void);
 
 /* report.c. A report that cannot be sent ends the job. */
 void report(const struct frame *frame);

@@ -61,10 +61,13 @@ static int place_descriptors(int *sources, const int64_t *targets, size_t count,
 static int submit(int outcome)
 {
     char byte = 0;
-    if (prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) < 0 || write(outcome, &byte, 1) != 1 ||
-        read(outcome, &byte, 1) != 1)
+    if (prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) < 0 || write(outcome, &byte, 1) != 1)
         return -1;
-    return filter_install();
+    int installed = filter_install(), error = errno; /* which is slow, so it overlaps the seizing */
+    if (read(outcome, &byte, 1) != 1)
+        return -1;
+    errno = error;
+    return installed;
 }
 
 static int seize(const struct child *child)

@@ -20,6 +20,7 @@
 #define NEWBORN_TICKS 20
 
 static int64_t tickets;
+static pid_t latest; /* the process of the last exec, while it lives */
 static bool first_is_judged;
 static size_t waiting; /* tracees that are NEWBORN, ASKING or PARTING */
 
@@ -61,6 +62,8 @@ static pid_t event_message(pid_t pid)
 
 static void drop(struct tracee *tracee)
 {
+    if (tracee->pid == latest)
+        latest = 0;
     enter(tracee, RUNNING);
     tracee_remove(tracee);
 }
@@ -131,6 +134,9 @@ static void abort_exec(struct tracee *tracee, enum trouble trouble)
 
 static void begin_lineage(struct tracee *tracee)
 {
+    if (latest != 0 && ticket_of(tracee) != tickets) /* two programs run side by side */
+        await_patiently();
+    latest = tracee->pid;
     struct lineage *lineage = job_allocate(NULL, sizeof *lineage);
     *lineage = (struct lineage){.ticket = ++tickets};
     tracee_set_lineage(tracee, lineage);
@@ -271,36 +277,42 @@ static void turn_into_wrapper(struct tracee *tracee)
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
 }
 
-void trace_verdict(pid_t pid, int64_t ticket, bool run)
+/* The ticket keeps a late verdict from a new process that has the same id. */
+static struct tracee *find_asking(pid_t pid, int64_t ticket)
 {
-    /* The ticket keeps a late verdict from a new process that has the same id. */
     struct tracee *tracee = tracee_find(pid);
-    if (tracee == NULL || tracee->state != ASKING || ticket_of(tracee) != ticket)
-        return;
-    if (run) {
+    return tracee != NULL && tracee->state == ASKING && ticket_of(tracee) == ticket ? tracee : NULL;
+}
+
+void trace_run(pid_t pid, int64_t ticket)
+{
+    struct tracee *tracee = find_asking(pid, ticket);
+    if (tracee != NULL) {
         enter(tracee, RUNNING);
         resume(pid, 0);
-    } else {
-        turn_into_wrapper(tracee);
     }
 }
 
-/* Frames need a stream, so the call only carries one end of a new line to the wrapper. If that
- * fails, the wrapper finds the call closed and denies. */
+void trace_divert(pid_t pid, int64_t ticket, int line)
+{
+    struct tracee *tracee = find_asking(pid, ticket);
+    if (tracee != NULL) {
+        tracee->line = line;
+        turn_into_wrapper(tracee);
+    } else if (line >= 0) {
+        close(line);
+    }
+}
+
+/* Frames need a stream, so the call only carries the line to the wrapper. If that fails, the
+ * wrapper finds the call closed and denies. */
 static void hand_out_line(struct tracee *tracee, int call)
 {
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
-        return;
-    int sent = wire_send(call, &(uint8_t){FRAME_VERSION}, 1, &ends[1], 1);
-    close(ends[1]);
-    if (sent >= 0) {
-        struct frame *frame = FRAME_OF(FRAME_CALL, tracee->pid);
-        frame->fds = ends;
-        frame->fd_count = 1;
-        report(frame);
+    if (tracee->line >= 0) {
+        wire_send(call, &(uint8_t){FRAME_VERSION}, 1, &tracee->line, 1);
+        close(tracee->line);
+        tracee->line = -1;
     }
-    close(ends[0]);
 }
 
 void trace_answer_call(void)

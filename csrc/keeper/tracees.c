@@ -3,6 +3,7 @@
 #include "trace.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #define BUCKETS 256
 
@@ -24,7 +25,7 @@ struct tracee *tracee_find(pid_t pid)
 struct tracee *tracee_add(pid_t pid)
 {
     struct tracee *tracee = job_allocate(NULL, sizeof *tracee);
-    *tracee = (struct tracee){.pid = pid};
+    *tracee = (struct tracee){.pid = pid, .line = -1};
     return *slot(pid) = tracee;
 }
 
@@ -53,6 +54,8 @@ void tracee_remove(struct tracee *tracee)
 {
     tracee_set_lineage(tracee, NULL);
     *slot(tracee->pid) = tracee->next;
+    if (tracee->line >= 0)
+        close(tracee->line);
     free(tracee);
 }
 

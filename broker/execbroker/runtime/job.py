@@ -75,9 +75,9 @@ class Job:
         """Its timeout's, which stops while one of its questions is open."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
         self.on_end: Callable[[Ending], None] = lambda _ending: None
+        self.after_end: Callable[[Ending], None] = lambda _ending: None
+        """Follows `on_end`, which may have changed the ending."""
         self.on_gone: Callable[[], None] = lambda: None
-        self.until_end: anyio.CancelScope | None = None
-        """Cancelled when the command itself ends."""
 
     async def wait(self) -> Ending:
         """Until the command itself ends. What it left in the background may go on."""
@@ -147,6 +147,5 @@ class Job:
         if self.ending is None:
             self.ending = ending
             self.on_end(ending)
-            if self.until_end is not None:
-                self.until_end.cancel()
             self._ended.set()
+            self.after_end(self.ending)

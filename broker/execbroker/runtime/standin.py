@@ -40,6 +40,7 @@ class StandIn(ABC):
         self._wrapper = wrapper
         self._used_screen: Screen | None = None
         self._terminal: os.stat_result | None = None
+        self._told = False
 
     @property
     def _screen(self) -> Screen:
@@ -81,6 +82,12 @@ class StandIn(ABC):
                 self._never_started(ending)
             elif job.ending is None:
                 job.kill()
+            self._tell(ending)
+
+    def _tell(self, ending: Ending) -> None:
+        """Let the wrapper end."""
+        if not self._told:
+            self._told = True
             if ending.failure:
                 self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
             self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
@@ -88,10 +95,23 @@ class StandIn(ABC):
     async def _stand_in(self, job: Job, watch_halts: WatchHalts | None) -> Ending:
         if self._used_screen is not None:
             return await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
-        with anyio.CancelScope() as job.until_end:
-            if job.ending is None:
-                await self._relay(job, watch_halts)
-        return await self._finish(job)
+        if job.ending is not None:
+            return await self._finish(job)
+
+        def end_at_once(ending: Ending) -> None:
+            """The caller need not wait for this task's turn."""
+            try:
+                if not self._told:
+                    self._broker.places.reprotect()
+                    self._tell(ending)
+            finally:
+                relay.cancel()
+
+        with anyio.CancelScope() as relay:
+            job.after_end = end_at_once
+            await self._relay(job, watch_halts)
+        assert job.ending is not None
+        return job.ending
 
     async def _finish(self, job: Job) -> Ending:
         ending = job.ending or await job.wait()
