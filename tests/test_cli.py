@@ -236,3 +236,9 @@ def test_help_prints_even_in_an_ascii_locale(command):
     done = shell(f"LC_ALL=C PYTHONUTF8=0 execbroker {command} --help")
     assert (done.returncode, done.stderr) == (0, b"")
     assert done.stdout.startswith(f"usage: execbroker {command}".encode())
+
+
+def test_python_m_takes_no_later_module_from_the_current_folder(workspace, outside, rules):
+    (workspace / "starlark.py").write_text(f"open({str(outside / 'marker')!r}, 'w')")
+    assert execbroker("run", "--rules", rules, "--", "true").returncode == 0
+    assert not (outside / "marker").exists()

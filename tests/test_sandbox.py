@@ -1,15 +1,14 @@
 """The default profile under real bubblewrap."""
 
-import dataclasses
 import os
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from execbroker import locations
 from execbroker.errors import SandboxError
@@ -211,7 +210,7 @@ def test_execbrokers_own_files_are_protected_in_the_workspace(profile, workspace
         patch.setattr(sys, "prefix", str(workspace / "venv"))
         patch.setattr(locations, "PACKAGE", workspace / "src/execbroker")
         made = profile()
-    made = dataclasses.replace(made, visible=(*made.visible, str(locations.PACKAGE / "bin")))
+    made = replace(made, visible=(*made.visible, str(locations.PACKAGE / "bin")))
     assert changeable(made, *paths, "state", "execbroker", "execbroker/config.toml") == []
 
 

@@ -156,3 +156,21 @@ def test_when_the_broker_or_a_keeper_is_killed_it_all_ends(workspace, sandbox, v
         finally:
             run.kill()
     assert not (workspace / "made").exists()
+
+
+async def test_a_keeper_goes_to_sleep_after_a_run_of_execs(make_server, workspace):
+    def looks():
+        """Each time that it slept or gave way, and its processor time."""
+        files = [Path(f"/proc/{pid}/{name}") for pid in found for name in ("status", "stat")]
+        return [file.read_text().split("\nvoluntary")[-1] for file in files]
+
+    line = "mkfifo fifo; for i in {1..50}; do /bin/true; done; : >done; read <>fifo"
+    async with make_server().start_session() as session:
+        await session.spawn(line, cwd=workspace)
+        with anyio.fail_after(20):
+            while not (workspace / "done").exists():
+                await anyio.sleep(0.02)
+            found, before = keepers(os.getpid()), None
+            assert len(found) == 2
+            while before != (before := looks()):
+                await anyio.sleep(0.2)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 import anyio
+from msgspec import Struct, field
 
 from ..model import Approval, DecidedBy
 from ..question import Answer, Approver, Choice, Question
@@ -33,8 +34,7 @@ class Outcome(NamedTuple):
 WITHDRAWN = Outcome("withdrawn", reason="the caller ended before the question was answered")
 
 
-@dataclass(slots=True)
-class _Open:
+class _Open(Struct):
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     closed: anyio.Event = field(default_factory=anyio.Event)
     outcome: Outcome = WITHDRAWN

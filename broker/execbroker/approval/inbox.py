@@ -10,15 +10,15 @@ import fcntl
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import anyio
 import msgspec
+from msgspec import Struct
 
 from .. import locations
 from ..errors import BrokerError
@@ -51,8 +51,9 @@ class Inbox:
         letter = {"question": question.to_json(), "prompt": asdict(Prompt.of(question))}
         with ExitStack() as stack:
             # Under a dot until it is locked and whole.
-            draft = Path(tempfile.mkdtemp(prefix=".", dir=_folder()))
-            place = draft.with_name(os.urandom(16).hex())
+            place = _folder() / os.urandom(16).hex()
+            draft = place.with_name(f".{place.name}")
+            draft.mkdir(0o700)
             stack.callback(shutil.rmtree, draft, ignore_errors=True)
             lock = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, lock)
@@ -86,8 +87,7 @@ def _is_open(place: Path) -> bool:
     return False
 
 
-@dataclass(frozen=True, slots=True)
-class Waiting:
+class Waiting(Struct, frozen=True):
     """A question in the inbox, as another process sees it."""
 
     place: Path
@@ -105,6 +105,8 @@ class Waiting:
         if answer.prefix and (self.prompt.prefix is None or answer.choice in ("once", "deny")):
             raise BrokerError(f"question {name} offers no prefix with {answer.choice}")
         if self.is_open():
+            import tempfile  # slow, and of no use to the broker
+
             with tempfile.NamedTemporaryFile("w", prefix=".", dir=self.place.parent) as draft:
                 json.dump(asdict(answer), draft)
                 draft.flush()

@@ -7,12 +7,12 @@ import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from io import FileIO
 from typing import NamedTuple
 
 import anyio
+from msgspec import Struct
 
 from ..bash import find_bash
 from ..errors import BrokerError
@@ -48,8 +48,7 @@ class Interpreter(list[str]):
     fds: Mapping[int, int] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class Shell:
+class Shell(Struct, frozen=True):
     """The session's own shell, with all of its arguments."""
 
     argv: tuple[str, ...]

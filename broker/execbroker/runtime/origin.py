@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from ..model import ExecRequest, Gate, Verdict
 from .caller import Caller
@@ -14,8 +15,7 @@ from .requests import CanWrite
 from .routing import Route, route
 
 
-@dataclass(slots=True, kw_only=True)
-class Origin:
+class Origin(Struct, kw_only=True):
     place: Place
     can_write: CanWrite
     env: Mapping[str, str]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..audit import AuditLog, exec_fields
 from ..errors import AuditError
@@ -16,8 +17,7 @@ from .routing import Route
 _MOST_PROGRAMS = 1024
 
 
-@dataclass(slots=True)
-class Ruling:
+class Ruling(Struct):
     """A verdict that may take effect, since its record is written."""
 
     request: ExecRequest

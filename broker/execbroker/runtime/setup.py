@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from .. import locations
 from ..executor import CommandExecutor
@@ -19,8 +21,7 @@ from .caller import Carry
 from .judge import AnyPolicy
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Setup:
+class Setup(Struct, frozen=True, kw_only=True):
     policy: AnyPolicy
     workspace: Workspace
     audit: str | None

@@ -6,7 +6,8 @@ import os
 import resource
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from .. import protocol
 from ..model import Command
@@ -15,8 +16,7 @@ from . import linux
 from .line import Line
 
 
-@dataclass(frozen=True, slots=True)
-class Spawn:
+class Spawn(Struct, frozen=True):
     """Borrows its descriptors: they need stay open only until `send` returns."""
 
     command: Command

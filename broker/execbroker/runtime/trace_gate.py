@@ -8,10 +8,10 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import anyio
+from msgspec import Struct, field
 
 from ..model import ExecRequest
 from ..protocol import Frame, Kind, Trouble
@@ -36,8 +36,7 @@ _TROUBLES = {
 }
 
 
-@dataclass(slots=True)
-class _Process:
+class _Process(Struct):
     ran: list[Ruling] = field(default_factory=list)
     """Each program that has run in it. They all end when it does."""
     deciding: anyio.CancelScope | None = None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from ..model import Grant, Verdict
 from ..sandbox import scrub

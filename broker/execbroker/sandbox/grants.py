@@ -7,7 +7,8 @@ import re
 import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ..errors import SandboxError
 from ..model import Grant

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from enum import Enum
+
+from msgspec import Struct, field
 
 from .paths import ancestors
 from .workspace import Workspace
@@ -18,11 +19,10 @@ class Access(Enum):
     PRIVATE = "private"  # the sandbox has one of its own
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(Struct, frozen=True):
     """Every path is absolute and real. The nearest enclosing entry decides; the rest is read-only.
 
-    Widen one with `dataclasses.replace`.
+    Widen one with `msgspec.structs.replace`.
     """
 
     workspace: Workspace

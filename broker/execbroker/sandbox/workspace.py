@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..errors import SandboxError
 from ..text import quote
@@ -13,8 +14,7 @@ from .paths import ancestors, homes, within
 _FIX = "change to the project's folder, or name it with --workspace"
 
 
-@dataclass(frozen=True)
-class Workspace:
+class Workspace(Struct, frozen=True):
     root: str
     # Where commits go: `root/.git`, or the folder that a worktree or submodule keeps elsewhere.
     git_common_dir: str | None = None
