@@ -267,7 +267,7 @@ class EscalationSession:
                 collector.finish()
         if process.failure:
             notify(process.failure)
-        backend = "landlock" if self._setup.auto._cause else self._setup.sandbox
+        backend = self._setup.backend
         return ExecResult(
             exit_code=status,
             stdout=bytes(stdout),

@@ -47,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
     with Streams() as streams:
         server = make_server(args, streams=streams)
         status = anyio.run(_run, server, argv or args.script, args, streams)
-    backend = "landlock" if server._setup.auto._cause else server._setup.sandbox
+    backend = server._setup.backend
     if status and backend != "none" and (hint := sandbox_hint(streams.errors(), backend)):
         say(hint)
     if streams.terminal is not None:

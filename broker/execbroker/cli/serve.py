@@ -17,6 +17,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
+from ..approval.terminal import in_foreground
 from ..blocking import BlockingSession
 from ..errors import BrokerError
 from ..locations import native
@@ -127,8 +128,8 @@ def _launcher(argv: Sequence[str]) -> list[str]:
 
 
 def _in_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    with suppress(BrokerError, OSError):
+        return in_foreground()
     return False
 
 

@@ -13,13 +13,10 @@ from ..audit import keys, reader, verifier
 from ..audit.chain import FIRST_PREV
 from ..errors import AuditError
 from ..model import Action, Approval, ExecRequest, Gate, Grant, Where
+from ..paths import within
 from ..text import printable
 
 T = TypeVar("T")
-
-
-def within(path: str, folder: str) -> bool:
-    return bool(folder) and f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
 class Exec(msgspec.Struct, kw_only=True):

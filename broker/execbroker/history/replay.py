@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..model import Action, Gate, Grant, Verdict, Where
+from ..paths import within
 from ..policy import Policy
 from ..runtime.approvals import needs_a_person
 from ..runtime.broker import unescalated, was_asked
 from ..runtime.judge import decide_at_once
 from ..runtime.recorder import Ruling
 from ..runtime.routing import Route, route
-from .log import Exec, Log, within
+from .log import Exec, Log
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from ..audit.masking import MASK
 from ..model import ExecRequest, Grant
+from ..paths import within
 from ..policy.names import basename
 from ..policy.options import Arguments, tool_of
 from ..runtime.routing import is_own_interpreter
-from .log import Exec, Log, within
+from .log import Exec, Log
 
 Words = tuple[str, ...]
 

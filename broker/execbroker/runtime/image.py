@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from ..model import ExecRequest
+from ..paths import within_any
 from ..policy import Policy
 from ..sandbox import Profile
 from ..sandbox.container import STAND_INS, Container, shared
-from ..sandbox.paths import within_any
 from ..sandbox.profile import PRIVATE
 from . import requests
 from .environment import safe_path

@@ -43,6 +43,11 @@ class Setup(Struct, frozen=True, kw_only=True):
         return self.sandbox == "auto" and self.surface == "cli"
 
     @property
+    def backend(self) -> str:
+        """`sandbox`, unless that is `auto` and has fallen back."""
+        return "landlock" if self.auto.fell_back else self.sandbox
+
+    @property
     def grants(self) -> tuple[Grant, ...]:
         return self.policy.grants if isinstance(self.policy, Policy) else ()
 

@@ -22,6 +22,10 @@ class Auto:
         self._cause: str | None = None
         self._told = False
 
+    @property
+    def fell_back(self) -> bool:
+        return self._cause is not None
+
     def backend(self, workspace: Workspace, notify: Callable[[str], None]) -> Backend:
         if self._cause is None:
             try:

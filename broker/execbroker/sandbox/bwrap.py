@@ -11,12 +11,12 @@ from contextlib import ExitStack, contextmanager
 
 from .. import locations
 from ..errors import SandboxError
+from ..paths import ancestors
 from ..text import printable, quote
 from . import placeholders
 from .backend import Launch
 from .landlock import kernel_abi
 from .mounts import Mounts
-from .paths import ancestors
 from .profile import Access, Profile, access_at
 from .reach import Reach
 from .workspace import Workspace

@@ -16,12 +16,12 @@ from functools import cached_property
 
 from .. import locations
 from ..errors import SandboxError
+from ..paths import within, within_any
 from ..text import printable, quote
 from . import placeholders
 from .backend import Launch
 from .bwrap import pins, present_layout
 from .mounts import Mounts
-from .paths import within, within_any
 from .profile import PRIVATE, Access, Profile
 from .reach import Reach
 from .scratch import Scratch

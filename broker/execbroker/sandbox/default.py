@@ -11,10 +11,10 @@ from contextlib import suppress
 
 from .. import locations
 from ..errors import SandboxError
+from ..paths import homes, within_any
 from ..text import quote
 from .credentials import credential_paths
 from .git import protect_git
-from .paths import homes, within_any
 from .profile import PRIVATE, Profile
 from .protection import Protection
 from .reach import touches

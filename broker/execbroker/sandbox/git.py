@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ..errors import SandboxError
+from ..paths import homes, within_any
 from ..text import quote
 from .gitfiles import (
     Config,
@@ -15,7 +16,6 @@ from .gitfiles import (
     read_config,
     read_pointer,
 )
-from .paths import homes, within_any
 from .protection import Protection
 from .workspace import Workspace
 

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from ..errors import SandboxError
 from ..model import Grant
+from ..paths import lookup, within, within_any
 from ..text import quote
-from .paths import lookup, within, within_any
 from .profile import PRIVATE, Profile
 from .protection import Protection
 from .reach import Reach

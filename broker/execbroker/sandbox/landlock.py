@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from .. import locations
 from ..errors import SandboxError
+from ..paths import within_any
 from ..text import printable, quote
 from . import placeholders
 from .backend import Launch
-from .paths import within_any
 from .profile import Access, Profile
 from .reach import touches
 

@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Iterable
 
-from .paths import lookup, within, within_any
+from ..paths import lookup, within, within_any
 from .profile import PRIVATE, Access, Profile
 
 
