@@ -4,14 +4,13 @@ import errno
 import os
 import resource
 import socket
-from types import SimpleNamespace
 
 import anyio
 import pytest
 
 from execbroker import EscalateServer, Verdict, protocol
 from execbroker.protocol import Decoder, Kind
-from execbroker.runtime import allowance, line, trace_gate
+from execbroker.runtime import allowance, line
 from support import ROOT, records
 from test_bad_frames import connect, exec_frame, header
 
@@ -156,19 +155,3 @@ def test_the_manual_gives_the_limits_in_force():
     assert f"at most {allowance.MAX_DESCRIPTORS:,} |" in page
     assert f"| {allowance.MAX_BYTES >> 20} MiB |" in page
     assert f"| {allowance.FIRST_FRAME} s |" in page
-
-
-@pytest.mark.parametrize("gate", ["trace"])
-async def test_an_escalation_that_gets_no_line_is_denied_on_record(
-    make_server, monkeypatch, outside, logs
-):
-    def exhausted():
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-
-    monkeypatch.setattr(trace_gate, "socket", SimpleNamespace(socketpair=exhausted))
-    result = await make_server(ESCALATE).exec(f"touch {outside}/marker; echo $?")
-    assert result.stdout == b"1\n" and result.stderr.startswith(b"Execution denied")
-    assert not (outside / "marker").exists()
-    [fault] = records(logs, "fault")
-    assert "Too many open files" in fault["reason"]
-    assert [r["status"] for r in records(logs, "exit") if r["exec"] == fault["exec"]] == [1]

@@ -58,11 +58,12 @@ class Kind(IntEnum):
     PTY = 16
     FOREGROUND = 17
     DIVERT = 18
-    ENDED = 19
-    FORGET = 20
-    DETACHED = 21
-    HALTED = 22
-    TROUBLE = 23
+    CALL = 19
+    ENDED = 20
+    FORGET = 21
+    DETACHED = 22
+    HALTED = 23
+    TROUBLE = 24
 
 
 class Step(IntEnum):
@@ -107,6 +108,7 @@ _FIXED = {
     Kind.TERMINAL: (1, 0),
     Kind.PTY: (0, 2),
     Kind.FOREGROUND: (0, 0),
+    Kind.CALL: (1, 1),
     Kind.ENDED: (5, 0),
     Kind.FORGET: (1, 0),
     Kind.DETACHED: (2, 0),

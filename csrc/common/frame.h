@@ -30,6 +30,7 @@ enum frame_kind {
     FRAME_PTY,
     FRAME_FOREGROUND,
     FRAME_DIVERT,
+    FRAME_CALL,
     FRAME_ENDED,
     FRAME_FORGET,
     FRAME_DETACHED,

@@ -97,10 +97,9 @@ static void obey(void)
     struct frame frame;
     if (frame_receive(job_line, &frame) != FRAME_OK)
         job_finish();
-    if (frame.kind == FRAME_RUN && frame.number_count == 2)
-        trace_run((pid_t)frame.numbers[0], frame.numbers[1]);
-    else if (frame.kind == FRAME_DIVERT && frame.number_count == 2 && frame.fd_count <= 1)
-        trace_divert((pid_t)frame.numbers[0], frame.numbers[1], frame.fd_count ? frame.fds[0] : -1);
+    bool is_verdict = frame.kind == FRAME_RUN || frame.kind == FRAME_DIVERT;
+    if (is_verdict && frame.number_count == 2)
+        trace_verdict((pid_t)frame.numbers[0], frame.numbers[1], frame.kind == FRAME_RUN);
     else if (frame.kind == FRAME_SIGNAL && frame.number_count == 2)
         pass_on(frame.numbers[0], frame.numbers[1]);
     else if (frame.kind == FRAME_FOREGROUND)

@@ -277,42 +277,36 @@ static void turn_into_wrapper(struct tracee *tracee)
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
 }
 
-/* The ticket keeps a late verdict from a new process that has the same id. */
-static struct tracee *find_asking(pid_t pid, int64_t ticket)
+void trace_verdict(pid_t pid, int64_t ticket, bool run)
 {
+    /* The ticket keeps a late verdict from a new process that has the same id. */
     struct tracee *tracee = tracee_find(pid);
-    return tracee != NULL && tracee->state == ASKING && ticket_of(tracee) == ticket ? tracee : NULL;
-}
-
-void trace_run(pid_t pid, int64_t ticket)
-{
-    struct tracee *tracee = find_asking(pid, ticket);
-    if (tracee != NULL) {
+    if (tracee == NULL || tracee->state != ASKING || ticket_of(tracee) != ticket)
+        return;
+    if (run) {
         enter(tracee, RUNNING);
         resume(pid, 0);
-    }
-}
-
-void trace_divert(pid_t pid, int64_t ticket, int line)
-{
-    struct tracee *tracee = find_asking(pid, ticket);
-    if (tracee != NULL) {
-        tracee->line = line;
+    } else {
         turn_into_wrapper(tracee);
-    } else if (line >= 0) {
-        close(line);
     }
 }
 
-/* Frames need a stream, so the call only carries the line to the wrapper. If that fails, the
- * wrapper finds the call closed and denies. */
+/* Frames need a stream, so the call only carries one end of a new line to the wrapper. If that
+ * fails, the wrapper finds the call closed and denies. */
 static void hand_out_line(struct tracee *tracee, int call)
 {
-    if (tracee->line >= 0) {
-        wire_send(call, &(uint8_t){FRAME_VERSION}, 1, &tracee->line, 1);
-        close(tracee->line);
-        tracee->line = -1;
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return;
+    int sent = wire_send(call, &(uint8_t){FRAME_VERSION}, 1, &ends[1], 1);
+    close(ends[1]);
+    if (sent >= 0) {
+        struct frame *frame = FRAME_OF(FRAME_CALL, tracee->pid);
+        frame->fds = ends;
+        frame->fd_count = 1;
+        report(frame);
     }
+    close(ends[0]);
 }
 
 void trace_answer_call(void)

@@ -14,10 +14,8 @@ int trace_seize(pid_t pid);
 void trace_begin(pid_t pid, bool judged);
 /* Deal with a wait status. Returns the signal if it reports that the process stopped, else 0. */
 int trace_event(pid_t pid, int status);
-void trace_run(pid_t pid, int64_t ticket);
-/* Takes over `line`, which is for the wrapper. It may be -1. */
-void trace_divert(pid_t pid, int64_t ticket, int line);
-/* Hand a diverted wrapper its line. */
+void trace_verdict(pid_t pid, int64_t ticket, bool run);
+/* Hand a diverted wrapper's line to the broker. */
 void trace_answer_call(void);
 /* Does what is due, and returns the milliseconds until more may be, or -1. */
 int trace_tick(void);
@@ -46,7 +44,6 @@ struct tracee {
     unsigned ticks;   /* spent in this state */
     unsigned visited; /* the last round of tracees_visit that reached it */
     bool execed;      /* the broker has a record of this process */
-    int line;         /* to the broker, kept until the wrapper calls for it; else -1 */
     pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
     struct lineage *lineage;
     struct tracee *next;

@@ -3,7 +3,6 @@
 #include "trace.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #define BUCKETS 256
 
@@ -25,7 +24,7 @@ struct tracee *tracee_find(pid_t pid)
 struct tracee *tracee_add(pid_t pid)
 {
     struct tracee *tracee = job_allocate(NULL, sizeof *tracee);
-    *tracee = (struct tracee){.pid = pid, .line = -1};
+    *tracee = (struct tracee){.pid = pid};
     return *slot(pid) = tracee;
 }
 
@@ -54,8 +53,6 @@ void tracee_remove(struct tracee *tracee)
 {
     tracee_set_lineage(tracee, NULL);
     *slot(tracee->pid) = tracee->next;
-    if (tracee->line >= 0)
-        close(tracee->line);
     free(tracee);
 }
 

@@ -40,11 +40,21 @@ class _Process(Struct):
     ran: list[Ruling] = field(default_factory=list)
     """Each program that has run in it. They all end when it does."""
     deciding: anyio.CancelScope | None = None
+    diverted: Ruling | None = None
+    """What its wrapper is to be told, once that calls."""
     on_halt: Callable[[], None] | None = None
 
 
 class TraceGate:
-    KINDS = (Kind.EXEC, Kind.ENDED, Kind.FORGET, Kind.HALTED, Kind.DETACHED, Kind.TROUBLE)
+    KINDS = (
+        Kind.EXEC,
+        Kind.ENDED,
+        Kind.FORGET,
+        Kind.CALL,
+        Kind.HALTED,
+        Kind.DETACHED,
+        Kind.TROUBLE,
+    )
 
     def __init__(self, broker: Broker, origin: Origin, line: Line) -> None:
         self._broker = broker
@@ -67,6 +77,8 @@ class TraceGate:
             self._rulings.pop(spent, None)
         elif kind is Kind.FORGET:
             self._rulings.pop(numbers[0], None)
+        elif kind is Kind.CALL:
+            self._call(numbers[0], socket.socket(fileno=frame.fds[0]))
         elif kind is Kind.HALTED:
             if (process := self._processes.get(numbers[0])) and process.on_halt:
                 process.on_halt()
@@ -103,25 +115,21 @@ class TraceGate:
             self._release(process, ticket, await self._broker.rule(self._origin, request, parent))
 
     def _release(self, process: _Process, ticket: int, ruling: Ruling) -> None:
+        in_place = ruling.runs_in_place
+        self._line.send(Kind.RUN if in_place else Kind.DIVERT, (ruling.request.pid, ticket))
         self._rulings[ticket] = ruling
-        asking = (ruling.request.pid, ticket)
-        if ruling.runs_in_place:
-            self._line.send(Kind.RUN, asking)
+        if in_place:
             process.ran.append(ruling)
+        else:
+            process.diverted = ruling
+
+    def _call(self, pid: int, sock: socket.socket) -> None:
+        process = self._processes.get(pid)
+        if process is None or process.diverted is None:
+            sock.close()  # with no verdict, the wrapper denies
             return
-        try:
-            ours, theirs = socket.socketpair()
-        except OSError as error:
-            self._line.send(Kind.DIVERT, asking)  # with no line, the wrapper denies
-            if ruling.route.moved:
-                reason = f"cannot make a line for the wrapper: {error.strerror}"
-                self._broker.recorder.note("fault", exec=ruling.seq, pid=asking[0], reason=reason)
-                process.ran.append(ruling)
-            return
-        with theirs:
-            self._line.send(Kind.DIVERT, asking, fds=[theirs.fileno()])
-        # The work goes on while the wrapper starts.
-        self._broker.start(self._act, Line(ours, self._broker.start), process, ruling)
+        ruling, process.diverted = process.diverted, None
+        self._broker.start(self._act, Line(sock, self._broker.start), process, ruling)
 
     async def _act(self, line: Line, process: _Process, ruling: Ruling) -> None:
         with line:
@@ -134,6 +142,8 @@ class TraceGate:
             return
         if process.deciding is not None:
             process.deciding.cancel()
+        if process.diverted is not None and process.diverted.route.moved:
+            process.ran.append(process.diverted)  # it died before the command could start
         for ruling in reversed(process.ran):
             self._broker.recorder.exit(ruling, ending, when)
 
