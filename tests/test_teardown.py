@@ -44,6 +44,10 @@ def keepers_above(pid):
     return [p for p in ours if Path(f"/proc/{p}/comm").read_text().startswith("execbroker-keep")]
 
 
+def is_asleep(pid):
+    return "(sleeping)" in Path(f"/proc/{pid}/status").read_text()
+
+
 async def until(condition):
     with anyio.fail_after(20):
         while not condition():
@@ -285,9 +289,10 @@ def test_the_end_of_the_host_ends_everything(make_server, gate, tree, sandbox, w
 async def test_a_lost_job_keeper_takes_its_tree_and_no_other(make_server, tree, sandbox, blow):
     async with make_server(sandbox=sandbox).start_session() as session:
         process = await session.spawn(f"setsid {tree.sleep} & {tree.sleep}", fds={})
-        await until(lambda: len(tree.sleepers()) == 2)
+        # Past their verdicts: one that arrived later would continue a stopped keeper.
+        await until(lambda: sum(map(is_asleep, tree.sleepers())) == 2)
         os.kill(keepers_above(tree.sleepers()[0])[0], blow)
-        with pytest.raises(BrokerError, match="the keeper died"):
+        with anyio.fail_after(20), pytest.raises(BrokerError, match="the keeper died"):
             await process.wait()
         await until(lambda: not tagged(tree.tag))
         assert (await session.exec("echo next")).stdout == b"next\n"
