@@ -152,6 +152,14 @@ static size_t find_script(pid_t pid, const char *path, char **argv, size_t argc,
     return words;
 }
 
+void inspect_prepare(pid_t pid)
+{
+    static const char *const names[] = {"exe", "auxv", "cwd", "cmdline"};
+    struct stat status;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        lstat(entry(pid, names[i]), &status);
+}
+
 bool inspect_and_ask(pid_t pid, int64_t parent_ticket)
 {
     static char path[PATH_MAX], file[PATH_MAX], directory[PATH_MAX], script[PATH_MAX];

@@ -204,6 +204,8 @@ static void on_trap(struct tracee *tracee)
     if (trap == TRAP_PTRACE)
         report(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), TROUBLE_DEBUGGER));
     resume_from_event(tracee);
+    if (trap == TRAP_EXEC)
+        inspect_prepare(tracee->pid);
 }
 
 static int on_stop(struct tracee *tracee, int status)

@@ -61,6 +61,8 @@ void tracees_visit(void (*visit)(struct tracee *));
 
 /* inspect.c: reading a stopped process. */
 
+/* Look up what will be read, while the exec is under way: a first lookup in /proc is slow. */
+void inspect_prepare(pid_t pid);
 /* Send the EXEC frame. False if the process cannot be read. */
 bool inspect_and_ask(pid_t pid, int64_t parent_ticket);
 bool inspect_is_running(pid_t pid, const char *file);

@@ -48,7 +48,8 @@ class Inbox:
         self._on_first = on_first
 
     async def __call__(self, question: Question) -> Answer:
-        letter = {"question": question.to_json(), "prompt": asdict(Prompt.of(question))}
+        prompt = msgspec.structs.asdict(Prompt.of(question))
+        letter = {"question": question.to_json(), "prompt": prompt}
         with ExitStack() as stack:
             # Under a dot until it is locked and whole.
             place = _folder() / os.urandom(16).hex()

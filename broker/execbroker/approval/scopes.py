@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from ..model import ExecRequest
-from ..programs import INTERPRETERS
+from ..programs import is_interpreter
 
 
 def _words(text: str) -> frozenset[str]:
@@ -51,7 +51,7 @@ def scope_of(request: ExecRequest) -> Scope:
     args = request.argv[1:]
     if any(re.fullmatch(_LAUNCHERS, name) for name in names):
         return Scope(not names & _FED_BY_STDIN and _launches_one_thing(args))
-    if any(map(INTERPRETERS.fullmatch, names)):
+    if any(map(is_interpreter, names)):
         return _of_interpreter(names, args)
     tool = next((name for name in sorted(names) if name in _SUBCOMMANDS), None)
     if tool is not None:
@@ -84,7 +84,7 @@ def _launches_one_thing(args: tuple[str, ...]) -> bool:
         name = os.path.basename(word)
         if _STDIN.fullmatch(word) or name in _FED_BY_STDIN:
             return False
-        if INTERPRETERS.fullmatch(name):
+        if is_interpreter(name):
             return _of_interpreter({name}, args[index + 1 :]).exact
     # One operand may be only a host, a user or a folder, as in `ssh host`: that opens a shell.
     operands = [

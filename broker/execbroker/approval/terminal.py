@@ -11,9 +11,9 @@ import signal
 import termios
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
-from dataclasses import dataclass
 
 import anyio
+from msgspec import Struct
 
 from ..errors import BrokerError
 from ..question import Answer, Choice, Question
@@ -35,8 +35,7 @@ _PLAIN = (
 _PALETTE = "\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\"
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     """What it takes to put a question to a person, in this process or another."""
 
     id: str

@@ -15,7 +15,7 @@ import msgspec
 
 _MARK = "\ufffd"
 _MARK_UTF8 = _MARK.encode()
-_UNSAFE = re.compile("[\ufffd\ud800-\udfff]")
+_UNSAFE = "[\ufffd\ud800-\udfff]"  # slow to compile, and seldom needed
 _ESCAPED = re.compile("\ufffd(\ufffd|[89a-f][0-9a-f])")
 
 _encode = msgspec.json.Encoder(enc_hook=os.fspath).encode
@@ -53,7 +53,7 @@ def to_json(value: object) -> bytes:
     except UnicodeEncodeError:
         pass
     plain = msgspec.to_builtins(value, enc_hook=os.fspath)
-    return _encode(_map_strings(plain, lambda text: _UNSAFE.sub(_escape, text)))
+    return _encode(_map_strings(plain, lambda text: re.sub(_UNSAFE, _escape, text)))
 
 
 def from_json(data: bytes) -> Any:

@@ -75,7 +75,8 @@ def evaluate(
     import starlark
 
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if bad := re.search("[\0\ud800-\udfff]", text):
+    suspect = "\0" in text or not text.isascii()  # the pattern is slow to compile
+    if suspect and (bad := re.search("[\0\ud800-\udfff]", text)):
         line = text.count("\n", 0, bad.start()) + 1
         raise _error(path, text, [line], "this is not UTF-8 text; save the file as UTF-8")
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from unicodedata import normalize
+
+from msgspec.structs import replace
 
 from ..model import ExecRequest
 from . import matching
@@ -28,14 +29,13 @@ def _spellings(path: str) -> tuple[str, ...]:
     return (path, f"{os.path.realpath(folder)}/{name}") if folder in SYSTEM_FOLDERS else (path,)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PrefixRule(Rule):
+class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
     """One call of `prefix_rule()`, checked."""
 
     heads: tuple[str, ...]
     """The programs as written, where `programs` has only the name of a relative path."""
     canonical: bool
-    host_executables: Mapping[str, Sequence[str]] = field(compare=False)
+    host_executables: Mapping[str, Sequence[str]]
     """Shared by all files, and complete once the last is read."""
 
     def _same(self, one: str, other: str) -> bool:

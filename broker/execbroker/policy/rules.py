@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from ..model import Action, Grant, Verdict
 from .options import Arguments
@@ -12,8 +13,7 @@ Prefix = tuple[frozenset[str], ...]
 """The words allowed at each position."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Rule:
+class Rule(Struct, frozen=True, kw_only=True, eq=False):
     """One call of `rule()`, checked."""
 
     programs: tuple[str, ...]
@@ -48,8 +48,7 @@ class Rule:
         return self.action == "escalate" or not self.watch
 
 
-@dataclass(slots=True)
-class Draft:
+class Draft(Struct):
     """What the files read so far have said. Builtins add to it."""
 
     rules: list[Rule] = field(default_factory=list)

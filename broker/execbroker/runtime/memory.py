@@ -7,7 +7,9 @@ import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
+
+from msgspec.structs import asdict
 
 from ..approval.scopes import Scope
 from ..approval.store import Remembered, Store, StoreError
@@ -36,7 +38,7 @@ def _rule_key(policy: AnyPolicy, question: Question) -> str:
     said: list[object] = [question.rule or question.reason]
     if isinstance(policy, Policy):
         said = [
-            {f.name: getattr(rule, f.name) for f in fields(rule) if f.name not in _NO_MEANING}
+            {name: value for name, value in asdict(rule).items() if name not in _NO_MEANING}
             for rule in policy.explain(request).matches
             if rule.ask
         ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..model import ExecRequest, Gate, Grant, Verdict, Where
 from ..policy.names import env_command
-from ..programs import INTERPRETERS
+from ..programs import is_interpreter
 
 
 class Route(NamedTuple):
@@ -43,7 +43,7 @@ def _must_return(request: ExecRequest, escalated: Verdict, root: ExecRequest) ->
         return None
     names = (os.path.basename(request.path), os.path.basename(request.program))
     if escalated.children is None:
-        return "it is a shell or interpreter" if any(map(INTERPRETERS.fullmatch, names)) else None
+        return "it is a shell or interpreter" if any(map(is_interpreter, names)) else None
     for pattern in escalated.children:
         against = (request.path, request.program) if "/" in pattern else names
         if any(fnmatchcase(name, pattern) for name in against):

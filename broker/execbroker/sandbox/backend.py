@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from .profile import Profile
 
@@ -20,8 +21,7 @@ class Upkeep(Protocol):
         """Protect again what has lapsed, or raise. If `settled`, what was deleted as well."""
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Struct, frozen=True):
     """A command to spawn once, in a new session, with these descriptors besides the caller's."""
 
     argv: list[str]

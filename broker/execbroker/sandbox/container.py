@@ -95,8 +95,7 @@ class Call:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ContainerLaunch(Launch):
+class ContainerLaunch(Launch, frozen=True, kw_only=True):
     call: Call
     remove: Callable[[], None]
     """For when the client has not ended well, and so may have left its container."""
