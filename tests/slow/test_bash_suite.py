@@ -117,6 +117,8 @@ EXPLAINED = {
     shell_gate: {"run-nameref": r"[-+]([\d,]+[acd][\d,]+|---|[<>] .*\bRO_PID\b.*)"},
     trace_gate: {},
 }
+# These compare two readings of the clock, and fail in any shell if a second ends between them.
+READ_THE_CLOCK = {"run-printf", "run-dynvar"}
 
 
 async def run_part(gate, folder):
@@ -197,8 +199,13 @@ def gated(gate, base):
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_a_part_differs_only_where_the_docs_say_why(plain, gated, gate, part):
-    diff = difflib.unified_diff(plain[part][0].split("\n"), gated[part][0].split("\n"), n=0)
+def test_a_part_differs_only_where_the_docs_say_why(plain, gated, gate, part, base):
+    without, behind = plain[part][0], gated[part][0]
+    for _ in range(2):
+        if part in READ_THE_CLOCK and without != behind:
+            without = anyio.run(run_part, BASELINE[gate], base / part)[0]
+            behind = anyio.run(run_part, gate, base / part)[0]
+    diff = difflib.unified_diff(without.split("\n"), behind.split("\n"), n=0)
     changed = [line for line in list(diff)[2:] if not line.startswith("@@")]
     allowed = EXPLAINED[gate].get(part)
     assert [line for line in changed if not (allowed and re.fullmatch(allowed, line))] == []
