@@ -207,7 +207,7 @@ def _behind_shell_gate(
     except BaseException:
         gate.close()
         raise
-    job.on_end = partial(_record_exit, broker, origin)
+    job.on_end.append(partial(_record_exit, broker, origin))
     serve = partial(gate.serve, broker.start, partial(broker.take_wrapper, origin))
     broker.start(race, serve, job.gone.wait)
     return job

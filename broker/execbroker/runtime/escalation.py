@@ -114,7 +114,7 @@ class Escalation(StandIn):
                 above=(*self._origin.above, self._origin.moved),
             )
             job = self._broker.start_job(line, spawn, origin, ruling.route.verdict.watch)
-            job.on_end = partial(self._broker.recorder.exit, ruling)
+            job.on_end.append(partial(self._broker.recorder.exit, ruling))
             job.moved = origin.moved
             for moved in origin.above:
                 moved.add(job)

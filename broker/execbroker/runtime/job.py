@@ -74,9 +74,10 @@ class Job:
         self.clock = Clock()
         """Its timeout's, which stops while one of its questions is open."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
-        self.on_end: Callable[[Ending], None] = lambda _ending: None
-        self.after_end: Callable[[Ending], None] = lambda _ending: None
-        """Follows `on_end`, which may have changed the ending."""
+        self.explain: Callable[[Ending], Ending] = lambda ending: ending
+        """May add to the ending what the keeper could not know."""
+        self.on_end: list[Callable[[Ending], None]] = []
+        """Called in order."""
         self.on_gone: Callable[[], None] = lambda: None
 
     async def wait(self) -> Ending:
@@ -145,7 +146,7 @@ class Job:
 
     def _end(self, ending: Ending) -> None:
         if self.ending is None:
-            self.ending = ending
-            self.on_end(ending)
+            self.ending = self.explain(ending)
             self._ended.set()
-            self.after_end(self.ending)
+            for tell in self.on_end:
+                tell(self.ending)

@@ -90,14 +90,13 @@ class Keeper:
         """Have `job` say so if it ends with its container's lifetime."""
         if (call := self.call) is None:
             return
-        on_end = job.on_end
 
-        def explain(ending: Ending) -> None:
+        def explain(ending: Ending) -> Ending:
             if ending.signal == signal.SIGKILL and (expiry := call.expiry()):
-                job.ending = ending = ending._replace(failure=expiry, lost=True)
-            on_end(ending)
+                return ending._replace(failure=expiry, lost=True)
+            return ending
 
-        job.on_end = explain
+        job.explain = explain
 
     def reprotect(self, settled: bool = True) -> None:
         """Protect again what the host has replaced, or else end the sandbox."""

@@ -108,7 +108,7 @@ class StandIn(ABC):
                 relay.cancel()
 
         with anyio.CancelScope() as relay:
-            job.after_end = end_at_once
+            job.on_end.append(end_at_once)
             await self._relay(job, watch_halts)
         assert job.ending is not None
         return job.ending
