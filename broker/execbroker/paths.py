@@ -14,7 +14,7 @@ _MAX_LINKS = 40  # the kernel's limit for one lookup
 
 def within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies under it. An empty `folder` holds nothing."""
-    return bool(folder) and (path == folder or path.startswith(folder.rstrip("/") + "/"))
+    return bool(folder) and f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
 def within_any(path: str, folders: Iterable[str]) -> bool:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 
 from ..model import ExecRequest
+from ..paths import within
 from ..text import quote
 from .names import basename, views
 from .options import Arguments
@@ -24,7 +25,7 @@ def _show(prefix: Prefix) -> str:
 
 
 def _within(path: str, folders: Iterable[str]) -> bool:
-    return any(f"{path}/".startswith(folder.rstrip("/") + "/") for folder in folders)
+    return any(within(path, folder) for folder in folders)
 
 
 def _wrong_arguments(rule: Rule) -> str:
