@@ -16,7 +16,7 @@ from pathlib import Path
 import rows
 from harness import Bench, InvalidRun
 
-from execbroker.locations import PACKAGE
+from execbroker.base.locations import PACKAGE
 
 # Each row, and its rounds unless told otherwise. The slow ones come last.
 ROWS = {

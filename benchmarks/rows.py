@@ -28,7 +28,7 @@ from harness import (
 )
 
 from execbroker import ExecRequest, Policy
-from execbroker.locations import native
+from execbroker.base.locations import native
 
 BASH_SOURCE = Path(__file__).resolve().parent.parent / "build/bash-source"
 LOOP = "for ((i = 0; i < {}; i++)); do /bin/true; done"

@@ -23,14 +23,12 @@ OUTPUT = ROOT / "broker" / "execbroker" / "bin"
 
 CLIENT = "execbroker-bash"  # the one program that goes on PATH
 PROGRAMS = {
-    "execve-wrapper": ["wrapper/*.c", "csrc/common/*.c"],
+    "execve-wrapper": ["csrc/wrapper/*.c", "csrc/standin/*.c", "csrc/common/*.c"],
     "execbroker-keeper": ["csrc/keeper/*.c", "csrc/common/*.c"],
     "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/reap.c"],
     "execbroker-reprotect": ["csrc/reprotect.c"],
-    CLIENT: ["client/*.c", "csrc/common/*.c"],
+    CLIENT: ["csrc/client/*.c", "csrc/standin/*.c", "csrc/common/*.c"],
 }
-# What a program takes from another's sources.
-BORROWED = {CLIENT: [f"wrapper/{name}.c" for name in ("basics", "linux", "standin", "terminal")]}
 
 FLAGS = [
     *("-std=c11", "-O2", "-Wall", "-Wextra", "-Icsrc/common"),
@@ -119,7 +117,7 @@ def find_toolchain() -> Toolchain:
 
 def _sources(name: str) -> list[Path]:
     sources = []
-    for pattern in (*PROGRAMS[name], *BORROWED.get(name, ())):
+    for pattern in PROGRAMS[name]:
         found = sorted(ROOT.glob(pattern))
         if not found:
             raise BuildError(f"cannot build {name}: no file matches {pattern}")

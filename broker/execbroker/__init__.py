@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from .approval.program import ProgramApprover
     from .bash import find_bash
     from .blocking import BlockingSession
+    from .dropin.listener import DropInShell
     from .errors import AuditError, BrokerError, RulesError, SandboxError, SettingsError
     from .executor import CommandExecutor
     from .model import Command, ExecRequest, ExecResult, Grant, Verdict
     from .policy import Policy
     from .process import SandboxProcess
     from .question import Answer, Approver, Question
-    from .runtime.dropin import DropInShell
     from .server import EscalateServer
     from .session import EscalationSession
     from .settings import Settings
@@ -62,7 +62,7 @@ _HOMES = {
     ".policy": ("Policy",),
     ".process": ("SandboxProcess",),
     ".question": ("Answer", "Approver", "Question"),
-    ".runtime.dropin": ("DropInShell",),
+    ".dropin.listener": ("DropInShell",),
     ".server": ("EscalateServer",),
     ".session": ("EscalationSession",),
     ".settings": ("Settings",),

@@ -7,7 +7,7 @@ import math
 import anyio
 
 from .errors import BrokerError
-from .runtime.job import Job
+from .keeper.job import Job
 
 TIMED_OUT = 124
 GRACE = 0.2  # seconds for what the command left behind, as in `prog > >(tee log)`, to finish

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from .base.text import command_line, printable, quote
 from .model import ExecRequest, Grant, Surface, Where
-from .text import command_line, printable, quote
 
 Choice = Literal["once", "session", "always", "deny"]
 

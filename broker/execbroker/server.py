@@ -11,20 +11,20 @@ from typing import Unpack
 import anyio.from_thread
 import msgspec
 
+from .base.hostcall import Carry, HostCall
+from .base.text import say
 from .blocking import BlockingSession, CodeOptions, ExecOptions
+from .decision import describe, judge
 from .errors import BrokerError, SettingsError
 from .executor import CommandExecutor
+from .keeper.probe import choose_gate
 from .model import ExecRequest, ExecResult, Surface, Verdict
 from .policy import Policy
 from .question import Approver
-from .runtime import judge, requests
-from .runtime.caller import Caller, Carry
-from .runtime.probe import choose_gate
-from .runtime.setup import Setup, program_approver
-from .sandbox import Reach, Scratch, find_workspace, granted_reach
+from .sandbox import Scratch, Writable, find_workspace, granted_writable
 from .session import EscalationSession
 from .settings import GATES, SANDBOXES, Settings
-from .text import say
+from .setup import Setup, program_approver
 
 
 def _with_approval_timeout(settings: Settings, seconds: float) -> Settings:
@@ -141,7 +141,7 @@ class EscalateServer:
         """
         if isinstance(writable, str | os.PathLike):
             writable = [writable]
-        reach = Reach.unknown() if writable is None else Reach.of(writable)
+        reach = Writable.unknown() if writable is None else Writable.of(writable)
         return EscalationSession(self._setup, reach)
 
     def start_blocking_session(self) -> BlockingSession:
@@ -160,7 +160,7 @@ class EscalateServer:
     ) -> ExecResult:
         """`exec` for a host with no event loop."""
         with anyio.from_thread.start_blocking_portal() as portal:
-            return Caller(self._setup.carry).block_on(
+            return HostCall(self._setup.carry).block_on(
                 portal, partial(self.exec, command, **options)
             )
 
@@ -186,14 +186,14 @@ class EscalateServer:
             reach = setup.reach(setup.profile(scratch.tmpdir))
         finally:
             scratch.remove()
-        granted = granted_reach(setup.grants, setup.workspace)
+        granted = granted_writable(setup.grants, setup.workspace)
 
         def can_write(path: str) -> bool:
             return reach.can_write(path) or granted.can_write(path)
 
         directory = os.path.realpath(os.path.join(setup.workspace.root, cwd or ""))
-        request = requests.from_command_line(argv, directory, setup.gate, can_write)
+        request = describe.from_command_line(argv, directory, setup.gate, can_write)
         if verdict := judge.decide_at_once(setup.policy, request):
             return request, verdict
         with anyio.from_thread.start_blocking_portal() as portal:
-            return request, portal.call(judge.decide, setup.policy, request, Caller(setup.carry))
+            return request, portal.call(judge.decide, setup.policy, request, HostCall(setup.carry))

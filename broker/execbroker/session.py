@@ -15,24 +15,25 @@ from typing import TYPE_CHECKING, Self
 
 import anyio
 
+from .base import pipes
+from .base.hostcall import HostCall
+from .base.tasks import start_beside
+from .base.text import own_line
 from .errors import BrokerError, SandboxError
+from .keeper.job import Job
+from .keeper.root import PATIENCE
 from .model import ExecResult
 from .process import SandboxProcess
-from .runtime import commands, output
-from .runtime.broker import Broker
-from .runtime.caller import Caller
-from .runtime.hints import sandbox_hint
-from .runtime.job import Job
-from .runtime.keeper import PATIENCE
-from .runtime.setup import Setup
+from .runtime import launch
+from .runtime.owner import Broker
 from .runtime.shell_gate import overlay
-from .runtime.tasks import start_beside
-from .sandbox import Reach
+from .sandbox import Writable
+from .sandbox.hints import sandbox_hint
+from .setup import Setup
 from .terminal import Terminal, check_size
-from .text import own_line
 
 if TYPE_CHECKING:
-    from .runtime.dropin import DropInShell
+    from .dropin.listener import DropInShell
 
 MAX_OUTPUT = 1024 * 1024
 
@@ -49,9 +50,9 @@ class EscalationSession:
     Leaving it, cancelling it or dropping it ends all that it started.
     """
 
-    def __init__(self, setup: Setup, caller_reach: Reach) -> None:
+    def __init__(self, setup: Setup, caller_writable: Writable) -> None:
         self._setup = setup
-        self._caller_reach = caller_reach
+        self._caller_writable = caller_writable
         self._opened: Broker | None = None
 
     async def __aenter__(self) -> Self:
@@ -64,7 +65,9 @@ class EscalationSession:
             with ExitStack() as undo:
                 undo.callback(self._release)
                 undo.enter_context(far_end)
-                self._opened = Broker(self._setup, self._caller_reach, Caller(self._setup.carry))
+                self._opened = Broker(
+                    self._setup, self._caller_writable, HostCall(self._setup.carry)
+                )
                 undo.pop_all()
         except OSError as error:
             raise BrokerError(f"cannot start a session: {error.strerror}") from error
@@ -147,7 +150,7 @@ class EscalationSession:
         fds: Mapping[int, int],
         timeout: float | None,
         notify: Callable[[str], None],
-        pty: commands.Pty | None = None,
+        pty: launch.Pty | None = None,
     ) -> SandboxProcess:
         job = await self._start(command, cwd, env, fds, timeout, notify, pty)
         process = SandboxProcess(job, timeout)
@@ -163,13 +166,13 @@ class EscalationSession:
         fds: Mapping[int, int],
         timeout: float | None,
         notify: Callable[[str], None],
-        pty: commands.Pty | None,
+        pty: launch.Pty | None,
     ) -> Job:
         if timeout is not None and not timeout > 0:
             raise BrokerError(f"a timeout must be more than 0 seconds, not {timeout}")
-        caller = Caller(self._setup.carry)
+        caller = HostCall(self._setup.carry)
         with anyio.move_on_after(None if timeout is None else timeout + PATIENCE) as starting:
-            job = await commands.start(
+            job = await launch.start(
                 self._broker, caller, command, cwd, env or {}, fds, notify, pty
             )
         if starting.cancelled_caught:
@@ -182,9 +185,9 @@ class EscalationSession:
         Its commands are judged in the context of this call. `passthrough` adds to the names of
         the variables that they keep.
         """
-        from .runtime.dropin import DropInShell
+        from .dropin.listener import DropInShell
 
-        return DropInShell(self._broker, Caller(self._setup.carry), passthrough)
+        return DropInShell(self._broker, HostCall(self._setup.carry), passthrough)
 
     async def open_terminal(
         self,
@@ -207,7 +210,7 @@ class EscalationSession:
                 masters.append(undo.enter_context(master))
                 termios.tcsetwinsize(master, (rows, columns))
 
-            pty = commands.Pty((0, 1, 2), True, begin)
+            pty = launch.Pty((0, 1, 2), True, begin)
             job = await self._start(command, cwd, env, {}, timeout, self._setup.notify, pty)
             terminal = Terminal(job, timeout, masters[0])
             self._broker.start(terminal._attend)
@@ -236,7 +239,7 @@ class EscalationSession:
             raise BrokerError(f"max_output cannot be {max_output}")
         if not isinstance(input, bytes | bytearray):
             raise BrokerError(f"input must be bytes, not {type(input).__name__}")
-        stdout, stderr, both = (output.Capped(max_output) for _ in range(3))
+        stdout, stderr, both = (pipes.Capped(max_output) for _ in range(3))
         collectors = []
 
         def notify(message: str) -> None:
@@ -246,15 +249,15 @@ class EscalationSession:
         self._broker.require_open()
         with ExitStack() as theirs:
             if input:
-                stdin, feeding = output.pipe()
-                self._broker.start(output.feed, feeding, input)
+                stdin, feeding = pipes.pipe()
+                self._broker.start(pipes.feed, feeding, input)
             else:
                 stdin = FileIO(os.devnull)
             fds = {0: theirs.enter_context(stdin).fileno()}
             for number, kept in ((1, stdout), (2, stderr))[: 1 if merge_stderr else 2]:
-                reading, writing = output.pipe()
+                reading, writing = pipes.pipe()
                 fds[2] = fds[number] = theirs.enter_context(writing).fileno()
-                collectors.append(output.Collector(reading, kept, both))
+                collectors.append(pipes.Collector(reading, kept, both))
                 self._broker.start(collectors[-1].run)
             process = await self._spawn(command, cwd, env, fds, timeout, notify)
         try:
@@ -294,7 +297,7 @@ class EscalationSession:
         The script imports the host's `tools` from `execbroker_tools`. With no sandbox, the whole
         script must be approved first.
         """
-        from .runtime import code
+        from .execcode import run
 
         execute = partial(self.exec, cwd=cwd, env=env, timeout=timeout, max_output=max_output)
-        return await code.run(self._broker, execute, source, tools, cwd, python)
+        return await run.run(self._broker, execute, source, tools, cwd, python)

@@ -15,10 +15,10 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from . import locations
+from .base import locations
+from .base.text import printable
 from .errors import SettingsError
 from .model import Surface
-from .text import printable
 
 _GateName = Literal["auto", "trace", "shell"]
 _SandboxName = Literal["auto", "bwrap", "landlock", "container", "none"]

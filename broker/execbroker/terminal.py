@@ -11,10 +11,10 @@ from typing import Self
 
 import anyio
 
+from .base.tasks import race
 from .errors import BrokerError
+from .keeper.job import Job
 from .process import GRACE, SandboxProcess
-from .runtime.job import Job
-from .runtime.tasks import race
 
 _CHUNK = 1 << 16
 _MOST_IN_A_PTY = 1 << 18  # bounds a drain that a background writer keeps refilling

@@ -4,9 +4,10 @@ import subprocess
 
 import pytest
 
-from conformance import *  # noqa: F403
-from execbroker import EscalateServer, Settings, locations
+from execbroker import EscalateServer, Settings
+from execbroker.base import locations
 from support import execbroker, wait_until
+from support.conformance import *  # noqa: F403
 
 
 def containers():

@@ -13,8 +13,8 @@ import sys
 import time
 from contextlib import suppress
 
-from execbroker import protocol
-from execbroker.protocol import Kind, encode
+from execbroker.wire import protocol
+from execbroker.wire.protocol import Kind, encode
 
 gate = socket.socket(fileno=int(os.environ["ESCALATE_SOCKET"]))
 manner, folder = sys.argv[1:]

@@ -20,11 +20,11 @@ import anyio
 import msgspec
 from msgspec import Struct
 
-from .. import locations
+from ..base import locations
+from ..base.text import printable
 from ..errors import BrokerError
 from ..question import Answer, Question
-from ..text import printable
-from .terminal import Prompt
+from .prompt import Prompt
 
 POLL = 0.1  # seconds
 

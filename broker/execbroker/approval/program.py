@@ -15,9 +15,9 @@ from typing import cast, get_args
 
 import anyio
 
+from ..base.text import quote
 from ..errors import BrokerError
 from ..question import Answer, Choice, Question
-from ..text import quote
 
 _MAX_OUTPUT = 16 << 10
 _TETHER = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'

@@ -6,8 +6,8 @@ import os
 import re
 from typing import NamedTuple
 
+from ..base.programs import is_interpreter
 from ..model import ExecRequest
-from ..programs import is_interpreter
 
 
 def _words(text: str) -> frozenset[str]:

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import msgspec
 
-from .. import locations
+from ..base import locations
+from ..base.text import printable
 from ..errors import BrokerError
 from ..model import DecidedBy, Grant, Where
-from ..text import printable
 
 _VERSION = 1
 

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from .. import locations
+from ..base import locations
 from ..errors import AuditError
 
 _ENTRY = r"\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{16}\.jsonl"

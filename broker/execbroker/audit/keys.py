@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from .. import locations
+from ..base import locations
 from ..errors import AuditError
 
 

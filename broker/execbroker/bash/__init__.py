@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from .. import locations
+from ..base import locations
+from ..base.text import printable
 from ..errors import BrokerError
-from ..text import printable
 
 PATCH_NAME = "bash-exec-wrapper.patch"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..errors import BrokerError
 from . import PATCH_NAME, checkout, is_patched, source
-from .tools import need, run
+from .commands import need, run
 
 # The prefix only says where translations are; nothing is installed.
 _CONFIGURE = ("--without-bash-malloc", "--prefix=/usr")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import BrokerError
-from .tools import need, run
+from .commands import need, run
 
 PINNED_COMMIT = "a8a1c2fac029404d3f42cd39f5a20f24b6e4fe4b"  # 5.3.3
 # The commit's hash vouches for its content, so a mirror needs no trust.

@@ -12,13 +12,13 @@ from typing import get_args
 import anyio
 
 from ..approval import inbox
+from ..approval.prompt import ask, has_terminal
 from ..approval.store import Remembered, Store
-from ..approval.terminal import ask, has_terminal
+from ..base.tasks import race
+from ..base.text import command_line, printable, quote, say
 from ..errors import BrokerError
 from ..question import Answer, Choice
-from ..runtime.tasks import race
 from ..sandbox import find_workspace
-from ..text import command_line, printable, quote, say
 from .options import path
 
 

@@ -12,9 +12,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..audit import keys, listing, reader, selection, sources, tree, verifier
+from ..audit import keys, reader, sources, verifier
+from ..audit.views import listing, selection, tree
+from ..base.text import printable
 from ..errors import AuditError
-from ..text import printable
 from .main import REFUSED
 
 _ELSEWHERE = {

@@ -7,9 +7,10 @@ import os
 import sys
 from pathlib import Path
 
-from ..audit import files, ocsf, reader, to_json
+from ..audit import files, reader, to_json
+from ..audit.views import ocsf
+from ..base.text import printable, say
 from ..errors import AuditError
-from ..text import printable, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

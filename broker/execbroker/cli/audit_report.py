@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..text import printable, say
+from ..base.text import printable, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from ..audit import files, keys
-    from ..audit.report import write_report
+    from ..audit.views.report import write_report
 
     log = args.file or files.latest()
     finding = write_report(log, args.output, args.key or keys.key_path())

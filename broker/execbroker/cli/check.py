@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterator
 
 from ..audit import exec_fields, to_json
+from ..base.text import printable, say
+from ..decision.routing import route
 from ..errors import BrokerError
 from ..model import ExecRequest, Grant, Verdict, Where
 from ..policy.explanation import Explanation
 from ..policy.rules import Rule
-from ..runtime.routing import route
-from ..text import printable, say
 from .options import add_rule_options, load_policy, make_server
 
 _MAX_MISSES = 20

@@ -17,12 +17,13 @@ from typing import NamedTuple
 import anyio
 import msgspec
 
-from .. import locations
 from ..audit import files, keys
+from ..base import locations
+from ..base.text import printable
 from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
+from ..keeper.probe import choose_gate
 from ..model import ExecRequest, ExecResult, Verdict
-from ..runtime.probe import choose_gate
 from ..sandbox import (
     Backend,
     Scratch,
@@ -33,11 +34,10 @@ from ..sandbox import (
     scrub,
 )
 from ..sandbox.auto import Auto
-from ..sandbox.bwrap import Bubblewrap
-from ..sandbox.container import Container
+from ..sandbox.backends.bwrap import Bubblewrap
+from ..sandbox.backends.container import Container
 from ..server import EscalateServer, require_image
 from ..settings import SURFACES, Settings
-from ..text import printable
 from .main import describe
 from .options import add_server_options, load_policy, load_settings, make_server
 

@@ -6,9 +6,9 @@ import argparse
 import os
 from pathlib import Path
 
-from .. import locations
+from ..base import locations
+from ..base.text import printable
 from ..errors import BrokerError
-from ..text import printable
 
 _FILES = ("config.toml", "rules/starter.rules")
 

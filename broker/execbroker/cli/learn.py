@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 from ..audit import sources
+from ..base.text import printable, say
 from ..errors import AuditError
 from ..history.log import Log
 from ..history.proposal import propose
 from ..history.replay import Replay
 from ..history.usage import Usage
 from ..policy import Policy
-from ..text import printable, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..base.text import printable, say
 from ..errors import BrokerError
-from ..text import printable, say
 from ..version import __version__
 
 REFUSED = 125

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     try:
-        from ..integrations.mcp import serve
-        from ..integrations.mcp_questions import Elicitor
+        from ..integrations.mcp.questions import Elicitor
+        from ..integrations.mcp.server import serve
     except ImportError as error:
         raise BrokerError(
             f"this needs version 2 of the MCP SDK: pip install 'execbroker[mcp]' ({error})"

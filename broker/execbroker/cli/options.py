@@ -6,16 +6,16 @@ import argparse
 import math
 from typing import TYPE_CHECKING
 
+from ..base.text import say
 from ..policy import Policy
 from ..question import Approver
-from ..runtime.setup import program_approver
 from ..sandbox import find_workspace
 from ..server import EscalateServer
 from ..settings import GATES, SANDBOXES, SURFACES, Settings
-from ..text import say
+from ..setup import program_approver
 
 if TYPE_CHECKING:
-    from .streams import Streams
+    from .stdio.streams import Streams
 
 
 def seconds(text: str) -> float:
@@ -75,7 +75,7 @@ def choose_approver(
     The terminal needs `streams`, with which the command is kept off it during a question.
     """
     from ..approval.inbox import Inbox
-    from ..approval.terminal import TerminalApprover, has_terminal
+    from ..approval.prompt import TerminalApprover, has_terminal
 
     if named := args.approve_with or settings.for_surface(args.surface).approvals.approve_with:
         return program_approver(named, policy, find_workspace(args.workspace))

@@ -10,11 +10,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..audit import sources, to_json
+from ..base.text import command_line, printable, say
 from ..errors import AuditError
 from ..history.log import Log
 from ..history.replay import Change, Effect, Replay
 from ..policy import Policy
-from ..text import command_line, printable, say
 
 _EXAMPLES = 3
 _LONGEST = 160

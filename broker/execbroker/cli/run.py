@@ -10,14 +10,14 @@ from contextlib import suppress
 
 import anyio
 
+from ..base.tasks import race
+from ..base.text import printable, say
 from ..errors import BrokerError
-from ..runtime.hints import sandbox_hint
-from ..runtime.tasks import race
+from ..sandbox.hints import sandbox_hint
 from ..server import EscalateServer
-from ..text import printable, say
 from .options import add_approval_options, add_server_options, make_server, seconds
-from .relay import SIGNALS
-from .streams import Streams
+from .stdio.relay import SIGNALS
+from .stdio.streams import Streams
 
 PASSED_ON = (
     signal.SIGHUP,

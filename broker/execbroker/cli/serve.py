@@ -17,15 +17,15 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from ..approval.terminal import in_foreground
+from ..approval.prompt import in_foreground
+from ..base import linux
+from ..base.hostcall import HostCall
+from ..base.locations import native
+from ..base.text import printable, quote, say
 from ..blocking import BlockingSession
+from ..dropin.listener import VARIABLE, DropInShell, default_socket
 from ..errors import BrokerError
-from ..locations import native
-from ..runtime import linux
-from ..runtime.caller import Caller
-from ..runtime.dropin import VARIABLE, DropInShell, default_socket
-from ..sandbox.reach import touches
-from ..text import printable, quote, say
+from ..sandbox.writable import touches
 from .options import add_approval_options, add_server_options, make_server
 from .run import PASSED_ON, restore_locale
 
@@ -64,7 +64,7 @@ def main(args: argparse.Namespace) -> int:
 def _open(session: BlockingSession, address: str | None, *restored: str) -> DropInShell:
     async def work() -> DropInShell:
         broker = session._session._broker
-        return DropInShell(broker, Caller(None), address=address, restored=restored)
+        return DropInShell(broker, HostCall(None), address=address, restored=restored)
 
     return session._block_on(work)
 

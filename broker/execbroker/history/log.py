@@ -11,10 +11,10 @@ import msgspec
 
 from ..audit import keys, reader, verifier
 from ..audit.chain import FIRST_PREV
+from ..base.paths import within
+from ..base.text import printable
 from ..errors import AuditError
 from ..model import Action, Approval, ExecRequest, Gate, Grant, Where
-from ..paths import within
-from ..text import printable
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
+from ..base.text import command_line, printable
 from ..errors import RulesError
 from ..model import Grant
 from ..policy import Policy
 from ..policy.names import basename
-from ..text import command_line, printable
 from .usage import Shape, Terms, Usage, Use, Words, lasting, nameable, narrowest
 
 _WIDTH = 100

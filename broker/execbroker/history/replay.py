@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ..base.paths import within
+from ..decision.asking import needs_a_person
+from ..decision.judge import decide_at_once
+from ..decision.recorder import Ruling
+from ..decision.routing import Route, route
 from ..model import Action, Gate, Grant, Verdict, Where
-from ..paths import within
 from ..policy import Policy
-from ..runtime.approvals import needs_a_person
-from ..runtime.broker import unescalated, was_asked
-from ..runtime.judge import decide_at_once
-from ..runtime.recorder import Ruling
-from ..runtime.routing import Route, route
+from ..runtime.owner import unescalated, was_asked
 from .log import Exec, Log
 
 

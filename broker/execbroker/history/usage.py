@@ -12,11 +12,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ..audit.masking import MASK
+from ..base.paths import within
+from ..decision.routing import is_own_interpreter
 from ..model import ExecRequest, Grant
-from ..paths import within
+from ..policy.argv import Arguments, tool_of
 from ..policy.names import basename
-from ..policy.options import Arguments, tool_of
-from ..runtime.routing import is_own_interpreter
 from .log import Exec, Log
 
 Words = tuple[str, ...]

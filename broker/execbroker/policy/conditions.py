@@ -8,11 +8,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
+from ..base.paths import within
+from ..base.text import quote
 from ..model import ExecRequest
-from ..paths import within
-from ..text import quote
+from .argv import Arguments
 from .names import basename, views
-from .options import Arguments
 from .rules import Prefix, Rule
 
 

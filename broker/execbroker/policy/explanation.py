@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..model import ExecRequest
+from .codex_matching import PrefixRule
 from .conditions import narrow_miss, wide_miss
 from .matching import Narrow, Wide
 from .names import basename, views
-from .prefixes import PrefixRule
 from .rules import Rule
 
 

@@ -14,8 +14,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from ..base.text import printable
 from ..model import ExecRequest, Verdict
-from ..text import printable
 from .names import basename, views
 
 Check = Callable[[Sequence[str], str], str | None]

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from ..model import ExecRequest
+from .argv import Arguments, tool_of
 from .conditions import narrow_miss, wide_miss
 from .links import SYSTEM_FOLDERS, Link, Links
 from .names import basename, views
-from .options import Arguments, tool_of
 from .rules import Index, Rule
 
 Named = tuple[int, Rule, str]

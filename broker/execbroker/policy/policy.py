@@ -6,11 +6,11 @@ import os
 from collections import Counter
 
 from ..model import ExecRequest, Grant, Verdict
-from . import files, language
+from .codex_matching import CodexNarrow, CodexWide, PrefixRule
 from .explanation import Explanation, explain
 from .floor import floor
+from .loading import files, language
 from .names import basename, views
-from .prefixes import Narrow, PrefixRule, Wide
 from .rules import Draft, Rule
 from .verdicts import combine
 
@@ -25,8 +25,8 @@ class Policy:
         self._rules: tuple[Rule, ...] = ()
         self._warnings: tuple[str, ...] = ()
         self._default = _DEFAULT
-        self._wide = Wide()
-        self._narrow = Narrow()
+        self._wide = CodexWide()
+        self._narrow = CodexNarrow()
         self._names: frozenset[str] = frozenset()  # the last part of all that a rule could match
         self._caseless = False
 

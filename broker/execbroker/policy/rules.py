@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from ..model import Action, Grant, Verdict
-from .options import Arguments
+from .argv import Arguments
 
 Prefix = tuple[frozenset[str], ...]
 """The words allowed at each position."""

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 
+from ..base.text import printable
 from ..model import ExecRequest, Verdict
-from ..text import printable
 from .matching import Named
 from .names import basename
 

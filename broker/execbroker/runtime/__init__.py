@@ -1,1 +1,1 @@
-"""What a session runs on: lines, keepers, jobs, the gates and escalation."""
+"""One live session: the path of a request, both gates, launching and ownership."""

@@ -8,11 +8,11 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from .. import protocol
+from ..base.locations import native
+from ..base.tasks import Starter, whenever_readable
 from ..errors import BrokerError
-from ..locations import native
-from .line import Line, close_all, receive_with_fds
-from .tasks import Starter, whenever_readable
+from ..wire import protocol
+from ..wire.line import Line, close_all, receive_with_fds
 
 LOWEST_NUMBER = 100  # clear of the numbers that scripts redirect
 _HELLO = bytes([protocol.VERSION])

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING
 import anyio
 from msgspec import Struct, field
 
+from ..base.text import printable
+from ..decision import describe
+from ..decision.recorder import Ruling
+from ..keeper.job import KILLED, Ending
+from ..keeper.tree import Tree
 from ..model import ExecRequest
-from ..protocol import Frame, Kind, Trouble
-from ..text import printable
-from . import requests
-from .job import KILLED, Ending
-from .line import Line
-from .origin import Origin
-from .recorder import Ruling
+from ..wire.line import Line
+from ..wire.protocol import Frame, Kind, Trouble
 
 if TYPE_CHECKING:
-    from .broker import Broker
+    from .owner import Broker
 
 _WELL = Ending()
 _TROUBLES = {
@@ -56,14 +56,14 @@ class TraceGate:
         Kind.TROUBLE,
     )
 
-    def __init__(self, broker: Broker, origin: Origin, line: Line) -> None:
+    def __init__(self, broker: Broker, tree: Tree, line: Line) -> None:
         self._broker = broker
-        self._origin = origin
+        self._tree = tree
         self._line = line
         self._tickets = 0
         self._rulings: dict[int, Ruling] = {}  # of execs that still have descendants
-        if origin.root is not None:  # the moved command has its record, so the keeper does not ask
-            self._tickets, self._rulings[1] = 1, origin.root
+        if tree.root is not None:  # the moved command has its record, so the keeper does not ask
+            self._tickets, self._rulings[1] = 1, tree.root
         self._processes: dict[int, _Process] = {}
         self._debuggers: set[str] = set()
 
@@ -94,14 +94,14 @@ class TraceGate:
 
     def _exec(self, frame: Frame) -> None:
         ticket = self._tickets = self._tickets + 1
-        pid, origin = frame.numbers[0], self._origin
+        pid, tree = frame.numbers[0], self._tree
         # A child whose parent was killed in mid-fork has no ticket, yet is the moved command's.
-        parent = self._rulings.get(frame.numbers[1], origin.root)
-        request = requests.from_frame(
-            frame, "trace", origin.place.where, parent.request if parent else None, origin.can_write
+        parent = self._rulings.get(frame.numbers[1], tree.root)
+        request = describe.from_frame(
+            frame, "trace", tree.place.where, parent.request if parent else None, tree.can_write
         )
         process = self._processes.get(pid) or self._processes.setdefault(pid, _Process())
-        if ruling := self._broker.rule_at_once(origin, request, parent):
+        if ruling := self._broker.rule_at_once(tree, request, parent):
             self._release(process, ticket, ruling)
         else:
             process.deciding = anyio.CancelScope()
@@ -112,7 +112,7 @@ class TraceGate:
     ) -> None:
         assert process.deciding is not None
         with process.deciding:
-            self._release(process, ticket, await self._broker.rule(self._origin, request, parent))
+            self._release(process, ticket, await self._broker.rule(self._tree, request, parent))
 
     def _release(self, process: _Process, ticket: int, ruling: Ruling) -> None:
         in_place = ruling.runs_in_place
@@ -134,7 +134,7 @@ class TraceGate:
     async def _act(self, line: Line, process: _Process, ruling: Ruling) -> None:
         with line:
             await self._broker.act(
-                line, ruling, self._origin, lambda halt: setattr(process, "on_halt", halt)
+                line, ruling, self._tree, lambda halt: setattr(process, "on_halt", halt)
             )
 
     def _ended(self, pid: int, ending: Ending, when: float | None) -> None:
@@ -162,4 +162,4 @@ class TraceGate:
         self._broker.recorder.note(
             "fault", exec=ruling.seq if ruling else None, pid=pid, reason=message
         )
-        self._origin.notify(message)
+        self._tree.notify(message)

@@ -3,25 +3,25 @@
 from .backend import Backend, Launch, Upkeep
 from .choose import choose_backend
 from .default import default_profile
-from .grants import granted_reach, widen
+from .grants import granted_writable, widen
 from .profile import Profile
-from .reach import Reach
 from .scratch import Scratch
-from .variables import scrub
+from .secrets import scrub
 from .workspace import Workspace, find_workspace
+from .writable import Writable
 
 __all__ = [
     "Backend",
     "Launch",
     "Profile",
-    "Reach",
     "Scratch",
     "Upkeep",
     "Workspace",
+    "Writable",
     "choose_backend",
     "default_profile",
     "find_workspace",
-    "granted_reach",
+    "granted_writable",
     "scrub",
     "widen",
 ]

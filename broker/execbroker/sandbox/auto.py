@@ -8,11 +8,11 @@ from functools import cached_property
 
 from ..errors import SandboxError
 from .backend import Backend
-from .bwrap import Bubblewrap
-from .landlock import Landlock
+from .backends.bwrap import Bubblewrap
+from .backends.landlock import Landlock
 from .profile import Profile
-from .reach import Reach
 from .workspace import Workspace
+from .writable import Writable
 
 
 class Auto:
@@ -56,12 +56,12 @@ class Auto:
         return self._cause is not None
 
 
-class UndecidedReach(Reach):
+class UndecidedWritable(Writable):
     """For `check`, which starts no sandbox. bubblewrap is tried only if the answer needs it."""
 
     def __init__(self, profile: Profile, auto: Auto) -> None:
         super().__init__(profile)
-        self._without_holes = Reach.of(profile.writable)
+        self._without_holes = Writable.of(profile.writable)
         self._auto, self._workspace = auto, profile.workspace
 
     @cached_property

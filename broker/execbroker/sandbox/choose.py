@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..base.text import quote
 from ..errors import SandboxError
-from ..text import quote
 from .backend import Backend
-from .bwrap import Bubblewrap
-from .landlock import Landlock
-from .none import NoSandbox
+from .backends.bwrap import Bubblewrap
+from .backends.landlock import Landlock
+from .backends.none import NoSandbox
 from .workspace import Workspace
 
 
@@ -19,7 +19,7 @@ def _container(
     engine: str = "auto",
     lifetime: float | None = None,
 ) -> Backend:
-    from .container import Container  # large, and most sessions never need it
+    from .backends.container import Container  # large, and most sessions never need it
 
     return Container(workspace, image, engine, lifetime)
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import os
 
-from ..paths import homes
+from ..base.paths import homes
 
 _IN_HOME = """
     .ssh .gnupg .password-store .pki .netrc .authinfo .git-credentials .git-credential-cache

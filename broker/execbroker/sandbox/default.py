@@ -9,17 +9,17 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
-from .. import locations
+from ..base import locations
+from ..base.paths import homes, within_any
+from ..base.text import quote
 from ..errors import SandboxError
-from ..paths import homes, within_any
-from ..text import quote
 from .credentials import credential_paths
 from .git import protect_git
 from .profile import PRIVATE, Profile
 from .protection import Protection
-from .reach import touches
 from .scratch import sessions_folder
 from .workspace import Workspace
+from .writable import touches
 
 # Where the host's services listen.
 _RUNTIME = ("/run", "/var/run")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
+from ..base.paths import homes, within_any
+from ..base.text import quote
 from ..errors import SandboxError
-from ..paths import homes, within_any
-from ..text import quote
 from .gitfiles import (
     Config,
     configured_tree,

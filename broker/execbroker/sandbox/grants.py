@@ -10,14 +10,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from ..base.paths import lookup, within, within_any
+from ..base.text import quote
 from ..errors import SandboxError
 from ..model import Grant
-from ..paths import lookup, within, within_any
-from ..text import quote
 from .profile import PRIVATE, Profile
 from .protection import Protection
-from .reach import Reach
 from .workspace import Workspace
+from .writable import Writable
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})(/.*)?", re.ASCII | re.DOTALL)
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -76,13 +76,13 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
     )
 
 
-def granted_reach(grants: Iterable[Grant], workspace: Workspace) -> Reach:
+def granted_writable(grants: Iterable[Grant], workspace: Workspace) -> Writable:
     """What commands with these grants could write. It makes nothing."""
     paths = []
     for given in {given for grant in grants for given in grant.write}:
         with suppress(SandboxError):  # `widen` refuses it, so nothing is written there
             paths += _expand([given], workspace)
-    return Reach.of(paths)
+    return Writable.of(paths)
 
 
 def _expand(paths: Iterable[str], workspace: Workspace) -> list[str]:

@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from ..base.text import quote
 from ..errors import SandboxError
-from ..text import quote
 from .profile import Profile
 
 _MARK = 1_000_000_000  # seconds; even, for file systems that keep no odd ones

@@ -6,7 +6,7 @@ from enum import Enum
 
 from msgspec import Struct, field
 
-from ..paths import ancestors
+from ..base.paths import ancestors
 from .workspace import Workspace
 
 PRIVATE = ("/tmp", "/proc", "/dev")

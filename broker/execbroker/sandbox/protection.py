@@ -6,7 +6,7 @@ import os
 import stat
 from contextlib import suppress
 
-from ..paths import lookup, within_any
+from ..base.paths import lookup, within_any
 
 
 class Protection:

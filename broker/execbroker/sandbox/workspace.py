@@ -6,9 +6,9 @@ import os
 
 from msgspec import Struct
 
+from ..base.paths import ancestors, homes, within
+from ..base.text import quote
 from ..errors import SandboxError
-from ..paths import ancestors, homes, within
-from ..text import quote
 from .gitfiles import configured_tree, git_dir_of, is_repository, read_pointer
 
 _FIX = "change to the project's folder, or name it with --workspace"

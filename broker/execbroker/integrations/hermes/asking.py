@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import anyio
 
+from ...base.text import command_line
 from ...question import Answer, Question
-from ...text import command_line
 from . import host
 
 _POLL = 0.05

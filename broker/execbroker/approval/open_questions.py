@@ -1,0 +1,142 @@
+"""A session's open questions. Only a yes, given in time to an asker that lives, lets one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
+
+import anyio
+from msgspec import Struct, field
+
+from ..model import Approval, DecidedBy
+from ..question import Answer, Approver, Choice, Question
+
+MAX_OPEN = 32
+_LONGEST_NOTE = 1000
+
+Call = Callable[..., Awaitable[Any]]
+"""Calls a host's function in the asker's context."""
+
+
+class Outcome(NamedTuple):
+    approval: Approval
+    decided_by: DecidedBy = "broker"
+    reason: str = ""
+    """Why not, for the agent."""
+    answer: Answer | None = None
+
+    @property
+    def allowed(self) -> bool:
+        return self.approval in ("approved", "remembered", "auto")
+
+
+WITHDRAWN = Outcome("withdrawn", reason="the caller ended before the question was answered")
+
+
+class _Open(Struct):
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    closed: anyio.Event = field(default_factory=anyio.Event)
+    outcome: Outcome = WITHDRAWN
+    askers: list[object] = field(default_factory=list)
+    """In order of arrival."""
+    spent: bool = False
+
+
+class OpenQuestions:
+    """`start` starts a worker of the session's. `on_open` and `on_close` keep the log."""
+
+    def __init__(
+        self,
+        approver: Approver,
+        timeout: float,
+        start: Callable[..., None],
+        on_open: Callable[[Question], None],
+        on_close: Callable[[Question, Outcome], None],
+    ) -> None:
+        self._approver = approver
+        self._timeout = timeout
+        self._start = start
+        self._on_open = on_open
+        self._on_close = on_close
+        self._open: dict[Hashable, _Open] = {}
+
+    async def put(self, question: Question, key: Hashable, call: Call) -> Outcome | None:
+        """Ask, or wait on the open question with this key. None: its yes went to another asker.
+
+        Cancel this when the asker is gone.
+        """
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        entry = self._open.get(key)
+        if entry is None:
+            if len(self._open) >= MAX_OPEN:
+                return Outcome("denied", reason=f"{MAX_OPEN} questions are open already")
+            entry = _Open()
+            # A worker of its own, since the question outlives its first asker if others wait.
+            self._start(self._attend, entry, question, key, call)
+            self._open[key] = entry
+        entry.askers.append(me := object())
+        try:
+            await entry.closed.wait()
+            # Trio wakes tasks in any order, but a yes is for the asker that the question showed.
+            while entry.askers[0] is not me:
+                await anyio.lowlevel.checkpoint()
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        finally:
+            entry.askers.remove(me)
+            if not entry.askers:
+                entry.scope.cancel()
+                self._forget(key, entry)
+        spent, entry.spent = entry.spent, True
+        return None if spent and entry.outcome.allowed else entry.outcome
+
+    def _forget(self, key: Hashable, entry: _Open) -> None:
+        if self._open.get(key) is entry:
+            del self._open[key]
+
+    async def _attend(self, entry: _Open, question: Question, key: Hashable, call: Call) -> None:
+        try:
+            self._on_open(question)
+            with entry.scope:
+                outcome = await self._hear(question, call)
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                entry.outcome = outcome
+        finally:
+            self._forget(key, entry)
+            entry.closed.set()
+            self._on_close(question, entry.outcome)
+
+    async def _hear(self, question: Question, call: Call) -> Outcome:
+        with anyio.move_on_after(self._timeout) as patience:
+            try:
+                outcome = self._read(question, await call(self._approver, question))
+            except (Exception, SystemExit) as error:
+                outcome = _failed(f"{type(error).__name__}: {error}")
+            # An approver may swallow its cancellation, or hold up the loop, and answer late.
+            if anyio.current_time() < patience.deadline and not patience.cancel_called:
+                return outcome
+        return Outcome("timeout", reason=f"nobody approved this within {self._timeout:g} s")
+
+    def _read(self, question: Question, reply: object) -> Outcome:
+        if isinstance(reply, bool):
+            reply = "once" if reply else "deny"
+        answer = reply if isinstance(reply, Answer) else Answer(reply)  # type: ignore[arg-type]
+        if not isinstance(answer.choice, str) or answer.choice not in get_args(Choice):
+            return _failed(f"{answer.choice!r:.80} is not once, session, always or deny")
+        if not isinstance(answer.note, str) or not isinstance(answer.prefix, bool):
+            return _failed("an answer's note must be text, and its prefix True or False")
+        person = getattr(self._approver, "decided_by", None) == "person"
+        by: DecidedBy = "person" if person else "host"
+        note = answer.note[:_LONGEST_NOTE]
+        if answer.choice == "deny":
+            reason = f"{'a person' if person else 'the approver'} said no"
+            return Outcome(
+                "denied", by, f"{reason}: {note}" if note else reason, Answer("deny", note)
+            )
+        choice = answer.choice if answer.choice in question.choices else "once"
+        prefix = answer.prefix and choice != "once" and question.prefix is not None
+        return Outcome("approved", by, "", replace(answer, choice=choice, note=note, prefix=prefix))
+
+
+def _failed(cause: str) -> Outcome:
+    return Outcome("error", reason=f"the approver failed: {cause}")

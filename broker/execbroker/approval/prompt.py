@@ -1,0 +1,261 @@
+"""Asking on the user's own terminal.
+
+An answer is a whole line, ended by Enter. What a terminal sends by itself, in reply to a query from
+the sandbox, is an escape sequence: it spoils the line that it lands in, and cannot be an answer.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import termios
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+
+import anyio
+from msgspec import Struct
+
+from ..base.text import command_line, printable
+from ..errors import BrokerError
+from ..question import Answer, Choice, Question
+
+_SETTLE = 0.3  # seconds: keys that come this soon after a question were not meant for it
+_POLL = 0.1
+_INTERRUPT = b"\x03"
+
+_PLAIN = (
+    "\x18\x1b\\"  # end a sequence or string that was left open
+    "\x1b[4i\x1b[?2026l"  # output goes to the screen, and at once
+    "\x1b7\x1b[?69l\x1b[r\x1b8"  # no margins, with the cursor kept where it is
+    "\x1b%G\x0f\x1b(B"  # the ordinary character set
+    "\x1b[0m\x1b]8;;\x1b\\"  # no colours or link
+    "\x1b[4l\x1b[?7h\x1b[?25h"  # overwrite, wrap, and show the cursor
+    "\r\n\x1b[J"
+)
+_PALETTE = "\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\"
+
+
+class Prompt(Struct, frozen=True):
+    """What it takes to put a question to a person, in this process or another."""
+
+    id: str
+    text: str
+    choices: tuple[Choice, ...]
+    prefix: str | None
+
+    @classmethod
+    def of(cls, question: Question) -> Prompt:
+        prefix = None
+        if question.prefix is not None:
+            prefix = command_line([question.request.program, *question.prefix])
+        return cls(question.id, str(question), question.choices, prefix)
+
+    def keys(self) -> dict[str, Answer]:
+        keys = {"y": Answer("once"), "yes": Answer("once"), "once": Answer("once")}
+        for choice in self.choices:
+            if choice in ("session", "always"):
+                keys[choice] = keys[choice[0]] = Answer(choice)
+                if self.prefix is not None:
+                    keys[f"{choice[0]}p"] = Answer(choice, prefix=True)
+        return keys
+
+    def screen(self, columns: int, rows: int) -> str:
+        """The question and its keys, shortened to fit."""
+        keys = self.keys()
+        labels = {"y": "once", "s": "this session", "a": "always", "n": "no"}
+        offered = [f"[{key}] {label}" for key, label in labels.items() if key in (*keys, "n")]
+        menu = ["  ".join([*offered, "[n NOTE] no, and say why"])]
+        if wide := [f"[{key}] {labels[key[0]]}" for key in ("sp", "ap") if key in keys]:
+            menu.append(f"{'  '.join(wide)}, for all under this rule that starts: {self.prefix}")
+        title = printable(f"execbroker: may this run? (question {self.id})")
+        lines = [title, *map(printable, self.text.split("\n")), "", *map(printable, menu)]
+        fitted = _fit(lines, columns, rows - 2)
+        if fitted != lines:
+            fitted.append("[v] view it all: part of this question is left out")
+        return "\n".join(fitted) + "\n"
+
+
+def _width(text: str) -> int:
+    """At most: terminals disagree on which characters are wide."""
+    return 2 * len(text) - len(text.encode("ascii", "ignore"))
+
+
+def _shorten(line: str, cells: int) -> str:
+    if _width(line) <= cells:
+        return line
+    keep = max(cells - 28, 12) // (1 if line.isascii() else 2)
+    head, tail = keep - keep // 3, keep // 3
+    return f"{line[:head]} [{len(line) - keep} characters cut] {line[-tail:]}"
+
+
+def _spare(lines: list[str]) -> list[int]:
+    """The lines that may be left out, least needed first: far ancestors, then a script's end."""
+    ancestors, label = [], ""
+    for index, line in enumerate(lines):
+        if not line.startswith(" "):
+            label = line
+        elif label.startswith("Started by:"):
+            ancestors.append(index)
+    script = [index for index, line in enumerate(lines) if line.startswith("  | ")]
+    return [*reversed(ancestors), *reversed(script[1:])]
+
+
+def _fit(lines: list[str], columns: int, rows: int) -> list[str]:
+    """The longest lines give way first, so that no line pushes out another."""
+    dropped = set(_spare(lines)[: max(len(lines) + 2 - rows, 0)])
+    lines = [line for index, line in enumerate(lines) if index not in dropped]
+    heights = [-(-_width(line) // columns) or 1 for line in lines]
+    fitting = (n for n in range(rows, 0, -1) if sum(min(n, each) for each in heights) <= rows)
+    most = next(fitting, 1)
+    return [_shorten(line, most * columns) for line in lines]
+
+
+@contextmanager
+def _open() -> Iterator[int]:
+    try:
+        fd = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
+    except OSError as error:
+        raise BrokerError(f"there is no terminal to ask on: {error.strerror}") from None
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def has_terminal() -> bool:
+    with suppress(BrokerError), _open():
+        return True
+    return False
+
+
+def in_foreground() -> bool:
+    with _open() as fd:
+        return os.tcgetpgrp(fd) == os.getpgrp()
+
+
+@contextmanager
+def _line_mode(fd: int) -> Iterator[None]:
+    saved, modes = termios.tcgetattr(fd), termios.tcgetattr(fd)
+    modes[0] = modes[0] & ~(termios.INLCR | termios.IGNCR) | termios.ICRNL
+    modes[1] |= termios.OPOST | termios.ONLCR
+    modes[3] = modes[3] & ~termios.ISIG | termios.ICANON | termios.ECHO | termios.ECHOCTL
+    modes[6][termios.VEOL], modes[6][termios.VEOF] = _INTERRUPT, b"\x04"
+    termios.tcsetattr(fd, termios.TCSANOW, modes)
+    try:
+        yield
+    finally:
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
+        with suppress(termios.error):
+            termios.tcflush(fd, termios.TCIFLUSH)  # half an answer is not for the command
+            termios.tcsetattr(fd, termios.TCSANOW, saved)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+async def _write(fd: int, text: str) -> None:
+    rest = memoryview(text.encode(os.device_encoding(fd) or "ascii", "backslashreplace"))
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            await anyio.wait_writable(fd)
+
+
+async def _read_line(fd: int) -> str | None:
+    """None after Ctrl-C or the end of input."""
+    while True:
+        await anyio.wait_readable(fd)
+        with suppress(BlockingIOError):
+            line = os.read(fd, 4096)
+            if line.endswith(b"\n"):
+                return line.decode(errors="replace").strip()
+            await _write(fd, "\n")
+            return None
+
+
+async def _converse(fd: int, prompt: Prompt) -> Answer | None:
+    columns, rows = os.get_terminal_size(fd)
+    screen = prompt.screen(columns or 80, rows or 24)
+    await _write(fd, screen)
+    await anyio.sleep(_SETTLE)
+    termios.tcflush(fd, termios.TCIFLUSH)
+    while True:
+        await _write(fd, "Answer, then Enter: ")
+        if (line := await _read_line(fd)) is None:
+            return None
+        word, _, note = line.partition(" ")
+        if word.lower() in ("n", "no", "deny"):
+            return Answer("deny", note.strip())
+        if answer := prompt.keys().get(line.lower()):
+            return answer
+        if line.lower() == "v":
+            await _write(fd, "".join(f"{printable(each)}\n" for each in prompt.text.split("\n")))
+            await _write(fd, f"\n{screen}")
+        else:
+            await _write(fd, "That is none of the keys in brackets.\n")
+
+
+async def ask(prompt: Prompt, *, recoloured: bool = False) -> Answer | None:
+    """None after Ctrl-C or the end of input. Only if `recoloured` is the palette reset, since the
+    user's theme may live in it."""
+    escapes = os.environ.get("TERM") != "dumb"
+    # Keys come as plain text meanwhile, where the command has asked for the kitty protocol.
+    before = _PLAIN + _PALETTE * recoloured + "\x1b[>0u" if escapes else "\n"
+    after = "\x1b[<u" * escapes
+    try:
+        with _open() as fd, _line_mode(fd):
+            try:
+                await _write(fd, before)
+                return await _converse(fd, prompt)
+            except anyio.get_cancelled_exc_class():
+                after += "\nexecbroker: this question was withdrawn, or its time ran out\n"
+                raise
+            finally:
+                with anyio.move_on_after(1, shield=True), suppress(OSError):
+                    await _write(fd, after)
+    except (OSError, termios.error) as error:
+        raise BrokerError(f"the terminal failed: {error.args[-1]}") from None
+
+
+class TerminalApprover:
+    """One question at a time, on one event loop.
+
+    Inside `hold()`, the sandbox gets no key and shows nothing; it yields whether the sandbox may
+    have changed the palette. While this process is a background job, `meanwhile` is asked.
+    """
+
+    decided_by = "person"
+
+    def __init__(
+        self,
+        hold: Callable[[], AbstractAsyncContextManager[bool]],
+        meanwhile: Callable[[Question], Awaitable[Answer]],
+    ) -> None:
+        self._hold, self._meanwhile = hold, meanwhile
+        self._turn = anyio.Lock()
+
+    async def __call__(self, question: Question) -> Answer:
+        while True:
+            if not in_foreground() and (answer := await self._until_foreground(question)):
+                return answer
+            async with self._turn:
+                if in_foreground():
+                    async with self._hold() as recoloured:
+                        answer = await ask(Prompt.of(question), recoloured=recoloured)
+                    return answer or Answer("deny")
+
+    async def _until_foreground(self, question: Question) -> Answer | None:
+        answer = None
+
+        async def watch() -> None:
+            while not in_foreground():  # `fg` sends no signal to a job that is running
+                await anyio.sleep(_POLL)
+            group.cancel_scope.cancel()
+
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(watch)
+                answer = await self._meanwhile(question)
+                group.cancel_scope.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return answer

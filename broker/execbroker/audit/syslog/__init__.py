@@ -1,0 +1,1 @@
+"""Forwarding a log's records to syslog."""

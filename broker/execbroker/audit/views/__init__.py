@@ -1,0 +1,1 @@
+"""The ways to show or export a log."""

@@ -1,0 +1,156 @@
+"""The host's call that started a command: its context, and the clock of its timeout."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
+
+import anyio
+from anyio.from_thread import BlockingPortal
+
+from ..errors import BrokerError
+
+T = TypeVar("T")
+
+Carried = Callable[[], AbstractContextManager[object]]
+Carry = Callable[[], Carried]
+"""Captures a host's thread-locals. Its result makes a manager that sets and then clears them."""
+
+_handed: contextvars.ContextVar[HostCall] = contextvars.ContextVar("execbroker.caller")
+
+
+class Clock:
+    """A timeout that can be stopped."""
+
+    def __init__(self) -> None:
+        self._scope = anyio.CancelScope()
+        self._left = math.inf
+        self._stops = 0
+
+    def limit(self, seconds: float) -> anyio.CancelScope:
+        """A scope that is cancelled once the clock has run for so long."""
+        self._left = seconds
+        self._resume()
+        return self._scope
+
+    def _resume(self) -> None:
+        if not self._stops:
+            self._scope.deadline = anyio.current_time() + self._left
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        if not self._stops:
+            self._left = self._scope.deadline - anyio.current_time()
+            self._scope.deadline = math.inf
+        self._stops += 1
+        try:
+            yield
+        finally:
+            self._stops -= 1
+            self._resume()
+
+
+class HostCall:
+    """Make it in the task or thread that the host called from."""
+
+    def __init__(self, carry: Carry | None) -> None:
+        self._carry = carry
+        self._clock: Clock | None = None
+        handed = _handed.get(None)
+        if handed is not None and handed._carry is carry:
+            self._context: contextvars.Context = handed._context
+            self._carried: Carried = handed._carried
+            return
+        self._context = contextvars.copy_context()
+        try:
+            self._carried = nullcontext if carry is None else carry()
+        except Exception as error:
+            raise BrokerError(f"the carry hook failed: {type(error).__name__}: {error}") from error
+
+    @property
+    def clock(self) -> Clock:
+        if self._clock is None:  # made late, since it needs the event loop's thread
+            self._clock = Clock()
+        return self._clock
+
+    def block_on(self, portal: BlockingPortal, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` on the portal's loop, as if it were called from here."""
+
+        async def run() -> T:
+            _handed.set(self)
+            return await work()
+
+        future = portal.start_task_soon(run)
+        try:
+            return future.result()
+        except BaseException:
+            future.cancel()  # Ctrl-C must not leave the command running
+            raise
+
+    async def call(self, function: Callable[..., T | Awaitable[T]], *args: object) -> T:
+        """Call a host's function, sync or async. A sync one may block, so it gets a thread."""
+        context = self._context.copy()  # what one call sets, no other sees
+
+        def carrying(step: Callable[[], object]) -> object:
+            with self._carried():
+                return step()
+
+        def within(step: Callable[[], object]) -> object:
+            return context.run(carrying, step)
+
+        call = partial(function, *args)
+        if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+            result = within(call)
+        else:
+            # A limiter of its own: calls that wait for a person must not use up the host's
+            # threads. The result is boxed, since trio refuses a coroutine from a thread.
+            (result,) = await anyio.to_thread.run_sync(
+                lambda: (within(call),), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+            )
+        try:
+            return cast(
+                T, await _Stepped(result, within) if inspect.isawaitable(result) else result
+            )
+        except asyncio.CancelledError as error:
+            if anyio.current_effective_deadline() == -math.inf:
+                raise
+            raise CancelledError(str(error)) from error
+
+
+class CancelledError(Exception):
+    """A host's function awaited something that was cancelled, though its own task was not."""
+
+
+class _Stepped(Generic[T]):
+    """Takes each step of an awaitable through `within`.
+
+    Other sessions use the loop's thread between the steps, so thread-locals cannot stay set.
+    """
+
+    def __init__(self, awaitable: Awaitable[T], within: Callable[[Any], Any]) -> None:
+        self._steps = awaitable.__await__()
+        self._within = within
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        step: Callable[[], Any] = partial(self._steps.send, None)
+        while True:
+            done, value = self._within(partial(_take, step))
+            if done:
+                return cast(T, value)
+            try:
+                step = partial(self._steps.send, (yield value))
+            except BaseException as error:
+                step = partial(self._steps.throw, error)
+
+
+def _take(step: Callable[[], object]) -> tuple[bool, object]:
+    try:
+        return False, step()
+    except StopIteration as stop:
+        return True, stop.value

@@ -1,0 +1,44 @@
+"""Where execbroker keeps its files, and where its native programs are."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..errors import BrokerError
+
+PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def _xdg(variable: str, fallback: str) -> Path:
+    value = os.environ.get(variable, "")
+    # The XDG specification has a relative value ignored.
+    return (Path(value) if os.path.isabs(value) else Path.home() / fallback) / "execbroker"
+
+
+def config_dir() -> Path:
+    """Settings and rules."""
+    return _xdg("XDG_CONFIG_HOME", ".config")
+
+
+def state_dir() -> Path:
+    """Logs, keys and whatever else no sandbox may read."""
+    return _xdg("XDG_STATE_HOME", ".local/state")
+
+
+def data_dir() -> Path:
+    """The patched shell."""
+    return _xdg("XDG_DATA_HOME", ".local/share")
+
+
+def cache_dir() -> Path:
+    """Each workspace's cache."""
+    return _xdg("XDG_CACHE_HOME", ".cache")
+
+
+def native(name: str) -> str:
+    """The path of a program that is compiled when the package is built."""
+    path = PACKAGE / "bin" / name
+    if not os.access(path, os.X_OK):
+        raise BrokerError(f"{path} is missing: reinstall execbroker, or in a checkout run `make`")
+    return str(path)

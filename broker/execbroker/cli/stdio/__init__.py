@@ -1,0 +1,1 @@
+"""The command line's own streams and terminal."""

@@ -1,0 +1,269 @@
+"""Relaying between the user's terminal and the command's own pty.
+
+Keys cannot be put back once they are read. So unless the command plainly has the terminal to
+itself, it starts in the background of its pty, and is given the keys when it stops for them.
+csrc/standin/terminal.c does the same for an escalated command.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import signal
+import termios
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from io import FileIO
+from typing import NoReturn
+
+import anyio
+
+from ...base.tasks import race
+from ...keeper.job import Ending, Job
+from ...runtime.launch import Pty
+from ...sandbox.hints import TAIL
+from .palette import may_recolour
+from .tty import CHARACTERS, Tty
+
+SIGNALS = (signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
+"""Those that `Relay.on_signal` must be told of."""
+
+_FOREGROUND_POLL = 0.1  # seconds; `fg` sends no signal to a job that is running
+_LAST_CHUNKS = 64  # bounds a drain, since something in the background may never stop writing
+_KEYS = {signal.SIGINT: termios.VINTR, signal.SIGQUIT: termios.VQUIT, signal.SIGTSTP: termios.VSUSP}
+
+
+class Relay:
+    """For the standard streams `numbers`, which are on one terminal."""
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self.tail = b""
+        self.recoloured = False
+        self._numbers = numbers
+        self._tty = Tty(numbers[0])
+        self._master: FileIO | None = None
+        self._job: Job | None = None
+        self._wanted = False  # the command is in the foreground of its pty
+        self._keys = self._output = b""  # read, and not yet written
+        self._typed: set[int] = set()  # the signals that the latest keys stand for
+        self._received: set[int] = set()
+        self._continues = 0
+        self._timed = False
+        self._pauses = 0
+        self._put_off: tuple[int, int] | None = None  # a stop that came during a pause
+        self._dry = False
+        self._turn: anyio.CancelScope | None = None
+
+    def pty(self) -> Pty:
+        self._wanted = {0, 1} <= set(self._numbers) and self._tty.in_foreground()
+        return Pty(self._numbers, self._wanted, self._begin)
+
+    def _begin(self, master: FileIO) -> None:
+        self._master = master
+        self._copy_modes()
+        self._resize()
+        self._settle()
+
+    def follow(self, job: Job, timed: bool) -> None:
+        self._job, self._timed = job, timed
+        job.on_stop = self._on_stop
+
+    def close(self) -> None:
+        """Show the rest, and give the terminal back."""
+        try:
+            self.drain()
+        finally:
+            self._close_master()
+            self._tty.close()
+
+    def _close_master(self) -> None:
+        if self._master is not None:
+            self._master.close()
+            self._master = None
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Lend out the terminal, in the user's own modes. No output is shown, and no key read."""
+        self.drain()
+        self._pauses += 1
+        self._tty.release()
+        self._settle()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self._settle()
+            stop, self._put_off = self._put_off, None
+            if stop is not None:
+                self._on_stop(*stop)
+
+    # Keeping the two terminals alike.
+
+    def _copy_modes(self) -> None:
+        if self._master is not None:
+            with suppress(termios.error):
+                termios.tcsetattr(self._master, termios.TCSANOW, termios.tcgetattr(self._tty.fd))
+
+    def _resize(self) -> None:
+        if self._master is not None:
+            with suppress(OSError):  # whole, since the size in pixels is part of it
+                size = fcntl.ioctl(self._tty.fd, termios.TIOCGWINSZ, bytes(8))
+                fcntl.ioctl(self._master, termios.TIOCSWINSZ, size)
+
+    def _settle(self) -> None:
+        """Take the terminal if it is ours to take, and have `run` look again."""
+        if self._wanted and self._master and not self._pauses and self._tty.in_foreground():
+            self._tty.take()
+            self._resize()
+        if self._turn is not None:
+            self._turn.cancel()
+
+    # Moving bytes.
+
+    async def run(self) -> NoReturn:
+        with suppress(OSError):
+            while True:
+                self._move()
+                with anyio.CancelScope() as self._turn:
+                    await self._wait()
+        self._close_master()  # the user's terminal has hung up
+        self._signal(signal.SIGHUP)
+        await anyio.sleep_forever()
+        raise AssertionError
+
+    async def _wait(self) -> None:
+        master, outer = self._master, self._tty.fd
+        if master is None or self._pauses or self._dry:
+            await anyio.sleep_forever()
+            return
+        waits = [
+            lambda: anyio.wait_writable(outer) if self._output else anyio.wait_readable(master)
+        ]
+        if self._keys:
+            waits.append(lambda: anyio.wait_writable(master))
+        elif self._tty.taken:
+            waits.append(lambda: anyio.wait_readable(outer))
+        polling = self._wanted and not self._tty.taken
+        with anyio.move_on_after(_FOREGROUND_POLL if polling else None):
+            await race(*waits)
+        if polling:
+            self._settle()
+
+    def _move(self) -> None:
+        if self._master is None or self._pauses:
+            return
+        if self._tty.taken and not self._keys and select.select([self._tty.fd], [], [], 0)[0]:
+            self._keys = self._tty.read()
+            self._note_signal_keys()
+        if self._keys:
+            with suppress(OSError):
+                self._keys = self._keys[self._master.write(self._keys) or 0 :]
+        for _ in range(_LAST_CHUNKS):
+            if not self._show() or self._output:
+                break
+
+    def _note_signal_keys(self) -> None:
+        if self._keys:
+            # The user's own keys: by the pty's, the sandbox could choose what signals our group.
+            with suppress(termios.error):
+                special = termios.tcgetattr(self._tty.fd)[CHARACTERS]
+                self._typed = {n for n, key in _KEYS.items() if special[key] in self._keys}
+
+    def _show(self) -> bool:
+        """Returns whether there was anything to show."""
+        if not self._output and self._master is not None:
+            try:
+                self._output = self._master.read(1 << 16) or b""
+            except OSError:  # EIO: every holder of the slave is gone
+                self._dry = True  # not closed here, since `run` may be waiting on it
+                return False
+            if self._output.endswith(b"\r"):  # a read may end inside a line's ending
+                with suppress(OSError):
+                    self._output += self._master.read(1) or b""
+            self.tail = (self.tail + self._output)[-TAIL:]
+            self.recoloured = self.recoloured or may_recolour(self._output)
+        if not self._output:
+            return False
+        self._output = self._tty.write(self._output)
+        return True
+
+    def drain(self) -> None:
+        with suppress(OSError):
+            for _ in range(_LAST_CHUNKS):
+                if self._pauses or not self._show():
+                    return
+                while self._output:
+                    select.select([], [self._tty.fd], [])
+                    self._show()
+
+    # Signals and job control.
+
+    def _signal(self, number: int) -> None:
+        if self._job is not None:
+            self._continues += number == signal.SIGCONT
+            self._job.signal(number, True)
+
+    def on_signal(self, number: int) -> None:
+        """Pass on a signal that this process got."""
+        self._received.add(number)
+        if number == signal.SIGCONT:
+            self._settle()  # after a SIGSTOP, the user's shell has put its own modes back
+            return
+        if number == signal.SIGWINCH:
+            self._resize()
+            if self._wanted:
+                return  # the pty sends its own
+        self._signal(number)
+
+    def _on_stop(self, number: int, continues_seen: int) -> None:
+        if continues_seen != self._continues:
+            return  # a SIGCONT is already on its way
+        if self._pauses:  # or the sandbox could hand the terminal to the shell in mid-question
+            self._put_off = number, continues_seen
+            return
+        for_keys = number in (signal.SIGTTIN, signal.SIGTTOU) and not self._wanted
+        typed = signal.SIGTSTP in self._typed
+        if for_keys:
+            if not self._tty.in_foreground():
+                self._stop(number, whole_group=True)
+            if self._tty.in_foreground():
+                self._give_keys()
+        elif typed or signal.SIGTSTP in self._received or not self._timed:
+            # Unasked, a command that stopped this process would be stopping its own timeout.
+            self._stop(number, whole_group=typed)
+        self._settle()
+        self._signal(signal.SIGCONT)
+
+    def _give_keys(self) -> None:
+        assert self._job is not None
+        self._copy_modes()  # those at the start may have been a line editor's
+        self._wanted = True
+        self._job.bring_to_foreground()
+
+    def _stop(self, number: int, whole_group: bool) -> None:
+        """Returns once this process is continued."""
+        self.drain()
+        self._tty.release()
+        self._typed.clear()
+        self._received.discard(signal.SIGTSTP)
+        if number == signal.SIGSTOP:
+            number = signal.SIGTSTP  # which the kernel discards if no shell is there to resume us
+        handler = signal.signal(number, signal.SIG_DFL)
+        os.kill(0 if whole_group and self._tty.controlling else os.getpid(), number)
+        signal.signal(number, handler)
+        self._resize()
+
+    def end_likewise(self) -> None:
+        """After `close`. A script ends on Ctrl-C only if it gets SIGINT and its child dies so."""
+        ending = (self._job and self._job.ending) or Ending()
+        number = ending.status - 128
+        if number not in (signal.SIGINT, signal.SIGQUIT):
+            return
+        if number in self._typed and self._tty.controlling:
+            handler = signal.signal(number, signal.SIG_IGN)
+            os.kill(0, number)  # the terminal was raw, and in no state to do that
+            signal.signal(number, handler)
+        if ending.signal == signal.SIGINT and number in self._typed | self._received:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)

@@ -1,0 +1,143 @@
+"""`run`'s standard streams: passed through, with an eye on the end of stderr for the hint."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import stat
+import termios
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
+from typing import Self
+
+import anyio
+
+from ...sandbox.hints import TAIL
+from .palette import may_recolour
+from .relay import Relay
+from .tty import streams_on_terminal
+
+
+def write_fully(fd: int, data: bytes) -> None:
+    """Whoever shares `fd` may have made it non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+class _Pipe:
+    """Copies to the pipe `target` what the command writes to `inlet`."""
+
+    def __init__(self, target: int) -> None:
+        self.tail = b""
+        self.recoloured = False
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self._target = target
+        self._writing = False
+        source, self.inlet = os.pipe()
+        self.thread = threading.Thread(target=self._copy, args=[source], daemon=True)
+        self.thread.start()
+
+    def _copy(self, source: int) -> None:
+        # If the target fails, closing the pipe passes that on to the command.
+        with open(source, "rb", buffering=0) as pipe, suppress(OSError):
+            while data := pipe.read(1 << 16):
+                self.flowing.wait()
+                self._writing = True
+                self.tail = (self.tail + data)[-TAIL:]
+                self.recoloured = self.recoloured or may_recolour(data)
+                write_fully(self._target, data)
+                self._writing = False
+
+    def unread(self) -> bool:
+        with suppress(OSError):
+            return self._writing or any(fcntl.ioctl(self._target, termios.FIONREAD, bytes(4)))
+        return False
+
+
+class Streams:
+    """A file is handed over as it is, and read afterwards. A pipe is relayed through another, and
+    a terminal through a pty."""
+
+    def __init__(self) -> None:
+        self.fds: dict[int, int] = {}
+        self.terminal: Relay | None = None
+        self._start: int | None = None
+        self._pipes: dict[int, _Pipe] = {}
+        self._inlets: list[int] = []
+
+    def __enter__(self) -> Self:
+        for fd in (0, 1, 2):
+            try:
+                os.fstat(fd)
+                self.fds[fd] = fd
+            except OSError:
+                os.open(os.devnull, os.O_RDWR)  # closed for the command, and not the log's number
+        if numbers := streams_on_terminal():
+            self.terminal = Relay(numbers)
+            self.fds = {fd: fd for fd in self.fds if fd not in numbers}
+        if 2 in self.fds:
+            status = os.fstat(2)
+            if stat.S_ISREG(status.st_mode):
+                self._start = status.st_size
+            elif stat.S_ISFIFO(status.st_mode):
+                self._relay_pipe(2)
+        return self
+
+    def _relay_pipe(self, number: int) -> None:
+        pipe = self._pipes[number] = _Pipe(number)
+        self._inlets.append(pipe.inlet)
+        for fd in (1, 2):
+            if self.fds.get(fd) == fd and os.path.sameopenfile(fd, number):
+                self.fds[fd] = pipe.inlet  # one pipe for both, so that their order holds
+
+    def prepare_to_hold(self) -> None:
+        """Relay all that another process, as in `run … | cat`, could copy to the terminal."""
+        for fd in (2, 1):
+            if self.fds.get(fd) == fd and stat.S_ISFIFO(os.fstat(fd).st_mode):
+                self._relay_pipe(fd)
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[bool]:
+        """Keep the command off the terminal. Yields whether it may have changed the palette."""
+        pipes = list(self._pipes.values())
+        for pipe in pipes:
+            pipe.flowing.clear()
+        try:
+            async with self.terminal.paused() if self.terminal else nullcontext():
+                with anyio.move_on_after(1 if pipes else 0):  # a reader may never catch up
+                    while any(pipe.unread() for pipe in pipes):
+                        await anyio.sleep(0.01)
+                    await anyio.sleep(0.1)  # for the reader to show what it has read
+                on_terminal = self.terminal is not None and self.terminal.recoloured
+                yield on_terminal or any(pipe.recoloured for pipe in pipes)
+        finally:
+            for pipe in pipes:
+                pipe.flowing.set()
+
+    def handed_over(self) -> None:
+        while self._inlets:
+            os.close(self._inlets.pop())
+
+    def __exit__(self, *_: object) -> None:
+        self.handed_over()
+        if self.terminal is not None:
+            self.terminal.close()
+        for pipe in self._pipes.values():
+            pipe.thread.join()
+
+    def errors(self) -> bytes:
+        """The end of what the command wrote to stderr, as far as that can be seen."""
+        if self._start is not None:
+            with suppress(OSError), open("/dev/stderr", "rb") as file:
+                file.seek(max(self._start, os.fstat(2).st_size - TAIL))
+                return file.read(TAIL)
+        if self.terminal is not None and 2 not in self.fds:
+            return self.terminal.tail
+        return self._pipes[2].tail if 2 in self._pipes else b""

@@ -1,0 +1,1 @@
+"""From a request to a recorded ruling. Nothing here starts a command."""

@@ -1,0 +1,132 @@
+"""What becomes of a verdict that asks: remembered, answered by a setting, or put to the desk."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn, get_args
+
+import anyio
+
+from ..approval.open_questions import OpenQuestions, Outcome
+from ..approval.scopes import scope_of
+from ..audit.fields import answer_fields, question_fields
+from ..base.hostcall import HostCall
+from ..base.tasks import Starter, race
+from ..model import ExecRequest
+from ..question import Choice, Question
+from ..setup import Setup
+from .recorder import Recorder
+from .remembered import RememberedAnswers
+from .routing import Route
+
+HEARTBEAT = 1.0  # seconds
+
+
+def needs_a_person(request: ExecRequest, route: Route) -> bool:
+    """Whether this takes the sandbox's own code outside, with no rule that accepts as much."""
+    return route.verdict.action == "escalate" and not route.verdict.writable and request.writable
+
+
+class Asking:
+    def __init__(self, setup: Setup, session: str, recorder: Recorder, start: Starter) -> None:
+        self._setup = setup
+        self._session = session
+        self._recorder = recorder
+        self.off = setup.settings.approvals.mode == "off"
+        self._memory = RememberedAnswers(setup.policy, setup.workspace.root, setup.notify)
+        self._desk = None
+        if setup.approver is not None:
+            timeout = setup.settings.approvals.timeout
+            self._desk = OpenQuestions(setup.approver, timeout, start, self._opened, self._closed)
+
+    async def about_exec(self, caller: HostCall, request: ExecRequest, route: Route) -> Outcome:
+        question, scope = self._question(request, route), scope_of(request)
+        if not scope.exact or needs_a_person(request, route):
+            return await self._settle(caller, question)
+        question = replace(question, choices=get_args(Choice), prefix=scope.prefix)
+
+        def recall() -> Outcome | None:
+            by = self._memory.recall(question, scope)
+            return Outcome("remembered", by) if by else None
+
+        outcome = await self._settle(caller, question, recall)
+        if outcome.answer is not None:
+            # Here and not at the desk, so that a yes to a dead asker leaves nothing behind.
+            self._memory.keep(question, outcome.answer, outcome.decided_by)
+        return outcome
+
+    async def about_source(
+        self, caller: HostCall, request: ExecRequest, route: Route, source: str
+    ) -> Outcome:
+        return await self._settle(caller, replace(self._question(request, route), source=source))
+
+    def _question(self, request: ExecRequest, route: Route) -> Question:
+        verdict = route.verdict
+        assert route.where is not None
+        return Question(
+            id=os.urandom(8).hex(),
+            request=request,
+            rule=verdict.rule,
+            reason=verdict.reason,
+            where=route.where,
+            grant=verdict.grant if route.where == "grant" else None,
+            env=tuple(verdict.env),
+            children=None if verdict.children is None else tuple(verdict.children),
+            watch=verdict.watch,
+            workspace=self._setup.workspace.root,
+            session=self._session,
+            surface=self._setup.surface,
+        )
+
+    async def _settle(
+        self,
+        caller: HostCall,
+        question: Question,
+        recall: Callable[[], Outcome | None] = lambda: None,
+    ) -> Outcome:
+        if self.off:
+            return Outcome("auto")
+        if remembered := recall():
+            return remembered
+        if self._setup.surface == "cron":
+            reason = "this needs a person's approval, and a cron job has nobody to ask"
+            return Outcome("no_approver", reason=reason)
+        if (desk := self._desk) is None:
+            reason = "this needs a person's approval, and there is no approver"
+            return Outcome("no_approver", reason=reason)
+
+        async def ask() -> Outcome:
+            while True:
+                if outcome := await desk.put(question, _identity(question), caller.call):
+                    return outcome
+                await anyio.lowlevel.checkpoint()
+                if outcome := recall():
+                    return outcome
+
+        with caller.clock.stopped():
+            if self._setup.heartbeat is None:
+                return await ask()
+            return await race(ask, partial(_beat, caller, self._setup.heartbeat))
+
+    def _opened(self, question: Question) -> None:
+        self._recorder.note("question", **question_fields(question))
+
+    def _closed(self, question: Question, outcome: Outcome) -> None:
+        fields = answer_fields(question, outcome.answer, outcome.approval, outcome.decided_by)
+        self._recorder.note("answer", **fields)
+
+
+def _identity(question: Question) -> Hashable:
+    """All that a question shows, but for which process asks."""
+    return replace(question, id="", request=replace(question.request, pid=0))
+
+
+async def _beat(caller: HostCall, heartbeat: Callable[[], object]) -> NoReturn:
+    while True:
+        with suppress(Exception, SystemExit):  # a watchdog's fault is no answer
+            await caller.call(heartbeat)
+        await anyio.sleep(HEARTBEAT)

@@ -1,0 +1,97 @@
+"""Where a verdict puts an exec."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from ..base.programs import is_interpreter
+from ..model import ExecRequest, Gate, Grant, Verdict, Where
+from ..policy.names import env_command
+
+
+class Route(NamedTuple):
+    verdict: Verdict
+    """As it takes effect: its `grant` is the one in force, and its `watch` is False wherever a
+    moved command's children go unseen."""
+    where: Where | None
+    moved: bool = False
+    """The broker starts the command, and the wrapper stands in for it."""
+
+
+def is_own_interpreter(request: ExecRequest) -> bool:
+    """Whether this is the second half of starting a `#!/usr/bin/env` script."""
+    parent = request.parent
+    if request.gate != "trace" or parent is None or not parent.shebang:
+        return False
+    if os.path.basename(parent.shebang[0]) != "env":
+        return False
+    named = env_command(parent.shebang[1:])
+    return bool(named) and os.path.basename(named[0]) == os.path.basename(request.path)
+
+
+def _must_return(request: ExecRequest, escalated: Verdict, root: ExecRequest) -> str | None:
+    """Why a descendant of an escalated command may not stay outside the sandbox."""
+    own_interpreter = is_own_interpreter(request)
+    if own_interpreter and request.parent is root and root.writable:
+        return None
+    if request.writable:
+        return "the sandbox can write it"
+    if own_interpreter:
+        return None
+    names = (os.path.basename(request.path), os.path.basename(request.program))
+    if escalated.children is None:
+        return "it is a shell or interpreter" if any(map(is_interpreter, names)) else None
+    for pattern in escalated.children:
+        against = (request.path, request.program) if "/" in pattern else names
+        if any(fnmatchcase(name, pattern) for name in against):
+            return None
+    return f"it is not among the children of {escalated.rule or 'the escalated command'}"
+
+
+def _covers(held: Grant | None, wanted: Grant | None) -> bool:
+    return held is None or (wanted is not None and held | wanted == held)
+
+
+def _move(verdict: Verdict, where: Where, gate: Gate) -> Route:
+    if gate == "trace" and verdict.watch:
+        return Route(verdict, where, moved=True)
+    if (
+        verdict.action == "escalate"
+        and verdict.children is not None
+        and "*" not in verdict.children
+    ):
+        reason = f"{verdict.rule or 'the verdict'} limits its children, which cannot be traced here"
+        return Route(replace(verdict, action="deny", reason=reason, decided_by="broker"), None)
+    return Route(replace(verdict, watch=False), where, moved=True)
+
+
+def route(
+    request: ExecRequest,
+    verdict: Verdict,
+    gate: Gate,
+    within: tuple[ExecRequest, Verdict] | None = None,
+) -> Route:
+    """`gate` is the session's. `within` is the escalated command that the caller descends from."""
+    if verdict.decided_by == "default" and is_own_interpreter(request):
+        verdict = replace(verdict, action="run", ask=False, reason="its script's interpreter")
+    if verdict.action == "deny":
+        return Route(verdict, None)
+    escalates = verdict.action == "escalate"
+
+    if within is not None:
+        root, escalated = within
+        why_not = _must_return(request, escalated, root)
+        if why_not is None and not verdict.watch:  # else its own children could not be sent back
+            why_not = "it runs unwatched"
+        if why_not is None and (not escalates or _covers(escalated.grant, verdict.grant)):
+            return Route(replace(verdict, action="run", grant=escalated.grant), request.where)
+        if not escalates:
+            reason = f"returned to the sandbox, since {why_not}"
+            return _move(replace(verdict, reason=reason, grant=None), "sandbox", gate)
+
+    if escalates:
+        return _move(verdict, "host" if verdict.grant is None else "grant", gate)
+    return Route(verdict, "sandbox", moved=not verdict.watch and request.gate == "trace")

@@ -1,0 +1,1 @@
+"""The drop-in shell, which lets an unmodified agent use a session's sandbox."""

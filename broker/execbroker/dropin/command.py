@@ -1,0 +1,111 @@
+"""One run of the drop-in shell: the session's own bash, on what the client lends it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+
+from ..base import linux
+from ..base.hostcall import HostCall
+from ..escalation.standin import StandIn
+from ..keeper.job import Ending, Job
+from ..keeper.places import Place
+from ..keeper.tree import Tree
+from ..runtime import launch
+from ..runtime.owner import Broker
+from ..sandbox.profile import Access, access_at
+from ..wire import protocol
+from ..wire.line import Line, close_all
+from ..wire.protocol import Frame, Kind
+
+REFUSED = 125
+_MEMORY_DEVICES = {os.makedev(1, minor) for minor in (3, 5, 7, 8, 9)}  # null, zero, full, random
+
+
+def _own_name(given: str) -> str:
+    """The client's path means nothing in the sandbox. A dash asks for a login shell."""
+    dash = "-" if given.startswith("-") else ""
+    ours = os.path.basename(given.removeprefix("-")) in ("bash", "execbroker-bash")
+    return f"{dash}bash" if ours else given
+
+
+class DropInCommand(StandIn):
+    def __init__(
+        self,
+        broker: Broker,
+        client: Line,
+        request: Frame,
+        caller: HostCall,
+        variables: Callable[[Sequence[str]], Mapping[str, str]],
+    ) -> None:
+        super().__init__(broker, client)
+        _, _, self._cwd, _, name, *arguments = request.strings
+        self._shell = launch.Shell((_own_name(name), *arguments))
+        self._caller = caller
+        self._variables = variables
+
+    def _place(self) -> Place:
+        return self._broker.places.sandbox
+
+    def _failure(self, cause: str) -> Ending:
+        return Ending(REFUSED, failure=cause)
+
+    def _is_for_group(self) -> bool:
+        """A signal does not say. But a host gives a shell its own group in order to signal that."""
+        pid = linux.peer_pid(self._wrapper.socket)
+        try:
+            return pid is not None and os.getpgid(pid) == pid
+        except OSError:
+            return False
+
+    def _notify(self, message: str) -> None:
+        self._wrapper.send(Kind.NOTICE, strings=[message])
+
+    async def _spawn(self, place: Place, line: Line, context: Frame) -> Job:
+        places, count = self._broker.places, protocol.ATTRIBUTE_COUNT
+        with ExitStack() as stack:
+            stack.callback(close_all, context.fds)
+            # The directory goes by its name: the descriptor would lead out of the sandbox.
+            fds = self._admit(dict(zip(context.numbers[count:], context.fds, strict=False)), stack)
+            env = {"PWD": self._cwd, **self._variables(context.strings)}
+            tree = Tree(
+                place=place,
+                can_write=places.image or places.can_write,
+                env=env,
+                notify=self._notify,
+                host_call=self._caller,
+            )
+            attributes = context.numbers[:count]
+            return launch.launch(
+                self._broker, line, tree, self._shell, self._cwd, env, fds, attributes
+            )
+
+    def _is_writable_inside(self, path: str) -> bool:
+        """Not `places.can_write`, which says yes in doubt: for the host's /tmp, and for grants."""
+        layout = self._broker.places.profile.layout()
+        return path.startswith("/") and access_at(layout, path) is Access.WRITE
+
+    def _admit(self, fds: Mapping[int, int], stack: ExitStack) -> dict[int, int]:
+        """What gives no more than the caller meant goes in as it is. The rest is screened."""
+        direct: dict[int, int] = {}
+        doubtful: dict[int, int] = {}
+        for number, fd in fds.items():
+            status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+            if stat.S_ISDIR(status.st_mode) or flags & os.O_PATH:
+                continue
+            if stat.S_ISREG(status.st_mode):
+                # Through /proc, a file that is open for reading can be opened again for writing.
+                harmless = (
+                    flags & os.O_ACCMODE != os.O_RDONLY
+                    or status.st_nlink == 0
+                    or self._is_writable_inside(os.readlink(f"/proc/self/fd/{fd}"))
+                )
+            elif stat.S_ISCHR(status.st_mode):
+                harmless = status.st_rdev in _MEMORY_DEVICES
+            else:  # Node gives its children sockets where others give pipes
+                harmless = stat.S_ISSOCK(status.st_mode) and number <= 2
+            (direct if harmless else doubtful)[number] = fd
+        return direct | self._screen.apply(doubtful, self._terminal, stack)

@@ -1,0 +1,1 @@
+"""Running a command elsewhere while a wrapper stands in for it."""

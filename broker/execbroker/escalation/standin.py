@@ -1,0 +1,168 @@
+"""The broker's end of a stand-in: a process that lends its context to a command which runs
+elsewhere, passes signals on to it, and ends as it ends."""
+
+from __future__ import annotations
+
+import os
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
+
+import anyio
+
+from ..base import linux
+from ..base.tasks import race
+from ..base.text import printable
+from ..errors import BrokerError
+from ..keeper.job import KILLED, Ending, Job
+from ..keeper.places import Place
+from ..keeper.root import open_pty
+from ..wire import protocol
+from ..wire.line import Line, close_all
+from ..wire.protocol import Frame, Kind, ProtocolError
+from .descriptors import DescriptorFilter
+
+if TYPE_CHECKING:
+    from ..runtime.owner import Broker
+
+WatchHalts = Callable[[Callable[[], None]], None]
+"""Takes a function to call whenever the wrapper gets SIGSTOP."""
+
+_STOP_POLL = 0.05  # seconds
+
+
+class StandIn(ABC):
+    def __init__(self, broker: Broker, wrapper: Line) -> None:
+        self._broker = broker
+        self._wrapper = wrapper
+        self._used_screen: DescriptorFilter | None = None
+        self._terminal: os.stat_result | None = None
+        self._told = False
+
+    @property
+    def _screen(self) -> DescriptorFilter:
+        """Most commands need none, and so need no tasks to flush it."""
+        self._used_screen = self._used_screen or DescriptorFilter(self._broker.start)
+        return self._used_screen
+
+    @abstractmethod
+    def _place(self) -> Place: ...
+
+    @abstractmethod
+    async def _spawn(self, place: Place, line: Line, context: Frame) -> Job:
+        """Start the command, and close the descriptors of `context`."""
+
+    @abstractmethod
+    def _failure(self, cause: str) -> Ending: ...
+
+    def _never_started(self, ending: Ending) -> None:
+        return
+
+    def _is_for_group(self) -> bool:
+        """Whether a signal that some process sent is for the command's whole group."""
+        return False
+
+    async def run(self, watch_halts: WatchHalts | None = None) -> None:
+        job = None
+        ending = KILLED
+        try:
+            place, job = await self._start()
+            job.on_stop = lambda *numbers: self._wrapper.send(Kind.STOPPED, numbers)
+            place.keeper.explain_expiry(job)
+            ending = await self._stand_in(job, watch_halts)
+        except (BrokerError, OSError, ValueError) as error:
+            ending = self._failure(printable(str(error)))
+        finally:
+            if self._used_screen is not None:
+                self._used_screen.stop_feeding()
+            if job is None:
+                self._never_started(ending)
+            elif job.ending is None:
+                job.kill()
+            self._tell(ending)
+
+    def _tell(self, ending: Ending) -> None:
+        """Let the wrapper end."""
+        if not self._told:
+            self._told = True
+            if ending.failure:
+                self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
+            self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
+
+    async def _stand_in(self, job: Job, watch_halts: WatchHalts | None) -> Ending:
+        if self._used_screen is not None:
+            return await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
+        if job.ending is not None:
+            return await self._finish(job)
+
+        def end_at_once(ending: Ending) -> None:
+            """The caller need not wait for this task's turn."""
+            try:
+                if not self._told:
+                    self._broker.places.reprotect()
+                    self._tell(ending)
+            finally:
+                relay.cancel()
+
+        with anyio.CancelScope() as relay:
+            job.on_end.append(end_at_once)
+            await self._relay(job, watch_halts)
+        assert job.ending is not None
+        return job.ending
+
+    async def _finish(self, job: Job) -> Ending:
+        ending = job.ending or await job.wait()
+        self._broker.places.reprotect()
+        if self._used_screen is not None:
+            await self._used_screen.flush()
+        return ending
+
+    async def _start(self) -> tuple[Place, Job]:
+        async with AsyncExitStack() as undo:
+            place = self._place()
+            undo.push_async_callback(self._broker.places.release, place)
+            line = undo.enter_context(await place.keeper.open_job())
+            frame = await self._wrapper.receive(Kind.CONTEXT, Kind.TERMINAL)
+            if frame.kind is Kind.TERMINAL:
+                ends = await open_pty(line, bool(frame.numbers[0]))
+                self._wrapper.send(Kind.PTY, fds=ends)
+                self._terminal = os.fstat(ends[1])
+                close_all(ends)
+                frame = await self._wrapper.receive(Kind.CONTEXT)
+            job = await self._spawn(place, line, frame)
+            undo.pop_all()
+        return place, job
+
+    async def _relay(self, job: Job, watch_halts: WatchHalts | None) -> NoReturn:
+        """Until the wrapper is gone. It cannot catch SIGSTOP: a tracer reports that, or we poll."""
+        pid = linux.peer_pid(self._wrapper.socket)
+        stopped = False
+
+        def look() -> None:
+            nonlocal stopped
+            was_stopped, stopped = stopped, pid is not None and linux.is_stopped(pid)
+            if stopped and not was_stopped:
+                job.signal(signal.SIGSTOP, True)
+
+        if watch_halts is not None:
+            # Not `look`: the tracer made this line, so `pid` is its own and not the wrapper's.
+            watch_halts(lambda: job.signal(signal.SIGSTOP, True))
+        while True:
+            with anyio.move_on_after(_STOP_POLL if pid and not watch_halts else None) as quiet:
+                frame = await self._wrapper.receive(Kind.SIGNAL, Kind.FOREGROUND)
+            if quiet.cancelled_caught:
+                look()
+            elif frame.kind is Kind.FOREGROUND:
+                job.bring_to_foreground()
+            elif 1 <= frame.numbers[0] <= protocol.LAST_SIGNAL:
+                stopped = False
+                if watch_halts and frame.numbers[0] == signal.SIGCONT:
+                    # The report of the halt was sent first, but on another line. Let that be read.
+                    for _ in range(3):
+                        await anyio.sleep(0.001)
+                job.signal(frame.numbers[0], bool(frame.numbers[1]) or self._is_for_group())
+            else:
+                raise ProtocolError(f"no such signal as {frame.numbers[0]}")

@@ -1,0 +1,104 @@
+"""The environment that a command gets in each place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from ..decision.describe import CanWrite
+from ..keeper.places import Places
+from ..keeper.tree import Tree
+from ..model import Grant, Verdict
+from ..sandbox import environment, scrub
+from ..setup import Setup
+
+
+def _secrets(env: Mapping[str, str], grant: Grant) -> dict[str, str]:
+    return {k: v for k, v in env.items() if any(fnmatchcase(k, name) for name in grant.secrets)}
+
+
+def _sockets(env: Mapping[str, str], grant: Grant) -> dict[str, str]:
+    """The variables that name granted sockets, which is how a client finds them."""
+    return {
+        k: v for k, v in env.items() if f"${k}" in grant.sockets or f"${{{k}}}" in grant.sockets
+    }
+
+
+class Variables:
+    def __init__(self, setup: Setup, places: Places) -> None:
+        self._setup = setup
+        self._places = places
+        self._paths: dict[CanWrite, str] = {}
+        self.own = {k: v for k, v in os.environ.items() if k not in environment.OVERLAY}
+
+    def _scrub(self, env: Mapping[str, str], allowlist: bool) -> dict[str, str]:
+        return scrub(env, allowlist=allowlist, passthrough=self._setup.settings.env.passthrough)
+
+    @cached_property
+    def sandbox(self) -> dict[str, str]:
+        env = self._scrub(self.own, self._setup.surface != "cli")
+        if image := self._places.image:
+            env = image.container.environment(env)
+        return env | self._places.profile.env
+
+    @cached_property
+    def allowlisted(self) -> Variables:
+        """The same, as on a surface that passes only the allowlist."""
+        strict = Variables(replace(self._setup, surface="gateway"), self._places)
+        strict.own = self.own
+        return strict
+
+    def safe_path(self, can_write: CanWrite) -> str:
+        if can_write not in self._paths:
+            self._paths[can_write] = environment.safe_path(self.own.get("PATH", ""), can_write)
+        return self._paths[can_write]
+
+    def escalated(self, caller: Mapping[str, str], verdict: Verdict, tree: Tree) -> dict[str, str]:
+        if verdict.grant is None:
+            env = self.own | {"TMPDIR": self._places.tmpdir}
+        else:
+            env = self.sandbox | _secrets(self.own, verdict.grant)
+            env |= _sockets(self.own, verdict.grant)
+        given = environment.from_caller(caller, verdict.env)
+        if "PATH" in given:
+            given["PATH"] = environment.safe_path(given["PATH"], tree.can_write)
+        if verdict.grant is None or self._places.image is None:  # else the image's stands
+            env["PATH"] = self.safe_path(tree.can_write)
+        env |= given
+        if tree.rooted:  # else what the caller began with is only a guess
+            # The caller may unset what it may set. Without PATH, some programs search the folder.
+            for name in environment.from_caller(tree.env, verdict.env).keys() - {*caller, "PATH"}:
+                env.pop(name, None)
+        return env
+
+    def returned(
+        self, caller: Mapping[str, str], began: Mapping[str, str], held: Grant | None
+    ) -> dict[str, str]:
+        """For a child that goes back into the sandbox from a command that `began` with more.
+
+        What that command set for it, such as GIT_DIR or npm's PATH, is kept unless it looks secret
+        or has in it a value that the sandbox was denied.
+        """
+        denied = {k: v for k, v in self.own.items() if k not in self.sandbox}
+        telling = denied.keys() - self._scrub(denied, allowlist=False).keys()
+        telling |= _secrets(denied, held).keys() if held else set()
+        values = [denied[name] for name in telling if len(denied[name]) >= 8]
+        changed = {k: v for k, v in caller.items() if began.get(k) != v}
+        changed |= environment.from_caller(caller, ())
+        changed = {k: v for k, v in changed.items() if k not in denied}
+        if self._places.image and held is None:
+            changed.pop("PATH", None)  # it lists the host's folders
+        kept = {k: self.sandbox.get(k, v) for k, v in caller.items() if k in self.sandbox}
+        return (
+            kept
+            | {
+                name: value
+                for name, value in self._scrub(changed, allowlist=False).items()
+                if not any(secret in value for secret in values)
+            }
+            | self._places.profile.env
+        )

@@ -1,0 +1,1 @@
+"""Running an agent's Python in a session, with tools that the application provides."""

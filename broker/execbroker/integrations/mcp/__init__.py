@@ -1,0 +1,1 @@
+"""A sandboxed shell tool for MCP clients."""

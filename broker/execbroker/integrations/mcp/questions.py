@@ -1,0 +1,121 @@
+"""Questions under MCP: the form that shows one, and its way to the call that caused it."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+import msgspec
+from mcp import types
+
+from ... import Answer, Inbox, Question
+
+
+def form(question: Question) -> types.ElicitRequestFormParams:
+    """No field is required, since some clients accept with empty content."""
+    fields: dict[str, Any] = {
+        "choice": {
+            "type": "string",
+            "title": "Answer",
+            "enum": list(question.choices),
+            "default": "once",
+        },
+        "note": {"type": "string", "title": "Note", "description": "With deny, for the agent"},
+    }
+    if question.prefix is not None:
+        fields["prefix"] = {"type": "boolean", "title": "Remember the prefix", "default": False}
+    return types.ElicitRequestFormParams(
+        message=f"May this run?\n\n{question}",
+        requested_schema={"type": "object", "properties": fields},
+    )
+
+
+def read(reply: object) -> Answer:
+    if not isinstance(reply, types.ElicitResult):
+        return Answer("deny", "the client's reply was not an elicitation result")
+    if reply.action != "accept":
+        return Answer("deny", "the question was dismissed" if reply.action == "cancel" else "")
+    given = {name: value for name, value in (reply.content or {}).items() if value is not None}
+    try:
+        return msgspec.convert({"choice": "once", **given}, Answer)
+    except msgspec.ValidationError as error:
+        return Answer("deny", f"the client's reply does not fit the form: {error}")
+
+
+class Pending:
+    """A question that waits for the client."""
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self.answer: Answer | None = None
+        self.closed = anyio.Event()
+
+    def close(self, answer: Answer | None = None) -> None:
+        """The first call counts. With no answer, an open question goes to the inbox."""
+        if not self.closed.is_set():
+            self.answer = answer
+            self.closed.set()
+
+
+class QuestionRoute:
+    """One tool call's way to the client. It hangs up when the client cannot be asked."""
+
+    def __init__(self, *, connected: bool) -> None:
+        self.connected = connected
+        self.pending: dict[str, Pending] = {}
+        self.in_inbox = 0
+        self._changed = anyio.Event()
+
+    async def ask(self, question: Question) -> Answer | None:
+        if not self.connected:
+            return None
+        pending = self.pending[question.id] = Pending(question)
+        self.wake()
+        try:
+            await pending.closed.wait()
+        finally:
+            pending.close()
+            del self.pending[question.id]
+        return pending.answer
+
+    def unanswered(self) -> list[Pending]:
+        return [each for each in self.pending.values() if not each.closed.is_set()]
+
+    def hang_up(self) -> None:
+        self.connected = False
+        for pending in self.pending.values():
+            pending.close()
+
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed = anyio.Event()
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+
+LINE: ContextVar[QuestionRoute] = ContextVar("line")
+"""An approver runs in the context of the call that started the command, however much later."""
+
+
+class Elicitor:
+    """An approver: the client while the call lasts, else the inbox."""
+
+    decided_by = "person"
+
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self.in_inbox = 0
+
+    async def __call__(self, question: Question) -> Answer:
+        line = LINE.get()
+        if (answer := await line.ask(question)) is not None:
+            return answer
+        self.in_inbox += 1
+        line.in_inbox += 1
+        try:
+            return await self._inbox(question)
+        finally:
+            self.in_inbox -= 1
+            line.in_inbox -= 1

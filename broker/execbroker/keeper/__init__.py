@@ -1,0 +1,1 @@
+"""Python's end of the keeper: the places where commands run, and their jobs."""

@@ -1,0 +1,152 @@
+"""The broker's end of a job keeper: one command, and all that it starts."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import anyio
+
+from ..base.hostcall import Clock
+from ..base.text import printable
+from ..model import Command
+from ..wire.line import Line, LineClosed
+from ..wire.protocol import Frame, Kind, ProtocolError, Step
+from .root import PATIENCE
+
+if TYPE_CHECKING:
+    from ..runtime.trace_gate import TraceGate
+
+_REPORTS = (Kind.STOPPED, Kind.EXITED, Kind.FAILED, Kind.SURVIVORS)
+
+
+class Ending(NamedTuple):
+    code: int = 0
+    signal: int = 0
+    failure: str = ""
+    """Why the command never started, or was lost."""
+    lost: bool = False
+
+    @property
+    def status(self) -> int:
+        """As a shell gives it."""
+        return 128 + self.signal if self.signal else self.code
+
+
+KILLED = Ending(signal=signal.SIGKILL.value)
+_LOST = KILLED._replace(failure="the keeper died, and the command was ended with it", lost=True)
+
+
+def _failure(command: Command, step: int, number: int) -> Ending:
+    cause = os.strerror(number)
+    if step == Step.EXEC:
+        code = 127 if number == errno.ENOENT else 126
+        return Ending(code, failure=f"{printable(command.program)}: {cause}")
+    if step == Step.DIRECTORY:
+        return Ending(126, failure=f"cannot enter {printable(command.cwd)}: {cause}")
+    if step == Step.TRACE:
+        return Ending(126, failure=f"cannot trace here ({cause}): try --gate shell", lost=True)
+    return Ending(126, failure=f"cannot start {printable(command.program)}: {cause}")
+
+
+class Job:
+    """`attend` must run as a worker: it owns the line, and the tree ends when it does."""
+
+    def __init__(self, line: Line, command: Command, gate: TraceGate | None) -> None:
+        self.line = line
+        self._gate = gate
+        self._command = command
+        self._killed = False
+        self._line_ended = False
+        self._patience = anyio.CancelScope()
+        self._ended = anyio.Event()
+        self.ending: Ending | None = None
+        self.gone = anyio.Event()
+        """Set once no process of the tree is left."""
+        self.survivors = 0
+        """Children that now run as another user, and could not be killed."""
+        self.moved: set[Job] = set()
+        """The live jobs that were started for this tree's execs, and for theirs."""
+        self.clock = Clock()
+        """Its timeout's, which stops while one of its questions is open."""
+        self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
+        self.explain: Callable[[Ending], Ending] = lambda ending: ending
+        """May add to the ending what the keeper could not know."""
+        self.on_end: list[Callable[[Ending], None]] = []
+        """Called in order."""
+        self.on_gone: Callable[[], None] = lambda: None
+
+    async def wait(self) -> Ending:
+        """Until the command itself ends. What it left in the background may go on."""
+        await self._ended.wait()
+        assert self.ending is not None
+        return self.ending
+
+    def signal(self, number: int, to_group: bool) -> None:
+        self.line.send(Kind.SIGNAL, (number, to_group))
+
+    def bring_to_foreground(self) -> None:
+        """Of its own pty, if it was started in the background."""
+        self.line.send(Kind.FOREGROUND)
+
+    def kill(self) -> None:
+        """With what it moved, where a daemon may have outlived both command and wrapper."""
+        for job in (self, *self.moved):
+            job._hang_up()
+
+    def _hang_up(self) -> None:
+        if not self._killed and not self._line_ended and not self.gone.is_set():
+            # A keeper that never answers must not turn a timeout into a hang.
+            self._patience.deadline = anyio.current_time() + PATIENCE
+        self._killed = True
+        self.line.hang_up()
+
+    async def attend(self) -> None:
+        try:
+            with self._patience:
+                await self._follow()
+            self._end(KILLED if self._killed else _LOST)
+        finally:
+            self._hang_up()
+            try:
+                with self.line:
+                    if not self._line_ended:
+                        with anyio.CancelScope(deadline=self._patience.deadline, shield=True):
+                            await self._follow()
+            finally:  # asyncio's own cancel gets through the shield
+                if self._gate is not None:
+                    self._gate.close()
+                self._end(KILLED)
+                self.gone.set()
+                self.on_gone()
+
+    async def _follow(self) -> None:
+        kinds = _REPORTS if self._gate is None else (*self._gate.KINDS, *_REPORTS)
+        with suppress(ProtocolError):
+            try:
+                await self.line.pump(self._take, kinds)
+            except LineClosed:
+                self._line_ended = True
+
+    def _take(self, frame: Frame) -> None:
+        if self._gate is not None and frame.kind not in _REPORTS:
+            self._gate.take(frame)
+        elif frame.kind is Kind.EXITED:
+            self._end(Ending(frame.numbers[0], frame.numbers[1]))
+        elif frame.kind is Kind.FAILED:
+            self._end(_failure(self._command, *frame.numbers))
+        elif frame.kind is Kind.STOPPED:
+            self.on_stop(*frame.numbers)
+        elif frame.kind is Kind.SURVIVORS:
+            self.survivors = frame.numbers[0]
+
+    def _end(self, ending: Ending) -> None:
+        if self.ending is None:
+            self.ending = self.explain(ending)
+            self._ended.set()
+            for tell in self.on_end:
+                tell(self.ending)

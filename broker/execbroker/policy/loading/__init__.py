@@ -1,0 +1,1 @@
+"""Reading rules files, and turning them into rules."""

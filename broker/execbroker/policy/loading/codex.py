@@ -1,0 +1,133 @@
+"""The builtins of Codex's `.rules` files. They accept and refuse what Codex does."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from ...base.text import command_line
+from ..codex_matching import PrefixRule
+from ..names import basename
+from ..rules import Draft, Rule
+from .builtins import Mistake, as_boolean, as_list, as_prefix, as_string, bind, examples, suggest
+
+_PREFIX_RULE = ("pattern", "decision", "match", "not_match", "justification", "canonical_matching")
+_NETWORK_RULE = ("host", "protocol", "decision", "justification")
+_DECISIONS = ("allow", "prompt", "forbidden")
+_PROTOCOLS = ("http", "https", "https_connect", "http-connect", "socks5_tcp", "socks5_udp")
+
+
+def prefix_rule(
+    draft: Draft, positional: list[object], named: dict[str, object], source: str
+) -> None:
+    given = _bind("prefix_rule", _PREFIX_RULE, 1, positional, named)
+    pattern = as_prefix(given["pattern"], "pattern")
+    if not pattern:
+        raise Mistake('pattern is empty; start it with a program, as in ["git", "push"]')
+    decision = _one_of(given.get("decision", "allow"), "decision", _DECISIONS)
+    heads = tuple(sorted(pattern[0]))
+    draft.rules.append(
+        PrefixRule(
+            heads=heads,
+            programs=tuple(
+                os.path.normpath(head) if head.startswith("/") else basename(head) for head in heads
+            ),
+            args=pattern[1:],
+            action="deny" if decision == "forbidden" else "escalate",
+            ask=decision == "prompt",
+            children=None if decision == "forbidden" else ("*",),
+            reason=_justification(given),
+            canonical=as_boolean(given.get("canonical_matching", False), "canonical_matching"),
+            match=_examples(given.get("match", []), "match"),
+            not_match=_examples(given.get("not_match", []), "not_match"),
+            host_executables=draft.host_executables,
+            source=source,
+        )
+    )
+
+
+def host_executable(
+    draft: Draft, positional: list[object], named: dict[str, object], _source: str
+) -> None:
+    given = _bind("host_executable", ("name", "paths"), 2, positional, named)
+    name = as_string(given["name"], "name")
+    if name in ("", ".", "..") or "/" in name:
+        raise Mistake(f'name must be a bare name such as "git", not {name!r}')
+    paths = [as_string(item, "each item of paths") for item in as_list(given["paths"], "paths")]
+    for path in paths:
+        if not path.startswith("/") or basename(os.path.normpath(path)) != name:
+            raise Mistake(f"each of paths must be absolute and end in /{name}, unlike {path!r}")
+    draft.host_executables[name] = tuple(map(os.path.normpath, paths))
+
+
+def network_rule(
+    draft: Draft, positional: list[object], named: dict[str, object], source: str
+) -> None:
+    given = _bind("network_rule", _NETWORK_RULE, 3, positional, named)
+    host = as_string(given["host"], "host").strip()
+    if not host or re.search(r"[\s*/?#]", host):
+        raise Mistake(f"host must be one name or address, with no scheme or wildcard, not {host!r}")
+    _one_of(given["protocol"], "protocol", _PROTOCOLS)
+    _one_of(given["decision"], "decision", (*_DECISIONS, "deny"))
+    _justification(given)
+    draft.warnings.append(
+        f"{source}: network_rule for {host!r} has no effect: "
+        "a command has the whole network or none of it"
+    )
+
+
+def failed_examples(rules: Iterable[Rule]) -> Iterator[tuple[Rule, str]]:
+    """For the end of a file, since a `host_executable` below a rule bears on its examples."""
+    for rule in rules:
+        if isinstance(rule, PrefixRule):
+            for example in rule.match:
+                if not rule.matches_example(example):
+                    yield rule, f"the rule does not match its example {command_line(example)}"
+            for example in filter(rule.matches_example, rule.not_match):
+                yield rule, f"the rule matches {command_line(example)}, which is in not_match"
+
+
+def _bind(
+    function: str,
+    parameters: Sequence[str],
+    required: int,
+    positional: list[object],
+    named: dict[str, object],
+) -> dict[str, object]:
+    given = bind(function, parameters, positional, named)
+    if missing := [name for name in parameters[:required] if name not in given]:
+        raise Mistake(f"{function}() needs {' and '.join(missing)}")
+    return given
+
+
+def _one_of(value: object, what: str, known: Sequence[str]) -> str:
+    if (word := as_string(value, what)) not in known:
+        raise Mistake(f"unknown {what} {word!r}; {suggest(word, known)}")
+    return word
+
+
+def _justification(given: dict[str, object]) -> str:
+    text = as_string(given.get("justification", ""), "justification")
+    if "justification" in given and not text.strip():
+        raise Mistake("justification is empty; give one or leave it out")
+    return text
+
+
+def _examples(value: object, what: str) -> tuple[tuple[str, ...], ...]:
+    items = [_uncommented(item) if isinstance(item, str) else item for item in as_list(value, what)]
+    return examples(items, what)
+
+
+def _uncommented(line: str) -> str:
+    # Not shlex's own comments, which also start in the middle of a word.
+    for mark in re.finditer(r"(?:^|\s)#", line):
+        with suppress(ValueError):  # the mark is quoted
+            shlex.split(line[: mark.start()])
+            return line[: mark.start()]
+    return line
+
+
+BUILTINS = {each.__name__: each for each in (prefix_rule, host_executable, network_rule)}

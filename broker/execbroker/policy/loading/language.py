@@ -1,0 +1,138 @@
+"""Running a rules file as Starlark."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+
+from ...base.text import command_line, printable
+from ...errors import RulesError
+from ..argv import Arguments, tool_of
+from ..conditions import narrow_miss, wide_miss
+from ..names import basename
+from ..rules import Draft, Rule
+from . import codex
+from .builtins import Mistake, make_default, make_grant, make_rule
+
+Builtin = Callable[[Draft, list[object], dict[str, object], str], object]
+"""Takes the draft, the call's positional and named arguments, and its `file:line`. It adds to the
+draft or raises `Mistake`, and returns to Starlark anything that JSON can hold."""
+
+
+def _rule(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+    rule = make_rule(positional, named, source)
+    for example in rule.match:
+        if why := _example_miss(rule, example):
+            raise Mistake(f"the rule does not match its example {command_line(example)}: {why}")
+    for example in rule.not_match:
+        if _example_miss(rule, example) is None:
+            raise Mistake(f"the rule matches {command_line(example)}, which is in not_match")
+    draft.rules.append(rule)
+
+
+def _example_miss(rule: Rule, example: tuple[str, ...]) -> str | None:
+    """By names and arguments alone, so that a file loads alike on every machine."""
+    program, name = example[0], basename(example[0])
+    named = map(basename, rule.programs) if program == name else rule.programs
+    if {program, name}.isdisjoint(named):
+        return "it is another program"
+    miss = wide_miss if rule.restricts and not rule.privileged else narrow_miss
+    return miss(rule, Arguments(example[1:], tool_of(name)), None)
+
+
+def _default(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+    if draft.default is not None:
+        raise Mistake(f"there can be one default(), and {draft.default.rule} has it")
+    draft.default = make_default(positional, named, source)
+
+
+BUILTINS: Mapping[str, Builtin] = {
+    "rule": _rule,
+    "default": _default,
+    "grant": lambda _draft, positional, named, _source: make_grant(positional, named),
+    **codex.BUILTINS,
+}
+
+# Starlark knows files only by these two names, so that no real name can confuse the patterns.
+_FILE = "<file>"
+_PRELUDE_FILE = "<prelude>"
+
+# A Python callable is not told where it was called from, so Starlark passes its stack along.
+_PRELUDE = """
+def {0}(*positional, **named):
+    return _execbroker_call("{0}", call_stack(), positional, named)
+"""
+
+_FRAME = re.compile(rf"^  \* {_FILE}:(\d+), in ", re.MULTILINE)
+_SPAN = re.compile(rf"^ *--> {_FILE}:(\d+):\d+$", re.MULTILINE)
+_MESSAGE = re.compile(r"^error: (?:StarlarkError: )?(.*)", re.MULTILINE)
+
+
+def evaluate(
+    text: str, path: str, label: str, draft: Draft, functions: Mapping[str, Builtin] = BUILTINS
+) -> None:
+    """Add what `text` says to `draft`. Errors cite `path`, and rules `label`."""
+    import starlark
+
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    suspect = "\0" in text or not text.isascii()  # the pattern is slow to compile
+    if suspect and (bad := re.search("[\0\ud800-\udfff]", text)):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise _error(path, text, [line], "this is not UTF-8 text; save the file as UTF-8")
+
+    from .limits import excess
+
+    if problem := excess(text, functions):
+        raise _error(path, text, [], problem)
+
+    mistakes: list[str] = []
+    earlier = len(draft.rules)
+
+    def call(name: str, stack: str, positional: list[object], named: dict[str, object]) -> object:
+        try:
+            source = f"{label}:{_FRAME.findall(stack)[-1]}"
+            return functions[name](draft, positional, named, source)
+        except Mistake as mistake:
+            mistakes.append(str(mistake))  # Starlark passes on only its own rendering
+            raise
+
+    dialect = starlark.Dialect.extended()
+    dialect.enable_f_strings = True
+    builtins = starlark.Globals.extended_by([starlark.LibraryExtension.CallStack])
+    module = starlark.Module()
+    module.add_callable("_execbroker_call", call)
+    prelude = "".join(map(_PRELUDE.format, functions))
+    starlark.eval(module, starlark.parse(_PRELUDE_FILE, prelude, dialect), builtins)
+    try:
+        starlark.parse(_FILE, text, dialect)  # as written, so that a syntax error has its own line
+        # The binding converts the last expression's value, and fails on one such as a function.
+        starlark.eval(module, starlark.parse(_FILE, f"{text}\nNone", dialect), builtins)
+    except starlark.StarlarkError as error:
+        report = str(error)
+        lines = [int(line) for line in _FRAME.findall(report) + _SPAN.findall(report)]
+        raise _error(path, text, lines, mistakes[0] if mistakes else _problem(report)) from None
+    for rule, problem in codex.failed_examples(draft.rules[earlier:]):
+        raise _error(path, text, [int(rule.source.rpartition(":")[2])], problem)
+
+
+def _problem(report: str) -> str:
+    """Starlark's message, reworded where it speaks of its own insides."""
+    message = found[1] if (found := _MESSAGE.search(report)) else report
+    if "Evaluator.set_loader" in message:
+        return "load() is not available; give each rules file to execbroker"
+    if f"--> {_PRELUDE_FILE}:" in report and "stack overflow" not in message:
+        return f"a rule takes only strings and lists of them, bools and grants ({message})"
+    head, _, expected = message.partition(", expected one of ")
+    if expected.count(", ") > 4:
+        return f"{head}; look for a missing comma, bracket or quote just before it"
+    return message
+
+
+def _error(path: str, text: str, lines: list[int], problem: str) -> RulesError:
+    """`lines` runs from the outermost call to the fault."""
+    if not lines:
+        return RulesError(printable(f"{path}: {problem}"))
+    called = f" (called from line {lines[0]})" if lines[0] != lines[-1] else ""
+    message = printable(f"{path}:{lines[-1]}: {problem}{called}")
+    source = "".join(text.split("\n")[lines[-1] - 1 : lines[-1]]).strip()
+    return RulesError(f"{message}\n    {printable(source[:200])}" if source else message)

@@ -1,0 +1,1 @@
+"""The ways to enforce a profile: bubblewrap, Landlock, a container, or none."""

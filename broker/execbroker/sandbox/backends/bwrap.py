@@ -1,0 +1,226 @@
+"""The bubblewrap backend: namespaces and mounts, with Landlock for the host's sockets."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from ...base import locations
+from ...base.paths import ancestors
+from ...base.text import printable, quote
+from ...errors import SandboxError
+from .. import placeholders
+from ..backend import Launch
+from ..profile import Access, Profile, access_at
+from ..workspace import Workspace
+from ..writable import Writable
+from .landlock import kernel_abi
+from .mounts import Mounts
+
+_INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
+_PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
+# Root may write these by ownership alone, with no capability. bubblewrap itself covers
+# sysrq-trigger, irq and bus, but passes over /proc/sys, whose top folder is not writable.
+_KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "mtrr", "scsi")
+
+
+class Bubblewrap:
+    name = "bwrap"
+
+    def __init__(self, workspace: Workspace | None) -> None:
+        self.program = _find(workspace)
+        self._bars_userns = _can_bar_userns(self.program)
+
+    @contextmanager
+    def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
+        confine = [locations.native("execbroker-confine"), "--scope"]
+        for socket in profile.sockets:
+            confine += ["--socket", socket]
+        argv = self._namespaces()
+        if profile.network:
+            argv.append("--share-net")
+        with ExitStack() as stack:
+            stack.enter_context(placeholders.held(profile))
+            present = present_layout(profile)
+            layout = pins(present) | present
+            mounts, fds = _mounts(profile, layout, stack)
+            upkeep = Mounts(profile, layout, stack)
+            argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
+            yield Launch([*argv, "--", *confine, "--", *command], (*fds, upkeep.info_fd), upkeep)
+
+    def _namespaces(self) -> list[str]:
+        argv = [self.program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--as-pid-1"]
+        if self._bars_userns:
+            # A mount point can be renamed from any mount namespace in which it is not one.
+            argv.append("--disable-userns")
+        return argv
+
+    def refusal(self) -> str | None:
+        """Why this host lets it start no sandbox at all, by a trial that no workspace affects."""
+        argv = [*self._namespaces(), "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
+        argv += ["--", locations.native("execbroker-confine"), "--abi"]
+        try:
+            trial = subprocess.run(
+                argv, stdin=subprocess.DEVNULL, capture_output=True, env={}, cwd="/", check=False
+            )
+        except OSError as error:
+            return self.explain(str(error.strerror))
+        return self.explain(os.fsdecode(trial.stderr)) if trial.returncode else None
+
+    def explain(self, stderr: str) -> str:
+        said = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
+        cause = _cause(stderr)
+        return f"bubblewrap cannot start the sandbox: {f'{cause} ({said})' if cause else said}"
+
+    def gaps(self) -> list[str]:
+        abi = kernel_abi()
+        gaps = []
+        if abi < 9:
+            gaps.append(
+                "host sockets outside /run and /tmp accept connections from the sandbox: "
+                f"stopping that takes Landlock ABI 9, and this kernel has {abi or 'none'}"
+            )
+        if abi < 6:
+            gaps.append(
+                "a command with a grant of the network reaches the host's abstract sockets: "
+                f"stopping that takes Landlock ABI 6, and this kernel has {abi or 'none'}"
+            )
+        if not self._bars_userns:
+            gaps.append(
+                "a command can use a user namespace to rename protected paths in the workspace: "
+                "stopping that takes bubblewrap 0.8 or later, not setuid"
+            )
+        if os.getuid() == 0:
+            gaps.append(
+                "as root, commands can read root's files and change the modes of /dev/null and "
+                "its like: run execbroker as an ordinary user"
+            )
+        return gaps
+
+
+def _find(workspace: Workspace | None) -> str:
+    """bubblewrap runs on the host, so it must be one that no sandbox could have put there."""
+    reach = Writable.of([*(workspace.folders if workspace else ()), locations.cache_dir()])
+    found = [f"{folder}/bwrap" for folder in os.get_exec_path() if os.path.isabs(folder)]
+    found += ["/usr/bin/bwrap", "/usr/local/bin/bwrap"]
+    found = [path for path in found if os.path.isfile(path) and os.access(path, os.X_OK)]
+    safe = [path for path in found if not reach.can_write(path)]
+    if safe:
+        # The system's comes first: another project's sandbox may have written to PATH.
+        return os.path.realpath(min(safe, key=Writable.unknown().can_write))
+    if found:
+        raise SandboxError(f"the sandbox could replace {quote(found[0])}: {_INSTALL}")
+    raise SandboxError(f"bubblewrap is not installed: {_INSTALL}")
+
+
+def _can_bar_userns(program: str) -> bool:
+    """Whether it has --disable-userns. Reading it is far quicker than running it to ask."""
+    try:
+        with open(program, "rb") as file:
+            setuid = os.fstat(file.fileno()).st_mode & stat.S_ISUID
+            return not setuid and b"--disable-userns" in file.read()
+    except OSError:
+        return False
+
+
+def _mounts(
+    profile: Profile, layout: dict[str, Access], stack: ExitStack
+) -> tuple[list[str], tuple[int, ...]]:
+    argv: list[str] = []
+    last: list[str] = []
+    fds = []
+    for path, access in sorted(layout.items()):
+        if access is Access.PRIVATE:
+            argv += [*_PRIVATE[path], path]
+        elif access is not Access.HIDDEN:
+            argv += ["--bind" if access is Access.WRITE else "--ro-bind", path, path]
+        elif os.path.isdir(path):
+            argv += ["--tmpfs", path]
+            last += ["--remount-ro", path]  # once the mount points under it are made
+        else:
+            # An empty file: programs give up on a settings file that they cannot open.
+            with open(os.devnull, "rb") as empty:
+                fds.append(fcntl.fcntl(empty, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
+            stack.callback(os.close, fds[-1])
+            argv += ["--ro-bind-data", str(fds[-1]), path]
+    for link, target in profile.links.items():
+        if access_at(layout, link) in (Access.HIDDEN, Access.PRIVATE):
+            argv += ["--symlink", target, link]
+    if os.getuid() == 0:
+        for name in _KERNEL_CONTROLS:
+            argv += ["--ro-bind-try", f"/proc/{name}", f"/proc/{name}"]
+    resolver = os.path.realpath("/etc/resolv.conf")
+    if profile.network and access_at(layout, resolver) is Access.HIDDEN:
+        argv += ["--ro-bind-try", resolver, resolver]
+    return argv + last, tuple(fds)
+
+
+def present_layout(profile: Profile) -> dict[str, Access]:
+    """The layout less what is missing, for which bubblewrap would leave a mount point behind."""
+    layout: dict[str, Access] = {}
+    for path, access in profile.layout().items():
+        try:
+            os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            if access is not Access.WRITE:
+                continue
+            raise SandboxError(f"{quote(path)} has been moved or deleted") from None
+        except OSError as error:
+            # The sandbox could open up a folder that an earlier one closed.
+            raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
+        if access is Access.WRITE and os.path.realpath(path) != path:
+            raise SandboxError(f"{quote(path)} now leads through a link: start execbroker again")
+        if os.path.exists(path):
+            layout[path] = access
+    return layout
+
+
+def pins(layout: dict[str, Access]) -> dict[str, Access]:
+    """The writable ancestors of each hole. Bound onto themselves, they cannot be renamed."""
+    above = {folder for path in layout for folder in ancestors(path)}
+    return {folder: Access.WRITE for folder in above if access_at(layout, folder) is Access.WRITE}
+
+
+def _setting(name: str) -> str:
+    try:
+        with open(f"/proc/sys/{name}") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def _cause(stderr: str) -> str | None:
+    def said(*phrases: str) -> bool:
+        return any(phrase in stderr.lower() for phrase in phrases)
+
+    if said("mount proc", "mounting proc", "max_user_namespaces: read-only"):
+        return (
+            "this container allows no fresh /proc. Start it with `--security-opt "
+            "systempaths=unconfined` (Docker) or `--security-opt unmask=ALL` (Podman)"
+        )
+    if said("unknown option"):
+        return "this bubblewrap is too old. Install version 0.8 or later"
+    refused = said("new namespace", "uid map", "rtm_newaddr", "make / slave", "pivot_root")
+    apparmor = _setting("kernel/apparmor_restrict_unprivileged_userns") == "1"
+    if said("rtm_newaddr", "uid map: permission denied") or (refused and apparmor):
+        return (
+            "AppArmor keeps user namespaces from it, as on Ubuntu 24.04. Run `sudo apt install "
+            "apparmor-profiles && sudo install -m 644 /usr/share/apparmor/extra-profiles/"
+            "bwrap-userns-restrict /etc/apparmor.d/ && sudo systemctl reload apparmor`"
+        )
+    if refused and _setting("kernel/unprivileged_userns_clone") == "0":
+        return "user namespaces are off. Run `sudo sysctl kernel.unprivileged_userns_clone=1`"
+    if refused:
+        return (
+            "user namespaces are off or refused. On a host, run `sudo sysctl "
+            "user.max_user_namespaces=15000`. Start a container with `--security-opt "
+            "seccomp=unconfined --security-opt apparmor=unconfined`, or if it is isolation "
+            "enough, pass `--sandbox none`"
+        )
+    if said("bwrap: not found", "bwrap: command not found", "bwrap'"):
+        return f"it is not installed: {_INSTALL}"
+    return None

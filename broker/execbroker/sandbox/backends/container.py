@@ -1,0 +1,346 @@
+"""The container backend: Docker or Podman, with the image's files in place of the host's."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import socket
+import struct
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...base import locations
+from ...base.paths import within, within_any
+from ...base.text import printable, quote
+from ...errors import SandboxError
+from .. import placeholders
+from ..backend import Launch
+from ..profile import PRIVATE, Access, Profile
+from ..scratch import Scratch
+from ..workspace import Workspace
+from ..writable import Writable
+from .bwrap import pins, present_layout
+from .mounts import Mounts
+
+STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
+_OWN = os.path.dirname(STAND_INS)
+_ENGINES = ("podman", "docker")  # in this order, since `docker` may be Podman under that name
+_PATIENCE = 30  # seconds for the engine to answer a question
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_GREETING = 256  # bytes in which the keeper names the image's shell
+_ENGINE_VARIABLES = ("DOCKER_", "CONTAINER_", "CONTAINERS_", "PODMAN_", "STORAGE_", "DBUS_")
+_CLIENT_VARIABLES = ("HOME", "USER", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
+# They name the host's programs and libraries, which are not there.
+_HOST_VARIABLES = frozenset(
+    {"SHELL", "BASH_ENV", "ENV", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", "VIRTUAL_ENV"}
+)
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image that an engine has, and how to run that engine."""
+
+    engine: str
+    client: tuple[str, ...]
+    id: str
+    env: dict[str, str]
+    volumes: tuple[str, ...]
+
+
+class Call:
+    """The socket on which one container's keeper calls, since Docker passes no descriptors."""
+
+    def __init__(self, path: str, lifetime: float | None, on_pid: Callable[[int], object]) -> None:
+        self._path = path
+        self._on_pid = on_pid
+        self._lifetime = lifetime
+        self._began = time.monotonic()
+        self.shell = ""
+        self.listener = socket.socket(socket.AF_UNIX)
+        try:
+            self.listener.bind(path)
+            self.listener.listen(1)
+        except OSError:
+            self.listener.close()
+            raise
+        self.listener.setblocking(False)
+
+    def accept(self) -> socket.socket:
+        """The only connection ever taken. Nothing else runs in the container before it is made."""
+        with self.listener:
+            line, _ = self.listener.accept()
+        try:
+            os.unlink(self._path)
+            line.settimeout(_PATIENCE)  # the greeting is sent straight after the connect
+            self.shell = os.fsdecode(line.recv(_GREETING).rstrip(b"\0"))
+            peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            self._on_pid(struct.unpack("3i", peer)[0])
+        except OSError:
+            line.close()
+            raise
+        return line
+
+    def expiry(self) -> str | None:
+        """What to say, once the lifetime is over. The keeper's own timer enforces it."""
+        if not self._lifetime or time.monotonic() - self._began < self._lifetime:
+            return None
+        return (
+            f"the container reached its lifetime of {self._lifetime:g} s and was ended: "
+            "start a new session, or raise the `lifetime` setting"
+        )
+
+
+class ContainerLaunch(Launch, frozen=True, kw_only=True):
+    call: Call
+    remove: Callable[[], None]
+    """For when the client has not ended well, and so may have left its container."""
+
+
+class Container:
+    name = "container"
+
+    def __init__(
+        self,
+        workspace: Workspace | None,
+        image: str | None = None,
+        engine: str = "auto",
+        lifetime: float | None = None,
+    ) -> None:
+        if not image:
+            raise SandboxError('the container sandbox needs an image: set `image = "NAME"`')
+        if image.startswith("-") or not image.isprintable():
+            raise SandboxError(f"{quote(image)} cannot be the name of an image")
+        self._name = image
+        self._engines = _ENGINES if engine == "auto" else (engine,)
+        self._lifetime = lifetime
+        self._reach = Writable.of(
+            [*(workspace.folders if workspace else ()), locations.cache_dir()]
+        )
+        self.stand_ins: Iterable[str] = ()
+        """Names to put at the end of PATH, so that a shell asks for what the image lacks."""
+
+    @cached_property
+    def image(self) -> Image:
+        """From the first engine that has it. Nothing is ever pulled."""
+        faults = []
+        for engine in self._engines:
+            if client := self._client(engine):
+                try:
+                    return self._inspect(engine, client)
+                except SandboxError as error:
+                    faults.append(str(error))
+        missing = f"found no {' or '.join(self._engines)} that the sandbox could not replace"
+        fix = "install one, as with `sudo apt install podman`, or choose another sandbox"
+        raise SandboxError("; ".join(faults) or f"{missing}: {fix}")
+
+    def _client(self, engine: str) -> tuple[str, ...] | None:
+        """The engine runs on the host, so it and its helpers must be none of the sandbox's."""
+        folders = [folder for folder in os.get_exec_path() if not self._reach.can_write(folder)]
+        found = [f"{folder}/{engine}" for folder in folders]
+        found = [path for path in found if os.path.isfile(path) and os.access(path, os.X_OK)]
+        if not (found := [path for path in found if not self._reach.can_write(path)]):
+            return None
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _CLIENT_VARIABLES or name.startswith(_ENGINE_VARIABLES)
+        }
+        env["PATH"] = ":".join(folders)
+        # The system's comes first: another project's sandbox may have written to PATH.
+        program = min(found, key=Writable.unknown().can_write)
+        return ("/usr/bin/env", "-i", *(f"{name}={value}" for name, value in env.items()), program)
+
+    def _inspect(self, engine: str, client: tuple[str, ...]) -> Image:
+        done = _ask(engine, client, "image", "inspect", self._name)
+        if done.returncode:
+            raise SandboxError(self._failure(engine, done.stderr))
+        try:
+            found = json.loads(done.stdout)[0]
+            config = found.get("Config") or {}
+            env = dict(entry.split("=", 1) for entry in config.get("Env") or () if "=" in entry)
+            env.setdefault("PATH", _DEFAULT_PATH)
+            return Image(engine, client, found["Id"], env, tuple(config.get("Volumes") or ()))
+        except (ValueError, LookupError, AttributeError, TypeError):
+            raise SandboxError(f"{engine} gave no description of {quote(self._name)}") from None
+
+    def environment(self, host: dict[str, str]) -> dict[str, str]:
+        """A command's variables: `host` less the engine's and the host's own, then the image's."""
+        env = {
+            name: value
+            for name, value in host.items()
+            if name not in _HOST_VARIABLES and not name.startswith(_ENGINE_VARIABLES)
+        }
+        return env | self.image.env | {"PATH": f"{self.image.env['PATH']}:{STAND_INS}"}
+
+    @contextmanager
+    def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
+        image = self.image
+        name = f"execbroker-{os.getpid()}-{os.urandom(5).hex()}"
+        argv = [*image.client, "run", "--rm", "--pull=never", f"--name={name}"]
+        argv += ["--label=execbroker", f"--label=execbroker.pid={os.getpid()}"]
+        argv += [f"--label=execbroker.workspace={profile.workspace.root}"]
+        argv += ["--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"]
+        # SELinux would refuse the mounts, unless the user's own files were relabelled.
+        argv += ["--security-opt=label=disable", "--log-driver=none", "--workdir=/"]
+        # The keeper must be the first process, and the only one until it has called.
+        argv += ["--init=false", "--no-healthcheck"]
+        argv += [f"--network={'host' if profile.network else 'none'}", *self._engine_flags]
+        argv += ["--tmpfs=/tmp:rw,exec,nosuid,nodev,mode=1777"]
+        with ExitStack() as stack:
+            stack.enter_context(placeholders.held(profile))
+            scratch = Scratch()
+            stack.callback(scratch.remove)
+            layout = _layout(profile)
+            upkeep = Mounts(profile, {"/": Access.READ} | layout, stack)
+
+            def on_pid(pid: int) -> None:
+                os.write(upkeep.info_fd, json.dumps({"child-pid": pid}).encode())
+
+            own = f"{scratch.path}/own"
+            try:
+                os.makedirs(f"{own}/bin")
+                for program in self.stand_ins:
+                    os.symlink(locations.native("execbroker-keeper"), f"{own}/bin/{program}")
+                argv += [_mount(own, _OWN, writable=False), *_mounts(layout, scratch.path)]
+                call = Call(f"{own}/line", self._lifetime, on_pid)
+            except OSError as error:
+                raise SandboxError(f"cannot prepare the container: {error}") from None
+            stack.enter_context(call.listener)
+            if list(command[:2]) == [locations.native("execbroker-keeper"), "--fd"]:
+                seconds = math.ceil(min(self._lifetime or 0, 2**31 - 1))
+                command = [command[0], "--connect", f"{_OWN}/line", "--lifetime", str(seconds)]
+
+            def remove() -> None:
+                with suppress(SandboxError):
+                    _ask(image.engine, image.client, "rm", "--force", "--volumes", name)
+
+            # Landlock, for the host's sockets in the workspace or on its network.
+            argv += [f"--entrypoint={locations.native('execbroker-confine')}", image.id, "--scope"]
+            for path in (_OWN, *profile.sockets):
+                argv += ["--socket", path]
+            argv += ["--", *command]
+            yield ContainerLaunch(argv, upkeep=upkeep, call=call, remove=remove)
+
+    @cached_property
+    def _engine_flags(self) -> list[str]:
+        """What the engines do not share: above all, how to be the user who owns the workspace."""
+        image, user = self.image, f"--user={os.getuid()}:{os.getgid()}"
+        if image.engine == "podman":
+            flags = ["--http-proxy=false", "--read-only-tmpfs=false", "--image-volume=ignore"]
+            return [*flags, user, *(["--userns=keep-id"] if os.getuid() else [])]
+        done = _ask("docker", image.client, "info", "--format", "{{json .SecurityOptions}}")
+        if done.returncode:
+            raise SandboxError(self._failure("docker", done.stderr))
+        # Under rootless Docker the user is the container's root. `host` undoes userns-remap.
+        return ["--user=0:0"] if "name=rootless" in done.stdout else [user, "--userns=host"]
+
+    def explain(self, stderr: str) -> str:
+        return self._failure(self.image.engine, stderr)
+
+    def _failure(self, engine: str, stderr: str) -> str:
+        def said(*phrases: str) -> bool:
+            return any(phrase in stderr.lower() for phrase in phrases)
+
+        words = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
+        if said("no such image", "image not known", "failed to find image"):
+            name = printable(self._name)
+            return f"{engine} has no image {quote(self._name)}: run `{engine} pull {name}`"
+        if said("docker.sock: connect: permission denied"):
+            fix = "join the `docker` group, or use rootless Docker or Podman"
+        elif said("cannot connect to", "failed to connect to"):
+            fix = "start its service, or set `engine` to the other one"
+        elif said("execbroker-keeper: connect", "source path does not exist"):
+            fix = "the engine must run on this machine's kernel and see its files"
+        elif said("subuid", "newuidmap"):
+            fix = "install uidmap, and give the user a range in /etc/subuid and /etc/subgid"
+        else:
+            return f"{engine} cannot start the container: {words}"
+        return f"{engine} cannot start the container: {fix} ({words})"
+
+    def gaps(self) -> list[str]:
+        asked = [locations.native("execbroker-confine"), "--abi"]
+        abi = int(subprocess.run(asked, capture_output=True, check=False).stdout or 0)
+        gaps = [
+            f"{gap}: stopping that takes Landlock ABI {needed}, and this kernel has {abi or 'none'}"
+            for needed, gap in (
+                (9, "host sockets in the workspace accept connections from the container"),
+                (6, "a command with a grant of the network reaches the host's abstract sockets"),
+            )
+            if abi < needed
+        ]
+        if self.image.engine == "docker" and self.image.volumes:
+            gaps.append(f"the image's volumes are writable: {quote(' '.join(self.image.volumes))}")
+        if self.image.engine == "podman":
+            gaps.append(
+                "a command can use a user namespace to rename protected paths in the workspace: "
+                "stopping that takes a seccomp_profile in containers.conf that refuses one"
+            )
+        return gaps
+
+
+def shared(profile: Profile) -> tuple[str, ...]:
+    """The paths at which a container has the host's files, and not the image's."""
+    return (*profile.writable, *profile.visible, *profile.sockets)
+
+
+def _ask(engine: str, client: Sequence[str], *words: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            [*client, *words],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            env={},
+            cwd="/",
+            timeout=_PATIENCE,
+        )
+    except subprocess.TimeoutExpired:
+        raise SandboxError(f"{engine} did not answer in {_PATIENCE} s: restart it") from None
+    except OSError as error:
+        raise SandboxError(f"cannot start {engine}: {error.strerror}") from None
+
+
+def _layout(profile: Profile) -> dict[str, Access]:
+    """The profile's layout, for the host's files that the container has."""
+    present, roots = present_layout(profile), shared(profile)
+    layout = {
+        path: access
+        for path, access in (pins(present) | present).items()
+        if access is not Access.PRIVATE and within_any(path, roots)
+    }
+    for path in sorted(filter(os.path.exists, roots)):
+        if not within_any(path, [each for each in layout if layout[each] is not Access.HIDDEN]):
+            layout[path] = Access.READ
+    if clash := [path for path in layout if path in ("/", *PRIVATE) or within(path, _OWN)]:
+        raise SandboxError(f"a container cannot have the host's {quote(clash[0])}")
+    return dict(sorted(layout.items()))
+
+
+def _mounts(layout: dict[str, Access], scratch: str) -> Iterator[str]:
+    for number, (path, access) in enumerate(layout.items()):
+        source = path
+        if access is Access.HIDDEN:
+            # Not a tmpfs, into which Podman would copy what it covers.
+            source = f"{scratch}/empty-{number}"
+            for inner in [each for each in layout if within(each, path)]:
+                point = source + inner.removeprefix(path)
+                os.makedirs(point if os.path.isdir(inner) else os.path.dirname(point), 0o700, True)
+                if not os.path.isdir(inner):
+                    os.close(os.open(point, os.O_CREAT, 0o600))
+        yield _mount(source, path, writable=access is Access.WRITE)
+
+
+def _mount(source: str, target: str, *, writable: bool) -> str:
+    """Both engines read this as a line of CSV, so a comma, colon or quote may be in a path."""
+    if not target.isprintable() or target != target.strip():
+        raise SandboxError(
+            f"a container cannot mount {quote(target)}, as its name is not printable text or ends "
+            "in a space: rename it, or choose another sandbox"
+        )
+    fields = ["type=bind", f"source={source}", f"target={target}"] + ["readonly"] * (not writable)
+    return "--mount=" + ",".join('"' + field.replace('"', '""') + '"' for field in fields)

@@ -1,0 +1,116 @@
+"""The Landlock backend: no namespaces and nothing to install, with seccomp for what it lacks."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from ...base import locations
+from ...base.paths import within_any
+from ...base.text import printable, quote
+from ...errors import SandboxError
+from .. import placeholders
+from ..backend import Launch
+from ..profile import Access, Profile
+from ..writable import touches
+
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
+_SHARED_MEMORY = "/dev/shm"  # semaphores live there: without it, no pool of Python processes
+_ABSENT = (
+    "this kernel has no Landlock. It takes Linux 5.13 or later with `landlock` in the `lsm=` boot "
+    "option, and in a container a seccomp profile that allows it"
+)
+
+_GAPS = (
+    "git's hooks and config in the workspace are writable, and git on the host runs what they say",
+    "the mode, group and times of your files outside the workspace can be changed",
+    "the names in hidden folders and /tmp can be listed",
+    "/dev/shm and your other terminals can be read and written",
+    "host processes can be listed, and the priority of yours lowered",
+)
+# Each with the ABI that closes it.
+_OLD_GAPS = (
+    (
+        9,
+        "a command that sets out to can reach the host's seqpacket sockets, under the shell gate "
+        "its datagram sockets too, and with a grant of any socket all of them",
+    ),
+    (6, "abstract sockets of the host's are as open as those with a path"),
+    (6, "commands can signal your other processes, and outlive the session by killing its guard"),
+    (2, "files cannot be renamed or linked from one folder to another"),
+)
+
+
+def kernel_abi(*options: str) -> int:
+    """The kernel's Landlock version, or 0."""
+    asked = [locations.native("execbroker-confine"), *options, "--abi"]
+    return int(subprocess.run(asked, capture_output=True, check=False).stdout or 0)
+
+
+class Landlock:
+    name = "landlock"
+
+    def __init__(self, max_abi: int | None = None) -> None:
+        """With `max_abi`, it acts as on an older kernel."""
+        self._cap = [] if max_abi is None else ["--max-abi", str(max_abi)]
+
+    @contextmanager
+    def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
+        require_enforceable(profile)
+        argv = [locations.native("execbroker-confine"), *self._cap, "--sandbox"]
+        layout = profile.layout() | {"/proc": Access.READ}
+        if os.path.isdir(_SHARED_MEMORY):
+            layout[os.path.realpath(_SHARED_MEMORY)] = Access.WRITE
+        if profile.network:
+            argv.append("--network")
+            layout.setdefault(os.path.realpath("/etc/resolv.conf"), Access.READ)
+        for path, access in layout.items():
+            argv += [{Access.READ: "--read", Access.WRITE: "--write"}.get(access, "--hide"), path]
+        for name in _DEVICES:
+            argv += ["--device", f"/dev/{name}"]
+        for socket in profile.sockets:
+            argv += ["--socket", socket]
+        # A placeholder would hold nothing here, but links can still be put back at the end.
+        with placeholders.held(replace(profile, placeholders={})):
+            yield Launch([*argv, "--", *command])
+
+    def explain(self, stderr: str) -> str:
+        said = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
+        return f"Landlock cannot start the sandbox: {_ABSENT if 'no Landlock' in said else said}"
+
+    def gaps(self) -> list[str]:
+        abi = kernel_abi(*self._cap)
+        if not abi:
+            raise SandboxError(self.explain("no Landlock"))
+        gaps = list(_GAPS)
+        for needed, gap in _OLD_GAPS:
+            if abi < needed:
+                gaps.append(f"{gap}: that ends with Landlock ABI {needed}, and this is {abi}")
+        if os.getuid() == 0:
+            gaps.append(
+                "as root, commands can read root's files and change the modes of the system's: "
+                "run execbroker as an ordinary user"
+            )
+        return gaps
+
+
+def require_enforceable(profile: Profile) -> None:
+    """Landlock makes no hole in a writable folder, so nothing that needs one may lie there."""
+    writable = (*profile.writable, _SHARED_MEMORY)
+    for path in (*profile.routes, *profile.sealed):
+        if touches(path, writable):
+            raise SandboxError(
+                f"Landlock cannot keep {quote(path)} read-only inside a writable folder, and "
+                "execbroker relies on it: keep rules, settings, logs and execbroker's installation "
+                "outside the workspace and what grants write, or use bubblewrap"
+            )
+    for path in (*profile.hidden, *profile.secret):
+        if within_any(path, writable):
+            raise SandboxError(
+                f"Landlock cannot hide {quote(path)} inside a writable folder: move it, "
+                "narrow the workspace or the grant, or use bubblewrap"
+            )

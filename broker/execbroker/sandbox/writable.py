@@ -1,0 +1,114 @@
+"""Whether a sandbox could have had a hand in a file. Any doubt counts as yes."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+
+from ..base.paths import lookup, within, within_any
+from .profile import PRIVATE, Access, Profile
+
+
+def touches(path: str, folders: Iterable[str]) -> bool:
+    """Whether opening `path` passes through any of these real folders."""
+    folders = tuple(folders)
+    try:
+        return any(within_any(entry, folders) for entry, _ in lookup(path))
+    except OSError:
+        return True
+
+
+def _any_within(entries: Iterable[tuple[str, object]], folders: tuple[str, ...]) -> bool:
+    # `startswith` alone rules out most, at a fraction of the cost.
+    return any(entry.startswith(folders) and within_any(entry, folders) for entry, _ in entries)
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    # Inode numbers are reused at once; the time tells a successor from the original.
+    return status.st_dev, status.st_ino, status.st_ctime_ns
+
+
+class Writable:
+    """What a sandbox can write. Make it before the sandbox starts."""
+
+    def __init__(self, profile: Profile | None) -> None:
+        self._known = profile is not None
+        self._writable: tuple[str, ...] = ()
+        self._private: tuple[str, ...] = PRIVATE
+        self._holes: dict[str, tuple[int, int, int]] = {}
+        if profile is not None:
+            layout = profile.layout()
+            self._writable = tuple(path for path in layout if layout[path] is Access.WRITE)
+            for path, access in layout.items():
+                shut = access in (Access.READ, Access.HIDDEN) and within_any(path, self._writable)
+                if shut and (stamp := _stamp(path)):
+                    self._holes[path] = stamp
+
+    @classmethod
+    def of(cls, writable: Iterable[str | os.PathLike[str]]) -> Writable:
+        """For a sandbox of the caller's own, which can write these paths."""
+        reach = cls(None)
+        reach._known = True
+        reach._writable = tuple(os.path.realpath(path) for path in writable)
+        return reach
+
+    @classmethod
+    def unknown(cls) -> Writable:
+        """For a sandbox that nobody has described: only what root alone can change is safe."""
+        return cls(None)
+
+    def can_write(self, path: str | os.PathLike[str]) -> bool:
+        """Could the sandbox write, create, replace or re-point this absolute path?"""
+        path = os.fspath(path)
+        if not path.startswith("/"):
+            return True
+        try:
+            entries = list(lookup(path))
+        except (OSError, ValueError):
+            return True
+        if _any_within(entries, self._private):
+            return True
+        if not self._known:
+            return any(_shared(status) for _, status in [("/", os.stat("/")), *entries] if status)
+        if not _any_within(entries, self._writable):
+            return False
+        *way, (_, status) = entries
+        end = os.path.realpath(path)
+        if within_any(end, self._writable):
+            if not self._in_hole(end):
+                return True
+            if status and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                return True  # it has another name, which may be outside the hole
+        return not all(self._fixed(entry) for entry, _ in way)
+
+    def lapsed(self) -> list[str]:
+        """Protected paths that the host has replaced, which takes their mounts away.
+
+        `git config` does so to `.git/config`. They are mounted again, but the sandbox may have
+        written to them first, so `can_write` goes on doubting them.
+        """
+        return [path for path, old in self._holes.items() if (_stamp(path) or ())[:2] != old[:2]]
+
+    def _in_hole(self, path: str) -> bool:
+        nearest = max((root for root in self._writable if within(path, root)), key=len)
+        return any(
+            within(path, hole) and within(hole, nearest) and _stamp(hole) == stamp
+            for hole, stamp in self._holes.items()
+        )
+
+    def _fixed(self, entry: str) -> bool:
+        """Whether a folder or link on the way stays what it is."""
+        if not within_any(os.path.dirname(entry), self._writable) or self._in_hole(entry):
+            return True
+        # The ancestors of a hole cannot be renamed.
+        return any(within(hole, entry) and _stamp(hole) == old for hole, old in self._holes.items())
+
+
+def _shared(status: os.stat_result) -> bool:
+    loose = status.st_mode & 0o022 and not stat.S_ISLNK(status.st_mode)  # a link's mode is unused
+    return status.st_uid != 0 or bool(loose)

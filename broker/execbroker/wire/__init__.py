@@ -1,0 +1,1 @@
+"""The frames that pass between the broker and its native programs."""

@@ -1,0 +1,215 @@
+"""A line: frames on one stream socket."""
+
+from __future__ import annotations
+
+import array
+import errno
+import os
+import socket
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import NoReturn, Self
+
+import anyio
+
+from ..base.tasks import Starter, whenever_readable
+from . import protocol
+from .budget import Budget, OverLimit, Share, require_reserve
+from .protocol import Frame, Kind, ProtocolError
+
+_CONTROL_SIZE = socket.CMSG_SPACE(protocol.MAX_FDS * 4)
+_CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+# Said on each call, since a peer that kept a copy of the socket can make it blocking again.
+_NO_WAIT = int(socket.MSG_DONTWAIT)
+_SENDING = int(socket.MSG_NOSIGNAL) | _NO_WAIT
+_PIDFD = (socket.SOL_SOCKET, 4)  # Linux's SCM_PIDFD, which such a peer can also turn on
+_CUT_SHORT = int(socket.MSG_CTRUNC)
+_MAX_BACKLOG = 65536  # frames; only a peer that never reads gets there
+_MAX_WRAPPER_BACKLOG = 256
+_CROWDED_PAUSE = 0.01  # seconds
+_CROWDED_TRIES = 1000
+
+
+class LineClosed(Exception):
+    """The peer has hung up."""
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def receive_with_fds(sock: socket.socket, size: int) -> tuple[bytes, Sequence[int], bool]:
+    """One `recvmsg`: its bytes, its descriptors, and whether any descriptor was lost."""
+    data, control, flags, _ = sock.recvmsg(size, _CONTROL_SIZE, _CLOEXEC | _NO_WAIT)
+    fds: list[int] = []
+    for level, kind, payload in control:
+        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            fds += array.array("i", payload)
+        elif (level, kind) == _PIDFD and sys.platform == "linux":
+            close_all(fd for fd in array.array("i", payload) if fd >= 0)  # else an errno
+    return data, fds, bool(flags & _CUT_SHORT)
+
+
+def _send_some(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
+    """How much was sent, which is 0 if there is no room."""
+    try:
+        if not fds:
+            return sock.send(data, _SENDING)
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+        return sock.sendmsg([data], [rights], _SENDING)
+    except BlockingIOError:
+        return 0
+    except OSError as error:
+        # Linux counts the descriptors in flight for a whole user, so these may be another's.
+        if error.errno == errno.ETOOMANYREFS:
+            return 0
+        raise
+
+
+class Line:
+    """Owns its socket. One task reads and closes it; any task may send or hang up."""
+
+    def __init__(self, sock: socket.socket, start: Starter) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self._start = start
+        self._streak = 0
+        self._decoder = protocol.Decoder()
+        self._backlog: deque[tuple[bytes, list[int]]] = deque()
+        self._share: Share | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def charge(self, budget: Budget) -> None:
+        """Count this line and its unfinished frame until it closes. Reads may raise `OverLimit`."""
+        if self._share is None:
+            require_reserve(self.socket.fileno())
+            self._share = Share(budget, 1 + len(self._decoder.fds), self._decoder.size)
+
+    def _settle(self) -> None:
+        if self._share is not None:
+            self._share.resize(1 + len(self._decoder.fds), self._decoder.size)
+
+    def poll(self, *kinds: Kind) -> Frame | None:
+        """The next frame if it is here. It must be of `kinds`; the caller owns its descriptors."""
+        while (frame := self._decoder.next()) is None:
+            try:
+                data, fds, lost = receive_with_fds(self.socket, 65536)
+            except BlockingIOError:
+                self._settle()
+                return None
+            except OSError as error:
+                raise LineClosed from error
+            self._decoder.feed(data, fds)
+            if lost:
+                raise ProtocolError("more descriptors than the broker can take")
+            if not data:
+                self._decoder.end()
+                raise LineClosed
+        try:
+            self._settle()
+        except OverLimit:
+            close_all(frame.fds)
+            raise
+        return self._accept(frame, kinds)
+
+    @staticmethod
+    def _accept(frame: Frame | None, kinds: Sequence[Kind]) -> Frame | None:
+        if frame is None or (frame.kind in kinds and protocol.well_formed(frame)):
+            return frame
+        close_all(frame.fds)
+        fault = "a malformed" if frame.kind in kinds else "an unexpected"
+        raise ProtocolError(f"{fault} {frame.kind.name} frame")
+
+    async def receive(self, *kinds: Kind) -> Frame:
+        self._streak += 1
+        if self._streak % 16 == 0:  # a peer that floods must not starve the others
+            await anyio.lowlevel.checkpoint()
+        while (frame := self.poll(*kinds)) is None:
+            await anyio.wait_readable(self.socket)
+        return frame
+
+    async def pump(self, take: Callable[[Frame], None], kinds: Sequence[Kind]) -> NoReturn:
+        """Hand every frame to `take`, until the line closes or faults."""
+
+        def take_ready() -> None:
+            frame = self.poll(*kinds)
+            while frame is not None:
+                take(frame)
+                frame = self._accept(self._decoder.next(), kinds)
+
+        take_ready()
+        await whenever_readable(self.socket, take_ready)
+
+    def send(
+        self,
+        kind: Kind,
+        numbers: Sequence[int] = (),
+        strings: Sequence[str] = (),
+        fds: Sequence[int] = (),
+    ) -> None:
+        """Never waits, so two ends that both write cannot deadlock. `fds` stay the caller's.
+
+        If the frame cannot be delivered the line is broken off, which its reader then finds.
+        """
+        data = protocol.encode(kind, numbers, strings, len(fds))
+        try:
+            sent = 0 if self._backlog else _send_some(self.socket, data, fds)
+            if sent < len(data):
+                self._postpone(data[sent:], () if sent else fds)
+        except OSError:
+            self.hang_up()
+
+    def _postpone(self, data: bytes, fds: Sequence[int]) -> None:
+        if len(self._backlog) >= (_MAX_WRAPPER_BACKLOG if self._share else _MAX_BACKLOG):
+            raise BrokenPipeError
+        copies: list[int] = []
+        self._backlog.append((data, copies))
+        if len(self._backlog) == 1:
+            self._start(self._flush)
+        copies.extend(os.dup(fd) for fd in fds)
+
+    async def _flush(self) -> None:
+        try:
+            with self.socket.dup() as sock:  # the reader may close the original meanwhile
+                tries = 0
+                while self._backlog:
+                    if tries > _CROWDED_TRIES:
+                        raise BrokenPipeError
+                    if tries:  # writable, and yet nothing went: no event tells when it will
+                        await anyio.sleep(_CROWDED_PAUSE)
+                    await anyio.wait_writable(sock)
+                    tries += 1
+                    while self._backlog and (sent := _send_some(sock, *self._backlog[0])):
+                        tries = 0
+                        data, fds = self._backlog.popleft()
+                        close_all(fds)
+                        if sent < len(data):
+                            self._backlog.appendleft((data[sent:], []))
+        except OSError:
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        """Send no more. Unlike a close, this holds even if a fork of the host has a copy."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            # Both ways, which wakes a `_flush` that waits for a peer that never reads.
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+        close_all(self._decoder.fds)
+        self._decoder.fds.clear()
+        if self._share is not None:
+            self._share.release()
+            self._share = None
+        while self._backlog:
+            close_all(self._backlog.pop()[1])

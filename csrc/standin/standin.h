@@ -1,0 +1,60 @@
+/* Standing in for a command that runs elsewhere: lending it this process's descriptors and
+ * terminal, passing signals on, and ending as it ends. execve-wrapper and execbroker-bash do so. */
+#ifndef EXECBROKER_STANDIN_H
+#define EXECBROKER_STANDIN_H
+
+#include <poll.h>
+
+#include "frame.h"
+
+/* basics.c */
+
+/* Write one line to stderr, in one piece. The list ends with NULL. */
+void say(const char *part, ...);
+/* Move a descriptor of the wrapper's own above stderr, and make it close-on-exec. */
+int own(int fd);
+/* After a failure to pass descriptors: if errno says that it will clear, pause and return true. */
+int wait_for_room(void);
+
+/* standin.c */
+
+/* How a failure reads, and its status. Each program that stands in defines it. */
+extern const struct role {
+    const char *cannot_start, *cannot_start_here, *lost;
+    int status;
+} role;
+
+/* Hand this process's context to the broker, then end as the escalated command ends. */
+_Noreturn void stand_in(int line, int gate);
+
+/* terminal.c. With no controlling terminal, these do nothing. */
+
+/* Whether there is one, and if so whether the command should start in its pty's foreground. */
+int terminal_find(int *foreground);
+int terminal_is(int fd);
+void terminal_begin(int master);
+/* Copy the size. Returns whether the pty itself tells the command. */
+int terminal_resize(void);
+/* The command has stopped for the terminal. Returns whether it may now have it. */
+int terminal_want(void);
+/* Whether the command is in the background of a pty of its own. */
+int terminal_withheld(void);
+/* Fill in what to poll, and return the timeout. */
+int terminal_watch(struct pollfd watch[2]);
+void terminal_relay(const struct pollfd watch[2]);
+/* Show what is left and restore the modes. Returns whether Ctrl-Z was typed meanwhile. */
+int terminal_release(void);
+
+/* linux.c */
+
+/* The line to the broker, by way of the keeper that diverted this process. -1 on failure. */
+int call_keeper(const char *name);
+
+/* The folder that lists this process's descriptors. */
+extern const char descriptor_folder[];
+/* Make sure that a fatal signal leaves no core of the wrapper. */
+void forbid_core(void);
+/* Give a signal the action of another, even one that the C library keeps for itself. */
+void copy_action(int from, int to);
+
+#endif

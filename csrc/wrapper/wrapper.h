@@ -1,0 +1,17 @@
+/* execve-wrapper: stands where a program would have started, and does as the broker says. */
+#ifndef EXECBROKER_WRAPPER_H
+#define EXECBROKER_WRAPPER_H
+
+#include "../standin/standin.h"
+
+/* main.c */
+
+/* Print `Execution denied: <reason>[: <detail>]` and exit 1. */
+_Noreturn void deny(const char *reason, const char *detail);
+
+/* ask.c */
+
+/* Put an exec to the broker over the inherited socket. Return the line for the answer. */
+int ask(int gate, char *path, char **argv);
+
+#endif

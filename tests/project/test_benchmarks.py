@@ -1,0 +1,140 @@
+"""The benchmark does the work that it names. Nothing here asserts a speed."""
+
+import importlib
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+import execbroker as package
+from execbroker import Policy, RulesError
+from execbroker.base import locations
+from execbroker.policy.loading import limits
+from support import ROOT, execbroker, script
+
+COMPUTES = 'for name in ["a", "b"]:\n    rule(name, action="deny")\n'
+
+
+def bench(*words):
+    argv = [sys.executable, ROOT / "benchmarks/bench.py", *words]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=100)
+
+
+@pytest.fixture
+def harness(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("harness")
+
+
+@pytest.mark.parametrize(
+    ("row", "lines"),
+    {
+        "trace": 1,
+        "shell": 1,
+        "escalate": 2,
+        "dropin": 1,
+        "cold": 1,
+        "rules": 2,
+        "memory": 1,
+        "audit": 3,
+    }.items(),
+)
+def test_a_row_prints_its_lines_of_the_table(row, lines):
+    done = bench(row, "--rounds=1", "--scale=0.001")
+    assert (done.returncode, done.stderr) == (0, "")
+    table = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith(f"| {row} ")]
+    assert [cells[5] in ("yes", "**no**") for cells in table] == [True] * lines
+
+
+def test_the_build_row_builds_afresh_for_each_contender(harness, scratch, outside, monkeypatch):
+    rows = importlib.import_module("rows")
+    (outside / "a.c").write_text("int a;\n")
+    script(outside / "configure", "test ! -e a.o && echo 'all: a.o' >Makefile")
+    monkeypatch.setattr(rows, "BASH_SOURCE", outside)
+    (folder := scratch / "bench").mkdir()
+    (line,) = rows.build(harness.Bench(folder, 1), 1)
+    assert line.beside.startswith("plain bash")
+    assert (folder / "workspace/bash/a.o").exists()
+
+
+def test_an_unknown_row_is_refused_with_the_names():
+    done = bench("trcae")
+    assert done.returncode == 2
+    assert "unknown row 'trcae': choose from trace, shell" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "count", "action"),
+    [("bwrap", 2, "run"), ("bwrap", 1, "escalate"), ("none", 1, "run")],
+)
+def test_a_log_that_shows_other_work_makes_the_run_invalid(
+    harness, workspace, logs, sandbox, count, action
+):
+    log = logs / "log.jsonl"
+    done = execbroker("run", "--sandbox", sandbox, "--audit", log, "--", "true", cwd=workspace)
+    assert done.returncode == 0
+    with pytest.raises(harness.InvalidRun):
+        harness.require_logged(log, count, action=action)
+
+
+def test_contenders_take_turns_to_go_first_and_ratios_are_paired(harness):
+    clock = iter(range(1, 7))
+    times = harness.race({"a": lambda: next(clock), "b": lambda: next(clock)}, 3)
+    assert times == {"a": [1, 4, 5], "b": [2, 3, 6]}
+    assert harness.Ratio.of(times["b"], times["a"]) == harness.Ratio(1.2, 0.75, 2)
+
+
+# What keeps the cold start short.
+
+
+def test_run_imports_nothing_that_only_other_commands_need(workspace, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    done = execbroker("run", "--", "true", cwd=workspace)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
+    assert done.returncode == 0
+    assert "execbroker.session" in imported
+    unused = ["sandbox.backends.container", "dropin.listener", "execcode.run", "approval.program"]
+    assert all(find_spec(f"execbroker.{name}") for name in unused)
+    assert imported.isdisjoint(["rich", *(f"execbroker.{name}" for name in unused)])
+
+
+def test_every_exported_name_resolves_and_no_other():
+    assert all(hasattr(package, name) and name in dir(package) for name in package.__all__)
+    assert sorted(sum(package._HOMES.values(), ())) == sorted(package.__all__)
+    assert not hasattr(package, "Polcy")
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    tried, real = [], limits._try
+    monkeypatch.setattr(limits, "_try", lambda text, names: tried.append(text) or real(text, names))
+    return tried
+
+
+def test_a_rules_file_is_tried_once_until_it_changes(trials):
+    locations.state_dir().mkdir(parents=True)
+    for text in (COMPUTES, COMPUTES, COMPUTES + "# edited\n"):
+        Policy.parse(text)
+    assert trials == [COMPUTES, COMPUTES + "# edited\n"]
+
+
+def test_a_damaged_note_of_a_pass_counts_for_nothing(trials):
+    locations.state_dir().mkdir(parents=True)
+    Policy.parse(COMPUTES)
+    (note,) = (locations.state_dir() / "tried").iterdir()
+    note.write_bytes(b"")
+    Policy.parse(COMPUTES)
+    assert len(trials) == 2
+
+
+def test_a_failed_trial_is_not_remembered():
+    locations.state_dir().mkdir(parents=True)
+    for _ in range(2):
+        with pytest.raises(RulesError, match="endless loop"):
+            Policy.parse("for n in range(60000):\n    grant()\n")
+
+
+def test_loading_rules_makes_no_state_folder(home):
+    Policy.parse(COMPUTES)
+    assert not list(home.iterdir())

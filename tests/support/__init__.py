@@ -1,0 +1,70 @@
+"""Small helpers that many tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+# For use in a sandbox. The link in .venv may be under /tmp, from where no program gets a grant.
+PYTHON = os.path.realpath(sys.executable)
+
+
+def require(condition, why):
+    """Skip on a machine that lacks a feature; in CI that is a failure."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
+def script(path, body, shebang="#!/bin/sh"):
+    """Write an executable stub."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{shebang}\n{body}\n" if shebang else f"{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def wait_until(condition, seconds=20):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+GATES = ["trace", "shell"]
+EXECBROKER = [sys.executable, "-m", "execbroker"]
+
+
+def execbroker(*args, **options):
+    """Run the command line, and return the completed process with its output as bytes."""
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.run([*EXECBROKER, *args], capture_output=True, timeout=100, **options)
+
+
+def records(log, event=None):
+    """The records of an audit log, or of every log in a folder."""
+    files = sorted(log.glob("*.jsonl")) if log.is_dir() else [log]
+    found = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+    return [record for record in found if event in (None, record["event"])]
+
+
+def tagged(tag):
+    """The live processes that have `tag` in their command line, whatever their namespace."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if tag.encode() in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+    return found
+
+
+def open_fds():
+    return len(os.listdir("/proc/self/fd"))
