@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from ...base import locations
-from ...base.paths import ancestors
 from ...base.text import printable, quote
 from ...errors import SandboxError
 from .. import placeholders
@@ -19,6 +18,7 @@ from ..profile import Access, Profile, access_at
 from ..workspace import Workspace
 from ..writable import Writable
 from .landlock import kernel_abi
+from .layout import pins, present_layout
 from .mounts import Mounts
 
 _INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
@@ -157,32 +157,6 @@ def _mounts(
     if profile.network and access_at(layout, resolver) is Access.HIDDEN:
         argv += ["--ro-bind-try", resolver, resolver]
     return argv + last, tuple(fds)
-
-
-def present_layout(profile: Profile) -> dict[str, Access]:
-    """The layout less what is missing, for which bubblewrap would leave a mount point behind."""
-    layout: dict[str, Access] = {}
-    for path, access in profile.layout().items():
-        try:
-            os.lstat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            if access is not Access.WRITE:
-                continue
-            raise SandboxError(f"{quote(path)} has been moved or deleted") from None
-        except OSError as error:
-            # The sandbox could open up a folder that an earlier one closed.
-            raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
-        if access is Access.WRITE and os.path.realpath(path) != path:
-            raise SandboxError(f"{quote(path)} now leads through a link: start execbroker again")
-        if os.path.exists(path):
-            layout[path] = access
-    return layout
-
-
-def pins(layout: dict[str, Access]) -> dict[str, Access]:
-    """The writable ancestors of each hole. Bound onto themselves, they cannot be renamed."""
-    above = {folder for path in layout for folder in ancestors(path)}
-    return {folder: Access.WRITE for folder in above if access_at(layout, folder) is Access.WRITE}
 
 
 def _setting(name: str) -> str:

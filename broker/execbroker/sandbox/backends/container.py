@@ -24,7 +24,7 @@ from ..profile import PRIVATE, Access, Profile
 from ..scratch import Scratch
 from ..workspace import Workspace
 from ..writable import Writable
-from .bwrap import pins, present_layout
+from .layout import pins, present_layout
 from .mounts import Mounts
 
 STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
