@@ -1,4 +1,4 @@
-# docs/development.md describes these targets.
+# docs/internals/development.md describes these targets.
 
 ifndef PYTHON
 PYTHON := $(shell sh scripts/find-python.sh)

@@ -1,4 +1,4 @@
-/* The frames that the wrapper, the keeper and the broker exchange: see docs/protocol.md. */
+/* The frames that the wrapper, the keeper and the broker exchange: see docs/internals/protocol.md. */
 #ifndef EXECBROKER_FRAME_H
 #define EXECBROKER_FRAME_H
 

@@ -252,7 +252,9 @@ async def test_a_build_runs_inside_and_its_push_outside(workspace, outside, logs
 
 async def test_the_manuals_examples_run(workspace, monkeypatch):
     monkeypatch.chdir(workspace)
-    first, *rest = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S)
+    first, *rest = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/library.md").read_text(), re.S
+    )
     await anyio.run_process([sys.executable, "-c", first], stderr=None)
     assert len(rest) >= 4
     names = {}

@@ -109,7 +109,9 @@ def test_both_ends_have_the_same_constants(c):
 
 
 def test_the_docs_list_every_kind_under_its_number():
-    rows = re.findall(r"^\| (\d+) \| `(\w+)`", (ROOT / "docs/protocol.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| (\d+) \| `(\w+)`", (ROOT / "docs/internals/protocol.md").read_text(), re.M
+    )
     assert {name: int(code) for code, name in rows} == {kind.name: kind.value for kind in Kind}
 
 

@@ -140,7 +140,7 @@ def test_a_broken_link_among_the_users_rules_is_not_taken_for_no_rules(name):
 
 
 def test_the_manuals_rules_load():
-    text = (ROOT / "docs/rules.md").read_text()
+    text = (ROOT / "docs/reference/rules.md").read_text()
     policy = Policy.parse("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
     assert judge(policy, "curl").action == "deny"
 

@@ -15,7 +15,7 @@ from execbroker.cli.main import COMMANDS
 from support import ROOT
 
 README = ROOT / "README.md"
-DOCS = sorted((ROOT / "docs").glob("*.md"))
+DOCS = sorted((ROOT / "docs").rglob("*.md"))
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 
 
@@ -48,7 +48,7 @@ def examples(language, page):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
 
 
-@pytest.mark.parametrize("page", [README, *DOCS], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, *DOCS], ids=lambda page: str(page.relative_to(ROOT)))
 def test_relative_links_and_anchors_resolve(page):
     broken = []
     for link in links(page.read_text()):
@@ -67,9 +67,11 @@ def test_the_readme_lists_every_page_once():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_is_on_a_page_of_its_command(command):
-    index = ROOT / "docs/cli.md"
+    index = ROOT / "docs/reference/cli.md"
     rows = re.findall(rf"^\| \[`{command}[` ].*?\)", index.read_text(), re.M)
-    pages = {index.with_name(link.path or index.name) for row in rows for link in links(row)}
+    pages = {
+        (index.parent / (link.path or index.name)).resolve() for row in rows for link in links(row)
+    }
     assert pages, "the table of commands lacks it"
     if command in ("serve", "mcp"):  # they take the options of `run`
         pages.add(index)
@@ -100,7 +102,7 @@ def test_the_librarys_examples_run_under_plain_asyncio(scratch):
         "asyncio.run(eval(code, {}))\n"
     )
     # One example needs the patched shell, and test_session.py runs that.
-    wanted = examples("python", ROOT / "docs/library.md")[1:]
+    wanted = examples("python", ROOT / "docs/reference/library.md")[1:]
     source = "\n".join(example for example in wanted if "find_bash" not in example)
     (workspace := scratch / "workspace").mkdir()
     subprocess.run([sys.executable, "-c", runner, source], cwd=workspace, check=True)

@@ -6,7 +6,7 @@ import pytest
 
 from support import ROOT
 
-PAGE = (ROOT / "docs/threat-model.md").read_text()
+PAGE = (ROOT / "docs/reference/threat-model.md").read_text()
 ROWS = [row.split(" | ") for row in re.findall(r"^\| (?!Promise \|)(.*) \|$", PAGE, re.MULTILINE)]
 
 

@@ -1,7 +1,7 @@
 """What every backend must do. A test module imports all of this, and gives a `backend` fixture.
 
-The expected results are the table of backends in docs/sandbox.md. Each probe aims only at a file,
-listener or process of the test's own, and the `none` column shows that it can succeed.
+The expected results are the table of backends in docs/reference/sandbox.md. Each probe aims only at
+a file, listener or process of the test's own, and the `none` column shows that it can succeed.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ PROBES = {}
 
 def table():
     """{backend: {row: cell}}"""
-    text = (ROOT / "docs/sandbox.md").read_text()
+    text = (ROOT / "docs/reference/sandbox.md").read_text()
     lines = re.search(r"(?m)^\| A command can \|.*\n(?:\|.*\n)+", text)[0].splitlines()
     head, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     return {

@@ -1,4 +1,4 @@
-"""How much of the host one session's requests may hold. docs/limits.md gives the figures."""
+"""How much one session's requests may hold. docs/reference/limits.md gives the figures."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Generated rules and commands, put to both execbroker and the real `codex execpolicy check`.
 
-Every expectation is an answer from Codex. Each difference that docs/codex-rules.md lists is a
-function here, which asks Codex a changed question and returns the rules that it adds, or for
+Every expectation is an answer from Codex. Each difference that docs/reference/codex-rules.md lists
+is a function here, which asks Codex a changed question and returns the rules that it adds, or for
 one of them takes away.
 """
 
