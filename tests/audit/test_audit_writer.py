@@ -18,7 +18,7 @@ from execbroker.audit.encoding import from_json
 from execbroker.audit.verifier import verify
 from execbroker.errors import AuditError
 from execbroker.model import ExecRequest, Verdict
-from support import ROOT, require
+from support import ROOT, execbroker, require
 
 
 def read(log):
@@ -173,3 +173,52 @@ def test_importing_the_writer_leaves_the_readers_out():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "execbroker.audit.writer" in loaded
     assert not {"rich", "execbroker.audit.reader", "execbroker.audit.verifier"} & set(loaded)
+
+
+def replace(path):
+    shutil.copy(path, copy := path.with_suffix(".new"))
+    copy.replace(path)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        (os.unlink, "deleted"),
+        (replace, "replaced"),
+        (lambda path: os.truncate(path, 0), "truncated"),
+        (lambda path: os.truncate(path, path.stat().st_size - 1), "truncated"),
+    ],
+    ids=["deleted", "replaced", "emptied", "shortened"],
+)
+async def test_nothing_runs_once_the_live_log_has_lost_records(make_server, workspace, harm, cause):
+    with pytest.raises(AuditError, match=cause):
+        async with make_server().start_session() as session:
+            assert (await session.exec("touch before")).exit_code == 0
+            harm(session.audit_path)
+            for _ in range(2):
+                result = await session.exec("touch marker")
+                assert result.exit_code != 0 and cause.encode() in result.stderr
+    assert not (workspace / "marker").exists()
+
+
+def test_run_reports_a_log_that_its_last_command_deleted(workspace):
+    done = execbroker("run", "--sandbox=none", "--audit=log", "--", "rm", "log", cwd=workspace)
+    assert done.returncode == 125 and b"was deleted or replaced" in done.stderr
+
+
+def test_a_truncated_log_shows_how_many_records_it_lost():
+    log = AuditLog.create(None)
+    log.write("exit", {})
+    os.truncate(log.path, 0)
+    with pytest.raises(AuditError, match="truncated"):
+        log.seal()
+    assert "records 1 to 2 were removed" in verify(log.path, keys.own_key()).detail
+
+
+def test_a_renamed_log_keeps_every_record(outside):
+    log = AuditLog.create(outside / "log")
+    moved = log.path.rename(outside / "log.1")
+    log.write("exit", {})
+    log.seal()
+    assert verify(moved, keys.own_key()).detail.startswith("3 records")

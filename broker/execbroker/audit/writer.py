@@ -22,9 +22,15 @@ from .keys import own_key
 
 
 class AuditLog:
-    """One session's log. Threads may share it. Dropped unsealed, it is closed and stays so."""
+    """One session's log, which threads may share.
 
-    def __init__(self, path: Path, fd: int, session: str, signer: Signer) -> None:
+    If it is garbage-collected before `seal`, the file is closed and stays unsealed.
+    """
+
+    def __init__(
+        self, path: Path, fd: int, session: str, signer: Signer, start: Mapping[str, object]
+    ) -> None:
+        """Take ownership of `fd`, and write a start record with the fields in `start`."""
         self.path = path
         self.session = session
         self._fd = fd
@@ -38,13 +44,19 @@ class AuditLog:
         self._torn = False
         self._second = -1
         self._second_text = ""
+        self._size = 0  # the bytes of whole records that the file must still hold
+        try:
+            self._append("start", start)
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def create(cls, target: str | os.PathLike[str] | None = None, **fields: object) -> AuditLog:
         """Start a log in the logs folder, in the folder `target`, or in the file `target`.
 
-        A file that is taken gives way to its first free numbered sibling. `fields` go into the
-        start record.
+        If the file `log.jsonl` is taken, the first free one of `log.2.jsonl`, `log.3.jsonl` and so
+        on is used. `fields` go into the start record.
         """
         signer = Signer(own_key())
         session = os.urandom(8).hex()
@@ -58,12 +70,11 @@ class AuditLog:
         }
         try:
             path, fd = files.open_log(target, name)
-            log = cls(path, fd, session, signer)
+            log = cls(path, fd, session, signer, start)
             try:
-                log._append("start", start)
                 files.register(path, name)
             except BaseException:
-                log._close()
+                log.close()
                 raise
         except OSError as error:
             place = error.filename2 or error.filename or target or files.logs_dir()
@@ -77,22 +88,49 @@ class AuditLog:
         with self._lock:
             if self._sealed:
                 raise AuditError(f"the audit log {self.path} is sealed")
+            self._require_whole()
             return self._append(event, fields)
 
     def seal(self) -> None:
-        """Write the last record, flush to disk and close. The file is closed even on failure."""
+        """Write the last record, flush to disk and close. The file is closed even on failure.
+
+        Raises `AuditError` if records were lost. A truncated file still gets its seal, from which
+        the verifier can tell how many are missing.
+        """
         with self._lock:
             if self._sealed:
                 return
             self._sealed = True
             try:
-                self._append("seal", {})
-                os.fsync(self._fd)
+                try:
+                    self._require_whole()
+                finally:
+                    self._append("seal", {})
+                    os.fsync(self._fd)
             except OSError as error:
                 raise self._failure(error.strerror) from error
             finally:
-                with contextlib.suppress(OSError):  # fsync has reported whatever close could
-                    self._close()
+                self.close()
+
+    def close(self) -> None:
+        """Close the file without writing a seal."""
+        self._sealed = True
+        with contextlib.suppress(OSError):  # fsync reports every error that close could
+            self._close()
+
+    def _require_whole(self) -> None:
+        """Raise if the file has lost its records, which a write to it would not reveal.
+
+        No new file is started, because the running sandbox would have no read-only mount over it.
+        A file that was only renamed has lost nothing, so it stays in use.
+        """
+        try:
+            status = os.fstat(self._fd)
+        except OSError as error:
+            raise self._failure(error.strerror) from error
+        if not status.st_nlink or status.st_size < self._size:
+            what = "truncated" if status.st_nlink else "deleted or replaced"
+            raise self._failure(f"it was {what} during the session; start a new session")
 
     def _append(self, event: str, fields: Mapping[str, object]) -> int:
         if not ENVELOPE.isdisjoint(fields):
@@ -124,12 +162,13 @@ class AuditLog:
             self._take_back(written)
             raise self._failure("no room for a whole record")
         self._seq, self._prev, self._torn = seq, mac, False
+        self._size += written
         return seq
 
     def _take_back(self, size: int) -> None:
         try:
             os.ftruncate(self._fd, os.lseek(self._fd, 0, os.SEEK_CUR) - size)
-        except OSError:  # an append-only file, say
+        except OSError:  # for example, the file is append-only
             self._torn = True
 
     def _now(self) -> str:
