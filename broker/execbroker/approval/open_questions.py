@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, get_args
 import anyio
 from msgspec import Struct, field
 
+from ..errors import BrokerError
 from ..model import Approval, DecidedBy
 from ..question import Answer, Approver, Choice, Question
 
@@ -17,6 +18,10 @@ _LONGEST_NOTE = 1000
 
 Call = Callable[..., Awaitable[Any]]
 """Calls a host's function in the asker's context."""
+
+
+class Unanswered(BrokerError):
+    """Raised by an approver whose prompt closed with no answer. It is logged as a `timeout`."""
 
 
 class Outcome(NamedTuple):
@@ -110,6 +115,8 @@ class OpenQuestions:
         with anyio.move_on_after(self._timeout) as patience:
             try:
                 outcome = self._read(question, await call(self._approver, question))
+            except Unanswered as error:
+                outcome = Outcome("timeout", reason=str(error))
             except (Exception, SystemExit) as error:
                 outcome = _failed(f"{type(error).__name__}: {error}")
             # An approver may swallow its cancellation, or hold up the loop, and answer late.

@@ -263,6 +263,24 @@ def test_the_cli_asks_through_its_prompt(hermes, marker, choice):
     )
     assert len(asked) == 1 and str(marker) in asked[0]
     assert marker.exists() == (choice == "once")
+    assert endings(hermes) == [("approved" if choice == "once" else "denied", "person")]
+
+
+def endings(hermes):
+    asked = [record for record in hermes.logged("exec") if record.get("approval")]
+    return [(record["approval"], record["decided_by"]) for record in asked]
+
+
+@pytest.mark.parametrize("chat", ["alice", None], ids=["gateway", "cli"])
+def test_an_unanswered_prompt_is_logged_as_a_timeout(hermes, marker, monkeypatch, chat):
+    hermes.configure({"approvals": {"mode": "manual", "timeout": 1}})
+    monkeypatch.setenv("HERMES_INTERACTIVE", "1")
+    reading, writing = os.pipe()
+    with open(reading) as keyboard, open(writing, "w"):
+        monkeypatch.setattr(sys, "stdin", keyboard)
+        result = hermes.run("terminal", chat, command=f"touch {marker}")
+    assert "nobody answered" in result["output"] and not marker.exists()
+    assert endings(hermes) == [("timeout", "broker")]
 
 
 def test_with_nobody_to_ask_a_question_denies(hermes, marker):

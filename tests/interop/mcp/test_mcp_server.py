@@ -92,7 +92,7 @@ async def test_a_call_gives_status_output_and_timeout_and_refuses_bad_input(conn
         assert (await shell(client, "true"))["exit_code"] == 0
 
 
-async def test_only_a_yes_runs_the_command(connect, marker):
+async def test_only_a_yes_runs_the_command(connect, marker, logs):
     replies = [
         types.ElicitResult(action="decline"),
         types.ElicitResult(action="cancel"),
@@ -113,6 +113,13 @@ async def test_only_a_yes_runs_the_command(connect, marker):
             assert (marker.exists(), result["exit_code"] == 0) == (runs, runs)
             marker.unlink(missing_ok=True)
     assert not replies
+    asked = [each for each in records(logs, "exec") if each.get("approval")]
+    assert [(each["approval"], each["decided_by"]) for each in asked[:4]] == [
+        ("denied", "person"),
+        ("timeout", "broker"),
+        ("denied", "person"),
+        ("error", "broker"),
+    ]
 
 
 async def test_no_answer_denies_and_a_late_yes_runs_nothing(connect, marker, logs):

@@ -7,12 +7,14 @@ cron job once one has run, and does not tell which answer was given.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import anyio
 
+from ...approval.open_questions import Unanswered
 from ...base.text import command_line
 from ...question import Answer, Question
 from . import host
@@ -100,14 +102,19 @@ class ChatApprover:
             }
             decision = approval._await_gateway_decision(self._key, notify, data)
             if not decision["resolved"] or not decision["choice"]:
-                raise TimeoutError("no answer came from the chat")
+                raise Unanswered("nobody answered in the chat")
             return _answer(decision["choice"], decision.get("reason") or "")
         if question.surface == "cli" and (prompt or approval._is_interactive_cli()):
-            return _answer(
+            seconds, began = approval._get_approval_timeout(), time.monotonic()
+            answer = _answer(
                 approval.prompt_dangerous_approval(
                     command, description, allow_permanent=permanent, approval_callback=prompt
                 )
             )
+            # Hermes' prompt also returns "deny" when it times out, so only the clock can tell.
+            if answer.choice == "deny" and time.monotonic() - began >= seconds:
+                raise Unanswered(f"nobody answered Hermes' prompt within {seconds} s")
+            return answer
         raise ConnectionError("nobody is in this Hermes session to ask")
 
 

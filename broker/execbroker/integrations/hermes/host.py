@@ -17,7 +17,7 @@ _NEEDED = {
     "gateway.session_context": "get_session_env",
     "hermes_cli.config": "load_config",
     "tools.approval": "_await_gateway_decision _gateway_notify_cbs _is_interactive_cli "
-    "get_current_session_key has_blocking_approval prompt_dangerous_approval",
+    "_get_approval_timeout get_current_session_key has_blocking_approval prompt_dangerous_approval",
     "tools.code_execution_tool": "_is_usable_python _resolve_child_python tempfile",
     "tools.environments.base": "_get_activity_callback",
     "tools.environments.local": "_find_bash LocalEnvironment",

@@ -9,7 +9,8 @@ import anyio
 import msgspec
 from mcp import types
 
-from ... import Answer, Inbox, Question
+from ... import Answer, BrokerError, Inbox, Question
+from ...approval.open_questions import Unanswered
 
 
 def form(question: Question) -> types.ElicitRequestFormParams:
@@ -31,16 +32,19 @@ def form(question: Question) -> types.ElicitRequestFormParams:
     )
 
 
-def read(reply: object) -> Answer:
+def read(reply: object) -> Answer | BrokerError:
+    """Return the person's answer, or the error to raise if the reply holds no answer."""
     if not isinstance(reply, types.ElicitResult):
-        return Answer("deny", "the client's reply was not an elicitation result")
+        return BrokerError("the client's reply was not an elicitation result")
+    if reply.action == "cancel":  # in MCP, this means that the form closed with no choice made
+        return Unanswered("the question was dismissed without an answer")
     if reply.action != "accept":
-        return Answer("deny", "the question was dismissed" if reply.action == "cancel" else "")
+        return Answer("deny")
     given = {name: value for name, value in (reply.content or {}).items() if value is not None}
     try:
         return msgspec.convert({"choice": "once", **given}, Answer)
     except msgspec.ValidationError as error:
-        return Answer("deny", f"the client's reply does not fit the form: {error}")
+        return BrokerError(f"the client's reply does not fit the form: {error}")
 
 
 class Pending:
@@ -48,10 +52,10 @@ class Pending:
 
     def __init__(self, question: Question) -> None:
         self.question = question
-        self.answer: Answer | None = None
+        self.answer: Answer | BrokerError | None = None
         self.closed = anyio.Event()
 
-    def close(self, answer: Answer | None = None) -> None:
+    def close(self, answer: Answer | BrokerError | None = None) -> None:
         """The first call counts. With no answer, an open question goes to the inbox."""
         if not self.closed.is_set():
             self.answer = answer
@@ -77,6 +81,8 @@ class QuestionRoute:
         finally:
             pending.close()
             del self.pending[question.id]
+        if isinstance(pending.answer, BrokerError):
+            raise pending.answer
         return pending.answer
 
     def unanswered(self) -> list[Pending]:
