@@ -1,4 +1,4 @@
-"""The C end of the protocol as a Python module, so that tests can hold it against the other end.
+"""The C side of the protocol as a Python module, so that tests can compare it with the broker's.
 
 The declarations are taken from the headers, and the compiler supplies each value and layout.
 """

@@ -37,7 +37,7 @@ FLAGS = [
     "-Wl,-dead_strip" if sys.platform == "darwin" else "-Wl,--gc-sections",
 ]
 
-# It includes a kernel header because a musl toolchain may compile all else and lack those.
+# The probe includes a kernel header, because a musl toolchain may lack only those.
 PROBE = """
 #include <errno.h>
 #ifdef __linux__
@@ -98,7 +98,10 @@ def _compile(toolchain: Toolchain, words: Sequence[str], output: Path) -> tuple[
 
 
 def find_toolchain() -> Toolchain:
-    """Choose on a trivial program, so that a fault in ours never passes for a missing library."""
+    """Choose a toolchain by compiling a trivial program.
+
+    An error in our own source is then never mistaken for a missing library.
+    """
     messages = ""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "probe.c")
@@ -126,7 +129,10 @@ def _sources(name: str) -> list[Path]:
 
 
 def _fingerprint(sources: list[Path]) -> str:
-    """Of contents and settings, since file times miss a removed file and a new compiler."""
+    """A digest of the sources and settings.
+
+    File times would miss a removed file and a new compiler.
+    """
     folders = {ROOT / "csrc" / "common", *(source.parent for source in sources)}
     headers = sorted(header for folder in folders for header in folder.glob("*.h"))
     digest = hashlib.sha256(repr((os.uname().machine, _compilers(), _user_flags())).encode())
@@ -149,7 +155,7 @@ def build(
             continue
         toolchain = toolchain or find_toolchain()
         words = [str(source.relative_to(ROOT)) for source in sources]
-        # Built aside and renamed, since a session may be running the old program.
+        # Build in another folder and rename, since a session may be running the old program.
         with tempfile.TemporaryDirectory(dir=output, prefix=".new-") as folder:
             new = Path(folder, name)
             worked, messages = _compile(toolchain, ["-Werror", *words] if werror else words, new)
@@ -164,7 +170,7 @@ def build(
 
 
 def _link_client() -> None:
-    """pip puts a copy on the checkout's PATH, which a rebuild would leave stale."""
+    """Replace pip's copy of the client in .venv with a link, so that a rebuild updates it."""
     link = ROOT / ".venv" / "bin" / CLIENT
     if link.parent.is_dir() and not link.is_symlink() and os.access(link.parent, os.W_OK):
         link.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A command on a pty that the host reads, writes and resizes."""
+"""A command on a pty that the application reads, writes and resizes."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ class Terminal(SandboxProcess):
     def __init__(self, job: Job, timeout: float | None, master: FileIO) -> None:
         super().__init__(job, timeout)
         self._master = master
-        self._over = anyio.Event()  # nothing more is worth waiting for
+        self._over = anyio.Event()  # set once no more output is expected
         self._closed = anyio.Event()
         self._left = _MOST_IN_A_PTY
         self._reading, self._writing = anyio.Lock(), anyio.Lock()
 
     async def _attend(self) -> None:
-        """A worker of the session's, so that the master never outlives it."""
+        """Runs as a task of the session, so that the pty's master is closed when that ends."""
         try:
             await self._job.wait()
             with anyio.move_on_after(GRACE):

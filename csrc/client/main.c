@@ -11,7 +11,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-/* These names are dropin/listener.py's too. */
+/* These names must match those in dropin/listener.py. */
 #define FOLDER_PREFIX "execbroker-shell-"
 #define DEFAULT_SOCKET "/tmp/execbroker-%u/serve-%016llx"
 
@@ -47,7 +47,7 @@ static int call(const char *path)
             return -1;
         }
     }
-    /* Whoever listens is about to get the caller's variables and descriptors. */
+    /* Check who is listening, since it is about to get the caller's variables and descriptors. */
     struct ucred peer;
     if (getsockopt(line, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) < 0 ||
         peer.uid != geteuid())
@@ -101,7 +101,7 @@ static int call_default(const char *directory)
 
 static int find_broker(const char *name, const char *directory)
 {
-    /* In a search of PATH only the kernel has the whole path; on a `#!` line only argv[0]. */
+    /* After a PATH search only AT_EXECFN has the full path. On a `#!` line only argv[0] has it. */
     const char *path = beside((const char *)getauxval(AT_EXECFN));
     if (path == NULL && (path = beside(name)) == NULL)
         path = getenv("EXECBROKER_SOCKET");

@@ -1,4 +1,4 @@
-/* What a process hands on through exec, besides descriptors, as a row of numbers. */
+/* What a process passes on through exec, besides descriptors, as an array of numbers. */
 #ifndef EXECBROKER_ATTRIBUTES_H
 #define EXECBROKER_ATTRIBUTES_H
 
@@ -17,7 +17,7 @@ enum {
 };
 
 void attributes_capture(int64_t *row);
-/* Take the attributes on, but never a higher hard limit or priority. -1 and errno on failure. */
+/* Apply the attributes, but never raise a hard limit or the priority. -1 and errno on failure. */
 int attributes_apply(const int64_t *row);
 
 #endif

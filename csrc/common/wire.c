@@ -23,7 +23,7 @@ struct arrivals {
     size_t count;
 };
 
-/* Any holder of a shared socket can make it non-blocking, so wait by hand. */
+/* Any process that shares the socket can make it non-blocking, so wait with poll. */
 static int may_retry(int line, short event)
 {
     if (errno == EAGAIN)

@@ -1,4 +1,4 @@
-/* The seccomp filter: it refuses what reaches the host by a way that Landlock does not govern. */
+/* The seccomp filter. It refuses the ways out of the sandbox that Landlock does not control. */
 #include "confine.h"
 
 #include <errno.h>
@@ -98,18 +98,20 @@ static void allow_unix(uint32_t call, uint32_t kind)
     rule(call, ALLOW, (struct test[]){{0, ALL, AF_UNIX}, {1, SOCKET_KIND, kind}}, 2);
 }
 
-/* Where Landlock cannot judge an address, only the kind of socket that calls the keeper is left,
- * and it reaches no server of another kind. An allowlist, since SOCK_RAW means datagrams too. */
+/* Where Landlock cannot check a Unix socket's address, allow only the socket type that the wrapper
+ * uses to call the keeper. That type cannot reach a server of another type. This is an allowlist,
+ * since SOCK_RAW also gives a datagram socket. */
 static void narrow_unix_sockets(const struct options *options)
 {
     allow_unix(SYS_socket, SOCK_SEQPACKET);
-    /* These stay with their peers for good, while a datagram pair can send to any address. */
+    /* A stream pair stays connected to its peer, while a datagram pair can send to any address. */
     allow_unix(SYS_socketpair, SOCK_STREAM);
     allow_unix(SYS_socketpair, SOCK_SEQPACKET);
     when(SYS_socket, 0, ALL, AF_UNIX, ERROR(EACCES));
     when(SYS_socketpair, 0, ALL, AF_UNIX, ERROR(EACCES));
-    /* A filter sees only an address's length. That stops ordinary clients of that one kind,
-     * though not one that goes by a short link, so the gap is still listed. */
+    /* A filter can see only the length of an address. That stops ordinary clients of this socket
+     * type, but not one that connects through a short symbolic link, so the gap is still
+     * reported. */
     if (!options->network) {
         when(SYS_connect, 2, ALL, KEEPER_ADDRESS, ALLOW);
         refuse(EACCES, LIST(SYS_connect));
@@ -124,13 +126,13 @@ static void filter_sockets(const struct options *options)
     when(SYS_socket, 0, ALL, AF_UNIX, ALLOW);
     when(SYS_socket, 0, ALL, AF_INET, ip);
     when(SYS_socket, 0, ALL, AF_INET6, ip);
-    /* For getifaddrs. To change anything by it takes a capability. */
+    /* getifaddrs needs this socket. Changing anything through it takes a capability. */
     rule(SYS_socket, ALLOW, (struct test[]){{0, ALL, AF_NETLINK}, {2, ALL, ROUTE}}, 2);
     when(SYS_socketpair, 0, ALL, AF_UNIX, ALLOW);
     refuse(EAFNOSUPPORT, LIST(SYS_socket, SYS_socketpair));
 }
 
-/* Landlock does not govern a mode, so none may lend the user's identity to a program. */
+/* Landlock does not control file modes, so refuse any that makes a program run as the user. */
 static void refuse_setuid(uint32_t call, uint32_t mode)
 {
     when(call, mode, S_ISUID, S_ISUID, ERROR(EPERM));
@@ -169,7 +171,7 @@ static void filter_processes(const struct options *options)
     when(SYS_unshare, 0, CLONE_NEWUSER, CLONE_NEWUSER, ERROR(EPERM));
     when(SYS_clone, 0, CLONE_NEWUSER, CLONE_NEWUSER, ERROR(EPERM));
     refuse(ENOSYS, LIST(CLONE3)); /* its flags cannot be read, and C libraries then use clone */
-    /* A limit on another process's time or file size is a signal by other means. */
+    /* A limit on another process's time or file size would be a way to send it a signal. */
     when(SYS_prlimit64, 0, ALL, 0, ALLOW);
     refuse(EPERM, LIST(SYS_prlimit64, SYS_setns));
     if (options->abi < ABI_SCOPES)
@@ -178,7 +180,7 @@ static void filter_processes(const struct options *options)
 
 void filter_apply(const struct options *options)
 {
-    /* Another entry point has other numbers, and would pass every rule. */
+    /* Another system call ABI has other numbers, and would get past every rule. */
     load(offsetof(struct seccomp_data, arch));
     emit(BPF_JMP | BPF_JEQ | BPF_K, ARCH, 1, 0);
     emit(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS, 0, 0);
@@ -193,7 +195,7 @@ void filter_apply(const struct options *options)
     /* io_uring makes system calls that no filter sees. */
     refuse(ENOSYS, LIST(IO_URING_SETUP, IO_URING_ENTER, IO_URING_REGISTER));
     refuse(ENOSYS, LIST(SYS_add_key, SYS_request_key, SYS_keyctl));
-    /* With no IPC namespace, these would be the host's objects. */
+    /* There is no IPC namespace, so these calls would reach objects outside the sandbox. */
     refuse(ENOSYS, LIST(SYS_shmget, SYS_shmat, SYS_shmctl, SYS_mq_open, SYS_mq_unlink));
     refuse(ENOSYS, LIST(SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl));
     refuse(ENOSYS, LIST(SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl));

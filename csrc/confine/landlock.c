@@ -51,7 +51,7 @@ long landlock_abi(void)
     return abi < 0 ? 0 : abi;
 }
 
-/* The path was real when it was granted: a link in it now is a sandbox's doing. */
+/* The path had no symbolic links when it was granted, so a link in it now was made by a sandbox. */
 static int open_real(const char *path, uint64_t flags)
 {
     uint64_t how[3] = {flags | O_CLOEXEC, 0, NO_SYMLINKS};
@@ -79,8 +79,8 @@ static void allow(const char *path, uint64_t access)
         fail(path);
 }
 
-/* A rule cannot take a right away. So a folder with something hidden in it gets none, and each of
- * its other entries gets its own. One that cannot be opened stays unreadable. */
+/* A Landlock rule cannot take a right away. So a folder that contains a hidden path gets no rule,
+ * and each of its other entries gets its own. An entry that cannot be opened stays unreadable. */
 static void allow_reading(const char *path, char **hide, bool named)
 {
     size_t length = strcmp(path, "/") ? strlen(path) : 0;
@@ -111,14 +111,14 @@ static void allow_reading(const char *path, char **hide, bool named)
 
 static void allow_files(const struct options *options)
 {
-    /* Everywhere, or no folder above a hidden file could be listed, and builds list those. */
+    /* Allow listing everywhere. Builds list the folders above hidden files, which get no rule. */
     allow("/", FS_READ_DIR);
     for (char **path = options->read; *path != NULL; path++)
         allow_reading(*path, options->hide, true);
     for (char **path = options->write; *path != NULL; path++)
         allow(*path, WRITE);
     for (char **path = options->device; *path != NULL; path++)
-        try_allow(*path, DEVICE); /* not every host has each */
+        try_allow(*path, DEVICE); /* a machine may lack some of these */
 }
 
 void landlock_apply(const struct options *options)

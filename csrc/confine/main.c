@@ -45,7 +45,7 @@ static _Noreturn void usage(void)
     exit(125);
 }
 
-/* The broker learns of the keeper's death by the end of its line, so no copy may stay here. */
+/* The broker learns of the keeper's death when its line closes, so no copy may stay open here. */
 static void close_inherited(void)
 {
     DIR *fds = opendir("/proc/self/fd");
@@ -59,14 +59,14 @@ static void close_inherited(void)
     closedir(fds);
 }
 
-/* Returns in a child. The parent does what a pid namespace would: when the child ends, so does all
- * below it. It stays outside the Landlock domain, where a command that kills the keepers cannot
- * reach it. */
+/* Fork, and return in the child. The parent does what a pid namespace would: when the child ends,
+ * it kills every descendant. The parent stays outside the Landlock domain, where a command that
+ * kills the keepers cannot reach it. */
 static void stand_guard(void)
 {
     sigset_t mask;
     sigprocmask(SIG_SETMASK, NULL, &mask);
-    /* The list of children is there, and so is all that the keeper reads of a command. */
+    /* /proc is needed for the list of children, and for all that the keeper reads of a command. */
     if (access("/proc/self/fd", R_OK) < 0)
         fail("/proc is needed");
     pid_t child = reap_prepare() < 0 ? -1 : fork();

@@ -1,15 +1,15 @@
 /* A job keeper's wait for its next event.
  *
- * A traced exec stops six times, and each stop wakes the keeper. To wake an idle processor costs
+ * A traced exec stops six times, and each stop wakes the keeper. Waking an idle processor costs
  * more than the keeper's work does, above all in a virtual machine. So while events come in quick
- * succession the keeper looks again instead of sleeping, and gives way to any other process. */
+ * succession, the keeper polls instead of sleeping, and yields to any other process. */
 #include "keeper.h"
 
 #include <sched.h>
 
-#define SOON_NS 2000000   /* the longest that it keeps looking */
-#define STREAK 32         /* so many events in a row must each have come soon: five execs' worth */
-#define REST_NS 200000000 /* once other work has wanted the processor */
+#define SOON_NS 2000000   /* the longest time that the keeper polls */
+#define STREAK 32         /* polling starts after this many quick events: about five execs */
+#define REST_NS 200000000 /* how long polling stays off after other work needed the processor */
 #define PAUSES 20
 
 static unsigned streak = STREAK; /* a job begins with a run of events */
@@ -50,7 +50,7 @@ int await_events(struct pollfd *watch, nfds_t count, int timeout)
         int64_t before = now;
         sched_yield();
         relax();
-        /* A keeper that has given way waits its turn, where a sleeping one is woken at once. */
+        /* After a yield the keeper waits for its turn, but a sleeping one is woken at once. */
         if ((now = report_clock()) - before > SOON_NS)
             rest_until = now + REST_NS;
     }

@@ -27,7 +27,7 @@ static int prepare(void)
 
     /* Bound with no name, a socket gets a free abstract one: five hexadecimal digits. */
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    /* Of a kind that few servers use, so that a sandbox's filter can refuse the other kinds. */
+    /* Few servers use SOCK_SEQPACKET, so a sandbox's filter can allow it and refuse the others. */
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return -1;

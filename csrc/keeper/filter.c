@@ -1,6 +1,7 @@
-/* The seccomp filter that makes the tracer compulsory: an exec that no tracer with
- * PTRACE_O_TRACESECCOMP waves on fails with ENOSYS. So a process that slips out from under the
- * keeper can exec nothing, and it is refused both ways of answering for its own children. */
+/* The seccomp filter that makes the tracer compulsory. An exec fails with ENOSYS unless a tracer
+ * with PTRACE_O_TRACESECCOMP resumes it, so a process that escapes the keeper can exec nothing. The
+ * filter also refuses the two ways in which a process could approve its own children's execs:
+ * tracing them with that option, and installing a seccomp listener. */
 #include "trace.h"
 
 #include <errno.h>
@@ -30,7 +31,7 @@ static void load(size_t offset)
     emit(BPF_LD | BPF_W | BPF_ABS, (uint32_t)offset, 0, 0);
 }
 
-/* The low half, on a little-endian machine. It has all the bits that are tested here. */
+/* Load the low 32 bits of an argument, on a little-endian machine. No test here needs the rest. */
 static void load_argument(size_t index)
 {
     load(offsetof(struct seccomp_data, args) + 8 * index);
@@ -68,7 +69,7 @@ static void filter_ptrace(void)
     unsigned short when = when_any(with_options, 3);
     answer_if_set(3, SECCOMP_OPTIONS, REFUSE);
     end(when);
-    /* How a debugger starts, which is worth a word. LeakSanitizer uses PTRACE_ATTACH. */
+    /* A debugger starts this way, so the keeper reports it. LeakSanitizer uses PTRACE_ATTACH. */
     load_argument(0);
     when = when_any((uint32_t[]){PTRACE_TRACEME, PTRACE_SEIZE}, 2);
     answer(SECCOMP_RET_TRACE | TRAP_PTRACE);
@@ -84,7 +85,7 @@ static void filter_abi(const struct abi *abi)
     answer(SECCOMP_RET_TRACE | TRAP_EXEC);
     end(when);
 
-    /* clone3's flags cannot be read here. Its untraced child is as unable to exec as any. */
+    /* A filter cannot read clone3's flags. That is safe, since an untraced child cannot exec. */
     when = when_any(&abi->clone, 1);
     answer_if_set(0, CLONE_UNTRACED, SECCOMP_RET_TRACE | TRAP_UNTRACED_CLONE);
     answer(SECCOMP_RET_ALLOW);

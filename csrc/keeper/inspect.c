@@ -52,7 +52,8 @@ static bool read_link(const char *link, char *target)
     return size > 0;
 }
 
-/* Empty if it was deleted. A living directory's name may end as the kernel marks those. */
+/* Read the working directory, which is empty if it was deleted. The kernel appends " (deleted)" to
+ * such a name, but an existing directory's name can end that way too. */
 static void read_directory(pid_t pid, char *directory)
 {
     struct stat status;
@@ -106,7 +107,7 @@ bool inspect_is_running(pid_t pid, const char *file)
     return stat(file, &status) == 0 && is_file_of(pid, &status);
 }
 
-/* Open what `path` means to the process. */
+/* Open `path` as the traced process would resolve it. */
 static int open_as(pid_t pid, const char *path)
 {
     char name[PATH_MAX + 8];
@@ -119,8 +120,8 @@ static int open_as(pid_t pid, const char *path)
     return open(path, O_PATH | O_CLOEXEC);
 }
 
-/* A path can lead the keeper to another file than it led the process to, and a program must not
- * pass for a script on that account. */
+/* A path can resolve to a different file for the keeper than it did for the process. This check
+ * keeps a binary from being taken for a script when that happens. */
 static bool is_elf(const char *file)
 {
     char magic[SELFMAG];

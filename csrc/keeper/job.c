@@ -15,7 +15,8 @@
 int job_line;
 static bool traced;
 static struct child leader; /* its pid is 0 once it is reaped */
-static int64_t continues;   /* SIGCONTs passed on, so that a stale STOPPED can be told */
+/* Counts SIGCONTs passed on, so that a stale STOPPED frame can be recognised. */
+static int64_t continues;
 static uint64_t passed_on;  /* signals that went to the leader alone */
 
 void job_finish(void)
@@ -61,7 +62,7 @@ static void leader_ended(int status)
         report(FRAME_OF(FRAME_EXITED, WIFEXITED(status) ? WEXITSTATUS(status) : 0, signal_number));
 }
 
-/* Returns whether there may be more. */
+/* Handle a batch of wait statuses. Returns whether more may be waiting. */
 static bool reap(void)
 {
     for (int turn = 0; turn < EVENTS_PER_TURN; turn++) {

@@ -1,8 +1,8 @@
-/* The keeper: parent of every tree that the broker starts.
+/* The keeper: the parent of every process tree that the broker starts.
  *
- * One root keeper stands in each place (a sandbox, or the host). For each command it forks a job
- * keeper, which has a line of its own to the broker. Whichever line closes, all below it dies.
- */
+ * Each sandbox has one root keeper, and another runs outside the sandbox. For each command, a root
+ * keeper forks a job keeper, which has its own line (a socket) to the broker. When a keeper's line
+ * closes, every process below that keeper is killed. */
 #ifndef EXECBROKER_KEEPER_H
 #define EXECBROKER_KEEPER_H
 
@@ -39,19 +39,20 @@ extern int job_line;
 _Noreturn void job_serve(int line, pid_t root);
 /* Kill the tree, and exit. */
 _Noreturn void job_finish(void);
-/* realloc, which ends the job rather than fail. */
+/* Like realloc, but ends the job if memory runs out. */
 void *job_allocate(void *old, size_t size);
 
 /* await.c */
 
-/* poll, which stays awake for a moment while events come in quick succession. */
+/* Like poll, but spins for a moment while events come in quick succession. */
 int await_events(struct pollfd *watch, nfds_t count, int timeout);
-/* Others have work for the processors, so sleep between the next events. */
+/* Turn spinning off for the next events, because other processes need the processors. */
 void await_patiently(void);
 
 /* report.c. A report that cannot be sent ends the job. */
 void report(const struct frame *frame);
-/* For what nobody waits on: it goes with the next report, which spares the broker a wake-up. */
+/* Queue a report that is not urgent. It goes with the next one, which saves the broker a
+ * wake-up. */
 void report_later(const struct frame *frame);
 void report_flush(void);
 /* Sends what is overdue, and returns the milliseconds until more may be, or -1. */

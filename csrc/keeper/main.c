@@ -39,8 +39,9 @@ static bool is_job(pid_t pid)
     return find_job(pid) != NULL;
 }
 
-/* A stopped keeper could not see its line close. Have the kernel continue it whenever the line
- * stirs, which needs no living broker. SIGCONT does that even while it is blocked. */
+/* A stopped keeper would not see its line close. So have the kernel send it SIGCONT on any activity
+ * on the line, which works even if the broker has died. SIGCONT resumes a process even while the
+ * signal is blocked. */
 static void wake_by(int line)
 {
     if (fcntl(line, F_SETOWN, getpid()) == 0 && fcntl(line, F_SETSIG, SIGCONT) == 0)
@@ -68,8 +69,8 @@ static void start_job(int its_line, int line, int events)
     close(its_line);
 }
 
-/* A job keeper that was killed leaves its tree to this process, which ends it. One that was
- * stopped could not do its duty when its line closes, so it is killed. */
+/* If a job keeper is killed, this process inherits its tree and ends it. A stopped job keeper could
+ * not end its tree when its line closes, so it is killed. */
 static void reap_jobs(void)
 {
     bool strays = false;
@@ -87,7 +88,8 @@ static void reap_jobs(void)
         reap_kill_children(is_job, &refused);
 }
 
-/* From a container. The broker cannot see the image, so it is told first where bash is. */
+/* Connect to the broker from inside a container. The broker cannot see the image's files, so it is
+ * first told where bash is. */
 static int call_broker(const char *path)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -117,7 +119,8 @@ static void expire(int number, siginfo_t *info, void *context)
         _exit(124);
 }
 
-/* By a handler, which runs even while a hung broker has left half a frame on the line. */
+/* The limit is enforced in a signal handler, which runs even if this process is blocked on half a
+ * frame from a hung broker. */
 static void limit_lifetime(unsigned seconds)
 {
     struct sigaction action = {.sa_sigaction = expire, .sa_flags = SA_SIGINFO | SA_RESTART};
@@ -129,7 +132,7 @@ static void limit_lifetime(unsigned seconds)
     alarm(seconds);
 }
 
-/* In a container, links to this program stand in for those that only the host has. */
+/* In a container, links to this program stand in for programs that exist only outside it. */
 static void refuse_as_stand_in(void)
 {
     static const char folder[] = "/.execbroker/bin/";

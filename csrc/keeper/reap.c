@@ -19,7 +19,7 @@ int reap_prepare(void)
     sigset_t set;
     sigfillset(&set);
     sigprocmask(SIG_SETMASK, &set, NULL);
-    signal(SIGCHLD, SIG_DFL); /* inherited as ignored, it would discard exit statuses */
+    signal(SIGCHLD, SIG_DFL); /* if SIGCHLD stayed ignored, exit statuses would be discarded */
     if (prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) < 0)
         return -1;
     sigemptyset(&set);

@@ -31,7 +31,7 @@ bool spawn_is_valid(const struct frame *spawn)
            spawn->fd_count == target_count(spawn) + !!(spawn->numbers[SPAWN_FLAGS] & SPAWN_PINNED);
 }
 
-/* Move whatever still needs the number `fd` out of its way. */
+/* Move any descriptor that is still needed away from the number `fd`. */
 static int vacate(int fd, int *sources, size_t count, int *outcome)
 {
     for (size_t i = 0; i <= count; i++) {
@@ -56,14 +56,15 @@ static int place_descriptors(int *sources, const int64_t *targets, size_t count,
     return 0;
 }
 
-/* The child's half of being seized. Only a dumpable process can be, and others could then take its
- * descriptors: so it must hold none of the keeper's by now. */
+/* The child's side of PTRACE_SEIZE. Only a dumpable process can be seized, and other processes can
+ * then take its descriptors. So the child must hold none of the keeper's by now. */
 static int submit(int outcome)
 {
     char byte = 0;
     if (prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) < 0 || write(outcome, &byte, 1) != 1)
         return -1;
-    int installed = filter_install(), error = errno; /* which is slow, so it overlaps the seizing */
+    /* The filter is slow to install, so that is done while the parent seizes this process. */
+    int installed = filter_install(), error = errno;
     if (read(outcome, &byte, 1) != 1)
         return -1;
     errno = error;
@@ -96,7 +97,7 @@ static int enter_directory(const struct frame *spawn)
     return -1;
 }
 
-/* Returns only on failure. */
+/* Set this process up and exec the command. Returns the step that failed. */
 static enum step become(struct frame *spawn, bool foreground, int *outcome)
 {
     if (spawn->numbers[SPAWN_FLAGS] & SPAWN_TRACED && submit(*outcome) < 0)

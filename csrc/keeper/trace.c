@@ -49,7 +49,7 @@ static void resume(pid_t pid, int signal_number)
 static void resume_from_event(const struct tracee *tracee)
 {
     resume(tracee->pid, 0);
-    if (tracee->let_go_for != 0) /* any stop uses the interrupt up */
+    if (tracee->let_go_for != 0) /* any stop consumes a pending interrupt */
         ptrace(PTRACE_INTERRUPT, tracee->pid, NULL, NULL);
 }
 
@@ -81,8 +81,9 @@ void trace_begin(pid_t pid, bool judged)
     tracee_add(pid);
 }
 
-/* Letting a process go. LeakSanitizer must trace its own process, and starts by cloning an untraced
- * helper. Every thread is let go before that clone proceeds. The filter stays, so no exec can. */
+/* Detaching from a process. LeakSanitizer must trace its own process, and starts by cloning an
+ * untraced helper. The keeper detaches from every thread before that clone proceeds. The seccomp
+ * filter stays in place, so the process can no longer exec. */
 
 static void let_go(struct tracee *tracee, int signal_number)
 {
@@ -194,8 +195,8 @@ static void on_fork(struct tracee *parent)
 static void on_trap(struct tracee *tracee)
 {
     enum trap trap = (enum trap)event_message(tracee->pid);
-    /* A filter of the process's own can give any call this label, and a call that is let go at this
-     * stop proceeds: an exec would run unjudged. */
+    /* A filter that the process installed can give any system call this label. A call proceeds if
+     * the keeper detaches at this stop, so without the check an exec could run unjudged. */
     if (trap == TRAP_UNTRACED_CLONE && filter_stopped_at_clone(tracee->pid)) {
         enter(tracee, PARTING);
         part(tracee);
@@ -259,11 +260,12 @@ int trace_event(pid_t pid, int status)
     if (tracee != NULL)
         return on_stop(tracee, status);
     if (status >> 16 == 0)
-        return WSTOPSIG(status); /* a child of the keeper's that was let go */
+        return WSTOPSIG(status); /* a child that the keeper has detached from */
     tracee = tracee_add(pid);
     tracee->held_status = status;
     enter(tracee, NEWBORN);
-    if (status >> 16 != EVENT_STOP) /* no newborn: it has taken over an id that was let go */
+    /* This is not a new process: it has taken over the id of a detached thread. */
+    if (status >> 16 != EVENT_STOP)
         release_newborn(tracee);
     return 0;
 }
@@ -281,7 +283,7 @@ static void turn_into_wrapper(struct tracee *tracee)
 
 void trace_verdict(pid_t pid, int64_t ticket, bool run)
 {
-    /* The ticket keeps a late verdict from a new process that has the same id. */
+    /* The ticket keeps a late verdict from applying to a new process that has the same id. */
     struct tracee *tracee = tracee_find(pid);
     if (tracee == NULL || tracee->state != ASKING || ticket_of(tracee) != ticket)
         return;
@@ -293,8 +295,8 @@ void trace_verdict(pid_t pid, int64_t ticket, bool run)
     }
 }
 
-/* Frames need a stream, so the call only carries one end of a new line to the wrapper. If that
- * fails, the wrapper finds the call closed and denies. */
+/* Frames need a stream socket, so the wrapper's connection is used only to pass it one end of a new
+ * line. If that fails, the wrapper finds the connection closed and denies the exec. */
 static void hand_out_line(struct tracee *tracee, int call)
 {
     int ends[2];

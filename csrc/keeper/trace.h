@@ -10,7 +10,7 @@
 /* trace.c */
 
 int trace_seize(pid_t pid);
-/* Take on the command itself, once it is seized. */
+/* Start tracking the job's first process, once it is seized. */
 void trace_begin(pid_t pid, bool judged);
 /* Deal with a wait status. Returns the signal if it reports that the process stopped, else 0. */
 int trace_event(pid_t pid, int status);

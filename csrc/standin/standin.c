@@ -96,7 +96,7 @@ static size_t list_descriptors(int *fds, size_t room, int gate)
 
 static void obey(struct frame *frame, enum frame_status status);
 
-/* Get the command a pty in place of this process's terminal, and return its slave. Else -1. */
+/* Ask for a pty to replace this process's terminal in the command. Returns its slave, or -1. */
 static int swap_terminal(void)
 {
     int foreground;
@@ -182,8 +182,8 @@ static void stop_likewise(int number, int64_t continues_seen)
         pass_on(SIGCONT, 1);
         return;
     }
-    /* Ctrl-Z stops the whole job, and so does a read from the background. The caller's terminal
-     * has seen neither. */
+    /* Ctrl-Z should stop the whole job, and so should a read from the background. Both happened on
+     * the pty, so the caller's terminal has sent no signal. */
     suffer(terminal_release() || for_keys ? 0 : getpid(), number);
     catch_signal(number);
     pass_on_caught();

@@ -18,7 +18,7 @@ int wait_for_room(void);
 
 /* standin.c */
 
-/* How a failure reads, and its status. Each program that stands in defines it. */
+/* The wording and exit status of a failure. Each program that uses this code defines it. */
 extern const struct role {
     const char *cannot_start, *cannot_start_here, *lost;
     int status;
@@ -29,13 +29,14 @@ _Noreturn void stand_in(int line, int gate);
 
 /* terminal.c. With no controlling terminal, these do nothing. */
 
-/* Whether there is one, and if so whether the command should start in its pty's foreground. */
+/* Returns whether there is a controlling terminal. If so, sets `foreground` to whether the command
+ * should start in its pty's foreground. */
 int terminal_find(int *foreground);
 int terminal_is(int fd);
 void terminal_begin(int master);
-/* Copy the size. Returns whether the pty itself tells the command. */
+/* Copy the terminal's size to the pty. Returns whether the pty itself sends SIGWINCH. */
 int terminal_resize(void);
-/* The command has stopped for the terminal. Returns whether it may now have it. */
+/* Call when the command has stopped to use the terminal. Returns whether it may now have it. */
 int terminal_want(void);
 /* Whether the command is in the background of a pty of its own. */
 int terminal_withheld(void);

@@ -1,7 +1,8 @@
 /* Relaying between the caller's terminal and an escalated command's own pty.
  *
- * Keys cannot be put back once they are read. So unless the command plainly has the terminal to
- * itself, it starts in the background of its pty, and is given the keys when it stops for them. */
+ * Keystrokes cannot be put back once they are read, and another process in the pipeline may want
+ * them. So unless the command clearly has the terminal to itself, it starts in the background of
+ * its pty. It gets the keyboard when it stops with SIGTTIN or SIGTTOU. */
 #include "standin.h"
 
 #include <errno.h>
@@ -27,7 +28,7 @@ static int in_foreground(void)
     return tcgetpgrp(outer) == getpgrp();
 }
 
-/* Blocked, these signals let a call on the terminal go through or fail, rather than stop us. */
+/* While SIGTTIN and SIGTTOU are blocked, a call on the terminal cannot stop this process. */
 static void job_control_signals(int how)
 {
     sigset_t set;
@@ -86,7 +87,7 @@ int terminal_want(void)
 {
     if (master < 0 || wanted || !in_foreground())
         return 0;
-    copy_modes(); /* those at the start may have been a line editor's */
+    copy_modes(); /* the modes at start-up may have been those of a line editor */
     return wanted = 1;
 }
 
@@ -119,8 +120,8 @@ static void put(const char *data, size_t size)
     job_control_signals(SIG_UNBLOCK);
 }
 
-/* The pty has put a return before each newline, and the outer terminal would again. The bytes
- * decide, since the pty's modes may have changed since they were written. */
+/* The pty has turned each newline into CRLF, and the outer terminal would do so again. This looks
+ * at the bytes and not at the pty's modes, which may have changed since the bytes were written. */
 static void put_exactly(char *data, size_t size)
 {
     struct termios modes;

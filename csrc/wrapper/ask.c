@@ -1,4 +1,4 @@
-/* The shell gate's question: describe the exec, and open a line of its own for it. */
+/* The shell gate's request: describe the exec, and open a separate line for the verdict. */
 #include "wrapper.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-/* execve-wrapper: stands where a program would have started, and does as the broker says. */
+/* execve-wrapper: runs in place of a program, and carries out the broker's verdict on it. */
 #ifndef EXECBROKER_WRAPPER_H
 #define EXECBROKER_WRAPPER_H
 

@@ -1,7 +1,8 @@
 """The inbox: open questions wait in the state folder for `execbroker approvals`.
 
-Each is a folder that its broker keeps locked, so one that is not locked is a dead broker's. An
-answer is a plain file: a socket or a FIFO could be written even through a read-only mount.
+Each question is a folder that its broker keeps locked, so an unlocked folder means that the broker
+has died. An answer is a regular file, because the sandbox could write to a socket or a FIFO even
+through a read-only mount.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ class Inbox:
         prompt = msgspec.structs.asdict(Prompt.of(question))
         letter = {"question": question.to_json(), "prompt": prompt}
         with ExitStack() as stack:
-            # Under a dot until it is locked and whole.
+            # The folder has a hidden name until it is locked and complete.
             place = _folder() / os.urandom(16).hex()
             draft = place.with_name(f".{place.name}")
             draft.mkdir(0o700)
@@ -73,7 +74,7 @@ class Inbox:
 
 
 def _is_open(place: Path) -> bool:
-    """Sweeps the question away if its broker has died."""
+    """Whether the question still awaits an answer. It is deleted if its broker has died."""
     try:
         lock = os.open(place, os.O_RDONLY | os.O_DIRECTORY)
     except (FileNotFoundError, NotADirectoryError):
@@ -99,14 +100,14 @@ class Waiting(Struct, frozen=True):
         return _is_open(self.place)
 
     def answer(self, answer: Answer) -> None:
-        """The first answer counts."""
+        """Answer the question. Raises `BrokerError` if it has been answered or withdrawn."""
         name, choices = printable(self.prompt.id), self.prompt.choices
         if answer.choice not in choices:
             raise BrokerError(f"question {name} takes only {', '.join(choices)}")
         if answer.prefix and (self.prompt.prefix is None or answer.choice in ("once", "deny")):
             raise BrokerError(f"question {name} offers no prefix with {answer.choice}")
         if self.is_open():
-            import tempfile  # slow, and of no use to the broker
+            import tempfile  # slow to import, and the broker never needs it
 
             with tempfile.NamedTemporaryFile("w", prefix=".", dir=self.place.parent) as draft:
                 json.dump(asdict(answer), draft)

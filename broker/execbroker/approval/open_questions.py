@@ -1,4 +1,8 @@
-"""A session's open questions. Only a yes, given in time to an asker that lives, lets one pass."""
+"""A session's open questions.
+
+A command runs only if the approver says yes before the timeout, and while the process that asked is
+still alive.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ MAX_OPEN = 32
 _LONGEST_NOTE = 1000
 
 Call = Callable[..., Awaitable[Any]]
-"""Calls a host's function in the asker's context."""
+"""Calls one of the application's functions in the context of the command that asked."""
 
 
 class Unanswered(BrokerError):
@@ -28,7 +32,7 @@ class Outcome(NamedTuple):
     approval: Approval
     decided_by: DecidedBy = "broker"
     reason: str = ""
-    """Why not, for the agent."""
+    """Why the command was refused. The agent sees this."""
     answer: Answer | None = None
 
     @property
@@ -44,12 +48,15 @@ class _Open(Struct):
     closed: anyio.Event = field(default_factory=anyio.Event)
     outcome: Outcome = WITHDRAWN
     askers: list[object] = field(default_factory=list)
-    """In order of arrival."""
+    """One token for each request that waits on this question, in order of arrival."""
     spent: bool = False
 
 
 class OpenQuestions:
-    """`start` starts a worker of the session's. `on_open` and `on_close` keep the log."""
+    """Puts questions to the approver, and asks identical ones only once.
+
+    `start` starts a task that the session owns. `on_open` and `on_close` write the audit records.
+    """
 
     def __init__(
         self,
@@ -67,9 +74,10 @@ class OpenQuestions:
         self._open: dict[Hashable, _Open] = {}
 
     async def put(self, question: Question, key: Hashable, call: Call) -> Outcome | None:
-        """Ask, or wait on the open question with this key. None: its yes went to another asker.
+        """Ask the question, or wait for the open one that has the same key.
 
-        Cancel this when the asker is gone.
+        Returns None if the answer was a yes that an earlier request has used, so that this one must
+        ask again. Cancel the call when the process that asked is gone.
         """
         await anyio.lowlevel.checkpoint_if_cancelled()
         entry = self._open.get(key)
@@ -77,7 +85,7 @@ class OpenQuestions:
             if len(self._open) >= MAX_OPEN:
                 return Outcome("denied", reason=f"{MAX_OPEN} questions are open already")
             entry = _Open()
-            # A worker of its own, since the question outlives its first asker if others wait.
+            # The question gets its own task, since it outlives its first asker if others wait.
             self._start(self._attend, entry, question, key, call)
             self._open[key] = entry
         entry.askers.append(me := object())

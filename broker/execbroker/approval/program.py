@@ -21,7 +21,8 @@ from ..question import Answer, Choice, Question
 
 _MAX_OUTPUT = 16 << 10
 _TETHER = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
-# The program starts only once its group is tethered, with the question in place of this stdin.
+# This shell waits until the watcher in `_tether` knows its process group. It then becomes the
+# program, with the question as its stdin.
 _WHEN_TETHERED = 'read -r _ && exec "$0" <"/dev/fd/$1"'
 
 
@@ -32,7 +33,11 @@ def _inside(path: str, folder: str) -> bool:
 
 
 def _absolute(path: str) -> str:
-    """Only leading `..` are dropped: the current folder has no links, but what follows may."""
+    """Make a path absolute, resolving only its leading `..` parts.
+
+    Those are safe, because the current folder's path has no symbolic links. A later part may be
+    one.
+    """
     parts = Path(path).parts
     if parts[:1] != ("..",):
         return str(Path(path).absolute())
@@ -51,9 +56,10 @@ def _interpreter(program: str) -> list[str]:
 
 @asynccontextmanager
 async def _tether() -> AsyncIterator[Callable[[int], object]]:
-    """Yields a function that names a process group, to be killed if this process dies meanwhile.
+    """Yield a function that registers a process group, to be killed if this process dies.
 
-    A parent-death signal would not reach the program's children, so a shell waits on a pipe.
+    A parent-death signal would not reach the program's children. So a watcher shell waits for the
+    end of a pipe, and then kills the group.
     """
     reading, writing = os.pipe()
     with open(reading, "rb") as stdin, open(writing, "wb", buffering=0) as pipe:
@@ -71,13 +77,17 @@ async def _tether() -> AsyncIterator[Callable[[int], object]]:
             yield lambda group: pipe.write(b"%d\n" % group)
         finally:
             with suppress(ProcessLookupError):
-                watcher.kill()  # before the pipe closes, since the group's number is free again
+                # Kill it before the pipe closes, since the group's id may have been reused.
+                watcher.kill()
             with anyio.CancelScope(shield=True):
                 await watcher.wait()
 
 
 class ProgramApprover:
-    """Runs `program` on the host for each question. It must be out of the sandbox's reach."""
+    """Runs `program` outside the sandbox for each question.
+
+    The sandbox must not be able to change the program.
+    """
 
     decided_by = "host"
 
@@ -89,7 +99,7 @@ class ProgramApprover:
         self._files = (self._program, *_interpreter(self._program))
 
     def _refusal(self, path: str) -> BrokerError:
-        # Making it read-only would not do: a script loads modules from the folder that it is in.
+        # A read-only mount would not be enough, because a script loads modules from its folder.
         return BrokerError(
             f"the sandbox could change {quote(path)}, and so approve itself: "
             "keep the approver outside the workspace and what rules grant"
@@ -125,7 +135,7 @@ class ProgramApprover:
             open(reading, "rb", buffering=0) as pipe,
             open(releasing, "wb", buffering=0) as release,
         ):
-            # A file, so that a program that does not read a long question blocks nobody.
+            # The question goes in a file. A pipe would block if the program did not read it.
             with (
                 open(writing, "wb") as stdout,
                 open(waiting, "rb") as stdin,

@@ -1,7 +1,7 @@
 """Asking on the user's own terminal.
 
-An answer is a whole line, ended by Enter. What a terminal sends by itself, in reply to a query from
-the sandbox, is an escape sequence: it spoils the line that it lands in, and cannot be an answer.
+An answer is a whole line, ended by Enter. The sandbox can make a terminal send text by querying it,
+but such a reply is an escape sequence. A line that contains one is never a valid answer.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _PALETTE = "\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\"
 
 
 class Prompt(Struct, frozen=True):
-    """What it takes to put a question to a person, in this process or another."""
+    """The text and choices of a question, in a form that can be sent to another process."""
 
     id: str
     text: str
@@ -76,7 +76,7 @@ class Prompt(Struct, frozen=True):
 
 
 def _width(text: str) -> int:
-    """At most: terminals disagree on which characters are wide."""
+    """An upper bound on the text's width, since terminals disagree on which characters are wide."""
     return 2 * len(text) - len(text.encode("ascii", "ignore"))
 
 
@@ -101,7 +101,10 @@ def _spare(lines: list[str]) -> list[int]:
 
 
 def _fit(lines: list[str], columns: int, rows: int) -> list[str]:
-    """The longest lines give way first, so that no line pushes out another."""
+    """Fit the lines on the screen.
+
+    The longest are shortened first, so that one long line cannot push the others out of view.
+    """
     dropped = set(_spare(lines)[: max(len(lines) + 2 - rows, 0)])
     lines = [line for index, line in enumerate(lines) if index not in dropped]
     heights = [-(-_width(line) // columns) or 1 for line in lines]
@@ -146,7 +149,7 @@ def _line_mode(fd: int) -> Iterator[None]:
     finally:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
         with suppress(termios.error):
-            termios.tcflush(fd, termios.TCIFLUSH)  # half an answer is not for the command
+            termios.tcflush(fd, termios.TCIFLUSH)  # a half-typed answer must not reach the command
             termios.tcsetattr(fd, termios.TCSANOW, saved)
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
@@ -161,7 +164,7 @@ async def _write(fd: int, text: str) -> None:
 
 
 async def _read_line(fd: int) -> str | None:
-    """None after Ctrl-C or the end of input."""
+    """Read one line. Returns None after Ctrl-C or the end of input."""
     while True:
         await anyio.wait_readable(fd)
         with suppress(BlockingIOError):
@@ -195,10 +198,13 @@ async def _converse(fd: int, prompt: Prompt) -> Answer | None:
 
 
 async def ask(prompt: Prompt, *, recoloured: bool = False) -> Answer | None:
-    """None after Ctrl-C or the end of input. Only if `recoloured` is the palette reset, since the
-    user's theme may live in it."""
+    """Ask on the terminal. Returns None after Ctrl-C or the end of input.
+
+    The colour palette is reset only if `recoloured` is true, because a reset may undo the user's
+    theme.
+    """
     escapes = os.environ.get("TERM") != "dumb"
-    # Keys come as plain text meanwhile, where the command has asked for the kitty protocol.
+    # If the command turned on the kitty keyboard protocol, suspend it so that keys arrive as text.
     before = _PLAIN + _PALETTE * recoloured + "\x1b[>0u" if escapes else "\n"
     after = "\x1b[<u" * escapes
     try:
@@ -217,10 +223,11 @@ async def ask(prompt: Prompt, *, recoloured: bool = False) -> Answer | None:
 
 
 class TerminalApprover:
-    """One question at a time, on one event loop.
+    """An approver that asks on the terminal, one question at a time, on one event loop.
 
-    Inside `hold()`, the sandbox gets no key and shows nothing; it yields whether the sandbox may
-    have changed the palette. While this process is a background job, `meanwhile` is asked.
+    `hold()` keeps the sandbox from reading keys and from showing output, and yields whether the
+    sandbox may have changed the palette. While this process is a background job, questions go to
+    the approver `meanwhile` instead.
     """
 
     decided_by = "person"

@@ -1,4 +1,4 @@
-"""The audit log. Only the writer is imported here, since every session pays for it."""
+"""The audit log. Only the writer is imported here, to keep a session's start-up short."""
 
 from .encoding import to_json
 from .fields import exec_fields

@@ -39,7 +39,7 @@ class Signer:
 
     def signed(self, line: bytes) -> bool:
         """Whether this key signed exactly this line."""
-        from hmac import compare_digest  # the writer has no use for it
+        from hmac import compare_digest  # imported late, since the writer never verifies
 
         mac = self._mac(line[:-_TAIL_SIZE])
         return compare_digest(line[-_TAIL_SIZE:], _TAIL % mac.encode())

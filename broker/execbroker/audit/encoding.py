@@ -26,7 +26,7 @@ def _escape(match: re.Match[str]) -> str:
     code = ord(match[0])
     if 0xDC80 <= code <= 0xDCFF:
         return f"{_MARK}{code & 0xFF:02x}"
-    # Any other surrogate stands for no byte; only a host's own text can hold one.
+    # Any other surrogate stands for no byte. Only text from the application can hold one.
     return _MARK * 2 if match[0] == _MARK else f"\\u{code:04x}"
 
 

@@ -31,7 +31,7 @@ def entry_name(session: str) -> str:
 
 
 def open_log(target: str | os.PathLike[str] | None, name: str) -> tuple[Path, int]:
-    """An empty file that no other session has: its path and a locked descriptor."""
+    """Claim an empty file that no other session has. Return its path and a locked descriptor."""
     logs_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
     if target is None:
         path = logs_dir() / name
@@ -69,7 +69,8 @@ def _claim(path: Path) -> int | None:
         fd, made = os.open(path, flags), False
     claimed = False
     try:
-        # Held until the session ends: it settles who gets an empty file, and shows a live log.
+        # The lock is held until the session ends. It decides which of two sessions gets an empty
+        # file, and it tells readers that the log is live.
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         status = os.fstat(fd)
         if status.st_size == 0 if made else _is_free(status):
@@ -122,7 +123,7 @@ def entries() -> list[Path]:
 
 
 def latest() -> Path:
-    """The log of the session that started last. If that log is gone, no older one stands in."""
+    """The log of the session that started last, even if that file has since been deleted."""
     if not (found := entries()):
         raise AuditError(f"no session has been logged in {logs_dir()} yet")
     return Path(os.path.realpath(found[-1]))

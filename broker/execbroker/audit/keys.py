@@ -46,7 +46,7 @@ def _make_key(path: Path) -> None:
             file.write(os.urandom(32).hex() + "\n")
             file.flush()
             os.fsync(fd)
-        # A link appears whole and replaces nothing, so racing sessions agree on one key.
+        # link() is atomic and never overwrites, so sessions that race end up with the same key.
         with contextlib.suppress(FileExistsError):
             os.link(draft, path)
     finally:

@@ -1,11 +1,12 @@
 """Keeping secrets out of the log. No I/O.
 
-The sandbox chooses the text, and would gladly have a command taken for a secret. So a mask covers
-part of one word, never white space, a quote or a shell operator, and never a path, URL or option.
-Quotes are not trusted to pair up, since any argument may be a script in any language.
+The sandbox chooses the text, and could try to hide a command by making it look like a secret. So a
+mask covers only part of one word. It never covers white space, a quote, a shell operator, a path, a
+URL or an option. Quotes are not trusted to pair up, since any argument may be a script in any
+language.
 
-Time is linear: each pattern starts at a fixed marker, and no run of text is rescanned for each
-marker inside it.
+Masking takes linear time: each pattern starts at a fixed marker, and no run of text is rescanned
+for each marker inside it.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _ENDS_WORD = r"""\s'"`;&|<>()\\\x00-\x1f\x7f"""
 
 
 class _Patterns:
-    """Compiled on first need, which most sessions never have."""
+    """The patterns are compiled on first use, since most sessions never need them."""
 
     def __init__(self) -> None:
         self.marker = re.compile(

@@ -46,16 +46,20 @@ def lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 
 def _growing_lines(file: BinaryIO, idle: Callable[[], None]) -> Iterator[tuple[int, bytes]]:
-    """Like `lines`, until the session lets go of the file. Half a line waits for its rest."""
+    """Like `lines`, but follow the file until its session closes it.
+
+    A partial line is held back until it is complete.
+    """
     number = 0
     while True:
-        # Asked before reading, so that a session's last lines are not missed. An empty file is
-        # left unlocked, or a session that is about to claim it would pass it over.
+        # Check the lock before reading, so that a session's last lines are not missed. An empty
+        # file is not checked, because the check takes a lock, and a session that is about to claim
+        # the file would then skip it.
         live = bool(os.fstat(file.fileno()).st_size) and in_use(file.fileno())
         position = file.tell()
         for _, line in lines(file):
             if live and not line.endswith(b"\n"):
-                file.seek(position)  # the writer may also take it back
+                file.seek(position)  # the writer may yet remove this partial line
                 break
             number += 1
             position = file.tell()
@@ -93,7 +97,7 @@ def _salvage(line: bytes) -> Iterator[Record]:
 def records(
     path: Path, warn: Callable[[str], None], *, idle: Callable[[], None] | None = None
 ) -> Iterator[Record]:
-    """Every record that can be read, in the file's order. `warn` hears of the rest.
+    """Every record that can be read, in the file's order. `warn` is called for each problem.
 
     With `idle`, a live log is followed to its end, and `idle` is called before each wait.
     """
@@ -107,5 +111,5 @@ def records(
                 yield record
                 continue
             warn(f"line {number} is damaged")
-            if not line.endswith(TORN):  # that write failed, so what it tells of never happened
+            if not line.endswith(TORN):  # a torn line is a failed write, whose event never ran
                 yield from _salvage(line)

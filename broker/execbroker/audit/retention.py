@@ -22,7 +22,7 @@ def prune(log: AuditLog, days: float, megabytes: float) -> None:
         finally:
             os.close(folder)
     except BlockingIOError:
-        pass  # another session is at it
+        pass  # another session is already removing old logs
     except OSError as error:
         log.write("fault", {"reason": f"cannot remove old logs: {error.strerror}"})
 
@@ -52,7 +52,10 @@ def _prune(log: AuditLog, days: float, megabytes: float) -> None:
 
 
 def _own(path: Path) -> os.stat_result | None:
-    """The status of a log that execbroker named itself: only then is its session in its name."""
+    """The file's status if it is this user's log and execbroker chose its name, or else None.
+
+    Only such a log has its session's id in its name.
+    """
     with suppress(OSError), files.open_regular(path) as file:
         status = os.fstat(file.fileno())
         start = reader.parse(file.readline(1 << 16))

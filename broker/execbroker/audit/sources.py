@@ -13,7 +13,7 @@ _NAMED = re.compile(r"\d{8}T\d{6}\.\d{6}Z-([0-9a-f]{16})\.jsonl")
 
 
 def named_session(path: Path) -> str | None:
-    """The session that a log's name promises, if execbroker chose that name."""
+    """The session id in a log's file name, if execbroker chose that name."""
     match = _NAMED.fullmatch(path.name)
     return match[1] if match else None
 
@@ -43,7 +43,7 @@ def _inside(folder: Path) -> list[Path]:
             found += [path for path in (folder / "logs").iterdir() if path.suffix == ".jsonl"]
     except OSError as error:
         raise AuditError(f"cannot list {error.filename}: {error.strerror}") from error
-    # A link to a deleted log stays in, to be reported. A pipe would hang the reader.
+    # A link to a deleted log is kept, so that it gets reported. A FIFO would hang the reader.
     found = sorted(path for path in found if path.is_file() or not path.exists())
     if not found:
         raise AuditError(f"{folder} holds no audit log (*.jsonl)")

@@ -35,7 +35,7 @@ class _Line(NamedTuple):
 def verify(path: Path, key: bytes) -> Finding:
     signer = Signer(key)
     with opened(path) as file:
-        # Asked first: a session that ends during the check must not be taken for a crashed one.
+        # Check the lock first, so that a session that ends meanwhile is not reported as crashed.
         live = bool(file.seekable() and path.stat().st_size) and in_use(file.fileno())
         stream = (_Line(n, text, parse(text) or {}, signer.signed(text)) for n, text in lines(file))
         last: Record = {}

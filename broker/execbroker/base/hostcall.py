@@ -1,4 +1,4 @@
-"""The host's call that started a command: its context, and the clock of its timeout."""
+"""The application's call that started a command: its context, and the clock of its timeout."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 Carried = Callable[[], AbstractContextManager[object]]
 Carry = Callable[[], Carried]
-"""Captures a host's thread-locals. Its result makes a manager that sets and then clears them."""
+"""Captures the application's thread-locals.
+
+Its result makes a context manager that sets them and then clears them.
+"""
 
 _handed: contextvars.ContextVar[HostCall] = contextvars.ContextVar("execbroker.caller")
 
@@ -57,7 +60,7 @@ class Clock:
 
 
 class HostCall:
-    """Make it in the task or thread that the host called from."""
+    """The context of one call from the application. Create it in the calling task or thread."""
 
     def __init__(self, carry: Carry | None) -> None:
         self._carry = carry
@@ -94,8 +97,11 @@ class HostCall:
             raise
 
     async def call(self, function: Callable[..., T | Awaitable[T]], *args: object) -> T:
-        """Call a host's function, sync or async. A sync one may block, so it gets a thread."""
-        context = self._context.copy()  # what one call sets, no other sees
+        """Call one of the application's functions, sync or async.
+
+        A sync function may block, so it runs in a thread.
+        """
+        context = self._context.copy()  # a copy, so that calls cannot affect each other
 
         def carrying(step: Callable[[], object]) -> object:
             with self._carried():
@@ -108,8 +114,9 @@ class HostCall:
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             result = within(call)
         else:
-            # A limiter of its own: calls that wait for a person must not use up the host's
-            # threads. The result is boxed, since trio refuses a coroutine from a thread.
+            # Each call has its own limiter, so that calls that wait for a person do not use up the
+            # application's thread pool. The result is wrapped in a tuple, since trio refuses a
+            # coroutine that is returned from a thread.
             (result,) = await anyio.to_thread.run_sync(
                 lambda: (within(call),), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
             )
@@ -124,11 +131,11 @@ class HostCall:
 
 
 class CancelledError(Exception):
-    """A host's function awaited something that was cancelled, though its own task was not."""
+    """The application's function awaited something that was cancelled, though its task was not."""
 
 
 class _Stepped(Generic[T]):
-    """Takes each step of an awaitable through `within`.
+    """Runs each step of an awaitable inside `within`, which sets the caller's context.
 
     Other sessions use the loop's thread between the steps, so thread-locals cannot stay set.
     """

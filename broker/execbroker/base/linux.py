@@ -1,4 +1,4 @@
-"""What the broker asks of Linux beyond POSIX. Elsewhere these find nothing."""
+"""What the broker needs from Linux beyond POSIX. On other systems these return None or False."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def peer_pid(sock: socket.socket) -> int | None:
 
 
 def is_stopped(pid: int) -> bool:
-    """By job control, or if the process is traced, at any stop."""
+    """Whether the process is stopped, either by job control or by its tracer."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:
             return stat.read().rpartition(b") ")[2].startswith((b"T", b"t"))

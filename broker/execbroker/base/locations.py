@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).resolve().parent.parent
 
 def _xdg(variable: str, fallback: str) -> Path:
     value = os.environ.get(variable, "")
-    # The XDG specification has a relative value ignored.
+    # The XDG specification says to ignore a relative path.
     return (Path(value) if os.path.isabs(value) else Path.home() / fallback) / "execbroker"
 
 

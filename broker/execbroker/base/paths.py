@@ -32,7 +32,7 @@ def ancestors(path: str) -> Iterator[str]:
 
 
 def homes() -> list[str]:
-    """`$HOME` and the account's own home: programs such as ssh go by the latter."""
+    """`$HOME` and the home folder in the user database, which programs such as ssh use instead."""
     found = [os.environ.get("HOME", "")]
     with suppress(KeyError):
         found.append(pwd.getpwuid(os.getuid()).pw_dir)

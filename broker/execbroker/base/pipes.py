@@ -62,7 +62,10 @@ class Collector:
         return data
 
     def finish(self) -> None:
-        """Take what is there now. What follows is read and dropped, so its writer lives on."""
+        """Collect the output that is in the pipe now.
+
+        Later output is read and dropped, so that a background writer does not block or get SIGPIPE.
+        """
         left = _MOST_IN_A_PIPE
         while left > 0 and not self._source.closed and (data := self._take()):
             left -= len(data)
@@ -70,7 +73,7 @@ class Collector:
 
 
 async def write_all(sink: FileIO, data: bytes) -> None:
-    """`sink` is non-blocking."""
+    """Write all of `data` to `sink`, which must be non-blocking."""
     rest = memoryview(data)
     while rest:
         await anyio.wait_writable(sink)

@@ -70,7 +70,7 @@ def start_beside(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
 
 
 async def race(*works: Callable[[], Awaitable[T]]) -> T:
-    """The outcome of whichever ends first. The rest are cancelled."""
+    """Run `works` together, and return or raise as the first to end does. Cancel the rest."""
     results: list[T] = []
     errors: list[Exception] = []
 

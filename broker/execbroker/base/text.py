@@ -42,6 +42,6 @@ def own_line(message: str) -> bytes:
 
 
 def say(message: str) -> None:
-    """A line of execbroker's own on stderr."""
+    """Write a message from execbroker itself to stderr."""
     with suppress(OSError):
         os.write(2, own_line(message))

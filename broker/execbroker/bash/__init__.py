@@ -11,7 +11,7 @@ from ..errors import BrokerError
 
 PATCH_NAME = "bash-exec-wrapper.patch"
 
-# Part of a message that the patch compiles in.
+# The patch compiles this text into bash, so it identifies a patched shell.
 _MARK = b"Execution denied: cannot start EXEC_WRAPPER"
 
 

@@ -80,8 +80,8 @@ def _update(output: Path, origin: Path | None, key: str) -> None:
         return
 
     need(*shlex.split(os.environ.get("CC") or "cc")[:1], "make", "patch")
-    # Beside the output, so that the last step is a rename. The build itself is elsewhere, as
-    # bash's makefiles cannot bear a space in a path.
+    # The staging folder is beside the output, so that the last step is a rename. The build itself
+    # is elsewhere, because bash's makefiles fail on a path that has a space in it.
     with (
         tempfile.TemporaryDirectory(prefix=".build-bash-", dir=output.parent) as staging,
         tempfile.TemporaryDirectory(prefix="execbroker-bash-") as work,
@@ -128,7 +128,7 @@ def _fetch(origin: Path | None, work: Path) -> Path:
 
 
 def _compile(tree: Path, *, for_suite: bool) -> None:
-    # A git checkout's times are arbitrary, and make would then want autoconf and bison.
+    # A git checkout's file times are arbitrary, so make might try to run autoconf and bison.
     for name in ("configure", "y.tab.c", "y.tab.h"):
         if (tree / name).exists():
             (tree / name).touch()

@@ -25,13 +25,13 @@ _PACKAGES = {
     ("apt-get", "dpkg-source"): "dpkg-dev",
     ("apk", "cc"): "gcc musl-dev",
 }
-# An enclosing make or git hook sets these, and they would steer ours.
+# An enclosing make or git hook sets these variables, which would affect our own make and git.
 _INHERITED = ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _LINES_SHOWN = 15
 
 
 def need(*tools: str) -> None:
-    """Name every missing tool at once, with the command that installs them."""
+    """Raise an error that names every missing tool, and the command that installs them."""
     missing = [tool for tool in tools if not shutil.which(tool)]
     if not missing:
         return
@@ -60,7 +60,7 @@ def run(*argv: str | Path, cwd: Path) -> str:
         try:
             output = os.fsdecode(process.communicate()[0])
         except BaseException:
-            # Compilers that outlived us would write into the folder as it is removed.
+            # Kill the compilers too, or they would write into the folder as it is removed.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             raise

@@ -15,7 +15,7 @@ from ..errors import BrokerError
 from .commands import need, run
 
 PINNED_COMMIT = "a8a1c2fac029404d3f42cd39f5a20f24b6e4fe4b"  # 5.3.3
-# The commit's hash vouches for its content, so a mirror needs no trust.
+# The commit's hash verifies its content, so a mirror does not have to be trusted.
 REPOSITORIES = ("https://git.savannah.gnu.org/git/bash.git", "https://github.com/bminor/bash")
 
 # What an earlier build in the user's folder left behind must not get into this one.

@@ -1,4 +1,4 @@
-"""What starts an agent's script. Its text is sent to the interpreter; the host never imports it.
+"""Starts an agent's script. The broker sends this text to an interpreter and never imports it.
 
 That interpreter may be any Python from 3.8 on, without execbroker: use only the standard library.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-# A json.py in the working directory is not to run before, or instead of, the script.
+# The imports below must not load a file such as json.py from the working directory.
 _PATH = sys.path[:]
 sys.path[:] = [entry for entry in _PATH if entry]
 
@@ -53,7 +53,10 @@ def _rebuilt(name: str, base: str, message: str) -> ToolError:
 
 
 class _Channel:
-    """One JSON value a line. Whichever waiting thread gets there first reads for them all."""
+    """The socket for tool calls, which carries one JSON value per line.
+
+    One of the waiting threads reads the replies for all of them.
+    """
 
     def __init__(self, fd: int, limit: int) -> None:
         os.set_inheritable(fd, False)
@@ -125,7 +128,10 @@ def _stub(channel: _Channel, name: str) -> Callable[..., object]:
 
 
 def _report(kind: Any, error: Any, trace: Any) -> None:
-    """Python's own hook reads lines from files, and would show this module's frames."""
+    """Print a traceback.
+
+    Python's own hook reads source lines only from files, and would show this module's frames.
+    """
     report = traceback.TracebackException(kind, error, trace)
     pending = [report]
     while pending:

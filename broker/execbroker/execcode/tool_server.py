@@ -1,4 +1,4 @@
-"""The host's end of the socket over which a script calls the host's tools.
+"""The broker's end of the socket over which a script calls the application's tools.
 
 A call is the line `[id, name, args, kwargs]`. Its reply has the `id`, and a `value` or an `error`.
 """
@@ -68,7 +68,7 @@ def _success(number: int, name: str, value: object) -> bytes:
 
 
 class ToolServer:
-    """Borrows `sock`, which is to be closed when `serve` ends."""
+    """Answers one script's tool calls on `sock`. The caller closes `sock` when `serve` ends."""
 
     def __init__(
         self, sock: socket.socket, tools: Tools, caller: HostCall, log: AuditLog, script: int
@@ -83,7 +83,7 @@ class ToolServer:
         self._writing = anyio.Lock()
 
     async def serve(self) -> None:
-        """Until the script hangs up or sends garbage. Calls under way are then cancelled."""
+        """Serve until the script hangs up or sends garbage, then cancel the calls under way."""
         garbage = None
         async with anyio.create_task_group() as calls:
             try:
@@ -121,7 +121,8 @@ class ToolServer:
         try:
             if name not in self._tools:
                 raise BrokerError("there is no such tool")
-            self._log.write("tool", {"script": self._script, "name": name})  # else it is not called
+            # A tool is called only after its record is written.
+            self._log.write("tool", {"script": self._script, "name": name})
             value = await self._caller.call(partial(self._tools[name], *args, **kwargs))
             reply = _success(number, name, value)
         except (Exception, SystemExit) as error:

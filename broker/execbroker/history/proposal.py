@@ -1,4 +1,4 @@
-"""From what was seen to the text of a rules file."""
+"""Turns a summary of logs into the text of a rules file."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _escape(char: str) -> str:
 
 
 def _literal(value: object) -> str:
-    """The only way by which text from a log gets into a rule."""
+    """A value as a Starlark literal. All text from a log must enter a rule through here."""
     if isinstance(value, str):
         return '"' + "".join(map(_escape, value)) + '"'
     if isinstance(value, Grant):
@@ -62,7 +62,7 @@ def _call(*positional: object, **named: object) -> str:
 
 
 def _rule(programs: object, args: object, example: Words = (), /, **named: object) -> str:
-    """Each rule is loaded before it is offered, so one odd name cannot spoil the file."""
+    """The text of one rule. It is test-loaded first, so one odd name cannot spoil the file."""
     positional = (programs, args) if args else (programs,)
     text = shlex.join(example)
     if example and len(text) <= _LONGEST_EXAMPLE and lasting(example) == example:
@@ -82,7 +82,7 @@ def _loads(text: str) -> bool:
 
 
 def _shaped(program: str, shape: Shape, args: Words, **named: object) -> str:
-    if shape.exact:  # which is its own example
+    if shape.exact:  # an exact rule needs no example
         return _rule(program, shape.args, exact=True, **named)
     return _rule(program, shape.args, (basename(program), *args), **named)
 
@@ -129,11 +129,12 @@ def _special(usage: Usage, left_out: list[str]) -> Iterator[tuple[Terms, str]]:
         alone = len(kinds[basename(use.program), use.general]) == 1
         if terms.ask and alone and (use.general.args or not privileged):
             shape = use.general
-        elif privileged and not shape.exact:  # it would cover commands that nobody approved
+        # The rule would also cover commands that nobody approved.
+        elif privileged and not shape.exact:
             terms = terms._replace(ask=True)
         merged[use.program, shape, terms].append(use)
 
-    # Grants add up where rules overlap, so of those that do, only the most careful one stays.
+    # The grants of overlapping rules add up, so only the most restrictive of those rules is kept.
     taken: dict[str, list[tuple[Shape, Terms]]] = defaultdict(list)
     order = sorted(merged, key=lambda key: (key[0], key[2].grant is None, not key[2].ask, key[1]))
     for program, shape, terms in order:
@@ -159,7 +160,7 @@ def _shown(use: Use) -> str:
 
 
 def _exceptions(usage: Usage, draft: Policy) -> Iterator[str]:
-    """For what was denied, but would slip through a rule that other commands earned."""
+    """Rules for commands that were denied, but that the proposed rules would otherwise allow."""
     for use in usage.special.values():
         seen = use.seen
         if seen.action != "deny":

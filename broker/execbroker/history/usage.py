@@ -28,12 +28,12 @@ _APPROVED = (None, "approved", "remembered")
 
 
 def nameable(word: str) -> bool:
-    """Whether a rule can hold it: a mask is not the argument, and rules files are UTF-8."""
+    """Whether a rule can contain the word. It cannot if the word is masked or is not UTF-8."""
     return MASK not in word and not re.search("[\ud800-\udfff]", word)
 
 
 def lasting(words: Sequence[str]) -> Words:
-    """The leading words that a rule can hold and that the next run would repeat."""
+    """The leading words, up to the first that a rule cannot contain or that is a temporary path."""
     return tuple(takewhile(lambda word: nameable(word) and not _TEMPORARY.search(word), words))
 
 
@@ -49,13 +49,14 @@ def narrowest(args: Words) -> Shape:
 
 
 def _general(seen: Exec) -> Shape:
-    """The subcommand if the tool has them, or else any arguments."""
+    """The broadest shape to propose: the subcommand if the tool has them, or else any arguments."""
     name, args = basename(seen.path), seen.argv[1:]
     tool = tool_of(basename(seen.program), name)
     if tool is None and not _MORE_TOOLS.fullmatch(name):
         return Shape()
     places = [place for place, word in enumerate(args[:64]) if _SUBCOMMAND.fullmatch(word)]
-    for place in reversed(places):  # from the end, since `-C app` also starts with its value
+    # Search from the end, since in `-C app` the value could pass for the subcommand.
+    for place in reversed(places):
         if Arguments(args, tool).surely_starts([frozenset([args[place]])]):
             return Shape(lasting(args[place : place + 1]))
     return Shape(lasting(args[: places[0] + 1] if places else args[:1]), exact=not args)
@@ -74,7 +75,7 @@ class Terms(NamedTuple):
 
 @dataclass(slots=True)
 class Use:
-    """One command that got more, or less, than a plain run."""
+    """One command that was escalated, denied, asked about or run unwatched."""
 
     seen: Exec
     program: str
@@ -92,7 +93,11 @@ class _Step(NamedTuple):
 
 @dataclass(slots=True)
 class Usage:
-    """Grows with the distinct programs, subcommands and special commands, not with the execs."""
+    """A summary of logs.
+
+    Its size depends on the number of distinct programs, subcommands and special commands, and not
+    on the number of execs.
+    """
 
     plain: dict[str, dict[Shape, Words]] = field(default_factory=dict)
     """By program and shape, the shortest arguments seen."""
@@ -121,7 +126,7 @@ class Usage:
 
         program, args, terms = _name(seen, log, writable), seen.argv[1:], _terms(seen, writable)
         if terms == Terms():
-            if not interpreter:  # which comes with its script
+            if not interpreter:  # a script's own interpreter needs no rule
                 examples, shape = self.plain.setdefault(program, {}), _general(seen)
                 if shape not in examples or sum(map(len, args)) < sum(map(len, examples[shape])):
                     examples[shape] = args
@@ -153,7 +158,10 @@ def _file(seen: Exec) -> str:
 
 
 def _name(seen: Exec, log: Log, writable: bool) -> str:
-    """A path where a name would give too much: the agent's own `./curl` must not allow curl."""
+    """How a rule should name the program: by path if the bare name would allow too much.
+
+    For example, the agent's own `./curl` must not allow curl.
+    """
     file, name = _file(seen), basename(seen.path)
     if seen.action == "escalate" or not seen.watch or name.split() != [name]:
         return file
@@ -164,7 +172,7 @@ def _name(seen: Exec, log: Log, writable: bool) -> str:
 
 
 def _child(seen: Exec, patterns: Words | None) -> str:
-    """A pattern for just this child, in a form that the rule of the time allowed."""
+    """A pattern for just this child, in a form that the rule in force at the time allowed."""
     forms = (basename(seen.path), basename(seen.program), seen.path, seen.program)
     allowed = (
         form

@@ -96,7 +96,7 @@ class _Shell:
     ) -> list[ShellCommandOutput]:
         if timeout_ms is not None and timeout_ms < 0:
             return [_refusal(commands[0], f"timeout_ms cannot be {timeout_ms}")]
-        # The SDK takes a timeout of 0 for none, and a negative length for 0.
+        # In the SDK, a timeout of 0 means no timeout, and a negative length means 0.
         timeout = min(timeout_ms or math.inf, self.timeout * 1000) / 1000
         length = self.length if length is None else max(0, min(length, self.length))
         if isinstance(self.broker, EscalateServer):

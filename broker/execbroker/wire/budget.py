@@ -1,4 +1,7 @@
-"""How much one session's requests may hold. docs/reference/limits.md gives the figures."""
+"""Limits on the descriptors and memory that one session's requests may hold in the broker.
+
+The manual's page on limits gives the figures.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,12 @@ MAX_WAITING = 1024
 MAX_DESCRIPTORS = 4096
 MAX_BYTES = 64 * 1024 * 1024
 FIRST_FRAME = 10  # seconds
-_RESERVE = 64  # descriptors that requests leave to the host, whichever sessions they are from
+_RESERVE = 64  # descriptors that are always left free for the application, across all sessions
 _PER_STRING = 64  # bytes that Python spends on a string besides its text
 
 
 class OverLimit(BrokerError):
-    """A request is refused for what it would hold, whatever the policy might say of it."""
+    """A request is refused because it needs too many resources, whatever the policy says."""
 
 
 def _descriptor_limit() -> int:
@@ -32,7 +35,10 @@ def weight(request: ExecRequest) -> int:
 
 
 def require_reserve(newest: int) -> None:
-    """A new descriptor gets the lowest free number, so all below `newest` are taken."""
+    """Raise `OverLimit` if the descriptor `newest` is one of those reserved for the application.
+
+    A new descriptor gets the lowest free number, so all below `newest` are in use.
+    """
     limit = _descriptor_limit()
     if newest >= limit - min(_RESERVE, limit // 8):
         raise OverLimit(f"the broker is near its limit of {limit} descriptors (`ulimit -n`)")
@@ -45,7 +51,7 @@ class Budget:
         self._waiting = 0
 
     def change(self, descriptors: int, size: int) -> None:
-        """Take or give back. If this raises, nothing has changed."""
+        """Add to the amounts in use, or subtract if negative. If this raises, nothing changes."""
         if descriptors > 0:
             share = min(_descriptor_limit() // 2, MAX_DESCRIPTORS)
             if self._descriptors + descriptors > share:
@@ -60,7 +66,7 @@ class Budget:
 
     @contextmanager
     def waiting(self, request: ExecRequest) -> Iterator[None]:
-        """For as long as the request has no verdict."""
+        """Count the request against the budget while it waits for a verdict."""
         if self._waiting >= MAX_WAITING:
             raise OverLimit(f"too many open requests: {MAX_WAITING} wait for a verdict already")
         self.change(0, size := weight(request))
@@ -73,7 +79,7 @@ class Budget:
 
 
 class Share:
-    """A part of a budget, which goes back when the last of its holders lets go."""
+    """A part of a budget, which is returned when its last holder releases it."""
 
     def __init__(self, budget: Budget, descriptors: int, size: int) -> None:
         budget.change(descriptors, size)

@@ -1,4 +1,4 @@
-"""A line: frames on one stream socket."""
+"""A line: one stream socket that carries frames between the broker and a native program."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .protocol import Frame, Kind, ProtocolError
 
 _CONTROL_SIZE = socket.CMSG_SPACE(protocol.MAX_FDS * 4)
 _CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
-# Said on each call, since a peer that kept a copy of the socket can make it blocking again.
+# This flag is passed on every call, since a peer with a copy of the socket can make it blocking.
 _NO_WAIT = int(socket.MSG_DONTWAIT)
 _SENDING = int(socket.MSG_NOSIGNAL) | _NO_WAIT
 _PIDFD = (socket.SOL_SOCKET, 4)  # Linux's SCM_PIDFD, which such a peer can also turn on
@@ -54,7 +54,7 @@ def receive_with_fds(sock: socket.socket, size: int) -> tuple[bytes, Sequence[in
 
 
 def _send_some(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
-    """How much was sent, which is 0 if there is no room."""
+    """Send without waiting. Returns the number of bytes sent, which is 0 if there is no room."""
     try:
         if not fds:
             return sock.send(data, _SENDING)
@@ -63,14 +63,17 @@ def _send_some(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
     except BlockingIOError:
         return 0
     except OSError as error:
-        # Linux counts the descriptors in flight for a whole user, so these may be another's.
+        # Linux limits the descriptors in flight per user, so other processes may be the cause.
         if error.errno == errno.ETOOMANYREFS:
             return 0
         raise
 
 
 class Line:
-    """Owns its socket. One task reads and closes it; any task may send or hang up."""
+    """A connection that owns its socket.
+
+    One task reads and closes it. Any task may send or hang up.
+    """
 
     def __init__(self, sock: socket.socket, start: Starter) -> None:
         sock.setblocking(False)
@@ -88,7 +91,10 @@ class Line:
         self.close()
 
     def charge(self, budget: Budget) -> None:
-        """Count this line and its unfinished frame until it closes. Reads may raise `OverLimit`."""
+        """Count this line and its unfinished frame against `budget` until the line closes.
+
+        From then on, a read may raise `OverLimit`.
+        """
         if self._share is None:
             require_reserve(self.socket.fileno())
             self._share = Share(budget, 1 + len(self._decoder.fds), self._decoder.size)
@@ -98,7 +104,10 @@ class Line:
             self._share.resize(1 + len(self._decoder.fds), self._decoder.size)
 
     def poll(self, *kinds: Kind) -> Frame | None:
-        """The next frame if it is here. It must be of `kinds`; the caller owns its descriptors."""
+        """The next frame, or None if it has not arrived yet.
+
+        It must be one of `kinds`. The caller owns its descriptors.
+        """
         while (frame := self._decoder.next()) is None:
             try:
                 data, fds, lost = receive_with_fds(self.socket, 65536)
@@ -155,9 +164,10 @@ class Line:
         strings: Sequence[str] = (),
         fds: Sequence[int] = (),
     ) -> None:
-        """Never waits, so two ends that both write cannot deadlock. `fds` stay the caller's.
+        """Send a frame without waiting, so that two ends that both write cannot deadlock.
 
-        If the frame cannot be delivered the line is broken off, which its reader then finds.
+        The caller keeps ownership of `fds`. If the frame cannot be delivered, the line is shut
+        down, and its reader finds that out.
         """
         data = protocol.encode(kind, numbers, strings, len(fds))
         try:
@@ -183,7 +193,8 @@ class Line:
                 while self._backlog:
                     if tries > _CROWDED_TRIES:
                         raise BrokenPipeError
-                    if tries:  # writable, and yet nothing went: no event tells when it will
+                    # The socket was writable but took nothing, and no event says when it will.
+                    if tries:
                         await anyio.sleep(_CROWDED_PAUSE)
                     await anyio.wait_writable(sock)
                     tries += 1
@@ -197,13 +208,13 @@ class Line:
             self.hang_up()
 
     def hang_up(self) -> None:
-        """Send no more. Unlike a close, this holds even if a fork of the host has a copy."""
+        """Stop sending. Unlike a close, this works even if a fork of the application has a copy."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         with suppress(OSError):
-            # Both ways, which wakes a `_flush` that waits for a peer that never reads.
+            # Shut down both directions, to wake a `_flush` that waits on a peer that never reads.
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
         close_all(self._decoder.fds)

@@ -67,7 +67,7 @@ class Kind(IntEnum):
 
 
 class Step(IntEnum):
-    """The part of a launch that a FAILED frame blames."""
+    """The step of a launch that failed, as a FAILED frame reports it."""
 
     SETUP = 0
     DIRECTORY = 1
@@ -97,7 +97,7 @@ class Frame(NamedTuple):
     fds: list[int]
 
 
-# The numbers and descriptors of each frame of a fixed shape that the broker reads.
+# How many numbers and descriptors the broker expects in each kind of frame that has a fixed shape.
 _FIXED = {
     Kind.SIGNAL: (2, 0),
     Kind.STOPPED: (2, 0),
@@ -165,7 +165,7 @@ class Decoder:
         return len(self._buffer)
 
     def end(self) -> None:
-        """The stream is over, and `next` has given all that it can."""
+        """Check that no partial frame is left. Call this at the end of the stream, after `next`."""
         if self._buffer:
             raise ProtocolError("a truncated frame")
 

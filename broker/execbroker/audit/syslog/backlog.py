@@ -1,7 +1,7 @@
 """How far each log has been sent to a syslog collector.
 
-A log with records to send has a bookmark in the state folder, locked by the session that sends
-them. A bookmark that outlives its session is taken up by a later one.
+A log with records to send has a bookmark file in the state folder, locked by the session that sends
+them. If that session ends first, a later session continues from the bookmark.
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ class Backlog:
     """The records of one log that are still to be sent."""
 
     def __init__(self, bookmark: Path, address: str, log: Path | None = None) -> None:
-        """Start a bookmark for `log`, or take one up. Raises `OSError` or `ValueError`."""
+        """Create a bookmark for `log`, or without `log`, continue from an existing bookmark.
+
+        Raises `OSError` or `ValueError`.
+        """
         self._bookmark, self._address = bookmark, address
         with ExitStack() as stack:
             self._fd = os.open(bookmark, os.O_RDWR | (os.O_CREAT if log else 0), 0o600)
@@ -56,18 +59,18 @@ class Backlog:
 
     @classmethod
     def left_over(cls, address: str) -> Iterator[Backlog]:
-        """Those of ended sessions."""
+        """The backlogs that ended sessions left for this collector."""
         for bookmark in _folder().glob("*"):
             with suppress(OSError, ValueError, TypeError):
                 yield cls(bookmark, address)
 
     def unsent(self, signer: Signer) -> Iterator[tuple[reader.Record, bytes]]:
-        """Each record and its line. One counts as sent when the next is asked for."""
-        # The writer takes back a partial line, so what was buffered earlier may be stale.
+        """Yield each record and its line. A record counts as sent when the next is requested."""
+        # The writer removes a partial line, so seek away first to discard stale buffered data.
         self._file.seek(0, os.SEEK_END)
         self._file.seek(self._offset)
         while (line := self._file.readline(MAX_LINE)).endswith(b"\n"):
-            # An ended session's log may lie where a sandbox has since been able to write.
+            # A sandbox may have been able to write an ended session's log, so check each MAC.
             record = reader.parse(line) if signer.signed(line) else None
             if record and record["session"] == self._bookmark.name:
                 yield record, line[:-1]
@@ -81,7 +84,10 @@ class Backlog:
         return self._offset >= os.fstat(self._file.fileno()).st_size
 
     def rewind(self) -> None:
-        """Syslog has no acknowledgements, so what a lost connection may have held goes again."""
+        """Go back to resend what a lost connection may have dropped.
+
+        Syslog has no acknowledgements, so there is no way to know what arrived.
+        """
         self._offset, self.sent = self._recent = self._doubted
 
     def close(self, done: bool) -> None:

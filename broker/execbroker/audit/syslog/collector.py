@@ -38,7 +38,7 @@ def _cut(record: Record, line: bytes) -> bytes:
 
 
 class Collector:
-    """One connection. Every failure is an `OSError`; setting `stop` ends a wait for room."""
+    """One connection. Every failure is an `OSError`. Setting `stop` interrupts a blocked send."""
 
     def __init__(self, address: str, stop: threading.Event) -> None:
         self._stop = stop
@@ -51,7 +51,8 @@ class Collector:
     def send(self, record: Record, line: bytes) -> None:
         data = message(record, line)
         if self._socket.type == socket.SOCK_STREAM:
-            # TCP counts octets (RFC 6587). A record holds no newline, so one can end it elsewhere.
+            # Over TCP, a message is prefixed with its length (RFC 6587). On a Unix stream it ends
+            # with a newline, which no record contains.
             self._put(b"%d %b" % (len(data), data) if self._scheme == "tcp" else data + b"\n")
             return
         try:
@@ -64,7 +65,7 @@ class Collector:
             time.sleep(0.0002)  # UDP has no flow control, and a backlog would swamp the receiver
 
     def check(self) -> None:
-        """Raise if the other end is known to be gone, which a send that succeeds does not show."""
+        """Raise if the collector has hung up. A send can succeed even after it has."""
         if self._poll.poll(0):
             code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or errno.ECONNRESET
             raise OSError(code, os.strerror(code))
@@ -80,7 +81,7 @@ class Collector:
             try:
                 rest = rest[self._socket.send(rest, socket.MSG_NOSIGNAL) :]
             except TimeoutError as error:
-                if error.errno:  # the kernel gave the connection up; the other kind is our own
+                if error.errno:  # the kernel's ETIMEDOUT; our socket's own timeout has no errno
                     raise
 
 

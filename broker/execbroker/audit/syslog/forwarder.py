@@ -25,7 +25,7 @@ _MOMENT = 0.4
 
 
 class Forwarder:
-    """Sends a log's records until `seal`, which stands in for the log's own."""
+    """Sends a log's records to syslog. Call this object's `seal` instead of the log's."""
 
     def __init__(self, log: AuditLog, address: str) -> None:
         self._log, self._address = log, address
@@ -93,7 +93,7 @@ class Forwarder:
         held = self._collector is not None
         collector = self._collector = self._collector or Collector(self._address, self._stop)
         collector.check()
-        if held and self._failure:  # only now, since connecting over UDP proves nothing
+        if held and self._failure:  # not on connecting, which over UDP always succeeds
             self._failure = None
             self._note("resumed")
         for record, line in self._own.unsent(self._signer):
@@ -127,7 +127,7 @@ class Forwarder:
 
     def _note(self, state: str) -> None:
         fields = {"address": self._address, "state": state, "unsent": self._own.sent + 1}
-        with suppress(AuditError):  # sealed, or failing in a way that the next exec reports
+        with suppress(AuditError):  # the log is sealed, or the next exec will report the failure
             self._log.write(
                 "syslog", {**fields, "reason": "" if state == "resumed" else self._cause()}
             )

@@ -12,7 +12,7 @@ from ..chain import ENVELOPE
 from ..encoding import to_json
 from ..reader import Record
 
-# How much text is held back in the hope of putting an exec's status on its own line.
+# Up to this much text is buffered, so that an exit status can be shown on the line of its exec.
 _WINDOW = 1 << 20
 HEADER = f"{'SEQ':>5} {'TIME (UTC)':12} {'VERDICT':8} {'WHERE':7} {'DECIDED':10} END  COMMAND"
 _COLOURS = {"run": "32", "escalate": "1;33", "deny": "1;31"}
@@ -43,7 +43,10 @@ def _json_escape(char: str) -> str:
 
 
 def text_lines(records: Iterable[Record], *, colour: bool, hold: bool = True) -> Iterator[str]:
-    """A line for each record, except that an exit joins its exec if that is still held."""
+    """Yield a line for each record.
+
+    An exit is shown on its exec's line if that is still buffered.
+    """
     held: deque[_Row] = deque()
     waiting: dict[int, _Row] = {}
     size = 0

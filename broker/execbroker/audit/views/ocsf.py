@@ -21,7 +21,9 @@ Event = dict[str, Any]
 _CLASS = 1007
 _LONGEST_STRING = 65535  # the schema's limit
 _LONGEST_PATH = 4096
-_REMEMBERED = 4096  # The shell gate logs few exits, so an exit cannot be what frees a process.
+# Only this many recent processes are kept, since the shell gate logs few exits and so they cannot
+# be dropped on exit.
+_REMEMBERED = 4096
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _HOSTNAME = re.compile(rf"(?:{_LABEL}\.)*{_LABEL}")
 _MAPPED = ENVELOPE | {"pid", "parent", "exec", "program", "rule", "reason", "status", "duration"}
@@ -55,7 +57,7 @@ class _Exit(_Record, kw_only=True):
 
 
 def events(records: Iterable[Record], warn: Callable[[str], None]) -> Iterator[Event]:
-    """An event for each exec and exit. `warn` hears of records that are missing or malformed."""
+    """An event for each exec and exit. `warn` is called for each missing or malformed record."""
     session, expected = _Session({}), 1
     for record in records:
         if record["event"] == "start":
@@ -73,7 +75,7 @@ def events(records: Iterable[Record], warn: Callable[[str], None]) -> Iterator[E
 
 
 class _Session:
-    """What events take from earlier records."""
+    """The facts from a session's earlier records that its later events repeat."""
 
     def __init__(self, start: Record) -> None:
         known = {key: _text(value) for key, value in start.items() if isinstance(value, str)}

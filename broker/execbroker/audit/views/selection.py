@@ -71,11 +71,15 @@ class Filter:
 
 
 def select(records: Iterable[Record], wanted: Filter, *, heading: bool) -> Iterator[Record]:
-    """One log's matches, and their exits. With `heading`, its start record leads the first."""
+    """Yield one log's matching records and their exits.
+
+    With `heading`, the log's start record comes before the first match.
+    """
     if wanted == Filter():
         yield from records
         return
-    chosen: defaultdict[int, int] = defaultdict(int)  # a bit for each exec: many never get an exit
+    # A bitmap keeps this small, since many execs never get an exit record.
+    chosen: defaultdict[int, int] = defaultdict(int)
     start = None
     for record in records:
         event, of = record["event"], record.get("exec")

@@ -10,7 +10,7 @@ from . import listing
 from .selection import Filter
 
 HEADER = f"{'SEQ':>5} {'VERDICT':8} {'WHERE':7} {'DECIDED':10} END {'TOOK':>7}  COMMAND"
-# Deeper lines give their depth as a number, or a chain's drawing would grow with its square.
+# Deeper lines give their depth as a number, so that a long chain's output is not quadratic in size.
 _MAX_INDENT = 20
 
 

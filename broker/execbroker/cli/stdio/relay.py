@@ -1,8 +1,9 @@
 """Relaying between the user's terminal and the command's own pty.
 
-Keys cannot be put back once they are read. So unless the command plainly has the terminal to
-itself, it starts in the background of its pty, and is given the keys when it stops for them.
-csrc/standin/terminal.c does the same for an escalated command.
+Keystrokes cannot be put back once they are read, and another process in the pipeline may want them.
+So unless the command clearly has the terminal to itself, it starts in the background of its pty. It
+gets the keyboard when it stops with SIGTTIN or SIGTTOU. csrc/standin/terminal.c does the same for
+an escalated command.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from .palette import may_recolour
 from .tty import CHARACTERS, Tty
 
 SIGNALS = (signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
-"""Those that `Relay.on_signal` must be told of."""
+"""The signals that must be passed to `Relay.on_signal`."""
 
 _FOREGROUND_POLL = 0.1  # seconds; `fg` sends no signal to a job that is running
 _LAST_CHUNKS = 64  # bounds a drain, since something in the background may never stop writing
@@ -35,7 +36,7 @@ _KEYS = {signal.SIGINT: termios.VINTR, signal.SIGQUIT: termios.VQUIT, signal.SIG
 
 
 class Relay:
-    """For the standard streams `numbers`, which are on one terminal."""
+    """Relays the standard streams `numbers`, which are all on one terminal."""
 
     def __init__(self, numbers: Sequence[int]) -> None:
         self.tail = b""
@@ -70,7 +71,7 @@ class Relay:
         job.on_stop = self._on_stop
 
     def close(self) -> None:
-        """Show the rest, and give the terminal back."""
+        """Show the remaining output, and restore the terminal's modes."""
         try:
             self.drain()
         finally:
@@ -84,7 +85,7 @@ class Relay:
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """Lend out the terminal, in the user's own modes. No output is shown, and no key read."""
+        """Stop relaying and restore the user's terminal modes, so that a question can be asked."""
         self.drain()
         self._pauses += 1
         self._tty.release()
@@ -107,12 +108,12 @@ class Relay:
 
     def _resize(self) -> None:
         if self._master is not None:
-            with suppress(OSError):  # whole, since the size in pixels is part of it
+            with suppress(OSError):  # copy the whole struct, which includes the size in pixels
                 size = fcntl.ioctl(self._tty.fd, termios.TIOCGWINSZ, bytes(8))
                 fcntl.ioctl(self._master, termios.TIOCSWINSZ, size)
 
     def _settle(self) -> None:
-        """Take the terminal if it is ours to take, and have `run` look again."""
+        """Make the terminal raw if the command should have the keyboard now, and wake `run`."""
         if self._wanted and self._master and not self._pauses and self._tty.in_foreground():
             self._tty.take()
             self._resize()
@@ -165,7 +166,8 @@ class Relay:
 
     def _note_signal_keys(self) -> None:
         if self._keys:
-            # The user's own keys: by the pty's, the sandbox could choose what signals our group.
+            # Use the control characters of the user's terminal. The sandbox can change those of the
+            # pty, and could then choose which keys signal our process group.
             with suppress(termios.error):
                 special = termios.tcgetattr(self._tty.fd)[CHARACTERS]
                 self._typed = {n for n, key in _KEYS.items() if special[key] in self._keys}
@@ -219,7 +221,8 @@ class Relay:
     def _on_stop(self, number: int, continues_seen: int) -> None:
         if continues_seen != self._continues:
             return  # a SIGCONT is already on its way
-        if self._pauses:  # or the sandbox could hand the terminal to the shell in mid-question
+        # A stop now would hand the terminal to the user's shell in the middle of a question.
+        if self._pauses:
             self._put_off = number, continues_seen
             return
         for_keys = number in (signal.SIGTTIN, signal.SIGTTOU) and not self._wanted
@@ -230,19 +233,20 @@ class Relay:
             if self._tty.in_foreground():
                 self._give_keys()
         elif typed or signal.SIGTSTP in self._received or not self._timed:
-            # Unasked, a command that stopped this process would be stopping its own timeout.
+            # Under a timeout, this process stops only at the user's request. Otherwise a command
+            # could stop itself to suspend its own timeout.
             self._stop(number, whole_group=typed)
         self._settle()
         self._signal(signal.SIGCONT)
 
     def _give_keys(self) -> None:
         assert self._job is not None
-        self._copy_modes()  # those at the start may have been a line editor's
+        self._copy_modes()  # the modes at start-up may have been those of a line editor
         self._wanted = True
         self._job.bring_to_foreground()
 
     def _stop(self, number: int, whole_group: bool) -> None:
-        """Returns once this process is continued."""
+        """Stop this process as the command stopped. Returns when this process is continued."""
         self.drain()
         self._tty.release()
         self._typed.clear()
@@ -255,14 +259,17 @@ class Relay:
         self._resize()
 
     def end_likewise(self) -> None:
-        """After `close`. A script ends on Ctrl-C only if it gets SIGINT and its child dies so."""
+        """If Ctrl-C ended the command, end this process the same way. Call this after `close`.
+
+        A shell script stops on Ctrl-C only if it gets SIGINT itself and its child dies of SIGINT.
+        """
         ending = (self._job and self._job.ending) or Ending()
         number = ending.status - 128
         if number not in (signal.SIGINT, signal.SIGQUIT):
             return
         if number in self._typed and self._tty.controlling:
             handler = signal.signal(number, signal.SIG_IGN)
-            os.kill(0, number)  # the terminal was raw, and in no state to do that
+            os.kill(0, number)  # the terminal was raw, so it sent no signal itself
             signal.signal(number, handler)
         if ending.signal == signal.SIGINT and number in self._typed | self._received:
             signal.signal(number, signal.SIG_DFL)

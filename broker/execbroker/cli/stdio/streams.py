@@ -1,4 +1,4 @@
-"""`run`'s standard streams: passed through, with an eye on the end of stderr for the hint."""
+"""The standard streams of `run`. The end of stderr is kept, to explain a failure with a hint."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .tty import streams_on_terminal
 
 
 def write_fully(fd: int, data: bytes) -> None:
-    """Whoever shares `fd` may have made it non-blocking."""
+    """Write all of `data`, even if another process has made `fd` non-blocking."""
     rest = memoryview(data)
     while rest:
         try:
@@ -62,8 +62,11 @@ class _Pipe:
 
 
 class Streams:
-    """A file is handed over as it is, and read afterwards. A pipe is relayed through another, and
-    a terminal through a pty."""
+    """The descriptors that the command gets as its standard streams.
+
+    A file is passed on as it is, and its end is read afterwards. A pipe on stderr is relayed
+    through a second pipe, and a terminal is relayed through a pty.
+    """
 
     def __init__(self) -> None:
         self.fds: dict[int, int] = {}
@@ -78,7 +81,8 @@ class Streams:
                 os.fstat(fd)
                 self.fds[fd] = fd
             except OSError:
-                os.open(os.devnull, os.O_RDWR)  # closed for the command, and not the log's number
+                # The command gets this stream closed, but the audit log must not take its number.
+                os.open(os.devnull, os.O_RDWR)
         if numbers := streams_on_terminal():
             self.terminal = Relay(numbers)
             self.fds = {fd: fd for fd in self.fds if fd not in numbers}
@@ -98,7 +102,10 @@ class Streams:
                 self.fds[fd] = pipe.inlet  # one pipe for both, so that their order holds
 
     def prepare_to_hold(self) -> None:
-        """Relay all that another process, as in `run … | cat`, could copy to the terminal."""
+        """Relay every output pipe, so that `held` can pause it.
+
+        Its reader may copy to the terminal, as in `run … | cat`.
+        """
         for fd in (2, 1):
             if self.fds.get(fd) == fd and stat.S_ISFIFO(os.fstat(fd).st_mode):
                 self._relay_pipe(fd)

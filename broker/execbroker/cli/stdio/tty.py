@@ -1,4 +1,4 @@
-"""The user's terminal: borrowed raw, and given back however this process ends."""
+"""The user's terminal. It is put in raw mode, and restored however this process ends."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NEWLINES = termios.OPOST | termios.ONLCR
 
 @contextmanager
 def _unstoppable() -> Iterator[None]:
-    """Blocked, these signals let a call on the terminal go through or fail, rather than stop us."""
+    """Block SIGTTIN and SIGTTOU, so that a call on the terminal cannot stop this process."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN, signal.SIGTTOU})
     try:
         yield
@@ -35,14 +35,17 @@ def _is_controlling(fd: int) -> bool:
 
 
 def streams_on_terminal() -> list[int]:
-    """The standard streams on the controlling terminal, or else on the first that any is on."""
+    """The standard streams that are on the controlling terminal.
+
+    If none is, those that are on the same terminal as the first stream that has one.
+    """
     found = [fd for fd in (0, 1, 2) if os.isatty(fd)]
     controlling = [fd for fd in found if _is_controlling(fd)]
     return controlling or [fd for fd in found if os.path.sameopenfile(fd, found[0])]
 
 
 def _raw(modes: Modes) -> Modes:
-    """Output is left alone, since other processes may be writing too."""
+    """Raw input modes. The output modes are kept, since other processes may be writing too."""
     raw: Modes = [*modes[:CHARACTERS], list(modes[CHARACTERS])]
     raw[_INPUT] &= ~(termios.BRKINT | termios.ISTRIP | termios.IXON | termios.PARMRK)
     raw[_INPUT] &= ~(termios.ICRNL | termios.IGNCR | termios.INLCR)
@@ -52,7 +55,7 @@ def _raw(modes: Modes) -> Modes:
 
 
 def _watch(terminal: int, news: int) -> NoReturn:
-    """In a fork: when `run` is gone, undo the last change that it told of."""
+    """Run in a forked child: wait for the parent to end, then restore the last modes it saved."""
     try:
         os.setsid()  # out of reach of job control, and of a signal to the group
         low, high = sorted((terminal, news))
@@ -70,11 +73,11 @@ def _watch(terminal: int, news: int) -> NoReturn:
 
 
 class Tty:
-    """Forks its watcher, so it must be made before any thread is."""
+    """The user's terminal. This forks a watcher process, so create it before any thread starts."""
 
     def __init__(self, stream: int) -> None:
         self.controlling = _is_controlling(stream)
-        try:  # afresh, since the shell shares the stream's O_NONBLOCK
+        try:  # open it again, since O_NONBLOCK on the stream would also affect the user's shell
             name = "/dev/tty" if self.controlling else os.ttyname(stream)
             self.fd = os.open(name, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
         except OSError:
@@ -139,7 +142,7 @@ class Tty:
         raise OSError(errno.EIO, "the terminal has hung up")
 
     def write(self, data: bytes) -> bytes:
-        """Show a pty's output, whose newlines have their returns already. Returns what is left."""
+        """Write a pty's output, whose newlines are already CRLF. Returns what was not written."""
         try:
             modes = termios.tcgetattr(self.fd)
         except termios.error as error:

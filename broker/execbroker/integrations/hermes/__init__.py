@@ -32,7 +32,7 @@ def register(ctx: Any) -> None:
     except Exception as error:
         _log.error("execbroker cannot start, and blocks Hermes' shell tools: %s", error)
         message = _refusal(error)
-        # Two ways, since whichever of them Hermes has lost may be the cause.
+        # Block the tools in two ways, since the failure may be that Hermes lacks one of them.
         for method, name, callback in (
             ("register_middleware", "tool_execution", _refuse_tool),
             ("register_hook", "pre_tool_call", _veto_tool),

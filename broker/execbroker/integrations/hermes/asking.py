@@ -1,7 +1,7 @@
 """Putting questions to the person in a Hermes session.
 
-Not through `request_tool_approval`: that says yes by itself in yolo mode, takes every chat for a
-cron job once one has run, and does not tell which answer was given.
+Hermes' `request_tool_approval` is not used. It says yes by itself in yolo mode, treats every chat
+as a cron job once one has run, and does not report which answer was given.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class ChatApprover:
         def ask() -> Answer:
             with self._turn:
                 while has_question(self._key) and not withdrawn.wait(_POLL):
-                    pass  # one of Hermes' own is open
+                    pass  # one of Hermes' own questions is open
                 with guard:
                     if withdrawn.is_set():
                         return Answer("deny")
@@ -79,7 +79,7 @@ class ChatApprover:
                 ask, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
             )
         finally:
-            # An interrupt makes Hermes drop the question, which would else take the next answer.
+            # An interrupt makes Hermes drop the question. Otherwise it would take the next answer.
             with guard:
                 withdrawn.set()
                 for thread in waiting:
@@ -123,5 +123,5 @@ def _answer(choice: Any, note: str = "") -> Answer:
 
 
 def _for_chat(text: str) -> str:
-    """Without secrets, and unable to close the code fence that Hermes puts around it."""
+    """Redact secrets, and escape backticks so that the text cannot close Hermes' code fence."""
     return str(host.module("agent.redact").redact_sensitive_text(text)).replace("`", r"\x60")

@@ -64,7 +64,7 @@ class Chat:
 
     @contextmanager
     def call(self, session_id: str) -> Iterator[None]:
-        """What Hermes starts in here is judged in this context, even once the call is over."""
+        """Wrap one tool call. Commands that it starts keep its context, even after it returns."""
         host.local_folder()
         self.session_ids.add(session_id)
         with ExitStack() as stack:
@@ -80,7 +80,10 @@ _lock = threading.Lock()
 
 
 def current(*, start: bool) -> Chat | None:
-    """The chat of this context. With `start`, None means only that its surface is left alone."""
+    """The current chat, which `start` creates if necessary.
+
+    With `start`, None means that the plugin is not enabled for this surface.
+    """
     if call := active.get():
         return call.chat
     surface, options = host.surface(), host.options()

@@ -1,4 +1,4 @@
-"""What the plugin reads from Hermes: its functions, its settings, and whose turn it is."""
+"""What the plugin reads from Hermes: its functions, its settings, and the current chat."""
 
 from __future__ import annotations
 
@@ -62,8 +62,8 @@ def session_key() -> str:
 
 
 def surface() -> Surface:
-    # Cron jobs run in the gateway's process, and the first sets HERMES_CRON_SESSION there for
-    # good. So the signs of a chat, which belong to the context, come first.
+    # Cron jobs run in the gateway's process, and the first one leaves HERMES_CRON_SESSION set for
+    # good. So look first for the signs of a chat, which are kept per context.
     platform = module("gateway.session_context").get_session_env("HERMES_SESSION_PLATFORM")
     if platform or session_key() in module("tools.approval")._gateway_notify_cbs:
         return "gateway"

@@ -19,19 +19,19 @@ def install() -> None:
     _wrap(local.LocalEnvironment, "get_temp_dir", _temp_dir)
     _wrap(host.module("tools.terminal_tool"), "_resolve_container_task_id", _task_id)
     code.tempfile = _Tempfile()
-    # Hermes would try out the project's Python on the host, though the sandbox can replace it.
+    # Hermes would run the project's Python outside the sandbox, though the sandbox can replace it.
     _bypass(code, "_is_usable_python", lambda *_: True)
-    # It would write the password to the stdin of any command that mentions sudo.
+    # Hermes would write the user's password to the stdin of any command that mentions sudo.
     _bypass(
         host.module("tools.terminal_tool"), "_transform_sudo_command", lambda text: (text, None)
     )
-    # A language server runs on the host, and loads the project's build scripts and plug-ins.
+    # A language server runs outside the sandbox and loads the project's build scripts and plug-ins.
     files = host.module("tools.file_operations").ShellFileOperations
     _bypass(files, "_lsp_local_only", lambda _: False)
 
 
 def _bypass(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """On the surfaces that are covered, `replacement` is called instead."""
+    """Call `replacement` instead of `owner.name` on the surfaces where the plugin is enabled."""
     original = getattr(owner, name)
 
     @wraps(original)
@@ -70,7 +70,10 @@ def _temp_dir(original: Callable[[], str]) -> str:
 
 
 def _task_id(original: Callable[[], str]) -> str:
-    """Hermes would give all chats one environment, whose snapshot every command sources."""
+    """Give each chat its own environment.
+
+    Hermes would share one among all chats, and every command sources that environment's snapshot.
+    """
     return chat.task_id if (chat := chats.current(start=False)) else original()
 
 

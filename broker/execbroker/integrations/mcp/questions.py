@@ -1,4 +1,4 @@
-"""Questions under MCP: the form that shows one, and its way to the call that caused it."""
+"""Questions under MCP: the form that shows one, and how it reaches the call that caused it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ...approval.open_questions import Unanswered
 
 
 def form(question: Question) -> types.ElicitRequestFormParams:
-    """No field is required, since some clients accept with empty content."""
+    """The form for a question. No field is required, since some clients accept with no content."""
     fields: dict[str, Any] = {
         "choice": {
             "type": "string",
@@ -56,14 +56,17 @@ class Pending:
         self.closed = anyio.Event()
 
     def close(self, answer: Answer | BrokerError | None = None) -> None:
-        """The first call counts. With no answer, an open question goes to the inbox."""
+        """Settle the question, unless it is settled already.
+
+        With no answer, it goes to the inbox.
+        """
         if not self.closed.is_set():
             self.answer = answer
             self.closed.set()
 
 
 class QuestionRoute:
-    """One tool call's way to the client. It hangs up when the client cannot be asked."""
+    """Carries one tool call's questions to the client, until the client can no longer be asked."""
 
     def __init__(self, *, connected: bool) -> None:
         self.connected = connected
@@ -102,11 +105,11 @@ class QuestionRoute:
 
 
 LINE: ContextVar[QuestionRoute] = ContextVar("line")
-"""An approver runs in the context of the call that started the command, however much later."""
+"""The route of the tool call that started the command, even if that call has since returned."""
 
 
 class Elicitor:
-    """An approver: the client while the call lasts, else the inbox."""
+    """An approver that asks the client while the tool call lasts, and otherwise uses the inbox."""
 
     decided_by = "person"
 

@@ -1,8 +1,9 @@
 """The server behind `execbroker mcp`: one session, and a `shell` tool that runs commands in it.
 
-Up to protocol 2025-11-25 a server asks the client in the middle of a request. After that it ends
-the request with its questions, and the client repeats the call with the answers. So a command
-belongs to the server and not to a request, and between two requests it is parked.
+Up to protocol 2025-11-25, a server asks the client in the middle of a request. In later versions it
+ends the request with its questions, and the client repeats the call with the answers. So a command
+belongs to the server and not to a request. A command that is waiting between two requests is called
+parked.
 """
 
 from __future__ import annotations
@@ -148,12 +149,12 @@ class _Shell:
 def _can_elicit(context: Context) -> bool:
     capabilities = context.session.client_capabilities
     modes = capabilities.elicitation if capabilities else None
-    # A client that names no mode has forms.
+    # A client that declares no elicitation mode supports forms.
     return modes is not None and (modes.form is not None or modes.url is None)
 
 
 async def _attend(context: Context, call: _Call) -> None:
-    """Until the command ends, or has a question that only a new request can answer."""
+    """Wait until the command ends, or has a question that only a new request can answer."""
     asked: set[Pending] = set()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(_report_progress, context, call)
@@ -183,7 +184,7 @@ async def _elicit(context: Context, pending: Pending) -> None:
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(ask)
         await pending.closed.wait()
-        tasks.cancel_scope.cancel()  # which tells the client to take the form down
+        tasks.cancel_scope.cancel()  # this tells the client to close the form
 
 
 async def _report_progress(context: Context, call: _Call) -> None:
@@ -197,7 +198,10 @@ async def _report_progress(context: Context, call: _Call) -> None:
 
 
 async def serve(server: EscalateServer, elicitor: Elicitor | None, approval_timeout: float) -> None:
-    """Until stdin ends or a signal comes. `elicitor` is the server's approver, if it is one."""
+    """Serve until stdin ends or a signal arrives.
+
+    `elicitor` is the server's approver, or None if the server has another kind.
+    """
     stops = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
     caught = [number for number in stops if signal.getsignal(number) is not signal.SIG_IGN]
     received: list[int] = []

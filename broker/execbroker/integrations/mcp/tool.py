@@ -11,7 +11,7 @@ from msgspec import Meta
 from ... import ExecResult
 from ...base.text import printable
 
-MAX_OUTPUT = 64 * 1024  # it all lands in a model's context
+MAX_OUTPUT = 64 * 1024  # kept small, since all of it goes into a model's context
 IN_INBOX = "a question is waiting: the user can answer it with `execbroker approvals`"
 
 
@@ -38,7 +38,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 def _schema(kind: type) -> dict[str, Any]:
-    """Without the `$ref` at the top, where MCP wants an object."""
+    """The type's JSON schema, without a `$ref` at the top level, where MCP requires an object."""
     return msgspec.json.schema_components([kind])[1][kind.__name__]
 
 

@@ -1,4 +1,4 @@
-"""What the page shows. Any value may come from a forger, so each leaves here printable. No I/O."""
+"""What the page shows. A log may be forged, so every value is made printable here. No I/O."""
 
 from __future__ import annotations
 
