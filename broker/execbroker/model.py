@@ -1,4 +1,4 @@
-"""The values that pass between the parts. No I/O.
+"""The values that the parts of execbroker pass to each other. This module does no I/O.
 
 Paths, arguments and variables are `str` as `os.fsdecode` makes them, so bytes that are not
 UTF-8 survive as lone surrogates.
@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal
 
 Action = Literal["run", "escalate", "deny"]
 Gate = Literal["trace", "shell"]
@@ -19,6 +19,44 @@ Approval = Literal[
     "approved", "remembered", "auto", "denied", "timeout", "withdrawn", "no_approver", "error"
 ]
 DecidedBy = Literal["rule", "default", "floor", "host", "person", "broker"]
+
+
+def as_tuple(given: Any) -> Any:
+    """A list argument as a tuple, or None for None.
+
+    A lone string or path is one item. Split into characters, the pattern "git-*" would hold "*".
+    """
+    if isinstance(given, str | bytes | os.PathLike):
+        return (os.fsdecode(given),)
+    return None if given is None else tuple(given)
+
+
+def freeze_lists(instance: object, *names: str) -> None:
+    """Apply `as_tuple` to these fields of a frozen dataclass."""
+    for name in names:
+        if type(given := getattr(instance, name)) is not tuple and given is not None:
+            object.__setattr__(instance, name, as_tuple(given))
+
+
+def stored_form(instance: Any, always: Sequence[str]) -> dict[str, Any]:
+    """A dataclass as JSON: the fields in `always`, then any other that is not at its default.
+
+    So a new field changes nothing that is stored or hashed until somebody uses it.
+    """
+    form = {name: getattr(instance, name) for name in always}
+    for each in sorted(fields(instance), key=lambda each: each.name):
+        if each.name not in form:
+            default = each.default if each.default_factory is MISSING else each.default_factory()
+            if (value := getattr(instance, each.name)) != default:
+                form[each.name] = value
+    return {name: json_value(value) for name, value in form.items()}
+
+
+def json_value(value: object) -> Any:
+    """A field's value as `json.loads` would give it back."""
+    if isinstance(value, Grant):
+        return value.to_json()
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _never(_request: ExecRequest) -> bool:
@@ -44,7 +82,7 @@ class ExecRequest:
     """The process id as the caller's own namespace numbers it."""
     gate: Gate = "trace"
     where: Where = "sandbox"
-    """Where the caller runs."""
+    """Where the caller runs: in the sandbox, under a grant, or ("host") with no sandbox."""
     parent: ExecRequest | None = field(default=None, repr=False, compare=False)
     """The exec that this one descends from, if known."""
     _writable: Callable[[ExecRequest], bool] = field(default=_never, repr=False, compare=False)
@@ -52,6 +90,8 @@ class ExecRequest:
     def __post_init__(self) -> None:
         if not self.path:
             object.__setattr__(self, "path", self.program)
+        if type(self.argv) is not tuple or type(self.shebang) is not tuple:  # saves a call per exec
+            freeze_lists(self, "argv", "shebang")
 
     @property
     def writable(self) -> bool:
@@ -70,19 +110,25 @@ class Grant:
     """
 
     write: Sequence[str] = ()
+    """Files and folders that the command may write."""
     read: Sequence[str] = ()
-    """Files and folders that the sandbox hides."""
+    """Files and folders that the command may read, though the sandbox normally hides them."""
     network: bool = False
-    """The host's, local services included."""
+    """Whether the command gets the machine's whole network, local services included."""
     sockets: Sequence[str] = ()
+    """Unix sockets that the command may connect to."""
     secrets: Sequence[str] = ()
-    """Names of the broker's variables."""
+    """The names of variables that the command gets from the broker's environment."""
 
     def __post_init__(self) -> None:
         for name in ("write", "read", "sockets", "secrets"):
-            given = getattr(self, name)
-            items = [given] if isinstance(given, str | os.PathLike) else given
+            items = as_tuple(getattr(self, name))
             object.__setattr__(self, name, tuple(sorted({os.fspath(item) for item in items})))
+
+    def to_json(self) -> dict[str, Any]:
+        """The grant as the log, a question and the approvals file hold it, for `json.dumps`."""
+        # Do not add to this list. Stored approvals depend on a new field's absence at its default.
+        return stored_form(self, ("write", "read", "network", "sockets", "secrets"))
 
     def __or__(self, other: Grant) -> Grant:
         return Grant(
@@ -110,15 +156,19 @@ class Verdict:
     ask: bool = False
     """A person must approve first."""
     grant: Grant | None = None
-    """With one, an escalated command gets a sandbox that is that much wider. Without, the host."""
+    """What an escalated command's sandbox adds to the default. With None, it has no sandbox."""
     children: tuple[str, ...] | None = None
-    """Patterns for the programs that may stay where an escalated command is."""
+    """Patterns for the programs that keep an escalated command's access when it starts them."""
     writable: bool = False
     """With a grant, the program may escalate though the sandbox can write it. Otherwise such a
     program escalates only if `ask` is set and a person approves that one run."""
     watch: bool = True
     """False runs the program untraced, as debuggers and setuid programs need."""
     decided_by: DecidedBy = "host"
+    """Who decided. "host" stands for the application's own policy."""
+
+    def __post_init__(self) -> None:
+        freeze_lists(self, "env", "children")
 
     @classmethod
     def run(cls, reason: str = "", *, ask: bool = False) -> Verdict:
@@ -141,8 +191,8 @@ class Verdict:
             reason=reason,
             ask=ask,
             grant=grant,
-            env=tuple(env),
-            children=None if children is None else tuple(children),
+            env=as_tuple(env),
+            children=as_tuple(children),
         )
 
     @classmethod
@@ -159,6 +209,9 @@ class Command:
     argv: tuple[str, ...]
     cwd: str
     env: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        freeze_lists(self, "argv")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

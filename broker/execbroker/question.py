@@ -1,20 +1,23 @@
-"""What an approver is asked, in words and as JSON, and what it answers. No I/O."""
+"""What an approver is asked, in words and as JSON, and what it answers. This does no I/O."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from .base.text import command_line, printable, quote
-from .model import ExecRequest, Grant, Surface, Where
+from .model import ExecRequest, Grant, Surface, Where, freeze_lists, json_value
 
 Choice = Literal["once", "session", "always", "deny"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
-    """May this run? Its strings come from the sandbox: show `str(question)`, or escape them."""
+    """A request for approval of one exec.
+
+    Its strings come from the sandbox, so show `str(question)`, or escape them yourself.
+    """
 
     id: str
     request: ExecRequest
@@ -29,7 +32,7 @@ class Question:
     children: tuple[str, ...] | None = None
     watch: bool = True
     choices: tuple[Choice, ...] = ("once", "deny")
-    """The answers on offer. A wider yes counts as `once`."""
+    """The answers on offer. A `session` or `always` that is not among them counts as `once`."""
     prefix: tuple[str, ...] | None = None
     """The leading arguments, without `argv[0]`, that an answer with `prefix=True` would cover."""
     source: str | None = None
@@ -38,20 +41,25 @@ class Question:
     session: str
     surface: Surface
 
+    def __post_init__(self) -> None:
+        freeze_lists(self, "env", "children", "choices", "prefix")
+
     def __str__(self) -> str:
-        """All that a person needs to answer, as plain lines with nothing a terminal acts on."""
+        """All that a person needs to answer, as plain lines with control characters escaped."""
         return _as_text(self)
 
     def to_json(self) -> dict[str, Any]:
-        """The same for a program, ready for `json.dumps`. Only its `text` is escaped."""
+        """The question for a program, ready for `json.dumps`. Only its `text` is escaped."""
         return _as_json(self)
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """An approver's reply in full."""
+
     choice: Choice
     note: str = ""
-    """For the log and, with a `deny`, for the agent."""
+    """It is logged. With a `deny`, the agent sees it too."""
     prefix: bool = False
     """Remember the question's `prefix` rather than the exact command."""
 
@@ -71,7 +79,7 @@ def _chain(request: ExecRequest) -> Iterator[ExecRequest]:
 
 
 def _command(request: ExecRequest) -> str:
-    """With the real file in place of `argv[0]`, which the caller chose freely."""
+    """The command line, with the real file in place of `argv[0]`, which the caller can fake."""
     return command_line((request.program, *request.argv[1:]))
 
 
@@ -102,6 +110,7 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
 
 
 def _powers(question: Question) -> Iterator[tuple[str, str]]:
+    """The rows that say what access a yes gives."""
     if question.where == "host":
         yield "Runs", "on the host, with no sandbox: all your files, variables and network"
     elif question.where == "sandbox":
@@ -130,6 +139,7 @@ def _powers(question: Question) -> Iterator[tuple[str, str]]:
 
 
 def _scopes(question: Question) -> Iterator[tuple[str, str]]:
+    """The rows that say which later commands a remembered yes would cover."""
     if not (wider := [choice for choice in question.choices if choice in ("session", "always")]):
         yield "Covers", "this one run; it cannot be remembered"
         return
@@ -151,7 +161,7 @@ def _as_text(question: Question) -> str:
 
 
 def _as_json(question: Question) -> dict[str, Any]:
-    request, grant = question.request, question.grant
+    request = question.request
     return {
         "id": question.id,
         "program": request.program,
@@ -163,19 +173,15 @@ def _as_json(question: Question) -> dict[str, Any]:
         "rule": question.rule,
         "reason": question.reason,
         "where": question.where,
-        "grant": grant and {name: _plain(value) for name, value in asdict(grant).items()},
+        "grant": question.grant and question.grant.to_json(),
         "env": list(question.env),
-        "children": _plain(question.children),
+        "children": json_value(question.children),
         "watch": question.watch,
         "choices": list(question.choices),
-        "prefix": _plain(question.prefix),
+        "prefix": json_value(question.prefix),
         "source": question.source,
         "workspace": question.workspace,
         "session": question.session,
         "surface": question.surface,
         "text": _as_text(question),
     }
-
-
-def _plain(value: object) -> object:
-    return list(value) if isinstance(value, tuple) else value

@@ -1,4 +1,8 @@
-"""How far a yes may reach. Whatever is in doubt here is asked about again."""
+"""Whether an approval may be remembered, and for which leading arguments.
+
+`git push origin` can be remembered exactly, or as the prefix `git push`. A bare `bash` cannot be
+remembered at all, because it runs whatever it is fed. A command that is in doubt is asked again.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +24,11 @@ _LAUNCHERS = r"""(?x)
     |taskset|timeout|time|watch|setsid|setpriv|setarch|prlimit|stdbuf|flock|chroot|unshare|nsenter
     |bwrap|firejail|fakeroot|systemd-run|script|screen|tmux|strace|ltrace|gdb|lldb|valgrind|perf
     |ssh|npx|pnpx|bunx|uvx|pipx|at|batch|ipython3?|irb|sed|vim?|nvim|emacs|sqlite3|psql|mysql"""
+# These take commands or arguments from stdin, which a question cannot show.
 _FED_BY_STDIN = frozenset({"xargs", "parallel", "at", "batch"})
+# With `python -m`, these modules run other code that their arguments or stdin supply.
 _OPEN_MODULES = _words("asyncio cProfile code IPython pdb profile runpy sqlite3 timeit trace")
-# How many words say what such a tool is to do.
+# How many words make up each tool's subcommand: one in `git push`, two in `gh pr view`.
 _SUBCOMMANDS = dict.fromkeys(
     _words(
         """git hg svn npm pnpm yarn pip pip3 uv poetry cargo go gem bundle apt apt-get brew conda
@@ -30,18 +36,23 @@ _SUBCOMMANDS = dict.fromkeys(
     ),
     1,
 ) | dict.fromkeys(_words("gh aws az gcloud"), 2)
+# These subcommands have subcommands of their own, as in `docker compose up`.
 _GROUPS = _words("compose container image network volume system remote stash pip tool")
+# These subcommands can run any program, so they are never offered as a prefix.
 _LAUNCHING = _words("run exec x dlx debug submodule bisect rebase config")
 _WORD = re.compile(r"[a-z][a-z0-9:-]*")
 _MODULE = re.compile(r"[A-Za-z_][\w.]*")
+# An argument that may make a program read commands from stdin, such as `-`, `-i` or `/dev/stdin`.
 _STDIN = re.compile(r"-|-[a-zA-Z]{0,2}[is][a-zA-Z]{0,2}|--(login|shell|interactive)|/(dev|proc)/.*")
 
 
 class Scope(NamedTuple):
+    """The ways in which an approval of one command may be remembered."""
+
     exact: bool
     """Whether the command as it stands may be remembered."""
     prefix: tuple[str, ...] | None = None
-    """The leading arguments to offer."""
+    """The leading arguments to offer as a prefix, or None if no prefix is safe."""
     shortest: int = 0
     """The fewest arguments that a remembered prefix must have to cover this command."""
 
@@ -56,7 +67,7 @@ def scope_of(request: ExecRequest) -> Scope:
     tool = next((name for name in sorted(names) if name in _SUBCOMMANDS), None)
     if tool is not None:
         return _offering(_subcommand(tool, args))
-    # A word that names no file is taken for a subcommand.
+    # For an unknown tool, a first argument that names no file is taken to be a subcommand.
     named = args and _WORD.fullmatch(args[0]) and not os.path.lexists(f"{request.cwd}/{args[0]}")
     if named and args[0] in _LAUNCHING:
         return Scope(True)
@@ -66,6 +77,7 @@ def scope_of(request: ExecRequest) -> Scope:
 
 
 def _offering(prefix: tuple[str, ...] | None) -> Scope:
+    """A scope that offers this prefix, and that no shorter remembered prefix covers."""
     return Scope(True, prefix, len(prefix or ()))
 
 
@@ -79,14 +91,14 @@ def _subcommand(tool: str, args: tuple[str, ...]) -> tuple[str, ...] | None:
 
 
 def _launches_one_thing(args: tuple[str, ...]) -> bool:
-    """Not `sudo -i` or `env bash`, which go on to do whatever they are fed."""
+    """Whether a launcher's arguments say all that it runs, unlike `sudo -i` or `env bash`."""
     for index, word in enumerate(args):
         name = os.path.basename(word)
         if _STDIN.fullmatch(word) or name in _FED_BY_STDIN:
             return False
         if is_interpreter(name):
             return _of_interpreter({name}, args[index + 1 :]).exact
-    # One operand may be only a host, a user or a folder, as in `ssh host`: that opens a shell.
+    # A lone operand may be a host, a user or a folder, as in `ssh host`, which opens a shell.
     operands = [
         word
         for before, word in zip(("", *args), args, strict=False)
@@ -96,7 +108,7 @@ def _launches_one_thing(args: tuple[str, ...]) -> bool:
 
 
 def _of_interpreter(names: set[str], args: tuple[str, ...]) -> Scope:
-    """Its arguments must say what it runs: a bare `bash` is every script at once."""
+    """An interpreter can be remembered only if its arguments name the code that it runs."""
     if names <= {"make", "gmake", "bmake"}:
         return Scope(not any(word.endswith("-") or "/dev/" in word for word in args))
     if names & {"busybox", "toybox"}:

@@ -6,23 +6,45 @@ import fcntl
 import hashlib
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from ..base import locations
 from ..base.text import printable
 from ..errors import BrokerError
-from ..model import DecidedBy, Grant, Where
+from ..model import DecidedBy, Grant, Where, stored_form
 
 _VERSION = 1
+_LOCK_TIMEOUT = 10.0  # seconds
+
+# Every entry is written with these keys, in this order. Do not add to the list: a new field needs
+# a default, and is written only when it differs from that, so files from before it still open.
+_ALWAYS_WRITTEN = (
+    "rule",
+    "program",
+    "args",
+    "prefix",
+    "workspace",
+    "where",
+    "grant",
+    "env",
+    "children",
+    "watch",
+    "digest",
+    "decided_by",
+    "time",
+    "id",
+)
 
 Mask = Callable[[Sequence[str]], tuple[list[str], list[int]]]
-"""From an `argv`: the same with its secrets masked, and the indexes of the words that changed."""
+"""Takes an `argv`. Returns it with secrets masked, and the indexes of the words that changed."""
 
 
 class StoreError(BrokerError):
@@ -34,17 +56,20 @@ def _now() -> str:
 
 
 def _digest(args: Sequence[str], salt: str) -> str:
-    # Stretched, since a password may be short.
+    # The hash is slow on purpose, because the arguments may hold a short password.
     words = json.dumps(list(args)).encode()
     return f"{salt}:{hashlib.pbkdf2_hmac('sha256', words, salt.encode(), 20_000).hex()}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Remembered:
+    """One approval: the command, the rules that asked, and all the access that the yes gave."""
+
     rule: str | None
+    """The key of the rules that asked, from `policy/rule_key.py`."""
     program: str
     args: tuple[str, ...]
-    """Without `argv[0]`. Compare them with `matches`, since they may be masked."""
+    """The arguments after `argv[0]`. Compare them with `matches`, since they may be masked."""
     prefix: bool = False
     workspace: str
     where: Where
@@ -55,9 +80,13 @@ class Remembered:
     digest: str | None = None
     """If `args` are masked, a salted hash of the real ones."""
     decided_by: DecidedBy = field(default="person", compare=False)
-    """Who answered. It approves nothing, so an entry may lack it."""
+    """Who answered. This has no effect on what is approved, so a stored entry may lack it."""
     time: str = field(default_factory=_now, compare=False)
     id: str = field(default_factory=lambda: os.urandom(4).hex(), compare=False)
+
+    def to_json(self) -> dict[str, Any]:
+        """The entry as the approvals file holds it."""
+        return stored_form(self, _ALWAYS_WRITTEN)
 
     def matches(self, args: Sequence[str]) -> bool:
         """Whether these are the approved arguments or, for a prefix, start with them."""
@@ -67,23 +96,43 @@ class Remembered:
         return _digest(given, self.digest.partition(":")[0]) == self.digest
 
     def covers(self, other: Remembered) -> bool:
-        """Whether this approves all that `other`, which is not masked, would."""
+        """Whether this approves everything that `other` would. `other` must not be masked."""
         alike = replace(other, args=self.args, prefix=self.prefix, digest=self.digest) == self
         return alike and (self.prefix or not other.prefix) and self.matches(other.args)
 
 
-_KEYS = frozenset(Remembered.__dataclass_fields__)
+def _unknown_keys(given: dict[str, Any], kind: type[Remembered | Grant]) -> set[str]:
+    return set(given) - {each.name for each in fields(kind)}
 
 
-def _entry(given: dict[str, object]) -> Remembered:
-    # A default in place of a lost key, or a key ignored, could approve more than was meant.
-    if odd := _KEYS ^ {*given, "decided_by"}:
+def _entry(given: dict[str, Any]) -> Remembered:
+    # Filling in a missing key, or ignoring an unknown one, could approve more than was meant.
+    odd = (set(_ALWAYS_WRITTEN) - {*given, "decided_by"}) | _unknown_keys(given, Remembered)
+    if not odd and isinstance(given["grant"], dict):
+        odd = {f"grant.{key}" for key in _unknown_keys(given["grant"], Grant)}
+    if odd:
         raise ValueError(f"an entry lacks, or should not have, {', '.join(sorted(odd))}")
     return msgspec.convert(given, Remembered)
 
 
+def _lock(folder: int) -> None:
+    """Take the lock, or give up in time: a stopped process can hold it for ever."""
+    deadline = time.monotonic() + _LOCK_TIMEOUT
+    while True:
+        try:
+            return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            if time.monotonic() >= deadline:
+                cause = f"another process has kept its folder locked for {_LOCK_TIMEOUT:g} s"
+                raise OSError(error.errno, cause) from None
+            time.sleep(0.01)
+
+
 class Store:
-    """Reads the file afresh each time, so that a revocation reaches running sessions."""
+    """One workspace's approvals file. Its methods block, so call them off the event loop.
+
+    The file is read afresh each time, so that a revocation reaches running sessions.
+    """
 
     def __init__(self, workspace: str | os.PathLike[str], mask: Mask | None = None) -> None:
         self._workspace = os.fspath(workspace)
@@ -92,9 +141,9 @@ class Store:
         self.path: Path = locations.state_dir() / "approvals" / f"{name}.json"
 
     def entries(self) -> list[Remembered]:
-        """Oldest first. Raises `StoreError` if the file is damaged."""
+        """The entries, oldest first. Raises `StoreError` if the file is damaged."""
         try:
-            # Not msgspec's parser, which refuses the surrogates that stand for stray bytes.
+            # msgspec's parser would refuse the surrogates that stand for bytes outside UTF-8.
             document = json.loads(self.path.read_bytes())
             if document["version"] != _VERSION:
                 raise ValueError(f"version {document['version']!r} needs a newer execbroker")
@@ -111,14 +160,14 @@ class Store:
             raise StoreError(printable(problem)) from None
 
     def add(self, entry: Remembered) -> None:
-        """Does nothing if an entry covers it already."""
+        """Store the entry with its secrets masked, unless another covers it already."""
         with self._locked():
             entries = self.entries()
             if not any(old.covers(entry) for old in entries):
                 self._write([*entries, self._masked(entry)])
 
     def revoke(self, id: str) -> bool:
-        """Returns whether there was such an entry."""
+        """Remove the entry with this id, and return whether there was one."""
         with self._locked():
             entries = self.entries()
             kept = [entry for entry in entries if entry.id != id]
@@ -141,17 +190,18 @@ class Store:
             self.path.parent.mkdir(0o700, exist_ok=True)
             folder = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX)
+                _lock(folder)
                 yield
                 os.fsync(folder)
             finally:
-                fcntl.flock(folder, fcntl.LOCK_UN)  # a fork may hold a copy
+                # Closing is not enough to unlock, if a forked child has a copy of the descriptor.
+                fcntl.flock(folder, fcntl.LOCK_UN)
                 os.close(folder)
         except OSError as error:
             raise self._error("write", error) from None
 
     def _write(self, entries: list[Remembered]) -> None:
-        approvals = [asdict(entry) for entry in entries]
+        approvals = [entry.to_json() for entry in entries]
         document = {"version": _VERSION, "workspace": self._workspace, "approvals": approvals}
         draft = self.path.with_suffix(".new")
         try:

@@ -1,9 +1,8 @@
-"""What the log says about one exec. No I/O."""
+"""The fields of the log's exec, question and answer records. This module does no I/O."""
 
 from __future__ import annotations
 
 import hashlib
-from dataclasses import asdict
 from typing import Any
 
 from ..model import ExecRequest, Verdict, Where
@@ -19,7 +18,7 @@ def exec_fields(
     where: Where | None,
     approval: str | None = None,
 ) -> dict[str, Any]:
-    """An exec record's own fields, with secrets masked. Print them with `to_json`."""
+    """The fields of an exec record, with secrets masked. The writer adds the common ones."""
     argv, masked = mask_arguments(request.argv)
     fields: dict[str, Any] = {
         "pid": request.pid,
@@ -30,7 +29,7 @@ def exec_fields(
         "gate": request.gate,
         "action": verdict.action,
         "where": where,
-        "grant": verdict.grant and asdict(verdict.grant),
+        "grant": verdict.grant and verdict.grant.to_json(),
         "rule": verdict.rule,
         "decided_by": verdict.decided_by,
         "approval": approval,
@@ -54,6 +53,7 @@ def exec_fields(
 
 
 def question_fields(question: Question) -> dict[str, Any]:
+    """The fields of the record that is written when a question opens."""
     request = question.request
     argv = mask_arguments(request.argv)[0]
     fields = {
@@ -65,7 +65,7 @@ def question_fields(question: Question) -> dict[str, Any]:
         "rule": question.rule,
         "reason": _mask_prose(question.reason, request),
         "where": question.where,
-        "grant": question.grant and asdict(question.grant),
+        "grant": question.grant and question.grant.to_json(),
         "choices": question.choices,
         "prefix": None if question.prefix is None else argv[1 : 1 + len(question.prefix)],
     }
@@ -78,6 +78,7 @@ def question_fields(question: Question) -> dict[str, Any]:
 def answer_fields(
     question: Question, answer: Answer | None, approval: str, decided_by: str
 ) -> dict[str, Any]:
+    """The fields of the record that is written when a question closes, answered or not."""
     return {
         "question": question.id,
         "approval": approval,
@@ -89,7 +90,11 @@ def answer_fields(
 
 
 def _mask_prose(text: str, request: ExecRequest) -> str:
-    """It may quote an argument without the option that marks that as a secret."""
+    """Mask the secrets in a reason or a note.
+
+    Such text may quote a secret argument without the option, such as `--token`, that gives it
+    away. So the arguments that were masked in the command are replaced here too.
+    """
     argv, masked = mask_arguments(request.argv)
     for index in masked[:16]:
         if len(request.argv[index]) >= 6:

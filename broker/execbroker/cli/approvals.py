@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import signal
-from dataclasses import asdict
 from functools import partial
 from typing import get_args
 
@@ -59,7 +58,7 @@ def _describe(entry: Remembered) -> str:
     command = command_line([entry.program, *entry.args]) + " ..." * entry.prefix
     file = (entry.rule or "").rpartition("#")[0]  # the rest is a hash, which tells a person nothing
     facts = [entry.where, f"asked by {file or 'the policy'}", entry.time]
-    for name, value in asdict(entry.grant).items() if entry.grant else ():
+    for name, value in entry.grant.to_json().items() if entry.grant else ():
         if value:
             facts.insert(-2, name if value is True else f"{name} {command_line(value)}")
     return printable(f"{entry.id}  {command}  ({'; '.join(facts)})")
@@ -75,7 +74,7 @@ def _list(args: argparse.Namespace) -> int:
         if root or args.workspace:  # questions are listed from anywhere, the home folder too
             problem = error
     if args.json:
-        remembered = [asdict(entry) for entry in entries]
+        remembered = [entry.to_json() for entry in entries]
         print(json.dumps({"questions": [q.question for q in questions], "remembered": remembered}))
     else:
         print("Open questions:" if questions else "No open questions.")

@@ -6,7 +6,6 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 from ..audit import sources, to_json
@@ -64,8 +63,8 @@ def _print_json(changes: Iterable[tuple[Log, Change]]) -> int:
         fields = {
             "log": log.path,
             **{name: getattr(seen, name) for name in ("seq", "program", "argv", "cwd")},
-            "before": asdict(before) | {"rule": seen.rule, "reason": seen.reason},
-            "after": asdict(after) | {"rule": verdict.rule, "reason": verdict.reason},
+            "before": before.to_json() | {"rule": seen.rule, "reason": seen.reason},
+            "after": after.to_json() | {"rule": verdict.rule, "reason": verdict.reason},
         }
         sys.stdout.buffer.write(to_json(fields) + b"\n")
     return count
@@ -96,7 +95,7 @@ def _words(effect: Effect) -> Iterator[str]:
     if effect.where == "host":
         yield "on the host"
     if effect.grant is not None:
-        given = {name: value for name, value in asdict(effect.grant).items() if value}
+        given = {name: value for name, value in effect.grant.to_json().items() if value}
         parts = (name if v is True else f"{name}={','.join(v)}" for name, v in given.items())
         yield f"with grant({' '.join(parts)})"
     if not effect.watch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -49,14 +49,15 @@ class Asking:
             return await self._settle(caller, question)
         question = replace(question, choices=get_args(Choice), prefix=scope.prefix)
 
-        def recall() -> Outcome | None:
-            by = self._memory.recall(question, scope)
+        async def recall() -> Outcome | None:
+            by = await self._memory.recall(question, scope)
             return Outcome("remembered", by) if by else None
 
         outcome = await self._settle(caller, question, recall)
         if outcome.answer is not None:
             # Here and not at the desk, so that a yes to a dead asker leaves nothing behind.
-            self._memory.keep(question, outcome.answer, outcome.decided_by)
+            with caller.clock.stopped():
+                await self._memory.keep(question, outcome.answer, outcome.decided_by)
         return outcome
 
     async def about_source(
@@ -86,11 +87,11 @@ class Asking:
         self,
         caller: HostCall,
         question: Question,
-        recall: Callable[[], Outcome | None] = lambda: None,
+        recall: Callable[[], Awaitable[Outcome | None]] | None = None,
     ) -> Outcome:
         if self.off:
             return Outcome("auto")
-        if remembered := recall():
+        if recall and (remembered := await recall()):
             return remembered
         if self._setup.surface == "cron":
             reason = "this needs a person's approval, and a cron job has nobody to ask"
@@ -104,7 +105,7 @@ class Asking:
                 if outcome := await desk.put(question, _identity(question), caller.call):
                     return outcome
                 await anyio.lowlevel.checkpoint()
-                if outcome := recall():
+                if recall and (outcome := await recall()):
                     return outcome
 
         with caller.clock.stopped():

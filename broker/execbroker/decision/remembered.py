@@ -1,64 +1,40 @@
-"""The answers of "session" and "always", and which execs they cover."""
+"""The answers of "session" and "always", and which execs they cover.
+
+The approvals file is read, hashed and written in threads. Another process may hold its lock, and
+each masked entry costs a slow hash, neither of which may stall the application's event loop.
+"""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from msgspec.structs import asdict
+import anyio
 
 from ..approval.scopes import Scope
 from ..approval.store import Remembered, Store, StoreError
 from ..audit.masking import mask_arguments
-from ..model import DecidedBy, Grant
-from ..policy import Policy
+from ..model import DecidedBy
+from ..policy.rule_key import rule_key
 from ..question import Answer, Question
 from .judge import AnyPolicy
 
-_NO_MEANING = frozenset({"source", "reason", "match", "not_match", "host_executables"})
-
-
-def _plain(value: object) -> object:
-    """The same in every process, which the order of a set is not."""
-    if isinstance(value, frozenset):
-        return sorted(value)
-    return repr(value) if isinstance(value, Grant) else str(value)
-
-
-def _rule_key(policy: AnyPolicy, question: Question) -> str:
-    """The rule's file, and a hash of what the asking rules say, wherever their lines are.
-
-    It takes in the names that a program may choose its behaviour by.
-    """
-    request = question.request
-    said: list[object] = [question.rule or question.reason]
-    if isinstance(policy, Policy):
-        said = [
-            {name: value for name, value in asdict(rule).items() if name not in _NO_MEANING}
-            for rule in policy.explain(request).matches
-            if rule.ask
-        ]
-    names = [os.path.basename(name) for name in (request.path, *request.argv[:1])]
-    rules = sorted(json.dumps(each, default=_plain) for each in said)
-    text = json.dumps([rules, names, request.interpreter, request.shebang])
-    file = re.sub(r":\d+$", "", str(question.rule or ""))
-    return f"{os.path.basename(file)}#{hashlib.sha256(text.encode()).hexdigest()[:32]}"
-
 
 class RememberedAnswers:
+    """One session's own answers, together with those stored for its workspace."""
+
     def __init__(self, policy: AnyPolicy, workspace: str, warn: Callable[[str], None]) -> None:
         self._policy = policy
         self._store = Store(workspace, mask_arguments)
         self._warn = warn
-        self._session: list[Remembered] = []
+        self._in_memory: list[Remembered] = []
+        self._answers_kept = 0
+        # Reads take turns, so that a flood of requests cannot use up the application's threads.
+        self._reader = anyio.CapacityLimiter(1)
 
     def _entry(self, question: Question) -> Remembered:
         return Remembered(
-            rule=_rule_key(self._policy, question),
+            rule=rule_key(self._policy, question),
             program=question.request.program,
             args=question.request.argv[1:],
             workspace=question.workspace,
@@ -69,7 +45,7 @@ class RememberedAnswers:
             watch=question.watch,
         )
 
-    def recall(self, question: Question, scope: Scope) -> DecidedBy | None:
+    async def recall(self, question: Question, scope: Scope) -> DecidedBy | None:
         """Who approved this before, if anyone did."""
         wanted = self._entry(question)
 
@@ -78,23 +54,45 @@ class RememberedAnswers:
                 return False
             return entry.covers(wanted)
 
+        while not (found := next(filter(covers, self._in_memory), None)):
+            kept_before = self._answers_kept
+            found = await self._find_stored(covers)
+            # An answer that arrived during the read may cover this too, so then look again.
+            if found or self._answers_kept == kept_before:
+                break
+        return found.decided_by if found else None
+
+    async def _find_stored(self, covers: Callable[[Remembered], bool]) -> Remembered | None:
+        def find() -> Remembered | None:
+            return next(filter(covers, self._store.entries()), None)
+
         try:
-            found = next(filter(covers, self._session), None)
-            found = found or next(filter(covers, self._store.entries()), None)
-            return found.decided_by if found else None
+            return await anyio.to_thread.run_sync(
+                find, abandon_on_cancel=True, limiter=self._reader
+            )
         except StoreError as error:
             self._warn(str(error))
             return None
 
-    def keep(self, question: Question, answer: Answer, by: DecidedBy) -> None:
+    async def keep(self, question: Question, answer: Answer, by: DecidedBy) -> None:
+        """Remember a "session" or an "always". It counts at once, even while it is being stored."""
+        if answer.choice not in ("session", "always"):
+            return
         entry = replace(self._entry(question), decided_by=by)
         if answer.prefix and question.prefix is not None:
             entry = replace(entry, args=question.prefix, prefix=True)
+        self._in_memory.append(entry)
+        self._answers_kept += 1
         if answer.choice == "session":
-            self._session.append(entry)
-        elif answer.choice == "always":
-            try:
-                self._store.add(entry)  # and not the session too, which would outlast a revocation
-            except StoreError as error:
-                self._warn(f"{error}; the approval holds for this session only")
-                self._session.append(entry)
+            return
+        try:
+            # A limiter of its own, so that a wait for the file's lock holds up nothing else.
+            await anyio.to_thread.run_sync(
+                self._store.add, entry, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+            )
+        except StoreError as error:
+            self._warn(f"{error}; the approval holds for this session only")
+            self._in_memory.append(replace(entry))
+        finally:
+            # Once the file has the entry, a copy in memory would outlast its revocation.
+            self._in_memory = [each for each in self._in_memory if each is not entry]

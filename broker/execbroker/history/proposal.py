@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 
 from ..base.text import command_line, printable
 from ..errors import RulesError
@@ -30,7 +29,7 @@ def _literal(value: object) -> str:
     if isinstance(value, str):
         return '"' + "".join(map(_escape, value)) + '"'
     if isinstance(value, Grant):
-        parts = (f"{name}={_literal(each)}" for name, each in asdict(value).items() if each)
+        parts = (f"{name}={_literal(each)}" for name, each in value.to_json().items() if each)
         return f"grant({', '.join(parts)})"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_literal, value))}]"

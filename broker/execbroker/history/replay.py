@@ -12,7 +12,7 @@ from ..decision.asking import needs_a_person
 from ..decision.judge import decide_at_once
 from ..decision.recorder import Ruling
 from ..decision.routing import Route, route
-from ..model import Action, Gate, Grant, Verdict, Where
+from ..model import Action, Gate, Grant, Verdict, Where, stored_form
 from ..policy import Policy
 from ..runtime.owner import unescalated, was_asked
 from .log import Exec, Log
@@ -28,6 +28,9 @@ class Effect:
     grant: Grant | None = None
     watch: bool = True
     env: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, object]:
+        return stored_form(self, ("action", "where", "ask", "grant", "watch", "env"))
 
 
 _DENIED = Effect("deny")
