@@ -1,7 +1,9 @@
-/* execbroker-reprotect: put mounts back in a running sandbox.
+/* execbroker-reprotect: mount protected paths in a running sandbox.
  *
  *   execbroker-reprotect [read|hide|pin PATH]... < /proc/PID/ns/mnt
  *
+ * "read" makes a path read-only, "hide" covers it with an empty one, and "pin" keeps a folder from
+ * being renamed. The broker uses this before the first command, and again when a mount is lost:
  * Linux drops a mount when its file is replaced from another mount namespace. This runs outside
  * the sandbox and needs no privilege: the user who made a user namespace has all rights in it.
  * It only ever takes access away. A path that is missing, or is a mount point, is passed over.

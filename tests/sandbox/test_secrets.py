@@ -13,10 +13,11 @@ SECRET = """AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID GITHUB_TOKEN PGPASSWORD APIK
     API_KEYS MY_SECRETS GOOGLE_APPLICATION_CREDENTIALS SENTRY_DSN SLACK_WEBHOOK_URL SSH_AUTH_SOCK
     npm_config__authToken apiKey stripeKeyLive myAPIKey PassWord db.password api-key KEY2 SSHPASS
     MYSQL_PWD DB_PASS GH_PAT NGROK_AUTHTOKEN SECRETKEY TOKENFILE OAUTH BW_SESSION OP_SESSION_me
-    AZURE_STORAGE_CONNECTION_STRING ConnectionStrings__Default HTTP_AUTHORIZATION""".split()
+    AZURE_STORAGE_CONNECTION_STRING ConnectionStrings__Default HTTP_AUTHORIZATION
+    OTEL_EXPORTER_OTLP_HEADERS OTEL_EXPORTER_OTLP_TRACES_HEADERS""".split()
 ORDINARY = """GIT_AUTHOR_NAME TOKENIZERS_PARALLELISM PWD OLDPWD PATH KEYBOARD MONKEY KEYMAP BYPASS
     COMPASS_HOME PASSENGER_ENV GIT_ASKPASS AUTHORS SECRETARY XDG_SESSION_TYPE PYTHONPATH
-    AWS_PROFILE PYTHON_KEYRING_BACKEND""".split()
+    AWS_PROFILE PYTHON_KEYRING_BACKEND OTEL_EXPORTER_OTLP_ENDPOINT C_HEADERS""".split()
 
 
 def stays(name, value="x", *, allowlist=False, passthrough=()):
@@ -39,6 +40,15 @@ def test_names_are_judged_by_whole_word():
         ("jdbc:mysql://db/app?user=a&password=b", False),
         ("Server=db;Password=b", False),
         ("-----BEGIN RSA PRIVATE KEY-----\n", False),
+        ("Authorization=Bearer x", False),
+        ("a=b,Authorization=Basic%20eA==", False),
+        ('{"Authorization":"x"}', False),
+        ("X-Api-Key: x", False),
+        ("PRIVATE-TOKEN: x", False),
+        ("Cookie: id=x", False),
+        ("Bearer 0123456789abcdef", False),
+        ("Accept: text/plain", True),
+        ("/opt/authorization:/opt/cookie:/usr/bin", True),
         ("postgres://app@db:5432/app", True),
         ("http://localhost:4873/@scope/name", True),
         ("ssh://git@git.example:22/r", True),

@@ -14,14 +14,14 @@ from ..base.paths import homes, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from .credentials import credential_paths
-from .git import protect_git
+from .git import GitProtection
 from .profile import PRIVATE, Profile
 from .protection import Protection
 from .scratch import sessions_folder
 from .workspace import Workspace
 from .writable import touches
 
-# Where the host's services listen.
+# Where the machine's services listen.
 _RUNTIME = ("/run", "/var/run")
 # NixOS and Guix keep the system's programs under /run.
 _SYSTEM_PROGRAMS = ("/run/current-system", "/run/opengl-driver")
@@ -50,7 +50,7 @@ def default_profile(
     named = [protection.keep(path) for path in given]
     sealed = (*protection.read_only, os.path.realpath(locations.cache_dir()))
     folders = (locations.config_dir(), locations.state_dir(), locations.cache_dir())
-    protect_git(workspace, protection)
+    git = GitProtection(workspace, protection)
 
     visible = [os.path.realpath(locations.PACKAGE / "bin")]
     visible += [path for path in named if os.path.isfile(path) and os.access(path, os.X_OK)]
@@ -59,7 +59,7 @@ def default_profile(
 
     env = {"TMPDIR": tmpdir, "XDG_CACHE_HOME": cache}
     if "XDG_RUNTIME_DIR" in os.environ:
-        env["XDG_RUNTIME_DIR"] = tmpdir  # the host's is hidden
+        env["XDG_RUNTIME_DIR"] = tmpdir  # the real one is hidden
     return Profile(
         workspace,
         writable=writable,
@@ -72,6 +72,8 @@ def default_profile(
         sealed=sealed,
         secret=(*map(os.path.realpath, _state_folders()), sessions_folder()),
         routes=(*installation, *given, *map(str, folders)),
+        # A repository that the session itself creates must stay open to `git config`.
+        git=git.current if git.found_repository else None,
     )
 
 
@@ -87,7 +89,7 @@ def _hidden() -> tuple[str, ...]:
     folders = [*_RUNTIME, *_state_folders(), os.environ.get("XDG_RUNTIME_DIR", "")]
     paths = [os.path.realpath(path) for path in folders if os.path.isabs(path)]
     paths = [path for path in paths if os.path.isdir(path)] + credential_paths()
-    # A variable that is set to one of these means "nowhere special".
+    # A variable such as GNUPGHOME may name one of these, which must not be hidden whole.
     ordinary = {"/", *PRIVATE, *homes()}
     return tuple(path for path in dict.fromkeys(paths) if path not in ordinary)
 

@@ -1,4 +1,4 @@
-"""Widening a profile by a grant, and by nothing more."""
+"""Widening a profile by exactly what a grant names."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
 
     `can_write` tells what any sandbox of the session could have changed.
     """
+    profile = profile.current()
     workspace = profile.workspace
     own = [os.path.realpath(path) for path in _expand(grant.write, workspace)]
     links: dict[str, str] = {}
@@ -47,7 +48,7 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
     sockets = list(filter(os.path.exists, resolve(grant.sockets, profile.secret)))
 
     def lifted(hole: str) -> bool:
-        # Only by naming it or its git folder: a grant of home or the workspace lifts nothing.
+        # A grant unprotects a path only by naming it or its git folder, not a folder above.
         named = hole in write or any(within(hole, p) and _in_git(p, workspace) for p in write)
         return named and not _owned(hole, profile, profile.sealed)
 
@@ -62,6 +63,8 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
     kept = [hole for hole in profile.read_only if not lifted(hole)]
     placeholders = {path: text for path, text in profile.placeholders.items() if not lifted(path)}
     restored = {path: target for path, target in profile.restored.items() if not lifted(path)}
+    # A command that may change git's files must be able to finish what it creates.
+    changes_git = len(kept) < len(profile.read_only) or any(_in_git(p, workspace) for p in write)
     return replace(
         profile,
         writable=writable,
@@ -73,6 +76,7 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
         links=profile.links | links,
         placeholders=placeholders | protection.placeholders,
         restored=restored | protection.restored,
+        git=None if changes_git else profile.git,
     )
 
 

@@ -1,9 +1,9 @@
-"""Holding the paths that a plain read-only mount cannot: missing ones, and links.
+"""Protecting the paths that a read-only mount cannot: missing ones, and links.
 
-A mount needs something to stand on, so a missing `.git/hooks` is an empty folder while a sandbox
-lives. Removing it would take the mount away from every other sandbox too. Each therefore holds a
-shared lock on it, and the last one out removes it. A placeholder is known by its modification
-time, so one that a killed host left goes when the next sandbox ends.
+A path must exist before it can be mounted, so a missing `.git/hooks` is created as an empty
+folder. Removing that placeholder would drop the mount in every other sandbox too. Each sandbox
+therefore holds a shared lock, and the last one to end removes it. A placeholder is recognised by
+its modification time, so one that was left behind is removed when the next sandbox ends.
 """
 
 from __future__ import annotations
@@ -13,59 +13,124 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
+from ..base.paths import ancestors
 from ..base.text import quote
 from ..errors import SandboxError
+from .gitfiles import read_text
+from .gitprocesses import git_runs_in
 from .profile import Profile
 
 _MARK = 1_000_000_000  # seconds; even, for file systems that keep no odd ones
 _PATIENCE = 5  # seconds to wait for a lock that is only ever held for a few system calls
 
 
-@contextmanager
-def held(profile: Profile) -> Iterator[None]:
-    with ExitStack() as stack:
+def is_placeholder(status: os.stat_result) -> bool:
+    return status.st_mtime == _MARK
+
+
+def held(profile: Profile) -> Placeholders:
+    """Create the profile's placeholders. Leave the context when the sandbox has ended."""
+    with ExitStack() as undo:
+        placeholders = undo.enter_context(Placeholders(profile))
+        placeholders.add(profile)
+        undo.pop_all()
+    return placeholders
+
+
+class Placeholders(ExitStack):
+    """The placeholders that one sandbox relies on, and the paths to restore after it."""
+
+    def __init__(self, profile: Profile) -> None:
+        super().__init__()
+        self._folders = profile.workspace.folders
+        self._seen: set[str] = set()
+        self._restored: set[str] = set()
+        # For each locked file or folder, by device and inode: the placeholders that it guards.
+        self._guarded: dict[tuple[int, int], dict[str, str | None]] = {}
+
+    def add(self, profile: Profile) -> None:
+        """Take on whatever in `profile` is new."""
         for path, text in profile.placeholders.items():
-            hold(path, text, stack)
+            if path not in self._seen:
+                self.hold(path, text)
         for path, target in profile.restored.items():
-            stack.callback(_restore, path, target)
-        yield
+            if path not in self._restored:
+                self._restored.add(path)
+                self.callback(_restore, path, target)
 
+    def hold(self, path: str, text: str | None) -> None:
+        """Create `path` if it is missing, and keep other sandboxes from removing it."""
+        self._seen.add(path)
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            while time.monotonic() < deadline:
+                with suppress(FileNotFoundError, BlockingIOError):
+                    if self._try_hold(path, text):
+                        return
+                time.sleep(0.001)  # another sandbox has ended, and is removing it
+            raise OSError(errno.EAGAIN, "another process keeps it locked")
+        except OSError as error:
+            raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
 
-def hold(path: str, text: str | None, stack: ExitStack) -> None:
-    try:
-        fd = _hold(path, text)
-    except OSError as error:
-        raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
-    if fd is not None:
-        stack.callback(_release, path, text, fd)
-
-
-def _hold(path: str, text: str | None) -> int | None:
-    deadline = time.monotonic() + _PATIENCE
-    while time.monotonic() < deadline:
+    def _try_hold(self, path: str, text: str | None) -> bool:
         if not os.path.lexists(path) and not _create(path, text):
-            return None
-        with suppress(FileNotFoundError, BlockingIOError), ExitStack() as stack:
-            status = os.lstat(path)
-            # An empty folder may be another sandbox's placeholder, about to get its mark.
-            empty = stat.S_ISDIR(status.st_mode) and not os.listdir(path)
-            if status.st_mtime != _MARK and not empty:
-                return None
-            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            stack.callback(os.close, fd)
+            return True
+        status = os.lstat(path)
+        # An empty folder may be another sandbox's placeholder, about to get its mark.
+        empty = stat.S_ISDIR(status.st_mode) and not os.listdir(path)
+        if not is_placeholder(status) and not empty:
+            return True
+        with ExitStack() as undo:
+            lock = _lock_for(path)
+            fd = os.open(lock, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            undo.callback(os.close, fd)
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(fd), os.lstat(path)):
-                stack.pop_all()
-                return fd
-        time.sleep(0.001)  # the last sandbox out is removing it
-    raise OSError(errno.EAGAIN, "another process keeps it locked")
+            locked = os.fstat(fd)
+            if not (os.path.samestat(locked, os.lstat(lock)) and os.path.lexists(path)):
+                return False
+            key = locked.st_dev, locked.st_ino
+            if key not in self._guarded:
+                self._guarded[key] = {}
+                self.push(undo.pop_all())
+                self.callback(self._release, fd, lock, self._guarded[key])
+            self._guarded[key][path] = text
+        return True
+
+    def _release(self, fd: int, lock: str, guarded: dict[str, str | None]) -> None:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(fd), os.lstat(lock)):
+                return
+        except OSError:
+            return  # another sandbox still needs them
+        files = []
+        for path, text in guarded.items():
+            with suppress(OSError):
+                if not is_placeholder(os.lstat(path)) or os.path.realpath(path) != path:
+                    continue
+                if text is None:
+                    os.rmdir(path)
+                elif os.path.getsize(path) == len(text) and read_text(path) == text:
+                    files.append(path)
+        # Git checks that a file exists and then opens it, and dies if it has gone in between.
+        if files and not git_runs_in(self._folders):
+            for path in files:
+                with suppress(OSError):
+                    os.unlink(path)
+
+
+def _lock_for(path: str) -> str:
+    """What to lock for a placeholder. Submodules share one lock, or descriptors would run out."""
+    for folder in reversed(list(ancestors(path))):
+        if folder.endswith("/modules") and os.path.isfile(f"{os.path.dirname(folder)}/config"):
+            return folder
+    return path
 
 
 def _create(path: str, text: str | None) -> bool:
-    """False if the sandbox could not create it either."""
+    """Create a placeholder. Returns False if the sandbox could not create that path either."""
     parent = os.path.dirname(path)
     if os.path.realpath(parent) != parent or not os.path.isdir(parent):
         return False
@@ -101,24 +166,10 @@ def _publish(path: str, text: str) -> None:
             os.unlink(draft)
 
 
-def _release(path: str, text: str | None, fd: int) -> None:
-    try:
-        status = os.fstat(fd)
-        if status.st_mtime == _MARK:
-            with suppress(OSError):
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not os.path.samestat(status, os.lstat(path)):
-                    return
-                if text is None:
-                    os.rmdir(path)
-                elif os.read(fd, len(text) + 1) == text.encode():
-                    os.unlink(path)
-    finally:
-        os.close(fd)
-
-
 def _restore(path: str, target: str | None) -> None:
-    """Put a link, or an absence, back. What took its place is kept under another name."""
+    """Make `path` a link to `target` again, or missing. What is there is kept under a new name."""
+    if target is None and not os.path.lexists(path):
+        return
     parent = os.path.dirname(path)
     if os.path.realpath(parent) != parent or not os.path.isdir(parent):
         return

@@ -1,12 +1,15 @@
-"""What a sandbox may touch, in terms that no backend owns."""
+"""What a sandbox may touch, described in the same way for every backend."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ..base.paths import ancestors
+from .protection import Protection
 from .workspace import Workspace
 
 PRIVATE = ("/tmp", "/proc", "/dev")
@@ -27,27 +30,42 @@ class Profile(Struct, frozen=True):
 
     workspace: Workspace
     writable: tuple[str, ...] = ()
-    # Holes in what is writable. Their ancestors cannot be renamed.
+    # Protected paths inside the writable folders. Their ancestors cannot be renamed.
     read_only: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
     # Readable even under a hidden or private folder.
     visible: tuple[str, ...] = ()
-    # Host sockets that accept connections from inside.
+    # Sockets outside the sandbox that accept connections from inside.
     sockets: tuple[str, ...] = ()
     network: bool = False
     # What the sandbox's commands must find in their environment.
     env: dict[str, str] = field(default_factory=dict)
-    # Read-only paths that need something to stand there: a file's text, or None for a folder.
+    # Read-only paths to create if they are missing: a file's text, or None for a folder.
     placeholders: dict[str, str | None] = field(default_factory=dict)
-    # What no mount can hold, and is put back at the end: a link's target, or None for nothing.
+    # Paths that cannot be mounted, and so are put back at the end: a link's target, or None for
+    # a path that must not exist.
     restored: dict[str, str | None] = field(default_factory=dict)
     # Links to make again where the sandbox has a folder of its own, with their targets.
     links: dict[str, str] = field(default_factory=dict)
-    # execbroker's own: what no grant makes writable, and what none uncovers.
+    # execbroker's own paths. No grant makes `sealed` writable, or `secret` readable.
     sealed: tuple[str, ...] = ()
     secret: tuple[str, ...] = ()
     # The same paths as execbroker spells them, links included.
     routes: tuple[str, ...] = ()
+    # Returns what git needs protected by now. The result is a new object only after a change.
+    git: Callable[[], Protection] | None = None
+
+    def current(self) -> Profile:
+        """This profile, with the submodules, worktrees and hooks added since it was made."""
+        if self.git is None:
+            return self
+        found = self.git()
+        return replace(
+            self,
+            read_only=tuple(dict.fromkeys(self.read_only) | found.read_only),
+            placeholders=found.placeholders | self.placeholders,
+            restored=found.restored | self.restored,
+        )
 
     def layout(self) -> dict[str, Access]:
         """Each path where access changes, parents first."""

@@ -6,7 +6,7 @@ import os
 import stat
 from contextlib import suppress
 
-from ..base.paths import lookup, within_any
+from ..base.paths import ancestors, lookup, within_any
 
 
 class Protection:
@@ -17,27 +17,52 @@ class Protection:
         self.read_only: dict[str, None] = {}
         self.placeholders: dict[str, str | None] = {}
         self.restored: dict[str, str | None] = {}
+        self._real_folders: set[str] = set()
+
+    def copy(self) -> Protection:
+        """A copy to add to, which looks at the file system afresh."""
+        other = Protection(self.writable)
+        other.read_only |= self.read_only
+        other.placeholders |= self.placeholders
+        other.restored |= self.restored
+        return other
 
     def exposed(self, path: str) -> bool:
-        return within_any(path, self.writable) and not within_any(path, self.read_only)
+        """Whether the sandbox could change `path`, given what is protected so far."""
+        return within_any(path, self.writable) and self.read_only.keys().isdisjoint(
+            (path, *ancestors(path))
+        )
 
     def keep(self, path: str) -> str:
         """Protect what `path` leads to, and the links on the way. Returns the real path."""
-        self.keep_links(path)
-        real = os.path.realpath(path)
+        real = self.keep_links(path)
         self.read_only[real] = None
         return real
 
-    def keep_links(self, path: str) -> None:
+    def keep_links(self, path: str) -> str:
+        """Have the links on the way to `path` restored at the end. Returns the real path."""
+        if self._is_real(path):
+            return path
         with suppress(OSError):  # a loop or a closed folder leads to nothing that needs keeping
             for entry, status in lookup(path):
                 if status and stat.S_ISLNK(status.st_mode) and self.exposed(entry):
-                    self.restored[entry] = os.readlink(entry)
+                    self.restored.setdefault(entry, os.readlink(entry))
+        return os.path.realpath(path)
+
+    def _is_real(self, path: str) -> bool:
+        """A shortcut for the thousands of paths in submodules, which share their folders."""
+        folder, _, name = path.rpartition("/")
+        if folder not in self._real_folders:
+            if os.path.realpath(folder) != folder:
+                return False
+            self._real_folders.add(folder)
+        return name not in ("", ".", "..") and not os.path.islink(path)
 
     def reserve(self, path: str, text: str | None = None) -> None:
         """Protect a file (or with no `text`, a folder) that is dangerous to create as well."""
-        exposed = self.exposed(os.path.realpath(path))
-        real = self.keep(path)
+        real = self.keep_links(path)
+        exposed = self.exposed(real)
+        self.read_only[real] = None
         if not exposed:
             return
         while not os.path.lexists(parent := os.path.dirname(real)):
@@ -54,7 +79,7 @@ class Protection:
                     self.keep(entry.path)
 
     def forbid(self, path: str) -> None:
-        """For a file that must not appear, where even a placeholder would do harm."""
+        """Protect a file that must not appear, and for which a placeholder would do harm."""
         if os.path.lexists(path):
             self.keep(path)
         elif self.exposed(path):

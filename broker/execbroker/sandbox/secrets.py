@@ -29,13 +29,20 @@ _SECRET_WORD = (
     r"|.*(?:PASSWORD|PASSWD).*"
 )
 # Secrets by name alone, and names that only look like one.
-_SECRET_NAME = r"(?:.*_)?(?:CONNECTION_STRING|CONN_STR)(?:_.*)?|BW_SESSION|OP_SESSION(?:_.*)?"
+_SECRET_NAME = (
+    r"(?:.*_)?(?:CONNECTION_STRING|CONN_STR)(?:_.*)?|BW_SESSION|OP_SESSION(?:_.*)?"
+    r"|OTEL_EXPORTER_\w*HEADERS"  # each vendor has its own name for the header with the key
+)
 _HARMLESS = r"PWD|GIT_CONFIG_KEY_\d+|PYTHON_KEYRING_BACKEND"
 _SECRET_VALUE = (
     r"(?i)://[^\s/:]*:[^\s/]+@"  # a URL with a password
     r"|https?://[\w-]{20,}@"  # or with a token for its user
     r"|(?:^|[?&;\s])(?:password|pwd|(?:access_|auth_|private_)?token|api_?key|secret)=[^\s&;]"
-    r"|authorization: *(?:basic|bearer|token) "
+    # An HTTP header that carries a credential, as `Name: value`, `Name=value` or JSON.
+    r"|(?:authorization|api[-_]?key|(?:auth|access|private|security|vault)-token|\bcookie)"
+    r"""["']? *(?:=|: |:["']|%3[ad]) *["']?[^\s"',;]"""
+    r"|authorization:(?:basic|bearer|token) "
+    r"|\bbearer(?: |%20)[\w.~+/-]{16}"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
 )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import stat
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,12 @@ from ...base.text import printable, quote
 from ...errors import SandboxError
 from .. import placeholders
 from ..backend import Launch
+from ..credentials import blank_text
 from ..profile import Access, Profile, access_at
 from ..workspace import Workspace
 from ..writable import Writable
 from .landlock import kernel_abi
-from .layout import pins, present_layout
+from .layout import pins, present_layout, without_protection
 from .mounts import Mounts
 
 _INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
@@ -44,13 +46,26 @@ class Bubblewrap:
         if profile.network:
             argv.append("--share-net")
         with ExitStack() as stack:
-            stack.enter_context(placeholders.held(profile))
+            profile = profile.current()
+            held = stack.enter_context(placeholders.held(profile))
             present = present_layout(profile)
             layout = pins(present) | present
-            mounts, fds = _mounts(profile, layout, stack)
-            upkeep = Mounts(profile, layout, stack)
+            first = without_protection(layout, profile) if self._mounts_later(command) else layout
+            mounts, fds = _mounts(profile, first, stack)
+            upkeep = Mounts(profile, layout, held, stack)
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
             yield Launch([*argv, "--", *confine, "--", *command], (*fds, upkeep.info_fd), upkeep)
+
+    def _mounts_later(self, command: Sequence[str]) -> bool:
+        """Whether to leave the protected paths to `Mounts.attach`.
+
+        bubblewrap reads the whole mount table for each bind, takes at most 9,000 arguments, and
+        fails if a file is replaced while it binds it. Waiting is safe only with the keeper, which
+        runs nothing until it is told to. Mounting from outside needs Linux 5.12.
+        """
+        kernel = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+        is_keeper = list(command[:1]) == [locations.native("execbroker-keeper")]
+        return is_keeper and self._bars_userns and kernel >= [5, 12]
 
     def _namespaces(self) -> list[str]:
         argv = [self.program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--as-pid-1"]
@@ -142,9 +157,10 @@ def _mounts(
             argv += ["--tmpfs", path]
             last += ["--remount-ro", path]  # once the mount points under it are made
         else:
-            # An empty file: programs give up on a settings file that they cannot open.
-            with open(os.devnull, "rb") as empty:
-                fds.append(fcntl.fcntl(empty, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
+            # A blank file, since programs give up on a settings file that they cannot open.
+            with open(os.memfd_create("blank"), "r+b", buffering=0) as blank:
+                os.pwrite(blank.fileno(), blank_text(path), 0)
+                fds.append(fcntl.fcntl(blank, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
             stack.callback(os.close, fds[-1])
             argv += ["--ro-bind-data", str(fds[-1]), path]
     for link, target in profile.links.items():

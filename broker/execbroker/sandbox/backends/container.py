@@ -20,6 +20,7 @@ from ...base.text import printable, quote
 from ...errors import SandboxError
 from .. import placeholders
 from ..backend import Launch
+from ..credentials import blank_text
 from ..profile import PRIVATE, Access, Profile
 from ..scratch import Scratch
 from ..workspace import Workspace
@@ -192,11 +193,12 @@ class Container:
         argv += [f"--network={'host' if profile.network else 'none'}", *self._engine_flags]
         argv += ["--tmpfs=/tmp:rw,exec,nosuid,nodev,mode=1777"]
         with ExitStack() as stack:
-            stack.enter_context(placeholders.held(profile))
+            profile = profile.current()
+            held = stack.enter_context(placeholders.held(profile))
             scratch = Scratch()
             stack.callback(scratch.remove)
             layout = _layout(profile)
-            upkeep = Mounts(profile, {"/": Access.READ} | layout, stack)
+            upkeep = Mounts(profile, {"/": Access.READ} | layout, held, stack)
 
             def on_pid(pid: int) -> None:
                 os.write(upkeep.info_fd, json.dumps({"child-pid": pid}).encode())
@@ -331,7 +333,8 @@ def _mounts(layout: dict[str, Access], scratch: str) -> Iterator[str]:
                 point = source + inner.removeprefix(path)
                 os.makedirs(point if os.path.isdir(inner) else os.path.dirname(point), 0o700, True)
                 if not os.path.isdir(inner):
-                    os.close(os.open(point, os.O_CREAT, 0o600))
+                    with open(point, "wb") as blank:
+                        blank.write(blank_text(inner))
         yield _mount(source, path, writable=access is Access.WRITE)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from ...base.paths import ancestors
 from ...base.text import quote
@@ -15,7 +16,7 @@ def present_layout(profile: Profile) -> dict[str, Access]:
     layout: dict[str, Access] = {}
     for path, access in profile.layout().items():
         try:
-            os.lstat(path)
+            status = os.lstat(path)
         except (FileNotFoundError, NotADirectoryError):
             if access is not Access.WRITE:
                 continue
@@ -25,9 +26,29 @@ def present_layout(profile: Profile) -> dict[str, Access]:
             raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
         if access is Access.WRITE and os.path.realpath(path) != path:
             raise SandboxError(f"{quote(path)} now leads through a link: start execbroker again")
-        if os.path.exists(path):
+        if not stat.S_ISLNK(status.st_mode) or os.path.exists(path):
             layout[path] = access
     return layout
+
+
+def protective(layout: dict[str, Access]) -> dict[str, Access]:
+    """The mounts that only take access away, parents first: those that can be made from outside."""
+    return {
+        path: access
+        for path, access in sorted(layout.items())
+        if access is Access.HIDDEN
+        or (path != "/" and access_at(layout, os.path.dirname(path)) is Access.WRITE)
+        if access is not Access.PRIVATE
+    }
+
+
+def without_protection(layout: dict[str, Access], profile: Profile) -> dict[str, Access]:
+    """The layout less the read-only paths and pins that can be mounted after the start."""
+    later = {path for path, access in protective(layout).items() if access is not Access.HIDDEN}
+    later.difference_update(profile.writable)
+    first = layout.keys() - later
+    first.update([folder for path in first for folder in ancestors(path)])
+    return {path: access for path, access in layout.items() if path in first}
 
 
 def pins(layout: dict[str, Access]) -> dict[str, Access]:

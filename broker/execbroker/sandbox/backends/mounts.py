@@ -1,6 +1,7 @@
 """Keeping a running sandbox's mounts in place.
 
 Linux drops a mount when its file is replaced from outside, as `git config` does to `.git/config`.
+A repository can also gain submodules, worktrees and hooks, which need mounts of their own.
 """
 
 from __future__ import annotations
@@ -10,33 +11,38 @@ import json
 import os
 import re
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from ...base import locations
+from ...base.paths import ancestors
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from .. import placeholders
-from ..profile import Access, Profile, access_at
+from ..placeholders import Placeholders
+from ..profile import Access, Profile
+from ..protection import Protection
+from .layout import pins, protective
 
 _HOW = {Access.READ: "read", Access.HIDDEN: "hide", Access.WRITE: "pin"}
 _ESCAPE = re.compile(rb"\\([0-7]{3})")
-_TRIES = 100  # each is lost only if the host replaces the file again within a millisecond or so
+_TRIES = 20  # a try fails if the file is replaced again within a millisecond or so
+_BATCH = 400  # paths for one command line, which may hold 2 MB
 _PATIENCE = 10  # seconds
 
 
 class Mounts:
-    """The mounts that take access away in one bubblewrap sandbox. `stack` owns what it opens."""
+    """The mounts that take access away in one sandbox. `stack` owns what this opens.
 
-    def __init__(self, profile: Profile, mounted: dict[str, Access], stack: ExitStack) -> None:
+    `attach` makes those in `layout` that the sandbox was started without.
+    """
+
+    def __init__(
+        self, profile: Profile, layout: dict[str, Access], held: Placeholders, stack: ExitStack
+    ) -> None:
         self._profile = profile
+        self._held = held
         self._stack = stack
-        self._wanted = {
-            path: access
-            for path, access in sorted(mounted.items())
-            if access is Access.HIDDEN
-            or (path != "/" and access_at(mounted, os.path.dirname(path)) is Access.WRITE)
-            if access in _HOW
-        }
+        self._wanted = protective(layout)
+        self._git: Protection | None = None
         # bubblewrap names the sandbox's first process on this pipe. Stdio may be closed.
         ends = os.pipe()
         try:
@@ -48,7 +54,8 @@ class Mounts:
                 os.close(end)
         os.set_blocking(self._info, False)
         self._process = self._table = -1
-        self._whole = b""  # the table when it last lacked nothing
+        self._last_table = b""
+        self._unmounted: list[str] = []  # what that table lacks
 
     def attach(self) -> int:
         try:
@@ -58,35 +65,76 @@ class Mounts:
             self._table = self._own(os.open("mountinfo", os.O_RDONLY, dir_fd=self._process))
         except (OSError, ValueError, KeyError) as error:
             raise SandboxError(f"cannot watch the sandbox's mounts: {error}") from None
+        self._cover(settled=True, running=False)
         return self._table
 
     def reprotect(self, settled: bool) -> None:
+        if self._profile.git is not None and (git := self._profile.git()) is not self._git:
+            self._git = git
+            self._follow(git)
+        self._cover(settled, running=True)
+
+    def _follow(self, git: Protection) -> None:
+        """Add the paths that the repository has gained."""
+        if git.read_only.keys() <= set(self._profile.read_only):
+            self._held.add(self._profile.current())  # a link may be new all the same
+            return
+        self._profile = self._profile.current()
+        self._held.add(self._profile)
+        layout = self._profile.layout()
+        added: dict[str, Access] = {
+            path: access
+            for path, access in protective(layout).items()
+            if path in git.read_only and access is Access.READ
+        }
+        above = {folder for path in added for folder in ancestors(path)}
+        added |= dict.fromkeys(protective(pins(layout) | layout).keys() & above, Access.WRITE)
+        self._wanted = dict(sorted((added | self._wanted).items()))
+        self._last_table = b""
+
+    def _cover(self, settled: bool, running: bool) -> None:
+        before: dict[str, tuple[int, int]] = {}
         try:
             for _ in range(_TRIES):
                 if not (lapsed := self._lapsed(settled)):
                     return
-                self._mount(lapsed)
+                stuck = [path for path in lapsed if lapsed[path] == before.get(path)]
+                before = lapsed
+                # A process whose working directory is in a folder does not see what is mounted
+                # after that folder's pin. Once commands run, the pins therefore come last.
+                paths = sorted(lapsed, reverse=running)
+                for start in range(0, len(paths), _BATCH):
+                    self._mount(paths[start : start + _BATCH])
         except (OSError, subprocess.TimeoutExpired) as error:
             raise SandboxError(printable(str(error))) from None
-        raise SandboxError(f"{quote(lapsed[0])} keeps being replaced")
+        # Any other path is being replaced over and over, and each time brings another call.
+        if stuck and (
+            left := [path for path in stuck if self._lapsed(False).get(path) == before[path]]
+        ):
+            raise SandboxError(f"{quote(left[0])} cannot be mounted")
 
     def _own(self, fd: int) -> int:
         self._stack.callback(os.close, fd)
         return fd
 
-    def _lapsed(self, settled: bool) -> list[str]:
+    def _lapsed(self, settled: bool) -> dict[str, tuple[int, int]]:
+        """The wanted paths that exist and have no mount, each with its inode and change time."""
         os.lseek(self._table, 0, os.SEEK_SET)
         table = b"".join(iter(lambda: os.read(self._table, 65536), b""))
-        if not table or table == self._whole:  # it is empty once the sandbox has ended
-            return []
-        points = {_unescape(line.split(b" ")[4]) for line in table.split(b"\n") if line}
-        lapsed = [path for path in self._wanted if path not in points]
-        if not lapsed:
-            self._whole = table
-        for path in lapsed:
+        if not table:  # the sandbox has ended
+            return {}
+        if table != self._last_table:
+            points = {_unescape(line.split(b" ")[4]) for line in table.split(b"\n") if line}
+            self._unmounted = [path for path in self._wanted if path not in points]
+            self._last_table = table
+        lapsed = {}
+        for path in self._unmounted:
             if settled and path in self._profile.placeholders and not os.path.lexists(path):
-                placeholders.hold(path, self._profile.placeholders[path], self._stack)
-        return list(filter(os.path.lexists, lapsed))
+                self._held.hold(path, self._profile.placeholders[path])
+            with suppress(OSError):
+                status = os.lstat(path)
+                lapsed[path] = status.st_ino, status.st_ctime_ns
+        return lapsed
 
     def _mount(self, paths: list[str]) -> None:
         argv = [locations.native("execbroker-reprotect")]
