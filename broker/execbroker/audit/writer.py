@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pwd
+import stat
 import threading
 import time
 import weakref
@@ -128,7 +129,7 @@ class AuditLog:
             status = os.fstat(self._fd)
         except OSError as error:
             raise self._failure(error.strerror) from error
-        if not status.st_nlink or status.st_size < self._size:
+        if not status.st_nlink or (status.st_size < self._size and stat.S_ISREG(status.st_mode)):
             what = "truncated" if status.st_nlink else "deleted or replaced"
             raise self._failure(f"it was {what} during the session; start a new session")
 
