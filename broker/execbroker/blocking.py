@@ -1,4 +1,4 @@
-"""A long-lived session for a host with no event loop."""
+"""A long-lived session for an application with no event loop."""
 
 from __future__ import annotations
 

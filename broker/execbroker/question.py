@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .base.text import command_line, printable, quote
@@ -38,6 +38,8 @@ class Question:
     source: str | None = None
     """The whole script, if this is about `exec_code` with no sandbox."""
     workspace: str
+    writable: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """The folders that the session's sandboxes can write. Run no program from them."""
     session: str
     surface: Surface
 

@@ -1,28 +1,32 @@
-"""What a server fixes for all of its sessions."""
+"""What is fixed for all the sessions of one server, or of one run of the command line."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .base import locations
 from .base.hostcall import Carry
-from .decision.judge import AnyPolicy
+from .base.probe import choose_gate
+from .base.text import say
+from .errors import BrokerError, SettingsError
 from .executor import CommandExecutor
-from .model import Gate, Grant, Surface
-from .policy import Policy
+from .model import Gate, Surface
+from .policy.source import AnyPolicy, PolicySource
 from .question import Approver
-from .sandbox import Profile, Workspace, Writable, default_profile, granted_writable
-from .sandbox.auto import Auto, UndecidedWritable
-from .sandbox.writable import touches
-from .settings import Settings
+from .sandbox import Backend, Profile, Workspace, Writable, default_profile, find_workspace
+from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
+from .sandbox.session_writable import SessionWritable
+from .settings import GATES, SANDBOXES, Settings
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    policy: AnyPolicy
+    """Made by `make_setup`. `EscalateServer` describes the fields that it shares with this."""
+
+    policy: PolicySource
     workspace: Workspace
     audit: str | None
     gate: Gate
@@ -31,50 +35,139 @@ class Setup(Struct, frozen=True, kw_only=True):
     notify: Callable[[str], None]
     surface: Surface
     settings: Settings
-    approver: Approver | None = None
-    heartbeat: Callable[[], object] | None = None
-    carry: Carry | None = None
-    sockets: tuple[str, ...] = ()
-    auto: Auto = field(default_factory=Auto)
-
-    @property
-    def may_fall_back(self) -> bool:
-        """Only the command line has someone to read what Landlock cannot enforce."""
-        return self.sandbox == "auto" and self.surface == "cli"
+    approver: Approver | None
+    heartbeat: Callable[[], object] | None
+    carry: Carry | None
+    sockets: tuple[str, ...]
+    fallback: Fallback | None
+    """Only the command line has one, since only there will a person read what Landlock lacks."""
 
     @property
     def backend(self) -> str:
-        """`sandbox`, unless that is `auto` and has fallen back."""
-        return "landlock" if self.auto.fell_back else self.sandbox
+        """The same as `sandbox`, unless that is `auto` and has fallen back."""
+        return "landlock" if self.fallback and self.fallback.taken else self.sandbox
 
     @property
-    def grants(self) -> tuple[Grant, ...]:
-        return self.policy.grants if isinstance(self.policy, Policy) else ()
+    def approvals_off(self) -> bool:
+        return self.settings.approvals.mode == "off"
+
+    def choose_backend(self) -> Backend:
+        return choose_backend(self.sandbox, self.workspace, self.settings, self.fallback)
 
     def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
-        rules = self.policy.files if isinstance(self.policy, Policy) else ()
-        profile = default_profile(
-            self.workspace, tmpdir=tmpdir, protect=[*rules, *self.settings.files, *protect]
-        )
+        own = [*self.policy.files, *self.settings.files, *protect]
+        profile = default_profile(self.workspace, tmpdir=tmpdir, protect=own)
         return replace(profile, sockets=self.sockets)
 
-    def reach(self, profile: Profile, backend: str | None = None) -> Writable:
-        """`backend` names the one that was chosen, if any has been."""
-        if backend is None and self.may_fall_back:
-            return UndecidedWritable(profile, self.auto)
-        if (backend or self.sandbox) == "landlock":
-            return Writable.of(profile.writable)  # it makes no holes
+    def session_writable(self) -> SessionWritable:
+        return SessionWritable(self.workspace, self.policy.grants)
+
+    def writable(self, profile: Profile, backend: str | None = None) -> Writable:
+        """What `profile` lets a sandbox write. `backend` names the one chosen, if one has been."""
+        if backend is None and self.fallback:
+            return UndecidedWritable(profile, self.fallback)
+        if (backend or self.sandbox) in ("landlock", "executor"):
+            return Writable.of(profile.writable)  # These protect nothing inside a writable folder.
         return Writable.unknown() if self.sandbox == "none" else Writable(profile)
 
 
-def program_approver(name: str, policy: AnyPolicy | None, workspace: Workspace) -> Approver:
+def make_setup(
+    policy: AnyPolicy | None = None,
+    *,
+    approver: Approver | None = None,
+    approval_timeout: float | None = None,
+    heartbeat: Callable[[], object] | None = None,
+    carry: Carry | None = None,
+    workspace: str | os.PathLike[str] | None = None,
+    audit: str | os.PathLike[str] | None = None,
+    sockets: Iterable[str | os.PathLike[str]] = (),
+    settings: Settings | None = None,
+    surface: Surface = "cli",
+    gate: str | None = None,
+    sandbox: str | None = None,
+    executor: CommandExecutor | None = None,
+    on_notice: Callable[[str], None] = say,
+) -> Setup:
+    """Check the arguments of `EscalateServer`, and warn about risky ones."""
+    if not isinstance(settings, Settings | None):
+        raise BrokerError("settings must be a Settings: load a file with Settings.load")
+    settings = (settings or Settings()).for_surface(surface)
+    gate, sandbox = gate or settings.gate, sandbox or settings.sandbox
+    for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
+        if name not in names:
+            raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
+    if sandbox == "container":
+        require_image(settings, surface)
+    if policy is not None and not callable(policy):
+        raise BrokerError("a policy must be callable: load a rules file with Policy.load")
+    for what, hook in (("approver", approver), ("heartbeat", heartbeat), ("carry", carry)):
+        if hook is not None and not callable(hook):
+            raise BrokerError(f"{what} must be callable, not {type(hook).__name__}")
+    if approval_timeout is not None:
+        settings = _with_approval_timeout(settings, approval_timeout)
+    source, found = PolicySource(policy), find_workspace(workspace)
+    if approver is None and settings.approvals.approve_with:
+        approver = program_approver(settings.approvals.approve_with, source, found)
+    setup = Setup(
+        policy=source,
+        workspace=found,
+        audit=None if audit is None else os.path.join(os.getcwd(), audit),
+        gate=choose_gate(gate, surface, on_notice),
+        sandbox=sandbox,
+        executor=executor or CommandExecutor(),
+        notify=on_notice,
+        surface=surface,
+        settings=settings,
+        approver=approver,
+        heartbeat=heartbeat,
+        carry=carry,
+        sockets=_socket_paths(sockets),
+        fallback=Fallback(on_notice) if sandbox == "auto" and surface == "cli" else None,
+    )
+    _warn(setup)
+    return setup
+
+
+def _warn(setup: Setup) -> None:
+    if setup.surface == "gateway" and setup.sandbox == "none":
+        setup.notify(
+            "this gateway has no isolation: whoever can message it can reach your files and "
+            'network. Set sandbox = "container" or "bwrap" under [surface.gateway].'
+        )
+    if setup.approvals_off:
+        setup.notify('approvals.mode is "off": what a rule would ask about runs unasked')
+    elif setup.surface == "gateway" and setup.approver is None and setup.policy.asks:
+        setup.notify("some rules ask, but this gateway has no approver: they will deny")
+
+
+def program_approver(name: str, policy: PolicySource, workspace: Workspace) -> Approver:
     """Refuses a program that the sandbox, or a command with a rule's grant, could change."""
-    from .approval.program import ProgramApprover
+    from .approval.program import ProgramApprover, require_out_of_reach
 
     program = ProgramApprover(name)
-    granted = granted_writable(policy.grants if isinstance(policy, Policy) else (), workspace)
-    writable = (*workspace.folders, os.path.realpath(locations.cache_dir()), *granted._writable)
-    for file in program._files:
-        if touches(file, writable):
-            raise program._refusal(file)
+    folders = SessionWritable(workspace, policy.grants).folders
+    require_out_of_reach(program, (*folders, os.path.realpath(locations.cache_dir())))
     return program
+
+
+def _with_approval_timeout(settings: Settings, seconds: float) -> Settings:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise BrokerError(f"an approval timeout must be more than 0 seconds, not {seconds!r}")
+    approvals = replace(settings.approvals, timeout=seconds)
+    return replace(settings, approvals=approvals)
+
+
+def _socket_paths(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    paths = [given] if isinstance(given, str | os.PathLike) else list(given)
+    for path in paths:
+        if not os.path.exists(path):
+            raise BrokerError(f"sockets names {os.fspath(path)!r}, which does not exist")
+    return tuple(os.path.realpath(path) for path in paths)
+
+
+def require_image(settings: Settings, surface: str) -> None:
+    if not settings.image:
+        raise SettingsError(
+            'the container sandbox needs an image: put one, such as image = "python:3.12", '
+            f"at the top of config.toml or under [surface.{surface}]"
+        )

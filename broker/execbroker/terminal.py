@@ -11,10 +11,10 @@ from typing import Self
 
 import anyio
 
-from .base.tasks import race
+from .base.tasks import Starter, race
 from .errors import BrokerError
-from .keeper.job import Job
-from .process import GRACE, SandboxProcess
+from .keeper.job import GRACE, Job
+from .process import SandboxProcess
 
 _CHUNK = 1 << 16
 _MOST_IN_A_PTY = 1 << 18  # bounds a drain that a background writer keeps refilling
@@ -29,13 +29,14 @@ def check_size(rows: int, columns: int) -> None:
 class Terminal(SandboxProcess):
     """Made by `EscalationSession.open_terminal`."""
 
-    def __init__(self, job: Job, timeout: float | None, master: FileIO) -> None:
-        super().__init__(job, timeout)
+    def __init__(self, job: Job, master: FileIO, start: Starter) -> None:
+        super().__init__(job)
         self._master = master
         self._over = anyio.Event()  # set once no more output is expected
         self._closed = anyio.Event()
         self._left = _MOST_IN_A_PTY
         self._reading, self._writing = anyio.Lock(), anyio.Lock()
+        start(self._attend)
 
     async def _attend(self) -> None:
         """Runs as a task of the session, so that the pty's master is closed when that ends."""

@@ -225,7 +225,7 @@ async def test_a_late_verdict_runs_nothing(make_server, workspace):
 async def test_a_log_that_cannot_be_written_denies(make_server, workspace):
     def fill_the_disk(request):
         with open("/dev/full", "wb") as full:
-            os.dup2(full.fileno(), session._broker.log._fd, inheritable=False)
+            os.dup2(full.fileno(), session._owner.log._fd, inheritable=False)
         return Verdict.run()
 
     with pytest.raises(BrokerError, match="cannot write the audit log"):  # nor can it be sealed

@@ -202,7 +202,7 @@ async def test_a_sandbox_that_never_starts_does_not_outlast_a_timeout(
         def sandbox_argv(self, argv, writable):
             return ["/bin/sleep", tree.tag]
 
-    for name in ("session.PATIENCE", "keeper.root.PATIENCE", "keeper.root._LAST_CHANCE"):
+    for name in ("runtime.launch.PATIENCE", "keeper.root.PATIENCE", "keeper.root._LAST_CHANCE"):
         monkeypatch.setattr(f"execbroker.{name}", 0.05)
     census = Census(tree)
     with pytest.raises(SandboxError, match="did not start within"):

@@ -177,7 +177,7 @@ def test_the_hint_sees_a_terminals_output(shell, run, outside):
 PAUSING = """
 import anyio, os
 from execbroker.cli.relay import Relay
-from execbroker.runtime.tasks import race
+from execbroker.base.tasks import race
 
 async def prompt(slave):
     async with relay.paused():

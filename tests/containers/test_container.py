@@ -282,7 +282,7 @@ def test_a_host_socket_in_the_workspace_is_shut_unless_doctor_says_not(server, i
         listener.listen()
         source = "import socket; print(socket.socket(socket.AF_UNIX).connect_ex('s') == 0)"
         connected = server().exec_code_blocking(source).stdout
-    gaps = choose_backend("container", image=image, engine="podman").gaps()
+    gaps = choose_backend("container", settings=Settings(image=image, engine="podman")).gaps()
     assert connected.decode() == f"{any('in the workspace accept' in gap for gap in gaps)}\n"
 
 

@@ -93,7 +93,7 @@ def test_run_imports_nothing_that_only_other_commands_need(workspace, monkeypatc
     done = execbroker("run", "--", "true", cwd=workspace)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
     assert done.returncode == 0
-    assert "execbroker.session" in imported
+    assert "execbroker.runtime.request" in imported
     unused = ["sandbox.backends.container", "dropin.listener", "execcode.run", "approval.program"]
     assert all(find_spec(f"execbroker.{name}") for name in unused)
     assert imported.isdisjoint(["rich", *(f"execbroker.{name}" for name in unused)])

@@ -12,7 +12,7 @@ import pytest
 
 from execbroker import EscalateServer, Policy
 from execbroker.errors import SandboxError
-from execbroker.sandbox import auto, choose
+from execbroker.sandbox import choose
 from execbroker.sandbox.backends.landlock import Landlock, kernel_abi
 from execbroker.sandbox.hints import sandbox_hint
 from support import EXECBROKER, PYTHON, execbroker, records, require, script, tagged, wait_until
@@ -47,7 +47,7 @@ def run(server):
 @pytest.fixture(params=ABIS)
 def abi(request, monkeypatch):
     require(kernel_abi() >= request.param, f"needs Landlock ABI {request.param}")
-    monkeypatch.setitem(choose._BACKENDS, "landlock", lambda *_: Landlock(request.param))
+    monkeypatch.setattr(choose, "Landlock", lambda: Landlock(request.param))
     return request.param
 
 
@@ -220,7 +220,7 @@ def test_a_credential_in_the_workspace_refuses_the_start(run, workspace, monkeyp
 
 
 def test_a_kernel_without_landlock_is_named(run, monkeypatch):
-    monkeypatch.setitem(choose._BACKENDS, "landlock", lambda *_: Landlock(0))
+    monkeypatch.setattr(choose, "Landlock", lambda: Landlock(0))
     with pytest.raises(SandboxError, match=r"Linux 5\.13"):
         run("true")
 
@@ -280,7 +280,7 @@ def test_nothing_else_falls_back(apparmor, run, workspace, options):
 
 
 def test_auto_refuses_where_there_is_neither(apparmor, run, monkeypatch):
-    monkeypatch.setattr(auto, "Landlock", lambda: Landlock(0))
+    monkeypatch.setattr(choose, "Landlock", lambda: Landlock(0))
     with pytest.raises(SandboxError, match=r"AppArmor.*no Landlock"):
         run("true", sandbox="auto")
 

@@ -8,13 +8,14 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import cast, get_args
 
 import anyio
 
+from ..base.paths import touches
 from ..base.text import quote
 from ..errors import BrokerError
 from ..question import Answer, Choice, Question
@@ -26,10 +27,8 @@ _TETHER = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
 _WHEN_TETHERED = 'read -r _ && exec "$0" <"/dev/fd/$1"'
 
 
-def _inside(path: str, folder: str) -> bool:
-    """Whether the path ends in the folder, or goes through it to a link that leads out."""
-    steps = (Path(path), *Path(path).parents)
-    return any(Path(os.path.realpath(step)).is_relative_to(folder) for step in steps)
+def _writable(question: Question) -> tuple[str, ...]:
+    return (question.workspace, *question.writable)
 
 
 def _absolute(path: str) -> str:
@@ -98,17 +97,8 @@ class ProgramApprover:
         self._program = _absolute(found)
         self._files = (self._program, *_interpreter(self._program))
 
-    def _refusal(self, path: str) -> BrokerError:
-        # A read-only mount would not be enough, because a script loads modules from its folder.
-        return BrokerError(
-            f"the sandbox could change {quote(path)}, and so approve itself: "
-            "keep the approver outside the workspace and what rules grant"
-        )
-
     async def __call__(self, question: Question) -> Answer:
-        for path in self._files:
-            if _inside(path, question.workspace):
-                raise self._refusal(path)
+        require_out_of_reach(self, _writable(question))
         async with _tether() as tie:
             status, output = await self._run(question, tie)
         name = quote(self._program)
@@ -127,7 +117,7 @@ class ProgramApprover:
         folders = [
             folder
             for folder in os.get_exec_path()
-            if os.path.isabs(folder) and not _inside(folder, question.workspace)
+            if os.path.isabs(folder) and not touches(folder, _writable(question))
         ]
         reading, writing = os.pipe()
         waiting, releasing = os.pipe()
@@ -177,3 +167,13 @@ class ProgramApprover:
                 with anyio.CancelScope(shield=True):
                     status = await process.wait()
         return status, output
+
+
+def require_out_of_reach(approver: ProgramApprover, writable: Sequence[str]) -> None:
+    """Making the program read-only would not do: a script loads modules from its own folder."""
+    for path in approver._files:  # noqa: SLF001
+        if touches(path, writable):
+            raise BrokerError(
+                f"the sandbox could change {quote(path)}, and so approve itself: "
+                "keep the approver outside the workspace and what rules grant"
+            )

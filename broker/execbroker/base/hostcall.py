@@ -6,8 +6,8 @@ import asyncio
 import contextvars
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
@@ -15,6 +15,7 @@ import anyio
 from anyio.from_thread import BlockingPortal
 
 from ..errors import BrokerError
+from .clock import Clock
 
 T = TypeVar("T")
 
@@ -28,37 +29,6 @@ Its result makes a context manager that sets them and then clears them.
 _handed: contextvars.ContextVar[HostCall] = contextvars.ContextVar("execbroker.caller")
 
 
-class Clock:
-    """A timeout that can be stopped."""
-
-    def __init__(self) -> None:
-        self._scope = anyio.CancelScope()
-        self._left = math.inf
-        self._stops = 0
-
-    def limit(self, seconds: float) -> anyio.CancelScope:
-        """A scope that is cancelled once the clock has run for so long."""
-        self._left = seconds
-        self._resume()
-        return self._scope
-
-    def _resume(self) -> None:
-        if not self._stops:
-            self._scope.deadline = anyio.current_time() + self._left
-
-    @contextmanager
-    def stopped(self) -> Iterator[None]:
-        if not self._stops:
-            self._left = self._scope.deadline - anyio.current_time()
-            self._scope.deadline = math.inf
-        self._stops += 1
-        try:
-            yield
-        finally:
-            self._stops -= 1
-            self._resume()
-
-
 class HostCall:
     """The context of one call from the application. Create it in the calling task or thread."""
 
@@ -66,9 +36,9 @@ class HostCall:
         self._carry = carry
         self._clock: Clock | None = None
         handed = _handed.get(None)
-        if handed is not None and handed._carry is carry:
-            self._context: contextvars.Context = handed._context
-            self._carried: Carried = handed._carried
+        if handed is not None and handed._carry is carry:  # noqa: SLF001
+            self._context: contextvars.Context = handed._context  # noqa: SLF001
+            self._carried: Carried = handed._carried  # noqa: SLF001
             return
         self._context = contextvars.copy_context()
         try:

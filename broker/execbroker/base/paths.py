@@ -67,3 +67,12 @@ def lookup(path: str) -> Iterator[tuple[str, os.stat_result | None]]:
             pending += target.split("/")[::-1]
             if target.startswith("/"):
                 here = ""
+
+
+def touches(path: str, folders: Iterable[str]) -> bool:
+    """Whether opening `path` passes through any of these real folders."""
+    folders = tuple(folders)
+    try:
+        return any(within_any(entry, folders) for entry, _ in lookup(path))
+    except OSError:
+        return True

@@ -22,7 +22,7 @@ class Starter(Protocol):
     def __call__(self, work: Callable[..., Awaitable[object]], /, *args: Any) -> None: ...
 
 
-def _on_asyncio() -> bool:
+def on_asyncio() -> bool:
     return anyio.get_cancelled_exc_class() is asyncio.CancelledError
 
 
@@ -31,7 +31,7 @@ async def whenever_readable(sock: socket.socket, read: Callable[[], None]) -> No
 
     On asyncio that is a plain callback, which costs a fraction of waking a task for each exec.
     """
-    while not _on_asyncio():
+    while not on_asyncio():
         await anyio.wait_readable(sock)
         read()
     loop = asyncio.get_running_loop()
@@ -61,7 +61,7 @@ def start_beside(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     A task group would tie a session to the task that opened it, and would wreck that task if the
     session were dropped unclosed.
     """
-    if not _on_asyncio():
+    if not on_asyncio():
         sys.modules["trio"].lowlevel.spawn_system_task(work, context=contextvars.copy_context())
         return
     task = asyncio.get_running_loop().create_task(work())

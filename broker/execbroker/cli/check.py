@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 from ..audit import exec_fields, to_json
 from ..base.text import printable, say
-from ..decision.routing import route
+from ..decision.preview import preview
 from ..errors import BrokerError
 from ..model import ExecRequest, Grant, Verdict, Where
 from ..policy.explanation import Explanation
 from ..policy.rules import Rule
-from .options import add_rule_options, load_policy, make_server
+from .options import add_rule_options, load_policy, load_setup
 
 _MAX_MISSES = 20
 
@@ -31,9 +31,11 @@ def main(args: argparse.Namespace) -> int:
     if not argv or not argv[0]:
         raise BrokerError("check needs a program, as in: execbroker check -- git push")
     policy = load_policy(args)
-    request, verdict = make_server(args, policy).check(argv, cwd=os.getcwd())
-    routed = route(request, verdict, request.gate)
-    verdict, where = routed.verdict, routed.where
+    setup = load_setup(args, policy)
+    request, planned = preview(setup, argv, os.getcwd())
+    verdict, where = planned.route.verdict, planned.route.where
+    if where and setup.sandbox == "none":
+        where = "host"
     explanation = policy.explain(request)
     for warning in policy.warnings:
         say(printable(warning))

@@ -19,10 +19,10 @@ import msgspec
 
 from ..audit import files, keys
 from ..base import locations
+from ..base.probe import choose_gate
 from ..base.text import printable
 from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
-from ..keeper.probe import choose_gate
 from ..model import ExecRequest, ExecResult, Verdict
 from ..sandbox import (
     Backend,
@@ -33,13 +33,13 @@ from ..sandbox import (
     find_workspace,
     scrub,
 )
-from ..sandbox.auto import Auto
 from ..sandbox.backends.bwrap import Bubblewrap
-from ..sandbox.backends.container import Container
-from ..server import EscalateServer, require_image
+from ..sandbox.choose import Fallback
+from ..session import EscalationSession
 from ..settings import SURFACES, Settings
+from ..setup import Setup, make_setup, require_image
 from .main import describe
-from .options import add_server_options, load_policy, load_settings, make_server
+from .options import add_server_options, load_policy, load_settings, load_setup
 
 _PATIENCE = 30  # seconds for any one trial
 
@@ -117,12 +117,10 @@ def _backend(
     """The one that a session would take."""
     if settings.sandbox == "container":
         require_image(settings, surface)
-        return Container(workspace, settings.image, settings.engine, settings.lifetime)
-    if settings.sandbox == "auto" and surface == "cli":
-        auto = Auto()
-        auto.refused(workspace)
-        return auto.backend(workspace, notify)
-    return choose_backend(settings.sandbox, workspace)
+    fallback = Fallback(notify) if settings.sandbox == "auto" and surface == "cli" else None
+    if fallback:
+        fallback.is_needed(workspace)
+    return choose_backend(settings.sandbox, workspace, settings, fallback)
 
 
 def _surfaces(args: argparse.Namespace) -> Iterator[str]:
@@ -221,8 +219,8 @@ def _shell(args: argparse.Namespace) -> Iterator[str]:
     yield f"{shell}, bash {version.decode(errors='replace')}"
 
 
-async def _trial(server: EscalateServer, script: str) -> ExecResult:
-    async with server.start_session() as session:
+async def _trial(setup: Setup, script: str) -> ExecResult:
+    async with EscalationSession(setup) as session:
         session.audit_path.unlink()  # or `audit show` would take it for the user's latest session
         return await session.exec(script, timeout=_PATIENCE)
 
@@ -242,15 +240,15 @@ def _gate(args: argparse.Namespace) -> Iterator[str]:
     settings = Settings(
         gate=args.gate, sandbox=args.sandbox, image=chosen.image, engine=chosen.engine
     )
-    server = EscalateServer(deny, workspace=args.workspace, settings=settings)
-    result = anyio.run(_trial, server, "/bin/sh -c 'exit 0'")
+    setup = make_setup(deny, workspace=args.workspace, settings=settings)
+    result = anyio.run(_trial, setup, "/bin/sh -c 'exit 0'")
     if not asked or result.exit_code != 1:
         raise BrokerError(f"a trial exec was not denied as it should be: {_outcome(result)}")
     yield f"the {asked[0].gate} gate caught and denied a trial exec"
 
 
 def _run(args: argparse.Namespace) -> Iterator[str]:
-    result = anyio.run(_trial, make_server(args), "exit 42")
+    result = anyio.run(_trial, load_setup(args), "exit 42")
     if result.exit_code != 42:
         raise BrokerError(f"a trial command failed: {_outcome(result)}")
     yield "a trial command ran with your rules"

@@ -8,13 +8,14 @@ import anyio
 
 from ..approval.inbox import Inbox
 from ..errors import BrokerError
+from ..server import EscalateServer
 from .options import (
     add_approval_options,
     add_server_options,
     choose_approver,
     load_policy,
     load_settings,
-    server_with,
+    server_options,
 )
 
 
@@ -34,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
     policy, settings = load_policy(args), load_settings(args)
     approver = choose_approver(args, policy, settings)
     elicitor = Elicitor(approver) if isinstance(approver, Inbox) else None
-    server = server_with(args, policy, settings, elicitor or approver)
+    server = EscalateServer(policy, **server_options(args, settings, elicitor or approver))
     timeout = args.approval_timeout or settings.for_surface(args.surface).approvals.timeout
     anyio.run(serve, server, elicitor, timeout)
     return 0

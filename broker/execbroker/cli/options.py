@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import argparse
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..base.text import say
 from ..policy import Policy
+from ..policy.source import PolicySource
 from ..question import Approver
 from ..sandbox import find_workspace
-from ..server import EscalateServer
 from ..settings import GATES, SANDBOXES, SURFACES, Settings
-from ..setup import program_approver
+from ..setup import Setup, make_setup, program_approver
 
 if TYPE_CHECKING:
     from .stdio.streams import Streams
@@ -35,7 +35,7 @@ def path(text: str) -> str:
 
 
 def add_rule_options(parser: argparse.ArgumentParser) -> None:
-    """All that bears on a verdict, and enough for `make_server`."""
+    """All that bears on a verdict, and enough for `load_setup`."""
     add = parser.add_argument
     add("--rules", action="append", type=path, metavar="FILE", help="replaces yours; repeatable")
     add("--config", type=path, metavar="FILE", help="a settings file; replaces yours")
@@ -78,7 +78,7 @@ def choose_approver(
     from ..approval.prompt import TerminalApprover, has_terminal
 
     if named := args.approve_with or settings.for_surface(args.surface).approvals.approve_with:
-        return program_approver(named, policy, find_workspace(args.workspace))
+        return program_approver(named, PolicySource(policy), find_workspace(args.workspace))
     if args.surface == "cron":
         return None
     inbox = Inbox(lambda: say("a question is waiting: answer it with `execbroker approvals`"))
@@ -89,26 +89,26 @@ def choose_approver(
     return TerminalApprover(streams.held, inbox)
 
 
-def make_server(
+def load_setup(
     args: argparse.Namespace, policy: Policy | None = None, streams: Streams | None = None
-) -> EscalateServer:
+) -> Setup:
     """`policy` is for a caller that has loaded it already."""
     policy, settings = load_policy(args) if policy is None else policy, load_settings(args)
-    return server_with(args, policy, settings, choose_approver(args, policy, settings, streams))
+    approver = choose_approver(args, policy, settings, streams)
+    return make_setup(policy, **server_options(args, settings, approver))
 
 
-def server_with(
-    args: argparse.Namespace, policy: Policy, settings: Settings, approver: Approver | None
-) -> EscalateServer:
-    """For a caller that has an approver of its own."""
-    return EscalateServer(
-        policy,
-        approver=approver,
-        approval_timeout=args.approval_timeout,
-        workspace=args.workspace,
-        audit=args.audit,
-        settings=settings,
-        surface=args.surface,
-        gate=args.gate,
-        sandbox=args.sandbox,
-    )
+def server_options(
+    args: argparse.Namespace, settings: Settings, approver: Approver | None
+) -> dict[str, Any]:
+    """The keyword arguments of `make_setup` and `EscalateServer`, as the flags give them."""
+    return {
+        "approver": approver,
+        "approval_timeout": args.approval_timeout,
+        "workspace": args.workspace,
+        "audit": args.audit,
+        "settings": settings,
+        "surface": args.surface,
+        "gate": args.gate,
+        "sandbox": args.sandbox,
+    }

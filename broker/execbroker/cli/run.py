@@ -7,15 +7,18 @@ import os
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import anyio
 
 from ..base.tasks import race
 from ..base.text import printable, say
 from ..errors import BrokerError
+from ..runtime import launch
+from ..runtime.owner import Lease
 from ..sandbox.hints import sandbox_hint
-from ..server import EscalateServer
-from .options import add_approval_options, add_server_options, make_server, seconds
+from ..setup import Setup
+from .options import add_approval_options, add_server_options, load_setup, seconds
 from .stdio.relay import SIGNALS
 from .stdio.streams import Streams
 
@@ -45,9 +48,9 @@ def main(args: argparse.Namespace) -> int:
         raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
     restore_locale()
     with Streams() as streams:
-        server = make_server(args, streams=streams)
-        status = anyio.run(_run, server, argv or args.script, args, streams)
-    backend = server._setup.backend
+        setup = load_setup(args, streams=streams)
+        status = anyio.run(_run, setup, argv or args.script, args, streams)
+    backend = setup.backend
     if status and backend != "none" and (hint := sandbox_hint(streams.errors(), backend)):
         say(hint)
     if streams.terminal is not None:
@@ -66,7 +69,7 @@ def restore_locale() -> None:
 
 
 async def _run(
-    server: EscalateServer, command: str | Sequence[str], args: argparse.Namespace, streams: Streams
+    setup: Setup, command: str | Sequence[str], args: argparse.Namespace, streams: Streams
 ) -> int:
     try:
         cwd = os.getcwd()
@@ -76,26 +79,27 @@ async def _run(
     wanted = (*PASSED_ON, *SIGNALS) if relay else PASSED_ON
     caught = [number for number in wanted if signal.getsignal(number) is not signal.SIG_IGN]
     with anyio.open_signal_receiver(*caught) as signals:
-        async with server.start_session() as session:
+        async with Lease(setup) as owner:
             named = args.audit and not os.path.isdir(args.audit)
-            if named and str(session.audit_path) != os.path.realpath(args.audit):
-                say(f"that log is taken, so this one is {printable(str(session.audit_path))}")
-            pty, notify = relay.pty() if relay else None, session._setup.notify
-            process = await session._spawn(
-                command, cwd, None, streams.fds, args.timeout, notify, pty
-            )
+            if named and str(owner.log.path) != os.path.realpath(args.audit):
+                say(f"that log is taken, so this one is {printable(str(owner.log.path))}")
+            pty = relay.pty() if relay else None
+            spec = launch.LaunchSpec(command, cwd, None, streams.fds, args.timeout, pty=pty)
+            job = await launch.start(owner, spec)
             streams.handed_over()
             if relay is None:
-                status = await race(process.wait, lambda: _pass_on(signals, process.send_signal))
-            else:
-                relay.follow(process._job, timed=args.timeout is not None)
                 status = await race(
-                    process.wait, lambda: _pass_on(signals, relay.on_signal), relay.run
+                    job.status, lambda: _pass_on(signals, partial(job.signal, to_group=True))
+                )
+            else:
+                relay.follow(job, timed=args.timeout is not None)
+                status = await race(
+                    job.status, lambda: _pass_on(signals, relay.on_signal), relay.run
                 )
                 relay.drain()
-    if process.failure:
-        say(process.failure)
-    if process.timed_out:
+    if job.failure:
+        say(job.failure)
+    if job.timed_out:
         say(f"timed out after {args.timeout:g} s")
     return status
 

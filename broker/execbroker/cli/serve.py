@@ -17,16 +17,20 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
 from ..approval.prompt import in_foreground
 from ..base import linux
 from ..base.hostcall import HostCall
 from ..base.locations import native
+from ..base.paths import touches
 from ..base.text import printable, quote, say
-from ..blocking import BlockingSession
 from ..dropin.listener import VARIABLE, DropInShell, default_socket
 from ..errors import BrokerError
-from ..sandbox.writable import touches
-from .options import add_approval_options, add_server_options, make_server
+from ..runtime.collect import collect
+from ..runtime.launch import LaunchSpec
+from ..runtime.owner import Lease, Owner
+from .options import add_approval_options, add_server_options, load_setup
 from .run import PASSED_ON, restore_locale
 
 _SHELL_VARIABLES = ("SHELL", "CLAUDE_CODE_SHELL")
@@ -45,14 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     restore_locale()
-    server = make_server(args)
-    with server.start_blocking_session() as session:
+    lease = Lease(load_setup(args))
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(lease) as owner:
         # A sandbox that cannot start is reported now, and not to the agent.
-        if (first := session.exec(":")).exit_code:
+        if (first := portal.call(collect, owner, LaunchSpec(":"))).exit_code:
             raise BrokerError(f"the shell does not start: {printable(os.fsdecode(first.output))}")
         if not argv:
-            return _serve(session, str(server.workspace))
-        status = _run_agent(session, argv)
+            return _serve(portal, owner)
+        shell = _open(portal, owner, None, *_SHELL_VARIABLES, _TMPDIR_VARIABLE)
+        status = _run_agent(shell, owner.scratch.tmpdir, argv)
     if status < 0:  # a calling shell stops its loop only for a real death by Ctrl-C
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError):
@@ -61,27 +66,26 @@ def main(args: argparse.Namespace) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _open(session: BlockingSession, address: str | None, *restored: str) -> DropInShell:
+def _open(portal: BlockingPortal, owner: Owner, address: str | None, *restored: str) -> DropInShell:
     async def work() -> DropInShell:
-        broker = session._session._broker
-        return DropInShell(broker, HostCall(None), address=address, restored=restored)
+        return DropInShell(owner, HostCall(None), address=address, restored=restored)
 
-    return session._block_on(work)
+    return portal.call(work)
 
 
 def _caught() -> list[signal.Signals]:
     return [number for number in PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
 
 
-def _serve(session: BlockingSession, workspace: str) -> int:
+def _serve(portal: BlockingPortal, owner: Owner) -> int:
+    workspace = owner.setup.workspace.root
     named = os.environ.get(VARIABLE)
     address = os.path.abspath(named) if named else default_socket(workspace)
     folder = os.path.dirname(address)
-    places = session._session._broker.places
-    # Not `places.can_write`, which counts /tmp: the sandbox writes only a /tmp of its own.
-    if touches(address, (*places.profile.writable, *places._granted._writable)):
+    # `can_write` would count /tmp too, but the sandbox writes only a /tmp of its own.
+    if touches(address, owner.writable.folders):
         raise BrokerError(f"the sandbox could replace {quote(address)}: change {VARIABLE}")
-    if not named and folder != str(session.tmpdir.parent.parent):
+    if not named and folder != os.path.dirname(owner.scratch.path):
         raise BrokerError(f"{quote(folder)} is not private: name a socket in {VARIABLE}")
     with ExitStack() as stack:
         woken, waker = map(stack.enter_context, socket.socketpair())
@@ -93,7 +97,7 @@ def _serve(session: BlockingSession, workspace: str) -> int:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)  # of two that start together, one must lose
             _clear(address, workspace)
-            stack.callback(_open(session, address).close)
+            stack.callback(_open(portal, owner, address).close)
         finally:
             os.close(lock)
         say(f"serving {printable(workspace)} at {printable(address)}")
@@ -156,14 +160,13 @@ def _suspend() -> None:
     signal.signal(signal.SIGTSTP, handler)
 
 
-def _run_agent(session: BlockingSession, argv: Sequence[str]) -> int:
+def _run_agent(shell: DropInShell, tmpdir: str, argv: Sequence[str]) -> int:
     """Its status, or minus the signal that killed it."""
-    shell = _open(session, None, *_SHELL_VARIABLES, _TMPDIR_VARIABLE)
     env = {
         **os.environ,
         **shell.env,
         **dict.fromkeys(_SHELL_VARIABLES, str(shell.path)),
-        _TMPDIR_VARIABLE: str(session.tmpdir),
+        _TMPDIR_VARIABLE: tmpdir,
         "PATH": f"{shell.path.parent}:{os.environ.get('PATH', os.defpath)}",
     }
     agent: subprocess.Popen[bytes] | None = None

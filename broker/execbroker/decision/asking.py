@@ -1,4 +1,4 @@
-"""What becomes of a verdict that asks: remembered, answered by a setting, or put to the desk."""
+"""Settling a verdict that asks: by a setting, by a remembered answer, or by the approver."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from ..base.hostcall import HostCall
 from ..base.tasks import Starter, race
 from ..model import ExecRequest
 from ..question import Choice, Question
+from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
+from .plan import needs_a_person
 from .recorder import Recorder
 from .remembered import RememberedAnswers
 from .routing import Route
@@ -26,92 +28,100 @@ from .routing import Route
 HEARTBEAT = 1.0  # seconds
 
 
-def needs_a_person(request: ExecRequest, route: Route) -> bool:
-    """Whether this takes the sandbox's own code outside, with no rule that accepts as much."""
-    return route.verdict.action == "escalate" and not route.verdict.writable and request.writable
-
-
 class Asking:
-    def __init__(self, setup: Setup, session: str, recorder: Recorder, start: Starter) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        session: str,
+        writable: SessionWritable,
+        recorder: Recorder,
+        start: Starter,
+    ) -> None:
         self._setup = setup
         self._session = session
+        self._writable = writable
         self._recorder = recorder
-        self.off = setup.settings.approvals.mode == "off"
         self._memory = RememberedAnswers(setup.policy, setup.workspace.root, setup.notify)
-        self._desk = None
+        self._questions = None
         if setup.approver is not None:
             timeout = setup.settings.approvals.timeout
-            self._desk = OpenQuestions(setup.approver, timeout, start, self._opened, self._closed)
+            self._questions = OpenQuestions(
+                setup.approver, timeout, start, self._opened, self._closed
+            )
 
-    async def about_exec(self, caller: HostCall, request: ExecRequest, route: Route) -> Outcome:
+    async def about_exec(self, host_call: HostCall, request: ExecRequest, route: Route) -> Outcome:
         question, scope = self._question(request, route), scope_of(request)
         if not scope.exact or needs_a_person(request, route):
-            return await self._settle(caller, question)
+            return await self._settle(host_call, question)
         question = replace(question, choices=get_args(Choice), prefix=scope.prefix)
+        # An answer is remembered for the place that the rule names, even with no sandbox.
+        stored = replace(question, where=route.where or question.where)
 
         async def recall() -> Outcome | None:
-            by = await self._memory.recall(question, scope)
+            by = await self._memory.recall(stored, scope)
             return Outcome("remembered", by) if by else None
 
-        outcome = await self._settle(caller, question, recall)
+        outcome = await self._settle(host_call, question, recall)
         if outcome.answer is not None:
-            # Here and not at the desk, so that a yes to a dead asker leaves nothing behind.
-            with caller.clock.stopped():
-                await self._memory.keep(question, outcome.answer, outcome.decided_by)
+            # It is kept only here, so that a yes to an asker that has died leaves nothing behind.
+            with host_call.clock.stopped():
+                await self._memory.keep(stored, outcome.answer, outcome.decided_by)
         return outcome
 
     async def about_source(
-        self, caller: HostCall, request: ExecRequest, route: Route, source: str
+        self, host_call: HostCall, request: ExecRequest, route: Route, source: str
     ) -> Outcome:
-        return await self._settle(caller, replace(self._question(request, route), source=source))
+        return await self._settle(host_call, replace(self._question(request, route), source=source))
 
     def _question(self, request: ExecRequest, route: Route) -> Question:
         verdict = route.verdict
         assert route.where is not None
+        where = self._recorder.in_fact(route.where)
         return Question(
             id=os.urandom(8).hex(),
             request=request,
             rule=verdict.rule,
             reason=verdict.reason,
-            where=route.where,
+            where=where,
             grant=verdict.grant if route.where == "grant" else None,
             env=tuple(verdict.env),
             children=None if verdict.children is None else tuple(verdict.children),
             watch=verdict.watch,
             workspace=self._setup.workspace.root,
+            writable=self._writable.folders,
             session=self._session,
             surface=self._setup.surface,
         )
 
     async def _settle(
         self,
-        caller: HostCall,
+        host_call: HostCall,
         question: Question,
         recall: Callable[[], Awaitable[Outcome | None]] | None = None,
     ) -> Outcome:
-        if self.off:
+        if self._setup.approvals_off:
             return Outcome("auto")
         if recall and (remembered := await recall()):
             return remembered
         if self._setup.surface == "cron":
             reason = "this needs a person's approval, and a cron job has nobody to ask"
             return Outcome("no_approver", reason=reason)
-        if (desk := self._desk) is None:
+        if (questions := self._questions) is None:
             reason = "this needs a person's approval, and there is no approver"
             return Outcome("no_approver", reason=reason)
 
         async def ask() -> Outcome:
             while True:
-                if outcome := await desk.put(question, _identity(question), caller.call):
+                if outcome := await questions.put(question, _identity(question), host_call.call):
                     return outcome
                 await anyio.lowlevel.checkpoint()
                 if recall and (outcome := await recall()):
                     return outcome
 
-        with caller.clock.stopped():
+        with host_call.clock.stopped():
             if self._setup.heartbeat is None:
                 return await ask()
-            return await race(ask, partial(_beat, caller, self._setup.heartbeat))
+            return await race(ask, partial(_beat, host_call, self._setup.heartbeat))
 
     def _opened(self, question: Question) -> None:
         self._recorder.note("question", **question_fields(question))
@@ -126,8 +136,8 @@ def _identity(question: Question) -> Hashable:
     return replace(question, id="", request=replace(question.request, pid=0))
 
 
-async def _beat(caller: HostCall, heartbeat: Callable[[], object]) -> NoReturn:
+async def _beat(host_call: HostCall, heartbeat: Callable[[], object]) -> NoReturn:
     while True:
         with suppress(Exception, SystemExit):  # a watchdog's fault is no answer
-            await caller.call(heartbeat)
+            await host_call.call(heartbeat)
         await anyio.sleep(HEARTBEAT)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
+from ..base.shebang import read_shebang
 from ..model import ExecRequest, Gate, Where
 from ..policy.names import env_command
 from ..sandbox.environment import safe_path
@@ -17,39 +17,18 @@ from ..wire.protocol import Frame
 
 CanWrite = Callable[[str], bool]
 
-_SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*([^\n\0]*)")
 _MOST_INTERPRETERS = 5  # Linux follows no longer a chain of scripts
 
 
-class View:  # no ABC, whose `isinstance` is slow, and each exec asks
-    """The `CanWrite` of a sandbox that does not have the host's programs."""
+class View(Protocol):
+    """What the broker knows of a sandbox that does not have the machine's programs."""
 
-    @abstractmethod
-    def __call__(self, path: str) -> bool: ...
-
-    @abstractmethod
     def resolve(self, request: ExecRequest) -> ExecRequest | None:
-        """What to judge in place of `request`, or None if that names a file of the host's."""
-
-
-def read_shebang(path: str) -> tuple[str, ...]:
-    """A script's interpreter and its argument, split as the kernel does."""
-    try:
-        if not os.path.isfile(path):
-            return ()
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)  # it may be a FIFO by now
-        try:
-            found = _SHEBANG.match(os.read(fd, 255))
-        finally:
-            os.close(fd)
-    except OSError:
-        return ()
-    words = (found[1], found[2].rstrip(b" \t")) if found else ()
-    return tuple(os.fsdecode(word) for word in words if word)
+        """What to judge in place of `request`, or None if that names one of the machine's files."""
 
 
 def is_writable(can_write: CanWrite, request: ExecRequest) -> bool:
-    """Goes by what the host finds, and counts a request that it contradicts as writable."""
+    """Goes by the files that the broker finds. If the request contradicts them, it says yes."""
     path = request.path
     if not os.path.isabs(path) or can_write(path) or os.path.realpath(path) != request.program:
         return True
@@ -81,7 +60,12 @@ def _absolute(path: str, cwd: str) -> str:
 
 
 def from_frame(
-    frame: Frame, gate: Gate, where: Where, parent: ExecRequest | None, can_write: CanWrite
+    frame: Frame,
+    gate: Gate,
+    where: Where,
+    parent: ExecRequest | None,
+    can_write: CanWrite,
+    image: View | None,
 ) -> ExecRequest:
     pid, _, words = frame.numbers
     path, program, cwd, interpreter, *rest = frame.strings
@@ -102,17 +86,17 @@ def from_frame(
         parent=parent,
         _writable=partial(is_writable, can_write),
     )
-    if where != "host" and isinstance(can_write, View) and (seen := can_write.resolve(request)):
+    if image and where != "host" and (seen := image.resolve(request)):
         return seen
-    return _as_the_host_reads(request, can_write) if gate == "shell" else request
+    return _as_read_outside(request, can_write) if gate == "shell" else request
 
 
 def _interpreter(shebang: tuple[str, ...], cwd: str) -> str | None:
     return os.path.realpath(os.path.join(cwd, shebang[0])) if shebang else None
 
 
-def _as_the_host_reads(claim: ExecRequest, can_write: CanWrite) -> ExecRequest:
-    """It is the host's file that would escalate, so its `#!` line counts over a wrapper's word."""
+def _as_read_outside(claim: ExecRequest, can_write: CanWrite) -> ExecRequest:
+    """The file outside is what would escalate, so its `#!` line overrides what a wrapper claims."""
     shebang = read_shebang(claim.path)
     interpreter = _interpreter(shebang, claim.cwd)
     if (shebang, interpreter) == (claim.shebang, claim.interpreter):

@@ -1,4 +1,4 @@
-"""Requests from a container, whose programs are the image's and not the host's."""
+"""Requests from a container, whose programs are the image's and not the machine's."""
 
 from __future__ import annotations
 
@@ -10,39 +10,36 @@ from functools import cached_property
 
 from ..base.paths import within_any
 from ..model import ExecRequest
-from ..policy import Policy
-from ..sandbox import Profile
+from ..policy.source import PolicySource
+from ..sandbox import Backend, Profile
 from ..sandbox.backends.container import STAND_INS, Container, shared
 from ..sandbox.environment import safe_path
 from ..sandbox.profile import PRIVATE
 from . import describe
-from .judge import AnyPolicy, decide_at_once
+from .judge import judge_at_once
 
 
-class ImageView(describe.View):
-    """`can_write` for a session in containers, which also knows what is the image's."""
+class ImageView:
+    """Tells the image's programs from the machine's, for a session in containers."""
 
     def __init__(
         self,
-        container: Container,
-        policy: AnyPolicy,
+        container: Backend,
+        policy: PolicySource,
         profile: Profile,
         can_write: Callable[[str], bool],
     ) -> None:
-        self.container = container
+        assert isinstance(container, Container)
+        self._container = container
         self._policy = policy
         self._shared = (*shared(profile), *PRIVATE)
         self._can_write = can_write
         self._path = os.environ.get("PATH", "")
         self._named: dict[str, list[str]] = {}
-        for rule in policy._rules if isinstance(policy, Policy) else ():
-            for program in rule.programs if rule.action == "escalate" else ():
-                paths = self._named.setdefault(os.path.basename(program), [])
-                paths += [program] if "/" in program else []
+        for program in policy.escalated_names:
+            paths = self._named.setdefault(os.path.basename(program), [])
+            paths += [program] if "/" in program else []
         container.stand_ins = [name for name in self._named if name not in ("", ".", "..")]
-
-    def __call__(self, path: str) -> bool:
-        return self._can_write(path)
 
     def resolve(self, request: ExecRequest) -> ExecRequest | None:
         if within_any(request.path, self._shared):
@@ -51,21 +48,21 @@ class ImageView(describe.View):
             request = replace(request, program=request.path)  # and not the keeper that it links to
         request = replace(request, _writable=self._writable)
         if os.path.basename(request.path) in self._named:
-            own = decide_at_once(self._policy, request)
+            own = judge_at_once(self._policy, request)
             # Only a rule or the floor: the default may deny what a rule names by the host's path.
             if own and (own.action != "deny" or own.decided_by == "default"):
                 for twin in self.on_host(request):
-                    verdict = decide_at_once(self._policy, twin)
+                    verdict = judge_at_once(self._policy, twin)
                     if verdict and verdict.action == "escalate" and verdict.grant is None:
                         return twin
         return request
 
     def holds(self, request: ExecRequest) -> bool:
         """Whether the request names a file of the image."""
-        return request._writable == self._writable
+        return request._writable == self._writable  # noqa: SLF001
 
     def on_host(self, request: ExecRequest) -> Iterator[ExecRequest]:
-        """The same request, for each of the host's programs of that name."""
+        """The same request, for each of the machine's programs of that name."""
         name = os.path.basename(request.path)
         first = shutil.which(name, path=safe_path(self._path, self._can_write))
         for path in filter(None, (first, *map(shutil.which, self._named.get(name, ())))):
@@ -81,14 +78,14 @@ class ImageView(describe.View):
 
     @cached_property
     def _folders(self) -> frozenset[str]:
-        return frozenset(self.container.environment({})["PATH"].split(":"))
+        return frozenset(self._container.environment({})["PATH"].split(":"))
 
     def _writable(self, request: ExecRequest) -> bool:
-        """The host cannot follow the image's links, so only a plain way to the file is trusted."""
+        """The broker cannot follow the image's links, so it trusts only a direct path."""
         if request.path != request.program and os.path.dirname(request.path) not in self._folders:
             return True
         files = (request.path, request.program, request.interpreter, *request.shebang[:1])
-        changing = (*self._shared, *self.container.image.volumes)
+        changing = (*self._shared, *self._container.image.volumes)
         return any(
             not os.path.isabs(file) or within_any(file, changing) or self._can_write(file)
             for file in filter(None, files)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from ..base.hostcall import HostCall
 from ..model import ExecRequest, Grant, Verdict
-from ..policy import Policy, floor
-
-AnyPolicy = Callable[[ExecRequest], Verdict | Awaitable[Verdict]]
+from ..policy.source import PolicySource
 
 OWN_SHELL = Verdict(action="run", reason="the session's own shell", decided_by="host")
 
@@ -23,7 +20,7 @@ def _failed(error: BaseException) -> Verdict:
 
 
 def _vetted(request: ExecRequest, verdict: object) -> Verdict:
-    """What holds whatever a host's own policy says."""
+    """Apply to an application's own verdict the limits that rules keep by themselves."""
     if not isinstance(verdict, Verdict) or verdict.action not in ("run", "escalate", "deny"):
         return refusal(f"the policy returned {type(verdict).__name__}, which is no verdict")
     if not isinstance(verdict.reason, str):
@@ -41,18 +38,18 @@ def _vetted(request: ExecRequest, verdict: object) -> Verdict:
     )
 
 
-def decide_at_once(policy: AnyPolicy, request: ExecRequest) -> Verdict | None:
+def judge_at_once(policy: PolicySource, request: ExecRequest) -> Verdict | None:
     """The verdict, if it takes no waiting: rules, and the floor, are pure and quick."""
     try:
-        return policy(request) if type(policy) is Policy else floor(request)
+        return policy.decide_at_once(request)
     except Exception as error:
         return _failed(error)
 
 
-async def decide(policy: AnyPolicy, request: ExecRequest, caller: HostCall) -> Verdict:
-    if verdict := decide_at_once(policy, request):
+async def judge(policy: PolicySource, request: ExecRequest, host_call: HostCall) -> Verdict:
+    if verdict := judge_at_once(policy, request):
         return verdict
     try:
-        return _vetted(request, await caller.call(policy, request))
+        return _vetted(request, await host_call.call(policy.call, request))
     except (Exception, SystemExit) as error:
         return _failed(error)

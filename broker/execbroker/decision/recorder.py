@@ -1,43 +1,42 @@
-"""A session's log, in the terms of the runtime."""
+"""Writing a session's rulings and their endings to its log."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Mapping
 
-from msgspec import Struct
-
 from ..audit import AuditLog, exec_fields
+from ..audit.masking import mask_text
+from ..base.ending import Ending
 from ..errors import AuditError
-from ..keeper.job import Ending
-from ..model import Approval, ExecRequest
+from ..model import Approval, ExecRequest, Gate, Where
 from .judge import refusal
-from .routing import Route
+from .routing import Route, Ruling
 
 _MOST_PROGRAMS = 1024
 
 
-class Ruling(Struct):
-    """A verdict that may take effect, since its record is written."""
-
-    request: ExecRequest
-    route: Route
-    seq: int | None
-    began: float
-    approval: Approval | None = None
-
-    @property
-    def runs_in_place(self) -> bool:
-        return self.route.where is not None and not self.route.moved
-
-
 class Recorder:
-    def __init__(self, log: AuditLog) -> None:
+    def __init__(self, log: AuditLog, confined: bool) -> None:
         self._log = log
+        self._confined = confined
         self._writable: dict[tuple[object, ...], bool] = {}
 
+    def sandbox(self, backend: str, gate: Gate) -> None:
+        """Record which backend the session has, as its first sandbox starts."""
+        self._confined = backend != "none"
+        self.note("sandbox", sandbox=backend, gate=gate)
+
+    def in_fact(self, where: Where) -> Where:
+        """Where a command really runs. With no sandbox, every place is outside it."""
+        return where if self._confined else "host"
+
     def ruling(
-        self, request: ExecRequest, route: Route, parent: Ruling | None, approval: Approval | None
+        self,
+        request: ExecRequest,
+        route: Route,
+        parent: Ruling | None,
+        approval: Approval | None = None,
     ) -> Ruling:
         """If the record cannot be written, the ruling is a denial."""
         seq = None
@@ -46,9 +45,11 @@ class Recorder:
                 request,
                 route.verdict,
                 parent=parent.seq if parent else None,
-                where=route.where,
+                where=route.where and self.in_fact(route.where),
                 approval=approval,
             )
+            if fields["where"] != route.where:
+                fields["would_be"] = route.where
             fields["writable"] = self._was_writable(request, route)
             seq = self._log.write("exec", fields)
         except AuditError as error:
@@ -56,7 +57,7 @@ class Recorder:
         return Ruling(request, route, seq, time.monotonic(), approval)
 
     def _was_writable(self, request: ExecRequest, route: Route) -> bool:
-        """For the log alone. A build runs few programs many times, so a plain run looks once."""
+        """Only the log uses this, so for a plain run it looks at each program once."""
         verdict = route.verdict
         if verdict.action == "escalate" and not verdict.ask and not verdict.writable:
             return False  # or it would not have escalated
@@ -72,7 +73,7 @@ class Recorder:
 
     def exit(self, ruling: Ruling, ending: Ending, when: float | None = None) -> None:
         seconds = (when or time.monotonic()) - ruling.began
-        fields = {
+        fields: dict[str, object] = {
             "exec": ruling.seq,
             "pid": ruling.request.pid,
             "status": ending.status,
@@ -80,6 +81,8 @@ class Recorder:
             # `round(seconds, 6)` goes by way of decimal text.
             "duration": int(seconds * 1e6) / 1e6 if seconds > 0 else 0,
         }
+        if ending.failure:
+            fields["failure"] = mask_text(ending.failure)
         self._note("exit", fields)
 
     def note(self, event: str, **fields: object) -> None:

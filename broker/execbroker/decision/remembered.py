@@ -15,15 +15,14 @@ from ..approval.scopes import Scope
 from ..approval.store import Remembered, Store, StoreError
 from ..audit.masking import mask_arguments
 from ..model import DecidedBy
-from ..policy.rule_key import rule_key
+from ..policy.source import PolicySource
 from ..question import Answer, Question
-from .judge import AnyPolicy
 
 
 class RememberedAnswers:
     """One session's own answers, together with those stored for its workspace."""
 
-    def __init__(self, policy: AnyPolicy, workspace: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, policy: PolicySource, workspace: str, warn: Callable[[str], None]) -> None:
         self._policy = policy
         self._store = Store(workspace, mask_arguments)
         self._warn = warn
@@ -34,7 +33,7 @@ class RememberedAnswers:
 
     def _entry(self, question: Question) -> Remembered:
         return Remembered(
-            rule=rule_key(self._policy, question),
+            rule=self._policy.key(question),
             program=question.request.program,
             args=question.request.argv[1:],
             workspace=question.workspace,

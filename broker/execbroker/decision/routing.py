@@ -7,8 +7,10 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ..base.programs import is_interpreter
-from ..model import ExecRequest, Gate, Grant, Verdict, Where
+from ..model import Approval, ExecRequest, Gate, Grant, Verdict, Where
 from ..policy.names import env_command
 
 
@@ -19,6 +21,20 @@ class Route(NamedTuple):
     where: Where | None
     moved: bool = False
     """The broker starts the command, and the wrapper stands in for it."""
+
+
+class Ruling(Struct):
+    """A verdict that may take effect, since its record is written."""
+
+    request: ExecRequest
+    route: Route
+    seq: int | None
+    began: float
+    approval: Approval | None = None
+
+    @property
+    def runs_in_place(self) -> bool:
+        return self.route.where is not None and not self.route.moved
 
 
 def is_own_interpreter(request: ExecRequest) -> bool:
@@ -72,17 +88,17 @@ def route(
     request: ExecRequest,
     verdict: Verdict,
     gate: Gate,
-    within: tuple[ExecRequest, Verdict] | None = None,
+    under: Ruling | None,
 ) -> Route:
-    """`gate` is the session's. `within` is the escalated command that the caller descends from."""
+    """`gate` is the session's. `under` is the escalated command that the caller descends from."""
     if verdict.decided_by == "default" and is_own_interpreter(request):
         verdict = replace(verdict, action="run", ask=False, reason="its script's interpreter")
     if verdict.action == "deny":
         return Route(verdict, None)
     escalates = verdict.action == "escalate"
 
-    if within is not None:
-        root, escalated = within
+    if under is not None:
+        root, escalated = under.request, under.route.verdict
         why_not = _must_return(request, escalated, root)
         if why_not is None and not verdict.watch:  # else its own children could not be sent back
             why_not = "it runs unwatched"

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from ..base import linux
+from ..base.ending import Ending
 from ..base.hostcall import HostCall
 from ..escalation.standin import StandIn
-from ..keeper.job import Ending, Job
+from ..keeper.job import Job
 from ..keeper.places import Place
-from ..keeper.tree import Tree
 from ..runtime import launch
-from ..runtime.owner import Broker
+from ..runtime.owner import Owner
 from ..sandbox.profile import Access, access_at
 from ..wire import protocol
 from ..wire.line import Line, close_all
@@ -35,26 +35,27 @@ def _own_name(given: str) -> str:
 class DropInCommand(StandIn):
     def __init__(
         self,
-        broker: Broker,
+        owner: Owner,
         client: Line,
         request: Frame,
-        caller: HostCall,
+        host_call: HostCall,
         variables: Callable[[Sequence[str]], Mapping[str, str]],
     ) -> None:
-        super().__init__(broker, client)
+        super().__init__(owner.context, client)
+        self._owner = owner
         _, _, self._cwd, _, name, *arguments = request.strings
-        self._shell = launch.Shell((_own_name(name), *arguments))
-        self._caller = caller
+        self._argv = (_own_name(name), *arguments)
+        self._host_call = host_call
         self._variables = variables
 
     def _place(self) -> Place:
-        return self._broker.places.sandbox
+        return self._owner.places.sandbox
 
     def _failure(self, cause: str) -> Ending:
         return Ending(REFUSED, failure=cause)
 
     def _is_for_group(self) -> bool:
-        """A signal does not say. But a host gives a shell its own group in order to signal that."""
+        """A signal does not say. But an agent that gives a shell its own group signals that."""
         pid = linux.peer_pid(self._wrapper.socket)
         try:
             return pid is not None and os.getpgid(pid) == pid
@@ -64,32 +65,24 @@ class DropInCommand(StandIn):
     def _notify(self, message: str) -> None:
         self._wrapper.send(Kind.NOTICE, strings=[message])
 
-    async def _spawn(self, place: Place, line: Line, context: Frame) -> Job:
-        places, count = self._broker.places, protocol.ATTRIBUTE_COUNT
+    async def _spawn(self, place: Place, line: Line, frame: Frame) -> Job:
+        count = protocol.ATTRIBUTE_COUNT
         with ExitStack() as stack:
-            stack.callback(close_all, context.fds)
+            stack.callback(close_all, frame.fds)
             # The directory goes by its name: the descriptor would lead out of the sandbox.
-            fds = self._admit(dict(zip(context.numbers[count:], context.fds, strict=False)), stack)
-            env = {"PWD": self._cwd, **self._variables(context.strings)}
-            tree = Tree(
-                place=place,
-                can_write=places.image or places.can_write,
-                env=env,
-                notify=self._notify,
-                host_call=self._caller,
-            )
-            attributes = context.numbers[:count]
-            return launch.launch(
-                self._broker, line, tree, self._shell, self._cwd, env, fds, attributes
-            )
+            fds = self._admit(dict(zip(frame.numbers[count:], frame.fds, strict=False)), stack)
+            env = {"PWD": self._cwd, **self._variables(frame.strings)}
+            tree = launch.sandbox_tree(self._owner, env, self._notify, self._host_call)
+            first = launch.Start(self._argv, True, self._cwd, env, fds, frame.numbers[:count])
+            return launch.behind_gate(self._owner, line, tree, first)
 
     def _is_writable_inside(self, path: str) -> bool:
-        """Not `places.can_write`, which says yes in doubt: for the host's /tmp, and for grants."""
-        layout = self._broker.places.profile.layout()
+        """`can_write` will not do: in doubt it says yes, as for /tmp and granted folders."""
+        layout = self._owner.places.profile.layout()
         return path.startswith("/") and access_at(layout, path) is Access.WRITE
 
     def _admit(self, fds: Mapping[int, int], stack: ExitStack) -> dict[int, int]:
-        """What gives no more than the caller meant goes in as it is. The rest is screened."""
+        """A descriptor goes in if it gives no more than was meant. The rest are filtered."""
         direct: dict[int, int] = {}
         doubtful: dict[int, int] = {}
         for number, fd in fds.items():
@@ -108,4 +101,4 @@ class DropInCommand(StandIn):
             else:  # Node gives its children sockets where others give pipes
                 harmless = stat.S_ISSOCK(status.st_mode) and number <= 2
             (direct if harmless else doubtful)[number] = fd
-        return direct | self._screen.apply(doubtful, self._terminal, stack)
+        return direct | self._filter.apply(doubtful, self._terminal, stack)

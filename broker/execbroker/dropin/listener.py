@@ -15,7 +15,7 @@ import anyio
 from ..base.hostcall import HostCall
 from ..base.locations import native
 from ..errors import BrokerError
-from ..runtime.owner import Broker
+from ..runtime.owner import Owner
 from ..sandbox import environment, scrub
 from ..sandbox.scratch import sessions_folder
 from ..wire.line import Line
@@ -29,7 +29,7 @@ _BREATHER = 0.05  # seconds, while the broker is out of descriptors
 
 
 def default_socket(workspace: str) -> str:
-    """Where csrc/client/main.c looks for a workspace's broker. The hash is FNV-1a."""
+    """Where csrc/client/main.c looks for a workspace's owner. The hash is FNV-1a."""
     digest = 0xCBF29CE484222325
     for byte in os.fsencode(workspace):
         digest = (digest ^ byte) * 0x100000001B3 % 2**64
@@ -41,8 +41,8 @@ class DropInShell:
 
     def __init__(
         self,
-        broker: Broker,
-        caller: HostCall,
+        owner: Owner,
+        host_call: HostCall,
         passthrough: Iterable[str] = (),
         *,
         address: str | None = None,
@@ -52,17 +52,17 @@ class DropInShell:
         names = (passthrough,) if isinstance(passthrough, str) else tuple(passthrough)
         if not all(isinstance(name, str) for name in names):
             raise BrokerError("passthrough takes the names of variables")
-        broker.require_open()
-        self._broker = broker
-        self._caller = caller
-        self._passthrough = (*broker.setup.settings.env.passthrough, *names)
+        owner.workers.require_open()
+        self._owner = owner
+        self._host_call = host_call
+        self._passthrough = (*owner.setup.settings.env.passthrough, *names)
         self._restored = restored
         self._last: tuple[Sequence[str], dict[str, str]] | None = None
         self._lock = threading.Lock()
         self._closed = False
         try:
             with ExitStack() as undo:
-                self._folder = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=broker.scratch.path)
+                self._folder = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=owner.scratch.path)
                 os.symlink(native("execbroker-bash"), self.path)
                 self._address = address or f"{self._folder}/socket"
                 self._listener = undo.enter_context(socket.socket(socket.AF_UNIX))
@@ -70,7 +70,7 @@ class DropInShell:
                 os.chmod(self._address, 0o600)
                 self._listener.listen(socket.SOMAXCONN)
                 self._listener.setblocking(False)
-                broker.start(self._listen)
+                owner.start(self._listen)
                 undo.pop_all()
         except OSError as error:
             raise BrokerError(f"cannot open a drop-in shell: {error.strerror or error}") from None
@@ -103,7 +103,7 @@ class DropInShell:
                 last_round = self._closed  # whoever called before the close is still served
                 try:
                     while True:
-                        self._broker.start(self._serve, self._listener.accept()[0])
+                        self._owner.start(self._serve, self._listener.accept()[0])
                 except BlockingIOError:
                     pass
                 except OSError:
@@ -115,13 +115,13 @@ class DropInShell:
             self._listener.close()
 
     async def _serve(self, sock: socket.socket) -> None:
-        with Line(sock, self._broker.start) as line:
+        with Line(sock, self._owner.start) as line:
             if objection := peers.objection(sock):
                 line.send(Kind.NOTICE, strings=[objection])
                 line.send(Kind.EXITED, (REFUSED, 0))
                 return
             request = line.poll(Kind.EXEC) or await line.receive(Kind.EXEC)
-            await DropInCommand(self._broker, line, request, self._caller, self._variables).run()
+            await DropInCommand(self._owner, line, request, self._host_call, self._variables).run()
 
     def _variables(self, entries: Sequence[str]) -> dict[str, str]:
         """A host sends the same ones each time, and scrubbing is a good part of a start."""
@@ -130,7 +130,7 @@ class DropInShell:
         return self._last[1]
 
     def _scrubbed(self, env: dict[str, str]) -> dict[str, str]:
-        broker, own, path = self._broker, self._broker.variables.own, str(self.path)
+        owner, own, path = self._owner, self._owner.variables.own, str(self.path)
         for name in (*self._restored, *(name for name in env if env[name] == path)):
             env.pop(name, None)
             if name in own:
@@ -140,7 +140,5 @@ class DropInShell:
         if "PATH" in env:
             kept = [entry for entry in env["PATH"].split(":") if entry != self._folder]
             env["PATH"] = ":".join(kept) if kept else os.defpath
-        env = scrub(env, allowlist=broker.setup.surface != "cli", passthrough=self._passthrough)
-        if image := broker.places.image:
-            env = image.container.environment(env)
-        return env | broker.places.profile.env
+        env = scrub(env, allowlist=owner.setup.surface != "cli", passthrough=self._passthrough)
+        return owner.places.environment(env)

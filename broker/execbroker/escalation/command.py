@@ -6,13 +6,13 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
+from ..base.ending import Ending
 from ..base.text import printable
-from ..decision.judge import decide
-from ..decision.recorder import Ruling
+from ..decision.judge import judge
+from ..decision.routing import Ruling
 from ..errors import BrokerError
-from ..keeper.job import Ending, Job
+from ..keeper.job import Job
 from ..keeper.places import Place
 from ..keeper.spawn import Spawn
 from ..keeper.tree import Tree
@@ -21,18 +21,14 @@ from ..sandbox import environment
 from ..wire import protocol
 from ..wire.line import Line, close_all
 from ..wire.protocol import Frame, Kind
+from .context import Context
 from .standin import StandIn, WatchHalts
-
-if TYPE_CHECKING:
-    from ..runtime.owner import Broker
-
-__all__ = ["Escalation", "WatchHalts"]
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def _pin(path: str, callers: int) -> int:
-    """The host's descriptor for the directory that was judged, which must be the caller's.
+    """Open the directory that was judged, from outside. It must be the one that the caller is in.
 
     The caller's own descriptor will not do: it would carry the sandbox's mounts along.
     """
@@ -60,8 +56,8 @@ def _forget(job: Job, tree: Tree) -> None:
 
 
 class Escalation(StandIn):
-    def __init__(self, broker: Broker, wrapper: Line, ruling: Ruling, tree: Tree) -> None:
-        super().__init__(broker, wrapper)
+    def __init__(self, context: Context, wrapper: Line, ruling: Ruling, tree: Tree) -> None:
+        super().__init__(context, wrapper)
         self._ruling = ruling
         self._tree = tree
 
@@ -73,29 +69,32 @@ class Escalation(StandIn):
         program = printable(self._ruling.request.path)
         return Ending(126, failure=f"cannot escalate {program}: {cause}")
 
+    def _needs_sandbox(self) -> bool:
+        return self._ruling.route.where != "host"
+
     def _never_started(self, ending: Ending) -> None:
-        self._broker.recorder.exit(self._ruling, ending)
+        self._context.recorder.exit(self._ruling, ending)
 
     def _place(self) -> Place:
-        places, route = self._broker.places, self._ruling.route
+        places, route = self._context.places, self._ruling.route
         if route.where == "host":
             return places.host
         if route.where == "sandbox" and route.verdict.watch:
             return places.sandbox
         return places.fresh(route.verdict.grant if route.where == "grant" else None)
 
-    async def _spawn(self, place: Place, line: Line, context: Frame) -> Job:
+    async def _spawn(self, place: Place, line: Line, frame: Frame) -> Job:
         ruling, request = self._ruling, self._ruling.request
         with ExitStack() as stack:
-            stack.callback(close_all, context.fds)
-            *fds, callers_directory = context.fds
+            stack.callback(close_all, frame.fds)
+            *fds, callers_directory = frame.fds
             directory = _pin(request.cwd, callers_directory)
             stack.callback(os.close, directory)
-            command = await self._command(environment.parse(context.strings))
-            given = dict(zip(context.numbers[protocol.ATTRIBUTE_COUNT :], fds, strict=True))
+            command = await self._command(environment.parse(frame.strings))
+            given = dict(zip(frame.numbers[protocol.ATTRIBUTE_COUNT :], fds, strict=True))
             if request.where != "sandbox" and place.where != "host":  # it has less than its caller
-                given = self._screen.apply(given, self._terminal, stack)
-            attributes = context.numbers[: protocol.ATTRIBUTE_COUNT]
+                given = self._filter.apply(given, self._terminal, stack)
+            attributes = frame.numbers[: protocol.ATTRIBUTE_COUNT]
             if command.cwd != request.cwd:
                 spawn = Spawn(command, given, attributes)
             elif place.where == "host":
@@ -106,6 +105,7 @@ class Escalation(StandIn):
             tree = Tree(
                 place=place,
                 can_write=self._tree.can_write,
+                image=self._tree.image,
                 env=command.env,
                 notify=self._tree.notify,
                 host_call=self._tree.host_call,
@@ -113,8 +113,8 @@ class Escalation(StandIn):
                 root=ruling,
                 above=(*self._tree.above, self._tree.moved),
             )
-            job = self._broker.start_job(line, spawn, tree, ruling.route.verdict.watch)
-            job.on_end.append(partial(self._broker.recorder.exit, ruling))
+            job = self._context.start_job(line, spawn, tree, ruling.route.verdict.watch)
+            job.on_end.append(partial(self._context.recorder.exit, ruling))
             job.moved = tree.moved
             for moved in tree.above:
                 moved.add(job)
@@ -122,21 +122,21 @@ class Escalation(StandIn):
             return job
 
     async def _request(self) -> ExecRequest:
-        """The one to run. A verdict on an image's file takes none of the host's out unjudged."""
-        request, route, image = self._ruling.request, self._ruling.route, self._broker.places.image
+        """The request to run. If an image's program was judged, the machine's is judged as well."""
+        request, route, image = self._ruling.request, self._ruling.route, self._context.places.image
         if image is None or route.where != "host" or not image.holds(request):
             return request
         name = os.path.basename(request.path)
         if (twin := next(image.on_host(request), None)) is None:
             raise BrokerError(f"the host has no program named {name}")
-        verdict = await decide(self._broker.setup.policy, twin, self._tree.host_call)
+        verdict = await judge(self._context.setup.policy, twin, self._tree.host_call)
         if verdict != replace(route.verdict, decided_by=verdict.decided_by) or twin.writable:
             raise BrokerError(f"the policy does not say the same of the host's {twin.path}")
         return twin
 
     async def _command(self, caller: dict[str, str]) -> Command:
         request, verdict, tree = await self._request(), self._ruling.route.verdict, self._tree
-        variables = self._broker.variables
+        variables = self._context.variables
         variables = variables.allowlisted if tree.allowlist else variables
         command = Command(program=request.path, argv=request.argv, cwd=request.cwd, env=caller)
         if self._ruling.route.where == "sandbox" != request.where:
@@ -152,9 +152,11 @@ class Escalation(StandIn):
             env=variables.escalated(caller, verdict, tree) | {"PWD": request.cwd},
         )
         try:
-            command = await self._broker.setup.executor.prepare_escalated(request, command)
+            command = await self._context.setup.executor.prepare_escalated(request, command)
         except Exception as error:
-            raise BrokerError(f"the host refused it: {type(error).__name__}: {error}") from error
+            raise BrokerError(
+                f"the application refused it: {type(error).__name__}: {error}"
+            ) from error
         if lost := environment.lost(caller, tree.env, command.env):
             notice = environment.describe_lost(command.argv[0], lost)
             self._wrapper.send(Kind.NOTICE, strings=[notice])

@@ -9,24 +9,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import anyio
 
 from ..base import linux
+from ..base.ending import KILLED, Ending
 from ..base.tasks import race
 from ..base.text import printable
 from ..errors import BrokerError
-from ..keeper.job import KILLED, Ending, Job
+from ..keeper.job import Job
 from ..keeper.places import Place
 from ..keeper.root import open_pty
 from ..wire import protocol
 from ..wire.line import Line, close_all
 from ..wire.protocol import Frame, Kind, ProtocolError
+from .context import Context
 from .descriptors import DescriptorFilter
-
-if TYPE_CHECKING:
-    from ..runtime.owner import Broker
 
 WatchHalts = Callable[[Callable[[], None]], None]
 """Takes a function to call whenever the wrapper gets SIGSTOP."""
@@ -35,28 +34,31 @@ _STOP_POLL = 0.05  # seconds
 
 
 class StandIn(ABC):
-    def __init__(self, broker: Broker, wrapper: Line) -> None:
-        self._broker = broker
+    def __init__(self, context: Context, wrapper: Line) -> None:
+        self._context = context
         self._wrapper = wrapper
-        self._used_screen: DescriptorFilter | None = None
+        self._used_filter: DescriptorFilter | None = None
         self._terminal: os.stat_result | None = None
         self._told = False
 
     @property
-    def _screen(self) -> DescriptorFilter:
+    def _filter(self) -> DescriptorFilter:
         """Most commands need none, and so need no tasks to flush it."""
-        self._used_screen = self._used_screen or DescriptorFilter(self._broker.start)
-        return self._used_screen
+        self._used_filter = self._used_filter or DescriptorFilter(self._context.start)
+        return self._used_filter
 
     @abstractmethod
     def _place(self) -> Place: ...
 
     @abstractmethod
-    async def _spawn(self, place: Place, line: Line, context: Frame) -> Job:
-        """Start the command, and close the descriptors of `context`."""
+    async def _spawn(self, place: Place, line: Line, frame: Frame) -> Job:
+        """Start the command, and close the descriptors of its CONTEXT `frame`."""
 
     @abstractmethod
     def _failure(self, cause: str) -> Ending: ...
+
+    def _needs_sandbox(self) -> bool:
+        return True
 
     def _never_started(self, ending: Ending) -> None:
         return
@@ -69,15 +71,14 @@ class StandIn(ABC):
         job = None
         ending = KILLED
         try:
-            place, job = await self._start()
+            job = await self._start()
             job.on_stop = lambda *numbers: self._wrapper.send(Kind.STOPPED, numbers)
-            place.keeper.explain_expiry(job)
             ending = await self._stand_in(job, watch_halts)
         except (BrokerError, OSError, ValueError) as error:
             ending = self._failure(printable(str(error)))
         finally:
-            if self._used_screen is not None:
-                self._used_screen.stop_feeding()
+            if self._used_filter is not None:
+                self._used_filter.stop_feeding()
             if job is None:
                 self._never_started(ending)
             elif job.ending is None:
@@ -93,7 +94,7 @@ class StandIn(ABC):
             self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
 
     async def _stand_in(self, job: Job, watch_halts: WatchHalts | None) -> Ending:
-        if self._used_screen is not None:
+        if self._used_filter is not None:
             return await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
         if job.ending is not None:
             return await self._finish(job)
@@ -102,7 +103,7 @@ class StandIn(ABC):
             """The caller need not wait for this task's turn."""
             try:
                 if not self._told:
-                    self._broker.places.reprotect()
+                    self._context.places.reprotect()
                     self._tell(ending)
             finally:
                 relay.cancel()
@@ -115,15 +116,17 @@ class StandIn(ABC):
 
     async def _finish(self, job: Job) -> Ending:
         ending = job.ending or await job.wait()
-        self._broker.places.reprotect()
-        if self._used_screen is not None:
-            await self._used_screen.flush()
+        self._context.places.reprotect()
+        if self._used_filter is not None:
+            await self._used_filter.flush()
         return ending
 
-    async def _start(self) -> tuple[Place, Job]:
+    async def _start(self) -> Job:
         async with AsyncExitStack() as undo:
+            if self._needs_sandbox():
+                await self._context.places.prepare()
             place = self._place()
-            undo.push_async_callback(self._broker.places.release, place)
+            undo.push_async_callback(self._context.places.release, place)
             line = undo.enter_context(await place.keeper.open_job())
             frame = await self._wrapper.receive(Kind.CONTEXT, Kind.TERMINAL)
             if frame.kind is Kind.TERMINAL:
@@ -134,7 +137,7 @@ class StandIn(ABC):
                 frame = await self._wrapper.receive(Kind.CONTEXT)
             job = await self._spawn(place, line, frame)
             undo.pop_all()
-        return place, job
+        return job
 
     async def _relay(self, job: Job, watch_halts: WatchHalts | None) -> NoReturn:
         """Until the wrapper is gone. It cannot catch SIGSTOP: a tracer reports that, or we poll."""

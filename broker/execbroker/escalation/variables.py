@@ -32,7 +32,7 @@ class Variables:
     def __init__(self, setup: Setup, places: Places) -> None:
         self._setup = setup
         self._places = places
-        self._paths: dict[CanWrite, str] = {}
+        self._paths: dict[tuple[CanWrite, int], str] = {}
         self.own = {k: v for k, v in os.environ.items() if k not in environment.OVERLAY}
 
     def _scrub(self, env: Mapping[str, str], allowlist: bool) -> dict[str, str]:
@@ -40,10 +40,7 @@ class Variables:
 
     @cached_property
     def sandbox(self) -> dict[str, str]:
-        env = self._scrub(self.own, self._setup.surface != "cli")
-        if image := self._places.image:
-            env = image.container.environment(env)
-        return env | self._places.profile.env
+        return self._places.environment(self._scrub(self.own, self._setup.surface != "cli"))
 
     @cached_property
     def allowlisted(self) -> Variables:
@@ -53,9 +50,11 @@ class Variables:
         return strict
 
     def safe_path(self, can_write: CanWrite) -> str:
-        if can_write not in self._paths:
-            self._paths[can_write] = environment.safe_path(self.own.get("PATH", ""), can_write)
-        return self._paths[can_write]
+        """The broker's PATH, without the folders that a sandbox could fill."""
+        key = can_write, self._places.writable.version
+        if key not in self._paths:
+            self._paths[key] = environment.safe_path(self.own.get("PATH", ""), can_write)
+        return self._paths[key]
 
     def escalated(self, caller: Mapping[str, str], verdict: Verdict, tree: Tree) -> dict[str, str]:
         if verdict.grant is None:

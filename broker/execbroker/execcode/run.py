@@ -7,21 +7,22 @@ import os
 import shutil
 import socket
 import sys
-from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
 import anyio
+from msgspec.structs import replace
 
 from ..base.hostcall import HostCall
+from ..base.probe import LOST
 from ..base.tasks import race
 from ..base.text import own_line, printable, quote
 from ..errors import BrokerError
-from ..keeper.probe import LOST
 from ..model import ExecRequest, ExecResult, Verdict
-from ..runtime.launch import Interpreter
-from ..runtime.owner import Broker
+from ..runtime.collect import collect
+from ..runtime.launch import LaunchSpec
+from ..runtime.owner import Owner
 from ..sandbox import Writable
 from ..sandbox.profile import Access, access_at
 from .tool_server import LARGEST_MESSAGE, Tools, ToolServer, checked
@@ -37,24 +38,24 @@ def _bootstrap() -> bytes:
     return Path(__file__).with_name("bootstrap.py").read_bytes()
 
 
-def choose_python(broker: Broker, given: str | os.PathLike[str] | None) -> tuple[str, bool]:
+def choose_python(owner: Owner, given: str | os.PathLike[str] | None) -> tuple[str, bool]:
     """The interpreter, and whether the sandbox can write it, as only a given path can be."""
-    profile = broker.places.profile
+    profile = owner.places.profile
     reach = Writable.of(profile.writable)  # the session's own is unknown until its sandbox starts
-    confined = broker.setup.sandbox != "none"
+    confined = owner.setup.sandbox != "none"
 
     def can_write(path: str) -> bool:
-        return reach.can_write(path) or (confined and broker.places.can_write(path))
+        return reach.can_write(path) or (confined and owner.writable.can_write(path))
 
     if not isinstance(given, str | os.PathLike | None) or "\0" in str(given):
         raise BrokerError("python must be the name or the path of an interpreter")
     name = "python3" if given is None else os.fspath(given)
     if "/" in name:
-        path = os.path.abspath(os.path.join(broker.setup.workspace.root, name))
+        path = os.path.abspath(os.path.join(owner.setup.workspace.root, name))
         return path, can_write(path)
-    if broker.places.image:  # the keeper finds it on the image's PATH
-        return name, any(map(can_write, broker.variables.sandbox["PATH"].split(":")))
-    folders = broker.variables.own.get("PATH", "").split(":") + os.defpath.split(":")
+    if owner.places.image:  # the keeper finds it on the image's PATH
+        return name, any(map(can_write, owner.variables.sandbox["PATH"].split(":")))
+    folders = owner.variables.own.get("PATH", "").split(":") + os.defpath.split(":")
     found = [shutil.which(name, path=folder) for folder in folders if os.path.isabs(folder)]
     if given is None and sys.executable and not getattr(sys, "frozen", False):
         found[:0] = sys.executable, os.path.realpath(sys.executable)
@@ -83,52 +84,56 @@ def _refused(reason: str) -> ExecResult:
 
 
 async def run(
-    broker: Broker,
-    execute: Callable[..., Awaitable[ExecResult]],
+    owner: Owner,
+    spec: LaunchSpec,
     source: str,
     tools: Tools | None,
-    cwd: str | os.PathLike[str] | None,
     python: str | os.PathLike[str] | None,
+    max_output: int,
 ) -> ExecResult:
-    """`execute` is the session's `exec`, with the caller's options."""
+    """`spec` has the caller's options, and gets its command here."""
     if not isinstance(source, str):
         raise BrokerError(f"a script must be text, not {type(source).__name__}")
     tools = checked(tools)
-    broker.require_open()
-    if broker.setup.gate != "trace":
+    owner.workers.require_open()
+    if owner.setup.gate != "trace":
         raise BrokerError(f"exec_code needs the trace gate: {LOST}")
-    program, writable = choose_python(broker, python)
+    await owner.places.prepare()
+    program, writable = choose_python(owner, python)
     encoded = source.encode(errors="surrogatepass")
     digest = hashlib.sha256(encoded).hexdigest()
-    record = broker.log.write(
+    record = owner.log.write(
         "script", {"sha256": digest, "bytes": len(encoded), "python": program, "tools": [*tools]}
     )
-    command = Interpreter((program, *_ARGUMENTS))
-    if broker.setup.sandbox == "none":
+    spec = replace(spec, command=(program, *_ARGUMENTS), allowlist=True)
+    if owner.setup.sandbox == "none":
         request = ExecRequest(
             program=os.path.realpath(program),
             path=program,
-            argv=tuple(command),
-            cwd=os.path.abspath(os.path.join(broker.setup.workspace.root, cwd or "")),
+            argv=tuple(spec.command),
+            cwd=os.path.abspath(os.path.join(owner.setup.workspace.root, spec.cwd or "")),
         )
-        outcome = await broker.ask_about_source(request, source, "no sandbox isolates this script")
+        outcome = await owner.requests.ask_about_source(
+            request, source, "no sandbox isolates this script"
+        )
         if not outcome.allowed:
             return _refused(outcome.reason)
     if not writable:  # else the sandbox could put any program there
-        command.verdict = Verdict.run(f"the interpreter of the script with SHA-256 {digest}")
+        reason = f"the interpreter of the script with SHA-256 {digest}"
+        spec = replace(spec, verdict=Verdict.run(reason))
     call = f"\nmain({source!a}, {[*tools]!a}, {_TOOLS_FD}, {LARGEST_MESSAGE})\n"
     with ExitStack() as stack:
         if tools:
-            caller = HostCall(broker.setup.carry)
+            host_call = HostCall(owner.setup.carry)
             try:
                 ours, theirs = socket.socketpair()
             except OSError as error:
                 raise BrokerError(f"cannot run the script: {error.strerror}") from None
-            command.fds = {_TOOLS_FD: stack.enter_context(theirs).fileno()}
+            spec = replace(spec, fds={_TOOLS_FD: stack.enter_context(theirs).fileno()})
             ended = anyio.Event()
             stack.callback(ended.set)
-            broker.start(_serve, ours, ToolServer(ours, tools, caller, broker.log, record), ended)
-        return await execute(command, input=_bootstrap() + call.encode())
+            owner.start(_serve, ours, ToolServer(ours, tools, host_call, owner.log, record), ended)
+        return await collect(owner, spec, _bootstrap() + call.encode(), max_output)
 
 
 async def _serve(sock: socket.socket, server: ToolServer, ended: anyio.Event) -> None:

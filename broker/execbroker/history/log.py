@@ -44,6 +44,8 @@ class Exec(msgspec.Struct, kw_only=True):
     writable: bool | None = None
     children: tuple[str, ...] | None = None
     env: tuple[str, ...] = ()
+    would_be: Where | None = None
+    """The place that the verdict named, in a session that had no sandbox."""
     asked_where: Where | None = None
     """From its question, since a refused exec has no `where`."""
 
@@ -83,6 +85,7 @@ class Log:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.gate: Gate | None = None
+        self._confined = True
         # For each record, the last exec that descends from it, so that `walk` can forget it then.
         self._last_child = array("Q", [0])
         if path.exists() and not path.is_file():
@@ -96,6 +99,7 @@ class Log:
             self._last_child.append(0)
             if record["event"] == "sandbox" and record.get("gate") in ("trace", "shell"):
                 self.gate = record["gate"]
+                self._confined = record.get("sandbox") != "none"
             elif record["event"] == "exec" and (parent := record.get("parent")) is not None:
                 if type(parent) is not int or not 0 < parent < seq:
                     self._refuse(f"the parent of line {seq} is not an earlier record")
@@ -129,7 +133,7 @@ class Log:
         for seq, record in enumerate(reader.records(self.path, self._refuse), 1):
             if seq == len(self._last_child):
                 return  # a live session has written more since
-            if record["event"] == "question":
+            if record["event"] == "question" and self._confined:
                 asked[str(record.get("pid"))] = record.get("where")
             if record["event"] != "exec":
                 continue
@@ -157,4 +161,5 @@ class Log:
         if (seen.where is None) != (seen.action == "deny"):
             self._refuse(f"the action and the place on line {seen.seq} disagree")
         seen.path = seen.path or seen.program
+        seen.where = seen.would_be or seen.where
         return seen

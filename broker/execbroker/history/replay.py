@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..base.paths import within
-from ..decision.asking import needs_a_person
-from ..decision.judge import decide_at_once
-from ..decision.recorder import Ruling
-from ..decision.routing import Route, route
+from ..decision.judge import judge_at_once
+from ..decision.plan import Mode, plan
+from ..decision.routing import Route, Ruling
 from ..model import Action, Gate, Grant, Verdict, Where, stored_form
 from ..policy import Policy
-from ..runtime.owner import unescalated, was_asked
+from ..policy.source import PolicySource
 from .log import Exec, Log
 
 
@@ -75,7 +74,7 @@ def _same(seen: Exec, after: Effect) -> bool:
 
 class Replay:
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy = PolicySource(policy)
         self._granted = {path for grant in policy.grants for path in grant.write}
         self.execs = 0
         self.unreached = 0
@@ -111,15 +110,12 @@ class Replay:
             fixed = Route(Verdict(action=seen.action), seen.where)
             return _Step(Ruling(request, fixed, seen.seq, 0), root)
 
-        # A host that spawns for itself logs no gate, but an escalation shows which it had.
+        # An application that spawns its own shell logs no gate,
+        # but an escalation shows which it had.
         gate: Gate = log.gate or ("trace" if seen.watch else seen.gate)
-        under = (root.request, root.route.verdict) if root else None
-        verdict = decide_at_once(self._policy, request)
-        assert verdict is not None  # rules always answer at once
-        routed = route(request, verdict, gate, under)
-        asks = bool(routed.verdict.ask and routed.where) and not was_asked(request, routed, parent)
-        if asks and log.approvals_off and needs_a_person(request, routed):
-            routed = route(request, unescalated(verdict), gate, under)
+        verdict = judge_at_once(self._policy, request)
+        assert verdict is not None  # Rules always answer at once.
+        routed, asks = plan(request, verdict, root, parent, Mode(gate, log.approvals_off))
         ruling = Ruling(request, routed, seen.seq, 0, "approved" if asks else None)
         if routed.moved:
             root = None if routed.where == "sandbox" else ruling

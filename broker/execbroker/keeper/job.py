@@ -4,40 +4,27 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Protocol
 
 import anyio
 
-from ..base.hostcall import Clock
+from ..base.clock import Clock
+from ..base.ending import KILLED, Ending
 from ..base.text import printable
+from ..errors import BrokerError
 from ..model import Command
 from ..wire.line import Line, LineClosed
 from ..wire.protocol import Frame, Kind, ProtocolError, Step
 from .root import PATIENCE
 
-if TYPE_CHECKING:
-    from ..runtime.trace_gate import TraceGate
+TIMED_OUT = 124
+GRACE = 0.2  # seconds for what the command left behind, as in `prog > >(tee log)`, to finish
 
 _REPORTS = (Kind.STOPPED, Kind.EXITED, Kind.FAILED, Kind.SURVIVORS)
 
 
-class Ending(NamedTuple):
-    code: int = 0
-    signal: int = 0
-    failure: str = ""
-    """Why the command never started, or was lost."""
-    lost: bool = False
-
-    @property
-    def status(self) -> int:
-        """As a shell gives it."""
-        return 128 + self.signal if self.signal else self.code
-
-
-KILLED = Ending(signal=signal.SIGKILL.value)
 _LOST = KILLED._replace(failure="the keeper died, and the command was ended with it", lost=True)
 
 
@@ -53,18 +40,34 @@ def _failure(command: Command, step: int, number: int) -> Ending:
     return Ending(126, failure=f"cannot start {printable(command.program)}: {cause}")
 
 
+class Gate(Protocol):
+    """Takes the frames of a traced job that concern its execs."""
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]: ...
+
+    def take(self, frame: Frame) -> None: ...
+
+    def close(self) -> None:
+        """The keeper is gone."""
+
+
 class Job:
     """`attend` must run as a worker: it owns the line, and the tree ends when it does."""
 
-    def __init__(self, line: Line, command: Command, gate: TraceGate | None) -> None:
+    def __init__(
+        self, line: Line, command: Command, gate: Gate | None, explain: Callable[[Ending], Ending]
+    ) -> None:
         self.line = line
         self._gate = gate
         self._command = command
+        self._explain = explain
         self._killed = False
         self._line_ended = False
         self._patience = anyio.CancelScope()
         self._ended = anyio.Event()
         self.ending: Ending | None = None
+        self.timed_out = False
         self.gone = anyio.Event()
         """Set once no process of the tree is left."""
         self.survivors = 0
@@ -72,10 +75,8 @@ class Job:
         self.moved: set[Job] = set()
         """The live jobs that were started for this tree's execs, and for theirs."""
         self.clock = Clock()
-        """Its timeout's, which stops while one of its questions is open."""
+        """Measures the timeout, and stops while one of the command's questions is open."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
-        self.explain: Callable[[Ending], Ending] = lambda ending: ending
-        """May add to the ending what the keeper could not know."""
         self.on_end: list[Callable[[Ending], None]] = []
         """Called in order."""
         self.on_gone: Callable[[], None] = lambda: None
@@ -86,17 +87,39 @@ class Job:
         assert self.ending is not None
         return self.ending
 
+    async def status(self) -> int:
+        """Wait for the command, and briefly for what it left behind. Raises if it was lost."""
+        ending = await self.wait()
+        with anyio.move_on_after(GRACE):
+            await self.gone.wait()
+        if ending.lost:
+            raise BrokerError(ending.failure)
+        return TIMED_OUT if self.timed_out else ending.status
+
+    @property
+    def failure(self) -> str | None:
+        """Why the command could not be started, if it could not."""
+        return (self.ending and self.ending.failure) or None
+
+    async def enforce_timeout(self, limit: anyio.CancelScope) -> None:
+        """Kill the tree if `limit` is cancelled before the command ends."""
+        with limit:
+            await self.wait()
+            return
+        self.timed_out = True
+        self.kill()
+
     def signal(self, number: int, to_group: bool) -> None:
         self.line.send(Kind.SIGNAL, (number, to_group))
 
     def bring_to_foreground(self) -> None:
-        """Of its own pty, if it was started in the background."""
+        """Give the command its pty, if it was started in the background of that."""
         self.line.send(Kind.FOREGROUND)
 
     def kill(self) -> None:
-        """With what it moved, where a daemon may have outlived both command and wrapper."""
+        """End the tree and the commands that it escalated, with any daemons that those left."""
         for job in (self, *self.moved):
-            job._hang_up()
+            job._hang_up()  # noqa: SLF001
 
     def _hang_up(self) -> None:
         if not self._killed and not self._line_ended and not self.gone.is_set():
@@ -125,7 +148,7 @@ class Job:
                 self.on_gone()
 
     async def _follow(self) -> None:
-        kinds = _REPORTS if self._gate is None else (*self._gate.KINDS, *_REPORTS)
+        kinds = _REPORTS if self._gate is None else (*self._gate.kinds, *_REPORTS)
         with suppress(ProtocolError):
             try:
                 await self.line.pump(self._take, kinds)
@@ -146,7 +169,7 @@ class Job:
 
     def _end(self, ending: Ending) -> None:
         if self.ending is None:
-            self.ending = self.explain(ending)
+            self.ending = self._explain(ending)
             self._ended.set()
             for tell in self.on_end:
                 tell(self.ending)

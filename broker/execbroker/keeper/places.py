@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from functools import cached_property, partial
@@ -11,11 +12,14 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ..base.tasks import Starter
-from ..base.text import printable
+from ..base.text import printable, quote
+from ..base.threads import off_loop
 from ..bash import find_bash
 from ..decision.recorder import Recorder
+from ..errors import SandboxError
 from ..model import Grant, Where
-from ..sandbox import Backend, Launch, Profile, Writable, choose_backend, granted_writable, widen
+from ..sandbox import Backend, Launch, Profile, widen
+from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
 from .root import RootKeeper
 
@@ -29,21 +33,34 @@ class Place(Struct, frozen=True, eq=False):
 
 
 class Places:
+    """The session's sandbox, the machine outside it, and a sandbox for each granted command."""
+
     def __init__(
-        self, setup: Setup, tmpdir: str, log: Path, recorder: Recorder, start: Starter
+        self,
+        setup: Setup,
+        tmpdir: str,
+        log: Path,
+        writable: SessionWritable,
+        recorder: Recorder,
+        start: Starter,
     ) -> None:
         self._setup = setup
         self.tmpdir = tmpdir
         self._log = log
+        self.writable = writable
         self._recorder = recorder
         self._start = start
         self._backend: Backend | None = None
-        self._reach: Writable | None = None
-        self._grants = set(setup.grants)
-        self._granted = granted_writable(self._grants, setup.workspace)
+        self._prepared = False
         self._fresh: set[Place] = set()
         self.host = Place("host", RootKeeper(start))
         self.sandbox = self._enclosed("sandbox", lambda: self.profile)
+
+    async def prepare(self) -> None:
+        """Work out `profile` and `image`, which can take long, away from the event loop."""
+        if not self._prepared:
+            await off_loop(lambda: (self.profile, self.environment({})))
+            self._prepared = True
 
     @cached_property
     def profile(self) -> Profile:
@@ -52,32 +69,42 @@ class Places:
 
     @cached_property
     def image(self) -> ImageView | None:
-        """If commands run in containers."""
-        setup, settings = self._setup, self._setup.settings
-        if setup.sandbox != "container":
+        """Which programs are the image's, if commands run in containers."""
+        if self._setup.sandbox != "container":
             return None
         from ..decision.image import ImageView
-        from ..sandbox.backends.container import Container
 
-        self._backend = Container(
-            setup.workspace, settings.image, settings.engine, settings.lifetime
-        )
-        return ImageView(self._backend, setup.policy, self.profile, self.can_write)
+        self._backend = self._setup.choose_backend()
+        return ImageView(self._backend, self._setup.policy, self.profile, self.writable.can_write)
 
-    def can_write(self, path: str) -> bool:
-        """Whether a sandbox of this session can, or one that a grant widens."""
-        return self._granted.can_write(path) or bool(self._reach and self._reach.can_write(path))
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        """A sandboxed command's variables, given those that it would have on the machine."""
+        if self.image and self._backend:
+            variables = self._backend.environment(variables)
+        return variables | self.profile.env
 
     def fresh(self, grant: Grant | None) -> Place:
         """A sandbox for one command. Hand it to `release` when that is gone."""
         profile = self.profile
+        if loss := self.loss():
+            raise SandboxError(loss)
         if grant is not None:
-            profile = widen(profile, grant, self.can_write)
-            self._grants.add(grant)  # a host's own policy tells of its grants only by using them
-            self._granted = granted_writable(self._grants, self._setup.workspace)
+            profile = widen(profile, grant, self.writable.can_write)
+            self.writable.add_grant(grant)
         place = self._enclosed("sandbox" if grant is None else "grant", lambda: profile)
         self._fresh.add(place)
         return place
+
+    def loss(self) -> str | None:
+        """What to tell the user if one of the session's writable folders has been deleted."""
+        names = {self.profile.env.get("XDG_CACHE_HOME"): "cache", self.tmpdir: "TMPDIR"}
+        for folder in self.profile.writable:
+            if not os.path.isdir(folder):
+                return (
+                    f"this session's {names.get(folder, 'folder')}, {quote(folder)}, has been"
+                    " moved or deleted: start a new session"
+                )
+        return None
 
     def reprotect(self) -> None:
         """Protect again, in every sandbox, what a command outside it has replaced."""
@@ -96,40 +123,42 @@ class Places:
 
     def _enclosed(self, where: Where, profile: Callable[[], Profile]) -> Place:
         enclose = partial(self._enclose, profile)
-        keeper = RootKeeper(
-            self._start, enclose, self._explain, self._setup.notify, self._fall_back
+        notify = self._setup.notify
+        return Place(
+            where, RootKeeper(self._start, enclose, self._explain, notify, self._fall_back)
         )
-        return Place(where, keeper)
 
-    def _fall_back(self) -> bool:
+    async def _fall_back(self) -> bool:
         """After a failed start: whether `auto` has another backend to try."""
-        setup = self._setup
-        if not (self._backend and setup.may_fall_back and setup.auto.refused(setup.workspace)):
+        fallback, workspace = self._setup.fallback, self._setup.workspace
+        if self._backend is None or fallback is None:
             return False
-        if self._backend.name == "bwrap":
-            self._backend = self._reach = None
+        if not await off_loop(fallback.is_needed, workspace):
+            return False
+        if self._backend and self._backend.name == "bwrap":
+            self._backend = None
+            self.writable.forget_sandbox()
         return True
 
     def _enclose(
         self, get_profile: Callable[[], Profile], argv: list[str]
     ) -> AbstractContextManager[Launch]:
+        """The sandbox for `argv`: the application's own if it brings one, else the backend's."""
         setup, profile = self._setup, get_profile()
-        hosts = setup.executor.sandbox_argv(argv, profile.writable)
-        if hosts is None and self._backend is None and setup.may_fall_back:
-            self._backend = setup.auto.backend(setup.workspace, setup.notify)
-        if hosts is None and self.image is None:
-            self._backend = self._backend or choose_backend(setup.sandbox, setup.workspace)
-        if self._reach is None:  # it must see the files before any sandbox can change them
-            known = self.profile
-            name = self._backend.name if self._backend else "executor"
-            self._reach = setup.reach(known, name) if hosts is None else Writable.of(known.writable)
-            self._recorder.note("sandbox", sandbox=name, gate=setup.gate)
-        if hosts is not None:
-            return nullcontext(Launch(list(hosts)))
-        assert self._backend is not None
+        if (own := setup.executor.sandbox_argv(argv, profile.writable)) is not None:
+            self._begin("executor")
+            return nullcontext(Launch(list(own)))
+        self._backend = self._backend or setup.choose_backend()
+        self._begin(self._backend.name)
         return self._backend.launch(profile, argv)
+
+    def _begin(self, backend: str) -> None:
+        """The protected files must be seen before any sandbox can change them."""
+        if not self.writable.has_sandbox:
+            self.writable.add_sandbox(self.profile, self._setup.writable(self.profile, backend))
+            self._recorder.sandbox(backend, self._setup.gate)
 
     def _explain(self, said: str) -> str:
         if self._backend is not None:
             return self._backend.explain(said)
-        return f"the host's sandbox did not start: {printable(said) or 'it gave no reason'}"
+        return f"the application's sandbox did not start: {printable(said) or 'it gave no reason'}"

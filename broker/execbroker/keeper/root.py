@@ -7,39 +7,37 @@ import select
 import signal
 import socket
 import subprocess
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 
+from ..base.ending import Ending
 from ..base.locations import native
-from ..base.tasks import Starter, race
+from ..base.tasks import Starter
+from ..base.threads import off_loop
 from ..errors import BrokerError, SandboxError
 from ..sandbox import Launch, Upkeep
 from ..wire.line import Line, LineClosed
 from ..wire.protocol import Kind, ProtocolError
 
-if TYPE_CHECKING:
-    from ..sandbox.backends.container import Call, ContainerLaunch
-    from .job import Ending, Job
-
 PATIENCE = 5  # seconds that a keeper gets to end its tree
-_LAST_CHANCE = 1  # seconds more, blocking the loop: a keeper that is killed may leave strays
-_CALL_PATIENCE = 120  # seconds for an engine to start a container
+_LAST_CHANCE = 5  # seconds more before it is killed, which may leave stray processes
 _LOOK_AGAIN = 1  # seconds: a protected file that is moved away or made anew gives no event
 
 Enclosure = Callable[[list[str]], AbstractContextManager[Launch]]
 
 
-def _reap(process: subprocess.Popen[bytes]) -> None:
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(_LAST_CHANCE)
-        return
-    with suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def _reap(process: subprocess.Popen[bytes]) -> int:
+    deadline = time.monotonic() + _LAST_CHANCE
+    while process.poll() is None:  # `Popen.wait` would sleep for longer each time it looks.
+        if time.monotonic() > deadline:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            break
+        time.sleep(0.0002)
+    return process.wait()
 
 
 class RootKeeper:
@@ -51,7 +49,7 @@ class RootKeeper:
         enclose: Enclosure | None = None,
         explain: Callable[[str], str] = "the keeper did not start: {}".format,
         notify: Callable[[str], None] = lambda message: None,
-        retry: Callable[[], bool] = lambda: False,
+        retry: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
         self._start = start
         self._enclose = enclose
@@ -67,9 +65,9 @@ class RootKeeper:
         self._upkeep: Upkeep | None = None
         self._watching: anyio.CancelScope | None = None
         self._failure: str | None = None
-        self.call: Call | None = None
-        """If it runs in a container."""
-        self._awaits_call = False
+        self._launch = Launch([])
+        self._lines = ExitStack()
+        self._connected = False
 
     async def open_job(self) -> Line:
         """Start a job keeper, and return its line. It waits to be told what to run."""
@@ -86,20 +84,16 @@ class RootKeeper:
             undo.pop_all()
         return line
 
-    def explain_expiry(self, job: Job) -> None:
-        """Have `job` say so if it ends with its container's lifetime."""
-        if (call := self.call) is None:
-            return
+    @property
+    def shell(self) -> str | None:
+        """The shell of this place, if it does not have the machine's."""
+        return self._launch.shell
 
-        def explain(ending: Ending) -> Ending:
-            if ending.signal == signal.SIGKILL and (expiry := call.expiry()):
-                return ending._replace(failure=expiry, lost=True)
-            return ending
-
-        job.explain = explain
+    def explain_ending(self, ending: Ending) -> Ending:
+        return self._launch.explain(ending)
 
     def reprotect(self, settled: bool = True) -> None:
-        """Protect again what the host has replaced, or else end the sandbox."""
+        """Protect again what was replaced from outside, or else end the sandbox."""
         if self._upkeep is None or self._line is None or not self._ready or self._closed:
             return
         try:
@@ -121,20 +115,21 @@ class RootKeeper:
         if scope.cancel_called:  # and `changes` is closed
             return
         try:
-            # Edges, since a mount table is always readable, and any poll uses up its POLLPRI.
+            # It must be edge-triggered: a mount table is always readable, and any poll of it
+            # uses up the POLLPRI that marks a change.
             with scope, select.epoll() as edges:
                 edges.register(changes, select.EPOLLIN | select.EPOLLET)
                 while self._upkeep is not None:
                     with anyio.move_on_after(_LOOK_AGAIN) as quiet:
                         await anyio.wait_readable(edges.fileno())
                     edges.poll(0)
-                    # Not at an event: whoever deleted a file may be about to write it anew.
+                    # Just after an event, whoever deleted a file may be about to write it anew.
                     self.reprotect(settled=quiet.cancelled_caught)
         except OSError as error:
             self._give_up(error)
 
     def _require_open(self) -> None:
-        if self._ready and self.call and (expiry := self.call.expiry()):
+        if self._ready and (expiry := self._launch.expiry()):
             raise SandboxError(expiry)
         if self._failure is not None:
             raise SandboxError(self._failure)
@@ -142,64 +137,46 @@ class RootKeeper:
             raise BrokerError("the session is closed")
 
     async def _boot(self, first: bool = True) -> None:
+        """If a boot is cancelled, the next one takes it up where it stopped."""
         self._require_open()
         if self._ready:
             return
-        line = self._line or self._start_process()  # a boot that was cancelled is taken up again
         try:
-            if self._awaits_call:
-                line = await self._take_call(line)
+            line = self._line or await self._start_process()
+            if not self._connected:
+                if sock := await self._launch.connect(line.socket):
+                    line = self._line = self._lines.enter_context(Line(sock, self._start))
+                self._connected = True
             await line.receive(Kind.READY)
-        except (LineClosed, ProtocolError):
+            changes = None if self._upkeep is None else self._upkeep.attach()
+        except SandboxError:
+            await self._stop()
+            raise
+        except (LineClosed, ProtocolError, OSError):
+            if self._process is None:
+                raise
             said = await self._stop()
             self._require_open()
-            if first and self._retry():
+            if first and self._retry and await self._retry():
                 return await self._boot(first=False)
             raise SandboxError(self._explain(said)) from None
-        if self._upkeep is not None:
-            try:
-                changes = self._upkeep.attach()
-            except SandboxError:
-                await self._stop()
-                raise
+        if changes is not None:
             self._watching = anyio.CancelScope()
             self._start(self._watch, changes, self._watching)
         self._ready = True
 
-    async def _take_call(self, unused: Line) -> Line:
-        """The engine's client holds the other end of `unused`, which so closes when that ends."""
-        assert self.call is not None
-        with anyio.move_on_after(_CALL_PATIENCE) as waiting:
-            await race(partial(anyio.wait_readable, self.call.listener), unused.receive)
-        if waiting.cancelled_caught:
-            await self._stop()
-            raise SandboxError(f"the container did not start in {_CALL_PATIENCE} s")
-        try:
-            self._line = self._stack.enter_context(Line(self.call.accept(), self._start))
-        except OSError as error:
-            raise LineClosed from error
-        self._awaits_call = False
-        return self._line
-
-    def _remove_stray(self, launch: ContainerLaunch, process: subprocess.Popen[bytes]) -> None:
-        if process.returncode != 0:
-            launch.remove()
-
-    def _start_process(self) -> Line:
+    async def _start_process(self) -> Line:
         ours, theirs = socket.socketpair()
-        with ExitStack() as stack, theirs:
-            line = stack.enter_context(Line(ours, self._start))
-            argv = [native("execbroker-keeper"), "--fd", str(theirs.fileno())]
-            pass_fds = [theirs.fileno()]
-            launch = None
+        with ExitStack() as lines, ExitStack() as stack, theirs:
+            line = lines.enter_context(Line(ours, self._start))
+            launch = Launch([native("execbroker-keeper"), "--fd", str(theirs.fileno())])
             if self._enclose is not None:
-                launch = stack.enter_context(self._enclose(argv))
-                argv, pass_fds = launch.argv, [*pass_fds, *launch.pass_fds]
-                self._upkeep = launch.upkeep
+                launch = await off_loop(stack.enter_context, self._enclose(launch.argv))
+                self._require_open()
             try:
-                self._process = subprocess.Popen(
-                    argv,
-                    pass_fds=pass_fds,
+                self._process = process = subprocess.Popen(
+                    launch.argv,
+                    pass_fds=[theirs.fileno(), *launch.pass_fds],
                     env={},
                     cwd="/",
                     start_new_session=True,
@@ -208,21 +185,17 @@ class RootKeeper:
                     stderr=subprocess.PIPE,
                 )
             except OSError as error:
-                raise SandboxError(f"cannot start {argv[0]}: {error.strerror}") from error
-            if launch is not None and type(launch) is not Launch:
-                from ..sandbox.backends.container import ContainerLaunch  # slow to import
-
-                if isinstance(launch, ContainerLaunch):
-                    self.call, self._awaits_call = launch.call, True
-                    stack.callback(self._remove_stray, launch, self._process)
-            self._stack, self._line = stack.pop_all(), line
+                raise SandboxError(f"cannot start {launch.argv[0]}: {error.strerror}") from error
+            stack.callback(lambda: launch.close(_reap(process)))
+            self._launch, self._upkeep, self._connected = launch, launch.upkeep, False
+            self._stack, self._lines, self._line = stack.pop_all(), lines.pop_all(), line
         return line
 
     async def aclose(self) -> None:
         """End the keeper and all below it, for good."""
         self._closed = True
         if self._line is not None:
-            with suppress(OSError):  # wakes a boot, which runs in a task of the host's
+            with suppress(OSError):  # This wakes a boot, which runs in the application's task.
                 self._line.socket.shutdown(socket.SHUT_RDWR)
         with anyio.CancelScope(shield=True):
             async with self._lock:
@@ -239,19 +212,18 @@ class RootKeeper:
         if process is None or process.stderr is None or line is None:
             return ""
         said = b""
-        with self._stack, process.stderr:
-            self._stack.callback(_reap, process)  # asyncio's own cancel gets through the shield
-            line.hang_up()
-            if self.call is not None:
-                self.call.listener.close()  # a keeper that has yet to call gives up
-            with anyio.move_on_after(PATIENCE, shield=True):
-                while True:  # every keeper below holds this pipe until its tree is gone
-                    await anyio.wait_readable(process.stderr)
-                    if not (more := os.read(process.stderr.fileno(), 4096)):
-                        break
-                    said = (said + more)[-4096:]
-                while process.poll() is None:
-                    await anyio.sleep(0.0005)
+        try:
+            with self._lines, process.stderr:
+                line.hang_up()
+                self._launch.abandon()
+                with anyio.move_on_after(PATIENCE, shield=True):
+                    while True:  # Every keeper below holds this pipe until its tree is gone.
+                        await anyio.wait_readable(process.stderr)
+                        if not (more := os.read(process.stderr.fileno(), 4096)):
+                            break
+                        said = (said + more)[-4096:]
+        finally:
+            await off_loop(self._stack.close)
         return os.fsdecode(said).strip()
 
 

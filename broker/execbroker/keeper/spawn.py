@@ -54,7 +54,7 @@ def _umask() -> int:
 
 
 def own_attributes() -> list[int]:
-    """What a child of the host would inherit, in the order of csrc/common/attributes.h."""
+    """What a child of the application would inherit, in the order of csrc/common/attributes.h."""
     ignored_by_python = {signal.SIGPIPE, signal.SIGXFSZ}
     ignored = sum(
         1 << (number - 1)

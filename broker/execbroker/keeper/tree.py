@@ -1,4 +1,4 @@
-"""What the broker itself knows about the tree that a request comes from."""
+"""What the broker itself knows about the tree of processes that a request comes from."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct, field
 
 from ..base.hostcall import HostCall
-from ..decision.describe import CanWrite
-from ..decision.recorder import Ruling
-from ..decision.routing import Route, route
+from ..decision import describe
+from ..decision.routing import Ruling
 from ..model import ExecRequest, Gate, Verdict
+from ..wire.protocol import Frame
 from .job import Job
 from .places import Place
 
 
 class Tree(Struct, kw_only=True):
     place: Place
-    can_write: CanWrite
+    can_write: describe.CanWrite
+    image: describe.View | None = None
+    """Set if the tree began in a container."""
     env: Mapping[str, str]
     """The variables that the tree began with."""
     notify: Callable[[str], None]
@@ -30,18 +32,23 @@ class Tree(Struct, kw_only=True):
     rooted: bool = True
     """Whether the first exec is the ancestor of all the rest."""
     root: Ruling | None = None
-    """The first exec. Set from the start if the tree is a command that the broker moved."""
+    """The first exec. It is set from the start if the tree is a command that the broker moved."""
     moved: set[Job] = field(default_factory=set)
-    """Shared with the tree's job, as `Job.moved`."""
+    """The live jobs that were started for this tree's execs. The tree's job shares the set."""
     above: tuple[set[Job], ...] = ()
-    """The same of each tree that this one was moved from."""
+    """The `moved` of each tree that this one was moved out of."""
+
+    @property
+    def under(self) -> Ruling | None:
+        """The escalated command that this tree is, if it is one."""
+        return None if self.place.where == "sandbox" else self.root
+
+    def read(self, frame: Frame, gate: Gate, parent: Ruling | None) -> ExecRequest:
+        """The request in an EXEC frame from this tree."""
+        above = parent.request if parent else None
+        return describe.from_frame(frame, gate, self.place.where, above, self.can_write, self.image)
 
     def descend_from(self, ruling: Ruling) -> None:
         """If `ruling` is for the tree's first exec, make it the parent of the rest."""
         if self.rooted and self.root is None:
             self.root = ruling
-
-    def route(self, request: ExecRequest, verdict: Verdict, gate: Gate) -> Route:
-        if self.place.where == "sandbox" or self.root is None:
-            return route(request, verdict, gate)
-        return route(request, verdict, gate, (self.root.request, self.root.route.verdict))

@@ -15,6 +15,12 @@ from .rules import Draft, Rule
 from .verdicts import combine
 
 _DEFAULT = Verdict(action="run", decided_by="default")
+_loaded: dict[str, None] = {}
+
+
+def loaded_files() -> tuple[str, ...]:
+    """Every rules file that this process has loaded."""
+    return tuple(_loaded)
 
 
 class Policy:
@@ -40,7 +46,8 @@ class Policy:
             name = os.path.basename(absolute)
             language.evaluate(files.read(path), path, name if uses[name] == 1 else path, draft)
         policy = cls._of(draft)
-        policy._files = tuple(given)
+        policy._files = tuple(given)  # noqa: SLF001
+        _loaded.update(dict.fromkeys(given))
         return policy
 
     @classmethod
@@ -109,3 +116,9 @@ class Policy:
     def explain(self, request: ExecRequest) -> Explanation:
         """The rules that match, and why each other rule for the program does not."""
         return explain(request, self._rules, self._wide, self._narrow)
+
+
+def escalated_programs(policy: Policy) -> tuple[str, ...]:
+    """The programs that its rules escalate, as names or absolute paths."""
+    rules = policy._rules  # noqa: SLF001
+    return tuple(name for rule in rules if rule.action == "escalate" for name in rule.programs)

@@ -1,4 +1,4 @@
-"""Starting a host's command in the sandbox, behind the session's gate."""
+"""Starting an application's command in the sandbox, behind the session's gate."""
 
 from __future__ import annotations
 
@@ -12,21 +12,22 @@ from io import FileIO
 from typing import NamedTuple
 
 import anyio
-from msgspec import Struct
+from msgspec import Struct, field
 
+from ..base.ending import Ending
 from ..base.hostcall import HostCall
 from ..base.locations import native
 from ..base.tasks import race
 from ..bash import find_bash
 from ..decision.judge import OWN_SHELL
-from ..errors import BrokerError
-from ..keeper.job import Ending, Job
-from ..keeper.root import open_pty
+from ..errors import BrokerError, SandboxError
+from ..keeper.job import Job
+from ..keeper.root import PATIENCE, open_pty
 from ..keeper.spawn import Spawn, own_attributes
 from ..keeper.tree import Tree
 from ..model import Command, Verdict
 from ..wire.line import Line
-from .owner import Broker
+from .owner import Owner
 from .shell_gate import LOWEST_NUMBER, ShellGate, overlay
 
 
@@ -37,182 +38,181 @@ class Pty(NamedTuple):
     """The command's descriptors that are to be on it."""
     foreground: bool
     begin: Callable[[FileIO], None]
-    """Comes to own the master, which is non-blocking, before the command starts."""
+    """Is given the master, which is non-blocking, before the command starts. It then owns that."""
 
 
-class Interpreter(list[str]):
-    """The words of the command that runs a script for `exec_code`, and what else that needs."""
+class LaunchSpec(Struct, frozen=True):
+    """A command to start in the sandbox. `EscalationSession.spawn` describes the first fields."""
 
+    command: str | Sequence[str]
+    cwd: str | os.PathLike[str] | None = None
+    env: Mapping[str, str] | None = None
+    fds: Mapping[int, int] = field(default_factory=dict)
+    timeout: float | None = None
+    notify: Callable[[str], None] | None = None
+    """Gets the notices about this command, in place of the session's own function."""
+    pty: Pty | None = None
     verdict: Verdict | None = None
-    """If the host chose the program, which is then not judged."""
-    fds: Mapping[int, int] = {}
+    """Set if the application chose the program itself, which is then not judged."""
+    allowlist: bool = False
+    """Whether it gets only the allowlist of variables, whatever the surface."""
 
 
-class Shell(Struct, frozen=True):
-    """The session's own shell, with all of its arguments."""
+class Start(Struct, frozen=True):
+    """The first process of a tree."""
 
     argv: tuple[str, ...]
+    is_shell: bool
+    """Whether the program is the session's own shell, whatever `argv[0]` says."""
+    cwd: str
+    env: dict[str, str]
+    fds: Mapping[int, int]
+    attributes: Sequence[int]
 
 
-async def start(
-    broker: Broker,
-    caller: HostCall,
-    command: str | Sequence[str],
-    cwd: str | os.PathLike[str] | None,
-    env: Mapping[str, str],
-    fds: Mapping[int, int],
-    notify: Callable[[str], None],
-    pty: Pty | None = None,
-) -> Job:
-    if not isinstance(command, str) and not command:
+async def start(owner: Owner, spec: LaunchSpec) -> Job:
+    """Call this from the application's own task, whose context the command's requests then get."""
+    _check(spec)
+    host_call = HostCall(owner.setup.carry)
+    with anyio.move_on_after(None if spec.timeout is None else spec.timeout + PATIENCE) as starting:
+        try:
+            job = await _start(owner, spec, host_call)
+        except ValueError as error:
+            raise BrokerError(f"cannot run the command: {error}") from None
+        except OSError as error:
+            raise BrokerError(f"cannot run the command: {error.strerror}") from None
+    if starting.cancelled_caught:
+        raise SandboxError("the sandbox did not start within the command's timeout")
+    if spec.timeout is not None:
+        owner.start(job.enforce_timeout, job.clock.limit(spec.timeout))
+    return job
+
+
+async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
+    await anyio.lowlevel.checkpoint_if_cancelled()  # A cancelled caller starts nothing.
+    owner.workers.require_open()
+    await owner.places.prepare()
+    directory = os.path.abspath(os.path.join(owner.setup.workspace.root, spec.cwd or ""))
+    variables = owner.variables.allowlisted if spec.allowlist else owner.variables
+    env, fds, command = spec.env or {}, spec.fds, spec.command
+    began = variables.sandbox | {"PWD": directory}
+    tree = sandbox_tree(owner, began, spec.notify or owner.setup.notify, host_call)
+    tree.allowlist = spec.allowlist
+    # In a container the program is looked up on PATH, so with another PATH it could be any.
+    tree.first = None if tree.image and "PATH" in env else spec.verdict
+    argv = _script(command) if isinstance(command, str) else tuple(map(os.fspath, command))
+    with ExitStack() as undo, ExitStack() as lent:
+        line = undo.enter_context(await tree.place.keeper.open_job())
+        if spec.pty is not None:
+            master, slave = await open_pty(line, spec.pty.foreground)
+            lent.callback(os.close, slave)
+            os.set_blocking(master, False)
+            spec.pty.begin(FileIO(master, "r+"))
+            fds = {**fds, **dict.fromkeys(spec.pty.numbers, slave)}
+        is_shell = isinstance(command, str)
+        first = Start(argv, is_shell, directory, {**began, **env}, fds, own_attributes())
+        job = behind_gate(owner, line, tree, first)
+        undo.pop_all()
+    return job
+
+
+def sandbox_tree(
+    owner: Owner, env: Mapping[str, str], notify: Callable[[str], None], host_call: HostCall
+) -> Tree:
+    """A new tree in the session's sandbox."""
+    if loss := owner.places.loss():
+        notify(loss)
+    return Tree(
+        place=owner.places.sandbox,
+        can_write=owner.writable.can_write,
+        image=owner.places.image,
+        env=env,
+        notify=notify,
+        host_call=host_call,
+    )
+
+
+def behind_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
+    """`line` leads to a new job keeper in the sandbox. If this returns, the job owns it."""
+    launch = _behind_trace_gate if owner.setup.gate == "trace" else _behind_shell_gate
+    job = launch(owner, line, tree, first)
+    job.moved, job.clock = tree.moved, tree.host_call.clock
+    return job
+
+
+def _check(spec: LaunchSpec) -> None:
+    env = spec.env or {}
+    if spec.timeout is not None and not spec.timeout > 0:
+        raise BrokerError(f"a timeout must be more than 0 seconds, not {spec.timeout}")
+    if not isinstance(spec.command, str) and not spec.command:
         raise BrokerError("the command is empty")
     if bad := [name for name in env if not name or "=" in name]:
         raise BrokerError(f"{bad[0]!r} cannot be the name of a variable")
     if bad := [name for name in env if not isinstance(env[name], str | os.PathLike)]:
         raise BrokerError(f"the value of the variable {bad[0]} must be text")
-    if not all(isinstance(word, str | os.PathLike) for word in command):
+    if not all(isinstance(word, str | os.PathLike) for word in spec.command):
         raise BrokerError("a command must be text, or a list of words")
-    for number, fd in fds.items():
-        _check_descriptor(number, fd)
-    await anyio.lowlevel.checkpoint_if_cancelled()  # a cancelled caller starts nothing
-    broker.require_open()
-    directory = os.path.abspath(os.path.join(broker.setup.workspace.root, cwd or ""))
-    variables, first = broker.variables, None
-    if isinstance(command, Interpreter):
-        variables, first, fds = variables.allowlisted, command.verdict, {**fds, **command.fds}
-    began = variables.sandbox | {"PWD": directory}
-    if broker.places.image and "PATH" in env:
-        first = None  # the interpreter is looked up there, so it may not be the image's
-    tree = Tree(
-        place=broker.places.sandbox,
-        can_write=broker.places.image or broker.places.can_write,
-        env=began,
-        notify=notify,
-        host_call=caller,
-        first=first,
-        allowlist=isinstance(command, Interpreter),
-    )
-    words = _script(command) if isinstance(command, str) else tuple(map(os.fspath, command))
-    try:
-        with ExitStack() as undo, ExitStack() as lent:
-            line = undo.enter_context(await tree.place.keeper.open_job())
-            if pty is not None:
-                master, slave = await open_pty(line, pty.foreground)
-                lent.callback(os.close, slave)
-                os.set_blocking(master, False)
-                pty.begin(FileIO(master, "r+"))
-                fds = {**fds, **dict.fromkeys(pty.numbers, slave)}
-            job = launch(
-                broker, line, tree, words, directory, {**began, **env}, fds, own_attributes()
-            )
-            tree.place.keeper.explain_expiry(job)
-            undo.pop_all()
-        return job
-    except ValueError as error:
-        raise BrokerError(f"cannot run the command: {error}") from None
-    except OSError as error:
-        raise BrokerError(f"cannot run the command: {error.strerror}") from None
+    # If these two faults were found any later, they would look like the keeper's death.
+    for number, fd in spec.fds.items():
+        if not 0 <= number < 2**31:
+            raise BrokerError(f"{number} cannot be the number of a descriptor")
+        try:
+            os.fstat(fd)
+        except OSError:
+            raise BrokerError(f"the application's descriptor {fd} is not open") from None
 
 
-def launch(
-    broker: Broker,
-    line: Line,
-    tree: Tree,
-    command: Shell | tuple[str, ...],
-    cwd: str,
-    env: dict[str, str],
-    fds: Mapping[int, int],
-    attributes: Sequence[int],
-) -> Job:
-    """`line` is a new job keeper's, in the sandbox. If this returns, the job owns it."""
-    behind_gate = _behind_trace_gate if broker.setup.gate == "trace" else _behind_shell_gate
-    job = behind_gate(broker, line, tree, command, cwd, env, fds, attributes)
-    job.moved, job.clock = tree.moved, tree.host_call.clock
-    return job
+def _script(script: str) -> tuple[str, ...]:
+    return ("bash", "-c", *(["--"] if script.startswith(("-", "+")) else []), script)
 
 
-def _check_descriptor(number: int, fd: int) -> None:
-    """Found any later, either fault would look like the keeper's death."""
-    if not 0 <= number < 2**31:
-        raise BrokerError(f"{number} cannot be the number of a descriptor")
-    try:
-        os.fstat(fd)
-    except OSError:
-        raise BrokerError(f"the host's descriptor {fd} is not open") from None
-
-
-def _script(script: str) -> Shell:
-    return Shell(("bash", "-c", *(["--"] if script.startswith(("-", "+")) else []), script))
-
-
-def _shell(broker: Broker, tree: Tree) -> str:
-    if call := tree.place.keeper.call:
-        return call.shell or "/bin/sh"
-    return shutil.which("bash", path=broker.variables.safe_path(tree.can_write)) or "/bin/sh"
-
-
-def _behind_trace_gate(
-    broker: Broker,
-    line: Line,
-    tree: Tree,
-    command: Shell | tuple[str, ...],
-    cwd: str,
-    env: dict[str, str],
-    fds: Mapping[int, int],
-    attributes: Sequence[int],
-) -> Job:
-    if isinstance(command, Shell):
+def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
+    program, argv = first.argv[0], first.argv
+    if first.is_shell:
         # The session's own shell is not judged, so the sandbox must not get to choose it.
-        program, command = _shell(broker, tree), command.argv
-        if command[0] == "bash":
-            command = (os.path.basename(program), *command[1:])  # BusyBox goes by this name
+        program = (
+            tree.place.keeper.shell
+            or shutil.which("bash", path=owner.variables.safe_path(tree.can_write))
+            or "/bin/sh"
+        )
+        if argv[0] == "bash":
+            argv = (os.path.basename(program), *argv[1:])  # BusyBox goes by this name.
         tree.first = OWN_SHELL
-    else:
-        program = command[0]
-    first = Command(program=program, argv=command, cwd=cwd, env=env)
-    return broker.start_job(line, Spawn(first, fds, attributes), tree, traced=True)
+    command = Command(program=program, argv=argv, cwd=first.cwd, env=first.env)
+    return owner.start_job(line, Spawn(command, first.fds, first.attributes), tree, traced=True)
 
 
-def _behind_shell_gate(
-    broker: Broker,
-    line: Line,
-    tree: Tree,
-    command: Shell | tuple[str, ...],
-    cwd: str,
-    env: dict[str, str],
-    fds: Mapping[int, int],
-    attributes: Sequence[int],
-) -> Job:
-    """Even a program is started by the shell, since only the shell asks."""
+def _behind_shell_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
+    """Even a program is started by the shell, since only the shell asks for verdicts."""
     shell = find_bash()
-    if isinstance(command, Shell):
-        argv = command.argv
-    elif command[0] == "bash":
-        argv = ("bash", "-c", 'exec -a bash "$@"', "bash", shell, *command[1:])
+    if first.is_shell:
+        argv = first.argv
+    elif first.argv[0] == "bash":
+        argv = ("bash", "-c", 'exec -a bash "$@"', "bash", shell, *first.argv[1:])
     else:
-        argv = ("bash", "-c", 'exec -- "$@"', "bash", *command)
-    number = next(n for n in itertools.count(LOWEST_NUMBER) if n not in fds)
-    first = Command(
+        argv = ("bash", "-c", 'exec -- "$@"', "bash", *first.argv)
+    number = next(n for n in itertools.count(LOWEST_NUMBER) if n not in first.fds)
+    command = Command(
         program=native("execve-wrapper"),
         argv=("execve-wrapper", shell, *argv),
-        cwd=cwd,
-        env=env | overlay(number),
+        cwd=first.cwd,
+        env=first.env | overlay(number),
     )
     tree.first = OWN_SHELL
     gate = ShellGate()
     try:
         with gate.client:
-            spawn = Spawn(first, {**fds, number: gate.number}, attributes)
-            job = broker.start_job(line, spawn, tree, traced=False)
+            spawn = Spawn(command, {**first.fds, number: gate.number}, first.attributes)
+            job = owner.start_job(line, spawn, tree, traced=False)
     except BaseException:
         gate.close()
         raise
-    job.on_end.append(partial(_record_exit, broker, tree))
-    serve = partial(gate.serve, broker.start, partial(broker.take_wrapper, tree))
-    broker.start(race, serve, job.gone.wait)
+    job.on_end.append(partial(_record_exit, owner, tree))
+    serve = partial(gate.serve, owner.requests, owner.recorder, owner.workers, tree)
+    owner.start(race, serve, job.gone.wait)
     return job
 
 
-def _record_exit(broker: Broker, tree: Tree, ending: Ending) -> None:
+def _record_exit(owner: Owner, tree: Tree, ending: Ending) -> None:
     if tree.root is not None:
-        broker.recorder.exit(tree.root, ending)
+        owner.recorder.exit(tree.root, ending)

@@ -7,23 +7,20 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
 
 import anyio
 from msgspec import Struct, field
 
+from ..base.ending import KILLED, Ending
+from ..base.tasks import Starter
 from ..base.text import printable
-from ..decision import describe
-from ..decision.recorder import Ruling
-from ..keeper.job import KILLED, Ending
+from ..decision.recorder import Recorder
+from ..decision.routing import Ruling
 from ..keeper.tree import Tree
-from ..model import ExecRequest
 from ..wire.line import Line
 from ..wire.protocol import Frame, Kind, Trouble
-
-if TYPE_CHECKING:
-    from .owner import Broker
+from .request import RequestPath, WithWrapper
 
 _WELL = Ending()
 _TROUBLES = {
@@ -40,13 +37,42 @@ class _Process(Struct):
     ran: list[Ruling] = field(default_factory=list)
     """Each program that has run in it. They all end when it does."""
     deciding: anyio.CancelScope | None = None
-    diverted: Ruling | None = None
-    """What its wrapper is to be told, once that calls."""
+    diverted: tuple[Ruling, WithWrapper] | None = None
+    """What is to be done once its wrapper calls."""
     on_halt: Callable[[], None] | None = None
 
 
+class _Stop(Struct):
+    """A process that the keeper holds at an exec. This is the trace gate's `Asker`."""
+
+    process: _Process
+    ticket: int
+    line: Line
+    rulings: dict[int, Ruling]
+    start: Starter
+
+    def defer(self, work: Callable[[], Awaitable[None]]) -> None:
+        scope = self.process.deciding = anyio.CancelScope()
+
+        async def while_it_lives() -> None:
+            with scope:
+                await work()
+
+        self.start(while_it_lives)
+
+    def run(self, ruling: Ruling) -> None:
+        self.line.send(Kind.RUN, (ruling.request.pid, self.ticket))
+        self.rulings[self.ticket] = ruling
+        self.process.ran.append(ruling)
+
+    def divert(self, ruling: Ruling, then: WithWrapper) -> None:
+        self.line.send(Kind.DIVERT, (ruling.request.pid, self.ticket))
+        self.rulings[self.ticket] = ruling
+        self.process.diverted = ruling, then
+
+
 class TraceGate:
-    KINDS = (
+    kinds = (
         Kind.EXEC,
         Kind.ENDED,
         Kind.FORGET,
@@ -56,8 +82,12 @@ class TraceGate:
         Kind.TROUBLE,
     )
 
-    def __init__(self, broker: Broker, tree: Tree, line: Line) -> None:
-        self._broker = broker
+    def __init__(
+        self, requests: RequestPath, recorder: Recorder, start: Starter, tree: Tree, line: Line
+    ) -> None:
+        self._requests = requests
+        self._recorder = recorder
+        self._start = start
         self._tree = tree
         self._line = line
         self._tickets = 0
@@ -97,59 +127,36 @@ class TraceGate:
         pid, tree = frame.numbers[0], self._tree
         # A child whose parent was killed in mid-fork has no ticket, yet is the moved command's.
         parent = self._rulings.get(frame.numbers[1], tree.root)
-        request = describe.from_frame(
-            frame, "trace", tree.place.where, parent.request if parent else None, tree.can_write
-        )
+        request = tree.read(frame, "trace", parent)
         process = self._processes.get(pid) or self._processes.setdefault(pid, _Process())
-        if ruling := self._broker.rule_at_once(tree, request, parent):
-            self._release(process, ticket, ruling)
-        else:
-            process.deciding = anyio.CancelScope()
-            self._broker.start(self._decide, process, ticket, request, parent)
-
-    async def _decide(
-        self, process: _Process, ticket: int, request: ExecRequest, parent: Ruling | None
-    ) -> None:
-        assert process.deciding is not None
-        with process.deciding:
-            self._release(process, ticket, await self._broker.rule(self._tree, request, parent))
-
-    def _release(self, process: _Process, ticket: int, ruling: Ruling) -> None:
-        in_place = ruling.runs_in_place
-        self._line.send(Kind.RUN if in_place else Kind.DIVERT, (ruling.request.pid, ticket))
-        self._rulings[ticket] = ruling
-        if in_place:
-            process.ran.append(ruling)
-        else:
-            process.diverted = ruling
+        stop = _Stop(process, ticket, self._line, self._rulings, self._start)
+        self._requests.submit(request, parent, tree, stop)
 
     def _call(self, pid: int, sock: socket.socket) -> None:
         process = self._processes.get(pid)
         if process is None or process.diverted is None:
-            sock.close()  # with no verdict, the wrapper denies
+            sock.close()  # With no verdict, the wrapper denies.
             return
-        ruling, process.diverted = process.diverted, None
-        self._broker.start(self._act, Line(sock, self._broker.start), process, ruling)
+        (_, then), process.diverted = process.diverted, None
+        self._start(self._serve_wrapper, Line(sock, self._start), process, then)
 
-    async def _act(self, line: Line, process: _Process, ruling: Ruling) -> None:
+    async def _serve_wrapper(self, line: Line, process: _Process, then: WithWrapper) -> None:
         with line:
-            await self._broker.act(
-                line, ruling, self._tree, lambda halt: setattr(process, "on_halt", halt)
-            )
+            await then(line, lambda halt: setattr(process, "on_halt", halt))
 
     def _ended(self, pid: int, ending: Ending, when: float | None) -> None:
         if (process := self._processes.pop(pid, None)) is None:
             return
         if process.deciding is not None:
             process.deciding.cancel()
-        if process.diverted is not None and process.diverted.route.moved:
-            process.ran.append(process.diverted)  # it died before the command could start
+        if process.diverted is not None and process.diverted[0].route.moved:
+            process.ran.append(process.diverted[0])  # it died before the command could start
         for ruling in reversed(process.ran):
-            self._broker.recorder.exit(ruling, ending, when)
+            self._recorder.exit(ruling, ending, when)
 
     def _detached(self, pid: int, ruling: Ruling | None) -> None:
         """Its end will not be seen."""
-        self._broker.recorder.note("detach", exec=ruling.seq if ruling else None, pid=pid)
+        self._recorder.note("detach", exec=ruling.seq if ruling else None, pid=pid)
         self._processes.pop(pid, None)
 
     def _trouble(self, pid: int, ruling: Ruling | None, trouble: Trouble) -> None:
@@ -159,7 +166,5 @@ class TraceGate:
                 return
             self._debuggers.add(name)
         message = _TROUBLES[trouble].format(name)
-        self._broker.recorder.note(
-            "fault", exec=ruling.seq if ruling else None, pid=pid, reason=message
-        )
+        self._recorder.note("fault", exec=ruling.seq if ruling else None, pid=pid, reason=message)
         self._tree.notify(message)

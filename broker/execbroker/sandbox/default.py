@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ..base import locations
-from ..base.paths import homes, within_any
+from ..base.paths import homes, touches, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from .credentials import credential_paths
@@ -19,7 +19,6 @@ from .profile import PRIVATE, Profile
 from .protection import Protection
 from .scratch import sessions_folder
 from .workspace import Workspace
-from .writable import touches
 
 # Where the machine's services listen.
 _RUNTIME = ("/run", "/var/run")

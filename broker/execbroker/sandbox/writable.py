@@ -10,15 +10,6 @@ from ..base.paths import lookup, within, within_any
 from .profile import PRIVATE, Access, Profile
 
 
-def touches(path: str, folders: Iterable[str]) -> bool:
-    """Whether opening `path` passes through any of these real folders."""
-    folders = tuple(folders)
-    try:
-        return any(within_any(entry, folders) for entry, _ in lookup(path))
-    except OSError:
-        return True
-
-
 def _any_within(entries: Iterable[tuple[str, object]], folders: tuple[str, ...]) -> bool:
     # `startswith` alone rules out most, at a fraction of the cost.
     return any(entry.startswith(folders) and within_any(entry, folders) for entry, _ in entries)
@@ -61,6 +52,10 @@ class Writable:
     def unknown(cls) -> Writable:
         """For a sandbox that nobody has described: only what root alone can change is safe."""
         return cls(None)
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return self._writable
 
     def can_write(self, path: str | os.PathLike[str]) -> bool:
         """Could the sandbox write, create, replace or re-point this absolute path?"""

@@ -20,8 +20,9 @@ from typing import NoReturn
 
 import anyio
 
+from ...base.ending import Ending
 from ...base.tasks import race
-from ...keeper.job import Ending, Job
+from ...keeper.job import Job
 from ...runtime.launch import Pty
 from ...sandbox.hints import TAIL
 from .palette import may_recolour

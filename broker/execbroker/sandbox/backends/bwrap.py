@@ -14,7 +14,7 @@ from ...base import locations
 from ...base.text import printable, quote
 from ...errors import SandboxError
 from .. import placeholders
-from ..backend import Launch
+from ..backend import Backend, Launch
 from ..credentials import blank_text
 from ..profile import Access, Profile, access_at
 from ..workspace import Workspace
@@ -30,7 +30,7 @@ _PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev":
 _KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "mtrr", "scsi")
 
 
-class Bubblewrap:
+class Bubblewrap(Backend):
     name = "bwrap"
 
     def __init__(self, workspace: Workspace | None) -> None:

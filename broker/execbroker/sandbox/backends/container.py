@@ -6,10 +6,8 @@ import json
 import math
 import os
 import socket
-import struct
 import subprocess
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,12 +17,13 @@ from ...base.paths import within, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
 from .. import placeholders
-from ..backend import Launch
+from ..backend import Backend, Launch
 from ..credentials import blank_text
 from ..profile import PRIVATE, Access, Profile
 from ..scratch import Scratch
 from ..workspace import Workspace
 from ..writable import Writable
+from .container_launch import ContainerLaunch
 from .layout import pins, present_layout
 from .mounts import Mounts
 
@@ -33,7 +32,6 @@ _OWN = os.path.dirname(STAND_INS)
 _ENGINES = ("podman", "docker")  # in this order, since `docker` may be Podman under that name
 _PATIENCE = 30  # seconds for the engine to answer a question
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_GREETING = 256  # bytes in which the keeper names the image's shell
 _ENGINE_VARIABLES = ("DOCKER_", "CONTAINER_", "CONTAINERS_", "PODMAN_", "STORAGE_", "DBUS_")
 _CLIENT_VARIABLES = ("HOME", "USER", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
 # They name the host's programs and libraries, which are not there.
@@ -53,56 +51,7 @@ class Image:
     volumes: tuple[str, ...]
 
 
-class Call:
-    """The socket on which one container's keeper calls, since Docker passes no descriptors."""
-
-    def __init__(self, path: str, lifetime: float | None, on_pid: Callable[[int], object]) -> None:
-        self._path = path
-        self._on_pid = on_pid
-        self._lifetime = lifetime
-        self._began = time.monotonic()
-        self.shell = ""
-        self.listener = socket.socket(socket.AF_UNIX)
-        try:
-            self.listener.bind(path)
-            self.listener.listen(1)
-        except OSError:
-            self.listener.close()
-            raise
-        self.listener.setblocking(False)
-
-    def accept(self) -> socket.socket:
-        """The only connection ever taken. Nothing else runs in the container before it is made."""
-        with self.listener:
-            line, _ = self.listener.accept()
-        try:
-            os.unlink(self._path)
-            line.settimeout(_PATIENCE)  # the greeting is sent straight after the connect
-            self.shell = os.fsdecode(line.recv(_GREETING).rstrip(b"\0"))
-            peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            self._on_pid(struct.unpack("3i", peer)[0])
-        except OSError:
-            line.close()
-            raise
-        return line
-
-    def expiry(self) -> str | None:
-        """What to say, once the lifetime is over. The keeper's own timer enforces it."""
-        if not self._lifetime or time.monotonic() - self._began < self._lifetime:
-            return None
-        return (
-            f"the container reached its lifetime of {self._lifetime:g} s and was ended: "
-            "start a new session, or raise the `lifetime` setting"
-        )
-
-
-class ContainerLaunch(Launch, frozen=True, kw_only=True):
-    call: Call
-    remove: Callable[[], None]
-    """For when the client has not ended well, and so may have left its container."""
-
-
-class Container:
+class Container(Backend):
     name = "container"
 
     def __init__(
@@ -169,11 +118,11 @@ class Container:
         except (ValueError, LookupError, AttributeError, TypeError):
             raise SandboxError(f"{engine} gave no description of {quote(self._name)}") from None
 
-    def environment(self, host: dict[str, str]) -> dict[str, str]:
-        """A command's variables: `host` less the engine's and the host's own, then the image's."""
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        """Leave out those of the engine and of the machine's programs, and add the image's."""
         env = {
             name: value
-            for name, value in host.items()
+            for name, value in variables.items()
             if name not in _HOST_VARIABLES and not name.startswith(_ENGINE_VARIABLES)
         }
         return env | self.image.env | {"PATH": f"{self.image.env['PATH']}:{STAND_INS}"}
@@ -209,10 +158,12 @@ class Container:
                 for program in self.stand_ins:
                     os.symlink(locations.native("execbroker-keeper"), f"{own}/bin/{program}")
                 argv += [_mount(own, _OWN, writable=False), *_mounts(layout, scratch.path)]
-                call = Call(f"{own}/line", self._lifetime, on_pid)
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(f"{own}/line")
+                listener.listen(1)
+                listener.setblocking(False)
             except OSError as error:
                 raise SandboxError(f"cannot prepare the container: {error}") from None
-            stack.enter_context(call.listener)
             if list(command[:2]) == [locations.native("execbroker-keeper"), "--fd"]:
                 seconds = math.ceil(min(self._lifetime or 0, 2**31 - 1))
                 command = [command[0], "--connect", f"{_OWN}/line", "--lifetime", str(seconds)]
@@ -226,7 +177,14 @@ class Container:
             for path in (_OWN, *profile.sockets):
                 argv += ["--socket", path]
             argv += ["--", *command]
-            yield ContainerLaunch(argv, upkeep=upkeep, call=call, remove=remove)
+            yield ContainerLaunch(
+                argv,
+                upkeep=upkeep,
+                listener=listener,
+                lifetime=self._lifetime,
+                on_pid=on_pid,
+                remove=remove,
+            )
 
     @cached_property
     def _engine_flags(self) -> list[str]:

@@ -10,13 +10,12 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from ...base import locations
-from ...base.paths import within_any
+from ...base.paths import touches, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
 from .. import placeholders
-from ..backend import Launch
+from ..backend import Backend, Launch
 from ..profile import Access, Profile
-from ..writable import touches
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 _SHARED_MEMORY = "/dev/shm"  # semaphores live there: without it, no pool of Python processes
@@ -51,7 +50,7 @@ def kernel_abi(*options: str) -> int:
     return int(subprocess.run(asked, capture_output=True, check=False).stdout or 0)
 
 
-class Landlock:
+class Landlock(Backend):
     name = "landlock"
 
     def __init__(self, max_abi: int | None = None) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from ...base.text import printable
-from ..backend import Launch
+from ..backend import Backend, Launch
 from ..profile import Profile
 
 
-class NoSandbox:
+class NoSandbox(Backend):
     name = "none"
 
     def launch(self, profile: Profile, command: Sequence[str]) -> AbstractContextManager[Launch]:

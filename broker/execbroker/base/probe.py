@@ -1,4 +1,4 @@
-"""Whether the trace gate works on this host, and if not, why."""
+"""Whether the trace gate works on this machine, and if not, why."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..base import linux
-from ..base.locations import native
 from ..errors import BrokerError
 from ..model import Gate, Surface
+from . import linux
+from .locations import native
 
 LOST = "the shell gate sees only what bash itself starts, not what make, sh or a script starts"
 

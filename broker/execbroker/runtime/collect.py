@@ -1,0 +1,74 @@
+"""Running a command to its end, and collecting its output."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from io import FileIO
+
+from msgspec.structs import replace
+
+from ..base import pipes
+from ..base.text import own_line
+from ..errors import BrokerError
+from ..model import ExecResult
+from ..sandbox.hints import sandbox_hint
+from . import launch
+from .owner import Owner
+
+MAX_OUTPUT = 1024 * 1024
+
+
+async def collect(
+    owner: Owner,
+    spec: launch.LaunchSpec,
+    input: bytes = b"",
+    max_output: int = MAX_OUTPUT,
+    merge_stderr: bool = False,
+) -> ExecResult:
+    """`EscalationSession.exec` describes the arguments. Standard streams are added to `spec`."""
+    if max_output < 0:
+        raise BrokerError(f"max_output cannot be {max_output}")
+    if not isinstance(input, bytes | bytearray):
+        raise BrokerError(f"input must be bytes, not {type(input).__name__}")
+    stdout, stderr, both = (pipes.Capped(max_output) for _ in range(3))
+    collectors = []
+
+    def notify(message: str) -> None:
+        for kept in (stdout if merge_stderr else stderr, both):
+            kept.add(own_line(message))
+
+    owner.workers.require_open()
+    with ExitStack() as theirs:
+        if input:
+            stdin, feeding = pipes.pipe()
+            owner.start(pipes.feed, feeding, input)
+        else:
+            stdin = FileIO(os.devnull)
+        fds = {**spec.fds, 0: theirs.enter_context(stdin).fileno()}
+        for number, kept in ((1, stdout), (2, stderr))[: 1 if merge_stderr else 2]:
+            reading, writing = pipes.pipe()
+            fds[2] = fds[number] = theirs.enter_context(writing).fileno()
+            collectors.append(pipes.Collector(reading, kept, both))
+            owner.start(collectors[-1].run)
+        job = await launch.start(owner, replace(spec, fds=fds, notify=notify))
+    try:
+        status = await job.status()
+    except BaseException:
+        job.kill()
+        raise
+    finally:
+        for collector in collectors:
+            collector.finish()
+    if job.failure:
+        notify(job.failure)
+    backend = owner.setup.backend
+    return ExecResult(
+        exit_code=status,
+        stdout=bytes(stdout),
+        stderr=bytes(stderr),
+        output=bytes(both),
+        timed_out=job.timed_out,
+        truncated=both.dropped > 0,
+        hint=sandbox_hint(bytes(both), backend) if status and backend != "none" else None,
+    )

@@ -1,0 +1,157 @@
+"""The path of every request: judge, plan, ask, record, act. Both gates hand their execs to it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Protocol
+
+import anyio
+
+from ..approval.open_questions import WITHDRAWN, Outcome
+from ..base.ending import Ending
+from ..base.hostcall import HostCall
+from ..base.text import printable
+from ..decision.asking import Asking
+from ..decision.judge import judge, judge_at_once
+from ..decision.plan import Mode, Plan, plan, refused
+from ..decision.routing import Route, Ruling
+from ..escalation.command import Escalation
+from ..escalation.context import Context
+from ..escalation.standin import WatchHalts
+from ..keeper.tree import Tree
+from ..model import ExecRequest, Verdict
+from ..wire.budget import Budget, OverLimit, Share, weight
+from ..wire.line import Line
+from ..wire.protocol import Kind
+
+_LONGEST_REASON = 2000
+_SANDBOX_DESCRIPTORS = 6  # A sandbox that is made for one command costs the broker so many.
+_GONE = refused("the caller ended before the verdict")
+
+WithWrapper = Callable[[Line, WatchHalts | None], Awaitable[None]]
+
+
+class Asker(Protocol):
+    """A gate's handle on one process that waits for its verdict."""
+
+    def defer(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Do `work` in a worker, and cancel it if the process ends first."""
+
+    def run(self, ruling: Ruling) -> None:
+        """Let the exec go ahead where it is."""
+
+    def divert(self, ruling: Ruling, then: WithWrapper) -> None:
+        """Put the wrapper in the program's place, and call `then` with the line to it."""
+
+
+class RequestPath:
+    def __init__(self, context: Context, asking: Asking) -> None:
+        self._context = context
+        self._policy = context.setup.policy
+        self._recorder = context.recorder
+        self._asking = asking
+        self._mode = Mode(context.setup.gate, context.setup.approvals_off)
+        self.budget = Budget()
+        self._shares: dict[int, Share] = {}  # The key is the id of a ruling that is under way.
+
+    def submit(self, request: ExecRequest, parent: Ruling | None, tree: Tree, asker: Asker) -> None:
+        """Take a request from a gate. If it needs no waiting, it is dealt with on the spot.
+
+        This shortcut takes the same steps as `handle`. It spares most execs a task, which would
+        cost more than all the rest of their time in Python.
+        """
+        first, tree.first = tree.first, None
+        planned = None
+        try:
+            if verdict := first or judge_at_once(self._policy, request):
+                planned = plan(request, verdict, tree.under, parent, self._mode)
+        except Exception as error:
+            planned = _failed(error)
+        if planned is None or planned.asks:
+            asker.defer(partial(self.handle, request, parent, tree, asker))
+        else:
+            self._act(self._recorder.ruling(request, planned.route, parent), tree, asker)
+
+    async def handle(
+        self, request: ExecRequest, parent: Ruling | None, tree: Tree, asker: Asker
+    ) -> None:
+        """The whole path of a request. It is recorded even if the wait is cancelled."""
+        planned, outcome = _GONE, None
+        try:
+            with self.budget.waiting(request):
+                verdict = await judge(self._policy, request, tree.host_call)
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                planned = plan(request, verdict, tree.under, parent, self._mode)
+                if planned.asks:
+                    outcome = WITHDRAWN  # This stands if the wait is cancelled.
+                    outcome = await self._asking.about_exec(tree.host_call, request, planned.route)
+        except Exception as error:
+            planned, outcome = _failed(error), None
+        finally:
+            ruling = self._record(request, planned, outcome, parent)
+        self._act(ruling, tree, asker)
+
+    async def ask_about_source(self, request: ExecRequest, source: str, reason: str) -> Outcome:
+        """Ask whether a whole script may run with no sandbox. A yes is never remembered.
+
+        Call it from the application's own task. A refusal is logged as a denied exec of `request`.
+        """
+        planned, outcome = Plan(Route(Verdict.run(reason, ask=True), "host"), asks=True), WITHDRAWN
+        try:
+            call = HostCall(self._context.setup.carry)
+            outcome = await self._asking.about_source(call, request, planned.route, source)
+        finally:
+            if not outcome.allowed:
+                self._record(request, planned, outcome, None)
+        return outcome
+
+    def share_of(self, ruling: Ruling | None) -> Share | None:
+        """The part of the budget that a moved command holds, while its wrapper lives."""
+        return self._shares.get(id(ruling))
+
+    def _record(
+        self, request: ExecRequest, planned: Plan, outcome: Outcome | None, parent: Ruling | None
+    ) -> Ruling:
+        approval = outcome.approval if outcome else None
+        return self._recorder.ruling(request, planned.answered(outcome), parent, approval)
+
+    def _act(self, ruling: Ruling, tree: Tree, asker: Asker) -> None:
+        if ruling.runs_in_place:
+            asker.run(ruling)
+        elif ruling.route.moved:
+            asker.divert(ruling, partial(self._escalate, ruling, tree))
+        else:
+            asker.divert(ruling, partial(_deny, ruling))
+
+    async def _escalate(
+        self, ruling: Ruling, tree: Tree, wrapper: Line, watch_halts: WatchHalts | None
+    ) -> None:
+        where, watch = ruling.route.where, ruling.route.verdict.watch
+        fresh = where == "grant" or (where == "sandbox" and not watch)
+        try:
+            wrapper.charge(self.budget)
+            share = Share(self.budget, 1 + fresh * _SANDBOX_DESCRIPTORS, weight(ruling.request))
+        except OverLimit as error:
+            self._recorder.note("fault", exec=ruling.seq, pid=ruling.request.pid, reason=str(error))
+            self._recorder.exit(ruling, Ending(1, failure=str(error)))
+            wrapper.send(Kind.DENY, strings=[str(error)])
+            return
+        self._shares[id(ruling)] = share
+        try:
+            await Escalation(self._context, wrapper, ruling, tree).run(watch_halts)
+        finally:
+            self._shares.pop(id(ruling)).release()
+
+
+async def _deny(ruling: Ruling, wrapper: Line, _: WatchHalts | None) -> None:
+    name = os.path.basename(ruling.request.path)
+    reason = ruling.route.verdict.reason or f"the policy does not allow {name}"
+    wrapper.send(Kind.DENY, strings=[printable(reason[:_LONGEST_REASON])])
+
+
+def _failed(error: Exception) -> Plan:
+    """Whatever goes wrong on the way to a ruling ends in a denial."""
+    kind = "" if isinstance(error, OverLimit) else f"{type(error).__name__}: "
+    return refused(f"{kind}{error}")
