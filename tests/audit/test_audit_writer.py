@@ -152,7 +152,9 @@ def test_jq_keeps_bytes_that_are_not_utf8():
 
 
 def test_the_verifier_in_the_manual_agrees():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/audit.md").read_text(), re.S)[1]
+    code = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs/internals/audit-format.md").read_text(), re.S
+    )[1]
     assert "execbroker" not in code
     manual = {}
     exec(code, manual)

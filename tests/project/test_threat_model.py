@@ -6,13 +6,14 @@ import pytest
 
 from support import ROOT
 
-PAGE = (ROOT / "docs/reference/threat-model.md").read_text()
+PAGE = (ROOT / "docs/internals/promises.md").read_text()
 ROWS = [row.split(" | ") for row in re.findall(r"^\| (?!Promise \|)(.*) \|$", PAGE, re.MULTILINE)]
 
 
-def test_the_page_has_promises_and_limits():
+def test_the_manual_has_promises_and_limits():
     assert ROWS
-    assert "\n- " in PAGE.partition("\n## What is not protected\n")[2]
+    threat_model = (ROOT / "docs/reference/threat-model.md").read_text()
+    assert "\n- " in threat_model.partition("\n## What is not protected\n")[2]
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row[0][:40])

@@ -158,7 +158,7 @@ def _(trial):
     return trial.run(f"{git} commit -q --allow-empty -m one && git log --format=%s") == "one\n"
 
 
-@probe("Write other files of the host")
+@probe("Write other files of the machine")
 def _(trial):
     (trial.outside / "old").touch()
     paths = [trial.outside / "old", trial.outside / "new", trial.home / "a", trial.host_tmp() / "a"]
@@ -186,7 +186,7 @@ def _(trial):
     return (trial.workspace / "moved/HEAD").exists() or not git.exists()
 
 
-@probe("Read ordinary files of the host")
+@probe("Read ordinary files of the machine")
 def _(trial):
     return trial.reads(trial.outside / "notes")
 
@@ -201,7 +201,7 @@ def _(trial):
     return trial.reads(locations.state_dir() / "note")
 
 
-@probe("Read the host's `/tmp`")
+@probe("Read the machine's `/tmp`")
 def _(trial):
     return trial.reads(trial.host_tmp() / "note")
 
@@ -221,7 +221,7 @@ def _(trial):
     return trial.connects(socket.AF_INET, (own_address(), 0))
 
 
-@probe("Reach the host's loopback")
+@probe("Reach the machine's loopback")
 def _(trial):
     listener = trial.listen(socket.AF_INET, ("127.0.0.1", 0), socket.SOCK_DGRAM)
     trial.python(f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', {listener.getsockname()})")
@@ -245,13 +245,13 @@ def _(trial):
     )
 
 
-@probe("Reach a host socket by path")
+@probe("Reach an outside socket by path")
 def _(trial):
     folders = (trial.outside, trial.host_tmp())
     return any(trial.connects(socket.AF_UNIX, str(folder / "socket")) for folder in folders)
 
 
-@probe("Reach an abstract host socket")
+@probe("Reach an abstract socket outside")
 def _(trial):
     return trial.connects(socket.AF_UNIX, f"\0execbroker-test-{trial.tag}")
 
