@@ -173,3 +173,20 @@ async def test_a_hosts_sandbox_that_fails_is_reported_in_its_own_words(make_serv
 
     with pytest.raises(SandboxError, match="no room"):
         await make_server(executor=Broken()).exec("true")
+
+
+async def test_a_background_job_that_holds_no_output_is_not_waited_for(session, monkeypatch, tag):
+    monkeypatch.setattr("execbroker.keeper.job.GRACE", 600)
+    with anyio.fail_after(30):
+        result = await session.exec(f"sleep {tag} >/dev/null 2>&1 & echo started")
+    assert (result.exit_code, result.stdout) == (0, b"started\n")
+    assert tagged(tag)
+
+
+@pytest.mark.parametrize("redirect", ["2>/dev/null", ">&2"])
+async def test_output_of_a_process_substitution_is_waited_for(
+    session, workspace, monkeypatch, redirect
+):
+    monkeypatch.setattr("execbroker.keeper.job.GRACE", 600)
+    result = await session.exec(f"echo late > >(exec {redirect}; sleep 0.1; tee log)")
+    assert result.output == (workspace / "log").read_bytes() == b"late\n"

@@ -2,11 +2,13 @@
 
 import json
 import os
+import select
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from subprocess import DEVNULL, PIPE
 
 import pytest
@@ -242,3 +244,48 @@ def test_python_m_takes_no_later_module_from_the_current_folder(workspace, outsi
     (workspace / "starlark.py").write_text(f"open({str(outside / 'marker')!r}, 'w')")
     assert execbroker("run", "--rules", rules, "--", "true").returncode == 0
     assert not (outside / "marker").exists()
+
+
+@contextmanager
+def never_read(*args):
+    """`run`, with stdout and stderr on one pipe, once that pipe is full."""
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb"):
+        command = [*EXECBROKER, "run", *args]
+        streams = {"stdin": DEVNULL, "stdout": writing, "stderr": writing}
+        # With no controlling terminal, a question goes to the inbox.
+        with subprocess.Popen(command, start_new_session=True, **streams) as process:
+            try:
+                wait_until(lambda: not select.select([], [writing], [], 0)[1])
+                yield process
+            finally:
+                process.kill()
+
+
+@pytest.mark.parametrize("script", ["yes", "head -c 100000 /dev/zero"], ids=["killed", "done"])
+def test_a_timeout_ends_a_run_whose_output_nobody_reads(logs, script):
+    with never_read(f"--audit={logs}", "--timeout=2", "-c", script) as process:
+        assert process.wait(30) == 124
+    assert records(logs, "seal")
+
+
+def test_a_signal_ends_a_run_whose_output_nobody_reads(logs):
+    with never_read(f"--audit={logs}", "--", "yes") as process:
+        process.terminate()
+        assert process.wait(30) == 143
+    assert records(logs, "seal")
+
+
+def test_a_notice_does_not_hang_a_run_whose_output_nobody_reads(scratch, workspace, logs):
+    (rules := scratch / "ask.rules").write_text('rule("touch", ask=True)')
+    script = "yes & until [ -e go ]; do sleep 0.05; done; touch marker"
+    with never_read(f"--audit={logs}", f"--rules={rules}", "-c", script) as process:
+        (workspace / "go").touch()
+        wait_until(lambda: records(logs, "question"))
+        process.terminate()
+        assert process.wait(30) == 143
+
+
+def test_a_slow_reader_gets_all_the_output_of_a_command_that_ended_by_itself():
+    done = shell("execbroker run -- head -c 100000 /dev/zero 2>&1 | { sleep 2; wc -c; }")
+    assert done.stdout.strip() == b"100000"

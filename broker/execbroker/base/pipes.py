@@ -47,12 +47,15 @@ class Collector:
         os.set_blocking(source.fileno(), False)
         self._source = source
         self._sinks = sinks
+        self.ended = anyio.Event()
+        """Set once every writer has closed the pipe, and all of its content is collected."""
 
     async def run(self) -> None:
         with self._source:
             while True:
                 await anyio.wait_readable(self._source)
                 if self._take() == b"":
+                    self.ended.set()
                     return
 
     def _take(self) -> bytes | None:

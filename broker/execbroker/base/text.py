@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import select
 import shlex
 import sys
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -45,3 +47,12 @@ def say(message: str) -> None:
     """Write a message from execbroker itself to stderr."""
     with suppress(OSError):
         os.write(2, own_line(message))
+
+
+def say_without_waiting(message: str) -> None:
+    """Like `say`, for use on an event loop. If stderr is full, a thread waits for room."""
+    with suppress(OSError):
+        if select.select([], [2], [], 0)[1]:
+            say(message)
+        else:
+            threading.Thread(target=say, args=[message], daemon=True).start()

@@ -6,7 +6,7 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from ..base.text import say
+from ..base.text import say_without_waiting
 from ..policy import Policy
 from ..policy.source import PolicySource
 from ..question import Approver
@@ -81,7 +81,8 @@ def choose_approver(
         return program_approver(named, PolicySource(policy), find_workspace(args.workspace))
     if args.surface == "cron":
         return None
-    inbox = Inbox(lambda: say("a question is waiting: answer it with `execbroker approvals`"))
+    waiting = "a question is waiting: answer it with `execbroker approvals`"
+    inbox = Inbox(lambda: say_without_waiting(waiting))
     if streams is None or not has_terminal():
         return inbox
     if policy.asks:
@@ -111,4 +112,5 @@ def server_options(
         "surface": args.surface,
         "gate": args.gate,
         "sandbox": args.sandbox,
+        "on_notice": say_without_waiting,
     }

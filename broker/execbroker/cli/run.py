@@ -6,7 +6,7 @@ import argparse
 import os
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import anyio
@@ -14,12 +14,14 @@ import anyio
 from ..base.tasks import race
 from ..base.text import printable, say
 from ..errors import BrokerError
+from ..keeper.job import TIMED_OUT
 from ..runtime import launch
 from ..runtime.owner import Lease
 from ..sandbox.hints import sandbox_hint
 from ..setup import Setup
 from .options import add_approval_options, add_server_options, load_setup, seconds
 from .stdio.relay import SIGNALS
+from .stdio.stall import PATIENCE, exit_if_stalled
 from .stdio.streams import Streams
 
 PASSED_ON = (
@@ -47,12 +49,13 @@ def main(args: argparse.Namespace) -> int:
     if (args.script is None) == (not argv):
         raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
     restore_locale()
-    with Streams() as streams:
-        setup = load_setup(args, streams=streams)
-        status = anyio.run(_run, setup, argv or args.script, args, streams)
-    backend = setup.backend
-    if status and backend != "none" and (hint := sandbox_hint(streams.errors(), backend)):
-        say(hint)
+    with ExitStack() as last_output:
+        with Streams() as streams:
+            setup = load_setup(args, streams=streams)
+            status = anyio.run(_run, setup, argv or args.script, args, streams, last_output)
+        backend = setup.backend
+        if status and backend != "none" and (hint := sandbox_hint(streams.errors(), backend)):
+            say(hint)
     if streams.terminal is not None:
         streams.terminal.end_likewise()
     return status
@@ -69,7 +72,11 @@ def restore_locale() -> None:
 
 
 async def _run(
-    setup: Setup, command: str | Sequence[str], args: argparse.Namespace, streams: Streams
+    setup: Setup,
+    command: str | Sequence[str],
+    args: argparse.Namespace,
+    streams: Streams,
+    last_output: ExitStack,
 ) -> int:
     try:
         cwd = os.getcwd()
@@ -78,6 +85,7 @@ async def _run(
     relay = streams.terminal
     wanted = (*PASSED_ON, *SIGNALS) if relay else PASSED_ON
     caught = [number for number in wanted if signal.getsignal(number) is not signal.SIG_IGN]
+    received: set[int] = set()
     with anyio.open_signal_receiver(*caught) as signals:
         async with Lease(setup) as owner:
             named = args.audit and not os.path.isdir(args.audit)
@@ -89,14 +97,19 @@ async def _run(
             streams.handed_over()
             if relay is None:
                 status = await race(
-                    job.status, lambda: _pass_on(signals, partial(job.signal, to_group=True))
+                    job.status,
+                    lambda: _pass_on(signals, partial(job.signal, to_group=True), received),
                 )
             else:
                 relay.follow(job, timed=args.timeout is not None)
                 status = await race(
-                    job.status, lambda: _pass_on(signals, relay.on_signal), relay.run
+                    job.status, lambda: _pass_on(signals, relay.on_signal, received), relay.run
                 )
                 relay.drain()
+    if job.timed_out or status - 128 in received:
+        last_output.enter_context(exit_if_stalled(PATIENCE, status))
+    elif args.timeout is not None:  # without our relay, the command would still be writing
+        last_output.enter_context(exit_if_stalled(args.timeout, TIMED_OUT))
     if job.failure:
         say(job.failure)
     if job.timed_out:
@@ -104,6 +117,9 @@ async def _run(
     return status
 
 
-async def _pass_on(signals: AsyncIterator[signal.Signals], send: Callable[[int], None]) -> int:
+async def _pass_on(
+    signals: AsyncIterator[signal.Signals], send: Callable[[int], None], received: set[int]
+) -> int:
     while True:
-        send(await anext(signals))
+        received.add(number := await anext(signals))
+        send(number)

@@ -89,7 +89,7 @@ class _Channel:
                     rest = rest[os.write(self._fd, rest) :]
             reply = self._reply(number)
         except (ConnectionError, EOFError):
-            raise ToolError("the host has closed the socket for tools") from None
+            raise ToolError("the broker has closed the socket for tools") from None
         if "error" in reply:
             raise _rebuilt(*reply["error"])
         return reply["value"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -12,6 +12,7 @@ import anyio
 
 from ..base.clock import Clock
 from ..base.ending import KILLED, Ending
+from ..base.tasks import race
 from ..base.text import printable
 from ..errors import BrokerError
 from ..model import Command
@@ -87,11 +88,17 @@ class Job:
         assert self.ending is not None
         return self.ending
 
-    async def status(self) -> int:
-        """Wait for the command, and briefly for what it left behind. Raises if it was lost."""
+    async def status(self, end_of_output: Callable[[], Awaitable[None]] | None = None) -> int:
+        """Wait for the command, and briefly for what it left behind. Raises if it was lost.
+
+        The brief wait ends early when `end_of_output` returns.
+        """
         ending = await self.wait()
         with anyio.move_on_after(GRACE):
-            await self.gone.wait()
+            if end_of_output is None or self.timed_out:
+                await self.gone.wait()
+            else:
+                await race(self.gone.wait, end_of_output)
         if ending.lost:
             raise BrokerError(ending.failure)
         return TIMED_OUT if self.timed_out else ending.status

@@ -32,11 +32,15 @@ async def collect(
     if not isinstance(input, bytes | bytearray):
         raise BrokerError(f"input must be bytes, not {type(input).__name__}")
     stdout, stderr, both = (pipes.Capped(max_output) for _ in range(3))
-    collectors = []
+    collectors: list[pipes.Collector] = []
 
     def notify(message: str) -> None:
         for kept in (stdout if merge_stderr else stderr, both):
             kept.add(own_line(message))
+
+    async def end_of_output() -> None:
+        for collector in collectors:
+            await collector.ended.wait()
 
     owner.workers.require_open()
     with ExitStack() as theirs:
@@ -53,7 +57,7 @@ async def collect(
             owner.start(collectors[-1].run)
         job = await launch.start(owner, replace(spec, fds=fds, notify=notify))
     try:
-        status = await job.status()
+        status = await job.status(end_of_output)
     except BaseException:
         job.kill()
         raise
