@@ -6,7 +6,6 @@ To add a key, give `Settings` or one of its tables a field. Checking, error line
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -15,8 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from .base import locations
-from .base.text import printable
+from .base import locations, textfile
 from .errors import SettingsError
 from .model import Surface
 
@@ -100,8 +98,9 @@ class Settings(_Table, frozen=True, kw_only=True):
     def load(cls, path: str | os.PathLike[str]) -> Settings:
         """The settings in this file."""
         path = os.fspath(path)
-        settings = cls.parse(_read(path), path)
-        # Not abspath, which by dropping "link/.." could name another file than the one read.
+        text = textfile.read(path, kind="settings", limit=_MAX_BYTES, error=SettingsError)
+        settings = cls.parse(text, path)
+        # os.path.abspath would drop "link/..", and so could name another file than the one read.
         return msgspec.structs.replace(settings, _files=(str(Path(path).absolute()),))
 
     @classmethod
@@ -126,7 +125,7 @@ class Settings(_Table, frozen=True, kw_only=True):
             return _overlay(cls(_surfaces=surfaces), _checked(cls, document, ()))
         except _Mistake as mistake:
             keys, problem = mistake.args
-            raise _error(name, problem, _line_of(keys, text), text) from None
+            raise SettingsError(textfile.cite(name, problem, _line_of(keys, text), text)) from None
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -212,29 +211,12 @@ def _unknown_key(key: str, keys: _Keys, kinds: Mapping[str, Any]) -> str:
 
 
 def _home_of(key: str, table: type[_Table], keys: _Keys) -> _Keys | None:
-    """The table that does have `key`."""
+    """Find the table in which a misplaced `key` belongs."""
     kinds = _kinds(table)
     if key in kinds:
         return keys
     homes = (_home_of(key, kind, (*keys, name)) for name, kind in kinds.items() if _is_table(kind))
     return next(filter(None, homes), None)
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise _error(path, f"cannot read the settings file: {error.strerror}") from None
-    if len(data) > _MAX_BYTES:
-        raise _error(path, f"a settings file may hold at most {_MAX_BYTES >> 10} KiB")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise _error(path, "the file is UTF-16; save it as UTF-8", 1)
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        problem = f"byte 0x{data[error.start]:02x} is not UTF-8; save the file as UTF-8"
-        raise _error(path, problem, data.count(b"\n", 0, error.start) + 1) from None
 
 
 def _toml(text: str, name: str) -> dict[str, Any]:
@@ -243,7 +225,7 @@ def _toml(text: str, name: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except RecursionError:
-        raise _error(name, "brackets are nested too deeply") from None
+        raise SettingsError(textfile.cite(name, "brackets are nested too deeply")) from None
     except ValueError as error:
         problem, _, place = str(error).partition(" (at ")
         found = re.match(r"line (\d+)", place)
@@ -252,7 +234,8 @@ def _toml(text: str, name: str) -> dict[str, Any]:
             hint = "give each key and table once"
         else:
             hint = 'write key = "value", with straight quotes, and close each bracket'
-        raise _error(name, f"this is not TOML ({problem}); {hint}", line, text) from None
+        problem = f"this is not TOML ({problem}); {hint}"
+        raise SettingsError(textfile.cite(name, problem, line, text)) from None
 
 
 def _line_of(keys: _Keys, text: str) -> int | None:
@@ -277,11 +260,3 @@ def _line_of(keys: _Keys, text: str) -> int | None:
             return start + 1
         header, start = line if is_header else header, end + 1
     return None
-
-
-def _error(name: str, problem: str, line: int | None = None, text: str = "") -> SettingsError:
-    if line is None:
-        return SettingsError(printable(f"{name}: {problem}"))
-    message = printable(f"{name}:{line}: {problem}")
-    source = "".join(text.split("\n")[line - 1 : line]).strip()
-    return SettingsError(f"{message}\n    {printable(source[:200])}" if source else message)

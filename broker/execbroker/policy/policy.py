@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections import Counter
 
+from ..base import textfile
+from ..errors import RulesError
 from ..model import ExecRequest, Grant, Verdict
 from .codex_matching import CodexNarrow, CodexWide, PrefixRule
 from .explanation import Explanation, explain
@@ -33,7 +35,7 @@ class Policy:
         self._default = _DEFAULT
         self._wide = CodexWide()
         self._narrow = CodexNarrow()
-        self._names: frozenset[str] = frozenset()  # the last part of all that a rule could match
+        self._names: frozenset[str] = frozenset()  # the base names that any rule could match
         self._caseless = False
 
     @classmethod
@@ -44,7 +46,8 @@ class Policy:
         draft = Draft()
         for absolute, path in given.items():
             name = os.path.basename(absolute)
-            language.evaluate(files.read(path), path, name if uses[name] == 1 else path, draft)
+            text = textfile.read(path, kind="rules", limit=files.MAX_BYTES, error=RulesError)
+            language.evaluate(text, path, name if uses[name] == 1 else path, draft)
         policy = cls._of(draft)
         policy._files = tuple(given)  # noqa: SLF001
         _loaded.update(dict.fromkeys(given))
