@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from execbroker import find_bash
+from execbroker import find_bash, starter
 from execbroker.base import locations
 from execbroker.cli.doctor import CHECKS
 from execbroker.sandbox import choose_backend
@@ -100,6 +100,24 @@ def test_a_broken_native_program_is_named(programs, content):
         script(keeper, content, shebang=None)
     said = failure("programs")
     assert str(keeper) in said and "reinstall" in said
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in locations.PACKAGE.glob("bin/exec*")))
+def test_each_native_program_is_needed(programs, name):
+    (programs / name).unlink()
+    done = execbroker("doctor")
+    assert done.returncode == 1 and f"{name} is missing" in dict(lines(done, "FAIL"))["programs"]
+
+
+def test_an_old_copy_of_the_starter_is_reported_even_if_edited(scratch):
+    old = (ROOT / "tests/fixtures/release/starter.rules").read_text()
+    (scratch / "mine.rules").write_text(old.replace("= False", "= True"), newline="\r\n")
+    current = starter.FOLDER / starter.RULES
+    done = execbroker("doctor", "--rules", scratch / "mine.rules", "--rules", current)
+    (warning,) = (text for name, text in lines(done, "warn") if name == "rules")
+    assert done.returncode == 0 and warning.startswith(f"{scratch}/mine.rules is out of date")
+    assert starter.revision(current.read_text()) == max(starter.CHANGES)
+    assert starter.changes_since('rule("git")') == []
 
 
 def test_home_is_refused_as_the_workspace(home, monkeypatch):

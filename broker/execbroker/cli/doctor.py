@@ -17,13 +17,15 @@ from typing import NamedTuple
 import anyio
 import msgspec
 
+from .. import starter
 from ..audit import files, keys
-from ..base import locations
+from ..base import locations, textfile
 from ..base.probe import choose_gate
 from ..base.text import printable
 from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
 from ..model import ExecRequest, ExecResult, Verdict
+from ..policy.loading.files import MAX_BYTES
 from ..sandbox import (
     Backend,
     Scratch,
@@ -43,27 +45,32 @@ from .options import add_server_options, load_policy, load_settings, load_setup
 
 _PATIENCE = 30  # seconds for any one trial
 
-# Each native program, and how it starts its complaint about having no arguments.
+# Each native program, and a part of the complaint that it prints when started with nothing to do.
 _NATIVE = {
     "execve-wrapper": b"Execution denied: usage",
     "execbroker-keeper": b"execbroker-keeper",
     "execbroker-confine": b"execbroker-confine",
+    "execbroker-reprotect": b"execbroker-reprotect",
+    "execbroker-bash": b"execbroker: ",
 }
 
 
 class Check(NamedTuple):
     name: str
     attempt: Callable[[argparse.Namespace], Iterator[str]]
-    """Yields what it found (maybe ""), then warnings; or raises `BrokerError` with the fix."""
+    """Yields a finding, which may be empty, and then warnings. A failure raises `BrokerError`."""
     needs: tuple[str, ...] = ()
     """Earlier checks without which this one would only repeat their failure."""
 
 
-def _start(argv: list[str], pass_fds: tuple[int, ...] = ()) -> subprocess.CompletedProcess[bytes]:
+def _start(
+    argv: list[str], pass_fds: tuple[int, ...] = (), cwd: str | None = None
+) -> subprocess.CompletedProcess[bytes]:
     try:
         return subprocess.run(
             argv,
             pass_fds=pass_fds,
+            cwd=cwd,
             env={},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -81,7 +88,8 @@ def _programs(_: argparse.Namespace) -> Iterator[str]:
     for name, complaint in _NATIVE.items():
         path = locations.native(name)
         try:
-            if complaint not in _start([path]).stderr:
+            # In a project's folder, execbroker-bash could join a session that is being served.
+            if complaint not in _start([path], cwd="/").stderr:
                 raise BrokerError(f"{path} does not work")
         except BrokerError as error:
             raise BrokerError(f"{error}: {fix}") from None
@@ -97,10 +105,18 @@ def _rules(args: argparse.Namespace) -> Iterator[str]:
     policy = load_policy(args)
     yield ", ".join(policy.files) or f"none in {folder}; `execbroker init` writes a starter policy"
     yield from policy.warnings
+    for path in filter(os.path.isfile, policy.files):  # a pipe cannot be read a second time
+        text = textfile.read(path, kind="rules", limit=MAX_BYTES, error=BrokerError)
+        if changes := starter.changes_since(text):
+            yield (
+                f"{path} is out of date. In the current starter policy, {'; '.join(changes)}.\n"
+                f"Merge in {starter.FOLDER / starter.RULES},\n"
+                "or move your copy out of its folder and run `execbroker init`."
+            )
 
 
 def _settings(args: argparse.Namespace) -> Iterator[str]:
-    # Settled here for the later checks.
+    # The later checks read the resolved settings from `args`.
     loaded = load_settings(args)
     args.surfaces = {name: loaded.for_surface(name) for name in SURFACES}
     settings = args.surfaces[args.surface]
@@ -184,7 +200,7 @@ def _sandbox(args: argparse.Namespace) -> Iterator[str]:
     workspace = find_workspace(args.workspace)
     notices: list[str] = []
     backend = _backend(args.settings, args.surface, workspace, notices.append)
-    args.sandbox = backend.name  # settled here, so that the later checks do not warn again
+    args.sandbox = backend.name  # keeps the later checks from choosing and warning again
     with ExitStack() as stack:
         scratch = Scratch()
         stack.callback(scratch.remove)
@@ -202,7 +218,7 @@ def _ptrace(args: argparse.Namespace) -> Iterator[str]:
         yield "not needed by the shell gate"
         return
     notices: list[str] = []
-    # Settled here, so that the later checks neither probe nor warn again.
+    # Recording the choice keeps the later checks from probing and warning again.
     args.gate = choose_gate(args.gate, args.surface, notices.append)
     yield "allowed, so every exec at any depth is judged" if args.gate == "trace" else ""
     yield from notices
@@ -220,9 +236,11 @@ def _shell(args: argparse.Namespace) -> Iterator[str]:
 
 
 async def _trial(setup: Setup, script: str) -> ExecResult:
-    async with EscalationSession(setup) as session:
-        session.audit_path.unlink()  # or `audit show` would take it for the user's latest session
-        return await session.exec(script, timeout=_PATIENCE)
+    with ExitStack() as stack:
+        async with EscalationSession(setup) as session:
+            # A log that stayed would be the user's latest session to `audit show`.
+            stack.callback(session.audit_path.unlink, missing_ok=True)
+            return await session.exec(script, timeout=_PATIENCE)
 
 
 def _outcome(result: ExecResult) -> str:

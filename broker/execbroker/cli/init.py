@@ -6,6 +6,7 @@ import argparse
 import os
 from pathlib import Path
 
+from .. import starter
 from ..base import locations
 from ..base.text import printable
 from ..errors import BrokerError
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _create(path: Path, content: bytes) -> bool:
-    """False if the name is taken, even by a dangling link."""
+    """Write a new file. Return False if the name is taken, even by a dangling link."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
@@ -34,7 +35,7 @@ def _create(path: Path, content: bytes) -> bool:
         with open(descriptor, "wb") as file:
             file.write(content)
     except BaseException:
-        path.unlink()  # or the next `init` would keep half a policy
+        path.unlink()  # otherwise the next `init` would keep half a policy
         raise
     return True
 
@@ -42,7 +43,7 @@ def _create(path: Path, content: bytes) -> bool:
 def main(_: argparse.Namespace) -> int:
     for name in _FILES:
         path = locations.config_dir() / name
-        content = (locations.PACKAGE / "starter" / path.name).read_bytes()
+        content = (starter.FOLDER / path.name).read_bytes()
         try:
             created = _create(path, content)
         except OSError as error:
