@@ -72,6 +72,8 @@ survey() {
     have gdb || want gdb gdb gdb gdb
     have node || want nodejs nodejs nodejs nodejs
     have npm || want npm npm npm npm # a Node from another source brings its own
+    # Tests run as an ordinary user, who cannot reach a cargo in another user's home.
+    [ -x /usr/bin/cargo ] || want cargo cargo rust cargo
     have jq || want jq jq jq jq # a test reads the audit log with it
     have rsyslogd || [ -x /usr/sbin/rsyslogd ] || [ "$manager" = pacman ] ||
         want rsyslog rsyslog rsyslog rsyslog # Arch has no official package

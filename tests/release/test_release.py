@@ -42,6 +42,9 @@ def starter():
 def test_the_starter_policy_gives_the_same_verdicts(starter):
     old = {command: each["verdict"] for command, each in VERDICTS.items()}
     new = {command: released.starter_verdict(starter, command) for command in old}
+    # This one changed on purpose: through a link named `vendor`, it could write into cargo's cache.
+    assert old.pop("cargo vendor")["action"] == "escalate"
+    assert new["cargo vendor"]["action"] == "run"
     assert shaped_like(old, new) == old
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ..base.programs import is_interpreter
 from ..model import Approval, ExecRequest, Gate, Grant, Verdict, Where
+from ..policy.fetching import not_part_of_download
 from ..policy.names import env_command
 
 
@@ -63,7 +64,7 @@ def _must_return(request: ExecRequest, escalated: Verdict, root: ExecRequest) ->
     for pattern in escalated.children:
         against = (request.path, request.program) if "/" in pattern else names
         if any(fnmatchcase(name, pattern) for name in against):
-            return None
+            return None if pattern == "*" else not_part_of_download(request, root)
     return f"it is not among the children of {escalated.rule or 'the escalated command'}"
 
 

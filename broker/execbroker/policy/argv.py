@@ -1,11 +1,16 @@
-"""Reading a command's arguments past its options, widely or narrowly. No I/O."""
+"""Reading a command's arguments past its options. No I/O.
+
+Rules that restrict use the wide reading, in which a doubt counts as a match. Rules that permit use
+the narrow reading, in which a doubt counts as a miss.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from .known_options import TOOLS, Tool
+from .spellings import Option, Reader
 
 
 def tool_of(*names: str) -> Tool | None:
@@ -17,7 +22,7 @@ def tool_of(*names: str) -> Tool | None:
 
 
 def _is_option(word: str) -> bool:
-    return len(word) > 1 and word[0] in "-+"  # the latter as in `cargo +nightly`
+    return len(word) > 1 and word[0] in "-+"  # a plus as in `cargo +nightly`
 
 
 class Arguments:
@@ -25,7 +30,7 @@ class Arguments:
 
     def __init__(self, words: Sequence[str], tool: Tool | None) -> None:
         self.words = words
-        self._known = tool is not None
+        self.tool = tool
         self._tool = tool or Tool()
 
     def _width(self, word: str) -> int | None:
@@ -38,11 +43,33 @@ class Arguments:
 
     @cached_property
     def _globals(self) -> list[int]:
-        """Where each of the known options at the start stands, then what follows the last."""
+        """The position of each known global option, and lastly of the word after them."""
         found = [0]
         while found[-1] < len(self.words) and (width := self._width(self.words[found[-1]])):
             found.append(found[-1] + width)
         return found
+
+    @property
+    def subcommand_position(self) -> int:
+        return self._globals[-1]
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._tool, self._word(self.subcommand_position))
+
+    @cached_property
+    def _options(self) -> list[Option]:
+        return list(self._reader.options(self.words))
+
+    @cached_property
+    def _changing(self) -> set[int]:
+        """The positions of the options that change what runs."""
+        found = {each.position for each in self._options if each.name in self._reader.changing}
+        return found | {
+            position
+            for position in self._globals
+            if self._word(position).partition("=")[0] in self._tool.changing
+        }
 
     def past_options(self, positions: Iterable[int]) -> set[int]:
         """Wherever the next word could stand, if options at `positions` are skipped."""
@@ -87,34 +114,22 @@ class Arguments:
         for position in self._globals:
             if self.starts(prefix, position):
                 return True
-            if self._changes(self._word(position), leading=True):
+            if position in self._changing:
                 break
         return False
 
-    def _changes(self, word: str, *, leading: bool) -> bool:
-        tool, name = self._tool, word.partition("=")[0]
-        if name in tool.anywhere or (leading and name in tool.changing):
-            return True
-        if not name.startswith("-") or name in tool.flags or name in tool.valued:
-            return False
-        if not name.startswith("--") and name[:2] in tool.anywhere:  # a value attached: -Zflag
-            return True
-        # npm takes a long option after any number of dashes.
-        stem = name.lstrip("-")
-        if not tool.abbreviates or len(stem) < (1 if name.startswith("--") else 3):
-            return False
-        return any(option.startswith(f"--{stem}") for option in tool.anywhere)
-
     def obstacle(self, spelled_out: int = 0) -> str | None:
-        """Why nothing may escalate, leaving aside the first arguments, which a rule spells out."""
-        if not self._known:
+        """Why the command may not escalate. A rule vouches for its first `spelled_out` words."""
+        if self.tool is None:
             return None
         *leading, end = self._globals
-        for position in range(spelled_out, len(self.words)):
-            word = self.words[position]
-            # Not stopping at "--", which may be the value of the option before it.
-            if self._changes(word, leading=position == end or position in leading[:64]):
-                return f"the option {word.partition('=')[0]} changes what runs"
+        if changing := [position for position in self._changing if position >= spelled_out]:
+            option = self.words[min(changing)].partition("=")[0]
+            return f"the option {option} changes what runs, or who receives credentials"
+        if self.tool is TOOLS["git"] and any(
+            word.startswith("ext::") for word in self.words[spelled_out:]
+        ):
+            return "an ext:: address is a command for git to run"
         if len(leading) > 64:
             return "there are more than 64 options before the subcommand"
         # A rule vouches for an unknown option that it spells out, but not for one after it.
@@ -132,10 +147,41 @@ class Arguments:
             name, equals, value = self.words[position].partition("=")
             if name in self._tool.chdir:
                 found.append(value if equals else self._word(position + 1))
-        for position in range(self._globals[-1], len(self.words)):
-            name, equals, value = self.words[position].partition("=")
-            if name in self._tool.chdir and name.startswith("--"):
-                found.append(value if equals else self._word(position + 1))
+        for position, name, value, _ in self._options:
+            # After the subcommand, -C means something else to every tool but npm.
+            same_meaning = name.startswith("--") or self._tool.syntax == "nopt"
+            if position >= self.subcommand_position and name in self._tool.chdir and same_meaning:
+                found.append(value)
+        return found
+
+    def destinations(self) -> Iterator[tuple[int, str, str | None]]:
+        """Yield the position, the name and any path of each argument that says where to write."""
+        for position, name, value, width in self._options:
+            if name in self._reader.writes:
+                yield position + width - 1, name, value
+            elif name in self._tool.installs:
+                yield position, name, None
+        subcommand = self._word(self.subcommand_position)
+        if self.tool is TOOLS["git"] and subcommand == "clone":
+            for position in self._operands()[1:]:
+                yield position, "the folder given to git clone", self.words[position]
+        elif self.tool is TOOLS["cargo"] and subcommand == "vendor":
+            # The default folder counts too, because the sandbox can make `vendor` a link.
+            for position in self._operands() or [len(self.words)]:
+                yield position, "the folder of cargo vendor", self._word(position) or "vendor"
+
+    def _operands(self) -> list[int]:
+        """The positions after the subcommand that hold neither an option nor its value."""
+        valued = self._reader.valued
+        widths = {each.position: each.width for each in self._options if each.name in valued}
+        found: list[int] = []
+        position = self.subcommand_position + 1
+        while position < len(self.words):
+            if (word := self.words[position]) == "--":
+                return [*found, *range(position + 1, len(self.words))]
+            if word == "-" or not word.startswith("-"):
+                found.append(position)
+            position += widths.get(position, 1)
         return found
 
     @cached_property

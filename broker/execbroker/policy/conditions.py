@@ -1,6 +1,7 @@
 """Whether a rule's conditions hold, once its program has matched.
 
-Each function returns why not, or None, so that `check` explains with the code that decides.
+Each function returns the reason for a miss, or None for a match. `check` shows these reasons, so
+its explanation comes from the same code as the verdict.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from ..base.paths import within
 from ..base.text import quote
 from ..model import ExecRequest
 from .argv import Arguments
+from .destinations import destination_miss
 from .names import basename, views
 from .rules import Prefix, Rule
 
@@ -77,7 +79,8 @@ def narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str
         if not args.could_start(rule.args):
             return _wrong_arguments(rule)
         return args.obstacle() or f"an option that is not known precedes {_show(rule.args)}"
-    if rule.privileged and (obstacle := args.obstacle(len(rule.args) if literal else 0)):
+    spelled_out = len(rule.args) if literal else 0
+    if rule.privileged and (obstacle := args.obstacle(spelled_out)):
         return obstacle
     if rule.has and rule.has.isdisjoint(args.sure_spellings):
         return f"no argument is {_any_of(rule.has)}"
@@ -90,6 +93,8 @@ def narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str
         return f"the folder is not within {_any_of(rule.cwd)}"
     if rule.cwd and args.folders:
         return "the rule has a cwd, and an option names another folder"
+    if why := destination_miss(rule, args, request.cwd, spelled_out):
+        return why
     return _parent_miss(rule, request) if rule.parent else None
 
 

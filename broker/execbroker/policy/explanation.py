@@ -1,4 +1,4 @@
-"""Why each rule for a program did or did not match. It reads every rule: not for each exec."""
+"""Why each rule for a program did or did not match. This is too slow to run at each exec."""
 
 from __future__ import annotations
 

@@ -30,9 +30,9 @@ _SYSTEM = frozenset(
 # These may be emptied, as `rm -rf /tmp/*` does, but not removed.
 _SHARED = frozenset({"/media", "/mnt", "/opt", "/srv", "/tmp", "/var/tmp"})
 
-# The broker would resolve these to its own.
+# Resolved as it stands, this path would give the broker's folder and not the command's.
 _OWN_FOLDER = re.compile(r"/+proc/+(?:self|thread-self)/+cwd(?=/)")
-# By name as well as by type, since the broker's /dev need not be the command's.
+# Disks are known by name as well as by type, since the command may see another /dev.
 _DISK = re.compile(
     r"/dev/(?:(?:[shv]|xv)d[a-z]+\d*|(?:nvme|mmcblk|md|dm-|loop|nbd|mtdblock)\d\w*|root"
     r"|(?:block|disk|mapper|md)/.+)"
@@ -162,7 +162,7 @@ def _is_block_device(path: str) -> bool:
 
 
 def _mkfs(args: Sequence[str], _cwd: str) -> str | None:
-    # Only when alone: beside a device, -V means verbose.
+    # These options are harmless only when alone. Beside a device, -V means verbose.
     harmless = len(args) == 1 and args[0] in (*_INFORMATION, "-h", "-V")
     return None if harmless else "making a file system"
 

@@ -18,7 +18,7 @@ Named = tuple[int, Rule, str]
 
 
 class Wide:
-    """For rules that restrict: anything that the exec could be."""
+    """Matches rules that deny or ask against every program that the exec could be."""
 
     def __init__(self) -> None:
         self._index = Index()
@@ -66,7 +66,7 @@ class Wide:
 
 
 class Narrow:
-    """For rules that permit: the file's own name or path, which the caller cannot just claim."""
+    """Matches rules that permit against the file's own name or path, and never argv[0]."""
 
     def __init__(self) -> None:
         self._index = Index()

@@ -30,7 +30,7 @@ def basename(path: str) -> str:
 
 
 def views(request: ExecRequest) -> list[View]:
-    """The program itself, then its interpreter, then whatever either only hands over to."""
+    """List the program, its interpreter, and any command that `env` or busybox will run."""
     args = request.argv[1:]
     called: tuple[str, ...] = (basename(request.path),)
     if request.interpreter is None and not request.shebang:

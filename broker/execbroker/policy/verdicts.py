@@ -1,4 +1,4 @@
-"""From the rules that match to one verdict: may it run, and where."""
+"""Combining the rules that match into one verdict: whether the command runs, and where."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def combine(
             reason = rule.reason or printable(f"{name} is denied by {rule.source}")
             return replace(_run(match), action="deny", reason=reason)
     if not permitting:
-        # Even if a rule asks: a borrowed name must not turn a denial into a question.
+        # This holds even if a rule asks, or a false argv[0] could turn a denial into a question.
         if default.action == "deny":
             reason = printable(f"no rule allows this use of {basename(request.path)}")
             return replace(default, reason=default.reason or reason)
@@ -44,7 +44,7 @@ def _place(request: ExecRequest, permitting: list[Named], *, asks: bool) -> Verd
     if escalating := [match for match in permitting if match[1].action == "escalate"]:
         if not request.writable:
             return _escalate(escalating, may_unwatch=True)
-        # Only these rules count: another's grant was not meant for the sandbox's own code.
+        # Only rules with writable=True count. Other grants were not meant for the agent's code.
         if willing := [match for match in escalating if match[1].writable]:
             return _escalate(willing, may_unwatch=False)
         if asks:
@@ -64,7 +64,8 @@ def _kept(request: ExecRequest, match: Named, outcome: str) -> Verdict:
 
 
 def _escalate(matches: list[Named], *, may_unwatch: bool) -> Verdict:
-    # Only the winning rules say how: two must not add up to unwatched on the host.
+    # Rules with a grant win, and only the winners decide `watch` and `children`. Otherwise two
+    # rules could add up to more access than either gives.
     deciding = [match for match in matches if match[1].grant is not None] or matches
     unwatched = [match for match in deciding if may_unwatch and not match[1].watch]
     rules = [rule for _, rule, _ in deciding]
