@@ -106,3 +106,11 @@ def test_the_librarys_examples_run_under_plain_asyncio(scratch):
     source = "\n".join(example for example in wanted if "find_bash" not in example)
     (workspace := scratch / "workspace").mkdir()
     subprocess.run([sys.executable, "-c", runner, source], cwd=workspace, check=True)
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (ROOT / "docs/internals/architecture.md").read_text()
+    named = set(re.findall(r"`([\w/]+(?:/|\.py|\.c))`", page))
+    assert "runtime/request.py" in named
+    folders = (ROOT, ROOT / "broker/execbroker")
+    assert [name for name in named if not any((up / name).exists() for up in folders)] == []

@@ -57,6 +57,7 @@ def text_lines(records: Iterable[Record], *, colour: bool, hold: bool = True) ->
         if record["event"] == "exit" and isinstance(of, int) and of in waiting:
             row = waiting.pop(of)
             row.status, row.awaits = cell(record.get("status")), None
+            row.tail += failure(record)
         else:
             row = _row(record, colour)
             held.append(row)
@@ -74,6 +75,11 @@ def text_lines(records: Iterable[Record], *, colour: bool, hold: bool = True) ->
 
 def cell(value: object) -> str:
     return "" if value is None else printable(str(value))
+
+
+def failure(record: Record) -> str:
+    """What to add to an exec's line if its exit record says that it never started."""
+    return f"  # failed: {cell(record['failure'])}" if record.get("failure") else ""
 
 
 def _row(record: Record, colour: bool) -> _Row:

@@ -54,6 +54,7 @@ def lines(records: Iterable[Record], wanted: Filter, *, colour: bool, plain: boo
                 node.shown, node = True, node.parent
         elif event == "exit" and other:
             other.status = listing.cell(record.get("status"))
+            other.tail += listing.failure(record)
             other.took = duration(record.get("duration"))
         elif event == "start":
             title = listing.details(record)

@@ -60,6 +60,8 @@ def gather(records: Iterable[Record]) -> dict[str, Any]:
             if (index := indexes.get((session, str(record.get("exec"))))) is not None:
                 duration = record.get("duration")
                 execs[index].status = _text(record.get("status"))
+                if failure := record.get("failure"):
+                    execs[index].status += f" ({_text(failure)})"
                 if isinstance(duration, int | float) and 0 <= duration < 1e12:
                     execs[index].duration = duration
         elif event in ("start", "sandbox"):
