@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .dropin.listener import DropInShell
     from .errors import AuditError, BrokerError, RulesError, SandboxError, SettingsError
     from .executor import CommandExecutor
-    from .model import Command, ExecRequest, ExecResult, Grant, Verdict
+    from .model import Command, Connection, ExecRequest, ExecResult, Grant, Verdict
     from .policy import Policy
     from .process import SandboxProcess
     from .question import Answer, Approver, Question
@@ -29,6 +29,7 @@ __all__ = [
     "BrokerError",
     "Command",
     "CommandExecutor",
+    "Connection",
     "DropInShell",
     "EscalateServer",
     "EscalationSession",
@@ -58,7 +59,7 @@ _HOMES = {
     ".blocking": ("BlockingSession",),
     ".errors": ("AuditError", "BrokerError", "RulesError", "SandboxError", "SettingsError"),
     ".executor": ("CommandExecutor",),
-    ".model": ("Command", "ExecRequest", "ExecResult", "Grant", "Verdict"),
+    ".model": ("Command", "Connection", "ExecRequest", "ExecResult", "Grant", "Verdict"),
     ".policy": ("Policy",),
     ".process": ("SandboxProcess",),
     ".question": ("Answer", "Approver", "Question"),

@@ -102,6 +102,17 @@ class ExecRequest:
         return self._writable(self)
 
 
+@dataclass(frozen=True, slots=True)
+class Connection:
+    """One TCP connection that a command tries to make, as a policy sees it."""
+
+    host: str
+    """A name in lower-case ASCII with no trailing dot, or an address."""
+    port: int
+    request: ExecRequest | None = None
+    """The program that connects, or None if it is not known, as on the shell gate."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Grant:
     """What one escalated command gets, in a sandbox that is otherwise the default one.
@@ -119,9 +130,11 @@ class Grant:
     """Unix sockets that the command may connect to."""
     secrets: Sequence[str] = ()
     """The names of variables that the command gets from the broker's environment."""
+    hosts: Sequence[str] = ()
+    """Hosts that the command may reach besides the session's, each as `HOST[:PORT]`."""
 
     def __post_init__(self) -> None:
-        for name in ("write", "read", "sockets", "secrets"):
+        for name in ("write", "read", "sockets", "secrets", "hosts"):
             items = as_tuple(getattr(self, name))
             object.__setattr__(self, name, tuple(sorted({os.fspath(item) for item in items})))
 
@@ -137,6 +150,7 @@ class Grant:
             network=self.network or other.network,
             sockets=(*self.sockets, *other.sockets),
             secrets=(*self.secrets, *other.secrets),
+            hosts=(*self.hosts, *other.hosts),
         )
 
 

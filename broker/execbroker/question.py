@@ -6,15 +6,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .base.hostnames import join_port
 from .base.text import command_line, printable, quote
-from .model import ExecRequest, Grant, Surface, Where, freeze_lists, json_value
+from .model import Connection, ExecRequest, Grant, Surface, Where, freeze_lists, json_value
 
 Choice = Literal["once", "session", "always", "deny"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
-    """A request for approval of one exec.
+    """A request for approval of one exec or, if it has a `connection`, of that.
 
     Its strings come from the sandbox, so show `str(question)`, or escape them yourself.
     """
@@ -42,6 +43,9 @@ class Question:
     """The folders that the session's sandboxes can write. Run no program from them."""
     session: str
     surface: Surface
+    connection: Connection | None = None
+    """The host and port, if this is about a connection. `request` is then the program that
+    connects, which runs already. If that is not known, its `program` and `argv` are empty."""
 
     def __post_init__(self) -> None:
         freeze_lists(self, "env", "children", "choices", "prefix")
@@ -86,7 +90,27 @@ def _command(request: ExecRequest) -> str:
 
 
 def _rows(question: Question) -> Iterator[tuple[str, str]]:
-    request = question.request
+    if connection := question.connection:
+        yield "Connect to", printable(join_port(connection.host, connection.port))
+    if connection and connection.request is None:
+        yield "Command", "not known, since the connection was not traced"
+    else:
+        yield from _program(question.request)
+    if question.rule:
+        yield "Rule", printable(str(question.rule))
+    if question.reason:
+        yield "Reason", printable(question.reason)
+    if connection:
+        yield from _connection_scopes(question)
+    else:
+        yield from _powers(question)
+        yield from _scopes(question)
+    if "always" in question.choices:
+        yield "", f"always holds for the workspace {quote(question.workspace)}"
+
+
+def _program(request: ExecRequest) -> Iterator[tuple[str, str]]:
+    """The rows that say what the program is, and which commands led to it."""
     yield "Command", _command(request)
     if request.path != request.program:
         yield "Called as", quote(request.path)
@@ -103,12 +127,12 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield "" if index else "Started by", text
     if len(chain) > _ANCESTORS:
         yield "", f"and {len(chain) - _ANCESTORS} more"
-    if question.rule:
-        yield "Rule", printable(str(question.rule))
-    if question.reason:
-        yield "Reason", printable(question.reason)
-    yield from _powers(question)
-    yield from _scopes(question)
+
+
+def _connection_scopes(question: Question) -> Iterator[tuple[str, str]]:
+    yield "Covers", "once: every connection to this host and port that is waiting now"
+    if wider := [choice for choice in question.choices if choice in ("session", "always")]:
+        yield "", f"{' or '.join(wider)}: this host and port, for any program under the same rule"
 
 
 def _powers(question: Question) -> Iterator[tuple[str, str]]:
@@ -125,6 +149,7 @@ def _powers(question: Question) -> Iterator[tuple[str, str]]:
             ("read", grant.read),
             ("sockets", grant.sockets),
             ("secrets", grant.secrets),
+            ("hosts", grant.hosts),
         ):
             if items:
                 yield "", f"{label}: {command_line(items)}"
@@ -150,8 +175,6 @@ def _scopes(question: Question) -> Iterator[tuple[str, str]]:
     if question.prefix is not None:
         start = command_line((question.request.program, *question.prefix))
         yield "", f"as a prefix: {start} with any further arguments, if the same rule asks"
-    if "always" in wider:
-        yield "", f"always holds for the workspace {quote(question.workspace)}"
 
 
 def _as_text(question: Question) -> str:
@@ -162,10 +185,23 @@ def _as_text(question: Question) -> str:
     return "\n".join(lines)
 
 
+def subject(question: Question) -> str:
+    """What a prompt's title asks the person to allow."""
+    return "this connect" if question.connection else "this run"
+
+
+def connection_json(question: Question) -> dict[str, Any]:
+    """The `connection` key of a question's JSON and records. One about an exec lacks it."""
+    if (connection := question.connection) is None:
+        return {}
+    return {"connection": {"host": connection.host, "port": connection.port}}
+
+
 def _as_json(question: Question) -> dict[str, Any]:
     request = question.request
     return {
         "id": question.id,
+        **connection_json(question),
         "program": request.program,
         "path": request.path,
         "argv": list(request.argv),

@@ -16,7 +16,7 @@ from .blocking import BlockingSession, CodeOptions, ExecOptions
 from .decision.preview import preview
 from .executor import CommandExecutor
 from .model import ExecRequest, ExecResult, Surface, Verdict
-from .policy.source import AnyPolicy
+from .policy.source import AnyPolicy, ConnectPolicy
 from .question import Approver
 from .sandbox import Writable
 from .session import EscalationSession
@@ -34,6 +34,9 @@ class EscalateServer:
     context manager, which is entered around the policy, the approver and the heartbeat.
     `audit` is a file or a folder; by default logs go to the user's state folder.
     `sockets` names sockets outside, or folders of them, that the sandbox may read and connect to.
+    `allow_hosts` names hosts that commands may reach, each as `HOST[:PORT]`.
+    `connect_policy` decides each `Connection` that no rule is about, sync or async. It returns
+    `Verdict.run()` to allow it. `expose` names ports of the sandbox to open at 127.0.0.1 outside.
     `gate`, `sandbox` and `approval_timeout` override `settings`; the user's own are not read
     unless they are passed.
     `on_notice` gets each warning as a line of text; by default they go to stderr.
@@ -50,6 +53,9 @@ class EscalateServer:
         workspace: str | os.PathLike[str] | None = None,
         audit: str | os.PathLike[str] | None = None,
         sockets: Iterable[str | os.PathLike[str]] = (),
+        connect_policy: ConnectPolicy | None = None,
+        allow_hosts: Iterable[str] = (),
+        expose: Iterable[int] = (),
         settings: Settings | None = None,
         surface: Surface = "cli",
         gate: str | None = None,
@@ -66,6 +72,9 @@ class EscalateServer:
             workspace=workspace,
             audit=audit,
             sockets=sockets,
+            connect_policy=connect_policy,
+            allow_hosts=allow_hosts,
+            expose=expose,
             settings=settings,
             surface=surface,
             gate=gate,

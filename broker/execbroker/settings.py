@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 
 from .base import locations, textfile
+from .base.hostnames import as_address, canonical
 from .errors import SettingsError
 from .model import Surface
 
@@ -68,6 +69,28 @@ class AuditSettings(_Table, frozen=True, kw_only=True):
     ] = 0
 
 
+class NetworkSettings(_Table, frozen=True, kw_only=True):
+    expose: Annotated[
+        tuple[Annotated[int, msgspec.Meta(ge=1, le=65535)], ...],
+        msgspec.Meta(description="a list of ports from 1 to 65535, such as [3000, 5173]"),
+    ] = ()
+    resolve: Annotated[
+        dict[str, str],
+        msgspec.Meta(
+            description='names and addresses, both in quotes: { "api.corp.example" = "127.0.0.1" }'
+        ),
+    ] = {}
+    proxy: Annotated[
+        str,
+        msgspec.Meta(
+            pattern=r"\A(?:|http://(?:[^\s/@]+@)?"
+            rf"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(?::{_PORT})?/?)\Z",
+            description='an HTTP proxy, such as "http://proxy.corp.example:3128"',
+        ),
+    ] = ""
+    codex_rules: Annotated[bool, msgspec.Meta(description="true or false, with no quotes")] = False
+
+
 class Settings(_Table, frozen=True, kw_only=True):
     """`Settings()` is the defaults. The loaders raise `SettingsError`."""
 
@@ -89,6 +112,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     env: EnvSettings = EnvSettings()
     approvals: ApprovalSettings = ApprovalSettings()
     audit: AuditSettings = AuditSettings()
+    network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
 
     # A field that starts with an underscore is not a key of the file.
     _surfaces: Mapping[str, Mapping[str, Any]] = {}
@@ -185,13 +209,29 @@ def _checked(kind: Any, value: object, keys: _Keys) -> Any:
                 raise _Mistake((*keys, key), _unknown_key(key, keys, kinds))
         return {key: _checked(kinds[key], each, (*keys, key)) for key, each in value.items()}
     try:
-        return msgspec.convert(value, kind)
+        converted = msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         if get_origin(kind) is Literal:
             raise _Mistake(keys, _unknown(keys[-1], value, get_args(kind))) from None
         wanted = next((meta.description for meta in getattr(kind, "__metadata__", ())), None)
         problem = f"{dotted} must be {wanted}" if wanted else f"{dotted}: {error}"
         raise _Mistake(keys, problem) from None
+    return _pins(converted, keys) if keys[-2:] == ("network", "resolve") else converted
+
+
+def _pins(given: Mapping[str, str], keys: _Keys) -> dict[str, str]:
+    """`network.resolve`, with each name and address in its canonical form."""
+    pins: dict[str, str] = {}
+    for key, value in given.items():
+        try:
+            name, address = canonical(key), canonical(value)
+            if as_address(name) or not as_address(address):
+                raise ValueError(f"it takes a name and then an address, not {key!r} and {value!r}")
+            if pins.setdefault(name, address) != address:
+                raise ValueError(f"it gives {name!r} two addresses")
+        except ValueError as error:
+            raise _Mistake((*keys, key), f"{'.'.join(keys)}: {error}") from None
+    return pins
 
 
 def _unknown(what: str, given: object, names: Iterable[str]) -> str:

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from .base import locations
 from .base.hostcall import Carry
+from .base.hostnames import port_number
 from .base.probe import choose_gate
 from .base.text import say
 from .errors import BrokerError, SettingsError
 from .executor import CommandExecutor
-from .model import Gate, Surface
-from .policy.source import AnyPolicy, PolicySource
+from .model import Gate, Surface, as_tuple
+from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
 from .question import Approver
 from .sandbox import Backend, Profile, Workspace, Writable, default_profile, find_workspace
 from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
@@ -39,6 +40,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     heartbeat: Callable[[], object] | None
     carry: Carry | None
     sockets: tuple[str, ...]
+    expose: tuple[int, ...]
+    """The ports of the settings, and those of the flag or argument."""
+    requires_network: bool
+    """Whether a flag or argument gave hosts or ports. Then the backend must enforce them."""
     fallback: Fallback | None
     """Only the command line has one, since only there will a person read what Landlock lacks."""
 
@@ -81,6 +86,9 @@ def make_setup(
     workspace: str | os.PathLike[str] | None = None,
     audit: str | os.PathLike[str] | None = None,
     sockets: Iterable[str | os.PathLike[str]] = (),
+    connect_policy: ConnectPolicy | None = None,
+    allow_hosts: Iterable[str] = (),
+    expose: Iterable[int] = (),
     settings: Settings | None = None,
     surface: Surface = "cli",
     gate: str | None = None,
@@ -100,12 +108,17 @@ def make_setup(
         require_image(settings, surface)
     if policy is not None and not callable(policy):
         raise BrokerError("a policy must be callable: load a rules file with Policy.load")
-    for what, hook in (("approver", approver), ("heartbeat", heartbeat), ("carry", carry)):
+    hooks = {"approver": approver, "heartbeat": heartbeat, "carry": carry}
+    for what, hook in (*hooks.items(), ("connect_policy", connect_policy)):
         if hook is not None and not callable(hook):
             raise BrokerError(f"{what} must be callable, not {type(hook).__name__}")
     if approval_timeout is not None:
         settings = _with_approval_timeout(settings, approval_timeout)
-    source, found = PolicySource(policy), find_workspace(workspace)
+    hosts, ports = _host_list(allow_hosts), _port_list(expose)
+    source = PolicySource(
+        policy, connect=connect_policy, allow_hosts=hosts, codex_rules=settings.network.codex_rules
+    )
+    found = find_workspace(workspace)
     if approver is None and settings.approvals.approve_with:
         approver = program_approver(settings.approvals.approve_with, source, found)
     setup = Setup(
@@ -122,6 +135,8 @@ def make_setup(
         heartbeat=heartbeat,
         carry=carry,
         sockets=_socket_paths(sockets),
+        expose=tuple(sorted({*settings.network.expose, *ports})),
+        requires_network=bool(hosts or ports),
         fallback=Fallback(on_notice) if sandbox == "auto" and surface == "cli" else None,
     )
     _warn(setup)
@@ -155,6 +170,20 @@ def _with_approval_timeout(settings: Settings, seconds: float) -> Settings:
         raise BrokerError(f"an approval timeout must be more than 0 seconds, not {seconds!r}")
     approvals = replace(settings.approvals, timeout=seconds)
     return replace(settings, approvals=approvals)
+
+
+def _host_list(given: Iterable[str]) -> tuple[str, ...]:
+    hosts = as_tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(host, str) for host in hosts):
+        raise BrokerError('allow_hosts takes strings, such as ["index.example", "localhost:5432"]')
+    return tuple(hosts)
+
+
+def _port_list(given: Iterable[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(port_number, as_tuple(given) if isinstance(given, Iterable) else (given,)))
+    except ValueError as error:
+        raise BrokerError(f"cannot expose a port: {error}") from None
 
 
 def _socket_paths(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:

@@ -39,6 +39,10 @@ class Outcome(NamedTuple):
     def allowed(self) -> bool:
         return self.approval in ("approved", "remembered", "auto")
 
+    def refusal(self, asked_because: str) -> str:
+        """Why the request is refused, with the reason of the rule that asked."""
+        return f"{self.reason} ({asked_because})" if asked_because else self.reason
+
 
 WITHDRAWN = Outcome("withdrawn", reason="the caller ended before the question was answered")
 

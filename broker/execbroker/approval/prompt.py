@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from ..base.text import command_line, printable
 from ..errors import BrokerError
-from ..question import Answer, Choice, Question
+from ..question import Answer, Choice, Question, subject
 
 _SETTLE = 0.3  # seconds: keys that come this soon after a question were not meant for it
 _POLL = 0.1
@@ -42,13 +42,14 @@ class Prompt(Struct, frozen=True):
     text: str
     choices: tuple[Choice, ...]
     prefix: str | None
+    subject: str = "this run"
 
     @classmethod
     def of(cls, question: Question) -> Prompt:
         prefix = None
         if question.prefix is not None:
             prefix = command_line([question.request.program, *question.prefix])
-        return cls(question.id, str(question), question.choices, prefix)
+        return cls(question.id, str(question), question.choices, prefix, subject(question))
 
     def keys(self) -> dict[str, Answer]:
         keys = {"y": Answer("once"), "yes": Answer("once"), "once": Answer("once")}
@@ -67,7 +68,7 @@ class Prompt(Struct, frozen=True):
         menu = ["  ".join([*offered, "[n NOTE] no, and say why"])]
         if wide := [f"[{key}] {labels[key[0]]}" for key in ("sp", "ap") if key in keys]:
             menu.append(f"{'  '.join(wide)}, for all under this rule that starts: {self.prefix}")
-        title = printable(f"execbroker: may this run? (question {self.id})")
+        title = printable(f"execbroker: may {self.subject}? (question {self.id})")
         lines = [title, *map(printable, self.text.split("\n")), "", *map(printable, menu)]
         fitted = _fit(lines, columns, rows - 2)
         if fitted != lines:

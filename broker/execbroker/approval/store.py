@@ -63,7 +63,7 @@ def _digest(args: Sequence[str], salt: str) -> str:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Remembered:
-    """One approval: the command, the rules that asked, and all the access that the yes gave."""
+    """One approval: the command or host, the rules that asked, and the access that it gave."""
 
     rule: str | None
     """The key of the rules that asked, from `policy/rule_key.py`."""
@@ -77,6 +77,9 @@ class Remembered:
     env: tuple[str, ...] = ()
     children: tuple[str, ...] | None = None
     watch: bool = True
+    host: str | None = None
+    """With `port`, what a connection may reach. Such an entry has no `program`, and no `args`."""
+    port: int | None = None
     digest: str | None = None
     """If `args` are masked, a salted hash of the real ones."""
     decided_by: DecidedBy = field(default="person", compare=False)

@@ -1,12 +1,12 @@
-"""The fields of the log's exec, question and answer records. This module does no I/O."""
+"""The fields of the log's exec, connect, question and answer records. This module does no I/O."""
 
 from __future__ import annotations
 
 import hashlib
 from typing import Any
 
-from ..model import ExecRequest, Verdict, Where
-from ..question import Answer, Question
+from ..model import Connection, ExecRequest, Verdict, Where
+from ..question import Answer, Question, connection_json
 from .masking import mask_arguments, mask_text
 
 
@@ -52,12 +52,24 @@ def exec_fields(
     return fields
 
 
+def connection_fields(connection: Connection, reason: str) -> dict[str, Any]:
+    """What a connect record says of the connection itself, and the reason with secrets masked."""
+    request = connection.request
+    return {
+        "program": request and request.program,
+        "host": connection.host,
+        "port": connection.port,
+        "reason": reason and (_mask_prose(reason, request) if request else mask_text(reason)),
+    }
+
+
 def question_fields(question: Question) -> dict[str, Any]:
     """The fields of the record that is written when a question opens."""
     request = question.request
     argv = mask_arguments(request.argv)[0]
     fields = {
         "question": question.id,
+        **connection_json(question),
         "pid": request.pid,
         "program": request.program,
         "argv": argv,
@@ -81,6 +93,7 @@ def answer_fields(
     """The fields of the record that is written when a question closes, answered or not."""
     return {
         "question": question.id,
+        **connection_json(question),
         "approval": approval,
         "decided_by": decided_by,
         "choice": answer and answer.choice,

@@ -13,6 +13,7 @@ import anyio
 from ..approval import inbox
 from ..approval.prompt import ask, has_terminal
 from ..approval.store import Remembered, Store
+from ..base.hostnames import join_port
 from ..base.tasks import race
 from ..base.text import command_line, printable, quote, say
 from ..errors import BrokerError
@@ -58,6 +59,8 @@ def _describe(entry: Remembered) -> str:
     command = command_line([entry.program, *entry.args]) + " ..." * entry.prefix
     file = (entry.rule or "").rpartition("#")[0]  # the rest is a hash, which tells a person nothing
     facts = [entry.where, f"asked by {file or 'the policy'}", entry.time]
+    if entry.host is not None:
+        command, facts = f"connect to {join_port(entry.host, entry.port)}", facts[1:]
     for name, value in entry.grant.to_json().items() if entry.grant else ():
         if value:
             facts.insert(-2, name if value is True else f"{name} {command_line(value)}")

@@ -1,19 +1,26 @@
-"""`execbroker check`: the verdict that a command would get, and why, without running it."""
+"""`execbroker check`: the verdict that a command or a connection would get, and why."""
 
 from __future__ import annotations
 
 import argparse
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..audit import exec_fields, to_json
+from ..audit.fields import connection_fields
+from ..base.hostnames import host_and_port, join_port
 from ..base.text import printable, say
 from ..decision.preview import preview
+from ..decision.routing import Route
 from ..errors import BrokerError
-from ..model import ExecRequest, Grant, Verdict, Where
+from ..model import Connection, ExecRequest, Grant, Verdict, Where
 from ..policy.explanation import Explanation
+from ..policy.host_rules import HostAction
+from ..policy.hosts import HostVerdict
+from ..policy.policy import warnings_under
 from ..policy.rules import Rule
+from ..setup import Setup
 from .options import add_rule_options, load_policy, load_setup
 
 _MAX_MISSES = 20
@@ -22,23 +29,28 @@ _MAX_MISSES = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rule_options(parser)
     parser.add_argument("--json", action="store_true", help="print the audit record's fields")
+    about = "judge a connection, by PROGRAM if one is given (default port: 443)"
+    parser.add_argument("--host", metavar="HOST[:PORT]", help=about)
     parser.add_argument("argv", nargs=argparse.REMAINDER, metavar="-- PROGRAM [ARG…]")
 
 
 def main(args: argparse.Namespace) -> int:
     # Only the first "--" is ours: a later one is the program's, as in `git checkout -- file`.
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
-    if not argv or not argv[0]:
+    if (not argv and args.host is None) or argv[:1] == [""]:
         raise BrokerError("check needs a program, as in: execbroker check -- git push")
     policy = load_policy(args)
     setup = load_setup(args, policy)
+    for warning in warnings_under(policy, codex_rules=setup.settings.network.codex_rules):
+        say(printable(warning))
+    if args.host is not None:
+        _check_host(setup, args.host, argv, as_json=args.json)
+        return 0
     request, planned = preview(setup, argv, os.getcwd())
     verdict, where = planned.route.verdict, planned.route.where
     if where and setup.sandbox == "none":
         where = "host"
     explanation = policy.explain(request)
-    for warning in policy.warnings:
-        say(printable(warning))
     if args.json:
         fields = exec_fields(request, verdict, parent=None, where=where)
         fields["ask"] = _asks(verdict)
@@ -46,12 +58,65 @@ def main(args: argparse.Namespace) -> int:
         fields["misses"] = [{"rule": rule.source, "why": why} for rule, why in explanation.misses]
         sys.stdout.buffer.write(to_json(fields) + b"\n")
         return 0
-    for label, value in _lines(request, verdict, where, explanation):
+    _print(_lines(request, verdict, where, explanation))
+    return 0
+
+
+def _check_host(setup: Setup, text: str, argv: list[str], *, as_json: bool) -> None:
+    """With `argv`, that program connects, and has the grant that the rules would give it."""
+    try:
+        host, port = host_and_port(text)
+    except ValueError as error:
+        raise BrokerError(str(error)) from None
+    request, grant, unjudged = None, None, None
+    if argv:
+        request, planned = preview(setup, argv, os.getcwd())
+        grant = planned.route.verdict.grant
+        unjudged = _unjudged(planned.route)
+    connection = Connection(host, port or 443, request if setup.gate == "trace" else None)
+    verdict = unjudged or setup.policy.judge_host(connection, grant)
+    assert verdict is not None  # The command line has no function to ask.
+    action, asks = "deny" if verdict.action == "deny" else "allow", verdict.action == "ask"
+    if as_json:
+        fields = connection_fields(connection, verdict.reason)
+        fields |= {"action": action, "ask": asks, "rule": verdict.rule}
+        fields |= {"decided_by": verdict.decided_by, "remedy": verdict.remedy}
+        sys.stdout.buffer.write(to_json(fields) + b"\n")
+        return
+    lines = {
+        "verdict": action,
+        "ask": "a person must approve first" * asks,
+        "host": join_port(connection.host, connection.port),
+        "program": connection.request.program if connection.request else "",
+        "rule": "the command's grant" if verdict.granted and not asks else _decider(verdict),
+        "reason": verdict.reason,
+        "to allow": verdict.remedy or "",
+    }
+    _print(lines.items())
+
+
+def _unjudged(route: Route) -> HostVerdict | None:
+    """What becomes of a command's connections, if the rules about hosts have no say in it."""
+    verdict = route.verdict
+    if route.where is None:
+        action: HostAction = "deny"
+        reason = "the command itself is denied"
+    elif route.where == "host" or (verdict.grant and verdict.grant.network):
+        action = "ask" if verdict.ask else "allow"
+        reason = "the command has the whole network, so its connections are not judged"
+    else:
+        return None
+    return HostVerdict(
+        action=action, rule=verdict.rule, reason=reason, decided_by=verdict.decided_by
+    )
+
+
+def _print(lines: Iterable[tuple[str, str]]) -> None:
+    for label, value in lines:
         if value:
             line = f"{label:9}{printable(value)}\n"
             # A reason may hold characters that the locale lacks.
             sys.stdout.buffer.write(line.encode(sys.stdout.encoding, "backslashreplace"))
-    return 0
 
 
 def _asks(verdict: Verdict) -> bool:
@@ -89,7 +154,7 @@ def _lines(
         yield "miss", f"and {more} more, which --json lists"
 
 
-def _decider(verdict: Verdict) -> str:
+def _decider(verdict: Verdict | HostVerdict) -> str:
     if verdict.decided_by == "floor":
         return "the built-in floor, which no rule lifts"
     if verdict.decided_by == "default" and verdict.rule:
@@ -103,7 +168,7 @@ def _label(rule: Rule) -> str:
 
 
 def _granted(grant: Grant) -> Iterator[str]:
-    for name in ("write", "read", "sockets", "secrets"):
+    for name in ("write", "read", "sockets", "secrets", "hosts"):
         if items := getattr(grant, name):
             yield f"{name} {' '.join(items)}"
     if grant.network:

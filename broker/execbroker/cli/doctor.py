@@ -26,6 +26,7 @@ from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
 from ..model import ExecRequest, ExecResult, Verdict
 from ..policy.loading.files import MAX_BYTES
+from ..policy.policy import warnings_under
 from ..sandbox import (
     Backend,
     Scratch,
@@ -100,11 +101,18 @@ def _workspace(args: argparse.Namespace) -> Iterator[str]:
     yield str(find_workspace(args.workspace).root)
 
 
+def _counts_codex_rules(args: argparse.Namespace) -> bool:
+    try:
+        return load_settings(args).for_surface(args.surface).network.codex_rules
+    except BrokerError:
+        return False  # The check of the settings reports it.
+
+
 def _rules(args: argparse.Namespace) -> Iterator[str]:
     folder = locations.config_dir() / "rules"
     policy = load_policy(args)
     yield ", ".join(policy.files) or f"none in {folder}; `execbroker init` writes a starter policy"
-    yield from policy.warnings
+    yield from warnings_under(policy, codex_rules=_counts_codex_rules(args))
     for path in filter(os.path.isfile, policy.files):  # a pipe cannot be read a second time
         text = textfile.read(path, kind="rules", limit=MAX_BYTES, error=BrokerError)
         if changes := starter.changes_since(text):

@@ -6,8 +6,10 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
+from ..base.hostnames import port_number
 from ..base.text import say_without_waiting
 from ..policy import Policy
+from ..policy.host_rules import canonical_entry
 from ..policy.source import PolicySource
 from ..question import Approver
 from ..sandbox import find_workspace
@@ -34,6 +36,20 @@ def path(text: str) -> str:
     return text
 
 
+def allowed_host(text: str) -> str:
+    try:
+        return canonical_entry(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def port(text: str) -> int:
+    try:
+        return port_number(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_rule_options(parser: argparse.ArgumentParser) -> None:
     """All that bears on a verdict, and enough for `load_setup`."""
     add = parser.add_argument
@@ -42,13 +58,19 @@ def add_rule_options(parser: argparse.ArgumentParser) -> None:
     add("--workspace", type=path, metavar="DIR", help="the writable folder (default: this repo)")
     add("--surface", choices=SURFACES, default="cli", help="whose settings apply (default: cli)")
     add("--gate", choices=GATES, help="how execs are caught")
-    parser.set_defaults(audit=None, sandbox=None, approve_with=None, approval_timeout=None)
+    hosts = "a host that commands may reach; repeatable"
+    add("--allow-host", action="append", type=allowed_host, metavar="HOST[:PORT]", help=hosts)
+    parser.set_defaults(
+        expose=None, audit=None, sandbox=None, approve_with=None, approval_timeout=None
+    )
 
 
 def add_server_options(parser: argparse.ArgumentParser, *, audit: bool = True) -> None:
     add_rule_options(parser)
     add = parser.add_argument
     add("--sandbox", choices=SANDBOXES, help="how commands are isolated")
+    ports = "open this port of the sandbox at 127.0.0.1; repeatable"
+    add("--expose", action="append", type=port, metavar="PORT", help=ports)
     if audit:
         add("--audit", type=path, metavar="FILE", help="the log (default: in your state folder)")
 
@@ -77,7 +99,8 @@ def choose_approver(
     from ..approval.inbox import Inbox
     from ..approval.prompt import TerminalApprover, has_terminal
 
-    if named := args.approve_with or settings.for_surface(args.surface).approvals.approve_with:
+    settings = settings.for_surface(args.surface)
+    if named := args.approve_with or settings.approvals.approve_with:
         return program_approver(named, PolicySource(policy), find_workspace(args.workspace))
     if args.surface == "cron":
         return None
@@ -85,7 +108,7 @@ def choose_approver(
     inbox = Inbox(lambda: say_without_waiting(waiting))
     if streams is None or not has_terminal():
         return inbox
-    if policy.asks:
+    if PolicySource(policy, codex_rules=settings.network.codex_rules).asks:
         streams.prepare_to_hold()
     return TerminalApprover(streams.held, inbox)
 
@@ -108,6 +131,8 @@ def server_options(
         "approval_timeout": args.approval_timeout,
         "workspace": args.workspace,
         "audit": args.audit,
+        "allow_hosts": args.allow_host or (),
+        "expose": args.expose or (),
         "settings": settings,
         "surface": args.surface,
         "gate": args.gate,

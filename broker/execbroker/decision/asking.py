@@ -12,11 +12,13 @@ from typing import NoReturn, get_args
 import anyio
 
 from ..approval.open_questions import OpenQuestions, Outcome
-from ..approval.scopes import scope_of
+from ..approval.scopes import Scope, scope_of
+from ..approval.shared import Settle, SharedOutcomes
 from ..audit.fields import answer_fields, question_fields
 from ..base.hostcall import HostCall
 from ..base.tasks import Starter, race
-from ..model import ExecRequest
+from ..model import Connection, ExecRequest, Verdict
+from ..policy.hosts import HostVerdict
 from ..question import Choice, Question
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
@@ -26,6 +28,8 @@ from .remembered import RememberedAnswers
 from .routing import Route
 
 HEARTBEAT = 1.0  # seconds
+
+_UNKNOWN_PROGRAM = ExecRequest(program="", argv=(), cwd="")
 
 
 class Asking:
@@ -42,6 +46,7 @@ class Asking:
         self._writable = writable
         self._recorder = recorder
         self._memory = RememberedAnswers(setup.policy, setup.workspace.root, setup.notify)
+        self._connections = SharedOutcomes(start)
         self._questions = None
         if setup.approver is not None:
             timeout = setup.settings.approvals.timeout
@@ -56,7 +61,26 @@ class Asking:
         question = replace(question, choices=get_args(Choice), prefix=scope.prefix)
         # An answer is remembered for the place that the rule names, even with no sandbox.
         stored = replace(question, where=route.where or question.where)
+        return await self._settle_and_keep(host_call, question, stored, scope)
 
+    async def about_connection(
+        self, host_call: HostCall, connection: Connection, verdict: HostVerdict
+    ) -> Outcome:
+        """Connections that wait for the same host and port share one question and its answer."""
+        request = connection.request or _UNKNOWN_PROGRAM
+        asking = Verdict(action="run", ask=True, rule=verdict.rule, reason=verdict.reason)
+        question = replace(
+            self._question(request, Route(asking, request.where)),
+            connection=connection,
+            choices=get_args(Choice),
+        )
+        key = (connection.host, connection.port, self._setup.policy.key(question))
+        settle = partial(self._settle_and_keep, host_call, question, question, Scope(exact=True))
+        return await self._patiently(host_call, partial(self._connections.get, key, settle))
+
+    async def _settle_and_keep(
+        self, host_call: HostCall, question: Question, stored: Question, scope: Scope
+    ) -> Outcome:
         async def recall() -> Outcome | None:
             by = await self._memory.recall(stored, scope)
             return Outcome("remembered", by) if by else None
@@ -118,6 +142,12 @@ class Asking:
                 if recall and (outcome := await recall()):
                     return outcome
 
+        if question.connection:
+            return await ask()  # Each connection that shares the question stops its own clock.
+        return await self._patiently(host_call, ask)
+
+    async def _patiently(self, host_call: HostCall, ask: Settle) -> Outcome:
+        """Wait for an answer with the command's timeout stopped, and its heartbeat going."""
         with host_call.clock.stopped():
             if self._setup.heartbeat is None:
                 return await ask()

@@ -5,8 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..base.hostcall import HostCall
-from ..model import ExecRequest, Grant, Verdict
+from ..base.hostnames import as_address
+from ..model import Connection, ExecRequest, Grant, Verdict
+from ..policy.host_rules import HostAction, allowing
+from ..policy.hosts import HostVerdict
 from ..policy.source import PolicySource
+from .connections import host_refusal
 
 OWN_SHELL = Verdict(action="run", reason="the session's own shell", decided_by="host")
 
@@ -19,14 +23,25 @@ def _failed(error: BaseException) -> Verdict:
     return refusal(f"the policy failed: {type(error).__name__}: {error}")
 
 
-def _vetted(request: ExecRequest, verdict: object) -> Verdict:
-    """Apply to an application's own verdict the limits that rules keep by themselves."""
+def _well_formed(verdict: object) -> Verdict:
+    """What an application's function returned or, if that makes no sense, a refusal."""
     if not isinstance(verdict, Verdict) or verdict.action not in ("run", "escalate", "deny"):
         return refusal(f"the policy returned {type(verdict).__name__}, which is no verdict")
     if not isinstance(verdict.reason, str):
         return refusal(f"the policy gave {type(verdict.reason).__name__} as its reason, not text")
     if not isinstance(verdict.grant, Grant | None):
         return refusal(f"the policy gave {type(verdict.grant).__name__} as its grant")
+    for host in verdict.grant.hosts if verdict.grant else ():
+        try:
+            allowing(host, None)
+        except ValueError as error:
+            return refusal(f"the policy gave a grant with a bad host: {error}")
+    return verdict
+
+
+def _vetted(request: ExecRequest, returned: object) -> Verdict:
+    """Apply to an application's own verdict the limits that rules keep by themselves."""
+    verdict = _well_formed(returned)
     escalates = verdict.action == "escalate"
     verdict = replace(verdict, writable=verdict.writable and verdict.grant is not None)
     privileged = escalates or (verdict.action == "run" and not verdict.watch)
@@ -53,3 +68,36 @@ async def judge(policy: PolicySource, request: ExecRequest, host_call: HostCall)
         return _vetted(request, await host_call.call(policy.call, request))
     except (Exception, SystemExit) as error:
         return _failed(error)
+
+
+def judge_host_at_once(
+    policy: PolicySource, connection: Connection, grant: Grant | None
+) -> HostVerdict | None:
+    """The verdict on a connection, unless the application's function must give it."""
+    try:
+        return policy.judge_host(connection, grant)
+    except Exception as error:
+        return host_refusal(_failed(error).reason)
+
+
+async def judge_host(
+    policy: PolicySource, connection: Connection, grant: Grant | None, host_call: HostCall
+) -> HostVerdict:
+    if found := judge_host_at_once(policy, connection, grant):
+        return found
+    assert policy.connect is not None
+    try:
+        verdict = _well_formed(await host_call.call(policy.connect, connection))
+    except (Exception, SystemExit) as error:
+        verdict = _failed(error)
+    if verdict.action == "escalate":
+        verdict = refusal("a connection cannot be escalated: return Verdict.run() to allow it")
+    permits: HostAction = "ask" if verdict.ask else "allow"
+    return HostVerdict(
+        action=permits if verdict.action == "run" else "deny",
+        rule=None if verdict.rule is None else str(verdict.rule),
+        reason=verdict.reason,
+        decided_by="broker" if verdict.decided_by == "broker" else "host",
+        # The function may have matched only the name's end, as a wildcard does.
+        exact=connection.host == "localhost" or as_address(connection.host) is not None,
+    )

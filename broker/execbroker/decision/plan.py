@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..approval.open_questions import Outcome
 from ..model import ExecRequest, Gate, Verdict
-from .routing import Route, Ruling, is_own_interpreter, route
+from ..policy.names import is_own_interpreter
+from .routing import Route, Ruling, route
 
 
 class Mode(NamedTuple):
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
         verdict = replace(self.route.verdict, decided_by=outcome.decided_by)
         if outcome.allowed:
             return self.route._replace(verdict=verdict)
-        reason = f"{outcome.reason} ({verdict.reason})" if verdict.reason else outcome.reason
+        reason = outcome.refusal(verdict.reason)
         return Route(replace(verdict, action="deny", reason=reason), None)
 
 

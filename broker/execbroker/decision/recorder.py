@@ -6,10 +6,13 @@ import time
 from collections.abc import Mapping
 
 from ..audit import AuditLog, exec_fields
+from ..audit.fields import connection_fields
 from ..audit.masking import mask_text
 from ..base.ending import Ending
 from ..errors import AuditError
-from ..model import Approval, ExecRequest, Gate, Where
+from ..model import Approval, Connection, ExecRequest, Gate, Grant, Where
+from ..policy.hosts import HostVerdict
+from .connections import ConnectRuling, host_refusal
 from .judge import refusal
 from .routing import Route, Ruling
 
@@ -72,18 +75,57 @@ class Recorder:
         return self._writable[key]
 
     def exit(self, ruling: Ruling, ending: Ending, when: float | None = None) -> None:
-        seconds = (when or time.monotonic()) - ruling.began
         fields: dict[str, object] = {
             "exec": ruling.seq,
             "pid": ruling.request.pid,
             "status": ending.status,
             "signal": ending.signal or None,
-            # `round(seconds, 6)` goes by way of decimal text.
-            "duration": int(seconds * 1e6) / 1e6 if seconds > 0 else 0,
+            "duration": _duration((when or time.monotonic()) - ruling.began),
         }
         if ending.failure:
             fields["failure"] = mask_text(ending.failure)
         self._note("exit", fields)
+
+    def connect(
+        self,
+        connection: Connection,
+        verdict: HostVerdict,
+        pid: int | None,
+        parent: Ruling | None,
+        grant: Grant | None,
+        approval: Approval | None = None,
+    ) -> ConnectRuling:
+        """`parent` is the exec that connects. If the record cannot be written, this is a denial."""
+        fields = {
+            "exec": parent.seq if parent else None,
+            "pid": pid,
+            **connection_fields(connection, verdict.reason),
+            "action": "allow" if verdict.action == "allow" else "deny",
+            "rule": verdict.rule,
+            "decided_by": verdict.decided_by,
+            "approval": approval,
+        }
+        if verdict.granted and grant is not None:
+            fields["grant"] = grant.to_json()
+        try:
+            seq = self._log.write("connect", fields)
+        except AuditError as error:
+            seq, verdict = None, host_refusal(str(error))
+        return ConnectRuling(connection, verdict, seq, time.monotonic(), approval)
+
+    def disconnect(
+        self, ruling: ConnectRuling, sent: int, received: int, failure: str = ""
+    ) -> None:
+        """`failure` says why an allowed connection was cut, or was never made."""
+        fields: dict[str, object] = {
+            "connect": ruling.seq,
+            "sent": sent,
+            "received": received,
+            "duration": _duration(time.monotonic() - ruling.began),
+        }
+        if failure:
+            fields["failure"] = mask_text(failure)
+        self._note("disconnect", fields)
 
     def note(self, event: str, **fields: object) -> None:
         """Record what has already happened, so that a failure here has nothing to prevent."""
@@ -94,3 +136,8 @@ class Recorder:
             self._log.write(event, fields)
         except AuditError:
             return
+
+
+def _duration(seconds: float) -> float:
+    # `round(seconds, 6)` goes by way of decimal text.
+    return int(seconds * 1e6) / 1e6 if seconds > 0 else 0

@@ -1,4 +1,4 @@
-"""The answers of "session" and "always", and which execs they cover.
+"""The answers of "session" and "always", and which execs and connections they cover.
 
 The approvals file is read, hashed and written in threads. Another process may hold its lock, and
 each masked entry costs a slow hash, neither of which may stall the application's event loop.
@@ -32,6 +32,16 @@ class RememberedAnswers:
         self._reader = anyio.CapacityLimiter(1)
 
     def _entry(self, question: Question) -> Remembered:
+        if connection := question.connection:
+            return Remembered(
+                rule=self._policy.key(question),
+                program="",
+                args=(),
+                workspace=question.workspace,
+                where="sandbox",
+                host=connection.host,
+                port=connection.port,
+            )
         return Remembered(
             rule=self._policy.key(question),
             program=question.request.program,

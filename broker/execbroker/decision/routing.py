@@ -12,7 +12,7 @@ from msgspec import Struct
 from ..base.programs import is_interpreter
 from ..model import Approval, ExecRequest, Gate, Grant, Verdict, Where
 from ..policy.fetching import not_part_of_download
-from ..policy.names import env_command
+from ..policy.names import is_own_interpreter
 
 
 class Route(NamedTuple):
@@ -36,17 +36,6 @@ class Ruling(Struct):
     @property
     def runs_in_place(self) -> bool:
         return self.route.where is not None and not self.route.moved
-
-
-def is_own_interpreter(request: ExecRequest) -> bool:
-    """Whether this is the second half of starting a `#!/usr/bin/env` script."""
-    parent = request.parent
-    if request.gate != "trace" or parent is None or not parent.shebang:
-        return False
-    if os.path.basename(parent.shebang[0]) != "env":
-        return False
-    named = env_command(parent.shebang[1:])
-    return bool(named) and os.path.basename(named[0]) == os.path.basename(request.path)
 
 
 def _must_return(request: ExecRequest, escalated: Verdict, root: ExecRequest) -> str | None:

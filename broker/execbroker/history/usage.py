@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 from ..audit.masking import MASK
 from ..base.paths import within
-from ..decision.routing import is_own_interpreter
 from ..model import ExecRequest, Grant
 from ..policy.argv import Arguments, tool_of
-from ..policy.names import basename
+from ..policy.names import basename, is_own_interpreter
 from .log import Exec, Log
 
 Words = tuple[str, ...]

@@ -58,6 +58,17 @@ def _view(path: str, args: tuple[str, ...], file: str | None = None) -> View:
     return View(path, file or path, (basename(path),), args)
 
 
+def is_own_interpreter(request: ExecRequest) -> bool:
+    """Whether this is the second half of starting a `#!/usr/bin/env` script."""
+    parent = request.parent
+    if request.gate != "trace" or parent is None or not parent.shebang:
+        return False
+    if basename(parent.shebang[0]) != "env":
+        return False
+    named = env_command(parent.shebang[1:])
+    return bool(named) and basename(named[0]) == basename(request.path)
+
+
 def env_command(arguments: tuple[str, ...]) -> list[str]:
     """The command that `env` runs, given the rest of a `#!` line."""
     # Linux splits the line only under -S, other systems always: split always, which is wider.

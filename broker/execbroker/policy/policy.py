@@ -11,7 +11,9 @@ from ..model import ExecRequest, Grant, Verdict
 from .codex_matching import CodexNarrow, CodexWide, PrefixRule
 from .explanation import Explanation, explain
 from .floor import floor
-from .loading import files, language
+from .host_rules import HostRule
+from .hosts import HostVerdict
+from .loading import codex, files, language
 from .names import basename, views
 from .rules import Draft, Rule
 from .verdicts import combine
@@ -33,6 +35,8 @@ class Policy:
         self._rules: tuple[Rule, ...] = ()
         self._warnings: tuple[str, ...] = ()
         self._default = _DEFAULT
+        self._hosts: tuple[HostRule, ...] = ()
+        self._default_host: HostVerdict | None = None
         self._wide = CodexWide()
         self._narrow = CodexNarrow()
         self._names: frozenset[str] = frozenset()  # the base names that any rule could match
@@ -70,6 +74,7 @@ class Policy:
         policy = cls()
         policy._rules, policy._warnings = tuple(draft.rules), tuple(draft.warnings)
         policy._default = draft.default or _DEFAULT
+        policy._hosts, policy._default_host = tuple(draft.hosts), draft.default_host
         for place, rule in enumerate(draft.rules):
             # A rule that asks is in both: it asks widely, and permits narrowly.
             if rule.restricts:
@@ -94,7 +99,13 @@ class Policy:
     @property
     def asks(self) -> bool:
         """Whether any rule, or the default, asks a person."""
-        return self._default.ask or any(rule.ask for rule in self._rules)
+        # Whether a Codex `network_rule` asks depends on the settings, so it does not count here.
+        hosts = (self._default_host, *(rule for rule in self._hosts if not rule.codex))
+        return (
+            self._default.ask
+            or any(rule.ask for rule in self._rules)
+            or any(each and each.action == "ask" for each in hosts)
+        )
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -125,3 +136,14 @@ def escalated_programs(policy: Policy) -> tuple[str, ...]:
     """The programs that its rules escalate, as names or absolute paths."""
     rules = policy._rules  # noqa: SLF001
     return tuple(name for rule in rules if rule.action == "escalate" for name in rule.programs)
+
+
+def host_rules(policy: Policy, *, codex_rules: bool) -> tuple[list[HostRule], HostVerdict | None]:
+    """Its rules about hosts that count under this setting, and its `default_host()`."""
+    rules, default = policy._hosts, policy._default_host  # noqa: SLF001
+    return [r for r in rules if codex_rules or not r.codex or r.action == "deny"], default
+
+
+def warnings_under(policy: Policy, *, codex_rules: bool) -> list[str]:
+    """Its warnings, without those that this setting answers."""
+    return [w for w in policy.warnings if not (codex_rules and w.endswith(codex.NEEDS_SETTING))]

@@ -15,6 +15,7 @@ import msgspec
 
 from ..model import Grant
 from ..question import Question
+from .host_rules import HostRule
 from .policy import Policy
 from .rules import Rule
 
@@ -56,7 +57,21 @@ def rule_key(policy: object, question: Question) -> str:
         asking = [_terms(rule) for rule in policy.explain(request).matches if rule.ask]
     rules = sorted(json.dumps(each, default=_encode) for each in asking)
     names = [os.path.basename(name) for name in (request.path, *request.argv[:1])]
-    text = json.dumps([rules, names, request.interpreter, request.shebang])
+    return _key(question, json.dumps([rules, names, request.interpreter, request.shebang]))
+
+
+def host_key(asking: list[HostRule], question: Question, *, by_function: bool) -> str:
+    """The key for a connection. The approval names the host and port, so patterns are not hashed.
+
+    Another host can therefore join a rule's list, and the approvals under that rule remain.
+    """
+    terms = sorted({json.dumps(sorted(rule.programs)) for rule in asking})
+    if not asking:
+        terms = ["function", question.rule or question.reason] if by_function else ["default"]
+    return _key(question, json.dumps(["connect", terms]))
+
+
+def _key(question: Question, text: str) -> str:
     file = re.sub(r":\d+$", "", str(question.rule or ""))
     return f"{os.path.basename(file)}#{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 

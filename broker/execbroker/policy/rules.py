@@ -8,6 +8,8 @@ from msgspec import Struct, field
 
 from ..model import Action, Grant, Verdict
 from .argv import Arguments
+from .host_rules import HostRule
+from .hosts import HostVerdict
 
 Prefix = tuple[frozenset[str], ...]
 """The words allowed at each position."""
@@ -54,6 +56,8 @@ class Draft(Struct):
     rules: list[Rule] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     default: Verdict | None = None
+    hosts: list[HostRule] = field(default_factory=list)
+    default_host: HostVerdict | None = None
     host_executables: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 

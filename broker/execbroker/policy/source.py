@@ -3,27 +3,49 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
-from ..model import ExecRequest, Grant, Verdict
+from ..errors import BrokerError
+from ..model import Connection, ExecRequest, Grant, Verdict
 from ..question import Question
 from .floor import floor
-from .policy import Policy, escalated_programs, loaded_files
-from .rule_key import rule_key
+from .host_rules import allowing
+from .hosts import Hosts, HostVerdict
+from .policy import Policy, escalated_programs, host_rules, loaded_files
+from .rule_key import host_key, rule_key
 
 AnyPolicy = Callable[[ExecRequest], Verdict | Awaitable[Verdict]]
+ConnectPolicy = Callable[[Connection], Verdict | Awaitable[Verdict]]
+
+ALLOW_HOST = "--allow-host"
+"""What a record gives as the rule, for a host that the flag or `allow_hosts` names."""
 
 
 class PolicySource:
     """What a session needs to know of its policy. A function reveals less than rules do."""
 
-    def __init__(self, policy: AnyPolicy | None) -> None:
+    def __init__(
+        self,
+        policy: AnyPolicy | None,
+        *,
+        connect: ConnectPolicy | None = None,
+        allow_hosts: Iterable[str] = (),
+        codex_rules: bool = False,
+    ) -> None:
         self.call: AnyPolicy = Policy() if policy is None else policy
         self.rules = self.call if isinstance(self.call, Policy) else None
         # A subclass of Policy may block, so it is treated like any other function.
         plain = self.rules if type(self.call) is Policy else None
         self.decide_at_once: Callable[[ExecRequest], Verdict | None] = plain or floor
         """The verdict, if it takes no waiting. Rules and the floor are pure and quick."""
+        self.connect = connect
+        """The application's function for the connections that no rule is about."""
+        rules, default = host_rules(self.rules or Policy(), codex_rules=codex_rules)
+        try:
+            rules += [allowing(host, ALLOW_HOST) for host in allow_hosts]
+        except ValueError as error:
+            raise BrokerError(f"cannot allow a host: {error}") from None
+        self._hosts = Hosts(rules, default, has_function=connect is not None)
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -43,7 +65,7 @@ class PolicySource:
     @property
     def asks(self) -> bool:
         """Whether the policy is known to ask a person about anything."""
-        return bool(getattr(self.call, "asks", False))
+        return bool(getattr(self.call, "asks", False)) or self._hosts.asks
 
     @property
     def escalated_names(self) -> tuple[str, ...]:
@@ -52,4 +74,32 @@ class PolicySource:
 
     def key(self, question: Question) -> str:
         """What ties a remembered answer to the rules that asked the question."""
-        return rule_key(self.call, question)
+        if question.connection is None:
+            return rule_key(self.call, question)
+        asking = self._hosts.asking(question.connection)
+        return host_key(asking, question, by_function=self.connect is not None)
+
+    @property
+    def gives_hosts(self) -> bool:
+        """Whether any connection could be allowed, by the session's hosts or a known grant's."""
+        return self._hosts.gives or any(grant.hosts for grant in self.grants)
+
+    def judge_host(self, connection: Connection, grant: Grant | None) -> HostVerdict | None:
+        """The verdict, or None if `connect` must give it. The host must be canonical."""
+        return self._hosts.judge(connection, grant)
+
+    def names_address(self, address: str, port: int, grant: Grant | None) -> bool:
+        """Whether rules allow this address itself, for every program and with no question."""
+        return self._hosts.names_address(address, port, grant)
+
+    def denies_address(self, address: str, port: int) -> str | None:
+        """The rule that denies this address to every program, whichever name leads to it."""
+        return self._hosts.denies_address(address, port)
+
+    def may_reach(self, host: str, grant: Grant | None) -> bool:
+        """Whether some program could be allowed some port of this canonical host."""
+        return self._hosts.may_reach(host, grant)
+
+    def ports(self, host: str, grant: Grant | None) -> frozenset[int]:
+        """The ports of this host that could be allowed. Where any could, 80 and 443 stand in."""
+        return self._hosts.ports(host, grant)

@@ -1,4 +1,4 @@
-"""The path of every request: judge, plan, ask, record, act. Both gates hand their execs to it."""
+"""The path of every request: judge, plan, ask, record, act. Execs and connections both take it."""
 
 from __future__ import annotations
 
@@ -14,21 +14,23 @@ from ..base.ending import Ending
 from ..base.hostcall import HostCall
 from ..base.text import printable
 from ..decision.asking import Asking
-from ..decision.judge import judge, judge_at_once
+from ..decision.connections import ConnectRuling, answered, host_refusal
+from ..decision.judge import judge, judge_at_once, judge_host, judge_host_at_once
 from ..decision.plan import Mode, Plan, plan, refused
 from ..decision.routing import Route, Ruling
 from ..escalation.command import Escalation
 from ..escalation.context import Context
 from ..escalation.standin import WatchHalts
 from ..keeper.tree import Tree
-from ..model import ExecRequest, Verdict
+from ..model import Connection, ExecRequest, Grant, Verdict
 from ..wire.budget import Budget, OverLimit, Share, weight
 from ..wire.line import Line
 from ..wire.protocol import Kind
 
 _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 6  # A sandbox that is made for one command costs the broker so many.
-_GONE = refused("the caller ended before the verdict")
+_CALLER_GONE = "the caller ended before the verdict"
+_GONE = refused(_CALLER_GONE)
 
 WithWrapper = Callable[[Line, WatchHalts | None], Awaitable[None]]
 
@@ -93,6 +95,43 @@ class RequestPath:
             ruling = self._record(request, planned, outcome, parent)
         self._act(ruling, tree, asker)
 
+    def connect_at_once(
+        self, connection: Connection, pid: int | None, parent: Ruling | None, grant: Grant | None
+    ) -> ConnectRuling | None:
+        """The recorded ruling on a connection if it needs no waiting. Otherwise call `connect`.
+
+        `parent` is the exec that connects, and `grant` is that of the sandbox in which it runs.
+        """
+        verdict = judge_host_at_once(self._policy, connection, grant)
+        if verdict is None or verdict.action == "ask":
+            return None
+        return self._recorder.connect(connection, verdict, pid, parent, grant)
+
+    async def connect(
+        self,
+        connection: Connection,
+        pid: int | None,
+        parent: Ruling | None,
+        grant: Grant | None,
+        host_call: HostCall,
+    ) -> ConnectRuling:
+        """The whole path of a connection. It is recorded even if the wait is cancelled."""
+        verdict, outcome = host_refusal(_CALLER_GONE), None
+        try:
+            with self.budget.waiting(connection.request):
+                judged = await judge_host(self._policy, connection, grant, host_call)
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                verdict = judged
+                if verdict.action == "ask":
+                    outcome = WITHDRAWN  # This stands if the wait is cancelled.
+                    outcome = await self._asking.about_connection(host_call, connection, verdict)
+        except Exception as error:
+            verdict, outcome = host_refusal(_cause(error)), None
+        finally:
+            verdict, approval = answered(verdict, outcome), outcome.approval if outcome else None
+            ruling = self._recorder.connect(connection, verdict, pid, parent, grant, approval)
+        return ruling
+
     async def ask_about_source(self, request: ExecRequest, source: str, reason: str) -> Outcome:
         """Ask whether a whole script may run with no sandbox. A yes is never remembered.
 
@@ -153,5 +192,8 @@ async def _deny(ruling: Ruling, wrapper: Line, _: WatchHalts | None) -> None:
 
 def _failed(error: Exception) -> Plan:
     """Whatever goes wrong on the way to a ruling ends in a denial."""
-    kind = "" if isinstance(error, OverLimit) else f"{type(error).__name__}: "
-    return refused(f"{kind}{error}")
+    return refused(_cause(error))
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, OverLimit) else f"{type(error).__name__}: {error}"

@@ -65,11 +65,11 @@ class Budget:
         self._bytes += size
 
     @contextmanager
-    def waiting(self, request: ExecRequest) -> Iterator[None]:
+    def waiting(self, request: ExecRequest | None) -> Iterator[None]:
         """Count the request against the budget while it waits for a verdict."""
         if self._waiting >= MAX_WAITING:
             raise OverLimit(f"too many open requests: {MAX_WAITING} wait for a verdict already")
-        self.change(0, size := weight(request))
+        self.change(0, size := weight(request) if request else 0)
         self._waiting += 1
         try:
             yield

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from ...approval.open_questions import Unanswered
+from ...base.hostnames import join_port
 from ...base.text import command_line
 from ...question import Answer, Question
 from . import host
@@ -87,7 +88,7 @@ class ChatApprover:
 
     def _show(self, question: Question, prompt: Callable[..., str] | None) -> Answer:
         approval = host.module("tools.approval")
-        command = _for_chat(command_line((question.request.program, *question.request.argv[1:])))
+        command = _for_chat(_headline(question))
         # Chats cut the command short, so the description has all of it again.
         description = _for_chat(f"execbroker asks:\n{question}")
         permanent = "always" in question.choices
@@ -116,6 +117,13 @@ class ChatApprover:
                 raise Unanswered(f"nobody answered Hermes' prompt within {seconds} s")
             return answer
         raise ConnectionError("nobody is in this Hermes session to ask")
+
+
+def _headline(question: Question) -> str:
+    """What Hermes shows as the command. A connection must not pass for the exec that makes it."""
+    if connection := question.connection:
+        return f"connect to {join_port(connection.host, connection.port)}"
+    return command_line((question.request.program, *question.request.argv[1:]))
 
 
 def _answer(choice: Any, note: str = "") -> Answer:

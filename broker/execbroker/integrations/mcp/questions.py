@@ -11,6 +11,7 @@ from mcp import types
 
 from ... import Answer, BrokerError, Inbox, Question
 from ...approval.open_questions import Unanswered
+from ...question import subject
 
 
 def form(question: Question) -> types.ElicitRequestFormParams:
@@ -27,7 +28,7 @@ def form(question: Question) -> types.ElicitRequestFormParams:
     if question.prefix is not None:
         fields["prefix"] = {"type": "boolean", "title": "Remember the prefix", "default": False}
     return types.ElicitRequestFormParams(
-        message=f"May this run?\n\n{question}",
+        message=f"May {subject(question)}?\n\n{question}",
         requested_schema={"type": "object", "properties": fields},
     )
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from ...model import Action, Grant, Verdict
+from ..host_rules import canonical_entry
 from ..rules import Prefix, Rule
 
 _POSITIONAL = ("program", "args", "action", "reason", "env", "watch")
@@ -17,7 +18,7 @@ _PARAMETERS = (
     *("ask", "unless", "exact", "has", "cwd", "parent", "writable", "children", "grant"),
     *("match", "not_match"),
 )
-_GRANT = ("write", "read", "network", "sockets", "secrets")
+_GRANT = ("write", "read", "network", "sockets", "secrets", "hosts")
 _GRANT_KEY = "<grant>"
 _ACTIONS: tuple[Action, ...] = get_args(Action)
 _SYNONYMS = {"allow": "run", "block": "deny", "forbid": "deny", "forbidden": "deny"}
@@ -36,10 +37,10 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
         raise Mistake('rule() needs a program, as in rule("curl", action="deny")')
 
     def any_of(name: str) -> list[str]:
-        return _choices(given[name], name) if name in given else []
+        return as_choices(given[name], name) if name in given else []
 
     rule = Rule(
-        programs=tuple(map(_program, any_of("program"))),
+        programs=tuple(map(as_program, any_of("program"))),
         args=as_prefix(given.get("args", []), "args"),
         action=_action(given.get("action", "run")),
         reason=as_string(given.get("reason", ""), "reason"),
@@ -50,7 +51,7 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
         exact=as_boolean(given.get("exact", False), "exact"),
         has=frozenset(any_of("has")),
         cwd=tuple(map(_folder, any_of("cwd"))),
-        parent=frozenset(map(_program, any_of("parent"))),
+        parent=frozenset(map(as_program, any_of("parent"))),
         writable=as_boolean(given.get("writable", False), "writable"),
         children=_children(given.get("children")),
         grant=_given_grant(given.get("grant")),
@@ -118,7 +119,16 @@ def _grant(named: dict[str, object]) -> Grant:
         network=as_boolean(given.get("network", False), "network"),
         sockets=_paths(given.get("sockets", []), "sockets"),
         secrets=_variables(given.get("secrets", []), "secrets"),
+        hosts=_hosts(given.get("hosts", [])),
     )
+
+
+def _hosts(value: object) -> list[str]:
+    hosts = [as_string(item, "each item of hosts") for item in as_list(value, "hosts")]
+    try:
+        return [canonical_entry(host) for host in hosts]
+    except ValueError as error:
+        raise Mistake(str(error)) from None
 
 
 def _paths(value: object, what: str) -> list[str]:
@@ -190,7 +200,7 @@ def bind(
     return given
 
 
-def _program(program: str) -> str:
+def as_program(program: str) -> str:
     if "*" in program or "?" in program:
         raise Mistake(f"program {program!r} is not matched as a pattern; list each name")
     if program.startswith("/"):
@@ -209,7 +219,7 @@ def _program(program: str) -> str:
 
 def as_prefix(value: object, what: str) -> Prefix:
     return tuple(
-        frozenset(_choices(item, f"{what}[{position}]"))
+        frozenset(as_choices(item, f"{what}[{position}]"))
         for position, item in enumerate(as_list(value, what))
     )
 
@@ -230,7 +240,7 @@ def _variables(value: object, what: str) -> tuple[str, ...]:
     return names
 
 
-def _choices(value: object, what: str) -> list[str]:
+def as_choices(value: object, what: str) -> list[str]:
     if isinstance(value, str):
         return [as_string(value, what)]
     if not isinstance(value, list):

@@ -8,8 +8,10 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from ...base.hostnames import host_and_port
 from ...base.text import command_line
 from ..codex_matching import PrefixRule
+from ..host_rules import HostAction, HostRule, is_loopback
 from ..names import basename
 from ..rules import Draft, Rule
 from .builtins import Mistake, as_boolean, as_list, as_prefix, as_string, bind, examples, suggest
@@ -17,7 +19,15 @@ from .builtins import Mistake, as_boolean, as_list, as_prefix, as_string, bind, 
 _PREFIX_RULE = ("pattern", "decision", "match", "not_match", "justification", "canonical_matching")
 _NETWORK_RULE = ("host", "protocol", "decision", "justification")
 _DECISIONS = ("allow", "prompt", "forbidden")
+_HOST_ACTIONS: dict[str, HostAction] = {
+    "allow": "allow",
+    "prompt": "ask",
+    "forbidden": "deny",
+    "deny": "deny",
+}
 _PROTOCOLS = ("http", "https", "https_connect", "http-connect", "socks5_tcp", "socks5_udp")
+
+NEEDS_SETTING = "has no effect without codex_rules = true under [network] in the settings"
 
 
 def prefix_rule(
@@ -71,12 +81,25 @@ def network_rule(
     if not host or re.search(r"[\s*/?#]", host):
         raise Mistake(f"host must be one name or address, with no scheme or wildcard, not {host!r}")
     _one_of(given["protocol"], "protocol", _PROTOCOLS)
-    _one_of(given["decision"], "decision", (*_DECISIONS, "deny"))
-    _justification(given)
-    draft.warnings.append(
-        f"{source}: network_rule for {host!r} has no effect: "
-        "a command has the whole network or none of it"
+    action = _HOST_ACTIONS[_one_of(given["decision"], "decision", tuple(_HOST_ACTIONS))]
+    reason = _justification(given)
+    try:
+        name, port = host_and_port(host)
+        ports = None  # Codex ignores the port, but that would open all of this machine's services.
+        if action != "deny" and is_loopback(name):
+            if port is None:
+                raise ValueError("it is this machine, so it needs a port")
+            ports = frozenset({port})
+    except ValueError as error:  # Codex loads such a rule, so it must not fail the file.
+        draft.warnings.append(f"{source}: network_rule for {host!r} has no effect: {error}")
+        return
+    draft.hosts.append(
+        HostRule(
+            patterns=(name,), ports=ports, action=action, reason=reason, source=source, codex=True
+        )
     )
+    if action != "deny":
+        draft.warnings.append(f"{source}: network_rule for {host!r} {NEEDS_SETTING}")
 
 
 def failed_examples(rules: Iterable[Rule]) -> Iterator[tuple[Rule, str]]:

@@ -11,7 +11,7 @@ from ..argv import Arguments, tool_of
 from ..conditions import narrow_miss, wide_miss
 from ..names import basename
 from ..rules import Draft, Rule
-from . import codex
+from . import codex, hosts
 from .builtins import Mistake, make_default, make_grant, make_rule
 
 Builtin = Callable[[Draft, list[object], dict[str, object], str], object]
@@ -50,6 +50,7 @@ BUILTINS: Mapping[str, Builtin] = {
     "rule": _rule,
     "default": _default,
     "grant": lambda _draft, positional, named, _source: make_grant(positional, named),
+    **hosts.BUILTINS,
     **codex.BUILTINS,
 }
 

@@ -1,0 +1,60 @@
+"""What is decided about one connection."""
+
+from __future__ import annotations
+
+import os
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..approval.open_questions import Outcome
+from ..base.hostnames import join_port
+from ..base.text import printable
+from ..model import Approval, Connection
+from ..policy.hosts import HostVerdict
+from ..policy.names import is_own_interpreter
+
+_LONGEST_REASON = 2000
+
+
+class ConnectRuling(Struct, frozen=True):
+    """A verdict that may take effect, since its record is written. It allows or denies."""
+
+    connection: Connection
+    verdict: HostVerdict
+    seq: int | None
+    began: float
+    approval: Approval | None = None
+
+    @property
+    def allowed(self) -> bool:
+        return self.verdict.action == "allow"
+
+    @property
+    def notice(self) -> str:
+        """For a refusal, one line with the program, the host, and the rule that would allow it."""
+        if self.allowed:
+            return ""
+        request, verdict = self.connection.request, self.verdict
+        if request is not None and is_own_interpreter(request):
+            request = request.parent
+        program = os.path.basename(request.path) if request else "a program"
+        target = join_port(self.connection.host, self.connection.port)
+        reason = verdict.reason[:_LONGEST_REASON] or "the policy does not allow it"
+        remedy = f"; this rule would allow it: {verdict.remedy}" if verdict.remedy else ""
+        return printable(f"{program} may not connect to {target}: {reason}{remedy}")
+
+
+def host_refusal(reason: str) -> HostVerdict:
+    """The verdict on a connection that the broker could not judge or record."""
+    return HostVerdict(action="deny", reason=reason, decided_by="broker")
+
+
+def answered(verdict: HostVerdict, outcome: Outcome | None) -> HostVerdict:
+    """The verdict that takes effect, given the outcome of the question if there was one."""
+    if outcome is None:
+        return verdict
+    verdict = replace(verdict, decided_by=outcome.decided_by)
+    if outcome.allowed:
+        return replace(verdict, action="allow")
+    return replace(verdict, action="deny", reason=outcome.refusal(verdict.reason))

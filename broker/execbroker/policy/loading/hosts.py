@@ -1,0 +1,90 @@
+"""The builtins `host()` and `default_host()`."""
+
+from __future__ import annotations
+
+from ...base.hostnames import port_number, split_port
+from ..host_rules import WEB_PORTS, HostAction, HostRule, pattern, require_narrow
+from ..hosts import HostVerdict
+from ..rules import Draft
+from .builtins import Mistake, as_boolean, as_choices, as_program, as_string, bind, suggest
+
+_HOST = ("name", "port", "action", "reason", "ask", "program")
+_SYNONYMS = {"run": "allow", "block": "deny", "forbid": "deny", "forbidden": "deny"}
+
+
+def host(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+    if len(positional) > 1:
+        raise Mistake(
+            'several hosts go in one list, and the rest by name: host(["a", "b"], port=22)'
+        )
+    given = bind("host", _HOST, positional, named)
+    if "name" not in given:
+        raise Mistake('host() needs a name, as in host("index.example")')
+    action = _action(given, "allow")
+    names = [] if given["name"] == [] else as_choices(given["name"], "name")
+    programs = as_choices(given["program"], "program") if "program" in given else []
+    ports = None if action == "deny" else WEB_PORTS
+    try:
+        if "port" in given:
+            ports = _ports(given["port"])
+        patterns = tuple(map(_pattern, names))
+        for each in patterns if action != "deny" else ():
+            require_narrow(each, has_port="port" in given)
+    except ValueError as error:
+        raise Mistake(str(error)) from None
+    rule = HostRule(
+        patterns=patterns,
+        ports=ports,
+        action=action,
+        programs=frozenset(map(as_program, programs)),
+        reason=as_string(given.get("reason", ""), "reason"),
+        source=source,
+    )
+    if patterns:
+        draft.hosts.append(rule)
+
+
+def default_host(
+    draft: Draft, positional: list[object], named: dict[str, object], source: str
+) -> None:
+    if draft.default_host is not None:
+        raise Mistake(f"there can be one default_host(), and {draft.default_host.rule} has it")
+    given = bind("default_host", ("action", "ask", "reason"), positional, named)
+    action = _action(given, "allow" if given.get("ask") is True else "deny")
+    if action == "allow":
+        raise Mistake("the default cannot allow every host; name each in host(), or use ask=True")
+    reason = as_string(given.get("reason", ""), "reason")
+    draft.default_host = HostVerdict(
+        action=action, rule=source, reason=reason, decided_by="default"
+    )
+
+
+def _pattern(text: str) -> str:
+    name, port = split_port(text)
+    if port is not None:
+        raise Mistake(f'{text!r} holds a port; did you mean host("{name}", port={port})?')
+    return pattern(name)
+
+
+def _ports(value: object) -> frozenset[int]:
+    if value == []:
+        raise Mistake("port is an empty list, which nothing can match")
+    return frozenset(map(port_number, value if isinstance(value, list) else [value]))
+
+
+def _action(given: dict[str, object], default: str) -> HostAction:
+    word = as_string(given.get("action", default), "action")
+    ask = as_boolean(given.get("ask", False), "ask")
+    if word in ("ask", "prompt"):
+        raise Mistake(f"unknown action {word!r}; did you mean ask=True?")
+    if word not in ("allow", "deny"):
+        hint = suggest(_SYNONYMS.get(word, word), ("allow", "deny"))
+        raise Mistake(f"unknown action {word!r}; {hint}")
+    if word == "allow":
+        return "ask" if ask else "allow"
+    if ask:
+        raise Mistake('ask=True does not apply with action="deny", since nothing connects')
+    return "deny"
+
+
+BUILTINS = {each.__name__: each for each in (host, default_host)}
