@@ -9,8 +9,8 @@
 #include <sys/user.h>
 
 const struct abi arch_abis[] = {
-    {AUDIT_ARCH_AARCH64, ~0u, {221, 281, 221, 281}, {117, 117}, 220, 277},
-    {AUDIT_ARCH_ARM, ~0u, {11, 387, 11, 387}, {26, 26}, 120, 383},
+    {AUDIT_ARCH_AARCH64, ~0u, {221, 281, 221, 281}, {117, 117}, 220, 277, ABI_AARCH64},
+    {AUDIT_ARCH_ARM, ~0u, {11, 387, 11, 387}, {26, 26}, 120, 383, ABI_ARM},
 };
 const size_t arch_abi_count = sizeof arch_abis / sizeof *arch_abis;
 
@@ -49,5 +49,62 @@ int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp)
             return -1;
     return (int)ptrace(PTRACE_SETREGSET, pid, (void *)NT_PRSTATUS,
                        &(struct iovec){&regs, sizeof regs});
+}
+
+#define SYSTEM_CALL_SET 0x404 /* NT_ARM_SYSTEM_CALL, which not every C library names */
+enum { ARM_PC = 15, ARM_STATUS = 16, ARM_THUMB = 0x20 };
+
+/* The kernel gives a 32-bit process's registers in that process's own layout. */
+struct registers {
+    union {
+        struct user_regs_struct wide;
+        uint32_t narrow[18];
+    };
+    struct iovec set;
+};
+
+static int load_registers(const struct call *call, struct registers *regs)
+{
+    regs->set = (struct iovec){&regs->wide, sizeof regs->wide};
+    return (int)ptrace(PTRACE_GETREGSET, call->pid, (void *)NT_PRSTATUS, &regs->set);
+}
+
+static int store_registers(const struct call *call, struct registers *regs)
+{
+    return (int)ptrace(PTRACE_SETREGSET, call->pid, (void *)NT_PRSTATUS, &regs->set);
+}
+
+int arch_set_argument(const struct call *call, unsigned index, uint64_t value)
+{
+    struct registers regs;
+    if (load_registers(call, &regs) < 0)
+        return -1;
+    if (call->abi == ABI_ARM)
+        regs.narrow[index] = (uint32_t)value;
+    else
+        regs.wide.regs[index] = value;
+    return store_registers(call, &regs);
+}
+
+/* The kernel skips a call whose number is -1, and returns the first argument's register. */
+int arch_skip_call(const struct call *call, int64_t result)
+{
+    int none = -1;
+    if (ptrace(PTRACE_SETREGSET, call->pid, (void *)SYSTEM_CALL_SET,
+               &(struct iovec){&none, sizeof none}) < 0)
+        return -1;
+    return arch_set_argument(call, 0, (uint64_t)result);
+}
+
+int arch_repeat_call(const struct call *call)
+{
+    struct registers regs;
+    if (arch_skip_call(call, (int64_t)call->arguments[0]) < 0 || load_registers(call, &regs) < 0)
+        return -1;
+    if (call->abi == ABI_ARM)
+        regs.narrow[ARM_PC] -= regs.narrow[ARM_STATUS] & ARM_THUMB ? 2 : 4;
+    else
+        regs.wide.pc -= 4;
+    return store_registers(call, &regs);
 }
 #endif

@@ -16,4 +16,22 @@ int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp)
     (void)pid, (void)path, (void)argv, (void)envp;
     return -1;
 }
+
+int arch_set_argument(const struct call *call, unsigned index, uint64_t value)
+{
+    (void)call, (void)index, (void)value;
+    return -1;
+}
+
+int arch_skip_call(const struct call *call, int64_t result)
+{
+    (void)call, (void)result;
+    return -1;
+}
+
+int arch_repeat_call(const struct call *call)
+{
+    (void)call;
+    return -1;
+}
 #endif

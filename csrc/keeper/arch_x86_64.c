@@ -2,6 +2,7 @@
 
 #ifdef __x86_64__
 #include <linux/audit.h>
+#include <stddef.h>
 #include <sys/ptrace.h>
 #include <sys/user.h>
 
@@ -9,8 +10,8 @@
 
 const struct abi arch_abis[] = {
     /* x32 shares this architecture: it sets bit 30, and has numbers of its own from 512 up. */
-    {AUDIT_ARCH_X86_64, ~0x40000000u, {59, 322, 520, 545}, {101, 521}, 56, 317},
-    {AUDIT_ARCH_I386, ~0u, {11, 358, 11, 358}, {26, 26}, 120, 354},
+    {AUDIT_ARCH_X86_64, ~0x40000000u, {59, 322, 520, 545}, {101, 521}, 56, 317, ABI_X86_64},
+    {AUDIT_ARCH_I386, ~0u, {11, 358, 11, 358}, {26, 26}, 120, 354, ABI_I386},
 };
 const size_t arch_abi_count = sizeof arch_abis / sizeof *arch_abis;
 
@@ -41,5 +42,39 @@ int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp)
     if (ptrace(PTRACE_POKETEXT, pid, (void *)regs.rip, (void *)code) < 0)
         return -1;
     return (int)ptrace(PTRACE_SETREGS, pid, NULL, &regs);
+}
+
+#define REGISTER(name) offsetof(struct user_regs_struct, name)
+#define CALL_INSTRUCTION_SIZE 2 /* the kernel goes back as far to restart a call */
+
+int arch_set_argument(const struct call *call, unsigned index, uint64_t value)
+{
+    static const size_t registers[][CALL_ARGUMENTS] = {
+        [ABI_X86_64] = {REGISTER(rdi), REGISTER(rsi), REGISTER(rdx), REGISTER(r10), REGISTER(r8),
+                        REGISTER(r9)},
+        [ABI_I386] = {REGISTER(rbx), REGISTER(rcx), REGISTER(rdx), REGISTER(rsi), REGISTER(rdi),
+                      REGISTER(rbp)},
+    };
+    return (int)ptrace(PTRACE_POKEUSER, call->pid, (void *)registers[call->abi][index],
+                       (void *)value);
+}
+
+/* The kernel skips a call whose number is -1, and leaves rax as it is. */
+int arch_skip_call(const struct call *call, int64_t result)
+{
+    if (ptrace(PTRACE_POKEUSER, call->pid, (void *)REGISTER(orig_rax), (void *)-1L) < 0)
+        return -1;
+    return (int)ptrace(PTRACE_POKEUSER, call->pid, (void *)REGISTER(rax), (void *)result);
+}
+
+int arch_repeat_call(const struct call *call)
+{
+    struct user_regs_struct regs;
+    if (ptrace(PTRACE_GETREGS, call->pid, NULL, &regs) < 0)
+        return -1;
+    regs.rax = regs.orig_rax;
+    regs.orig_rax = -1ULL;
+    regs.rip -= CALL_INSTRUCTION_SIZE;
+    return (int)ptrace(PTRACE_SETREGS, call->pid, NULL, &regs);
 }
 #endif

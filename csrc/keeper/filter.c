@@ -17,7 +17,7 @@
 #define SECCOMP_OPTIONS (PTRACE_O_TRACESECCOMP | 1 << 21 /* PTRACE_O_SUSPEND_SECCOMP */)
 #define REFUSE (SECCOMP_RET_ERRNO | EPERM)
 
-static struct sock_filter program[128];
+static struct sock_filter program[512];
 static unsigned short length;
 
 static unsigned short emit(unsigned short code, uint32_t operand, uint8_t if_true, uint8_t if_false)
@@ -76,6 +76,33 @@ static void filter_ptrace(void)
     end(when);
 }
 
+static void filter_calls(enum call_abi abi)
+{
+    const struct call_kind *kind, *last = call_table + call_table_size;
+    for (kind = call_table; kind < last; kind++) {
+        if (!(kind->group & call_groups) || kind->numbers[abi] == NO_CALL)
+            continue;
+        unsigned short when = when_any(&(uint32_t){(uint32_t)kind->numbers[abi]}, 1);
+        if (kind->bits != 0)
+            answer_if_set(kind->argument, kind->bits, SECCOMP_RET_TRACE | TRAP_CALL);
+        answer(kind->bits != 0 ? SECCOMP_RET_ALLOW : SECCOMP_RET_TRACE | TRAP_CALL);
+        end(when);
+    }
+    if (abi != ABI_I386)
+        return;
+    unsigned short packed = when_any(&(uint32_t){I386_SOCKETCALL}, 1);
+    load_argument(0);
+    for (kind = call_table; kind < last; kind++) {
+        if (!(kind->group & call_groups) || kind->socketcall == 0)
+            continue;
+        unsigned short when = when_any(&(uint32_t){kind->socketcall}, 1);
+        answer(SECCOMP_RET_TRACE | TRAP_CALL);
+        end(when);
+    }
+    answer(SECCOMP_RET_ALLOW);
+    end(packed);
+}
+
 static void filter_abi(const struct abi *abi)
 {
     load(offsetof(struct seccomp_data, nr));
@@ -95,6 +122,8 @@ static void filter_abi(const struct abi *abi)
     answer_if_set(1, SECCOMP_FILTER_FLAG_NEW_LISTENER, REFUSE);
     answer(SECCOMP_RET_ALLOW);
     end(when);
+
+    filter_calls(abi->column);
 
     when = when_any(abi->ptraces, 2);
     filter_ptrace();
@@ -120,16 +149,20 @@ int filter_install(void)
     return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}, 0, 0);
 }
 
+const struct abi *filter_stopped_at(pid_t pid, struct syscall_info *info)
+{
+    long size = ptrace(GET_SYSCALL_INFO, pid, (void *)sizeof *info, info);
+    if (size < (long)offsetof(struct syscall_info, arguments))
+        return NULL;
+    for (size_t i = 0; i != arch_abi_count; i++)
+        if (arch_abis[i].audit_arch == info->audit_arch)
+            return &arch_abis[i];
+    return NULL;
+}
+
 bool filter_stopped_at_clone(pid_t pid)
 {
-    struct {
-        uint32_t operation, audit_arch;
-        uint64_t instruction, stack, number;
-    } call; /* how struct ptrace_syscall_info begins */
-    if (ptrace(GET_SYSCALL_INFO, pid, (void *)sizeof call, &call) < (long)sizeof call)
-        return false;
-    for (size_t i = 0; i != arch_abi_count; i++)
-        if (arch_abis[i].audit_arch == call.audit_arch)
-            return (call.number & arch_abis[i].number_mask) == arch_abis[i].clone;
-    return false;
+    struct syscall_info info;
+    const struct abi *abi = filter_stopped_at(pid, &info);
+    return abi != NULL && (info.number & abi->number_mask) == abi->clone;
 }

@@ -101,6 +101,8 @@ static void obey(void)
     bool is_verdict = frame.kind == FRAME_RUN || frame.kind == FRAME_DIVERT;
     if (is_verdict && frame.number_count == 2)
         trace_verdict((pid_t)frame.numbers[0], frame.numbers[1], frame.kind == FRAME_RUN);
+    else if (frame.kind == FRAME_REPLY && frame.number_count >= 2)
+        calls_reply(&frame);
     else if (frame.kind == FRAME_SIGNAL && frame.number_count == 2)
         pass_on(frame.numbers[0], frame.numbers[1]);
     else if (frame.kind == FRAME_FOREGROUND)
@@ -135,6 +137,7 @@ static void start(void)
     if (!spawn_is_valid(&frame))
         job_finish();
     traced = frame.numbers[SPAWN_FLAGS] & SPAWN_TRACED;
+    call_groups = (unsigned)(frame.numbers[SPAWN_FLAGS] >> SPAWN_CALLS_SHIFT);
     if (spawn_start(&frame, foreground, &leader) < 0)
         fail(leader.pid > 0 ? STEP_TRACE : STEP_SETUP);
     if (traced)

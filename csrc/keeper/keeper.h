@@ -27,6 +27,7 @@ enum {
     SPAWN_TRACED = 2,
     SPAWN_JUDGED = 4 /* the command itself has its verdict already */
 };
+#define SPAWN_CALLS_SHIFT 8 /* the flags from this bit up are those of enum call_group */
 
 /* The step of a launch that a FAILED frame names. */
 enum step { STEP_SETUP, STEP_DIRECTORY, STEP_EXEC, STEP_TRACE };

@@ -16,20 +16,21 @@
 #include <unistd.h>
 
 #define EVENT_STOP 128 /* PTRACE_EVENT_STOP, which not every C library names */
+#define CALL_RETURNED (SIGTRAP | 0x80)
 #define TICK_MS 50
 #define NEWBORN_TICKS 20
 
 static int64_t tickets;
 static pid_t latest; /* the process of the last exec, while it lives */
 static bool first_is_judged;
-static size_t waiting; /* tracees that are NEWBORN, ASKING or PARTING */
+static size_t waiting; /* tracees that are NEWBORN, ASKING, HELD or PARTING */
 
 static bool is_waiting(enum state state)
 {
-    return state == NEWBORN || state == ASKING || state == PARTING;
+    return state == NEWBORN || state == ASKING || state == HELD || state == PARTING;
 }
 
-static void enter(struct tracee *tracee, enum state state)
+void trace_enter(struct tracee *tracee, enum state state)
 {
     waiting = waiting + is_waiting(state) - is_waiting(tracee->state);
     tracee->state = state;
@@ -46,7 +47,7 @@ static void resume(pid_t pid, int signal_number)
     ptrace(PTRACE_CONT, pid, NULL, (void *)(intptr_t)signal_number);
 }
 
-static void resume_from_event(const struct tracee *tracee)
+void trace_resume(const struct tracee *tracee)
 {
     resume(tracee->pid, 0);
     if (tracee->let_go_for != 0) /* any stop consumes a pending interrupt */
@@ -64,14 +65,16 @@ static void drop(struct tracee *tracee)
 {
     if (tracee->pid == latest)
         latest = 0;
-    enter(tracee, RUNNING);
+    calls_forget(tracee);
+    trace_enter(tracee, RUNNING);
     tracee_remove(tracee);
 }
 
 int trace_seize(pid_t pid)
 {
     uintptr_t options = PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE |
-                        PTRACE_O_TRACEEXEC | PTRACE_O_TRACESECCOMP | PTRACE_O_EXITKILL;
+                        PTRACE_O_TRACEEXEC | PTRACE_O_TRACESECCOMP | PTRACE_O_EXITKILL |
+                        PTRACE_O_TRACESYSGOOD;
     return (int)ptrace(PTRACE_SEIZE, pid, NULL, (void *)options);
 }
 
@@ -152,9 +155,10 @@ static void on_exec(struct tracee *tracee)
         drop(former);
     }
     tracee->let_go_for = 0;
+    calls_forget(tracee); /* the first thread may have been in one */
 
     if (tracee->state == DIVERTING && inspect_is_running(tracee->pid, divert_wrapper)) {
-        enter(tracee, CALLING);
+        trace_enter(tracee, CALLING);
         resume(tracee->pid, 0);
     } else if (tracee->state == DIVERTING) {
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
@@ -164,7 +168,7 @@ static void on_exec(struct tracee *tracee)
     } else if (inspect_and_ask(tracee->pid, ticket_of(tracee))) {
         begin_lineage(tracee);
         tracee->execed = true;
-        enter(tracee, ASKING);
+        trace_enter(tracee, ASKING);
     } else {
         abort_exec(tracee, TROUBLE_UNREADABLE);
     }
@@ -174,7 +178,7 @@ static int on_stop(struct tracee *tracee, int status);
 
 static void release_newborn(struct tracee *child)
 {
-    enter(child, RUNNING);
+    trace_enter(child, RUNNING);
     on_stop(child, child->held_status);
 }
 
@@ -189,7 +193,7 @@ static void on_fork(struct tracee *parent)
         tracee_set_lineage(child, parent->lineage);
     if (child != NULL && child->state == NEWBORN)
         release_newborn(child);
-    resume_from_event(parent);
+    trace_resume(parent);
 }
 
 static void on_trap(struct tracee *tracee)
@@ -198,13 +202,16 @@ static void on_trap(struct tracee *tracee)
     /* A filter that the process installed can give any system call this label. A call proceeds if
      * the keeper detaches at this stop, so without the check an exec could run unjudged. */
     if (trap == TRAP_UNTRACED_CLONE && filter_stopped_at_clone(tracee->pid)) {
-        enter(tracee, PARTING);
+        trace_enter(tracee, PARTING);
         part(tracee);
         return;
     }
+    /* Such a filter can also hide the label of a call that the job stops at. */
+    if (calls_begin(tracee))
+        return;
     if (trap == TRAP_PTRACE)
         report(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), TROUBLE_DEBUGGER));
-    resume_from_event(tracee);
+    trace_resume(tracee);
     if (trap == TRAP_EXEC)
         inspect_prepare(tracee->pid);
 }
@@ -213,7 +220,9 @@ static int on_stop(struct tracee *tracee, int status)
 {
     int event = status >> 16, signal_number = WSTOPSIG(status);
     pid_t parting = tracee->let_go_for;
-    if (parting != 0 && (event == 0 || event == EVENT_STOP)) {
+    if (event == 0 && signal_number == CALL_RETURNED) {
+        calls_returned(tracee);
+    } else if (parting != 0 && (event == 0 || event == EVENT_STOP)) {
         let_go(tracee, event == 0 ? signal_number : 0);
         part_if_waiting(parting);
     } else if (event == PTRACE_EVENT_EXEC) {
@@ -263,7 +272,7 @@ int trace_event(pid_t pid, int status)
         return WSTOPSIG(status); /* a child that the keeper has detached from */
     tracee = tracee_add(pid);
     tracee->held_status = status;
-    enter(tracee, NEWBORN);
+    trace_enter(tracee, NEWBORN);
     /* This is not a new process: it has taken over the id of a detached thread. */
     if (status >> 16 != EVENT_STOP)
         release_newborn(tracee);
@@ -274,7 +283,7 @@ int trace_event(pid_t pid, int status)
 
 static void turn_into_wrapper(struct tracee *tracee)
 {
-    enter(tracee, DIVERTING);
+    trace_enter(tracee, DIVERTING);
     if (divert(tracee->pid) == 0)
         resume(tracee->pid, 0);
     else
@@ -288,7 +297,7 @@ void trace_verdict(pid_t pid, int64_t ticket, bool run)
     if (tracee == NULL || tracee->state != ASKING || ticket_of(tracee) != ticket)
         return;
     if (run) {
-        enter(tracee, RUNNING);
+        trace_enter(tracee, RUNNING);
         resume(pid, 0);
     } else {
         turn_into_wrapper(tracee);
@@ -323,7 +332,7 @@ void trace_answer_call(void)
     struct tracee *tracee = tracee_find(peer.pid);
     if (tracee != NULL && tracee->state == CALLING) {
         hand_out_line(tracee, call);
-        enter(tracee, RUNNING);
+        trace_enter(tracee, RUNNING);
     }
     close(call);
 }
@@ -338,6 +347,8 @@ static void tick(struct tracee *tracee)
         release_newborn(tracee); /* its parent was killed in the middle of the fork */
     else if (tracee->state == ASKING && inspect_fatal_signal_waits(tracee->pid))
         turn_into_wrapper(tracee); /* only SIGKILL reaches a stopped tracee; this lets it die */
+    else if (tracee->state == HELD && inspect_fatal_signal_waits(tracee->pid))
+        calls_interrupt(tracee);
 }
 
 int trace_tick(void)

@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "calls.h"
+
 /* trace.c */
 
 int trace_seize(pid_t pid);
@@ -28,6 +30,7 @@ enum state {
     ASKING,    /* stopped at an exec until the verdict */
     DIVERTING, /* about to exec the wrapper */
     CALLING,   /* is the wrapper, and has yet to connect */
+    HELD,      /* stopped at another system call until the broker's reply */
     PARTING,   /* stopped until the other threads of its process are let go */
 };
 
@@ -45,9 +48,16 @@ struct tracee {
     unsigned visited; /* the last round of tracees_visit that reached it */
     bool execed;      /* the broker has a record of this process */
     pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
+    pid_t process;    /* the id of its process, or 0 until that is needed */
     struct lineage *lineage;
+    struct call *call; /* the system call that it is stopped at or followed through */
     struct tracee *next;
 };
+
+/* These two are in trace.c. */
+void trace_enter(struct tracee *tracee, enum state state);
+/* Resume a thread from a stop that delivers no signal. */
+void trace_resume(const struct tracee *tracee);
 
 struct tracee *tracee_find(pid_t pid);
 struct tracee *tracee_add(pid_t pid);
@@ -79,9 +89,22 @@ int divert(pid_t pid);
 
 /* filter.c */
 
-enum trap { TRAP_EXEC, TRAP_UNTRACED_CLONE, TRAP_PTRACE };
+enum trap { TRAP_EXEC, TRAP_UNTRACED_CLONE, TRAP_PTRACE, TRAP_CALL };
 int filter_install(void);
 bool filter_stopped_at_clone(pid_t pid);
+
+/* How the kernel's struct ptrace_syscall_info begins. */
+struct syscall_info {
+    uint32_t operation, audit_arch;
+    uint64_t instruction, stack;
+    union {
+        uint64_t number; /* before the call */
+        int64_t result;  /* after it */
+    };
+    uint64_t arguments[CALL_ARGUMENTS];
+};
+/* Describe the call that a thread is stopped at, and return its ABI. NULL before Linux 5.3. */
+const struct abi *filter_stopped_at(pid_t pid, struct syscall_info *info);
 
 /* arch_*.c */
 
@@ -89,6 +112,7 @@ struct abi {
     uint32_t audit_arch;
     uint32_t number_mask; /* the bits of a system call's number that name it */
     uint32_t execs[4], ptraces[2], clone, seccomp;
+    enum call_abi column; /* of call_table */
 };
 extern const struct abi arch_abis[];
 extern const size_t arch_abi_count; /* 0 where the trace gate is not ported */

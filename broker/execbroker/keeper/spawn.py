@@ -13,7 +13,7 @@ from ..base import linux
 from ..model import Command
 from ..wire import protocol
 from ..wire.line import Line
-from ..wire.protocol import Kind
+from ..wire.protocol import Calls, Kind
 
 
 class Spawn(Struct, frozen=True):
@@ -28,11 +28,12 @@ class Spawn(Struct, frozen=True):
     identity: tuple[int, int] = (0, 0)
     """The device and inode that the directory must turn out to have, if any."""
 
-    def send(self, line: Line, traced: bool, judged: bool) -> None:
+    def send(self, line: Line, traced: bool, judged: bool, calls: Calls = Calls.NONE) -> None:
         command = self.command
         pinned = [] if self.directory is None else [self.directory]
         flags = (protocol.SPAWN_PINNED if pinned else 0) | (protocol.SPAWN_TRACED if traced else 0)
         flags |= protocol.SPAWN_JUDGED if judged else 0
+        flags |= calls << protocol.SPAWN_CALLS_SHIFT
         variables = [f"{name}={value}" for name, value in command.env.items()]
         line.send(
             Kind.SPAWN,

@@ -20,6 +20,7 @@ from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.context import Context
 from ..escalation.variables import Variables
+from ..keeper.held import Handlers
 from ..keeper.job import Job
 from ..keeper.places import Place, Places
 from ..keeper.root import PATIENCE
@@ -29,6 +30,7 @@ from ..sandbox import Scratch, Writable
 from ..setup import Setup
 from ..wire.budget import Share
 from ..wire.line import Line
+from ..wire.protocol import Calls
 from .request import RequestPath
 from .shell_gate import ShellGate
 from .trace_gate import TraceGate
@@ -99,13 +101,20 @@ class Owner:
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         self.workers.require_open()
-        spawn.send(line, traced, judged=tree.root is not None)
-        gate = TraceGate(self.requests, self.recorder, self.start, tree, line) if traced else None
+        calls, handlers = self._stops(tree, traced)
+        spawn.send(line, traced, judged=tree.root is not None, calls=calls)
+        gate = None
+        if traced:
+            gate = TraceGate(self.requests, self.recorder, self.start, tree, line, handlers)
         job = Job(line, spawn.command, gate, tree.place.keeper.explain_ending)
         if share := self.requests.share_of(tree.root):
             share.hold()  # A daemon keeps the job's line open after its wrapper has gone.
         self.start(self._attend, job, tree.place, share)
         return job
+
+    def _stops(self, tree: Tree, traced: bool) -> tuple[Calls, Handlers]:
+        """The system calls that a job stops at besides exec, and who answers for each."""
+        return Calls.NONE, {}
 
     async def _attend(self, job: Job, place: Place, share: Share | None) -> None:
         try:

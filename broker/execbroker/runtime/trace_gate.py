@@ -17,6 +17,7 @@ from ..base.tasks import Starter
 from ..base.text import printable
 from ..decision.recorder import Recorder
 from ..decision.routing import Ruling
+from ..keeper.held import Handlers, HeldCalls
 from ..keeper.tree import Tree
 from ..wire.line import Line
 from ..wire.protocol import Frame, Kind, Trouble
@@ -72,7 +73,7 @@ class _Stop(Struct):
 
 
 class TraceGate:
-    kinds = (
+    _KINDS = (
         Kind.EXEC,
         Kind.ENDED,
         Kind.FORGET,
@@ -83,13 +84,21 @@ class TraceGate:
     )
 
     def __init__(
-        self, requests: RequestPath, recorder: Recorder, start: Starter, tree: Tree, line: Line
+        self,
+        requests: RequestPath,
+        recorder: Recorder,
+        start: Starter,
+        tree: Tree,
+        line: Line,
+        handlers: Handlers,
     ) -> None:
         self._requests = requests
         self._recorder = recorder
         self._start = start
         self._tree = tree
         self._line = line
+        self._held = HeldCalls(line, start, handlers)
+        self.kinds = (*self._KINDS, *self._held.kinds)
         self._tickets = 0
         self._rulings: dict[int, Ruling] = {}  # of execs that still have descendants
         if tree.root is not None:  # the moved command has its record, so the keeper does not ask
@@ -114,11 +123,14 @@ class TraceGate:
                 process.on_halt()
         elif kind is Kind.DETACHED:
             self._detached(numbers[0], self._rulings.get(numbers[1]))
-        else:
+        elif kind is Kind.TROUBLE:
             self._trouble(numbers[0], self._rulings.get(numbers[1]), Trouble(numbers[2]))
+        else:
+            self._held.take(frame, lambda ticket: self._rulings.get(ticket, self._tree.root))
 
     def close(self) -> None:
         """The keeper is gone, and has killed whatever it had not reported."""
+        self._held.close()
         for pid in list(self._processes):
             self._ended(pid, KILLED, None)
 

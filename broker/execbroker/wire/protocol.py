@@ -11,7 +11,7 @@ import os
 import struct
 import sys
 from collections.abc import Sequence
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from functools import cache
 from typing import NamedTuple
 
@@ -64,6 +64,11 @@ class Kind(IntEnum):
     DETACHED = 22
     HALTED = 23
     TROUBLE = 24
+    REPLY = 25
+    ABANDONED = 26
+    CONNECT = 27
+    LISTEN = 28
+    SOCKETS = 29
 
 
 class Step(IntEnum):
@@ -83,9 +88,19 @@ class Trouble(IntEnum):
     NO_WRAPPER = 2
 
 
+class Calls(IntFlag):
+    """The groups of system calls, besides exec, that a traced job can stop at."""
+
+    NONE = 0
+    CONNECT = 1
+    PEER = 2
+    LISTEN = 4
+
+
 SPAWN_PINNED = 1
 SPAWN_TRACED = 2
 SPAWN_JUDGED = 4
+SPAWN_CALLS_SHIFT = 8
 
 _KINDS = {kind.value: kind for kind in Kind}
 
@@ -114,6 +129,7 @@ _FIXED = {
     Kind.DETACHED: (2, 0),
     Kind.HALTED: (1, 0),
     Kind.TROUBLE: (3, 0),
+    Kind.ABANDONED: (1, 0),
 }
 
 

@@ -1,0 +1,74 @@
+"""Threads that a job keeper holds at a system call, until the broker replies."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+
+import anyio
+
+from ..base.tasks import Starter
+from ..decision.routing import Ruling
+from ..wire.line import Line
+from ..wire.protocol import Frame, Kind
+
+
+class HeldCall:
+    """One question from the keeper. Its thread stays stopped until `reply` is called."""
+
+    def __init__(self, calls: HeldCalls, frame: Frame, ruling: Ruling | None) -> None:
+        self._calls = calls
+        self._serial, self.pid, _, *self.numbers = frame.numbers
+        self.strings = frame.strings
+        self.ruling = ruling
+        """The exec of the program that makes the call, if that is known."""
+        self.replied = False
+
+    def reply(self, error: int = 0, *more: int) -> None:
+        """Fail the call with the errno `error`, or let it go on. Only the first reply counts."""
+        if not self.replied:
+            self.replied = True
+            self._calls.waiting.pop(self._serial, None)
+            self._calls.line.send(Kind.REPLY, (self._serial, error, *more))
+
+    def defer(self, work: Callable[[], Awaitable[None]], otherwise: int) -> None:
+        """Do `work` in a worker, which is cancelled if the thread stops waiting for its reply.
+
+        If `work` ends without a reply, the call fails with the errno `otherwise`.
+        """
+        scope = anyio.CancelScope()
+        if not self.replied:
+            self._calls.waiting[self._serial] = scope
+
+        async def attend() -> None:
+            try:
+                with scope:
+                    await work()
+            finally:
+                self.reply(otherwise)
+
+        self._calls.start(attend)
+
+
+Handlers = Mapping[Kind, Callable[[HeldCall], None]]
+
+
+class HeldCalls:
+    """The held calls of one job. `handlers` has a function for each kind of question."""
+
+    def __init__(self, line: Line, start: Starter, handlers: Handlers) -> None:
+        self.line = line
+        self.start = start
+        self.waiting: dict[int, anyio.CancelScope] = {}
+        self._handlers = handlers
+        self.kinds = (Kind.ABANDONED, *handlers)
+
+    def take(self, frame: Frame, ruling_of: Callable[[int], Ruling | None]) -> None:
+        if frame.kind is not Kind.ABANDONED:
+            self._handlers[frame.kind](HeldCall(self, frame, ruling_of(frame.numbers[2])))
+        elif scope := self.waiting.pop(frame.numbers[0], None):
+            scope.cancel()
+
+    def close(self) -> None:
+        """The keeper is gone."""
+        while self.waiting:
+            self.waiting.popitem()[1].cancel()

@@ -1,0 +1,108 @@
+/* Stops at system calls other than exec. A job asks for groups of them in its SPAWN frame.
+ *
+ * The call has yet to run when its handler sees it, so another thread can still change what its
+ * arguments point to. What is read here may explain, record or refuse a call. It must never be
+ * what makes a call safe. */
+#ifndef EXECBROKER_CALLS_H
+#define EXECBROKER_CALLS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "frame.h"
+
+enum call_group { CALLS_CONNECT = 1, CALLS_PEER = 2, CALLS_LISTEN = 4 };
+
+/* x32 uses the column of x86-64, which is right for every call that has no number from 512 up. */
+enum call_abi { ABI_X86_64, ABI_I386, ABI_AARCH64, ABI_ARM, ABI_COUNT };
+#define NO_CALL (-1)
+#define CALL_ARGUMENTS 6
+
+struct call;
+
+/* One row of call_table.c. */
+struct call_kind {
+    enum call_group group;
+    int numbers[ABI_COUNT];
+    /* Must end with call_resume, call_fail, call_follow or call_hold. */
+    void (*handle)(struct call *);
+    /* If `bits` is not 0, the call stops only when that argument has one of them set. */
+    uint8_t argument;
+    uint32_t bits;
+    uint8_t socketcall; /* its number within i386's socketcall, or 0 */
+    int detail;         /* for a handler that serves several rows */
+};
+extern const struct call_kind call_table[];
+extern const size_t call_table_size;
+#define I386_SOCKETCALL 102
+
+/* A thread's call, from its stop until it is resumed for the last time. */
+struct call {
+    const struct call_kind *kind;
+    pid_t pid;      /* of the thread */
+    int64_t ticket; /* the exec that the thread descends from */
+    enum call_abi abi;
+    uint64_t number, arguments[CALL_ARGUMENTS], stack;
+    int64_t notes[4]; /* the handler's own */
+
+    /* The rest belongs to calls.c. */
+    uint64_t packed;  /* where socketcall has the arguments, or 0 */
+    unsigned changed; /* a bit for each argument that is to be put back */
+    int64_t serial;
+    void (*on_reply)(struct call *, const struct frame *);
+    void (*on_result)(struct call *, int64_t);
+    bool returned;
+};
+
+/* calls.c: for handlers. */
+
+/* Let the call go on. It is freed, as it is by call_fail. */
+void call_resume(struct call *call);
+/* Skip the call, and make it return this errno. Only for a call that has not run. */
+void call_fail(struct call *call, int error);
+/* Run the call, and stop again when it returns. `on_result` gets its value, or minus its errno,
+ * and must end with call_resume or call_hold. */
+void call_follow(struct call *call, void (*on_result)(struct call *, int64_t));
+/* Send `question` and keep the thread stopped until the broker's REPLY. The first three numbers of
+ * the frame are filled in here: a serial number, the process and its ticket.
+ *
+ * `on_reply` ends as a handler does. If it is NULL, the reply's second number is an errno, or 0 to
+ * resume. If a signal or the thread's death comes first, the broker gets ABANDONED, and a call that
+ * has not run starts afresh after the signal. */
+void call_hold(struct call *call, struct frame *question,
+               void (*on_reply)(struct call *, const struct frame *));
+/* Change an argument other than the first. The caller finds the old value there afterwards, as long
+ * as the call is followed. */
+bool call_set_argument(struct call *call, unsigned index, uint64_t value);
+
+/* calls.c: for trace.c. */
+
+struct tracee;
+/* The groups that this job stops at. */
+extern unsigned call_groups;
+/* At a seccomp stop. False if it is none of these calls, and the thread is still stopped. */
+bool calls_begin(struct tracee *tracee);
+void calls_returned(struct tracee *tracee);
+void calls_reply(const struct frame *reply);
+/* Let a held thread go, so that it can take a signal. */
+void calls_interrupt(struct tracee *tracee);
+/* The thread is gone. */
+void calls_forget(struct tracee *tracee);
+
+/* memory.c: the memory of a stopped thread. */
+
+bool memory_read(pid_t pid, uint64_t address, void *into, size_t size);
+/* False unless the string and its NUL fit in `room`. */
+bool memory_read_string(pid_t pid, uint64_t address, char *into, size_t room);
+bool memory_write(pid_t pid, uint64_t address, const void *from, size_t size);
+
+/* arch_*.c: the registers of a thread that is stopped at a call. All return -1 on failure. */
+
+int arch_set_argument(const struct call *call, unsigned index, uint64_t value);
+int arch_skip_call(const struct call *call, int64_t result);
+/* Skip the call, and go back to the instruction that made it. */
+int arch_repeat_call(const struct call *call);
+
+#endif
