@@ -1,0 +1,171 @@
+"""Connecting to an allowed host from outside the sandbox, without blocking the loop."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import struct
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+
+import anyio
+
+from .addresses import GuardedAddress, Kind, classify, guard
+from .proxy import Proxy
+
+DIAL_SECONDS = 30.0
+"""The longest that the lookup, the connection and a proxy's answer may take together."""
+_HEAD_START = 0.25  # of each address over the next, so that a dead IPv6 route costs little
+_LOOKUPS_AT_ONCE = 16
+
+Resolver = Callable[[str], Awaitable[Sequence[str]]]
+
+
+class DialError(Exception):
+    """An allowed host was not reached. The message is the cause, fit for the log and the user."""
+
+
+class Dialler:
+    """`pins` maps canonical names to addresses, which are dialled directly and unguarded."""
+
+    def __init__(
+        self,
+        pins: Mapping[str, str] | None = None,
+        proxy: Proxy | None = None,
+        resolver: Resolver | None = None,
+    ) -> None:
+        self._pins = pins or {}
+        self._proxy = proxy
+        self._resolve = resolver or self._look_up
+        self._lookups: anyio.CapacityLimiter | None = None
+
+    async def dial(
+        self, host: str, port: int, *, exact: bool, named: Callable[[str], bool]
+    ) -> socket.socket:
+        """A non-blocking socket that is connected to the canonical `host`, or a DialError.
+
+        `exact` and `named` are those of `addresses.guard`. A name is looked up once, and only an
+        address that passed the guard is dialled. A proxy gets the name, and looks it up itself.
+        """
+        try:
+            with anyio.move_on_after(DIAL_SECONDS):
+                return await self._dial(host, port, exact, named)
+        except GuardedAddress as error:
+            raise DialError(str(error)) from None
+        except OSError as error:
+            raise DialError(f"cannot reach {host}: {error.strerror or error}") from None
+        raise DialError(f"cannot reach {host}: no answer in {DIAL_SECONDS:g} seconds")
+
+    async def _dial(
+        self, host: str, port: int, exact: bool, named: Callable[[str], bool]
+    ) -> socket.socket:
+        if pinned := self._pins.get(host):
+            return await _connect(pinned, port)
+        addresses = _without_lookup(host)
+        proxy = self._proxy if self._proxy and self._proxy.serves(host, port) else None
+        if addresses or not proxy:
+            found = addresses or await self._resolve(host)
+            addresses = guard(host, found, exact=exact, named=named, is_own=is_own)
+            # A proxy would take these for its own loopback or its own link.
+            if not proxy or classify(addresses[0]) not in (Kind.PUBLIC, Kind.PRIVATE):
+                return await _connect_to_any(addresses, port)
+        try:
+            return await self._through(proxy, host, port)
+        except OSError as error:
+            cause = error.strerror or error
+            raise OSError(f"the proxy {proxy.host}:{proxy.port} failed: {cause}") from None
+
+    async def _through(self, proxy: Proxy, host: str, port: int) -> socket.socket:
+        pinned = self._pins.get(proxy.host)
+        addresses = [pinned] if pinned else _without_lookup(proxy.host)
+        sock = await _connect_to_any(addresses or await self._resolve(proxy.host), proxy.port)
+        try:
+            await proxy.tunnel(sock, host, port)
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+    async def _look_up(self, host: str) -> list[str]:
+        # A limiter of our own keeps slow lookups from filling the application's pool of threads.
+        self._lookups = self._lookups or anyio.CapacityLimiter(_LOOKUPS_AT_ONCE)
+        found = await anyio.to_thread.run_sync(
+            lambda: socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM),
+            abandon_on_cancel=True,
+            limiter=self._lookups,
+        )
+        return [str(entry[4][0]) for entry in found]
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _without_lookup(host: str) -> list[str]:
+    if host == "localhost":
+        return ["127.0.0.1", "::1"]
+    with suppress(OSError):
+        socket.inet_pton(_family(host), host)
+        return [host]
+    return []
+
+
+def is_own(address: str) -> bool:
+    """Whether the kernel routes `address` to this machine itself. The question sends no packet."""
+    rtm_newroute, rtm_getroute, nlm_f_request, rta_dst, rtn_local = 24, 26, 1, 1, 2
+    family = _family(address)
+    packed = socket.inet_pton(family, address)
+    body = struct.pack("=BB10xHH", family, 8 * len(packed), 4 + len(packed), rta_dst) + packed
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        kernel.send(struct.pack("=IHH8x", 16 + len(body), rtm_getroute, nlm_f_request) + body)
+        reply = kernel.recv(4096)
+    # With no route to the address, the reply is an error message instead.
+    return int.from_bytes(reply[4:6], sys.byteorder) == rtm_newroute and reply[23] == rtn_local
+
+
+async def _connect(address: str, port: int) -> socket.socket:
+    sock = socket.socket(_family(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        code = sock.connect_ex((address, port))
+        if code == errno.EINPROGRESS:  # On loopback it is over already, which asking again shows.
+            code = sock.connect_ex((address, port))
+        if code == errno.EALREADY:
+            await anyio.wait_writable(sock)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def _connect_to_any(addresses: Sequence[str], port: int) -> socket.socket:
+    """Try the addresses in turn, overlapping the slow ones, and keep the first that answers."""
+    if len(addresses) == 1:
+        return await _connect(addresses[0], port)
+    connected: list[socket.socket] = []
+    errors: list[OSError] = []
+
+    async def attempt(address: str, failed: anyio.Event) -> None:
+        try:
+            connected.append(await _connect(address, port))
+            group.cancel_scope.cancel()
+        except OSError as error:
+            errors.append(error)
+            failed.set()
+
+    try:
+        async with anyio.create_task_group() as group:
+            for address in addresses:
+                group.start_soon(attempt, address, failed := anyio.Event())
+                with anyio.move_on_after(_HEAD_START):
+                    await failed.wait()
+        if not connected:
+            raise errors[0]
+        return connected.pop(0)
+    finally:
+        for spare in connected:
+            spare.close()

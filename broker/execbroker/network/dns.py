@@ -1,0 +1,92 @@
+"""The sandbox's name server: it answers with made-up addresses, and never asks anyone else."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from ipaddress import IPv4Network
+
+from ..base.hostnames import canonical
+
+MADE_UP = IPv4Network("198.18.0.0/15")
+"""The range is set aside for benchmarks, so no real host has such an address."""
+MOST_NAMES = 4096
+_LONGEST_QUERY = 1232
+
+
+class NameTable:
+    """Gives each name an address of its own, and forgets the least recently used beyond `limit`.
+
+    Addresses are handed out in a circle. A client that kept a forgotten name's address therefore
+    reaches nothing, rather than another host, until the whole range has been gone through.
+    """
+
+    def __init__(self, network: IPv4Network = MADE_UP, limit: int = MOST_NAMES) -> None:
+        self._network = network
+        # The first two addresses and the last are the network's, the interface's and broadcast.
+        self._size = network.num_addresses - 3
+        self._limit = min(limit, self._size)
+        self._issued = 0
+        self._addresses: OrderedDict[str, str] = OrderedDict()
+        self._names: dict[str, str] = {}
+
+    def address_of(self, name: str) -> str:
+        if address := self._addresses.get(name):
+            self._addresses.move_to_end(name)
+            return address
+        if len(self._addresses) >= self._limit:
+            del self._names[self._addresses.popitem(last=False)[1]]
+        while not address or address in self._names:
+            address = str(self._network[2 + self._issued % self._size])
+            self._issued += 1
+        self._addresses[name], self._names[address] = address, name
+        return address
+
+    def name_of(self, address: str) -> str | None:
+        if name := self._names.get(address):
+            self._addresses.move_to_end(name)
+        return name
+
+
+def answer(query: bytes, address_of: Callable[[str], str | None]) -> bytes | None:
+    """The reply to one datagram, or None if it is not a query.
+
+    `address_of` gets the canonical name of an A query, and gives None for "no such name". Queries
+    of other types get an empty answer, so clients settle for IPv4.
+    """
+    from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSError, DNSHeader, DNSRecord
+
+    try:
+        request = DNSRecord.parse(query[:_LONGEST_QUERY])
+    except (DNSError, ValueError, RecursionError):
+        return None
+    asked = request.header
+    if asked.qr:
+        return None
+    reply = DNSRecord(DNSHeader(asked.id, 0, qr=1, aa=1, ra=1, rd=asked.rd, opcode=asked.opcode))
+    if asked.opcode or len(request.questions) != 1:
+        reply.header.rcode = RCODE.NOTIMP if asked.opcode else RCODE.FORMERR
+        return bytes(reply.pack())
+    question = request.q
+    reply.add_question(question)
+    if not (name := _name(question.qname.label)):
+        reply.header.rcode = RCODE.NXDOMAIN
+    elif (question.qtype, question.qclass) == (QTYPE.A, CLASS.IN):
+        if address := address_of(name):
+            # Nothing may be cached, since the rules can change and the table forgets.
+            reply.add_answer(RR(question.qname, QTYPE.A, rdata=A(address), ttl=0))
+        else:
+            reply.header.rcode = RCODE.NXDOMAIN
+    try:
+        return bytes(reply.pack())
+    except DNSError:  # The name is too long to be repeated.
+        return None
+
+
+def _name(labels: tuple[bytes, ...]) -> str | None:
+    if any(b"." in label for label in labels):
+        return None
+    try:
+        return canonical(b".".join(labels).decode())
+    except ValueError:
+        return None

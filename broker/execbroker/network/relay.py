@@ -1,0 +1,281 @@
+"""Carrying connections between the sandbox and the outside, all in one thread.
+
+A connection costs its two sockets and nothing else. The application's loop hears of it again only
+when it ends, or when its greeting names another host.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import select
+import signal
+import socket
+import struct
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import anyio
+
+from ..base.hostnames import canonical
+from ..base.threads import loop_scheduler
+from .flow import MOST_PIPES, Flow, Pipes
+from .greeting import BadGreeting, Greeting
+
+OWN_DESCRIPTORS = 2 + 2 * MOST_PIPES
+"""The most descriptors that a relay holds beside the two sockets of each connection."""
+GREETING_SECONDS = 30.0
+"""How long a client may take over a TLS hello or an HTTP head, once it has begun one."""
+_DRAIN_SECONDS = 2.0  # for the last bytes from a side that was reset to reach the other
+_TICK = 0.05
+_EVENTS = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
+_SIOCOUTQNSD = 0x894B
+
+
+class Link:
+    """One connection, which owns both of its sockets.
+
+    With `host`, the canonical name that was allowed, the client's greeting is checked too.
+    """
+
+    def __init__(self, client: socket.socket, server: socket.socket, host: str | None = None):
+        self.up, self.down = Flow(client, server), Flow(server, client)
+        self.host = host
+        self.failure = ""
+        """Why the relay cut the connection. A reset by either side is not a failure."""
+        self.closed = False
+        self.lost = False
+        """One of the sockets has an error, which no read or write may have met yet."""
+        self.greeting = Greeting() if host else None
+        self.held = bytearray()
+        self.doubts: list[str] = []
+        """The other hosts that the greeting names. Until they are allowed, `held` stays held."""
+        self.wake: Callable[[], object] = lambda: None
+
+    @property
+    def sent(self) -> int:
+        return self.up.count
+
+    @property
+    def received(self) -> int:
+        return self.down.count
+
+
+class Relay:
+    """Its thread starts with the first connection, and ends in `close`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # held for one turn of one link at a time
+        self._links: dict[int, Link] = {}
+        self._deadlines: dict[Link, float] = {}
+        self._unfinished: set[Link] = set()
+        self._pipes = Pipes()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    async def carry(
+        self, link: Link, allows: Callable[[str], Awaitable[bool]] | None = None
+    ) -> None:
+        """Relay `link` until it ends. However this returns, it is closed and its counts are final.
+
+        `allows` is asked about each canonical name in the greeting, other than the link's own.
+        """
+        schedule, changed = loop_scheduler(), anyio.Event()
+        link.wake = lambda: schedule(lambda: changed.set())
+        try:
+            self._add(link)
+            while not link.closed:
+                await changed.wait()
+                changed = anyio.Event()
+                if link.doubts and not link.closed:
+                    await self._settle(link, allows)
+        except (OSError, RuntimeError) as error:
+            self.cut(link, f"the relay failed: {error}")
+        finally:
+            self.cut(link)
+
+    def cut(self, link: Link, failure: str = "") -> None:
+        """End `link` now with a reset, so that neither side takes a part for the whole."""
+        if not link.closed:
+            with self._lock:
+                self._end(link, failure, reset=True)
+
+    def close(self) -> None:
+        """Cut every connection, and release the thread and the descriptors."""
+        with self._lock:
+            self._closed = True
+            for link in set(self._links.values()):
+                self._end(link, reset=True)
+            thread, self._thread = self._thread, None
+        if thread:
+            os.eventfd_write(self._bell, 1)
+            thread.join()
+            self._poll.close()
+            os.close(self._bell)
+            self._pipes.close()
+
+    async def _settle(self, link: Link, allows: Callable[[str], Awaitable[bool]] | None) -> None:
+        for name in link.doubts:
+            if not (allows and await allows(name)):
+                return self.cut(link, f"the client then asked for {name}, which is not allowed")
+        with self._lock:
+            if not link.closed:
+                link.doubts, link.up.ahead, link.held = [], bytes(link.held), bytearray()
+                self._unfinished.add(link)
+                os.eventfd_write(self._bell, 1)
+
+    def _add(self, link: Link) -> None:
+        with self._lock:
+            if self._closed or link.closed:
+                return self._end(link, reset=True)
+            if not self._thread:
+                self._start()
+            for sock in (link.up.source, link.up.sink):
+                sock.setblocking(False)
+                # The sender has already chosen how to group its bytes.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._links[sock.fileno()] = link
+                self._poll.register(sock, _EVENTS)
+
+    def _start(self) -> None:
+        self._poll, self._bell = select.epoll(), -1
+        try:
+            self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            self._poll.register(self._bell, select.EPOLLIN | select.EPOLLET)
+            thread = threading.Thread(target=self._run, name="execbroker-relay", daemon=True)
+            thread.start()
+        except BaseException:
+            self._poll.close()
+            if self._bell >= 0:
+                os.close(self._bell)
+            raise
+        self._thread = thread
+
+    def _run(self) -> None:
+        # splice has no MSG_NOSIGNAL, and the application may not be ignoring SIGPIPE.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        while not self._closed:
+            timeout = 0 if self._unfinished else _TICK if self._deadlines else None
+            for fd, events in self._poll.poll(timeout, 256):
+                if link := self._links.get(fd):
+                    self._turn(link, fd, events)
+            if self._unfinished or self._deadlines:
+                self._revisit()
+
+    def _revisit(self) -> None:
+        with self._lock:
+            unfinished, self._unfinished = self._unfinished, set()
+            now = time.monotonic()
+            for link, deadline in list(self._deadlines.items()):
+                if _broken(link):
+                    if now > deadline or _drained(link):
+                        self._end(link, reset=True)
+                elif now > deadline:
+                    late = f"the client's greeting took over {GREETING_SECONDS:g} seconds"
+                    self._end(link, late, reset=True)
+        for link in unfinished:
+            self._turn(link)
+
+    def _turn(self, link: Link, fd: int = -1, events: int = 0) -> None:
+        """Serve the flows that `events` on `fd` concern, or without those, both."""
+        with self._lock:
+            if link.closed:
+                return
+            try:
+                for flow, back in ((link.up, link.down), (link.down, link.up)):
+                    if flow.source.fileno() == fd:
+                        due = bool(events & ~select.EPOLLOUT)
+                    else:
+                        due = flow.blocked or fd < 0
+                    if due and self._serve(link, flow):
+                        self._unfinished.add(link)
+                    # A failed send takes the error that the next read would have reported.
+                    back.source_lost |= flow.sink_error not in (0, errno.EPIPE)
+                self._end_if_over(link, bool(events & select.EPOLLERR))
+            except BadGreeting as error:
+                self._end(link, str(error), reset=True)
+            except Exception as error:  # The other connections must outlive a fault in this one.
+                self._end(link, f"the relay failed: {error!r}", reset=True)
+
+    def _serve(self, link: Link, flow: Flow) -> bool:
+        if flow is link.up and link.greeting:
+            return self._read_greeting(link, link.greeting)
+        return not (flow is link.up and link.doubts) and flow.pump(self._pipes)
+
+    def _read_greeting(self, link: Link, greeting: Greeting) -> bool:
+        up = link.up
+        if up.ended or not up.flush() or (data := up.read()) is None:
+            return False
+        if not data:
+            if link.held and not up.source_lost:
+                raise BadGreeting("the client stopped in the middle of its greeting")
+            return False
+        link.held += data
+        if (names := greeting.feed(data)) is not None:
+            link.greeting = None
+            if not _broken(link):
+                self._deadlines.pop(link, None)
+            link.doubts = _other_hosts(names, link.host)
+            if link.doubts:
+                link.wake()
+                return False
+        elif greeting.recognised:
+            self._deadlines.setdefault(link, time.monotonic() + GREETING_SECONDS)
+            return True
+        up.ahead, link.held = bytes(link.held), bytearray()
+        return up.flush() if link.greeting else up.pump(self._pipes)
+
+    def _end_if_over(self, link: Link, error_pending: bool) -> None:
+        if error_pending:
+            link.lost = True
+        if not _broken(link):
+            if link.up.ended and link.down.ended:
+                self._end(link)
+        elif _drained(link):
+            self._end(link, reset=True)
+        else:
+            limit = time.monotonic() + _DRAIN_SECONDS
+            self._deadlines[link] = min(limit, self._deadlines.get(link, limit))
+
+    def _end(self, link: Link, failure: str = "", *, reset: bool = False) -> None:
+        if link.closed:
+            return
+        link.failure = failure
+        self._deadlines.pop(link, None)
+        for flow in (link.up, link.down):
+            flow.release(self._pipes)
+            with suppress(OSError):
+                # Closing alone would leave it registered while a forked child has a copy.
+                if self._links.pop(flow.source.fileno(), None):
+                    self._poll.unregister(flow.source)
+                if reset:
+                    linger = struct.pack("ii", 1, 0)
+                    flow.source.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+            flow.source.close()
+        link.closed = True
+        with suppress(RuntimeError):  # The loop has closed.
+            link.wake()
+
+
+def _other_hosts(names: list[str], host: str | None) -> list[str]:
+    try:
+        others = {canonical(name) for name in names if name != host}
+    except ValueError as error:
+        raise BadGreeting(f"the client's greeting names no valid host: {error}") from None
+    return sorted(others - {host})
+
+
+def _broken(link: Link) -> bool:
+    return link.lost or any(flow.source_lost or flow.sink_error for flow in (link.up, link.down))
+
+
+def _drained(link: Link) -> bool:
+    """Whether all that a lost side had sent, such as a server's last error message, went on."""
+    for flow, back in ((link.up, link.down), (link.down, link.up)):
+        if not (flow.sink_error or back.source_lost) and (flow.source_lost or back.sink_error):
+            unsent = fcntl.ioctl(flow.sink, _SIOCOUTQNSD, bytes(4))
+            return flow.ended and not any(unsent)
+    return link.up.ended and link.down.ended
