@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
@@ -69,6 +69,16 @@ class AuditSettings(_Table, frozen=True, kw_only=True):
     ] = 0
 
 
+_Proxy = Annotated[
+    str,
+    msgspec.Meta(
+        pattern=r"\A(?:|http://(?:[^\s/@]+@)?"
+        rf"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(?::{_PORT})?/?)\Z",
+        description='an HTTP proxy, such as "http://proxy.corp.example:3128"',
+    ),
+]
+
+
 class NetworkSettings(_Table, frozen=True, kw_only=True):
     expose: Annotated[
         tuple[Annotated[int, msgspec.Meta(ge=1, le=65535)], ...],
@@ -80,14 +90,8 @@ class NetworkSettings(_Table, frozen=True, kw_only=True):
             description='names and addresses, both in quotes: { "api.corp.example" = "127.0.0.1" }'
         ),
     ] = {}
-    proxy: Annotated[
-        str,
-        msgspec.Meta(
-            pattern=r"\A(?:|http://(?:[^\s/@]+@)?"
-            rf"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(?::{_PORT})?/?)\Z",
-            description='an HTTP proxy, such as "http://proxy.corp.example:3128"',
-        ),
-    ] = ""
+    proxy: _Proxy | None = None
+    """None leaves it to the broker's HTTPS_PROXY, and "" means no proxy."""
     codex_rules: Annotated[bool, msgspec.Meta(description="true or false, with no quotes")] = False
 
 
@@ -213,6 +217,8 @@ def _checked(kind: Any, value: object, keys: _Keys) -> Any:
     except msgspec.ValidationError as error:
         if get_origin(kind) is Literal:
             raise _Mistake(keys, _unknown(keys[-1], value, get_args(kind))) from None
+        if get_origin(kind) is Union:  # TOML has no null, so only the other type was on offer.
+            kind = get_args(kind)[0]
         wanted = next((meta.description for meta in getattr(kind, "__metadata__", ())), None)
         problem = f"{dotted} must be {wanted}" if wanted else f"{dotted}: {error}"
         raise _Mistake(keys, problem) from None
