@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import anyio
 from msgspec import Struct
 
 from ..base.tasks import Starter
@@ -52,15 +53,22 @@ class Places:
         self._start = start
         self._backend: Backend | None = None
         self._prepared = False
+        self._preparing = anyio.Lock(fast_acquire=True)
         self._fresh: set[Place] = set()
         self.host = Place("host", RootKeeper(start))
         self.sandbox = self._enclosed("sandbox", lambda: self.profile)
 
     async def prepare(self) -> None:
-        """Work out `profile` and `image`, which can take long, away from the event loop."""
+        """Work out `profile` and `image`, which can take long, away from the event loop.
+
+        Only one caller does the work. A second could finish after the sandbox has started, and
+        replace the profile with one that is based on files which the sandbox has changed.
+        """
         if not self._prepared:
-            await off_loop(lambda: (self.profile, self.environment({})))
-            self._prepared = True
+            async with self._preparing:
+                if not self._prepared:
+                    await off_loop(lambda: (self.profile, self.environment({})))
+                    self._prepared = True
 
     @cached_property
     def profile(self) -> Profile:
