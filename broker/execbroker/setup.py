@@ -60,9 +60,13 @@ class Setup(Struct, frozen=True, kw_only=True):
         return choose_backend(self.sandbox, self.workspace, self.settings, self.fallback)
 
     def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
-        own = [*self.policy.files, *self.settings.files, *protect]
+        rules = self.policy.files
+        own = [*rules, *self.settings.files, *protect]
         profile = default_profile(self.workspace, tmpdir=tmpdir, protect=own)
-        return replace(profile, sockets=self.sockets)
+        # A rules file is no program, whatever its mode says, and it may be another session's.
+        unseen = set(map(os.path.realpath, rules))
+        visible = tuple(path for path in profile.visible if path not in unseen)
+        return replace(profile, visible=visible, sockets=self.sockets)
 
     def session_writable(self) -> SessionWritable:
         return SessionWritable(self.workspace, self.policy.grants)

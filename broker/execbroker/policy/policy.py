@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections import Counter
 
 from ..base import textfile
@@ -19,12 +20,14 @@ from .rules import Draft, Rule
 from .verdicts import combine
 
 _DEFAULT = Verdict(action="run", decided_by="default")
-_loaded: dict[str, None] = {}
+_loaded: weakref.WeakValueDictionary[int, Policy] = weakref.WeakValueDictionary()
 
 
 def loaded_files() -> tuple[str, ...]:
-    """Every rules file that this process has loaded."""
-    return tuple(_loaded)
+    """The files of every policy that this process still holds."""
+    # `valuerefs` takes a copy, so another thread may load a policy meanwhile.
+    policies = [policy for ref in _loaded.valuerefs() if (policy := ref()) is not None]
+    return tuple(dict.fromkeys(path for policy in policies for path in policy.files))
 
 
 class Policy:
@@ -54,7 +57,7 @@ class Policy:
             language.evaluate(text, path, name if uses[name] == 1 else path, draft)
         policy = cls._of(draft)
         policy._files = tuple(given)  # noqa: SLF001
-        _loaded.update(dict.fromkeys(given))
+        _loaded[id(policy)] = policy
         return policy
 
     @classmethod

@@ -51,11 +51,12 @@ class PolicySource:
     def files(self) -> tuple[str, ...]:
         """The rules files that the sandbox must not change.
 
-        A function may consult any `Policy`, so for one this is every file that this process loaded.
+        A function may consult any `Policy`, so for one this is the files of all that are in use.
+        Those may belong to other sessions, so a path that no longer leads to a file is left out.
         """
         if self.rules is not None and type(self.rules) is Policy:
             return self.rules.files
-        return tuple(filter(os.path.lexists, loaded_files()))
+        return tuple(filter(os.path.isfile, loaded_files()))
 
     @property
     def grants(self) -> tuple[Grant, ...]:
