@@ -44,6 +44,25 @@ def test_no_spelling_of_an_option_that_changes_what_runs_escalates(line):
 
 
 @pytest.mark.parametrize(
+    ("line", "rule", "expected"),
+    [
+        ("kubectl get pods -s u", '["get"], action="escalate", match', "run"),
+        ("kubectl --user a get pods", '["get"], action="escalate", match', "run"),
+        ("git clone -c a=b u", '["clone"], action="escalate", match', "run"),
+        ("git ls-remote ext::x", 'action="escalate", match', "run"),
+        ("kubectl -s u get pods", 'action="deny", unless=[["get"]], not_match', "deny"),
+    ],
+)
+def test_an_example_that_the_first_release_accepted_only_warns(line, rule, expected):
+    argv = tuple(line.split())
+    policy = Policy.parse(f'rule("{argv[0]}", {rule}=["{line}"])')
+    (warning,) = policy.warnings
+    assert warning.startswith("<rules>:1: ") and line in warning
+    request = ExecRequest(program=f"/usr/bin/{argv[0]}", argv=argv, cwd="/")
+    assert policy(request).action == expected
+
+
+@pytest.mark.parametrize(
     "line",
     lines("""
     git fetch -u; git push -u origin a; git clone -bcurrent --depth 1 u; git -C a pull; npm ci -s

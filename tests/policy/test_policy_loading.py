@@ -168,6 +168,7 @@ def test_the_manuals_rules_load():
         ('default(action="escalate")', "cannot escalate"),
         ("default(); default()", "one default"),
         ('rule("git", ["push"], match=["git pull"])', "do not start with push"),
+        ('rule("git", ["push"], action="escalate", match=["git clone -u x"])', "start with push"),
         ('rule("git", match=["hg"])', "another program"),
         ('rule("git", ["push"], not_match=["git -C a push"])', "in not_match"),
         ('rule("git", action="escalate", match=["git -c a=b push"])', "changes what runs"),

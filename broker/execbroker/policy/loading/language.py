@@ -9,6 +9,7 @@ from ...base.text import command_line, printable
 from ...errors import RulesError
 from ..argv import Arguments, tool_of
 from ..conditions import narrow_miss, wide_miss
+from ..known_options import Tool
 from ..names import basename
 from ..rules import Draft, Rule
 from . import codex, hosts
@@ -21,23 +22,37 @@ draft or raises `Mistake`, and returns to Starlark anything that JSON can hold."
 
 def _rule(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
     rule = make_rule(positional, named, source)
-    for example in rule.match:
-        if why := _example_miss(rule, example):
-            raise Mistake(f"the rule does not match its example {command_line(example)}: {why}")
-    for example in rule.not_match:
-        if _example_miss(rule, example) is None:
-            raise Mistake(f"the rule matches {command_line(example)}, which is in not_match")
+    for examples, wanted in ((rule.match, True), (rule.not_match, False)):
+        for example in examples:
+            tool = tool_of(basename(example[0]))
+            if problem := _example_problem(rule, example, wanted, tool):
+                # The lists of blocked options grow, which must not stop a file from loading.
+                lenient = tool and tool._replace(anywhere=frozenset(), subcommands={})
+                if mistake := _example_problem(rule, example, wanted, lenient):
+                    raise Mistake(mistake)
+                draft.warnings.append(f"{source}: {problem}")
     draft.rules.append(rule)
 
 
-def _example_miss(rule: Rule, example: tuple[str, ...]) -> str | None:
+def _example_problem(
+    rule: Rule, example: tuple[str, ...], wanted: bool, tool: Tool | None
+) -> str | None:
+    why = _example_miss(rule, example, tool)
+    if wanted and why:
+        return f"the rule does not match its example {command_line(example)}: {why}"
+    if not wanted and not why:
+        return f"the rule matches {command_line(example)}, which is in not_match"
+    return None
+
+
+def _example_miss(rule: Rule, example: tuple[str, ...], tool: Tool | None) -> str | None:
     """By names and arguments alone, so that a file loads alike on every machine."""
     program, name = example[0], basename(example[0])
     named = map(basename, rule.programs) if program == name else rule.programs
     if {program, name}.isdisjoint(named):
         return "it is another program"
     miss = wide_miss if rule.restricts and not rule.privileged else narrow_miss
-    return miss(rule, Arguments(example[1:], tool_of(name)), None)
+    return miss(rule, Arguments(example[1:], tool), None)
 
 
 def _default(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
