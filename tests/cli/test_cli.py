@@ -276,6 +276,16 @@ def test_a_signal_ends_a_run_whose_output_nobody_reads(logs):
     assert records(logs, "seal")
 
 
+@pytest.mark.parametrize("timeout", [["--timeout=2"], []], ids=["timeout", "signal"])
+def test_a_sessions_error_does_not_hang_a_run_whose_output_nobody_reads(logs, timeout):
+    with never_read(f"--audit={logs}", *timeout, "--", "yes") as process:
+        for log in logs.iterdir():
+            log.unlink()
+        if not timeout:
+            process.terminate()
+        assert process.wait(15) == 125
+
+
 def test_a_notice_does_not_hang_a_run_whose_output_nobody_reads(scratch, workspace, logs):
     (rules := scratch / "ask.rules").write_text('rule("touch", ask=True)')
     script = "yes & until [ -e go ]; do sleep 0.05; done; touch marker"

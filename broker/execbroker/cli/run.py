@@ -5,20 +5,22 @@ from __future__ import annotations
 import argparse
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import anyio
 
 from ..base.tasks import race
-from ..base.text import printable, say
+from ..base.text import printable, say, say_without_waiting
 from ..errors import BrokerError
 from ..keeper.job import TIMED_OUT
 from ..runtime import launch
 from ..runtime.owner import Lease
 from ..sandbox.hints import sandbox_hint
 from ..setup import Setup
+from .main import REFUSED, describe
 from .options import add_approval_options, add_server_options, load_setup, seconds
 from .stdio.relay import SIGNALS
 from .stdio.stall import PATIENCE, exit_if_stalled
@@ -50,15 +52,40 @@ def main(args: argparse.Namespace) -> int:
         raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
     restore_locale()
     with ExitStack() as last_output:
-        with Streams() as streams:
-            setup = load_setup(args, streams=streams)
-            status = anyio.run(_run, setup, argv or args.script, args, streams, last_output)
+        try:
+            with Streams() as streams, _bounded_failure(args.timeout, last_output) as received:
+                setup, command = load_setup(args, streams=streams), argv or args.script
+                status = anyio.run(_run, setup, command, args, streams, last_output, received)
+        except BrokenPipeError:
+            raise
+        except (BrokerError, OSError) as error:
+            # It is said here, where `last_output` still limits the wait for a reader.
+            say(describe(error) if isinstance(error, OSError) else str(error))
+            return REFUSED
         backend = setup.backend
         if status and backend != "none" and (hint := sandbox_hint(streams.errors(), backend)):
             say(hint)
     if streams.terminal is not None:
         streams.terminal.end_likewise()
     return status
+
+
+@contextmanager
+def _bounded_failure(timeout: float | None, last_output: ExitStack) -> Iterator[set[int]]:
+    """If the block fails, a timeout or a signal still ends the wait for a reader of the output.
+
+    Yields a set, in which the block notes the signals that it receives.
+    """
+    began = time.monotonic()
+    received: set[int] = set()
+    try:
+        yield received
+    except Exception:
+        if received:
+            last_output.enter_context(exit_if_stalled(PATIENCE, REFUSED))
+        elif timeout is not None:
+            last_output.enter_context(exit_if_stalled(began + timeout - time.monotonic(), REFUSED))
+        raise
 
 
 def restore_locale() -> None:
@@ -77,6 +104,7 @@ async def _run(
     args: argparse.Namespace,
     streams: Streams,
     last_output: ExitStack,
+    received: set[int],
 ) -> int:
     try:
         cwd = os.getcwd()
@@ -85,12 +113,12 @@ async def _run(
     relay = streams.terminal
     wanted = (*PASSED_ON, *SIGNALS) if relay else PASSED_ON
     caught = [number for number in wanted if signal.getsignal(number) is not signal.SIG_IGN]
-    received: set[int] = set()
     with anyio.open_signal_receiver(*caught) as signals:
         async with Lease(setup) as owner:
             named = args.audit and not os.path.isdir(args.audit)
             if named and str(owner.log.path) != os.path.realpath(args.audit):
-                say(f"that log is taken, so this one is {printable(str(owner.log.path))}")
+                actual = printable(str(owner.log.path))
+                say_without_waiting(f"that log is taken, so this one is {actual}")
             pty = relay.pty() if relay else None
             spec = launch.LaunchSpec(command, cwd, None, streams.fds, args.timeout, pty=pty)
             job = await launch.start(owner, spec)
