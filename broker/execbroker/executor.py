@@ -1,4 +1,4 @@
-"""The hook by which a host brings its own sandbox and prepares escalated commands."""
+"""The hook by which an application brings its own sandbox and prepares escalated commands."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class CommandExecutor:
     """Subclass this, and override either method. As it stands it changes nothing."""
 
     def sandbox_argv(self, argv: Sequence[str], writable: Sequence[str]) -> Sequence[str] | None:
-        """A command that runs `argv` in the host's own sandbox, or None for execbroker's.
+        """A command that runs `argv` in the application's sandbox, or None for execbroker's.
 
         It is called for each sandbox that a session starts. The sandbox must keep inherited
         descriptors open, show the programs beside `argv[0]` at their own paths, and let nothing

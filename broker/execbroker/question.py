@@ -154,7 +154,7 @@ def _powers(question: Question) -> Iterator[tuple[str, str]]:
             if items:
                 yield "", f"{label}: {command_line(items)}"
         if grant.network:
-            yield "", "network: the host's, local services included"
+            yield "", "network: the machine's, local services included"
     if question.env:
         yield "Variables", f"from the caller: {command_line(question.env)}"
     if not question.watch:

@@ -133,7 +133,7 @@ def test_check_shows_the_question_and_the_grant(cli, judge, rules, stub):
         "ask      a person must approve first",
         "where    grant",
         "grant    write ~/.cache/a",
-        "grant    network: the host's, local services included",
+        "grant    network: the machine's, local services included",
         f"program  {stub}",
         "rule     agent.rules:2",
         "also     agent.rules:1 (escalate) matches",

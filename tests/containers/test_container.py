@@ -172,7 +172,7 @@ def test_a_stand_in_that_is_not_escalated_says_so(server, tools):
 def test_a_program_that_the_host_lacks_cannot_escalate(server):
     result = server('rule("absent-tool", action="escalate")').exec_blocking("absent-tool")
     assert result.exit_code == 126
-    assert b"the host has no program named absent-tool" in result.stderr
+    assert b"no program named absent-tool outside the container" in result.stderr
 
 
 def test_a_workspace_program_of_the_same_name_stays_inside(server, tools, workspace):

@@ -172,4 +172,4 @@ def _granted(grant: Grant) -> Iterator[str]:
         if items := getattr(grant, name):
             yield f"{name} {' '.join(items)}"
     if grant.network:
-        yield "network: the host's, local services included"
+        yield "network: the machine's, local services included"

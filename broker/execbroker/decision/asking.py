@@ -168,6 +168,6 @@ def _identity(question: Question) -> Hashable:
 
 async def _beat(host_call: HostCall, heartbeat: Callable[[], object]) -> NoReturn:
     while True:
-        with suppress(Exception, SystemExit):  # a watchdog's fault is no answer
+        with suppress(Exception, SystemExit):  # A failed heartbeat must not end the question.
             await host_call.call(heartbeat)
         await anyio.sleep(HEARTBEAT)

@@ -45,11 +45,12 @@ class ImageView:
         if within_any(request.path, self._shared):
             return None
         if os.path.dirname(request.path) == STAND_INS:
-            request = replace(request, program=request.path)  # and not the keeper that it links to
+            request = replace(request, program=request.path)  # Do not judge the link's target.
         request = replace(request, _writable=self._writable)
         if os.path.basename(request.path) in self._named:
             own = judge_at_once(self._policy, request)
-            # Only a rule or the floor: the default may deny what a rule names by the host's path.
+            # A denial by a rule or the floor is final. One by the default is not, because a rule
+            # may name the program by its path on the machine.
             if own and (own.action != "deny" or own.decided_by == "default"):
                 for twin in self.on_host(request):
                     verdict = judge_at_once(self._policy, twin)

@@ -63,7 +63,7 @@ class Recorder:
         """Only the log uses this, so for a plain run it looks at each program once."""
         verdict = route.verdict
         if verdict.action == "escalate" and not verdict.ask and not verdict.writable:
-            return False  # or it would not have escalated
+            return False  # A writable program would not have escalated.
         key = (request.path, request.program, request.shebang, request.where)
         if route.moved or key not in self._writable:
             if len(self._writable) >= _MOST_PROGRAMS:

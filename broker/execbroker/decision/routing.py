@@ -90,7 +90,8 @@ def route(
     if under is not None:
         root, escalated = under.request, under.route.verdict
         why_not = _must_return(request, escalated, root)
-        if why_not is None and not verdict.watch:  # else its own children could not be sent back
+        # If an unwatched command stayed outside, its own children could not be sent back.
+        if why_not is None and not verdict.watch:
             why_not = "it runs unwatched"
         if why_not is None and (not escalates or _covers(escalated.grant, verdict.grant)):
             return Route(replace(verdict, action="run", grant=escalated.grant), request.where)

@@ -55,7 +55,7 @@ class DropInCommand(StandIn):
         return Ending(REFUSED, failure=cause)
 
     def _is_for_group(self) -> bool:
-        """A signal does not say. But an agent that gives a shell its own group signals that."""
+        """A signal does not name its target, so a client that leads a group is taken to mean it."""
         pid = linux.peer_pid(self._wrapper.socket)
         try:
             return pid is not None and os.getpgid(pid) == pid
@@ -77,12 +77,12 @@ class DropInCommand(StandIn):
             return launch.behind_gate(self._owner, line, tree, first)
 
     def _is_writable_inside(self, path: str) -> bool:
-        """`can_write` will not do: in doubt it says yes, as for /tmp and granted folders."""
+        """Unlike `can_write`, this says no in doubt, as for /tmp and granted folders."""
         layout = self._owner.places.profile.layout()
         return path.startswith("/") and access_at(layout, path) is Access.WRITE
 
     def _admit(self, fds: Mapping[int, int], stack: ExitStack) -> dict[int, int]:
-        """A descriptor goes in if it gives no more than was meant. The rest are filtered."""
+        """Pass on the descriptors that give the sandbox no extra access, and filter the rest."""
         direct: dict[int, int] = {}
         doubtful: dict[int, int] = {}
         for number, fd in fds.items():

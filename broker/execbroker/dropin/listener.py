@@ -24,7 +24,7 @@ from . import peers
 from .command import REFUSED, DropInCommand
 
 VARIABLE = "EXECBROKER_SOCKET"
-_FOLDER_PREFIX = "execbroker-shell-"  # by which csrc/client/main.c knows to look beside its link
+_FOLDER_PREFIX = "execbroker-shell-"  # csrc/client/main.c recognises the folder by this.
 _BREATHER = 0.05  # seconds, while the broker is out of descriptors
 
 
@@ -100,7 +100,7 @@ class DropInShell:
         try:
             while True:
                 await anyio.wait_readable(self._listener)
-                last_round = self._closed  # whoever called before the close is still served
+                last_round = self._closed  # A client that called before the close is still served.
                 try:
                     while True:
                         self._owner.start(self._serve, self._listener.accept()[0])
@@ -124,7 +124,7 @@ class DropInShell:
             await DropInCommand(self._owner, line, request, self._host_call, self._variables).run()
 
     def _variables(self, entries: Sequence[str]) -> dict[str, str]:
-        """A host sends the same ones each time, and scrubbing is a good part of a start."""
+        """Scrubbing is slow and an agent's variables seldom change, so the result is kept."""
         if self._last is None or self._last[0] != entries:
             self._last = entries, self._scrubbed(environment.parse(entries))
         return self._last[1]

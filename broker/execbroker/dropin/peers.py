@@ -6,13 +6,14 @@ import os
 import socket
 import struct
 
-# As the kernel shortens them. One is above each sandboxed process, and adopts its orphans.
+# Every sandboxed process descends from one of these programs, which also adopts its orphans.
+# The names are as the kernel shortens them.
 _GUARDS = (b"execbroker-keep", b"execbroker-conf")
 
 
 def _is_sandboxed(pid: int) -> bool:
     with open(f"/proc/{pid}/status", "rb") as status:
-        if b"\nNoNewPrivs:\t0" in status.read():  # every backend sets it, for good
+        if b"\nNoNewPrivs:\t0" in status.read():  # Every backend sets this flag for good.
             return False
     above = dict(_lineage(os.getpid()))  # the broker itself may be running under a keeper
     return any(name in _GUARDS and up not in above for up, name in _lineage(pid))

@@ -92,7 +92,8 @@ class Escalation(StandIn):
             stack.callback(os.close, directory)
             command = await self._command(environment.parse(frame.strings))
             given = dict(zip(frame.numbers[protocol.ATTRIBUTE_COUNT :], fds, strict=True))
-            if request.where != "sandbox" and place.where != "host":  # it has less than its caller
+            if request.where != "sandbox" and place.where != "host":
+                # The command has less access than its caller, so it must not inherit any.
                 given = self._filter.apply(given, self._terminal, stack)
             attributes = frame.numbers[: protocol.ATTRIBUTE_COUNT]
             if command.cwd != request.cwd:
@@ -128,10 +129,10 @@ class Escalation(StandIn):
             return request
         name = os.path.basename(request.path)
         if (twin := next(image.on_host(request), None)) is None:
-            raise BrokerError(f"the host has no program named {name}")
+            raise BrokerError(f"there is no program named {name} outside the container")
         verdict = await judge(self._context.setup.policy, twin, self._tree.host_call)
         if verdict != replace(route.verdict, decided_by=verdict.decided_by) or twin.writable:
-            raise BrokerError(f"the policy does not say the same of the host's {twin.path}")
+            raise BrokerError(f"the policy gives another verdict for the machine's {twin.path}")
         return twin
 
     async def _command(self, caller: dict[str, str]) -> Command:

@@ -1,5 +1,8 @@
-"""The descriptors of a command that returns to the sandbox. No file or socket of the host's may
-go with it: it could reopen the one for writing, and pass descriptors over the other."""
+"""The descriptors of a command that returns to the sandbox.
+
+No file or socket from outside may go with it, because the command could reopen a file for writing,
+and could pass descriptors over a socket.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ def _pipe_device() -> int:
 
 
 def _is_pipe(status: os.stat_result) -> bool:
-    """A FIFO with a name is a file of the host's."""
+    """Whether this is an unnamed pipe. A FIFO with a name counts as a file outside the sandbox."""
     return stat.S_ISFIFO(status.st_mode) and status.st_dev == _pipe_device()
 
 
@@ -41,7 +44,7 @@ def _unread(pipe: FileIO) -> int:
 
 
 class _Outside:
-    """A copy of one of the host's descriptors. It is shared, so its flags must not change."""
+    """A copy of a descriptor from outside. Others share its flags, so they must not change."""
 
     def __init__(self, fd: int) -> None:
         self._fd = os.dup(fd)

@@ -44,7 +44,7 @@ class Variables:
 
     @cached_property
     def allowlisted(self) -> Variables:
-        """The same, as on a surface that passes only the allowlist."""
+        """The variables as they would be on a surface that passes only the allowlist."""
         strict = Variables(replace(self._setup, surface="gateway"), self._places)
         strict.own = self.own
         return strict
@@ -65,10 +65,10 @@ class Variables:
         given = environment.from_caller(caller, verdict.env)
         if "PATH" in given:
             given["PATH"] = environment.safe_path(given["PATH"], tree.can_write)
-        if verdict.grant is None or self._places.image is None:  # else the image's stands
+        if verdict.grant is None or self._places.image is None:  # A container keeps its PATH.
             env["PATH"] = self.safe_path(tree.can_write)
         env |= given
-        if tree.rooted:  # else what the caller began with is only a guess
+        if tree.rooted:  # Otherwise we do not know which variables the caller began with.
             # The caller may unset what it may set. Without PATH, some programs search the folder.
             for name in environment.from_caller(tree.env, verdict.env).keys() - {*caller, "PATH"}:
                 env.pop(name, None)
@@ -90,7 +90,7 @@ class Variables:
         changed |= environment.from_caller(caller, ())
         changed = {k: v for k, v in changed.items() if k not in denied}
         if self._places.image and held is None:
-            changed.pop("PATH", None)  # it lists the host's folders
+            changed.pop("PATH", None)  # It lists the machine's folders, not the image's.
         kept = {k: self.sandbox.get(k, v) for k, v in caller.items() if k in self.sandbox}
         return (
             kept

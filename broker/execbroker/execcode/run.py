@@ -39,13 +39,14 @@ def _bootstrap() -> bytes:
 
 
 def choose_python(owner: Owner, given: str | os.PathLike[str] | None) -> tuple[str, bool]:
-    """The interpreter, and whether the sandbox can write it, as only a given path can be."""
+    """The interpreter, and whether the sandbox can write it. A search skips writable ones."""
     profile = owner.places.profile
-    reach = Writable.of(profile.writable)  # the session's own is unknown until its sandbox starts
+    # `owner.writable` does not know these folders until the sandbox has started.
+    folders_inside = Writable.of(profile.writable)
     confined = owner.setup.sandbox != "none"
 
     def can_write(path: str) -> bool:
-        return reach.can_write(path) or (confined and owner.writable.can_write(path))
+        return folders_inside.can_write(path) or (confined and owner.writable.can_write(path))
 
     if not isinstance(given, str | os.PathLike | None) or "\0" in str(given):
         raise BrokerError("python must be the name or the path of an interpreter")
@@ -118,7 +119,7 @@ async def run(
         )
         if not outcome.allowed:
             return _refused(outcome.reason)
-    if not writable:  # else the sandbox could put any program there
+    if not writable:  # A writable interpreter could be any program, so it is judged.
         reason = f"the interpreter of the script with SHA-256 {digest}"
         spec = replace(spec, verdict=Verdict.run(reason))
     call = f"\nmain({source!a}, {[*tools]!a}, {_TOOLS_FD}, {LARGEST_MESSAGE})\n"

@@ -24,7 +24,7 @@ class Spawn(Struct, frozen=True):
     """The command's descriptor numbers, and the broker's descriptor for each."""
     attributes: Sequence[int]
     directory: int | None = None
-    """`command.cwd`, pinned. Without it the keeper looks the path up where it stands."""
+    """A descriptor of `command.cwd`. Without one, the keeper looks up the path in its own place."""
     identity: tuple[int, int] = (0, 0)
     """The device and inode that the directory must turn out to have, if any."""
 

@@ -100,7 +100,7 @@ class TraceGate:
         self._held = HeldCalls(line, start, handlers)
         self.kinds = (*self._KINDS, *self._held.kinds)
         self._tickets = 0
-        self._rulings: dict[int, Ruling] = {}  # of execs that still have descendants
+        self._rulings: dict[int, Ruling] = {}  # These are the execs that still have descendants.
         if tree.root is not None:  # the moved command has its record, so the keeper does not ask
             self._tickets, self._rulings[1] = 1, tree.root
         self._processes: dict[int, _Process] = {}
