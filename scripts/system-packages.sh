@@ -75,6 +75,8 @@ survey() {
     # Tests run as an ordinary user, who cannot reach a cargo in another user's home.
     [ -x /usr/bin/cargo ] || want cargo cargo rust cargo
     have jq || want jq jq jq jq # a test reads the audit log with it
+    have openssl || want openssl openssl openssl openssl # makes the certificates of test servers
+    have curl || want curl curl curl curl
     have rsyslogd || [ -x /usr/sbin/rsyslogd ] || [ "$manager" = pacman ] ||
         want rsyslog rsyslog rsyslog rsyslog # Arch has no official package
 }

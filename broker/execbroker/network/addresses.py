@@ -30,7 +30,7 @@ _RANGES = [
     (ip_network(prefix), kind)
     for kind, prefixes in [
         (Kind.METADATA, "169.254.169.254 169.254.170.2 100.100.100.200 168.63.129.16 192.0.0.192"),
-        (Kind.METADATA, "fd00:ec2::/32 fd20:ce::254 fd00:c1::a9fe:a9fe"),
+        (Kind.METADATA, "fd00:ec2::/32 fd20:ce::254 fd00:42::42 fd00:c1::a9fe:a9fe"),
         # Linux takes a connection to the unspecified address to loopback.
         (Kind.LOOPBACK, "127.0.0.0/8 0.0.0.0 ::1 ::"),
         (Kind.LINK_LOCAL, "169.254.0.0/16 fe80::/10"),
