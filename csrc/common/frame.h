@@ -41,6 +41,8 @@ enum frame_kind {
     FRAME_CONNECT,
     FRAME_LISTEN,
     FRAME_SOCKETS,
+    FRAME_WATCH,
+    FRAME_FILE,
     FRAME_KIND_END
 };
 

@@ -1,8 +1,60 @@
 /* The system calls that a job can stop at. Both the filter and the dispatch are made from it. */
 #include "calls.h"
+#include "files.h"
 
 /* The numbers are those of x86-64, i386, aarch64 and arm. */
 const struct call_kind call_table[] = {
     {CALLS_CONNECT, {42, 362, 203, 283}, .handle = call_resume, .socketcall = 3},
+
+    {CALLS_FILES, {257, 295, 56, 322}, files_stop, 2, OPEN_WRITING, .detail = FORM_OPENAT},
+    {CALLS_FILES, {2, 5, NO_CALL, 5}, files_stop, 1, OPEN_WRITING, .detail = FORM_OPEN},
+    {CALLS_FILES, {437, 437, 437, 437}, files_stop, .detail = FORM_OPENAT2},
+    {CALLS_FILES, {85, 8, NO_CALL, 8}, files_stop, .detail = FORM_CREAT},
+    {CALLS_FILES, {76, 92, 45, 92}, files_stop, .detail = FORM_TRUNCATE},
+    {CALLS_FILES, {NO_CALL, 193, NO_CALL, 193}, files_stop, .detail = FORM_TRUNCATE}, /* truncate64 */
+    {CALLS_FILES, {87, 10, NO_CALL, 10}, files_stop, .detail = FORM_UNLINK},
+    {CALLS_FILES, {263, 301, 35, 328}, files_stop, .detail = FORM_UNLINKAT},
+    {CALLS_FILES, {84, 40, NO_CALL, 40}, files_stop, .detail = FORM_RMDIR},
+    {CALLS_FILES, {82, 38, NO_CALL, 38}, files_stop, .detail = FORM_RENAME},
+    {CALLS_FILES, {264, 302, 38, 329}, files_stop, .detail = FORM_RENAMEAT},
+    {CALLS_FILES, {316, 353, 276, 382}, files_stop, .detail = FORM_RENAMEAT2},
+    {CALLS_FILES, {86, 9, NO_CALL, 9}, files_stop, .detail = FORM_LINK},
+    {CALLS_FILES, {265, 303, 37, 330}, files_stop, .detail = FORM_LINKAT},
+    {CALLS_FILES, {88, 83, NO_CALL, 83}, files_stop, .detail = FORM_SYMLINK},
+    {CALLS_FILES, {266, 304, 36, 331}, files_stop, .detail = FORM_SYMLINKAT},
+    {CALLS_FILES, {83, 39, NO_CALL, 39}, files_stop, .detail = FORM_MKDIR},
+    {CALLS_FILES, {258, 296, 34, 323}, files_stop, .detail = FORM_MKDIRAT},
+    {CALLS_FILES, {133, 14, NO_CALL, 14}, files_stop, .detail = FORM_MKNOD},
+    {CALLS_FILES, {259, 297, 33, 324}, files_stop, .detail = FORM_MKNODAT},
+    {CALLS_FILES, {90, 15, NO_CALL, 15}, files_stop, .detail = FORM_CHMOD},
+    {CALLS_FILES, {91, 94, 52, 94}, files_stop, .detail = FORM_FCHMOD},
+    {CALLS_FILES, {268, 306, 53, 333}, files_stop, .detail = FORM_FCHMODAT},
+    {CALLS_FILES, {452, 452, 452, 452}, files_stop, .detail = FORM_FCHMODAT2},
+    {CALLS_FILES, {425, 425, 425, 425}, .handle = files_refuse}, /* io_uring_setup */
+
+    {CALLS_STEPPED, {2, 5, NO_CALL, 5}, files_stop, .detail = FORM_READ}, /* open */
+    {CALLS_STEPPED, {257, 295, 56, 322}, files_stop, .detail = FORM_READAT}, /* openat */
+    {CALLS_STEPPED, {4, 106, NO_CALL, 106}, files_stop, .detail = FORM_LOOK}, /* stat */
+    {CALLS_STEPPED, {6, 107, NO_CALL, 107}, files_stop, .detail = FORM_LOOK}, /* lstat */
+    {CALLS_STEPPED, {NO_CALL, 195, NO_CALL, 195}, files_stop, .detail = FORM_LOOK}, /* stat64 */
+    {CALLS_STEPPED, {NO_CALL, 196, NO_CALL, 196}, files_stop, .detail = FORM_LOOK}, /* lstat64 */
+    {CALLS_STEPPED, {21, 33, NO_CALL, 33}, files_stop, .detail = FORM_LOOK}, /* access */
+    {CALLS_STEPPED, {89, 85, NO_CALL, 85}, files_stop, .detail = FORM_LOOK}, /* readlink */
+    {CALLS_STEPPED, {92, 182, NO_CALL, 182}, files_stop, .detail = FORM_LOOK}, /* chown */
+    {CALLS_STEPPED, {94, 16, NO_CALL, 16}, files_stop, .detail = FORM_LOOK}, /* lchown */
+    {CALLS_STEPPED, {NO_CALL, 212, NO_CALL, 212}, files_stop, .detail = FORM_LOOK}, /* chown32 */
+    {CALLS_STEPPED, {NO_CALL, 198, NO_CALL, 198}, files_stop, .detail = FORM_LOOK}, /* lchown32 */
+    {CALLS_STEPPED, {262, NO_CALL, 79, NO_CALL}, files_stop, .detail = FORM_LOOKAT}, /* newfstatat */
+    {CALLS_STEPPED, {NO_CALL, 300, NO_CALL, 327}, files_stop, .detail = FORM_LOOKAT}, /* fstatat64 */
+    {CALLS_STEPPED, {332, 383, 291, 397}, files_stop, .detail = FORM_LOOKAT}, /* statx */
+    {CALLS_STEPPED, {269, 307, 48, 334}, files_stop, .detail = FORM_LOOKAT}, /* faccessat */
+    {CALLS_STEPPED, {439, 439, 439, 439}, files_stop, .detail = FORM_LOOKAT}, /* faccessat2 */
+    {CALLS_STEPPED, {267, 305, 78, 332}, files_stop, .detail = FORM_LOOKAT}, /* readlinkat */
+    {CALLS_STEPPED, {260, 298, 54, 325}, files_stop, .detail = FORM_LOOKAT}, /* fchownat */
+    {CALLS_STEPPED, {280, 320, 88, 348}, files_stop, .detail = FORM_LOOKAT}, /* utimensat */
+    {CALLS_STEPPED, {NO_CALL, 412, NO_CALL, 412}, files_stop, .detail = FORM_LOOKAT}, /* utimensat_time64 */
+    {CALLS_STEPPED, {59, 11, 221, 11}, files_stop, .detail = FORM_EXEC}, /* execve */
+    {CALLS_STEPPED, {322, 358, 281, 387}, files_stop, .detail = FORM_EXEC}, /* execveat */
+    {CALLS_STEPPED, {231, 252, 94, 248}, files_stop, .detail = FORM_EXIT}, /* exit_group */
 };
 const size_t call_table_size = sizeof call_table / sizeof *call_table;

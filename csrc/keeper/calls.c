@@ -3,22 +3,26 @@
 #include "keeper.h"
 #include "trace.h"
 
+#include <dirent.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/ptrace.h>
 
 #define SOCKETCALL_ARGUMENTS 3 /* no call in the table has more */
+#define AFTER_CALL 2           /* PTRACE_SYSCALL_INFO_EXIT */
 #define THREAD_BITS 22         /* Linux has no higher thread id */
 
 unsigned call_groups;
+bool calls_stepping;
 
 /* Another filter, which the process installed itself, can stop any call under any label. So the
  * call is known only by what the kernel says of it. */
-static const struct call_kind *identify(struct call *call)
+static const struct call_kind *identify(struct call *call, unsigned groups)
 {
     bool is_packed = call->abi == ABI_I386 && call->number == I386_SOCKETCALL;
     for (const struct call_kind *kind = call_table; kind < call_table + call_table_size; kind++) {
-        if (!(kind->group & call_groups))
+        if (!(kind->group & groups))
             continue;
         if (is_packed && kind->socketcall != 0 && kind->socketcall == call->arguments[0]) {
             uint32_t words[SOCKETCALL_ARGUMENTS];
@@ -35,11 +39,11 @@ static const struct call_kind *identify(struct call *call)
     return NULL;
 }
 
-bool calls_begin(struct tracee *tracee)
+static bool begin(struct tracee *tracee, unsigned groups)
 {
     struct syscall_info info;
-    const struct abi *abi = call_groups != 0 ? filter_stopped_at(tracee->pid, &info) : NULL;
-    if (abi == NULL)
+    const struct abi *abi = groups != 0 ? filter_stopped_at(tracee->pid, &info) : NULL;
+    if (abi == NULL || (uint8_t)info.operation == AFTER_CALL)
         return false;
     struct call call = {.pid = tracee->pid,
                         .ticket = tracee->lineage != NULL ? tracee->lineage->ticket : 0,
@@ -49,7 +53,7 @@ bool calls_begin(struct tracee *tracee)
     bool is_narrow = call.abi == ABI_I386 || call.abi == ABI_ARM;
     for (size_t i = 0; i < CALL_ARGUMENTS; i++)
         call.arguments[i] = is_narrow ? (uint32_t)info.arguments[i] : info.arguments[i];
-    if ((call.kind = identify(&call)) == NULL)
+    if ((call.kind = identify(&call, groups)) == NULL)
         return false;
     calls_forget(tracee);
     tracee->call = job_allocate(NULL, sizeof call);
@@ -58,11 +62,38 @@ bool calls_begin(struct tracee *tracee)
     return true;
 }
 
+bool calls_begin(struct tracee *tracee)
+{
+    return begin(tracee, call_groups);
+}
+
+static void discard(struct call *call)
+{
+    if (call != NULL)
+        free(call->saved);
+    free(call);
+}
+
+void calls_step(const struct call *call, bool on)
+{
+    char path[32];
+    calls_stepping = on;
+    snprintf(path, sizeof path, "/proc/%d/task", call->pid);
+    DIR *threads = on ? opendir(path) : NULL;
+    for (struct dirent *entry; threads != NULL && (entry = readdir(threads)) != NULL;) {
+        struct tracee *thread = tracee_find(atoi(entry->d_name));
+        if (thread != NULL && thread->call == NULL && !thread->stepped)
+            ptrace(PTRACE_INTERRUPT, thread->pid, NULL, NULL);
+    }
+    if (threads != NULL)
+        closedir(threads);
+}
+
 void call_resume(struct call *call)
 {
     struct tracee *tracee = tracee_find(call->pid);
     tracee->call = NULL;
-    free(call);
+    discard(call);
     trace_resume(tracee);
 }
 
@@ -98,11 +129,13 @@ void calls_returned(struct tracee *tracee)
     struct call *call = tracee->call;
     struct syscall_info info;
     if (call == NULL) {
-        trace_resume(tracee);
+        if (!calls_stepping || tracee->state != RUNNING || !begin(tracee, CALLS_STEPPED))
+            trace_resume(tracee);
         return;
     }
     call->returned = true;
-    for (unsigned i = 0; i < CALL_ARGUMENTS; i++)
+    /* On Arm, the register of the first argument now holds the result. */
+    for (unsigned i = call->abi == ABI_AARCH64 || call->abi == ABI_ARM; i < CALL_ARGUMENTS; i++)
         if (call->changed >> i & 1)
             put_argument(call, i, call->arguments[i]);
     if (filter_stopped_at(call->pid, &info) != NULL)
@@ -167,6 +200,6 @@ void calls_forget(struct tracee *tracee)
 {
     if (tracee->state == HELD)
         abandon(tracee);
-    free(tracee->call);
+    discard(tracee->call);
     tracee->call = NULL;
 }

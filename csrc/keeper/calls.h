@@ -13,7 +13,13 @@
 
 #include "frame.h"
 
-enum call_group { CALLS_CONNECT = 1, CALLS_PEER = 2, CALLS_LISTEN = 4 };
+enum call_group {
+    CALLS_CONNECT = 1,
+    CALLS_PEER = 2,
+    CALLS_LISTEN = 4,
+    CALLS_FILES = 8,
+    CALLS_STEPPED = 16 /* in no filter: these are seen only while the job is stepped */
+};
 
 /* x32 uses the column of x86-64, which is right for every call that has no number from 512 up. */
 enum call_abi { ABI_X86_64, ABI_I386, ABI_AARCH64, ABI_ARM, ABI_COUNT };
@@ -46,6 +52,7 @@ struct call {
     enum call_abi abi;
     uint64_t number, arguments[CALL_ARGUMENTS], stack;
     int64_t notes[4]; /* the handler's own */
+    void *saved;      /* also the handler's, and freed with the call */
 
     /* The rest belongs to calls.c. */
     uint64_t packed;  /* where socketcall has the arguments, or 0 */
@@ -73,9 +80,13 @@ void call_follow(struct call *call, void (*on_result)(struct call *, int64_t));
  * has not run starts afresh after the signal. */
 void call_hold(struct call *call, struct frame *question,
                void (*on_reply)(struct call *, const struct frame *));
-/* Change an argument other than the first. The caller finds the old value there afterwards, as long
- * as the call is followed. */
+/* Change an argument. The caller finds the old value there afterwards, as long as the call is
+ * followed. */
 bool call_set_argument(struct call *call, unsigned index, uint64_t value);
+/* Begin or end stepping, in which every system call stops. It begins at once for the threads of the
+ * held call's process, and for any other thread at its next stop. */
+void calls_step(const struct call *call, bool on);
+extern bool calls_stepping;
 
 /* calls.c: for trace.c. */
 

@@ -1,4 +1,5 @@
 /* A job keeper: starts one command, reports on it, and outlives every descendant of it. */
+#include "files.h"
 #include "keeper.h"
 #include "trace.h"
 
@@ -131,6 +132,11 @@ static void start(void)
         foreground = frame.numbers[0];
         frame_free(&frame);
         open_terminal();
+        if (frame_receive(job_line, &frame) != FRAME_OK)
+            job_finish();
+    }
+    if (frame.kind == FRAME_WATCH) {
+        watch_set(&frame);
         if (frame_receive(job_line, &frame) != FRAME_OK)
             job_finish();
     }

@@ -44,7 +44,11 @@ static int64_t ticket_of(const struct tracee *tracee)
 
 static void resume(pid_t pid, int signal_number)
 {
-    ptrace(PTRACE_CONT, pid, NULL, (void *)(intptr_t)signal_number);
+    struct tracee *tracee = tracee_find(pid);
+    if (tracee != NULL)
+        tracee->stepped = calls_stepping;
+    ptrace(calls_stepping ? PTRACE_SYSCALL : PTRACE_CONT, pid, NULL,
+           (void *)(intptr_t)signal_number);
 }
 
 void trace_resume(const struct tracee *tracee)

@@ -47,6 +47,7 @@ struct tracee {
     unsigned ticks;   /* spent in this state */
     unsigned visited; /* the last round of tracees_visit that reached it */
     bool execed;      /* the broker has a record of this process */
+    bool stepped;     /* it stops at every system call */
     pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
     pid_t process;    /* the id of its process, or 0 until that is needed */
     struct lineage *lineage;

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import anyio
 
@@ -21,14 +21,14 @@ class HeldCall:
         self.strings = frame.strings
         self.ruling = ruling
         """The exec of the program that makes the call, if that is known."""
-        self.replied = False
+        self.replied = self._serial == 0  # Nothing waits for a mere report.
 
-    def reply(self, error: int = 0, *more: int) -> None:
+    def reply(self, error: int = 0, *more: int, strings: Sequence[str] = ()) -> None:
         """Fail the call with the errno `error`, or let it go on. Only the first reply counts."""
         if not self.replied:
             self.replied = True
             self._calls.waiting.pop(self._serial, None)
-            self._calls.line.send(Kind.REPLY, (self._serial, error, *more))
+            self._calls.line.send(Kind.REPLY, (self._serial, error, *more), strings)
 
     def defer(self, work: Callable[[], Awaitable[None]], otherwise: int) -> None:
         """Do `work` in a worker, which is cancelled if the thread stops waiting for its reply.

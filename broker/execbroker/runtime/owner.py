@@ -20,6 +20,7 @@ from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.context import Context
 from ..escalation.variables import Variables
+from ..files.stops import FileStops
 from ..keeper.held import Handlers
 from ..keeper.job import Job
 from ..keeper.places import Place, Places
@@ -30,7 +31,7 @@ from ..sandbox import Scratch, Writable
 from ..setup import Setup
 from ..wire.budget import Share
 from ..wire.line import Line
-from ..wire.protocol import Calls
+from ..wire.protocol import Calls, Kind
 from .request import RequestPath
 from .shell_gate import ShellGate
 from .trace_gate import TraceGate
@@ -94,6 +95,7 @@ class Owner:
         )
         self.asking = Asking(setup, self.log.session, self.writable, self.recorder, self.start)
         self.requests = RequestPath(self.context, self.asking)
+        self.files = FileStops(self.places)
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
@@ -102,6 +104,8 @@ class Owner:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         self.workers.require_open()
         calls, handlers = self._stops(tree, traced)
+        if traced and (files := self.files.watch(line, tree)):
+            calls, handlers = calls | Calls.FILES, {**handlers, Kind.FILE: files.take}
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:

@@ -23,6 +23,7 @@ MAX_TEXT = 8 * 1024 * 1024
 LIMIT_COUNT = 16
 ATTRIBUTE_COUNT = 4 + 2 * LIMIT_COUNT
 LAST_SIGNAL = 64
+FILE_ACTIONS = 12
 
 _HEADER = struct.Struct("=BBHII")  # version, kind, descriptors, numbers, bytes of text
 
@@ -69,6 +70,8 @@ class Kind(IntEnum):
     CONNECT = 27
     LISTEN = 28
     SOCKETS = 29
+    WATCH = 30
+    FILE = 31
 
 
 class Step(IntEnum):
@@ -95,6 +98,7 @@ class Calls(IntFlag):
     CONNECT = 1
     PEER = 2
     LISTEN = 4
+    FILES = 8
 
 
 SPAWN_PINNED = 1
@@ -138,6 +142,11 @@ def well_formed(frame: Frame) -> bool:
     kind, numbers, strings, fds = frame
     if kind is Kind.EXEC:
         return len(numbers) == 3 and 0 <= numbers[2] <= len(strings) - 5 and not fds
+    if kind is Kind.FILE:
+        shaped = len(numbers) == 10 and len(strings) == 2 and not fds
+        return (
+            shaped and 0 <= numbers[3] < FILE_ACTIONS and all(0 <= n < 2**32 for n in numbers[4:])
+        )
     if kind is Kind.CONTEXT:
         targets = numbers[ATTRIBUTE_COUNT:]
         return (

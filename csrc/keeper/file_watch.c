@@ -1,0 +1,121 @@
+/* Which changes the broker wants to hear of, and which it wants to see first. */
+#include "files.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+/* The first letter of each string in a WATCH frame. */
+enum {
+    GUARDED = 'g',  /* a folder in which changes to what may be protected are held */
+    NAME = 'n',     /* such as /.envrc: this may be protected, with all below it */
+    ENTRY = 'e',    /* such as /.vscode: this may be, but what is below it is not */
+    EXEMPT = 'x',   /* such as /node_modules: no name below this counts */
+    PATH = 'p',     /* a whole path that may be protected, with all below it */
+    HELD = 'h',     /* a folder in which every change is held */
+    REPORTED = 'r', /* a folder in which every change is reported */
+    QUIET = 'q',    /* a folder in which nothing else is reported */
+};
+
+static struct frame watch;
+
+void watch_set(const struct frame *frame)
+{
+    watch = *frame;
+}
+
+static bool ends_part(char next)
+{
+    return next == '\0' || next == '/';
+}
+
+/* The rest of `path` after a folder of this kind that holds it, or NULL. */
+static const char *below(char kind, const char *path)
+{
+    for (size_t i = 0; i < watch.string_count; i++) {
+        const char *folder = watch.strings[i] + 1;
+        if (watch.strings[i][0] != kind)
+            continue;
+        size_t size = strlen(folder);
+        if (strncmp(path, folder, size) == 0 && ends_part(path[size]))
+            return path + size;
+    }
+    return NULL;
+}
+
+static bool has_name(char kind, const char *path)
+{
+    for (const char *part = path; part != NULL; part = strchr(part + 1, '/')) {
+        const char *rest = below(kind, part);
+        if (rest != NULL && (kind != ENTRY || *rest == '\0'))
+            return true;
+        if (*part == '\0')
+            break;
+    }
+    return false;
+}
+
+/* Git writes its objects, references and index all the time, and none of those names a program. */
+static bool is_gits_own(const char *path, bool moves_folder)
+{
+    static const char *const names[] = {"/config", "/config.worktree", "/commondir", "/gitdir",
+                                        "/hooks"};
+    const char *inside = strstr(path, "/.git/");
+    if (inside == NULL)
+        return false;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (strcmp(strrchr(path, '/'), names[i]) == 0)
+            return true;
+    return moves_folder || strstr(inside, "/hooks/") != NULL;
+}
+
+static bool may_be_protected(const struct change *change, const struct place *place)
+{
+    const char *rest = below(GUARDED, place->path);
+    if (rest == NULL)
+        return false;
+    enum file_action action = change->action;
+    if (place->read_only || (place->is_mount && action == FILE_RMDIR) || below(PATH, place->path))
+        return true;
+    if (calls_stepping && action == FILE_RMDIR) /* its last files may be staged for removal */
+        return true;
+    bool moves_folder = action == FILE_SYMLINK || (action == FILE_RENAME && change->place.mode != 0 &&
+                                                   !S_ISREG(change->place.mode));
+    return (has_name(NAME, rest) || has_name(ENTRY, rest) || is_gits_own(rest, moves_folder)) &&
+           !has_name(EXEMPT, rest);
+}
+
+static bool is_guarded(const char *path)
+{
+    const char *rest = below(GUARDED, path);
+    return rest != NULL && !has_name(EXEMPT, rest);
+}
+
+static enum interest interest_in(const struct change *change, const struct place *place)
+{
+    if (may_be_protected(change, place))
+        return INTEREST_HOLD;
+    if (change->is_futile || change->action == FILE_LOOK)
+        return INTEREST_NONE;
+    if (below(HELD, place->path))
+        return INTEREST_HOLD;
+    bool is_reported = place->read_only || below(REPORTED, place->path) || !below(QUIET, place->path);
+    return is_reported ? INTEREST_REPORT : INTEREST_NONE;
+}
+
+enum interest watch_interest(const struct change *change)
+{
+    if (change->action == FILE_EXEC || change->action == FILE_EXIT)
+        return INTEREST_HOLD;
+    enum interest first = interest_in(change, &change->place), second = INTEREST_NONE;
+    if (change->action == FILE_RENAME) {
+        second = interest_in(change, &change->other);
+        /* Nobody has looked at the names in a folder that comes from elsewhere. */
+        if (S_ISDIR(change->place.mode) && is_guarded(change->other.path) &&
+            !is_guarded(change->place.path))
+            return INTEREST_HOLD;
+    }
+    /* A second name would be a way to write to a protected file. */
+    if (change->action == FILE_LINK && may_be_protected(change, &change->other))
+        return INTEREST_HOLD;
+    return first > second ? first : second;
+}

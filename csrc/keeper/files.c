@@ -1,0 +1,87 @@
+/* What happens at the stop for a file change. Most are resumed at once, and the broker hears of
+ * them later or never. */
+#include "files.h"
+#include "keeper.h"
+
+#include <errno.h>
+#include <string.h>
+
+#define RED_ZONE 128 /* x86-64 lets a function keep data this far below its stack pointer */
+
+/* The third number of a REPLY. */
+enum outcome { GO_ON, DONE, REDIRECT, EXIT_FAILING };
+enum { NOTE_ARGUMENT, NOTE_SIZE };
+
+static uint64_t borrowed_at(const struct call *call)
+{
+    return call->stack - RED_ZONE - (uint64_t)call->notes[NOTE_SIZE];
+}
+
+/* A small stack, such as a goroutine's, may have other data just below it. */
+static void give_back(struct call *call, int64_t result)
+{
+    (void)result;
+    memory_write(call->pid, borrowed_at(call), call->saved, (size_t)call->notes[NOTE_SIZE]);
+    call_resume(call);
+}
+
+/* Run the call on another path, which is written below the thread's stack meanwhile. */
+static void redirect(struct call *call, const char *path)
+{
+    size_t size = strlen(path) + 1;
+    call->notes[NOTE_SIZE] = (int64_t)size;
+    call->saved = job_allocate(NULL, size);
+    uint64_t at = borrowed_at(call);
+    if (memory_read(call->pid, at, call->saved, size) && memory_write(call->pid, at, path, size) &&
+        call_set_argument(call, (unsigned)call->notes[NOTE_ARGUMENT], at))
+        call_follow(call, give_back);
+    else
+        call_fail(call, EROFS);
+}
+
+static void on_reply(struct call *call, const struct frame *reply)
+{
+    int64_t outcome = reply->number_count > 2 ? reply->numbers[2] : GO_ON;
+    if (reply->number_count > 3)
+        calls_step(call, reply->numbers[3] != 0);
+    if (reply->numbers[1] != 0 || outcome == DONE) {
+        call_fail(call, (int)reply->numbers[1]);
+    } else if (outcome == REDIRECT && reply->string_count == 1 &&
+               call->notes[NOTE_ARGUMENT] < CALL_ARGUMENTS) {
+        redirect(call, reply->strings[0]);
+    } else {
+        if (outcome == EXIT_FAILING)
+            arch_set_argument(call, 0, 1);
+        call_resume(call);
+    }
+}
+
+void files_stop(struct call *call)
+{
+    static struct change change;
+    enum interest interest = change_read(call, &change) ? watch_interest(&change) : INTEREST_NONE;
+    if (interest == INTEREST_NONE) {
+        call_resume(call);
+        return;
+    }
+    bool read_only = change.place.read_only || (change.action == FILE_RENAME && change.other.read_only);
+    struct frame *frame =
+        FRAME_OF(FRAME_FILE, 0, call->pid, call->ticket, change.action, (uint32_t)change.flags,
+                 (uint32_t)change.mode, change.place.mode, change.other.mode, read_only,
+                 change.is_futile);
+    frame->strings = (char *[]){change.place.path, change.other.path};
+    frame->string_count = 2;
+    if (interest == INTEREST_HOLD) {
+        call->notes[NOTE_ARGUMENT] = change.path_argument;
+        call_hold(call, frame, on_reply);
+    } else {
+        call_resume(call);
+        report_later(frame);
+    }
+}
+
+/* io_uring changes files with no system call for each. Programs fall back when it is missing. */
+void files_refuse(struct call *call)
+{
+    call_fail(call, ENOSYS);
+}

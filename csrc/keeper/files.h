@@ -1,0 +1,78 @@
+/* Stops at the system calls that change files: see "File changes" in docs/internals/protocol.md. */
+#ifndef EXECBROKER_FILES_H
+#define EXECBROKER_FILES_H
+
+#include <fcntl.h>
+#include <limits.h>
+
+#include "calls.h"
+
+/* These flags have the same values in every ABI of the table. */
+#define OPEN_WRITING (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC)
+
+/* What a call does, as a FILE frame names it. The last three occur only while a job is stepped. */
+enum file_action {
+    FILE_WRITE,
+    FILE_UNLINK,
+    FILE_RMDIR,
+    FILE_RENAME,
+    FILE_LINK,
+    FILE_SYMLINK,
+    FILE_MKDIR,
+    FILE_MKNOD,
+    FILE_CHMOD,
+    FILE_LOOK,
+    FILE_EXEC,
+    FILE_EXIT
+};
+
+/* How a call takes its arguments. This is the `detail` of its row in call_table.c. */
+enum file_form {
+    FORM_OPEN, FORM_OPENAT, FORM_OPENAT2, FORM_CREAT, FORM_TRUNCATE,
+    FORM_UNLINK, FORM_UNLINKAT, FORM_RMDIR, FORM_RENAME, FORM_RENAMEAT, FORM_RENAMEAT2,
+    FORM_LINK, FORM_LINKAT, FORM_SYMLINK, FORM_SYMLINKAT, FORM_MKDIR, FORM_MKDIRAT,
+    FORM_MKNOD, FORM_MKNODAT, FORM_CHMOD, FORM_FCHMOD, FORM_FCHMODAT, FORM_FCHMODAT2,
+    FORM_LOOK, FORM_LOOKAT, FORM_READ, FORM_READAT, FORM_EXEC, FORM_EXIT
+};
+
+/* A name in the file system, with no link in the folders that lead to it. */
+struct place {
+    char path[PATH_MAX];
+    mode_t mode;    /* of what is there now, or 0 */
+    bool read_only; /* a read-only mount keeps it from being changed */
+    bool is_mount;  /* known only for a folder */
+};
+
+struct change {
+    enum file_action action;
+    uint64_t flags, mode;
+    unsigned path_argument;
+    bool is_futile; /* it would fail or change nothing */
+    /* `other` is where a rename goes or what a hard link is made from. For a symbolic link, its
+     * `path` is the link's text. */
+    struct place place, other;
+};
+
+/* files.c */
+
+void files_stop(struct call *call);
+void files_refuse(struct call *call);
+
+/* file_calls.c */
+
+/* False if the call can change no file, or is about to fail for a reason of its own. */
+bool change_read(const struct call *call, struct change *change);
+
+/* file_paths.c */
+
+/* Resolve `path` as the thread would, from its descriptor `folder` or AT_FDCWD. */
+bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place);
+
+/* file_watch.c */
+
+enum interest { INTEREST_NONE, INTEREST_REPORT, INTEREST_HOLD };
+/* Take over the strings of a WATCH frame. */
+void watch_set(const struct frame *frame);
+enum interest watch_interest(const struct change *change);
+
+#endif

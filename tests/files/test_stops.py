@@ -1,0 +1,116 @@
+"""What listeners hear from the keeper's stops at file changes."""
+
+import os
+import subprocess
+
+import pytest
+
+from execbroker import Verdict
+from execbroker.files.stops import FileStops
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def gate():
+    return "trace"
+
+
+class Ear:
+    reported = held = ()
+
+    def __init__(self):
+        self.changes, self.contents = [], []
+
+    def hear(self, change, tree):
+        self.changes.append(change)
+        if self.held and os.path.isfile(change.path):
+            with open(change.path) as file:
+                self.contents.append(file.read())
+
+    def heard(self, folder):
+        return [
+            f"{c.ruling.request.argv[0]} {c.action.name} {c.path} {c.other}".strip().replace(
+                f"{folder}/", ""
+            )
+            for c in self.changes
+        ]
+
+
+@pytest.fixture
+def ear(monkeypatch):
+    ear, begin = Ear(), FileStops.__init__
+
+    def listening(self, *arguments):
+        begin(self, *arguments)
+        self.listeners.append(ear)
+
+    monkeypatch.setattr(FileStops, "__init__", listening)
+    return ear
+
+
+async def test_each_change_is_heard_with_its_exec(make_server, workspace, ear):
+    ear.reported = (str(workspace),)
+    text = """mkdir d; mkdir -p d; cd d; echo >a; cat a >/dev/null; echo >/tmp/x; ln a b; ln -s b c
+        echo >>c; chmod 600 c; mv a ../e; mkfifo p; rm -f b c p missing; cd ..; rmdir d"""
+    assert (await make_server().exec(text)).exit_code == 0
+    assert ear.heard(workspace) == [
+        "mkdir MKDIR d",
+        "bash WRITE d/a",
+        "ln LINK d/b d/a",
+        "ln SYMLINK d/c b",
+        "bash WRITE d/b",
+        "chmod CHMOD d/b",
+        "mv RENAME d/a e",
+        "mkfifo MKNOD d/p",
+        *(f"rm UNLINK d/{name}" for name in "bcp"),
+        "rmdir RMDIR d",
+    ]
+    assert not any(change.refused for change in ear.changes)
+
+
+async def test_only_refusals_are_heard_unless_asked_for(make_server, outside, ear):
+    await make_server().exec(f"echo >a; touch {outside}/b")
+    assert ear.heard(outside) == ["touch WRITE b"]
+    assert ear.changes[0].refused
+
+
+@pytest.mark.parametrize("verdict", [Verdict.run(), Verdict.escalate()])
+async def test_a_held_change_waits_for_the_listener(make_server, workspace, ear, verdict):
+    ear.held = (str(workspace),)
+    (workspace / "a").write_text("old")
+    await make_server(lambda request: verdict).exec("dash -c 'echo new >a; rm a'")
+    assert ear.contents == ["old", "new\n"]
+
+
+RAW = r"""
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <string.h>
+#include <unistd.h>
+int main(void) {
+    unsigned long long how[3] = {O_WRONLY | O_CREAT, 0600, 0}, parameters[32] = {0};
+    syscall(437, AT_FDCWD, "by-openat2", how, sizeof how);
+#ifdef __x86_64__
+    char *low = mmap(0, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
+    int creat = 8;
+    if (fork() == 0) { /* a kernel with no 32-bit calls kills it */
+        __asm__ volatile("int $0x80" : "+a"(creat) : "b"(strcpy(low, "by-i386")), "c"(0600));
+        _exit(0);
+    }
+    wait(0);
+#endif
+    return syscall(425, 1, parameters) == -1 && errno == ENOSYS ? 0 : 1;
+}
+"""
+
+
+async def test_rare_calls_are_heard_and_io_uring_is_refused(make_server, workspace, outside, ear):
+    ear.reported = (str(workspace),)
+    build = ["cc", "-w", "-include", "sys/wait.h", "-xc", "-", "-o", outside / "raw"]
+    subprocess.run(build, input=RAW.encode(), check=True)
+    assert (await make_server().exec(str(outside / "raw"))).exit_code == 0
+    made = {str(path) for path in workspace.iterdir()}
+    assert str(workspace / "by-openat2") in made
+    assert {change.path for change in ear.changes} == made
