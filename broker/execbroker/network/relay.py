@@ -46,6 +46,10 @@ class Link:
         self.host = host
         self.failure = ""
         """Why the relay cut the connection. A reset by either side is not a failure."""
+        self.lock = threading.Lock()
+        """Held for one turn. Each link has its own, so the loop never waits for a download."""
+        self.cutting = False
+        """Ends its turns, since a busy link would take the lock back before the loop could."""
         self.closed = False
         self.lost = False
         """One of the sockets has an error, which no read or write may have met yet."""
@@ -68,7 +72,7 @@ class Relay:
     """Its thread starts with the first connection, and ends in `close`."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # held for one turn of one link at a time
+        self._lock = threading.Lock()  # orders `_add` and `close`
         self._links: dict[int, Link] = {}
         self._deadlines: dict[Link, float] = {}
         self._unfinished: set[Link] = set()
@@ -99,16 +103,16 @@ class Relay:
 
     def cut(self, link: Link, failure: str = "") -> None:
         """End `link` now with a reset, so that neither side takes a part for the whole."""
-        if not link.closed:
-            with self._lock:
-                self._end(link, failure, reset=True)
+        link.cutting = True
+        with link.lock:
+            self._end(link, failure, reset=True)
 
     def close(self) -> None:
         """Cut every connection, and release the thread and the descriptors."""
         with self._lock:
             self._closed = True
-            for link in set(self._links.values()):
-                self._end(link, reset=True)
+            for link in self._links.copy().values():
+                self.cut(link)
             thread, self._thread = self._thread, None
         if thread:
             os.eventfd_write(self._bell, 1)
@@ -121,14 +125,14 @@ class Relay:
         for name in link.doubts:
             if not (allows and await allows(name)):
                 return self.cut(link, f"the client then asked for {name}, which is not allowed")
-        with self._lock:
+        with link.lock:
             if not link.closed:
                 link.doubts, link.up.ahead, link.held = [], bytes(link.held), bytearray()
                 self._unfinished.add(link)
                 os.eventfd_write(self._bell, 1)
 
     def _add(self, link: Link) -> None:
-        with self._lock:
+        with self._lock, link.lock:
             if self._closed or link.closed:
                 return self._end(link, reset=True)
             if not self._thread:
@@ -166,23 +170,23 @@ class Relay:
                 self._revisit()
 
     def _revisit(self) -> None:
-        with self._lock:
-            unfinished, self._unfinished = self._unfinished, set()
-            now = time.monotonic()
-            for link, deadline in list(self._deadlines.items()):
-                if _broken(link):
+        now = time.monotonic()
+        for link, deadline in self._deadlines.copy().items():
+            with link.lock:
+                if _broken(link) and not link.closed:
                     if now > deadline or _drained(link):
                         self._end(link, reset=True)
                 elif now > deadline:
                     late = f"the client's greeting took over {GREETING_SECONDS:g} seconds"
                     self._end(link, late, reset=True)
-        for link in unfinished:
+        for link in self._unfinished.copy():
+            self._unfinished.discard(link)
             self._turn(link)
 
     def _turn(self, link: Link, fd: int = -1, events: int = 0) -> None:
         """Serve the flows that `events` on `fd` concern, or without those, both."""
-        with self._lock:
-            if link.closed:
+        with link.lock:
+            if link.closed or link.cutting:
                 return
             try:
                 for flow, back in ((link.up, link.down), (link.down, link.up)):
