@@ -176,7 +176,7 @@ def test_the_hint_sees_a_terminals_output(shell, run, outside):
 
 PAUSING = """
 import anyio, os
-from execbroker.cli.relay import Relay
+from execbroker.cli.stdio.relay import Relay
 from execbroker.base.tasks import race
 
 async def prompt(slave):
