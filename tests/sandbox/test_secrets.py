@@ -85,6 +85,7 @@ def test_git_still_starts_when_its_configuration_held_a_secret():
 @pytest.mark.parametrize("surface", ["cli", "gateway", "cron"])
 def test_no_process_in_a_sandbox_has_a_secret(make_server, monkeypatch, surface):
     monkeypatch.setenv("PGPASSWORD", "hunter2")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer hunter2")
     monkeypatch.setenv("DATABASE_URL", "postgres://app:hunter2@db/app")
     monkeypatch.setenv("TEST_TOKEN", "passed")
     monkeypatch.setenv("FLAVOUR", "plain")
