@@ -17,6 +17,7 @@ from execbroker.model import ExecRequest, Verdict
 
 COMMANDS = [["show"], ["verify"], ["export", "--format", "ocsf"]]
 MAX_MEGABYTES = 150
+MAX_LIST_RATIO = 12  # for ten times as many sessions
 MAX_SLOWDOWN = 1.5  # per record, on four times as many; quadratic time would give 4
 
 
@@ -25,7 +26,7 @@ class Cost(NamedTuple):
     megabytes: float  # resident, at the peak
 
 
-def write_log(path: Path, records: int) -> None:
+def write_log(path: Path | None, records: int) -> None:
     """A build in which one exec in three gets no exit, so a reader cannot wait for them all."""
     log = AuditLog.create(path)
     seq = 1
@@ -62,6 +63,23 @@ def measure_all(large: int, rounds: int) -> Iterator[tuple[str, list[tuple[Cost,
         for command in COMMANDS:
             pairs = [(measure(command, quarter), measure(command, whole)) for _ in range(rounds)]
             yield command[0], pairs
+
+
+def measure_list(sessions: int, rounds: int) -> list[tuple[Cost, Cost]]:
+    """For each round, the cost of `audit list` over a tenth of `sessions` and over all of them."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        few, many = Path(folder, "few"), Path(folder, "many")
+        for state, count in ((few, sessions // 10), (many, sessions)):
+            # Syncing each log would take most of the time, and no part of what is measured.
+            with mock.patch.dict(os.environ, XDG_STATE_HOME=str(state)), mock.patch("os.fsync"):
+                for _ in range(count):
+                    write_log(None, 20)
+
+        def cost(state: Path) -> Cost:
+            with mock.patch.dict(os.environ, XDG_STATE_HOME=str(state)):
+                return measure(["list"], state / "execbroker")
+
+        return [(cost(few), cost(many)) for _ in range(rounds)]
 
 
 def main() -> int:

@@ -27,6 +27,7 @@ ROWS = {
     "cold": (rows.cold, 31),
     "rules": (rows.rules, 21),
     "memory": (rows.memory, 1),
+    "sessions": (rows.sessions, 3),
     "audit": (rows.audit, 1),
     "build": (rows.build, 3),
 }

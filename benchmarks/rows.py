@@ -239,6 +239,20 @@ def memory(bench: Bench, rounds: int) -> Iterator[Line]:
     )
 
 
+def sessions(bench: Bench, rounds: int) -> Iterator[Line]:
+    count = max(10, bench.sized(10_000))
+    pairs = audit_scale.measure_list(count, rounds)
+    few, many = ([pair[side].seconds for pair in pairs] for side in (0, 1))
+    ratio = Ratio.of(many, few)
+    yield Line(
+        f"`audit list` of {count:,} sessions of 20 records, processor time",
+        f"{ratio}, {duration(many)} in all, {max(cost.megabytes for _, cost in pairs):.0f} MB",
+        f"{audit_scale.MAX_LIST_RATIO:.2f}x",
+        ratio.median <= audit_scale.MAX_LIST_RATIO,
+        f"{count // 10:,} sessions {duration(few)}",
+    )
+
+
 def audit(bench: Bench, rounds: int) -> Iterator[Line]:
     large = max(40, bench.sized(1_000_000))
     limits = f"{audit_scale.MAX_SLOWDOWN:.2f}x and {audit_scale.MAX_MEGABYTES} MB"

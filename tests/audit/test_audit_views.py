@@ -7,17 +7,12 @@ import pytest
 
 from execbroker.audit import AuditLog, keys
 from execbroker.audit.views.selection import parse_time
-from execbroker.audit.views.tree import duration
+from execbroker.audit.views.wording import duration
 from execbroker.cli.main import main
 from support import EXECBROKER, ROOT, records, wait_until
 
 FIXTURE = ROOT / "tests/fixtures/audit-v1"
 LOG = FIXTURE / "session.jsonl"
-
-
-@pytest.fixture
-def audit(capfd):
-    return lambda *words: (main(["audit", *map(str, words)]), *capfd.readouterr())
 
 
 def run(log, name, parent=None):

@@ -8,6 +8,7 @@ from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 from execbroker.audit import AuditLog
 from execbroker.audit.views import ocsf
 from support import execbroker, records
+from support.logs import Story, incident
 
 EXEC = {"pid": 7, "parent": None, "program": "/bin/sh", "argv": ["sh"], "action": "run"}
 EXIT = {"exec": 2, "pid": 7, "status": 3, "signal": None, "duration": 1.5}
@@ -21,14 +22,22 @@ def schema():
     )
 
 
+@pytest.fixture(scope="module")
+def network_schema():
+    published = OcsfJsonSchemaEmbedded(get_ocsf_schema(version=ocsf.SCHEMA_VERSION))
+    return Draft202012Validator(
+        published.get_class_schema("network_activity", ["host", "security_control"])
+    )
+
+
 @pytest.fixture
-def export(schema):
+def export(schema, network_schema):
     def run(*args, status=0):
         done = execbroker("audit", "export", "--format", "ocsf", *args)
         assert done.returncode == status, done.stderr
         events = [json.loads(line) for line in done.stdout.splitlines()]
         for event in events:
-            schema.validate(event)
+            (network_schema if event["class_uid"] == 4001 else schema).validate(event)
         return events, done.stderr.decode()
 
     return run
@@ -119,3 +128,25 @@ def test_memory_does_not_grow_with_the_log(monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 300_000
     finally:
         tracemalloc.stop()
+
+
+def test_connections_become_network_activity_with_their_program(export):
+    incident()
+    opened, closed, refused = [event for event in export()[0] if event["class_uid"] == 4001]
+    assert [each["type_uid"] for each in (opened, closed, refused)] == [400101, 400102, 400105]
+    for event in (opened, closed):
+        assert event["dst_endpoint"] == {"hostname": "index.example", "port": 443}
+        assert event["actor"]["process"]["name"] == "npm"
+    assert opened["connection_info"]["uid"] == closed["connection_info"]["uid"]
+    assert closed["traffic"] == {"bytes_out": 900, "bytes_in": 2_500_000, "bytes": 2_500_900}
+    assert (refused["disposition"], refused["actor"]["process"]["name"]) == ("Blocked", "x")
+
+
+def test_addresses_odd_names_and_failures_are_valid_too(export):
+    story = Story()
+    story.connect(None, "2001:db8::1", failure="refused")
+    story.connect(None, "_a.example")
+    story.end()
+    events, _ = export()
+    assert (events[1]["activity_name"], events[1]["dst_endpoint"]["ip"]) == ("Fail", "2001:db8::1")
+    assert events[2]["dst_endpoint"]["name"] == "_a.example"

@@ -27,7 +27,8 @@ def out(workspace):
 def report(out, *args):
     done = execbroker("audit", "report", *args, "-o", out)
     assert done.returncode == 0, done.stderr
-    return json.loads(re.search(r'application/json">([^<]*)</script>', out.read_text())[1])
+    content = json.loads(re.search(r'application/json">([^<]*)</script>', out.read_text())[1])
+    return content["sessions"][0] | content
 
 
 def test_the_latest_session_replaces_the_output_with_a_private_file(log, out):
@@ -72,7 +73,16 @@ def test_forged_fields_of_any_type_still_give_a_report(log, out):
     names = ["time", "argv", "program", "grant", "parent", "exec", "duration", "action", "session"]
     with log.open("a") as file:
         for value in (None, True, 9, -1.5, "x", [[]], {"a": {}}):
-            for event in ("start", "exec", "exit", "new"):
+            for event in (
+                "start",
+                "exec",
+                "exit",
+                "connect",
+                "disconnect",
+                "file",
+                "answer",
+                "new",
+            ):
                 record = {"v": 1, "seq": 9, "event": event} | dict.fromkeys(names, value)
                 print(json.dumps(record), file=file)
     content = report(out)

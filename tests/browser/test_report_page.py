@@ -6,6 +6,7 @@ import pytest
 
 from execbroker.audit import AuditLog
 from support import execbroker, require
+from support.logs import Story, incident
 
 OFFLINE = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -34,8 +35,10 @@ def show(browser, scratch):
     page.on("console", lambda message: errors.append(message.text))
     page.on("request", lambda request: requests.append(request.url))
 
-    def show(log):
-        assert execbroker("audit", "report", log.path, "-o", out).returncode == 0
+    def show(log=None):
+        assert (
+            execbroker("audit", "report", log.path if log else "--all", "-o", out).returncode == 0
+        )
         page.goto(out.as_uri())
         return page
 
@@ -136,3 +139,29 @@ def test_a_tree_of_100_000_execs_draws_only_the_rows_in_view(show):
     page.press("#search", "Enter")
     assert page.inner_text("#matches") == "1 of 100,000 execs"
     assert page.inner_text("[aria-selected=true] .command") == "cc file76543.c"
+
+
+def test_many_sessions_start_with_their_flags_and_say_where_each_program_ran(show):
+    incident()
+    Story().end().unlink()
+    quiet = Story()
+    quiet.run("ls")
+    quiet.end()
+    page = show()
+    assert page.locator("h2").first.inner_text() == "Needs attention"
+    assert page.locator("#attention strong").all_text_contents() == [
+        "The log is missing",
+        "A program ran outside the sandbox",
+        "The sandbox wrote a program and then ran it",
+        "A connection was refused",
+        "A write was refused",
+    ]
+    assert "2 of 3 logs are intact; 1 missing" in page.inner_text("#integrity")
+    git = page.locator("#programs tr", has_text="/usr/bin/git").locator("td")
+    assert git.all_text_contents()[3:7] == ["", "", "1", ""]
+    assert page.locator("#programs tr", has_text="/srv/app/x").count() == 2  # one for each hash
+    assert "2.5 MB" in page.inner_text("#hosts") and "Makefile" in page.inner_text("#files")
+    page.locator("#attention li", has_text="paste.example").locator("button").click()
+    assert page.inner_text("#selected code") == "connect paste.example:443"
+    page.click(f"#sessions button:text('{quiet.log.session[:8]}')")
+    assert commands(page) == ["ls"]

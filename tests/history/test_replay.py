@@ -52,10 +52,18 @@ def test_children_parents_and_asks_are_judged_as_in_a_real_run(log):
     assert changes(log, asks) == {"id": ("sandbox", True)}
 
 
-def test_the_own_shell_is_not_judged_nor_what_a_denied_command_started(log):
+def test_the_own_shell_is_not_judged_and_what_a_denied_command_started_is_counted_apart(log):
     done = replay(log, 'default(action="deny")')
     assert done.returncode == 1 and b"tool: escalate on the host -> deny" in done.stdout
     assert done.stdout.endswith(b"2 of 5 verdicts would change; 2 more would not be reached\n")
+
+
+@pytest.mark.parametrize("terms", ['action="deny"', 'action="escalate", watch=False'])
+def test_what_ran_below_an_escalated_command_is_judged_even_if_not_reached(log, terms):
+    rules = f'rule("tool", {terms})\nrule("uname", action="deny")'
+    assert b"uname: run on the host -> deny" in replay(log, rules).stdout
+    tool, uname, *_ = map(json.loads, replay(log, rules, "--json").stdout.splitlines())
+    assert (tool["reached"], uname["reached"], uname["after"]["action"]) == (True, False, "deny")
 
 
 def test_bad_input_is_status_125(log):

@@ -37,6 +37,7 @@ def harness(monkeypatch):
         "cold": 1,
         "rules": 2,
         "memory": 1,
+        "sessions": 1,
         "audit": 3,
     }.items(),
 )

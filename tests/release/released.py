@@ -147,7 +147,7 @@ def _flags(parser):
         facts = {"takes": str(action.nargs), "default": repr(action.default)}
         if isinstance(action, argparse._AppendAction):
             facts["repeatable"] = True
-        if action.required:
+        if action.required and action.nargs != "*":  # Python 3.11 marks that as required.
             facts["required"] = True
         if action.choices:
             facts["choices"] = list(action.choices)
@@ -176,7 +176,8 @@ def breaks(old, new, path=""):
     if isinstance(old, list):
         yield from (f"{path}: {each} is gone" for each in old if each not in new)
     elif not isinstance(old, dict):
-        if old != new:
+        takes_more = path.endswith("/takes") and old in ("?", "+") and new == "*"
+        if old != new and not takes_more:
             yield f"{path}: was {old}, is {new}"
     else:
         for key, value in old.items():

@@ -1,6 +1,6 @@
 """Which file a session gets, and how to find it again.
 
-The logs folder has an entry for every session, named so that names sort by starting time: the log
+The logs folder has an entry for every session, named after its starting time and its id: the log
 itself, or a symbolic link to a log that was written elsewhere.
 """
 
@@ -17,8 +17,7 @@ from typing import BinaryIO
 
 from ..base import locations
 from ..errors import AuditError
-
-_ENTRY = r"\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{16}\.jsonl"
+from . import index
 
 
 def logs_dir() -> Path:
@@ -85,10 +84,11 @@ def _claim(path: Path) -> int | None:
 
 
 def register(path: Path, name: str) -> None:
-    """Give a log that lives elsewhere its entry in the logs folder."""
+    """List a session in the index. If its log lives elsewhere, link to it in the logs folder."""
     entry = logs_dir() / name
     if not os.path.lexists(entry):
         entry.symlink_to(path)
+    index.note(logs_dir(), name)
 
 
 def in_use(fd: int) -> bool:
@@ -111,15 +111,18 @@ def open_regular(path: Path) -> BinaryIO:
 
 
 def entries() -> list[Path]:
-    """Each session's entry in the logs folder, oldest first."""
+    """Each session's entry in the logs folder, oldest first, including any that were deleted."""
     folder = logs_dir()
+    expected = index.names(folder)
     try:
         names = os.listdir(folder)
     except FileNotFoundError:
         names = []
     except OSError as error:
         raise AuditError(f"cannot list {folder}: {error.strerror}") from error
-    return [folder / name for name in sorted(filter(re.compile(_ENTRY).fullmatch, names))]
+    # Those that the index lacks were written before there was one, or were copied here.
+    others = filter(re.compile(index.ENTRY).fullmatch, set(names).difference(expected))
+    return [folder / name for name in (*sorted(others), *expected)]
 
 
 def latest() -> Path:

@@ -29,6 +29,8 @@ def opened(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file
+    except FileNotFoundError as error:
+        raise AuditError(f"the audit log {path} is missing: {error.strerror}") from error
     except OSError as error:
         raise AuditError(f"cannot read the audit log {path}: {error.strerror}") from error
 

@@ -13,7 +13,9 @@ from .files import in_use
 from .reader import Record, lines, opened, parse
 from .sources import named_session
 
-State = Literal["intact", "unsealed", "damaged", "tampered", "wrong key", "unreadable"]
+State = Literal[
+    "intact", "unsealed", "damaged", "tampered", "wrong key", "unreadable", "missing", "unverified"
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,8 @@ class Finding:
     detail: str
     line: int | None = None
     """The first line at fault."""
+    live: bool = False
+    """Whether the log has no seal only because its session is still running."""
 
 
 class _Line(NamedTuple):
@@ -32,7 +36,24 @@ class _Line(NamedTuple):
     signed: bool
 
 
+def absence(path: Path) -> Finding | None:
+    """The finding for a log that is not there."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        if path.is_symlink():
+            return Finding("missing", f"{path.readlink()} was deleted or moved")
+        session = named_session(path)
+        gone = f"the log of session {session} was deleted or moved" if session else "no such file"
+        return Finding("missing", gone)
+    except OSError:
+        pass  # opening it will name the cause
+    return None
+
+
 def verify(path: Path, key: bytes) -> Finding:
+    if gone := absence(path):
+        return gone
     signer = Signer(key)
     with opened(path) as file:
         # Check the lock first, so that a session that ends meanwhile is not reported as crashed.
@@ -79,7 +100,7 @@ def _unsealed(good: int, live: bool, more: str) -> Finding:
     cause = (
         "the session is still running" if live else "the session crashed, or the end was cut off"
     )
-    return Finding("unsealed", f"intact up to line {good}{more}, with no seal: {cause}")
+    return Finding("unsealed", f"intact up to line {good}{more}, with no seal: {cause}", live=live)
 
 
 def _diagnose(bad: _Line, last: Record, rest: Iterator[_Line], key_id: str, live: bool) -> Finding:

@@ -1,16 +1,15 @@
-"""Print an audit log in a format that security tools read."""
+"""Print audit logs in a format that security tools read."""
 
 from __future__ import annotations
 
 import argparse
-import os
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from ..audit import files, reader, to_json
+from ..audit import reader, to_json
 from ..audit.views import ocsf
-from ..base.text import printable, say
 from ..errors import AuditError
+from . import audit_logs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,34 +17,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=["ocsf"],
         default="ocsf",
-        help=f"ocsf: Process Activity events of OCSF {ocsf.SCHEMA_VERSION}, one a line",
+        help=f"ocsf: events of OCSF {ocsf.SCHEMA_VERSION}, one a line",
     )
-    parser.add_argument(
-        "file", nargs="?", type=Path, metavar="FILE", help="default: the latest session's log"
-    )
+    audit_logs.add_choice(parser)
+    parser.set_defaults(json=True)
 
 
 def main(args: argparse.Namespace) -> int:
-    path = args.file or files.latest()
-    damaged, count = False, 0
+    logs, incomplete = audit_logs.chosen(args), set()
 
-    def warn(problem: str) -> None:
-        nonlocal damaged
-        damaged = True
-        say(printable(f"{path}: {problem}"))
+    def export(path: Path) -> Iterator[str]:
+        def warn(problem: str) -> None:
+            incomplete.add(path)
+            audit_logs.warn(f"{path}: {problem}")
 
-    try:
-        for event in ocsf.events(reader.records(path, warn), warn):
-            sys.stdout.buffer.write(to_json(event) + b"\n")
-            count += 1
-        sys.stdout.buffer.flush()
-    except OSError as error:
-        # Or Python would fail again, loudly, when it flushes on the way out.
-        with open(os.devnull, "wb") as null:
-            os.dup2(null.fileno(), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
-            return 0
-        raise AuditError(f"cannot write the output: {error.strerror}") from error
-    if damaged:
-        warn(f"the log is damaged; events exported from its whole records: {count}")
-    return int(damaged)
+        count = 0
+        try:
+            for event in ocsf.events(reader.records(path, warn), warn):
+                yield to_json(event).decode()
+                count += 1
+        except AuditError as error:
+            if len(logs) == 1:
+                raise
+            incomplete.add(path)
+            audit_logs.warn(str(error))
+            return
+        if path in incomplete:
+            warn(f"the log is damaged; events exported from its whole records: {count}")
+
+    printed = audit_logs.print_lines(line for path in logs for line in export(path))
+    return int(printed is not None and bool(incomplete))

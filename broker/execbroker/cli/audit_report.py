@@ -1,33 +1,26 @@
-"""Write a log as one self-contained web page."""
+"""Write logs as one self-contained web page."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
-from ..base.text import printable, say
+from ..audit import keys
+from . import audit_logs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", nargs="?", type=Path, metavar="FILE", help="default: the latest session's log"
-    )
+    audit_logs.add_choice(parser)
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="OUT.html", help="the page to write"
     )
-    parser.add_argument(
-        "--key", type=Path, metavar="FILE", help="the key that signed it (default: your own)"
-    )
+    audit_logs.add_key(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    from ..audit import files, keys
-    from ..audit.views.report import write_report
+    from ..audit.views.report import write_report  # The other commands start sooner without it.
 
-    log = args.file or files.latest()
-    finding = write_report(log, args.output, args.key or keys.key_path())
-    if finding is None:
-        say(printable(f"{log}: unverified: the report says why"))
-    elif finding.state != "intact":
-        say(printable(f"{log}: {finding.state}: {finding.detail}"))
+    for each in write_report(audit_logs.chosen(args), args.output, args.key or keys.key_path()):
+        if each.state != "intact":
+            audit_logs.warn(f"{each.log}: {each.state}: {each.detail}")
     return 0

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from pathlib import Path
 
-from ..audit import sources
 from ..base.text import printable, say
 from ..errors import AuditError
 from ..history.log import Log
@@ -14,17 +12,18 @@ from ..history.proposal import propose
 from ..history.replay import Replay
 from ..history.usage import Usage
 from ..policy import Policy
+from . import audit_logs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    audit_logs.add_choice(parser)
+    audit_logs.add_key(parser)
     add = parser.add_argument
-    add("logs", nargs="+", type=Path, metavar="LOG", help="a log, or a folder of logs")
-    add("--key", type=Path, metavar="FILE", help="the key that signed them (default: your own)")
     add("--unverified", action="store_true", help="only warn about a log that does not verify")
 
 
 def main(args: argparse.Namespace) -> int:
-    logs, usage, text = list(map(Log, sources.find(args.logs))), Usage(), ""
+    logs, usage, text = list(map(Log, audit_logs.chosen(args))), Usage(), ""
     for log in logs:
         if (finding := log.verify(args.key)).state != "intact":
             problem = printable(f"{log.path} does not verify: {finding.state}: {finding.detail}")
@@ -35,7 +34,7 @@ def main(args: argparse.Namespace) -> int:
         usage.add(log)
     text += propose(usage)
     replay = Replay(Policy.parse(text, "the learned rules"))
-    changed = sum(1 for log in logs for _ in replay.changes(log))
+    changed = sum(change.reached for log in logs for change in replay.changes(log))
     sys.stdout.buffer.write(text.encode())  # a rules file is UTF-8 in every locale
     if changed:
         say(f"these rules change {changed} of the logged verdicts; `execbroker replay` lists them")

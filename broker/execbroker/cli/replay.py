@@ -8,21 +8,31 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..audit import sources, to_json
+from ..audit import to_json
+from ..base.hostnames import join_port
 from ..base.text import command_line, printable, say
 from ..errors import AuditError
-from ..history.log import Log
+from ..history.log import Connect, Log
 from ..history.replay import Change, Effect, Replay
 from ..policy import Policy
+from . import audit_logs
 
 _EXAMPLES = 3
 _LONGEST = 160
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    audit_logs.add_choice(parser)
     add = parser.add_argument
-    add("logs", nargs="+", type=Path, metavar="LOG", help="a log, or a folder of logs")
     add("--rules", action="append", required=True, metavar="FILE", help="the new rules; repeatable")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="allow this host too, as the flag of `run` does; repeatable",
+    )
+    add("--codex-rules", action="store_true", help="let Codex's network_rule() allow hosts")
     add("--key", type=Path, metavar="FILE", help="refuse a log that this key does not verify")
     add("--json", action="store_true", help="print each change as a line of JSON")
 
@@ -31,14 +41,24 @@ def main(args: argparse.Namespace) -> int:
     policy = Policy.load(*args.rules)
     for warning in policy.warnings:
         say(printable(warning))
-    logs = [_open(path, args.key) for path in sources.find(args.logs)]
-    replay = Replay(policy)
+    logs = [_open(path, args.key) for path in audit_logs.chosen(args)]
+    replay = Replay(policy, allow_hosts=args.allow_host, codex_rules=args.codex_rules)
     changes = ((log, change) for log in logs for change in replay.changes(log))
     if args.json:
         return 1 if _print_json(changes) else 0
-    count = _print_groups(changes)
-    unreached = f"; {replay.unreached} more would not be reached" if replay.unreached else ""
-    print(f"{count} of {replay.execs} verdicts would change{unreached}")
+    reached, unreached = _Groups(), _Groups()
+    for log, change in changes:
+        (reached if change.reached else unreached).add(log, change)
+    reached.show()
+    if replay.unreached:
+        print(
+            "Below commands that would now be denied or unwatched, "
+            f"{unreached.counts.total()} of {replay.unreached} verdicts would change if reached"
+        )
+        unreached.show()
+    count = reached.counts.total()
+    more = f"; {replay.unreached} more would not be reached" if replay.unreached else ""
+    print(f"{count} of {replay.judged} verdicts would change{more}")
     return 1 if count else 0
 
 
@@ -58,34 +78,47 @@ def _open(path: Path, key: Path | None) -> Log:
 
 def _print_json(changes: Iterable[tuple[Log, Change]]) -> int:
     count = 0
-    for log, (seen, before, after, verdict) in changes:
-        count += 1
+    for log, change in changes:
+        seen = change.seen
+        count += change.reached
+        names = ("exec", "host", "port") if isinstance(seen, Connect) else ("argv", "cwd")
         fields = {
             "log": log.path,
-            **{name: getattr(seen, name) for name in ("seq", "program", "argv", "cwd")},
-            "before": before.to_json() | {"rule": seen.rule, "reason": seen.reason},
-            "after": after.to_json() | {"rule": verdict.rule, "reason": verdict.reason},
+            **{name: getattr(seen, name) for name in ("seq", "program", *names)},
+            "before": change.before.to_json() | {"rule": seen.rule, "reason": seen.reason},
+            "after": change.after.to_json() | {"rule": change.rule, "reason": change.reason},
+            "reached": change.reached,
         }
         sys.stdout.buffer.write(to_json(fields) + b"\n")
     return count
 
 
-def _print_groups(changes: Iterable[tuple[Log, Change]]) -> int:
-    counts: Counter[str] = Counter()
-    examples: dict[str, dict[str, str]] = {}
-    for log, (seen, before, after, verdict) in changes:
-        title = f"{seen.path}: {' '.join(_words(before))} -> {' '.join(_words(after))}"
-        title += f" ({verdict.rule or verdict.decided_by})"
-        counts[title] += 1
-        if len(shown := examples.setdefault(title, {})) < _EXAMPLES:
-            line = command_line(seen.argv)
+class _Groups:
+    """Changes by their program or host, their kind and their rule, with a few examples of each."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._examples: dict[str, dict[str, str]] = {}
+
+    def add(self, log: Log, change: Change) -> None:
+        seen = change.seen
+        if isinstance(seen, Connect):
+            subject = f"connect {join_port(seen.host, seen.port)}"
+            line = f"from {seen.program or 'an unknown program'}"
+        else:
+            subject, line = seen.path, command_line(seen.argv)
+        before, after = (" ".join(_words(each)) for each in (change.before, change.after))
+        title = f"{subject}: {before} -> {after} ({change.rule or change.decided_by})"
+        self.counts[title] += 1
+        if len(shown := self._examples.setdefault(title, {})) < _EXAMPLES:
             line = line if len(line) <= _LONGEST else line[:_LONGEST] + "..."
             shown.setdefault(line, f"{log.path.name}:{seen.seq}")
-    for title, count in counts.most_common():
-        print(printable(f"{count} x {title}"))
-        for line, place in examples[title].items():
-            print(printable(f"    {line}  # {place}"))
-    return counts.total()
+
+    def show(self) -> None:
+        for title, count in self.counts.most_common():
+            print(printable(f"{count} x {title}"))
+            for line, place in self._examples[title].items():
+                print(printable(f"    {line}  # {place}"))
 
 
 def _words(effect: Effect) -> Iterator[str]:

@@ -1,16 +1,17 @@
-"""A log's execs, checked for shape, in one stream. Nothing here looks at the programs."""
+"""A log's execs and connections, checked for shape, in one stream. No program is looked at."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Literal, NoReturn, TypeVar
 
 import msgspec
 
 from ..audit import keys, reader, verifier
 from ..audit.chain import FIRST_PREV
+from ..base.hostnames import canonical, port_number
 from ..base.paths import within
 from ..base.text import printable
 from ..errors import AuditError
@@ -79,6 +80,34 @@ class Exec(msgspec.Struct, kw_only=True):
         )
 
 
+class Connect(msgspec.Struct, kw_only=True):
+    """A connect record."""
+
+    seq: int
+    exec: int | None
+    host: str
+    port: int
+    action: Literal["allow", "deny"]
+    rule: str | None = None
+    decided_by: str = ""
+    approval: Approval | None = None
+    reason: str = ""
+    program: str | None = None
+    grant: Grant | None = None
+    """The command's grant, if its hosts are what allowed the connection."""
+    failed: bool = False
+    """Whether it was allowed, and then failed before anything came back."""
+
+    @property
+    def beyond_rules(self) -> bool:
+        """Whether the broker refused it for a failure of its own."""
+        return self.decided_by == "broker" and self.action == "deny" and self.approval is None
+
+
+# The field in which each kind of record names the exec that it comes from.
+_ABOVE = {"exec": "parent", "connect": "exec"}
+
+
 class Log:
     """Opening one reads it through, and refuses it unless its records are whole and in order."""
 
@@ -86,8 +115,9 @@ class Log:
         self.path = path
         self.gate: Gate | None = None
         self._confined = True
-        # For each record, the last exec that descends from it, so that `walk` can forget it then.
+        # For each record, the last one that comes from it, so that `walk` can forget it then.
         self._last_child = array("Q", [0])
+        self._failed: set[int] = set()
         if path.exists() and not path.is_file():
             self._refuse("it is not a regular file")
         start: reader.Record = {}
@@ -100,7 +130,12 @@ class Log:
             if record["event"] == "sandbox" and record.get("gate") in ("trace", "shell"):
                 self.gate = record["gate"]
                 self._confined = record.get("sandbox") != "none"
-            elif record["event"] == "exec" and (parent := record.get("parent")) is not None:
+            elif record["event"] == "disconnect":
+                failed = record.get("failure") and not record.get("received")
+                if failed and type(record.get("connect")) is int:
+                    self._failed.add(record["connect"])
+            elif (field := _ABOVE.get(record["event"])) and record.get(field) is not None:
+                parent = record[field]
                 if type(parent) is not int or not 0 < parent < seq:
                     self._refuse(f"the parent of line {seq} is not an earlier record")
                 self._last_child[parent] = seq
@@ -126,30 +161,46 @@ class Log:
         files = (seen.path, seen.program, seen.interpreter or "")
         return any(within(file, folder) for file in files for folder in (self.workspace, "/tmp"))
 
-    def walk(self, visit: Callable[[Exec, T | None], T]) -> Iterator[T]:
-        """Visit each exec with what its parent's visit returned."""
+    def walk(
+        self,
+        visit: Callable[[Exec, T | None], T],
+        visit_connection: Callable[[Connect, T | None], T],
+    ) -> Iterator[T]:
+        """Visit each exec and connection, with what the visit to the exec above it returned."""
         parents: dict[int, T] = {}
         asked: dict[str, object] = {}
         for seq, record in enumerate(reader.records(self.path, self._refuse), 1):
             if seq == len(self._last_child):
                 return  # a live session has written more since
-            if record["event"] == "question" and self._confined:
+            event = record["event"]
+            if event == "question" and self._confined and not record.get("connection"):
                 asked[str(record.get("pid"))] = record.get("where")
-            if record["event"] != "exec":
+            if event not in _ABOVE:
+                continue
+            parent = None
+            if (above := record.get(_ABOVE[event])) is not None:
+                if above not in parents:
+                    self._refuse(f"the parent of line {seq} is not an exec")
+                parent = parents[above]
+                if self._last_child[above] == seq:
+                    del parents[above]
+            if event == "connect":
+                yield visit_connection(self._connect(record), parent)
                 continue
             record["asked_where"] = asked.pop(str(record.get("pid")), None)
-            seen = self._exec(record)
-            parent = None
-            if seen.parent is not None:
-                if seen.parent not in parents:
-                    self._refuse(f"the parent of line {seq} is not an exec")
-                parent = parents[seen.parent]
-                if self._last_child[seen.parent] == seq:
-                    del parents[seen.parent]
-            result = visit(seen, parent)
+            result = visit(self._exec(record), parent)
             if self._last_child[seq]:
                 parents[seq] = result
             yield result
+
+    def _connect(self, record: reader.Record) -> Connect:
+        try:
+            seen = msgspec.convert(record | {"failed": record["seq"] in self._failed}, Connect)
+            if not seen.beyond_rules:
+                seen.host, seen.port = canonical(seen.host), port_number(seen.port)
+        except (msgspec.ValidationError, ValueError) as error:
+            self._refuse(f"line {record['seq']} is not a connect record: {error}")
+        return seen
 
     def _exec(self, record: reader.Record) -> Exec:
         try:

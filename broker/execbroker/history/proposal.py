@@ -10,6 +10,7 @@ from ..base.text import command_line, printable
 from ..errors import RulesError
 from ..model import Grant
 from ..policy import Policy
+from ..policy.host_rules import rule_text
 from ..policy.names import basename
 from .usage import Shape, Terms, Usage, Use, Words, lasting, nameable, narrowest
 
@@ -33,7 +34,7 @@ def _literal(value: object) -> str:
         return f"grant({', '.join(parts)})"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_literal, value))}]"
-    return str(bool(value))
+    return str(value if isinstance(value, int) else bool(value))
 
 
 def _comment(text: str) -> str:
@@ -41,7 +42,7 @@ def _comment(text: str) -> str:
     return f"# {text}" if len(text) <= 2 * _WIDTH else f"# {text[: 2 * _WIDTH]}..."
 
 
-def _call(*positional: object, **named: object) -> str:
+def _call(function: str, *positional: object, **named: object) -> str:
     pieces: list[str] = []
     for label, value in [*(("", v) for v in positional), *((f"{n}=", v) for n, v in named.items())]:
         if isinstance(value, list | tuple) and len(_literal(value)) > _WIDTH // 2:
@@ -50,7 +51,7 @@ def _call(*positional: object, **named: object) -> str:
             pieces += items if len(items) > 1 else [label + _literal(value)]
         else:
             pieces.append(label + _literal(value))
-    lines = [f"rule({pieces[0]}"]
+    lines = [f"{function}({pieces[0]}"]
     for piece in pieces[1:]:
         if len(lines[-1]) + len(piece) + 3 > _WIDTH:
             lines[-1] += ","
@@ -65,10 +66,10 @@ def _rule(programs: object, args: object, example: Words = (), /, **named: objec
     positional = (programs, args) if args else (programs,)
     text = shlex.join(example)
     if example and len(text) <= _LONGEST_EXAMPLE and lasting(example) == example:
-        with_example = _call(*positional, **named, match=[text])
+        with_example = _call("rule", *positional, **named, match=[text])
         if _loads(with_example):
             return with_example
-    bare = _call(*positional, **named)
+    bare = _call("rule", *positional, **named)
     return bare if _loads(bare) else _comment(f"No rule can name this: {_literal(programs)}")
 
 
@@ -171,6 +172,12 @@ def _exceptions(usage: Usage, draft: Policy) -> Iterator[str]:
         yield _shaped(use.program, narrowest(seen.argv[1:]), seen.argv[1:], **how)
 
 
+def _hosts(usage: Usage) -> Iterator[str]:
+    for names, ports, ask in usage.hosts.groups():
+        named = {"port": ports if len(ports) > 1 else ports[0], **({"ask": True} if ask else {})}
+        yield _call("host", names if len(names) > 1 else names[0], **named)
+
+
 def _section(title: str, lines: Iterable[str]) -> str:
     body = "\n".join(dict.fromkeys(lines))
     return f"\n# {title}\n{body}\n" if body else ""
@@ -184,13 +191,17 @@ def propose(usage: Usage) -> str:
     ]
     special = list(_special(usage, left_out))
     installed, built = sorted(usage.plain.keys() - usage.built), sorted(usage.built)
+    connections = f" and {usage.hosts.connections} connections" if usage.hosts.connections else ""
     text = (
-        f"# Learned from {usage.execs} execs. Read it before you use it.\n{_DEFAULT}\n"
+        f"# Learned from {usage.execs} execs{connections}. Read it before you use it.\n{_DEFAULT}\n"
         + _section("Installed programs, in the sandbox.", _plain(usage, installed))
         + _section("Programs that the sandbox built or can change.", _plain(usage, built))
         + _section("Asked about, or unwatched.", (r for terms, r in special if not terms.escalate))
         + _section("Outside the sandbox.", (rule for terms, rule in special if terms.escalate))
+        + _section("Hosts, on the ports that were used. The rest are denied.", _hosts(usage))
     )
     exceptions = _exceptions(usage, Policy.parse(text, "the learned rules"))
     text += _section("Denied before. These cover only the commands seen: widen them.", exceptions)
-    return text + _section("Not proposed, with how each question ended.", left_out)
+    text += _section("Not proposed, with how each question ended.", left_out)
+    tried = (f"# {rule_text(host, port)}  # {why}" for host, port, why in usage.hosts.left_out())
+    return text + _section("Hosts that were tried, and are not proposed.", tried)

@@ -1,27 +1,27 @@
-"""Judging logged execs by other rules, with the broker's own routing."""
+"""Judging logged execs and connections by other rules, with the broker's own routing."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..base.paths import within
-from ..decision.judge import judge_at_once
+from ..decision.judge import judge_at_once, judge_host_at_once
 from ..decision.plan import Mode, plan
 from ..decision.routing import Route, Ruling
-from ..model import Action, Gate, Grant, Verdict, Where, stored_form
+from ..model import Action, Connection, Gate, Grant, Verdict, Where, stored_form
 from ..policy import Policy
 from ..policy.source import PolicySource
-from .log import Exec, Log
+from .log import Connect, Exec, Log
 
 
 @dataclass(frozen=True, slots=True)
 class Effect:
     """All of a verdict that makes a difference to the command."""
 
-    action: Action
+    action: Action | Literal["allow"]
     where: Where | None = None
     ask: bool = False
     grant: Grant | None = None
@@ -36,17 +36,23 @@ _DENIED = Effect("deny")
 
 
 class Change(NamedTuple):
-    seen: Exec
+    seen: Exec | Connect
     before: Effect
     after: Effect
-    verdict: Verdict
+    rule: str | None
+    reason: str
+    decided_by: str
+    reached: bool
+    """False if it lies below a command that would now be denied or unwatched."""
 
 
 class _Step(NamedTuple):
-    ruling: Ruling | None
-    """None if the new rules would never be asked about this exec."""
+    ruling: Ruling | None = None
+    """What an exec's children and connections are judged under."""
     root: Ruling | None = None
     """The escalated command that its children would run under."""
+    reached: bool = True
+    """Whether the new rules would be asked about its children."""
     change: Change | None = None
 
 
@@ -72,11 +78,20 @@ def _same(seen: Exec, after: Effect) -> bool:
     return after == _logged(seen)
 
 
+def _as_logged(seen: Exec) -> Route:
+    verdict = Verdict(action=seen.action, grant=seen.grant, children=seen.children, rule=seen.rule)
+    return Route(verdict, seen.where, moved=seen.action == "escalate")
+
+
 class Replay:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = PolicySource(policy)
+    def __init__(
+        self, policy: Policy, *, allow_hosts: Iterable[str] = (), codex_rules: bool = False
+    ) -> None:
+        self._policy = PolicySource(policy, allow_hosts=allow_hosts, codex_rules=codex_rules)
         self._granted = {path for grant in policy.grants for path in grant.write}
-        self.execs = 0
+        # For each logged grant, the route that its latest command would take now.
+        self._regranted: dict[Grant | None, Route] = {}
+        self.judged = 0
         self.unreached = 0
         """Those below a command that would now be denied or unwatched."""
 
@@ -90,25 +105,20 @@ class Replay:
             granted = any(within(f, each) for each in folders for f in (seen.path, seen.program))
             return self._judge(log, seen, parent, granted or log.writable(seen))
 
-        for step in log.walk(visit):
-            self.execs += 1
-            self.unreached += step.ruling is None
+        self._regranted.clear()
+        for step in log.walk(visit, self._judge_connection):
+            self.judged += 1
             if step.change:
                 yield step.change
 
     def _judge(self, log: Log, seen: Exec, above: _Step | None, writable: bool) -> _Step:
-        parent, root = (above.ruling, above.root) if above else (None, None)
-        where: Where = "sandbox"
-        if above is not None:
-            if parent is None or parent.route.where is None:
-                return _Step(None)
-            if parent.route.moved and not parent.route.verdict.watch:
-                return _Step(None)
-            where = parent.route.where
+        parent, root, reached, _ = above or _Step()
+        self.unreached += not reached
+        where = (parent.route.where if parent else None) or "sandbox"
         request = seen.request(parent.request if parent else None, where, writable)
         if seen.beyond_rules:
             fixed = Route(Verdict(action=seen.action), seen.where)
-            return _Step(Ruling(request, fixed, seen.seq, 0), root)
+            return _Step(Ruling(request, fixed, seen.seq, 0), root, reached)
 
         # An application that spawns its own shell logs no gate,
         # but an escalation shows which it had.
@@ -116,10 +126,46 @@ class Replay:
         verdict = judge_at_once(self._policy, request)
         assert verdict is not None  # Rules always answer at once.
         routed, asks = plan(request, verdict, root, parent, Mode(gate, log.approvals_off))
+        after, new, change = _effect(routed, asks), routed.verdict, None
+        if not _same(seen, after):
+            why = new.rule, new.reason, new.decided_by
+            change = Change(seen, _logged(seen), after, *why, reached)
+        if seen.action == "escalate" and seen.grant is not None:
+            self._regranted[seen.grant] = routed
+        if routed.where is None:
+            # What it started is still judged, as if it had run the way that it did.
+            routed, reached = _as_logged(seen), False
+        elif routed.moved and not new.watch:
+            reached = False
         ruling = Ruling(request, routed, seen.seq, 0, "approved" if asks else None)
         if routed.moved:
             root = None if routed.where == "sandbox" else ruling
-        after = _effect(routed, asks)
-        if _same(seen, after):
-            return _Step(ruling, root)
-        return _Step(ruling, root, Change(seen, _logged(seen), after, routed.verdict))
+        return _Step(ruling, root, reached, change)
+
+    def _judge_connection(self, seen: Connect, above: _Step | None) -> _Step:
+        ruling = above.ruling if above else None
+        route = ruling.route if ruling else self._regranted.get(seen.grant)
+        grant = route.verdict.grant if route else seen.grant
+        # An unwatched command's connections are still judged, but their program is not known.
+        unwatched = route is not None and not route.verdict.watch
+        reached = above is None or above.reached or unwatched
+        self.unreached += not reached
+        if seen.beyond_rules:
+            return _Step()
+        before = Effect(seen.action, ask=seen.approval is not None)
+        why: tuple[str | None, str, str]
+        if route and (route.where == "host" or (grant and grant.network)):
+            after = Effect("allow")
+            why = route.verdict.rule, "its command has the whole network", route.verdict.decided_by
+        else:
+            request = ruling.request if ruling and not unwatched else None
+            connection = Connection(host=seen.host, port=seen.port, request=request)
+            verdict = judge_host_at_once(self._policy, connection, grant)
+            assert verdict is not None  # Rules always answer at once.
+            denied = verdict.action == "deny"
+            after = _DENIED if denied else Effect("allow", ask=verdict.action == "ask")
+            why = verdict.rule, verdict.reason, verdict.decided_by
+        still_refused = before == Effect("deny", ask=True) and (after == _DENIED or after.ask)
+        if after == before or still_refused:
+            return _Step()
+        return _Step(change=Change(seen, before, after, *why, reached))

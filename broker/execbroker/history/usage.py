@@ -16,7 +16,8 @@ from ..base.paths import within
 from ..model import ExecRequest, Grant
 from ..policy.argv import Arguments, tool_of
 from ..policy.names import basename, is_own_interpreter
-from .log import Exec, Log
+from .hosts import HostUsage
+from .log import Connect, Exec, Log
 
 Words = tuple[str, ...]
 
@@ -103,13 +104,20 @@ class Usage:
     built: set[str] = field(default_factory=set)
     """The programs that the sandbox could write."""
     special: dict[tuple[str, Words, Terms | None, str], Use] = field(default_factory=dict)
+    hosts: HostUsage = field(default_factory=HostUsage)
     execs: int = 0
 
     def add(self, log: Log) -> None:
-        def visit(seen: Exec, parent: _Step | None) -> _Step:
+        def visit(seen: Exec, parent: _Step | None) -> _Step | None:
+            self.execs += 1
             return self._visit(log, seen, parent)
 
-        self.execs += sum(1 for _ in log.walk(visit))
+        def visit_connection(seen: Connect, _: _Step | None) -> None:
+            if not seen.beyond_rules:
+                self.hosts.add(seen)
+
+        for _ in log.walk(visit, visit_connection):
+            pass
 
     def _visit(self, log: Log, seen: Exec, parent: _Step | None) -> _Step:
         writable = log.writable(seen)

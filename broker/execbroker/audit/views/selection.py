@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,8 +10,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
 
+from ...base.paths import within
 from ...errors import AuditError
 from ..reader import Record
+from .context import EFFECTS, changed_paths, link, refused, sequel_of
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -40,57 +43,102 @@ class Filter:
     places: Sequence[str] = ()
     since: str | None = None
     until: str | None = None
+    hosts: Sequence[tuple[str, int | None]] = ()
+    """Names or globs, each with a port or None."""
+    files: Sequence[str] = ()
+    """Files, folders or globs. A relative one is taken to be in the session's workspace."""
 
-    @property
-    def execs_only(self) -> bool:
-        return bool(self.programs or self.verdicts or self.places)
+
+class _Seqs:
+    """A set of record numbers. A bitmap keeps it small, since a log can hold millions."""
+
+    def __init__(self) -> None:
+        self._blocks: defaultdict[int, int] = defaultdict(int)
+
+    def add(self, seq: int) -> None:
+        self._blocks[seq >> 8] |= 1 << (seq & 255)
+
+    def __contains__(self, seq: int | None) -> bool:
+        return seq is not None and bool(self._blocks.get(seq >> 8, 0) >> (seq & 255) & 1)
+
+
+class Matcher:
+    """Applies a filter to one log. It must be given every record, in order."""
+
+    def __init__(self, wanted: Filter) -> None:
+        self._wanted = wanted
+        self._workspace = ""
+        self._execs = _Seqs()  # those with a wanted program and place
 
     def matches(self, record: Record) -> bool:
-        if self.since or self.until:
-            time = str(record.get("time", ""))
-            if (self.since and time < self.since) or (self.until and time >= self.until):
-                return False
-        if record["event"] != "exec":
-            return not self.execs_only
-        action = record.get("action")
-        if self.verdicts and action not in self.verdicts:
+        wanted, event = self._wanted, record["event"]
+        if event == "start":
+            self._workspace = str(record.get("workspace") or "")
+        elif event == "exec" and self._wanted_exec(record):
+            self._execs.add(record["seq"])
+        time = str(record.get("time", ""))
+        if (wanted.since and time < wanted.since) or (wanted.until and time >= wanted.until):
             return False
-        if self.places and (action == "deny" or record.get("where") not in self.places):
+        if (wanted.hosts or wanted.files) and not self._wanted_effect(record):
             return False
-        return not self.programs or self._names_program(record)
+        if event != "exec" and event not in EFFECTS:
+            return not (wanted.programs or wanted.verdicts or wanted.places)
+        verdict = "deny" if refused(record) else record.get("action")
+        if wanted.verdicts and verdict not in wanted.verdicts:
+            return False
+        by = record["seq"] if event == "exec" else link(record, "exec")
+        return not (wanted.programs or wanted.places) or by in self._execs
 
-    def _names_program(self, record: Record) -> bool:
+    def _wanted_exec(self, record: Record) -> bool:
+        programs, places = self._wanted.programs, self._wanted.places
+        if places and (refused(record) or record.get("where") not in places):
+            return False
         # Not argv[0], which the caller chooses freely.
         for field in ("program", "path", "interpreter"):
-            if isinstance(path := record.get(field), str):
-                for pattern in self.programs:
+            if programs and isinstance(path := record.get(field), str):
+                for pattern in programs:
                     name = path if "/" in pattern else path.rpartition("/")[2]
                     if name == pattern or fnmatchcase(name, pattern):
                         return True
-        return False
+        return not programs
+
+    def _wanted_effect(self, record: Record) -> bool:
+        if record["event"] == "connect":
+            return any(
+                fnmatchcase(str(record.get("host")), host) and port in (None, record.get("port"))
+                for host, port in self._wanted.hosts
+            )
+        if record["event"] != "file":
+            return False
+        patterns = [os.path.normpath(os.path.join(self._workspace, f)) for f in self._wanted.files]
+        return any(
+            within(path, pattern) or fnmatchcase(path, pattern)
+            for path in changed_paths(record, self._workspace)
+            for pattern in patterns
+        )
 
 
 def select(records: Iterable[Record], wanted: Filter, *, heading: bool) -> Iterator[Record]:
-    """Yield one log's matching records and their exits.
+    """Yield one log's matching records, and the later records that complete them.
 
-    With `heading`, the log's start record comes before the first match.
+    With `heading`, the log's start record comes before the first match, and a program's exec comes
+    before the first of its connections and changes that match.
     """
     if wanted == Filter():
         yield from records
         return
-    # A bitmap keeps this small, since many execs never get an exit record.
-    chosen: defaultdict[int, int] = defaultdict(int)
-    start = None
+    matcher, chosen, start = Matcher(wanted), _Seqs(), None
     for record in records:
-        event, of = record["event"], record.get("exec")
-        if event == "exit" and isinstance(of, int) and chosen.get(of >> 8, 0) >> (of & 255) & 1:
+        if sequel_of(record) in chosen:
             yield record
-        elif wanted.matches(record):
+        elif matcher.matches(record):
             if start:
                 yield start
                 start = None
-            if event == "exec":
-                chosen[record["seq"] >> 8] |= 1 << (record["seq"] & 255)
+            if heading and (by := record.get("_by")) and by["seq"] not in chosen:
+                chosen.add(by["seq"])
+                yield by
+            chosen.add(record["seq"])
             yield record
-        elif event == "start" and heading:
+        elif record["event"] == "start" and heading:
             start = record

@@ -1,4 +1,7 @@
-"""One log's execs, drawn as a tree. No I/O, and no recursion: a chain can be any length."""
+"""One log's execs, with their connections and changed files, drawn as a tree.
+
+There is no I/O here, and no recursion, since a chain can be any length.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..reader import Record
-from . import listing
-from .selection import Filter
+from .context import EFFECTS, link, sequel_of
+from .layout import Layout
+from .listing import Row
+from .selection import Filter, Matcher
+from .wording import details, duration
 
-HEADER = f"{'SEQ':>5} {'VERDICT':8} {'WHERE':7} {'DECIDED':10} END {'TOOK':>7}  COMMAND"
 # Deeper lines give their depth as a number, so that a long chain's output is not quadratic in size.
 _MAX_INDENT = 20
 
@@ -17,47 +22,31 @@ _MAX_INDENT = 20
 @dataclass(slots=True)
 class _Node:
     head: str
-    tail: str
+    row: Row
     parent: _Node | None
-    status: str = ""
-    took: str = ""
     shown: bool = False
     children: list[_Node] | None = None
 
 
-def duration(seconds: object) -> str:
-    if not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
-        return ""
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f}ms"
-    if seconds < 59.95:
-        return f"{seconds:.1f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
-
-
-def lines(records: Iterable[Record], wanted: Filter, *, colour: bool, plain: bool) -> Iterator[str]:
-    """The execs that match, under their ancestors. One whose parent is lost becomes a root."""
+def lines(records: Iterable[Record], wanted: Filter, layout: Layout) -> Iterator[str]:
+    """The records that match, under their ancestors. One whose parent is lost becomes a root."""
     nodes: list[_Node] = []
-    by_seq: dict[int, _Node] = {}
-    title = ""
+    by_seq: dict[int | None, _Node] = {}
+    matcher, title = Matcher(wanted), ""
     for record in records:
-        event = record["event"]
-        of = record.get("parent" if event == "exec" else "exec")
-        other = by_seq.get(of) if isinstance(of, int) else None
-        if event == "exec":
-            head = f"{record['seq']:5} {listing.verdict_columns(record, colour)}"
-            nodes.append(_Node(head, listing.describe(record), other))
+        event, matches = record["event"], matcher.matches(record)
+        if event == "exec" or (event in EFFECTS and matches):
+            parent = by_seq.get(link(record, "parent" if event == "exec" else "exec"))
+            head = f"{record['seq']:5} {layout.verdict_columns(record)}"
+            nodes.append(_Node(head, Row.of(record), parent))
             by_seq[record["seq"]] = nodes[-1]
-            node = nodes[-1] if wanted.matches(record) else None
+            node = nodes[-1] if matches else None
             while node and not node.shown:
                 node.shown, node = True, node.parent
-        elif event == "exit" and other:
-            other.status = listing.cell(record.get("status"))
-            other.tail += listing.failure(record)
-            other.took = duration(record.get("duration"))
+        elif earlier := by_seq.get(sequel_of(record)):
+            earlier.row.complete(record)
         elif event == "start":
-            title = listing.details(record)
+            title = details(record)
 
     roots: list[_Node] = []
     for node in nodes:
@@ -67,20 +56,31 @@ def lines(records: Iterable[Record], wanted: Filter, *, colour: bool, plain: boo
         elif node.shown:
             roots.append(node)
     if roots:
-        yield from filter(None, [title, HEADER])
-        yield from _draw(roots, plain)
+        took = "" if layout.narrow else f"{'TOOK':>8}"
+        columns = f"  SEQ {'VERDICT':8} {'WHERE':7} {'DECIDED':10} END{took}  "
+        if title:
+            yield layout.line("", title)
+        yield layout.line(columns, "COMMAND")
+        yield from _draw(roots, layout, len(columns))
 
 
-def _draw(roots: list[_Node], plain: bool) -> Iterator[str]:
-    fork, corner, stem = ("|- ", "`- ", "|  ") if plain else ("├─ ", "└─ ", "│  ")
+def _draw(roots: list[_Node], layout: Layout, margin: int) -> Iterator[str]:
+    fork, corner, stem = ("|- ", "`- ", "|  ") if layout.ascii else ("├─ ", "└─ ", "│  ")
+    deepest = _MAX_INDENT
+    if layout.width is not None:  # the branches get at most half of the room
+        deepest = max(1, min(deepest, (layout.width - margin) // 6))
     stack = [(node, "", 0, True) for node in reversed(roots)]
     while stack:
         node, indent, depth, last = stack.pop()
         branch = (corner if last else fork) if depth else ""
-        if depth > _MAX_INDENT:
+        if depth > deepest:
             branch += f"({depth}) "
-        yield f"{node.head} {node.status:>3} {node.took:>7}  {indent}{branch}{node.tail}"
-        if 0 < depth <= _MAX_INDENT:
+        row = node.row
+        took = "" if layout.narrow else f"{duration((row.end or {}).get('duration')):>8}"
+        head = f"{node.head} {row.status:>3}{took}  {indent}{branch}"
+        if 0 < depth <= deepest:
             indent += "   " if last else stem
+        stems = " " * margin + indent + (stem if node.children else "   ")
+        yield from layout.lines(head, row.final_words, stems)
         children = reversed(node.children or [])
         stack.extend((child, indent, depth + 1, not n) for n, child in enumerate(children))

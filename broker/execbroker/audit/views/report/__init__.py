@@ -1,4 +1,4 @@
-"""A log as one self-contained web page."""
+"""Logs as one self-contained web page."""
 
 from .page import write_report
 

@@ -11,17 +11,19 @@ import msgspec
 from ....base.text import command_line, printable
 from ...chain import ENVELOPE
 from ...reader import Record
-from ..listing import command
+from .. import wording
+from ..context import EFFECTS, link, sequel_of
+from ..summary import FLAGS, Summary
+from ..wording import cell
 
-_FACTS = ("user", "host", "workspace", "surface", "approvals", "sandbox", "gate", "version")
 _DETAILS = (
     *("program", "path", "interpreter", "cwd", "where", "grant", "rule", "reason"),
-    *("decided_by", "approval", "watch", "masked"),
+    *("decided_by", "approval", "watch", "masked", "sha256"),
 )
 
 
-class Exec(msgspec.Struct, array_like=True):
-    """report.js reads these by position."""
+class Node(msgspec.Struct, array_like=True):
+    """An exec, a connection or a changed file. report.js reads these by position."""
 
     seq: str
     parent: int
@@ -30,59 +32,111 @@ class Exec(msgspec.Struct, array_like=True):
     action: str
     command: str
     details: int
-    """An index into the details, which most execs share with many others."""
+    """An index into the details, which most nodes share with many others."""
     pid: str
+    session: int
+    """An index into the sessions."""
+    kind: str
     status: str = ""
     duration: float | None = None
+    sent: int | None = None
+    received: int | None = None
 
 
-def gather(records: Iterable[Record]) -> dict[str, Any]:
-    execs: list[Exec] = []
-    indexes: dict[tuple[str, str], int] = {}
-    details: dict[tuple[tuple[str, str], ...], int] = {}
-    facts: dict[str, str] = {}
-    events: list[tuple[str, str, str]] = []
-    first = last = None
-    for record in records:
-        event, session, seq = record["event"], _text(record.get("session")), str(record["seq"])
-        time = _milliseconds(record.get("time"))
-        if time is not None:  # the wall clock may step back
-            first = time if first is None else min(first, time)
-            last = time if last is None else max(last, time)
-        facts.setdefault("session", session)
-        if event == "exec":
-            parent = indexes.get((session, str(record.get("parent"))), -1)
-            indexes[session, seq] = len(execs)
-            shared = details.setdefault(_details(record), len(details))
-            action, pid = _text(record.get("action")), _text(record.get("pid"))
-            execs.append(Exec(seq, parent, time, action, command(record), shared, pid))
-        elif event == "exit":
-            if (index := indexes.get((session, str(record.get("exec"))))) is not None:
-                duration = record.get("duration")
-                execs[index].status = _text(record.get("status"))
-                if failure := record.get("failure"):
-                    execs[index].status += f" ({_text(failure)})"
-                if isinstance(duration, int | float) and 0 <= duration < 1e12:
-                    execs[index].duration = duration
-        elif event in ("start", "sandbox"):
-            for name in _FACTS:
-                if record.get(name) is not None:
-                    facts.setdefault(name, _text(record[name]))
-        elif event != "seal":
-            fields = {name: value for name, value in record.items() if name not in ENVELOPE}
-            events.append((seq, printable(event), _pairs(fields)))
-    return {
-        "facts": facts,
-        "first": first,
-        "last": last,
-        "execs": execs,
-        "details": [dict(each) for each in details],
-        "events": events,
-    }
+class Content:
+    def __init__(self) -> None:
+        self._execs: list[Node] = []
+        self._effects: list[Node] = []
+        self._details: dict[tuple[tuple[str, str], ...], int] = {}
+        self._shared: list[dict[str, str]] = []
+        self._events: list[tuple[str, str, str, int]] = []
+        self._sessions: list[dict[str, Any]] = []
+        self._first: int | None = None
+        self._last: int | None = None
+
+    def add_records(self, records: Iterable[Record]) -> None:
+        """Add one log's records, which a `Context` has been through. `add_session` must follow."""
+        nodes: dict[tuple[str, int | None], Node] = {}
+        indexes: dict[tuple[str, int | None], int] = {}
+        for record in records:
+            event, session = record["event"], cell(record.get("session"))
+            if (time := _milliseconds(record.get("time"))) is not None:  # the clock may step back
+                self._first = time if self._first is None else min(self._first, time)
+                self._last = time if self._last is None else max(self._last, time)
+            if event == "exec" or event in EFFECTS:
+                above = link(record, "parent" if event == "exec" else "exec")
+                node = self._node(record, indexes.get((session, above), -1), time)
+                nodes[session, record["seq"]] = node
+                if event == "exec":
+                    indexes[session, record["seq"]] = len(self._execs)
+                (self._execs if event == "exec" else self._effects).append(node)
+            elif earlier := nodes.get((session, sequel_of(record))):
+                self._complete(earlier, record)
+            elif event not in ("start", "sandbox", "seal", "exit"):
+                fields = {name: value for name, value in record.items() if name not in ENVELOPE}
+                row = str(record["seq"]), printable(event), _pairs(fields), len(self._sessions)
+                self._events.append(row)
+
+    def add_session(self, summary: Summary, problems: list[str]) -> None:
+        causes = {name: list(found.items()) for name, found in summary.examples.items()}
+        more = {"facts": summary.facts, "detail": summary.detail, "problems": problems}
+        self._sessions.append(summary.to_json() | more | {"causes": causes, "tally": summary.flags})
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "flags": FLAGS,
+            "sessions": self._sessions,
+            "first": self._first,
+            "last": self._last,
+            "execs": self._execs,
+            "effects": self._effects,
+            "details": self._shared,
+            "events": self._events,
+        }
+
+    def _node(self, record: Record, parent: int, time: int | None) -> Node:
+        details = {
+            name: _pairs(value) if isinstance(value, dict) else cell(value)
+            for name in _DETAILS
+            if (value := record.get(name)) not in (None, "")
+        }
+        details["answered"] = wording.answerer(record)
+        if record["event"] == "exec":
+            details["origin"] = wording.origin(record)
+        elif record["event"] == "connect":
+            details["host"] = wording.endpoint(record)
+        return Node(
+            seq=str(record["seq"]),
+            parent=parent,
+            time=time,
+            action=wording.verdict(record),
+            command=wording.describe(record).what,
+            details=self._share(details),
+            pid=cell(record.get("pid")),
+            session=len(self._sessions),
+            kind=record["event"],
+        )
+
+    def _share(self, details: dict[str, str]) -> int:
+        key = tuple((name, value) for name, value in details.items() if value)
+        if key not in self._details:
+            self._details[key] = len(self._shared)
+            self._shared.append(dict(key))
+        return self._details[key]
+
+    def _complete(self, node: Node, record: Record) -> None:
+        if more := {name: cell(record[name]) for name in ("sha256", "failure") if record.get(name)}:
+            node.details = self._share(self._shared[node.details] | more)
+        if record["event"] == "program":
+            return
+        node.status = cell(record.get("status"))
+        if isinstance(duration := record.get("duration"), int | float) and 0 <= duration < 1e12:
+            node.duration = duration
+        node.sent, node.received = _bytes(record.get("sent")), _bytes(record.get("received"))
 
 
-def _text(value: object) -> str:
-    return "" if value is None else printable(str(value))
+def _bytes(value: object) -> int | None:
+    return value if type(value) is int and 0 <= value < 1 << 53 else None
 
 
 def _milliseconds(value: object) -> int | None:
@@ -91,14 +145,6 @@ def _milliseconds(value: object) -> int | None:
         return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
     except (ValueError, OverflowError):
         return None
-
-
-def _details(record: Record) -> tuple[tuple[str, str], ...]:
-    return tuple(
-        (name, _pairs(value) if isinstance(value, dict) else _text(value))
-        for name in _DETAILS
-        if (value := record.get(name)) not in (None, "")
-    )
 
 
 def _pairs(fields: dict[str, Any]) -> str:

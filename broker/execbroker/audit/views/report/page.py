@@ -5,75 +5,38 @@ from __future__ import annotations
 import base64
 import hashlib
 import os
-import stat
 import tempfile
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 
 import msgspec
 
-from ....base.text import printable
 from ....errors import AuditError
-from ... import keys, reader, verifier
-from .content import gather
-
-_MAX_PROBLEMS = 10
-
-
-def write_report(log: Path, output: Path, key: Path) -> verifier.Finding | None:
-    """Write the page. Returns what verifying found, or None if the key could not be read."""
-    before = _stamp(log)
-    _check_output(output, {"audit log": log, "audit key": key})
-    try:
-        secret = keys.read_key(key)
-    except AuditError as error:
-        finding, state, detail = None, "unverified", str(error)
-    else:
-        finding = verifier.verify(log, secret)
-        state, detail = finding.state, finding.detail
-
-    problems: list[str] = []
-    count = 0
-
-    def warn(problem: str) -> None:
-        nonlocal count
-        count += 1
-        if count <= _MAX_PROBLEMS:
-            problems.append(problem)
-
-    content = gather(reader.records(log, warn))
-    if count > _MAX_PROBLEMS:
-        problems.append(f"and {count - _MAX_PROBLEMS} more")
-    if _stamp(log) != before:
-        # The log is read twice, and the page must not vouch for lines that were not checked.
-        problems.append("the log changed while this report was made")
-        if state == "intact":
-            finding, state, detail = None, "unverified", "make the report again"
-    content |= {
-        "log": printable(str(log)),
-        "state": state,
-        "detail": printable(detail),
-        "problems": problems,
-    }
-    _replace(output, _render(content))
-    return finding
+from ..overview import Overview
+from ..summary import Summary
+from .content import Content
 
 
-def _stamp(log: Path) -> tuple[int, int, int]:
-    try:
-        status = log.stat()
-    except OSError as error:
-        raise AuditError(f"cannot read the audit log {log}: {error.strerror}") from error
-    if not stat.S_ISREG(status.st_mode):
-        raise AuditError(f"the audit log {log} is not a regular file")
-    return status.st_ino, status.st_size, status.st_ctime_ns
+def write_report(logs: Sequence[Path], output: Path, key: Path) -> list[Summary]:
+    """Write the page, and return each log's summary."""
+    _check_output(output, [*(("audit log", log) for log in logs), ("audit key", key)])
+    overview, content, summaries = Overview(key), Content(), []
+    for log in logs:
+        summary, problems = overview.read(log, content.add_records)
+        if len(logs) == 1 and not (os.path.isfile(log) and os.access(log, os.R_OK)):
+            raise AuditError(f"{summary.log}: {summary.state}: {summary.detail}")
+        content.add_session(summary, problems)
+        summaries.append(summary)
+    _replace(output, _render(content.to_json()))
+    return summaries
 
 
-def _check_output(output: Path, inputs: dict[str, Path]) -> None:
+def _check_output(output: Path, inputs: list[tuple[str, Path]]) -> None:
     if not os.path.exists(output):
         return
-    for what, path in inputs.items():
+    for what, path in inputs:
         if os.path.exists(path) and output.samefile(path):
             raise AuditError(f"{output} is the {what} itself: name another file")
     if output.is_symlink() or not output.is_file():  # a rename would replace /dev/stdout itself

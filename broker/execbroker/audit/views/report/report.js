@@ -3,18 +3,26 @@
 
 const byId = (id) => document.getElementById(id);
 const content = JSON.parse(byId("content").textContent);
-const execs = content.execs.map(
-  ([seq, parent, time, action, command, details, pid, status, duration], index) => ({
-    seq, time, action, command, pid, status, duration, index, parent,
-    details: content.details[details], children: [], depth: 0, folded: false, match: true, shown: true,
-  }),
-);
+const { sessions } = content;
+const many = sessions.length > 1;
+const toNode = ([seq, parent, time, action, command, details, pid, session, kind, status, duration, sent, received]) => ({
+  seq, time, action, command, pid, session, kind, status, duration, sent, received, parent,
+  details: content.details[details], children: [], depth: 0, folded: false, match: true, shown: true,
+});
+const execs = content.execs.map(toNode);
+const effects = content.effects.map(toNode); // connections and changed files
+const nodes = execs.concat(effects);
 const roots = [];
-for (const exec of execs) {
-  exec.parent = execs[exec.parent];
-  (exec.parent?.children ?? roots).push(exec);
-  if (exec.parent) exec.depth = exec.parent.depth + 1;
+const bySeq = new Map();
+for (const [index, node] of nodes.entries()) {
+  node.index = index;
+  node.parent = execs[node.parent];
+  (node.parent?.children ?? roots).push(node);
+  if (node.parent) node.depth = node.parent.depth + 1;
+  bySeq.set(`${node.session}:${node.seq}`, node);
 }
+const inOrder = (a, b) => a.session - b.session || a.seq - b.seq;
+for (const list of [roots, ...execs.map((exec) => exec.children)]) list.sort(inOrder);
 const span = content.last - content.first;
 
 function element(tag, className, ...children) {
@@ -25,9 +33,21 @@ function element(tag, className, ...children) {
 }
 const number = (value) => value.toLocaleString("en");
 const stamp = (time) => (time === null ? "" : new Date(time).toISOString().replace(/[TZ]/g, " ") + "UTC");
-const tone = (action) => (["run", "escalate", "deny"].includes(action) ? action : "");
-const failed = (exec) => exec.status !== "" && exec.status !== "0";
+const tone = (action) => (["run", "allow", "escalate", "deny", "refused"].includes(action) ? action : "");
+const failed = (node) => (node.status !== "" && node.status !== "0") || Boolean(node.details.failure);
+const refused = (node) => node.action === "deny" || node.action === "refused";
+const place = (node) => (node.kind === "connect" ? "network" : refused(node) ? "" : node.details.where ?? "");
+const outside = (node) => ["grant", "host"].includes(place(node));
 const having = (action) => execs.filter((exec) => exec.action === action);
+const ofKind = (kind) => effects.filter((node) => node.kind === kind);
+const sessionName = (index) => sessions[index].session.slice(0, 8) || `log ${index + 1}`;
+const label = (session, seq) => [many && sessionName(session), seq && `#${seq}`].filter(Boolean).join(" ");
+const programName = (exec) => (exec?.details.path ?? exec?.details.program ?? "unknown").split("/").pop();
+const flagTone = (flag) => (flag === "writable" ? "" : ["outside", "failed-host", "unsealed", "unverified"].includes(flag) ? "escalate" : "deny");
+const code = (text) => Object.assign(element("code", "clip", text), { title: text.slice(0, 1000) });
+const tag = (text, className = "") => element("span", `tag ${className}`, text);
+const link = (text, onclick) => Object.assign(element("button", "link mono", text), { onclick });
+const linkTo = (node) => link(label(node.session, node.seq), () => reveal(node));
 const field = (name, value, className) =>
   element("div", className, element("dt", "", name), element("dd", "", value));
 const fields = (values) =>
@@ -40,75 +60,182 @@ function seconds(value) {
   return value < 7200 ? `${(value / 60).toFixed(1)} min` : `${(value / 3600).toFixed(1)} h`;
 }
 
-function drawSummary() {
-  const { state, detail, problems, facts } = content;
-  document.title = `${facts.session ?? "empty log"} · ${document.title}`;
-  byId("log").append(content.log);
+function bytes(value) {
+  if (value === null) return "";
+  const [unit, factor] = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]].find(([, factor]) => value >= factor) ?? [];
+  return unit ? `${(value / factor).toFixed(1)} ${unit}` : `${value} B`;
+}
+
+function grouped(list, key) {
+  const groups = new Map();
+  for (const item of list) {
+    const name = key(item);
+    if (!groups.has(name)) groups.set(name, []);
+    groups.get(name).push(item);
+  }
+  return [...groups.values()];
+}
+
+function drawAttention() {
+  for (const [flag, title] of Object.entries(content.flags)) {
+    const flagged = [...sessions.entries()].filter(([, session]) => session.tally[flag]);
+    if (!flagged.length) continue;
+    const total = flagged.reduce((sum, [, session]) => sum + session.tally[flag], 0);
+    const amount = total === 1 ? "" : ` · ${number(total)} times${flagged.length > 1 ? `, in ${number(flagged.length)} sessions` : ""}`;
+    const list = element("ul", "");
+    const card = element("article", `card ${flagTone(flag)}`, element("strong", "", title), element("span", "dim", amount), list);
+    byId("attention").append(card);
+    const causes = flagged.reverse().flatMap(([index, session]) => session.causes[flag].map((cause) => [index, ...cause]));
+    drawSome(list, card, causes, 4, ([index, text, seq]) => {
+      const node = bySeq.get(`${index}:${seq}`);
+      return element("li", "", node ? linkTo(node) : link(sessionName(index), () => showSession(index)), code(text));
+    });
+  }
+  if (!byId("attention").querySelector("article")) byId("attention").append(element("p", "dim", "Nothing is flagged."));
+}
+
+function drawIntegrity() {
   const box = byId("integrity");
-  box.className = state === "intact" ? "run" : ["unsealed", "unverified"].includes(state) ? "escalate" : "deny";
-  box.append(
-    element("strong", "", state === "intact" ? "The log verifies: intact" : `The log does not verify: ${state}`),
-    element("p", "", detail),
-  );
-  if (problems.length) box.append(element("p", "", problems.join("; ")));
-  if (state !== "intact") box.append(element("p", "dim", "Every readable record is shown, signed or not. Others may be missing."));
-  const escalated = having("escalate");
+  const bad = sessions.filter(({ state }) => state !== "intact");
+  const doubtful = bad.every(({ state }) => ["unsealed", "unverified"].includes(state));
+  box.className = !bad.length ? "run" : doubtful ? "escalate" : "deny";
+  if (many) {
+    const states = grouped(bad, ({ state }) => state).map((group) => `; ${number(group.length)} ${group[0].state}`);
+    box.append(element("strong", "", `${number(sessions.length - bad.length)} of ${number(sessions.length)} logs are intact${states.join("")}`));
+  } else {
+    const [{ state, detail, problems }] = sessions;
+    box.append(
+      element("strong", "", bad.length ? `The log does not verify: ${state}` : "The log verifies: intact"),
+      element("p", "", detail),
+    );
+    if (problems.length) box.append(element("p", "", problems.join("; ")));
+  }
+  if (bad.length) box.append(element("p", "dim", "Every readable record is shown, signed or not. Others may be missing."));
+}
+
+function drawSummary() {
+  const title = many ? `${number(sessions.length)} sessions` : sessions[0].session || "empty log";
+  document.title = `${title} · ${document.title}`;
+  byId("log").append(many ? `${title}, from ${stamp(content.first)} to ${stamp(content.last)}` : sessions[0].log);
   const count = (name, list, className) => field(name, number(list.length), list.length ? className : "");
   byId("counts").append(
     count("Execs", execs),
-    count("Escalated", escalated, "escalate"),
-    count("On the host", execs.filter((exec) => exec.action !== "deny" && exec.details.where === "host"), "escalate"),
+    count("Escalated", having("escalate"), "escalate"),
+    count("No sandbox", execs.filter((exec) => place(exec) === "host"), "escalate"),
     count("Denied", having("deny"), "deny"),
+    count("Connections", ofKind("connect")),
+    count("File changes", ofKind("file").filter((node) => !refused(node))),
     count("Failed", execs.filter(failed)),
     count("Faults", content.events.filter(([, event]) => event === "fault"), "deny"),
-    field("Duration", seconds(span / 1000)),
+    field(many ? "Period" : "Duration", seconds(span / 1000)),
   );
-  byId("facts").append(...fields({ started: stamp(content.first), ...facts }));
+  if (!many) byId("facts").append(...fields({ started: stamp(content.first), session: sessions[0].session, ...sessions[0].facts }));
+}
+
+// A heading that starts with # is that of a column of numbers. A section with no rows is hidden.
+function drawTable(id, headings, items, cells) {
+  byId(id).hidden = !items.length;
+  const cell = (name, column, value) => element(name, headings[column][0] === "#" ? "count" : "", ...[value].flat());
+  const head = element("tr", "", ...headings.map((text, column) => cell("th", column, text.replace("#", ""))));
+  const body = element("tbody", "");
+  byId(id).append(element("div", "panel table", element("table", "", element("thead", "", head), body)));
+  drawSome(body, byId(id), items, 10, (item) => element("tr", "", ...cells(item).map((value, column) => cell("td", column, value))));
+}
+
+function drawTables() {
+  const tally = (list, test, className = "") => {
+    const count = list.filter(test).length;
+    return count ? element("span", className && `badge ${className}`, number(count)) : "";
+  };
+  const flags = Object.keys(content.flags);
+  const urgency = (session) => (session.flags.length ? flags.indexOf(session.flags[0]) : flags.length);
+  drawTable("sessions", ["Session", "Started (UTC)", "Workspace", "Agent or command", "#Execs", "Flags"],
+    many ? [...sessions.entries()].reverse().sort(([, a], [, b]) => urgency(a) - urgency(b)) : [],
+    ([index, each]) => [
+      link(sessionName(index), () => showSession(index)), tag(each.started.slice(0, 16).replace("T", " ")),
+      code(each.workspace ?? ""), code(each.agent ?? (each.command || each.log)), number(each.execs),
+      each.flags.map((flag) => tag(flag, flagTone(flag))),
+    ]);
+
+  const at = (where) => (exec) => place(exec) === where;
+  const written = (exec) => exec.details.origin?.startsWith("written");
+  const tests = [at("host"), written, at("grant"), refused, () => true];
+  const programs = grouped(execs, ({ details }) => `${details.program}\n${details.sha256 ?? ""}`)
+    .map((group) => ({ group, rank: tests.findIndex((test) => group.some(test)) }))
+    .sort((a, b) => a.rank - b.rank || b.group.length - a.group.length);
+  drawTable("programs", ["Program", "SHA-256", "Origin", "#Sandbox", "#Grant", "#No sandbox", "#Denied", "First"], programs,
+    ({ group }) => {
+      const first = group.find(written) ?? group[0];
+      const { program = "", sha256 = "", origin = "" } = first.details;
+      return [
+        code(program), Object.assign(tag(sha256.slice(0, 12), "mono"), { title: sha256 }), tag(origin, written(first) ? "deny" : ""),
+        tally(group, at("sandbox")), tally(group, at("grant"), "escalate"), tally(group, at("host"), "escalate"),
+        tally(group, refused, "deny"), linkTo(group[0]),
+      ];
+    });
+
+  const sum = (list, name) => bytes(list.reduce((total, node) => (node[name] === null ? total : total + node[name]), null));
+  const refusedFirst = (a, b) => b.some(refused) - a.some(refused) || b.length - a.length;
+  drawTable("hosts", ["Host", "Programs", "#Allowed", "#Refused", "#Failed", "#Sent", "#Received", "First"],
+    grouped(ofKind("connect"), (node) => node.details.host).sort(refusedFirst),
+    (group) => [
+      code(group[0].details.host), code([...new Set(group.map((node) => programName(node.parent)))].join(", ")),
+      tally(group, (node) => !refused(node)), tally(group, refused, "deny"), tally(group, failed, "escalate"),
+      sum(group, "sent"), sum(group, "received"), linkTo(group[0]),
+    ]);
+
+  drawTable("files", ["Change", "", "By", "Record"], ofKind("file").sort((a, b) => refused(b) - refused(a)),
+    (node) => [code(node.command), refused(node) ? tag("refused", "deny") : "", code(node.parent?.command ?? "unknown"), linkTo(node)]);
 }
 
 function describe(exec, ...buttons) {
-  const { decided_by, approval, where, grant, rule, reason, ...rest } = exec.details;
-  const denied = exec.action === "deny";
+  const { decided_by, approval, answered, where, grant, rule, reason, ...rest } = exec.details;
+  const denied = refused(exec);
   return [
     element("div", "heading",
       element("span", `badge ${tone(exec.action)}`, exec.action), element("code", "", exec.command), ...buttons),
     element("dl", "fields", ...fields({
-      [denied ? "denied by" : "allowed by"]: decided_by, approval, where: denied ? "" : where,
+      [denied ? "denied by" : "allowed by"]: decided_by, approval, answered, where: denied ? "" : where,
       [denied ? "asked for" : "granted"]: grant || (where === "host" && exec.action === "escalate" ? "everything: no sandbox" : ""),
       rule, reason, status: exec.status, time: stamp(exec.time),
-      ...(buttons.length ? {} : { duration: seconds(exec.duration), pid: exec.pid, ...rest }),
+      ...(buttons.length ? {} : { duration: seconds(exec.duration), sent: bytes(exec.sent), received: bytes(exec.received), pid: exec.pid, ...rest }),
     })),
   ];
 }
 
 function execCard(exec) {
-  const button = element("button", "", `Show #${exec.seq} in the tree`);
+  const button = element("button", "", `Show ${label(exec.session, exec.seq)} in the tree`);
   button.onclick = () => reveal(exec);
   return element("article", `card ${tone(exec.action)}`, ...describe(exec, button));
 }
 
-function eventCard([seq, event, text]) {
+function eventCard([seq, event, text, session]) {
   return element("article", event === "fault" ? "card deny" : "card",
-    element("div", "heading", element("span", "badge", `#${seq} ${event}`), element("code", "", text)));
+    element("div", "heading", element("span", "badge", `${label(session, seq)} ${event}`), element("code", "", text)));
 }
 
-function drawList(id, items, card) {
-  const more = element("button", "");
+// Draws the first `initial` items in `list`, and a button in `section` for the rest.
+function drawSome(list, section, items, initial, draw) {
+  const more = section.appendChild(element("button", ""));
   let shown = 0;
   function extend(count) {
-    const cards = items.slice(shown, (shown += count)).map(card);
-    more.before(...cards);
+    const drawn = items.slice(shown, (shown += count)).map(draw);
+    list.append(...drawn);
     more.textContent = `Show more (${number(items.length - shown)} left)`;
     more.hidden = shown >= items.length;
-    return cards[0];
+    return drawn[0];
   }
   more.onclick = () => {
     const first = extend(100);
     first.tabIndex = -1;
     first.focus();
   };
-  byId(id).append(items.length ? more : element("p", "dim", "None."));
-  extend(10);
+  extend(initial);
+}
+
+function drawList(id, items, card) {
+  if (items.length) drawSome(byId(id).appendChild(element("div", "")), byId(id), items, 10, card);
+  else byId(id).append(element("p", "dim", "None."));
 }
 
 function drawTimeline() {
@@ -175,9 +302,11 @@ function drawRow(exec) {
   arrow.ariaHidden = true;
   const row = element("div", exec.match ? "row" : "row context",
     element("span", `badge ${tone(exec.action)}`, exec.action),
+    element("span", outside(exec) ? "place escalate" : "place", place(exec)),
     arrow,
     element("span", "command", exec.command.slice(0, 400)),
-    element("span", "failed", failed(exec) ? `exit ${exec.status}` : ""),
+    element("span", "failed", !failed(exec) ? "" : exec.status ? `exit ${exec.status}` : "failed"),
+    element("span", "dim", many && !exec.parent ? sessionName(exec.session) : ""),
     element("span", "duration dim", seconds(exec.duration)));
   Object.assign(row, { id: `exec-${exec.index}`, role: "treeitem", ariaLevel: exec.depth + 1, ariaSelected: exec === selected });
   if (exec.children.length) row.ariaExpanded = !exec.folded;
@@ -205,26 +334,36 @@ function select(exec) {
 }
 
 function reveal(exec) {
-  byId("search").value = byId("verdict").value = "";
+  byId("search").value = byId("verdict").value = byId("session").value = "";
   search();
   select(exec);
+  tree.focus();
+}
+
+function showSession(index) {
+  byId("search").value = byId("verdict").value = "";
+  byId("session").value = index;
+  search();
   tree.focus();
 }
 
 function search() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const verdict = byId("verdict").value;
+  const session = byId("session").value;
+  const tests = { "": () => true, failed, outside, deny: refused };
+  const chosen = tests[verdict] ?? ((node) => node.action === verdict || node.kind === verdict);
   let count = 0;
-  for (const exec of execs) {
+  for (const exec of nodes) {
     if (words.length) exec.text ??= [exec.command, ...Object.values(exec.details)].join(" ").toLowerCase();
-    const wanted = !verdict || (verdict === "failed" ? failed(exec) : exec.action === verdict);
+    const wanted = chosen(exec) && (!session || exec.session === Number(session));
     exec.shown = exec.match = wanted && words.every((word) => exec.text.includes(word));
     exec.folded = false;
     count += exec.match;
     for (let up = exec.parent; exec.match && up && !up.shown; up = up.parent) up.shown = true;
   }
   if (selected && !selected.shown) byId("selected").hidden = true;
-  byId("matches").textContent = `${number(count)} of ${number(execs.length)} execs`;
+  byId("matches").textContent = `${number(count)} of ${number(nodes.length)} ${effects.length ? "records" : "execs"}`;
   tree.scrollTop = 0;
   layOut();
 }
@@ -254,7 +393,7 @@ tree.onkeydown = (event) => {
   }
   event.preventDefault();
 };
-byId("search").oninput = byId("verdict").onchange = search;
+byId("search").oninput = byId("verdict").onchange = byId("session").onchange = search;
 byId("search").onkeydown = (event) => {
   if (event.key !== "Enter") return;
   select(rows.find((exec) => exec.match));
@@ -266,7 +405,12 @@ document.onkeydown = (event) => {
   byId("search").focus();
 };
 
+byId("session").hidden = !many;
+for (const index of sessions.keys()) byId("session").append(new Option(sessionName(index), index));
+drawAttention();
+drawIntegrity();
 drawSummary();
+drawTables();
 drawList("escalations", having("escalate"), execCard);
 drawList("denials", having("deny"), execCard);
 drawList("events", content.events, eventCard);

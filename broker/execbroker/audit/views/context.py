@@ -1,0 +1,117 @@
+"""What earlier records say about a later one. A record may hold anything. No I/O."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+
+from ...base.paths import within
+from ..reader import Record
+
+# The events that record something that a program did, and name that program in `exec`.
+EFFECTS = ("connect", "file")
+_WRITES = ("create", "modify", "rename")
+# Only this many running execs are kept, since the shell gate logs few exits.
+_REMEMBERED = 4096
+
+
+def link(record: Record, field: str) -> int | None:
+    """The `seq` of the record that a field points to."""
+    value = record.get(field)
+    return value if type(value) is int else None
+
+
+def sequel_of(record: Record) -> int | None:
+    """The `seq` of the exec or connection that this record completes."""
+    if record["event"] == "disconnect":
+        return link(record, "connect")
+    return link(record, "exec") if record["event"] in ("exit", "program") else None
+
+
+def refused(record: Record) -> bool:
+    return record.get("action") == "deny" or bool(record.get("refused"))
+
+
+def changed_paths(record: Record, workspace: str) -> list[str]:
+    """The absolute path of a `file` record, followed by the new one if it is a rename."""
+    given = (record.get("path"), record.get("to"))
+    return [os.path.join(workspace, path) for path in given if isinstance(path, str)]
+
+
+class Context:
+    """The state of a session at one point in its log."""
+
+    def __init__(self) -> None:
+        self.workspace = ""
+        self.confined = True
+        self._running: OrderedDict[int | None, Record] = OrderedDict()
+        self._written: set[str] = set()
+        self._hashes: dict[str, str] = {}
+        self._askers: dict[str, tuple[str, bool]] = {}
+        self._answers: dict[tuple[str, bool], Record] = {}
+
+    def follow(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Yield the records with three fields added where they apply.
+
+        `_by` is the exec record of the program that made a connection or changed a file. `_answer`
+        is the answer that decided an exec or a connection. `_written` is true for an exec of a
+        program that the log shows the sandbox to have written.
+        """
+        for record in records:
+            for name in ("_by", "_answer", "_written"):
+                record.pop(name, None)
+            self._take(record)
+            yield record
+
+    def _take(self, record: Record) -> None:
+        event = record["event"]
+        if event == "exec":
+            self._exec(record)
+        elif event == "exit":
+            self._running.pop(link(record, "exec"), None)
+        elif event == "start":
+            self.workspace = str(record.get("workspace") or "")
+        elif event == "sandbox":
+            self.confined = record.get("sandbox") != "none"
+        elif event == "question":
+            asker = str(record.get("pid")), bool(record.get("connection"))
+            self._askers[str(record.get("question"))] = asker
+        elif event == "answer":
+            if (known := self._askers.pop(str(record.get("question")), None)) is not None:
+                self._answers[known] = record
+        elif event == "file" and not refused(record) and record.get("change") in _WRITES:
+            self._written.update(changed_paths(record, self.workspace)[-1:])
+        if event in EFFECTS and (by := self._recall(link(record, "exec"))):
+            record["_by"] = by
+        if event in ("exec", "connect") and record.get("approval"):
+            answer = self._answers.pop((str(record.get("pid")), event == "connect"), None)
+            if answer and answer.get("approval") == record["approval"]:
+                record["_answer"] = answer
+
+    def _exec(self, record: Record) -> None:
+        if record.get("writable") and self.confined and self._was_written(record):
+            record["_written"] = True
+        self._recall(link(record, "parent"))
+        if record.get("action") != "deny":
+            self._running[record["seq"]] = record
+            if len(self._running) > _REMEMBERED:
+                self._running.popitem(last=False)
+
+    def _recall(self, seq: int | None) -> Record | None:
+        if seq in self._running:
+            self._running.move_to_end(seq)
+        return self._running.get(seq)
+
+    def _was_written(self, record: Record) -> bool:
+        program, digest = str(record.get("program")), record.get("sha256")
+        if isinstance(digest, str) and self._hashes.setdefault(program, digest) != digest:
+            return True
+        if within(program, "/tmp") and not within(program, self.workspace):
+            return True  # a sandbox's /tmp starts empty
+        path = program
+        while self._written and path.strip("/"):  # its folder may have been renamed into place
+            if path in self._written:
+                return True
+            path = os.path.dirname(path)
+        return False
