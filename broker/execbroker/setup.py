@@ -13,13 +13,14 @@ from .base.hostcall import Carry
 from .base.hostnames import port_number
 from .base.probe import choose_gate
 from .base.text import say
-from .errors import BrokerError, SettingsError
+from .errors import BrokerError, SandboxError, SettingsError
 from .executor import CommandExecutor
 from .model import Gate, Surface, as_tuple
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
 from .question import Approver
 from .sandbox import Backend, Profile, Workspace, Writable, default_profile, find_workspace
 from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
+from .sandbox.resolver import cannot_enforce
 from .sandbox.session_writable import SessionWritable
 from .settings import GATES, SANDBOXES, Settings
 
@@ -143,6 +144,8 @@ def make_setup(
         requires_network=bool(hosts or ports),
         fallback=Fallback(on_notice) if sandbox == "auto" and surface == "cli" else None,
     )
+    if setup.requires_network and sandbox in ("landlock", "none"):
+        raise SandboxError(cannot_enforce(sandbox))
     _warn(setup)
     return setup
 

@@ -1,10 +1,13 @@
 /* The system calls that a job can stop at. Both the filter and the dispatch are made from it. */
 #include "calls.h"
 #include "files.h"
+#include "network.h"
 
 /* The numbers are those of x86-64, i386, aarch64 and arm. */
 const struct call_kind call_table[] = {
-    {CALLS_CONNECT, {42, 362, 203, 283}, .handle = call_resume, .socketcall = 3},
+    {CALLS_CONNECT, {42, 362, 203, 283}, .handle = network_connect, .socketcall = 3},
+    {CALLS_PEER, {52, 368, 205, 287}, .handle = network_peer, .socketcall = 7},
+    {CALLS_LISTEN, {50, 363, 201, 284}, .handle = network_listen, .socketcall = 4},
 
     {CALLS_FILES, {257, 295, 56, 322}, files_stop, 2, OPEN_WRITING, .detail = FORM_OPENAT},
     {CALLS_FILES, {2, 5, NO_CALL, 5}, files_stop, 1, OPEN_WRITING, .detail = FORM_OPEN},

@@ -1,5 +1,6 @@
 /* The root keeper: forks a job keeper for each line that the broker sends. */
 #include "keeper.h"
+#include "network.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -182,9 +183,12 @@ int main(int argc, char **argv)
             reap_jobs();
         }
         if (watch[0].revents && (status = frame_receive(line, &frame)) == FRAME_OK) {
-            if (frame.kind != FRAME_JOB || frame.fd_count != 1)
+            if (frame.kind == FRAME_SOCKET && frame.fd_count == 0)
+                status = sockets_lend(line, &frame);
+            else if (frame.kind == FRAME_JOB && frame.fd_count == 1)
+                start_job(frame.fds[0], line, events);
+            else
                 break;
-            start_job(frame.fds[0], line, events);
             frame_free(&frame);
         }
     }

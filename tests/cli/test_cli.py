@@ -144,7 +144,7 @@ def test_a_stopped_write_gets_one_hint(outside, to_file):
 )
 def test_only_a_failure_in_a_sandbox_gets_a_hint(options, status, hinted):
     done = execbroker("run", *options, "-c", f"echo Could not resolve host >&2; exit {status}")
-    assert (done.returncode, b"the sandbox has no network" in done.stderr) == (status, hinted)
+    assert (done.returncode, b"only the hosts that rules name" in done.stderr) == (status, hinted)
 
 
 def test_what_a_file_held_before_gets_no_hint(workspace):

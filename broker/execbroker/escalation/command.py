@@ -81,7 +81,9 @@ class Escalation(StandIn):
             return places.host
         if route.where == "sandbox" and route.verdict.watch:
             return places.sandbox
-        return places.fresh(route.verdict.grant if route.where == "grant" else None)
+        return places.fresh(
+            route.verdict.grant if route.where == "grant" else None, route.verdict.watch
+        )
 
     async def _spawn(self, place: Place, line: Line, frame: Frame) -> Job:
         ruling, request = self._ruling, self._ruling.request

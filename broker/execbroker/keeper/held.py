@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import anyio
 
@@ -48,6 +49,16 @@ class HeldCall:
 
         self._calls.start(attend)
 
+    @contextmanager
+    def while_alive(self) -> Iterator[None]:
+        """Cancel what is inside when the calling process ends, even after the reply."""
+        with anyio.CancelScope() as scope:
+            self._calls.tied[scope] = self.pid
+            try:
+                yield
+            finally:
+                del self._calls.tied[scope]
+
 
 Handlers = Mapping[Kind, Callable[[HeldCall], None]]
 
@@ -59,6 +70,7 @@ class HeldCalls:
         self.line = line
         self.start = start
         self.waiting: dict[int, anyio.CancelScope] = {}
+        self.tied: dict[anyio.CancelScope, int] = {}
         self._handlers = handlers
         self.kinds = (Kind.ABANDONED, *handlers)
 
@@ -68,7 +80,14 @@ class HeldCalls:
         elif scope := self.waiting.pop(frame.numbers[0], None):
             scope.cancel()
 
+    def ended(self, pid: int) -> None:
+        for scope, owner in self.tied.items():
+            if owner == pid:
+                scope.cancel()
+
     def close(self) -> None:
         """The keeper is gone."""
+        for scope in self.tied:
+            scope.cancel()
         while self.waiting:
             self.waiting.popitem()[1].cancel()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -31,6 +31,11 @@ if TYPE_CHECKING:
 class Place(Struct, frozen=True, eq=False):
     where: Where
     keeper: RootKeeper
+    fresh: bool = False
+    """Whether it is a sandbox for one command."""
+    grant: Grant | None = None
+    traced: bool = True
+    """Whether the commands that start there are traced."""
 
 
 class Places:
@@ -55,8 +60,11 @@ class Places:
         self._prepared = False
         self._preparing = anyio.Lock(fast_acquire=True)
         self._fresh: set[Place] = set()
+        self._backend_name = ""
+        self.furnish: Callable[[Place, str], Awaitable[None]] | None = None
+        """Is awaited for each new sandbox before its first job, with the backend's name."""
         self.host = Place("host", RootKeeper(start))
-        self.sandbox = self._enclosed("sandbox", lambda: self.profile)
+        self.sandbox = self._enclosed(lambda: self.profile, traced=setup.gate == "trace")
 
     async def prepare(self) -> None:
         """Work out `profile` and `image`, which can take long, away from the event loop.
@@ -91,7 +99,7 @@ class Places:
             variables = self._backend.environment(variables)
         return variables | self.profile.env
 
-    def fresh(self, grant: Grant | None) -> Place:
+    def fresh(self, grant: Grant | None, traced: bool) -> Place:
         """A sandbox for one command. Hand it to `release` when that is gone."""
         profile = self.profile
         if loss := self.loss():
@@ -99,7 +107,7 @@ class Places:
         if grant is not None:
             profile = widen(profile, grant, self.writable.can_write)
             self.writable.add_grant(grant)
-        place = self._enclosed("sandbox" if grant is None else "grant", lambda: profile)
+        place = self._enclosed(lambda: profile, traced=traced, fresh=True, grant=grant)
         self._fresh.add(place)
         return place
 
@@ -129,12 +137,24 @@ class Places:
             for place in (self.sandbox, *self._fresh, self.host):
                 stack.push_async_callback(place.keeper.aclose)
 
-    def _enclosed(self, where: Where, profile: Callable[[], Profile]) -> Place:
+    def _enclosed(
+        self,
+        profile: Callable[[], Profile],
+        *,
+        traced: bool,
+        fresh: bool = False,
+        grant: Grant | None = None,
+    ) -> Place:
         enclose = partial(self._enclose, profile)
         notify = self._setup.notify
-        return Place(
-            where, RootKeeper(self._start, enclose, self._explain, notify, self._fall_back)
-        )
+        keeper = RootKeeper(self._start, enclose, self._explain, notify, self._fall_back)
+        place = Place("sandbox" if grant is None else "grant", keeper, fresh, grant, traced)
+        keeper.furnish = partial(self._furnish, place)
+        return place
+
+    async def _furnish(self, place: Place) -> None:
+        if self.furnish is not None:
+            await self.furnish(place, self._backend_name)
 
     async def _fall_back(self) -> bool:
         """After a failed start: whether `auto` has another backend to try."""
@@ -162,6 +182,7 @@ class Places:
 
     def _begin(self, backend: str) -> None:
         """The protected files must be seen before any sandbox can change them."""
+        self._backend_name = backend
         if not self.writable.has_sandbox:
             self.writable.add_sandbox(self.profile, self._setup.writable(self.profile, backend))
             self._recorder.sandbox(backend, self._setup.gate)

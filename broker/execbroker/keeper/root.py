@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import signal
@@ -19,8 +20,9 @@ from ..base.tasks import Starter
 from ..base.threads import off_loop
 from ..errors import BrokerError, SandboxError
 from ..sandbox import Launch, Upkeep
-from ..wire.line import Line, LineClosed
-from ..wire.protocol import Kind, ProtocolError
+from ..wire.budget import require_reserve
+from ..wire.line import Line, LineClosed, close_all
+from ..wire.protocol import Kind, Lent, ProtocolError
 
 PATIENCE = 5  # seconds that a keeper gets to end its tree
 _LAST_CHANCE = 5  # seconds more before it is killed, which may leave stray processes
@@ -68,12 +70,21 @@ class RootKeeper:
         self._launch = Launch([])
         self._lines = ExitStack()
         self._connected = False
+        self._unanswered = 0
+        self._furnishing = anyio.Lock(fast_acquire=True)
+        self.furnish: Callable[[], Awaitable[None]] | None = None
+        """Is awaited once the keeper runs, and again until it succeeds, before the first job."""
 
     async def open_job(self) -> Line:
         """Start a job keeper, and return its line. It waits to be told what to run."""
         if not self._ready:
             async with self._lock:
                 await self._boot()
+        if self.furnish is not None:
+            async with self._furnishing:
+                if self.furnish is not None:
+                    await self.furnish()
+                    self.furnish = None
         self.reprotect()
         self._require_open()
         assert self._line is not None
@@ -83,6 +94,33 @@ class RootKeeper:
             self._line.send(Kind.JOB, fds=[theirs.fileno()])
             undo.pop_all()
         return line
+
+    async def borrow(self, kind: Lent) -> int:
+        """A descriptor that the keeper opens in its own network. The caller owns it."""
+        async with self._lock:
+            try:
+                if self._line is None:
+                    raise LineClosed
+                # An answer that found no free descriptor would leave the line out of step.
+                with self._line.socket.dup() as spare:
+                    require_reserve(spare.fileno())
+                self._line.send(Kind.SOCKET, [kind])
+                self._unanswered += 1
+                while True:
+                    frame = await self._line.receive(Kind.SOCKET)
+                    self._unanswered -= 1
+                    if not self._unanswered:
+                        break
+                    close_all(frame.fds)  # It was for a caller that has been cancelled.
+            except LineClosed:
+                raise OSError(errno.ENETDOWN, "the sandbox has ended") from None
+        if number := frame.numbers[0]:
+            raise OSError(number, os.strerror(number))
+        return frame.fds[0]
+
+    @property
+    def has_own_network(self) -> bool:
+        return self._launch.own_network
 
     @property
     def shell(self) -> str | None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import anyio
 
-from .addresses import GuardedAddress, Kind, classify, guard
+from .addresses import GuardedAddress, Kind, classify, guard, unwrapped
 from .proxy import Proxy
 
 DIAL_SECONDS = 30.0
@@ -42,16 +42,23 @@ class Dialler:
         self._lookups: anyio.CapacityLimiter | None = None
 
     async def dial(
-        self, host: str, port: int, *, exact: bool, named: Callable[[str], bool]
+        self,
+        host: str,
+        port: int,
+        *,
+        exact: bool,
+        named: Callable[[str], bool],
+        denied: Callable[[str], str | None] = lambda address: None,
     ) -> socket.socket:
         """A non-blocking socket that is connected to the canonical `host`, or a DialError.
 
         `exact` and `named` are those of `addresses.guard`. A name is looked up once, and only an
         address that passed the guard is dialled. A proxy gets the name, and looks it up itself.
+        `denied` gives the rule, if any, that forbids an address whichever name leads to it.
         """
         try:
             with anyio.move_on_after(DIAL_SECONDS):
-                return await self._dial(host, port, exact, named)
+                return await self._dial(host, port, exact, named, denied)
         except GuardedAddress as error:
             raise DialError(str(error)) from None
         except OSError as error:
@@ -59,15 +66,21 @@ class Dialler:
         raise DialError(f"cannot reach {host}: no answer in {DIAL_SECONDS:g} seconds")
 
     async def _dial(
-        self, host: str, port: int, exact: bool, named: Callable[[str], bool]
+        self,
+        host: str,
+        port: int,
+        exact: bool,
+        named: Callable[[str], bool],
+        denied: Callable[[str], str | None],
     ) -> socket.socket:
         if pinned := self._pins.get(host):
-            return await _connect(pinned, port)
+            return await _connect(_not_denied(host, [pinned], denied)[0], port)
         addresses = _without_lookup(host)
         proxy = self._proxy if self._proxy and self._proxy.serves(host, port) else None
         if addresses or not proxy:
             found = addresses or await self._resolve(host)
             addresses = guard(host, found, exact=exact, named=named, is_own=is_own)
+            addresses = _not_denied(host, addresses, denied)
             # A proxy would take these for its own loopback or its own link.
             if not proxy or classify(addresses[0]) not in (Kind.PUBLIC, Kind.PRIVATE):
                 return await _connect_to_any(addresses, port)
@@ -97,6 +110,13 @@ class Dialler:
             limiter=self._lookups,
         )
         return [str(entry[4][0]) for entry in found]
+
+
+def _not_denied(host: str, addresses: list[str], denied: Callable[[str], str | None]) -> list[str]:
+    rules = {address: denied(str(unwrapped(address))) for address in addresses}
+    if passed := [address for address in addresses if not rules[address]]:
+        return passed
+    raise GuardedAddress(f"{host} resolves to {addresses[0]}, which {rules[addresses[0]]} denies")
 
 
 def _family(address: str) -> socket.AddressFamily:

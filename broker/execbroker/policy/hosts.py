@@ -85,6 +85,7 @@ class Hosts:
         self, rules: Iterable[HostRule], default: HostVerdict | None, *, has_function: bool
     ) -> None:
         rules = tuple(rules)
+        self._rules = rules
         self._index = _Index(rules)
         self._default = default or HostVerdict(action="deny", decided_by="default")
         self._has_function = has_function
@@ -178,6 +179,22 @@ class Hosts:
             if rule.action == "deny" and not rule.programs:
                 ports -= rule.ports or set(ports)
         return frozenset(ports)
+
+    def local_ports(self, grant: Grant | None) -> frozenset[int]:
+        rules = [match.rule for match in self._find("localhost", grant)]
+        return frozenset(port for r in rules if r.action != "deny" for port in r.ports or ())
+
+    def addresses(self, grant: Grant | None) -> list[tuple[Range, frozenset[int]]]:
+        rules = [*self._rules, *(allowing(each, None) for each in (grant.hosts if grant else ()))]
+        found = [
+            (addresses, rule.ports or WEB_PORTS)
+            for rule in rules
+            for pattern in rule.patterns
+            if rule.action != "deny"
+            and pattern not in LOCALHOST
+            and (addresses := as_range(pattern))
+        ]
+        return sorted(found, key=lambda each: -each[0].num_addresses)
 
     def may_reach(self, host: str, grant: Grant | None) -> bool:
         rules = [match.rule for match in self._find(host, grant)]

@@ -9,7 +9,7 @@ from ..errors import BrokerError
 from ..model import Connection, ExecRequest, Grant, Verdict
 from ..question import Question
 from .floor import floor
-from .host_rules import allowing
+from .host_rules import Range, allowing
 from .hosts import Hosts, HostVerdict
 from .policy import Policy, escalated_programs, host_rules, loaded_files
 from .rule_key import host_key, rule_key
@@ -96,6 +96,14 @@ class PolicySource:
     def denies_address(self, address: str, port: int) -> str | None:
         """The rule that denies this address to every program, whichever name leads to it."""
         return self._hosts.denies_address(address, port)
+
+    def local_ports(self, grant: Grant | None) -> frozenset[int]:
+        """The ports of `localhost` that a rule allows or asks about."""
+        return self._hosts.local_ports(grant)
+
+    def addresses(self, grant: Grant | None) -> list[tuple[Range, frozenset[int]]]:
+        """The other addresses that rules allow or ask about, widest first, with their ports."""
+        return self._hosts.addresses(grant)
 
     def may_reach(self, host: str, grant: Grant | None) -> bool:
         """Whether some program could be allowed some port of this canonical host."""

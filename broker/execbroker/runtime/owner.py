@@ -23,10 +23,11 @@ from ..escalation.variables import Variables
 from ..files.stops import FileStops
 from ..keeper.held import Handlers
 from ..keeper.job import Job
-from ..keeper.places import Place, Places
+from ..keeper.places import Places
 from ..keeper.root import PATIENCE
 from ..keeper.spawn import Spawn
 from ..keeper.tree import Tree
+from ..network.session import Network
 from ..sandbox import Scratch, Writable
 from ..setup import Setup
 from ..wire.budget import Share
@@ -96,6 +97,8 @@ class Owner:
         self.asking = Asking(setup, self.log.session, self.writable, self.recorder, self.start)
         self.requests = RequestPath(self.context, self.asking)
         self.files = FileStops(self.places)
+        self.network = Network(setup, self.requests, self.recorder, self.start)
+        self.places.furnish = self.network.enter
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
@@ -113,14 +116,14 @@ class Owner:
         job = Job(line, spawn.command, gate, tree.place.keeper.explain_ending)
         if share := self.requests.share_of(tree.root):
             share.hold()  # A daemon keeps the job's line open after its wrapper has gone.
-        self.start(self._attend, job, tree.place, share)
+        self.start(self._attend, job, tree, share)
         return job
 
     def _stops(self, tree: Tree, traced: bool) -> tuple[Calls, Handlers]:
         """The system calls that a job stops at besides exec, and who answers for each."""
-        return Calls.NONE, {}
+        return self.network.stops(tree, traced)
 
-    async def _attend(self, job: Job, place: Place, share: Share | None) -> None:
+    async def _attend(self, job: Job, tree: Tree, share: Share | None) -> None:
         try:
             await job.attend()
         finally:
@@ -128,7 +131,8 @@ class Owner:
                 share.release()
             if job.survivors:
                 self.recorder.note("survivors", count=job.survivors)
-            await self.places.release(place)
+            self.network.job_ended(tree)
+            await self.places.release(tree.place)
 
     def applications_tree(self, writable: Writable, host_call: HostCall) -> Tree:
         """The tree of a shell that the application spawns, in a sandbox that can write this."""
@@ -164,7 +168,9 @@ class Owner:
                 self.start(self.gate.serve, self.requests, self.recorder, self.workers, tree)
                 self.started.set()
                 await anyio.wait_readable(leash)
+                await self.network.drain()
         finally:
+            self.network.close()
             await self.places.aclose()
 
 

@@ -159,6 +159,7 @@ class TraceGate:
     def _ended(self, pid: int, ending: Ending, when: float | None) -> None:
         if (process := self._processes.pop(pid, None)) is None:
             return
+        self._held.ended(pid)
         if process.deciding is not None:
             process.deciding.cancel()
         if process.diverted is not None and process.diverted[0].route.moved:

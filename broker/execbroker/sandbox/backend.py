@@ -35,6 +35,8 @@ class Launch(Struct):
     upkeep: Upkeep | None = None
     shell: str | None = None
     """The sandbox's shell, if it does not have the machine's. It is known after `connect`."""
+    own_network: bool = False
+    """Whether it has a network of its own, with only loopback, whose lookups go to the broker."""
 
     async def connect(self, inherited: socket.socket) -> socket.socket | None:
         """Wait for the keeper to connect, if it cannot inherit the other end of `inherited`.

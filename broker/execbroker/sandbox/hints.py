@@ -15,7 +15,8 @@ _HINTS = (
     (
         rb"network is unreachable|\bENETUNREACH\b|\bEAI_AGAIN\b|could(?:n't| not) resolve"
         rb"|temporary failure (?:in name resolution|resolving)|failed to lookup address",
-        'the sandbox has no network; rule("PROGRAM", action="escalate") runs a program outside it',
+        'the sandbox reaches only the hosts that rules name, as in host("NAME");'
+        ' rule("PROGRAM", action="escalate") runs a program outside it',
     ),
 )
 # Under any other backend, this error is the file's own doing.

@@ -69,7 +69,7 @@ class Kind(IntEnum):
     ABANDONED = 26
     CONNECT = 27
     LISTEN = 28
-    SOCKETS = 29
+    SOCKET = 29
     WATCH = 30
     FILE = 31
 
@@ -89,6 +89,17 @@ class Trouble(IntEnum):
     DEBUGGER = 0
     UNREADABLE = 1
     NO_WRAPPER = 2
+
+
+class Lent(IntEnum):
+    """What a SOCKET frame asks a root keeper to open, in its own network."""
+
+    UDP = 0
+    TCP = 1
+    TCP6 = 2
+    ROUTES = 3
+    TABLE = 4
+    TABLE6 = 5
 
 
 class Calls(IntFlag):
@@ -134,6 +145,7 @@ _FIXED = {
     Kind.HALTED: (1, 0),
     Kind.TROUBLE: (3, 0),
     Kind.ABANDONED: (1, 0),
+    Kind.LISTEN: (3, 0),
 }
 
 
@@ -147,6 +159,10 @@ def well_formed(frame: Frame) -> bool:
         return (
             shaped and 0 <= numbers[3] < FILE_ACTIONS and all(0 <= n < 2**32 for n in numbers[4:])
         )
+    if kind is Kind.CONNECT:
+        return len(numbers) == 6 and 0 < numbers[3] < 65536 and len(strings) == 1 and not fds
+    if kind is Kind.SOCKET:
+        return len(numbers) == 1 and len(fds) == (numbers[0] == 0) and not strings
     if kind is Kind.CONTEXT:
         targets = numbers[ATTRIBUTE_COUNT:]
         return (

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from ...base import locations
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from .. import placeholders
+from .. import placeholders, resolver
 from ..backend import Backend, Launch
 from ..credentials import blank_text
 from ..profile import Access, Profile, access_at
@@ -54,7 +54,8 @@ class Bubblewrap(Backend):
             mounts, fds = _mounts(profile, first, stack)
             upkeep = Mounts(profile, layout, held, stack)
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
-            yield Launch([*argv, "--", *confine, "--", *command], (*fds, upkeep.info_fd), upkeep)
+            argv += ["--", *confine, "--", *command]
+            yield Launch(argv, (*fds, upkeep.info_fd), upkeep, own_network=not profile.network)
 
     def _mounts_later(self, command: Sequence[str]) -> bool:
         """Whether to leave the protected paths to `Mounts.attach`.
@@ -148,6 +149,14 @@ def _mounts(
     argv: list[str] = []
     last: list[str] = []
     fds = []
+
+    def cover(path: str, text: bytes) -> list[str]:
+        with open(os.memfd_create("text"), "r+b", buffering=0) as file:
+            os.pwrite(file.fileno(), text, 0)
+            fds.append(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
+        stack.callback(os.close, fds[-1])
+        return ["--ro-bind-data", str(fds[-1]), path]
+
     for path, access in sorted(layout.items()):
         if access is Access.PRIVATE:
             argv += [*_PRIVATE[path], path]
@@ -158,20 +167,18 @@ def _mounts(
             last += ["--remount-ro", path]  # once the mount points under it are made
         else:
             # A blank file, since programs give up on a settings file that they cannot open.
-            with open(os.memfd_create("blank"), "r+b", buffering=0) as blank:
-                os.pwrite(blank.fileno(), blank_text(path), 0)
-                fds.append(fcntl.fcntl(blank, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
-            stack.callback(os.close, fds[-1])
-            argv += ["--ro-bind-data", str(fds[-1]), path]
+            argv += cover(path, blank_text(path))
     for link, target in profile.links.items():
         if access_at(layout, link) in (Access.HIDDEN, Access.PRIVATE):
             argv += ["--symlink", target, link]
     if os.getuid() == 0:
         for name in _KERNEL_CONTROLS:
             argv += ["--ro-bind-try", f"/proc/{name}", f"/proc/{name}"]
-    resolver = os.path.realpath("/etc/resolv.conf")
-    if profile.network and access_at(layout, resolver) is Access.HIDDEN:
-        argv += ["--ro-bind-try", resolver, resolver]
+    if not profile.network:
+        for path, text in resolver.replacements().items():
+            argv += cover(path, text)
+    elif access_at(layout, real := os.path.realpath(resolver.RESOLV_CONF)) is Access.HIDDEN:
+        argv += ["--ro-bind-try", real, real]
     return argv + last, tuple(fds)
 
 

@@ -16,7 +16,7 @@ from ...base import locations
 from ...base.paths import within, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from .. import placeholders
+from .. import placeholders, resolver
 from ..backend import Backend, Launch
 from ..credentials import blank_text
 from ..profile import PRIVATE, Access, Profile
@@ -158,6 +158,10 @@ class Container(Backend):
                 for program in self.stand_ins:
                     os.symlink(locations.native("execbroker-keeper"), f"{own}/bin/{program}")
                 argv += [_mount(own, _OWN, writable=False), *_mounts(layout, scratch.path)]
+                if not profile.network:
+                    with open(f"{scratch.path}/resolv.conf", "wb") as file:
+                        file.write(resolver.RESOLVER_TEXT)
+                    argv.append(_mount(file.name, resolver.RESOLV_CONF, writable=False))
                 listener = stack.enter_context(socket.socket(socket.AF_UNIX))
                 listener.bind(f"{own}/line")
                 listener.listen(1)
@@ -180,6 +184,7 @@ class Container(Backend):
             yield ContainerLaunch(
                 argv,
                 upkeep=upkeep,
+                own_network=not profile.network,
                 listener=listener,
                 lifetime=self._lifetime,
                 on_pid=on_pid,

@@ -1,0 +1,202 @@
+"""Where a command's lookup or connection goes: nowhere, to the session's sandbox, or out."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import anyio
+
+from ..base.hostnames import canonical, split_port
+from ..base.threads import off_loop
+from ..decision.recorder import Recorder
+from ..keeper.held import HeldCall
+from ..keeper.places import Place
+from ..model import Grant
+from ..policy.host_rules import LOCALHOST
+from ..setup import Setup
+from ..wire.budget import OverLimit
+from . import dns, listening
+from .caller import Caller, Requests
+from .inside import Inside
+from .listening import Endpoint, is_loopback
+
+if TYPE_CHECKING:
+    from .connections import Connections, Opener
+
+Work = Callable[[], Awaitable[None]]
+
+_OWN_ADDRESS = str(dns.MADE_UP[1])
+_USUAL_PORTS = frozenset({22, 80, 443})  # Without the tracer, only these can show a refusal.
+_FRESH = 0.25  # seconds for which a list of the machine's listeners is used again
+
+
+class Outbound:
+    def __init__(
+        self, setup: Setup, requests: Requests, recorder: Recorder, insides: dict[Place, Inside]
+    ) -> None:
+        self._setup = setup
+        self._requests = requests
+        self._recorder = recorder
+        self._insides = insides
+        self._names = dns.NameTable()
+        self._machine: tuple[float, dict[int, str]] = (float("-inf"), {})
+        self.opened: Connections | None = None
+
+    @cached_property
+    def connections(self) -> Connections:
+        from .connections import Connections
+
+        self.opened = Connections(self._setup, self._requests, self._recorder)
+        return self.opened
+
+    async def answer(self, inside: Inside, query: bytes) -> bytes | None:
+        """Denied names resolve too, so that the refusal can name the program and the port."""
+        asked: dict[str, str] = {}
+
+        def address_of(name: str) -> str | None:
+            if name.rpartition(".")[2] == "localhost":
+                return "127.0.0.1"
+            if name.rpartition(".")[2] == "invalid" or name == socket.gethostname().lower():
+                return None
+            return asked.setdefault(name, self._names.address_of(name))
+
+        reply = dns.answer(query, address_of)
+        if inside.untraced is not None:
+            for name, address in asked.items():
+                await self._listen_for(inside, name, address)
+        return reply
+
+    async def _listen_for(self, inside: Inside, name: str, address: str) -> None:
+        assert inside.untraced is not None
+        ports = self._setup.policy.ports(name, inside.place.grant)
+        for port in ports | _USUAL_PORTS:
+            try:
+                await inside.sockets.add_address()
+                await inside.untraced.listen_for_name(address, port)
+            except (OSError, OverLimit) as error:
+                if port in ports:
+                    cause = getattr(error, "strerror", None) or error
+                    inside.notify(f"{name}:{port} cannot be reached without the tracer: {cause}")
+
+    async def listen_ahead(self, inside: Inside) -> None:
+        """Without the tracer, listen for what a client reaches with no lookup."""
+        assert inside.untraced is not None
+        grant, untraced = inside.place.grant, inside.untraced
+        for addresses, ports in self._setup.policy.addresses(grant):
+            await untraced.listen_in(addresses, ports)
+        local = set(self._setup.policy.local_ports(grant))
+        if (session := self._session_for(inside)) is None:
+            local -= set(self._setup.expose)  # A command is expected to listen there.
+        else:
+            local |= {
+                port for port in await session.sockets.listening() if self._shares(grant, port)
+            }
+        for port in local:
+            await untraced.listen_at("127.0.0.1", port)
+            with suppress(OSError):  # The kernel may have no IPv6.
+                await untraced.listen_at("::1", port)
+
+    def accepted(self, inside: Inside, client: socket.socket, at: Endpoint) -> None:
+        """A connection from an unknown program."""
+        if caller := inside.unknown_caller():
+            inside.start(self._carry_accepted, inside, caller, client, at)
+        else:
+            client.close()
+
+    async def _carry_accepted(
+        self, inside: Inside, caller: Caller, client: socket.socket, at: Endpoint
+    ) -> None:
+        address, port = at
+        if is_loopback(address) and (server := await self._in_session(inside, port)):
+            return await self.connections.join(client, server)
+        await self.connections.carry(caller, self._host(address), port, None, client)
+
+    def stopped(self, inside: Inside, caller: Caller, call: HeldCall) -> None:
+        """A traced program is held at `connect`."""
+        (address,), (port, _, certain) = call.strings, call.numbers
+        if address == _OWN_ADDRESS:
+            call.reply()
+        elif not is_loopback(address):
+            self._take(inside, caller, call, errno.ENETUNREACH)
+        elif certain and not inside.place.fresh and self._allowed(caller, address, port):
+            self._take(inside, caller, call, errno.ECONNREFUSED)
+        else:
+            call.defer(partial(self._to_loopback, inside, caller, call), errno.ECONNREFUSED)
+
+    async def _to_loopback(self, inside: Inside, caller: Caller, call: HeldCall) -> None:
+        """A try at a port where nothing listens at all, as a test's wait makes, is not recorded."""
+        (address,), (port, _, certain) = call.strings, call.numbers
+        if not certain and port in await inside.sockets.listening():
+            call.reply()
+        elif server := await self._in_session(inside, port):
+            await self.connections.join(partial(inside.steer, call), server)
+        elif self._allowed(caller, address, port) or port in await self._on_machine():
+            if work := self._ruled(inside, caller, call, errno.ECONNREFUSED):
+                await work()
+        else:
+            call.reply()
+
+    def _take(self, inside: Inside, caller: Caller, call: HeldCall, refusal: int) -> None:
+        if work := self._ruled(inside, caller, call, refusal):
+            call.defer(work, refusal)
+
+    def _ruled(self, inside: Inside, caller: Caller, call: HeldCall, refusal: int) -> Work | None:
+        """Refuse the call on the spot, or return what is left to do."""
+        (address,), (port, blocks, _) = call.strings, call.numbers
+        host = self._host(address)
+        connection = caller.connection(host, port)
+        ruling = self._requests.connect_at_once(connection, caller.pid, caller.ruling, caller.grant)
+        if ruling is not None and not ruling.allowed:
+            caller.notify(ruling.notice)
+            call.reply(refusal)
+            return None
+        # To hold a non-blocking connect is to freeze its event loop, so only a local dial may.
+        holds = blocks or (ruling is not None and is_loopback(address))
+        steer, refuse = partial(inside.steer, call), call.reply if holds else None
+        return partial(self.connections.carry, caller, host, port, ruling, steer, refuse)
+
+    def _host(self, address: str) -> str:
+        if address in LOCALHOST:
+            return "localhost"
+        return self._names.name_of(address) or canonical(address)
+
+    def _allowed(self, caller: Caller, address: str, port: int) -> bool:
+        connection = caller.connection(self._host(address), port)
+        verdict = self._setup.policy.judge_host(connection, caller.grant)
+        return verdict is not None and verdict.action == "allow"
+
+    async def _on_machine(self) -> dict[int, str]:
+        if anyio.current_time() > self._machine[0] + _FRESH:
+            found = listening.on_loopback(await off_loop(listening.on_machine))
+            # An exposed port stays bound for a moment after its server has gone.
+            ports = {port: at for port, at in found.items() if port not in self._setup.expose}
+            self._machine = anyio.current_time(), ports
+        return self._machine[1]
+
+    def _session_for(self, inside: Inside) -> Inside | None:
+        """The session's own sandbox, if `inside` is another."""
+        others = self._insides.values() if inside.place.fresh else ()
+        return next((other for other in others if not other.place.fresh), None)
+
+    def _shares(self, grant: Grant | None, port: int) -> bool:
+        """Whether a command in a sandbox of its own may reach this port of the session's.
+
+        If its grant names the port, it means the machine's, and the session must not pose as that.
+        """
+        hosts = [split_port(each) for each in grant.hosts] if grant else []
+        if any(host.lower() in LOCALHOST and named == port for host, named in hosts):
+            return False
+        return bool(hosts) or port in self._setup.expose
+
+    async def _in_session(self, inside: Inside, port: int) -> Opener | None:
+        session = self._session_for(inside)
+        if session is not None and self._shares(inside.place.grant, port):
+            with suppress(OSError):
+                if address := (await session.sockets.listening()).get(port):
+                    return partial(session.sockets.connect, address, port)
+        return None

@@ -1,0 +1,153 @@
+"""One session's network. What a session may never need is imported and set up on first use."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from ..base.tasks import Starter
+from ..decision.recorder import Recorder
+from ..errors import BrokerError, SandboxError
+from ..keeper.held import Handlers, HeldCall
+from ..keeper.places import Place
+from ..keeper.tree import Tree
+from ..policy.source import PolicySource
+from ..sandbox.resolver import cannot_enforce
+from ..setup import Setup
+from ..wire.protocol import Calls, Kind
+from .caller import Caller, Notices, Requests
+from .inside import Inside
+
+if TYPE_CHECKING:
+    from .expose import Exposed
+    from .outbound import Outbound
+
+
+class Network:
+    def __init__(
+        self, setup: Setup, requests: Requests, recorder: Recorder, start: Starter
+    ) -> None:
+        self._setup = setup
+        self._requests = requests
+        self._recorder = recorder
+        self._start = start
+        self._notify = Notices(setup.notify)
+        self._insides: dict[Place, Inside] = {}
+        self._exposed: Exposed | None = None
+        self._used: Outbound | None = None
+
+    @cached_property
+    def _outbound(self) -> Outbound:
+        from .outbound import Outbound
+
+        self._used = Outbound(self._setup, self._requests, self._recorder, self._insides)
+        return self._used
+
+    async def enter(self, place: Place, backend: str) -> None:
+        """Prepare a sandbox that has just started, before it runs anything."""
+        if place.grant is not None and place.grant.network:
+            return
+        gives, expose = self._gives_hosts(place), self._setup.expose
+        if not place.keeper.has_own_network:
+            if self._setup.requires_network:
+                raise SandboxError(cannot_enforce(backend))
+            if gives or expose:
+                self._notify(
+                    f"host rules and exposed ports have no effect: {cannot_enforce(backend)}"
+                )
+            return
+        inside = Inside(place, self._start, self._notify)
+        try:
+            await self._furnish(inside, gives)
+        except (OSError, BrokerError) as error:
+            inside.close()
+            if gives or expose:
+                cause = getattr(error, "strerror", None) or error
+                message = f"the sandbox has no network, as the relay cannot be set up: {cause}"
+                self._recorder.note("fault", reason=message)
+                self._notify(message)
+        except BaseException:
+            inside.close()
+            raise
+        else:
+            self._insides[place] = inside
+            if expose and not place.fresh:
+                self._expose(inside)
+
+    async def _furnish(self, inside: Inside, gives: bool) -> None:
+        await inside.serve_names(lambda query: self._outbound.answer(inside, query))
+        if gives:
+            # With only loopback addresses, glibc's AI_ADDRCONFIG fails a lookup of one family.
+            # The broker may not configure a container that belongs to root, which works without.
+            with suppress(PermissionError):
+                await inside.sockets.add_address()
+        if not inside.place.traced:
+            inside.expect_untraced(
+                self._requests.budget,
+                lambda client, at: self._outbound.accepted(inside, client, at),
+            )
+            if gives or self._setup.expose:
+                await self._outbound.listen_ahead(inside)
+
+    def _expose(self, inside: Inside) -> None:
+        from .expose import Exposed
+
+        setup, connections = self._setup, self._outbound.connections
+        self._exposed = Exposed(setup.expose, inside, connections, self._recorder, setup.notify)
+        if not inside.place.traced:
+            self._exposed.watch()
+
+    def stops(self, tree: Tree, traced: bool) -> tuple[Calls, Handlers]:
+        """A job begins. Returns the calls that it is to stop at, and who answers for each."""
+        if (inside := self._insides.get(tree.place)) is None:
+            return Calls.NONE, {}
+        if not traced:
+            inside.begin(tree)
+            return Calls.NONE, {}
+        calls = Calls.CONNECT | (Calls.PEER if self._gives_hosts(tree.place) else Calls.NONE)
+        handlers = {Kind.CONNECT: partial(self._connect, inside, tree, Notices(tree.notify))}
+        if self._exposed is not None and not tree.place.fresh:
+            calls |= Calls.LISTEN
+            handlers[Kind.LISTEN] = partial(_listen, self._exposed)
+        return calls, handlers
+
+    def job_ended(self, tree: Tree) -> None:
+        if inside := self._insides.get(tree.place):
+            inside.end(tree)
+            if tree.place.fresh:
+                self._insides.pop(tree.place).close()
+
+    def rejudge(self, policy: PolicySource | None = None) -> None:
+        """End the open connections that the rules, or those of `policy`, no longer allow."""
+        if self._used and self._used.opened:
+            self._used.opened.rejudge(policy or self._setup.policy)
+
+    async def drain(self) -> None:
+        """Call this as the session ends, while its workers still run."""
+        for inside in self._insides.values():
+            inside.accept_waiting()
+        if self._used and self._used.opened:
+            await self._used.opened.drain()
+
+    def close(self) -> None:
+        if self._used and self._used.opened:
+            self._used.opened.close()
+
+    def _gives_hosts(self, place: Place) -> bool:
+        return self._setup.policy.gives_hosts or bool(place.grant and place.grant.hosts)
+
+    def _connect(self, inside: Inside, tree: Tree, notices: Notices, call: HeldCall) -> None:
+        caller = Caller(
+            grant=tree.place.grant,
+            host_call=tree.host_call,
+            notify=notices,
+            while_alive=call.while_alive,
+            pid=call.pid,
+            ruling=call.ruling,
+        )
+        self._outbound.stopped(inside, caller, call)
+
+
+def _listen(exposed: Exposed, call: HeldCall) -> None:
+    call.defer(exposed.update, 0)

@@ -1,0 +1,209 @@
+/* The stops at connect, getpeername and listen.
+ *
+ * A connection that the broker takes is steered: its connect goes to the broker's listener, at a
+ * loopback address that stands for this one connection. getpeername then hides the detour. */
+#include "network.h"
+#include "keeper.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#define STEERED_SLOTS 65536
+#define RED_ZONE 128 /* bytes below the stack pointer that x86-64 code may be using */
+
+/* Sockets by inode. A newer one can take an older one's slot, which then shows its true peer. */
+static struct steered {
+    uint64_t inode;
+    union endpoint peer;
+} *steered;
+
+static const char *descriptor_entry(const struct call *call, const char *folder)
+{
+    static char path[64];
+    snprintf(path, sizeof path, "/proc/%d/%s/%d", call->pid, folder, (int)call->arguments[0]);
+    return path;
+}
+
+static bool is_tcp(const struct call *call)
+{
+    char name[32] = "";
+    getxattr(descriptor_entry(call, "fd"), "system.sockprotoname", name, sizeof name - 1);
+    return strncmp(name, "TCP", 3) == 0 || strncmp(name, "MPTCP", 5) == 0;
+}
+
+static bool blocks(const struct call *call)
+{
+    char text[128] = "";
+    int fd = open(descriptor_entry(call, "fdinfo"), O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    const char *flags = read(fd, text, sizeof text - 1) > 0 ? strstr(text, "flags:") : NULL;
+    close(fd);
+    return flags != NULL && !(strtoul(flags + strlen("flags:"), NULL, 8) & O_NONBLOCK);
+}
+
+static uint64_t inode_of(const struct call *call)
+{
+    struct stat status;
+    return stat(descriptor_entry(call, "fd"), &status) == 0 ? status.st_ino : 0;
+}
+
+static const struct steered *find_steered(const struct call *call)
+{
+    uint64_t inode = steered != NULL ? inode_of(call) : 0;
+    if (inode == 0 || steered[inode % STEERED_SLOTS].inode != inode)
+        return NULL;
+    return &steered[inode % STEERED_SLOTS];
+}
+
+static size_t size_of(const union endpoint *endpoint)
+{
+    return endpoint->family == AF_INET ? sizeof endpoint->v4 : sizeof endpoint->v6;
+}
+
+/* False for any other family, and for an address that the kernel will refuse. */
+static bool read_destination(const struct call *call, union endpoint *to)
+{
+    size_t given = (uint32_t)call->arguments[2];
+    memset(to, 0, sizeof *to);
+    if (given < sizeof to->v4 || given > sizeof(struct sockaddr_storage) ||
+        !memory_read(call->pid, call->arguments[1], to, 8))
+        return false;
+    if (to->family != AF_INET6)
+        return to->family == AF_INET;
+    size_t needed = offsetof(struct sockaddr_in6, sin6_scope_id);
+    return given >= needed && memory_read(call->pid, call->arguments[1], to, needed);
+}
+
+/* The destination with an IPv4 address unmapped, and the unspecified one as Linux takes it. */
+static union endpoint plain(union endpoint to)
+{
+    if (to.family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&to.v6.sin6_addr)) {
+        struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = to.v6.sin6_port};
+        memcpy(&v4.sin_addr, to.v6.sin6_addr.s6_addr + 12, sizeof v4.sin_addr);
+        to.v4 = v4;
+    }
+    if (to.family == AF_INET && to.v4.sin_addr.s_addr == INADDR_ANY)
+        to.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    else if (to.family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&to.v6.sin6_addr))
+        to.v6.sin6_addr = in6addr_loopback;
+    return to;
+}
+
+static bool is_loopback(const union endpoint *to)
+{
+    return to->family == AF_INET ? ntohl(to->v4.sin_addr.s_addr) >> 24 == 127
+                                 : IN6_IS_ADDR_LOOPBACK(&to->v6.sin6_addr);
+}
+
+_Static_assert(sizeof(union endpoint) <= sizeof((struct call *)0)->notes, "notes hold an endpoint");
+
+static void on_steered(struct call *call, int64_t result)
+{
+    uint64_t inode = result == 0 || result == -EINPROGRESS ? inode_of(call) : 0;
+    if (inode != 0 && (steered != NULL || (steered = calloc(STEERED_SLOTS, sizeof *steered)))) {
+        steered[inode % STEERED_SLOTS].inode = inode;
+        memcpy(&steered[inode % STEERED_SLOTS].peer, call->notes, sizeof(union endpoint));
+    }
+    call_resume(call);
+}
+
+/* The new address goes on the stack, since other threads may be reading the caller's own copy. */
+static void steer(struct call *call, uint32_t address, uint16_t port)
+{
+    union endpoint to;
+    memcpy(&to, call->notes, sizeof to);
+    if (to.family == AF_INET) {
+        to.v4.sin_port = htons(port);
+        to.v4.sin_addr.s_addr = htonl(address);
+    } else {
+        to.v6 = (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = htons(port)};
+        memcpy(&to.v6.sin6_addr, (uint32_t[]){0, 0, htonl(0xffff), htonl(address)}, 16);
+    }
+    /* The kernel copies as many bytes as the caller said, and the stack above has that many. */
+    uint64_t spare = (call->stack - RED_ZONE - sizeof to) & ~(uint64_t)15;
+    if (memory_write(call->pid, spare, &to, size_of(&to)) && call_set_argument(call, 1, spare))
+        call_follow(call, on_steered);
+    else
+        call_fail(call, ENETUNREACH);
+}
+
+static void on_verdict(struct call *call, const struct frame *reply)
+{
+    if (reply->numbers[1] != 0)
+        call_fail(call, (int)reply->numbers[1]);
+    else if (reply->number_count == 4)
+        steer(call, (uint32_t)reply->numbers[2], (uint16_t)reply->numbers[3]);
+    else
+        call_resume(call);
+}
+
+void network_connect(struct call *call)
+{
+    union endpoint given;
+    if (!read_destination(call, &given) || given.v4.sin_port == 0) {
+        call_resume(call);
+        return;
+    }
+    union endpoint to = plain(given);
+    int listener = is_loopback(&to) ? sockets_has_listener(&to) : 0;
+    /* Some clients call connect again to learn how the first call went. */
+    if (listener == 1 || !is_tcp(call) || find_steered(call) != NULL) {
+        call_resume(call);
+        return;
+    }
+    char text[INET6_ADDRSTRLEN];
+    inet_ntop(to.family, to.family == AF_INET ? (void *)&to.v4.sin_addr : &to.v6.sin6_addr, text,
+              sizeof text);
+    memcpy(call->notes, &given, sizeof given);
+    struct frame *question =
+        FRAME_OF(FRAME_CONNECT, 0, 0, 0, ntohs(to.v4.sin_port), blocks(call), listener == 0);
+    question->strings = (char *[]){text};
+    question->string_count = 1;
+    call_hold(call, question, on_verdict);
+}
+
+static void on_peer(struct call *call, int64_t result)
+{
+    const struct steered *socket = result == 0 ? find_steered(call) : NULL;
+    if (socket != NULL) {
+        size_t room = (size_t)call->notes[0], size = size_of(&socket->peer);
+        memory_write(call->pid, call->arguments[1], &socket->peer, room < size ? room : size);
+    }
+    call_resume(call);
+}
+
+void network_peer(struct call *call)
+{
+    uint32_t room;
+    if (find_steered(call) != NULL && memory_read(call->pid, call->arguments[2], &room, 4)) {
+        call->notes[0] = room;
+        call_follow(call, on_peer);
+    } else {
+        call_resume(call);
+    }
+}
+
+/* The server waits until its port is exposed, so that it is reachable once it says so. */
+static void on_listening(struct call *call, int64_t result)
+{
+    if (result == 0)
+        call_hold(call, FRAME_OF(FRAME_LISTEN, 0, 0, 0), NULL);
+    else
+        call_resume(call);
+}
+
+void network_listen(struct call *call)
+{
+    if (is_tcp(call))
+        call_follow(call, on_listening);
+    else
+        call_resume(call);
+}

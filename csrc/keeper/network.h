@@ -1,0 +1,28 @@
+/* The keeper's part in the network by host name. A sandbox has only loopback, so nothing here can
+ * let a connection out: it can only lead one to the broker's listener inside the sandbox. */
+#ifndef EXECBROKER_NETWORK_H
+#define EXECBROKER_NETWORK_H
+
+#include <netinet/in.h>
+
+#include "calls.h"
+
+union endpoint {
+    sa_family_t family;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+/* network.c: the handlers of call_table. */
+void network_connect(struct call *call);
+void network_peer(struct call *call);
+void network_listen(struct call *call);
+
+/* sockets.c */
+
+/* The answers are 1 and 0, or -1 if this kernel cannot tell. */
+int sockets_has_listener(const union endpoint *at);
+/* Answer a SOCKET frame on a root keeper's line. */
+enum frame_status sockets_lend(int line, const struct frame *request);
+
+#endif
