@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import select
 import socket
+import sys
 import termios
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -70,7 +70,7 @@ class Connections:
         network = self._setup.settings.network
         try:
             pins = {canonical(name): canonical(to) for name, to in network.resolve.items()}
-            return Dialler(pins, Proxy.choose(network.proxy or None, os.environ))
+            return Dialler(pins, Proxy.choose(network.proxy, os.environ))
         except ValueError as error:
             raise DialError(str(error)) from None
 
@@ -150,12 +150,17 @@ class Connections:
                         self._relay.cut(entry.link, _WITHDRAWN)
                     entry.scope.cancel()
 
-    async def drain(self) -> None:
+    async def drain(self, end_commands: Callable[[], None]) -> None:
         """A command can exit as soon as it has written, so let its last bytes reach the server."""
+        await anyio.lowlevel.checkpoint()  # A connection that was just accepted has yet to start.
+        if not self._open:
+            return
+        end_commands()
         with anyio.move_on_after(DRAIN_SECONDS):
-            await anyio.lowlevel.checkpoint()
             while any(map(_has_more_to_send, self._open)):
                 await anyio.sleep(0.002)
+        for entry in filter(_has_more_to_send, self._open):
+            entry.failure = "the session ended before the server had taken all that was sent"
 
     def close(self) -> None:
         self._relay.close()
@@ -226,17 +231,14 @@ def _errno_for(error: Exception) -> int:
 
 
 def _has_more_to_send(entry: _Open) -> bool:
-    """Whether the client has finished writing, and the server has yet to get all of it."""
+    """Whether the server has yet to get all that the client wrote before it ended."""
     if entry.ruling is None or entry.client is None or (entry.link and entry.link.closed):
         return False
     try:
-        poll = select.poll()
-        poll.register(entry.client, select.POLLRDHUP)
-        if not poll.poll(0):
-            return False
         if entry.link is None:
             return any(fcntl.ioctl(entry.client, termios.FIONREAD, bytes(4)))
         unsent = fcntl.ioctl(entry.link.up.sink, termios.TIOCOUTQ, bytes(4))
-        return not entry.link.up.ended or any(unsent)
+        # The end of the stream counts as a byte, and its acknowledgement may be delayed.
+        return not entry.link.up.ended or int.from_bytes(unsent, sys.byteorder) > 1
     except (OSError, ValueError):  # The relay's thread has just closed it.
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -123,12 +124,12 @@ class Network:
         if self._used and self._used.opened:
             self._used.opened.rejudge(policy or self._setup.policy)
 
-    async def drain(self) -> None:
+    async def drain(self, end_commands: Callable[[], None]) -> None:
         """Call this as the session ends, while its workers still run."""
         for inside in self._insides.values():
             inside.accept_waiting()
         if self._used and self._used.opened:
-            await self._used.opened.drain()
+            await self._used.opened.drain(end_commands)
 
     def close(self) -> None:
         if self._used and self._used.opened:

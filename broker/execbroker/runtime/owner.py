@@ -99,6 +99,7 @@ class Owner:
         self.files = FileStops(self.places)
         self.network = Network(setup, self.requests, self.recorder, self.start)
         self.places.furnish = self.network.enter
+        self._jobs: set[Job] = set()
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
@@ -124,15 +125,21 @@ class Owner:
         return self.network.stops(tree, traced)
 
     async def _attend(self, job: Job, tree: Tree, share: Share | None) -> None:
+        self._jobs.add(job)
         try:
             await job.attend()
         finally:
+            self._jobs.discard(job)
             if share is not None:
                 share.release()
             if job.survivors:
                 self.recorder.note("survivors", count=job.survivors)
             self.network.job_ended(tree)
             await self.places.release(tree.place)
+
+    def _kill_jobs(self) -> None:
+        for job in self._jobs:
+            job.kill()
 
     def applications_tree(self, writable: Writable, host_call: HostCall) -> Tree:
         """The tree of a shell that the application spawns, in a sandbox that can write this."""
@@ -168,7 +175,7 @@ class Owner:
                 self.start(self.gate.serve, self.requests, self.recorder, self.workers, tree)
                 self.started.set()
                 await anyio.wait_readable(leash)
-                await self.network.drain()
+                await self.network.drain(self._kill_jobs)
         finally:
             self.network.close()
             await self.places.aclose()
