@@ -4,7 +4,6 @@ from execbroker.cli.main import main
 
 
 @pytest.fixture
-def audit(capfd, monkeypatch):
+def audit(capfd):
     """Run `execbroker audit`, and return its status, its output and its errors."""
-    monkeypatch.delenv("COLUMNS", raising=False)
     return lambda *words: (main(["audit", *map(str, words)]), *capfd.readouterr())

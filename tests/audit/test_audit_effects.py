@@ -6,6 +6,7 @@ import os
 import pty
 import struct
 import subprocess
+import sys
 import termios
 from contextlib import suppress
 
@@ -83,6 +84,9 @@ def test_lines_fit_unless_wide(audit, monkeypatch, command, columns):
     story.end()
     incident()
     monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "語" * 200 in audit(command, "--all")[1]  # This is not a terminal yet.
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert max(map(cell_len, audit(command, "--all")[1].splitlines())) <= columns
     assert "語" * 200 in audit(command, "--all", "--wide")[1]
 

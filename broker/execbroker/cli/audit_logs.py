@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from ..audit import sources
@@ -59,15 +59,11 @@ def add_wide(parser: argparse.ArgumentParser) -> None:
 
 
 def layout(args: argparse.Namespace) -> Layout:
-    """Lines are cut to `COLUMNS` or the terminal's width. In a pipe they are otherwise whole."""
-    terminal, width = sys.stdout.isatty(), 0
-    if (columns := os.environ.get("COLUMNS", "")).isdecimal():
-        width = int(columns)
-    if terminal and not width:
-        with suppress(OSError):
-            width = os.get_terminal_size(sys.stdout.fileno()).columns
+    """Only a terminal has a width. A program that reads a pipe gets whole lines."""
+    terminal = sys.stdout.isatty()
+    width = shutil.get_terminal_size((0, 0)).columns if terminal and not args.wide else 0
     return Layout(
-        width=None if args.wide else width or None,
+        width=width or None,
         colour=terminal and not (os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"),
         ascii=not sys.stdout.encoding.lower().startswith("utf"),
     )

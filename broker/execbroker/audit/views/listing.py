@@ -46,10 +46,8 @@ class Row:
 
     @property
     def final_words(self) -> Words:
-        if not self.end or self.end["event"] != "disconnect":
-            return self.words
-        notes = filter(None, [wording.traffic(self.end), self.words.notes])
-        return Words(self.words.what, ", ".join(notes))
+        ending = wording.ending(self.end) if self.end else ""
+        return Words(self.words.what, ", ".join(filter(None, [ending, self.words.notes])))
 
 
 def json_line(record: Record) -> str:

@@ -41,7 +41,7 @@ _REMEMBERED = 4096
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _HOSTNAME = re.compile(rf"(?:{_LABEL}\.)*{_LABEL}")
 _MAPPED = ENVELOPE | {"pid", "parent", "exec", "program", "rule", "reason", "status", "duration"}
-_MAPPED |= {"host", "port", "connect", "sent", "received", "failure"}
+_MAPPED |= {"host", "port", "connect", "sent", "received"}
 _DISPOSITIONS = {1: "Allowed", 2: "Blocked", 8: "Approved", 25: "Rejected"}
 _SEVERITIES = {1: "Informational", 2: "Low", 3: "Medium"}
 

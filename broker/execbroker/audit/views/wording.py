@@ -98,10 +98,12 @@ def author(record: Record) -> str:
     return "an unknown program" if seq is None else f"{name} #{seq}".lstrip()
 
 
-def traffic(end: Record) -> str:
-    """How a connection went, from its `disconnect` record."""
-    amounts = f"sent {size(end.get('sent'))}, received {size(end.get('received'))}"
-    return f"failed ({cell(end['failure'])}), {amounts}" if end.get("failure") else amounts
+def ending(end: Record) -> str:
+    """What an `exit` or a `disconnect` record adds to the words of the record that it ends."""
+    notes = [f"failed: {cell(end['failure'])}"] if end.get("failure") else []
+    if end["event"] == "disconnect":
+        notes.append(f"sent {size(end.get('sent'))}, received {size(end.get('received'))}")
+    return ", ".join(notes)
 
 
 def answerer(record: Record) -> str:

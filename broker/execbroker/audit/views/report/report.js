@@ -189,7 +189,7 @@ function drawTables() {
 }
 
 function describe(exec, ...buttons) {
-  const { decided_by, approval, answered, where, grant, rule, reason, ...rest } = exec.details;
+  const { decided_by, approval, answered, where, grant, rule, failure, reason, ...rest } = exec.details;
   const denied = refused(exec);
   return [
     element("div", "heading",
@@ -197,7 +197,7 @@ function describe(exec, ...buttons) {
     element("dl", "fields", ...fields({
       [denied ? "denied by" : "allowed by"]: decided_by, approval, answered, where: denied ? "" : where,
       [denied ? "asked for" : "granted"]: grant || (where === "host" && exec.action === "escalate" ? "everything: no sandbox" : ""),
-      rule, reason, status: exec.status, time: stamp(exec.time),
+      rule, reason, status: exec.status, failure, time: stamp(exec.time),
       ...(buttons.length ? {} : { duration: seconds(exec.duration), sent: bytes(exec.sent), received: bytes(exec.received), pid: exec.pid, ...rest }),
     })),
   ];
