@@ -10,6 +10,7 @@ from execbroker.approval import inbox
 from execbroker.approval.prompt import Prompt
 from execbroker.base import locations
 from support import EXECBROKER, execbroker, records, script, tagged, wait_until
+from support.greeter import greeter  # noqa: F401
 from support.terminals import shell, start  # noqa: F401
 
 READY = "Answer, then Enter: "
@@ -229,3 +230,14 @@ def test_an_inbox_that_others_could_enter_is_refused():
     (locations.state_dir() / "inbox").mkdir(parents=True)
     (locations.state_dir() / "inbox").chmod(0o755)
     assert b"mode 700" in execbroker("approvals", "list").stderr
+
+
+@pytest.mark.parametrize("keys", ["y\n", "n\n"])
+def test_only_a_yes_on_the_terminal_opens_a_connection(screen, scratch, greeter, keys):  # noqa: F811
+    (scratch / "agent.rules").write_text(greeter.rule)
+    terminal = screen(greeter.command)
+    shown = terminal.expect(READY)
+    assert b"may this connect?" in shown and greeter.target.encode() in shown
+    assert not greeter.visits
+    terminal.type(keys)
+    assert terminal.expect("outer> ").count(b"hello") == greeter.visits == (keys == "y\n")

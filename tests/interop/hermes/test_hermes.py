@@ -11,6 +11,7 @@ from importlib import import_module
 import pytest
 
 from support import records, script, tagged, wait_until
+from support.greeter import greeter  # noqa: F401
 
 RULES = """
 rule("touch", action="escalate", ask=True)
@@ -387,3 +388,14 @@ run("terminal", dict(command="until [ -e started ]; do sleep 0.05; done"))"""
     assert (hermes.workspace / "started").exists()
     assert len(hermes.logged("seal")) == 1
     wait_until(lambda: not tagged(tag))
+
+
+@pytest.mark.parametrize("choice", ["deny", "once"])
+def test_a_connection_asks_in_its_own_chat(hermes, greeter, choice):  # noqa: F811
+    (hermes.config / "rules/hosts.rules").write_text(greeter.rule)
+    hermes.run("terminal", "bob", command="true")
+    call = hermes.start("terminal", "alice", command=greeter.command)
+    assert hermes.question("alice")["command"] == f"connect to {greeter.target}"
+    assert hermes.shown["bob"] == [] and not greeter.visits
+    hermes.answer("alice", choice)
+    assert call.result(60)["output"].count("hello") == greeter.visits == (choice == "once")

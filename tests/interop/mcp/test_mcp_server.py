@@ -13,6 +13,7 @@ from mcp import Client, MCPError, StdioServerParameters, types
 from execbroker import Answer
 from execbroker.approval.inbox import waiting
 from support import EXECBROKER, execbroker, records, script, tagged
+from support.greeter import greeter  # noqa: F401
 
 pytestmark = pytest.mark.anyio
 
@@ -260,3 +261,17 @@ def test_stdout_is_only_protocol_and_the_end_seals_the_log(words, logs, stop):
         assert server.wait() == (-stop if stop else 0)
     (log,) = logs.glob("*.jsonl")
     assert execbroker("audit", "verify", log).returncode == 0
+
+
+async def test_only_a_yes_opens_a_connection(connect, scratch, greeter):  # noqa: F811
+    (scratch / "rules.star").write_text(greeter.rule)
+    replies = [types.ElicitResult(action="decline"), YES]
+
+    async def reply(params):
+        assert params.message.startswith("May this connect?") and greeter.target in params.message
+        return replies.pop(0)
+
+    async with connect(reply) as client:
+        for visits in (0, 1):
+            result = await shell(client, greeter.command)
+            assert result["output"].count("hello") == greeter.visits == visits

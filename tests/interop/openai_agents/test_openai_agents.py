@@ -14,6 +14,7 @@ from openai.types.responses import ResponseFunctionShellToolCall
 from execbroker import BrokerError
 from execbroker.integrations.openai_agents import shell_executor, shell_function_tool
 from support import ROOT, records, tagged, wait_until
+from support.greeter import greeter  # noqa: F401
 
 pytestmark = pytest.mark.anyio
 
@@ -204,3 +205,12 @@ def test_the_example_in_the_manual_runs(workspace, monkeypatch, capsys):
     exec(source, {})
     assert capsys.readouterr().out == "done\n"
     assert (workspace / "ran").exists()
+
+
+@pytest.mark.parametrize("through", [by_executor, by_function])
+async def test_only_a_yes_opens_a_connection(make_server, greeter, through):  # noqa: F811
+    replies = ["deny", "once"]
+    server = make_server(greeter.rule, approver=lambda asked: asked.connection and replies.pop(0))
+    refused, allowed = await through(server, (greeter.command, {}), (greeter.command, {}))
+    assert f"may not connect to {greeter.target}" in refused.stderr
+    assert (refused.stdout, allowed.stdout, greeter.visits) == ("", "hello\n", 1)
