@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import network_rows
 import rows
 from harness import Bench, InvalidRun
 
@@ -26,6 +27,8 @@ ROWS = {
     "dropin": (rows.dropin, 101),
     "cold": (rows.cold, 31),
     "rules": (rows.rules, 21),
+    "download": (network_rows.download, 7),
+    "requests": (network_rows.requests, 5),
     "memory": (rows.memory, 1),
     "sessions": (rows.sessions, 3),
     "audit": (rows.audit, 1),

@@ -1,4 +1,4 @@
-"""The other tools that see execs. Each gives a contender, or says why it cannot run here."""
+"""The other tools that do such work. Each gives a contender, or says why it cannot run here."""
 
 from __future__ import annotations
 
@@ -37,6 +37,19 @@ def sudo(bench: Bench, script: str) -> Contender | str:
     if not re.search(r"(?<![!\w])intercept\b", listing):
         return "not configured"
     return lambda: bench.bash(script, "sudo", "-n", "--")
+
+
+def sandbox_runtime(bench: Bench, script: str, host: str) -> Contender | str:
+    """`srt`, of the npm package @anthropic-ai/sandbox-runtime, with `host` allowed."""
+    if missing := [name for name in ("srt", "socat", "rg") if not shutil.which(name)]:
+        return f"not measured, for lack of {' and '.join(missing)}"
+    settings, file = bench.folder / "srt.json", bench.workspace / "srt.sh"
+    network = {"allowedDomains": [host], "deniedDomains": []}
+    filesystem = {"denyRead": [], "allowWrite": ["."], "denyWrite": []}
+    settings.write_text(json.dumps({"network": network, "filesystem": filesystem}))
+    # Its proxy's port opens a moment after the command starts.
+    file.write_text(f"sleep 0.2; {clocked(script)}\n")
+    return lambda: read_clock(bench.run(["srt", "--settings", settings, "bash", file]))
 
 
 class Codex:

@@ -207,7 +207,7 @@ def rules(bench: Bench, rounds: int) -> Iterator[Line]:
         yield compare(work, 1.5, rounds, contender(1000, program), base, {})
 
 
-def _resident_megabytes(pid: int) -> float:
+def resident_megabytes(pid: int) -> float:
     found = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     if not found:
         raise InvalidRun("the broker has ended")
@@ -225,7 +225,7 @@ def memory(bench: Bench, rounds: int) -> Iterator[Line]:
     with bench.start([EXECBROKER, "run", "--gate=trace", "--audit", log, "-c", script]) as broker:
         assert broker.stdout
         for _ in broker.stdout:
-            sizes.append(_resident_megabytes(broker.pid))
+            sizes.append(resident_megabytes(broker.pid))
             print(file=broker.stdin, flush=True)
     require_logged(log, 10 * tenth)
     log.unlink()

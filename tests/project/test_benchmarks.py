@@ -36,6 +36,8 @@ def harness(monkeypatch):
         "dropin": 1,
         "cold": 1,
         "rules": 2,
+        "download": 2,
+        "requests": 2,
         "memory": 1,
         "sessions": 1,
         "audit": 3,
