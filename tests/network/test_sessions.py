@@ -1,6 +1,7 @@
 """Connections from real sessions, in a network that has only loopback."""
 
 import errno
+import platform
 import shlex
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 
 from execbroker import Answer, EscalateServer, Policy, SandboxError, Settings, Verdict
 from execbroker.policy.source import PolicySource
-from support import PYTHON, open_fds, records, wait_until
+from support import PYTHON, ROOT, execbroker, open_fds, records, require, wait_until
 from support.network import certificate, echo, http_server, isolated, read_all, tcp_server
 
 NAMES = ("a.example", "b.example")
@@ -375,3 +376,27 @@ async def test_a_backend_that_cannot_enforce_hosts_gives_none(serve, notices, wo
         async with serve('host("localhost", port=80)', sandbox="landlock").start_session() as s:
             assert all([(await s.exec("curl -s 127.0.0.1")).exit_code for _ in range(2)])
     assert server.connections == 0 and sum("have no effect" in each for each in notices) == 1
+
+
+@isolated
+def test_doctor_tries_a_connection(gate, workspace):
+    done = execbroker("doctor", "--gate", gate, cwd=workspace)
+    assert b"ok    network    a trial connection was judged" in done.stdout
+
+
+@traced
+@pytest.mark.parametrize("way", ["own-filter", "i386", "socketcall"])
+@isolated
+async def test_connect_is_seen_however_it_is_made(serve, logs, workspace, way):
+    source = ROOT / "tests/support/odd_connect.c"
+    if way != "own-filter" and platform.machine() != "x86_64":
+        return pytest.skip("only x86-64 has these calls")
+    subprocess.run(["cc", "-no-pie", "-o", "client", source], cwd=workspace, check=True)
+    if way != "own-filter":
+        plain = subprocess.run([workspace / "client", way]).returncode
+        require(plain == errno.ECONNREFUSED, "this kernel has no 32-bit system calls")
+    with tcp_server(echo, 80) as server:
+        assert (await serve().exec(f"./client {way}")).exit_code == errno.ECONNREFUSED
+        assert (await serve('host("localhost", port=80)').exec(f"./client {way}")).exit_code == 0
+    assert server.connections == 1
+    assert sorted(action for *_, action in connects(logs)) == ["allow", "deny"]

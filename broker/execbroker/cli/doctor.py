@@ -24,9 +24,11 @@ from ..base.probe import choose_gate
 from ..base.text import printable
 from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
-from ..model import ExecRequest, ExecResult, Verdict
+from ..model import Connection, ExecRequest, ExecResult, Verdict
+from ..network.proxy import Proxy
 from ..policy.loading.files import MAX_BYTES
 from ..policy.policy import warnings_under
+from ..policy.source import AnyPolicy, ConnectPolicy
 from ..sandbox import (
     Backend,
     Scratch,
@@ -38,6 +40,7 @@ from ..sandbox import (
 )
 from ..sandbox.backends.bwrap import Bubblewrap
 from ..sandbox.choose import Fallback
+from ..sandbox.resolver import cannot_enforce
 from ..session import EscalationSession
 from ..settings import SURFACES, Settings
 from ..setup import Setup, make_setup, require_image
@@ -251,6 +254,23 @@ async def _trial(setup: Setup, script: str) -> ExecResult:
             return await session.exec(script, timeout=_PATIENCE)
 
 
+def _trial_setup(
+    args: argparse.Namespace, policy: AnyPolicy | None, connect: ConnectPolicy | None = None
+) -> Setup:
+    """The user's gate and sandbox, with none of the user's rules."""
+    chosen = args.settings
+    settings = Settings(
+        gate=args.gate, sandbox=args.sandbox, image=chosen.image, engine=chosen.engine
+    )
+    return make_setup(
+        policy,
+        connect_policy=connect,
+        workspace=args.workspace,
+        settings=settings,
+        on_notice=lambda _: None,
+    )
+
+
 def _outcome(result: ExecResult) -> str:
     return f"status {result.exit_code}, output {result.output.decode(errors='replace')!r}"
 
@@ -262,12 +282,7 @@ def _gate(args: argparse.Namespace) -> Iterator[str]:
         asked.append(request)
         return Verdict(action="deny", reason="a trial")
 
-    chosen = args.settings
-    settings = Settings(
-        gate=args.gate, sandbox=args.sandbox, image=chosen.image, engine=chosen.engine
-    )
-    setup = make_setup(deny, workspace=args.workspace, settings=settings)
-    result = anyio.run(_trial, setup, "/bin/sh -c 'exit 0'")
+    result = anyio.run(_trial, _trial_setup(args, deny), "/bin/sh -c 'exit 0'")
     if not asked or result.exit_code != 1:
         raise BrokerError(f"a trial exec was not denied as it should be: {_outcome(result)}")
     yield f"the {asked[0].gate} gate caught and denied a trial exec"
@@ -278,6 +293,39 @@ def _run(args: argparse.Namespace) -> Iterator[str]:
     if result.exit_code != 42:
         raise BrokerError(f"a trial command failed: {_outcome(result)}")
     yield "a trial command ran with your rules"
+
+
+def _network(args: argparse.Namespace) -> Iterator[str]:
+    """The trial connection is denied, so nothing is looked up or dialled outside."""
+    setup = load_setup(args)
+    wanted = setup.policy.gives_hosts or setup.expose
+    if args.sandbox in ("landlock", "none"):
+        yield "" if wanted else cannot_enforce(args.sandbox)
+        if wanted:
+            yield f"host rules and exposed ports have no effect: {cannot_enforce(args.sandbox)}"
+        return
+    try:
+        proxy = Proxy.choose(setup.settings.network.proxy, os.environ) if wanted else None
+    except ValueError as error:
+        raise BrokerError(f"{error}: correct HTTPS_PROXY, or set network.proxy") from None
+    asked: list[Connection] = []
+
+    async def deny(connection: Connection) -> Verdict:
+        asked.append(connection)
+        return Verdict.deny("a trial")
+
+    script = '[ "$BASH_VERSION" ] || exit 99; exec 3<>/dev/tcp/trial.example/443 && read -r <&3'
+    result = anyio.run(_trial, _trial_setup(args, None, deny), script)
+    if [each.host for each in asked] == ["trial.example"]:
+        through = f"; allowed ones go through {proxy.host}:{proxy.port}" if proxy else ""
+        yield f"a trial connection was judged by its host name and denied{through}"
+    elif result.exit_code == 99:
+        yield "not tried, since the sandbox has no bash"
+    else:
+        problem = f"host rules cannot work, as a trial connection was not seen: {_outcome(result)}"
+        if wanted:
+            raise BrokerError(problem)
+        yield from ("", problem)
 
 
 CHECKS = (
@@ -293,6 +341,7 @@ CHECKS = (
     Check("shell", _shell, ("ptrace",)),
     Check("gate", _gate, ("state", "sandbox", "shell")),
     Check("run", _run, ("rules", "gate")),
+    Check("network", _network, ("run",)),
 )
 
 

@@ -28,7 +28,7 @@ from ..wire.line import Line
 from ..wire.protocol import Kind
 
 _LONGEST_REASON = 2000
-_SANDBOX_DESCRIPTORS = 6  # A sandbox that is made for one command costs the broker so many.
+_SANDBOX_DESCRIPTORS = 7  # A sandbox that is made for one command costs the broker so many.
 _CALLER_GONE = "the caller ended before the verdict"
 _GONE = refused(_CALLER_GONE)
 
