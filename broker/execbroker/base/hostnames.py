@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ipaddress
 import re
+from functools import lru_cache
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -15,6 +16,7 @@ _LONGEST_LABEL = 63
 _LONGEST_TEXT = 1024
 
 
+@lru_cache(maxsize=256)  # Each connection has its host and its address spelled several times.
 def canonical(text: str) -> str:
     """A name in lower-case ASCII with no trailing dot, or an address in its shortest form.
 

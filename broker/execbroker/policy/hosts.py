@@ -49,6 +49,8 @@ class _Index:
     def __init__(self, rules: Iterable[HostRule]) -> None:
         self._names: dict[str, list[_Match]] = {}
         self._ranges: list[tuple[Range, _Match]] = []
+        self.find = lru_cache(maxsize=256)(self._search)
+        """The matches for a host, in the order of loading. The caller must not change the list."""
         for place, rule in enumerate(rules):
             for pattern in rule.patterns:
                 match = _Match(place, rule, exact=not pattern.startswith("*"))
@@ -57,8 +59,7 @@ class _Index:
                 else:
                     self._names.setdefault(pattern, []).append(match)
 
-    def find(self, host: str) -> list[_Match]:
-        """In the order of loading."""
+    def _search(self, host: str) -> list[_Match]:
         found: list[_Match] = []
         for each in LOCALHOST if host in LOCALHOST else (host,):
             found += self._names.get(each, ())
