@@ -75,6 +75,10 @@ class BlockingSession:
         """As `EscalationSession.tmpdir`."""
         return self._session.tmpdir
 
+    def reload_rules(self) -> bool:
+        """As `EscalationSession.reload_rules`."""
+        return self._block_on(self._session.reload_rules)
+
     def open_shell(self, *, passthrough: Iterable[str] = ()) -> DropInShell:
         """As `EscalationSession.open_shell`."""
         return self._block_on(partial(self._session.open_shell, passthrough=passthrough))

@@ -18,6 +18,7 @@ Surface = Literal["cli", "gateway", "cron"]
 Approval = Literal[
     "approved", "remembered", "auto", "denied", "timeout", "withdrawn", "no_approver", "error"
 ]
+LayerName = Literal["administrator", "user", "project"]
 DecidedBy = Literal["rule", "default", "floor", "host", "person", "broker"]
 
 

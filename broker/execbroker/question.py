@@ -46,6 +46,8 @@ class Question:
     connection: Connection | None = None
     """The host and port, if this is about a connection. `request` is then the program that
     connects, which runs already. If that is not known, its `program` and `argv` are empty."""
+    rules: str | None = None
+    """A unified diff, if this is about reloading rules files. `request` is then empty."""
 
     def __post_init__(self) -> None:
         freeze_lists(self, "env", "children", "choices", "prefix")
@@ -90,6 +92,10 @@ def _command(request: ExecRequest) -> str:
 
 
 def _rows(question: Question) -> Iterator[tuple[str, str]]:
+    if question.rules is not None:
+        yield "Reload", "rules files have changed, as shown below"
+        yield "Warning", printable(question.reason)
+        return
     if connection := question.connection:
         yield "Connect to", printable(join_port(connection.host, connection.port))
     if connection and connection.request is None:
@@ -182,11 +188,15 @@ def _as_text(question: Question) -> str:
     if question.source is not None:
         # The margin keeps a line of the script from passing for a line of the question.
         lines += ["Script:", *(f"  | {printable(line)}" for line in question.source.split("\n"))]
+    if question.rules is not None:
+        lines += [f"  | {printable(line)}" for line in question.rules.split("\n")]
     return "\n".join(lines)
 
 
 def subject(question: Question) -> str:
     """What a prompt's title asks the person to allow."""
+    if question.rules is not None:
+        return "these rules load"
     return "this connect" if question.connection else "this run"
 
 
@@ -218,6 +228,7 @@ def _as_json(question: Question) -> dict[str, Any]:
         "choices": list(question.choices),
         "prefix": json_value(question.prefix),
         "source": question.source,
+        **({} if question.rules is None else {"rules": question.rules}),
         "workspace": question.workspace,
         "session": question.session,
         "surface": question.surface,

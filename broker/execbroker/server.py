@@ -39,6 +39,7 @@ class EscalateServer:
     `Verdict.run()` to allow it. `expose` names ports of the sandbox to open at 127.0.0.1 outside.
     `gate`, `sandbox` and `approval_timeout` override `settings`; the user's own are not read
     unless they are passed.
+    With `watch_rules`, a session reloads the rules when their files change.
     `on_notice` gets each warning as a line of text; by default they go to stderr.
     """
 
@@ -61,6 +62,7 @@ class EscalateServer:
         gate: str | None = None,
         sandbox: str | None = None,
         executor: CommandExecutor | None = None,
+        watch_rules: bool = False,
         on_notice: Callable[[str], None] = say,
     ) -> None:
         self._setup = make_setup(
@@ -80,6 +82,7 @@ class EscalateServer:
             gate=gate,
             sandbox=sandbox,
             executor=executor,
+            watch_rules=watch_rules,
             on_notice=on_notice,
         )
 

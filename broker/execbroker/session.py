@@ -56,6 +56,15 @@ class EscalationSession:
         """The sandbox's TMPDIR: writable, at the same path inside and out, until the end."""
         return Path(self._owner.scratch.tmpdir)
 
+    async def reload_rules(self) -> bool:
+        """Read the rules files again, and return whether they had changed.
+
+        Raises `RulesError`, and keeps the old rules, if a file is bad or missing, or if the sandbox
+        could have written it and nobody accepts the change.
+        """
+        self._owner.workers.require_open()
+        return await self._owner.reloader.on_request(HostCall(self._owner.setup.carry))
+
     # For a caller that spawns the patched shell for itself.
 
     @property

@@ -45,6 +45,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     """The ports of the settings, and those of the flag or argument."""
     requires_network: bool
     """Whether a flag or argument gave hosts or ports. Then the backend must enforce them."""
+    watch_rules: bool
     fallback: Fallback | None
     """Only the command line has one, since only there will a person read what Landlock lacks."""
 
@@ -57,6 +58,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     def approvals_off(self) -> bool:
         return self.settings.approvals.mode == "off"
 
+    def for_session(self) -> Setup:
+        """A copy whose rules change only when that session reloads them."""
+        return replace(self, policy=self.policy.for_session())
+
     def choose_backend(self) -> Backend:
         return choose_backend(self.sandbox, self.workspace, self.settings, self.fallback)
 
@@ -67,7 +72,9 @@ class Setup(Struct, frozen=True, kw_only=True):
         # A rules file is no program, whatever its mode says, and it may be another session's.
         unseen = set(map(os.path.realpath, rules))
         visible = tuple(path for path in profile.visible if path not in unseen)
-        return replace(profile, visible=visible, sockets=self.sockets)
+        return replace(
+            profile, visible=visible, sockets=self.sockets, gained=lambda: self.policy.gained
+        )
 
     def session_writable(self) -> SessionWritable:
         return SessionWritable(self.workspace, self.policy.grants)
@@ -99,6 +106,7 @@ def make_setup(
     gate: str | None = None,
     sandbox: str | None = None,
     executor: CommandExecutor | None = None,
+    watch_rules: bool = False,
     on_notice: Callable[[str], None] = say,
 ) -> Setup:
     """Check the arguments of `EscalateServer`, and warn about risky ones."""
@@ -142,6 +150,7 @@ def make_setup(
         sockets=_socket_paths(sockets),
         expose=tuple(sorted({*settings.network.expose, *ports})),
         requires_network=bool(hosts or ports),
+        watch_rules=bool(watch_rules),
         fallback=Fallback(on_notice) if sandbox == "auto" and surface == "cli" else None,
     )
     if setup.requires_network and sandbox in ("landlock", "none"):

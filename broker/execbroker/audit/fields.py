@@ -81,6 +81,8 @@ def question_fields(question: Question) -> dict[str, Any]:
         "choices": question.choices,
         "prefix": None if question.prefix is None else argv[1 : 1 + len(question.prefix)],
     }
+    if question.rules is not None:
+        fields["rules"] = True
     if question.source is not None:
         source = question.source.encode(errors="surrogatepass")
         fields["source_sha256"] = hashlib.sha256(source).hexdigest()

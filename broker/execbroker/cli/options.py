@@ -137,5 +137,6 @@ def server_options(
         "surface": args.surface,
         "gate": args.gate,
         "sandbox": args.sandbox,
+        "watch_rules": True,
         "on_notice": say_without_waiting,
     }

@@ -19,6 +19,7 @@ from ..base.hostcall import HostCall
 from ..base.tasks import Starter, race
 from ..model import Connection, ExecRequest, Verdict
 from ..policy.hosts import HostVerdict
+from ..policy.source import PolicySource
 from ..question import Choice, Question
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
@@ -45,7 +46,7 @@ class Asking:
         self._session = session
         self._writable = writable
         self._recorder = recorder
-        self._memory = RememberedAnswers(setup.policy, setup.workspace.root, setup.notify)
+        self._memory = RememberedAnswers(setup.workspace.root, setup.notify)
         self._connections = SharedOutcomes(start)
         self._questions = None
         if setup.approver is not None:
@@ -54,17 +55,23 @@ class Asking:
                 setup.approver, timeout, start, self._opened, self._closed
             )
 
-    async def about_exec(self, host_call: HostCall, request: ExecRequest, route: Route) -> Outcome:
+    async def about_exec(
+        self, host_call: HostCall, request: ExecRequest, route: Route, policy: PolicySource
+    ) -> Outcome:
         question, scope = self._question(request, route), scope_of(request)
         if not scope.exact or needs_a_person(request, route):
             return await self._settle(host_call, question)
         question = replace(question, choices=get_args(Choice), prefix=scope.prefix)
         # An answer is remembered for the place that the rule names, even with no sandbox.
         stored = replace(question, where=route.where or question.where)
-        return await self._settle_and_keep(host_call, question, stored, scope)
+        return await self._settle_and_keep(host_call, question, stored, policy.key(stored), scope)
 
     async def about_connection(
-        self, host_call: HostCall, connection: Connection, verdict: HostVerdict
+        self,
+        host_call: HostCall,
+        connection: Connection,
+        verdict: HostVerdict,
+        policy: PolicySource,
     ) -> Outcome:
         """Connections that wait for the same host and port share one question and its answer."""
         request = connection.request or _UNKNOWN_PROGRAM
@@ -74,28 +81,46 @@ class Asking:
             connection=connection,
             choices=get_args(Choice),
         )
-        key = (connection.host, connection.port, self._setup.policy.key(question))
-        settle = partial(self._settle_and_keep, host_call, question, question, Scope(exact=True))
+        key = (connection.host, connection.port, rule := policy.key(question))
+        settle = partial(
+            self._settle_and_keep, host_call, question, question, rule, Scope(exact=True)
+        )
         return await self._patiently(host_call, partial(self._connections.get, key, settle))
 
     async def _settle_and_keep(
-        self, host_call: HostCall, question: Question, stored: Question, scope: Scope
+        self, host_call: HostCall, question: Question, stored: Question, key: str, scope: Scope
     ) -> Outcome:
         async def recall() -> Outcome | None:
-            by = await self._memory.recall(stored, scope)
+            by = await self._memory.recall(stored, key, scope)
             return Outcome("remembered", by) if by else None
 
         outcome = await self._settle(host_call, question, recall)
         if outcome.answer is not None:
             # It is kept only here, so that a yes to an asker that has died leaves nothing behind.
             with host_call.clock.stopped():
-                await self._memory.keep(stored, outcome.answer, outcome.decided_by)
+                await self._memory.keep(stored, key, outcome.answer, outcome.decided_by)
         return outcome
 
     async def about_source(
         self, host_call: HostCall, request: ExecRequest, route: Route, source: str
     ) -> Outcome:
         return await self._settle(host_call, replace(self._question(request, route), source=source))
+
+    async def about_rules(self, host_call: HostCall, difference: str) -> Outcome:
+        """Only a person, or an approver that opts in, accepts new rules. No setting does."""
+        approver = self._setup.approver
+        able = getattr(approver, "decided_by", None) == "person" or (
+            getattr(approver, "reviews_rules", None) is True
+        )
+        if self._questions is None or not able or self._setup.surface == "cron":
+            reason = "there is no person to accept the change, so start a new session"
+            return Outcome("no_approver", reason=reason)
+        verdict = Verdict.run("the sandbox could have written these rules", ask=True)
+        question = self._question(_UNKNOWN_PROGRAM, Route(verdict, "sandbox"))
+        question = replace(question, rules=difference)
+        outcome = await self._questions.put(question, question.id, host_call.call)
+        assert outcome is not None  # Nobody shares this question.
+        return outcome
 
     def _question(self, request: ExecRequest, route: Route) -> Question:
         verdict = route.verdict

@@ -15,15 +15,16 @@ from ..approval.scopes import Scope
 from ..approval.store import Remembered, Store, StoreError
 from ..audit.masking import mask_arguments
 from ..model import DecidedBy
-from ..policy.source import PolicySource
 from ..question import Answer, Question
 
 
 class RememberedAnswers:
-    """One session's own answers, together with those stored for its workspace."""
+    """One session's own answers, together with those stored for its workspace.
 
-    def __init__(self, policy: PolicySource, workspace: str, warn: Callable[[str], None]) -> None:
-        self._policy = policy
+    Each `key` is that of `PolicySource.key`, under the rules that asked the question.
+    """
+
+    def __init__(self, workspace: str, warn: Callable[[str], None]) -> None:
         self._store = Store(workspace, mask_arguments)
         self._warn = warn
         self._in_memory: list[Remembered] = []
@@ -31,10 +32,10 @@ class RememberedAnswers:
         # Reads take turns, so that a flood of requests cannot use up the application's threads.
         self._reader = anyio.CapacityLimiter(1)
 
-    def _entry(self, question: Question) -> Remembered:
+    def _entry(self, question: Question, key: str) -> Remembered:
         if connection := question.connection:
             return Remembered(
-                rule=self._policy.key(question),
+                rule=key,
                 program="",
                 args=(),
                 workspace=question.workspace,
@@ -43,7 +44,7 @@ class RememberedAnswers:
                 port=connection.port,
             )
         return Remembered(
-            rule=self._policy.key(question),
+            rule=key,
             program=question.request.program,
             args=question.request.argv[1:],
             workspace=question.workspace,
@@ -54,9 +55,9 @@ class RememberedAnswers:
             watch=question.watch,
         )
 
-    async def recall(self, question: Question, scope: Scope) -> DecidedBy | None:
+    async def recall(self, question: Question, key: str, scope: Scope) -> DecidedBy | None:
         """Who approved this before, if anyone did."""
-        wanted = self._entry(question)
+        wanted = self._entry(question, key)
 
         def covers(entry: Remembered) -> bool:
             if entry.prefix and (scope.prefix is None or len(entry.args) < scope.shortest):
@@ -83,11 +84,11 @@ class RememberedAnswers:
             self._warn(str(error))
             return None
 
-    async def keep(self, question: Question, answer: Answer, by: DecidedBy) -> None:
+    async def keep(self, question: Question, key: str, answer: Answer, by: DecidedBy) -> None:
         """Remember a "session" or an "always". It counts at once, even while it is being stored."""
         if answer.choice not in ("session", "always"):
             return
-        entry = replace(self._entry(question), decided_by=by)
+        entry = replace(self._entry(question, key), decided_by=by)
         if answer.prefix and question.prefix is not None:
             entry = replace(entry, args=question.prefix, prefix=True)
         self._in_memory.append(entry)

@@ -69,6 +69,7 @@ class DropInCommand(StandIn):
         count = protocol.ATTRIBUTE_COUNT
         with ExitStack() as stack:
             stack.callback(close_all, frame.fds)
+            await self._owner.reloader.before_command(self._host_call)
             # The directory goes by its name: the descriptor would lead out of the sandbox.
             fds = self._admit(dict(zip(frame.numbers[count:], frame.fds, strict=False)), stack)
             env = {"PWD": self._cwd, **self._variables(frame.strings)}

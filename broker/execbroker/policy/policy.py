@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections import Counter
 
-from ..base import textfile
-from ..errors import RulesError
+from ..base import locations
 from ..model import ExecRequest, Grant, Verdict
 from .codex_matching import CodexNarrow, CodexWide, PrefixRule
 from .explanation import Explanation, explain
@@ -34,7 +32,7 @@ class Policy:
     """Rules, ready to judge. `Policy()` has none, and lets all but the floor run in the sandbox."""
 
     def __init__(self) -> None:
-        self._files: tuple[str, ...] = ()
+        self._origin = files.Origin()
         self._rules: tuple[Rule, ...] = ()
         self._warnings: tuple[str, ...] = ()
         self._default = _DEFAULT
@@ -48,22 +46,12 @@ class Policy:
     @classmethod
     def load(cls, *paths: str | os.PathLike[str]) -> Policy:
         """The rules of all these files. Raises `RulesError` if any is bad."""
-        given = {files.absolute(os.fspath(path)): os.fspath(path) for path in paths}
-        uses = Counter(map(os.path.basename, given))
-        draft = Draft()
-        for absolute, path in given.items():
-            name = os.path.basename(absolute)
-            text = textfile.read(path, kind="rules", limit=files.MAX_BYTES, error=RulesError)
-            language.evaluate(text, path, name if uses[name] == 1 else path, draft)
-        policy = cls._of(draft)
-        policy._files = tuple(given)  # noqa: SLF001
-        _loaded[id(policy)] = policy
-        return policy
+        return evaluated(files.read_named(list(map(os.fspath, paths))), cls)
 
     @classmethod
     def load_user(cls) -> Policy:
         """The rules of `rules/*.rules` in the user's config folder, if there are any."""
-        return cls.load(*files.user_files())
+        return evaluated(files.read_folder(str(locations.config_dir() / "rules")), cls)
 
     @classmethod
     def parse(cls, text: str, name: str = "<rules>") -> Policy:
@@ -92,7 +80,7 @@ class Policy:
     @property
     def files(self) -> tuple[str, ...]:
         """The absolute paths of the files loaded."""
-        return self._files
+        return tuple(file.path for file in self._origin.files)
 
     @property
     def grants(self) -> tuple[Grant, ...]:
@@ -133,6 +121,21 @@ class Policy:
     def explain(self, request: ExecRequest) -> Explanation:
         """The rules that match, and why each other rule for the program does not."""
         return explain(request, self._rules, self._wide, self._narrow)
+
+
+def evaluated(origin: files.Origin, kind: type[Policy] = Policy) -> Policy:
+    """The rules of files that have been read. Raises `RulesError` if any is bad."""
+    draft = Draft()
+    for file in origin.files:
+        language.evaluate(file.text, file.name, file.label, draft)
+    policy = kind._of(draft)  # noqa: SLF001
+    policy._origin = origin  # noqa: SLF001
+    _loaded[id(policy)] = policy
+    return policy
+
+
+def origin_of(policy: Policy) -> files.Origin:
+    return policy._origin  # noqa: SLF001
 
 
 def escalated_programs(policy: Policy) -> tuple[str, ...]:

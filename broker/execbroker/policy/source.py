@@ -1,16 +1,18 @@
-"""One face for both kinds of policy: loaded rules, and an application's own function."""
+"""One face for every kind of policy: loaded rules, and an application's own function."""
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Awaitable, Callable, Iterable
 
 from ..errors import BrokerError
-from ..model import Connection, ExecRequest, Grant, Verdict
+from ..model import Connection, ExecRequest, Grant, LayerName, Verdict
 from ..question import Question
 from .floor import floor
 from .host_rules import Range, allowing
 from .hosts import Hosts, HostVerdict
+from .layer import Layer
 from .policy import Policy, escalated_programs, host_rules, loaded_files
 from .rule_key import host_key, rule_key
 
@@ -22,7 +24,10 @@ ALLOW_HOST = "--allow-host"
 
 
 class PolicySource:
-    """What a session needs to know of its policy. A function reveals less than rules do."""
+    """What a session needs to know of its policy. A function reveals less than rules do.
+
+    A reload swaps the rules in place. What must see the same rules across a wait takes `pinned`.
+    """
 
     def __init__(
         self,
@@ -32,20 +37,62 @@ class PolicySource:
         allow_hosts: Iterable[str] = (),
         codex_rules: bool = False,
     ) -> None:
+        self.connect = connect
+        """The application's function for the connections that no rule is about."""
+        self._codex_rules = codex_rules
+        try:
+            self._allowed = [allowing(host, ALLOW_HOST) for host in allow_hosts]
+        except ValueError as error:
+            raise BrokerError(f"cannot allow a host: {error}") from None
+        self.gained: tuple[str, ...] = ()
+        """The real paths of the files that reloads have read."""
+        self._server: PolicySource | None = None
         self.call: AnyPolicy = Policy() if policy is None else policy
+        self.layers: dict[LayerName, Layer] = {}
+        """The layers that can be reloaded. The user's is absent if it is a function."""
+        if type(self.call) is Policy:
+            self.layers["user"] = Layer(self.call)
+        self._assemble()
+
+    def _assemble(self) -> None:
+        if user := self.layers.get("user"):
+            self.call = user.policy
         self.rules = self.call if isinstance(self.call, Policy) else None
         # A subclass of Policy may block, so it is treated like any other function.
         plain = self.rules if type(self.call) is Policy else None
         self.decide_at_once: Callable[[ExecRequest], Verdict | None] = plain or floor
         """The verdict, if it takes no waiting. Rules and the floor are pure and quick."""
-        self.connect = connect
-        """The application's function for the connections that no rule is about."""
-        rules, default = host_rules(self.rules or Policy(), codex_rules=codex_rules)
-        try:
-            rules += [allowing(host, ALLOW_HOST) for host in allow_hosts]
-        except ValueError as error:
-            raise BrokerError(f"cannot allow a host: {error}") from None
-        self._hosts = Hosts(rules, default, has_function=connect is not None)
+        rules, default = host_rules(self.rules or Policy(), codex_rules=self._codex_rules)
+        self._hosts = Hosts(rules + self._allowed, default, has_function=self.connect is not None)
+
+    def pinned(self) -> PolicySource:
+        """The rules as they are now, which no later reload changes."""
+        return copy.copy(self)
+
+    def for_session(self) -> PolicySource:
+        """A session's own source. What it reloads, the server's later sessions start with."""
+        own = self.pinned()
+        own._server = self  # noqa: SLF001
+        return own
+
+    def with_layer(self, layer: Layer) -> PolicySource:
+        other = self.pinned()
+        other.layers = self.layers | {layer.name: layer}
+        other._assemble()  # noqa: SLF001
+        return other
+
+    def swap(self, other: PolicySource, gained: Iterable[str]) -> None:
+        """Take on the rules that `with_layer` gave."""
+        state = vars(other) | {"gained": tuple(dict.fromkeys((*self.gained, *gained)))}
+        # One assignment each, so that another thread never copies a mixture of old and new.
+        self.__dict__ = state
+        if self._server is not None:
+            self._server.__dict__ = state | {"gained": (), "_server": None}
+
+    @property
+    def loaded(self) -> list[dict[str, object]]:
+        """The files in force, as a `policy` record lists them."""
+        return [file for layer in self.layers.values() for file in layer.describe()]
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -91,6 +91,7 @@ async def start(owner: Owner, spec: LaunchSpec) -> Job:
 async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
     await anyio.lowlevel.checkpoint_if_cancelled()  # A cancelled caller starts nothing.
     owner.workers.require_open()
+    await owner.reloader.before_command(host_call)
     await owner.places.prepare()
     directory = os.path.abspath(os.path.join(owner.setup.workspace.root, spec.cwd or ""))
     variables = owner.variables.allowlisted if spec.allowlist else owner.variables

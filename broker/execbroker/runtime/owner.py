@@ -33,6 +33,7 @@ from ..setup import Setup
 from ..wire.budget import Share
 from ..wire.line import Line
 from ..wire.protocol import Calls, Kind
+from .reload import Reloader
 from .request import RequestPath
 from .shell_gate import ShellGate
 from .trace_gate import TraceGate
@@ -100,9 +101,15 @@ class Owner:
         self.network = Network(setup, self.requests, self.recorder, self.start)
         self.places.furnish = self.network.enter
         self._jobs: set[Job] = set()
+        self.reloader = Reloader(
+            setup, self.writable, self.asking, self.recorder, self.start, self._rules_changed
+        )
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
+
+    def _rules_changed(self) -> None:
+        self.places.reprotect()
 
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
@@ -173,6 +180,7 @@ class Owner:
         try:
             async with self.workers.running():
                 self.start(self.gate.serve, self.requests, self.recorder, self.workers, tree)
+                self.reloader.begin(tree.host_call)
                 self.started.set()
                 await anyio.wait_readable(leash)
                 await self.network.drain(self._kill_jobs)
@@ -228,7 +236,8 @@ class Lease:
             self._release = weakref.finalize(self, _let_go, leash, os.getpid())
             undo.callback(self._release)
             undo.enter_context(far_end)
-            self._owner = owner = Owner(self._setup, await off_loop(_open, self._setup, owned))
+            setup = self._setup.for_session()
+            self._owner = owner = Owner(setup, await off_loop(_open, setup, owned))
             tree = owner.applications_tree(self._writable, host_call)
             start_beside(partial(owner.run, tree, far_end, owned.pop_all()))
             undo.pop_all()

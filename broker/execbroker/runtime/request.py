@@ -80,15 +80,17 @@ class RequestPath:
         self, request: ExecRequest, parent: Ruling | None, tree: Tree, asker: Asker
     ) -> None:
         """The whole path of a request. It is recorded even if the wait is cancelled."""
-        planned, outcome = _GONE, None
+        planned, outcome, policy = _GONE, None, self._policy.pinned()
         try:
             with self.budget.waiting(request):
-                verdict = await judge(self._policy, request, tree.host_call)
+                verdict = await judge(policy, request, tree.host_call)
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 planned = plan(request, verdict, tree.under, parent, self._mode)
                 if planned.asks:
                     outcome = WITHDRAWN  # This stands if the wait is cancelled.
-                    outcome = await self._asking.about_exec(tree.host_call, request, planned.route)
+                    outcome = await self._asking.about_exec(
+                        tree.host_call, request, planned.route, policy
+                    )
         except Exception as error:
             planned, outcome = _failed(error), None
         finally:
@@ -116,15 +118,17 @@ class RequestPath:
         host_call: HostCall,
     ) -> ConnectRuling:
         """The whole path of a connection. It is recorded even if the wait is cancelled."""
-        verdict, outcome = host_refusal(_CALLER_GONE), None
+        verdict, outcome, policy = host_refusal(_CALLER_GONE), None, self._policy.pinned()
         try:
             with self.budget.waiting(connection.request):
-                judged = await judge_host(self._policy, connection, grant, host_call)
+                judged = await judge_host(policy, connection, grant, host_call)
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 verdict = judged
                 if verdict.action == "ask":
                     outcome = WITHDRAWN  # This stands if the wait is cancelled.
-                    outcome = await self._asking.about_connection(host_call, connection, verdict)
+                    outcome = await self._asking.about_connection(
+                        host_call, connection, verdict, policy
+                    )
         except Exception as error:
             verdict, outcome = host_refusal(_cause(error)), None
         finally:

@@ -54,9 +54,14 @@ class Profile(Struct, frozen=True):
     routes: tuple[str, ...] = ()
     # Returns what git needs protected by now. The result is a new object only after a change.
     git: Callable[[], Protection] | None = None
+    # Returns the rules files that reloads have brought since this profile was made.
+    gained: Callable[[], tuple[str, ...]] = tuple
 
     def current(self) -> Profile:
         """This profile, with the submodules, worktrees and hooks added since it was made."""
+        if gained := tuple(path for path in self.gained() if path not in self.sealed):
+            read_only, sealed = (*self.read_only, *gained), (*self.sealed, *gained)
+            return replace(self, read_only=read_only, sealed=sealed).current()
         if self.git is None:
             return self
         found = self.git()

@@ -121,6 +121,8 @@ class ChatApprover:
 
 def _headline(question: Question) -> str:
     """What Hermes shows as the command. A connection must not pass for the exec that makes it."""
+    if question.rules is not None:
+        return "reload execbroker's rules"
     if connection := question.connection:
         return f"connect to {join_port(connection.host, connection.port)}"
     return command_line((question.request.program, *question.request.argv[1:]))

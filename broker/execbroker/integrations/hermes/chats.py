@@ -48,6 +48,7 @@ class Chat:
                 sockets=[self._staged],
                 settings=settings,
                 surface=surface,
+                watch_rules=True,
                 on_notice=lambda text: _log.warning("execbroker: %s", text),
             )
             self._session = stack.enter_context(server.start_blocking_session())

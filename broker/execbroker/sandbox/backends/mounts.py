@@ -11,6 +11,7 @@ import json
 import os
 import re
 import subprocess
+from collections.abc import Set
 from contextlib import ExitStack, suppress
 
 from ...base import locations
@@ -43,6 +44,8 @@ class Mounts:
         self._stack = stack
         self._wanted = protective(layout)
         self._git: Protection | None = None
+        self._followed = set(profile.read_only)
+        self._gained: tuple[str, ...] = ()
         # bubblewrap names the sandbox's first process on this pipe. Stdio may be closed.
         ends = os.pipe()
         try:
@@ -71,21 +74,25 @@ class Mounts:
     def reprotect(self, settled: bool) -> None:
         if self._profile.git is not None and (git := self._profile.git()) is not self._git:
             self._git = git
-            self._follow(git)
+            self._follow(git.read_only.keys())
+        if (gained := self._profile.gained()) != self._gained:
+            self._gained = gained
+            self._follow(set(gained))
         self._cover(settled, running=True)
 
-    def _follow(self, git: Protection) -> None:
-        """Add the paths that the repository has gained."""
-        if git.read_only.keys() <= set(self._profile.read_only):
+    def _follow(self, paths: Set[str]) -> None:
+        """Add the paths that the repository or the rules have gained."""
+        if paths <= self._followed:
             self._held.add(self._profile.current())  # a link may be new all the same
             return
+        self._followed.update(paths)
         self._profile = self._profile.current()
         self._held.add(self._profile)
         layout = self._profile.layout()
         added: dict[str, Access] = {
             path: access
             for path, access in protective(layout).items()
-            if path in git.read_only and access is Access.READ
+            if path in paths and access is Access.READ
         }
         above = {folder for path in added for folder in ancestors(path)}
         added |= dict.fromkeys(protective(pins(layout) | layout).keys() & above, Access.WRITE)
