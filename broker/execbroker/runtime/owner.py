@@ -110,6 +110,7 @@ class Owner:
 
     def _rules_changed(self) -> None:
         self.places.reprotect()
+        self.network.rejudge()
 
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
