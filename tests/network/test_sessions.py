@@ -11,7 +11,6 @@ import anyio
 import pytest
 
 from execbroker import Answer, EscalateServer, Policy, SandboxError, Settings, Verdict
-from execbroker.policy.source import PolicySource
 from support import PYTHON, ROOT, execbroker, open_fds, records, require, wait_until
 from support.network import certificate, echo, http_server, isolated, read_all, tcp_server
 
@@ -324,7 +323,8 @@ async def test_a_blocking_connect_starts_again_after_a_signal_that_is_handled(se
 
 
 @isolated
-async def test_judging_again_ends_only_what_is_no_longer_allowed(serve, logs, workspace):
+async def test_a_rule_is_removed_while_a_connection_is_open(serve, logs, workspace, outside):
+    (rules := outside / "a.rules").write_text(f"host({list(NAMES)})")
     client = """
 a, b = (socket.create_connection((name, 80)) for name in ("a.example", "b.example"))
 a.send(b"\\0"), a.recv(1), b.send(b"\\0"), b.recv(1), open("open", "w").close()
@@ -336,15 +336,27 @@ except ConnectionResetError:
 
     async def remove_rule(session):
         await until((workspace / "open").exists)
-        session._lease.owner.network.rejudge(PolicySource(Policy.parse('host("b.example")')))
+        rules.write_text('host("b.example")')
+        await session.reload_rules()
 
     with tcp_server(echo, 80):
-        server = serve(f"host({list(NAMES)})")
+        server = serve(Policy.load(rules))
         async with server.start_session() as session, anyio.create_task_group() as group:
             group.start_soon(remove_rule, session)
             assert (await session.exec(python(client), timeout=30)).stdout == b"x\n"
     assert "no longer" in records(logs, "disconnect")[0]["failure"]
     await until(lambda: "execbroker-relay" not in [each.name for each in threading.enumerate()])
+
+
+@isolated
+async def test_a_reload_gives_a_session_its_first_hosts(serve, outside):
+    (rules := outside / "a.rules").write_text("")
+    with http_server(port=80), http_server(port=8000):
+        async with serve(Policy.load(rules), watch_rules=True).start_session() as session:
+            command = "curl -4s http://a.example/ http://127.0.0.1:8000/"
+            assert (await session.exec(command)).stdout == b""
+            rules.write_text('host("a.example")\nhost("localhost", port=8000)')
+            assert (await session.exec(command)).stdout == b"hello\nhello\n"
 
 
 @traced

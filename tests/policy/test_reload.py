@@ -52,7 +52,7 @@ def reviewer(answer):
     async def approver(question):
         return await answer(question)
 
-    approver.reviews_rules = True
+    approver.review_rules = True
     return approver
 
 

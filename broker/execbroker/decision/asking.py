@@ -110,7 +110,7 @@ class Asking:
         """Only a person, or an approver that opts in, accepts new rules. No setting does."""
         approver = self._setup.approver
         able = getattr(approver, "decided_by", None) == "person" or (
-            getattr(approver, "reviews_rules", None) is True
+            getattr(approver, "review_rules", None) is True
         )
         if self._questions is None or not able or self._setup.surface == "cron":
             reason = "there is no person to accept the change, so start a new session"

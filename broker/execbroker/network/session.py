@@ -13,7 +13,6 @@ from ..errors import BrokerError, SandboxError
 from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Place
 from ..keeper.tree import Tree
-from ..policy.source import PolicySource
 from ..sandbox.resolver import cannot_enforce
 from ..setup import Setup
 from ..wire.protocol import Calls, Kind
@@ -119,10 +118,16 @@ class Network:
             if tree.place.fresh:
                 self._insides.pop(tree.place).close()
 
-    def rejudge(self, policy: PolicySource | None = None) -> None:
-        """End the open connections that the rules, or those of `policy`, no longer allow."""
+    async def follow_rules(self) -> None:
+        """After a reload, end the connections that are no longer allowed, and prepare for more."""
         if self._used and self._used.opened:
-            self._used.opened.rejudge(policy or self._setup.policy)
+            self._used.opened.rejudge(self._setup.policy)
+        for inside in list(self._insides.values()):
+            if self._gives_hosts(inside.place):
+                with suppress(OSError, BrokerError):  # Its new hosts then stay out of reach.
+                    await inside.sockets.add_address()
+                    if not inside.place.traced:
+                        await self._outbound.listen_ahead(inside)
 
     async def drain(self, end_commands: Callable[[], None]) -> None:
         """Call this as the session ends, while its workers still run."""

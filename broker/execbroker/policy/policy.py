@@ -46,7 +46,7 @@ class Policy:
     @classmethod
     def load(cls, *paths: str | os.PathLike[str]) -> Policy:
         """The rules of all these files. Raises `RulesError` if any is bad."""
-        return evaluated(files.read_named(list(map(os.fspath, paths))), cls)
+        return evaluated(files.read_named([os.fspath(path) for path in paths]), cls)
 
     @classmethod
     def load_user(cls) -> Policy:

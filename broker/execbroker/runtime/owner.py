@@ -108,9 +108,9 @@ class Owner:
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
 
-    def _rules_changed(self) -> None:
+    async def _rules_changed(self) -> None:
         self.places.reprotect()
-        self.network.rejudge()
+        await self.network.follow_rules()
 
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 
@@ -39,7 +39,7 @@ class Reloader:
         asking: Asking,
         recorder: Recorder,
         start: Starter,
-        on_swap: Callable[[], None],
+        on_swap: Callable[[], Awaitable[None]],
     ) -> None:
         self._setup = setup
         self._policy = setup.policy
@@ -83,7 +83,7 @@ class Reloader:
                 if new is not None:
                     if self._needs_a_yes(new):
                         await self._ask(new, host_call)
-                    self._adopt(new)
+                    await self._adopt(new)
                     changed = True
             except BrokerError as error:
                 failures.append(self._note(error))
@@ -109,7 +109,7 @@ class Reloader:
                         self._questions[name] = scope = anyio.CancelScope()
                         self._start(self._adopt_after_yes, new, scope)
                     else:
-                        self._adopt(new)
+                        await self._adopt(new)
                 except BrokerError as error:
                     self._setup.notify(str(self._note(error)))
 
@@ -156,11 +156,11 @@ class Reloader:
         with scope:
             try:
                 await self._ask(new, self._host_call)
-                self._adopt(new)
+                await self._adopt(new)
             except BrokerError as error:
                 self._setup.notify(str(self._note(error)))
 
-    def _adopt(self, new: Layer) -> None:
+    async def _adopt(self, new: Layer) -> None:
         """These are the bytes that were read and shown, whatever the files hold by now."""
         rules = self._policy.with_layer(new)
         if not self._recorder.policy(rules.loaded):
@@ -168,7 +168,8 @@ class Reloader:
         for grant in rules.grants:
             self._writable.add_grant(grant)
         self._policy.swap(rules, gained=[os.path.realpath(f.path) for f in new.origin.files])
-        self._on_swap()
+        with anyio.CancelScope(shield=True):
+            await self._on_swap()
 
     def _note(self, error: BrokerError) -> RulesError:
         failure = RulesError(f"the old rules stay in force: {error}")
