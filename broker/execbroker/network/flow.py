@@ -58,6 +58,8 @@ class Flow:
         self.ahead = b""
         """Bytes that were read already, and must be sent first."""
         self.blocked = False
+        self.watched = False
+        """The relay is told whenever the sink has room again."""
         self.ended = False
         self.source_lost = False
         """The source was reset, so the end of its data must not be passed on as an orderly one."""

@@ -31,7 +31,7 @@ GREETING_SECONDS = 30.0
 """How long a client may take over a TLS hello or an HTTP head, once it has begun one."""
 _DRAIN_SECONDS = 2.0  # for the last bytes from a side that was reset to reach the other
 _TICK = 0.05
-_EVENTS = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
+_READABLE = select.EPOLLIN | select.EPOLLET
 _SIOCOUTQNSD = 0x894B
 
 
@@ -142,13 +142,13 @@ class Relay:
                 # The sender has already chosen how to group its bytes.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._links[sock.fileno()] = link
-                self._poll.register(sock, _EVENTS)
+                self._poll.register(sock, _READABLE)
 
     def _start(self) -> None:
         self._poll, self._bell = select.epoll(), -1
         try:
             self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            self._poll.register(self._bell, select.EPOLLIN | select.EPOLLET)
+            self._poll.register(self._bell, _READABLE)
             thread = threading.Thread(target=self._run, name="execbroker-relay", daemon=True)
             thread.start()
         except BaseException:
@@ -196,6 +196,10 @@ class Relay:
                         due = flow.blocked or fd < 0
                     if due and self._serve(link, flow):
                         self._unfinished.add(link)
+                    # Asking for this from the start would wake the thread for each new socket.
+                    if flow.blocked and not flow.watched:
+                        flow.watched = True
+                        self._poll.modify(flow.sink, _READABLE | select.EPOLLOUT)
                     # A failed send takes the error that the next read would have reported.
                     back.source_lost |= flow.sink_error not in (0, errno.EPIPE)
                 self._end_if_over(link, bool(events & select.EPOLLERR))
