@@ -27,7 +27,7 @@ _BLOCK = 1 << 22
 
 
 def _serve(listener: socket.socket) -> None:
-    """Answer `GET /N` with N bytes. A slow server would flatter every ratio, so this is minimal."""
+    """Answer `GET /N?` with N bytes. A slow server would flatter every ratio, so this is minimal."""
     block = bytes(_BLOCK)
     while True:
         with suppress(OSError, ValueError), listener.accept()[0] as sock:
@@ -81,7 +81,7 @@ class _Fetch:
         curl = f"curl -fsS {options} 'http://{host}/{self._size}?"
         if self._one_curl:
             return f"{curl}[1-{self._count}]' >/dev/null"
-        return f"for ((i = 0; i < {self._count}; i++)); do {curl}' >/dev/null; done"
+        return f"for ((i = 0; i < {self._count}; i++)); do {curl}1' >/dev/null; done"
 
     def plain(self) -> float:
         return self._bench.bash(self.script(options=f"--resolve {HOST}:80:127.0.0.1"))
