@@ -27,7 +27,7 @@ _BLOCK = 1 << 22
 
 
 def _serve(listener: socket.socket) -> None:
-    """Answer `GET /N?` with N bytes. A slow server would flatter every ratio, so this is minimal."""
+    """Answer `GET /N?` with N bytes, and no more: a slow server flatters every ratio."""
     block = bytes(_BLOCK)
     while True:
         with suppress(OSError, ValueError), listener.accept()[0] as sock:
