@@ -111,7 +111,7 @@ class Bench:
         dropped = ("XDG_", "MAKE", "MFLAGS", "EXECBROKER_SOCKET")
         self.env = {name: v for name, v in os.environ.items() if not name.startswith(dropped)}
         self.env["HOME"] = str(home)
-        self.run([EXECBROKER, "init"])
+        self.run([EXECBROKER, "init", "--no-registries"])
         self.starter = home / ".config/execbroker/rules/starter.rules"
 
     def sized(self, count: int) -> int:

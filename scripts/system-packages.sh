@@ -76,6 +76,9 @@ survey() {
     [ -x /usr/bin/cargo ] || want cargo cargo rust cargo
     have jq || want jq jq jq jq # a test reads the audit log with it
     have openssl || want openssl openssl openssl openssl # makes the certificates of test servers
+    have gpg-agent || want "gnupg gpg-agent" gnupg2 gnupg gnupg # signs commits in the starter's tests
+    have ssh-keygen || want openssh-client openssh-clients openssh openssh-client
+    have git-lfs || want git-lfs git-lfs git-lfs git-lfs
     have curl || want curl curl curl curl
     have rsyslogd || [ -x /usr/sbin/rsyslogd ] || [ "$manager" = pacman ] ||
         want rsyslog rsyslog rsyslog rsyslog # Arch has no official package

@@ -1,30 +1,42 @@
-"""`execbroker init`, and the starter policy at work."""
+"""`execbroker init`, with stubs for the package managers."""
 
-import io
 import json
 import os
 import re
-import shlex
 import shutil
-import subprocess
 import sys
-import tarfile
-import threading
-import zipfile
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+import time
 
 import pytest
 
-from execbroker import EscalateServer, Policy, Settings
+from execbroker import Policy, Settings, starter
 from execbroker.base import locations
-from support import execbroker, require, script
+from execbroker.cli.init import initialize
+from execbroker.starter import indexes, registries
+from support import ROOT, execbroker, require, script, tagged, wait_until
+from support.network import http_server, isolated, tcp_server
 
-STARTER = locations.PACKAGE / "starter"
+
+@pytest.fixture
+def tools(outside, workspace, monkeypatch):
+    """The only folder on PATH."""
+    monkeypatch.setenv("PATH", str(outside))
+    monkeypatch.chdir(workspace)
+    return outside
+
+
+def rules(name):
+    return locations.config_dir() / "rules" / name
+
+
+def hosts():
+    text = rules("registries.rules").read_text()
+    Policy.parse(text)
+    return {f"{name}:{port}" for name, port in re.findall(r'host\("(.*)", port=(\d+)', text)}
 
 
 def test_init_writes_files_that_load_and_says_what_comes_next(workspace):
-    done = execbroker("init", cwd=workspace)
+    done = execbroker("init", "--no-registries", cwd=workspace)
     assert (done.returncode, done.stderr) == (0, b"") and b"execbroker doctor" in done.stdout
     written = re.findall(r"wrote (.*)", done.stdout.decode())
     assert written == [*Settings.load_user().files, *Policy.load_user().files] != []
@@ -32,7 +44,7 @@ def test_init_writes_files_that_load_and_says_what_comes_next(workspace):
     assert not list(workspace.iterdir())
 
 
-def test_init_overwrites_nothing_and_follows_no_link(outside):
+def test_init_overwrites_nothing_and_follows_no_link(outside, tools):
     folder = locations.config_dir()
     (folder / "rules").mkdir(parents=True)
     (folder / "config.toml").write_text("# mine")
@@ -42,155 +54,120 @@ def test_init_overwrites_nothing_and_follows_no_link(outside):
     assert (folder / "config.toml").read_text() == "# mine" and not (outside / "marker").exists()
 
 
-def test_init_names_what_is_in_its_way():
+def test_init_names_what_is_in_its_way(tools):
     locations.config_dir().mkdir(parents=True)
     (locations.config_dir() / "rules").touch()
     done = execbroker("init")
     assert done.returncode == 125 and b"execbroker/rules: " in done.stderr
 
 
-def test_the_settings_change_nothing_and_their_examples_load():
-    text = (STARTER / "config.toml").read_text()
-    assert Settings.parse(text) == Settings()
-    examples = Settings.parse(re.sub(r"(?m)^#(?=\S)", "", text))
-    assert examples.for_surface("gateway").gate == "trace"
+def test_the_settings_expose_dev_servers_and_their_examples_load():
+    text = (starter.FOLDER / starter.SETTINGS).read_text()
+    assert {3000, 5173, 8000} < set(Settings.parse(text).network.expose)
+    assert Settings.parse(re.sub(r"(?m)^#(?=\S)", "", text)).audit.keep_days == 90
 
 
-VERDICTS = {
-    "sandbox": """git status; git commit -m push; git stash push; git config --get user.name
-        git config --global --list; git config -f .gitmodules a.b c; git remote -v
-        git checkout -b topic; gh --version; pip list; pip install --no-index x.whl; uv run pytest
-        npm test; cargo build; docker --version; git -c a=b fetch; python3 -m pytest""",
-    "grant": """git fetch; git -C app pull; git clone url; gh pr view 1; gh search code x; uv sync
-        pip download x; uv pip install x; npm ci; cargo fetch; docker ps; docker image ls""",
-    "ask grant": """git push; gh pr merge 1; gh auth token; gh api user; pip install x; uv publish
-        python3 -m pip install x; npm publish; cargo publish; docker run x; docker image rm x""",
-    "ask grant .git": """git config user.name Ada; git remote add a b; git push -u origin a
-        git branch -u origin/a; git branch -M main; git checkout --track origin/a
-        git branch --set-upstream-to=origin/a
-        git switch -t origin/a; git submodule update --init; git pull --set-upstream origin a""",
-    "ask host": "git config --global user.name Ada; git config set --global a.b c",
-}
+@isolated
+def test_each_tool_and_index_is_asked_and_no_login_is_kept(tools):
+    links = ["https://files.example/p.whl#sha256=1", "http://127.0.0.1:22/p.whl", "../p.whl"]
+    pages = {
+        "/simple/pip/": "".join(f'<a href="{link}">' for link in links).encode(),
+        "/npm/latest": b'{"dist": {"tarball": "https://tarballs.example:8443/npm.tgz"}}',
+        "/config.json": b'{"dl": "https://crates.example/{crate}"}',
+    }
+    with http_server(pages) as index:
+        url = f"http://ada:hunter2@127.0.0.1:{index.port}"
+        npm = {
+            "registry": url,
+            "@a:registry": "https://scope.example",
+            "proxy": "http://no.example",
+        }
+        for name, says in {
+            "pip": f"Python Package Index (default {url}/simple). This should",
+            "uv": "--index-url https://hunter2/x@uv.example/simple",
+            "npm": json.dumps(npm, indent=1),
+            "cargo": f"failed to download from `{url}/config.json`",
+            "go": "https://go.example,direct\nsum.example+key",
+            "mvn": "Cannot access mirror (https://maven.example/m2) in offline mode",
+        }.items():
+            script(tools / name, f"echo '{says}'")
+        initialize(say=(said := []).append)
+    names = ("files", "scope", "crates", "go", "sum", "maven")
+    others = {f"127.0.0.1:{index.port}", "tarballs.example:8443"}
+    assert hosts() == {f"{name}.example:443" for name in names} | others
+    assert "hunter2" not in rules("registries.rules").read_text() + "".join(said)
 
 
-@pytest.fixture
-def stubs(outside, monkeypatch):
-    for name in ("git", "gh", "pip", "python3", "uv", "npm", "cargo", "docker"):
-        script(outside / name, "exit 1")
-    monkeypatch.setenv("PATH", f"{outside}:{os.environ['PATH']}")
+@isolated
+def test_the_real_pip_and_npm_name_the_users_mirrors_and_not_the_projects(
+    outside, workspace, home, monkeypatch
+):
+    for name in ("npm", "node"):
+        found = shutil.which(name, path=f"/usr/bin:{os.environ['PATH']}")
+        require(found, f"needs {name}")
+        (outside / name).symlink_to(found)
+    wheel = "import ensurepip, glob; print(*glob.glob(ensurepip.__path__[0] + '/_bundled/pip*'))"
+    bundled = f'$({sys.executable} -c "{wheel}")'
+    debian = "$(echo /usr/share/python-wheels/pip-*)"
+    script(outside / "pip", f'w={bundled}; exec {sys.executable} "${{w:-{debian}}}/pip" "$@"')
+    for name in [name for name in os.environ if re.match(r"(?i)pip_|npm_", name)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PATH", str(outside))
+    monkeypatch.setattr(registries, "TOOL_SECONDS", 100)
+    monkeypatch.chdir(workspace)
+    for folder, port in ((home, 1000), (workspace, 2000)):
+        (folder / ".npmrc").write_text(f"registry=http://127.0.0.1:{port + 1}/")
+    (home / ".pip").mkdir()
+    (home / ".pip/pip.conf").write_text("[global]\nindex-url = http://a:b@127.0.0.1:1003/simple")
+    initialize()
+    assert hosts() == {f"127.0.0.1:{port}" for port in (1001, 1003)}
 
 
-def summary(server, command):
-    _, verdict = server.check(shlex.split(command))
-    place = "sandbox" if verdict.action == "run" else "grant" if verdict.grant else "host"
-    config = verdict.grant is not None and ".git" in verdict.grant.write
-    assert verdict.action != "deny" and (verdict.reason or not verdict.ask)
-    return "ask " * verdict.ask + place + " .git" * config
+def test_a_projects_own_programs_are_not_started(tools, workspace, scratch, monkeypatch):
+    folders = [workspace / "bin", scratch / "venv/bin", scratch / "node_modules/.bin"]
+    for folder in folders:
+        script(folder / "pip", f": >{scratch}/marker")
+    (scratch / "venv/pyvenv.cfg").touch()
+    monkeypatch.setenv("PATH", os.pathsep.join(map(str, ["bin", *folders, tools])))
+    initialize()
+    assert hosts() == set() and not (scratch / "marker").exists()
 
 
-@pytest.mark.parametrize("expected", VERDICTS)
-def test_reads_are_free_and_what_publishes_or_configures_asks(stubs, workspace, expected):
-    server = EscalateServer(Policy.load(STARTER / "starter.rules"), workspace=workspace)
-    commands = re.split(r"\s*[;\n]\s*", VERDICTS[expected])
-    assert {each: summary(server, each) for each in commands} == dict.fromkeys(commands, expected)
+@isolated
+def test_slow_and_broken_tools_and_indexes_hold_nothing_up(tools, monkeypatch):
+    def dribble(sock):
+        for _ in range(600):
+            sock.send(b"H")
+            time.sleep(0.1)
+
+    monkeypatch.setattr(registries, "TOOL_SECONDS", 2)
+    monkeypatch.setattr(indexes, "INDEX_SECONDS", 0.5)
+    script(tools / "go", "/bin/sleep 61.4142 & wait")
+    script(tools / "mvn", "", shebang="#!/missing")
+    script(tools / "gem", r"printf '\377\033[2J'; exit 3")
+    with tcp_server(dribble) as index:
+        script(tools / "pnpm", f"echo http://127.0.0.1:{index.port}")
+        initialize(say=(said := []).append)
+    assert hosts() == {f"127.0.0.1:{index.port}"}
+    assert sum("so its hosts will ask" in line for line in said) == 3
+    wait_until(lambda: not tagged("61.4142"))
 
 
-def test_the_switches_for_private_sources_bring_a_question(stubs, workspace):
-    text = (STARTER / "starter.rules").read_text().replace(" = False", " = True")
-    server = EscalateServer(Policy.parse(text), workspace=workspace)
-    assert summary(server, "git fetch") == summary(server, "npm ci") == "ask grant"
-    assert "~/.ssh" in server.check(["git", "fetch"])[1].grant.read
+def test_update_shows_the_difference_and_keeps_every_old_copy(tools, scratch):
+    script(tools / "gem", "echo https://gems.example")
+    old = (ROOT / "tests/fixtures/release/starter.rules").read_bytes().replace(b"\n", b"\r\n")
+    (scratch / "dotfile").write_bytes(old)
+    rules("").mkdir(parents=True)
+    rules("starter.rules").symlink_to(scratch / "dotfile")
+    rules("starter.rules.old").write_text("older")
+    (settings := locations.config_dir() / "config.toml").write_text('gate = "trace"\n')
+    assert execbroker("init").returncode == 0 and not rules("registries.rules").exists()
 
-
-@pytest.fixture
-def url(outside):
-    """`outside`, served on the host's loopback, which the sandbox cannot reach."""
-    handler = partial(SimpleHTTPRequestHandler, directory=outside)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{httpd.server_port}"
-        httpd.shutdown()
-
-
-@pytest.fixture
-def run(workspace, monkeypatch):
-    for name in list(os.environ):
-        if re.match(r"(?i)pip_|npm_|git_|.*_proxy$", name):
-            monkeypatch.delenv(name)
-
-    def run(command, status=0):
-        server = EscalateServer(Policy.load(STARTER / "starter.rules"), workspace=workspace)
-        result = server.exec_blocking(command, timeout=90)
-        assert result.exit_code == status, result.output.decode()
-        return result.output.decode()
-
-    return run
-
-
-def test_git_clones_and_pulls_unasked_and_a_hook_gets_no_network(run, url, outside, workspace):
-    def commit(name):
-        steps = f"git init -q -b main; : >{name}; git add .; git -c user.name=a -c user.email=a@b"
-        steps += f" commit -qm {name}; git update-server-info"
-        subprocess.run(["sh", "-ec", steps], cwd=outside, check=True)
-
-    commit("one")
-    run(f"git clone -q {url}/.git . && git clone -q {outside} local && test -e one -a -e local/one")
-    commit("two")
-    connect = f"echo ran >hook; : </dev/tcp/127.0.0.1/{url.rpartition(':')[2]} && : >marker"
-    script(workspace / ".git/hooks/post-merge", connect, "#!/bin/bash")
-    run("git pull -q && test -e two -a -e hook -a ! -e marker")
-    assert "Execution denied" in run("git remote add other url", status=1)
-    assert "other" not in run("git remote && git config --get remote.origin.url")
-
-
-def test_pip_downloads_unasked(run, url, outside, workspace, scratch, monkeypatch):
-    subprocess.run([sys.executable, "-m", "venv", scratch / "venv"], check=True)
-    monkeypatch.setenv("PATH", f"{scratch}/venv/bin:{os.environ['PATH']}")
-    (outside / "tiny").mkdir()
-    with zipfile.ZipFile(outside / "tiny" / "tiny-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("tiny.py", "")
-        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1")
-        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        wheel.writestr("tiny-1.dist-info/RECORD", "")
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    run(f"pip download -i {url} tiny && pip install --no-index -f . --target lib tiny")
-    assert (workspace / "lib" / "tiny.py").exists()
-
-
-def test_npm_installs_unasked_and_its_scripts_get_no_grant(run, url, outside, workspace, home):
-    require(shutil.which("npm"), "needs npm")
-    scripts = {"postinstall": "touch ran; touch ~/.npm/_cacache/marker; true"}
-    package = {"name": "tiny", "version": "1.0.0", "scripts": scripts}
-    with tarfile.open(outside / "tiny.tgz", "w:gz") as archive:
-        entry = tarfile.TarInfo("package/package.json")
-        entry.size = len(data := json.dumps(package).encode())
-        archive.addfile(entry, io.BytesIO(data))
-    versions = {"1.0.0": package | {"dist": {"tarball": f"{url}/tiny.tgz"}}}
-    listing = {"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": versions}
-    (outside / "tiny").write_text(json.dumps(listing))
-    (workspace / "package.json").write_text("{}")
-    run(f"npm install --registry {url} --no-audit --no-update-notifier tiny")
-    assert (workspace / "node_modules/tiny/ran").exists()
-    assert (home / ".npm/_cacache/content-v2").is_dir()
-    assert not (home / ".npm/_cacache/marker").exists()
-
-
-def test_the_grants_behind_gits_questions_are_enough(workspace, home):
-    subprocess.run(["git", "init", "-q", "-b", "main", workspace], check=True)
-    approved = (STARTER / "starter.rules").read_text().replace("ask=True", "ask=False")
-    result = EscalateServer(Policy.parse(approved), workspace=workspace).exec_blocking(
-        """set -e; git config --global user.name Ada; git config user.email ada@example.org
-        git commit -q --allow-empty -m one; git init -q --bare bare; git remote add origin bare
-        git push -qu origin main; git checkout -q -b topic --track origin/main
-        git branch -M last"""
-    )
-    assert result.exit_code == 0, result.output.decode()
-    config = (workspace / ".git" / "config").read_text()
-    assert all(part in config for part in ("ada@example.org", '[branch "main"]', '[branch "last"]'))
-    assert "Ada" in (home / ".gitconfig").read_text()
-
-
-def test_starter_rules_for_different_purposes_cite_different_lines(stubs, workspace):
-    server = EscalateServer(Policy.load(STARTER / "starter.rules"), workspace=workspace)
-    commands = ["git config a.b c", "git remote add a b", "git branch -M a", "git submodule init"]
-    assert len({server.check(each.split())[1].rule for each in commands}) == len(commands)
+    shown = execbroker("init", "--update").stdout.decode().splitlines()
+    assert {"+default_host(ask=True)", "-PRIVATE_REMOTES = False", "+[network]"} < set(shown)
+    assert rules("starter.rules.old.2").read_bytes() == old
+    assert rules("starter.rules.old").read_text() == "older"
+    assert (scratch / "dotfile").read_text() == (starter.FOLDER / starter.RULES).read_text()
+    assert settings.read_text() == 'gate = "trace"\n' and hosts() == {"gems.example:443"}
+    assert len(Policy.load_user().files) == 2
+    assert execbroker("init", "--update").stdout.count(b"which is up to date") == 2

@@ -41,6 +41,7 @@ _GROUPS = _words("compose container image network volume system remote stash pip
 # These subcommands can run any program, so they are never offered as a prefix.
 _LAUNCHING = _words("run exec x dlx debug submodule bisect rebase config")
 _WORD = re.compile(r"[a-z][a-z0-9:-]*")
+_PLAIN_PUSH_OPTION = r"-[uqvn46]+|--(set-upstream|quiet|verbose|dry-run|porcelain|progress|atomic|(follow-)?tags|all)"
 _MODULE = re.compile(r"[A-Za-z_][\w.]*")
 # An argument that may make a program read commands from stdin, such as `-`, `-i` or `/dev/stdin`.
 _STDIN = re.compile(r"-|-[a-zA-Z]{0,2}[is][a-zA-Z]{0,2}|--(login|shell|interactive)|/(dev|proc)/.*")
@@ -64,6 +65,10 @@ def scope_of(request: ExecRequest) -> Scope:
         return Scope(not names & _FED_BY_STDIN and _launches_one_thing(args))
     if any(map(is_interpreter, names)):
         return _of_interpreter(names, args)
+    if names & {"gpg", "gpg2", "ssh-keygen"}:
+        return _of_signer(args)
+    if "git" in names and args[:1] == ("push",) and not _is_plain_push(args[1:]):
+        return Scope(True)
     tool = next((name for name in sorted(names) if name in _SUBCOMMANDS), None)
     if tool is not None:
         return _offering(_subcommand(tool, args))
@@ -79,6 +84,23 @@ def scope_of(request: ExecRequest) -> Scope:
 def _offering(prefix: tuple[str, ...] | None) -> Scope:
     """A scope that offers this prefix, and that no shorter remembered prefix covers."""
     return Scope(True, prefix, len(prefix or ()))
+
+
+def _is_plain_push(args: tuple[str, ...]) -> bool:
+    """Whether it can neither overwrite nor delete, and names a remote and not an address."""
+    words = [word for word in args if not re.fullmatch(_PLAIN_PUSH_OPTION, word)]
+    return all(re.fullmatch(r"\w[\w.-]*", remote) for remote in words[:1]) and all(
+        re.fullmatch(r"\w[^:]*(:.+)?", refspec) for refspec in words[1:]
+    )
+
+
+def _of_signer(args: tuple[str, ...]) -> Scope:
+    """These can also export a key. The only prefix is git's way to sign a file with SSH."""
+    files = [word for word in args[5:] if word != "-U"]
+    if args[:5] != ("-Y", "sign", "-n", "git", "-f") or any(w.startswith("-") for w in files):
+        return Scope(True)
+    # A key that the config spells out is passed in a temporary file, with a new name each time.
+    return _offering(args[:5] if ".git_signing_key_" in "".join(files[:1]) else args[:6])
 
 
 def _subcommand(tool: str, args: tuple[str, ...]) -> tuple[str, ...] | None:

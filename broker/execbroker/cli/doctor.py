@@ -121,8 +121,7 @@ def _rules(args: argparse.Namespace) -> Iterator[str]:
         if changes := starter.changes_since(text):
             yield (
                 f"{path} is out of date. In the current starter policy, {'; '.join(changes)}.\n"
-                f"Merge in {starter.FOLDER / starter.RULES},\n"
-                "or move your copy out of its folder and run `execbroker init`."
+                "`execbroker init --update` shows the difference, and keeps your copy."
             )
 
 

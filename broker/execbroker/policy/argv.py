@@ -50,6 +50,10 @@ class Arguments:
         return found
 
     @property
+    def global_positions(self) -> list[int]:
+        return self._globals[:-1]
+
+    @property
     def subcommand_position(self) -> int:
         return self._globals[-1]
 

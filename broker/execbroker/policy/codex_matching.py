@@ -17,6 +17,15 @@ from .matching import Named
 from .names import basename, views
 from .rules import Rule
 
+# These commands of git's start the local ones below to do their work. No alias can replace them.
+_GIT_COMPOUND = frozenset(
+    {"stash", "rebase", "merge", "pull", "cherry-pick", "revert", "am", "worktree", "commit"}
+)
+_GIT_STEPS = frozenset(
+    {"reset", "clean", "checkout", "stash", "apply", "add", "commit", "merge", "rebase", "branch"}
+    | {"update-index", "update-ref", "read-tree"}
+)
+
 
 def _fold(word: str) -> str:
     """The form that Unicode's canonical caseless match compares."""
@@ -95,6 +104,33 @@ class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
         return None
 
 
+def _unseen_by_codex(request: ExecRequest, match: Named) -> bool:
+    """Whether a prefix rule matched only a step that a program takes by itself.
+
+    Codex reads a command's text, so its rules were not written with these steps in mind.
+    """
+    _, rule, name = match
+    if not isinstance(rule, PrefixRule) or not rule.restricts:
+        return False
+    if name == "env" and request.shebang:
+        return "env" not in (basename(request.path), basename(request.program))
+    parent = request.parent
+    return (
+        parent is not None
+        and request.gate == "trace"
+        and _git_subcommand(parent) in _GIT_COMPOUND
+        and _git_subcommand(request) in _GIT_STEPS
+        and not parent.writable
+    )
+
+
+def _git_subcommand(request: ExecRequest) -> str:
+    words = request.argv[1:]
+    if basename(request.program) != "git" or basename(request.argv[0] if words else "") != "git":
+        return ""
+    return "".join(words[Arguments(words, tool_of("git")).subcommand_position :][:1])
+
+
 class _Caseless(dict[str, dict[int, PrefixRule]]):
     """The rules with `canonical_matching`, by folded name, then by place."""
 
@@ -117,6 +153,9 @@ class CodexWide(matching.Wide):
         self._caseless.add(place, rule)
 
     def find(self, request: ExecRequest) -> list[Named]:
+        return [match for match in self._find(request) if not _unseen_by_codex(request, match)]
+
+    def _find(self, request: ExecRequest) -> list[Named]:
         if not self._caseless:
             return super().find(request)
         found = {match[0]: match for match in super().find(request)}
@@ -153,5 +192,6 @@ class CodexNarrow(matching.Narrow):
         for place, rule in candidates.items():
             if (name := rule.file_name(request)) and rule.escalation_miss(request) is None:
                 found.append((place, rule, name))
+        found = [match for match in found if not _unseen_by_codex(request, match)]
         called = basename(request.path)
         return sorted(found, key=lambda match: (match[2] != called, match[0]))

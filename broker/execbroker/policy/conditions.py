@@ -14,8 +14,11 @@ from ..base.text import quote
 from ..model import ExecRequest
 from .argv import Arguments
 from .destinations import destination_miss
+from .harmless import without_harmless_options
 from .names import basename, views
 from .rules import Prefix, Rule
+
+_ESCALATED = "the rule is for the sandbox, and the caller has been escalated"
 
 
 def _any_of(words: Iterable[str]) -> str:
@@ -49,6 +52,8 @@ def wide_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str |
             return f"unless exempts {_show(prefix)}"
     if request is None:
         return None
+    if rule.sandboxed and request.where != "sandbox":
+        return _ESCALATED
     if rule.cwd:
         folders = (*rule.cwd, *map(os.path.realpath, rule.cwd))
         moved = os.path.realpath(os.path.join(request.cwd, *args.folders))
@@ -71,6 +76,13 @@ def _descends(request: ExecRequest, programs: frozenset[str]) -> bool:
 
 def narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
     """For what a rule permits: a doubt counts as a miss."""
+    why = _narrow_miss(rule, args, request)
+    if why and rule.ask and (plain := without_harmless_options(args, rule.programs)) is not args:
+        return _narrow_miss(rule, plain, request)
+    return why
+
+
+def _narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
     literal = args.starts(rule.args)
     if rule.exact:
         if not literal or len(args.words) != len(rule.args):
@@ -89,6 +101,8 @@ def narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str
             return f"unless exempts {_show(prefix)}"
     if request is None:
         return None
+    if rule.sandboxed and request.where != "sandbox":
+        return _ESCALATED
     if rule.cwd and not _within(request.cwd, rule.cwd):
         return f"the folder is not within {_any_of(rule.cwd)}"
     if rule.cwd and args.folders:

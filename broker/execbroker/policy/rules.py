@@ -33,6 +33,7 @@ class Rule(Struct, frozen=True, kw_only=True, eq=False):
     has: frozenset[str] = frozenset()
     cwd: tuple[str, ...] = ()
     parent: frozenset[str] = frozenset()
+    sandboxed: bool = False
     writable: bool = False
     children: tuple[str, ...] | None = None
     grant: Grant | None = None

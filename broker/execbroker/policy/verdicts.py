@@ -8,6 +8,8 @@ from operator import or_
 
 from ..base.text import printable
 from ..model import ExecRequest, Verdict
+from .argv import Arguments, tool_of
+from .conditions import narrow_miss
 from .matching import Named
 from .names import basename
 
@@ -25,14 +27,24 @@ def combine(
         if default.action == "deny":
             reason = printable(f"no rule allows this use of {basename(request.path)}")
             return replace(default, reason=default.reason or reason)
-        return replace(_run(restricting[0]), ask=True) if restricting else default
+        return _asking(request, _run(restricting[0]), restricting[0]) if restricting else default
 
     asking = restricting or [match for match in permitting if match[1].ask]
     verdict = _place(request, permitting, asks=bool(asking))
-    if not asking:
-        return verdict
-    rule = asking[0][1]
-    return replace(verdict, ask=True, rule=rule.source, reason=rule.reason or verdict.reason)
+    return _asking(request, verdict, asking[0]) if asking else verdict
+
+
+def _asking(request: ExecRequest, verdict: Verdict, match: Named) -> Verdict:
+    _, rule, name = match
+    reason = rule.reason or verdict.reason
+    if rule.action == "escalate" != verdict.action:
+        # The rule's own reason describes access that a yes would not give.
+        why = narrow_miss(rule, Arguments(request.argv[1:], tool_of(name)), request)
+        reason = printable(
+            "A yes runs it in the sandbox, without the access that the rule gives, because"
+            f" {why or 'the rule does not cover this spelling or file for certain'}."
+        )
+    return replace(verdict, ask=True, rule=rule.source, reason=reason)
 
 
 def _run(match: Named) -> Verdict:

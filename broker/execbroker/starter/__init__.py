@@ -7,9 +7,12 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
 RULES = "starter.rules"
+REGISTRIES = "registries.rules"
+SETTINGS = "config.toml"
 
 CHANGES = {
-    2: "it leaves `cargo vendor` in the sandbox, to be run after `cargo fetch`",
+    2: "`cargo vendor` gets no grant",
+    3: "installs and downloads stay in the sandbox, nothing escalates unasked, and signing works",
 }
 """What each revision of the rules changed. A new revision needs a row here and a new stamp."""
 

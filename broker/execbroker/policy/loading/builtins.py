@@ -16,7 +16,7 @@ _POSITIONAL = ("program", "args", "action", "reason", "env", "watch")
 _PARAMETERS = (
     *_POSITIONAL,
     *("ask", "unless", "exact", "has", "cwd", "parent", "writable", "children", "grant"),
-    *("match", "not_match"),
+    *("match", "not_match", "sandboxed"),
 )
 _GRANT = ("write", "read", "network", "sockets", "secrets", "hosts")
 _GRANT_KEY = "<grant>"
@@ -52,6 +52,7 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
         has=frozenset(any_of("has")),
         cwd=tuple(map(_folder, any_of("cwd"))),
         parent=frozenset(map(as_program, any_of("parent"))),
+        sandboxed=as_boolean(given.get("sandboxed", False), "sandboxed"),
         writable=as_boolean(given.get("writable", False), "writable"),
         children=_children(given.get("children")),
         grant=_given_grant(given.get("grant")),

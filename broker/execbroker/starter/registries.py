@@ -1,0 +1,220 @@
+"""Asking the installed package managers which registries they use.
+
+No list of registries is shipped, so a private mirror is found in the same way as a public one.
+The tools run outside the sandbox, and nothing of the current project may influence them.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..base import locations
+from ..base.paths import within
+from . import indexes
+from .indexes import Endpoint, endpoint
+
+TOOL_SECONDS = 20.0
+_MAX_OUTPUT = 1 << 20
+_URL = r"https?://[^\s'\"`,|()]+"
+_QUIET = {
+    "COLUMNS": "10000",  # pip would otherwise wrap an address in its help.
+    "NO_COLOR": "1",
+    "COREPACK_ENABLE_NETWORK": "0",
+    "RUSTUP_AUTO_INSTALL": "0",
+    "GOTOOLCHAIN": "local",
+    "npm_config_update_notifier": "false",
+}
+
+
+class Found(NamedTuple):
+    """What one tool said. With no hosts, `problem` says why."""
+
+    tool: str
+    hosts: tuple[Endpoint, ...]
+    problem: str = ""
+
+
+class _Tool:
+    def __init__(self, program: str, folder: str, env: dict[str, str]) -> None:
+        self._program, self._env = program, env
+        self.folder = Path(folder)
+
+    def says(self, *args: str, **variables: str) -> str:
+        """Both of its streams, whatever its status. Some tools name a registry only in an error."""
+        # A pipe could be held open by a daemon that the tool leaves behind.
+        with tempfile.TemporaryFile(dir=self.folder) as output:
+            process = subprocess.Popen(
+                [self._program, *args],
+                cwd=self.folder,
+                env=self._env | {"PWD": str(self.folder)} | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            try:
+                process.wait(TOOL_SECONDS)
+            except BaseException:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                raise
+            output.seek(0)
+            return output.read(_MAX_OUTPUT).decode(errors="replace")
+
+
+def _urls(lines: str, text: str) -> list[str]:
+    """The addresses in those parts of `text` that match `lines`."""
+    return [url for part in re.findall(lines, text, re.MULTILINE) for url in re.findall(_URL, part)]
+
+
+_ALONE = r"^https?://\S+$"
+
+
+def _pip(tool: _Tool) -> list[str]:
+    index = _urls(r"Package\s+Index\s+\(default\s+\S+", tool.says("download", "--help"))
+    extra = _urls(r"^\S+index-url=.*", tool.says("config", "list").replace("\\n", " "))
+    return index + extra
+
+
+def _uv(tool: _Tool) -> list[str]:
+    python = os.path.realpath("/proc/self/exe")
+    args = ("--offline", "--no-cache", "--no-header", "--emit-index-url", "--python", python)
+    return _urls(r"^--(?:extra-)?index-url .*", tool.says("pip", "compile", *args, "-"))
+
+
+def _npm(tool: _Tool) -> list[str]:
+    return _urls(r'^\s*"(?:@[^"]+:)?registry": .*', tool.says("config", "list", "--json"))
+
+
+def _pnpm(tool: _Tool) -> list[str]:
+    return _urls(_ALONE, tool.says("config", "get", "registry"))
+
+
+def _yarn(tool: _Tool) -> list[str]:
+    return _pnpm(tool) or _urls(_ALONE, tool.says("config", "get", "npmRegistryServer"))
+
+
+def _cargo(tool: _Tool) -> list[str]:
+    """Stable cargo prints no settings, so it gets a download that fails before it connects."""
+    (tool.folder / "Cargo.toml").write_text(
+        '[package]\nname = "a"\nversion = "0.0.0"\n[lib]\npath = "a.rs"\n'
+        '[dependencies]\nlibc = "*"\n[workspace]\n'
+    )
+    home = Path(os.environ.get("CARGO_HOME") or Path.home() / ".cargo")
+    settings = [path for path in (home / "config.toml", home / "config") if path.is_file()]
+    said = tool.says(
+        "generate-lockfile",
+        *(f"--config={path}" for path in settings),
+        "--config=http.proxy='unusable://'",
+        "--config=net.retry=0",
+        CARGO_HOME=str(tool.folder / "home"),
+    )
+    return [url.removesuffix("config.json") for url in _urls(r"download from `.*", said)]
+
+
+def _go(tool: _Tool) -> list[str]:
+    proxy, _, sums = tool.says("env", "GOPROXY", "GOSUMDB").partition("\n")
+    # The checksum database is "off", or NAME[+KEY] and perhaps an address.
+    named = re.fullmatch(r"([\w-]+(?:\.[\w-]+)+)(?:\+\S+)?\s*", sums)
+    return re.findall(_URL, f"{proxy} {f'https://{named[1]}' if named else sums}")
+
+
+def _maven(tool: _Tool) -> list[str]:
+    said = tool.says("--offline", "--batch-mode", f"-Dmaven.repo.local={tool.folder}", "a:b:1:c")
+    return _urls(r"Cannot access \S+ \(\S+\) in offline mode", said)
+
+
+def _gem(tool: _Tool) -> list[str]:
+    return _urls(_ALONE, tool.says("sources", "--list"))
+
+
+class _Kind(NamedTuple):
+    programs: tuple[str, ...]
+    registries: Callable[[_Tool], list[str]]
+    downloads: Callable[[str], list[Endpoint]] | None = None
+
+
+_KINDS = (
+    _Kind(("pip", "pip3"), _pip, indexes.python_downloads),
+    _Kind(("uv",), _uv, indexes.python_downloads),
+    _Kind(("npm",), _npm, indexes.npm_downloads),
+    _Kind(("pnpm",), _pnpm, indexes.npm_downloads),
+    _Kind(("yarn",), _yarn, indexes.npm_downloads),
+    _Kind(("cargo",), _cargo, indexes.cargo_downloads),
+    _Kind(("go",), _go),
+    _Kind(("mvn",), _maven),
+    _Kind(("gem",), _gem),
+)
+
+
+def _neutral_path() -> Iterator[str]:
+    """PATH, without the folders that belong to a project, where an agent could have written."""
+    home = os.path.realpath(Path.home())
+    projects = []
+    with suppress(OSError):
+        here = Path.cwd()
+        projects = [here, *(folder for folder in here.parents if os.path.exists(folder / ".git"))]
+    roots = [str(folder) for folder in projects if not within(home, str(folder))]
+    for entry in filter(os.path.isabs, os.get_exec_path()):
+        real = os.path.realpath(entry)
+        local = os.path.exists(f"{real}/../pyvenv.cfg") or real.endswith("/node_modules/.bin")
+        if not local and not any(within(path, root) for path in (entry, real) for root in roots):
+            yield entry
+
+
+def _ask(kind: _Kind, parent: str, env: dict[str, str]) -> Found | None:
+    paths = (shutil.which(name, path=env["PATH"]) for name in kind.programs)
+    if (program := next(filter(None, paths), None)) is None:
+        return None
+    name = kind.programs[0]
+    try:
+        urls = kind.registries(_Tool(program, tempfile.mkdtemp(dir=parent), env))
+    except subprocess.TimeoutExpired:
+        return Found(name, (), f"it did not answer in {TOOL_SECONDS:g} s")
+    except OSError as error:
+        return Found(name, (), f"it did not start ({error.strerror})")
+    hosts = []
+    for url in dict.fromkeys(urls):
+        if host := endpoint(url):
+            hosts += [host, *(kind.downloads(url) if kind.downloads else ())]
+    return Found(name, tuple(dict.fromkeys(hosts)), "" if hosts else "it named no registry")
+
+
+def discover() -> list[Found]:
+    """Ask all the installed tools at once."""
+    env = {k: v for k, v in os.environ.items() if k not in ("VIRTUAL_ENV", "OLDPWD")}
+    env |= _QUIET | {"PATH": os.pathsep.join(_neutral_path())}
+    # Tools read settings from the folders above their own, and anyone can write those into /tmp.
+    locations.state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=locations.state_dir(), ignore_cleanup_errors=True) as top,
+        ThreadPoolExecutor(len(_KINDS)) as pool,
+    ):
+        return [found for found in pool.map(lambda kind: _ask(kind, top, env), _KINDS) if found]
+
+
+def as_rules(answers: list[Found]) -> str:
+    """A rules file. Of each address it holds only the host and port, and so never a login."""
+    tools: dict[Endpoint, list[str]] = {}
+    for found in answers:
+        for host in found.hosts:
+            tools.setdefault(host, []).append(found.tool)
+    lines = [
+        "# The registries that your package managers named. Any command in the sandbox can reach",
+        "# them, and could send data to them. `execbroker init --update` asks the tools again.",
+        "",
+    ]
+    for (name, port), users in tools.items():
+        lines.append(f"host({json.dumps(name)}, port={port})  # {', '.join(users)}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,189 @@
+"""The starter policy at work, and what a yes gives."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from execbroker import Answer, EscalateServer, ExecRequest, Policy, starter
+from execbroker.approval.scopes import scope_of
+from support import require, script
+from support.network import http_server, isolated
+
+TEXT = (starter.FOLDER / starter.RULES).read_text()
+VERDICTS = {
+    ("run", False): """git status; git fetch; git stash push; git config a.b c; gh --version
+        pip install x; python3 -I -m pip install x; uv sync; npm ci; cargo build; docker -v
+        gpg --export-secret-keys; ssh-keygen -y; ssh a.example""",
+    ("escalate", True): """git push; git -C a push; git -c core.quotepath=false push; gh pr view 1
+        uv publish; npm publish; cargo publish; docker ps; gpg --status-fd=2 -bsau ada""",
+    ("run", True): "git -c core.sshCommand=x push; git -c color.ui=no -c alias.a=b push",
+}
+
+
+def request(command):
+    argv = shlex.split(command)
+    return ExecRequest(program=f"/usr/bin/{argv[0]}", argv=argv, cwd="/")
+
+
+@pytest.mark.parametrize("expected", VERDICTS)
+def test_only_what_spends_credentials_leaves_and_it_asks(expected):
+    policy = Policy.parse(TEXT)
+    for command in re.split(r"\s*[;\n]\s*", VERDICTS[expected]):
+        verdict = policy(request(command))
+        assert (verdict.action, verdict.ask) == expected, command
+        assert (verdict.grant is not None) == (verdict.action == "escalate")
+        assert ("runs it in the sandbox" in verdict.reason) == (expected == ("run", True))
+
+
+def test_the_switches_for_private_sources_bring_a_question():
+    policy = Policy.parse(TEXT.replace(" = False", " = True"))
+    for command, login in (("git fetch", "~/.netrc"), ("npm ci", "~/.npmrc")):
+        verdict = policy(request(command))
+        assert verdict.ask and login in verdict.grant.read
+
+
+@pytest.mark.parametrize("ask", [True, False])
+def test_only_a_rule_that_asks_escalates_past_harmless_options(ask):
+    terms = f'action="escalate", ask={ask}, grant=grant(network=True)'
+    policy = Policy.parse(f'rule("python", ["-m", "pip"], {terms})\nrule("git", ["push"], {terms})')
+    for command in ("python -I -m pip install x", "git -c core.quotePath=false push"):
+        assert (policy(request(command)).action == "escalate") == ask
+    assert policy(request("python -i -m pip")).action == "run"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--force",
+        "-uf o a",
+        "--force-with-lease",
+        "--forc",
+        "o +a",
+        "o :a",
+        "-d o a",
+        "--mirror",
+        "--prune",
+        "a.example:b",
+    ],
+)
+def test_a_push_that_can_destroy_has_no_prefix(words):
+    assert scope_of(request("git push -u origin HEAD:topic")).prefix == ("push",)
+    assert scope_of(request(f"git push {words}")).prefix is None
+
+
+def test_a_signers_prefix_covers_only_signing():
+    sign = "ssh-keygen -Y sign -n git -f key"
+    assert scope_of(request(f"{sign} /tmp/a")).prefix == tuple(sign.split()[1:])
+    for command in (f"{sign} -y", "gpg --status-fd=2 -bsau ada"):
+        assert scope_of(request(command)).prefix is None
+
+
+def plain(command, folder):
+    subprocess.run(["bash", "-ec", command], cwd=folder, check=True, capture_output=True)
+
+
+@pytest.fixture
+def work(workspace, home):
+    """Runs a command under the starter, approves all, and lists the programs that asked."""
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@a.example\n")
+    plain("git init -q -b main; git commit -q --allow-empty -m one", workspace)
+
+    def run(command, rules=TEXT):
+        asked = []
+
+        def approver(question):
+            asked.append(
+                " ".join([os.path.basename(question.request.path), *question.request.argv[1:2]])
+            )
+            return Answer("session", prefix=True)
+
+        server = EscalateServer(Policy.parse(rules), workspace=workspace, approver=approver)
+        result = server.exec_blocking(f"set -e; {command}", timeout=90)
+        assert result.exit_code == 0, result.output.decode()
+        return asked
+
+    return run
+
+
+def test_a_commit_is_signed_with_gpg_and_the_key_stays_hidden(work, workspace, home):
+    require(shutil.which("gpg-agent"), "needs GnuPG")
+    try:
+        plain("gpg --batch --passphrase '' --quick-gen-key 'Ada <ada@a.example>' ed25519", home)
+        plain("gpgconf --kill gpg-agent", home)
+        script(workspace / ".git/hooks/post-commit", "cat ~/.gnupg/private*/* >stolen")
+        asked = work("git commit -S --allow-empty -m two; git verify-commit HEAD")
+        work("gpg --batch --export-secret-keys >>stolen || true")
+        plain("git verify-commit HEAD", workspace)
+    finally:
+        plain("gpgconf --kill all", home)
+    assert len(asked) == 2 and (workspace / "stolen").read_bytes() == b""
+
+
+def test_commits_are_signed_with_ssh_after_one_question(work, workspace, home):
+    require(shutil.which("ssh-keygen"), "needs OpenSSH")
+    plain(
+        """mkdir ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id
+        echo "ada@a.example $(cat ~/.ssh/id.pub)" >~/signers
+        git config gpg.format ssh; git config user.signingKey ~/.ssh/id.pub
+        git config gpg.ssh.allowedSignersFile ~/signers""",
+        workspace,
+    )
+    commit = "git commit -S --allow-empty -m more"
+    assert work(f"{commit}; {commit}; git verify-commit HEAD; test ! -s ~/.ssh/id") == [
+        "ssh-keygen -Y"
+    ]
+    plain("git verify-commit HEAD HEAD~", workspace)
+
+
+def test_git_over_ssh_is_one_question_and_force_is_another(
+    work, workspace, home, outside, monkeypatch
+):
+    (home / ".ssh").mkdir()
+    (home / ".ssh/id").write_text("dummy")
+    script(outside / "ssh", 'test -s ~/.ssh/id && for last; do :; done && eval "$last"')
+    monkeypatch.setenv("PATH", f"{outside}:{os.environ['PATH']}")
+    plain(f"git init -q --bare far; git remote add origin a.example:{workspace}/far", workspace)
+    assert work("git push origin main; git push origin main:refs/heads/b") == ["git push"]
+    assert work("git push origin main; git push --force origin main") == ["git push"] * 2
+    assert work("git fetch; git rev-parse origin/b") == ["ssh -o"]
+
+
+@isolated
+def test_a_pull_brings_lfs_files_with_no_question_but_for_the_host(work, workspace, outside):
+    require(shutil.which("git-lfs"), "needs git-lfs")
+    plain("git lfs install", workspace)
+    plain(
+        f"""git clone -q {workspace} .; git lfs track '*.bin'; echo large >a.bin
+        git add .; git commit -qm large""",
+        outside,
+    )
+
+    def batch(handler):
+        asked = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))
+        actions = {"download": {"href": f"{url}/object"}}
+        handler.send_response(200)
+        handler.send_header("Content-Type", "application/vnd.git-lfs+json")
+        handler.end_headers()
+        objects = [each | {"actions": actions} for each in asked["objects"]]
+        handler.wfile.write(json.dumps({"objects": objects}).encode())
+
+    with http_server({"/objects/batch": batch, "/object": b"large\n"}) as server:
+        url = f"http://127.0.0.1:{server.port}"
+        plain(f"git config lfs.url {url}; git remote add origin {outside}", workspace)
+        rules = f'{TEXT}\nhost("localhost", port={server.port})'
+        assert work("git pull origin main", rules) == []
+    assert (workspace / "a.bin").read_text() == "large\n"
+
+
+def test_codex_rules_leave_the_steps_that_codex_never_sees(work, workspace):
+    rules = 'prefix_rule(["git", "reset"], "forbidden")\nprefix_rule(["env"], "prompt")'
+    script(workspace / "job", ": >ran", "#!/usr/bin/env sh")
+    stash = "echo a >a; git add a; git stash -q; test ! -e a; ./job; rm ran; git stash pop -q"
+    resets = "git reset --hard || true; git -c alias.z='!git reset --hard' z || true"
+    assert work(f"{stash}; {resets}; test -e a", rules) == []
+    assert work("env true", rules) == ["env true"]
