@@ -41,7 +41,9 @@ _GROUPS = _words("compose container image network volume system remote stash pip
 # These subcommands can run any program, so they are never offered as a prefix.
 _LAUNCHING = _words("run exec x dlx debug submodule bisect rebase config")
 _WORD = re.compile(r"[a-z][a-z0-9:-]*")
-_PLAIN_PUSH_OPTION = r"-[uqvn46]+|--(set-upstream|quiet|verbose|dry-run|porcelain|progress|atomic|(follow-)?tags|all)"
+_PLAIN_PUSH_OPTION = r"""(?x)
+    -[uqvn46]+|--(set-upstream|quiet|verbose|dry-run|porcelain|progress|atomic|all|tags
+    |follow-tags)"""
 _MODULE = re.compile(r"[A-Za-z_][\w.]*")
 # An argument that may make a program read commands from stdin, such as `-`, `-i` or `/dev/stdin`.
 _STDIN = re.compile(r"-|-[a-zA-Z]{0,2}[is][a-zA-Z]{0,2}|--(login|shell|interactive)|/(dev|proc)/.*")
