@@ -42,6 +42,14 @@ def home(scratch, monkeypatch):
     return path
 
 
+@pytest.fixture(autouse=True)
+def etc(scratch, monkeypatch):
+    """Where the administrator's files are for this process. The folder does not exist yet."""
+    path = scratch / "etc"
+    monkeypatch.setattr("execbroker.base.locations.ADMINISTRATOR", str(path))
+    return path
+
+
 @pytest.fixture
 def workspace(scratch):
     path = scratch / "workspace"

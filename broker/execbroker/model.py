@@ -181,6 +181,8 @@ class Verdict:
     """False runs the program untraced, as debuggers and setuid programs need."""
     decided_by: DecidedBy = "host"
     """Who decided. "host" stands for the application's own policy."""
+    layer: LayerName | None = None
+    """Whose rules decided. execbroker sets it if an administrator or the project has any."""
 
     def __post_init__(self) -> None:
         freeze_lists(self, "env", "children")

@@ -77,6 +77,11 @@ Reply = Answer | Choice | bool
 
 Approver = Callable[[Question], Reply | Awaitable[Reply]]
 
+
+def is_person(approver: object) -> bool:
+    return getattr(approver, "decided_by", None) == "person"
+
+
 _ANCESTORS = 8
 _ANCESTOR_WIDTH = 200
 

@@ -70,11 +70,13 @@ class EscalationSession:
     @property
     def env(self) -> dict[str, str]:
         """An overlay for the shell's environment: `EXEC_WRAPPER` and `ESCALATE_SOCKET`."""
+        self._owner.setup.require_own_shell_allowed()
         return overlay(self._owner.gate.number)
 
     @property
     def pass_fds(self) -> tuple[int, ...]:
         """The socket that the shell must inherit. Empty after `close_client_socket`."""
+        self._owner.setup.require_own_shell_allowed()
         gate = self._owner.gate
         return (gate.number,) if gate.client.fileno() >= 0 else ()
 

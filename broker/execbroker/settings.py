@@ -113,6 +113,8 @@ class Settings(_Table, frozen=True, kw_only=True):
         msgspec.Meta(ge=0, le=1e9, description="a number of seconds up to 1e9, or 0 for no limit"),
     ] = 0
     engine: Literal["auto", "docker", "podman"] = "auto"
+    user_rules: Literal["full", "tighten"] = "full"
+    """Only the administrator's file may set this."""
     env: EnvSettings = EnvSettings()
     approvals: ApprovalSettings = ApprovalSettings()
     audit: AuditSettings = AuditSettings()
@@ -146,7 +148,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     @classmethod
     def parse(cls, text: str, name: str = "<settings>") -> Settings:
         """The settings in `text`. Errors cite it as `name`."""
-        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        text = _plain(text)
         document = _toml(text, name)
         try:
             surfaces = _surfaces(document.pop("surface", {}))
@@ -165,6 +167,43 @@ class Settings(_Table, frozen=True, kw_only=True):
         if name not in SURFACES:
             raise SettingsError(_unknown("surface", name, SURFACES))
         return _overlay(self, {**self._surfaces.get(name, {}), "_surfaces": {}})
+
+
+def given_keys(path: str, surface: str) -> dict[str, Any]:
+    """Only what this file itself sets for a surface, by keys such as `approvals.mode`."""
+    text = textfile.read(path, kind="settings", limit=_MAX_BYTES, error=SettingsError)
+    values = flattened(Settings.parse(text, path).for_surface(surface))
+    document = _toml(_plain(text), path)
+    tables = (document, document.get("surface", {}).get(surface, {}))
+
+    def is_given(key: str) -> bool:
+        first, _, second = key.partition(".")
+        return any(first in table and (not second or second in table[first]) for table in tables)
+
+    return {key: value for key, value in values.items() if is_given(key)}
+
+
+def flattened(table: _Table, prefix: str = "") -> dict[str, Any]:
+    """Every setting by its dotted key."""
+    found: dict[str, Any] = {}
+    for name in table.__struct_fields__:
+        if isinstance(value := getattr(table, name), _Table):
+            found |= flattened(value, f"{prefix}{name}.")
+        elif not name.startswith("_"):
+            found[prefix + name] = value
+    return found
+
+
+def with_keys(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """These settings with values that have been checked, each under its dotted key."""
+    for key, value in values.items():
+        first, _, second = key.partition(".")
+        settings = _overlay(settings, {first: {second: value} if second else value})
+    return settings
+
+
+def _plain(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 _T = TypeVar("_T", bound=_Table)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,8 +17,10 @@ from .base.text import say
 from .errors import BrokerError, SandboxError, SettingsError
 from .executor import CommandExecutor
 from .model import Gate, Surface, as_tuple
+from .policy.administrator import Administrator, settings_for
+from .policy.project import Project
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
-from .question import Approver
+from .question import Approver, is_person
 from .sandbox import Backend, Profile, Workspace, Writable, default_profile, find_workspace
 from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
 from .sandbox.resolver import cannot_enforce
@@ -57,6 +60,16 @@ class Setup(Struct, frozen=True, kw_only=True):
     @property
     def approvals_off(self) -> bool:
         return self.settings.approvals.mode == "off"
+
+    def require_own_shell_allowed(self) -> None:
+        """An application that spawns the shell itself has the shell gate and its own sandbox."""
+        administrator = self.policy.layers["administrator"]
+        assert isinstance(administrator, Administrator)
+        if administrator.binds:
+            raise BrokerError(
+                "a shell that the application spawns itself is refused: it could get round the "
+                f"administrator (see {locations.ADMINISTRATOR})"
+            )
 
     def for_session(self) -> Setup:
         """A copy whose rules change only when that session reloads them."""
@@ -112,7 +125,14 @@ def make_setup(
     """Check the arguments of `EscalateServer`, and warn about risky ones."""
     if not isinstance(settings, Settings | None):
         raise BrokerError("settings must be a Settings: load a file with Settings.load")
-    settings = (settings or Settings()).for_surface(surface)
+    settings = _for_surface(settings or Settings(), surface)
+    administrator = Administrator.load(surface)
+    settings = _under(administrator.settings, settings)
+    flags: dict[str, Any] = {
+        "gate": gate,
+        "sandbox": sandbox,
+        "approvals.timeout": approval_timeout,
+    }
     gate, sandbox = gate or settings.gate, sandbox or settings.sandbox
     for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
         if name not in names:
@@ -128,17 +148,52 @@ def make_setup(
     if approval_timeout is not None:
         settings = _with_approval_timeout(settings, approval_timeout)
     hosts, ports = _host_list(allow_hosts), _port_list(expose)
-    source = PolicySource(
-        policy, connect=connect_policy, allow_hosts=hosts, codex_rules=settings.network.codex_rules
-    )
     found = find_workspace(workspace)
+    project, socket_paths = Project(found.root), _socket_paths(sockets)
+    source = PolicySource(
+        policy,
+        connect=connect_policy,
+        allow_hosts=hosts,
+        codex_rules=settings.network.codex_rules,
+        others=(administrator, project),
+    )
+    flags["network.expose"] = ports
+    may_fall_back = sandbox == "auto" and surface == "cli"
+    if not administrator.is_empty:
+        from .policy import choices
+
+        may_fall_back &= not choices.needs_namespaces(administrator)
+        gate = "trace" if gate == "auto" and choices.needs_trace_gate(administrator) else gate
+        if administrator.settings.get("approvals.approve_with") and is_person(approver):
+            approver = None
+    chosen_gate, given_approver = choose_gate(gate, surface, on_notice), approver
+    fallback = Fallback(on_notice) if may_fall_back else None
+
+    def require_allowed(administrator: Administrator) -> None:
+        from .policy.choices import Choices, is_own_folder
+
+        backend: Any = "landlock" if fallback and fallback.taken else sandbox
+        Choices(
+            settings=replace(settings, gate=chosen_gate, sandbox=backend),
+            flags=flags,
+            allow_hosts=hosts,
+            sockets=tuple(path for path in socket_paths if not is_own_folder(path)),
+            approver=given_approver,
+            executor=executor,
+        ).require_allowed(administrator)
+
+    source.require_allowed = require_allowed
+    if not administrator.is_empty:
+        require_allowed(administrator)
+    for notice in project.notices:
+        on_notice(notice)
     if approver is None and settings.approvals.approve_with:
         approver = program_approver(settings.approvals.approve_with, source, found)
     setup = Setup(
         policy=source,
         workspace=found,
         audit=None if audit is None else os.path.join(os.getcwd(), audit),
-        gate=choose_gate(gate, surface, on_notice),
+        gate=chosen_gate,
         sandbox=sandbox,
         executor=executor or CommandExecutor(),
         notify=on_notice,
@@ -147,16 +202,37 @@ def make_setup(
         approver=approver,
         heartbeat=heartbeat,
         carry=carry,
-        sockets=_socket_paths(sockets),
+        sockets=socket_paths,
         expose=tuple(sorted({*settings.network.expose, *ports})),
         requires_network=bool(hosts or ports),
         watch_rules=bool(watch_rules),
-        fallback=Fallback(on_notice) if sandbox == "auto" and surface == "cli" else None,
+        fallback=fallback,
     )
     if setup.requires_network and sandbox in ("landlock", "none"):
         raise SandboxError(cannot_enforce(sandbox))
     _warn(setup)
     return setup
+
+
+def settings_in_force(settings: Settings, surface: str) -> Settings:
+    """What `make_setup` will make of these settings, once the administrator's have won."""
+    return _under(settings_for(surface), _for_surface(settings, surface))
+
+
+def _for_surface(settings: Settings, surface: str) -> Settings:
+    settings = settings.for_surface(surface)
+    if settings.user_rules != "full":
+        where = f"{locations.ADMINISTRATOR}/config.toml"
+        raise SettingsError(f"user_rules is the administrator's key, and belongs in {where}")
+    return settings
+
+
+def _under(fixed: Mapping[str, Any], settings: Settings) -> Settings:
+    if not fixed:
+        return settings
+    from .policy.choices import settings_under
+
+    return settings_under(fixed, settings)
 
 
 def _warn(setup: Setup) -> None:

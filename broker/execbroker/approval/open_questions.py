@@ -15,7 +15,7 @@ from msgspec import Struct, field
 
 from ..errors import BrokerError
 from ..model import Approval, DecidedBy
-from ..question import Answer, Approver, Choice, Question
+from ..question import Answer, Approver, Choice, Question, is_person
 
 MAX_OPEN = 32
 _LONGEST_NOTE = 1000
@@ -144,7 +144,7 @@ class OpenQuestions:
             return _failed(f"{answer.choice!r:.80} is not once, session, always or deny")
         if not isinstance(answer.note, str) or not isinstance(answer.prefix, bool):
             return _failed("an answer's note must be text, and its prefix True or False")
-        person = getattr(self._approver, "decided_by", None) == "person"
+        person = is_person(self._approver)
         by: DecidedBy = "person" if person else "host"
         note = answer.note[:_LONGEST_NOTE]
         if answer.choice == "deny":

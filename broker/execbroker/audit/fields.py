@@ -35,6 +35,8 @@ def exec_fields(
         "approval": approval,
         "reason": verdict.reason and _mask_prose(verdict.reason, request),
     }
+    if verdict.layer:
+        fields["layer"] = verdict.layer
     if request.path != request.program:
         fields["path"] = request.path
     if request.interpreter:

@@ -9,6 +9,9 @@ from ..errors import BrokerError
 
 PACKAGE = Path(__file__).resolve().parent.parent
 
+ADMINISTRATOR = "/etc/execbroker"
+"""No flag or variable moves it, or a user could choose an empty policy."""
+
 
 def _xdg(variable: str, fallback: str) -> Path:
     value = os.environ.get(variable, "")

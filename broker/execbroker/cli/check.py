@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from ..audit import exec_fields, to_json
 from ..audit.fields import connection_fields
@@ -14,14 +15,14 @@ from ..base.text import printable, say
 from ..decision.preview import preview
 from ..decision.routing import Route
 from ..errors import BrokerError
-from ..model import Connection, ExecRequest, Grant, Verdict, Where
+from ..model import Connection, ExecRequest, Grant, LayerName, Verdict, Where
 from ..policy.explanation import Explanation
 from ..policy.host_rules import HostAction
 from ..policy.hosts import HostVerdict
 from ..policy.policy import warnings_under
 from ..policy.rules import Rule
 from ..setup import Setup
-from .options import add_rule_options, load_policy, load_setup
+from .options import add_rule_options, load_setup
 
 _MAX_MISSES = 20
 
@@ -39,10 +40,11 @@ def main(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if (not argv and args.host is None) or argv[:1] == [""]:
         raise BrokerError("check needs a program, as in: execbroker check -- git push")
-    policy = load_policy(args)
-    setup = load_setup(args, policy)
-    for warning in warnings_under(policy, codex_rules=setup.settings.network.codex_rules):
-        say(printable(warning))
+    setup = load_setup(args)
+    layers = [setup.policy.layers[name].policy for name in get_args(LayerName)]
+    for each in layers:
+        for warning in warnings_under(each, codex_rules=setup.settings.network.codex_rules):
+            say(printable(warning))
     if args.host is not None:
         _check_host(setup, args.host, argv, as_json=args.json)
         return 0
@@ -50,7 +52,11 @@ def main(args: argparse.Namespace) -> int:
     verdict, where = planned.route.verdict, planned.route.where
     if where and setup.sandbox == "none":
         where = "host"
-    explanation = policy.explain(request)
+    explained = [each.explain(request) for each in layers]
+    explanation = Explanation(
+        matches=[rule for each in explained for rule in each.matches],
+        misses=[miss for each in explained for miss in each.misses],
+    )
     if args.json:
         fields = exec_fields(request, verdict, parent=None, where=where)
         fields["ask"] = _asks(verdict)
@@ -81,6 +87,7 @@ def _check_host(setup: Setup, text: str, argv: list[str], *, as_json: bool) -> N
         fields = connection_fields(connection, verdict.reason)
         fields |= {"action": action, "ask": asks, "rule": verdict.rule}
         fields |= {"decided_by": verdict.decided_by, "remedy": verdict.remedy}
+        fields |= {"layer": verdict.layer} if verdict.layer else {}
         sys.stdout.buffer.write(to_json(fields) + b"\n")
         return
     lines = {
@@ -89,6 +96,7 @@ def _check_host(setup: Setup, text: str, argv: list[str], *, as_json: bool) -> N
         "host": join_port(connection.host, connection.port),
         "program": connection.request.program if connection.request else "",
         "rule": "the command's grant" if verdict.granted and not asks else _decider(verdict),
+        "layer": verdict.layer or "",
         "reason": verdict.reason,
         "to allow": verdict.remedy or "",
     }
@@ -107,7 +115,11 @@ def _unjudged(route: Route) -> HostVerdict | None:
     else:
         return None
     return HostVerdict(
-        action=action, rule=verdict.rule, reason=reason, decided_by=verdict.decided_by
+        action=action,
+        rule=verdict.rule,
+        reason=reason,
+        decided_by=verdict.decided_by,
+        layer=verdict.layer,
     )
 
 
@@ -141,6 +153,7 @@ def _lines(
     yield "watch", "" if verdict.watch else "no: what it starts is neither judged nor logged"
     yield "program", request.program
     yield "rule", _decider(verdict)
+    yield "layer", verdict.layer or ""
     yield "reason", verdict.reason
     yield "env", " ".join(verdict.env)
     for rule in explanation.matches:
@@ -159,6 +172,8 @@ def _decider(verdict: Verdict | HostVerdict) -> str:
         return "the built-in floor, which no rule lifts"
     if verdict.decided_by == "default" and verdict.rule:
         return f"none matches; the default is at {verdict.rule}"
+    if verdict.decided_by == "broker" and verdict.layer:
+        return "refused, since it would get round the administrator"
     return verdict.rule or "none matches"
 
 

@@ -43,7 +43,8 @@ from ..sandbox.choose import Fallback
 from ..sandbox.resolver import cannot_enforce
 from ..session import EscalationSession
 from ..settings import SURFACES, Settings
-from ..setup import Setup, make_setup, require_image
+from ..setup import Setup, make_setup, require_image, settings_in_force
+from .doctor_layers import layers
 from .main import describe
 from .options import add_server_options, load_policy, load_settings, load_setup
 
@@ -128,7 +129,7 @@ def _rules(args: argparse.Namespace) -> Iterator[str]:
 def _settings(args: argparse.Namespace) -> Iterator[str]:
     # The later checks read the resolved settings from `args`.
     loaded = load_settings(args)
-    args.surfaces = {name: loaded.for_surface(name) for name in SURFACES}
+    args.surfaces = {name: settings_in_force(loaded, name) for name in SURFACES}
     settings = args.surfaces[args.surface]
     args.gate, args.sandbox = args.gate or settings.gate, args.sandbox or settings.sandbox
     settings = msgspec.structs.replace(settings, gate=args.gate, sandbox=args.sandbox)
@@ -314,7 +315,11 @@ def _network(args: argparse.Namespace) -> Iterator[str]:
         return Verdict.deny("a trial")
 
     script = '[ "$BASH_VERSION" ] || exit 99; exec 3<>/dev/tcp/trial.example/443 && read -r <&3'
-    result = anyio.run(_trial, _trial_setup(args, None, deny), script)
+    trial = _trial_setup(args, None, deny)
+    if verdict := trial.policy.judge_host(Connection("trial.example", 443), None):
+        yield f"not tried, since {verdict.rule} denies the trial's host"
+        return
+    result = anyio.run(_trial, trial, script)
     if [each.host for each in asked] == ["trial.example"]:
         through = f"; allowed ones go through {proxy.host}:{proxy.port}" if proxy else ""
         yield f"a trial connection was judged by its host name and denied{through}"
@@ -332,6 +337,7 @@ CHECKS = (
     Check("workspace", _workspace),
     Check("rules", _rules),
     Check("settings", _settings),
+    Check("layers", layers, ("workspace", "settings")),
     Check("surfaces", _surfaces, ("programs", "workspace", "settings")),
     Check("variables", _variables, ("settings",)),
     Check("state", _state),

@@ -26,6 +26,7 @@ COMMANDS = {
     "serve": "keep a session warm for execbroker-bash, or start an agent that uses it",
     "check": "show the verdict that a command would get",
     "approvals": "answer open questions; list and revoke remembered approvals",
+    "trust": "show the project's rules, and let them give access",
     "audit": "read and verify audit logs",
     "learn": "print the least policy that allows what some logs show",
     "replay": "list the logged verdicts that new rules would change",

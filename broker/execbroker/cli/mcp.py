@@ -9,6 +9,7 @@ import anyio
 from ..approval.inbox import Inbox
 from ..errors import BrokerError
 from ..server import EscalateServer
+from ..setup import settings_in_force
 from .options import (
     add_approval_options,
     add_server_options,
@@ -36,6 +37,6 @@ def main(args: argparse.Namespace) -> int:
     approver = choose_approver(args, policy, settings)
     elicitor = Elicitor(approver) if isinstance(approver, Inbox) else None
     server = EscalateServer(policy, **server_options(args, settings, elicitor or approver))
-    timeout = args.approval_timeout or settings.for_surface(args.surface).approvals.timeout
+    timeout = args.approval_timeout or settings_in_force(settings, args.surface).approvals.timeout
     anyio.run(serve, server, elicitor, timeout)
     return 0

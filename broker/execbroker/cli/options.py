@@ -14,7 +14,7 @@ from ..policy.source import PolicySource
 from ..question import Approver
 from ..sandbox import find_workspace
 from ..settings import GATES, SANDBOXES, SURFACES, Settings
-from ..setup import Setup, make_setup, program_approver
+from ..setup import Setup, make_setup, program_approver, settings_in_force
 
 if TYPE_CHECKING:
     from .stdio.streams import Streams
@@ -99,8 +99,13 @@ def choose_approver(
     from ..approval.inbox import Inbox
     from ..approval.prompt import TerminalApprover, has_terminal
 
-    settings = settings.for_surface(args.surface)
-    if named := args.approve_with or settings.approvals.approve_with:
+    settings = settings_in_force(settings, args.surface)
+    if settings.approvals.approve_with and args.approve_with in (
+        None,
+        settings.approvals.approve_with,
+    ):
+        return None  # `make_setup` starts from the settings.
+    if named := args.approve_with:
         return program_approver(named, PolicySource(policy), find_workspace(args.workspace))
     if args.surface == "cron":
         return None
@@ -108,8 +113,6 @@ def choose_approver(
     inbox = Inbox(lambda: say_without_waiting(waiting))
     if streams is None or not has_terminal():
         return inbox
-    if PolicySource(policy, codex_rules=settings.network.codex_rules).asks:
-        streams.prepare_to_hold()
     return TerminalApprover(streams.held, inbox)
 
 
@@ -117,9 +120,14 @@ def load_setup(
     args: argparse.Namespace, policy: Policy | None = None, streams: Streams | None = None
 ) -> Setup:
     """`policy` is for a caller that has loaded it already."""
+    from ..approval.prompt import TerminalApprover
+
     policy, settings = load_policy(args) if policy is None else policy, load_settings(args)
     approver = choose_approver(args, policy, settings, streams)
-    return make_setup(policy, **server_options(args, settings, approver))
+    setup = make_setup(policy, **server_options(args, settings, approver))
+    if streams and isinstance(approver, TerminalApprover) and setup.policy.asks:
+        streams.prepare_to_hold()
+    return setup
 
 
 def server_options(

@@ -20,7 +20,7 @@ from ..base.tasks import Starter, race
 from ..model import Connection, ExecRequest, Verdict
 from ..policy.hosts import HostVerdict
 from ..policy.source import PolicySource
-from ..question import Choice, Question
+from ..question import Choice, Question, is_person
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
 from .plan import needs_a_person
@@ -109,9 +109,7 @@ class Asking:
     async def about_rules(self, host_call: HostCall, difference: str) -> Outcome:
         """Only a person, or an approver that opts in, accepts new rules. No setting does."""
         approver = self._setup.approver
-        able = getattr(approver, "decided_by", None) == "person" or (
-            getattr(approver, "review_rules", None) is True
-        )
+        able = is_person(approver) or getattr(approver, "review_rules", None) is True
         if self._questions is None or not able or self._setup.surface == "cron":
             reason = "there is no person to accept the change, so start a new session"
             return Outcome("no_approver", reason=reason)

@@ -65,7 +65,8 @@ async def judge(policy: PolicySource, request: ExecRequest, host_call: HostCall)
     if verdict := judge_at_once(policy, request):
         return verdict
     try:
-        return _vetted(request, await host_call.call(policy.call, request))
+        verdict = _vetted(request, await host_call.call(policy.call, request))
+        return policy.with_others(request, verdict)
     except (Exception, SystemExit) as error:
         return _failed(error)
 
@@ -93,7 +94,7 @@ async def judge_host(
     if verdict.action == "escalate":
         verdict = refusal("a connection cannot be escalated: return Verdict.run() to allow it")
     permits: HostAction = "ask" if verdict.ask else "allow"
-    return HostVerdict(
+    said = HostVerdict(
         action=permits if verdict.action == "run" else "deny",
         rule=None if verdict.rule is None else str(verdict.rule),
         reason=verdict.reason,
@@ -101,3 +102,4 @@ async def judge_host(
         # The function may have matched only the name's end, as a wildcard does.
         exact=connection.host == "localhost" or as_address(connection.host) is not None,
     )
+    return policy.host_with_others(connection, grant, said)

@@ -114,6 +114,8 @@ class Recorder:
             "decided_by": verdict.decided_by,
             "approval": approval,
         }
+        if verdict.layer:
+            fields["layer"] = verdict.layer
         if verdict.granted and grant is not None:
             fields["grant"] = grant.to_json()
         try:

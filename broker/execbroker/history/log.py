@@ -47,6 +47,7 @@ class Exec(msgspec.Struct, kw_only=True):
     env: tuple[str, ...] = ()
     would_be: Where | None = None
     """The place that the verdict named, in a session that had no sandbox."""
+    layer: str | None = None
     asked_where: Where | None = None
     """From its question, since a refused exec has no `where`."""
 
@@ -56,7 +57,9 @@ class Exec(msgspec.Struct, kw_only=True):
 
     @property
     def beyond_rules(self) -> bool:
-        """Whether rules had no say: the host's own program, or a failure of the broker."""
+        """Whether the user's rules had no say, as when the broker failed or another layer spoke."""
+        if self.layer not in (None, "user") and (self.action != "run" or self.approval):
+            return True
         if self.action != "deny":
             own = ("the session's own shell", "the interpreter of the script with SHA-256 ")
             return self.decided_by == "host" and self.parent is None and self.reason.startswith(own)
@@ -95,12 +98,15 @@ class Connect(msgspec.Struct, kw_only=True):
     program: str | None = None
     grant: Grant | None = None
     """The command's grant, if its hosts are what allowed the connection."""
+    layer: str | None = None
     failed: bool = False
     """Whether it was allowed, and then failed before anything came back."""
 
     @property
     def beyond_rules(self) -> bool:
-        """Whether the broker refused it for a failure of its own."""
+        """Whether the broker refused it for a failure of its own, or another layer decided."""
+        if self.layer not in (None, "user"):
+            return True
         return self.decided_by == "broker" and self.action == "deny" and self.approval is None
 
 

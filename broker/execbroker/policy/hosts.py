@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ..base.hostnames import as_address, canonical, port_number
-from ..model import Connection, DecidedBy, ExecRequest, Grant
+from ..model import Connection, DecidedBy, ExecRequest, Grant, LayerName
 from .host_rules import (
     LOCALHOST,
     WEB_PORTS,
@@ -35,6 +35,7 @@ class HostVerdict(Struct, frozen=True, kw_only=True):
     """If it is denied for want of a rule, the rule that would allow it."""
     granted: bool = False
     """Whether the hosts of the command's grant are what permits it."""
+    layer: LayerName | None = None
 
 
 class _Match(NamedTuple):
@@ -88,9 +89,9 @@ class Hosts:
         rules = tuple(rules)
         self._rules = rules
         self._index = _Index(rules)
-        self._default = default or HostVerdict(action="deny", decided_by="default")
+        self.default = default or HostVerdict(action="deny", decided_by="default")
         self._has_function = has_function
-        self.asks = self._default.action == "ask" or any(rule.action == "ask" for rule in rules)
+        self.asks = self.default.action == "ask" or any(rule.action == "ask" for rule in rules)
         self.gives = has_function or self.asks or any(rule.action == "allow" for rule in rules)
 
     def _find(self, host: str, grant: Grant | None) -> list[_Match]:
@@ -126,7 +127,7 @@ class Hosts:
         )
 
     def _unmatched(self, connection: Connection, found: list[_Match]) -> HostVerdict:
-        default, host = self._default, connection.host
+        default, host = self.default, connection.host
         if self._asks_by_default(host):
             action: HostAction = "ask"
             reason, remedy = default.reason, None
@@ -144,7 +145,7 @@ class Hosts:
 
     def _asks_by_default(self, host: str) -> bool:
         """Only a rule with a port opens this machine's own services."""
-        return self._default.action == "ask" and not is_loopback(host)
+        return self.default.action == "ask" and not is_loopback(host)
 
     def _decides_the_rest(self, host: str) -> bool:
         return self._has_function or self._asks_by_default(host)

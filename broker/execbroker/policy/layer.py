@@ -40,6 +40,11 @@ class Layer:
         """Whether the user has already accepted exactly these bytes."""
         return False
 
+    @property
+    def protected(self) -> tuple[str, ...]:
+        """The paths that no sandbox may change."""
+        return self.policy.files
+
     def describe(self) -> list[dict[str, object]]:
         """Its files, as a `policy` record lists them."""
         return [

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import weakref
+from collections.abc import Callable
+
+from msgspec.structs import astuple
 
 from ..base import locations
+from ..errors import RulesError
 from ..model import ExecRequest, Grant, Verdict
 from .codex_matching import CodexNarrow, CodexWide, PrefixRule
 from .explanation import Explanation, explain
@@ -123,11 +128,22 @@ class Policy:
         return explain(request, self._rules, self._wide, self._narrow)
 
 
-def evaluated(origin: files.Origin, kind: type[Policy] = Policy) -> Policy:
-    """The rules of files that have been read. Raises `RulesError` if any is bad."""
+def evaluated(
+    origin: files.Origin,
+    kind: type[Policy] = Policy,
+    skip: Callable[[RulesError], None] | None = None,
+) -> Policy:
+    """The rules of files that have been read. A bad one is an error, or with `skip`, left out."""
     draft = Draft()
     for file in origin.files:
-        language.evaluate(file.text, file.name, file.label, draft)
+        before = Draft(*map(copy.copy, astuple(draft)))
+        try:
+            language.evaluate(file.text, file.name, file.label, draft)
+        except RulesError as error:
+            if skip is None:
+                raise
+            skip(error)
+            draft = before
     policy = kind._of(draft)  # noqa: SLF001
     policy._origin = origin  # noqa: SLF001
     _loaded[id(policy)] = policy
@@ -142,6 +158,12 @@ def escalated_programs(policy: Policy) -> tuple[str, ...]:
     """The programs that its rules escalate, as names or absolute paths."""
     rules = policy._rules  # noqa: SLF001
     return tuple(name for rule in rules if rule.action == "escalate" for name in rule.programs)
+
+
+def restricts_execs(policy: Policy) -> bool:
+    """Whether a rule or the default denies an exec or asks about one."""
+    default, rules = policy._default, policy._rules  # noqa: SLF001
+    return default.action == "deny" or default.ask or any(rule.restricts for rule in rules)
 
 
 def host_rules(policy: Policy, *, codex_rules: bool) -> tuple[list[HostRule], HostVerdict | None]:

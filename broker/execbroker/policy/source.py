@@ -5,16 +5,24 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ..errors import BrokerError
 from ..model import Connection, ExecRequest, Grant, LayerName, Verdict
 from ..question import Question
+from .administrator import Administrator
 from .floor import floor
 from .host_rules import Range, allowing
 from .hosts import Hosts, HostVerdict
 from .layer import Layer
 from .policy import Policy, escalated_programs, host_rules, loaded_files
+from .project import Project
 from .rule_key import host_key, rule_key
+
+if TYPE_CHECKING:
+    from .layered_hosts import LayeredHosts
+    from .stack import Stack
 
 AnyPolicy = Callable[[ExecRequest], Verdict | Awaitable[Verdict]]
 ConnectPolicy = Callable[[Connection], Verdict | Awaitable[Verdict]]
@@ -36,6 +44,7 @@ class PolicySource:
         connect: ConnectPolicy | None = None,
         allow_hosts: Iterable[str] = (),
         codex_rules: bool = False,
+        others: Iterable[Layer] = (),
     ) -> None:
         self.connect = connect
         """The application's function for the connections that no rule is about."""
@@ -46,9 +55,11 @@ class PolicySource:
             raise BrokerError(f"cannot allow a host: {error}") from None
         self.gained: tuple[str, ...] = ()
         """The real paths of the files that reloads have read."""
+        self.require_allowed: Callable[[Administrator], None] = lambda _: None
+        """Raises `BrokerError` if the server was set up in a way that these rules forbid."""
         self._server: PolicySource | None = None
         self.call: AnyPolicy = Policy() if policy is None else policy
-        self.layers: dict[LayerName, Layer] = {}
+        self.layers: dict[LayerName, Layer] = {layer.name: layer for layer in others}
         """The layers that can be reloaded. The user's is absent if it is a function."""
         if type(self.call) is Policy:
             self.layers["user"] = Layer(self.call)
@@ -63,7 +74,45 @@ class PolicySource:
         self.decide_at_once: Callable[[ExecRequest], Verdict | None] = plain or floor
         """The verdict, if it takes no waiting. Rules and the floor are pure and quick."""
         rules, default = host_rules(self.rules or Policy(), codex_rules=self._codex_rules)
-        self._hosts = Hosts(rules + self._allowed, default, has_function=self.connect is not None)
+        own = Hosts(rules + self._allowed, default, has_function=self.connect is not None)
+        self._hosts: Hosts | LayeredHosts = own
+        self._giving = [self.rules] if self.rules else []
+        self._stack: Stack | None = None
+        administrator, project = self.layers.get("administrator"), self.layers.get("project")
+        if not isinstance(administrator, Administrator) or not isinstance(project, Project):
+            return
+        if not administrator.is_empty or project.origin.files:
+            from .stack import Stack  # Most sessions have only the user's layer.
+
+            stack = Stack(administrator, self.rules, own, project, self._codex_rules)
+            self._stack, self._hosts, self._giving = stack, stack.hosts, stack.giving
+            if plain:
+                self.decide_at_once = lambda request: stack.combine(request, plain(request))
+
+    def with_others(self, request: ExecRequest, verdict: Verdict) -> Verdict:
+        """The verdict of all layers, given that of the application's function."""
+        if self._stack is None:
+            return replace(verdict, layer=None) if verdict.layer else verdict
+        return self._stack.combine(request, verdict)
+
+    def host_with_others(
+        self, connection: Connection, grant: Grant | None, verdict: HostVerdict
+    ) -> HostVerdict:
+        """The same for a connection."""
+        return (self._stack and self._stack.hosts.judge(connection, grant, verdict)) or verdict
+
+    def administrator_restricts(self, request: ExecRequest) -> bool:
+        """Whether one of the administrator's rules denies this exec or asks about it."""
+        return self._stack is not None and self._stack.administrator_restricts(request)
+
+    def require_grantable(self, grant: Grant, what: str) -> None:
+        """Raise `BrokerError` unless the administrator lets something below give this grant.
+
+        It is for a grant that no verdict carries, such as an agent profile's. `what` names that.
+        The grant's connections are still judged, so the administrator's questions are asked.
+        """
+        if self._stack and (objection := self._stack.grant_objection(grant)):
+            raise BrokerError(f"{what} is refused, since {objection}")
 
     def pinned(self) -> PolicySource:
         """The rules as they are now, which no later reload changes."""
@@ -76,6 +125,8 @@ class PolicySource:
         return own
 
     def with_layer(self, layer: Layer) -> PolicySource:
+        if isinstance(layer, Administrator):
+            self.require_allowed(layer)
         other = self.pinned()
         other.layers = self.layers | {layer.name: layer}
         other._assemble()  # noqa: SLF001
@@ -101,31 +152,32 @@ class PolicySource:
         A function may consult any `Policy`, so for one this is the files of all that are in use.
         Those may belong to other sessions, so a path that no longer leads to a file is left out.
         """
-        if self.rules is not None and type(self.rules) is Policy:
-            return self.rules.files
-        return tuple(filter(os.path.isfile, loaded_files()))
+        own = tuple(path for layer in self.layers.values() for path in layer.protected)
+        return own if "user" in self.layers else (*own, *filter(os.path.isfile, loaded_files()))
 
     @property
     def grants(self) -> tuple[Grant, ...]:
         """The grants that are known beforehand. A function reveals its own only by using them."""
-        return self.rules.grants if self.rules else ()
+        return tuple(grant for rules in self._giving for grant in rules.grants)
 
     @property
     def asks(self) -> bool:
         """Whether the policy is known to ask a person about anything."""
-        return bool(getattr(self.call, "asks", False)) or self._hosts.asks
+        policies = (self.call, *(layer.policy for layer in self.layers.values()))
+        return any(getattr(each, "asks", False) for each in policies) or self._hosts.asks
 
     @property
     def escalated_names(self) -> tuple[str, ...]:
         """The programs that rules escalate, as names or absolute paths."""
-        return escalated_programs(self.rules) if self.rules else ()
+        return tuple(name for rules in self._giving for name in escalated_programs(rules))
 
     def key(self, question: Question) -> str:
         """What ties a remembered answer to the rules that asked the question."""
+        others = self._stack.key(question) if self._stack else ""
         if question.connection is None:
-            return rule_key(self.call, question)
+            return rule_key(self.call, question) + others
         asking = self._hosts.asking(question.connection)
-        return host_key(asking, question, by_function=self.connect is not None)
+        return host_key(asking, question, by_function=self.connect is not None) + others
 
     @property
     def gives_hosts(self) -> bool:

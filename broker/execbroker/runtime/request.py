@@ -15,7 +15,7 @@ from ..base.hostcall import HostCall
 from ..base.text import printable
 from ..decision.asking import Asking
 from ..decision.connections import ConnectRuling, answered, host_refusal
-from ..decision.judge import judge, judge_at_once, judge_host, judge_host_at_once
+from ..decision.judge import OWN_SHELL, judge, judge_at_once, judge_host, judge_host_at_once
 from ..decision.plan import Mode, Plan, plan, refused
 from ..decision.routing import Route, Ruling
 from ..escalation.command import Escalation
@@ -67,6 +67,8 @@ class RequestPath:
         first, tree.first = tree.first, None
         planned = None
         try:
+            if first and first is not OWN_SHELL and self._policy.administrator_restricts(request):
+                first = None  # An application chooses a script's interpreter, and could name any.
             if verdict := first or judge_at_once(self._policy, request):
                 planned = plan(request, verdict, tree.under, parent, self._mode)
         except Exception as error:
