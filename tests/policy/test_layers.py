@@ -293,7 +293,7 @@ def test_trust_is_for_that_workspace(layered, workspace, outside):
     assert layered(workspace=outside).check(["touch"])[1].action == "run"
 
 
-def test_bad_project_files_are_left_out(layered, workspace, outside, notices, capsys):
+def test_bad_project_files_are_left_out(layered, workspace, outside, notices, capfd):
     folder = workspace / ".execbroker/rules"
     write(folder / "a.rules", 'rule("ls", action="deny")\nrule(1)')
     (folder / "b.rules").symlink_to(write(outside / "secret", "dummy secret"))
@@ -303,7 +303,7 @@ def test_bad_project_files_are_left_out(layered, workspace, outside, notices, ca
     assert len(notices) == 3
     assert "dummy" not in "".join(notices)
     assert main(["trust", "--yes"]) == 125
-    assert "nothing was trusted" in capsys.readouterr().err
+    assert "nothing was trusted" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("typed", "action"), [(b"y\n", "escalate"), (b"\n", "run"), (None, "run")])
