@@ -27,6 +27,7 @@ PROGRAMS = {
     "execbroker-keeper": ["csrc/keeper/*.c", "csrc/common/*.c"],
     "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/reap.c"],
     "execbroker-reprotect": ["csrc/reprotect.c"],
+    "execbroker-layers": ["csrc/layers.c"],
     CLIENT: ["csrc/client/*.c", "csrc/standin/*.c", "csrc/common/*.c"],
 }
 

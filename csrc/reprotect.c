@@ -12,6 +12,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -58,13 +59,22 @@ static int copy_of(int fd)
     return (int)syscall(OPEN_TREE, fd, "", TREE_CLONE | RECURSIVE | AT_EMPTY_PATH);
 }
 
-static int empty_like(int target)
+/* A settings file that is shown without its secrets has a spare copy, which bwrap.py mounts. */
+static int blank_file(const char *path)
+{
+    char spare[PATH_MAX + 32];
+    snprintf(spare, sizeof spare, "/run/.execbroker%s", path);
+    int found = find(spare);
+    return found >= 0 ? found : find("/dev/null");
+}
+
+static int empty_like(int target, const char *path)
 {
     struct stat status;
     if (fstat(target, &status) < 0)
         return -1;
     int folder = S_ISDIR(status.st_mode), made = -1;
-    int source = folder ? (int)syscall(FSOPEN, "tmpfs", 0) : find("/dev/null");
+    int source = folder ? (int)syscall(FSOPEN, "tmpfs", 0) : blank_file(path);
     if (source < 0)
         fail("cannot make an empty mount");
     if (!folder)
@@ -75,10 +85,10 @@ static int empty_like(int target)
     return made;
 }
 
-static int cover(const char *how, int target)
+static int cover(const char *how, int target, const char *path)
 {
     uint64_t attributes[4] = {READ_ONLY};
-    int tree = strcmp(how, "hide") ? copy_of(target) : empty_like(target);
+    int tree = strcmp(how, "hide") ? copy_of(target) : empty_like(target, path);
     if (tree < 0)
         return -1;
     if (strcmp(how, "pin") && syscall(MOUNT_SETATTR, tree, "", AT_EMPTY_PATH | RECURSIVE,
@@ -104,7 +114,8 @@ int main(int argc, char **argv)
         fail("cannot join the sandbox");
     for (int at = 1; at < argc; at += 2) {
         int target = find(argv[at + 1]);
-        int done = target >= 0 && (is_mount_point(target) || cover(argv[at], target) == 0);
+        int done =
+            target >= 0 && (is_mount_point(target) || cover(argv[at], target, argv[at + 1]) == 0);
         if (!done && errno != ENOENT) /* replaced yet again: the caller looks once more */
             fail(argv[at + 1]);
         if (target >= 0)

@@ -34,6 +34,7 @@ class EscalateServer:
     context manager, which is entered around the policy, the approver and the heartbeat.
     `audit` is a file or a folder; by default logs go to the user's state folder.
     `sockets` names sockets outside, or folders of them, that the sandbox may read and connect to.
+    `write` names further folders or files that the sandbox may write.
     `allow_hosts` names hosts that commands may reach, each as `HOST[:PORT]`.
     `connect_policy` decides each `Connection` that no rule is about, sync or async. It returns
     `Verdict.run()` to allow it. `expose` names ports of the sandbox to open at 127.0.0.1 outside.
@@ -54,6 +55,7 @@ class EscalateServer:
         workspace: str | os.PathLike[str] | None = None,
         audit: str | os.PathLike[str] | None = None,
         sockets: Iterable[str | os.PathLike[str]] = (),
+        write: Iterable[str | os.PathLike[str]] = (),
         connect_policy: ConnectPolicy | None = None,
         allow_hosts: Iterable[str] = (),
         expose: Iterable[int] = (),
@@ -74,6 +76,7 @@ class EscalateServer:
             workspace=workspace,
             audit=audit,
             sockets=sockets,
+            write=write,
             connect_policy=connect_policy,
             allow_hosts=allow_hosts,
             expose=expose,

@@ -95,6 +95,22 @@ class NetworkSettings(_Table, frozen=True, kw_only=True):
     codex_rules: Annotated[bool, msgspec.Meta(description="true or false, with no quotes")] = False
 
 
+_Paths = Annotated[
+    tuple[Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]+\Z")], ...],
+    msgspec.Meta(description='a list of paths, such as ["../shared", "~/data"]'),
+]
+
+
+class PathSettings(_Table, frozen=True, kw_only=True):
+    write: _Paths = ()
+    protect: _Paths = ()
+    hide: _Paths = ()
+    devices: Annotated[
+        tuple[Annotated[str, msgspec.Meta(pattern=r"\A/dev/[^\x00/*][^\x00]*\Z")], ...],
+        msgspec.Meta(description='a list of devices in /dev, such as ["/dev/nvidia*"]'),
+    ] = ()
+
+
 class Settings(_Table, frozen=True, kw_only=True):
     """`Settings()` is the defaults. The loaders raise `SettingsError`."""
 
@@ -118,6 +134,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     env: EnvSettings = EnvSettings()
     approvals: ApprovalSettings = ApprovalSettings()
     audit: AuditSettings = AuditSettings()
+    paths: PathSettings = PathSettings()
     network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
 
     # A field that starts with an underscore is not a key of the file.

@@ -21,10 +21,12 @@ from .policy.administrator import Administrator, settings_for
 from .policy.project import Project
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
 from .question import Approver, is_person
-from .sandbox import Backend, Profile, Workspace, Writable, default_profile, find_workspace
+from .sandbox import Backend, Profile, Scratch, Workspace, Writable, default_profile, find_workspace
 from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
 from .sandbox.resolver import cannot_enforce
 from .sandbox.session_writable import SessionWritable
+from .sandbox.user_paths import with_writable
+from .sandbox.view import plan_view
 from .settings import GATES, SANDBOXES, Settings
 
 
@@ -81,13 +83,27 @@ class Setup(Struct, frozen=True, kw_only=True):
     def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
         rules = self.policy.files
         own = [*rules, *self.settings.files, *protect]
-        profile = default_profile(self.workspace, tmpdir=tmpdir, protect=own)
+        profile = default_profile(
+            self.workspace, tmpdir=tmpdir, protect=own, paths=self.settings.paths
+        )
         # A rules file is no program, whatever its mode says, and it may be another session's.
         unseen = set(map(os.path.realpath, rules))
         visible = tuple(path for path in profile.visible if path not in unseen)
         return replace(
             profile, visible=visible, sockets=self.sockets, gained=lambda: self.policy.gained
         )
+
+    @property
+    def view(self) -> str:
+        """The kind of sandbox that a profile must suit: a backend's name, or "executor"."""
+        own = getattr(self.executor.sandbox_argv, "__func__", None)
+        if own is not CommandExecutor.sandbox_argv and self.sandbox != "container":
+            return "executor"
+        return "bwrap" if self.backend == "auto" else self.backend
+
+    def plan_view(self, profile: Profile, scratch: Scratch) -> Profile:
+        policy = self.policy
+        return plan_view(profile, self.view, scratch.path, policy.grants, policy.escalated_names)
 
     def session_writable(self) -> SessionWritable:
         return SessionWritable(self.workspace, self.policy.grants)
@@ -111,6 +127,7 @@ def make_setup(
     workspace: str | os.PathLike[str] | None = None,
     audit: str | os.PathLike[str] | None = None,
     sockets: Iterable[str | os.PathLike[str]] = (),
+    write: Iterable[str | os.PathLike[str]] = (),
     connect_policy: ConnectPolicy | None = None,
     allow_hosts: Iterable[str] = (),
     expose: Iterable[int] = (),
@@ -149,6 +166,8 @@ def make_setup(
         settings = _with_approval_timeout(settings, approval_timeout)
     hosts, ports = _host_list(allow_hosts), _port_list(expose)
     found = find_workspace(workspace)
+    flags["paths.write"] = written = tuple(_path_list(write))
+    found = with_writable(found, settings.paths.write, written, on_notice)
     project, socket_paths = Project(found.root), _socket_paths(sockets)
     source = PolicySource(
         policy,
@@ -276,6 +295,13 @@ def _port_list(given: Iterable[int]) -> tuple[int, ...]:
         return tuple(map(port_number, as_tuple(given) if isinstance(given, Iterable) else (given,)))
     except ValueError as error:
         raise BrokerError(f"cannot expose a port: {error}") from None
+
+
+def _path_list(given: Iterable[str | os.PathLike[str]]) -> list[str]:
+    paths = as_tuple(given) if isinstance(given, Iterable | os.PathLike) else (given,)
+    if not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
+        raise BrokerError('write takes paths, such as ["../shared"]')
+    return list(map(os.fspath, paths))
 
 
 def _socket_paths(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:

@@ -56,6 +56,7 @@ _NATIVE = {
     "execbroker-keeper": b"execbroker-keeper",
     "execbroker-confine": b"execbroker-confine",
     "execbroker-reprotect": b"execbroker-reprotect",
+    "execbroker-layers": b"execbroker-layers",
     "execbroker-bash": b"execbroker: ",
 }
 

@@ -13,6 +13,7 @@ from ..policy.host_rules import canonical_entry
 from ..policy.source import PolicySource
 from ..question import Approver
 from ..sandbox import find_workspace
+from ..sandbox.user_paths import with_writable
 from ..settings import GATES, SANDBOXES, SURFACES, Settings
 from ..setup import Setup, make_setup, program_approver, settings_in_force
 
@@ -56,6 +57,7 @@ def add_rule_options(parser: argparse.ArgumentParser) -> None:
     add("--rules", action="append", type=path, metavar="FILE", help="replaces yours; repeatable")
     add("--config", type=path, metavar="FILE", help="a settings file; replaces yours")
     add("--workspace", type=path, metavar="DIR", help="the writable folder (default: this repo)")
+    add("--write", action="append", type=path, metavar="DIR", help="also writable; repeatable")
     add("--surface", choices=SURFACES, default="cli", help="whose settings apply (default: cli)")
     add("--gate", choices=GATES, help="how execs are caught")
     hosts = "a host that commands may reach; repeatable"
@@ -106,7 +108,10 @@ def choose_approver(
     ):
         return None  # `make_setup` starts from the settings.
     if named := args.approve_with:
-        return program_approver(named, PolicySource(policy), find_workspace(args.workspace))
+        found = find_workspace(args.workspace)
+        # `make_setup` gives the notices.
+        found = with_writable(found, settings.paths.write, args.write or (), lambda _: None)
+        return program_approver(named, PolicySource(policy), found)
     if args.surface == "cron":
         return None
     waiting = "a question is waiting: answer it with `execbroker approvals`"
@@ -138,6 +143,7 @@ def server_options(
         "approver": approver,
         "approval_timeout": args.approval_timeout,
         "workspace": args.workspace,
+        "write": args.write or (),
         "audit": args.audit,
         "allow_hosts": args.allow_host or (),
         "expose": args.expose or (),

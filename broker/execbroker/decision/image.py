@@ -32,7 +32,7 @@ class ImageView:
         assert isinstance(container, Container)
         self._container = container
         self._policy = policy
-        self._shared = (*shared(profile), *PRIVATE)
+        self._shared = (*shared(profile), *PRIVATE, *profile.temporary)
         self._can_write = can_write
         self._path = os.environ.get("PATH", "")
         self._named: dict[str, list[str]] = {}

@@ -24,7 +24,7 @@ def preview(
         raise BrokerError("check takes a program and its arguments, as a list")
     writable, scratch = setup.session_writable(), Scratch()
     try:
-        profile = setup.profile(scratch.tmpdir)
+        profile = setup.plan_view(setup.profile(scratch.tmpdir), scratch)
         writable.add_sandbox(profile, setup.writable(profile))
     finally:
         scratch.remove()

@@ -27,7 +27,7 @@ from .standin import StandIn, WatchHalts
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def _pin(path: str, callers: int) -> int:
+def _pin(path: str, callers: int, cwd: str) -> int:
     """Open the directory that was judged, from outside. It must be the one that the caller is in.
 
     The caller's own descriptor will not do: it would carry the sandbox's mounts along.
@@ -45,7 +45,7 @@ def _pin(path: str, callers: int) -> int:
         pass
     os.close(fd)
     raise BrokerError(
-        f"the working directory {printable(path) or '(deleted)'} does not exist outside the"
+        f"the working directory {printable(cwd) or '(deleted)'} does not exist outside the"
         " sandbox: run this from the workspace or $TMPDIR"
     )
 
@@ -90,9 +90,9 @@ class Escalation(StandIn):
         with ExitStack() as stack:
             stack.callback(close_all, frame.fds)
             *fds, callers_directory = frame.fds
-            directory = _pin(request.cwd, callers_directory)
+            directory = self._open_directory(place, callers_directory)
             stack.callback(os.close, directory)
-            command = await self._command(environment.parse(frame.strings))
+            command = await self._command(environment.parse(frame.strings), place)
             given = dict(zip(frame.numbers[protocol.ATTRIBUTE_COUNT :], fds, strict=True))
             if request.where != "sandbox" and place.where != "host":
                 # The command has less access than its caller, so it must not inherit any.
@@ -124,6 +124,13 @@ class Escalation(StandIn):
             job.on_gone = partial(_forget, job, tree)
             return job
 
+    def _open_directory(self, place: Place, callers: int) -> int:
+        """Another sandbox has the session's /tmp too, but the machine has it at another path."""
+        cwd = self._ruling.request.cwd
+        if "host" in (place.where, self._tree.place.where) or not self._tree.rooted:
+            return _pin(cwd, callers, cwd)
+        return _pin((place.granted or self._context.places.profile).outside(cwd), callers, cwd)
+
     async def _request(self) -> ExecRequest:
         """The request to run. If an image's program was judged, the machine's is judged as well."""
         request, route, image = self._ruling.request, self._ruling.route, self._context.places.image
@@ -137,7 +144,7 @@ class Escalation(StandIn):
             raise BrokerError(f"the policy gives another verdict for the machine's {twin.path}")
         return twin
 
-    async def _command(self, caller: dict[str, str]) -> Command:
+    async def _command(self, caller: dict[str, str], place: Place) -> Command:
         request, verdict, tree = await self._request(), self._ruling.route.verdict, self._tree
         variables = self._context.variables
         variables = variables.allowlisted if tree.allowlist else variables
@@ -149,18 +156,20 @@ class Escalation(StandIn):
             return replace(command, env=env | {"PWD": request.cwd})
         if verdict.action != "escalate":
             return command
-        command = replace(
-            command,
-            argv=(verdict.name or os.path.basename(request.path), *request.argv[1:]),
-            env=variables.escalated(caller, verdict, tree) | {"PWD": request.cwd},
-        )
+        env = variables.escalated(caller, verdict, tree, place) | {"PWD": request.cwd}
+        name = verdict.name or os.path.basename(request.path)
+        argv0 = environment.own_name(name, request.path, env.get("PATH", ""))
+        command = replace(command, argv=(argv0, *request.argv[1:]), env=env)
         try:
             command = await self._context.setup.executor.prepare_escalated(request, command)
         except Exception as error:
             raise BrokerError(
                 f"the application refused it: {type(error).__name__}: {error}"
             ) from error
-        if lost := environment.lost(caller, tree.env, command.env):
-            notice = environment.describe_lost(command.argv[0], lost)
+        granted = verdict.grant is not None
+        expected = environment.expected_losses(request.path, caller, granted)
+        changes = environment.lost(caller, tree.env, command.env)
+        if lost := [each for each in changes if each not in expected]:
+            notice = environment.describe_lost(name, lost, granted)
             self._wrapper.send(Kind.NOTICE, strings=[notice])
         return command

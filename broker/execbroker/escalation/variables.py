@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from ..decision.describe import CanWrite
-from ..keeper.places import Places
+from ..keeper.places import Place, Places
 from ..keeper.tree import Tree
 from ..model import Grant, Verdict
 from ..sandbox import environment, scrub
+from ..sandbox.secrets import is_secret_name, is_secret_value
 from ..setup import Setup
 
 
@@ -33,14 +34,35 @@ class Variables:
         self._setup = setup
         self._places = places
         self._paths: dict[tuple[CanWrite, int], str] = {}
+        self._told = False
         self.own = {k: v for k, v in os.environ.items() if k not in environment.OVERLAY}
 
     def _scrub(self, env: Mapping[str, str], allowlist: bool) -> dict[str, str]:
         return scrub(env, allowlist=allowlist, passthrough=self._setup.settings.env.passthrough)
 
     @cached_property
+    def _scrubbed(self) -> dict[str, str]:
+        return self._scrub(self.own, self._setup.surface != "cli")
+
+    @property
     def sandbox(self) -> dict[str, str]:
-        return self._places.environment(self._scrub(self.own, self._setup.surface != "cli"))
+        return self._places.environment(self._scrubbed)
+
+    def tell_withheld(self, notify: Callable[[str], None]) -> None:
+        """Name each variable that was dropped for its value alone, once for a workspace.
+
+        People expect to lose GITHUB_TOKEN, but not DATABASE_URL.
+        """
+        if self._told or self._setup.surface != "cli":
+            return
+        self._told = True
+        names = sorted(
+            name
+            for name, value in self.own.items()
+            if name not in self._scrubbed and not is_secret_name(name) and is_secret_value(value)
+        )
+        if names := environment.not_yet_told(names, self._setup.workspace.root):
+            notify(environment.describe_withheld(names))
 
     @cached_property
     def allowlisted(self) -> Variables:
@@ -56,11 +78,14 @@ class Variables:
             self._paths[key] = environment.safe_path(self.own.get("PATH", ""), can_write)
         return self._paths[key]
 
-    def escalated(self, caller: Mapping[str, str], verdict: Verdict, tree: Tree) -> dict[str, str]:
+    def escalated(
+        self, caller: Mapping[str, str], verdict: Verdict, tree: Tree, place: Place
+    ) -> dict[str, str]:
         if verdict.grant is None:
             env = self.own | {"TMPDIR": self._places.tmpdir}
         else:
-            env = self.sandbox | _secrets(self.own, verdict.grant)
+            env = self._places.environment(self._scrubbed, place)
+            env |= _secrets(self.own, verdict.grant)
             env |= _sockets(self.own, verdict.grant)
         given = environment.from_caller(caller, verdict.env)
         if "PATH" in given:
@@ -82,7 +107,8 @@ class Variables:
         What that command set for it, such as GIT_DIR or npm's PATH, is kept unless it looks secret
         or has in it a value that the sandbox was denied.
         """
-        denied = {k: v for k, v in self.own.items() if k not in self.sandbox}
+        usual, profile = self.sandbox, self._places.profile
+        denied = {k: v for k, v in self.own.items() if k not in usual}
         telling = denied.keys() - self._scrub(denied, allowlist=False).keys()
         telling |= _secrets(denied, held).keys() if held else set()
         values = [denied[name] for name in telling if len(denied[name]) >= 8]
@@ -91,7 +117,7 @@ class Variables:
         changed = {k: v for k, v in changed.items() if k not in denied}
         if self._places.image and held is None:
             changed.pop("PATH", None)  # It lists the machine's folders, not the image's.
-        kept = {k: self.sandbox.get(k, v) for k, v in caller.items() if k in self.sandbox}
+        kept = {k: usual[k] for k in caller if k in usual}
         return (
             kept
             | {
@@ -99,5 +125,5 @@ class Variables:
                 for name, value in self._scrub(changed, allowlist=False).items()
                 if not any(secret in value for secret in values)
             }
-            | self._places.profile.env
+            | {name: usual[name] for name in profile.env | profile.cache_env}
         )

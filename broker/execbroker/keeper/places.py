@@ -19,8 +19,9 @@ from ..bash import find_bash
 from ..decision.recorder import Recorder
 from ..errors import SandboxError
 from ..model import Grant, Where
-from ..sandbox import Backend, Launch, Profile, widen
+from ..sandbox import Backend, Launch, Profile, Scratch, widen
 from ..sandbox.session_writable import SessionWritable
+from ..sandbox.view import granted_view, holds_credential, open_view
 from ..setup import Setup
 from .root import RootKeeper
 
@@ -36,6 +37,8 @@ class Place(Struct, frozen=True, eq=False):
     grant: Grant | None = None
     traced: bool = True
     """Whether the commands that start there are traced."""
+    granted: Profile | None = None
+    """The profile, if a grant has widened it."""
 
 
 class Places:
@@ -44,14 +47,15 @@ class Places:
     def __init__(
         self,
         setup: Setup,
-        tmpdir: str,
+        scratch: Scratch,
         log: Path,
         writable: SessionWritable,
         recorder: Recorder,
         start: Starter,
     ) -> None:
         self._setup = setup
-        self.tmpdir = tmpdir
+        self._scratch = scratch
+        self.tmpdir = scratch.tmpdir
         self._log = log
         self.writable = writable
         self._recorder = recorder
@@ -63,6 +67,8 @@ class Places:
         self._backend_name = ""
         self.furnish: Callable[[Place, str], Awaitable[None]] | None = None
         """Is awaited for each new sandbox before its first job, with the backend's name."""
+        self._private: dict[Place, Scratch] = {}
+        self._views: dict[str, Profile] = {}
         self.host = Place("host", RootKeeper(start))
         self.sandbox = self._enclosed(lambda: self.profile, traced=setup.gate == "trace")
 
@@ -78,8 +84,17 @@ class Places:
                     await off_loop(lambda: (self.profile, self.environment({})))
                     self._prepared = True
 
-    @cached_property
+    @property
     def profile(self) -> Profile:
+        """The profile of the session's sandbox. It changes only if `auto` falls back."""
+        setup, view = self._setup, self._setup.view
+        if view not in self._views:
+            planned = setup.plan_view(self._default_profile, self._scratch)
+            self._views[view] = open_view(planned, view, setup.policy.grants, self._scratch.held)
+        return self._views[view]
+
+    @cached_property
+    def _default_profile(self) -> Profile:
         shell = [find_bash()] if self._setup.gate == "shell" else []
         return self._setup.profile(self.tmpdir, self._log, *shell)
 
@@ -93,29 +108,38 @@ class Places:
         self._backend = self._setup.choose_backend()
         return ImageView(self._backend, self._setup.policy, self.profile, self.writable.can_write)
 
-    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+    def environment(self, variables: dict[str, str], place: Place | None = None) -> dict[str, str]:
         """A sandboxed command's variables, given those that it would have on the machine."""
         if self.image and self._backend:
             variables = self._backend.environment(variables)
-        return variables | self.profile.env
+        return ((place and place.granted) or self.profile).environment(variables)
 
     def fresh(self, grant: Grant | None, traced: bool) -> Place:
         """A sandbox for one command. Hand it to `release` when that is gone."""
         profile = self.profile
         if loss := self.loss():
             raise SandboxError(loss)
-        if grant is not None:
-            profile = widen(profile, grant, self.writable.can_write)
+        if grant is None:
+            place = self._enclosed(lambda: profile, traced=traced, fresh=True)
+        else:
+            wide = widen(profile, grant, self.writable.can_write)
             self.writable.add_grant(grant)
-        place = self._enclosed(lambda: profile, traced=traced, fresh=True, grant=grant)
+            private = Scratch(sweep=False) if holds_credential(grant, profile, wide) else None
+            wide = granted_view(wide, (grant, *self._setup.policy.grants), private)
+            place = self._enclosed(
+                lambda: wide, traced=traced, fresh=True, grant=grant, granted=wide
+            )
+            if private:
+                self._private[place] = private
+                self._scratch.held.callback(private.remove)
         self._fresh.add(place)
         return place
 
     def loss(self) -> str | None:
         """What to tell the user if one of the session's writable folders has been deleted."""
-        names = {self.profile.env.get("XDG_CACHE_HOME"): "cache", self.tmpdir: "TMPDIR"}
+        names = {self.profile.cache: "cache", self.tmpdir: "TMPDIR"}
         for folder in self.profile.writable:
-            if not os.path.isdir(folder):
+            if not os.path.exists(folder):
                 return (
                     f"this session's {names.get(folder, 'folder')}, {quote(folder)}, has been"
                     " moved or deleted: start a new session"
@@ -131,6 +155,8 @@ class Places:
         if place in self._fresh:
             await place.keeper.aclose()
             self._fresh.discard(place)
+            if private := self._private.pop(place, None):
+                await off_loop(private.remove)
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as stack:
@@ -144,11 +170,14 @@ class Places:
         traced: bool,
         fresh: bool = False,
         grant: Grant | None = None,
+        granted: Profile | None = None,
     ) -> Place:
         enclose = partial(self._enclose, profile)
         notify = self._setup.notify
         keeper = RootKeeper(self._start, enclose, self._explain, notify, self._fall_back)
-        place = Place("sandbox" if grant is None else "grant", keeper, fresh, grant, traced)
+        place = Place(
+            "sandbox" if grant is None else "grant", keeper, fresh, grant, traced, granted
+        )
         keeper.furnish = partial(self._furnish, place)
         return place
 
@@ -178,7 +207,7 @@ class Places:
             return nullcontext(Launch(list(own)))
         self._backend = self._backend or setup.choose_backend()
         self._begin(self._backend.name)
-        return self._backend.launch(profile, argv)
+        return self._backend.launch(get_profile(), argv)  # Choosing may have fallen back.
 
     def _begin(self, backend: str) -> None:
         """The protected files must be seen before any sandbox can change them."""

@@ -96,14 +96,15 @@ async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
     directory = os.path.abspath(os.path.join(owner.setup.workspace.root, spec.cwd or ""))
     variables = owner.variables.allowlisted if spec.allowlist else owner.variables
     env, fds, command = spec.env or {}, spec.fds, spec.command
-    began = variables.sandbox | {"PWD": directory}
-    tree = sandbox_tree(owner, began, spec.notify or owner.setup.notify, host_call)
+    tree = sandbox_tree(owner, {}, spec.notify or owner.setup.notify, host_call)
     tree.allowlist = spec.allowlist
     # In a container the program is looked up on PATH, so with another PATH it could be any.
     tree.first = None if tree.image and "PATH" in env else spec.verdict
     argv = _script(command) if isinstance(command, str) else tuple(map(os.fspath, command))
     with ExitStack() as undo, ExitStack() as lent:
         line = undo.enter_context(await tree.place.keeper.open_job())
+        # Only now is the backend certain, and with it the variables that name the caches.
+        tree.env = began = variables.sandbox | {"PWD": directory}
         if spec.pty is not None:
             master, slave = await open_pty(line, spec.pty.foreground)
             lent.callback(os.close, slave)
@@ -123,6 +124,7 @@ def sandbox_tree(
     """A new tree in the session's sandbox."""
     if loss := owner.places.loss():
         notify(loss)
+    owner.variables.tell_withheld(notify)
     return Tree(
         place=owner.places.sandbox,
         can_write=owner.writable.can_write,

@@ -84,7 +84,7 @@ class Owner:
         self.start = self.workers.start
         self.writable = setup.session_writable()
         self.places = Places(
-            setup, self.scratch.tmpdir, self.log.path, self.writable, self.recorder, self.start
+            setup, self.scratch, self.log.path, self.writable, self.recorder, self.start
         )
         self.variables = Variables(setup, self.places)
         self.context = Context(

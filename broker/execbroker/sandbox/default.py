@@ -13,13 +13,17 @@ from ..base import locations
 from ..base.paths import homes, touches, within_any
 from ..base.text import quote
 from ..errors import SandboxError
+from ..settings import PathSettings
 from .credentials import credential_paths
 from .git import GitProtection
 from .profile import PRIVATE, Profile
 from .protection import Protection
-from .scratch import sessions_folder
+from .redaction import holds_more, redacted_settings
+from .scratch import session_folders
+from .user_paths import matching
 from .workspace import Workspace
 
+_NO_PATHS = PathSettings()
 # Where the machine's services listen.
 _RUNTIME = ("/run", "/var/run")
 # NixOS and Guix keep the system's programs under /run.
@@ -27,13 +31,24 @@ _SYSTEM_PROGRAMS = ("/run/current-system", "/run/opengl-driver")
 
 
 def default_profile(
-    workspace: Workspace, *, tmpdir: str, protect: Iterable[str | os.PathLike[str]] = ()
+    workspace: Workspace,
+    *,
+    tmpdir: str,
+    protect: Iterable[str | os.PathLike[str]] = (),
+    paths: PathSettings = _NO_PATHS,
 ) -> Profile:
     """`protect` names files that must stay as they are. Programs among them stay visible."""
     tmpdir = os.path.realpath(tmpdir)
     cache = _cache(workspace, tmpdir)
     writable = (*workspace.folders, tmpdir, cache)
-    hidden = _hidden()
+    texts = {
+        path: text for path, text in redacted_settings().items() if not touches(path, writable)
+    }
+    concealed = list(matching(paths.hide, workspace))
+    wished = [os.path.realpath(path) for path in concealed if os.path.exists(path)]
+    hidden = _hidden([*(path for path in texts if holds_more(path, texts[path])), *wished])
+    if clash := [path for path in workspace.extra if path in hidden]:
+        raise SandboxError(f"cannot make {quote(clash[0])} writable, as the sandbox hides it")
     if workspace.root in hidden:
         raise SandboxError(
             f"{quote(workspace.root)} cannot be the workspace, as the sandbox hides it: "
@@ -49,11 +64,17 @@ def default_profile(
     named = [protection.keep(path) for path in given]
     sealed = (*protection.read_only, os.path.realpath(locations.cache_dir()))
     folders = (locations.config_dir(), locations.state_dir(), locations.cache_dir())
+    if protection.exposed(sealed[-1]):  # It holds the caches of other workspaces.
+        protection.keep(str(locations.cache_dir()))
+    for path in concealed:
+        protection.keep_links(path)
+    protected = [protection.keep(path) for path in matching(paths.protect, workspace)]
     git = GitProtection(workspace, protection)
 
+    covered = (*PRIVATE, *wished)
     visible = [os.path.realpath(locations.PACKAGE / "bin")]
     visible += [path for path in named if os.path.isfile(path) and os.access(path, os.X_OK)]
-    visible += [path for path in installed if within_any(path, PRIVATE) and os.path.exists(path)]
+    visible += [path for path in installed if within_any(path, covered) and os.path.exists(path)]
     visible += filter(os.path.exists, _SYSTEM_PROGRAMS)
 
     env = {"TMPDIR": tmpdir, "XDG_CACHE_HOME": cache}
@@ -66,10 +87,14 @@ def default_profile(
         hidden=hidden,
         visible=tuple(visible),
         env=env,
+        cache=cache,
+        protected=tuple(protected),
+        devices=_devices(paths.devices, workspace),
+        texts={path: texts[path] for path in hidden if path in texts and path not in wished},
         placeholders=protection.placeholders,
         restored=protection.restored,
         sealed=sealed,
-        secret=(*map(os.path.realpath, _state_folders()), sessions_folder()),
+        secret=(*map(os.path.realpath, _state_folders()), *session_folders()),
         routes=(*installation, *given, *map(str, folders)),
         # A repository that the session itself creates must stay open to `git config`.
         git=git.current if git.found_repository else None,
@@ -80,17 +105,33 @@ def _state_folders() -> list[str]:
     return [str(locations.state_dir()), *(f"{home}/.local/state/execbroker" for home in homes())]
 
 
-def _hidden() -> tuple[str, ...]:
+def _devices(patterns: Iterable[str], workspace: Workspace) -> tuple[str, ...]:
+    found = sorted({os.path.normpath(path) for path in matching(patterns, workspace)})
+    for path in found:
+        if not all(each.startswith("/dev/") for each in (path, os.path.realpath(path))):
+            raise SandboxError(f"paths.devices names {quote(path)}, which is not a device in /dev")
+    # Each sandbox has these of its own.
+    own = ("/dev/pts", "/dev/ptmx", "/dev/shm", "/dev/mqueue")
+    return tuple(path for path in found if not within_any(os.path.realpath(path), own))
+
+
+def runtime_folders() -> list[str]:
+    folders = [*_RUNTIME, os.environ.get("XDG_RUNTIME_DIR", "")]
+    return [os.path.realpath(path) for path in folders if os.path.isabs(path)]
+
+
+def _hidden(more: list[str]) -> tuple[str, ...]:
     state = locations.state_dir()
     # Only what exists can be hidden, and another session may put a key there at any time.
     with suppress(OSError):
         os.makedirs(state, 0o700, exist_ok=True)
-    folders = [*_RUNTIME, *_state_folders(), os.environ.get("XDG_RUNTIME_DIR", "")]
+    folders = [*runtime_folders(), *_state_folders()]
     paths = [os.path.realpath(path) for path in folders if os.path.isabs(path)]
     paths = [path for path in paths if os.path.isdir(path)] + credential_paths()
     # A variable such as GNUPGHOME may name one of these, which must not be hidden whole.
     ordinary = {"/", *PRIVATE, *homes()}
-    return tuple(path for path in dict.fromkeys(paths) if path not in ordinary)
+    paths = [path for path in paths if path not in ordinary]
+    return tuple(dict.fromkeys(paths + [path for path in more if path not in ("/", *PRIVATE)]))
 
 
 def _installation(workspace: Workspace) -> list[str]:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+from ..base import locations
+from ..base.paths import within
 from ..base.text import printable
 
 OVERLAY = ("EXEC_WRAPPER", "ESCALATE_SOCKET")
@@ -19,7 +23,8 @@ _ROUTINE = r"""(?x)
     |npm_config_(cache|global_prefix|globalconfig|init_module|local_prefix|node_gyp|noproxy)
     |npm_config_(npm_version|prefix|user_agent|userconfig)
     |CARGO|CARGO_(PKG|CFG|FEATURE|MANIFEST)_\w+|CARGO_MAKEFLAGS|RUST_RECURSION_COUNT
-    |PYTEST_(CURRENT_TEST|VERSION|XDIST_\w+)|GIT_(EXEC_PATH|PREFIX)"""
+    |PYTEST_(CURRENT_TEST|VERSION|XDIST_\w+)|GIT_(EXEC_PATH|PREFIX)
+    |VIRTUAL_ENV_PROMPT|(PYENV|RBENV|NODENV)_(DIR|HOOK_PATH|ROOT)|RUSTUP_TOOLCHAIN_SOURCE"""
 _MOST_NAMED = 10
 
 
@@ -61,10 +66,62 @@ def lost(
     )
 
 
-def describe_lost(program: str, names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     listed = ", ".join(printable(name[:80]) for name in names[:_MOST_NAMED])
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return listed + more
+
+
+def describe_lost(program: str, names: list[str], granted: bool) -> str:
+    where = "in a sandbox of its own" if granted else "outside the sandbox"
     return (
-        f"{printable(program)} runs outside the sandbox without your changes to {listed}{more}"
+        f"{printable(program)} runs {where} without your changes to {_listed(names)}"
         " (a rule's env=[...] lets a variable through)"
     )
+
+
+def describe_withheld(names: list[str]) -> str:
+    setting = printable(", ".join(f'"{name}"' for name in names[:_MOST_NAMED]))
+    return (
+        f"the sandbox does not get {_listed(names)}, because of a password or token in the value."
+        f" To let that in, put passthrough = [{setting}] under [env] in config.toml."
+    )
+
+
+def not_yet_told(names: list[str], workspace: str) -> list[str]:
+    """Those of `names` that no session in this workspace has asked about before."""
+    new = []
+    for name in names:
+        folder = locations.state_dir() / "told"
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            digest = hashlib.sha256(os.fsencode(f"{workspace}\0{name}")).hexdigest()
+            (folder / digest[:24]).touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        except OSError:
+            pass  # It is better to say it again than never.
+        new.append(name)
+    return new
+
+
+def expected_losses(program: str, caller: Mapping[str, str], granted: bool) -> set[str]:
+    """The caller's changes that have done their work once `program` has been found."""
+    names = {"PATH"} if granted else set()
+    if within(program, caller.get("VIRTUAL_ENV", "")):
+        names.add("VIRTUAL_ENV")
+    return names
+
+
+def own_name(name: str, path: str, search: str) -> str:
+    """The `argv[0]` for the program at `path`, which a rule matched as `name`.
+
+    Python and gcc find their files by `argv[0]`, and look for a bare name on PATH, here `search`.
+    """
+    folder, called = os.path.split(path)
+    in_venv = any(os.path.exists(f"{up}/pyvenv.cfg") for up in (folder, os.path.dirname(folder)))
+    if in_venv and called.startswith("python") and name.startswith("python"):
+        return path
+    found = shutil.which(name, path=search) or path
+    same = os.path.realpath(os.path.dirname(found)) == os.path.realpath(folder)
+    return name if called != name or same else path

@@ -89,6 +89,15 @@ def granted_writable(grants: Iterable[Grant], workspace: Workspace) -> Writable:
     return Writable.of(paths)
 
 
+def granted_paths(grants: Iterable[Grant], workspace: Workspace) -> list[str]:
+    """Every path that these grants name, both as it is written and with its links resolved."""
+    paths = []
+    for given in {path for each in grants for path in (*each.write, *each.read, *each.sockets)}:
+        with suppress(SandboxError):
+            paths += _expand([given], workspace)
+    return [*map(os.path.normpath, paths), *map(os.path.realpath, paths)]
+
+
 def _expand(paths: Iterable[str], workspace: Workspace) -> list[str]:
     """Absolute paths, with their links still in them. An unset variable gives none."""
     found = []

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from enum import Enum
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ..base.paths import ancestors
+from ..base.paths import ancestors, within
 from .protection import Protection
 from .workspace import Workspace
 
 PRIVATE = ("/tmp", "/proc", "/dev")
+VAR_TMP = "/var/tmp"
 
 
 class Access(Enum):
@@ -20,6 +22,19 @@ class Access(Enum):
     WRITE = "write"
     HIDDEN = "hidden"
     PRIVATE = "private"  # the sandbox has one of its own
+    LAYERED = "layered"  # it reads the machine's files, and its changes go elsewhere
+
+
+class Layer(Struct, frozen=True):
+    """One of the user's caches, with the workspace's changes laid over it."""
+
+    real: str
+    folder: str
+    """Where the changes are kept."""
+    covered: tuple[str, ...]
+    """The entries at its top that are mounted read-only, or hidden."""
+    masked: tuple[str, ...]
+    """The hidden paths further down, which the overlay itself leaves out."""
 
 
 class Profile(Struct, frozen=True):
@@ -56,6 +71,35 @@ class Profile(Struct, frozen=True):
     git: Callable[[], Protection] | None = None
     # Returns the rules files that reloads have brought since this profile was made.
     gained: Callable[[], tuple[str, ...]] = tuple
+    # Those of `read_only` that the user's settings name.
+    protected: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    # What a hidden settings file appears to hold, and where a copy of that is, if one is needed.
+    texts: dict[str, bytes] = field(default_factory=dict)
+    copies: dict[str, str] = field(default_factory=dict)
+    # /tmp and /var/tmp, each with the session's folder that takes its place, and their anchors.
+    temporary: dict[str, str] = field(default_factory=dict)
+    anchors: tuple[str, ...] = ()
+    # The workspace's plain cache folder, and the variables that lead tools to their caches.
+    cache: str = ""
+    cache_env: dict[str, str] = field(default_factory=dict)
+    # The layered caches, and a descriptor of the namespace in which they are mounted.
+    layers: tuple[Layer, ...] = ()
+    namespace: int = -1
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        """`variables`, with what the sandbox's commands must find among them."""
+        env = variables | self.env | self.cache_env
+        if "MAVEN_OPTS" in self.cache_env and "MAVEN_OPTS" in variables:
+            env["MAVEN_OPTS"] = f"{variables['MAVEN_OPTS']} {self.cache_env['MAVEN_OPTS']}"
+        return env
+
+    def outside(self, path: str) -> str:
+        """Where the machine has what the sandbox has at `path`."""
+        for folder, own in self.temporary.items():
+            if within(path, folder) and not any(within(path, top) for top in self.anchors):
+                return own + path.removeprefix(folder)
+        return path
 
     def current(self) -> Profile:
         """This profile, with the submodules, worktrees and hooks added since it was made."""
@@ -74,16 +118,24 @@ class Profile(Struct, frozen=True):
 
     def layout(self) -> dict[str, Access]:
         """Each path where access changes, parents first."""
-        wanted = dict.fromkeys(PRIVATE, Access.PRIVATE)
+        wanted = dict.fromkeys((*PRIVATE, *self.temporary), Access.PRIVATE)
         wanted |= dict.fromkeys(self.writable, Access.WRITE)
         wanted |= dict.fromkeys(self.read_only, Access.READ)
         wanted |= dict.fromkeys(self.hidden, Access.HIDDEN)
         shown = {*self.visible, *self.sockets}
+        shown.update(top for top in self.anchors if within(top, VAR_TMP) and top not in self.hidden)
+        for layer in self.layers:
+            wanted[layer.real] = Access.LAYERED
+            for path in (f"{layer.real}/{name}" for name in layer.covered):
+                if within(self.cache, path):
+                    wanted[path] = Access.HIDDEN
+                elif path not in self.hidden:
+                    shown.add(path)
         layout = {"/": Access.READ}
         for path in sorted({*wanted, *shown}):
             above, access = access_at(layout, path), wanted.get(path)
             if path in shown and access is not Access.WRITE:
-                if above in (Access.HIDDEN, Access.PRIVATE):
+                if above in (Access.HIDDEN, Access.PRIVATE, Access.LAYERED):
                     layout[path] = Access.READ
                     continue
                 if access is Access.HIDDEN:
@@ -92,6 +144,8 @@ class Profile(Struct, frozen=True):
                 continue  # protecting a file must not uncover it
             if access is Access.HIDDEN and above is Access.PRIVATE:
                 continue
+            if above is Access.LAYERED and os.path.dirname(path) not in layout:
+                continue  # The layer masks it.
             if access is not None and access is not above:
                 layout[path] = access
         return layout

@@ -6,7 +6,7 @@ import fcntl
 import os
 import stat
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ..errors import SandboxError
 
@@ -17,48 +17,65 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Scratch:
-    """`path` is for the broker alone. `tmpdir`, inside it, is the sandbox's TMPDIR.
+    """`path` is for the broker alone, and `tmpdir` is the sandbox's TMPDIR.
 
-    A lock on `path` marks it as in use, and the kernel lets go of that however the host ends.
+    `tmpdir` is short, because the path of a Unix socket can have only 107 bytes. A lock on `path`
+    marks both as in use, and the kernel lets go of that however the application ends.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, sweep: bool = True) -> None:
+        self.held = ExitStack()
+        """What else is released with the folder."""
         try:
-            parent = _parent()
-            _sweep(parent)
+            parent = _own_folder(sessions_folder()) or os.path.realpath(_SHARED)
+            if sweep:
+                _sweep(parent)
             self.path, lock = _claim(parent)
             self._remove = weakref.finalize(self, _release, self.path, lock, os.getpid())
-            self.tmpdir = f"{self.path}/tmp"
+            self.tmpdir = _short(self.path) or f"{self.path}/tmp"
             os.mkdir(self.tmpdir, 0o700)
         except OSError as error:
             raise SandboxError(f"cannot make a folder in {_SHARED}: {error.strerror}") from None
 
     def remove(self) -> None:
-        self._remove()
+        with self.held:
+            self._remove()
 
 
 def sessions_folder() -> str:
     return f"{os.path.realpath(_SHARED)}/execbroker-{os.getuid()}"
 
 
-def _parent() -> str:
-    """A folder for this user's sessions, so that a sweep need not list all of /tmp."""
-    shared = os.path.realpath(_SHARED)
-    parent = sessions_folder()
+def session_folders() -> tuple[str, str]:
+    """The folders that hold this user's sessions: that of each `path`, and of each `tmpdir`."""
+    return sessions_folder(), f"{os.path.realpath(_SHARED)}/eb{os.getuid()}"
+
+
+def _own_folder(path: str) -> str | None:
+    """Make a folder for this user in /tmp. Someone who takes its name first must not stop us."""
     with suppress(FileExistsError):
-        os.mkdir(parent, 0o700)
-    status = os.lstat(parent)
-    ours = status.st_uid == os.getuid() and status.st_mode == stat.S_IFDIR | 0o700
-    return parent if ours else shared  # someone who takes the name first must not stop us
+        os.mkdir(path, 0o700)
+    status = os.lstat(path)
+    return path if status.st_uid == os.getuid() and status.st_mode == stat.S_IFDIR | 0o700 else None
+
+
+def _short(path: str) -> str | None:
+    """The short TMPDIR that goes with a session's folder, if there can be one."""
+    sessions, short = session_folders()
+    if os.path.dirname(path) != sessions or not _own_folder(short):
+        return None
+    return f"{short}/{os.path.basename(path).removeprefix(_PREFIX)}"
 
 
 def _claim(parent: str) -> tuple[str, int]:
     while True:
-        path = f"{parent}/{_PREFIX}{os.urandom(5).hex()}"
-        os.mkdir(path, 0o700)
+        path = f"{parent}/{_PREFIX}{os.urandom(3).hex()}"
         # Until it is locked, another process's sweep may take it.
-        with suppress(FileNotFoundError, BlockingIOError):
-            return path, _lock(path)
+        with suppress(FileExistsError):
+            if not os.path.lexists(_short(path) or path):
+                os.mkdir(path, 0o700)
+                with suppress(FileNotFoundError, BlockingIOError):
+                    return path, _lock(path)
 
 
 def _lock(path: str) -> int:
@@ -84,10 +101,21 @@ def _release(path: str, lock: int, owner: int) -> None:
     try:
         if os.getpid() == owner:  # a forked copy of the host leaves it alone
             with suppress(OSError):  # what is left falls to a later sweep
+                if (tmpdir := _short(path)) and os.path.isdir(tmpdir):
+                    os.chmod(tmpdir, 0o700)
+                    os.rename(tmpdir, f"{path}/tmp")
                 _empty(lock)
                 os.rmdir(path)
     finally:
         os.close(lock)
+
+
+def empty_folder(path: str) -> None:
+    top = os.open(path, _FOLDER)
+    try:
+        _empty(top)
+    finally:
+        os.close(top)
 
 
 def _empty(top: int) -> None:

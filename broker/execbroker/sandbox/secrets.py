@@ -66,7 +66,11 @@ _OPERATIONAL = frozenset(
 )
 
 
-def _secret_name(name: str) -> bool:
+def is_secret_value(value: str) -> bool:
+    return re.search(_SECRET_VALUE, value) is not None
+
+
+def is_secret_name(name: str) -> bool:
     if re.fullmatch(_HARMLESS, name):
         return False
     # Both as written and split at its humps: "apiKeyProd" needs the one, "PassWord" the other.
@@ -96,8 +100,8 @@ def scrub(env: Mapping[str, str], *, allowlist: bool, passthrough: Sequence[str]
     def stays(name: str, value: str) -> bool:
         if any(fnmatchcase(name, pattern) for pattern in passthrough):
             return True
-        by_name = name in _OPERATIONAL or not (allowlist or _secret_name(name))
-        return by_name and not re.search(_SECRET_VALUE, value)
+        by_name = name in _OPERATIONAL or not (allowlist or is_secret_name(name))
+        return by_name and not is_secret_value(value)
 
     kept = {name: value for name, value in env.items() if stays(name, value)}
     _mend_git_config(kept, env)

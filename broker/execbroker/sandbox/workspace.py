@@ -6,10 +6,11 @@ import os
 
 from msgspec import Struct
 
-from ..base.paths import ancestors, homes, within
+from ..base.paths import ancestors, homes, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from .gitfiles import configured_tree, git_dir_of, is_repository, read_pointer
+from .scratch import session_folders
 
 _FIX = "change to the project's folder, or name it with --workspace"
 
@@ -18,12 +19,15 @@ class Workspace(Struct, frozen=True):
     root: str
     # Where commits go: `root/.git`, or the folder that a worktree or submodule keeps elsewhere.
     git_common_dir: str | None = None
+    # Further writable paths, from the settings or `--write`.
+    extra: tuple[str, ...] = ()
 
     @property
     def folders(self) -> tuple[str, ...]:
         """What must be writable."""
         common = self.git_common_dir
-        return (self.root,) if not common or within(common, self.root) else (self.root, common)
+        apart = (common,) if common and not within(common, self.root) else ()
+        return (self.root, *apart, *self.extra)
 
 
 def find_workspace(
@@ -40,21 +44,21 @@ def find_workspace(
         raise SandboxError("the workspace's name holds a NUL character") from None
     if not given or not os.path.isdir(root):
         raise SandboxError(f"the workspace {quote(given and root)} is not a folder: {_FIX}")
-    if why := _too_wide(root):
+    if why := too_wide(root):
         raise SandboxError(f"{quote(root)} cannot be the workspace, as it {why}: {_FIX}")
     if explicit is None:
         root = _enclosing_repository(root) or root
     return Workspace(root, _common_dir(root))
 
 
-def _too_wide(folder: str) -> str | None:
+def too_wide(folder: str) -> str | None:
     if folder == "/":
         return "is the whole file system"
     for home in homes():
         if within(home, folder):
             return "is your home folder" if home == folder else "holds your home folder"
     shared = os.path.realpath("/tmp")
-    if within(shared, folder) or within(folder, f"{shared}/execbroker-{os.getuid()}"):
+    if within(shared, folder) or within_any(folder, session_folders()):
         return "holds other sessions' files"
     if folder in ("/dev", "/run") or within(folder, "/proc") or within(folder, "/sys"):
         return "belongs to the system"
@@ -69,7 +73,7 @@ def _enclosing_repository(start: str) -> str | None:
         except OSError:
             continue
         # Neither a home kept in git nor a stranger's `.git` in a shared folder is the project.
-        return folder if owner in owners and not _too_wide(folder) else None
+        return folder if owner in owners and not too_wide(folder) else None
     return None
 
 
@@ -91,4 +95,4 @@ def _common_dir(root: str) -> str | None:
         common = git_dir
         if not within(git_dir, root) and configured_tree(git_dir) != root:
             return None
-    return common if is_repository(common) and not _too_wide(common) else None
+    return common if is_repository(common) and not too_wide(common) else None

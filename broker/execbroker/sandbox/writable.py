@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable
 
 from ..base.paths import lookup, within, within_any
-from .profile import PRIVATE, Access, Profile
+from .profile import PRIVATE, Access, Profile, access_at
 
 
 def _any_within(entries: Iterable[tuple[str, object]], folders: tuple[str, ...]) -> bool:
@@ -32,8 +32,11 @@ class Writable:
         self._writable: tuple[str, ...] = ()
         self._private: tuple[str, ...] = PRIVATE
         self._holes: dict[str, tuple[int, int, int]] = {}
+        self._layout: dict[str, Access] = {}
+        self._views: tuple[str, ...] = ()
         if profile is not None:
-            layout = profile.layout()
+            self._layout = layout = profile.layout()
+            self._views = (*profile.temporary, *(layer.real for layer in profile.layers))
             self._writable = tuple(path for path in layout if layout[path] is Access.WRITE)
             for path, access in layout.items():
                 shut = access in (Access.READ, Access.HIDDEN) and within_any(path, self._writable)
@@ -66,7 +69,7 @@ class Writable:
             entries = list(lookup(path))
         except (OSError, ValueError):
             return True
-        if _any_within(entries, self._private):
+        if _any_within(entries, self._private) or any(self._in_view(each) for each, _ in entries):
             return True
         if not self._known:
             return any(_shared(status) for _, status in [("/", os.stat("/")), *entries] if status)
@@ -88,6 +91,14 @@ class Writable:
         written to them first, so `can_write` goes on doubting them.
         """
         return [path for path, old in self._holes.items() if (_stamp(path) or ())[:2] != old[:2]]
+
+    def _in_view(self, entry: str) -> bool:
+        """Whether a sandbox can put a file of its own there, while the machine's stays the same."""
+        return (
+            entry.startswith(self._views)
+            and entry not in self._views
+            and access_at(self._layout, entry) in (Access.PRIVATE, Access.LAYERED)
+        )
 
     def _in_hole(self, path: str) -> bool:
         nearest = max((root for root in self._writable if within(path, root)), key=len)

@@ -17,14 +17,17 @@ from .. import placeholders, resolver
 from ..backend import Backend, Launch
 from ..credentials import blank_text
 from ..profile import Access, Profile, access_at
+from ..ssh import included_by_ssh
 from ..workspace import Workspace
 from ..writable import Writable
 from .landlock import kernel_abi
-from .layout import pins, present_layout, without_protection
+from .layout import empty_anchors, pins, present_layout, without_protection
 from .mounts import Mounts
 
 _INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
 _PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
+# execbroker-reprotect takes a settings file's text from here, if it must mount that again.
+_SPARES = "/run/.execbroker"
 # Root may write these by ownership alone, with no capability. bubblewrap itself covers
 # sysrq-trigger, irq and bus, but passes over /proc/sys, whose top folder is not writable.
 _KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "mtrr", "scsi")
@@ -54,6 +57,10 @@ class Bubblewrap(Backend):
             mounts, fds = _mounts(profile, first, stack)
             upkeep = Mounts(profile, layout, held, stack)
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
+            if profile.layers:
+                enter = [locations.native("execbroker-layers"), "enter", str(profile.namespace)]
+                argv = [*enter, *(layer.folder for layer in profile.layers), "--", *argv]
+                fds += (profile.namespace,)
             argv += ["--", *confine, "--", *command]
             yield Launch(argv, (*fds, upkeep.info_fd), upkeep, own_network=not profile.network)
 
@@ -150,15 +157,22 @@ def _mounts(
     last: list[str] = []
     fds = []
 
-    def cover(path: str, text: bytes) -> list[str]:
+    def cover(path: str, text: bytes, how: str = "--ro-bind-data") -> list[str]:
         with open(os.memfd_create("text"), "r+b", buffering=0) as file:
             os.pwrite(file.fileno(), text, 0)
             fds.append(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
         stack.callback(os.close, fds[-1])
-        return ["--ro-bind-data", str(fds[-1]), path]
+        return [how, str(fds[-1]), path]
 
-    for path, access in sorted(layout.items()):
-        if access is Access.PRIVATE:
+    views = {layer.real: f"{layer.folder}/view" for layer in profile.layers} | profile.temporary
+    anchors = dict.fromkeys(empty_anchors(profile, layout), Access.PRIVATE)
+    for path, access in sorted((layout | anchors).items()):
+        if path in views:
+            argv += ["--bind", views[path], path]
+        elif path in anchors:
+            own = f"{views[os.path.dirname(path)]}/{os.path.basename(path)}"
+            argv += ["--tmpfs", path] if os.path.isdir(own) else cover(path, b"")
+        elif access is Access.PRIVATE:
             argv += [*_PRIVATE[path], path]
         elif access is not Access.HIDDEN:
             argv += ["--bind" if access is Access.WRITE else "--ro-bind", path, path]
@@ -167,7 +181,15 @@ def _mounts(
             last += ["--remount-ro", path]  # once the mount points under it are made
         else:
             # A blank file, since programs give up on a settings file that they cannot open.
-            argv += cover(path, blank_text(path))
+            argv += cover(path, profile.texts.get(path, blank_text(path)))
+    for path, text in profile.texts.items():
+        if layout.get(path) is Access.HIDDEN and layout.get("/run") is Access.HIDDEN:
+            argv += cover(f"{_SPARES}{path}", text, "--file")
+    for path, text in included_by_ssh().items():
+        if access_at(layout, path) is Access.READ:
+            argv += cover(path, text)
+    for path in profile.devices:
+        argv += ["--dev-bind-try", path, path]
     for link, target in profile.links.items():
         if access_at(layout, link) in (Access.HIDDEN, Access.PRIVATE):
             argv += ["--symlink", target, link]

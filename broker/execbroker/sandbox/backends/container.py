@@ -24,7 +24,7 @@ from ..scratch import Scratch
 from ..workspace import Workspace
 from ..writable import Writable
 from .container_launch import ContainerLaunch
-from .layout import pins, present_layout
+from .layout import empty_anchors, pins, present_layout
 from .mounts import Mounts
 
 STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
@@ -140,13 +140,14 @@ class Container(Backend):
         # The keeper must be the first process, and the only one until it has called.
         argv += ["--init=false", "--no-healthcheck"]
         argv += [f"--network={'host' if profile.network else 'none'}", *self._engine_flags]
-        argv += ["--tmpfs=/tmp:rw,exec,nosuid,nodev,mode=1777"]
+        argv += [f"--device={path}" for path in profile.devices]
         with ExitStack() as stack:
             profile = profile.current()
             held = stack.enter_context(placeholders.held(profile))
             scratch = Scratch()
             stack.callback(scratch.remove)
             layout = _layout(profile)
+            argv += _temporary(profile, layout)
             upkeep = Mounts(profile, {"/": Access.READ} | layout, held, stack)
 
             def on_pid(pid: int) -> None:
@@ -286,6 +287,20 @@ def _layout(profile: Profile) -> dict[str, Access]:
     return dict(sorted(layout.items()))
 
 
+def _temporary(profile: Profile, layout: dict[str, Access]) -> Iterator[str]:
+    if "/tmp" not in profile.temporary:
+        yield "--tmpfs=/tmp:rw,exec,nosuid,nodev,mode=1777"
+    for folder, own in profile.temporary.items():
+        yield _mount(own, folder, writable=True)
+    for path in empty_anchors(profile, layout):
+        own = f"{profile.temporary[os.path.dirname(path)]}/{os.path.basename(path)}"
+        yield _mount(own, path, writable=False) if os.path.isfile(own) else _tmpfs(path)
+
+
+def _tmpfs(target: str) -> str:
+    return _as_option(["type=tmpfs", f"target={target}", "tmpfs-mode=1777"], target)
+
+
 def _mounts(layout: dict[str, Access], scratch: str) -> Iterator[str]:
     for number, (path, access) in enumerate(layout.items()):
         source = path
@@ -302,11 +317,15 @@ def _mounts(layout: dict[str, Access], scratch: str) -> Iterator[str]:
 
 
 def _mount(source: str, target: str, *, writable: bool) -> str:
+    fields = ["type=bind", f"source={source}", f"target={target}"] + ["readonly"] * (not writable)
+    return _as_option(fields, target)
+
+
+def _as_option(fields: list[str], target: str) -> str:
     """Both engines read this as a line of CSV, so a comma, colon or quote may be in a path."""
     if not target.isprintable() or target != target.strip():
         raise SandboxError(
             f"a container cannot mount {quote(target)}, as its name is not printable text or ends "
             "in a space: rename it, or choose another sandbox"
         )
-    fields = ["type=bind", f"source={source}", f"target={target}"] + ["readonly"] * (not writable)
     return "--mount=" + ",".join('"' + field.replace('"', '""') + '"' for field in fields)

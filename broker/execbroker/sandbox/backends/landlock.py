@@ -17,6 +17,7 @@ from .. import placeholders
 from ..backend import Backend, Launch
 from ..profile import Access, Profile
 
+_OPTIONS = {Access.READ: "--read", Access.LAYERED: "--read", Access.WRITE: "--write"}
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 _SHARED_MEMORY = "/dev/shm"  # semaphores live there: without it, no pool of Python processes
 _ABSENT = (
@@ -68,7 +69,9 @@ class Landlock(Backend):
             argv.append("--network")
             layout.setdefault(os.path.realpath("/etc/resolv.conf"), Access.READ)
         for path, access in layout.items():
-            argv += [{Access.READ: "--read", Access.WRITE: "--write"}.get(access, "--hide"), path]
+            argv += [_OPTIONS.get(access, "--hide"), path]
+        for path in profile.devices:
+            argv += ["--device", os.path.realpath(path)]
         for name in _DEVICES:
             argv += ["--device", f"/dev/{name}"]
         for socket in profile.sockets:
@@ -106,6 +109,12 @@ def require_enforceable(profile: Profile) -> None:
                 f"Landlock cannot keep {quote(path)} read-only inside a writable folder, and "
                 "execbroker relies on it: keep rules, settings, logs and execbroker's installation "
                 "outside the workspace and what grants write, or use bubblewrap"
+            )
+    for path in profile.protected:
+        if within_any(path, writable):
+            raise SandboxError(
+                f"Landlock cannot keep {quote(path)} read-only inside a writable folder: take it "
+                "out of paths.protect, or use bubblewrap"
             )
     for path in (*profile.hidden, *profile.secret):
         if within_any(path, writable):

@@ -31,6 +31,11 @@ def present_layout(profile: Profile) -> dict[str, Access]:
     return layout
 
 
+def empty_anchors(profile: Profile, layout: dict[str, Access]) -> list[str]:
+    """The anchors that `layout` has no mount for. Each must be a mount point all the same."""
+    return [path for path in profile.anchors if path not in layout]
+
+
 def protective(layout: dict[str, Access]) -> dict[str, Access]:
     """The mounts that only take access away, parents first: those that can be made from outside."""
     return {

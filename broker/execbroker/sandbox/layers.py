@@ -1,0 +1,158 @@
+"""Mounting the overlays through which a workspace sees the user's caches.
+
+Linux leaves the behaviour of two overlays with one upper folder undefined. So the first session of
+a workspace mounts them in a namespace, and each later one opens that namespace through the
+descriptor of a session that is still running. The overlays last as long as any such descriptor.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from msgspec.structs import replace
+
+from ..base import locations
+from .profile import Layer, Profile
+from .scratch import empty_folder
+
+_PATIENCE = 10  # seconds for another session to finish mounting
+
+
+def layers_folder() -> str:
+    """No sandbox may see this folder, where an overlay is mounted with nothing over its secrets."""
+    return f"{os.path.realpath(locations.cache_dir())}/layers"
+
+
+def layer_folder(cache: str, real: str) -> str:
+    """Where the workspace whose own cache is `cache` keeps its changes to the folder `real`."""
+    name = os.path.basename(real).lstrip(".")
+    store = f"{layers_folder()}/{os.path.basename(cache)}"
+    return f"{store}/{name}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:8]}"
+
+
+def mount_layers(profile: Profile, stack: ExitStack) -> Profile:
+    """The profile with those of its layers that this machine can mount, until `stack` closes."""
+    if profile.layers:
+        with suppress(OSError), ExitStack() as held:
+            namespace, mounted = _open(profile.layers, held)
+            if layers := tuple(layer for layer in profile.layers if _key(layer) in mounted):
+                stack.push(held.pop_all())
+                hidden, secret = (
+                    (*each, layers_folder()) for each in (profile.hidden, profile.secret)
+                )
+                return replace(
+                    profile, layers=layers, namespace=namespace, hidden=hidden, secret=secret
+                )
+    return replace(profile, layers=())
+
+
+def _key(layer: Layer) -> str:
+    """Sessions share a layer only if they agree on what it hides and what is mounted over it."""
+    return hashlib.sha256(ascii(layer).encode()).hexdigest()
+
+
+def _open(layers: Sequence[Layer], held: ExitStack) -> tuple[int, list[str]]:
+    store = os.path.dirname(layers[0].folder)
+    users = f"{store}/users"
+    os.makedirs(users, 0o700, exist_ok=True)
+    with open(f"{store}/mounted", "a+") as record:
+        _lock(record.fileno())
+        in_use = _own(os.open(users, os.O_RDONLY | os.O_DIRECTORY), held)
+        try:
+            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            namespace = _join(users, held)
+            record.seek(0)
+            mounted = record.read().split()
+        else:
+            empty_folder(users)
+            namespace, mounted = _mount(layers, held)
+            record.truncate(0)
+            record.write("\n".join(mounted))
+        fcntl.flock(in_use, fcntl.LOCK_SH)
+        entry = f"{users}/{os.fstat(namespace).st_ino}-{os.urandom(8).hex()}"
+        os.symlink(f"/proc/{os.getpid()}/fd/{namespace}", entry)
+        held.callback(_leave, entry, os.getpid())
+    return namespace, mounted
+
+
+def _lock(fd: int) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.002)
+
+
+def _own(fd: int, held: ExitStack) -> int:
+    """Keep `fd` until `held` closes, under a number above those of stdio, which may be closed."""
+    try:
+        kept = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(fd)
+    held.callback(os.close, kept)
+    return kept
+
+
+def _leave(entry: str, owner: int) -> None:
+    if os.getpid() == owner:  # A fork of the application leaves it alone.
+        with suppress(OSError):
+            os.unlink(entry)
+
+
+def _join(users: str, held: ExitStack) -> int:
+    for name in os.listdir(users):
+        entry, inode = f"{users}/{name}", name.partition("-")[0]
+        with suppress(OSError):  # That session was killed, or runs in another container.
+            if os.readlink(os.readlink(entry)) == f"mnt:[{inode}]":
+                namespace = _own(os.open(entry, os.O_RDONLY | os.O_NONBLOCK), held)
+                if str(os.fstat(namespace).st_ino) == inode:
+                    return namespace
+    raise OSError("the session that has mounted the caches is out of reach")
+
+
+def _mount(layers: Sequence[Layer], held: ExitStack) -> tuple[int, list[str]]:
+    argv = [locations.native("execbroker-layers"), "mount"]
+    for layer in layers:
+        _prepare(layer)
+        argv += [layer.real, layer.folder, *layer.masked, "/"]
+    with subprocess.Popen(
+        argv,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={},
+        start_new_session=True,
+    ) as helper:
+        assert helper.stdout is not None
+        worked = helper.stdout.readline().decode().strip()
+        if "1" not in worked:
+            raise OSError("this machine mounts no overlay for an ordinary user")
+        namespace = _own(os.open(f"/proc/{helper.pid}/ns/mnt", os.O_RDONLY), held)
+    for layer in layers:
+        # The kernel makes these with no permissions, which would stop `rm -r ~/.cache`.
+        for name in ("work", "work/incompat", "work/incompat/volatile"):
+            with suppress(OSError):
+                os.chmod(f"{layer.folder}/work/{name}", 0o700)
+    return namespace, [_key(layer) for layer, ok in zip(layers, worked, strict=True) if ok == "1"]
+
+
+def _prepare(layer: Layer) -> None:
+    """No sandbox of the workspace has the layer now, so its folders are safe to change."""
+    for name in ("upper", "work", "mask", "view"):
+        os.makedirs(f"{layer.folder}/{name}", 0o700, exist_ok=True)
+    os.chmod(f"{layer.folder}/upper", 0o700)
+    for name in layer.covered:
+        # An earlier sandbox may have left a link there, which a mount would follow.
+        with suppress(FileNotFoundError):
+            os.rename(f"{layer.folder}/upper/{name}", f"{layer.folder}/work/{os.urandom(8).hex()}")
+    empty_folder(f"{layer.folder}/work")

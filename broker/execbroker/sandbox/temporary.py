@@ -1,0 +1,102 @@
+"""The /tmp and /var/tmp that all the sandboxes of a session share.
+
+Some paths must be mounted inside them, such as TMPDIR or a workspace. One sandbox could rename the
+folder above such a mount and leave a link there, to redirect the mount of the next. So each entry
+at the top that leads to a mount is an *anchor*: a mount point in every sandbox of the session,
+which none of them can move.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ..base.paths import homes, lookup, within, within_any
+from ..errors import SandboxError
+from .profile import VAR_TMP, Profile
+
+
+def _top(path: str, folder: str) -> str:
+    return "/".join(path.split("/")[: folder.count("/") + 2])
+
+
+def _mounted(profile: Profile) -> list[str]:
+    return [*profile.writable, *profile.visible, *profile.sockets, *profile.links]
+
+
+def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profile:
+    """The profile with the session's own folders, which are made in `store`.
+
+    `named` has the paths that rules name. An entry of the machine's /var/tmp stays readable if the
+    session has a use for it: if the profile, a rule or a variable names a path in it.
+    """
+    folders = [path for path in ("/tmp", VAR_TMP) if os.path.realpath(path) == path]
+    folders = [path for path in folders if os.path.isdir(path)]
+    folders = [path for path in folders if not within_any(path, profile.writable + profile.hidden)]
+    mounted, named = _mounted(profile), list(named)
+    values = [path for value in os.environ.values() for path in value.split(os.pathsep)]
+    used = [*mounted, *named, *profile.routes, *profile.read_only, *homes()]
+    used += [path for path in values if path.startswith(f"{VAR_TMP}/")]
+    temporary = {folder: f"{store}/{folder.replace('/', '-')[1:]}.shared" for folder in folders}
+    anchors: dict[str, None] = {}
+    try:
+        for folder, own in temporary.items():
+            os.makedirs(own, exist_ok=True)
+            os.chmod(own, 0o1777)
+            paths = _passed(used, folder) if folder == VAR_TMP else {*mounted, *named}
+            for path in sorted(path for path in paths if path.startswith(f"{folder}/")):
+                top = _top(path, folder)
+                if top not in anchors and _reserve(top, own, path, path in mounted, profile):
+                    anchors[top] = None
+    except OSError as error:
+        raise SandboxError(f"cannot make the session's /tmp: {error.strerror}") from None
+    links = {link: to for link, to in profile.links.items() if os.path.dirname(link) not in folders}
+    return replace(profile, temporary=temporary, anchors=tuple(anchors), links=links)
+
+
+def _passed(paths: Iterable[str], folder: str) -> set[str]:
+    """The entries in `folder` that opening these paths goes through."""
+    found: set[str] = set()
+    for path in set(paths):
+        with suppress(OSError, ValueError):
+            found.update(entry for entry, _ in lookup(path) if within(entry, folder))
+    return found
+
+
+def _reserve(top: str, own: str, path: str, mounted: bool, profile: Profile) -> bool:
+    """Make the entry in `own` that stands for `top`. Returns whether it is an anchor."""
+    entry = f"{own}/{os.path.basename(top)}"
+    try:
+        mode = os.lstat(top).st_mode
+    except OSError:
+        if path == top:  # Nobody can tell yet whether it will be a file or a folder.
+            return False
+        mode = stat.S_IFDIR
+    shown = mounted or (within(top, VAR_TMP) and top not in profile.hidden)
+    with suppress(FileExistsError):
+        if stat.S_ISDIR(mode):
+            os.mkdir(entry)
+        elif shown and stat.S_ISLNK(mode):
+            os.symlink(os.readlink(top), entry)
+        elif shown:
+            os.mknod(entry, 0o600)
+    return stat.S_ISDIR(mode) or (shown and not stat.S_ISLNK(mode))
+
+
+def keep_if_anchored(profile: Profile) -> Profile:
+    """A widened profile does without a shared folder in which it needs a mount with no anchor."""
+    temporary = {
+        folder: own
+        for folder, own in profile.temporary.items()
+        if all(
+            _top(path, folder) in profile.anchors
+            for path in _mounted(profile)
+            if within(path, folder)
+        )
+    }
+    anchors = tuple(path for path in profile.anchors if within_any(path, temporary))
+    return replace(profile, temporary=temporary, anchors=anchors)

@@ -1,0 +1,86 @@
+"""What the `[paths]` table and `--write` name, as real paths."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..base import locations
+from ..base.paths import lookup, within_any
+from ..base.text import quote
+from ..errors import SandboxError
+from .workspace import Workspace, too_wide
+
+
+def _absolute(given: str, workspace: Workspace) -> tuple[str, str] | None:
+    """The folder that `given` counts from, and the rest. An unset variable gives None."""
+    first, _, rest = given.partition("/")
+    if variable := re.fullmatch(r"\$(\w+)|\$\{(\w+)\}", first):
+        if not (folder := os.environ.get(variable[1] or variable[2])):
+            return None
+    elif first.startswith("~"):
+        folder = os.path.expanduser(first)
+    else:
+        return (workspace.root, given) if first else ("/", rest.lstrip("/"))
+    if not os.path.isabs(folder):
+        raise SandboxError(f"[paths] names {quote(given)}, but {quote(first)} is not a full path")
+    return folder, rest.lstrip("/")
+
+
+def with_writable(
+    workspace: Workspace,
+    settings: Iterable[str],
+    given: Iterable[str],
+    notify: Callable[[str], None],
+) -> Workspace:
+    """The workspace with further writable paths. Those `given` count from the current folder."""
+    paths = [os.path.join(os.getcwd(), os.path.expanduser(path)) for path in given]
+    for entry in settings:
+        if parts := _absolute(entry, workspace):
+            if os.path.exists(path := os.path.join(*parts)):
+                paths.append(path)
+            else:  # One file of settings serves every workspace.
+                notify(f"paths.write names {quote(entry)}, but {quote(path)} does not exist")
+    real = list(map(os.path.realpath, paths))
+    for path in paths:
+        if why := _objection(path, (*workspace.folders, *real)):
+            raise SandboxError(f"cannot make {quote(path)} writable, as it {why}")
+    extra = [path for path in dict.fromkeys(real) if not within_any(path, workspace.folders)]
+    return replace(workspace, extra=tuple(extra))
+
+
+def _objection(path: str, writable: tuple[str, ...]) -> str | None:
+    if not os.path.exists(path):
+        return "does not exist"
+    for entry, status in lookup(path):
+        if status and stat.S_ISLNK(status.st_mode) and within_any(entry, writable):
+            return f"leads through {quote(entry)}, a link that a sandbox could re-point"
+    real = os.path.realpath(path)
+    own = (locations.config_dir(), locations.state_dir(), locations.cache_dir())
+    if within_any(real, map(os.path.realpath, (*own, locations.data_dir(), locations.PACKAGE))):
+        return "belongs to execbroker"
+    if within_any(real, ["/dev"]) and not real.startswith("/dev/shm/"):
+        return "is in /dev: name a device in paths.devices"
+    return too_wide(real)
+
+
+def matching(patterns: Iterable[str], workspace: Workspace) -> Iterator[str]:
+    """The existing paths that fit these globs. `**` stands for any folders, and follows no link."""
+    for pattern in patterns:
+        if not (parts := _absolute(pattern, workspace)):
+            continue
+        folder, rest = parts
+        # A folder's access holds for all that is in it, now or later.
+        rest = re.sub(r"(?:^|/)\*\*(?:/\*)?/*$", "", rest)
+        if os.path.lexists(literal := os.path.join(folder, rest)):  # such as app/[id]
+            yield literal
+        if re.search(r"[*?[]", rest):
+            try:
+                yield from map(str, Path(folder).glob(rest))
+            except (OSError, ValueError, RecursionError) as error:
+                raise SandboxError(f"cannot look for {quote(pattern)}: {error}") from None

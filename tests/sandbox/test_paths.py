@@ -1,0 +1,157 @@
+"""`[paths]`, `--write`, the session's temporary folders, and what else a working day must see."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from execbroker import BrokerError, Settings
+from execbroker.sandbox import ssh
+from support import PYTHON, execbroker, require, script
+
+GRANTED = 'rule("tee", action="escalate", grant=grant(network=True))'
+
+
+@pytest.fixture
+def gate():
+    return "trace"
+
+
+def paths(text):
+    return Settings.parse(f"[paths]\n{text}")
+
+
+def test_write_opens_a_folder_and_its_programs_stop_escalating(make_server, workspace, outside):
+    tool = script(outside / "tool", "")
+    execbroker("run", "--write", "../outside", "--", "touch", outside / "a", cwd=workspace)
+    for name, options in {
+        "b": {"write": outside},
+        "c": {"settings": paths('write=["../outside"]')},
+    }.items():
+        server = make_server('rule("tool", action="escalate")', **options)
+        server.exec_blocking(f"touch {outside}/{name} {outside}/../beside")
+        assert server.check([str(tool)])[1].action == "run"
+    assert sorted(os.listdir(outside)) == ["a", "b", "c", "tool"]
+    assert not (outside.parent / "beside").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "why"),
+    [
+        ("~", "your home folder"),
+        ("/tmp", "other sessions"),
+        ("missing", "does not exist"),
+        ("link", "could re-point"),
+        ("~/.config/execbroker", "belongs to execbroker"),
+        ("~/.ssh", "hides it"),
+    ],
+)
+def test_write_refuses(make_server, workspace, outside, home, monkeypatch, path, why):
+    (workspace / "link").symlink_to(outside)
+    (home / ".config/execbroker").mkdir(parents=True)
+    (home / ".ssh").mkdir()
+    monkeypatch.chdir(workspace)
+    with pytest.raises(BrokerError, match=why):
+        make_server(write=[path]).exec_blocking("true")
+
+
+def test_protect_and_hide(make_server, workspace, home):
+    kept = [workspace / name for name in ("deploy/a/run", "src/k.pem", "app/[id]")]
+    for path in (*kept, workspace / ".env", home / "Documents/letter"):
+        script(path, "text", shebang=None)
+    settings = paths('protect=["deploy/**", "**/*.pem", "app/[id]"]\nhide=[".env", "~/Documents"]')
+    result = make_server(settings=settings).exec_blocking(
+        "cat .env ~/Documents/*; tee deploy/a/run deploy/new src/k.pem app/* src/free; mv src gone"
+    )
+    assert result.stdout == b"" and (workspace / "src/free").exists()
+    assert {path.read_text() for path in kept} == {"text\n"}
+    assert not (workspace / "deploy/new").exists()
+    with pytest.raises(BrokerError, match=r"paths\.protect"):
+        make_server(settings=paths('protect=["src"]'), sandbox="landlock").exec_blocking("true")
+
+
+def test_a_named_device_appears(make_server):
+    others = [path for path in Path("/dev").glob("[a-e]*") if path.is_char_device()]
+    others = [path for path in others if path.name != "console"]
+    require(others, "this machine has only the usual devices")
+    assert make_server().exec_blocking(f"test -c {others[0]}").exit_code == 1
+    server = make_server(settings=paths(f'devices=["{others[0]}*"]'))
+    assert server.exec_blocking(f"test -c {others[0]}").exit_code == 0
+
+
+@pytest.mark.parametrize("folder", ["/tmp", "/var/tmp"])
+def test_a_session_and_its_granted_commands_share_a_temporary_folder(make_server, scratch, folder):
+    name, server = f"{scratch.name}-note", make_server(GRANTED)
+    result = server.exec_blocking(
+        f"cd $(mktemp -d -p {folder}) && echo a | tee here {folder}/{name} && cat here ../{name}"
+    )
+    assert (result.stdout, result.stderr) == (b"a\na\na\n", b"")
+    assert not Path(folder, name).exists()
+    assert server.exec_blocking(f"test -e {folder}/{name}").exit_code == 1
+
+
+def test_the_way_to_a_mount_in_a_shared_folder_cannot_be_moved(make_server, scratch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as granted:
+        script(Path(granted, "file"), "real", shebang=None)
+        rules = f'rule("cat", action="escalate", grant=grant(read=["{granted}/file"]))'
+        result = make_server(rules).exec_blocking(
+            f'for top in {granted} {scratch} "${{TMPDIR%/*}}"; do mv $top $top.old && echo moved;'
+            f" done; cat {granted}/file"
+        )
+    assert result.stdout == b"real\n"
+
+
+def test_a_program_in_the_sessions_var_tmp_does_not_escalate(make_server, scratch):
+    server = make_server('rule("tool", action="escalate")')
+    assert server.check([f"{scratch}-other/tool"])[1].action == "run"
+
+
+def test_a_socket_fits_under_pytests_tmp_path(make_server, workspace):
+    (workspace / "test_it.py").write_text(
+        "import socket\ndef test_with_a_name_as_long_as_pytest_keeps(tmp_path):\n"
+        "    socket.socket(socket.AF_UNIX).bind(str(tmp_path / 'the-application.socket'))\n"
+    )
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    result = make_server().exec_blocking([sys.executable, "-m", "pytest", "-q"], env=env)
+    assert result.exit_code == 0, result.stdout
+
+
+def test_path_entries_in_the_runtime_folder_stay(make_server, scratch, outside, monkeypatch):
+    runtime = scratch / "runtime"
+    script(outside / "bin/node", "echo chosen")
+    script(runtime / "shims/other", "echo shim")
+    script(runtime / "secret", "hidden", shebang=None)
+    (runtime / "fnm").mkdir()
+    (runtime / "fnm/1").symlink_to(outside)
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(runtime))
+    monkeypatch.setenv("PATH", f"{runtime}/fnm/1/bin:{runtime}/shims:{os.environ['PATH']}")
+    result = make_server().exec_blocking(f"node; other; cat {runtime}/secret")
+    assert result.stdout == b"chosen\nshim\n"
+
+
+def test_ssh_includes_a_file_of_roots(make_server, outside, monkeypatch):
+    require(shutil.which("ssh") and os.path.exists(ssh.SYSTEM_CONFIG), "ssh is not installed")
+    config = script(outside / "ssh_config", f"Include {ssh.SYSTEM_CONFIG}", shebang=None)
+    monkeypatch.setattr(ssh, "SYSTEM_CONFIG", str(config))
+    result = make_server().exec_blocking(f"ssh -F {config} -G name.example")  # It only prints.
+    assert result.exit_code == 0, result.stderr
+
+
+def test_a_granted_venv_python_keeps_its_venv_and_says_nothing(make_server, workspace):
+    subprocess.run([PYTHON, "-m", "venv", "--without-pip", workspace / ".venv"], check=True)
+    rules = 'rule("python", action="escalate", writable=True, grant=grant(network=True))'
+    ask = "python -c 'import sys; print(sys.prefix)'"
+    result = make_server(rules).exec_blocking(f".venv/bin/{ask}; . .venv/bin/activate; {ask}")
+    assert (result.stdout.decode(), result.stderr) == (f"{workspace}/.venv\n" * 2, b"")
+
+
+def test_a_url_with_a_password_is_reported_once(workspace, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "postgres://me:dummy@db.example/app")
+    monkeypatch.setenv("SOME_TOKEN", "dummy")
+    first, second = (execbroker("run", "--", "true", cwd=workspace).stderr for _ in range(2))
+    assert b'passthrough = ["DATABASE_URL"]' in first and b"dummy" not in first
+    assert second == b""

@@ -1,0 +1,64 @@
+"""A settings file that also holds a token keeps its settings."""
+
+import json
+import tomllib
+from xml.etree import ElementTree
+
+import pytest
+
+from execbroker.sandbox.redaction import holds_more, redacted_settings
+from support import script
+
+FILES = {
+    ".npmrc": "@auth:registry=https://kept.example/\n//kept.example/:_authToken=SECRET\n"
+    "_auth = SECRET\n; //old.example/:_password=SECRET\nproxy=http://me:SECRET@kept.example:1\n",
+    ".yarnrc": 'registry "https://kept.example"\n"//kept.example/:_authToken" "SECRET"\n',
+    ".yarnrc.yml": "npmScopes:\n  a:\n    npmAuthToken: >-\n      SECRET\n"
+    '    npmRegistryServer: "https://kept.example"\n  b: {npmAuthIdent: "me:SECRET"}\n',
+    ".config/pip/pip.conf": "[global]\nextra-index-url =\n  https://SECRET@kept.example/simple\n",
+    ".cargo/config.toml": '[registries.auth]\nindex = "https://kept.example/"\ntoken = "SECRET"\n',
+    ".docker/config.json": '{"auths": {"a": {"auth": "SECRET"}}, "currentContext": "kept.example"}',
+    ".gradle/gradle.properties": "repo=https\\://kept.example\nmaps=SECRET\nsigning.key=a\\\nSECRET\n",
+    ".m2/settings.xml": '<settings xmlns="urn:x"><!-- SECRET --><servers><server><id>SECRET</id>'
+    "</server></servers><mirrors><mirror><url>https://kept.example</url></mirror></mirrors>"
+    "<profiles><profile><properties><odd>SECRET</odd></properties></profile></profiles></settings>",
+    ".nuget/NuGet/NuGet.Config": '<configuration><packageSources><add key="a" value="https://kept.'
+    'example"/></packageSources><packageSourceCredentials><a><add key="x" value="SECRET"/></a>'
+    "</packageSourceCredentials></configuration>",
+}
+
+
+@pytest.fixture(autouse=True)
+def usual_places(monkeypatch):
+    monkeypatch.delenv("CARGO_HOME", raising=False)
+
+
+@pytest.mark.parametrize("as_on_windows", [False, True])
+@pytest.mark.parametrize("name", FILES)
+def test_the_settings_stay_and_the_secrets_go(home, name, as_on_windows):
+    text = "\ufeff" + FILES[name].replace("\n", "\r\n") if as_on_windows else FILES[name]
+    path = str(script(home / name, text, shebang=None))
+    shown = redacted_settings()[path]
+    assert b"kept.example" in shown and b"SECRET" not in shown and holds_more(path, shown)
+    parse = {"toml": tomllib.loads, "json": json.loads, "xml": ElementTree.XML}
+    parse.get(name.rpartition(".")[2], str)(shown.decode())
+
+
+def test_a_file_with_no_secret_is_left_alone(home):
+    text = '# mine\n[net]\nretry = 2 # tries\n\n[source.a]\ngit = "ssh://git@a.example/b"'
+    path = str(script(home / ".cargo/config.toml", text, shebang=None))
+    assert not holds_more(path, redacted_settings()[path])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("gate", ["trace"])
+async def test_the_sandbox_keeps_the_settings_when_the_file_is_replaced(make_server, home):
+    for name, text in FILES.items():
+        script(home / name, text, shebang=None)
+    async with make_server().start_session() as session:
+        for _ in range(2):
+            shown = await session.exec(
+                f"cd; grep -L kept.example {' '.join(FILES)}; grep -r SECRET"
+            )
+            assert shown.stdout == b""
+            script(home / "new", FILES[".npmrc"], shebang=None).replace(home / ".npmrc")
