@@ -13,6 +13,7 @@ import anyio
 import pytest
 
 from execbroker import BrokerError, CommandExecutor, SandboxError, Verdict
+from execbroker.sandbox.scratch import sessions_folder
 from support import open_fds, records, tagged, wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
@@ -21,6 +22,11 @@ pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 RULES = 'rule("env", action="escalate", children=["*"])'
 both_loops = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 both_places = pytest.mark.parametrize("sandbox", ["bwrap", "none"])
+
+
+def is_removed(tmpdir):
+    """Whether a session's TMPDIR is gone, and with it the folder that is named after it."""
+    return not tmpdir.exists() and not list(Path(sessions_folder()).glob(f"*-{tmpdir.name}"))
 
 
 def ancestors(pid):
@@ -119,7 +125,7 @@ async def test_leaving_ends_everything(make_server, tree, sandbox, logs):
         process = await session.spawn(tree.script, fds={})
         await until(tree.grown)
     assert not tagged(tree.tag)
-    assert not tmpdir.parent.exists()
+    assert is_removed(tmpdir)
     assert await process.wait() == 137
     assert records(logs)[-1]["event"] == "seal"
     await census.check()
@@ -220,7 +226,7 @@ async def test_dropping_ends_everything(make_server, tree, sandbox):
     await until(tree.grown)
     del session
     await until(census.unchanged)
-    assert not tmpdir.parent.exists()
+    assert is_removed(tmpdir)
 
 
 @both_loops
@@ -280,7 +286,7 @@ def test_the_end_of_the_host_ends_everything(make_server, gate, tree, sandbox, w
     wait_until(lambda: not {pid for pair in keepers for pid in pair} & set(tagged("-keeper")))
     if "kill" in end:
         make_server().exec_blocking("true")  # the next session sweeps up
-    wait_until(lambda: not tmpdir.parent.exists())
+    wait_until(lambda: is_removed(tmpdir))
 
 
 @both_loops

@@ -79,7 +79,7 @@ def containers(workspace):
 def test_a_command_has_the_images_files_and_no_privilege(server, workspace, outside):
     result = server().exec_blocking(
         f"echo $PATH $BASH; touch made $TMPDIR/a $XDG_CACHE_HOME/a /tmp/a; test -e {outside};"
-        "echo $?; touch /var/tmp/a; echo $?; grep -E 'CapBnd|NoNewPrivs' /proc/self/status;"
+        "echo $?; touch /usr/a; echo $?; grep -E 'CapBnd|NoNewPrivs' /proc/self/status;"
         "ls /sys/class/net /.execbroker | grep -v :"
     )
     assert result.stdout.decode().split() == [
