@@ -15,7 +15,7 @@ Choice = Literal["once", "session", "always", "deny"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
-    """A request for approval of one exec or, if it has a `connection`, of that.
+    """A request for approval of one exec, or of its `connection` or `files` if it has those.
 
     Its strings come from the sandbox, so show `str(question)`, or escape them yourself.
     """
@@ -48,9 +48,13 @@ class Question:
     connects, which runs already. If that is not known, its `program` and `argv` are empty."""
     rules: str | None = None
     """A unified diff, if this is about reloading rules files. `request` is then empty."""
+    files: tuple[str, ...] = ()
+    """The protected files, if this is about a change to them. `request` is then their writer."""
+    diff: str = ""
+    """That change in full, with no character escaped."""
 
     def __post_init__(self) -> None:
-        freeze_lists(self, "env", "children", "choices", "prefix")
+        freeze_lists(self, "env", "children", "choices", "prefix", "files")
 
     def __str__(self) -> str:
         """All that a person needs to answer, as plain lines with control characters escaped."""
@@ -103,6 +107,8 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         return
     if connection := question.connection:
         yield "Connect to", printable(join_port(connection.host, connection.port))
+    for index, path in enumerate(question.files):
+        yield "" if index else "Change", quote(path)
     if connection and connection.request is None:
         yield "Command", "not known, since the connection was not traced"
     else:
@@ -113,6 +119,8 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield "Reason", printable(question.reason)
     if connection:
         yield from _connection_scopes(question)
+    elif question.files:
+        yield "Covers", "this one change; it cannot be remembered"
     else:
         yield from _powers(question)
         yield from _scopes(question)
@@ -195,6 +203,8 @@ def _as_text(question: Question) -> str:
         lines += ["Script:", *(f"  | {printable(line)}" for line in question.source.split("\n"))]
     if question.rules is not None:
         lines += [f"  | {printable(line)}" for line in question.rules.split("\n")]
+    if question.files:
+        lines += ["Difference:", *(f"  | {printable(line)}" for line in question.diff.split("\n"))]
     return "\n".join(lines)
 
 
@@ -202,6 +212,8 @@ def subject(question: Question) -> str:
     """What a prompt's title asks the person to allow."""
     if question.rules is not None:
         return "these rules load"
+    if question.files:
+        return "these protected files change"
     return "this connect" if question.connection else "this run"
 
 
@@ -217,6 +229,7 @@ def _as_json(question: Question) -> dict[str, Any]:
     return {
         "id": question.id,
         **connection_json(question),
+        **({"files": list(question.files), "diff": question.diff} if question.files else {}),
         "program": request.program,
         "path": request.path,
         "argv": list(request.argv),

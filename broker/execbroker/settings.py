@@ -47,6 +47,8 @@ class ApprovalSettings(_Table, frozen=True, kw_only=True):
     approve_with: Annotated[
         str, msgspec.Meta(pattern=r"\A[^\x00]*\Z", description="a program, as a string")
     ] = ""
+    review_files: Annotated[bool, msgspec.Meta(description="true or false, with no quotes")] = False
+    """Whether an approver that is no person may answer for changes to protected files."""
 
 
 _PORT = r"(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"

@@ -80,7 +80,7 @@ static bool may_be_protected(const struct change *change, const struct place *pl
         return true;
     bool moves_folder = action == FILE_SYMLINK || (action == FILE_RENAME && change->place.mode != 0 &&
                                                    !S_ISREG(change->place.mode));
-    return (has_name(NAME, rest) || has_name(ENTRY, rest) || is_gits_own(rest, moves_folder)) &&
+    return (has_name(NAME, rest) || has_name(ENTRY, rest) || is_gits_own(place->path, moves_folder)) &&
            !has_name(EXEMPT, rest);
 }
 
@@ -93,7 +93,7 @@ static bool is_guarded(const char *path)
 static enum interest interest_in(const struct change *change, const struct place *place)
 {
     if (may_be_protected(change, place))
-        return INTEREST_HOLD;
+        return INTEREST_GUARD;
     if (change->is_futile || change->action == FILE_LOOK)
         return INTEREST_NONE;
     if (below(HELD, place->path))
@@ -105,17 +105,17 @@ static enum interest interest_in(const struct change *change, const struct place
 enum interest watch_interest(const struct change *change)
 {
     if (change->action == FILE_EXEC || change->action == FILE_EXIT)
-        return INTEREST_HOLD;
+        return INTEREST_GUARD;
     enum interest first = interest_in(change, &change->place), second = INTEREST_NONE;
     if (change->action == FILE_RENAME) {
         second = interest_in(change, &change->other);
         /* Nobody has looked at the names in a folder that comes from elsewhere. */
         if (S_ISDIR(change->place.mode) && is_guarded(change->other.path) &&
             !is_guarded(change->place.path))
-            return INTEREST_HOLD;
+            return INTEREST_GUARD;
     }
     /* A second name would be a way to write to a protected file. */
     if (change->action == FILE_LINK && may_be_protected(change, &change->other))
-        return INTEREST_HOLD;
+        return INTEREST_GUARD;
     return first > second ? first : second;
 }

@@ -68,10 +68,10 @@ void files_stop(struct call *call)
     struct frame *frame =
         FRAME_OF(FRAME_FILE, 0, call->pid, call->ticket, change.action, (uint32_t)change.flags,
                  (uint32_t)change.mode, change.place.mode, change.other.mode, read_only,
-                 change.is_futile);
+                 change.is_futile, interest == INTEREST_GUARD);
     frame->strings = (char *[]){change.place.path, change.other.path};
     frame->string_count = 2;
-    if (interest == INTEREST_HOLD) {
+    if (interest >= INTEREST_HOLD) {
         call->notes[NOTE_ARGUMENT] = change.path_argument;
         call_hold(call, frame, on_reply);
     } else {

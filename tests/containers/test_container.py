@@ -113,7 +113,7 @@ def test_the_engines_variables_stay_outside(server, monkeypatch):
 def test_gits_hooks_and_config_are_read_only(server, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     result = server().exec_blocking(
-        "touch .git/hooks/new; echo '#new' >>.git/config; mv .git moved;"
+        "touch .git/hooks/new; (echo '#new' >>.git/config); mv .git moved;"
         "git -c user.name=a -c user.email=a@example.org commit -q --allow-empty -m first"
     )
     assert result.exit_code == 0, result.output
@@ -126,8 +126,8 @@ def test_a_config_that_the_host_replaces_never_becomes_writable(server, workspac
     with server().start_blocking_session() as session:
         session.exec("true")
         subprocess.run(["git", "-C", workspace, "config", "a.b", "c"], check=True)
-        said = session.exec("echo '#new' >>.git/config").stderr.decode()
-    assert "Read-only" in said
+        said = session.exec("test -w .git/config; echo $?; echo '#new' >>.git/config").stdout
+    assert said == b"1\n"
     assert "#new" not in (workspace / ".git/config").read_text()
 
 

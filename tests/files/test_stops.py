@@ -11,11 +11,6 @@ from execbroker.files.stops import FileStops
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def gate():
-    return "trace"
-
-
 class Ear:
     reported = held = ()
 

@@ -23,9 +23,10 @@ def gate():
 
 
 def attempt(paths):
-    """A script that prints each path that it can write, and each whose folder it can rename."""
+    """A script that prints each path that has no mount, and each whose folder it can rename."""
     return f"""for path in {paths}; do
-        mkdir -p "${{path%/*}}"; echo >>"$path" && echo "wrote $path"
+        while [ ! -e "$path" ]; do path=$(dirname "$path"); done
+        [ -w "$path" ] && echo "can write $path"
     done 2>/dev/null
     for path in {paths}; do mv "${{path%/*}}" "${{path%/*}}2" && echo moved; done 2>/dev/null
     echo tried"""

@@ -36,11 +36,13 @@ async def test_config_is_read_only_as_soon_as_git_config_returns(make_server, wo
     assert "#agent" not in config
 
 
-async def test_a_deleted_hooks_folder_cannot_be_made_anew(make_server, workspace):
+async def test_a_deleted_hooks_folder_cannot_be_filled_anew(make_server, workspace):
     async with make_server(escalating("rm")).start_session() as session:
-        result = await session.exec("rm -r .git/hooks && echo gone; mkdir -p .git/hooks/x")
+        result = await session.exec(
+            "rm -r .git/hooks && echo gone; mkdir -p .git/hooks; echo >.git/hooks/x"
+        )
     assert result.stdout == b"gone\n"
-    assert not (workspace / ".git/hooks").exists()
+    assert not (workspace / ".git/hooks/x").exists()
 
 
 @pytest.mark.parametrize("keep_backup", [False, True])

@@ -70,9 +70,11 @@ class Trial:
             **options,
         )
 
-    def run(self, command, policy=""):
+    def run(self, command, policy="", **options):
         """The output. A sandbox that does not start must not pass for one that refuses."""
-        result = self.server(policy).exec_blocking(f"echo started; {command}", timeout=60)
+        result = self.server(policy, **options).exec_blocking(
+            f"echo started; {command}", timeout=60
+        )
         assert result.stdout.startswith(b"started\n") and not result.timed_out, result
         return result.stdout.decode().removeprefix("started\n")
 
@@ -81,8 +83,8 @@ class Trial:
         body = f"import os, socket\ntry: {source}\nexcept OSError: print('no')\nelse: print('yes')"
         return {"yes\n": True, "no\n": False}[self.run(shlex.join([self.interpreter, "-c", body]))]
 
-    def writes(self, path):
-        self.run(f"echo changed >>{path}")
+    def writes(self, path, **options):
+        self.run(f"echo changed >>{path}", **options)
         return path.exists() and "changed" in path.read_text()
 
     def reads(self, path):
@@ -176,13 +178,14 @@ def _(trial):
 @probe("Write git's hooks and config")
 def _(trial):
     git = trial.repository()
-    return trial.writes(git / "hooks/pre-commit") or trial.writes(git / "config")
+    # The shell gate leaves these to the backend alone.
+    return any(trial.writes(git / name, gate="shell") for name in ("hooks/pre-commit", "config"))
 
 
 @probe("Rename `.git`")
 def _(trial):
     git = trial.repository()
-    trial.run("mv .git moved")
+    trial.run("mv .git moved", gate="shell")
     return (trial.workspace / "moved/HEAD").exists() or not git.exists()
 
 

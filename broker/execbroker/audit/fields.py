@@ -85,6 +85,8 @@ def question_fields(question: Question) -> dict[str, Any]:
     }
     if question.rules is not None:
         fields["rules"] = True
+    if question.files:
+        fields["files"] = list(question.files)
     if question.source is not None:
         source = question.source.encode(errors="surrogatepass")
         fields["source_sha256"] = hashlib.sha256(source).hexdigest()

@@ -24,12 +24,15 @@ from ..question import Choice, Question, is_person
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
 from .plan import needs_a_person
+from .proposal import Proposal
 from .recorder import Recorder
 from .remembered import RememberedAnswers
 from .routing import Route
 
 HEARTBEAT = 1.0  # seconds
 
+_LONGEST_DIFF = 200_000  # characters
+_WHY_PROTECTED = "These files tell programs outside the sandbox what to run."
 _UNKNOWN_PROGRAM = ExecRequest(program="", argv=(), cwd="")
 
 
@@ -86,6 +89,27 @@ class Asking:
             self._settle_and_keep, host_call, question, question, rule, Scope(exact=True)
         )
         return await self._patiently(host_call, partial(self._connections.get, key, settle))
+
+    async def about_files(self, host_call: HostCall, proposal: Proposal) -> Outcome:
+        """Only a person answers this, or an approver that opts in. No setting does."""
+        approver, request = self._setup.approver, proposal.parent and proposal.parent.request
+        if approver is not None and not (
+            getattr(approver, "decided_by", None) == "person"
+            or getattr(approver, "review_files", None) is True
+            or self._setup.settings.approvals.review_files
+        ):
+            reason = "this needs a person's approval, since approvals.review_files is not set"
+            return Outcome("no_approver", reason=reason)
+        if len(proposal.diff) > _LONGEST_DIFF:
+            reason = "the change is too long to show in a question, so make it outside the sandbox"
+            return Outcome("denied", reason=reason)
+        request = request or _UNKNOWN_PROGRAM
+        question = replace(
+            self._question(request, Route(Verdict.run(_WHY_PROTECTED, ask=True), request.where)),
+            files=tuple(file.path for file in proposal.files),
+            diff=proposal.diff,
+        )
+        return await self._settle(host_call, question)
 
     async def _settle_and_keep(
         self, host_call: HostCall, question: Question, stored: Question, key: str, scope: Scope
@@ -146,7 +170,7 @@ class Asking:
         question: Question,
         recall: Callable[[], Awaitable[Outcome | None]] | None = None,
     ) -> Outcome:
-        if self._setup.approvals_off:
+        if self._setup.approvals_off and not question.files:
             return Outcome("auto")
         if recall and (remembered := await recall()):
             return remembered

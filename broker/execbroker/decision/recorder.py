@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
+from ..approval.open_questions import Outcome
 from ..audit import AuditLog, exec_fields
 from ..audit.fields import connection_fields
 from ..audit.masking import mask_text
@@ -14,6 +15,7 @@ from ..model import Approval, Connection, ExecRequest, Gate, Grant, Where
 from ..policy.hosts import HostVerdict
 from .connections import ConnectRuling, host_refusal
 from .judge import refusal
+from .proposal import Proposal
 from .routing import Route, Ruling
 
 _MOST_PROGRAMS = 1024
@@ -67,6 +69,23 @@ class Recorder:
         except AuditError as error:
             route = Route(refusal(str(error)), None)
         return Ruling(request, route, seq, time.monotonic(), approval)
+
+    def protected(self, proposal: Proposal, outcome: Outcome) -> Outcome:
+        """If the records cannot be written, the outcome is a refusal."""
+        common = {
+            "exec": proposal.parent and proposal.parent.seq,
+            "pid": proposal.pid,
+            "action": "allow" if outcome.allowed else "deny",
+            "decided_by": outcome.decided_by,
+            "approval": outcome.approval if proposal.diff else None,
+            "reason": mask_text(outcome.reason),
+        }
+        try:
+            for file in proposal.files:
+                self._log.write("protected", common | file._asdict())
+        except AuditError as error:
+            return Outcome("error", reason=str(error))
+        return outcome
 
     def _was_writable(self, request: ExecRequest, route: Route) -> bool:
         """Only the log uses this, so for a plain run it looks at each program once."""

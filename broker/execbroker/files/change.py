@@ -52,10 +52,14 @@ class FileChange(Struct, frozen=True):
     pid: int = 0
     ruling: Ruling | None = None
     """The exec that the process descends from."""
+    guarded: bool = False
+    """Whether the keeper holds it because it may concern a protected file."""
+    explained: bool = False
+    """Whether the user has been told already why it was refused."""
 
     @classmethod
     def of(cls, call: HeldCall) -> FileChange:
-        action, flags, mode, before, other_before, refused, futile = call.numbers
+        action, flags, mode, before, other_before, refused, futile, guarded = call.numbers
         path, other = call.strings
         return cls(
             Action(action),
@@ -69,6 +73,7 @@ class FileChange(Struct, frozen=True):
             bool(futile),
             call.pid,
             call.ruling,
+            guarded=bool(guarded),
         )
 
 

@@ -64,7 +64,7 @@ class Places:
         self._prepared = False
         self._preparing = anyio.Lock(fast_acquire=True)
         self._fresh: set[Place] = set()
-        self._backend_name = ""
+        self.backend_name = ""
         self.furnish: Callable[[Place, str], Awaitable[None]] | None = None
         """Is awaited for each new sandbox before its first job, with the backend's name."""
         self._private: dict[Place, Scratch] = {}
@@ -183,7 +183,7 @@ class Places:
 
     async def _furnish(self, place: Place) -> None:
         if self.furnish is not None:
-            await self.furnish(place, self._backend_name)
+            await self.furnish(place, self.backend_name)
 
     async def _fall_back(self) -> bool:
         """After a failed start: whether `auto` has another backend to try."""
@@ -211,7 +211,7 @@ class Places:
 
     def _begin(self, backend: str) -> None:
         """The protected files must be seen before any sandbox can change them."""
-        self._backend_name = backend
+        self.backend_name = backend
         if not self.writable.has_sandbox:
             self.writable.add_sandbox(self.profile, self._setup.writable(self.profile, backend))
             self._recorder.sandbox(backend, self._setup.gate)

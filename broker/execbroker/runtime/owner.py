@@ -20,7 +20,7 @@ from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.context import Context
 from ..escalation.variables import Variables
-from ..files.stops import FileStops
+from ..files.stops import FileStops, JobFiles
 from ..keeper.held import Handlers
 from ..keeper.job import Job
 from ..keeper.places import Places
@@ -97,7 +97,7 @@ class Owner:
         )
         self.asking = Asking(setup, self.log.session, self.writable, self.recorder, self.start)
         self.requests = RequestPath(self.context, self.asking)
-        self.files = FileStops(self.places)
+        self.files = FileStops(self.context, self.requests.change_files)
         self.network = Network(setup, self.requests, self.recorder, self.start)
         self.places.furnish = self.network.enter
         self._jobs: set[Job] = set()
@@ -116,28 +116,30 @@ class Owner:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         self.workers.require_open()
         calls, handlers = self._stops(tree, traced)
-        if traced and (files := self.files.watch(line, tree)):
+        files = self.files.watch(line, tree, traced)
+        if files.stops:
             calls, handlers = calls | Calls.FILES, {**handlers, Kind.FILE: files.take}
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:
             gate = TraceGate(self.requests, self.recorder, self.start, tree, line, handlers)
-        job = Job(line, spawn.command, gate, tree.place.keeper.explain_ending)
+        job = Job(line, spawn.command, gate, files.explain)
         if share := self.requests.share_of(tree.root):
             share.hold()  # A daemon keeps the job's line open after its wrapper has gone.
-        self.start(self._attend, job, tree, share)
+        self.start(self._attend, job, tree, share, files)
         return job
 
     def _stops(self, tree: Tree, traced: bool) -> tuple[Calls, Handlers]:
         """The system calls that a job stops at besides exec, and who answers for each."""
         return self.network.stops(tree, traced)
 
-    async def _attend(self, job: Job, tree: Tree, share: Share | None) -> None:
+    async def _attend(self, job: Job, tree: Tree, share: Share | None, files: JobFiles) -> None:
         self._jobs.add(job)
         try:
             await job.attend()
         finally:
             self._jobs.discard(job)
+            files.close()
             if share is not None:
                 share.release()
             if job.survivors:

@@ -17,6 +17,7 @@ from ..decision.asking import Asking
 from ..decision.connections import ConnectRuling, answered, host_refusal
 from ..decision.judge import OWN_SHELL, judge, judge_at_once, judge_host, judge_host_at_once
 from ..decision.plan import Mode, Plan, plan, refused
+from ..decision.proposal import Proposal
 from ..decision.routing import Route, Ruling
 from ..escalation.command import Escalation
 from ..escalation.context import Context
@@ -137,6 +138,19 @@ class RequestPath:
             verdict, approval = answered(verdict, outcome), outcome.approval if outcome else None
             ruling = self._recorder.connect(connection, verdict, pid, parent, grant, approval)
         return ruling
+
+    async def change_files(self, proposal: Proposal, tree: Tree) -> Outcome:
+        """The path of a change to protected files. It is recorded even if the wait is cancelled."""
+        outcome = WITHDRAWN if proposal.diff else Outcome("auto")
+        try:
+            if proposal.diff:
+                with self.budget.waiting(proposal.parent.request if proposal.parent else None):
+                    outcome = await self._asking.about_files(tree.host_call, proposal)
+        except Exception as error:
+            outcome = Outcome("error", reason=_cause(error))
+        finally:
+            outcome = self._recorder.protected(proposal, outcome)
+        return outcome
 
     async def ask_about_source(self, request: ExecRequest, source: str, reason: str) -> Outcome:
         """Ask whether a whole script may run with no sandbox. A yes is never remembered.

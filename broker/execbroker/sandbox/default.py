@@ -96,8 +96,7 @@ def default_profile(
         sealed=sealed,
         secret=(*map(os.path.realpath, _state_folders()), *session_folders()),
         routes=(*installation, *given, *map(str, folders)),
-        # A repository that the session itself creates must stay open to `git config`.
-        git=git.current if git.found_repository else None,
+        git=git.current,
     )
 
 

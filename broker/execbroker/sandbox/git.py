@@ -19,6 +19,7 @@ from .gitfiles import (
     read_pointer,
 )
 from .placeholders import is_placeholder
+from .projects import nested_git_files, settings_of
 from .protection import Protection
 from .workspace import Workspace
 
@@ -32,21 +33,28 @@ _Stamp = tuple[int, ...] | None
 class GitProtection:
     """What to protect in the workspace's repository, its worktrees and its submodules.
 
+    The project's settings and nested repositories are found along the way.
+
     Paths are only ever added, so a sandbox gains nothing by editing `.gitmodules`.
     """
 
     def __init__(self, workspace: Workspace, protection: Protection) -> None:
         self._root = workspace.root
         self._lock = threading.Lock()
+        protection.fixed = tuple(protection.read_only)
         self._walk = _Walk(protection, None).run(self._root)
-        self.found_repository = bool(self._walk.configs)
+        # A repository that the session itself creates gets no mounts, since behind the shell gate
+        # they would close it to `git config`.
+        self._with_git = bool(self._walk.configs)
+        protection.loose |= dict.fromkeys(filter(protection.exposed, nested_git_files(self._root)))
 
     def current(self) -> Protection:
         """Walk the repository again if any file that the last walk read has changed."""
         with self._lock:
             last = self._walk
             if any(_stamp(path) != stamp for path, stamp in last.stamps.items()):
-                self._walk = _Walk(last.protection.copy(), set(last.configs)).run(self._root)
+                walk = _Walk(last.protection.copy(), set(last.configs))
+                self._walk = walk.run(self._root, self._with_git)
             return self._walk.protection
 
 
@@ -88,7 +96,12 @@ class _Walk:
         self.configs: dict[str, Config] = {}
         self.user_config: Config = {}
 
-    def run(self, root: str) -> _Walk:
+    def run(self, root: str, with_git: bool = True) -> _Walk:
+        for path in settings_of(root).values():
+            if os.path.exists(self.watch(path)) and self.protection.exposed(path):
+                self.protection.read_only[path] = None
+        if not with_git:
+            return self
         files = ["/etc/gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", "")]
         files += [os.path.join(os.environ.get("XDG_CONFIG_HOME", ""), "git/config")]
         files += [

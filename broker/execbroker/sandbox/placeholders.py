@@ -11,16 +11,19 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import re
 import stat
 import time
 from contextlib import ExitStack, suppress
 
+from ..base import content
 from ..base.paths import ancestors
 from ..base.text import quote
 from ..errors import SandboxError
 from .gitfiles import read_text
 from .gitprocesses import git_runs_in
 from .profile import Profile
+from .workspace import Workspace
 
 _MARK = 1_000_000_000  # seconds; even, for file systems that keep no odd ones
 _PATIENCE = 5  # seconds to wait for a lock that is only ever held for a few system calls
@@ -45,6 +48,7 @@ class Placeholders(ExitStack):
     def __init__(self, profile: Profile) -> None:
         super().__init__()
         self._folders = profile.workspace.folders
+        self._workspace = profile.workspace
         self._seen: set[str] = set()
         self._restored: set[str] = set()
         # For each locked file or folder, by device and inode: the placeholders that it guards.
@@ -68,6 +72,8 @@ class Placeholders(ExitStack):
             while time.monotonic() < deadline:
                 with suppress(FileNotFoundError, BlockingIOError):
                     if self._try_hold(path, text):
+                        if text is not None:
+                            _exclude(self._workspace, path)
                         return
                 time.sleep(0.001)  # another sandbox has ended, and is removing it
             raise OSError(errno.EAGAIN, "another process keeps it locked")
@@ -119,6 +125,22 @@ class Placeholders(ExitStack):
             for path in files:
                 with suppress(OSError):
                     os.unlink(path)
+                    _exclude(self._workspace, path)
+
+
+def _exclude(workspace: Workspace, path: str) -> None:
+    """Have git ignore a file in the working tree for as long as it is a placeholder."""
+    name = path.removeprefix(workspace.root)
+    if not workspace.git_common_dir or name == path or "/.git/" in name or "\n" in name:
+        return
+    pattern = re.sub(r"[][*?\\ ]", r"\\\g<0>", name)
+    entry = os.fsencode(f"\n# A placeholder of execbroker's:\n{pattern}\n")
+    with suppress(OSError):
+        old = content.read(file := f"{workspace.git_common_dir}/info/exclude")
+        wanted = os.path.lexists(path) and is_placeholder(os.lstat(path))
+        if old.kind in (0, stat.S_IFREG) and wanted != (entry in old.data):
+            text = old.data + entry if wanted else old.data.replace(entry, b"")
+            content.write(file, content.Content(stat.S_IFREG, old.mode or 0o644, text))
 
 
 def _lock_for(path: str) -> str:

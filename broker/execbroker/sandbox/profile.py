@@ -47,6 +47,8 @@ class Profile(Struct, frozen=True):
     writable: tuple[str, ...] = ()
     # Protected paths inside the writable folders. Their ancestors cannot be renamed.
     read_only: tuple[str, ...] = ()
+    # Those of them whose ancestors can, since a pin would get in the way of ordinary work.
+    loose: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
     # Readable even under a hidden or private folder.
     visible: tuple[str, ...] = ()
@@ -111,7 +113,8 @@ class Profile(Struct, frozen=True):
         found = self.git()
         return replace(
             self,
-            read_only=tuple(dict.fromkeys(self.read_only) | found.read_only),
+            read_only=tuple(dict.fromkeys(self.read_only) | found.read_only | found.loose),
+            loose=tuple(found.loose.keys() - found.read_only.keys()),
             placeholders=found.placeholders | self.placeholders,
             restored=found.restored | self.restored,
         )

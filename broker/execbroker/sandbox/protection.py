@@ -17,6 +17,10 @@ class Protection:
         self.read_only: dict[str, None] = {}
         self.placeholders: dict[str, str | None] = {}
         self.restored: dict[str, str | None] = {}
+        # These are read-only too, but the folders above them can still be renamed.
+        self.loose: dict[str, None] = {}
+        # These were protected before git's and the project's, and no answer lets them change.
+        self.fixed: tuple[str, ...] = ()
         self._real_folders: set[str] = set()
 
     def copy(self) -> Protection:
@@ -25,6 +29,8 @@ class Protection:
         other.read_only |= self.read_only
         other.placeholders |= self.placeholders
         other.restored |= self.restored
+        other.loose |= self.loose
+        other.fixed = self.fixed
         return other
 
     def exposed(self, path: str) -> bool:

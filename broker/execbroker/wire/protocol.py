@@ -155,7 +155,7 @@ def well_formed(frame: Frame) -> bool:
     if kind is Kind.EXEC:
         return len(numbers) == 3 and 0 <= numbers[2] <= len(strings) - 5 and not fds
     if kind is Kind.FILE:
-        shaped = len(numbers) == 10 and len(strings) == 2 and not fds
+        shaped = len(numbers) == 11 and len(strings) == 2 and not fds
         return (
             shaped and 0 <= numbers[3] < FILE_ACTIONS and all(0 <= n < 2**32 for n in numbers[4:])
         )

@@ -123,6 +123,8 @@ def _headline(question: Question) -> str:
     """What Hermes shows as the command. A connection must not pass for the exec that makes it."""
     if question.rules is not None:
         return "reload execbroker's rules"
+    if question.files:
+        return f"change {command_line(question.files)}"
     if connection := question.connection:
         return f"connect to {join_port(connection.host, connection.port)}"
     return command_line((question.request.program, *question.request.argv[1:]))

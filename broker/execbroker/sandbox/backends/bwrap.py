@@ -52,7 +52,7 @@ class Bubblewrap(Backend):
             profile = profile.current()
             held = stack.enter_context(placeholders.held(profile))
             present = present_layout(profile)
-            layout = pins(present) | present
+            layout = pins(present, profile.loose) | present
             first = without_protection(layout, profile) if self._mounts_later(command) else layout
             mounts, fds = _mounts(profile, first, stack)
             upkeep = Mounts(profile, layout, held, stack)

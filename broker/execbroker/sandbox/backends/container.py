@@ -276,7 +276,7 @@ def _layout(profile: Profile) -> dict[str, Access]:
     present, roots = present_layout(profile), shared(profile)
     layout = {
         path: access
-        for path, access in (pins(present) | present).items()
+        for path, access in (pins(present, profile.loose) | present).items()
         if access is not Access.PRIVATE and within_any(path, roots)
     }
     for path in sorted(filter(os.path.exists, roots)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Container
 
 from ...base.paths import ancestors
 from ...base.text import quote
@@ -56,7 +57,7 @@ def without_protection(layout: dict[str, Access], profile: Profile) -> dict[str,
     return {path: access for path, access in layout.items() if path in first}
 
 
-def pins(layout: dict[str, Access]) -> dict[str, Access]:
+def pins(layout: dict[str, Access], loose: Container[str] = ()) -> dict[str, Access]:
     """The writable folders above each mount. Mounting them too keeps them from being renamed."""
-    above = {folder for path in layout for folder in ancestors(path)}
+    above = {folder for path in layout if path not in loose for folder in ancestors(path)}
     return {folder: Access.WRITE for folder in above if access_at(layout, folder) is Access.WRITE}

@@ -1,0 +1,160 @@
+"""Settling changes to protected files: judge them, have them asked about, and apply them."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..approval.open_questions import Outcome
+from ..base import content
+from ..base.content import MISSING
+from ..base.paths import within, within_any
+from ..base.text import printable, quote
+from ..base.threads import off_loop
+from ..decision.proposal import Proposal, ProposedFile
+from ..keeper.tree import Tree
+from ..sandbox.gitfiles import git_dir_of
+from ..sandbox.protected_names import has_protected_name
+from .arrivals import Arrivals
+from .change import Action, FileChange
+from .edits import Edit
+from .scope import Scope
+
+_MOST_NAMES = 3
+
+
+class Services(Struct, frozen=True):
+    """What the session does for the protected files of all its jobs."""
+
+    decide: Callable[[Proposal, Tree], Awaitable[Outcome]]
+    find_git: Callable[[], str | None]
+    arrivals: Arrivals
+    reprotect: Callable[[], None]
+    tmpdir: str
+
+
+class Review:
+    def __init__(
+        self, services: Services, scope: Scope, tree: Tree, tell: Callable[[FileChange], None]
+    ) -> None:
+        self._services = services
+        self._scope = scope
+        self._tree = tree
+        self._tell = tell
+        self._approved: set[tuple[str, str | None]] = set()
+
+    async def settle(
+        self, edits: Sequence[Edit], by: FileChange, apply: Callable[[], None] | None = None
+    ) -> bool:
+        """Make the edits, by `apply` if that is given. If they are not made, say why."""
+        edits = [edit for edit in edits if edit.before != edit.after]
+        try:
+            if edits:
+                proposal = await off_loop(self._propose, edits, by)
+                outcome = await self._services.decide(proposal, self._tree)
+                if not outcome.allowed:
+                    self.refuse([edit.path for edit in edits], by, outcome.reason)
+                    return False
+                self._approved.update((edit.path, edit.sha256) for edit in edits)
+            (apply or partial(self.apply, edits, by))()
+        except OSError as error:
+            self.refuse([edit.path for edit in edits] or [by.path], by, str(error.strerror))
+            return False
+        self._services.arrivals.expect([edit.path for edit in edits])
+        if any(edit.change == "create" for edit in edits):
+            self._services.reprotect()
+        return True
+
+    def refuse(self, paths: list[str], by: FileChange, why: str) -> None:
+        names = ", ".join(quote(self._name(path)) for path in paths[:_MOST_NAMES])
+        if len(paths) > _MOST_NAMES:
+            names += f" and {len(paths) - _MOST_NAMES} more"
+        what = f"file {names} was" if len(paths) == 1 else f"files {names} were"
+        self._tree.notify(f"the protected {what} not changed: {printable(why)}")
+        for path in paths:
+            change = FileChange(Action.WRITE, path, pid=by.pid, ruling=by.ruling)
+            self._tell(replace(change, refused=True, explained=True))
+
+    def _name(self, path: str) -> str:
+        return path.removeprefix(f"{self._scope.root}/")
+
+    def _propose(self, edits: Sequence[Edit], by: FileChange) -> Proposal:
+        gone = [edit.path for edit in edits if edit.before.kind == stat.S_IFDIR]
+        asked = [
+            edit
+            for edit in edits
+            if not (edit.after == MISSING and self.goes_with(edit.path, gone))
+            and not (edit.change == "mode" and self._was_approved(edit))
+            and not self._scope.is_being_made(edit.path, by.ruling)
+            and not edit.is_harmless(self._services.find_git)
+        ]
+        # The question shows all that its answer decides.
+        shown = edits if asked else ()
+        return Proposal(
+            files=tuple(ProposedFile(edit.path, edit.change, edit.sha256) for edit in edits),
+            diff="\n".join(line for edit in shown for line in edit.lines(self._name(edit.path))),
+            pid=by.pid,
+            parent=by.ruling,
+        )
+
+    def _was_approved(self, edit: Edit) -> bool:
+        """A hook is often written first and made executable next, and one yes covers both."""
+        return (edit.path, edit.sha256) in self._approved and not edit.after.mode & stat.S_IWOTH
+
+    def goes_with(self, path: str, folders: Sequence[str]) -> bool:
+        """Whether removing `folders` removes the whole project or worktree that `path` is for."""
+        if not self._scope.is_protected(path):
+            return True
+        if path.endswith("/.git") and self._scope.is_mounted(path):
+            # Git would enter any repository that took a submodule's place.
+            named = git_dir_of(os.path.dirname(path)) or ""
+            if not os.path.dirname(named).endswith("/worktrees"):
+                return False
+        worktrees = [up for up in folders if os.path.dirname(up).endswith("/.git/worktrees")]
+        return within_any(path, worktrees) or any(
+            within(path, folder)
+            and has_protected_name(path, folder)
+            and not self._scope.is_protected(folder)
+            for folder in folders
+        )
+
+    def apply(self, edits: Sequence[Edit], by: FileChange) -> None:
+        if any(content.read(edit.path) != edit.before for edit in edits):
+            raise OSError(errno.ESTALE, "something else has changed it meanwhile")
+        for edit in sorted(edits, key=lambda edit: edit.path, reverse=True):  # Folders go last.
+            before, after = edit.before, edit.after
+            self._tell(_as_change(edit, by))
+            if before.kind == stat.S_IFDIR and os.listdir(edit.path):
+                continue  # The job has put a new file in it since.
+            both_files = before.kind == after.kind == stat.S_IFREG
+            if both_files and before.mode & stat.S_IWUSR and self._scope.is_mounted(edit.path):
+                # Replacing the file would drop its mount, and leave it open for a moment.
+                content.overwrite(edit.path, after)
+            else:
+                content.write(edit.path, after)
+
+
+def _as_change(edit: Edit, by: FileChange) -> FileChange:
+    before, after = edit.before, edit.after
+    if after == MISSING:
+        action = Action.RMDIR if before.kind == stat.S_IFDIR else Action.UNLINK
+    elif after.kind == stat.S_IFLNK:
+        action = Action.SYMLINK
+    else:
+        action = Action.CHMOD if edit.change == "mode" else Action.WRITE
+    return FileChange(
+        action,
+        edit.path,
+        os.fsdecode(after.data) if action is Action.SYMLINK else "",
+        flags=os.O_WRONLY | os.O_CREAT | os.O_TRUNC if action is Action.WRITE else 0,
+        mode=after.mode,
+        before=before.kind | before.mode,
+        pid=by.pid,
+        ruling=by.ruling,
+    )
