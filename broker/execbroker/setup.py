@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from .base import locations
 from .base.hostcall import Carry
 from .base.hostnames import port_number
+from .base.paths import within_any
 from .base.probe import choose_gate
-from .base.text import say
+from .base.text import quote, say
 from .errors import BrokerError, SandboxError, SettingsError
 from .executor import CommandExecutor
 from .model import Gate, Surface, as_tuple
@@ -25,7 +26,7 @@ from .sandbox import Backend, Profile, Scratch, Workspace, Writable, default_pro
 from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
 from .sandbox.resolver import cannot_enforce
 from .sandbox.session_writable import SessionWritable
-from .sandbox.user_paths import with_writable
+from .sandbox.user_paths import matching, with_writable
 from .sandbox.view import plan_view
 from .settings import GATES, SANDBOXES, Settings
 
@@ -63,11 +64,15 @@ class Setup(Struct, frozen=True, kw_only=True):
     def approvals_off(self) -> bool:
         return self.settings.approvals.mode == "off"
 
+    @property
+    def administrator(self) -> Administrator:
+        layer = self.policy.layers["administrator"]
+        assert isinstance(layer, Administrator)
+        return layer
+
     def require_own_shell_allowed(self) -> None:
         """An application that spawns the shell itself has the shell gate and its own sandbox."""
-        administrator = self.policy.layers["administrator"]
-        assert isinstance(administrator, Administrator)
-        if administrator.binds:
+        if self.administrator.binds:
             raise BrokerError(
                 "a shell that the application spawns itself is refused: it could get round the "
                 f"administrator (see {locations.ADMINISTRATOR})"
@@ -90,7 +95,12 @@ class Setup(Struct, frozen=True, kw_only=True):
         unseen = set(map(os.path.realpath, rules))
         visible = tuple(path for path in profile.visible if path not in unseen)
         return replace(
-            profile, visible=visible, sockets=self.sockets, gained=lambda: self.policy.gained
+            profile,
+            visible=visible,
+            sockets=self.sockets,
+            gained=lambda: self.policy.gained,
+            fixed_hidden=_fixed_paths(self.administrator, "paths.hide", self.workspace),
+            fixed_protected=_fixed_paths(self.administrator, "paths.protect", self.workspace),
         )
 
     @property
@@ -204,6 +214,7 @@ def make_setup(
     source.require_allowed = require_allowed
     if not administrator.is_empty:
         require_allowed(administrator)
+        _require_open(administrator, found, socket_paths)
     for notice in project.notices:
         on_notice(notice)
     if approver is None and settings.approvals.approve_with:
@@ -236,6 +247,22 @@ def make_setup(
 def settings_in_force(settings: Settings, surface: str) -> Settings:
     """What `make_setup` will make of these settings, once the administrator's have won."""
     return _under(settings_for(surface), _for_surface(settings, surface))
+
+
+def _fixed_paths(administrator: Administrator, key: str, workspace: Workspace) -> tuple[str, ...]:
+    return tuple(map(os.path.realpath, matching(administrator.settings.get(key, ()), workspace)))
+
+
+def _require_open(
+    administrator: Administrator, workspace: Workspace, sockets: tuple[str, ...]
+) -> None:
+    """The nearest entry of a profile decides, so a path inside a closed one would open it."""
+    writable = (*workspace.folders, *workspace.extra)
+    for key, paths in (("paths.hide", (*writable, *sockets)), ("paths.protect", writable)):
+        closed = _fixed_paths(administrator, key, workspace)
+        for path in paths:
+            if within_any(path, closed):
+                raise BrokerError(f"{quote(path)} is refused: it is in the administrator's {key}")
 
 
 def _for_surface(settings: Settings, surface: str) -> Settings:

@@ -171,6 +171,10 @@ def test_hosts(layered, layers, expected):
         ({"config": "network.expose = []", "expose": [3000]}, "has set network.expose"),
         ({"config": TIGHTEN, "allow_hosts": ["a.example"]}, "--allow-host is refused"),
         ({"config": TIGHTEN, "expose": [3000]}, "--expose is refused"),
+        ({"config": TIGHTEN, "write": ["../outside"]}, "--write is refused"),
+        ({"config": "paths.write = []", "write": ["../outside"]}, "has set paths.write"),
+        ({"config": 'paths.protect = [".."]'}, "administrator's paths.protect"),
+        ({"config": 'paths.hide = ["../out*"]', "write": ["../outside"]}, "paths.hide"),
         ({"config": TIGHTEN, "sockets": ["/usr"]}, "sockets is refused"),
         (
             {"admin": "default_host()", "settings": Settings.parse('network.proxy = "http://p"')},
@@ -181,7 +185,7 @@ def test_hosts(layered, layers, expected):
         ({"settings": Settings.parse(TIGHTEN)}, "the administrator's key"),
     ],
 )
-def test_what_would_get_round_the_administrator_is_refused(layered, layers, message):
+def test_what_would_get_round_the_administrator_is_refused(layered, outside, layers, message):
     with pytest.raises(BrokerError, match=message):
         layered(**layers)
 
@@ -230,6 +234,19 @@ async def test_a_denial_holds_in_a_session_and_is_logged(layered, workspace, out
     denied = [each.get("layer") for each in records(logs, "exec") if each["action"] == "deny"]
     assert denied == ["administrator"] * 3
     assert [file["layer"] for file in records(logs, "policy")[0]["files"]] == ["administrator"]
+
+
+async def test_no_grant_lifts_the_administrators_paths(layered, workspace, outside):
+    write(outside / "secret", "dummy"), write(workspace / "kept", ""), write(workspace / "own", "x")
+    config = f'paths.hide = ["{outside}"]\npaths.protect = ["kept"]'
+    user = f"""
+rule("cat", action="escalate", grant=grant(read=["{outside}/secret"]))
+rule("tee", action="escalate", grant=grant(write=["kept"]))
+"""
+    server = layered(config=config, user=user, settings=Settings.parse('paths.protect = ["own"]'))
+    result = await server.exec(f"cat {outside}/secret; echo x | tee kept; : > own")
+    assert (result.stdout, result.stderr.count(b"the administrator")) == (b"", 2)
+    assert [(workspace / name).read_text() for name in ("kept", "own")] == ["", "x"]
 
 
 @isolated

@@ -46,11 +46,18 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
     write = resolve(grant.write, (*profile.secret, *profile.sealed))
     read = list(filter(os.path.exists, resolve(grant.read, profile.secret)))
     sockets = list(filter(os.path.exists, resolve(grant.sockets, profile.secret)))
+    for paths, fixed, does in (
+        ((*write, *read, *sockets), profile.fixed_hidden, "hides"),
+        (write, profile.fixed_protected, "protects"),
+    ):
+        for path in paths:
+            if within_any(path, fixed):
+                raise _refusal(path, f"the administrator {does} it")
 
     def lifted(hole: str) -> bool:
         # A grant unprotects a path only by naming it or its git folder, not a folder above.
         named = hole in write or any(within(hole, p) and _in_git(p, workspace) for p in write)
-        return named and not _owned(hole, profile, profile.sealed)
+        return named and not _owned(hole, profile, (*profile.sealed, *profile.fixed_protected))
 
     for path in write:
         # In a git folder, a missing path is more likely a file that the command is to make.

@@ -71,6 +71,9 @@ class Profile(Struct, frozen=True):
     routes: tuple[str, ...] = ()
     # Returns what git needs protected by now. The result is a new object only after a change.
     git: Callable[[], Protection] | None = None
+    # What the administrator hides, and what the administrator protects. No grant lifts either.
+    fixed_hidden: tuple[str, ...] = ()
+    fixed_protected: tuple[str, ...] = ()
     # Returns the rules files that reloads have brought since this profile was made.
     gained: Callable[[], tuple[str, ...]] = tuple
     # Those of `read_only` that the user's settings name.
