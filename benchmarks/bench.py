@@ -17,6 +17,7 @@ import network_rows
 import rows
 from harness import Bench, InvalidRun
 
+import changes
 from execbroker.base.locations import PACKAGE
 
 # Each row, and its rounds unless told otherwise. The slow ones come last.
@@ -29,6 +30,8 @@ ROWS = {
     "rules": (rows.rules, 21),
     "download": (network_rows.download, 7),
     "requests": (network_rows.requests, 5),
+    "unpack": (changes.unpack, 9),
+    "edit": (changes.edit, 15),
     "memory": (rows.memory, 1),
     "sessions": (rows.sessions, 3),
     "audit": (rows.audit, 1),

@@ -125,6 +125,9 @@ def build(bench: Bench, rounds: int) -> Iterator[Line]:
         judged = sum("-c" in argv and any(word.endswith(".c") for word in argv) for argv in execs)
         if not 0 < (objects := len(list(tree.rglob("*.o")))) <= judged:
             raise InvalidRun(f"the log shows {judged} compilations for {objects} object files")
+        files = (record for record in records(log) if record["event"] == "file")
+        if (made := sum(record["path"].endswith(".o") for record in files)) < objects:
+            raise InvalidRun(f"the log shows {made} changes to {objects} object files")
         require_logged(log, 1, "configure")
         return seconds
 

@@ -113,6 +113,20 @@ class PathSettings(_Table, frozen=True, kw_only=True):
     ] = ()
 
 
+class UndoSettings(_Table, frozen=True, kw_only=True):
+    enabled: Annotated[bool, msgspec.Meta(description="true or false, with no quotes")] = True
+    skip: Annotated[
+        tuple[
+            Annotated[str, msgspec.Meta(pattern=r"\A(?:(?!\.\.?(?:/|\Z))[^/*?\x00]+(?:/|\Z))+\Z")],
+            ...,
+        ],
+        msgspec.Meta(description='a list of plain folder names, such as ["node_modules", "a/out"]'),
+    ] = ("node_modules",)
+    keep_megabytes: Annotated[
+        float, msgspec.Meta(gt=0, le=1e9, description="a number of megabytes above 0")
+    ] = 1000
+
+
 class Settings(_Table, frozen=True, kw_only=True):
     """`Settings()` is the defaults. The loaders raise `SettingsError`."""
 
@@ -137,6 +151,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     approvals: ApprovalSettings = ApprovalSettings()
     audit: AuditSettings = AuditSettings()
     paths: PathSettings = PathSettings()
+    undo: UndoSettings = UndoSettings()
     network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
 
     # A field that starts with an underscore is not a key of the file.

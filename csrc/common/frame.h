@@ -43,6 +43,8 @@ enum frame_kind {
     FRAME_SOCKET,
     FRAME_WATCH,
     FRAME_FILE,
+    FRAME_CHANGE,
+    FRAME_WRITERS,
     FRAME_KIND_END
 };
 

@@ -1,4 +1,5 @@
 /* Which changes the broker wants to hear of, and which it wants to see first. */
+#include "capture.h"
 #include "files.h"
 
 #include <string.h>
@@ -14,6 +15,8 @@ enum {
     HELD = 'h',     /* a folder in which every change is held */
     REPORTED = 'r', /* a folder in which every change is reported */
     QUIET = 'q',    /* a folder in which nothing else is reported */
+    SAVED = 's',    /* a folder in which changes are captured for undo */
+    SKIPPED = 'k',  /* such as /node_modules: changes there are only counted */
 };
 
 static struct frame watch;
@@ -118,4 +121,10 @@ enum interest watch_interest(const struct change *change)
     if (change->action == FILE_LINK && may_be_protected(change, &change->other))
         return INTEREST_GUARD;
     return first > second ? first : second;
+}
+
+enum zone watch_zone(const char *path)
+{
+    const char *rest = below(SAVED, path);
+    return rest == NULL ? ZONE_OUTSIDE : has_name(SKIPPED, rest) ? ZONE_SKIPPED : ZONE_SAVED;
 }

@@ -1,6 +1,7 @@
 /* What happens at the stop for a file change. Most are resumed at once, and the broker hears of
  * them later or never. */
 #include "files.h"
+#include "capture.h"
 #include "keeper.h"
 
 #include <errno.h>
@@ -59,7 +60,12 @@ static void on_reply(struct call *call, const struct frame *reply)
 void files_stop(struct call *call)
 {
     static struct change change;
-    enum interest interest = change_read(call, &change) ? watch_interest(&change) : INTEREST_NONE;
+    bool is_read = change_read(call, &change);
+    enum interest interest = is_read ? watch_interest(&change) : INTEREST_NONE;
+    if (interest >= INTEREST_HOLD && watch_zone(change.place.path) == ZONE_SAVED)
+        writers_expect(); /* the broker captures this one itself */
+    if (is_read && interest < INTEREST_HOLD && capture_change(call, &change))
+        return;
     if (interest == INTEREST_NONE) {
         call_resume(call);
         return;

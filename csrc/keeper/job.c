@@ -1,4 +1,5 @@
 /* A job keeper: starts one command, reports on it, and outlives every descendant of it. */
+#include "capture.h"
 #include "files.h"
 #include "keeper.h"
 #include "trace.h"
@@ -57,6 +58,7 @@ static void leader_ended(int status)
     if (signal_number > 0 && passed_on >> (signal_number - 1) & 1)
         kill(-leader.pid, signal_number);
     leader.pid = 0;
+    writers_report();
     if (recv(leader.outcome, failure, sizeof failure, MSG_DONTWAIT) == sizeof failure)
         report(FRAME_OF(FRAME_FAILED, failure[0], failure[1]));
     else
@@ -171,7 +173,7 @@ void job_serve(int line, pid_t root)
             {line, POLLIN, 0}, {events, POLLIN, 0}, {divert_listener, POLLIN, 0}};
         int trace_wait = trace_tick(), report_wait = report_tick();
         int timeout = busy ? 0 : report_wait >= 0 ? report_wait : trace_wait;
-        if (await_events(watch, 3, timeout) < 0 && errno != EINTR)
+        if (await_events(watch, 3, writers_tick(timeout)) < 0 && errno != EINTR)
             job_finish();
         if (watch[1].revents)
             reap_acknowledge(events);

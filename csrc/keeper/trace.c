@@ -37,6 +37,11 @@ void trace_enter(struct tracee *tracee, enum state state)
     tracee->ticks = 0;
 }
 
+int64_t trace_tickets(void)
+{
+    return tickets;
+}
+
 static int64_t ticket_of(const struct tracee *tracee)
 {
     return tracee->lineage != NULL ? tracee->lineage->ticket : 0;

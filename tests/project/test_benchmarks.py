@@ -41,6 +41,8 @@ def harness(monkeypatch):
         "memory": 1,
         "sessions": 1,
         "audit": 3,
+        "unpack": 1,
+        "edit": 1,
     }.items(),
 )
 def test_a_row_prints_its_lines_of_the_table(row, lines):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import socket
 import struct
 
@@ -30,3 +32,18 @@ def own_status(field: str) -> str | None:
             return status.read().split(f"\n{field}:")[1].split()[0]
     except (OSError, IndexError):
         return None
+
+
+def rename_without_replacing(folder: int, name: str, new_folder: int, new_name: str) -> None:
+    """Raise `FileExistsError` if the new name is taken. The folders are descriptors."""
+    import ctypes
+
+    if call := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None):
+        if call(folder, os.fsencode(name), new_folder, os.fsencode(new_name), 1) == 0:
+            return
+        if (number := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
+            raise OSError(number, os.strerror(number))
+    # This C library or file system cannot do it in one step.
+    if os.access(new_name, os.F_OK, dir_fd=new_folder, follow_symlinks=False):
+        raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
+    os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)

@@ -28,6 +28,8 @@ COMMANDS = {
     "approvals": "answer open questions; list and revoke remembered approvals",
     "trust": "show the project's rules, and let them give access",
     "audit": "read and verify audit logs",
+    "changes": "list the files that a session changed, by command",
+    "undo": "take back a command's changes to the workspace",
     "learn": "print the least policy that allows what some logs show",
     "replay": "list the logged verdicts that new rules would change",
     "init": "write commented settings and a starter policy into your config folder",

@@ -157,6 +157,13 @@ class Recorder:
             fields["failure"] = mask_text(failure)
         self._note("disconnect", fields)
 
+    def file(self, fields: Mapping[str, object]) -> int:
+        """Record a file's change. Returns the record's `seq`, or 0 if it could not be written."""
+        try:
+            return self._log.write("file", fields)
+        except AuditError:
+            return 0
+
     def note(self, event: str, **fields: object) -> None:
         """Record what has already happened, so that a failure here has nothing to prevent."""
         self._note(event, fields)

@@ -45,6 +45,8 @@ class FileChange(Struct, frozen=True):
     before: int = 0
     """The `st_mode` of what is at `path`, or 0 if nothing is."""
     other_before: int = 0
+    late: bool = False
+    """Whether the process has not waited, so that the change may have been made already."""
     refused: bool = False
     """Whether a read-only mount or the broker stops it. What Landlock stops is not marked."""
     futile: bool = False
@@ -69,6 +71,7 @@ class FileChange(Struct, frozen=True):
             mode,
             before,
             other_before,
+            call.replied,
             bool(refused),
             bool(futile),
             call.pid,

@@ -36,6 +36,8 @@ class FileStops:
         self._decide = decide
         self._made: set[str] = set()
         self.listeners: list[Listener] = []
+        self.captured: list[str] = []
+        """The strings of WATCH that undo asks for."""
 
     def watch(self, line: Line, tree: Tree, traced: bool) -> JobFiles:
         """Call this just before a job's SPAWN."""
@@ -48,6 +50,7 @@ class FileStops:
             files.guard = partial(self._staging, scope, tree)
             files.arrivals = self._arrivals
             wanted += scope.watched()
+        wanted += self.captured
         if tree.place.where == "host":
             files.stops, quiet = traced and bool(wanted), [""]
         else:

@@ -33,6 +33,8 @@ class Tree(Struct, kw_only=True):
     """Whether the first exec is the ancestor of all the rest."""
     root: Ruling | None = None
     """The first exec. It is set from the start if the tree is a command that the broker moved."""
+    leader: Ruling | None = None
+    """The first exec that the trace gate asked about."""
     moved: set[Job] = field(default_factory=set)
     """The live jobs that were started for this tree's execs. The tree's job shares the set."""
     above: tuple[set[Job], ...] = ()

@@ -15,6 +15,7 @@ from ..audit import AuditLog
 from ..base.hostcall import HostCall
 from ..base.tasks import start_beside
 from ..base.threads import off_loop
+from ..changes.session import Changes
 from ..decision.asking import Asking
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
@@ -98,6 +99,9 @@ class Owner:
         self.asking = Asking(setup, self.log.session, self.writable, self.recorder, self.start)
         self.requests = RequestPath(self.context, self.asking)
         self.files = FileStops(self.context, self.requests.change_files)
+        self.changes = Changes(setup, self.log.session, self.places, self.recorder)
+        self.files.listeners.append(self.changes)
+        self.files.captured = self.changes.watched
         self.network = Network(setup, self.requests, self.recorder, self.start)
         self.places.furnish = self.network.enter
         self._jobs: set[Job] = set()
@@ -131,7 +135,8 @@ class Owner:
 
     def _stops(self, tree: Tree, traced: bool) -> tuple[Calls, Handlers]:
         """The system calls that a job stops at besides exec, and who answers for each."""
-        return self.network.stops(tree, traced)
+        calls, handlers = self.network.stops(tree, traced)
+        return calls, {**handlers, **self.changes.job_began(tree)}
 
     async def _attend(self, job: Job, tree: Tree, share: Share | None, files: JobFiles) -> None:
         self._jobs.add(job)
@@ -140,6 +145,7 @@ class Owner:
         finally:
             self._jobs.discard(job)
             files.close()
+            self.changes.job_ended(tree)
             if share is not None:
                 share.release()
             if job.survivors:
@@ -189,6 +195,7 @@ class Owner:
                 await self.network.drain(self._kill_jobs)
         finally:
             self.network.close()
+            self.changes.close()
             await self.places.aclose()
 
 

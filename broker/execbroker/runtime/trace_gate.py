@@ -51,6 +51,7 @@ class _Stop(Struct):
     line: Line
     rulings: dict[int, Ruling]
     start: Starter
+    tree: Tree
 
     def defer(self, work: Callable[[], Awaitable[None]]) -> None:
         scope = self.process.deciding = anyio.CancelScope()
@@ -65,11 +66,13 @@ class _Stop(Struct):
         self.line.send(Kind.RUN, (ruling.request.pid, self.ticket))
         self.rulings[self.ticket] = ruling
         self.process.ran.append(ruling)
+        self.tree.leader = self.tree.leader or ruling
 
     def divert(self, ruling: Ruling, then: WithWrapper) -> None:
         self.line.send(Kind.DIVERT, (ruling.request.pid, self.ticket))
         self.rulings[self.ticket] = ruling
         self.process.diverted = ruling, then
+        self.tree.leader = self.tree.leader or ruling
 
 
 class TraceGate:
@@ -141,7 +144,7 @@ class TraceGate:
         parent = self._rulings.get(frame.numbers[1], tree.root)
         request = tree.read(frame, "trace", parent)
         process = self._processes.get(pid) or self._processes.setdefault(pid, _Process())
-        stop = _Stop(process, ticket, self._line, self._rulings, self._start)
+        stop = _Stop(process, ticket, self._line, self._rulings, self._start, tree)
         self._requests.submit(request, parent, tree, stop)
 
     def _call(self, pid: int, sock: socket.socket) -> None:

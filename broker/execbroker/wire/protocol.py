@@ -72,6 +72,8 @@ class Kind(IntEnum):
     SOCKET = 29
     WATCH = 30
     FILE = 31
+    CHANGE = 32
+    WRITERS = 33
 
 
 class Step(IntEnum):
@@ -159,6 +161,11 @@ def well_formed(frame: Frame) -> bool:
         return (
             shaped and 0 <= numbers[3] < FILE_ACTIONS and all(0 <= n < 2**32 for n in numbers[4:])
         )
+    if kind is Kind.CHANGE:
+        shaped = len(numbers) == 21 and len(strings) == 2 and len(fds) <= 1
+        return shaped and 0 <= numbers[4] < FILE_ACTIONS
+    if kind is Kind.WRITERS:
+        return len(numbers) >= 5 and not strings and not fds
     if kind is Kind.CONNECT:
         return len(numbers) == 6 and 0 < numbers[3] < 65536 and len(strings) == 1 and not fds
     if kind is Kind.SOCKET:

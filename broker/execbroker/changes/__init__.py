@@ -1,0 +1,1 @@
+"""Recording what commands change in the workspace, and taking it back."""

@@ -1,0 +1,267 @@
+"""From a change that is about to be made to a record in the log and a step in the journal."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from ..audit.masking import mask_arguments
+from ..base.paths import within_any
+from ..base.text import command_line, printable
+from ..base.threads import off_loop
+from ..decision.recorder import Recorder
+from ..decision.routing import Ruling
+from ..files.change import Action, FileChange
+from ..keeper.held import HeldCall
+from ..keeper.places import Places
+from ..setup import Setup
+from . import records
+from .content import Beneath, identify
+from .origin import Origin
+from .records import Command, End, Header, Program, Skipped, State, Step, escape
+from .results import Results
+from .store import JournalWriter
+
+_SAVED, _SKIPPED = 1, 2  # These are from `enum zone` in csrc/keeper/capture.h.
+_EXCHANGE = 2  # This is a flag of renameat2.
+_REMOVALS = (Action.UNLINK, Action.RMDIR)
+_LONGEST_TEXT = 400
+
+
+def _step(
+    when: int, action: int, flags: int, path: str, before: State | None, to: str, old: State | None
+) -> Step | None:
+    """None if the call will do nothing."""
+    # For a protected file, the broker may write a file in place of a link.
+    if action == Action.WRITE and (before is None or stat.S_ISREG(before.mode)):
+        return Step(when, "write", "modify" if before else "create", path, before)
+    if action not in (Action.RENAME, Action.CHMOD, *_REMOVALS):
+        return Step(when, "put", "modify" if before else "create", path, before)
+    if before is None or (old is not None and old.inode == before.inode):
+        return None
+    if action == Action.RENAME:
+        return Step(
+            when, "exchange" if flags & _EXCHANGE else "rename", "rename", path, before, to, old
+        )
+    if action == Action.CHMOD:
+        return Step(when, "mode", "mode", path, before)
+    return Step(when, "put", "delete", path, before)
+
+
+def _state(mode: int, inode: int, links: int, size: int, mtime: int) -> State | None:
+    return State(mode, inode, links, size, mtime) if mode else None
+
+
+def _lost(step: Step) -> tuple[str, State | None]:
+    """What the step destroys, and where that is."""
+    if step.operation == "rename":
+        return step.to, step.replaced
+    return step.path, step.before if step.operation in ("write", "put") else None
+
+
+def _text(ruling: Ruling | None) -> str:
+    text = command_line(mask_arguments(ruling.request.argv)[0]) if ruling else "(unknown)"
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
+
+
+class Capture:
+    """A failure here never stops a command. The log then says what cannot be undone."""
+
+    def __init__(self, setup: Setup, session: str, places: Places, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._notify = setup.notify
+        self._beneath = Beneath(setup.workspace.folders)
+        self._hidden = tuple(
+            path for path in places.profile.hidden if within_any(path, self._beneath.folders)
+        )
+        self._skip = [f"/{name.rstrip('/')}/" for name in setup.settings.undo.skip]
+        self._boot = records.boot_time()
+        self._latest = 0
+        self._named: set[int] = set()
+        self._commands: set[int] = set()
+        self._results = Results(self._beneath, self._hidden, self._write, self._now)
+        self._journal: JournalWriter | None = None
+        header = Header(records.VERSION, session, list(map(escape, self._beneath.folders)))
+        try:
+            megabytes = setup.settings.undo.keep_megabytes
+            self._journal = JournalWriter(setup.workspace.root, header, megabytes)
+        except OSError as error:
+            self._give_up(error)
+
+    def _now(self) -> int:
+        """The time names a line, so no two are the same."""
+        now = self._boot + time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+        self._latest = max(now, self._latest + 1)
+        return self._latest
+
+    def _give_up(self, error: OSError) -> None:
+        if self._journal is not None:
+            self._journal.close()
+        self._journal = None
+        self._notify(f"changes from here on cannot be undone: {printable(str(error.strerror))}")
+
+    def _write(self, *lines: records.Line) -> None:
+        if self._journal is not None:
+            try:
+                self._journal.write(*lines)
+            except OSError as error:
+                self._give_up(error)
+
+    def take(self, origin: Origin, call: HeldCall) -> None:
+        """Deal with a CHANGE frame."""
+        if call.fds:
+            self._drop_spool(origin)
+            origin.spool = call.fds[0]
+        numbers, (path, to) = call.numbers, call.strings
+        when, action, flags, again = numbers[:4]
+        if not call.replied:
+            call.defer(partial(self._take_held, origin, call), otherwise=0)
+            return
+        if numbers[4] == _SKIPPED:
+            self._count(origin, path)
+            return
+        before, replaced = _state(*numbers[5:10]), _state(*numbers[12:17])
+        step = _step(self._boot + when, action, flags, path, before, to, replaced)
+        if step is None:
+            return
+        if again:
+            self._results.expect(step, origin, again=True)
+            return
+        at, (_, lost) = numbers[17 if to else 10], _lost(step)
+        if lost is not None:
+            self._save(
+                step, [os.pread(origin.spool, lost.size, at)] if at >= 0 and lost.size else []
+            )
+        self._record(origin, call.ruling, [step])
+
+    async def _take_held(self, origin: Origin, call: HeldCall) -> None:
+        _, action, flags, *_ = call.numbers
+        steps = await off_loop(self._look, origin, action, flags, *call.strings)
+        self._record(origin, call.ruling, self._stamped(steps))
+
+    def hear(self, origin: Origin, change: FileChange) -> None:
+        to = change.other if change.action is Action.RENAME else ""
+        steps = self._look(origin, change.action, change.flags, change.path, to)
+        self._record(origin, change.ruling, self._stamped(steps))
+
+    def _stamped(self, steps: list[Step]) -> list[Step]:
+        for step in steps:
+            step.time = self._now()
+        return steps
+
+    def _is_saved(self, origin: Origin, path: str) -> bool:
+        return within_any(path, self._beneath.folders) and not self._count(origin, path)
+
+    def _look(self, origin: Origin, action: int, flags: int, path: str, to: str) -> list[Step]:
+        """The steps of a call that has yet to run, with their content saved from the workspace."""
+        saved = [each for each in (path, to) if each and self._is_saved(origin, each)]
+        try:
+            states = {each: self._beneath.state(each) for each in saved}
+        except OSError:  # The call has no more rights than the broker.
+            return []
+        if not to or len(saved) == 2:
+            step = _step(0, action, flags, path, states.get(path), to, states.get(to))
+            steps = [step] if saved and step else []
+        else:  # To the saved folders, a rename from or to elsewhere is a creation or a removal.
+            steps = []
+            for each, state in states.items():
+                inside = list(self._beneath.walk(each)) if state and state.is_folder else []
+                kept = [pair for pair in inside[::-1] if self._is_saved(origin, pair[0])]
+                steps += (Step(0, "put", "delete", *pair) for pair in kept)
+                arrives = each == to or flags & _EXCHANGE
+                change: records.Change = "modify" if arrives else "delete"
+                steps.append(Step(0, "put", change if state else "create", each, state))
+        for step in steps:
+            where, lost = _lost(step)
+            if lost is not None:
+                self._save(step, self._beneath.read(where, lost))
+        return steps
+
+    def _save(self, step: Step, blocks: Iterable[bytes]) -> None:
+        path, lost = _lost(step)
+        assert lost is not None
+        if self._hidden and within_any(path, self._hidden):
+            step.unsaved = "hidden"
+        elif lost.has_content and (journal := self._journal) is not None:
+            step.unsaved = journal.save(path, lost, blocks)
+            if step.unsaved and isinstance(blocks, list):
+                identify(path, lost, blocks)
+        elif not (lost.has_content or lost.is_folder or stat.S_ISFIFO(lost.mode)):
+            step.unsaved = "special"
+
+    def _count(self, origin: Origin, path: str) -> bool:
+        """If `path` is in a skipped folder, count it and return True."""
+        with suppress(OSError):
+            start = len(self._beneath.root_of(path))
+            ends = [at + len(n) for n in self._skip if (at := f"{path}/".find(n, start)) >= 0]
+            if ends:
+                folder = path[: min(ends) - 1]
+                origin.skipped[folder] = origin.skipped.get(folder, 0) + 1
+                return True
+        return False
+
+    def _introduce(self, origin: Origin, ruling: Ruling | None) -> int:
+        """Name the exec and its command in the journal, and return the exec's `seq`."""
+        if origin.command not in self._commands:
+            self._commands.add(origin.command)
+            root = origin.first.root or origin.first.leader
+            self._write(Command(origin.command, (root and root.seq) or 0, _text(root)))
+        seq = (ruling and ruling.seq) or 0
+        if seq not in self._named:
+            if len(self._named) > 4096:
+                self._named.clear()
+            self._named.add(seq)
+            self._write(Program(seq, _text(ruling)))
+        return seq
+
+    def _record(self, origin: Origin, ruling: Ruling | None, steps: Sequence[Step]) -> None:
+        for step in steps:
+            step.exec, step.command = self._introduce(origin, ruling), origin.command
+            path, to = step.path, step.to
+            if self._hidden and any(within_any(each, self._hidden) for each in (path, to)):
+                step.unsaved = "hidden"
+            fields: dict[str, object] = {"exec": step.exec or None, "path": path}
+            fields["change"] = step.change
+            if to:
+                fields["to"] = to
+            if unsaved := step.unsaved if self._journal else "full":
+                fields["unsaved"] = unsaved
+            step.seq = self._recorder.file(fields)
+            if self._journal is not None:
+                self._results.expect(step, origin)
+                step.path, step.to = escape(path), escape(to)
+                self._write(step)
+
+    def writers(self, origin: Origin, when: int | None, inodes: Sequence[int]) -> None:
+        """Deal with a WRITERS frame. `when` is None if the job has no process left."""
+        self._results.take(origin, None if when is None else self._boot + when, inodes)
+        if when is None:
+            self._record_skipped(origin)
+
+    def _record_skipped(self, origin: Origin) -> None:
+        skipped, origin.skipped = origin.skipped, {}
+        for folder, count in skipped.items():
+            seq = self._introduce(origin, origin.tree.root or origin.tree.leader) or None
+            fields = {"exec": seq, "path": folder, "change": "modify", "unsaved": "skipped"}
+            seq = self._recorder.file({**fields, "count": count})
+            self._write(Skipped(self._now(), escape(folder), count, seq, origin.command))
+
+    def job_ended(self, origin: Origin) -> None:
+        self.writers(origin, None, ())
+        self._drop_spool(origin)
+
+    @staticmethod
+    def _drop_spool(origin: Origin) -> None:
+        if origin.spool >= 0:
+            os.close(origin.spool)
+        origin.spool = -1
+
+    def close(self) -> None:
+        self._write(End())
+        if self._journal is not None:
+            self._journal.close()
+        self._journal = None

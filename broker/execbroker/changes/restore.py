@@ -1,0 +1,240 @@
+"""Carrying out a plan.
+
+All that will be overwritten is saved and flushed first. Each operation is then one system call,
+and is in the journal before it is made. So wherever this is killed, the journal leads back to the
+state before it, and another undo can finish the work.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from ..base.linux import rename_without_replacing
+from .model import Entry, Node
+from .plan import Plan, is_dirty, is_rewritten, mode_differs
+from .records import PERMISSIONS, UNSAVED, Change, Seen, State, Step, Temporary, escape
+from .store import JournalWriter
+
+PREFIX = ".execbroker-undo-"
+_CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+_OWNERS = stat.S_IRWXU
+
+
+class Restore:
+    def __init__(self, plan: Plan, journal: JournalWriter) -> None:
+        self._plan, self._journal = plan, journal
+        self._model, self._beneath = plan.model, plan.model.beneath
+        self._kept: dict[Entry, State] = {}
+        self._at: dict[Node, str] = {}
+        """Where each node is that has been set aside or put in place."""
+        self._aside: set[Node] = set()
+        self._opened: set[Node] = set()
+        self._latest = 0
+        self.left: dict[str, str] = {}
+
+    def keep(self) -> dict[str, str]:
+        """Save what is to be overwritten. Returns each path that could not be, with the reason."""
+        failed = {}
+        for path, entry, node in self._plan.losses():
+            assert node.disk is not None
+            state = self._kept[entry] = replace(node.disk)
+            if state.has_content and (
+                why := self._journal.save(path, state, self._beneath.read(path, state))
+            ):
+                failed[path] = UNSAVED[why]
+        self._journal.sync()
+        return failed
+
+    def run(self) -> None:
+        """Take out what is in the wrong place, deepest first, and then put the rest in."""
+        on_disk, wanted = list(self._model.walk(on_disk=True)), list(self._model.walk())
+        moved = self._plan.moved()
+        for path, entry in on_disk:
+            with self._trying(path):
+                self._open_up(path, entry, moved)
+        for path, entry in reversed(on_disk):
+            with self._trying(path):
+                self._take_out(path, entry, moved)
+        for path, entry in wanted:
+            if entry.now is not None and is_dirty(entry):
+                with self._trying(path):
+                    self._put_in(path, entry, entry.now)
+        for path, entry in reversed(wanted):
+            node = entry.now
+            if node and path not in self.left and (node in self._opened or mode_differs(node)):
+                with self._trying(path):
+                    self._set_mode(path, node.state.mode)
+        for node in self._aside:
+            self.left[self._at[node]] = f"it was {node.origin}, and could not be put in place"
+        self._journal.sync()
+
+    @contextmanager
+    def _trying(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.left.setdefault(path, str(error.strerror))
+
+    def _note(self, step: Step, *after: State | None) -> None:
+        """Record an operation that is about to be made, with the state of each path after it."""
+        step.time = max(time.time_ns(), self._latest + 1)
+        step.path, step.to = escape(step.path), escape(step.to)
+        results = [
+            Seen(step.time + 1 + n, path, state and replace(state, extents=None))
+            for n, (path, state) in enumerate(zip((step.path, step.to), after, strict=False))
+        ]
+        self._latest = results[-1].time
+        self._journal.write(step, *results)
+
+    def _note_put(self, path: str, before: State | None, after: State | None) -> None:
+        change: Change = "create" if before is None else "modify" if after else "delete"
+        self._note(Step(0, "put", change, path, before), after)
+
+    def _current(self, path: str, like: State | None = None) -> State:
+        """What is at `path` now. It has the digests of `like`, which must be the same file."""
+        if (state := self._beneath.state(path)) is None:
+            raise OSError(errno.ENOENT, "it is no longer there")
+        if like is None or like.is_folder:
+            return state
+        if state.stamp[1:] != like.stamp[1:]:
+            raise OSError(errno.ESTALE, "it changed during the undo")
+        return replace(like, links=state.links, mode=state.mode)
+
+    def _set_mode(self, path: str, mode: int) -> None:
+        before = self._current(path)
+        bits = mode & (PERMISSIONS | (stat.S_ISGID if before.is_folder else 0))
+        if stat.S_IMODE(before.mode) == bits or stat.S_IFMT(before.mode) != stat.S_IFMT(mode):
+            return
+        with self._beneath.parent(path) as (folder, name):
+            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        try:
+            if State.of(os.fstat(fd)).stamp != before.stamp:
+                raise OSError(errno.ESTALE, "it changed during the undo")
+            after = replace(before, mode=stat.S_IFMT(mode) | bits)
+            self._note(Step(0, "mode", "mode", path, before), after)
+            os.chmod(f"/proc/self/fd/{fd}", bits)
+        finally:
+            os.close(fd)
+
+    def _open_up(self, path: str, entry: Entry, moved: set[Node]) -> None:
+        """Let the owner write to a read-only folder, until the end."""
+        node = entry.disk
+        if not node or not node.disk or not node.disk.is_folder or not ~node.disk.mode & _OWNERS:
+            return
+        is_root = path in self._model.roots  # What moves is set aside there.
+        if node in moved or (is_root and moved) or any(map(is_dirty, node.entries.values())):
+            self._set_mode(path, node.disk.mode | _OWNERS)
+            self._opened.add(node)
+
+    def _take_out(self, path: str, entry: Entry, moved: set[Node]) -> None:
+        if (node := entry.disk) is None:
+            return
+        aside = f"{self._beneath.root_of(path)}/{PREFIX}{os.urandom(6).hex()}"
+        if node in moved and node not in self._at and entry not in self._kept:
+            if is_dirty(entry):
+                self._rename(path, aside, self._current(path, node.disk), None)
+            elif node not in self._leaving:  # It keeps all its old names, and gains another.
+                self._link(path, aside, self._current(path, node.disk), None)
+            else:
+                return
+            self._at[node] = aside
+            self._aside.add(node)
+        elif is_dirty(entry) and (node.state.is_folder or not _is_file(entry.now)):
+            state = self._current(path, None if node.state.is_folder else self._kept[entry])
+            with self._beneath.parent(path) as (folder, name):
+                self._note_put(path, state, None)
+                (os.rmdir if state.is_folder else os.unlink)(name, dir_fd=folder)
+
+    @cached_property
+    def _leaving(self) -> set[Node | None]:
+        return {entry.disk for _, entry in self._model.walk(on_disk=True) if is_dirty(entry)}
+
+    def _put_in(self, path: str, entry: Entry, node: Node) -> None:
+        old = self._kept.get(entry) if _is_file(node) else None
+        old = old and self._current(path, old)
+        if node in self._aside:
+            self._rename(self._at[node], path, self._current(self._at[node], node.disk), old)
+            self._aside.remove(node)
+        elif node in self._at:
+            state = self._current(self._at[node])
+            digests = {"digest": node.state.digest, "entries": node.state.entries}
+            self._link(self._at[node], path, replace(state, **digests), old)
+        elif node.disk and not is_rewritten(node):
+            raise OSError(errno.EIO, f"{node.origin} could not be moved here")
+        elif node.state.is_folder:
+            with self._beneath.parent(path) as (folder, name):
+                self._note_put(path, None, State(stat.S_IFDIR | _OWNERS))
+                os.mkdir(name, _OWNERS, dir_fd=folder)
+            self._opened.add(node)
+        else:
+            with self._temporary(path) as (folder, name):
+                _write(folder, name, node, keep_time=old is None)
+                state = State.of(os.lstat(name, dir_fd=folder))
+                state.digest, state.entries = node.state.digest, node.state.entries
+                self._replace(folder, name, path, state, old)
+        self._at[node] = path
+
+    def _rename(self, source: str, target: str, state: State, old: State | None) -> None:
+        with self._beneath.parent(source) as (folder, name):
+            self._note(Step(0, "rename", "rename", source, state, target, old), None, state)
+            self._move(folder, name, target, old)
+
+    def _link(self, source: str, target: str, state: State, old: State | None) -> None:
+        with self._beneath.parent(source) as (at, first), self._temporary(target) as (folder, name):
+            os.link(first, name, src_dir_fd=at, dst_dir_fd=folder, follow_symlinks=False)
+            self._replace(folder, name, target, state, old)
+
+    def _replace(self, folder: int, name: str, path: str, new: State, old: State | None) -> None:
+        self._note_put(path, old, new)
+        self._move(folder, name, path, old)
+
+    def _move(self, folder: int, name: str, target: str, old: State | None) -> None:
+        with self._beneath.parent(target) as (to, new_name):
+            if old is None:
+                rename_without_replacing(folder, name, to, new_name)
+            else:
+                self._current(target, old)
+                os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=to)
+
+    @contextmanager
+    def _temporary(self, beside: str) -> Iterator[tuple[int, str]]:
+        path = f"{beside.rpartition('/')[0]}/{PREFIX}{os.urandom(6).hex()}"
+        with self._beneath.parent(path) as (folder, name):
+            self._journal.write(Temporary(escape(path)))
+            try:
+                yield folder, name
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=folder)
+
+
+def _is_file(node: Node | None) -> bool:
+    return node is not None and not node.state.is_folder
+
+
+def _write(folder: int, name: str, node: Node, *, keep_time: bool) -> None:
+    """A file that replaces another gets the present time, so that `make` notices it."""
+    state = node.state
+    assert node.source is not None
+    if stat.S_ISLNK(state.mode):
+        os.symlink(b"".join(node.source.read(state)), name, dir_fd=folder)
+        return
+    if stat.S_ISFIFO(state.mode):
+        os.mkfifo(name, 0o600, dir_fd=folder)
+        fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW, dir_fd=folder)
+    else:
+        fd = os.open(name, _CREATING, 0o600, dir_fd=folder)
+    with open(fd, "wb") as file:
+        file.writelines(node.source.read(state) if state.has_content else ())
+        file.flush()
+        os.fchmod(fd, state.mode & PERMISSIONS)
+        if keep_time:
+            os.utime(fd, ns=(time.time_ns(), state.mtime))

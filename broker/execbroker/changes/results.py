@@ -1,0 +1,191 @@
+"""Recording the state in which a job leaves each file, so that a later edit is recognised."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+
+from msgspec import Struct
+
+from ..base.paths import within_any
+from .content import ABSENT, Beneath, identify, is_index, read_at
+from .origin import Origin
+from .records import Line, Seen, State, Step, Void, escape
+
+_LARGEST_HASHED = 1 << 20  # A larger file is known by its size and time.
+_TICK = 10_000_000  # A file's times can be this many nanoseconds behind the clock.
+_PATIENCE = 2_000_000_000  # After this long, a call that shows no effect is taken to have had none.
+_MEMORY = 30_000_000_000  # No frame is expected to take this long to arrive.
+
+
+class _Awaited(Struct, gc=False):
+    origin: Origin | None
+    """None once that job has ended, while another still writes to the file."""
+    time: int
+    before: State | None
+    written: bool = False
+    """Whether it was opened for writing."""
+    seen: int = 0
+    inode: int = 0
+
+
+class Results:
+    def __init__(
+        self,
+        beneath: Beneath,
+        hidden: Sequence[str],
+        write: Callable[[Line], None],
+        now: Callable[[], int],
+    ) -> None:
+        self._beneath, self._hidden, self._write, self._now = beneath, hidden, write, now
+        self._awaited: dict[str, _Awaited] = {}
+        self._recent: OrderedDict[str, _Awaited] = OrderedDict()
+        self._last_look = 0
+        self._open: dict[Origin, Sequence[int]] = {}
+        self._written: set[int] = set()
+        """The inodes behind `_Awaited.written`, as far as they are known."""
+        self._shared: set[int] = set()
+        """Those of them that had other names already."""
+        self._nameless: dict[int, Origin] = {}
+        """Those of the shared that have since lost the name by which they were opened."""
+
+    def expect(self, step: Step, origin: Origin, *, again: bool = False) -> None:
+        """Note that the step's paths are about to change. This also sets `step.open`."""
+        if step.time < self._last_look or again:
+            self._withdraw(step, again)
+        awaited, before = self._awaited, step.before
+        first, second = awaited.get(step.path), awaited.get(step.to)
+        for entry, state in ((first, before), (second, step.replaced)):
+            if entry is not None and state is not None and entry.written:
+                self._written.add(state.inode)
+        lost = {"put": before, "rename": step.replaced}.get(step.operation)
+        if lost is not None and lost.links > 1 and lost.inode in self._written:
+            step.open = not lost.is_folder
+            if lost.inode in self._shared:
+                self._nameless[lost.inode] = origin
+        written = step.operation == "write"
+        if written and before is not None:
+            self._written.add(before.inode)
+            if before.links > 1:
+                self._shared.add(before.inode)
+        if step.to:
+            self._move(step.path, step.to, before)
+            if step.operation == "exchange":
+                self._move(step.to, step.path, step.replaced)
+            awaited[step.to] = _Awaited(
+                origin, step.time, step.replaced, bool(first and first.written)
+            )
+            written = bool(second and second.written)
+        elif step.operation == "mode":
+            written = bool(first and first.written)
+        awaited[step.path] = _Awaited(origin, step.time, before, written)
+
+    def _move(self, source: str, target: str, state: State | None) -> None:
+        """The old names stay too, since the rename may fail."""
+        if state is not None and state.is_folder:
+            prefix = f"{source}/"
+            for path, entry in [
+                pair for pair in self._awaited.items() if pair[0].startswith(prefix)
+            ]:
+                moved = _Awaited(entry.origin, entry.time, entry.before, entry.written)
+                self._awaited[target + path[len(source) :]] = moved
+
+    def _withdraw(self, step: Step, again: bool) -> None:
+        """A frame takes time to arrive, so a state that was taken meanwhile may show its change."""
+        paths = (step.path, step.to)
+        inodes = [state.inode for state in (step.before, step.replaced) if state]
+        stale = [step.path] if again and step.path in self._recent else []
+        for path, entry in reversed(self._recent.items()):
+            if entry.seen < step.time:
+                break
+            if entry.inode in inodes or within_any(path, paths):
+                stale.append(path)
+        for path in set(stale) - self._awaited.keys():
+            entry = self._awaited[path] = self._recent.pop(path)
+            self._write(Void(entry.seen))
+
+    def take(self, origin: Origin, when: int | None, inodes: Sequence[int]) -> None:
+        """At the time `when`, the job had these open. None means that the job is over."""
+        self._open[origin] = inodes
+        if when is None:
+            del self._open[origin]
+        busy = {inode for each in self._open.values() for inode in each}
+        self._find_other_names(origin, busy)
+        by_folder: dict[str, list[str]] = {}
+        for path, entry in self._awaited.items():
+            if entry.origin is None or entry.origin is origin:
+                folder = path if path in self._beneath.folders else path.rpartition("/")[0]
+                by_folder.setdefault(folder, []).append(path)
+        # Files carry the time of day, which can have been set since the session began.
+        limit = None if when is None else when - self._now() + time.time_ns() - _TICK
+        for folder, paths in by_folder.items():
+            with suppress(OSError):  # With no result on record, undo leaves a file alone.
+                self._take_in(folder, paths, when, limit, busy)
+            for path in paths if when is None else ():
+                if path in self._awaited:
+                    self._awaited[path].origin = None
+        while self._recent and next(iter(self._recent.values())).seen < self._last_look - _MEMORY:
+            self._recent.popitem(last=False)
+        if not self._awaited and not self._nameless:
+            self._written.clear()
+            self._shared.clear()
+
+    def _find_other_names(self, origin: Origin, busy: set[int]) -> None:
+        inodes = [n for n, owner in self._nameless.items() if owner is origin and n not in busy]
+        for folder in self._beneath.folders if inodes else ():
+            for path, state in self._beneath.walk(folder):
+                if state.inode in inodes:
+                    self._awaited.setdefault(path, _Awaited(origin, 0, None))
+        for inode in inodes:
+            del self._nameless[inode]
+
+    def _take_in(
+        self, folder: str, paths: list[str], when: int | None, limit: int | None, busy: set[int]
+    ) -> None:
+        with ExitStack() as stack:
+            try:
+                fd = self._beneath.open_folder(folder)
+                stack.callback(os.close, fd)
+            except OSError as error:
+                if error.errno not in ABSENT:
+                    raise
+                fd = -1
+            for path in paths:
+                entry, name = self._awaited[path], path[len(folder) + 1 :] or "."
+                try:
+                    status = os.lstat(name, dir_fd=fd) if fd >= 0 else None
+                except FileNotFoundError:
+                    status = None
+                state = status and State.of(status)
+                if state is not None and state.inode in busy:
+                    continue
+                if when is not None and limit is not None:
+                    is_file = status is not None and stat.S_ISREG(status.st_mode)
+                    # It may have been opened since the keeper looked, or the call may yet be made.
+                    fresh = (
+                        status and is_file and limit < status.st_ctime_ns < time.time_ns() + _TICK
+                    )
+                    alike = (state and state.stamp) == (entry.before and entry.before.stamp)
+                    if fresh or when < entry.time + (_PATIENCE if alike else 0):
+                        continue
+                if state is not None and self._is_hashed(path, state):
+                    with suppress(OSError):
+                        identify(path, state, read_at(fd, name, state))
+                self._settle(path, entry, state)
+
+    def _is_hashed(self, path: str, state: State) -> bool:
+        small = state.size <= _LARGEST_HASHED or is_index(path)
+        return state.has_content and small and not within_any(path, self._hidden)
+
+    def _settle(self, path: str, entry: _Awaited, state: State | None) -> None:
+        del self._awaited[path]
+        entry.seen = self._last_look = self._now()
+        entry.inode = state.inode if state else 0
+        self._written.discard(entry.inode)
+        self._recent.pop(path, None)
+        self._recent[path] = entry
+        self._write(Seen(entry.seen, escape(path), state))

@@ -1,0 +1,121 @@
+"""What each command changed in the end, leaving out the files that it made and removed again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .journal import Journal, merged
+from .records import Change, Seen, Skipped, State, Step, same, same_content
+
+
+class Outcome(Struct, eq=False):
+    """What became of one path."""
+
+    path: str
+    step: Step
+    """The last one that touched it."""
+    before: State | None
+    unsaved: str
+    after: State | None = None
+    known: bool = False
+    """Whether `after` was recorded."""
+    moved_from: str = ""
+
+    @property
+    def change(self) -> Change | None:
+        if self.moved_from:
+            return "rename"
+        if not self.known:
+            gone = self.step.change == "delete" or (self.path == self.step.path and self.step.to)
+            if gone:
+                return "delete" if self.before else None
+            return "mode" if self.step.change == "mode" else "modify" if self.before else "create"
+        if same(self.before, self.after):
+            return None
+        if self.before is None or self.after is None:
+            return "delete" if self.before else "create"
+        return "mode" if same_content(self.before, self.after) else "modify"
+
+
+class Work(Struct, eq=False):
+    """One command, or one undo."""
+
+    journal: Journal
+    seq: int
+    text: str
+    steps: list[Step] = []
+    outcomes: dict[str, Outcome] = {}
+    skipped: list[Skipped] = []
+
+    def changed(self) -> Iterator[Outcome]:
+        """A rename is listed once, under its new name."""
+        sources = {each.moved_from for each in self.outcomes.values()}
+        for each in sorted(self.outcomes.values(), key=lambda each: each.step.time):
+            if each.change and not (each.change == "delete" and each.path in sources):
+                yield each
+
+    @property
+    def time(self) -> int:
+        return max([0, *(step.time for step in self.steps[-1:]), *(s.time for s in self.skipped)])
+
+
+def works(family: Sequence[Journal]) -> list[Work]:
+    """In the order of their last changes."""
+    found = {
+        (journal, line.command): Work(journal, line.exec, line.text)
+        for journal in family
+        for line in journal.commands
+    }
+    for journal in family:
+        for line in journal.skipped:
+            found[journal, line.command].skipped.append(line)
+    awaited: dict[str, Outcome] = {}
+    for journal, event in merged(family):
+        if isinstance(event, Seen):
+            _learn(awaited, event.path, event.state)
+        elif work := found.get((journal, event.command)):
+            work.steps.append(event)
+            _apply(work, event, awaited)
+    return sorted(found.values(), key=lambda work: work.time)
+
+
+def _learn(awaited: dict[str, Outcome], path: str, state: State | None) -> None:
+    if outcome := awaited.pop(path, None):
+        outcome.after, outcome.known = state, True
+
+
+def _touch(
+    work: Work, step: Step, path: str, before: State | None, awaited: dict[str, Outcome]
+) -> Outcome:
+    _learn(awaited, path, before)
+    outcome = work.outcomes.setdefault(path, Outcome(path, step, before, step.unsaved))
+    unread = outcome.before and not outcome.before.digest and not outcome.moved_from
+    if unread and outcome.before and before and before.stamp[1:] == outcome.before.stamp[1:]:
+        # A change of mode reads no content, so the step after it is the first to have that.
+        outcome.before = replace(before, mode=outcome.before.mode)
+        outcome.unsaved = step.unsaved
+    if step.change != "mode" or outcome.before is not None:
+        outcome.step = step
+    outcome.known = False
+    awaited[path] = outcome
+    return outcome
+
+
+def _apply(work: Work, step: Step, awaited: dict[str, Outcome]) -> None:
+    first = _touch(work, step, step.path, step.before, awaited)
+    if step.to:
+        second = _touch(work, step, step.to, step.replaced, awaited)
+        came_from = first.moved_from or (step.path if first.before else "")
+        second.moved_from, first.moved_from = came_from if came_from != step.to else "", ""
+        if step.before is not None and step.before.is_folder:
+            prefix = f"{step.path}/"
+            for table in (work.outcomes, awaited):
+                for path in [path for path in table if path.startswith(prefix)]:
+                    table[step.to + path[len(step.path) :]] = table.pop(path)
+            for path, outcome in work.outcomes.items():
+                outcome.path = path
+    elif step.operation == "put":
+        first.moved_from = ""

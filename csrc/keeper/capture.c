@@ -1,0 +1,212 @@
+/* Saving what a call is about to destroy, without waiting for the broker.
+ *
+ * A small file is copied to a spool in memory, which the broker reads later. Keeping the file open
+ * instead would be no snapshot, since another link or an open descriptor could still change it. */
+#include "capture.h"
+#include "keeper.h"
+#include "trace.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SMALL_FILE (256 << 10)
+#define SPOOL_SIZE (4 << 20)
+#define AGAIN_NS 10000000 /* well below the quiet time in writers.c */
+
+enum { OPENAT2 = 437, NO_SYMLINKS = 4, CLOSE_SPOOL_ON_EXEC = 1 };
+enum { NO_REPLACE = 1, EXCHANGE = 2 }; /* the flags of renameat2 */
+/* The numbers of a CHANGE frame. Those from ZONE on come once for each of the two paths. */
+enum { TIME = 3, ACTION, FLAGS, AGAIN, FIRST_PLACE };
+enum { ZONE, MODE, INODE, LINKS, SIZE, MTIME, SPOOLED_AT, PLACE_NUMBERS };
+
+static int spool = -1;
+static bool spool_is_sent;
+static int64_t spooled;
+
+int64_t capture_clock(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_BOOTTIME, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static const char *in_parent(const char *path, char *into)
+{
+    size_t size = (size_t)(strrchr(path, '/') - path);
+    memcpy(into, path, size);
+    strcpy(into + size, "/.");
+    return into;
+}
+
+static bool is_denied(const char *path)
+{
+    return access(path, W_OK) < 0 && errno == EACCES;
+}
+
+static bool holds_anything(const char *path)
+{
+    DIR *folder = opendir(path);
+    int count = 0;
+    while (folder != NULL && count < 3 && readdir(folder) != NULL)
+        count++;
+    if (folder != NULL)
+        closedir(folder);
+    return count == 3; /* two are . and .. */
+}
+
+static bool rename_will_fail(const struct change *change, const char *parent)
+{
+    static char buffer[PATH_MAX + 2];
+    const struct place *from = &change->place, *to = &change->other;
+    const char *other_parent = in_parent(to->path, buffer);
+    size_t size = strlen(from->path);
+    /* Renaming "." always fails, and with EXDEV if the two folders are on different mounts. */
+    if (to->read_only || from->is_mount || is_denied(other_parent) ||
+        (rename(parent, other_parent) < 0 && errno == EXDEV))
+        return true;
+    if (strncmp(from->path, to->path, size) == 0 && (to->path[size] == '/' || !to->path[size]))
+        return true;
+    if (change->flags & EXCHANGE)
+        return to->mode == 0;
+    if (to->mode == 0)
+        return false;
+    return change->flags & NO_REPLACE || S_ISDIR(from->mode) != S_ISDIR(to->mode) ||
+           (S_ISDIR(to->mode) && holds_anything(to->path));
+}
+
+/* The usual failures. Waiting for each call's result would double the stops. */
+static bool will_fail(const struct change *change)
+{
+    static char buffer[PATH_MAX + 2];
+    const struct place *place = &change->place;
+    if (place->read_only)
+        return true;
+    if (change->action == FILE_CHMOD)
+        return S_ISLNK(place->mode) || (place->mode & 07777) == (change->mode & 07777);
+    if (change->action == FILE_WRITE && place->mode != 0)
+        return is_denied(place->path);
+    const char *parent = in_parent(place->path, buffer);
+    if (is_denied(parent))
+        return true;
+    if (change->action == FILE_RMDIR)
+        return place->is_mount || holds_anything(place->path);
+    if (change->action == FILE_LINK)
+        return change->other.mode != 0 && S_ISDIR(change->other.mode);
+    return change->action == FILE_RENAME && rename_will_fail(change, parent);
+}
+
+static bool make_room(void)
+{
+    if (spool >= 0 && spooled < SPOOL_SIZE)
+        return true;
+    if (spool >= 0)
+        close(spool);
+    spool = (int)syscall(SYS_memfd_create, "spool", CLOSE_SPOOL_ON_EXEC);
+    spool_is_sent = false;
+    spooled = 0;
+    return spool >= 0;
+}
+
+static bool copy(int file, const struct stat *status)
+{
+    static char text[PATH_MAX];
+    size_t size = (size_t)status->st_size;
+    ssize_t copied;
+    if (status->st_size > SMALL_FILE)
+        return false;
+    if (S_ISREG(status->st_mode))
+        copied = sendfile(spool, file, NULL, size);
+    else if ((copied = readlinkat(file, "", text, sizeof text)) > 0)
+        copied = write(spool, text, (size_t)copied);
+    spooled += copied > 0 ? copied : 0;
+    return copied == status->st_size;
+}
+
+/* Fill in the numbers for what is at a place. False if the broker must look for itself. */
+static bool describe(const struct place *place, bool is_lost, int64_t *numbers)
+{
+    numbers[SPOOLED_AT] = -1;
+    if (place->mode == 0 || numbers[ZONE] != ZONE_SAVED)
+        return true;
+    bool is_read = is_lost && S_ISREG(place->mode);
+    uint64_t flags = O_NOFOLLOW | O_CLOEXEC | (is_read ? O_NONBLOCK | O_NOCTTY : O_PATH);
+    /* The path had no link in it a moment ago, and one that was planted since must not count. */
+    int file = (int)syscall(OPENAT2, AT_FDCWD, place->path, (uint64_t[]){flags, 0, NO_SYMLINKS}, 24);
+    struct stat status;
+    bool done = file >= 0 && fstat(file, &status) == 0;
+    if (done) {
+        numbers[MODE] = status.st_mode;
+        numbers[INODE] = (int64_t)(status.st_ino & INT64_MAX);
+        numbers[LINKS] = (int64_t)status.st_nlink;
+        numbers[SIZE] = status.st_size;
+        numbers[MTIME] = (int64_t)((uint64_t)status.st_mtim.tv_sec * 1000000000 +
+                                   (uint64_t)status.st_mtim.tv_nsec);
+    }
+    if (done && ((is_lost && S_ISREG(status.st_mode)) || S_ISLNK(status.st_mode))) {
+        numbers[SPOOLED_AT] = spooled;
+        done = copy(file, &status);
+    }
+    if (file >= 0)
+        close(file);
+    return done;
+}
+
+/* Whether one program opens the same file time after time, as a loop with >> does. */
+static bool is_again(const struct call *call, const struct change *change, int64_t now)
+{
+    static char path[PATH_MAX];
+    static int64_t ticket, until;
+    bool writes = change->action == FILE_WRITE;
+    bool again = writes && change->place.mode != 0 && now < until && ticket == call->ticket &&
+                 trace_tickets() == call->ticket && strcmp(path, change->place.path) == 0;
+    if (writes)
+        strcpy(path, change->place.path);
+    ticket = call->ticket;
+    until = writes ? now + AGAIN_NS : 0;
+    return again;
+}
+
+bool capture_change(struct call *call, const struct change *change)
+{
+    int64_t numbers[FIRST_PLACE + 2 * PLACE_NUMBERS] = {0, call->pid, call->ticket};
+    int64_t *first = numbers + FIRST_PLACE, *second = first + PLACE_NUMBERS;
+    bool renames = change->action == FILE_RENAME;
+    if (change->action >= FILE_LOOK || change->is_futile)
+        return false;
+    first[ZONE] = watch_zone(change->place.path);
+    second[ZONE] = renames ? watch_zone(change->other.path) : ZONE_OUTSIDE;
+    if ((first[ZONE] == ZONE_OUTSIDE && second[ZONE] == ZONE_OUTSIDE) || will_fail(change))
+        return false;
+    numbers[TIME] = capture_clock();
+    numbers[ACTION] = change->action;
+    numbers[FLAGS] = (uint32_t)change->flags;
+    numbers[AGAIN] = is_again(call, change, numbers[TIME]);
+
+    /* A rename that leaves the saved folders loses its source, and only the broker walks one. */
+    bool is_simple = !renames || first[ZONE] == second[ZONE];
+    bool loses_first = !renames && change->action != FILE_CHMOD && !numbers[AGAIN];
+    bool done = is_simple && make_room() && describe(&change->place, loses_first, first) &&
+                describe(&change->other, !(change->flags & EXCHANGE), second);
+    struct frame frame = {.kind = FRAME_CHANGE,
+                          .numbers = numbers,
+                          .number_count = sizeof numbers / sizeof *numbers,
+                          .strings = (char *[]){(char *)change->place.path,
+                                                renames ? (char *)change->other.path : ""},
+                          .string_count = 2,
+                          .fds = &spool,
+                          .fd_count = done && spooled > 0 && !spool_is_sent};
+    spool_is_sent |= frame.fd_count > 0;
+    writers_expect();
+    if (done)
+        report_later(&frame);
+    else
+        call_hold(call, &frame, NULL);
+    return !done;
+}

@@ -1,0 +1,28 @@
+/* What undo needs from the keeper: see "Capture for undo" in docs/internals/protocol.md. */
+#ifndef EXECBROKER_CAPTURE_H
+#define EXECBROKER_CAPTURE_H
+
+#include "files.h"
+
+/* capture.c */
+
+/* Nanoseconds of the clock that orders changes. */
+int64_t capture_clock(void);
+/* Tell the broker of a change, with what it is about to destroy. True if the call is now held. */
+bool capture_change(struct call *call, const struct change *change);
+
+/* file_watch.c */
+
+enum zone { ZONE_OUTSIDE, ZONE_SAVED, ZONE_SKIPPED };
+enum zone watch_zone(const char *path);
+
+/* writers.c */
+
+/* A file is about to change, so a WRITERS frame will be due. */
+void writers_expect(void);
+/* Send that frame now, if one is due at all. */
+void writers_report(void);
+/* Does what is due, and returns the sooner of `timeout` and the milliseconds until more is. */
+int writers_tick(int timeout);
+
+#endif
