@@ -92,6 +92,11 @@ $(INTEROP:%=interop-%): interop-%: build/interop/%/installed | setup
 
 # Its server runs in the other suite's environment.
 interop-mcp-v1: build/interop/mcp/installed
+# It needs real collectors.
+interop-siem: | collectors
+.PHONY: collectors
+collectors:
+	@sh scripts/system-packages.sh "$(PYTHON)" collectors
 # It runs behind both gates.
 interop-hermes: | bash
 

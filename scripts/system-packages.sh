@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install the system packages that are missing, or print the one command that does.
-# Usage: system-packages.sh PYTHON [containers|browser|fuzz]
+# Usage: system-packages.sh PYTHON [containers|browser|collectors|fuzz]
 set -eu
 python=$1
 extra=${2-}
@@ -57,6 +57,11 @@ survey() {
     fi
     if [ "$extra" = browser ]; then
         have chromium || have chromium-browser || want chromium chromium chromium chromium
+    fi
+    if [ "$extra" = collectors ]; then
+        ls /usr/lib*/rsyslog /usr/lib/*/rsyslog 2>/dev/null | grep -q lmnsd_ossl ||
+            [ "$manager" = pacman ] || want rsyslog-openssl rsyslog-openssl rsyslog rsyslog-tls
+        have journalctl || [ "$manager" = apk ] || want systemd systemd systemd systemd
     fi
     if [ "$extra" = fuzz ]; then
         echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |

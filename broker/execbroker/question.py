@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypedDict
 
 from .base.hostnames import join_port
 from .base.text import command_line, printable, quote
 from .model import Connection, ExecRequest, Grant, Surface, Where, freeze_lists, json_value
 
 Choice = Literal["once", "session", "always", "deny"]
+Via = Literal["terminal", "inbox", "program", "application"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +75,25 @@ class Answer:
     """It is logged. With a `deny`, the agent sees it too."""
     prefix: bool = False
     """Remember the question's `prefix` rather than the exact command."""
+    _via: Via = field(default="application", repr=False, compare=False, kw_only=True)
+
+
+def came_by(via: Via, answer: Answer) -> Answer:
+    """The answer, marked with the way by which one of execbroker's own approvers got it."""
+    return replace(answer, _via=via)
+
+
+def way_of(answer: Answer) -> Via:
+    return answer._via  # noqa: SLF001
+
+
+class AnswerRecord(TypedDict):
+    """Where an answer is in the audit log, and who gave it. This outlasts that log."""
+
+    session: str
+    seq: int
+    user: str
+    via: Via
 
 
 Reply = Answer | Choice | bool

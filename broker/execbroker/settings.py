@@ -54,15 +54,29 @@ class ApprovalSettings(_Table, frozen=True, kw_only=True):
 _PORT = r"(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 
 
+_Collector = Annotated[
+    str,
+    msgspec.Meta(
+        pattern=r"\A(?:|/[^\x00]{1,106}|(?:tcp|tls|udp)://"
+        rf"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]):{_PORT})\Z",
+        description='"/path/to/socket", "tls://host:port", "tcp://host:port" or "udp://host:port"',
+    ),
+]
+_File = Annotated[
+    str,
+    msgspec.Meta(
+        pattern=r"\A(?:|~?/[^\x00]*[^/\x00])\Z", description="a file's path, starting with / or ~/"
+    ),
+]
+
+
 class AuditSettings(_Table, frozen=True, kw_only=True):
-    syslog: Annotated[
-        str,
-        msgspec.Meta(
-            pattern=r"\A(?:|/[^\x00]{1,106}|(?:tcp|udp)://"
-            rf"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]):{_PORT})\Z",
-            description='"/path/to/socket", "tcp://host:port" or "udp://host:port"',
-        ),
-    ] = ""
+    syslog: _Collector = ""
+    ocsf_syslog: _Collector = ""
+    ocsf_file: _File = ""
+    tls_ca: _File = ""
+    tls_cert: _File = ""
+    tls_key: _File = ""
     keep_days: Annotated[
         float, msgspec.Meta(ge=0, description="a number of days, or 0 for no limit")
     ] = 0

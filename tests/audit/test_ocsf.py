@@ -30,14 +30,22 @@ def network_schema():
     )
 
 
+@pytest.fixture(scope="module")
+def file_schema():
+    published = OcsfJsonSchemaEmbedded(get_ocsf_schema(version=ocsf.SCHEMA_VERSION))
+    return Draft202012Validator(published.get_class_schema("file_activity", ["security_control"]))
+
+
 @pytest.fixture
-def export(schema, network_schema):
+def export(schema, network_schema, file_schema):
     def run(*args, status=0):
         done = execbroker("audit", "export", "--format", "ocsf", *args)
         assert done.returncode == status, done.stderr
         events = [json.loads(line) for line in done.stdout.splitlines()]
         for event in events:
-            (network_schema if event["class_uid"] == 4001 else schema).validate(event)
+            {1001: file_schema, 1007: schema, 4001: network_schema}[event["class_uid"]].validate(
+                event
+            )
         return events, done.stderr.decode()
 
     return run
@@ -140,6 +148,17 @@ def test_connections_become_network_activity_with_their_program(export):
     assert opened["connection_info"]["uid"] == closed["connection_info"]["uid"]
     assert closed["traffic"] == {"bytes_out": 900, "bytes_in": 2_500_000, "bytes": 2_500_900}
     assert (refused["disposition"], refused["actor"]["process"]["name"]) == ("Blocked", "x")
+
+
+def test_changes_become_file_activity_and_a_late_hash_joins_its_launch(export):
+    incident()
+    events, _ = export()
+    changed, refused, renamed = [event for event in events if event["class_uid"] == 1001]
+    assert (changed["type_uid"], changed["file"]["path"]) == (100103, "/srv/app/Makefile")
+    assert changed["actor"]["process"]["parent_process"]["cmd_line"] == "npm install"
+    assert (refused["disposition"], renamed["file_result"]["path"]) == ("Blocked", "/srv/app/x")
+    launched = [e["process"]["file"] for e in events if e["type_uid"] == 100701]
+    assert [each["hashes"][0]["value"][0] for each in launched if each["name"] == "x"] == ["a", "b"]
 
 
 def test_addresses_odd_names_and_failures_are_valid_too(export):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from execbroker.audit import AuditLog
+from execbroker.audit.syslog.destination import Destination
 from execbroker.audit.syslog.forwarder import Forwarder
 from execbroker.base import locations
 from execbroker.errors import SettingsError
@@ -74,7 +75,7 @@ def rsyslog(request, outside):
 @contextmanager
 def forwarded(address):
     log = AuditLog.create()
-    forwarder = Forwarder(log, address)
+    forwarder = Forwarder(log, [Destination(address)])
     try:
         yield log
     finally:
@@ -140,7 +141,7 @@ def test_a_record_too_long_for_a_datagram_is_marked(scratch):
     assert (cut["cut"], cut["action"]) == (len(log.path.read_bytes().splitlines()[1]), "run")
 
 
-@pytest.mark.parametrize("bad", ["log", "tcp://h", "udp://:1", "tcp://h:65536", "tls://h:1"])
+@pytest.mark.parametrize("bad", ["log", "tcp://h", "udp://:1", "tcp://h:65536", "ssl://h:1"])
 def test_a_bad_address_is_refused(bad):
     with pytest.raises(SettingsError, match="tcp://host:port"):
         Settings.parse(f'audit.syslog = "{bad}"')

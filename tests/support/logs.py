@@ -46,7 +46,7 @@ def incident():
     story.note("file", exec=script, path="x.part", change="rename", to="x")
     first = story.run("./x", parent=script, sha256="a" * 64)
     story.connect(first, "paste.example", action="deny", decided_by="default")
-    second = story.run("./x", parent=script)
+    second = story.run("./x", parent=script, sha256=None)
     story.note("exit", exec=second, status=0, duration=0.1)
     story.note("program", exec=second, program="/srv/app/x", sha256="b" * 64)
     story.note("policy", layer="project", files=["/srv/app/.execbroker/rules/a.rules"])

@@ -24,7 +24,7 @@ from msgspec import Struct
 from ..base import locations
 from ..base.text import printable
 from ..errors import BrokerError
-from ..question import Answer, Question
+from ..question import Answer, Question, came_by
 from .prompt import Prompt
 
 POLL = 0.1  # seconds
@@ -70,7 +70,8 @@ class Inbox:
                 if not place.exists():
                     raise BrokerError("the question was deleted from the inbox")
                 await anyio.sleep(POLL)
-            return msgspec.convert(json.loads((place / "answer").read_bytes()), Answer)
+            given = json.loads((place / "answer").read_bytes())
+            return came_by("inbox", msgspec.convert(given, Answer))
 
 
 def _is_open(place: Path) -> bool:

@@ -15,7 +15,7 @@ from msgspec import Struct, field
 
 from ..errors import BrokerError
 from ..model import Approval, DecidedBy
-from ..question import Answer, Approver, Choice, Question, is_person
+from ..question import Answer, AnswerRecord, Approver, Choice, Question, is_person
 
 MAX_OPEN = 32
 _LONGEST_NOTE = 1000
@@ -34,6 +34,8 @@ class Outcome(NamedTuple):
     reason: str = ""
     """Why the command was refused. The agent sees this."""
     answer: Answer | None = None
+    record: AnswerRecord | None = None
+    """The answer that decided this, whether it was given now or is remembered."""
 
     @property
     def allowed(self) -> bool:
@@ -68,7 +70,7 @@ class OpenQuestions:
         timeout: float,
         start: Callable[..., None],
         on_open: Callable[[Question], None],
-        on_close: Callable[[Question, Outcome], None],
+        on_close: Callable[[Question, Outcome], AnswerRecord | None],
     ) -> None:
         self._approver = approver
         self._timeout = timeout
@@ -121,7 +123,7 @@ class OpenQuestions:
         finally:
             self._forget(key, entry)
             entry.closed.set()
-            self._on_close(question, entry.outcome)
+            entry.outcome = entry.outcome._replace(record=self._on_close(question, entry.outcome))
 
     async def _hear(self, question: Question, call: Call) -> Outcome:
         with anyio.move_on_after(self._timeout) as patience:
@@ -149,9 +151,8 @@ class OpenQuestions:
         note = answer.note[:_LONGEST_NOTE]
         if answer.choice == "deny":
             reason = f"{'a person' if person else 'the approver'} said no"
-            return Outcome(
-                "denied", by, f"{reason}: {note}" if note else reason, Answer("deny", note)
-            )
+            answer = replace(answer, note=note, prefix=False)
+            return Outcome("denied", by, f"{reason}: {note}" if note else reason, answer)
         choice = answer.choice if answer.choice in question.choices else "once"
         prefix = answer.prefix and choice != "once" and question.prefix is not None
         return Outcome("approved", by, "", replace(answer, choice=choice, note=note, prefix=prefix))

@@ -18,7 +18,7 @@ import anyio
 from ..base.paths import touches
 from ..base.text import quote
 from ..errors import BrokerError
-from ..question import Answer, Choice, Question
+from ..question import Answer, Choice, Question, came_by
 
 _MAX_OUTPUT = 16 << 10
 _TETHER = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
@@ -111,7 +111,7 @@ class ProgramApprover:
             raise BrokerError(
                 f"{name} printed {quote(choice[:40])}, not once, session, always or deny"
             )
-        return Answer(cast(Choice, choice), "".join(note).strip())
+        return came_by("program", Answer(cast(Choice, choice), "".join(note).strip()))
 
     async def _run(self, question: Question, tie: Callable[[int], object]) -> tuple[int, bytes]:
         folders = [

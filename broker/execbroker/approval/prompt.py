@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from ..base.text import command_line, printable
 from ..errors import BrokerError
-from ..question import Answer, Choice, Question, subject
+from ..question import Answer, Choice, Question, came_by, subject
 
 _SETTLE = 0.3  # seconds: keys that come this soon after a question were not meant for it
 _POLL = 0.1
@@ -249,7 +249,7 @@ class TerminalApprover:
                 if in_foreground():
                     async with self._hold() as recoloured:
                         answer = await ask(Prompt.of(question), recoloured=recoloured)
-                    return answer or Answer("deny")
+                    return came_by("terminal", answer or Answer("deny"))
 
     async def _until_foreground(self, question: Question) -> Answer | None:
         answer = None

@@ -20,6 +20,7 @@ from ..base import locations
 from ..base.text import printable
 from ..errors import BrokerError
 from ..model import DecidedBy, Grant, Where, stored_form
+from ..question import AnswerRecord
 
 _VERSION = 1
 _LOCK_TIMEOUT = 10.0  # seconds
@@ -84,12 +85,14 @@ class Remembered:
     """If `args` are masked, a salted hash of the real ones."""
     decided_by: DecidedBy = field(default="person", compare=False)
     """Who answered. This has no effect on what is approved, so a stored entry may lack it."""
+    answer: AnswerRecord | None = field(default=None, compare=False)
+    """The answer that made this, if it is known."""
     time: str = field(default_factory=_now, compare=False)
     id: str = field(default_factory=lambda: os.urandom(4).hex(), compare=False)
 
     def to_json(self) -> dict[str, Any]:
         """The entry as the approvals file holds it."""
-        return stored_form(self, _ALWAYS_WRITTEN)
+        return stored_form(replace(self, answer=None), _ALWAYS_WRITTEN)
 
     def matches(self, args: Sequence[str]) -> bool:
         """Whether these are the approved arguments or, for a prefix, start with them."""
@@ -108,14 +111,15 @@ def _unknown_keys(given: dict[str, Any], kind: type[Remembered | Grant]) -> set[
     return set(given) - {each.name for each in fields(kind)}
 
 
-def _entry(given: dict[str, Any]) -> Remembered:
+def _entry(given: dict[str, Any], answers: dict[str, AnswerRecord]) -> Remembered:
     # Filling in a missing key, or ignoring an unknown one, could approve more than was meant.
     odd = (set(_ALWAYS_WRITTEN) - {*given, "decided_by"}) | _unknown_keys(given, Remembered)
     if not odd and isinstance(given["grant"], dict):
         odd = {f"grant.{key}" for key in _unknown_keys(given["grant"], Grant)}
     if odd:
         raise ValueError(f"an entry lacks, or should not have, {', '.join(sorted(odd))}")
-    return msgspec.convert(given, Remembered)
+    entry = msgspec.convert(given, Remembered)
+    return replace(entry, answer=answers.get(entry.id))
 
 
 def _lock(folder: int) -> None:
@@ -152,7 +156,8 @@ class Store:
                 raise ValueError(f"version {document['version']!r} needs a newer execbroker")
             if not isinstance(document["approvals"], list):
                 raise ValueError("approvals is not a list")
-            return [_entry(each) for each in document["approvals"]]
+            answers = msgspec.convert(document.get("answers", {}), dict[str, AnswerRecord])
+            return [_entry(each, answers) for each in document["approvals"]]
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -206,6 +211,9 @@ class Store:
     def _write(self, entries: list[Remembered]) -> None:
         approvals = [entry.to_json() for entry in entries]
         document = {"version": _VERSION, "workspace": self._workspace, "approvals": approvals}
+        # These stand beside the entries, since the first release refuses an entry with a new key.
+        if answers := {entry.id: entry.answer for entry in entries if entry.answer}:
+            document["answers"] = answers
         draft = self.path.with_suffix(".new")
         try:
             with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:

@@ -1,4 +1,4 @@
-"""The fields of the log's exec, connect, question and answer records. This module does no I/O."""
+"""The fields of the log's exec, connect, question and answer records."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import hashlib
 from typing import Any
 
 from ..model import Connection, ExecRequest, Verdict, Where
-from ..question import Answer, Question, connection_json
+from ..question import Answer, Question, connection_json, way_of
 from .masking import mask_arguments, mask_text
+from .writer import user_name
 
 
 def exec_fields(
@@ -102,6 +103,8 @@ def answer_fields(
         **connection_json(question),
         "approval": approval,
         "decided_by": decided_by,
+        "user": answer and user_name(),
+        "via": answer and way_of(answer),
         "choice": answer and answer.choice,
         "prefix": answer and answer.prefix,
         "note": answer and _mask_prose(answer.note, question.request),

@@ -14,7 +14,15 @@ from .reader import Record, lines, opened, parse
 from .sources import named_session
 
 State = Literal[
-    "intact", "unsealed", "damaged", "tampered", "wrong key", "unreadable", "missing", "unverified"
+    "intact",
+    "unsealed",
+    "damaged",
+    "tampered",
+    "wrong key",
+    "unreadable",
+    "missing",
+    "unverified",
+    "unconfirmed",
 ]
 
 

@@ -63,7 +63,7 @@ class AuditLog:
         session = os.urandom(8).hex()
         name = files.entry_name(session)
         start = {
-            "user": _user(),
+            "user": user_name(),
             "host": os.uname().nodename,
             "version": __version__,
             **fields,
@@ -183,7 +183,7 @@ class AuditLog:
         return AuditError(f"cannot write the audit log {self.path}: {cause}")
 
 
-def _user() -> str:
+def user_name() -> str:
     try:
         return pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:

@@ -64,6 +64,9 @@ def _describe(entry: Remembered) -> str:
     for name, value in entry.grant.to_json().items() if entry.grant else ():
         if value:
             facts.insert(-2, name if value is True else f"{name} {command_line(value)}")
+    if given := entry.answer:
+        record = f"record {given['seq']} of session {given['session']}"
+        facts.append(f"by {given['user']} via {given['via']}, {record}")
     return printable(f"{entry.id}  {command}  ({'; '.join(facts)})")
 
 
@@ -77,7 +80,7 @@ def _list(args: argparse.Namespace) -> int:
         if root or args.workspace:  # questions are listed from anywhere, the home folder too
             problem = error
     if args.json:
-        remembered = [entry.to_json() for entry in entries]
+        remembered = [entry.to_json() | {"answer": entry.answer} for entry in entries]
         print(json.dumps({"questions": [q.question for q in questions], "remembered": remembered}))
     else:
         print("Open questions:" if questions else "No open questions.")

@@ -20,7 +20,7 @@ from ..base.tasks import Starter, race
 from ..model import Connection, ExecRequest, Verdict
 from ..policy.hosts import HostVerdict
 from ..policy.source import PolicySource
-from ..question import Choice, Question, is_person
+from ..question import AnswerRecord, Choice, Question, is_person
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
 from .plan import needs_a_person
@@ -114,15 +114,12 @@ class Asking:
     async def _settle_and_keep(
         self, host_call: HostCall, question: Question, stored: Question, key: str, scope: Scope
     ) -> Outcome:
-        async def recall() -> Outcome | None:
-            by = await self._memory.recall(stored, key, scope)
-            return Outcome("remembered", by) if by else None
-
+        recall = partial(self._memory.recall, stored, key, scope)
         outcome = await self._settle(host_call, question, recall)
         if outcome.answer is not None:
             # It is kept only here, so that a yes to an asker that has died leaves nothing behind.
             with host_call.clock.stopped():
-                await self._memory.keep(stored, key, outcome.answer, outcome.decided_by)
+                await self._memory.keep(stored, key, outcome)
         return outcome
 
     async def about_source(
@@ -203,9 +200,12 @@ class Asking:
     def _opened(self, question: Question) -> None:
         self._recorder.note("question", **question_fields(question))
 
-    def _closed(self, question: Question, outcome: Outcome) -> None:
+    def _closed(self, question: Question, outcome: Outcome) -> AnswerRecord | None:
         fields = answer_fields(question, outcome.answer, outcome.approval, outcome.decided_by)
-        self._recorder.note("answer", **fields)
+        seq = self._recorder.note("answer", **fields)
+        if seq is None or outcome.answer is None:
+            return None
+        return AnswerRecord(session=self._session, seq=seq, user=fields["user"], via=fields["via"])
 
 
 def _identity(question: Question) -> Hashable:

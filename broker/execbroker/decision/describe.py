@@ -26,6 +26,9 @@ class View(Protocol):
     def resolve(self, request: ExecRequest) -> ExecRequest | None:
         """What to judge in place of `request`, or None if that names one of the machine's files."""
 
+    def holds(self, request: ExecRequest) -> bool:
+        """Whether the request names a file that only the sandbox has."""
+
 
 def is_writable(can_write: CanWrite, request: ExecRequest) -> bool:
     """Goes by the files that the broker finds. If the request contradicts them, it says yes."""

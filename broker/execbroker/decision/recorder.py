@@ -7,11 +7,12 @@ from collections.abc import Mapping
 
 from ..approval.open_questions import Outcome
 from ..audit import AuditLog, exec_fields
+from ..audit.digests import Digests
 from ..audit.fields import connection_fields
 from ..audit.masking import mask_text
 from ..base.ending import Ending
 from ..errors import AuditError
-from ..model import Approval, Connection, ExecRequest, Gate, Grant, Where
+from ..model import Connection, ExecRequest, Gate, Grant, Where
 from ..policy.hosts import HostVerdict
 from .connections import ConnectRuling, host_refusal
 from .judge import refusal
@@ -22,8 +23,9 @@ _MOST_PROGRAMS = 1024
 
 
 class Recorder:
-    def __init__(self, log: AuditLog, confined: bool) -> None:
+    def __init__(self, log: AuditLog, digests: Digests, confined: bool) -> None:
         self._log = log
+        self._digests = digests
         self._confined = confined
         self._writable: dict[tuple[object, ...], bool] = {}
 
@@ -50,10 +52,11 @@ class Recorder:
         request: ExecRequest,
         route: Route,
         parent: Ruling | None,
-        approval: Approval | None = None,
+        outcome: Outcome | None = None,
+        file: str | None = None,
     ) -> Ruling:
-        """If the record cannot be written, the ruling is a denial."""
-        seq = None
+        """If the record cannot be written, the ruling is a denial. `file` is what to hash."""
+        seq, approval = None, outcome.approval if outcome else None
         try:
             fields = exec_fields(
                 request,
@@ -65,7 +68,9 @@ class Recorder:
             if fields["where"] != route.where:
                 fields["would_be"] = route.where
             fields["writable"] = self._was_writable(request, route)
-            seq = self._log.write("exec", fields)
+            if outcome and outcome.record:
+                fields["answer"] = outcome.record
+            seq = self._digests.write_exec(fields, file)
         except AuditError as error:
             route = Route(refusal(str(error)), None)
         return Ruling(request, route, seq, time.monotonic(), approval)
@@ -121,9 +126,10 @@ class Recorder:
         pid: int | None,
         parent: Ruling | None,
         grant: Grant | None,
-        approval: Approval | None = None,
+        outcome: Outcome | None = None,
     ) -> ConnectRuling:
         """`parent` is the exec that connects. If the record cannot be written, this is a denial."""
+        approval = outcome.approval if outcome else None
         fields = {
             "exec": parent.seq if parent else None,
             "pid": pid,
@@ -135,6 +141,8 @@ class Recorder:
         }
         if verdict.layer:
             fields["layer"] = verdict.layer
+        if outcome and outcome.record:
+            fields["answer"] = outcome.record
         if verdict.granted and grant is not None:
             fields["grant"] = grant.to_json()
         try:
@@ -164,15 +172,15 @@ class Recorder:
         except AuditError:
             return 0
 
-    def note(self, event: str, **fields: object) -> None:
+    def note(self, event: str, **fields: object) -> int | None:
         """Record what has already happened, so that a failure here has nothing to prevent."""
-        self._note(event, fields)
+        return self._note(event, fields)
 
-    def _note(self, event: str, fields: Mapping[str, object]) -> None:
+    def _note(self, event: str, fields: Mapping[str, object]) -> int | None:
         try:
-            self._log.write(event, fields)
+            return self._log.write(event, fields)
         except AuditError:
-            return
+            return None
 
 
 def _duration(seconds: float) -> float:

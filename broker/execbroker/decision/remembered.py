@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import anyio
 
+from ..approval.open_questions import Outcome
 from ..approval.scopes import Scope
 from ..approval.store import Remembered, Store, StoreError
 from ..audit.masking import mask_arguments
-from ..model import DecidedBy
-from ..question import Answer, Question
+from ..question import Question
 
 
 class RememberedAnswers:
@@ -55,8 +55,8 @@ class RememberedAnswers:
             watch=question.watch,
         )
 
-    async def recall(self, question: Question, key: str, scope: Scope) -> DecidedBy | None:
-        """Who approved this before, if anyone did."""
+    async def recall(self, question: Question, key: str, scope: Scope) -> Outcome | None:
+        """The outcome, if this was approved before."""
         wanted = self._entry(question, key)
 
         def covers(entry: Remembered) -> bool:
@@ -70,7 +70,7 @@ class RememberedAnswers:
             # An answer that arrived during the read may cover this too, so then look again.
             if found or self._answers_kept == kept_before:
                 break
-        return found.decided_by if found else None
+        return Outcome("remembered", found.decided_by, record=found.answer) if found else None
 
     async def _find_stored(self, covers: Callable[[Remembered], bool]) -> Remembered | None:
         def find() -> Remembered | None:
@@ -84,11 +84,13 @@ class RememberedAnswers:
             self._warn(str(error))
             return None
 
-    async def keep(self, question: Question, key: str, answer: Answer, by: DecidedBy) -> None:
+    async def keep(self, question: Question, key: str, outcome: Outcome) -> None:
         """Remember a "session" or an "always". It counts at once, even while it is being stored."""
-        if answer.choice not in ("session", "always"):
+        if (answer := outcome.answer) is None or answer.choice not in ("session", "always"):
             return
-        entry = replace(self._entry(question, key), decided_by=by)
+        entry = replace(
+            self._entry(question, key), decided_by=outcome.decided_by, answer=outcome.record
+        )
         if answer.prefix and question.prefix is not None:
             entry = replace(entry, args=question.prefix, prefix=True)
         self._in_memory.append(entry)

@@ -123,6 +123,11 @@ class RootKeeper:
         return self._launch.own_network
 
     @property
+    def root(self) -> str:
+        """A path under which the broker sees this place's own files, or "" if it has none."""
+        return self._upkeep.root if self._upkeep else ""
+
+    @property
     def shell(self) -> str | None:
         """The shell of this place, if it does not have the machine's."""
         return self._launch.shell

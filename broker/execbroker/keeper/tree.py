@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct, field
 
 from ..base.hostcall import HostCall
+from ..base.paths import within_any
 from ..decision import describe
 from ..decision.routing import Ruling
-from ..model import ExecRequest, Gate, Verdict
+from ..model import ExecRequest, Gate, Verdict, Where
+from ..sandbox.profile import PRIVATE
 from ..wire.protocol import Frame
 from .job import Job
 from .places import Place
@@ -49,6 +51,20 @@ class Tree(Struct, kw_only=True):
         """The request in an EXEC frame from this tree."""
         above = parent.request if parent else None
         return describe.from_frame(frame, gate, self.place.where, above, self.can_write, self.image)
+
+    def file_of(self, request: ExecRequest, where: Where | None) -> str | None:
+        """The path by which the broker can read the program that runs in `where`, if any."""
+        program = request.program
+        if where == "host":
+            return program
+        if self.rooted and (root := self.place.keeper.root):
+            if request.gate == "trace" and program.endswith(" (deleted)"):
+                return f"{root}/proc/{request.pid}/exe"  # It has no name, as when run from memory.
+            return root + program
+        if self.image and self.image.holds(request):
+            return None
+        # A container or the application's sandbox may have a /tmp that is not the machine's.
+        return None if (self.image or not self.rooted) and within_any(program, PRIVATE) else program
 
     def descend_from(self, ruling: Ruling) -> None:
         """If `ruling` is for the tree's first exec, make it the parent of the rest."""

@@ -12,6 +12,7 @@ import anyio
 from msgspec import Struct
 
 from ..audit import AuditLog
+from ..audit.digests import Digests
 from ..base.hostcall import HostCall
 from ..base.tasks import start_beside
 from ..base.threads import off_loop
@@ -45,6 +46,7 @@ class _Resources(Struct, frozen=True):
     scratch: Scratch
     gate: ShellGate
     log: AuditLog
+    digests: Digests
 
 
 def _open(setup: Setup, stack: ExitStack) -> _Resources:
@@ -65,11 +67,15 @@ def _open(setup: Setup, stack: ExitStack) -> _Resources:
         from ..audit.retention import prune
 
         prune(log, audit.keep_days, audit.keep_megabytes)
-    if audit.syslog:
+    if audit.syslog or audit.ocsf_syslog or audit.ocsf_file:
+        from ..audit.syslog.destination import destinations
         from ..audit.syslog.forwarder import Forwarder
 
-        stack.callback(Forwarder(log, audit.syslog).seal)
-    return _Resources(scratch, gate, log)
+        wanted = destinations(audit, setup.session_writable().folders)
+        stack.callback(Forwarder(log, wanted).seal)
+    digests = Digests(log)
+    stack.callback(digests.close)
+    return _Resources(scratch, gate, log, digests)
 
 
 class Owner:
@@ -80,7 +86,7 @@ class Owner:
         self.scratch, self.log = resources.scratch, resources.log
         self.gate = resources.gate
         """The shell gate for a shell that the application spawns itself."""
-        self.recorder = Recorder(self.log, confined=setup.sandbox != "none")
+        self.recorder = Recorder(self.log, resources.digests, confined=setup.sandbox != "none")
         self.workers = Workers(self.recorder)
         self.start = self.workers.start
         self.writable = setup.session_writable()

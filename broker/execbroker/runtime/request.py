@@ -77,7 +77,7 @@ class RequestPath:
         if planned is None or planned.asks:
             asker.defer(partial(self.handle, request, parent, tree, asker))
         else:
-            self._act(self._recorder.ruling(request, planned.route, parent), tree, asker)
+            self._act(self._record(request, planned, None, parent, tree), tree, asker)
 
     async def handle(
         self, request: ExecRequest, parent: Ruling | None, tree: Tree, asker: Asker
@@ -97,7 +97,7 @@ class RequestPath:
         except Exception as error:
             planned, outcome = _failed(error), None
         finally:
-            ruling = self._record(request, planned, outcome, parent)
+            ruling = self._record(request, planned, outcome, parent, tree)
         self._act(ruling, tree, asker)
 
     def connect_at_once(
@@ -135,8 +135,8 @@ class RequestPath:
         except Exception as error:
             verdict, outcome = host_refusal(_cause(error)), None
         finally:
-            verdict, approval = answered(verdict, outcome), outcome.approval if outcome else None
-            ruling = self._recorder.connect(connection, verdict, pid, parent, grant, approval)
+            verdict = answered(verdict, outcome)
+            ruling = self._recorder.connect(connection, verdict, pid, parent, grant, outcome)
         return ruling
 
     async def change_files(self, proposal: Proposal, tree: Tree) -> Outcome:
@@ -163,7 +163,7 @@ class RequestPath:
             outcome = await self._asking.about_source(call, request, planned.route, source)
         finally:
             if not outcome.allowed:
-                self._record(request, planned, outcome, None)
+                self._recorder.ruling(request, planned.answered(outcome), None, outcome)
         return outcome
 
     def share_of(self, ruling: Ruling | None) -> Share | None:
@@ -171,10 +171,16 @@ class RequestPath:
         return self._shares.get(id(ruling))
 
     def _record(
-        self, request: ExecRequest, planned: Plan, outcome: Outcome | None, parent: Ruling | None
+        self,
+        request: ExecRequest,
+        planned: Plan,
+        outcome: Outcome | None,
+        parent: Ruling | None,
+        tree: Tree,
     ) -> Ruling:
-        approval = outcome.approval if outcome else None
-        return self._recorder.ruling(request, planned.answered(outcome), parent, approval)
+        route = planned.answered(outcome)
+        file = tree.file_of(request, route.where)
+        return self._recorder.ruling(request, route, parent, outcome, file)
 
     def _act(self, ruling: Ruling, tree: Tree, asker: Asker) -> None:
         if ruling.runs_in_place:

@@ -17,6 +17,9 @@ from .profile import Profile
 class Upkeep(Protocol):
     """For a sandbox that loses its protection of a file when that is replaced from outside."""
 
+    root: str
+    """After `attach`, a path under which the broker sees the files as the sandbox does."""
+
     def attach(self) -> int:
         """Call this once the sandbox runs, and watch the descriptor with edge-triggered epoll.
 

@@ -1,1 +1,1 @@
-"""Forwarding a log's records to syslog."""
+"""Forwarding a running session's log: to syslog, and as OCSF events to syslog or a file."""

@@ -16,12 +16,13 @@ from ...base import locations
 from .. import files, reader
 from ..chain import MAX_LINE, Signer
 from ..encoding import from_json, to_json
+from .destination import Destination
 
 _IN_FLIGHT = 16 << 20  # more than Linux's socket buffers hold by default, at both ends together
 
 
-def _folder() -> Path:
-    return locations.state_dir() / "unsent"
+def _folder(to: Destination) -> Path:
+    return locations.state_dir() / ("unsent" if to.setting == "syslog" else f"unsent-{to.setting}")
 
 
 class Backlog:
@@ -53,19 +54,24 @@ class Backlog:
         self._doubted = self._recent = self._offset, self.sent
 
     @classmethod
-    def start(cls, session: str, log: Path, address: str) -> Backlog:
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        return cls(_folder() / session, address, log)
+    def start(cls, session: str, log: Path, to: Destination) -> Backlog:
+        _folder(to).mkdir(mode=0o700, parents=True, exist_ok=True)
+        return cls(_folder(to) / session, to.address, log)
 
     @classmethod
-    def left_over(cls, address: str) -> Iterator[Backlog]:
+    def left_over(cls, to: Destination) -> Iterator[Backlog]:
         """The backlogs that ended sessions left for this collector."""
-        for bookmark in _folder().glob("*"):
+        for bookmark in _folder(to).glob("*"):
             with suppress(OSError, ValueError, TypeError):
-                yield cls(bookmark, address)
+                yield cls(bookmark, to.address)
 
     def unsent(self, signer: Signer) -> Iterator[tuple[reader.Record, bytes]]:
         """Yield each record and its line. A record counts as sent when the next is requested."""
+        for record, line in self._signed(signer):
+            yield record, line
+            self.sent = record["seq"]
+
+    def _signed(self, signer: Signer) -> Iterator[tuple[reader.Record, bytes]]:
         # The writer removes a partial line, so seek away first to discard stale buffered data.
         self._file.seek(0, os.SEEK_END)
         self._file.seek(self._offset)
@@ -74,10 +80,13 @@ class Backlog:
             record = reader.parse(line) if signer.signed(line) else None
             if record and record["session"] == self._bookmark.name:
                 yield record, line[:-1]
-                self.sent = record["seq"]
-            self._offset += len(line)
-            if self._offset - self._recent[0] > _IN_FLIGHT:
-                self._doubted, self._recent = self._recent, (self._offset, self.sent)
+            self._advance()
+
+    def _advance(self) -> None:
+        """Count the line that was read last as dealt with."""
+        self._offset = self._file.tell()
+        if self._offset - self._recent[0] > _IN_FLIGHT:
+            self._doubted, self._recent = self._recent, (self._offset, self.sent)
 
     @property
     def empty(self) -> bool:

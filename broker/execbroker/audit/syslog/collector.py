@@ -9,26 +9,49 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 from ..encoding import to_json
 from ..reader import Record
+from .destination import Destination
 
 _AUTHPRIV, _WARNING, _NOTICE, _INFO = 10, 4, 5, 6
 _HEAD = 1000  # even with every byte escaped, this fits the 8 KiB that collectors commonly take
 _HOST = re.sub(r"[^!-~]", "_", os.uname().nodename) or "-"
 
 
-def message(record: Record, body: bytes) -> bytes:
+def _severity(record: Record) -> int:
     action = record.get("action")
-    if action == "deny" or record["event"] in ("fault", "syslog"):
-        severity = _WARNING
-    else:
-        severity = _NOTICE if action == "escalate" else _INFO
+    if action == "deny" or record.get("refused") or record["event"] in ("fault", "syslog"):
+        return _WARNING
+    return _NOTICE if action == "escalate" else _INFO
+
+
+def _rfc_5424(record: Record, body: bytes) -> bytes:
+    priority = _AUTHPRIV * 8 + _severity(record)
     header = (
-        f"<{_AUTHPRIV * 8 + severity}>1 {record['time']} {_HOST} execbroker {record['session']} "
+        f"<{priority}>1 {record['time']} {_HOST} execbroker {record['session']} "
         f'{record["event"]} [meta sequenceId="{record["seq"]}"] '
     )
     return header.encode() + body
+
+
+def _journal_syslog(record: Record, body: bytes) -> bytes:
+    """journald does not parse RFC 5424, and would file such a message under no name."""
+    return b"<%d>execbroker: %b" % (_AUTHPRIV * 8 + _severity(record), body)
+
+
+def _journal_native(record: Record, body: bytes) -> bytes:
+    fields = b"SYSLOG_IDENTIFIER=execbroker\nSYSLOG_FACILITY=%d\nPRIORITY=%d\nMESSAGE=%b\n"
+    return fields % (_AUTHPRIV, _severity(record), body)
+
+
+def _format(address: str) -> Callable[[Record, bytes], bytes]:
+    """journald is known by its sockets' names, to one of which /dev/log is usually a link."""
+    pattern = r"/systemd/journal(?:\.[^/]+)?/(dev-log|socket)\Z"
+    if address.startswith("/") and (found := re.search(pattern, os.path.realpath(address))):
+        return _journal_syslog if found[1] == "dev-log" else _journal_native
+    return _rfc_5424
 
 
 def _cut(record: Record, line: bytes) -> bytes:
@@ -40,49 +63,68 @@ def _cut(record: Record, line: bytes) -> bytes:
 class Collector:
     """One connection. Every failure is an `OSError`. Setting `stop` interrupts a blocked send."""
 
-    def __init__(self, address: str, stop: threading.Event) -> None:
-        self._stop = stop
+    def __init__(self, to: Destination, stop: threading.Event) -> None:
+        address, self._stop = to.address, stop
+        self._message = _format(address)
         self._scheme = "unix" if address.startswith("/") else address[:3]
         self._socket = _connect(address, self._scheme)
+        if self._scheme == "tls":
+            from . import tls  # `ssl` is slow to import.
+
+            self._socket = tls.secure(self._socket, _host_and_port(address)[0], to.tls)
         self._socket.settimeout(0.05)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLRDHUP)
 
     def send(self, record: Record, line: bytes) -> None:
-        data = message(record, line)
+        data = self._message(record, line)
         if self._socket.type == socket.SOCK_STREAM:
             # Over TCP, a message is prefixed with its length (RFC 6587). On a Unix stream it ends
             # with a newline, which no record contains.
-            self._put(b"%d %b" % (len(data), data) if self._scheme == "tcp" else data + b"\n")
+            self._put(data + b"\n" if self._scheme == "unix" else b"%d %b" % (len(data), data))
             return
         try:
             self._put(data)
         except OSError as error:
             if error.errno not in (errno.EMSGSIZE, errno.ENOBUFS):
                 raise
-            self._put(message(record, _cut(record, line)))
+            self._put(self._message(record, _cut(record, line)))
         if self._scheme == "udp":
             time.sleep(0.0002)  # UDP has no flow control, and a backlog would swamp the receiver
 
     def check(self) -> None:
         """Raise if the collector has hung up. A send can succeed even after it has."""
+        if self._scheme == "tls":
+            from . import tls
+
+            tls.read_alerts(self._socket)
         if self._poll.poll(0):
             code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or errno.ECONNRESET
             raise OSError(code, os.strerror(code))
 
     def close(self) -> None:
+        if self._scheme == "tls":
+            from . import tls
+
+            tls.say_goodbye(self._socket)
         self._socket.close()
 
     def _put(self, data: bytes) -> None:
         rest = memoryview(data)
+        flags = 0 if self._scheme == "tls" else socket.MSG_NOSIGNAL  # `ssl` takes no flags.
         while rest:
             if self._stop.is_set():
                 raise InterruptedError(errno.EINTR, "the session ended")
             try:
-                rest = rest[self._socket.send(rest, socket.MSG_NOSIGNAL) :]
+                rest = rest[self._socket.send(rest, flags) :]
             except TimeoutError as error:
                 if error.errno:  # the kernel's ETIMEDOUT; our socket's own timeout has no errno
                     raise
+
+
+def _host_and_port(address: str) -> tuple[str, str]:
+    host, _, port = address.partition("://")[2].rpartition(":")
+    return host.strip("[]"), port
 
 
 def _connect(address: str, scheme: str) -> socket.socket:
@@ -90,10 +132,10 @@ def _connect(address: str, scheme: str) -> socket.socket:
     if scheme == "unix":
         choices = [(socket.AF_UNIX, k, address) for k in (socket.SOCK_DGRAM, socket.SOCK_STREAM)]
     else:
-        host, _, port = address.partition("://")[2].rpartition(":")
-        wanted = socket.SOCK_STREAM if scheme == "tcp" else socket.SOCK_DGRAM
+        host, port = _host_and_port(address)
+        wanted = socket.SOCK_DGRAM if scheme == "udp" else socket.SOCK_STREAM
         # As bytes, since the idna codec raises no OSError for a bad name.
-        found = socket.getaddrinfo(host.strip("[]").encode(), port, type=wanted)
+        found = socket.getaddrinfo(host.encode(), port, type=wanted)
         choices = [(family, kind, place) for family, kind, _, _, place in found]
     failure = OSError(errno.EPROTOTYPE, os.strerror(errno.EPROTOTYPE))
     for family, kind, place in choices:

@@ -1,4 +1,4 @@
-"""Forwarding a log to syslog.
+"""Forwarding a log to syslog, or to a file of events.
 
 A thread follows the file. The writer knows nothing of it, so no collector can hold up an exec, and
 the file is the only queue.
@@ -9,7 +9,8 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 
 from ...base.text import printable, say
 from ...errors import AuditError
@@ -18,6 +19,8 @@ from ..keys import own_key
 from ..writer import AuditLog
 from .backlog import Backlog
 from .collector import Collector
+from .destination import Destination
+from .eventfile import EventFile
 
 _POLL = 0.1
 _LONGEST_RETRY = 5.0
@@ -25,44 +28,92 @@ _MOMENT = 0.4
 
 
 class Forwarder:
-    """Sends a log's records to syslog. Call this object's `seal` instead of the log's."""
+    """Sends a log's records to each destination. Call this object's `seal` instead of the log's."""
 
-    def __init__(self, log: AuditLog, address: str) -> None:
-        self._log, self._address = log, address
-        self._signer = Signer(own_key())
+    def __init__(self, log: AuditLog, destinations: Iterable[Destination]) -> None:
+        self._log = log
+        self._senders: list[_Sender] = []
+        with ExitStack() as undo:
+            for destination in destinations:
+                self._senders.append(sender := _Sender(log, destination))
+                undo.callback(sender.stop)
+            undo.pop_all()
+
+    def seal(self) -> None:
+        """Seal the log, and give the collectors a moment to take the rest."""
+        keeping_up = _flush(self._senders)
+        for sender in self._senders:
+            if sender not in keeping_up:
+                sender.note("behind")
         try:
-            self._own = Backlog.start(log.session, log.path, address)
+            self._log.seal()
+        finally:
+            keeping_up = _flush(keeping_up)
+            for sender in self._senders:
+                sender.stop()
+        for sender in self._senders:
+            if sender not in keeping_up:
+                say(printable(f"{sender.shortfall}; a later session will send them"))
+
+
+def _flush(senders: list[_Sender]) -> list[_Sender]:
+    """Those that have sent everything within a moment."""
+    deadline = time.monotonic() + _MOMENT
+    asked = [(sender, sender.wake()) for sender in senders]
+    return [
+        sender
+        for sender, done in asked
+        if done.wait(max(0, deadline - time.monotonic())) and sender.connected
+    ]
+
+
+class _Sender:
+    """The thread for one destination."""
+
+    def __init__(self, log: AuditLog, to: Destination) -> None:
+        self._log, self._to = log, to
+        self._signer = Signer(own_key())
+        kind = Backlog
+        if to.setting != "syslog":
+            from .events import EventBacklog
+
+            kind = EventBacklog
+        try:
+            self._own = kind.start(log.session, log.path, to)
         except OSError as error:
             cause = f"{error.filename}: {error.strerror}"
-            raise AuditError(f"cannot forward the audit log to syslog: {cause}") from error
-        self._left_over = Backlog.left_over(address)
+            raise AuditError(f"cannot forward the audit log to {to}: {cause}") from error
+        self._left_over = kind.left_over(to)
         self._old: Backlog | None = None
-        self._collector: Collector | None = None
+        self._collector: Collector | EventFile | None = None
         self._failure: str | None = None
         self._flushes: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="execbroker-syslog", daemon=True)
         self._thread.start()
 
-    def seal(self) -> None:
-        """Seal the log, and give the collector a moment to take the rest."""
-        keeping_up = self._flush()
-        if not keeping_up:
-            self._note("behind")
-        try:
-            self._log.seal()
-        finally:
-            keeping_up = keeping_up and self._flush()
-            self._stop.set()
-            self._flushes.put(threading.Event())
-            self._thread.join(_POLL * 2)
-        if not keeping_up:
-            problem = f"syslog at {self._address} lacks records from {self._own.sent + 1} on"
-            say(printable(f"{problem} ({self._cause()}); a later session will send them"))
+    @property
+    def connected(self) -> bool:
+        return self._collector is not None
 
-    def _flush(self) -> bool:
+    @property
+    def shortfall(self) -> str:
+        return f"{self._to} lacks records from {self._own.sent + 1} on ({self._cause()})"
+
+    def wake(self) -> threading.Event:
+        """Send what is new at once. The event is set when that has been tried."""
         self._flushes.put(done := threading.Event())
-        return done.wait(_MOMENT) and self._collector is not None
+        return done
+
+    def stop(self) -> None:
+        self._stop.set()
+        self.wake()
+        self._thread.join(_POLL * 2)
+
+    def _connect(self) -> Collector | EventFile:
+        if self._to.setting == "ocsf_file":
+            return EventFile(self._to.address)
+        return Collector(self._to, self._stop)
 
     def _run(self) -> None:
         delay, asked = _POLL, None
@@ -91,11 +142,11 @@ class Forwarder:
 
     def _send(self) -> None:
         held = self._collector is not None
-        collector = self._collector = self._collector or Collector(self._address, self._stop)
+        collector = self._collector = self._collector or self._connect()
         collector.check()
         if held and self._failure:  # not on connecting, which over UDP always succeeds
             self._failure = None
-            self._note("resumed")
+            self.note("resumed")
         for record, line in self._own.unsent(self._signer):
             collector.send(record, line)
         collector.check()
@@ -115,18 +166,19 @@ class Forwarder:
         if self._collector:
             self._collector.close()
             self._collector = None
-        self._own.rewind()
-        if self._old:
-            self._old.rewind()
+        if self._to.setting != "ocsf_file":  # What a file has taken is not in doubt.
+            self._own.rewind()
+            if self._old:
+                self._old.rewind()
         first, self._failure = self._failure is None, error.strerror or str(error)
         if first:
-            self._note("lost")
+            self.note("lost")
 
     def _cause(self) -> str:
         return self._failure or "the collector is slow"
 
-    def _note(self, state: str) -> None:
-        fields = {"address": self._address, "state": state, "unsent": self._own.sent + 1}
+    def note(self, state: str) -> None:
+        fields = {"address": self._to.address, "state": state, "unsent": self._own.sent + 1}
         with suppress(AuditError):  # the log is sealed, or the next exec will report the failure
             self._log.write(
                 "syslog", {**fields, "reason": "" if state == "resumed" else self._cause()}

@@ -29,6 +29,11 @@ def sequel_of(record: Record) -> int | None:
     return link(record, "exec") if record["event"] in ("exit", "program") else None
 
 
+def awaits_hash(record: Record) -> bool:
+    """Whether this is an exec whose hash comes later, in a `program` record."""
+    return record["event"] == "exec" and record.get("sha256", "") is None
+
+
 def refused(record: Record) -> bool:
     return record.get("action") == "deny" or bool(record.get("refused"))
 
@@ -48,6 +53,7 @@ class Context:
         self._running: OrderedDict[int | None, Record] = OrderedDict()
         self._written: set[str] = set()
         self._hashes: dict[str, str] = {}
+        self._unhashed: dict[int | None, Record] = {}
         self._askers: dict[str, tuple[str, bool]] = {}
         self._answers: dict[tuple[str, bool], Record] = {}
 
@@ -56,7 +62,8 @@ class Context:
 
         `_by` is the exec record of the program that made a connection or changed a file. `_answer`
         is the answer that decided an exec or a connection. `_written` is true for an exec of a
-        program that the log shows the sandbox to have written.
+        program that the log shows the sandbox to have written. The `program` record of a
+        writable program has `_by` and `_written` too, since its hash may be what shows that.
         """
         for record in records:
             for name in ("_by", "_answer", "_written"):
@@ -68,6 +75,8 @@ class Context:
         event = record["event"]
         if event == "exec":
             self._exec(record)
+        elif event == "program":
+            self._program(record)
         elif event == "exit":
             self._running.pop(link(record, "exec"), None)
         elif event == "start":
@@ -84,7 +93,9 @@ class Context:
             self._written.update(changed_paths(record, self.workspace)[-1:])
         if event in EFFECTS and (by := self._recall(link(record, "exec"))):
             record["_by"] = by
-        if event in ("exec", "connect") and record.get("approval"):
+        if event in ("exec", "connect") and isinstance(record.get("answer"), dict):
+            record["_answer"] = record["answer"]
+        elif event in ("exec", "connect") and record.get("approval"):
             answer = self._answers.pop((str(record.get("pid")), event == "connect"), None)
             if answer and answer.get("approval") == record["approval"]:
                 record["_answer"] = answer
@@ -92,11 +103,25 @@ class Context:
     def _exec(self, record: Record) -> None:
         if record.get("writable") and self.confined and self._was_written(record):
             record["_written"] = True
+        if record.get("writable") and not record.get("sha256") and not refused(record):
+            self._unhashed[record["seq"]] = record
+            if len(self._unhashed) > _REMEMBERED:
+                del self._unhashed[next(iter(self._unhashed))]
         self._recall(link(record, "parent"))
         if record.get("action") != "deny":
             self._running[record["seq"]] = record
             if len(self._running) > _REMEMBERED:
                 self._running.popitem(last=False)
+
+    def _program(self, record: Record) -> None:
+        if (ran := self._unhashed.pop(link(record, "exec"), None)) and self.confined:
+            record["_by"] = ran
+            if self._has_changed(ran, record.get("sha256")) or ran.get("_written"):
+                record["_written"] = True
+
+    def _has_changed(self, ran: Record, digest: object) -> bool:
+        program = str(ran.get("program"))
+        return isinstance(digest, str) and self._hashes.setdefault(program, digest) != digest
 
     def _recall(self, seq: int | None) -> Record | None:
         if seq in self._running:
@@ -104,8 +129,8 @@ class Context:
         return self._running.get(seq)
 
     def _was_written(self, record: Record) -> bool:
-        program, digest = str(record.get("program")), record.get("sha256")
-        if isinstance(digest, str) and self._hashes.setdefault(program, digest) != digest:
+        program = str(record.get("program"))
+        if self._has_changed(record, record.get("sha256")):
             return True
         if within(program, "/tmp") and not within(program, self.workspace):
             return True  # a sandbox's /tmp starts empty

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..encoding import to_json
 from ..reader import Record
 from . import wording
-from .context import EFFECTS, refused, sequel_of
+from .context import EFFECTS, awaits_hash, refused, sequel_of
 from .layout import Layout
 from .wording import Words, cell
 
@@ -38,7 +38,8 @@ class Row:
             kept = ("event", "status", "duration", "sent", "received", "failure")
             self.end = {name: sequel[name] for name in kept if name in sequel}
         elif self.record.get("writable"):
-            self.words = wording.describe(self.record | {"sha256": sequel.get("sha256")})
+            late = {name: sequel[name] for name in ("sha256", "_written") if name in sequel}
+            self.words = wording.describe(self.record | late)
 
     @property
     def status(self) -> str:
@@ -68,7 +69,12 @@ class _Held:
     head: str
     row: Row
     awaits_end: bool
+    awaits_hash: bool
     size: int
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.awaits_hash and (not self.awaits_end or self.row.end is not None)
 
 
 def text_lines(records: Iterable[Record], layout: Layout, *, hold: bool = True) -> Iterator[str]:
@@ -86,12 +92,13 @@ def text_lines(records: Iterable[Record], layout: Layout, *, hold: bool = True) 
             yield layout.line(f"  SEQ {time}{'VERDICT':8} {'WHERE':7} {'DECIDED':10} END  COMMAND")
         if earlier := by_seq.get(sequel_of(record)):
             earlier.row.complete(record)
+            earlier.awaits_hash &= record["event"] != "program"
         else:
             held.append(_hold(record, layout))
             size += held[-1].size
             if record["event"] in ("exec", "connect"):
                 by_seq[record["seq"]] = held[-1]
-        while held and (not held[0].awaits_end or held[0].row.end or size > _WINDOW or not hold):
+        while held and (held[0].is_complete or size > _WINDOW or not hold):
             first = held.popleft()
             size -= first.size
             by_seq.pop(first.seq, None)
@@ -107,7 +114,8 @@ def _hold(record: Record, layout: Layout) -> _Held:
         notes = filter(None, [f"from {wording.author(record)}", row.words.notes])
         row.words = Words(row.words.what, ", ".join(notes))
     awaits_end = record["event"] in ("exec", "connect") and not refused(record)
-    return _Held(record["seq"], head, row, awaits_end, len(head) + sum(map(len, row.words)))
+    size = len(head) + sum(map(len, row.words))
+    return _Held(record["seq"], head, row, awaits_end, awaits_hash(record), size)
 
 
 def _lines(held: _Held, layout: Layout) -> Iterator[str]:

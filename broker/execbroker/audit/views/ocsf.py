@@ -1,12 +1,15 @@
-"""A log's execs and connections as OCSF Process Activity and Network Activity events. No I/O."""
+"""A log's execs, connections and changed files as OCSF events. No I/O."""
 
 from __future__ import annotations
 
 import ipaddress
+import math
+import os
 import re
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from time import monotonic
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +18,7 @@ from ...base.text import command_line, printable
 from ..chain import ENVELOPE
 from ..reader import Record
 from . import wording
+from .context import awaits_hash, link, refused
 
 SCHEMA_VERSION = "1.3.0"
 
@@ -32,6 +36,14 @@ _NETWORK: Event = {
     "class_uid": 4001,
     "class_name": "Network Activity",
 }
+_FILE: Event = {**_PROCESS, "class_uid": 1001, "class_name": "File System Activity"}
+_CHANGES = {
+    "create": (1, "Create"),
+    "modify": (3, "Update"),
+    "delete": (4, "Delete"),
+    "rename": (5, "Rename"),
+    "mode": (7, "Set Security"),
+}
 _NETWORK_PROFILES = ["host", "security_control"]  # `host` brings `actor` and `device`
 _LONGEST_STRING = 65535  # the schema's limit
 _LONGEST_PATH = 4096
@@ -40,8 +52,9 @@ _LONGEST_PATH = 4096
 _REMEMBERED = 4096
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _HOSTNAME = re.compile(rf"(?:{_LABEL}\.)*{_LABEL}")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 _MAPPED = ENVELOPE | {"pid", "parent", "exec", "program", "rule", "reason", "status", "duration"}
-_MAPPED |= {"host", "port", "connect", "sent", "received"}
+_MAPPED |= {"host", "port", "connect", "sent", "received", "sha256"}
 _DISPOSITIONS = {1: "Allowed", 2: "Blocked", 8: "Approved", 25: "Rejected"}
 _SEVERITIES = {1: "Informational", 2: "Low", 3: "Medium"}
 
@@ -66,6 +79,8 @@ class _Exec(_Judged, kw_only=True):
     action: Literal["run", "escalate", "deny"]
     parent: int | None = None
     where: str | None = None
+    path: str | None = None
+    cwd: str | None = None
 
 
 class _Exit(_Record, kw_only=True):
@@ -89,29 +104,67 @@ class _Disconnect(_Record, kw_only=True):
     failure: str | None = None
 
 
+class _File(_Record, kw_only=True):
+    path: str
+    change: str
+    to: str | None = None
+    exec: int | None = None
+
+
 def events(records: Iterable[Record], warn: Callable[[str], None]) -> Iterator[Event]:
-    """An event for each exec, exit, connect and disconnect.
+    """An event for each exec, exit, connect, disconnect and changed file.
 
     `warn` is called for each missing or malformed record.
     """
-    session, expected = _Session({}), 1
+    stream = Stream(warn)
     for record in records:
+        yield from (event for _, event in stream.take(record))
+    yield from (event for _, event in stream.release(0))
+
+
+class Stream:
+    """Turns records into events in the log's order, each paired with its record.
+
+    A Launch event, and all behind it, is held until the hash of its program has come.
+    """
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._session, self._expected = _Session({}), 1
+        self.held: deque[tuple[Record, Event]] = deque()
+        self._unhashed: dict[int | None, tuple[float, Event]] = {}
+
+    def take(self, record: Record) -> list[tuple[Record, Event]]:
+        """The events that are complete now."""
         if record["event"] == "start":
-            session, expected = _Session(record), 1
-        if record["seq"] != expected:
-            warn(f"record {record['seq']} stands where record {expected} should")
-        expected = record["seq"] + 1
-        try:
-            if record["event"] == "exec":
-                yield session.launch(record)
-            elif record["event"] == "exit":
-                yield session.terminate(record)
-            elif record["event"] == "connect":
-                yield session.connect(record)
-            elif record["event"] == "disconnect":
-                yield session.disconnect(record)
-        except (msgspec.ValidationError, UnicodeError) as error:
-            warn(f"record {record['seq']} is malformed: {error}")
+            self._session, self._expected = _Session(record), 1
+            self._unhashed.clear()
+        if record["seq"] != self._expected:
+            self._warn(f"record {record['seq']} stands where record {self._expected} should")
+        self._expected = record["seq"] + 1
+        if record["event"] == "program":
+            if waiting := self._unhashed.pop(link(record, "exec"), None):
+                waiting[1]["process"]["file"] |= _hashes(record)
+        elif convert := _CONVERTERS.get(record["event"]):
+            try:
+                self.held.append((record, event := convert(self._session, record)))
+                if awaits_hash(record):
+                    self._unhashed[record["seq"]] = monotonic(), event
+            except (msgspec.ValidationError, UnicodeError) as error:
+                self._warn(f"record {record['seq']} is malformed: {error}")
+        return self.release(math.inf)
+
+    def release(self, patience: float) -> list[tuple[Record, Event]]:
+        """The events that are complete, or have waited for `patience` seconds."""
+        ready = []
+        while self.held:
+            seq = self.held[0][0]["seq"]
+            if waiting := self._unhashed.get(seq):
+                if monotonic() - waiting[0] < patience and len(self.held) <= _REMEMBERED:
+                    break
+                del self._unhashed[seq]
+            ready.append(self.held.popleft())
+        return ready
 
 
 class _Session:
@@ -132,29 +185,34 @@ class _Session:
     def launch(self, record: Record) -> Event:
         it = msgspec.convert(record, _Exec)
         program = _text(it.program)
-        name = program.rpartition("/")[2]
         uid = _uid(it, it.seq)
         process: Event = {
             "uid": uid,
-            "name": name,
-            "file": {"name": name, "path": program, "type_id": 1},
+            "name": program.rpartition("/")[2],
+            "file": _file(program) | _hashes(record),
+            "cmd_line": _text(command_line(it.argv)),
+            **self._user,
+            # OCSF 1.3 has no other place for these two.
+            "xattributes": {"path": _text(it.path or it.program), "cwd": _text(it.cwd or "")},
         }
         if it.pid is not None:
             process["pid"] = it.pid
         denied = it.action == "deny"
-        if not denied and len(program) <= _LONGEST_PATH:
-            self._processes[uid] = process
-            if len(self._processes) > _REMEMBERED:
-                self._processes.popitem(last=False)
-        process = {**process, "cmd_line": _text(command_line(it.argv))}
         if it.where and it.where != "host":
             process["sandbox"] = _text(it.where)
+        parent = None if it.parent is None else self._recall(it, it.parent)
+        if parent:
+            process["parent_process"] = {k: v for k, v in parent.items() if k != "parent_process"}
+        if not denied and len(program) <= _LONGEST_PATH:
+            self._processes[uid] = process | {"cmd_line": _cut(process["cmd_line"], _LONGEST_PATH)}
+            if len(self._processes) > _REMEMBERED:
+                self._processes.popitem(last=False)
 
         severity = 3 if denied else 2 if it.action == "escalate" else 1
         event = self._event(record, it, _PROCESS, 1, "Launch", severity, denied)
         event |= {"process": process, **_decision(it, it.action, program)}
-        if it.parent is not None:
-            process["parent_process"] = event["actor"]["process"] = self._recall(it, it.parent)
+        if parent:
+            event["actor"]["process"] = process["parent_process"]
         return event
 
     def terminate(self, record: Record) -> Event:
@@ -193,6 +251,21 @@ class _Session:
         event["duration"] = round(it.duration * 1000)
         return _with_connection(event, uid, endpoint, process)
 
+    def change(self, record: Record) -> Event:
+        it, denied = msgspec.convert(record, _File), refused(record)
+        activity, name = _CHANGES.get(it.change, (99, _text(it.change)))
+        event = self._event(record, it, _FILE, activity, name, 3 if denied else 1, denied)
+        workspace = self._context.get("workspace", "")
+        event["file"] = _file(_text(os.path.join(workspace, it.path)))
+        if it.to is not None:
+            event["file_result"] = _file(_text(os.path.join(workspace, it.to)))
+        disposition = 2 if denied else 1
+        event |= {"disposition_id": disposition, "disposition": _DISPOSITIONS[disposition]}
+        event["message"] = _text(wording.change(record))
+        if it.exec is not None:
+            event["actor"]["process"] = self._recall(it, it.exec)
+        return event
+
     def _recall(self, it: _Record, seq: int) -> Event:
         uid = _uid(it, seq)
         if uid not in self._processes:
@@ -226,7 +299,7 @@ class _Session:
             "status": "Failure" if denied else "Success",
             "metadata": {
                 "version": SCHEMA_VERSION,
-                "profiles": ["security_control"] if kind is _PROCESS else _NETWORK_PROFILES,
+                "profiles": _NETWORK_PROFILES if kind is _NETWORK else ["security_control"],
                 "product": self._product,
                 "uid": _uid(it, it.seq),
                 "correlation_uid": session,
@@ -240,6 +313,25 @@ class _Session:
                 **{k: v for k, v in record.items() if v is not None and k not in _MAPPED},
             },
         }
+
+
+_CONVERTERS: dict[str, Callable[[_Session, Record], Event]] = {
+    "exec": _Session.launch,
+    "exit": _Session.terminate,
+    "connect": _Session.connect,
+    "disconnect": _Session.disconnect,
+    "file": _Session.change,
+}
+
+
+def _file(path: str) -> Event:
+    return {"name": path.rpartition("/")[2], "path": path, "type_id": 1}
+
+
+def _hashes(record: Record) -> Event:
+    if not isinstance(digest := record.get("sha256"), str) or not _SHA256.fullmatch(digest):
+        return {}
+    return {"hashes": [{"algorithm_id": 3, "algorithm": "SHA-256", "value": digest}]}
 
 
 def _decision(it: _Judged, action: str, subject: str) -> Event:
@@ -287,5 +379,8 @@ def _millis(time: datetime) -> int:
 
 
 def _text(text: str) -> str:
-    text = printable(text)
-    return text if len(text) <= _LONGEST_STRING else text[: _LONGEST_STRING - 1] + "…"
+    return _cut(printable(text), _LONGEST_STRING)
+
+
+def _cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: longest - 1] + "…"

@@ -67,6 +67,8 @@ class Summary:
                     self.facts[name] = cell(record[name])
         elif event == "exec":
             self._exec(record)
+        elif event == "program" and (ran := record.get("_by")):
+            self._hashed(ran, record)
         elif event == "connect":
             self.counts["connections"] += 1
             if refused(record):
@@ -92,10 +94,14 @@ class Summary:
         if record.get("where") == "host":
             self.flag("outside", wording.command(record), record["seq"])
         if record.get("_written") or record.get("writable"):
-            name = "written" if record.get("_written") else "writable"
-            digest = cell(record.get("sha256"))[:12]
-            cause = cell(record.get("program")) + (f", sha256 {digest}" if digest else "")
-            self.flag(name, cause, record["seq"])
+            self.flag(*_own_program(record), record["seq"])
+
+    def _hashed(self, ran: Record, late: Record) -> None:
+        """Flag an exec afresh, now that its hash has come."""
+        name, cause = _own_program(ran)
+        self.flags -= Counter([name])
+        self.examples.get(name, {}).pop(cause[:_LONGEST], None)
+        self.flag(*_own_program(late), ran["seq"])
 
     def flag(self, name: str, cause: str, seq: int | None = None) -> None:
         self.flags[name] += 1
@@ -129,6 +135,13 @@ class Summary:
             **{name: self.counts[name] for name in _COUNTS},
             "flags": self.raised,
         }
+
+
+def _own_program(record: Record) -> tuple[str, str]:
+    """The flag and the cause for a program that the sandbox wrote, or could have."""
+    digest = cell(record.get("sha256"))[:12]
+    cause = cell(record.get("program")) + (f", sha256 {digest}" if digest else "")
+    return "written" if record.get("_written") else "writable", cause
 
 
 def table(summaries: Iterable[Summary], layout: Layout) -> Iterator[str]:

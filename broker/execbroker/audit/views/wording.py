@@ -110,7 +110,10 @@ def answerer(record: Record) -> str:
     """Who answered the question about an exec or a connection, and how."""
     answer = record.get("_answer", {})
     parts = (("by", answer.get("user")), ("via", answer.get("via")))
-    return " ".join(f"{word} {cell(value)}" for word, value in parts if value)
+    words = " ".join(f"{word} {cell(value)}" for word, value in parts if value)
+    if answer and record.get("approval") == "remembered":
+        words += f" (answer #{cell(answer.get('seq'))} of {cell(answer.get('session'))[:8]})"
+    return words
 
 
 def origin(record: Record) -> str:

@@ -57,6 +57,7 @@ class Mounts:
                 os.close(end)
         os.set_blocking(self._info, False)
         self._process = self._table = -1
+        self.root = ""
         self._last_table = b""
         self._unmounted: list[str] = []  # what that table lacks
 
@@ -68,6 +69,7 @@ class Mounts:
             self._table = self._own(os.open("mountinfo", os.O_RDONLY, dir_fd=self._process))
         except (OSError, ValueError, KeyError) as error:
             raise SandboxError(f"cannot watch the sandbox's mounts: {error}") from None
+        self.root = f"/proc/{pid}/root"
         self._cover(settled=True, running=False)
         return self._table
 

@@ -125,10 +125,14 @@ class Content:
         return self._details[key]
 
     def _complete(self, node: Node, record: Record) -> None:
-        if more := {name: cell(record[name]) for name in ("sha256", "failure") if record.get(name)}:
-            node.details = self._share(self._shared[node.details] | more)
         if record["event"] == "program":
+            late = {"sha256": cell(record.get("sha256"))}
+            if record.get("_written"):
+                late["origin"] = wording.origin(record)
+            node.details = self._share(self._shared[node.details] | late)
             return
+        if failure := cell(record.get("failure")):
+            node.details = self._share(self._shared[node.details] | {"failure": failure})
         node.status = cell(record.get("status"))
         if isinstance(duration := record.get("duration"), int | float) and 0 <= duration < 1e12:
             node.duration = duration

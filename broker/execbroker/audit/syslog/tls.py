@@ -1,0 +1,72 @@
+"""TLS to a syslog collector (RFC 5425). Every failure is an `OSError`."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import signal
+import socket
+import ssl
+import time
+from contextlib import suppress
+
+from ...settings import AuditSettings
+
+_VERDICT = 0.1  # seconds that a collector gets to refuse us, beyond the time of the handshake
+
+
+def _context(settings: AuditSettings) -> ssl.SSLContext:
+    ca, cert, key = map(os.path.expanduser, (settings.tls_ca, settings.tls_cert, settings.tls_key))
+    name = "tls_ca"
+    try:
+        context = ssl.create_default_context(cafile=ca or None)
+        if cert:
+            name = "tls_cert or audit.tls_key"
+            # With no password, OpenSSL would ask the terminal for that of an encrypted key.
+            context.load_cert_chain(cert, key or None, password="")
+    except OSError as error:
+        raise OSError(errno.EINVAL, f"cannot load audit.{name}: {error.strerror}") from error
+    return context
+
+
+def secure(plain: socket.socket, host: str, settings: AuditSettings) -> socket.socket:
+    """Take over `plain`, and check that the collector's certificate is trusted and names `host`."""
+    # OpenSSL writes without MSG_NOSIGNAL. The mask is that of the forwarding thread alone.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    with plain:
+        context, began = _context(settings), time.monotonic()
+        try:
+            secured = context.wrap_socket(plain, server_hostname=host)
+        except UnicodeError as error:
+            raise OSError(errno.EINVAL, f"{host} is not a host name") from error
+    # In TLS 1.3 a collector refuses a client only after the handshake, and records that were sent
+    # meanwhile would count as delivered. One that accepts usually sends a session ticket at once.
+    poll = select.poll()
+    poll.register(secured, select.POLLIN)
+    poll.poll((time.monotonic() - began + _VERDICT) * 1000)
+    return secured
+
+
+def read_alerts(secured: socket.socket) -> None:
+    """Raise if the collector has refused us.
+
+    This also reads its session tickets. Closing a socket with unread data resets the connection,
+    and the last records could be lost.
+    """
+    timeout = secured.gettimeout()
+    secured.setblocking(False)
+    try:
+        with suppress(ssl.SSLWantReadError):
+            if not secured.recv(4096):
+                raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+    finally:
+        secured.settimeout(timeout)
+
+
+def say_goodbye(secured: socket.socket) -> None:
+    """Send `close_notify`, without which a collector logs an error. The reply is not awaited."""
+    if isinstance(secured, ssl.SSLSocket):
+        with suppress(OSError):
+            secured.setblocking(False)
+            secured.unwrap()
