@@ -245,4 +245,4 @@ class ExecResult:
     truncated: bool
     """Whether the middle of the output was left out."""
     hint: str | None
-    """If the command failed and the sandbox is the likely cause, a line that says so."""
+    """If the command failed, a line for each thing that the sandbox refused it."""

@@ -136,19 +136,20 @@ def test_a_stopped_write_gets_one_hint(outside, to_file):
     done = shell(f"LC_ALL=C execbroker run -- touch {outside}/marker {to_file}")
     own, hint = done.stderr.decode().splitlines()
     assert done.returncode == 1 and "Read-only" in own and not (outside / "marker").exists()
-    assert hint.startswith("execbroker: the sandbox forbids writes") and "escalate" in hint
+    assert hint.startswith("execbroker: touch may not write") and f"--write {outside}," in hint
 
 
 @pytest.mark.parametrize(
     ("options", "status", "hinted"), [([], 6, True), ([], 0, False), (["--sandbox=none"], 6, False)]
 )
-def test_only_a_failure_in_a_sandbox_gets_a_hint(options, status, hinted):
+def test_the_shell_gate_guesses_only_at_a_failure_in_a_sandbox(options, status, hinted):
+    options = ["--gate=shell", *options]
     done = execbroker("run", *options, "-c", f"echo Could not resolve host >&2; exit {status}")
     assert (done.returncode, b"only the hosts that rules name" in done.stderr) == (status, hinted)
 
 
 def test_what_a_file_held_before_gets_no_hint(workspace):
-    shell("echo Read-only file system >log; execbroker run -c 'exit 1' 2>>log")
+    shell("echo Read-only file system >log; execbroker run --gate shell -c 'exit 1' 2>>log")
     assert (workspace / "log").read_text() == "Read-only file system\n"
 
 

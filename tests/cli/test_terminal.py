@@ -171,7 +171,7 @@ def test_a_command_cannot_stop_its_own_timeout(shell, run):
 
 def test_the_hint_sees_a_terminals_output(shell, run, outside):
     shell.type(f"{run} -- touch {outside}/file\n")
-    shell.expect("the sandbox forbids writes")
+    shell.expect("--write")
 
 
 PAUSING = """

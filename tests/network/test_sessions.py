@@ -44,7 +44,7 @@ def connects(logs):
 
 
 def said(result, notices):
-    return "\n".join([result.stderr.decode(), *notices])
+    return "\n".join([result.stderr.decode(), result.hint or "", *notices])
 
 
 async def until(condition):

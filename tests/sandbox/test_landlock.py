@@ -254,7 +254,7 @@ def test_a_git_hook_is_not_escalated(apparmor, server, run, workspace, outside, 
 def test_the_hint_reaches_the_caller(apparmor, server, workspace, outside, sandbox):
     command = f"touch {outside}/new"
     hint = server(sandbox=sandbox, surface="cli").exec_blocking(command).hint
-    assert "$TMPDIR" in hint
+    assert f"--write {outside}," in hint
     done = execbroker("run", "--sandbox", "landlock", "-c", command, cwd=workspace)
     assert hint.encode() in done.stderr
 

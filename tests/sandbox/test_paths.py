@@ -152,6 +152,7 @@ def test_a_granted_venv_python_keeps_its_venv_and_says_nothing(make_server, work
 def test_a_url_with_a_password_is_reported_once(workspace, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", "postgres://me:dummy@db.example/app")
     monkeypatch.setenv("SOME_TOKEN", "dummy")
-    first, second = (execbroker("run", "--", "true", cwd=workspace).stderr for _ in range(2))
+    names = ("true", "false", "false")
+    fine, first, second = (execbroker("run", "--", name, cwd=workspace).stderr for name in names)
     assert b'passthrough = ["DATABASE_URL"]' in first and b"dummy" not in first
-    assert second == b""
+    assert fine == second == b""

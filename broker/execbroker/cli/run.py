@@ -15,10 +15,10 @@ import anyio
 from ..base.tasks import race
 from ..base.text import printable, say, say_without_waiting
 from ..errors import BrokerError
-from ..keeper.job import TIMED_OUT
+from ..keeper.job import TIMED_OUT, Job
 from ..runtime import launch
+from ..runtime.collect import explanation
 from ..runtime.owner import Lease
-from ..sandbox.hints import sandbox_hint
 from ..setup import Setup
 from .main import REFUSED, describe
 from .options import add_approval_options, add_server_options, load_setup, seconds
@@ -55,16 +55,15 @@ def main(args: argparse.Namespace) -> int:
         try:
             with Streams() as streams, _bounded_failure(args.timeout, last_output) as received:
                 setup, command = load_setup(args, streams=streams), argv or args.script
-                status = anyio.run(_run, setup, command, args, streams, last_output, received)
+                status, job = anyio.run(_run, setup, command, args, streams, last_output, received)
         except BrokenPipeError:
             raise
         except (BrokerError, OSError) as error:
             # It is said here, where `last_output` still limits the wait for a reader.
             say(describe(error) if isinstance(error, OSError) else str(error))
             return REFUSED
-        backend = setup.backend
-        if status and backend != "none" and (hint := sandbox_hint(streams.errors(), backend)):
-            say(hint)
+        for line in explanation(setup, job, streams.errors()) if status else ():
+            say(line)
     if streams.terminal is not None:
         streams.terminal.end_likewise()
     return status
@@ -105,7 +104,7 @@ async def _run(
     streams: Streams,
     last_output: ExitStack,
     received: set[int],
-) -> int:
+) -> tuple[int, Job]:
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
@@ -120,7 +119,9 @@ async def _run(
                 actual = printable(str(owner.log.path))
                 say_without_waiting(f"that log is taken, so this one is {actual}")
             pty = relay.pty() if relay else None
-            spec = launch.LaunchSpec(command, cwd, None, streams.fds, args.timeout, pty=pty)
+            spec = launch.LaunchSpec(
+                command, cwd, None, streams.fds, args.timeout, explains=False, pty=pty
+            )
             job = await launch.start(owner, spec)
             streams.handed_over()
             if relay is None:
@@ -142,7 +143,7 @@ async def _run(
         say(job.failure)
     if job.timed_out:
         say(f"timed out after {args.timeout:g} s")
-    return status
+    return status, job
 
 
 async def _pass_on(

@@ -31,6 +31,10 @@ class ConnectRuling(Struct, frozen=True):
         return self.verdict.action == "allow"
 
     @property
+    def target(self) -> str:
+        return join_port(self.connection.host, self.connection.port)
+
+    @property
     def notice(self) -> str:
         """For a refusal, one line with the program, the host, and the rule that would allow it."""
         if self.allowed:
@@ -39,10 +43,9 @@ class ConnectRuling(Struct, frozen=True):
         if request is not None and is_own_interpreter(request):
             request = request.parent
         program = os.path.basename(request.path) if request else "a program"
-        target = join_port(self.connection.host, self.connection.port)
         reason = verdict.reason[:_LONGEST_REASON] or "the policy does not allow it"
         remedy = f"; this rule would allow it: {verdict.remedy}" if verdict.remedy else ""
-        return printable(f"{program} may not connect to {target}: {reason}{remedy}")
+        return printable(f"{program} may not connect to {self.target}: {reason}{remedy}")
 
 
 def host_refusal(reason: str) -> HostVerdict:

@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from ..base import linux
 from ..base.ending import Ending
@@ -75,7 +76,9 @@ class DropInCommand(StandIn):
             env = {"PWD": self._cwd, **self._variables(frame.strings)}
             tree = launch.sandbox_tree(self._owner, env, self._notify, self._host_call)
             first = launch.Start(self._argv, True, self._cwd, env, fds, frame.numbers[:count])
-            return launch.behind_gate(self._owner, line, tree, first)
+            job = launch.behind_gate(self._owner, line, tree, first)
+            job.on_end.append(partial(launch.explain_failure, tree))
+            return job
 
     def _is_writable_inside(self, path: str) -> bool:
         """Unlike `can_write`, this says no in doubt, as for /tmp and granted folders."""

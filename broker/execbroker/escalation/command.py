@@ -111,6 +111,7 @@ class Escalation(StandIn):
                 image=self._tree.image,
                 env=command.env,
                 notify=self._tree.notify,
+                refusals=self._tree.refusals,
                 host_call=self._tree.host_call,
                 allowlist=self._tree.allowlist,
                 root=ruling,

@@ -54,7 +54,9 @@ class FileStops:
         if tree.place.where == "host":
             files.stops, quiet = traced and bool(wanted), [""]
         else:
-            files.stops, quiet = traced, ["/dev", "/proc", "/tmp", *places.profile.writable]
+            files.stops, quiet = traced, ["/dev", "/proc", *places.profile.writable]
+            if places.backend_name != "landlock":  # which refuses writes there
+                quiet.append("/tmp")
         if files.stops:
             line.send(Kind.WATCH, strings=[*wanted, *(f"q{folder}" for folder in quiet)])
         return files

@@ -18,6 +18,7 @@ from ..errors import BrokerError
 from ..model import Command
 from ..wire.line import Line, LineClosed
 from ..wire.protocol import Frame, Kind, ProtocolError, Step
+from .refusals import Refusals
 from .root import PATIENCE
 
 TIMED_OUT = 124
@@ -75,6 +76,8 @@ class Job:
         """Children that now run as another user, and could not be killed."""
         self.moved: set[Job] = set()
         """The live jobs that were started for this tree's execs, and for theirs."""
+        self.refusals = Refusals()
+        """Those of the command that the application started, if this job is that."""
         self.clock = Clock()
         """Measures the timeout, and stops while one of the command's questions is open."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None

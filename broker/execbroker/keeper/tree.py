@@ -15,6 +15,7 @@ from ..sandbox.profile import PRIVATE
 from ..wire.protocol import Frame
 from .job import Job
 from .places import Place
+from .refusals import Refusals
 
 
 class Tree(Struct, kw_only=True):
@@ -27,6 +28,8 @@ class Tree(Struct, kw_only=True):
     notify: Callable[[str], None]
     """Tells whoever reads the command's output."""
     host_call: HostCall
+    refusals: Refusals = field(default_factory=Refusals)
+    """Those of the whole command, which this tree may be only a part of."""
     first: Verdict | None = None
     """The verdict for the tree's first exec, if the broker chose that program itself."""
     allowlist: bool = False

@@ -15,7 +15,7 @@ from ..model import Connection, Grant
 from ..wire.budget import Budget
 
 MOST_NOTICES = 32
-"""For one command. The log has every refusal."""
+"""For one session. The log has every refusal."""
 
 
 class Requests(Protocol):
@@ -38,7 +38,7 @@ class Requests(Protocol):
 
 
 class Notices:
-    """Passes each of one command's notices on once."""
+    """Passes each of one session's notices on once."""
 
     def __init__(self, notify: Callable[[str], None]) -> None:
         self._notify = notify
@@ -54,6 +54,8 @@ class Caller(Struct, frozen=True, kw_only=True):
     grant: Grant | None
     host_call: HostCall
     notify: Callable[[str], None]
+    """Takes a line to show if the command fails."""
+    refused: Callable[[ConnectRuling], None]
     while_alive: Callable[[], AbstractContextManager[object]]
     """A scope that is cancelled when the caller ends, so that its question is withdrawn."""
     pid: int | None = None

@@ -179,7 +179,7 @@ class Connections:
             with caller.while_alive():
                 ruling = await self._requests.connect(*asked, caller.host_call)
         if ruling is not None and not ruling.allowed:
-            caller.notify(ruling.notice)
+            caller.refused(ruling)
         return ruling
 
     async def _dial(self, caller: Caller, ruling: ConnectRuling) -> socket.socket:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import anyio
 
 from ..base.tasks import Starter
+from ..decision.connections import ConnectRuling
 from ..keeper.held import HeldCall
 from ..keeper.places import Place
 from ..keeper.tree import Tree
 from ..sandbox.resolver import NAME_SERVER
 from ..wire.budget import Budget
 from ..wire.protocol import Lent
-from .caller import Caller, Notices
+from .caller import Caller
 from .listening import Endpoint
 from .sockets import Sockets
 
@@ -29,18 +30,13 @@ _LONGEST_DATAGRAM = 4096
 Answer = Callable[[bytes], Awaitable[bytes | None]]
 
 
-class _Command(NamedTuple):
-    tree: Tree
-    notices: Notices
-
-
 class Inside:
     def __init__(self, place: Place, start: Starter, notify: Callable[[str], None]) -> None:
         self.place = place
         self.start = start
         self.sockets = Sockets(place.keeper, start)
         self._notify_session = notify
-        self._commands: dict[int, _Command] = {}  # the untraced ones that run, by their tree's id
+        self._commands: dict[int, Tree] = {}  # the untraced ones that run, by their tree's id
         self._last: Tree | None = None
         self._steering: Steering | None = None
         self.untraced: Untraced | None = None
@@ -79,7 +75,7 @@ class Inside:
 
     def begin(self, tree: Tree) -> None:
         """An untraced command starts."""
-        self._commands[id(tree)] = _Command(tree, Notices(tree.notify))
+        self._commands[id(tree)] = tree
         self._last = tree
 
     def end(self, tree: Tree) -> None:
@@ -90,20 +86,27 @@ class Inside:
 
     def notify(self, notice: str) -> None:
         """Tell every untraced command that runs, since any of them may be the cause."""
-        for command in self._commands.values():
-            command.notices(notice)
+        for tree in self._commands.values():
+            tree.refusals.hold(notice)
         if not self._commands:
             self._notify_session(notice)
 
+    def _refused(self, ruling: ConnectRuling) -> None:
+        for tree in self._commands.values():
+            tree.refusals.denied_connection(ruling)
+        if not self._commands:
+            self._notify_session(ruling.notice)
+
     def unknown_caller(self) -> Caller | None:
         """A question about its connection goes to whoever started the newest command."""
-        tree = next(reversed(self._commands.values())).tree if self._commands else self._last
+        tree = next(reversed(self._commands.values())) if self._commands else self._last
         if tree is None:
             return None
         return Caller(
             grant=self.place.grant,
             host_call=tree.host_call,
             notify=self.notify,
+            refused=self._refused,
             while_alive=self._while_any_runs,
         )
 

@@ -152,7 +152,7 @@ class Outbound:
         connection = caller.connection(host, port)
         ruling = self._requests.connect_at_once(connection, caller.pid, caller.ruling, caller.grant)
         if ruling is not None and not ruling.allowed:
-            caller.notify(ruling.notice)
+            caller.refused(ruling)
             call.reply(refusal)
             return None
         # To hold a non-blocking connect is to freeze its event loop, so only a local dial may.

@@ -106,7 +106,7 @@ class Network:
             inside.begin(tree)
             return Calls.NONE, {}
         calls = Calls.CONNECT | (Calls.PEER if self._gives_hosts(tree.place) else Calls.NONE)
-        handlers = {Kind.CONNECT: partial(self._connect, inside, tree, Notices(tree.notify))}
+        handlers = {Kind.CONNECT: partial(self._connect, inside, tree)}
         if self._exposed is not None and not tree.place.fresh:
             calls |= Calls.LISTEN
             handlers[Kind.LISTEN] = partial(_listen, self._exposed)
@@ -143,11 +143,12 @@ class Network:
     def _gives_hosts(self, place: Place) -> bool:
         return self._setup.policy.gives_hosts or bool(place.grant and place.grant.hosts)
 
-    def _connect(self, inside: Inside, tree: Tree, notices: Notices, call: HeldCall) -> None:
+    def _connect(self, inside: Inside, tree: Tree, call: HeldCall) -> None:
         caller = Caller(
             grant=tree.place.grant,
             host_call=tree.host_call,
-            notify=notices,
+            notify=partial(tree.refusals.hold, by=call.ruling.request if call.ruling else None),
+            refused=tree.refusals.denied_connection,
             while_alive=call.while_alive,
             pid=call.pid,
             ruling=call.ruling,

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from ..base import pipes
 from ..base.text import own_line
 from ..errors import BrokerError
+from ..keeper.job import Job
 from ..model import ExecResult
 from ..sandbox.hints import sandbox_hint
+from ..setup import Setup
 from . import launch
 from .owner import Owner
 
@@ -55,7 +57,8 @@ async def collect(
             fds[2] = fds[number] = theirs.enter_context(writing).fileno()
             collectors.append(pipes.Collector(reading, kept, both))
             owner.start(collectors[-1].run)
-        job = await launch.start(owner, replace(spec, fds=fds, notify=notify))
+        spec = replace(spec, fds=fds, notify=notify, explains=False, watched_live=False)
+        job = await launch.start(owner, spec)
     try:
         status = await job.status(end_of_output)
     except BaseException:
@@ -66,7 +69,7 @@ async def collect(
             collector.finish()
     if job.failure:
         notify(job.failure)
-    backend = owner.setup.backend
+    lines = explanation(owner.setup, job, bytes(both)) if status else []
     return ExecResult(
         exit_code=status,
         stdout=bytes(stdout),
@@ -74,5 +77,12 @@ async def collect(
         output=bytes(both),
         timed_out=job.timed_out,
         truncated=both.dropped > 0,
-        hint=sandbox_hint(bytes(both), backend) if status and backend != "none" else None,
+        hint="\n".join(lines) or None,
     )
+
+
+def explanation(setup: Setup, job: Job, output: bytes) -> list[str]:
+    """A line for each thing that a failed command was refused. `output` is the end of its own."""
+    is_known = any(each.kind != "exec" for each in job.refusals.all)
+    guess = None if is_known else sandbox_hint(output, setup.backend, setup.gate)
+    return [*([guess] if guess else []), *job.refusals.explain()]

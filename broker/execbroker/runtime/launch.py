@@ -22,6 +22,7 @@ from ..bash import find_bash
 from ..decision.judge import OWN_SHELL
 from ..errors import BrokerError, SandboxError
 from ..keeper.job import Job
+from ..keeper.refusals import Refusals, reads_commands
 from ..keeper.root import PATIENCE, open_pty
 from ..keeper.spawn import Spawn, own_attributes
 from ..keeper.tree import Tree
@@ -51,6 +52,11 @@ class LaunchSpec(Struct, frozen=True):
     timeout: float | None = None
     notify: Callable[[str], None] | None = None
     """Gets the notices about this command, in place of the session's own function."""
+    explains: bool = True
+    """Whether `notify` also gets the refusals of a failed command. Otherwise the caller shows
+    those, from `job.refusals`."""
+    watched_live: bool = True
+    """False if nobody sees the output before the end, so that even a shell is one command."""
     pty: Pty | None = None
     verdict: Verdict | None = None
     """Set if the application chose the program itself, which is then not judged."""
@@ -97,6 +103,8 @@ async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
     variables = owner.variables.allowlisted if spec.allowlist else owner.variables
     env, fds, command = spec.env or {}, spec.fds, spec.command
     tree = sandbox_tree(owner, {}, spec.notify or owner.setup.notify, host_call)
+    if not spec.watched_live:
+        tree.refusals.tell = None
     tree.allowlist = spec.allowlist
     # In a container the program is looked up on PATH, so with another PATH it could be any.
     tree.first = None if tree.image and "PATH" in env else spec.verdict
@@ -115,7 +123,15 @@ async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
         first = Start(argv, is_shell, directory, {**began, **env}, fds, own_attributes())
         job = behind_gate(owner, line, tree, first)
         undo.pop_all()
+    if spec.explains:
+        job.on_end.append(partial(explain_failure, tree))
     return job
+
+
+def explain_failure(tree: Tree, ending: Ending) -> None:
+    if ending.status:
+        for line in tree.refusals.explain():
+            tree.notify(line)
 
 
 def sandbox_tree(
@@ -124,13 +140,15 @@ def sandbox_tree(
     """A new tree in the session's sandbox."""
     if loss := owner.places.loss():
         notify(loss)
-    owner.variables.tell_withheld(notify)
+    refusals = Refusals(notify)
+    refusals.last_word = owner.variables.tell_withheld
     return Tree(
         place=owner.places.sandbox,
         can_write=owner.writable.can_write,
         image=owner.places.image,
         env=env,
         notify=notify,
+        refusals=refusals,
         host_call=host_call,
     )
 
@@ -139,7 +157,7 @@ def behind_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     """`line` leads to a new job keeper in the sandbox. If this returns, the job owns it."""
     launch = _behind_trace_gate if owner.setup.gate == "trace" else _behind_shell_gate
     job = launch(owner, line, tree, first)
-    job.moved, job.clock = tree.moved, tree.host_call.clock
+    job.moved, job.clock, job.refusals = tree.moved, tree.host_call.clock, tree.refusals
     return job
 
 
@@ -202,6 +220,7 @@ def _behind_shell_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Jo
         env=first.env | overlay(number),
     )
     tree.first = OWN_SHELL
+    tree.refusals.at_once = reads_commands(first.argv)
     gate = ShellGate()
     try:
         with gate.client:

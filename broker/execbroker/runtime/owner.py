@@ -22,6 +22,7 @@ from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.context import Context
 from ..escalation.variables import Variables
+from ..files.refused import RefusedFiles
 from ..files.stops import FileStops, JobFiles
 from ..keeper.held import Handlers
 from ..keeper.job import Job
@@ -108,6 +109,8 @@ class Owner:
         self.changes = Changes(setup, self.log.session, self.places, self.recorder)
         self.files.listeners.append(self.changes)
         self.files.captured = self.changes.watched
+        self._refused = RefusedFiles(self.places, self.recorder)
+        self.files.listeners.append(self._refused)
         self.network = Network(setup, self.requests, self.recorder, self.start)
         self.places.furnish = self.network.enter
         self._jobs: set[Job] = set()
@@ -132,7 +135,9 @@ class Owner:
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:
-            gate = TraceGate(self.requests, self.recorder, self.start, tree, line, handlers)
+            gate = TraceGate(
+                self.requests, self.recorder, self.start, tree, line, handlers, self._refused.failed
+            )
         job = Job(line, spawn.command, gate, files.explain)
         if share := self.requests.share_of(tree.root):
             share.hold()  # A daemon keeps the job's line open after its wrapper has gone.

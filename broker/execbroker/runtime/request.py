@@ -188,6 +188,7 @@ class RequestPath:
         elif ruling.route.moved:
             asker.divert(ruling, partial(self._escalate, ruling, tree))
         else:
+            tree.refusals.denied_exec(ruling)
             asker.divert(ruling, partial(_deny, ruling))
 
     async def _escalate(

@@ -19,6 +19,7 @@ from ..decision.recorder import Recorder
 from ..decision.routing import Ruling
 from ..keeper.held import Handlers, HeldCalls
 from ..keeper.tree import Tree
+from ..model import ExecRequest
 from ..wire.line import Line
 from ..wire.protocol import Frame, Kind, Trouble
 from .request import RequestPath, WithWrapper
@@ -94,7 +95,9 @@ class TraceGate:
         tree: Tree,
         line: Line,
         handlers: Handlers,
+        on_failure: Callable[[ExecRequest, Tree], None],
     ) -> None:
+        self._on_failure = on_failure
         self._requests = requests
         self._recorder = recorder
         self._start = start
@@ -169,6 +172,10 @@ class TraceGate:
             process.ran.append(process.diverted[0])  # it died before the command could start
         for ruling in reversed(process.ran):
             self._recorder.exit(ruling, ending, when)
+        if ending.code and process.ran:
+            self._on_failure(process.ran[-1].request, self._tree)
+        if not self._tree.above:  # Another tree may number its processes differently.
+            self._tree.refusals.process_ended(pid, failed=ending.status != 0)
 
     def _detached(self, pid: int, ruling: Ruling | None) -> None:
         """Its end will not be seen."""

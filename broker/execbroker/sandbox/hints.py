@@ -1,4 +1,7 @@
-"""Telling, from what a failed command wrote, that the sandbox is the likely cause."""
+"""Guessing from a failed command's output what was refused, where no keeper could see it.
+
+The shell gate sees no write. Under Landlock, no gate sees a connection.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +9,32 @@ import re
 
 TAIL = 16384  # bytes of the end of the output that are looked at
 
-_HINTS = (
-    (
-        rb"read-only file ?system|\bEROFS\b",
-        "the sandbox forbids writes outside the workspace and $TMPDIR, and to git's hooks and"
-        ' config; rule("PROGRAM", action="escalate") runs a program outside it',
-    ),
-    (
-        rb"network is unreachable|\bENETUNREACH\b|\bEAI_AGAIN\b|could(?:n't| not) resolve"
-        rb"|temporary failure (?:in name resolution|resolving)|failed to lookup address",
-        'the sandbox reaches only the hosts that rules name, as in host("NAME");'
-        ' rule("PROGRAM", action="escalate") runs a program outside it',
-    ),
+_WRITE = (
+    rb"read-only file ?system|\bEROFS\b",
+    "the sandbox forbids writes outside the workspace and $TMPDIR, and to protected files;"
+    " --write DIR, or write under [paths], adds a folder",
+)
+_NO_NETWORK = (
+    rb"network is unreachable|\bENETUNREACH\b|\bEAI_AGAIN\b|could(?:n't| not) resolve"
+    rb"|temporary failure (?:in name resolution|resolving)|failed to lookup address"
+)
+_HOSTS = (_NO_NETWORK, 'the sandbox reaches only the hosts that rules name, as in host("NAME")')
+_LANDLOCK_NETWORK = (
+    _NO_NETWORK,
+    'under Landlock the sandbox has no network; rule("PROGRAM", action="escalate",'
+    " grant=grant(network=True)) gives it to one program",
 )
 # Under any other backend, this error is the file's own doing.
-_LANDLOCK = (
+_LANDLOCK_FILES = (
     rb"permission denied|\bEACCES\b",
     "the sandbox forbids writes outside the workspace and $TMPDIR (so to /tmp), and reading"
-    ' credentials; rule("PROGRAM", action="escalate") runs a program outside it',
+    " credentials; --write DIR, or write under [paths], adds a folder",
 )
 
 
-def sandbox_hint(output: bytes, backend: str = "") -> str | None:
+def sandbox_hint(output: bytes, backend: str = "", gate: str = "shell") -> str | None:
+    hints = [_LANDLOCK_NETWORK] if backend == "landlock" else []
+    if gate == "shell" and backend != "none":
+        hints += [_WRITE, _LANDLOCK_FILES if backend == "landlock" else _HOSTS]
     tail = output[-TAIL:]
-    hints = (*_HINTS, _LANDLOCK) if backend == "landlock" else _HINTS
     return next((hint for sign, hint in hints if re.search(sign, tail, re.IGNORECASE)), None)

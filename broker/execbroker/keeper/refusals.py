@@ -1,0 +1,156 @@
+"""What one command was refused, and when the user hears of it. No I/O.
+
+Programs try many things that they can do without, so a refusal is explained only if the command
+fails. A shell that reads its commands from stdin may run for hours, and there each program that it
+starts counts as a command.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from ..base.text import printable
+from ..decision.connections import ConnectRuling
+from ..decision.routing import Ruling
+from ..model import ExecRequest
+from ..policy.names import is_own_interpreter
+
+MOST_KEPT = 256
+MOST_SHOWN = 8
+_WHOLE = 0  # No process has this id.
+_SHELLS = frozenset({"bash", "sh", "dash", "zsh", "ksh", "fish"})
+_PROMPT_OPTION = re.compile(r"-[eilsux]+|--(login|norc|noprofile|noediting|posix)")
+
+
+class Refusal(Struct, frozen=True, kw_only=True):
+    kind: Literal["exec", "connect", "write", "read"]
+    program: str
+    """The name of the program that was refused, or "" if that is not known."""
+    target: str
+    """A path, or HOST:PORT."""
+    reason: str
+    remedy: str = ""
+    """The narrowest rule or setting that would allow it, if there is one."""
+    rule: str | None = None
+    request: ExecRequest | None = None
+    """The denied exec, or the exec that was refused something."""
+
+
+def program_name(request: ExecRequest | None) -> str:
+    """A script goes by its own name, and not by its interpreter's."""
+    if request is not None and is_own_interpreter(request):
+        request = request.parent
+    return os.path.basename(request.path) if request else ""
+
+
+def reads_commands(argv: Sequence[str]) -> bool:
+    """Whether this is a shell that was given no script."""
+    if not argv or os.path.basename(argv[0]).removeprefix("-") not in _SHELLS:
+        return False
+    words = list(argv[1:])
+    if words[:1] in (["--rcfile"], ["--init-file"]):
+        del words[:2]
+    return all(map(_PROMPT_OPTION.fullmatch, words))
+
+
+class Refusals:
+    """A command's tree shares this with the trees that are moved out of it."""
+
+    def __init__(self, tell: Callable[[str], None] | None = None) -> None:
+        self.tell = tell
+        """Gets the lines about a command within a long-lived shell. With None, they wait."""
+        self.at_once = False
+        """Set for a long-lived shell whose commands' ends cannot be seen."""
+        self.last_word: Callable[[Callable[[str], None]], None] | None = None
+        """May add a line of its own to any failure."""
+        self._kept: dict[tuple[str, str, str], Refusal] = {}
+        self._waiting: dict[int, dict[Hashable, str]] = {}  # by the pid of the shell's child
+
+    @property
+    def all(self) -> tuple[Refusal, ...]:
+        """Each different refusal at any depth, in order, whether or not the command failed."""
+        return tuple(self._kept.values())
+
+    def keep(self, refusal: Refusal) -> None:
+        if len(self._kept) < MOST_KEPT:
+            self._kept.setdefault((refusal.kind, refusal.program, refusal.target), refusal)
+
+    def denied_exec(self, ruling: Ruling) -> None:
+        """The wrapper prints this one itself, in the program's place."""
+        request, verdict = ruling.request, ruling.route.verdict
+        self.keep(
+            Refusal(
+                kind="exec",
+                program=os.path.basename(request.path),
+                target=request.path,
+                reason=verdict.reason,
+                rule=verdict.rule,
+                request=request,
+            )
+        )
+
+    def denied_connection(self, ruling: ConnectRuling) -> None:
+        request, verdict = ruling.connection.request, ruling.verdict
+        refusal = Refusal(
+            kind="connect",
+            program=program_name(request),
+            target=ruling.target,
+            reason=verdict.reason,
+            remedy=verdict.remedy or "",
+            rule=verdict.rule,
+            request=request,
+        )
+        self.keep(refusal)
+        self.hold(ruling.notice, request, cause=ruling.target)
+
+    def hold(self, line: str, by: ExecRequest | None = None, cause: Hashable = None) -> None:
+        """Show `line` if the command that `by` belongs to fails. The first for a cause wins."""
+        shell, command = self._command_of(by)
+        lines = self._waiting.setdefault(command, {})
+        if len(lines) < MOST_KEPT and (cause := cause or line) not in lines:
+            lines[cause] = line
+            # A shell itself is refused in a redirection, which has no status to wait for.
+            if (shell or self.at_once) and self.tell:
+                self.tell(printable(line))
+                lines[cause] = ""
+
+    def _command_of(self, request: ExecRequest | None) -> tuple[bool, int]:
+        """Whether `request` is itself a long-lived shell, and which command it belongs to."""
+        chain = []
+        while request is not None and self.tell is not None:
+            chain.append(request)
+            request = request.parent
+        is_shell, command = False, _WHOLE
+        for each in reversed(chain):
+            if each.gate != "trace" or each.where != "sandbox":  # Its end will not be seen.
+                return False, command
+            if is_shell:
+                command = each.pid
+            # The shell in `curl … | sh` is only a part of some command.
+            is_shell = each.pid in (chain[-1].pid, command) and reads_commands(each.argv)
+        return is_shell, command
+
+    def process_ended(self, pid: int, failed: bool) -> None:
+        if pid in self._waiting:
+            if failed and self.tell:
+                for line in self._take(pid):
+                    self.tell(line)
+            self._waiting.pop(pid, None)
+
+    def explain(self) -> list[str]:
+        """The whole command has failed. Each line is given out only once."""
+        return self._take(_WHOLE)
+
+    def _take(self, command: int) -> list[str]:
+        lines = list(filter(None, self._waiting.pop(command, {}).values()))
+        if (more := len(lines) - MOST_SHOWN) > 0:
+            # The last ones are the likeliest to have ended the command.
+            lines[:more] = [f"{more} earlier refusals are left out: see `execbroker audit show`"]
+        if self.last_word is not None:
+            self.last_word(lines.append)
+        return list(map(printable, lines))
