@@ -152,3 +152,13 @@ async def test_the_shell_gate_keeps_those_that_exist_read_only(run, workspace, p
     hook = repository(workspace / "inner") / ".git/hooks/pre-commit"
     await run(f"echo new >.envrc; echo new >{hook}")
     assert ((workspace / ".envrc").read_text(), hook.exists(), person.asked) == ("old", False, [])
+
+
+async def test_what_the_user_protects_or_hides_is_out_of_reach(run, workspace, person):
+    for name in (".envrc", ".env"):
+        (workspace / name).write_text(name)
+    person.says = True
+    settings = Settings.parse('[paths]\nprotect = [".envrc"]\nhide = [".env"]')
+    await run("echo >.envrc; rm .envrc; ln .env .mcp.json; mv .env .mcp.json", settings=settings)
+    assert [(workspace / name).read_text() for name in (".envrc", ".env")] == [".envrc", ".env"]
+    assert not any(".env" in question.diff for question in person.asked)
