@@ -158,18 +158,19 @@ static bool describe(const struct place *place, bool is_lost, int64_t *numbers)
     return done;
 }
 
-/* Whether one program opens the same file time after time, as a loop with >> does. */
+/* Whether one program goes on with the file that it has just opened, as a loop with >> does, or
+ * tar when it sets the mode. */
 static bool is_again(const struct call *call, const struct change *change, int64_t now)
 {
     static char path[PATH_MAX];
     static int64_t ticket, until;
     bool writes = change->action == FILE_WRITE;
-    bool again = writes && change->place.mode != 0 && now < until && ticket == call->ticket &&
+    bool again = (writes || change->action == FILE_CHMOD) && change->place.mode != 0 && now < until && ticket == call->ticket &&
                  trace_tickets() == call->ticket && strcmp(path, change->place.path) == 0;
     if (writes)
         strcpy(path, change->place.path);
     ticket = call->ticket;
-    until = writes ? now + AGAIN_NS : 0;
+    until = writes || again ? now + AGAIN_NS : 0;
     return again;
 }
 
@@ -188,6 +189,9 @@ bool capture_change(struct call *call, const struct change *change)
     numbers[ACTION] = change->action;
     numbers[FLAGS] = (uint32_t)change->flags;
     numbers[AGAIN] = is_again(call, change, numbers[TIME]);
+    writers_expect();
+    if (numbers[AGAIN] && call->kind->detail == FORM_FCHMOD) /* the file is still open */
+        return false;
 
     /* A rename that leaves the saved folders loses its source, and only the broker walks one. */
     bool is_simple = !renames || first[ZONE] == second[ZONE];
@@ -203,7 +207,6 @@ bool capture_change(struct call *call, const struct change *change)
                           .fds = &spool,
                           .fd_count = done && spooled > 0 && !spool_is_sent};
     spool_is_sent |= frame.fd_count > 0;
-    writers_expect();
     if (done)
         report_later(&frame);
     else

@@ -14,11 +14,13 @@ from msgspec import Struct
 from ..base.paths import within_any
 from .content import ABSENT, Beneath, identify, is_index, read_at
 from .origin import Origin
-from .records import Line, Seen, State, Step, Void, escape
+from .records import Seen, State, Step, Void, escape
 
 _LARGEST_HASHED = 1 << 20  # A larger file is known by its size and time.
 _TICK = 10_000_000  # A file's times can be this many nanoseconds behind the clock.
 _PATIENCE = 2_000_000_000  # After this long, a call that shows no effect is taken to have had none.
+_MANY = 100  # The results of more files than this can wait while the broker is busy,
+_OVERDUE = 1_000_000_000  # but only for this long.
 _MEMORY = 30_000_000_000  # No frame is expected to take this long to arrive.
 
 
@@ -38,12 +40,14 @@ class Results:
         self,
         beneath: Beneath,
         hidden: Sequence[str],
-        write: Callable[[Line], None],
+        write: Callable[..., None],
         now: Callable[[], int],
     ) -> None:
         self._beneath, self._hidden, self._write, self._now = beneath, hidden, write, now
         self._awaited: dict[str, _Awaited] = {}
         self._recent: OrderedDict[str, _Awaited] = OrderedDict()
+        self._names: dict[int, set[str]] = {}
+        """The paths in `_recent` of each file that has several names."""
         self._last_look = 0
         self._open: dict[Origin, Sequence[int]] = {}
         self._written: set[int] = set()
@@ -96,23 +100,40 @@ class Results:
 
     def _withdraw(self, step: Step, again: bool) -> None:
         """A frame takes time to arrive, so a state that was taken meanwhile may show its change."""
-        paths = (step.path, step.to)
-        inodes = [state.inode for state in (step.before, step.replaced) if state]
-        stale = [step.path] if again and step.path in self._recent else []
-        for path, entry in reversed(self._recent.items()):
-            if entry.seen < step.time:
-                break
-            if entry.inode in inodes or within_any(path, paths):
-                stale.append(path)
-        for path in set(stale) - self._awaited.keys():
-            entry = self._awaited[path] = self._recent.pop(path)
-            self._write(Void(entry.seen))
+        paths = [step.path, step.to]
+        if step.before is not None and step.operation in ("write", "mode"):
+            paths += self._names.get(step.before.inode, ())
+        if step.to and step.before is not None and step.before.is_folder:
+            for path, entry in reversed(self._recent.items()):
+                if entry.seen < step.time:
+                    break
+                if within_any(path, (step.path, step.to)):
+                    paths.append(path)
+        for path in paths:
+            found = self._recent.get(path)
+            if (
+                found
+                and ((again and path == step.path) or found.seen > step.time)
+                and path not in self._awaited
+            ):
+                self._awaited[path] = self._forget(path)
+                self._write(Void(found.seen))
+
+    def _forget(self, path: str) -> _Awaited:
+        entry = self._recent.pop(path)
+        if names := self._names.get(entry.inode):
+            names.discard(path)
+            if not names:
+                del self._names[entry.inode]
+        return entry
 
     def take(self, origin: Origin, when: int | None, inodes: Sequence[int]) -> None:
         """At the time `when`, the job had these open. None means that the job is over."""
         self._open[origin] = inodes
         if when is None:
             del self._open[origin]
+        elif self._is_behind(when):
+            return  # The keeper reports again, and much may have been removed by then.
         busy = {inode for each in self._open.values() for inode in each}
         self._find_other_names(origin, busy)
         by_folder: dict[str, list[str]] = {}
@@ -129,10 +150,16 @@ class Results:
                 if path in self._awaited:
                     self._awaited[path].origin = None
         while self._recent and next(iter(self._recent.values())).seen < self._last_look - _MEMORY:
-            self._recent.popitem(last=False)
+            self._forget(next(iter(self._recent)))
         if not self._awaited and not self._nameless:
             self._written.clear()
             self._shared.clear()
+
+    def _is_behind(self, when: int) -> bool:
+        """Whether the job was quiet only because it waited for the broker to catch up."""
+        now, oldest = self._now(), next(iter(self._awaited.values()), None)
+        is_overdue = oldest is None or now - oldest.time > _OVERDUE
+        return len(self._awaited) > _MANY and now - when > _TICK and not is_overdue
 
     def _find_other_names(self, origin: Origin, busy: set[int]) -> None:
         inodes = [n for n, owner in self._nameless.items() if owner is origin and n not in busy]
@@ -147,6 +174,8 @@ class Results:
         self, folder: str, paths: list[str], when: int | None, limit: int | None, busy: set[int]
     ) -> None:
         with ExitStack() as stack:
+            seen: list[Seen] = []
+            stack.callback(lambda: self._write(*seen))
             try:
                 fd = self._beneath.open_folder(folder)
                 stack.callback(os.close, fd)
@@ -175,17 +204,20 @@ class Results:
                 if state is not None and self._is_hashed(path, state):
                     with suppress(OSError):
                         identify(path, state, read_at(fd, name, state))
-                self._settle(path, entry, state)
+                seen.append(self._settle(path, entry, state))
 
     def _is_hashed(self, path: str, state: State) -> bool:
         small = state.size <= _LARGEST_HASHED or is_index(path)
         return state.has_content and small and not within_any(path, self._hidden)
 
-    def _settle(self, path: str, entry: _Awaited, state: State | None) -> None:
+    def _settle(self, path: str, entry: _Awaited, state: State | None) -> Seen:
         del self._awaited[path]
         entry.seen = self._last_look = self._now()
         entry.inode = state.inode if state else 0
         self._written.discard(entry.inode)
-        self._recent.pop(path, None)
+        if path in self._recent:
+            self._forget(path)
+        if state is not None and state.links > 1 and not state.is_folder:
+            self._names.setdefault(state.inode, set()).add(path)
         self._recent[path] = entry
-        self._write(Seen(entry.seen, escape(path), state))
+        return Seen(entry.seen, escape(path), state)
