@@ -18,7 +18,7 @@ TEXT = (starter.FOLDER / starter.RULES).read_text()
 VERDICTS = {
     ("run", False): """git status; git fetch; git stash push; git config a.b c; gh --version
         pip install x; python3 -I -m pip install x; uv sync; npm ci; cargo build; docker -v
-        gpg --export-secret-keys; ssh-keygen -y; ssh a.example""",
+        gpg --export-secret-keys; ssh-keygen -y; ssh -V""",
     ("escalate", True): """git push; git -C a push; git -c core.quotepath=false push; gh pr view 1
         uv publish; npm publish; cargo publish; docker ps; gpg --status-fd=2 -bsau ada""",
     ("run", True): "git -c core.sshCommand=x push; git -c color.ui=no -c alias.a=b push",
@@ -151,6 +151,7 @@ def test_git_over_ssh_is_one_question_and_force_is_another(
     assert work("git push origin main; git push origin main:refs/heads/b") == ["git push"]
     assert work("git push origin main; git push --force origin main") == ["git push"] * 2
     assert work("git fetch; git rev-parse origin/b") == ["ssh -o"]
+    assert work("GIT_SSH_COMMAND='ssh -4' git fetch") == ["ssh -4"]
 
 
 @isolated
