@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from execbroker.network import greeting as module
 from execbroker.network.greeting import LONGEST_GREETING, BadGreeting, Greeting
 
 
@@ -111,3 +112,26 @@ def test_fuzz_no_name_that_openssl_sees_is_missed(at, byte, size):
     with suppress(ssl.SSLError):
         context.wrap_bio(received, ssl.MemoryBIO(), server_side=True).do_handshake()
     assert set(seen) - {None} <= set(outcome)
+
+
+@settings(max_examples=300)
+@given(
+    st.from_regex(rb"[Hh]ost: [-aZ0_.]{1,4}(:[0-9]{0,2})?\r\n", fullmatch=True),
+    st.lists(
+        st.tuples(
+            st.sampled_from([b"Accept", b"hOsT", b"Host ", b" x", b"Content-Length", b"a_b"]),
+            st.sampled_from([b":", b": ", b":\t"]),
+            st.sampled_from([b"", b"b.example", b"a b ", b"\rHost: b", b"\0", b"\xff"]),
+            st.sampled_from([b"\r\n", b"\n"]),
+        ).map(b"".join),
+        max_size=2,
+    ),
+)
+def test_fuzz_the_shortcut_for_plain_headers_agrees_with_h11(host, others):
+    def outcome(read):
+        try:
+            return read(host + b"".join(others) + b"\r\n")
+        except BadGreeting:
+            return None
+
+    assert outcome(module._host_header) == outcome(module._parsed_host_header)

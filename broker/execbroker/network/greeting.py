@@ -18,6 +18,12 @@ _UNFINISHED_LINE = re.compile(rb"\s*+|" + _METHOD + rb"(?:[ \t\v\f\r][^\n]*+)?")
 _FIRST_LINE = re.compile(_METHOD + rb"[ \t\v\f\r]([^\n]*+)\n")
 _ABSOLUTE = re.compile(rb"[A-Za-z][-+.A-Za-z0-9]*+://")
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
+# Headers that no two parsers could read differently: `Host` first and only there, and no body.
+_PLAIN_HEADERS = re.compile(
+    rb"host: ([-\w.]++)(?::\d++)?\r\n"
+    rb"(?:(?!host:|content-length:|transfer-encoding:)[-\w]++:[ -~]*+\r\n)*+\r\n",
+    re.IGNORECASE,
+)
 
 
 class BadGreeting(Exception):
@@ -124,6 +130,13 @@ def _target(method: bytes, target: bytes) -> list[str]:
 
 
 def _host_header(headers: bytes) -> list[str]:
+    """h11 costs more than the rest of the relay's work on a short request, so few wait for it."""
+    if plain := _PLAIN_HEADERS.fullmatch(headers):
+        return [plain[1].decode().lower()]
+    return _parsed_host_header(headers)
+
+
+def _parsed_host_header(headers: bytes) -> list[str]:
     import h11
 
     # h11 refuses request lines that servers take, such as one with UTF-8, so it gets a plain one.
