@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execbroker.network import dial
-from execbroker.network.dial import DialError, Dialler, is_own
+from execbroker.network.dial import DialError, Dialler, denying_rule, is_own
 from execbroker.network.proxy import Proxy
 from support import open_fds
 from support.network import connect_proxy, isolated, read_all, tcp_server
@@ -166,3 +166,8 @@ def test_fuzz_settings_give_a_proxy_or_a_value_error(url, entries):
         assert proxy.host and 0 < proxy.port < 65536
         assert proxy.serves("b.example", 80) or "*" in entries
         assert proxy.serves("192.0.2.7", 80) or "*" in entries or "/" in entries
+
+
+@pytest.mark.parametrize("denied", ["64:ff9b::c000:201", "192.0.2.1"])
+def test_a_wrapped_address_is_denied_by_a_rule_for_either_form(denied):
+    assert denying_rule("64:ff9b::c000:201", {denied: "a.rules:1"}.get) == "a.rules:1"

@@ -213,6 +213,8 @@ def test_the_default_asks_about_the_rest_but_not_about_this_machine():
         ('host("a.example, b.example")', "holds ','"),
         ('host("192.0.2.7/24")', "192.0.2.0/24"),
         ('host("localhost")', "needs a port"),
+        ('host("126.0.0.0/7")', "needs a port"),
+        ('host("::/64")', "needs a port"),
         ('host("127.0.0.0/8", ask=True)', "needs a port"),
         ('host("a.example", port=0)', "not a port"),
         ('host("a.example", port=True)', "not a port"),

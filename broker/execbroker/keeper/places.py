@@ -28,6 +28,8 @@ from .root import RootKeeper
 if TYPE_CHECKING:
     from ..decision.image import ImageView
 
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+
 
 class Place(Struct, frozen=True, eq=False):
     where: Where
@@ -112,7 +114,16 @@ class Places:
         """A sandboxed command's variables, given those that it would have on the machine."""
         if self.image and self._backend:
             variables = self._backend.environment(variables)
-        return ((place and place.granted) or self.profile).environment(variables)
+        profile = (place and place.granted) or self.profile
+        if not profile.network and self._setup.view in ("bwrap", "container"):
+            # The broker goes through the proxy. A client that did would hide its host from rules.
+            kept = self._setup.settings.env.passthrough
+            variables = {
+                name: value
+                for name, value in variables.items()
+                if name.lower() not in _PROXY_VARIABLES or name in kept
+            }
+        return profile.environment(variables)
 
     def fresh(self, grant: Grant | None, traced: bool) -> Place:
         """A sandbox for one command. Hand it to `release` when that is gone."""

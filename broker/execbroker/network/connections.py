@@ -26,7 +26,7 @@ from ..setup import Setup
 from ..wire.budget import OverLimit, Share, require_reserve
 from .accepting import reset
 from .caller import Caller, Requests
-from .dial import DialError, Dialler
+from .dial import DialError, Dialler, denying_rule
 from .proxy import Proxy
 from .relay import Link, Relay
 
@@ -46,6 +46,8 @@ class _Open(Struct, eq=False):
     ruling: ConnectRuling | None = None
     approved: dict[str, bool] = field(default_factory=dict)
     """Each name that it was allowed under, and whether that took more than a rule."""
+    checked: set[str] = field(default_factory=set)
+    """The addresses that were held against the rules which deny. A proxy's is not one."""
     client: socket.socket | None = None
     server: socket.socket | None = None
     link: Link | None = None
@@ -104,7 +106,10 @@ class Connections:
                 if ruling is None or not ruling.allowed:
                     return
                 entry.approved[host] = _took_more_than_a_rule(ruling)
-                entry.server = await self._dial(caller, ruling)
+                # The rules may have been reloaded while its question was open.
+                if entry.approved[host] and not _still_allowed(entry, self._setup.policy):
+                    raise DialError(_WITHDRAWN)
+                entry.server = await self._dial(entry, caller, ruling)
                 require_reserve(entry.server.fileno())
                 entry.link = Link(await self._take_client(entry, client), entry.server, host)
                 await self._relay.carry(entry.link, partial(self._allows, entry, caller, port))
@@ -138,17 +143,11 @@ class Connections:
     def rejudge(self, policy: PolicySource) -> None:
         """End each connection that `policy` would not allow. An answer that was given stands."""
         for entry in list(self._open):
-            if entry.caller is None or entry.ruling is None:
-                continue
-            port = entry.ruling.connection.port
-            for name, approved in entry.approved.items():
-                verdict = policy.judge_host(entry.caller.connection(name, port), entry.caller.grant)
-                action = verdict.action if verdict else "ask"
-                if action == "deny" or (action == "ask" and not approved):
-                    entry.failure = _WITHDRAWN
-                    if entry.link is not None:
-                        self._relay.cut(entry.link, _WITHDRAWN)
-                    entry.scope.cancel()
+            if not _still_allowed(entry, policy):
+                entry.failure = _WITHDRAWN
+                if entry.link is not None:
+                    self._relay.cut(entry.link, _WITHDRAWN)
+                entry.scope.cancel()
 
     async def drain(self, end_commands: Callable[[], None]) -> None:
         """A command can exit as soon as it has written, so let its last bytes reach the server."""
@@ -182,14 +181,19 @@ class Connections:
             caller.refused(ruling)
         return ruling
 
-    async def _dial(self, caller: Caller, ruling: ConnectRuling) -> socket.socket:
+    async def _dial(self, entry: _Open, caller: Caller, ruling: ConnectRuling) -> socket.socket:
         policy, port = self._setup.policy, ruling.connection.port
+
+        def denied(address: str) -> str | None:
+            entry.checked.add(address)
+            return policy.denies_address(address, port)
+
         return await self._dialler.dial(
             ruling.connection.host,
             port,
             exact=ruling.verdict.exact,
             named=lambda address: policy.names_address(address, port, caller.grant),
-            denied=lambda address: policy.denies_address(address, port),
+            denied=denied,
         )
 
     async def _allows(self, entry: _Open, caller: Caller, port: int, name: str) -> bool:
@@ -215,6 +219,21 @@ class Connections:
             failure = entry.failure or ("" if link else "it was given up before it was made")
             sent, received = (link.sent, link.received) if link else (0, 0)
             self._recorder.disconnect(entry.ruling, sent, received, failure)
+
+
+def _still_allowed(entry: _Open, policy: PolicySource) -> bool:
+    if entry.caller is None or entry.ruling is None:
+        return True
+    port = entry.ruling.connection.port
+    for name, approved in entry.approved.items():
+        verdict = policy.judge_host(entry.caller.connection(name, port), entry.caller.grant)
+        action = verdict.action if verdict else "ask"
+        if action == "deny" or (action == "ask" and not approved):
+            return False
+    with suppress(OSError):  # The server may have gone.
+        if entry.server is not None and (peer := entry.server.getpeername()[0]) in entry.checked:
+            return not denying_rule(peer, lambda address: policy.denies_address(address, port))
+    return True
 
 
 def _took_more_than_a_rule(ruling: ConnectRuling) -> bool:

@@ -112,8 +112,13 @@ class Dialler:
         return [str(entry[4][0]) for entry in found]
 
 
+def denying_rule(address: str, denied: Callable[[str], str | None]) -> str | None:
+    """A rule may deny the address as it is dialled, or the IPv4 address that it wraps."""
+    return denied(address) or (denied(str(unwrapped(address))) if ":" in address else None)
+
+
 def _not_denied(host: str, addresses: list[str], denied: Callable[[str], str | None]) -> list[str]:
-    rules = {address: denied(str(unwrapped(address))) for address in addresses}
+    rules = {address: denying_rule(address, denied) for address in addresses}
     if passed := [address for address in addresses if not rules[address]]:
         return passed
     raise GuardedAddress(f"{host} resolves to {addresses[0]}, which {rules[addresses[0]]} denies")

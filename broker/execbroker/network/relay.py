@@ -33,6 +33,7 @@ _DRAIN_SECONDS = 2.0  # for the last bytes from a side that was reset to reach t
 _TICK = 0.05
 _READABLE = select.EPOLLIN | select.EPOLLET
 _SIOCOUTQNSD = 0x894B
+_RESET_AT_CLOSE, _END_AT_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 
 
 class Link:
@@ -142,7 +143,11 @@ class Relay:
                 # The sender has already chosen how to group its bytes.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._links[sock.fileno()] = link
-                self._poll.register(sock, _READABLE)
+                # If the broker is killed, the peer must not take what it got for the whole.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
+            # The client's bytes are often there already, and its entry then wakes the thread.
+            self._poll.register(link.up.sink, _READABLE)
+            self._poll.register(link.up.source, _READABLE)
 
     def _start(self) -> None:
         self._poll, self._bell = select.epoll(), -1
@@ -259,9 +264,9 @@ class Relay:
                 # Closing alone would leave it registered while a forked child has a copy.
                 if self._links.pop(flow.source.fileno(), None):
                     self._poll.unregister(flow.source)
-                if reset:
-                    linger = struct.pack("ii", 1, 0)
-                    flow.source.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+            with suppress(OSError):
+                linger = _RESET_AT_CLOSE if reset else _END_AT_CLOSE
+                flow.source.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
             flow.source.close()
         link.closed = True
         with suppress(RuntimeError):  # The loop has closed.

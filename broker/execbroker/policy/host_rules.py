@@ -84,7 +84,8 @@ def require_narrow(pattern: str, *, has_port: bool) -> None:
     found = as_range(pattern)
     if found and found.prefixlen < _WIDEST_RANGE:
         raise ValueError(f"{pattern!r} is too wide: name the range that is needed")
-    if not has_port and is_loopback(pattern):
+    holds_loopback = found and any(ipaddress.ip_address(at) in found for at in ("127.0.0.1", "::1"))
+    if not has_port and (holds_loopback or is_loopback(pattern)):
         raise ValueError(f"{pattern!r} is this machine, so it needs a port")
 
 
