@@ -16,7 +16,7 @@ INTEROP := $(patsubst tests/interop/%/requirements.txt,%,$(wildcard tests/intero
 integration = $(wildcard broker/execbroker/integrations/$(1)*)
 
 .PHONY: setup packages native bash demo test test-user test-install bash-suite lint clean
-.PHONY: test-browser test-containers interop $(INTEROP:%=interop-%)
+.PHONY: test-browser test-hosts test-containers interop $(INTEROP:%=interop-%)
 .DELETE_ON_ERROR:
 
 # Under PYTHONDONTWRITEBYTECODE, every run of the command would compile the package anew.
@@ -60,7 +60,13 @@ test-browser: setup build/browser/installed
 	@sh scripts/system-packages.sh "$(PYTHON)" browser
 	PYTHONPATH=build/browser $(PYTEST) -q tests/browser
 
-build/browser/installed: tests/browser/requirements.txt | setup
+test-hosts: TESTS = tests/hosts
+test-hosts: bash build/hosts/installed
+	@sh scripts/system-packages.sh "$(PYTHON)" hosts
+	$(SUITE)
+	[ "$$(id -u)" != 0 ] || bash scripts/as-user.sh $(SUITE)
+
+build/browser/installed build/hosts/installed: build/%/installed: tests/%/requirements.txt | setup
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(@D) -r $<
 	@touch $@
 
@@ -108,8 +114,14 @@ build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requir
 	@touch $@
 
 .PHONY: bench
-bench: bash
-	@$(BIN)/python benchmarks/bench.py $(ROWS) $(if $(ROUNDS),--rounds $(ROUNDS))
+bench: bash build/peers/installed
+	@PATH="$(CURDIR)/build/peers/node_modules/.bin:$$PATH" $(BIN)/python benchmarks/bench.py $(ROWS) $(if $(ROUNDS),--rounds $(ROUNDS))
+
+# A peer that cannot be installed is left out of the table, and is tried again next time.
+build/peers/installed: benchmarks/package.json | setup
+	@mkdir -p $(@D) && cp $< $(@D)
+	-@sh scripts/system-packages.sh "$(PYTHON)" peers >&2 && \
+		npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund >&2 && touch $@
 
 lint: setup
 	$(BIN)/ruff check .

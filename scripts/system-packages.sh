@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install the system packages that are missing, or print the one command that does.
-# Usage: system-packages.sh PYTHON [containers|browser|collectors|fuzz]
+# Usage: system-packages.sh PYTHON [containers|browser|collectors|hosts|peers|fuzz]
 set -eu
 python=$1
 extra=${2-}
@@ -62,6 +62,17 @@ survey() {
         ls /usr/lib*/rsyslog /usr/lib/*/rsyslog 2>/dev/null | grep -q lmnsd_ossl ||
             [ "$manager" = pacman ] || want rsyslog-openssl rsyslog-openssl rsyslog rsyslog-tls
         have journalctl || [ "$manager" = apk ] || want systemd systemd systemd systemd
+    fi
+    if [ "$extra" = hosts ]; then
+        have javac || want default-jdk-headless java-latest-openjdk-devel jdk-openjdk openjdk17-jdk
+        have sshd || [ -x /usr/sbin/sshd ] || want openssh-server openssh-server openssh openssh
+        have psql || want postgresql-client postgresql postgresql postgresql-client
+        have initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 ||
+            want postgresql postgresql-server postgresql postgresql
+    fi
+    if [ "$extra" = peers ]; then # sandbox-runtime needs both
+        have socat || want socat socat socat socat
+        have rg || want ripgrep ripgrep ripgrep ripgrep
     fi
     if [ "$extra" = fuzz ]; then
         echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |

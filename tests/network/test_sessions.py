@@ -2,7 +2,6 @@
 
 import errno
 import platform
-import shlex
 import socket
 import subprocess
 import threading
@@ -10,47 +9,12 @@ import threading
 import anyio
 import pytest
 
-from execbroker import Answer, EscalateServer, Policy, SandboxError, Settings, Verdict
-from support import PYTHON, ROOT, execbroker, open_fds, records, require, wait_until
+from execbroker import Answer, EscalateServer, Policy, SandboxError, Verdict
+from support import ROOT, execbroker, hosts, open_fds, records, require, wait_until
+from support.hosts import NAMES, connects, python, said, traced, until
 from support.network import certificate, echo, http_server, isolated, read_all, tcp_server
 
-NAMES = ("a.example", "b.example")
-traced = pytest.mark.parametrize("gate", ["trace"])
-
-
-@pytest.fixture
-def notices():
-    return []
-
-
-@pytest.fixture
-def serve(make_server, scratch, notices):
-    def make(rules="", network="", **options):
-        pins = ", ".join(f'"{name}" = "127.0.0.1"' for name in NAMES)
-        (path := scratch / "config.toml").write_text(
-            f"[network]\nresolve = {{ {pins} }}\n{network}"
-        )
-        return make_server(rules, settings=Settings.load(path), on_notice=notices.append, **options)
-
-    return make
-
-
-def python(source):
-    return f"{PYTHON} -IS -c {shlex.quote('import socket, sys' + chr(10) + source)}"
-
-
-def connects(logs):
-    return [(each["host"], each["port"], each["action"]) for each in records(logs, "connect")]
-
-
-def said(result, notices):
-    return "\n".join([result.stderr.decode(), result.hint or "", *notices])
-
-
-async def until(condition):
-    with anyio.fail_after(20):
-        while not condition():
-            await anyio.sleep(0.01)
+notices, serve = hosts.notices, hosts.serve
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
@@ -370,7 +334,6 @@ async def test_connections_beyond_the_budget_fail_and_the_session_goes_on(serve,
     assert list(map(int, result.stdout.split())) == [0] * 4 + [errno.ENOBUFS] * 2
 
 
-@traced
 @isolated
 async def test_a_relay_that_cannot_be_set_up_leaves_no_network(serve, notices, monkeypatch):
     monkeypatch.setattr("execbroker.network.inside.NAME_SERVER", "192.0.2.1")

@@ -126,13 +126,14 @@ class Certificate(NamedTuple):
     key: Path
 
 
-def certificate(folder, *names):
+def certificate(folder, *names, authority=True):
     """Make a self-signed certificate for `names` in `folder`."""
     made = Certificate(folder / f"{names[0]}.pem", folder / f"{names[0]}.key")
     command = ["openssl", "req", "-x509", "-nodes", "-days", "2"]
     command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
     command += ["-subj", f"/CN={names[0]}", "-out", made.path, "-keyout", made.key]
     command += ["-addext", "subjectAltName=" + ",".join(f"DNS:{name}" for name in names)]
+    command += [] if authority else ["-addext", "basicConstraints=critical,CA:FALSE"]
     subprocess.run(command, check=True, capture_output=True)
     return made
 
