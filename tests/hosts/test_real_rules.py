@@ -178,9 +178,10 @@ async def test_a_yes_opens_nothing_that_was_denied_while_the_question_waited(ser
 
 @isolated
 def test_when_the_broker_dies_its_connections_end_and_no_more_are_made(gate, workspace, logs):
-    ends = []
+    begun, ends = [], []
 
     def hold(sock):
+        begun.append(sock.recv(1))
         try:
             ends.append(sock.recv(1))
         except ConnectionResetError:
@@ -188,9 +189,9 @@ def test_when_the_broker_dies_its_connections_end_and_no_more_are_made(gate, wor
 
     connect = "exec 3<>/dev/tcp/localhost/7000"
     argv = [*EXECBROKER, "run", "--gate", gate, "--audit", logs, "--allow-host", "localhost:7000"]
-    argv += ["-c", f"{connect}; read -t 60 <&3; {connect}; sleep 60 # {workspace}"]
+    argv += ["-c", f"{connect}; echo >&3; read -t 60 <&3; {connect}; sleep 60 # {workspace}"]
     with tcp_server(hold, 7000) as server, subprocess.Popen(argv, cwd=workspace) as broker:
-        wait_until(lambda: server.connections, 60)
+        wait_until(lambda: begun, 60)
         broker.kill()
         wait_until(lambda: ends and not tagged(str(workspace)))
     assert server.connections == 1 and connects(logs) == [("localhost", 7000, "allow")]
