@@ -107,7 +107,8 @@ def test_a_thousand_connections_stay_open_and_each_is_on_record(broker, logs):
 @isolated
 def test_a_connection_beyond_the_descriptors_is_refused_and_harms_no_other(broker, logs):
     log = logs / "log.jsonl"
-    with tcp_server(echo, 80), broker(f"{PYTHON} hold.py {CONNECTIONS}", log, 512) as process:
+    script = f"{PYTHON} hold.py {CONNECTIONS}; exit 1"  # Only a failure is explained.
+    with tcp_server(echo, 80), broker(script, log, 512) as process:
         held = int(process.stdout.readline())
         output, errors = process.communicate("\n")
     assert 100 < held < 256
