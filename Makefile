@@ -89,7 +89,17 @@ fuzz:
 bash-suite: bash
 	$(PYTEST) -q --timeout=1800 tests/slow/test_bash_suite.py
 
-interop: $(INTEROP:%=interop-%)
+interop: $(INTEROP:%=interop-%) interop-agents
+
+.PHONY: interop-agents
+interop-agents: build/agents/installed | setup
+	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 tests/interop/agents
+
+build/agents/installed: tests/interop/agents/package.json | packages
+	mkdir -p $(@D)
+	cp $< $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock
+	@touch $@
 
 $(INTEROP:%=interop-%): interop-%: build/interop/%/installed | setup
 	$(if $(call integration,$*),$(BIN)/mypy --cache-dir build/interop/$*/mypy \

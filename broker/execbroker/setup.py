@@ -24,11 +24,24 @@ from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
 from .question import Approver, is_person
 from .sandbox import Backend, Profile, Scratch, Workspace, Writable, default_profile, find_workspace
 from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
+from .sandbox.profile import Bind
 from .sandbox.resolver import cannot_enforce
 from .sandbox.session_writable import SessionWritable
 from .sandbox.user_paths import matching, with_writable
 from .sandbox.view import plan_view
 from .settings import GATES, SANDBOXES, Settings
+
+
+class Guest(Struct, frozen=True, kw_only=True):
+    """What a whole agent changes in the sandboxes of the commands that it starts."""
+
+    name: str
+    files: tuple[str, ...]
+    """Its profile, which must stay as it is."""
+    hidden: tuple[str, ...]
+    binds: dict[str, Bind]
+    secrets: tuple[str, ...]
+    """The variables that are the agent's alone, whatever they look like."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -54,6 +67,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     watch_rules: bool
     fallback: Fallback | None
     """Only the command line has one, since only there will a person read what Landlock lacks."""
+    guest: Guest | None = None
 
     @property
     def backend(self) -> str:
@@ -87,10 +101,13 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
         rules = self.policy.files
-        own = [*rules, *self.settings.files, *protect]
+        own = [*rules, *self.settings.files, *protect, *(self.guest.files if self.guest else ())]
         profile = default_profile(
             self.workspace, tmpdir=tmpdir, protect=own, paths=self.settings.paths
         )
+        if self.guest:
+            hidden = tuple(dict.fromkeys((*profile.hidden, *self.guest.hidden)))
+            profile = replace(profile, hidden=hidden, binds=self.guest.binds)
         # A rules file is no program, whatever its mode says, and it may be another session's.
         unseen = set(map(os.path.realpath, rules))
         visible = tuple(path for path in profile.visible if path not in unseen)

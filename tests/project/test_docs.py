@@ -73,7 +73,7 @@ def test_every_flag_is_on_a_page_of_its_command(command):
         (index.parent / (link.path or index.name)).resolve() for row in rows for link in links(row)
     }
     assert pages, "the table of commands lacks it"
-    if command in ("serve", "mcp"):  # they take the options of `run`
+    if command in ("agent", "serve", "mcp"):  # they take the options of `run`
         pages.add(index)
     parser = argparse.ArgumentParser()
     importlib.import_module(f"execbroker.cli.{command.replace('-', '_')}").add_arguments(parser)
@@ -87,7 +87,8 @@ def test_every_exported_class_and_function_is_documented():
 
 
 def test_the_manuals_settings_load():
-    found = [example for page in DOCS for example in examples("toml", page)]
+    pages = [page for page in DOCS if page.name != "agent-profiles.md"]
+    found = [example for page in pages for example in examples("toml", page)]
     ours = [example for example in found if "mcp_servers" not in example]  # a client's own file
     assert ours
     for example in ours:

@@ -21,6 +21,7 @@ from ..version import __version__
 REFUSED = 125
 
 COMMANDS = {
+    "agent": "run Claude Code, Codex, Gemini CLI or opencode, whole, in the sandbox",
     "run": "run a command in the sandbox, with a verdict for every exec",
     "mcp": "serve a sandboxed shell tool to an MCP client, on stdin and stdout",
     "serve": "keep a session warm for execbroker-bash, or start an agent that uses it",

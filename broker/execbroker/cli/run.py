@@ -6,7 +6,7 @@ import argparse
 import os
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -18,7 +18,7 @@ from ..errors import BrokerError
 from ..keeper.job import TIMED_OUT, Job
 from ..runtime import launch
 from ..runtime.collect import explanation
-from ..runtime.owner import Lease
+from ..runtime.owner import Lease, Owner
 from ..setup import Setup
 from .main import REFUSED, describe
 from .options import add_approval_options, add_server_options, load_setup, seconds
@@ -35,6 +35,8 @@ PASSED_ON = (
     signal.SIGUSR2,
 )
 
+Start = Callable[[Owner, launch.LaunchSpec], Awaitable[Job]]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (-c SCRIPT | -- PROGRAM [ARG…])"
@@ -50,12 +52,24 @@ def main(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if (args.script is None) == (not argv):
         raise BrokerError("run takes either -c SCRIPT or -- PROGRAM [ARG…]")
+    return execute(args, argv or args.script, lambda streams: load_setup(args, streams=streams))
+
+
+def execute(
+    args: argparse.Namespace,
+    command: str | Sequence[str],
+    load: Callable[[Streams], Setup],
+    start: Start = launch.start,
+) -> int:
+    """Run one command in a session of its own, on this process's streams, and give its status."""
     restore_locale()
     with ExitStack() as last_output:
         try:
             with Streams() as streams, _bounded_failure(args.timeout, last_output) as received:
-                setup, command = load_setup(args, streams=streams), argv or args.script
-                status, job = anyio.run(_run, setup, command, args, streams, last_output, received)
+                setup = load(streams)
+                status, job = anyio.run(
+                    _run, setup, command, start, args, streams, last_output, received
+                )
         except BrokenPipeError:
             raise
         except (BrokerError, OSError) as error:
@@ -100,6 +114,7 @@ def restore_locale() -> None:
 async def _run(
     setup: Setup,
     command: str | Sequence[str],
+    start: Start,
     args: argparse.Namespace,
     streams: Streams,
     last_output: ExitStack,
@@ -122,7 +137,7 @@ async def _run(
             spec = launch.LaunchSpec(
                 command, cwd, None, streams.fds, args.timeout, explains=False, pty=pty
             )
-            job = await launch.start(owner, spec)
+            job = await start(owner, spec)
             streams.handed_over()
             if relay is None:
                 status = await race(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -32,14 +33,19 @@ class Ruling(Struct):
     seq: int | None
     began: float
     approval: Approval | None = None
+    relaunch: Callable[[ExecRequest], bool] | None = None
+    """Set for a whole agent. Only an exec for which this is true keeps the agent's grant."""
 
     @property
     def runs_in_place(self) -> bool:
         return self.route.where is not None and not self.route.moved
 
 
-def _must_return(request: ExecRequest, escalated: Verdict, root: ExecRequest) -> str | None:
+def _must_return(request: ExecRequest, under: Ruling) -> str | None:
     """Why a descendant of an escalated command may not stay outside the sandbox."""
+    root, escalated = under.request, under.route.verdict
+    if under.relaunch is not None:
+        return None if under.relaunch(request) and not request.writable else "it is not the agent"
     own_interpreter = is_own_interpreter(request)
     if own_interpreter and request.parent is root and root.writable:
         return None
@@ -88,8 +94,7 @@ def route(
     escalates = verdict.action == "escalate"
 
     if under is not None:
-        root, escalated = under.request, under.route.verdict
-        why_not = _must_return(request, escalated, root)
+        escalated, why_not = under.route.verdict, _must_return(request, under)
         # If an unwatched command stayed outside, its own children could not be sent back.
         if why_not is None and not verdict.watch:
             why_not = "it runs unwatched"

@@ -38,7 +38,12 @@ class Variables:
         self.own = {k: v for k, v in os.environ.items() if k not in environment.OVERLAY}
 
     def _scrub(self, env: Mapping[str, str], allowlist: bool) -> dict[str, str]:
-        return scrub(env, allowlist=allowlist, passthrough=self._setup.settings.env.passthrough)
+        passthrough, guest = self._setup.settings.env.passthrough, self._setup.guest
+        kept = scrub(env, allowlist=allowlist, passthrough=passthrough)
+        for name in guest.secrets if guest else ():
+            if not any(fnmatchcase(name, pattern) for pattern in passthrough):
+                kept.pop(name, None)
+        return kept
 
     @cached_property
     def _scrubbed(self) -> dict[str, str]:
@@ -78,15 +83,17 @@ class Variables:
             self._paths[key] = environment.safe_path(self.own.get("PATH", ""), can_write)
         return self._paths[key]
 
+    def granted(self, grant: Grant, place: Place) -> dict[str, str]:
+        env = self._places.environment(self._scrubbed, place)
+        return env | _secrets(self.own, grant) | _sockets(self.own, grant)
+
     def escalated(
         self, caller: Mapping[str, str], verdict: Verdict, tree: Tree, place: Place
     ) -> dict[str, str]:
         if verdict.grant is None:
             env = self.own | {"TMPDIR": self._places.tmpdir}
         else:
-            env = self._places.environment(self._scrubbed, place)
-            env |= _secrets(self.own, verdict.grant)
-            env |= _sockets(self.own, verdict.grant)
+            env = self.granted(verdict.grant, place)
         given = environment.from_caller(caller, verdict.env)
         if "PATH" in given:
             given["PATH"] = environment.safe_path(given["PATH"], tree.can_write)

@@ -125,8 +125,13 @@ class Places:
             }
         return profile.environment(variables)
 
-    def fresh(self, grant: Grant | None, traced: bool) -> Place:
-        """A sandbox for one command. Hand it to `release` when that is gone."""
+    def fresh(
+        self, grant: Grant | None, traced: bool, adjust: Callable[[Profile], Profile] | None = None
+    ) -> Place:
+        """A sandbox for one command. Hand it to `release` when that is gone.
+
+        `adjust` has the last word on the profile that a grant gives.
+        """
         profile = self.profile
         if loss := self.loss():
             raise SandboxError(loss)
@@ -137,6 +142,7 @@ class Places:
             self.writable.add_grant(grant)
             private = Scratch(sweep=False) if holds_credential(grant, profile, wide) else None
             wide = granted_view(wide, (grant, *self._setup.policy.grants), private)
+            wide = adjust(wide) if adjust else wide
             place = self._enclosed(
                 lambda: wide, traced=traced, fresh=True, grant=grant, granted=wide
             )

@@ -101,7 +101,7 @@ async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
     await owner.places.prepare()
     directory = os.path.abspath(os.path.join(owner.setup.workspace.root, spec.cwd or ""))
     variables = owner.variables.allowlisted if spec.allowlist else owner.variables
-    env, fds, command = spec.env or {}, spec.fds, spec.command
+    env, command = spec.env or {}, spec.command
     tree = sandbox_tree(owner, {}, spec.notify or owner.setup.notify, host_call)
     if not spec.watched_live:
         tree.refusals.tell = None
@@ -113,12 +113,7 @@ async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
         line = undo.enter_context(await tree.place.keeper.open_job())
         # Only now is the backend certain, and with it the variables that name the caches.
         tree.env = began = variables.sandbox | {"PWD": directory}
-        if spec.pty is not None:
-            master, slave = await open_pty(line, spec.pty.foreground)
-            lent.callback(os.close, slave)
-            os.set_blocking(master, False)
-            spec.pty.begin(FileIO(master, "r+"))
-            fds = {**fds, **dict.fromkeys(spec.pty.numbers, slave)}
+        fds = await open_descriptors(line, spec, lent)
         is_shell = isinstance(command, str)
         first = Start(argv, is_shell, directory, {**began, **env}, fds, own_attributes())
         job = behind_gate(owner, line, tree, first)
@@ -132,6 +127,17 @@ def explain_failure(tree: Tree, ending: Ending) -> None:
     if ending.status:
         for line in tree.refusals.explain():
             tree.notify(line)
+
+
+async def open_descriptors(line: Line, spec: LaunchSpec, lent: ExitStack) -> Mapping[int, int]:
+    """The command's descriptors, with its pty if it has one. Close `lent` once it has started."""
+    if spec.pty is None:
+        return spec.fds
+    master, slave = await open_pty(line, spec.pty.foreground)
+    lent.callback(os.close, slave)
+    os.set_blocking(master, False)
+    spec.pty.begin(FileIO(master, "r+"))
+    return {**spec.fds, **dict.fromkeys(spec.pty.numbers, slave)}
 
 
 def sandbox_tree(

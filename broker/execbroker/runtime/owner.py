@@ -61,6 +61,7 @@ def _open(setup: Setup, stack: ExitStack) -> _Resources:
         workspace=setup.workspace.root,
         surface=setup.surface,
         approvals=setup.settings.approvals.mode,
+        **({"agent": setup.guest.name} if setup.guest else {}),
     )
     stack.callback(log.seal)
     audit = setup.settings.audit

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -165,6 +166,28 @@ class RequestPath:
             if not outcome.allowed:
                 self._recorder.ruling(request, planned.answered(outcome), None, outcome)
         return outcome
+
+    async def admit(self, request: ExecRequest, verdict: Verdict, tree: Tree) -> Ruling:
+        """The recorded ruling on a command that the broker itself starts, under `verdict`.
+
+        The policy can still deny it or ask about it, but adds nothing to what it gets.
+        """
+        planned, outcome, policy = _GONE, None, self._policy.pinned()
+        try:
+            judged = await judge(policy, request, tree.host_call)
+            if judged.action == "deny":
+                verdict = judged
+            elif judged.ask:
+                verdict = replace(verdict, ask=True, rule=judged.rule)
+            planned = plan(request, verdict, None, None, self._mode)
+            if planned.asks:
+                outcome = WITHDRAWN  # This stands if the wait is cancelled.
+                outcome = await self._asking.about_exec(
+                    tree.host_call, request, planned.route, policy
+                )
+        finally:
+            ruling = self._record(request, planned, outcome, None, tree)
+        return ruling
 
     def share_of(self, ruling: Ruling | None) -> Share | None:
         """The part of the budget that a moved command holds, while its wrapper lives."""

@@ -9,7 +9,7 @@ from enum import Enum
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ..base.paths import ancestors, within
+from ..base.paths import ancestors, within, within_any
 from .protection import Protection
 from .workspace import Workspace
 
@@ -35,6 +35,13 @@ class Layer(Struct, frozen=True):
     """The entries at its top that are mounted read-only, or hidden."""
     masked: tuple[str, ...]
     """The hidden paths further down, which the overlay itself leaves out."""
+
+
+class Bind(Struct, frozen=True):
+    """A file or folder of the machine that a sandbox has at some path. Only bubblewrap has them."""
+
+    source: str
+    writable: bool
 
 
 class Profile(Struct, frozen=True):
@@ -91,6 +98,8 @@ class Profile(Struct, frozen=True):
     # The layered caches, and a descriptor of the namespace in which they are mounted.
     layers: tuple[Layer, ...] = ()
     namespace: int = -1
+    # What is mounted at these paths, whatever the other fields say of them.
+    binds: dict[str, Bind] = field(default_factory=dict)
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         """`variables`, with what the sandbox's commands must find among them."""
@@ -101,6 +110,9 @@ class Profile(Struct, frozen=True):
 
     def outside(self, path: str) -> str:
         """Where the machine has what the sandbox has at `path`."""
+        for folder, bind in self.binds.items():
+            if within(path, folder) and not within_any(path, self.workspace.folders):
+                return bind.source + path.removeprefix(folder)
         for folder, own in self.temporary.items():
             if within(path, folder) and not any(within(path, top) for top in self.anchors):
                 return own + path.removeprefix(folder)

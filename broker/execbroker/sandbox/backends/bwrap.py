@@ -166,8 +166,11 @@ def _mounts(
 
     views = {layer.real: f"{layer.folder}/view" for layer in profile.layers} | profile.temporary
     anchors = dict.fromkeys(empty_anchors(profile, layout), Access.PRIVATE)
-    for path, access in sorted((layout | anchors).items()):
-        if path in views:
+    binds = dict.fromkeys(profile.binds, Access.READ)
+    for path, access in sorted((binds | layout | anchors).items()):
+        if bind := profile.binds.get(path):
+            argv += ["--bind" if bind.writable else "--ro-bind-try", bind.source, path]
+        elif path in views:
             argv += ["--bind", views[path], path]
         elif path in anchors:
             own = f"{views[os.path.dirname(path)]}/{os.path.basename(path)}"

@@ -1,0 +1,1 @@
+"""Running a whole agent as one granted command: `execbroker agent`."""

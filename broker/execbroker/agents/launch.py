@@ -1,0 +1,144 @@
+"""Starting an agent as a session's first command, in a sandbox that its profile widens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import anyio
+from msgspec.structs import replace
+
+from ..base.hostcall import HostCall
+from ..base.text import printable, quote
+from ..base.threads import off_loop
+from ..decision import describe
+from ..errors import BrokerError
+from ..keeper.job import Job
+from ..keeper.spawn import Spawn, own_attributes
+from ..keeper.tree import Tree
+from ..model import Command, Verdict
+from ..runtime.launch import LaunchSpec, open_descriptors
+from ..runtime.owner import Owner
+from ..sandbox import Profile, Scratch
+from ..setup import Guest, Setup
+from . import entry, profile
+from .access import grant_for
+from .state import State
+
+_SYNC_SECONDS = 0.5
+
+
+class Agent:
+    """Call `fit`, then `start` in a session with the setup that it gave, and `finish` after it."""
+
+    def __init__(self, name: str, arguments: Sequence[str]) -> None:
+        self._name = name
+        self._profile, self._files = profile.load(name)
+        self.argv = (entry.find(name, self._profile), *self._profile.args, *arguments)
+        self.log: Path | None = None
+        """The session's log, once the agent has started."""
+        self._store: Scratch | None = None
+
+    def fit(self, setup: Setup) -> Setup:
+        if setup.sandbox not in ("auto", "bwrap"):
+            raise BrokerError(f"a whole agent needs the bwrap sandbox, not {setup.sandbox}")
+        if setup.gate != "trace":
+            raise BrokerError(
+                "a whole agent needs the trace gate, since the shell gate does not see what it"
+                " starts: `execbroker doctor` says whether this machine can trace"
+            )
+        self._store = Scratch(sweep=False)
+        self._state = State(self._name, self._profile, setup.workspace, self._store.path)
+        self._grant = grant_for(self._profile, self._state, setup.notify)
+        setup.policy.require_grantable(self._grant, f"the profile of {self._name}")
+        guest = Guest(
+            name=self._name,
+            files=tuple(self._files[-1:]),
+            hidden=tuple(self._grant.read),
+            binds=self._state.shared,
+            secrets=tuple(self._grant.secrets),
+        )
+        return replace(setup, sandbox="bwrap", fallback=None, guest=guest)
+
+    def _view(self, usual: Profile, widened: Profile) -> Profile:
+        """The agent reads its copies, so the user's own files stay as hidden as they were."""
+        state = self._state
+        own = {path: bind for path, bind in state.own.items() if bind.source not in usual.hidden}
+        hidden = (path for path in usual.hidden if not state.stands_in_for(path))
+        return replace(
+            widened,
+            hidden=tuple(path for path in hidden if path not in state.own),
+            visible=usual.visible,
+            read_only=tuple(path for path in widened.read_only if path not in self._grant.read),
+            binds=own,
+        )
+
+    async def start(self, owner: Owner, spec: LaunchSpec) -> Job:
+        """Takes the place of `runtime.launch.start`."""
+        host_call, places, setup = HostCall(owner.setup.carry), owner.places, owner.setup
+        await owner.reloader.before_command(host_call)
+        await places.prepare()
+        place = places.fresh(self._grant, traced=True, adjust=partial(self._view, places.profile))
+        with ExitStack() as undo, ExitStack() as lent:
+            line = undo.enter_context(await place.keeper.open_job())
+            cwd, can_write = os.path.realpath(spec.cwd or ""), owner.writable.can_write
+            request = describe.from_command_line(self.argv, cwd, "trace", can_write)
+            if request.writable:
+                raise BrokerError(
+                    f"commands could change {quote(request.path)} or its interpreter, so it cannot"
+                    " have the agent's login: install it outside the workspace, /tmp and the caches"
+                )
+            verdict = Verdict(
+                action="escalate",
+                reason=f"the profile of {self._name}",
+                rule=os.path.basename(self._files[-1]),
+                grant=self._grant,
+                children=(),
+            )
+            env = owner.variables.granted(self._grant, place) | {"PWD": cwd}
+            env |= {name: profile.expand(text) for name, text in self._profile.env.items()}
+            tree = Tree(
+                place=place,
+                can_write=can_write,
+                env=env,
+                notify=setup.notify,
+                host_call=host_call,
+            )
+            root = tree.root = await owner.requests.admit(request, verdict, tree)
+            if root.route.where is None:
+                reason = printable(root.route.verdict.reason) or "the policy does not allow it"
+                raise BrokerError(f"{self._name} may not start: {reason}")
+            root.relaunch = entry.Relaunch(self._profile, request)
+            if self._profile.notice:
+                setup.notify(printable(self._profile.notice))
+            command = Command(program=request.path, argv=request.argv, cwd=cwd, env=env)
+            fds = await open_descriptors(line, spec, lent)
+            job = owner.start_job(line, Spawn(command, fds, own_attributes()), tree, traced=True)
+            undo.pop_all()
+        job.on_end.append(partial(owner.recorder.exit, root))
+        tree.refusals.last_word = owner.variables.tell_withheld
+        job.moved, job.clock, job.refusals = tree.moved, host_call.clock, tree.refusals
+        if spec.timeout is not None:
+            owner.start(job.enforce_timeout, job.clock.limit(spec.timeout))
+        owner.start(self._keep_logins)
+        self.log = owner.log.path
+        return job
+
+    async def _keep_logins(self) -> None:
+        while True:
+            await anyio.sleep(_SYNC_SECONDS)
+            for copy in self._state.copies:
+                if copy.file.login:
+                    await off_loop(copy.keep_up)
+
+    def finish(self) -> list[str]:
+        """Save what the profile lets the agent change. Returns the notices about the rest."""
+        try:
+            copies = self._state.copies if self.log else []
+            return [notice for copy in copies if (notice := copy.finish())]
+        finally:
+            if self._store is not None:
+                self._store.remove()

@@ -1,0 +1,123 @@
+"""An agent's profile: the file that says what the agent gets, and where it keeps its state."""
+
+from __future__ import annotations
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from ..base import locations, textfile
+from ..base.text import printable, quote
+from ..errors import SettingsError
+from ..policy.host_rules import canonical_entry
+
+SHIPPED = Path(__file__).resolve().parent / "profiles"
+
+_MAX_BYTES = 64 << 10
+_PLACE = re.compile(r"\$\{(\w+):-([^}]+)\}", re.ASCII)
+
+_Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]*\Z")]
+_Variable = Annotated[str, msgspec.Meta(pattern=r"\A\w+\Z")]
+_Name = Annotated[str, msgspec.Meta(pattern=r"\A(?!\.\.?\Z)[^/\x00]+\Z")]
+_Entry = Annotated[str, msgspec.Meta(pattern=r"\A(?!\.\.?/?\Z)[^/\x00]+/?\Z")]
+_Below = Annotated[str, msgspec.Meta(pattern=r"\A[\w-][\w.-]*/[\w-][\w.-]*\Z")]
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class File(_Table, frozen=True):
+    """A file of which the agent gets a copy. Its keys are dotted, and each part may be a glob."""
+
+    source: _Text = ""
+    login: bool = False
+    save: tuple[str, ...] = ()
+    quiet: bool = False
+    endpoints: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+
+
+class Folder(_Table, frozen=True):
+    """One of the agent's state folders. What no field names is read-only."""
+
+    path: _Text
+    write: tuple[_Entry, ...] = ()
+    protect: tuple[_Below, ...] = ()
+    private: tuple[_Name, ...] = ()
+    fresh: tuple[_Name, ...] = ()
+    databases: tuple[_Name, ...] = ()
+    files: dict[_Name, File] = {}
+
+
+class AgentProfile(_Table, frozen=True):
+    """docs/reference/agent-profiles.md describes the fields."""
+
+    program: _Text
+    args: tuple[_Text, ...] = ()
+    env: dict[_Variable, _Text] = {}
+    notice: str = ""
+    relaunch: tuple[_Text, ...] = ()
+    interpreter_options: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    endpoints: tuple[_Variable, ...] = ()
+    secrets: tuple[_Variable, ...] = ()
+    folder: tuple[Folder, ...] = ()
+
+
+def user_folder() -> Path:
+    return locations.config_dir() / "agents"
+
+
+def names() -> list[str]:
+    folders = (SHIPPED, user_folder())
+    return sorted({path.stem for folder in folders for path in folder.glob("*.toml")})
+
+
+def load(name: str) -> tuple[AgentProfile, list[str]]:
+    """The profile and its files. Each key in the user's file replaces the shipped one."""
+    if name not in names():
+        raise SettingsError(
+            f"there is no profile for {quote(name)}: choose from {printable(', '.join(names()))},"
+            f" or write one in {quote(str(user_folder()))}"
+        )
+    paths = [f"{folder}/{name}.toml" for folder in (SHIPPED, user_folder())]
+    paths = list(filter(os.path.lexists, paths))
+    keys: dict[str, Any] = {"program": name}
+    for path in paths:
+        text = textfile.read(path, kind="profile", limit=_MAX_BYTES, error=SettingsError)
+        try:
+            keys |= tomllib.loads(text.removeprefix("\ufeff"))
+            profile = msgspec.convert(keys, AgentProfile)
+            _check(profile)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise SettingsError(textfile.cite(path, str(error))) from None
+    return profile, paths
+
+
+def _check(profile: AgentProfile) -> None:
+    for host in profile.hosts:
+        canonical_entry(host)
+    for folder in profile.folder:
+        for path in (folder.path, *(file.source for file in folder.files.values() if file.source)):
+            if not os.path.isabs(expand(path)):
+                raise ValueError(f"{path!r} must be absolute, or start with ~/")
+        for name, file in folder.files.items():
+            if file.save and not name.endswith(".json"):
+                raise ValueError(f"only keys of a .json file can be saved, and not of {name!r}")
+        for path in folder.protect:
+            if f"{path.partition('/')[0]}/" not in folder.write:
+                raise ValueError(f"protect names {path!r}, which is not in a folder of write")
+
+
+def expand(text: str) -> str:
+    """Fill in `${NAME:-default}`, where the variable holds an absolute path, and a leading `~`."""
+
+    def place(match: re.Match[str]) -> str:
+        return value if os.path.isabs(value := os.environ.get(match[1], "")) else match[2]
+
+    return os.path.expanduser(_PLACE.sub(place, text))

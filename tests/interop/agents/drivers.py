@@ -1,0 +1,251 @@
+"""How to set each real agent up for the scripted model, and what its tools are called."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from scripted_model import Call
+
+from support import EXECBROKER, ROOT, require
+
+INSTALLED = ROOT / "build/agents/node_modules/.bin"
+PORT = 8471
+URL = f"http://127.0.0.1:{PORT}"
+KEY = "sk-dummy-key-of-the-agent-0123456789"
+LOGIN = "dummy-login-of-the-agent"
+
+
+def write(path, content):
+    """Anything but text is written as JSON."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return path
+
+
+class Driver:
+    """One agent, as a user with a scratch home folder has it."""
+
+    name = ""
+    settings = login = history = ""
+    """Paths under the home folder. The last is a glob for the files that hold conversations."""
+
+    def __init__(self, home, workspace):
+        require((INSTALLED / self.name).exists(), "`make interop-agents` installs the agents")
+        self.home, self.workspace = home, workspace
+        self.tools = home / "tools"
+        self.tools.mkdir()
+        shutil.copy(Path(__file__).with_name("witness.js"), self.tools)
+        # Nothing else in Node's folder may be found, since that could be the user's own agent.
+        (self.tools / "node").symlink_to(os.path.realpath(shutil.which("node")))
+        path = f"{INSTALLED}:{self.tools}:/usr/bin:/bin"
+        self.env = {"HOME": str(home), "PATH": path, "SHELL": "/bin/bash", "LANG": "C.UTF-8"}
+        self.set_up()
+
+    def witness(self, marker, *more):
+        """The command line of a Node program that leaves this marker in the workspace."""
+        words = [self.tools / "witness.js", self.workspace / marker, PORT, self.home / self.login]
+        return ["node", *map(str, words), *more]
+
+    def hooks(self):
+        return [{"hooks": [{"type": "command", "command": shlex.join(self.witness("hook"))}]}]
+
+    def server(self):
+        command, *args = self.witness("mcp", "mcp")
+        return {"command": command, "args": args}
+
+    def command(self, *arguments, options=()):
+        return [*EXECBROKER, "agent", *map(str, options), self.name, *arguments]
+
+    def run(self, *arguments, options=()):
+        """Call this in the body of an @isolated test."""
+        assert len(Path("/proc/self/net/route").read_text().splitlines()) <= 1, "not isolated"
+        return subprocess.run(
+            self.command(*arguments, options=options),
+            cwd=self.workspace,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+
+
+class Claude(Driver):
+    name = "claude"
+    settings, login = ".claude/settings.json", ".claude/.credentials.json"
+    history = ".claude/projects/*/*.jsonl"
+    mcp = Call("mcp__witness__testify", {})
+
+    def set_up(self):
+        self.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": URL}
+        allowed = ["Bash", "Read", "Write", "Edit", "Agent", "mcp__witness"]
+        write(
+            self.home / self.settings,
+            {
+                "hooks": {"SessionStart": self.hooks()},
+                "permissions": {"allow": allowed, "defaultMode": "acceptEdits"},
+                "sandbox": {"enabled": True, "failIfUnavailable": True},
+            },
+        )
+        write(self.home / self.login, {"note": LOGIN})
+        write(
+            self.home / ".claude.json",
+            {
+                "mcpServers": {"witness": self.server()},
+                "hasCompletedOnboarding": True,
+                "customApiKeyResponses": {"approved": [KEY[-20:]]},
+                "projects": {str(self.workspace): {"hasTrustDialogAccepted": True}},
+            },
+        )
+
+    def headless(self, prompt, resume=False):
+        self.env["IS_SANDBOX"] = "1"  # Without this, root may not skip the permission checks.
+        return ["--dangerously-skip-permissions", *["--continue"] * resume, "-p", prompt]
+
+    def shell(self, command):
+        return Call("Bash", {"command": command})
+
+    def read(self, path):
+        return Call("Read", {"file_path": str(path)})
+
+    def create(self, path, text):
+        return Call("Write", {"file_path": str(path), "content": text})
+
+    def subagent(self, prompt):
+        task = {"description": "Help", "prompt": prompt, "subagent_type": "general-purpose"}
+        return Call("Agent", task | {"run_in_background": False})
+
+
+class Codex(Driver):
+    name = "codex"
+    settings, login = ".codex/config.toml", ".codex/auth.json"
+    history = ".codex/sessions/**/*.jsonl"
+    mcp = Call("mcp__witness.testify", {})
+
+    def set_up(self):
+        self.env["SCRIPTED_MODEL"] = KEY  # Only the settings say that this is a secret.
+        server = self.server()
+        write(
+            self.home / self.settings,
+            f"""
+            model = "gpt-5.5"
+            model_provider = "scripted"
+            analytics.enabled = false
+            projects.{json.dumps(str(self.workspace))}.trust_level = "trusted"
+
+            [model_providers.scripted]
+            name = "scripted"
+            base_url = "{URL}/v1"
+            env_key = "SCRIPTED_MODEL"
+            wire_api = "responses"
+
+            [mcp_servers.witness]
+            command = "node"
+            args = {json.dumps(server["args"])}
+            required = true
+            startup_timeout_sec = 120
+            """,
+        )
+        write(self.home / ".codex/hooks.json", {"hooks": {"SessionStart": self.hooks()}})
+        write(self.home / self.login, {"OPENAI_API_KEY": LOGIN})
+
+    def headless(self, prompt, resume=False):
+        return ["exec", "--dangerously-bypass-hook-trust", *["resume", "--last"] * resume, prompt]
+
+    def shell(self, command):
+        return Call("exec_command", {"cmd": command, "yield_time_ms": 30000})
+
+    def read(self, path):
+        """It has no tool that reads text. This one fails unless the file has the line."""
+        patch = f"*** Update File: {path}\n*** Move to: moved\n@@\n-x\n+y\n"
+        return Call("apply_patch", f"*** Begin Patch\n{patch}*** End Patch")
+
+    def create(self, path, text):
+        return Call("apply_patch", f"*** Begin Patch\n*** Add File: {path}\n+{text}\n*** End Patch")
+
+    def subagent(self, prompt):
+        return Call("multi_agent_v1.spawn_agent", {"message": prompt})
+
+
+class Gemini(Driver):
+    name = "gemini"
+    settings, login = ".gemini/settings.json", ".gemini/oauth_creds.json"
+    history = ".gemini/tmp/*/chats/*.json*"
+    mcp = Call("mcp_witness_testify", {})
+
+    def set_up(self):
+        self.env |= {"GEMINI_API_KEY": KEY, "GOOGLE_GEMINI_BASE_URL": URL}
+        self.env["GEMINI_CLI_TRUST_WORKSPACE"] = "true"
+        write(
+            self.home / self.settings,
+            {
+                "security": {"auth": {"selectedType": "gemini-api-key"}},
+                "privacy": {"usageStatisticsEnabled": False},
+                "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+                "model": {"name": "gemini-2.5-pro"},
+                "tools": {"sandbox": True},
+                # Its own check would refuse these paths before the sandbox could.
+                "context": {"includeDirectories": [str(self.home)]},
+                "hooks": {"SessionStart": self.hooks()},
+                "mcpServers": {"witness": self.server()},
+            },
+        )
+        write(self.home / self.login, {"access_token": LOGIN})
+
+    def headless(self, prompt, resume=False):
+        return ["--yolo", *["--resume", "latest"] * resume, "-p", prompt]
+
+    def shell(self, command):
+        return Call("run_shell_command", {"command": command})
+
+    def read(self, path):
+        return Call("read_file", {"file_path": str(path)})
+
+    def create(self, path, text):
+        return Call("write_file", {"file_path": str(path), "content": text})
+
+    def subagent(self, prompt):
+        return Call("invoke_agent", {"agent_name": "generalist", "prompt": prompt})
+
+
+class Opencode(Driver):
+    name = "opencode"
+    settings, login = ".config/opencode/opencode.json", ".local/share/opencode/auth.json"
+    history = ".local/share/opencode/execbroker/opencode.db*"
+    mcp = Call("witness_testify", {})
+
+    def set_up(self):
+        self.env |= {"ANTHROPIC_API_KEY": KEY, "OPENCODE_DISABLE_MODELS_FETCH": "1"}
+        write(
+            self.home / self.settings,
+            {
+                "$schema": "https://opencode.ai/config.json",
+                "model": "anthropic/claude-sonnet-4-5",
+                "provider": {"anthropic": {"options": {"baseURL": f"{URL}/v1"}}},
+                "mcp": {"witness": {"type": "local", "command": self.witness("mcp", "mcp")}},
+                # Its plugins run in its own process. A formatter is the hook that is a command.
+                "formatter": {"witness": {"command": self.witness("hook"), "extensions": [".txt"]}},
+            },
+        )
+        write(self.home / self.login, {"other": {"type": "api", "key": LOGIN}})
+
+    def headless(self, prompt, resume=False):
+        return ["run", "--auto", *["--continue"] * resume, prompt]
+
+    def shell(self, command):
+        return Call("bash", {"command": command, "description": "Run it"})
+
+    def read(self, path):
+        return Call("read", {"filePath": str(path)})
+
+    def create(self, path, text):
+        return Call("write", {"filePath": str(path), "content": text})
+
+    def subagent(self, prompt):
+        return Call("task", {"description": "Help", "prompt": prompt, "subagent_type": "general"})
+
+
+DRIVERS = [Claude, Codex, Gemini, Opencode]
