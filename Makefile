@@ -28,6 +28,10 @@ packages:
 	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
 		"execbroker needs Python 3.11 or later: name one with `make PYTHON=...`")'
 
+# The packages that one target uses. scripts/system-packages.sh has the groups.
+packages-%: packages
+	@sh scripts/system-packages.sh "$(PYTHON)" $*
+
 native: packages
 	@"$(PYTHON)" csrc/build.py --werror
 
@@ -36,33 +40,30 @@ native: packages
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@
 
-bash: setup
+bash: setup packages-bash
 	@test -e build/bash || echo "Building the patched bash. This takes a minute or two, once."
 	@$(BIN)/python -m execbroker build-bash --output build/bash
 
-demo: setup
+demo: setup packages-demo
 	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
-test: bash
+test: bash packages-test
 	$(SUITE)
 
-test-user: bash
+test-user: bash packages-test
 	bash scripts/as-user.sh $(SUITE)
 
 test-install: bash
 	$(PYTEST) -q --timeout=900 tests/slow/test_install.py
 
-test-containers: bash
-	@sh scripts/system-packages.sh "$(PYTHON)" containers
+test-containers: bash packages-containers
 	$(PYTEST) -q tests/containers
 
-test-browser: setup build/browser/installed
-	@sh scripts/system-packages.sh "$(PYTHON)" browser
+test-browser: setup build/browser/installed packages-browser
 	PYTHONPATH=build/browser $(PYTEST) -q tests/browser
 
 test-hosts: TESTS = tests/hosts
-test-hosts: bash build/hosts/installed
-	@sh scripts/system-packages.sh "$(PYTHON)" hosts
+test-hosts: bash build/hosts/installed packages-hosts
 	$(SUITE)
 	[ "$$(id -u)" != 0 ] || bash scripts/as-user.sh $(SUITE)
 
@@ -77,8 +78,7 @@ FUZZ_SEED ?= 1
 soak: bash
 	$(PYTEST) -q tests/soak
 
-fuzz:
-	@sh scripts/system-packages.sh "$(PYTHON)" fuzz
+fuzz: packages-fuzz
 	@mkdir -p build/fuzz
 	clang -std=c11 -D_GNU_SOURCE -g -O1 -Wall -Wextra -Werror -fno-sanitize-recover=all \
 		-fsanitize=fuzzer,address,undefined -o build/fuzz/frame \
@@ -95,7 +95,7 @@ interop: $(INTEROP:%=interop-%) interop-agents
 interop-agents: build/agents/installed | setup
 	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 tests/interop/agents
 
-build/agents/installed: tests/interop/agents/package.json | packages
+build/agents/installed: tests/interop/agents/package.json | packages-agents
 	mkdir -p $(@D)
 	cp $< $(@D)
 	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock
@@ -109,15 +109,12 @@ $(INTEROP:%=interop-%): interop-%: build/interop/%/installed | setup
 # Its server runs in the other suite's environment.
 interop-mcp-v1: build/interop/mcp/installed
 # It needs real collectors.
-interop-siem: | collectors
-.PHONY: collectors
-collectors:
-	@sh scripts/system-packages.sh "$(PYTHON)" collectors
+interop-siem: | packages-collectors
 # It runs behind both gates.
 interop-hermes: | bash
 
 build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requirements.txt \
-		pyproject.toml | native
+		pyproject.toml | native packages-interop
 	"$(PYTHON)" -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
 		--requirement tests/interop/requirements.txt --requirement $<

@@ -1,12 +1,16 @@
 #!/bin/sh
 # Install the system packages that are missing, or print the one command that does.
-# Usage: system-packages.sh PYTHON [containers|browser|collectors|hosts|peers|fuzz]
+# Usage: system-packages.sh PYTHON [GROUP]
+#
+# Without a group, it installs what compiles the programs and makes .venv. A group adds what one
+# make target uses. To add a group, give it a block in `survey`, or name it in the `in_group` lines.
 set -eu
 python=$1
 extra=${2-}
 
 have() { command -v "$1" >/dev/null 2>&1; }
 has_header() { echo "#include <$1>" | ${CC:-cc} -E - >/dev/null 2>&1; }
+in_group() { case " $* " in *" $extra "*) ;; *) return 1 ;; esac; }
 python_runs() { "$python" -c "$1" >/dev/null 2>&1; }
 has_python_headers() {
     python_runs 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
@@ -34,19 +38,35 @@ survey() {
     has_header linux/seccomp.h || want linux-libc-dev kernel-headers linux-api-headers linux-headers
     have make || want make make make make
     have bash || want bash bash bash bash
-    have git || want git git git git
-    have patch || want patch patch patch patch
-    have xz || want xz-utils xz xz xz
-    have dpkg-source || [ "$manager" != apt-get ] || want dpkg-dev
     # Where the kernel has Landlock (its call 444 gives the version), `auto` can do without.
     landlock=$("$python" -c 'import ctypes; print(ctypes.CDLL(None).syscall(444, 0, 0, 1) > 0)' \
         2>/dev/null) || true
     have bwrap || [ "$landlock" = True ] || want bubblewrap bubblewrap bubblewrap bubblewrap
-    have setpriv || want util-linux util-linux util-linux "setpriv util-linux-misc"
-    have ps || want procps procps-ng procps-ng procps
     python_runs 'import ensurepip, venv' || want python3-venv python3 python python3
-    has_python_headers || want python3-dev python3-devel python python3-dev
-    if [ "$extra" = containers ]; then
+    if ! in_group "" fuzz vm; then have git || want git git git git; fi
+    if in_group demo test hosts agents peers workday; then have curl || want curl curl curl curl; fi
+    if in_group test hosts agents containers workday; then
+        have setpriv || want util-linux util-linux util-linux "setpriv util-linux-misc"
+        have ps || want procps procps-ng procps-ng procps
+    fi
+    if in_group test workday; then
+        has_python_headers || want python3-dev python3-devel python python3-dev
+    fi
+    if in_group bash; then
+        have patch || want patch patch patch patch
+        have xz || want xz-utils xz xz xz
+        have dpkg-source || [ "$manager" != apt-get ] || want dpkg-dev
+    fi
+    if in_group vm && [ "$manager" = apt-get ]; then # the system is made of Debian's packages
+        have qemu-system-aarch64 || want qemu-system-arm
+        have mmdebstrap || want mmdebstrap
+        [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] || want debian-archive-keyring
+        CC=aarch64-linux-gnu-gcc has_header stdio.h ||
+            want "gcc-aarch64-linux-gnu libc6-dev-arm64-cross"
+        have cpio || want cpio
+        have mke2fs || [ -x /sbin/mke2fs ] || want e2fsprogs
+    fi
+    if in_group containers; then
         have podman || want podman podman podman podman
         have busybox || want busybox-static busybox busybox busybox-static
         have docker || want docker.io moby-engine docker docker-cli # its client, against a mock
@@ -55,26 +75,26 @@ survey() {
         # Without root, Podman maps users with these.
         [ "$(id -u)" = 0 ] || have newuidmap || want uidmap shadow-utils shadow shadow-subids
     fi
-    if [ "$extra" = browser ]; then
+    if in_group browser; then
         have chromium || have chromium-browser || want chromium chromium chromium chromium
     fi
-    if [ "$extra" = collectors ]; then
+    if in_group collectors; then
         ls /usr/lib*/rsyslog /usr/lib/*/rsyslog 2>/dev/null | grep -q lmnsd_ossl ||
             [ "$manager" = pacman ] || want rsyslog-openssl rsyslog-openssl rsyslog rsyslog-tls
         have journalctl || [ "$manager" = apk ] || want systemd systemd systemd systemd
     fi
-    if [ "$extra" = hosts ]; then
+    if in_group hosts; then
         have javac || want default-jdk-headless java-latest-openjdk-devel jdk-openjdk openjdk17-jdk
         have sshd || [ -x /usr/sbin/sshd ] || want openssh-server openssh-server openssh openssh
         have psql || want postgresql-client postgresql postgresql postgresql-client
         have initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 ||
             want postgresql postgresql-server postgresql postgresql
     fi
-    if [ "$extra" = peers ]; then # sandbox-runtime needs both
+    if in_group peers; then # sandbox-runtime needs both
         have socat || want socat socat socat socat
         have rg || want ripgrep ripgrep ripgrep ripgrep
     fi
-    if [ "$extra" = fuzz ]; then
+    if in_group fuzz; then
         echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
             clang -fsanitize=fuzzer,address,undefined -x c -o /dev/null - >/dev/null 2>&1 ||
             want "clang libclang-rt-dev" "clang compiler-rt" "clang compiler-rt" "clang compiler-rt"
@@ -83,21 +103,28 @@ survey() {
     have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
-    have dash || want dash dash dash dash
-    have strace || want strace strace strace strace
-    have gdb || want gdb gdb gdb gdb
-    have node || want nodejs nodejs nodejs nodejs
-    have npm || want npm npm npm npm # a Node from another source brings its own
-    # Tests run as an ordinary user, who cannot reach a cargo in another user's home.
-    [ -x /usr/bin/cargo ] || want cargo cargo rust cargo
-    have jq || want jq jq jq jq # a test reads the audit log with it
-    have openssl || want openssl openssl openssl openssl # makes the certificates of test servers
-    have gpg-agent || want "gnupg gpg-agent" gnupg2 gnupg gnupg # signs commits in the starter's tests
-    have ssh-keygen || want openssh-client openssh-clients openssh openssh-client
-    have git-lfs || want git-lfs git-lfs git-lfs git-lfs
-    have curl || want curl curl curl curl
-    have rsyslogd || [ -x /usr/sbin/rsyslogd ] || [ "$manager" = pacman ] ||
-        want rsyslog rsyslog rsyslog rsyslog # Arch has no official package
+    if in_group test peers; then have strace || want strace strace strace strace; fi
+    if in_group test hosts agents peers workday; then
+        have node || want nodejs nodejs nodejs nodejs
+        have npm || want npm npm npm npm # a Node from another source brings its own
+    fi
+    if in_group test hosts collectors workday; then
+        have openssl || want openssl openssl openssl openssl # makes test servers' certificates
+        have ssh-keygen || want openssh-client openssh-clients openssh openssh-client
+    fi
+    if in_group test workday; then
+        have dash || want dash dash dash dash
+        have gdb || want gdb gdb gdb gdb
+        # Tests run as an ordinary user, who cannot reach a cargo in another user's home.
+        [ -x /usr/bin/cargo ] || want cargo cargo rust cargo
+        have jq || want jq jq jq jq # a test reads the audit log with it
+        have gpg-agent || want "gnupg gpg-agent" gnupg2 gnupg gnupg # signs commits
+        have git-lfs || want git-lfs git-lfs git-lfs git-lfs
+    fi
+    if in_group test collectors; then
+        have rsyslogd || [ -x /usr/sbin/rsyslogd ] || [ "$manager" = pacman ] ||
+            want rsyslog rsyslog rsyslog rsyslog # Arch has no official package
+    fi
 }
 
 survey
@@ -127,5 +154,5 @@ if [ -n "$required" ]; then
     printf 'System packages are missing. Install them with:\n\n    %s\n\n' "$install$missing" >&2
     exit 1
 elif [ -n "$missing" ]; then
-    echo "Optional, for faster programs, \`make lint\` and a few tests: $install$missing" >&2
+    echo "Optional, for faster programs, a stronger sandbox or a few tests: $install$missing" >&2
 fi

@@ -77,12 +77,12 @@ def machine(tmp_path):
     for name in ("sh", "cp"):
         (tmp_path / name).symlink_to(shutil.which(name))
 
-    def set_up(manager, *, uid, sudo=False):
+    def set_up(manager, *, uid, sudo=False, group=""):
         script(tmp_path / "id", f"echo {uid}")
         script(tmp_path / "sudo", '[ "$1" = -n ] || exec "$@"' if sudo else "exit 1")
         script(tmp_path / manager, 'case "$*" in *bubblewrap) cp true bwrap; esac')
         return subprocess.run(
-            ["sh", ROOT / "scripts/system-packages.sh", "python"],
+            ["sh", ROOT / "scripts/system-packages.sh", "python", group],
             cwd=tmp_path,
             env={"PATH": str(tmp_path)},
             capture_output=True,
@@ -113,6 +113,20 @@ def test_set_up_asks_for_npm_where_it_is_missing(machine, tmp_path, absent, pack
     script(tmp_path / "bwrap", "")
     for name in absent:
         (tmp_path / name).unlink()
-    done = machine("apt-get", uid=1000)
+    done = machine("apt-get", uid=1000, group="agents")
     assert done.returncode == 0
     assert done.stderr.endswith(f"--no-install-recommends {packages}\n")
+
+
+def test_the_demo_asks_for_none_of_the_tests_tools(machine, tmp_path):
+    script(tmp_path / "bwrap", "")
+    for name in ("curl", "gdb", "git", "jq", "node", "npm", "patch", "rsyslogd", "strace"):
+        (tmp_path / name).unlink()
+
+    def asked(group):
+        said = machine("apt-get", uid=1000, group=group).stderr
+        return set(said.partition("--no-install-recommends")[2].split())
+
+    assert asked("") == set()
+    assert asked("demo") == {"curl", "git"}
+    assert asked("test") >= {"gdb", "jq", "nodejs", "strace"}
