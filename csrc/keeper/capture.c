@@ -29,6 +29,10 @@ enum { ZONE, MODE, INODE, LINKS, SIZE, MTIME, SPOOLED_AT, PLACE_NUMBERS };
 static int spool = -1;
 static bool spool_is_sent;
 static int64_t spooled;
+static struct {
+    char path[PATH_MAX];
+    int64_t ticket, until;
+} opened; /* the file that was last opened for writing */
 
 int64_t capture_clock(void)
 {
@@ -93,7 +97,7 @@ static bool will_fail(const struct change *change)
     if (change->action == FILE_WRITE && place->mode != 0)
         return is_denied(place->path);
     const char *parent = in_parent(place->path, buffer);
-    if (is_denied(parent))
+    if (place->mode == 0 ? place->denied : is_denied(parent))
         return true;
     if (change->action == FILE_RMDIR)
         return place->is_mount || holds_anything(place->path);
@@ -160,18 +164,38 @@ static bool describe(const struct place *place, bool is_lost, int64_t *numbers)
 
 /* Whether one program goes on with the file that it has just opened, as a loop with >> does, or
  * tar when it sets the mode. */
+static bool is_soon(const struct call *call, int64_t now)
+{
+    return now < opened.until && opened.ticket == call->ticket && trace_tickets() == call->ticket;
+}
+
 static bool is_again(const struct call *call, const struct change *change, int64_t now)
 {
-    static char path[PATH_MAX];
-    static int64_t ticket, until;
     bool writes = change->action == FILE_WRITE;
-    bool again = (writes || change->action == FILE_CHMOD) && change->place.mode != 0 && now < until && ticket == call->ticket &&
-                 trace_tickets() == call->ticket && strcmp(path, change->place.path) == 0;
+    bool again = (writes || change->action == FILE_CHMOD) && change->place.mode != 0 &&
+                 is_soon(call, now) && strcmp(opened.path, change->place.path) == 0;
     if (writes)
-        strcpy(path, change->place.path);
-    ticket = call->ticket;
-    until = writes || again ? now + AGAIN_NS : 0;
+        strcpy(opened.path, change->place.path);
+    opened.ticket = call->ticket;
+    opened.until = writes || again ? now + AGAIN_NS : 0;
     return again;
+}
+
+bool capture_covers(const struct call *call)
+{
+    static char path[PATH_MAX];
+    char link[48];
+    if (call->kind->detail != FORM_FCHMOD || !is_soon(call, capture_clock()))
+        return false;
+    snprintf(link, sizeof link, "/proc/%d/fd/%d", call->pid, (int)call->arguments[0]);
+    ssize_t size = readlink(link, path, sizeof path - 1);
+    path[size > 0 ? size : 0] = '\0';
+    return strcmp(path, opened.path) == 0;
+}
+
+void capture_interrupt(void)
+{
+    opened.until = 0;
 }
 
 bool capture_change(struct call *call, const struct change *change)
@@ -190,8 +214,6 @@ bool capture_change(struct call *call, const struct change *change)
     numbers[FLAGS] = (uint32_t)change->flags;
     numbers[AGAIN] = is_again(call, change, numbers[TIME]);
     writers_expect();
-    if (numbers[AGAIN] && call->kind->detail == FORM_FCHMOD) /* the file is still open */
-        return false;
 
     /* A rename that leaves the saved folders loses its source, and only the broker walks one. */
     bool is_simple = !renames || first[ZONE] == second[ZONE];
@@ -208,7 +230,7 @@ bool capture_change(struct call *call, const struct change *change)
                           .fd_count = done && spooled > 0 && !spool_is_sent};
     spool_is_sent |= frame.fd_count > 0;
     if (done)
-        report_later(&frame);
+        report_joined(&frame, TIME);
     else
         call_hold(call, &frame, NULL);
     return !done;

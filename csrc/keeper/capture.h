@@ -10,6 +10,10 @@
 int64_t capture_clock(void);
 /* Tell the broker of a change, with what it is about to destroy. True if the call is now held. */
 bool capture_change(struct call *call, const struct change *change);
+/* Whether the call only sets the mode of an open file, and the last capture stands for it too. */
+bool capture_covers(const struct call *call);
+/* The broker is to hear of a change in another way, so the last capture stands for no more. */
+void capture_interrupt(void);
 
 /* file_watch.c */
 

@@ -54,9 +54,12 @@ static int open_parent(char *path, const char **name)
 
 static bool name_in(int parent, const char *name, char *into)
 {
-    char link[32];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", parent);
-    ssize_t size = readlink(link, into, PATH_MAX);
+    static int own = -1; /* it stays open, which saves most of a slow lookup each time */
+    char link[16];
+    if (own < 0)
+        own = open("/proc/self/fd", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    snprintf(link, sizeof link, "%d", parent);
+    ssize_t size = readlinkat(own, link, into, PATH_MAX);
     if (size <= 0 || (size_t)size + strlen(name) + 2 > PATH_MAX)
         return false;
     into[size] = '\0';
@@ -70,7 +73,9 @@ static void describe(int parent, const char *name, struct place *place)
     uint64_t status[32]; /* struct statx, whose second word is the attributes */
     /* For a file that the user may not write, the kernel reports that and not the mount. */
     bool is_plain = S_ISDIR(place->mode) || (S_ISREG(place->mode) && place->mode & S_IWUSR);
-    place->read_only = faccessat(parent, is_plain ? name : ".", W_OK, 0) < 0 && errno == EROFS;
+    int error = faccessat(parent, is_plain ? name : ".", W_OK, 0) < 0 ? errno : 0;
+    place->read_only = error == EROFS;
+    place->denied = error == EACCES;
     place->is_mount = S_ISDIR(place->mode) &&
                       syscall(SYS_statx, parent, name, AT_SYMLINK_NOFOLLOW, 0, status) == 0 &&
                       status[1] & MOUNT_ROOT;

@@ -1,6 +1,7 @@
 /* Which changes the broker wants to hear of, and which it wants to see first. */
 #include "capture.h"
 #include "files.h"
+#include "keeper.h"
 
 #include <string.h>
 #include <sys/stat.h>
@@ -19,11 +20,24 @@ enum {
     SKIPPED = 'k',  /* such as /node_modules: changes there are only counted */
 };
 
-static struct frame watch;
+/* Each change is compared with these many times, so they are listed by their letters. */
+static struct item {
+    const char *text;
+    size_t size;
+    struct item *next;
+} *items[UCHAR_MAX + 1];
 
 void watch_set(const struct frame *frame)
 {
-    watch = *frame;
+    for (size_t i = frame->string_count; i-- > 0;) {
+        const char *string = frame->strings[i];
+        if (string[0] == '\0')
+            continue;
+        struct item **list = &items[(unsigned char)string[0]];
+        struct item *item = job_allocate(NULL, sizeof *item);
+        *item = (struct item){string + 1, strlen(string + 1), *list};
+        *list = item;
+    }
 }
 
 static bool ends_part(char next)
@@ -34,14 +48,9 @@ static bool ends_part(char next)
 /* The rest of `path` after a folder of this kind that holds it, or NULL. */
 static const char *below(char kind, const char *path)
 {
-    for (size_t i = 0; i < watch.string_count; i++) {
-        const char *folder = watch.strings[i] + 1;
-        if (watch.strings[i][0] != kind)
-            continue;
-        size_t size = strlen(folder);
-        if (strncmp(path, folder, size) == 0 && ends_part(path[size]))
-            return path + size;
-    }
+    for (const struct item *item = items[(unsigned char)kind]; item != NULL; item = item->next)
+        if (strncmp(path, item->text, item->size) == 0 && ends_part(path[item->size]))
+            return path + item->size;
     return NULL;
 }
 

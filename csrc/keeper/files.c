@@ -60,6 +60,10 @@ static void on_reply(struct call *call, const struct frame *reply)
 void files_stop(struct call *call)
 {
     static struct change change;
+    if (!calls_stepping && capture_covers(call)) {
+        call_resume(call);
+        return;
+    }
     bool is_read = change_read(call, &change);
     enum interest interest = is_read ? watch_interest(&change) : INTEREST_NONE;
     if (interest >= INTEREST_HOLD && watch_zone(change.place.path) == ZONE_SAVED)
@@ -70,6 +74,7 @@ void files_stop(struct call *call)
         call_resume(call);
         return;
     }
+    capture_interrupt();
     bool read_only = change.place.read_only || (change.action == FILE_RENAME && change.other.read_only);
     struct frame *frame =
         FRAME_OF(FRAME_FILE, 0, call->pid, call->ticket, change.action, (uint32_t)change.flags,

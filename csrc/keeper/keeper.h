@@ -55,6 +55,9 @@ void report(const struct frame *frame);
 /* Queue a report that is not urgent. It goes with the next one, which saves the broker a
  * wake-up. */
 void report_later(const struct frame *frame);
+/* As report_later, but frames in a row whose first `head` numbers are the same become one, which
+ * has the other numbers and the strings of each in turn. */
+void report_joined(const struct frame *frame, size_t head);
 void report_flush(void);
 /* Sends what is overdue, and returns the milliseconds until more may be, or -1. */
 int report_tick(void);

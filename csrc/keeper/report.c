@@ -11,6 +11,12 @@ static uint8_t queue[8192];
 static size_t queued;
 static int64_t queued_at;
 
+/* The frame that report_joined is adding to. It comes after those in the queue. */
+static int64_t joined_numbers[FRAME_MAX_NUMBERS];
+static char joined_text[16384], *joined_strings[FRAME_MAX_NUMBERS];
+static size_t joined_size;
+static struct frame joined = {.numbers = joined_numbers, .strings = joined_strings};
+
 int64_t report_clock(void)
 {
     struct timespec now;
@@ -24,8 +30,26 @@ static void send_bytes(const void *data, size_t size, const int *fds, size_t fd_
         job_finish();
 }
 
+static bool is_pending(void)
+{
+    return queued > 0 || joined.number_count > 0;
+}
+
+static void end_joined(void)
+{
+    struct frame whole = joined;
+    int64_t began = queued_at;
+    if (whole.number_count == 0)
+        return;
+    joined.number_count = joined.string_count = 0;
+    joined_size = 0;
+    report_later(&whole);
+    queued_at = began;
+}
+
 void report_flush(void)
 {
+    end_joined();
     size_t size = queued;
     queued = 0;
     send_bytes(queue, size, NULL, 0);
@@ -35,6 +59,7 @@ void report_later(const struct frame *frame)
 {
     uint8_t *data;
     size_t size;
+    end_joined();
     if (frame_encode(frame, &data, &size) != FRAME_OK)
         job_finish();
     if (frame->fd_count > 0 || size > sizeof queue - queued) {
@@ -49,6 +74,31 @@ void report_later(const struct frame *frame)
     free(data);
 }
 
+void report_joined(const struct frame *frame, size_t head)
+{
+    size_t size = 0, more = frame->number_count - head;
+    for (size_t i = 0; i < frame->string_count; i++)
+        size += strlen(frame->strings[i]) + 1;
+    if (frame->fd_count > 0 || size > sizeof joined_text || frame->string_count > more) {
+        report_later(frame);
+        return;
+    }
+    if (frame->kind != joined.kind || joined.number_count + more > FRAME_MAX_NUMBERS ||
+        size > sizeof joined_text - joined_size ||
+        memcmp(joined_numbers, frame->numbers, head * sizeof(int64_t)) != 0)
+        end_joined();
+    if (!is_pending())
+        queued_at = report_clock();
+    size_t from = joined.number_count > 0 ? head : 0;
+    joined.kind = frame->kind;
+    for (size_t i = from; i < frame->number_count; i++)
+        joined_numbers[joined.number_count++] = frame->numbers[i];
+    for (size_t i = 0; i < frame->string_count; i++) {
+        joined_strings[joined.string_count++] = strcpy(joined_text + joined_size, frame->strings[i]);
+        joined_size += strlen(frame->strings[i]) + 1;
+    }
+}
+
 void report(const struct frame *frame)
 {
     report_later(frame);
@@ -57,7 +107,7 @@ void report(const struct frame *frame)
 
 int report_tick(void)
 {
-    if (queued > 0 && report_clock() - queued_at >= DELAY_MS * 1000000)
+    if (is_pending() && report_clock() - queued_at >= DELAY_MS * 1000000)
         report_flush();
-    return queued > 0 ? DELAY_MS : -1;
+    return is_pending() ? DELAY_MS : -1;
 }

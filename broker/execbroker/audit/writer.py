@@ -9,7 +9,7 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -47,7 +47,7 @@ class AuditLog:
         self._second_text = ""
         self._size = 0  # the bytes of whole records that the file must still hold
         try:
-            self._append("start", start)
+            self._append("start", [start])
         except BaseException:
             self.close()
             raise
@@ -84,13 +84,17 @@ class AuditLog:
 
     def write(self, event: str, fields: Mapping[str, object]) -> int:
         """Put a record in the file and return its `seq`, or raise `AuditError`."""
+        return self.write_all(event, [fields])
+
+    def write_all(self, event: str, records: Sequence[Mapping[str, object]]) -> int:
+        """As `write`, for all of the records or none. Returns the `seq` of the last."""
         if event in ("start", "seal"):
             raise AuditError(f"only the audit log itself writes a {event} record")
         with self._lock:
             if self._sealed:
                 raise AuditError(f"the audit log {self.path} is sealed")
             self._require_whole()
-            return self._append(event, fields)
+            return self._append(event, records)
 
     def seal(self) -> None:
         """Write the last record, flush to disk and close. The file is closed even on failure.
@@ -106,7 +110,7 @@ class AuditLog:
                 try:
                     self._require_whole()
                 finally:
-                    self._append("seal", {})
+                    self._append("seal", [{}])
                     os.fsync(self._fd)
             except OSError as error:
                 raise self._failure(error.strerror) from error
@@ -133,33 +137,36 @@ class AuditLog:
             what = "truncated" if status.st_nlink else "deleted or replaced"
             raise self._failure(f"it was {what} during the session; start a new session")
 
-    def _append(self, event: str, fields: Mapping[str, object]) -> int:
-        if not ENVELOPE.isdisjoint(fields):
-            fields = {f"{k}_" if k in ENVELOPE else k: v for k, v in fields.items()}
-        seq = self._seq + 1
-        record = {
-            "v": VERSION,
-            "seq": seq,
-            "time": self._now(),
-            "event": event,
-            **fields,
-            "session": self.session,
-            "prev": self._prev,
-        }
+    def _append(self, event: str, records: Sequence[Mapping[str, object]]) -> int:
+        seq, mac, now = self._seq, self._prev, self._now()
+        # A bare newline could complete a record whose write was reported as failed.
+        lines = [TORN] if self._torn else []
+        for fields in records:
+            if not ENVELOPE.isdisjoint(fields):
+                fields = {f"{k}_" if k in ENVELOPE else k: v for k, v in fields.items()}
+            seq += 1
+            record = {
+                "v": VERSION,
+                "seq": seq,
+                "time": now,
+                "event": event,
+                **fields,
+                "session": self.session,
+                "prev": mac,
+            }
+            try:
+                line, mac = self._signer.sign(to_json(record))
+            except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+                raise self._failure(f"the {event} record is not JSON: {error}") from error
+            if len(line) > MAX_LINE:
+                raise self._failure(f"the {event} record is too long")
+            lines.append(line)
+        data = b"".join(lines)
         try:
-            line, mac = self._signer.sign(to_json(record))
-        except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
-            raise self._failure(f"the {event} record is not JSON: {error}") from error
-        if len(line) > MAX_LINE:
-            raise self._failure(f"the {event} record is too long")
-        if self._torn:
-            # A bare newline could complete a record whose write was reported as failed.
-            line = TORN + line
-        try:
-            written = os.write(self._fd, line)
+            written = os.write(self._fd, data)
         except OSError as error:
             raise self._failure(error.strerror) from error
-        if written < len(line):
+        if written < len(data):
             self._take_back(written)
             raise self._failure("no room for a whole record")
         self._seq, self._prev, self._torn = seq, mac, False

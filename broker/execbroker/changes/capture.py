@@ -19,6 +19,7 @@ from ..files.change import Action, FileChange
 from ..keeper.held import HeldCall
 from ..keeper.places import Places
 from ..setup import Setup
+from ..wire.protocol import CHANGE_NUMBERS
 from . import records
 from .content import Beneath, identify
 from .origin import Origin
@@ -28,7 +29,8 @@ from .store import JournalWriter
 
 _SAVED, _SKIPPED = 1, 2  # These are from `enum zone` in csrc/keeper/capture.h.
 _EXCHANGE = 2  # This is a flag of renameat2.
-_REMOVALS = (Action.UNLINK, Action.RMDIR)
+_WRITE, _RENAME, _CHMOD = Action.WRITE, Action.RENAME, Action.CHMOD  # An enum is slow to look in.
+_MAKERS = frozenset(Action) - {_RENAME, _CHMOD, Action.UNLINK, Action.RMDIR}
 _LONGEST_TEXT = 400
 
 
@@ -37,23 +39,19 @@ def _step(
 ) -> Step | None:
     """None if the call will do nothing."""
     # For a protected file, the broker may write a file in place of a link.
-    if action == Action.WRITE and (before is None or stat.S_ISREG(before.mode)):
+    if action == _WRITE and (before is None or stat.S_ISREG(before.mode)):
         return Step(when, "write", "modify" if before else "create", path, before)
-    if action not in (Action.RENAME, Action.CHMOD, *_REMOVALS):
+    if action in _MAKERS:
         return Step(when, "put", "modify" if before else "create", path, before)
     if before is None or (old is not None and old.inode == before.inode):
         return None
-    if action == Action.RENAME:
+    if action == _RENAME:
         return Step(
             when, "exchange" if flags & _EXCHANGE else "rename", "rename", path, before, to, old
         )
-    if action == Action.CHMOD:
+    if action == _CHMOD:
         return Step(when, "mode", "mode", path, before)
     return Step(when, "put", "delete", path, before)
-
-
-def _state(mode: int, inode: int, links: int, size: int, mtime: int) -> State | None:
-    return State(mode, inode, links, size, mtime) if mode else None
 
 
 def _lost(step: Step) -> tuple[str, State | None]:
@@ -116,42 +114,48 @@ class Capture:
         if call.fds:
             self._drop_spool(origin)
             origin.spool = call.fds[0]
-        numbers, (path, to) = call.numbers, call.strings
-        when, action, flags, again = numbers[:4]
         if not call.replied:
             call.defer(partial(self._take_held, origin, call), otherwise=0)
             return
-        if numbers[4] == _SKIPPED:
-            self._count(origin, path)
-            return
-        before, replaced = _state(*numbers[5:10]), _state(*numbers[12:17])
-        step = _step(self._boot + when, action, flags, path, before, to, replaced)
-        if step is None:
-            return
-        if again:
-            self._results.expect(step, origin, again=True)
-            return
-        at, (_, lost) = numbers[17 if to else 10], _lost(step)
-        if lost is not None:
-            self._save(
-                step, [os.pread(origin.spool, lost.size, at)] if at >= 0 and lost.size else []
-            )
-        self._record(origin, call.ruling, [step])
+        steps: list[Step] = []
+        rows = zip(*[iter(call.numbers)] * CHANGE_NUMBERS, strict=True)
+        for row, path, to in zip(rows, call.strings[::2], call.strings[1::2], strict=True):
+            when, action, flags, again, zone = row[:5]
+            if zone == _SKIPPED:
+                self._count(origin, path)
+                continue
+            before = State(*row[5:10]) if row[5] else None
+            replaced = State(*row[12:17]) if row[12] else None
+            step = _step(self._boot + when, action, flags, path, before, to, replaced)
+            if step is None:
+                continue
+            if self._journal is not None:
+                self._results.expect(step, origin, again=bool(again))
+            if again:
+                continue
+            if (before or replaced) and (lost := _lost(step)[1]):
+                at = row[17 if to else 10]
+                found = at >= 0 and lost.size
+                self._save(step, [os.pread(origin.spool, lost.size, at)] if found else [])
+            steps.append(step)
+        self._record(origin, call.ruling, steps)
 
     async def _take_held(self, origin: Origin, call: HeldCall) -> None:
         _, action, flags, *_ = call.numbers
         steps = await off_loop(self._look, origin, action, flags, *call.strings)
-        self._record(origin, call.ruling, self._stamped(steps))
+        self._record_held(origin, call.ruling, steps)
 
     def hear(self, origin: Origin, change: FileChange) -> None:
         to = change.other if change.action is Action.RENAME else ""
         steps = self._look(origin, change.action, change.flags, change.path, to)
-        self._record(origin, change.ruling, self._stamped(steps))
+        self._record_held(origin, change.ruling, steps)
 
-    def _stamped(self, steps: list[Step]) -> list[Step]:
+    def _record_held(self, origin: Origin, ruling: Ruling | None, steps: list[Step]) -> None:
         for step in steps:
             step.time = self._now()
-        return steps
+            if self._journal is not None:
+                self._results.expect(step, origin)
+        self._record(origin, ruling, steps)
 
     def _is_saved(self, origin: Origin, path: str) -> bool:
         return within_any(path, self._beneath.folders) and not self._count(origin, path)
@@ -219,22 +223,23 @@ class Capture:
         return seq
 
     def _record(self, origin: Origin, ruling: Ruling | None, steps: Sequence[Step]) -> None:
+        if not steps:
+            return
+        program, changes = self._introduce(origin, ruling), []
         for step in steps:
-            step.exec, step.command = self._introduce(origin, ruling), origin.command
             path, to = step.path, step.to
-            if self._hidden and any(within_any(each, self._hidden) for each in (path, to)):
+            if self._hidden and (within_any(path, self._hidden) or within_any(to, self._hidden)):
                 step.unsaved = "hidden"
-            fields: dict[str, object] = {"exec": step.exec or None, "path": path}
-            fields["change"] = step.change
+            fields = {"exec": program or None, "path": path, "change": step.change}
             if to:
-                fields["to"] = to
+                fields["to"], step.to = to, escape(to)
             if unsaved := step.unsaved if self._journal else "full":
                 fields["unsaved"] = unsaved
-            step.seq = self._recorder.file(fields)
-            if self._journal is not None:
-                self._results.expect(step, origin)
-                step.path, step.to = escape(path), escape(to)
-                self._write(step)
+            step.path, step.exec, step.command = escape(path), program, origin.command
+            changes.append(fields)
+        for step, seq in zip(steps, self._recorder.files(changes), strict=True):
+            step.seq = seq
+        self._write(*steps)
 
     def writers(self, origin: Origin, when: int | None, inodes: Sequence[int]) -> None:
         """Deal with a WRITERS frame. `when` is None if the job has no process left."""
@@ -247,7 +252,7 @@ class Capture:
         for folder, count in skipped.items():
             seq = self._introduce(origin, origin.tree.root or origin.tree.leader) or None
             fields = {"exec": seq, "path": folder, "change": "modify", "unsaved": "skipped"}
-            seq = self._recorder.file({**fields, "count": count})
+            (seq,) = self._recorder.files([{**fields, "count": count}])
             self._write(Skipped(self._now(), escape(folder), count, seq, origin.command))
 
     def job_ended(self, origin: Origin) -> None:

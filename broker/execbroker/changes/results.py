@@ -62,11 +62,15 @@ class Results:
         if step.time < self._last_look or again:
             self._withdraw(step, again)
         awaited, before = self._awaited, step.before
+        if before is None and step.path not in awaited:  # This is the usual new file.
+            awaited[step.path] = _Awaited(origin, step.time, None, step.operation == "write")
+            return
         first, second = awaited.get(step.path), awaited.get(step.to)
         for entry, state in ((first, before), (second, step.replaced)):
             if entry is not None and state is not None and entry.written:
                 self._written.add(state.inode)
-        lost = {"put": before, "rename": step.replaced}.get(step.operation)
+        operation = step.operation
+        lost = before if operation == "put" else step.replaced if operation == "rename" else None
         if lost is not None and lost.links > 1 and lost.inode in self._written:
             step.open = not lost.is_folder
             if lost.inode in self._shared:

@@ -119,7 +119,8 @@ class JournalWriter:
         """Keep the content, and fill in `state`. Returns a key of `UNSAVED`, or "" for success."""
         if state.size > self._largest:
             return "large"
-        hashes, extents = [], list[int]()
+        hashes = []
+        extents: list[int] = []
         try:
             for key, chunk in chunks(noting_index(path, state, blocks)):
                 if (at := self._keep(key, chunk)) is None:
@@ -138,14 +139,17 @@ class JournalWriter:
 
     def _keep(self, key: bytes, chunk: bytes) -> int | None:
         """A chunk is stored once, so a log that grows a line at a time takes little room."""
-        with self._lock, suppress(OSError):
-            if key not in self._chunks and self._journal >= 0 and self._take(len(chunk)):
-                if self._data < 0:
-                    self._data = os.open(f"{self._stem}.data", _CREATING, 0o600)
-                at, written = self._size, os.write(self._data, chunk)
-                self._size += written
-                if written == len(chunk):
-                    self._chunks[key] = at
+        with self._lock:
+            try:
+                if key not in self._chunks and self._journal >= 0 and self._take(len(chunk)):
+                    if self._data < 0:
+                        self._data = os.open(f"{self._stem}.data", _CREATING, 0o600)
+                    at, written = self._size, os.write(self._data, chunk)
+                    self._size += written
+                    if written == len(chunk):
+                        self._chunks[key] = at
+            except OSError:
+                return None
         return self._chunks.get(key)
 
     def sync(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..approval.open_questions import Outcome
 from ..audit import AuditLog, exec_fields
@@ -165,12 +165,13 @@ class Recorder:
             fields["failure"] = mask_text(failure)
         self._note("disconnect", fields)
 
-    def file(self, fields: Mapping[str, object]) -> int:
-        """Record a file's change. Returns the record's `seq`, or 0 if it could not be written."""
+    def files(self, changes: Sequence[Mapping[str, object]]) -> Sequence[int]:
+        """Record changes to files. Returns each `seq`, or zeros if they could not be written."""
         try:
-            return self._log.write("file", fields)
+            last = self._log.write_all("file", changes)
         except AuditError:
-            return 0
+            return [0] * len(changes)
+        return range(last - len(changes) + 1, last + 1)
 
     def note(self, event: str, **fields: object) -> int | None:
         """Record what has already happened, so that a failure here has nothing to prevent."""

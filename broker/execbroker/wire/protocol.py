@@ -23,6 +23,7 @@ MAX_TEXT = 8 * 1024 * 1024
 LIMIT_COUNT = 16
 ATTRIBUTE_COUNT = 4 + 2 * LIMIT_COUNT
 LAST_SIGNAL = 64
+CHANGE_NUMBERS = 18  # A CHANGE frame has this many for each of its changes.
 FILE_ACTIONS = 12
 
 _HEADER = struct.Struct("=BBHII")  # version, kind, descriptors, numbers, bytes of text
@@ -162,8 +163,10 @@ def well_formed(frame: Frame) -> bool:
             shaped and 0 <= numbers[3] < FILE_ACTIONS and all(0 <= n < 2**32 for n in numbers[4:])
         )
     if kind is Kind.CHANGE:
-        shaped = len(numbers) == 21 and len(strings) == 2 and len(fds) <= 1
-        return shaped and 0 <= numbers[4] < FILE_ACTIONS
+        count, rest = divmod(len(numbers) - 3, CHANGE_NUMBERS)
+        shaped = count > 0 and not rest and len(strings) == 2 * count and len(fds) <= 1
+        actions = numbers[4::CHANGE_NUMBERS]
+        return shaped and min(actions) >= 0 and max(actions) < FILE_ACTIONS
     if kind is Kind.WRITERS:
         return len(numbers) >= 5 and not strings and not fds
     if kind is Kind.CONNECT:
