@@ -44,6 +44,7 @@ def test_only_a_yes_on_the_terminal_runs_it(screen, workspace, logs, keys):
     terminal.expect("outer> ")
     assert (workspace / "marker").exists() == (keys == "y\n")
     assert outcomes(logs) == ["approved" if keys == "y\n" else "denied"]
+    assert [each["via"] for each in records(logs, "answer")] == ["terminal"]
     assert terminal.restored()
 
 

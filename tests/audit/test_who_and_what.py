@@ -180,3 +180,16 @@ def test_only_an_executable_file_of_that_name_is_read(scratch):
     for name in ("secret", "pipe", "link"):
         session.run(scratch / name)
     assert session.end() == ["it is not an executable file"] * 3
+
+
+@traced
+def test_a_refused_change_to_a_protected_file_is_in_every_view(make_server, workspace, audit):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    make_server().exec_blocking("echo x | tee .git/hooks/pre-commit; git config user.name a")
+    assert json.loads(audit("list", "--json")[1])["flags"] == ["refused-write"]
+    for view in ("show", "tree"):
+        shown = audit(view, "--file", ".git/hooks", "--verdict", "deny")[1]
+        assert "refused" in shown and "tee .git/hooks/pre-commit" in shown
+    events = [json.loads(line) for line in audit("export")[1].splitlines()]
+    changes = [(e["file"]["name"], e["disposition"]) for e in events if e["class_uid"] == 1001]
+    assert changes.count(("pre-commit", "Blocked")) == changes.count(("config", "Allowed")) == 1

@@ -84,6 +84,7 @@ class Recorder:
             "decided_by": outcome.decided_by,
             "approval": outcome.approval if proposal.diff else None,
             "reason": mask_text(outcome.reason),
+            **({"answer": outcome.record} if outcome.record else {}),
         }
         try:
             for file in proposal.files:
