@@ -25,7 +25,7 @@ class SandboxProcess:
 
     @property
     def failure(self) -> str | None:
-        """Why the command could not be started, once `wait` has given 126 or 127 for that."""
+        """Why the command could not be started, or which limit ended it. Call `wait` first."""
         return self._job.failure
 
     def send_signal(self, number: int) -> None:

@@ -141,6 +141,40 @@ class UndoSettings(_Table, frozen=True, kw_only=True):
     ] = 1000
 
 
+_SIZE = r"(?=[0-9.]*[1-9])([0-9]{1,6}(?:\.[0-9]{1,6})?) ?([MGTmgt])(?:i?[Bb])?"
+
+
+class LimitSettings(_Table, frozen=True, kw_only=True):
+    memory: Annotated[
+        str,
+        msgspec.Meta(
+            pattern=rf"\A(?:|{_SIZE})\Z",
+            description='a size in quotes, such as "512M" or "4G", or "" for no limit',
+        ),
+    ] = ""
+    processes: Annotated[
+        int,
+        msgspec.Meta(ge=0, le=10**6, description="a whole number up to 1000000, or 0 for no limit"),
+    ] = 0
+
+    @property
+    def any(self) -> bool:
+        return bool(self.memory or self.processes)
+
+    @property
+    def memory_bytes(self) -> int:
+        if not self.memory:
+            return 0
+        if not (size := re.fullmatch(_SIZE, self.memory)):
+            raise SettingsError(f'limits.memory must be a size such as "4G", not {self.memory!r}')
+        return int(float(size[1]) * (1 << 20 + 10 * "MGT".index(size[2].upper())))
+
+    @property
+    def process_ceiling(self) -> int:
+        """Where the kernel refuses to fork. The keeper must be able to see the limit passed."""
+        return self.processes and self.processes * 5 // 4 + 64
+
+
 class Settings(_Table, frozen=True, kw_only=True):
     """`Settings()` is the defaults. The loaders raise `SettingsError`."""
 
@@ -166,6 +200,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     audit: AuditSettings = AuditSettings()
     paths: PathSettings = PathSettings()
     undo: UndoSettings = UndoSettings()
+    limits: LimitSettings = LimitSettings()
     network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
 
     # A field that starts with an underscore is not a key of the file.

@@ -86,7 +86,7 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def require_own_shell_allowed(self) -> None:
         """An application that spawns the shell itself has the shell gate and its own sandbox."""
-        if self.administrator.binds:
+        if self.administrator.binds or self.administrator.limits:
             raise BrokerError(
                 "a shell that the application spawns itself is refused: it could get round the "
                 f"administrator (see {locations.ADMINISTRATOR})"

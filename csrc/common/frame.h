@@ -45,6 +45,8 @@ enum frame_kind {
     FRAME_FILE,
     FRAME_CHANGE,
     FRAME_WRITERS,
+    FRAME_LIMITS,
+    FRAME_USAGE,
     FRAME_KIND_END
 };
 

@@ -64,6 +64,18 @@ int report_tick(void);
 /* Nanoseconds of CLOCK_MONOTONIC. */
 int64_t report_clock(void);
 
+/* usage.c. Without a LIMITS frame, none of these does anything. */
+
+/* Take a LIMITS frame, and free it. */
+void usage_set(struct frame *frame);
+/* Move this process into the job's cgroups, and close them. Returns 0 or an errno. */
+int usage_join_cgroups(void);
+void usage_close_cgroups(void);
+/* The tracer has this many threads now. */
+void usage_traced(size_t threads);
+/* Measure the tree if that is due. Returns `timeout`, or less if the next time is sooner. */
+int usage_tick(int timeout);
+
 /* terminal.c */
 
 /* Open a pty, master then slave, as this session's controlling terminal. */

@@ -100,9 +100,11 @@ static int enter_directory(const struct frame *spawn)
 /* Set this process up and exec the command. Returns the step that failed. */
 static enum step become(struct frame *spawn, bool foreground, int *outcome)
 {
+    /* The cgroups' descriptors must be closed before `submit`, but the keeper waits for that. */
+    int refused = usage_join_cgroups();
     if (spawn->numbers[SPAWN_FLAGS] & SPAWN_TRACED && submit(*outcome) < 0)
         return STEP_TRACE;
-    if (setpgid(0, 0) < 0)
+    if ((errno = refused) != 0 || setpgid(0, 0) < 0)
         return STEP_SETUP;
     if (foreground)
         terminal_give(getpid());
@@ -151,6 +153,7 @@ int spawn_start(struct frame *spawn, bool foreground, struct child *child)
         _exit(127);
     }
     setpgid(child->pid, child->pid); /* on both sides, so that an early signal finds the group */
+    usage_close_cgroups();
     for (size_t i = 0; i < spawn->fd_count; i++)
         close(spawn->fds[i]);
     return spawn->numbers[SPAWN_FLAGS] & SPAWN_TRACED ? seize(child) : 0;

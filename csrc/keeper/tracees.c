@@ -7,6 +7,7 @@
 #define BUCKETS 256
 
 static struct tracee *table[BUCKETS];
+static size_t count;
 
 static struct tracee **slot(pid_t pid)
 {
@@ -23,6 +24,7 @@ struct tracee *tracee_find(pid_t pid)
 
 struct tracee *tracee_add(pid_t pid)
 {
+    usage_traced(++count);
     struct tracee *tracee = job_allocate(NULL, sizeof *tracee);
     *tracee = (struct tracee){.pid = pid};
     return *slot(pid) = tracee;
@@ -54,6 +56,7 @@ void tracee_remove(struct tracee *tracee)
     tracee_set_lineage(tracee, NULL);
     *slot(tracee->pid) = tracee->next;
     free(tracee);
+    count--;
 }
 
 void tracees_visit(void (*visit)(struct tracee *))

@@ -10,7 +10,7 @@ class Ending(NamedTuple):
     code: int = 0
     signal: int = 0
     failure: str = ""
-    """Why the command never started, or why it was lost."""
+    """Why the command never started, why it was lost, or which limit ended it."""
     lost: bool = False
     """Whether its sandbox or keeper failed, so that the status says nothing about the command."""
 

@@ -45,6 +45,7 @@ from ..session import EscalationSession
 from ..settings import SURFACES, Settings
 from ..setup import Setup, make_setup, require_image, settings_in_force
 from .doctor_layers import layers
+from .doctor_limits import limits
 from .main import describe
 from .options import add_server_options, load_policy, load_settings, load_setup
 
@@ -347,6 +348,7 @@ CHECKS = (
     Check("shell", _shell, ("ptrace",)),
     Check("gate", _gate, ("state", "sandbox", "shell")),
     Check("run", _run, ("rules", "gate")),
+    Check("limits", limits, ("run",)),
     Check("network", _network, ("run",)),
 )
 

@@ -24,7 +24,7 @@ from .root import PATIENCE
 TIMED_OUT = 124
 GRACE = 0.2  # seconds for what the command left behind, as in `prog > >(tee log)`, to finish
 
-_REPORTS = (Kind.STOPPED, Kind.EXITED, Kind.FAILED, Kind.SURVIVORS)
+_REPORTS = (Kind.STOPPED, Kind.EXITED, Kind.FAILED, Kind.SURVIVORS, Kind.USAGE)
 
 
 _LOST = KILLED._replace(failure="the keeper died, and the command was ended with it", lost=True)
@@ -63,7 +63,7 @@ class Job:
         self.line = line
         self._gate = gate
         self._command = command
-        self._explain = explain
+        self.explain = explain
         self._killed = False
         self._line_ended = False
         self._patience = anyio.CancelScope()
@@ -81,6 +81,7 @@ class Job:
         self.clock = Clock()
         """Measures the timeout, and stops while one of the command's questions is open."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
+        self.on_usage: Callable[[int, int], None] = lambda _processes, _memory: None
         self.on_end: list[Callable[[Ending], None]] = []
         """Called in order."""
         self.on_gone: Callable[[], None] = lambda: None
@@ -108,7 +109,7 @@ class Job:
 
     @property
     def failure(self) -> str | None:
-        """Why the command could not be started, if it could not."""
+        """Why the command could not be started, or which limit ended it."""
         return (self.ending and self.ending.failure) or None
 
     async def enforce_timeout(self, limit: anyio.CancelScope) -> None:
@@ -174,12 +175,14 @@ class Job:
             self._end(_failure(self._command, *frame.numbers))
         elif frame.kind is Kind.STOPPED:
             self.on_stop(*frame.numbers)
+        elif frame.kind is Kind.USAGE:
+            self.on_usage(*frame.numbers)
         elif frame.kind is Kind.SURVIVORS:
             self.survivors = frame.numbers[0]
 
     def _end(self, ending: Ending) -> None:
         if self.ending is None:
-            self.ending = self._explain(ending)
+            self.ending = self.explain(ending)
             self._ended.set()
             for tell in self.on_end:
                 tell(self.ending)

@@ -32,6 +32,7 @@ class Administrator(Layer):
         self.decides_every_host = default is not None
         self.restricts_hosts = default is not None or any(r.action != "allow" for r in hosts)
         self.restricts_paths = bool(settings.get("paths.protect") or settings.get("paths.hide"))
+        self.limits = bool(settings.get("limits.memory") or settings.get("limits.processes"))
         self.asks = policy.asks or any(rule.action == "ask" for rule in hosts)
 
     @classmethod

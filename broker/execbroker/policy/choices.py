@@ -18,7 +18,7 @@ from ..errors import BrokerError
 from ..executor import CommandExecutor
 from ..model import Connection, ExecRequest
 from ..question import Approver, is_person
-from ..settings import Settings, flattened, with_keys
+from ..settings import LimitSettings, Settings, flattened, with_keys
 from .administrator import TIGHTEN, Administrator
 from .host_rules import WEB_PORTS, allowing
 from .hosts import Hosts
@@ -40,6 +40,12 @@ def settings_under(fixed: Mapping[str, Any], settings: Settings) -> Settings:
     keys = dict(fixed)
     for key in keys.keys() & _ADDED_UP:
         keys[key] = tuple(dict.fromkeys((*keys[key], *attrgetter(key)(settings))))
+    own = settings.limits  # A user may choose a lower limit than the administrator's.
+    if own.processes and not 0 < keys.get("limits.processes", 0) < own.processes:
+        keys["limits.processes"] = own.processes
+    most = LimitSettings(memory=keys.get("limits.memory", "")).memory_bytes
+    if own.memory and not 0 < most < own.memory_bytes:
+        keys["limits.memory"] = own.memory
     if fixed.get("user_rules") == "tighten":
         defaults = flattened(Settings())
         keys = {key: defaults[key] for key in defaults if not key.startswith(_HARMLESS)} | keys

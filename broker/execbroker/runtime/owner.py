@@ -7,6 +7,7 @@ import socket
 import weakref
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 from msgspec import Struct
@@ -42,12 +43,16 @@ from .shell_gate import ShellGate
 from .trace_gate import TraceGate
 from .workers import Workers
 
+if TYPE_CHECKING:
+    from ..limits.session import Limits
+
 
 class _Resources(Struct, frozen=True):
     scratch: Scratch
     gate: ShellGate
     log: AuditLog
     digests: Digests
+    limits: Limits | None
 
 
 def _open(setup: Setup, stack: ExitStack) -> _Resources:
@@ -77,7 +82,13 @@ def _open(setup: Setup, stack: ExitStack) -> _Resources:
         stack.callback(Forwarder(log, wanted).seal)
     digests = Digests(log)
     stack.callback(digests.close)
-    return _Resources(scratch, gate, log, digests)
+    limits = None
+    if setup.settings.limits.any:
+        from ..limits.session import Limits
+
+        limits = Limits(setup)
+        stack.callback(limits.close)
+    return _Resources(scratch, gate, log, digests, limits)
 
 
 class Owner:
@@ -114,6 +125,7 @@ class Owner:
         self.files.listeners.append(self._refused)
         self.network = Network(setup, self.requests, self.recorder, self.start)
         self.places.furnish = self.network.enter
+        self._limits = resources.limits
         self._jobs: set[Job] = set()
         self.reloader = Reloader(
             setup, self.writable, self.asking, self.recorder, self.start, self._rules_changed
@@ -129,6 +141,7 @@ class Owner:
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         self.workers.require_open()
+        meter = self._limits and self._limits.meter(line, tree, self.recorder)
         calls, handlers = self._stops(tree, traced)
         files = self.files.watch(line, tree, traced)
         if files.stops:
@@ -140,6 +153,9 @@ class Owner:
                 self.requests, self.recorder, self.start, tree, line, handlers, self._refused.failed
             )
         job = Job(line, spawn.command, gate, files.explain)
+        if meter:
+            meter.attach(job)
+            self.start(meter.watch)
         if share := self.requests.share_of(tree.root):
             share.hold()  # A daemon keeps the job's line open after its wrapper has gone.
         self.start(self._attend, job, tree, share, files)

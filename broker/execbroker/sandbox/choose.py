@@ -38,7 +38,9 @@ def choose_backend(
             from .backends.container import Container  # Most sessions never need this module.
 
             settings = settings or Settings()
-            return Container(workspace, settings.image, settings.engine, settings.lifetime)
+            return Container(
+                workspace, settings.image, settings.engine, settings.lifetime, settings.limits
+            )
     raise SandboxError(
         f"unknown sandbox {quote(name)}: choose from auto, bwrap, landlock, container, none"
     )

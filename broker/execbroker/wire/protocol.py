@@ -75,6 +75,8 @@ class Kind(IntEnum):
     FILE = 31
     CHANGE = 32
     WRITERS = 33
+    LIMITS = 34
+    USAGE = 35
 
 
 class Step(IntEnum):
@@ -149,6 +151,7 @@ _FIXED = {
     Kind.TROUBLE: (3, 0),
     Kind.ABANDONED: (1, 0),
     Kind.LISTEN: (3, 0),
+    Kind.USAGE: (2, 0),
 }
 
 

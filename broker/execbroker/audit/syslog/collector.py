@@ -22,7 +22,7 @@ _HOST = re.sub(r"[^!-~]", "_", os.uname().nodename) or "-"
 
 def _severity(record: Record) -> int:
     action = record.get("action")
-    if action == "deny" or record.get("refused") or record["event"] in ("fault", "syslog"):
+    if action == "deny" or record.get("refused") or record["event"] in ("fault", "limit", "syslog"):
         return _WARNING
     return _NOTICE if action == "escalate" else _INFO
 

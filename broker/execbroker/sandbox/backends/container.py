@@ -16,6 +16,7 @@ from ...base import locations
 from ...base.paths import within, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
+from ...settings import LimitSettings
 from .. import placeholders, resolver
 from ..backend import Backend, Launch
 from ..credentials import blank_text
@@ -31,6 +32,7 @@ STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
 _OWN = os.path.dirname(STAND_INS)
 _ENGINES = ("podman", "docker")  # in this order, since `docker` may be Podman under that name
 _PATIENCE = 30  # seconds for the engine to answer a question
+_SPARE_MEMORY = 256 << 20
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ENGINE_VARIABLES = ("DOCKER_", "CONTAINER_", "CONTAINERS_", "PODMAN_", "STORAGE_", "DBUS_")
 _CLIENT_VARIABLES = ("HOME", "USER", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
@@ -60,6 +62,7 @@ class Container(Backend):
         image: str | None = None,
         engine: str = "auto",
         lifetime: float | None = None,
+        limits: LimitSettings | None = None,
     ) -> None:
         if not image:
             raise SandboxError('the container sandbox needs an image: set `image = "NAME"`')
@@ -68,6 +71,7 @@ class Container(Backend):
         self._name = image
         self._engines = _ENGINES if engine == "auto" else (engine,)
         self._lifetime = lifetime
+        self._limits = limits or LimitSettings()
         self._reach = Writable.of(
             [*(workspace.folders if workspace else ()), locations.cache_dir()]
         )
@@ -140,6 +144,7 @@ class Container(Backend):
         # The keeper must be the first process, and the only one until it has called.
         argv += ["--init=false", "--no-healthcheck"]
         argv += [f"--network={'host' if profile.network else 'none'}", *self._engine_flags]
+        argv += self.limit_flags
         argv += [f"--device={path}" for path in profile.devices]
         with ExitStack() as stack:
             profile = profile.current()
@@ -204,6 +209,24 @@ class Container(Backend):
             raise SandboxError(self._failure("docker", done.stderr))
         # Under rootless Docker the user is the container's root. `host` undoes userns-remap.
         return ["--user=0:0"] if "name=rootless" in done.stdout else [user, "--userns=host"]
+
+    @cached_property
+    def limit_flags(self) -> list[str]:
+        """Ceilings a little above the session's limits, so that the keeper acts first and can say
+        why. An engine that has no cgroups to use would refuse the flags, and so gets none."""
+        limits, image = self._limits, self.image
+        if not limits.any:
+            return []
+        asked = "{{if .MemoryLimit}}memory{{end}} {{if .PidsLimit}}pids{{end}}"
+        if image.engine == "podman":
+            asked = "{{range .Host.CgroupControllers}}{{.}} {{end}}"
+        usable = _ask(image.engine, image.client, "info", "--format", asked).stdout.split()
+        flags = []
+        if limits.memory and "memory" in usable:
+            flags.append(f"--memory={limits.memory_bytes * 5 // 4 + _SPARE_MEMORY}")
+        if limits.processes and "pids" in usable:
+            flags.append(f"--pids-limit={limits.process_ceiling}")
+        return flags
 
     def explain(self, stderr: str) -> str:
         return self._failure(self.image.engine, stderr)

@@ -1,0 +1,1 @@
+"""The memory and the processes that one session may use."""

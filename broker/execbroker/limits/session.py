@@ -1,0 +1,140 @@
+"""One session's limits: adding up what its jobs use, and ending the one that goes too far.
+
+The keepers always count processes, since a cgroup only makes `fork` fail, and ends nothing. They
+measure memory too, unless the session has a cgroup.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Literal
+
+import anyio
+
+from ..base.ending import KILLED, Ending
+from ..decision.recorder import Recorder
+from ..errors import BrokerError
+from ..keeper.job import Job
+from ..keeper.tree import Tree
+from ..setup import Setup
+from ..wire.line import Line
+from ..wire.protocol import Kind
+from .cgroups import Cgroup, find_home, own_cgroups
+
+_Limit = Literal["memory", "processes"]
+_LOOK_AGAIN = 0.05  # seconds
+
+
+class Limits:
+    """Making one can be slow, and so can `close`."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.settings = limits = setup.settings.limits
+        self.notify = setup.notify
+        self.meters: set[Meter] = set()
+        self.cgroup: Cgroup | None = None
+        self.why_no_cgroup = ""
+        if not os.path.exists("/proc/thread-self/children"):
+            raise BrokerError("[limits] needs a kernel that is built with CONFIG_PROC_CHILDREN")
+        if setup.view in ("container", "executor"):
+            # Joining ours would take a process out of the cgroup that confines it.
+            self.why_no_cgroup = "the sandbox may have a cgroup of its own"
+            return
+        try:
+            home = find_home(own_cgroups())
+            self.cgroup = Cgroup.for_session(home, limits.memory_bytes, limits.process_ceiling)
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            self.why_no_cgroup = where + (error.strerror or str(error))
+
+    def meter(self, line: Line, tree: Tree, recorder: Recorder) -> Meter:
+        """Tell a new job keeper the limits. Call `Meter.attach` once the job exists."""
+        cgroup = self.cgroup and self.cgroup.for_job()
+        with ExitStack() as stack:
+            paths = cgroup.entrances if cgroup else []
+            fds = [stack.enter_context(open(path, "wb", 0)).fileno() for path in paths]
+            memory = 0 if cgroup else self.settings.memory_bytes
+            line.send(Kind.LIMITS, [self.settings.processes, memory], fds=fds)
+        return Meter(self, tree, recorder, cgroup)
+
+    def check(self, changed: Meter) -> None:
+        """As in the kernel, the one that forks pays for processes, and the largest for memory."""
+        if 0 < self.settings.processes < sum(each.processes for each in self.meters):
+            changed.end("processes")
+        elif 0 < self.settings.memory_bytes < sum(each.memory for each in self.meters):
+            max(self.meters, key=lambda each: each.memory).end("memory")
+
+    def close(self) -> None:
+        if self.cgroup:
+            self.cgroup.remove()
+
+
+class Meter:
+    """What one job uses."""
+
+    _job: Job
+
+    def __init__(
+        self, limits: Limits, tree: Tree, recorder: Recorder, cgroup: Cgroup | None
+    ) -> None:
+        self._limits = limits
+        self._tree = tree
+        self._recorder = recorder
+        self._cgroup = cgroup
+        self._message = ""
+        self.processes = self.memory = 0
+
+    def attach(self, job: Job) -> None:
+        self._job = job
+        job.on_usage = self._take
+        job.explain = self._explaining(job.explain)
+        self._limits.meters.add(self)
+
+    def _take(self, processes: int, memory: int) -> None:
+        if self in self._limits.meters:
+            self.processes, self.memory = processes, memory
+            self._limits.check(self)
+
+    async def watch(self) -> None:
+        """Until the job is gone. The kernel kills one process, and this ends the rest."""
+        try:
+            while not self._job.gone.is_set():
+                with anyio.move_on_after(_LOOK_AGAIN if self._cgroup else None):
+                    await self._job.gone.wait()
+                self._ask_kernel()
+        finally:
+            self._limits.meters.discard(self)
+        if self._cgroup:
+            self._cgroup.remove()
+
+    def _ask_kernel(self) -> None:
+        if self._cgroup and self._limits.settings.memory and self._cgroup.ran_out_of_memory():
+            self.end("memory")
+
+    def end(self, limit: _Limit) -> None:
+        if self._message:
+            return
+        self._limits.meters.discard(self)
+        settings, root = self._limits.settings, self._tree.root or self._tree.leader
+        amount = f"{settings.memory} of memory"
+        most = settings.memory_bytes
+        if limit == "processes":
+            amount, most = f"{settings.processes} processes and threads", settings.processes
+        is_left_over = self._job.ending is not None
+        what = "what a command left in the background" if is_left_over else "the command"
+        self._message = (
+            f"{what} was ended: the session passed its limit of {amount} (limits.{limit})"
+        )
+        self._job.kill()
+        self._recorder.note("limit", exec=root and root.seq, limit=limit, most=most)
+        if is_left_over:
+            self._limits.notify(self._message)
+
+    def _explaining(self, explain: Callable[[Ending], Ending]) -> Callable[[Ending], Ending]:
+        def explained(ending: Ending) -> Ending:
+            self._ask_kernel()
+            return explain(KILLED._replace(failure=self._message) if self._message else ending)
+
+        return explained
