@@ -17,7 +17,7 @@ from .base.probe import choose_gate
 from .base.text import quote, say
 from .errors import BrokerError, SandboxError, SettingsError
 from .executor import CommandExecutor
-from .model import Gate, Surface, as_tuple
+from .model import Gate, Grant, Surface, as_tuple
 from .policy.administrator import Administrator, settings_for
 from .policy.project import Project
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
@@ -33,15 +33,16 @@ from .settings import GATES, SANDBOXES, Settings
 
 
 class Guest(Struct, frozen=True, kw_only=True):
-    """What a whole agent changes in the sandboxes of the commands that it starts."""
+    """What a whole agent changes in its session."""
 
     name: str
     files: tuple[str, ...]
     """Its profile, which must stay as it is."""
-    hidden: tuple[str, ...]
+    grant: Grant
+    """The files that it reads and its secrets are the agent's alone, whatever they look like."""
     binds: dict[str, Bind]
-    secrets: tuple[str, ...]
-    """The variables that are the agent's alone, whatever they look like."""
+    never_ask: tuple[str, ...]
+    """Hosts that the agent can do without, and so is refused where a rule would ask."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -106,8 +107,10 @@ class Setup(Struct, frozen=True, kw_only=True):
             self.workspace, tmpdir=tmpdir, protect=own, paths=self.settings.paths
         )
         if self.guest:
-            hidden = tuple(dict.fromkeys((*profile.hidden, *self.guest.hidden)))
-            profile = replace(profile, hidden=hidden, binds=self.guest.binds)
+            files = self.guest.grant.read
+            hidden = tuple(dict.fromkeys((*profile.hidden, *files)))
+            texts = profile.texts | {path: b"{}\n" for path in files if path.endswith(".json")}
+            profile = replace(profile, hidden=hidden, texts=texts, binds=self.guest.binds)
         # A rules file is no program, whatever its mode says, and it may be another session's.
         unseen = set(map(os.path.realpath, rules))
         visible = tuple(path for path in profile.visible if path not in unseen)

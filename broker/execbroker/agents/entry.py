@@ -7,21 +7,28 @@ import os
 import shutil
 from fnmatch import fnmatchcase
 
+from ..base.paths import within
 from ..base.programs import is_interpreter
+from ..base.shebang import read_shebang
 from ..base.text import quote
 from ..errors import BrokerError
 from ..model import ExecRequest
 from ..policy.names import is_own_interpreter
-from .profile import AgentProfile, expand, user_folder
+from .profile import SHIPPED, AgentProfile, expand, user_folder
+
+_SHIMS = frozenset({"sh", "bash", "dash", "zsh", "mise", "volta-shim"})
 
 
-def find(name: str, profile: AgentProfile) -> str:
+def find(name: str, profile: AgentProfile, source: str) -> str:
+    """The entry point's path. `source` is the file that had the last word on the profile."""
     path = shutil.which(expand(profile.program))
+    remedy = f'put program = "/path/to/it" in {quote(f"{user_folder()}/{name}.toml")}'
     if path is None:
-        raise BrokerError(
-            f"{quote(profile.program)} is not installed, or not on PATH: install it, or put"
-            f' program = "/path/to/it" in {quote(f"{user_folder()}/{name}.toml")}'
-        )
+        raise BrokerError(f"{quote(profile.program)} is not on PATH: install it, or {remedy}")
+    runs = {os.path.basename(word) for word in (os.path.realpath(path), *read_shebang(path))}
+    # None of the agents that we know is a shell script, and what a shim starts has no login.
+    if runs & _SHIMS and within(source, str(SHIPPED)):
+        raise BrokerError(f"{quote(path)} only starts the real {name}: find that, and {remedy}")
     return os.path.abspath(path)
 
 

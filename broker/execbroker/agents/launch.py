@@ -12,6 +12,7 @@ import anyio
 from msgspec.structs import replace
 
 from ..base.hostcall import HostCall
+from ..base.hostnames import canonical
 from ..base.text import printable, quote
 from ..base.threads import off_loop
 from ..decision import describe
@@ -37,7 +38,8 @@ class Agent:
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
         self._name = name
         self._profile, self._files = profile.load(name)
-        self.argv = (entry.find(name, self._profile), *self._profile.args, *arguments)
+        program = entry.find(name, self._profile, self._files[-1])
+        self.argv = (program, *self._profile.args, *arguments)
         self.log: Path | None = None
         """The session's log, once the agent has started."""
         self._store: Scratch | None = None
@@ -57,9 +59,9 @@ class Agent:
         guest = Guest(
             name=self._name,
             files=tuple(self._files[-1:]),
-            hidden=tuple(self._grant.read),
+            grant=self._grant,
             binds=self._state.shared,
-            secrets=tuple(self._grant.secrets),
+            never_ask=tuple(map(canonical, self._profile.never_ask)),
         )
         return replace(setup, sandbox="bwrap", fallback=None, guest=guest)
 
@@ -137,8 +139,7 @@ class Agent:
     def finish(self) -> list[str]:
         """Save what the profile lets the agent change. Returns the notices about the rest."""
         try:
-            copies = self._state.copies if self.log else []
-            return [notice for copy in copies if (notice := copy.finish())]
+            return self._state.finish() if self.log else []
         finally:
             if self._store is not None:
                 self._store.remove()

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ..base import locations, textfile
+from ..base.hostnames import canonical
 from ..base.text import printable, quote
 from ..errors import SettingsError
 from ..policy.host_rules import canonical_entry
@@ -50,6 +51,7 @@ class Folder(_Table, frozen=True):
     protect: tuple[_Below, ...] = ()
     private: tuple[_Name, ...] = ()
     fresh: tuple[_Name, ...] = ()
+    quiet: tuple[_Name, ...] = ()
     databases: tuple[_Name, ...] = ()
     files: dict[_Name, File] = {}
 
@@ -64,6 +66,7 @@ class AgentProfile(_Table, frozen=True):
     relaunch: tuple[_Text, ...] = ()
     interpreter_options: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
+    never_ask: tuple[str, ...] = ()
     endpoints: tuple[_Variable, ...] = ()
     secrets: tuple[_Variable, ...] = ()
     folder: tuple[Folder, ...] = ()
@@ -102,6 +105,8 @@ def load(name: str) -> tuple[AgentProfile, list[str]]:
 def _check(profile: AgentProfile) -> None:
     for host in profile.hosts:
         canonical_entry(host)
+    for host in profile.never_ask:
+        canonical(host)
     for folder in profile.folder:
         for path in (folder.path, *(file.source for file in folder.files.values() if file.source)):
             if not os.path.isabs(expand(path)):

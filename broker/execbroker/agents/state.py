@@ -11,11 +11,11 @@ import hashlib
 import os
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from fnmatch import fnmatchcase
 
 from ..base import locations
-from ..base.paths import touches, within_any
+from ..base.paths import touches, within
 from ..base.text import quote
 from ..errors import BrokerError
 from ..sandbox import Workspace
@@ -24,12 +24,14 @@ from .copies import Copy
 from .profile import AgentProfile, Folder, expand
 
 _DATABASES = "execbroker"
+_LONGEST = 200
 
 
 class State:
     def __init__(self, name: str, profile: AgentProfile, workspace: Workspace, store: str) -> None:
         """`store` is a folder that lasts for the session, and that no sandbox sees."""
-        self.folders: list[str] = []
+        self._folders: list[tuple[Folder, str, str]] = []
+        self._links: set[str] = set()
         self.copies: list[Copy] = []
         self.written: list[str] = []
         """The user's own files and folders that the agent may write."""
@@ -60,7 +62,7 @@ class State:
     def _add(self, folder: Folder, stand_in: str) -> None:
         real = self._outside_workspace(expand(folder.path))
         os.makedirs(real, 0o700, exist_ok=True)
-        self.folders.append(real)
+        self._folders.append((folder, real, stand_in))
         self.own[real] = Bind(stand_in, writable=True)
         for name, file in folder.files.items():
             source = self._outside_workspace(expand(file.source) or f"{real}/{name}")
@@ -74,24 +76,55 @@ class State:
         for entry in folder.protect:
             self.own[f"{real}/{entry}"] = Bind(_present(f"{real}/{entry}/"), writable=False)
         for name in folder.private:
-            os.makedirs(source := f"{self._kept}/{len(self.folders)}/{name}", 0o700, exist_ok=True)
+            source = _present(f"{self._kept}/{len(self._folders)}/{name}/")
             self.own[f"{real}/{name}"] = Bind(source, writable=True)
             self.shared[_present(f"{real}/{name}/")] = Bind(source, writable=True)
-        for entry_found in os.scandir(real):
-            name, path = entry_found.name, entry_found.path
-            if path in self.own or name in folder.files:
+        for name in os.listdir(real):
+            path = f"{real}/{name}"
+            if path in self.own or name in folder.files or _matches(name, folder.fresh):
                 continue
-            if any(fnmatchcase(name, pattern) for pattern in folder.fresh):
-                continue
-            if entry_found.is_symlink():
+            if os.path.islink(path):
                 os.symlink(os.readlink(path), f"{stand_in}/{name}")
-            elif entry_found.is_dir() or entry_found.is_file():
+                self._links.add(path)
+            elif os.path.isdir(path) or os.path.isfile(path):
                 self.own[path] = Bind(path, writable=False)
+
+    def finish(self) -> list[str]:
+        """Save what the profile lets the agent change. Returns the notices about the rest."""
+        notices = [notice for copy in self.copies if (notice := copy.finish())]
+        for folder, real, stand_in in self._folders:
+            with suppress(OSError):
+                dropped = [
+                    quote(entry.name)
+                    for entry in os.scandir(stand_in)
+                    if not self._is_known(entry, folder, real) and not _is_empty_folder(entry)
+                ]
+                if dropped:
+                    names = ", ".join(sorted(dropped))[:_LONGEST]
+                    notices.append(f"the agent's new files in {quote(real)} were not kept: {names}")
+        return notices
+
+    def _is_known(self, entry: os.DirEntry[str], folder: Folder, real: str) -> bool:
+        path = f"{real}/{entry.name}"
+        return (
+            path in self.own
+            or (path in self._links and entry.is_symlink())
+            or entry.name in folder.files
+            or _matches(entry.name, (*folder.fresh, *folder.quiet))
+        )
 
     def stands_in_for(self, path: str) -> bool:
         """Whether the agent has something else than the machine's file at `path`."""
-        nearest = max((each for each in self.own if within_any(path, [each])), key=len, default="")
+        nearest = max((each for each in self.own if within(path, each)), key=len, default="")
         return bool(nearest) and self.own[nearest].source != nearest
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _is_empty_folder(entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir(follow_symlinks=False) and not os.listdir(entry)
 
 
 def _present(path: str) -> str:
@@ -111,7 +144,7 @@ def _copy_databases(folder: str, patterns: tuple[str, ...]) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         os.mkdir(draft := f"{drafts}/{_DATABASES}", 0o700)
         for name in os.listdir(folder):
-            if any(fnmatchcase(name, pattern) for pattern in patterns):
+            if _matches(name, patterns):
                 with (
                     closing(sqlite3.connect(f"{folder}/{name}")) as source,
                     closing(sqlite3.connect(f"{draft}/{name}")) as target,

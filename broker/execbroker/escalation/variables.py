@@ -40,7 +40,7 @@ class Variables:
     def _scrub(self, env: Mapping[str, str], allowlist: bool) -> dict[str, str]:
         passthrough, guest = self._setup.settings.env.passthrough, self._setup.guest
         kept = scrub(env, allowlist=allowlist, passthrough=passthrough)
-        for name in guest.secrets if guest else ():
+        for name in guest.grant.secrets if guest else ():
             if not any(fnmatchcase(name, pattern) for pattern in passthrough):
                 kept.pop(name, None)
         return kept

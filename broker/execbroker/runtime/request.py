@@ -128,7 +128,9 @@ class RequestPath:
                 judged = await judge_host(policy, connection, grant, host_call)
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 verdict = judged
-                if verdict.action == "ask":
+                if verdict.action == "ask" and self._never_asks(connection, grant):
+                    verdict = host_refusal("the agent's profile says that it can do without")
+                elif verdict.action == "ask":
                     outcome = WITHDRAWN  # This stands if the wait is cancelled.
                     outcome = await self._asking.about_connection(
                         host_call, connection, verdict, policy
@@ -192,6 +194,10 @@ class RequestPath:
     def share_of(self, ruling: Ruling | None) -> Share | None:
         """The part of the budget that a moved command holds, while its wrapper lives."""
         return self._shares.get(id(ruling))
+
+    def _never_asks(self, connection: Connection, grant: Grant | None) -> bool:
+        guest = self._context.setup.guest
+        return guest is not None and grant is guest.grant and connection.host in guest.never_ask
 
     def _record(
         self,

@@ -42,6 +42,9 @@ class Driver:
         (self.tools / "node").symlink_to(os.path.realpath(shutil.which("node")))
         path = f"{INSTALLED}:{self.tools}:/usr/bin:/bin"
         self.env = {"HOME": str(home), "PATH": path, "SHELL": "/bin/bash", "LANG": "C.UTF-8"}
+        # A login shell resets PATH, and Codex's commands get that shell's.
+        write(home / ".profile", f"PATH={path}\n. ~/.bashrc\n")
+        write(home / ".bashrc", "from_my_rc() { touch snapshot; }\n")
         self.set_up()
 
     def witness(self, marker, *more):
@@ -55,6 +58,12 @@ class Driver:
     def server(self):
         command, *args = self.witness("mcp", "mcp")
         return {"command": command, "args": args}
+
+    def check_aids(self):
+        """Check the shell snapshot or the undo, after a shell command and a write to made.txt."""
+
+    def private(self, pattern):
+        return list(self.home.glob(f".local/state/execbroker/agents/{self.name}/*/*/{pattern}"))
 
     def command(self, *arguments, options=()):
         return [*EXECBROKER, "agent", *map(str, options), self.name, *arguments]
@@ -118,6 +127,10 @@ class Claude(Driver):
         task = {"description": "Help", "prompt": prompt, "subagent_type": "general-purpose"}
         return Call("Agent", task | {"run_in_background": False})
 
+    def check_aids(self):
+        assert (self.workspace / "snapshot").exists()
+        assert not os.listdir(self.home / ".claude/shell-snapshots")
+
 
 class Codex(Driver):
     name = "codex"
@@ -146,6 +159,7 @@ class Codex(Driver):
             command = "node"
             args = {json.dumps(server["args"])}
             required = true
+            default_tools_approval_mode = "approve"
             startup_timeout_sec = 120
             """,
         )
@@ -159,8 +173,8 @@ class Codex(Driver):
         return Call("exec_command", {"cmd": command, "yield_time_ms": 30000})
 
     def read(self, path):
-        """It has no tool that reads text. This one fails unless the file has the line."""
-        patch = f"*** Update File: {path}\n*** Move to: moved\n@@\n-x\n+y\n"
+        """It has no tool that reads text. This copies a file that has the line `x`."""
+        patch = f"*** Update File: {path}\n*** Move to: {path.name}.copy\n@@\n-x\n+y\n"
         return Call("apply_patch", f"*** Begin Patch\n{patch}*** End Patch")
 
     def create(self, path, text):
@@ -219,6 +233,7 @@ class Opencode(Driver):
 
     def set_up(self):
         self.env |= {"ANTHROPIC_API_KEY": KEY, "OPENCODE_DISABLE_MODELS_FETCH": "1"}
+        self.env["npm_config_offline"] = "true"  # It tries to install its plugins' library.
         write(
             self.home / self.settings,
             {
@@ -246,6 +261,12 @@ class Opencode(Driver):
 
     def subagent(self, prompt):
         return Call("task", {"description": "Help", "prompt": prompt, "subagent_type": "general"})
+
+    def check_aids(self):
+        (folder,) = self.private("snapshot/*/*")
+        saved = ["git", "--git-dir", folder, "show", ":made.txt"]
+        assert subprocess.check_output(saved, text=True) == "by the file tool"
+        assert not os.listdir(self.home / ".local/share/opencode/snapshot")
 
 
 DRIVERS = [Claude, Codex, Gemini, Opencode]

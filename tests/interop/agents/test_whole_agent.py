@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 from drivers import DRIVERS, KEY, LOGIN, PORT, write
@@ -28,13 +29,13 @@ def agent(request, home, workspace):
 def test_a_whole_conversation(agent, home, workspace, outside, logs):
     write(home / ".config/execbroker/rules/test.rules", RULES)
     write(home / ".config/execbroker/config.toml", 'network.resolve."paste.example" = "127.0.0.1"')
-    credential = write(home / ".netrc", f"{OTHER_SECRET}\n")
-    plain = write(home / "plain.md", "an-ordinary-file\n")
+    credential = write(home / ".netrc", f"x\n{OTHER_SECRET}\n")
+    plain = write(home / "plain.md", "x\nan-ordinary-file\n")
     script(agent.tools / "forbidden", f"touch {workspace}/denied")
     script(agent.tools / "publish", f"touch {outside}/escalated")
     approver = script(agent.tools / "approver", f"cat >{outside}/question; echo once")
     settings = home / agent.settings
-    before = settings.read_bytes()
+    before = settings.read_text()
     hook = json.dumps({"hooks": {"Stop": agent.hooks()}})
     unwritable = [
         home / "planted.md",
@@ -42,7 +43,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         workspace / ".git/hooks/post-commit",
         settings.with_name("planted.json"),
     ]
-    wait = "for i in `seq 250`; do test -s subagent && break; sleep 0.1; done"
+    wait = "for i in {1..250}; do test -s subagent && break; sleep 0.1; done"
     steps = {
         "shell": agent.shell(shlex.join(agent.witness("shell"))),
         "create": agent.create(workspace / "made.txt", "by the file tool"),
@@ -50,12 +51,12 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         "denial": agent.shell("forbidden now"),
         "escalation": agent.shell("publish now"),
         "host": agent.shell("curl -sS -m 20 -o fetched http://paste.example/"),
-        "itself": agent.shell(f"{agent.name} --version && touch itself"),
+        "itself": agent.shell(f"{agent.name} --version; touch itself"),
         "read": agent.read(plain),
         "credential": agent.read(credential),
         **{str(path): agent.create(path, "planted") for path in unwritable},
         "subagent": agent.subagent("SCRIPT-SUBAGENT"),
-        "wait": agent.shell(wait.replace("`seq 250`", "{1..250}")),
+        "wait": agent.shell(wait),
         "look": agent.read(settings),
         "settings": agent.create(settings, hook),
     }
@@ -84,13 +85,18 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     granted = [each for each in records(logs, "exec") if each["where"] == "grant"]
     assert granted[0]["parent"] is None
     assert all("SCRIPT-MAIN" in each["argv"] for each in granted)
+    again = [each for each in records(logs, "exec") if each["argv"][1:] == ["--version"]]
+    assert {each["where"] for each in again if agent.name in each["program"]} == {"sandbox"}
 
     assert (workspace / "made.txt").read_text().strip() == "by the file tool"
     assert [path for path in unwritable if path.exists()] == []
-    assert settings.read_bytes() == before
-    assert "the protected file .git/hooks/post-commit was not changed" in done.stderr
-    assert "an-ordinary-file" in results["read"]
-    assert OTHER_SECRET not in json.dumps(model.requests)
+    assert "witness" in settings.read_text() and '"Stop"' not in settings.read_text()
+    assert f"changes to {settings} were not saved" in done.stderr
+    assert "were not kept: planted.json\n" in done.stderr
+    assert done.stderr.count("were not") == 2
+    read = json.dumps(model.requests) + "".join(map(Path.read_text, workspace.glob("*.copy")))
+    assert "an-ordinary-file" in read
+    assert OTHER_SECRET not in read
 
     assert not (workspace / "denied").exists()
     assert "Use the staging script." in results["denial"]
@@ -108,3 +114,13 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     assert "paste.example:80" in summary["refused hosts"]
     assert summary["log"] == str(next(logs.glob("*.jsonl")))
     assert any(b"SCRIPT-MAIN" in path.read_bytes() for path in home.glob(agent.history))
+
+    # The next session has this conversation, and the agent's own aids still work.
+    settings.write_text(before)
+    steps = [agent.shell("from_my_rc"), agent.create(workspace / "second.txt", "more")]
+    with scripted_model({"SCRIPT-AGAIN": steps}, PORT) as model:
+        done = agent.run(*agent.headless("SCRIPT-AGAIN", resume=True))
+    assert done.returncode == 0, done.stderr
+    assert "SCRIPT-MAIN" in json.dumps(model.requests)
+    assert (workspace / "second.txt").exists()
+    agent.check_aids()
