@@ -123,6 +123,38 @@ def test_a_failed_build_says_why_and_keeps_the_old_shell(tree, output):
     assert snapshot(output.parent) == before
 
 
+def test_the_cause_is_shown_when_other_jobs_print_on_after_it(tree, output):
+    (tree / "Makefile.in").write_text(
+        "bash:\n\t@echo 'tparam.c:9: error: no write'; seq 99; false\n"
+    )
+    with pytest.raises(BrokerError, match=r"(?s)tparam.c:9: error: no write.*\n  99\n"):
+        build_bash(output, tree)
+
+
+def test_a_compiler_with_the_defaults_of_gcc_15_builds_old_c(tree, output, scratch, monkeypatch):
+    """The stub gives the machine's compiler those defaults. The source has bash's two faults."""
+    strict = 'exec cc -std=gnu2x -Werror=implicit-function-declaration "$@"'
+    monkeypatch.setenv("CC", str(script(scratch / "gcc-15", strict)))
+    (tree / "old.c").write_text(
+        '_Static_assert(__STDC_VERSION__ <= 201710L, "not C23");\n'
+        'int main(void) { return write(2, "", 0); }\n'
+    )
+    configure = 'for word; do case $word in CC=*) export "$word"; esac; done; $CC -c old.c'
+    script(tree / "configure", f"{configure} && cp Makefile.in Makefile")
+    assert subprocess.run(["./configure"], cwd=tree, capture_output=True).returncode
+    build_bash(output, tree)
+    assert bash.is_patched(output)
+
+
+def test_a_source_that_does_not_compile_gives_way_to_the_next(tree, output, scratch, monkeypatch):
+    broken = shutil.copytree(tree, scratch / "broken")
+    script(broken / "configure", f"touch {scratch}/tried; exit 1")
+    monkeypatch.setattr(source, "from_distribution", lambda work: source.from_path(broken, work))
+    monkeypatch.setattr(source, "from_git", lambda work: source.from_path(tree, work))
+    build_bash(output)
+    assert bash.is_patched(output) and (scratch / "tried").exists()
+
+
 def test_a_build_without_the_gate_is_not_installed(tree, output):
     (tree / "Makefile.in").write_text("bash:\n\ttouch bash\n")
     with pytest.raises(BrokerError, match="lacks the gate"):

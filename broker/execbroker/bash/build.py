@@ -17,6 +17,10 @@ from .commands import need, run
 
 # The prefix only says where translations are; nothing is installed.
 _CONFIGURE = ("--without-bash-malloc", "--prefix=/usr")
+# Bash 5.2 is not valid C23, which is GCC 15's default. Its own termcap, used where the system has
+# none, calls functions that it does not declare, which is an error from GCC 14 and clang 16.
+# These go in CC, since the programs that bash builds for its own build ignore CFLAGS.
+_OLD_C = "-std=gnu17 -Wno-error=implicit-function-declaration"
 _SUITE_PROGRAMS = ("recho", "zecho", "printenv", "xcase")
 
 
@@ -79,15 +83,14 @@ def _update(output: Path, origin: Path | None, key: str) -> None:
     ):
         return
 
-    need(*shlex.split(os.environ.get("CC") or "cc")[:1], "make", "patch")
+    need(*shlex.split(_compiler())[:1], "make", "patch")
     # The staging folder is beside the output, so that the last step is a rename. The build itself
     # is elsewhere, because bash's makefiles fail on a path that has a space in it.
     with (
         tempfile.TemporaryDirectory(prefix=".build-bash-", dir=output.parent) as staging,
         tempfile.TemporaryDirectory(prefix="execbroker-bash-") as work,
     ):
-        tree = _fetch(origin, Path(work))
-        _compile(tree, for_suite=in_checkout)
+        tree = _build(origin, Path(work), for_suite=in_checkout)
         staged = shutil.copy(tree / "bash", staging)
         if kept:
             skipped = shutil.ignore_patterns("*.o", "*.a", ".git", ".pc")
@@ -111,28 +114,35 @@ def _patchable(tree: Path) -> Path:
     return tree
 
 
-def _fetch(origin: Path | None, work: Path) -> Path:
+def _build(origin: Path | None, work: Path, *, for_suite: bool) -> Path:
+    """The tree of the first source that can be fetched and compiled."""
     if origin:
-        return _patchable(source.from_path(origin, work))
+        return _compile(_patchable(source.from_path(origin, work)), for_suite=for_suite)
     failures = []
     ways = {"the source package": source.from_distribution, "the pinned commit": source.from_git}
     for name, fetch in ways.items():
         try:
-            return _patchable(fetch(Path(tempfile.mkdtemp(dir=work))))
+            tree = _patchable(fetch(Path(tempfile.mkdtemp(dir=work))))
+            return _compile(tree, for_suite=for_suite)
         except BrokerError as error:
             failures.append(f"\n{name}: {error}")
     raise BrokerError(
-        "cannot get bash's source; name a folder or tarball with --source or BASH_SRC"
+        "cannot build bash from any source; name a folder or tarball with --source or BASH_SRC"
         + "".join(failures)
     )
 
 
-def _compile(tree: Path, *, for_suite: bool) -> None:
+def _compiler() -> str:
+    return os.environ.get("CC") or "cc"
+
+
+def _compile(tree: Path, *, for_suite: bool) -> Path:
     # A git checkout's file times are arbitrary, so make might try to run autoconf and bison.
     for name in ("configure", "y.tab.c", "y.tab.h"):
         if (tree / name).exists():
             (tree / name).touch()
-    run("sh", "./configure", *_CONFIGURE, f"CFLAGS={os.environ.get('CFLAGS', '-O2')}", cwd=tree)
+    settings = [f"CC={_compiler()} {_OLD_C}", f"CFLAGS={os.environ.get('CFLAGS', '-O2')}"]
+    run("sh", "./configure", *_CONFIGURE, *settings, cwd=tree)
     make = ["make", f"-j{os.cpu_count() or 1}"]
     if for_suite:
         run(*make, "bash", cwd=tree)
@@ -147,3 +157,4 @@ def _compile(tree: Path, *, for_suite: bool) -> None:
     run(*make, "bash", cwd=tree)
     if not is_patched(tree / "bash"):
         raise BrokerError("the shell that was built lacks the gate")
+    return tree

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -28,6 +29,8 @@ _PACKAGES = {
 # An enclosing make or git hook sets these variables, which would affect our own make and git.
 _INHERITED = ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _LINES_SHOWN = 15
+_ERRORS_SHOWN = 5
+_ERROR = re.compile(r"\berror: |undefined reference|: \*\*\* ")
 
 
 def need(*tools: str) -> None:
@@ -65,6 +68,12 @@ def run(*argv: str | Path, cwd: Path) -> str:
                 os.killpg(process.pid, signal.SIGKILL)
             raise
     if process.returncode:
-        tail = "".join(f"\n  {printable(line)}" for line in output.splitlines()[-_LINES_SHOWN:])
+        tail = "".join(f"\n  {printable(line)}" for line in _telling(output.splitlines()))
         raise BrokerError(f"`{command_line(words)}` failed with status {process.returncode}{tail}")
     return output
+
+
+def _telling(lines: list[str]) -> list[str]:
+    """The last lines, after the first errors: a parallel make prints much more once a job fails."""
+    errors = list(filter(_ERROR.search, lines[:-_LINES_SHOWN]))[:_ERRORS_SHOWN]
+    return [*errors, *(["..."] if errors else []), *lines[-_LINES_SHOWN:]]
