@@ -9,6 +9,7 @@ from rig import RULES, bystander, check_markers, in_a_host, markers, round_of, u
 
 from execbroker import Policy
 from support import execbroker, records
+from support.descriptors import escalate_at_once
 
 
 def test_500_execs_wait_for_their_verdicts_at_once(make_server, workspace, outside, logs):
@@ -67,6 +68,10 @@ def test_escalations_run_at_once_or_are_told_why_not(make_server, workspace, out
     assert started() >= 200 and started() + len(refused()) == count
     assert bool(refused()) == (count > 200)
     assert all("too many open requests" in line for line in refused())
+
+
+def test_the_command_line_runs_300_escalations_under_the_usual_soft_limit(workspace, outside, gate):
+    escalate_at_once(300, 1024, workspace, outside, gate)
 
 
 def test_100_sessions_share_one_host(make_server, workspace, outside, logs):

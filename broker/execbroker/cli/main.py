@@ -14,6 +14,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..base.rlimits import raise_descriptor_limit
 from ..base.text import printable, say
 from ..errors import BrokerError
 from ..version import __version__
@@ -79,6 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv`, the process is taken to be execbroker's own, and to end after this."""
     if argv is not None:
         return _run(_parser(argv), argv)
+    raise_descriptor_limit()
     words = sys.argv[1:]
     ending: list[int] = []
     if words[:1] == ["run"]:

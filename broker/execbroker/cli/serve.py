@@ -24,6 +24,7 @@ from ..base import linux
 from ..base.hostcall import HostCall
 from ..base.locations import native
 from ..base.paths import touches
+from ..base.rlimits import restore_descriptor_limit
 from ..base.text import printable, quote, say
 from ..dropin.listener import VARIABLE, DropInShell, default_socket
 from ..errors import BrokerError
@@ -187,13 +188,18 @@ def _run_agent(shell: DropInShell, tmpdir: str, argv: Sequence[str]) -> int:
         # In the foreground we stop when the agent has, below.
         signal.signal(signal.SIGTSTP, lambda *_: None if _in_foreground() else _suspend())
     prctl = ctypes.CDLL(None).prctl
+
+    def prepare() -> None:
+        restore_descriptor_limit()
+        # Left behind by a killed broker, it could come to find the real bash on its PATH.
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+
     try:
         agent = subprocess.Popen(
             _launcher(argv),
             env=env,
             close_fds=False,
-            # Left behind by a killed broker, it could come to find the real bash on its PATH.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM)),
+            preexec_fn=prepare,
         )
     except OSError as error:
         say(f"cannot start {printable(argv[0])}: {error.strerror}")

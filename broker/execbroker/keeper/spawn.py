@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from ..base import linux
+from ..base.rlimits import callers_limit
 from ..model import Command
 from ..wire import protocol
 from ..wire.line import Line
@@ -65,7 +66,7 @@ def own_attributes() -> list[int]:
     row = [_umask(), os.getpriority(os.PRIO_PROCESS, 0), ignored, 0]
     for number in range(protocol.LIMIT_COUNT):
         try:
-            limits = resource.getrlimit(number)
+            limits = callers_limit(number)
         except (ValueError, OSError):
             limits = (resource.RLIM_INFINITY, resource.RLIM_INFINITY)
         row += (limit if 0 <= limit < 2**63 - 1 else -1 for limit in limits)
