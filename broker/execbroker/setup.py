@@ -215,7 +215,7 @@ def make_setup(
         gate = "trace" if gate == "auto" and choices.needs_trace_gate(administrator) else gate
         if administrator.settings.get("approvals.approve_with") and is_person(approver):
             approver = None
-    chosen_gate, given_approver = choose_gate(gate, surface, on_notice), approver
+    chosen_gate, given_approver = choose_gate(gate, sandbox, surface, on_notice), approver
     fallback = Fallback(on_notice) if may_fall_back else None
 
     def require_allowed(administrator: Administrator) -> None:

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from execbroker import find_bash, starter
-from execbroker.base import locations
+from execbroker.base import locations, probe
 from execbroker.cli.doctor import CHECKS
 from execbroker.sandbox import choose_backend
 from support import EXECBROKER, ROOT, execbroker, records, require, script
@@ -191,6 +191,18 @@ def test_the_patched_shell_is_optional_where_the_trace_gate_works(scratch, monke
     done = execbroker("doctor")
     assert (done.returncode, done.stderr) == (0, b"")
     assert "the trace gate caught" in dict(lines(done, "ok"))["gate"]
+
+
+@pytest.mark.parametrize(
+    ("scope", "sandbox", "advice"),
+    [(1, "auto", None), (2, "none", None), (2, "auto", "sysctl kernel"), (3, "auto", "restart")],
+)
+def test_yama_is_judged_for_the_sandbox(scratch, monkeypatch, scope, sandbox, advice):
+    """The trial passes, as root's does under scope 2. `make test-vm` tries the real scopes."""
+    (scratch / "scope").write_text(f"{scope}\n")
+    monkeypatch.setattr(probe, "YAMA_SCOPE", scratch / "scope")
+    refusal = probe.trace_refusal(sandbox)
+    assert advice in refusal if advice else refusal is None
 
 
 class TestWherePtraceIsRefused:

@@ -159,7 +159,7 @@ def _surfaces(args: argparse.Namespace) -> Iterator[str]:
     for surface, settings in args.surfaces.items():
         gate, sandbox, problems = settings.gate, settings.sandbox, []
         try:
-            gate = choose_gate(gate, surface, lambda _: None)
+            gate = choose_gate(gate, sandbox, surface, lambda _: None)
         except BrokerError:
             problems.append(
                 f"its gate cannot work; `execbroker doctor --surface {surface}` says why"
@@ -232,7 +232,7 @@ def _ptrace(args: argparse.Namespace) -> Iterator[str]:
         return
     notices: list[str] = []
     # Recording the choice keeps the later checks from probing and warning again.
-    args.gate = choose_gate(args.gate, args.surface, notices.append)
+    args.gate = choose_gate(args.gate, args.sandbox, args.surface, notices.append)
     yield "allowed, so every exec at any depth is judged" if args.gate == "trace" else ""
     yield from notices
 
