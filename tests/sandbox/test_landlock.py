@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -277,6 +278,20 @@ def test_nothing_else_falls_back(apparmor, run, workspace, options):
     with pytest.raises(SandboxError, match="apparmor-profiles"):
         run("touch marker", **{"sandbox": "auto"} | options)
     assert not (workspace / "marker").exists()
+
+
+def test_auto_takes_landlock_where_bubblewrap_is_too_old(server, scratch, outside, monkeypatch):
+    """The stub is the machine's bubblewrap, less an option that 0.4.1 lacks."""
+    require(real := shutil.which("bwrap"), "needs bubblewrap")
+    old = script(scratch / "bwrap", "")
+    old.write_bytes(Path(real).read_bytes().replace(b"--perms", b"--other"))
+    monkeypatch.setattr("execbroker.sandbox.backends.bwrap._find", lambda _: str(old))
+    notices = []
+    made = server(sandbox="auto", surface="cli", on_notice=notices.append)
+    assert made.exec_blocking(f"touch {outside}/marker; echo ran").stdout == b"ran\n"
+    assert not (outside / "marker").exists()
+    (notice,) = notices
+    assert "too old" in notice and "Using Landlock" in notice
 
 
 def test_auto_refuses_where_there_is_neither(apparmor, run, monkeypatch):

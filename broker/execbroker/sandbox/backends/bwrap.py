@@ -25,6 +25,7 @@ from .layout import empty_anchors, pins, present_layout, without_protection
 from .mounts import Mounts
 
 _INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
+_TOO_OLD = "this bubblewrap is too old. Install version 0.8 or later"
 _PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
 # execbroker-reprotect takes a settings file's text from here, if it must mount that again.
 _SPARES = "/run/.execbroker"
@@ -38,7 +39,11 @@ class Bubblewrap(Backend):
 
     def __init__(self, workspace: Workspace | None) -> None:
         self.program = _find(workspace)
-        self._bars_userns = _can_bar_userns(self.program)
+        text, setuid = _read(self.program)
+        # Only some launches use --perms, which came with 0.5, so one that works proves nothing.
+        if b"--unshare-all" in text and b"--perms" not in text:
+            raise SandboxError(_TOO_OLD)
+        self._bars_userns = not setuid and b"--disable-userns" in text
 
     @contextmanager
     def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
@@ -140,14 +145,13 @@ def _find(workspace: Workspace | None) -> str:
     raise SandboxError(f"bubblewrap is not installed: {_INSTALL}")
 
 
-def _can_bar_userns(program: str) -> bool:
-    """Whether it has --disable-userns. Reading it is far quicker than running it to ask."""
+def _read(program: str) -> tuple[bytes, bool]:
+    """Its bytes, and whether it is setuid. Finding an option there is far quicker than asking."""
     try:
         with open(program, "rb") as file:
-            setuid = os.fstat(file.fileno()).st_mode & stat.S_ISUID
-            return not setuid and b"--disable-userns" in file.read()
+            return file.read(), bool(os.fstat(file.fileno()).st_mode & stat.S_ISUID)
     except OSError:
-        return False
+        return b"", False
 
 
 def _mounts(
@@ -225,7 +229,7 @@ def _cause(stderr: str) -> str | None:
             "systempaths=unconfined` (Docker) or `--security-opt unmask=ALL` (Podman)"
         )
     if said("unknown option"):
-        return "this bubblewrap is too old. Install version 0.8 or later"
+        return _TOO_OLD
     refused = said("new namespace", "uid map", "rtm_newaddr", "make / slave", "pivot_root")
     apparmor = _setting("kernel/apparmor_restrict_unprivileged_userns") == "1"
     if said("rtm_newaddr", "uid map: permission denied") or (refused and apparmor):
