@@ -5,7 +5,8 @@ examples=$(cd "$(dirname "$0")" && pwd)
 
 # Not under /tmp, since the sandbox has a /tmp of its own.
 scratch=$(mktemp -d /var/tmp/execbroker-demo.XXXXXX)
-trap 'rm -rf "$scratch"' EXIT
+server=
+trap '[ -z "$server" ] || kill "$server"; rm -rf "$scratch"' EXIT
 
 # Your own settings, logs and repositories play no part, nor does the make that started this.
 export HOME=$scratch/home
@@ -60,11 +61,31 @@ printf '\n6. Every verdict is in the audit log, which shows any later change.\n'
 show execbroker audit show ../audit.jsonl
 show execbroker audit verify ../audit.jsonl
 
+# A server on this machine plays paste.example, so the demo needs no network.
+exec {banner}< <(exec python3 -u -m http.server --bind 127.0.0.1 0 -d ../releases 2>../requests)
+server=$!
+read -r -u "$banner" _ _ _ _ _ port _
+mkdir -p ~/.config/execbroker
+printf '[network]\nresolve = { "paste.example" = "127.0.0.1" }\n' >~/.config/execbroker/config.toml
+
+printf '\n7. The sandbox reaches only the hosts that a rule names.\n'
+if show execbroker run --rules ../demo.rules -- curl -sS -d @hello.c "http://paste.example:$port/"; then
+    echo "Unexpected: this command succeeds." >&2 && exit 1
+fi </dev/null
+
+printf '\n8. Undo takes back what a command did, even to work that was never committed.\n'
+cp hello.c ../before.c
+show execbroker run -- rm hello.c </dev/null
+test ! -e hello.c
+show execbroker undo
+
 printf '\nChecked from outside the sandbox:\n'
 check "the build made app/hello" test -x hello
 check "the stopped write left no file" test ! -e ../releases/sneaked
 check "the escalated command wrote releases/hello" cmp hello ../releases/hello
 check "the denied commands discarded nothing" grep -q "not committed yet" hello.c
+check "the refused host got no request" test ! -s ../requests
+check "undo brought hello.c back" cmp hello.c ../before.c
 for action in run escalate deny; do
     check "the log has the verdict $action" grep -Eq "\"action\": ?\"$action\"" ../audit.jsonl
 done

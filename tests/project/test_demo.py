@@ -10,6 +10,7 @@ import pytest
 
 from execbroker.sandbox.backends.landlock import kernel_abi
 from support import ROOT, require, script
+from support.network import isolated
 
 
 @pytest.fixture
@@ -33,6 +34,7 @@ def demo(scratch):
     return run
 
 
+@isolated
 def test_the_demo_shows_each_verdict_and_leaves_home_alone(demo, home):
     done = demo()
     assert done.returncode == 0, done.stdout + done.stderr
@@ -41,18 +43,22 @@ def test_the_demo_shows_each_verdict_and_leaves_home_alone(demo, home):
     assert "Execution denied: That discards work." in direct
     assert "Execution denied: That discards work." in from_make
     assert "ok: the escalated command wrote releases/hello" in done.stdout
+    assert "curl may not connect to paste.example" in done.stderr
+    assert "ok: undo brought hello.c back" in done.stdout
     assert list(home.iterdir()) == []
 
 
 @pytest.mark.parametrize(
     ("action", "complaint"), [("escalate", "this command fails"), ("deny", "this command succeeds")]
 )
+@isolated
 def test_the_demo_fails_when_a_verdict_is_not_the_one_it_announces(demo, action, complaint):
     done = demo(f'action="{action}"', 'action="run"')
     assert done.returncode != 0
     assert complaint in done.stderr
 
 
+@isolated
 def test_the_demo_works_on_a_machine_without_bubblewrap(demo):
     require(kernel_abi(), "needs Landlock")
     within = []
@@ -60,7 +66,7 @@ def test_the_demo_works_on_a_machine_without_bubblewrap(demo):
         within = [bwrap, "--dev-bind", "/", "/", "--ro-bind", os.devnull, os.path.realpath(bwrap)]
     done = demo(within=within)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stderr.count("bubblewrap is not installed") == 1
+    assert done.stderr.count("bubblewrap is not installed") == done.stdout.count("$ execbroker run")
     assert "ok: the stopped write left no file" in done.stdout
 
 
