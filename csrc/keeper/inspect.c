@@ -199,6 +199,14 @@ pid_t inspect_process_of(pid_t thread)
     return at != NULL ? atoi(at + strlen("\nTgid:")) : thread;
 }
 
+pid_t inspect_parent_of(pid_t pid)
+{
+    size_t size;
+    const char *status = read_entry(pid, "status", &size);
+    const char *at = status != NULL ? strstr(status, "\nPPid:") : NULL;
+    return at != NULL ? atoi(at + strlen("\nPPid:")) : 0;
+}
+
 static uint64_t signal_mask(const char *status, const char *label)
 {
     const char *at = strstr(status, label);

@@ -94,8 +94,8 @@ void trace_begin(pid_t pid, bool judged)
 }
 
 /* Detaching from a process. LeakSanitizer must trace its own process, and starts by cloning an
- * untraced helper. The keeper detaches from every thread before that clone proceeds. The seccomp
- * filter stays in place, so the process can no longer exec. */
+ * untraced helper. The keeper detaches from every thread before that clone returns. The seccomp
+ * filter stays in place, so the process cannot exec until rejoin.c has seized it again. */
 
 static void let_go(struct tracee *tracee, int signal_number)
 {
@@ -127,6 +127,19 @@ static void part(struct tracee *parting)
                               ticket_of(parting)));
         let_go(parting, 0);
     }
+}
+
+static void on_cloned(struct tracee *tracee)
+{
+    struct syscall_info info;
+    if (filter_stopped_at(tracee->pid, &info) == NULL || info.result <= 0) {
+        trace_enter(tracee, RUNNING);
+        trace_resume(tracee);
+        return;
+    }
+    rejoin_watch(tracee, (pid_t)info.result);
+    trace_enter(tracee, PARTING);
+    part(tracee);
 }
 
 static void part_if_waiting(pid_t pid)
@@ -208,11 +221,10 @@ static void on_fork(struct tracee *parent)
 static void on_trap(struct tracee *tracee)
 {
     enum trap trap = (enum trap)event_message(tracee->pid);
-    /* A filter that the process installed can give any system call this label. A call proceeds if
-     * the keeper detaches at this stop, so without the check an exec could run unjudged. */
+    /* A filter that the process installed can give any system call this label. */
     if (trap == TRAP_UNTRACED_CLONE && filter_stopped_at_clone(tracee->pid)) {
-        trace_enter(tracee, PARTING);
-        part(tracee);
+        trace_enter(tracee, CLONING);
+        ptrace(PTRACE_SYSCALL, tracee->pid, NULL, NULL);
         return;
     }
     /* Such a filter can also hide the label of a call that the job stops at. */
@@ -229,13 +241,18 @@ static int on_stop(struct tracee *tracee, int status)
 {
     int event = status >> 16, signal_number = WSTOPSIG(status);
     pid_t parting = tracee->let_go_for;
-    if (event == 0 && signal_number == CALL_RETURNED) {
+    if (event == 0 && signal_number == CALL_RETURNED && tracee->state == CLONING) {
+        on_cloned(tracee);
+    } else if (event == 0 && signal_number == CALL_RETURNED) {
         calls_returned(tracee);
     } else if (parting != 0 && (event == 0 || event == EVENT_STOP)) {
         let_go(tracee, event == 0 ? signal_number : 0);
         part_if_waiting(parting);
     } else if (event == PTRACE_EVENT_EXEC) {
         on_exec(tracee);
+    } else if (event == PTRACE_EVENT_EXIT) {
+        rejoin(tracee);
+        resume(tracee->pid, 0);
     } else if (event == PTRACE_EVENT_SECCOMP) {
         on_trap(tracee);
     } else if (event == EVENT_STOP && signal_number != SIGTRAP) {

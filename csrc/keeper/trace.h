@@ -33,6 +33,7 @@ enum state {
     DIVERTING, /* about to exec the wrapper */
     CALLING,   /* is the wrapper, and has yet to connect */
     HELD,      /* stopped at another system call until the broker's reply */
+    CLONING,   /* is making an untraced child */
     PARTING,   /* stopped until the other threads of its process are let go */
 };
 
@@ -52,6 +53,7 @@ struct tracee {
     bool stepped;     /* it stops at every system call */
     pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
     pid_t process;    /* the id of its process, or 0 until that is needed */
+    pid_t checks;     /* for LeakSanitizer's helper, the process that was let go for it */
     struct lineage *lineage;
     struct call *call; /* the system call that it is stopped at or followed through */
     struct tracee *next;
@@ -81,6 +83,15 @@ bool inspect_and_ask(pid_t pid, int64_t parent_ticket);
 bool inspect_is_running(pid_t pid, const char *file);
 bool inspect_fatal_signal_waits(pid_t pid);
 pid_t inspect_process_of(pid_t thread);
+/* 0 if it is not known. */
+pid_t inspect_parent_of(pid_t pid);
+
+/* rejoin.c */
+
+/* `parent` has cloned `helper`, and is about to be let go. */
+void rejoin_watch(const struct tracee *parent, pid_t helper);
+/* The helper is stopped at its exit. */
+void rejoin(const struct tracee *helper);
 
 /* divert.c */
 

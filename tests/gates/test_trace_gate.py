@@ -43,6 +43,25 @@ int main(int argc, char **argv) {
     leak(0);
 }
 """
+CHECKED = """
+#include <arpa/inet.h>
+#include <sanitizer/lsan_interface.h>
+#include <stdio.h>
+#include <stdlib.h>
+void *volatile kept;
+int main(void) {
+    struct sockaddr_in own = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+    int closed = socket(AF_INET, SOCK_STREAM, 0);
+    bind(closed, (void *)&own, sizeof own);
+    getsockname(closed, (void *)&own, &(socklen_t){sizeof own});
+    __lsan_do_recoverable_leak_check();
+    fopen("after", "w");
+    connect(socket(AF_INET, SOCK_STREAM, 0), (void *)&own, sizeof own);
+    dprintf(1, "%m\\n");
+    for (int i = 0; i < 9; i++) kept = malloc(77);
+    return system("touch denied; /bin/echo ran");
+}
+"""
 
 
 def named(logs, name):
@@ -168,6 +187,22 @@ async def test_address_sanitizer_reports_leaks_with_no_rule(make_server, outside
     detached = [(r["exec"], r["pid"]) for r in records(logs, "detach")]
     assert detached == [(record["seq"], record["pid"])]
     assert record["seq"] not in [r["exec"] for r in records(logs, "exit")]
+
+
+async def test_a_process_works_as_before_after_a_leak_check(make_server, workspace, outside, logs):
+    flags = "-fsanitize=address", "--coverage", "-dumpdir", f"{workspace}/"
+    checked = build(outside / "checked", CHECKED, *flags)
+    server = make_server('rule("touch", action="deny")')
+    result = await server.exec(f"ASAN_OPTIONS=log_path=report {checked}", timeout=60)
+    assert (result.exit_code, result.stdout) == (1, b"Connection refused\nran\n")
+    (report,) = workspace.glob("report.*")
+    assert "LeakSanitizer: detected memory leaks" in report.read_text()
+    assert [path.stat().st_size > 0 for path in workspace.glob("*.gcda")] == [True]
+    assert not (workspace / "denied").exists()
+    (record,) = named(logs, "checked")
+    assert (record["seq"], f"{workspace}/after") in [
+        (each["exec"], each["path"]) for each in records(logs, "file")
+    ]
 
 
 async def test_a_debugger_is_told_once_why_it_cannot_trace(make_server, stub):
