@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import closing
 from functools import partial
 
@@ -11,7 +12,7 @@ import anyio
 import pytest
 
 from execbroker import Settings, SettingsError, Verdict
-from execbroker.changes import store
+from execbroker.changes import results, store
 from execbroker.changes.records import End
 from execbroker.cli.main import main
 from support import EXECBROKER, PYTHON, execbroker, records, undoing
@@ -191,6 +192,70 @@ async def test_a_running_command_s_files_are_told_from_the_user_s(
     assert undo() == 1
     assert (project / "notes").read_text() == "mine\n"
     assert not (project / "log").exists()
+
+
+def test_an_edit_that_beats_a_slow_broker_is_kept(run, undo, project, monkeypatch, capsys):
+    take = results.Results.take
+
+    def slow(*arguments, over):
+        if over:
+            time.sleep(0.02)  # A file's time can be one tick behind the clock.
+            (project / "notes").write_text("mine\n")
+            take(*arguments, over=over)
+
+    monkeypatch.setattr(results.Results, "take", slow)
+    run("echo theirs >notes; echo theirs >src/main.c")
+    assert main(["changes", "--diff"]) == 0
+    assert undo() == 1
+    shown = capsys.readouterr()
+    assert "left notes: it has changed since" in shown.err and "mine" not in shown.out
+    assert (project / "notes").read_text() == "mine\n"
+    assert (project / "src/main.c").read_text() == "one\ntwo\n"
+
+
+def test_what_is_hidden_is_never_saved(run, undo, project, logs, capsys):
+    (project / "keys").mkdir()
+    for name in (".env", "a.pem", "b.pem", "keys/small"):
+        (project / name).write_text("dummy-secret\n")
+    (project / "keys/large").write_text("dummy-secret\n" * 30_000)
+    policy = lambda request: Verdict.escalate() if "dash" in request.argv else Verdict.run()  # noqa: E731
+    changes = "echo dummy-$0 >>.env; mv notes a.pem; rm b.pem; rm -r keys src"
+    hide = '[paths]\nhide = [".env", "*.pem", "keys"]'
+    assert run(f"dash -c '{changes}' secret", policy, hide).exit_code == 0
+    unsaved = {r.get("to", r["path"]) for r in records(logs, "file") if r.get("unsaved")}
+    assert unsaved >= {f"{project}/{name}" for name in (".env", "a.pem", "b.pem", "keys/large")}
+    assert main(["changes", "--diff"]) == 0
+    assert undo() == 1
+    shown = capsys.readouterr()
+    assert "left .env: the sandbox hides it" in shown.err and "dummy-secret" not in shown.out
+    assert not any(b"dummy-secret" in path.read_bytes() for path in store.store_dir().iterdir())
+    assert (project / ".env").read_text() == "dummy-secret\n" * 2
+    assert (project / "a.pem").read_text() == "notes\n" and (project / "src/main.c").exists()
+
+
+@pytest.mark.parametrize(
+    ("actions", "undone"),
+    [
+        ("echo 1 >a; /bin/sh -c 'echo 2 >b; touch c'", "bc"),
+        ("echo 1 >a; /bin/sh -c 'echo 2 >b'; echo 3 >c", "c"),
+        ("echo 1 >a; echo 2 >b; read -t 1 <> <(:); echo 3 >c", "c"),
+        ("echo 1 >a; echo 2 >b; tee c </dev/null", "c"),
+    ],
+)
+def test_an_agent_s_last_command_or_edit_is_undone(undo, workspace, home, actions, undone):
+    """This agent is a bash, whose redirections stand for file tools."""
+    config = home / ".config/execbroker"
+    for name, text in {
+        "agents/helper.toml": 'program = "/bin/bash"',
+        "rules/test.rules": 'rule("tee", action="escalate")',
+    }.items():
+        (config / name).parent.mkdir(parents=True)
+        (config / name).write_text(text)
+    done = execbroker("agent", "helper", "-c", f"{actions}; exit", cwd=workspace)
+    assert done.returncode == 0, done.stderr
+    assert sorted(os.listdir(workspace)) == list("abc")
+    assert undo() == 0
+    assert set("abc") - set(os.listdir(workspace)) == set(undone)
 
 
 def test_an_escalated_command_is_undone(run, undo, project, outside):

@@ -16,6 +16,7 @@ import pytest
 from execbroker import BrokerError, EscalateServer, Policy, Settings, Verdict
 from execbroker.sandbox import choose_backend
 from support import EXECBROKER, execbroker, records, require, script, wait_until
+from support.undoing import snapshot
 
 
 @pytest.fixture
@@ -329,3 +330,17 @@ def test_dockers_client_asks_for_a_confined_container(server, scratch, monkeypat
     assert host["UsernsMode"] == ("" if rootless else "host")
     assert "no-new-privileges" in host["SecurityOpt"]
     assert {"Type": "bind", "Source": str(folder), "Target": str(folder)} in host["Mounts"]
+
+
+def test_a_command_in_a_container_is_undone(config, workspace):
+    (workspace / "src").mkdir()
+    (workspace / "src/small").write_text("one\n")
+    (workspace / "src/large").write_bytes(os.urandom(300_000))
+    (workspace / "notes").write_text("one\n")
+    before = snapshot(workspace)
+    command = "rm -r src; sed -i s/one/1/ notes; echo >new"
+    done = execbroker("run", "--config", config(), "-c", command, cwd=workspace)
+    assert done.returncode == 0, done.stderr
+    assert sorted(os.listdir(workspace)) == ["new", "notes"]
+    assert execbroker("undo", cwd=workspace).returncode == 0
+    assert snapshot(workspace) == before

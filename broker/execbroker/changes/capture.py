@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -32,6 +32,7 @@ _EXCHANGE = 2  # This is a flag of renameat2.
 _WRITE, _RENAME, _CHMOD = Action.WRITE, Action.RENAME, Action.CHMOD  # An enum is slow to look in.
 _MAKERS = frozenset(Action) - {_RENAME, _CHMOD, Action.UNLINK, Action.RMDIR}
 _LONGEST_TEXT = 400
+_PAUSE = 500_000_000  # After this many nanoseconds, an agent's next change is another edit.
 
 
 def _step(
@@ -69,7 +70,11 @@ def _text(ruling: Ruling | None) -> str:
 class Capture:
     """A failure here never stops a command. The log then says what cannot be undone."""
 
-    def __init__(self, setup: Setup, session: str, places: Places, recorder: Recorder) -> None:
+    def __init__(
+        self, setup: Setup, session: str, places: Places, recorder: Recorder, numbers: Iterator[int]
+    ) -> None:
+        """`numbers` gives each new command its number."""
+        self._numbers = numbers
         self._recorder = recorder
         self._notify = setup.notify
         self._beneath = Beneath(setup.workspace.folders)
@@ -213,7 +218,8 @@ class Capture:
         if origin.command not in self._commands:
             self._commands.add(origin.command)
             root = origin.first.root or origin.first.leader
-            self._write(Command(origin.command, (root and root.seq) or 0, _text(root)))
+            text = f"an edit by {_text(root)}" if origin.is_agent else _text(root)
+            self._write(Command(origin.command, (root and root.seq) or 0, text))
         seq = (ruling and ruling.seq) or 0
         if seq not in self._named:
             if len(self._named) > 4096:
@@ -225,6 +231,10 @@ class Capture:
     def _record(self, origin: Origin, ruling: Ruling | None, steps: Sequence[Step]) -> None:
         if not steps:
             return
+        if origin.is_agent:
+            if steps[0].time - origin.edited > _PAUSE:
+                origin.command = next(self._numbers)
+            origin.edited = steps[-1].time
         program, changes = self._introduce(origin, ruling), []
         for step in steps:
             path, to = step.path, step.to
@@ -241,10 +251,10 @@ class Capture:
             step.seq = seq
         self._write(*steps)
 
-    def writers(self, origin: Origin, when: int | None, inodes: Sequence[int]) -> None:
-        """Deal with a WRITERS frame. `when` is None if the job has no process left."""
-        self._results.take(origin, None if when is None else self._boot + when, inodes)
-        if when is None:
+    def writers(self, origin: Origin, when: int, inodes: Sequence[int], *, over: bool) -> None:
+        """Deal with a WRITERS frame. `over` means that the job had no process left."""
+        self._results.take(origin, self._boot + when, inodes, over=over)
+        if over:
             self._record_skipped(origin)
 
     def _record_skipped(self, origin: Origin) -> None:
@@ -256,7 +266,7 @@ class Capture:
             self._write(Skipped(self._now(), escape(folder), count, seq, origin.command))
 
     def job_ended(self, origin: Origin) -> None:
-        self.writers(origin, None, ())
+        self.writers(origin, self._now() - self._boot, (), over=True)
         self._drop_spool(origin)
 
     @staticmethod

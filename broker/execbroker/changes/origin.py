@@ -17,8 +17,10 @@ class Origin(Struct, eq=False):
     """The keeper's latest spool."""
     skipped: dict[str, int] = {}
     """How many changes it has made in each folder of `undo.skip`, and not yet recorded."""
+    edited: int = 0
+    """For an agent, the time of its last change, or 0 if it has started a command since."""
 
     @property
     def is_agent(self) -> bool:
-        """Whether it is a command that runs outside the plain sandbox from its start."""
-        return self.tree is self.first and self.tree.place.where != "sandbox"
+        """Whether it is the process of a whole agent, which makes the file tools' edits."""
+        return self.tree.root is not None and self.tree.root.relaunch is not None

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 VERSION = 1
 PERMISSIONS = 0o1777  # The setuid and setgid bits are neither compared nor restored on a file.
+UNKNOWN_SIZE = -1  # It marks a result that was overwritten before it was read, and matches no file.
 
 Operation = Literal["write", "put", "mode", "rename", "exchange"]
 Change = Literal["create", "modify", "delete", "rename", "mode"]

@@ -14,7 +14,7 @@ from msgspec import Struct
 from ..base.paths import within_any
 from .content import ABSENT, Beneath, identify, is_index, read_at
 from .origin import Origin
-from .records import Seen, State, Step, Void, escape
+from .records import UNKNOWN_SIZE, Seen, State, Step, Void, escape
 
 _LARGEST_HASHED = 1 << 20  # A larger file is known by its size and time.
 _TICK = 10_000_000  # A file's times can be this many nanoseconds behind the clock.
@@ -33,6 +33,33 @@ class _Awaited(Struct, gc=False):
     """Whether it was opened for writing."""
     seen: int = 0
     inode: int = 0
+
+
+class _Report(Struct):
+    """What a WRITERS frame says."""
+
+    origin: Origin
+    when: int
+    time_of_day: int
+    over: bool
+    busy: set[int]
+    """The inodes that any job has open for writing."""
+
+    def is_early(self, entry: _Awaited, state: State | None, file: os.stat_result | None) -> bool:
+        """Whether it may have been opened since the keeper looked, or the call may yet be made."""
+        if file and self.time_of_day - _TICK < file.st_ctime_ns < time.time_ns() + _TICK:
+            return True
+        alike = (state and state.stamp) == (entry.before and entry.before.stamp)
+        return self.when < entry.time + (_PATIENCE if alike else 0)
+
+    def is_overtaken(self, entry: _Awaited, file: os.stat_result) -> bool:
+        """Whether someone else has written to the file since its job ended.
+
+        A file server's clock can be ahead, so a time in the future shows nothing.
+        """
+        times = file.st_mtime_ns, file.st_ctime_ns
+        is_later = self.time_of_day < min(times) and max(times) <= time.time_ns()
+        return self.over and entry.origin is self.origin and is_later
 
 
 class Results:
@@ -131,10 +158,10 @@ class Results:
                 del self._names[entry.inode]
         return entry
 
-    def take(self, origin: Origin, when: int | None, inodes: Sequence[int]) -> None:
-        """At the time `when`, the job had these open. None means that the job is over."""
+    def take(self, origin: Origin, when: int, inodes: Sequence[int], *, over: bool) -> None:
+        """At the time `when`, the job had these open, or was over."""
         self._open[origin] = inodes
-        if when is None:
+        if over:
             del self._open[origin]
         elif self._is_behind(when):
             return  # The keeper reports again, and much may have been removed by then.
@@ -146,11 +173,11 @@ class Results:
                 folder = path if path in self._beneath.folders else path.rpartition("/")[0]
                 by_folder.setdefault(folder, []).append(path)
         # Files carry the time of day, which can have been set since the session began.
-        limit = None if when is None else when - self._now() + time.time_ns() - _TICK
+        report = _Report(origin, when, when - self._now() + time.time_ns(), over, busy)
         for folder, paths in by_folder.items():
             with suppress(OSError):  # With no result on record, undo leaves a file alone.
-                self._take_in(folder, paths, when, limit, busy)
-            for path in paths if when is None else ():
+                self._take_in(folder, paths, report)
+            for path in paths if over else ():
                 if path in self._awaited:
                     self._awaited[path].origin = None
         while self._recent and next(iter(self._recent.values())).seen < self._last_look - _MEMORY:
@@ -174,9 +201,7 @@ class Results:
         for inode in inodes:
             del self._nameless[inode]
 
-    def _take_in(
-        self, folder: str, paths: list[str], when: int | None, limit: int | None, busy: set[int]
-    ) -> None:
+    def _take_in(self, folder: str, paths: list[str], report: _Report) -> None:
         with ExitStack() as stack:
             seen: list[Seen] = []
             stack.callback(lambda: self._write(*seen))
@@ -194,18 +219,14 @@ class Results:
                 except FileNotFoundError:
                     status = None
                 state = status and State.of(status)
-                if state is not None and state.inode in busy:
+                if state is not None and state.inode in report.busy:
                     continue
-                if when is not None and limit is not None:
-                    is_file = status is not None and stat.S_ISREG(status.st_mode)
-                    # It may have been opened since the keeper looked, or the call may yet be made.
-                    fresh = (
-                        status and is_file and limit < status.st_ctime_ns < time.time_ns() + _TICK
-                    )
-                    alike = (state and state.stamp) == (entry.before and entry.before.stamp)
-                    if fresh or when < entry.time + (_PATIENCE if alike else 0):
-                        continue
-                if state is not None and self._is_hashed(path, state):
+                file = status if status and stat.S_ISREG(status.st_mode) else None
+                if not report.over and report.is_early(entry, state, file):
+                    continue
+                if file and report.is_overtaken(entry, file):
+                    state = State(file.st_mode, size=UNKNOWN_SIZE)
+                elif state is not None and self._is_hashed(path, state):
                     with suppress(OSError):
                         identify(path, state, read_at(fd, name, state))
                 seen.append(self._settle(path, entry, state))

@@ -41,7 +41,7 @@ class Changes:
         if self._capture is None:
             from .capture import Capture  # Many commands change nothing.
 
-            self._capture = Capture(*self._parts)
+            self._capture = Capture(*self._parts, self._numbers)
         return self._capture
 
     def job_began(self, tree: Tree) -> Handlers:
@@ -49,8 +49,10 @@ class Changes:
             return {}
         # A tree's `moved` set is all that the trees below it know of it.
         above = self._origins.get(id(tree.above[-1])) if tree.above else None
-        # What an agent starts in the plain sandbox is a command in its own right.
-        if above is None or (above.is_agent and tree.place.where == "sandbox"):
+        if above is not None:
+            above.edited = 0
+        # What an agent starts is a command in its own right.
+        if above is None or above.is_agent:
             origin = Origin(tree, next(self._numbers), tree)
         else:
             origin = Origin(tree, above.command, above.first)
@@ -63,7 +65,7 @@ class Changes:
     def _open(self, origin: Origin, call: HeldCall) -> None:
         if self._capture is not None:
             time, threads, *inodes = call.numbers
-            self._capture.writers(origin, time if threads else None, inodes)
+            self._capture.writers(origin, time, inodes, over=not threads)
 
     def hear(self, change: FileChange, tree: Tree) -> None:
         origin = self._origins.get(id(tree.moved))
