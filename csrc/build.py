@@ -28,6 +28,7 @@ PROGRAMS = {
     "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/reap.c"],
     "execbroker-reprotect": ["csrc/reprotect.c"],
     "execbroker-layers": ["csrc/layers.c"],
+    "execbroker-file": ["csrc/file.c"],
     CLIENT: ["csrc/client/*.c", "csrc/standin/*.c", "csrc/common/*.c"],
 }
 

@@ -6,47 +6,116 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .approval.inbox import Inbox
     from .approval.program import ProgramApprover
+    from .base.hostcall import Carry
     from .bash import find_bash
-    from .blocking import BlockingSession
+    from .blocking import BlockingSession, CodeOptions, ExecOptions
     from .dropin.listener import DropInShell
-    from .errors import AuditError, BrokerError, RulesError, SandboxError, SettingsError
+    from .errors import (
+        AuditError,
+        BrokerError,
+        ExpiredError,
+        RulesError,
+        SandboxError,
+        SettingsError,
+    )
+    from .events import ConnectEvent, Event, ExecEvent, ExitEvent, FileEvent
     from .executor import CommandExecutor
-    from .model import Command, Connection, ExecRequest, ExecResult, Grant, Verdict
+    from .model import (
+        Action,
+        Approval,
+        Command,
+        Connection,
+        DecidedBy,
+        Denial,
+        ExecRequest,
+        ExecResult,
+        Gate,
+        Grant,
+        LayerName,
+        Stream,
+        Surface,
+        Verdict,
+        Where,
+    )
     from .policy import Policy
+    from .policy.source import AnyPolicy, ConnectPolicy
     from .process import SandboxProcess
-    from .question import Answer, Approver, Question
+    from .question import Answer, Approver, Choice, Question, Reply, Via
     from .server import EscalateServer
     from .session import EscalationSession
-    from .settings import Settings
+    from .settings import (
+        ApprovalSettings,
+        AuditSettings,
+        EnvSettings,
+        GateName,
+        LimitSettings,
+        NetworkSettings,
+        PathSettings,
+        SandboxName,
+        Settings,
+        UndoSettings,
+    )
     from .terminal import Terminal
     from .version import __version__
 
 __all__ = [
+    "Action",
     "Answer",
+    "AnyPolicy",
+    "Approval",
+    "ApprovalSettings",
     "Approver",
     "AuditError",
+    "AuditSettings",
     "BlockingSession",
     "BrokerError",
+    "Carry",
+    "Choice",
+    "CodeOptions",
     "Command",
     "CommandExecutor",
+    "ConnectEvent",
+    "ConnectPolicy",
     "Connection",
+    "DecidedBy",
+    "Denial",
     "DropInShell",
+    "EnvSettings",
     "EscalateServer",
     "EscalationSession",
+    "Event",
+    "ExecEvent",
+    "ExecOptions",
     "ExecRequest",
     "ExecResult",
+    "ExitEvent",
+    "ExpiredError",
+    "FileEvent",
+    "Gate",
+    "GateName",
     "Grant",
     "Inbox",
+    "LayerName",
+    "LimitSettings",
+    "NetworkSettings",
+    "PathSettings",
     "Policy",
     "ProgramApprover",
     "Question",
+    "Reply",
     "RulesError",
     "SandboxError",
+    "SandboxName",
     "SandboxProcess",
     "Settings",
     "SettingsError",
+    "Stream",
+    "Surface",
     "Terminal",
+    "UndoSettings",
     "Verdict",
+    "Via",
+    "Where",
     "__version__",
     "find_bash",
 ]
@@ -55,18 +124,55 @@ __all__ = [
 _HOMES = {
     ".approval.inbox": ("Inbox",),
     ".approval.program": ("ProgramApprover",),
+    ".base.hostcall": ("Carry",),
     ".bash": ("find_bash",),
-    ".blocking": ("BlockingSession",),
-    ".errors": ("AuditError", "BrokerError", "RulesError", "SandboxError", "SettingsError"),
-    ".executor": ("CommandExecutor",),
-    ".model": ("Command", "Connection", "ExecRequest", "ExecResult", "Grant", "Verdict"),
-    ".policy": ("Policy",),
-    ".process": ("SandboxProcess",),
-    ".question": ("Answer", "Approver", "Question"),
+    ".blocking": ("BlockingSession", "CodeOptions", "ExecOptions"),
     ".dropin.listener": ("DropInShell",),
+    ".errors": (
+        "AuditError",
+        "BrokerError",
+        "ExpiredError",
+        "RulesError",
+        "SandboxError",
+        "SettingsError",
+    ),
+    ".events": ("ConnectEvent", "Event", "ExecEvent", "ExitEvent", "FileEvent"),
+    ".executor": ("CommandExecutor",),
+    ".model": (
+        "Action",
+        "Approval",
+        "Command",
+        "Connection",
+        "DecidedBy",
+        "Denial",
+        "ExecRequest",
+        "ExecResult",
+        "Gate",
+        "Grant",
+        "LayerName",
+        "Stream",
+        "Surface",
+        "Verdict",
+        "Where",
+    ),
+    ".policy": ("Policy",),
+    ".policy.source": ("AnyPolicy", "ConnectPolicy"),
+    ".process": ("SandboxProcess",),
+    ".question": ("Answer", "Approver", "Choice", "Question", "Reply", "Via"),
     ".server": ("EscalateServer",),
     ".session": ("EscalationSession",),
-    ".settings": ("Settings",),
+    ".settings": (
+        "ApprovalSettings",
+        "AuditSettings",
+        "EnvSettings",
+        "GateName",
+        "LimitSettings",
+        "NetworkSettings",
+        "PathSettings",
+        "SandboxName",
+        "Settings",
+        "UndoSettings",
+    ),
     ".terminal": ("Terminal",),
     ".version": ("__version__",),
 }

@@ -14,8 +14,8 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from .base.hostcall import Carry, HostCall
 from .errors import BrokerError
-from .model import ExecResult
-from .session import EscalationSession
+from .model import ExecResult, Stream
+from .session import MAX_FILE, EscalationSession
 
 if TYPE_CHECKING:
     from .dropin.listener import DropInShell
@@ -30,6 +30,7 @@ class ExecOptions(TypedDict, total=False):
     timeout: float | None
     max_output: int
     merge_stderr: bool
+    on_output: Callable[[Stream, bytes], object] | None
 
 
 class CodeOptions(TypedDict, total=False):
@@ -39,6 +40,7 @@ class CodeOptions(TypedDict, total=False):
     timeout: float | None
     max_output: int
     python: str | os.PathLike[str] | None
+    on_output: Callable[[Stream, bytes], object] | None
 
 
 class BlockingSession:
@@ -66,6 +68,11 @@ class BlockingSession:
         self._owned.__exit__(*details)
 
     @property
+    def id(self) -> str:
+        """As `EscalationSession.id`."""
+        return self._session.id
+
+    @property
     def audit_path(self) -> Path:
         """This session's log."""
         return self._session.audit_path
@@ -90,6 +97,22 @@ class BlockingSession:
     def exec_code(self, source: str, **options: Unpack[CodeOptions]) -> ExecResult:
         """As `EscalationSession.exec_code`."""
         return self._block_on(partial(self._session.exec_code, source, **options))
+
+    def kill_commands(self) -> None:
+        """As `EscalationSession.kill_commands`. Call it from another thread than the `exec`."""
+
+        async def kill() -> None:
+            self._session.kill_commands()
+
+        self._block_on(kill)
+
+    def read_file(self, path: str | os.PathLike[str], *, max_bytes: int = MAX_FILE) -> bytes:
+        """As `EscalationSession.read_file`."""
+        return self._block_on(partial(self._session.read_file, path, max_bytes=max_bytes))
+
+    def write_file(self, path: str | os.PathLike[str], data: bytes) -> None:
+        """As `EscalationSession.write_file`."""
+        self._block_on(partial(self._session.write_file, path, data))
 
     def _block_on(self, work: Callable[[], Awaitable[T]]) -> T:
         if (portal := self._portal) is None:

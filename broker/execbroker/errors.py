@@ -1,5 +1,9 @@
 """The errors that execbroker raises. Each message names the cause and reads well alone."""
 
+from __future__ import annotations
+
+from .model import ExecResult
+
 
 class BrokerError(Exception):
     """execbroker refused to start, or could not do what was asked."""
@@ -15,6 +19,13 @@ class SettingsError(BrokerError):
 
 class SandboxError(BrokerError):
     """The sandbox cannot be set up."""
+
+
+class ExpiredError(SandboxError):
+    """The session's container has reached its `lifetime`."""
+
+    result: ExecResult | None = None
+    """The output so far, if this ended a command of `exec` or `exec_code`."""
 
 
 class AuditError(BrokerError):

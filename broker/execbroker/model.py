@@ -18,6 +18,7 @@ Surface = Literal["cli", "gateway", "cron"]
 Approval = Literal[
     "approved", "remembered", "auto", "denied", "timeout", "withdrawn", "no_approver", "error"
 ]
+Stream = Literal["stdout", "stderr"]
 LayerName = Literal["administrator", "user", "project"]
 DecidedBy = Literal["rule", "default", "floor", "host", "person", "broker"]
 
@@ -232,6 +233,19 @@ class Command:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Denial:
+    """Something that a command was refused. It comes from the broker, and never from output."""
+
+    kind: Literal["exec", "connect", "write", "read"]
+    target: str
+    """A path, or HOST:PORT."""
+    reason: str
+    rule: str | None = None
+    request: ExecRequest | None = None
+    """The exec that was denied, or the program that was refused something, if that is known."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ExecResult:
     """How a command ended, and what it wrote."""
 
@@ -246,3 +260,5 @@ class ExecResult:
     """Whether the middle of the output was left out."""
     hint: str | None
     """If the command failed, a line for each thing that the sandbox refused it."""
+    denials: tuple[Denial, ...] = ()
+    """Each different refusal at any depth, in order, whether or not the command failed."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
@@ -53,6 +53,8 @@ class Question:
     """The protected files, if this is about a change to them. `request` is then their writer."""
     diff: str = ""
     """That change in full, with no character escaped."""
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Those that the application gave the session."""
 
     def __post_init__(self) -> None:
         freeze_lists(self, "env", "children", "choices", "prefix", "files")
@@ -121,6 +123,8 @@ def _command(request: ExecRequest) -> str:
 
 
 def _rows(question: Question) -> Iterator[tuple[str, str]]:
+    if question.labels:
+        yield "Labels", command_line([f"{name}={text}" for name, text in question.labels.items()])
     if question.rules is not None:
         yield "Reload", "rules files have changed, as shown below"
         yield "Warning", printable(question.reason)
@@ -269,6 +273,7 @@ def _as_json(question: Question) -> dict[str, Any]:
         **({} if question.rules is None else {"rules": question.rules}),
         "workspace": question.workspace,
         "session": question.session,
+        **({"labels": dict(question.labels)} if question.labels else {}),
         "surface": question.surface,
         "text": _as_text(question),
     }

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import anyio.from_thread
+from msgspec.structs import replace
 
 from .base.hostcall import Carry, HostCall
 from .base.text import say
 from .blocking import BlockingSession, CodeOptions, ExecOptions
 from .decision.preview import preview
+from .errors import BrokerError
 from .executor import CommandExecutor
 from .model import ExecRequest, ExecResult, Surface, Verdict
 from .policy.source import AnyPolicy, ConnectPolicy
 from .question import Approver
+from .runtime.owner import Lease
 from .sandbox import Writable
 from .session import EscalationSession
-from .settings import Settings
+from .settings import GateName, SandboxName, Settings
 from .setup import make_setup
+
+if TYPE_CHECKING:
+    from .events import Event
 
 
 class EscalateServer:
@@ -61,8 +67,8 @@ class EscalateServer:
         expose: Iterable[int] = (),
         settings: Settings | None = None,
         surface: Surface = "cli",
-        gate: str | None = None,
-        sandbox: str | None = None,
+        gate: GateName | None = None,
+        sandbox: SandboxName | None = None,
         executor: CommandExecutor | None = None,
         watch_rules: bool = False,
         on_notice: Callable[[str], None] = say,
@@ -94,20 +100,58 @@ class EscalateServer:
         return Path(self._setup.workspace.root)
 
     def start_session(
-        self, *, writable: Iterable[str | os.PathLike[str]] | None = None
+        self,
+        *,
+        workspace: str | os.PathLike[str] | None = None,
+        isolate: bool = False,
+        labels: Mapping[str, str] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        keep_shell: bool = False,
+        writable: Iterable[str | os.PathLike[str]] | None = None,
     ) -> EscalationSession:
         """A session, for `async with`.
+
+        `workspace` takes the place of the server's. With `isolate`, the session sees only that and
+        the system's programs, and shares no port, cache or approval with another.
+        `labels` go into the log, events and questions. `on_event`, sync or async, gets each record.
+        With `keep_shell`, each script of `exec` has the directory and variables that the last left.
 
         A caller that spawns the shell for itself names in `writable` all that its sandbox can
         write. If it does not, only programs that root alone can change will escalate.
         """
         if isinstance(writable, str | os.PathLike):
             writable = [writable]
-        return EscalationSession(self._setup, None if writable is None else Writable.of(writable))
+        if on_event is not None and not callable(on_event):
+            raise BrokerError(f"on_event must be callable, not {type(on_event).__name__}")
+        if not isinstance(workspace, str | os.PathLike | None) or workspace == "":
+            raise BrokerError(f"a workspace must be a folder's path, not {workspace!r}")
+        lease = Lease(
+            replace(self._setup, labels=_checked(labels)),
+            None if writable is None else Writable.of(writable),
+            workspace=None if workspace is None else str(Path(workspace).absolute()),
+            isolate=bool(isolate),
+            on_event=on_event,
+        )
+        return EscalationSession(lease, keep_shell)
 
-    def start_blocking_session(self) -> BlockingSession:
+    def start_blocking_session(
+        self,
+        *,
+        workspace: str | os.PathLike[str] | None = None,
+        isolate: bool = False,
+        labels: Mapping[str, str] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        keep_shell: bool = False,
+    ) -> BlockingSession:
         """A session for an application with no event loop, for `with`. Threads may share it."""
-        return BlockingSession(self.start_session(), self._setup.carry)
+        session = self.start_session(
+            workspace=workspace,
+            isolate=isolate,
+            labels=labels,
+            on_event=on_event,
+            keep_shell=keep_shell,
+        )
+        return BlockingSession(session, self._setup.carry)
 
     async def exec(
         self, command: str | Sequence[str], **options: Unpack[ExecOptions]
@@ -141,3 +185,12 @@ class EscalateServer:
         """The request that `argv` would make, and its verdict. Nothing is run or logged."""
         request, planned = preview(self._setup, argv, cwd)
         return request, planned.route.verdict
+
+
+def _checked(labels: Mapping[str, str] | None) -> Mapping[str, str]:
+    labels = {} if labels is None else labels
+    if not isinstance(labels, Mapping) or not all(
+        isinstance(text, str) for pair in labels.items() for text in pair
+    ):
+        raise BrokerError('labels must map text to text, as {"chat": "42"} does')
+    return dict(labels)

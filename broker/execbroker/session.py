@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from .base.hostcall import HostCall
-from .model import ExecResult
+from .model import ExecResult, Stream
 from .process import SandboxProcess
 from .runtime import launch
 from .runtime.collect import MAX_OUTPUT, collect
 from .runtime.launch import LaunchSpec
 from .runtime.owner import Lease, Owner
 from .runtime.shell_gate import overlay
-from .sandbox import Writable
-from .setup import Setup
 from .terminal import Terminal, check_size
 
 if TYPE_CHECKING:
     from .dropin.listener import DropInShell
+
+MAX_FILE = 64 << 20
 
 
 class EscalationSession:
@@ -32,8 +32,13 @@ class EscalationSession:
     Leaving it, cancelling it or dropping it ends all that it started.
     """
 
-    def __init__(self, setup: Setup, writable: Writable | None = None) -> None:
-        self._lease = Lease(setup, writable)
+    def __init__(self, lease: Lease, keep_shell: bool = False) -> None:
+        self._lease = lease
+        self._shell = None
+        if keep_shell:
+            from .runtime.kept_shell import KeptShell
+
+            self._shell = KeptShell()
 
     async def __aenter__(self) -> Self:
         await self._lease.__aenter__()
@@ -45,6 +50,11 @@ class EscalationSession:
     @property
     def _owner(self) -> Owner:
         return self._lease.owner
+
+    @property
+    def id(self) -> str:
+        """What the log, events and questions give as `session`."""
+        return self._owner.log.session
 
     @property
     def audit_path(self) -> Path:
@@ -154,14 +164,34 @@ class EscalationSession:
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
         merge_stderr: bool = False,
+        on_output: Callable[[Stream, bytes], object] | None = None,
     ) -> ExecResult:
         """Run a command as `spawn` does, and collect its output.
 
         Of each stream, the first and last `max_output // 2` bytes are kept. `merge_stderr` makes
         one pipe of both, as `2>&1` does, which keeps even simultaneous writes in order.
+        `on_output`, sync or async, gets all the output as it comes, and the command waits for it.
         """
         spec = LaunchSpec(command, cwd, env, timeout=timeout)
-        return await collect(self._owner, spec, input, max_output, merge_stderr)
+        shell = self._shell if isinstance(command, str) else None
+        return await collect(self._owner, spec, input, max_output, merge_stderr, on_output, shell)
+
+    def kill_commands(self) -> None:
+        """Kill what `exec` and `exec_code` are running. Each call returns its output so far."""
+        for job in self._owner.collected:
+            job.kill()
+
+    async def read_file(self, path: str | os.PathLike[str], *, max_bytes: int = MAX_FILE) -> bytes:
+        """A file as the sandbox sees it, or `OSError`. `path` counts from the workspace."""
+        from .runtime import transfer
+
+        return await transfer.read_file(self._owner, path, max_bytes)
+
+    async def write_file(self, path: str | os.PathLike[str], data: bytes) -> None:
+        """Write a file, and make its folders, as a command would. Raises `OSError` if it cannot."""
+        from .runtime import transfer
+
+        await transfer.write_file(self._owner, path, data)
 
     async def exec_code(
         self,
@@ -173,6 +203,7 @@ class EscalationSession:
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
         python: str | os.PathLike[str] | None = None,
+        on_output: Callable[[Stream, bytes], object] | None = None,
     ) -> ExecResult:
         """Run Python source as `exec` runs a command, with only the allowlist of variables.
 
@@ -182,4 +213,4 @@ class EscalationSession:
         from .execcode import run
 
         spec = LaunchSpec((), cwd, env, timeout=timeout)
-        return await run.run(self._owner, spec, source, tools, python, max_output)
+        return await run.run(self._owner, spec, source, tools, python, max_output, on_output)

@@ -19,12 +19,12 @@ from .base.hostnames import as_address, canonical
 from .errors import SettingsError
 from .model import Surface
 
-_GateName = Literal["auto", "trace", "shell"]
-_SandboxName = Literal["auto", "bwrap", "landlock", "container", "none"]
+GateName = Literal["auto", "trace", "shell"]
+SandboxName = Literal["auto", "bwrap", "landlock", "container", "none"]
 _Pattern = Annotated[str, msgspec.Meta(pattern=r"\A[^\s=$,\x00]+\Z")]
 
-GATES: tuple[str, ...] = get_args(_GateName)
-SANDBOXES: tuple[str, ...] = get_args(_SandboxName)
+GATES: tuple[str, ...] = get_args(GateName)
+SANDBOXES: tuple[str, ...] = get_args(SandboxName)
 SURFACES: tuple[str, ...] = get_args(Surface)
 
 _MAX_BYTES = 64 << 10
@@ -178,8 +178,8 @@ class LimitSettings(_Table, frozen=True, kw_only=True):
 class Settings(_Table, frozen=True, kw_only=True):
     """`Settings()` is the defaults. The loaders raise `SettingsError`."""
 
-    gate: _GateName = "auto"
-    sandbox: _SandboxName = "auto"
+    gate: GateName = "auto"
+    sandbox: SandboxName = "auto"
     # It becomes an argument of the engine, so it must not look like an option.
     image: Annotated[
         str,

@@ -69,6 +69,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     fallback: Fallback | None
     """Only the command line has one, since only there will a person read what Landlock lacks."""
     guest: Guest | None = None
+    write: tuple[str, ...] = ()
+    """The paths of the flag or argument, made absolute."""
+    isolated: bool = False
+    labels: Mapping[str, str] = {}
 
     @property
     def backend(self) -> str:
@@ -93,9 +97,28 @@ class Setup(Struct, frozen=True, kw_only=True):
                 f"administrator (see {locations.ADMINISTRATOR})"
             )
 
-    def for_session(self) -> Setup:
-        """A copy whose rules change only when that session reloads them."""
-        return replace(self, policy=self.policy.for_session())
+    def for_session(self, workspace: str | None = None, isolate: bool = False) -> Setup:
+        """A copy whose rules change only when that session reloads them.
+
+        With an argument this can be slow, since it loads the project's rules.
+        """
+        setup = replace(self, policy=self.policy.for_session())
+        if workspace is None and not isolate:
+            return setup
+        found = find_workspace(self.workspace.root if workspace is None else workspace)
+        if not isolate:  # A further writable folder would be common ground.
+            found = with_writable(found, self.settings.paths.write, self.write, self.notify)
+        _require_open(self.administrator, found, self.sockets)
+        if self.approver is not None:
+            from .approval.program import ProgramApprover, require_out_of_reach
+
+            if isinstance(self.approver, ProgramApprover):
+                require_out_of_reach(self.approver, found.folders)
+        policy = setup.policy.with_layer(project := Project(found.root))
+        for notice in project.notices:
+            self.notify(notice)
+        setup = replace(setup, policy=policy, workspace=found)
+        return _isolated(setup) if isolate else setup
 
     def choose_backend(self) -> Backend:
         return choose_backend(self.sandbox, self.workspace, self.settings, self.fallback)
@@ -104,13 +127,22 @@ class Setup(Struct, frozen=True, kw_only=True):
         rules = self.policy.files
         own = [*rules, *self.settings.files, *protect, *(self.guest.files if self.guest else ())]
         profile = default_profile(
-            self.workspace, tmpdir=tmpdir, protect=own, paths=self.settings.paths
+            self.workspace,
+            tmpdir=tmpdir,
+            protect=own,
+            paths=self.settings.paths,
+            keeps_cache=not self.isolated,
         )
         if self.guest:
             files = self.guest.grant.read
             hidden = tuple(dict.fromkeys((*profile.hidden, *files)))
             texts = profile.texts | {path: b"{}\n" for path in files if path.endswith(".json")}
             profile = replace(profile, hidden=hidden, texts=texts, binds=self.guest.binds)
+        if self.isolated:
+            from .sandbox.isolation import isolated
+
+            programs = [os.fspath(path) for path in protect if os.access(path, os.X_OK)]
+            profile = isolated(profile, programs)
         # A rules file is no program, whatever its mode says, and it may be another session's.
         unseen = set(map(os.path.realpath, rules))
         visible = tuple(path for path in profile.visible if path not in unseen)
@@ -257,10 +289,25 @@ def make_setup(
         requires_network=bool(hosts or ports),
         watch_rules=bool(watch_rules),
         fallback=fallback,
+        write=tuple(os.path.join(os.getcwd(), os.path.expanduser(path)) for path in written),
     )
     if setup.requires_network and sandbox in ("landlock", "none"):
         raise SandboxError(cannot_enforce(sandbox))
     _warn(setup)
+    return setup
+
+
+def _isolated(setup: Setup) -> Setup:
+    from .sandbox.isolation import require_isolable
+
+    setup = replace(setup, isolated=True, expose=(), fallback=None)
+    if setup.view not in ("bwrap", "container"):
+        what = (
+            "an executor's own sandbox" if setup.view == "executor" else f'sandbox "{setup.view}"'
+        )
+        raise SandboxError(f'{what} cannot isolate a session: use "bwrap" or "container"')
+    require_isolable(setup.workspace, setup.sockets, setup.audit)
+    setup.policy.isolated = True
     return setup
 
 

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from execbroker import BrokerError, EscalateServer, Policy, Settings, Verdict
+from execbroker import BrokerError, EscalateServer, ExpiredError, Policy, Settings, Verdict
 from execbroker.sandbox import choose_backend
 from support import EXECBROKER, execbroker, records, require, script, wait_until
 from support.undoing import snapshot
@@ -266,10 +266,20 @@ def test_the_lifetime_ends_a_container_whose_broker_hangs(sleeper, workspace):
 
 
 def test_a_session_refuses_commands_after_its_lifetime(server):
-    with server(lifetime=2).start_blocking_session() as session:
-        for command in ("sleep 100", "true"):
-            with pytest.raises(BrokerError, match="lifetime of 2 s"):
-                session.exec(command)
+    with server(lifetime=5).start_blocking_session() as session:
+        with pytest.raises(ExpiredError, match="lifetime of 5 s") as during:
+            session.exec("echo so far; sleep 100")
+        assert during.value.result.stdout == b"so far\n"
+        with pytest.raises(ExpiredError, match="lifetime of 5 s") as after:
+            session.exec("true")
+        assert after.value.result is None
+
+
+def test_an_isolated_session_has_its_own_workspace_and_files(server, outside, workspace, home):
+    with server().start_blocking_session(workspace=outside, isolate=True) as session:
+        session.write_file("new/note", b"hello")
+        assert session.exec("cat new/note").stdout == session.read_file("new/note") == b"hello"
+        assert session.exec(f"[ -e {workspace} ] || [ -e {home}/.cache ]").exit_code == 1
 
 
 def test_exec_code_uses_the_images_python(server):

@@ -9,7 +9,7 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -29,12 +29,19 @@ class AuditLog:
     """
 
     def __init__(
-        self, path: Path, fd: int, session: str, signer: Signer, start: Mapping[str, object]
+        self,
+        path: Path,
+        fd: int,
+        session: str,
+        signer: Signer,
+        start: Mapping[str, object],
+        on_line: Callable[[bytes], None] | None = None,
     ) -> None:
         """Take ownership of `fd`, and write a start record with the fields in `start`."""
         self.path = path
         self.session = session
         self._fd = fd
+        self._on_line = on_line
         self._close = weakref.finalize(self, os.close, fd)
         self._close.atexit = False  # an exit handler may yet seal the log
         self._signer = signer
@@ -53,11 +60,17 @@ class AuditLog:
             raise
 
     @classmethod
-    def create(cls, target: str | os.PathLike[str] | None = None, **fields: object) -> AuditLog:
+    def create(
+        cls,
+        target: str | os.PathLike[str] | None = None,
+        on_line: Callable[[bytes], None] | None = None,
+        **fields: object,
+    ) -> AuditLog:
         """Start a log in the logs folder, in the folder `target`, or in the file `target`.
 
         If the file `log.jsonl` is taken, the first free one of `log.2.jsonl`, `log.3.jsonl` and so
-        on is used. `fields` go into the start record.
+        on is used. `fields` go into the start record. `on_line` gets each line once it is written,
+        in order, and must neither wait nor raise.
         """
         signer = Signer(own_key())
         session = os.urandom(8).hex()
@@ -71,7 +84,7 @@ class AuditLog:
         }
         try:
             path, fd = files.open_log(target, name)
-            log = cls(path, fd, session, signer, start)
+            log = cls(path, fd, session, signer, start, on_line)
             try:
                 files.register(path, name)
             except BaseException:
@@ -171,6 +184,9 @@ class AuditLog:
             raise self._failure("no room for a whole record")
         self._seq, self._prev, self._torn = seq, mac, False
         self._size += written
+        if self._on_line is not None:
+            for line in lines[-len(records) :]:
+                self._on_line(line)
         return seq
 
     def _take_back(self, size: int) -> None:

@@ -13,6 +13,8 @@ class Ending(NamedTuple):
     """Why the command never started, why it was lost, or which limit ended it."""
     lost: bool = False
     """Whether its sandbox or keeper failed, so that the status says nothing about the command."""
+    expired: bool = False
+    """Whether it was lost because its container reached its lifetime."""
 
     @property
     def status(self) -> int:

@@ -20,7 +20,7 @@ from .clock import Clock
 T = TypeVar("T")
 
 Carried = Callable[[], AbstractContextManager[object]]
-Carry = Callable[[], Carried]
+Carry = Callable[[], Callable[[], AbstractContextManager[object]]]
 """Captures the application's thread-locals.
 
 Its result makes a context manager that sets them and then clears them.

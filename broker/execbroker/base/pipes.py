@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from io import FileIO
 
@@ -41,9 +42,18 @@ def pipe() -> tuple[FileIO, FileIO]:
 
 
 class Collector:
-    """Owns the reading end of a pipe, once `run` has been started."""
+    """Owns the reading end of a pipe, once `run` has been started.
 
-    def __init__(self, source: FileIO, *sinks: Capped) -> None:
+    `room` is awaited before each read, so a writer blocks for as long as that takes.
+    """
+
+    def __init__(
+        self,
+        source: FileIO,
+        *sinks: Callable[[bytes], None],
+        room: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self._room = room
         os.set_blocking(source.fileno(), False)
         self._source = source
         self._sinks = sinks
@@ -54,6 +64,8 @@ class Collector:
         with self._source:
             while True:
                 await anyio.wait_readable(self._source)
+                if self._room is not None:
+                    await self._room()
                 if self._take() == b"":
                     self.ended.set()
                     return
@@ -61,7 +73,7 @@ class Collector:
     def _take(self) -> bytes | None:
         if data := self._source.read(_CHUNK):
             for sink in self._sinks:
-                sink.add(data)
+                sink(data)
         return data
 
     def finish(self) -> None:

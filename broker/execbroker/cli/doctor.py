@@ -29,6 +29,7 @@ from ..network.proxy import Proxy
 from ..policy.loading.files import MAX_BYTES
 from ..policy.policy import warnings_under
 from ..policy.source import AnyPolicy, ConnectPolicy
+from ..runtime.owner import Lease
 from ..sandbox import (
     Backend,
     Scratch,
@@ -58,6 +59,7 @@ _NATIVE = {
     "execbroker-confine": b"execbroker-confine",
     "execbroker-reprotect": b"execbroker-reprotect",
     "execbroker-layers": b"execbroker-layers",
+    "execbroker-file": b"execbroker-file",
     "execbroker-bash": b"execbroker: ",
 }
 
@@ -250,7 +252,7 @@ def _shell(args: argparse.Namespace) -> Iterator[str]:
 
 async def _trial(setup: Setup, script: str) -> ExecResult:
     with ExitStack() as stack:
-        async with EscalationSession(setup) as session:
+        async with EscalationSession(Lease(setup)) as session:
             # A log that stayed would be the user's latest session to `audit show`.
             stack.callback(session.audit_path.unlink, missing_ok=True)
             return await session.exec(script, timeout=_PATIENCE)

@@ -49,7 +49,12 @@ class Asking:
         self._session = session
         self._writable = writable
         self._recorder = recorder
-        self._memory = RememberedAnswers(setup.workspace.root, setup.notify)
+        self._memory = RememberedAnswers(
+            None if setup.isolated else setup.workspace.root, setup.notify
+        )
+        self._choices: tuple[Choice, ...] = tuple(
+            choice for choice in get_args(Choice) if choice != "always" or not setup.isolated
+        )
         self._connections = SharedOutcomes(start)
         self._questions = None
         if setup.approver is not None:
@@ -64,7 +69,7 @@ class Asking:
         question, scope = self._question(request, route), scope_of(request)
         if not scope.exact or needs_a_person(request, route):
             return await self._settle(host_call, question)
-        question = replace(question, choices=get_args(Choice), prefix=scope.prefix)
+        question = replace(question, choices=self._choices, prefix=scope.prefix)
         # An answer is remembered for the place that the rule names, even with no sandbox.
         stored = replace(question, where=route.where or question.where)
         return await self._settle_and_keep(host_call, question, stored, policy.key(stored), scope)
@@ -82,7 +87,7 @@ class Asking:
         question = replace(
             self._question(request, Route(asking, request.where)),
             connection=connection,
-            choices=get_args(Choice),
+            choices=self._choices,
         )
         key = (connection.host, connection.port, rule := policy.key(question))
         settle = partial(
@@ -159,6 +164,7 @@ class Asking:
             writable=self._writable.folders,
             session=self._session,
             surface=self._setup.surface,
+            labels=dict(self._setup.labels),
         )
 
     async def _settle(

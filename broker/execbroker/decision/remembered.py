@@ -21,11 +21,12 @@ from ..question import Question
 class RememberedAnswers:
     """One session's own answers, together with those stored for its workspace.
 
-    Each `key` is that of `PolicySource.key`, under the rules that asked the question.
+    Each `key` is that of `PolicySource.key`, under the rules that asked the question. With no
+    `workspace`, nothing is stored and nothing that was stored counts.
     """
 
-    def __init__(self, workspace: str, warn: Callable[[str], None]) -> None:
-        self._store = Store(workspace, mask_arguments)
+    def __init__(self, workspace: str | None, warn: Callable[[str], None]) -> None:
+        self._store = None if workspace is None else Store(workspace, mask_arguments)
         self._warn = warn
         self._in_memory: list[Remembered] = []
         self._answers_kept = 0
@@ -73,8 +74,11 @@ class RememberedAnswers:
         return Outcome("remembered", found.decided_by, record=found.answer) if found else None
 
     async def _find_stored(self, covers: Callable[[Remembered], bool]) -> Remembered | None:
+        if (store := self._store) is None:
+            return None
+
         def find() -> Remembered | None:
-            return next(filter(covers, self._store.entries()), None)
+            return next(filter(covers, store.entries()), None)
 
         try:
             return await anyio.to_thread.run_sync(
@@ -95,7 +99,7 @@ class RememberedAnswers:
             entry = replace(entry, args=question.prefix, prefix=True)
         self._in_memory.append(entry)
         self._answers_kept += 1
-        if answer.choice == "session":
+        if answer.choice == "session" or self._store is None:
             return
         try:
             # A limiter of its own, so that a wait for the file's lock holds up nothing else.

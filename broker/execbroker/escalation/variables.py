@@ -47,7 +47,7 @@ class Variables:
 
     @cached_property
     def _scrubbed(self) -> dict[str, str]:
-        return self._scrub(self.own, self._setup.surface != "cli")
+        return self._scrub(self.own, self._setup.surface != "cli" or self._setup.isolated)
 
     @property
     def sandbox(self) -> dict[str, str]:
@@ -58,7 +58,7 @@ class Variables:
 
         People expect to lose GITHUB_TOKEN, but not DATABASE_URL.
         """
-        if self._told or self._setup.surface != "cli":
+        if self._told or self._setup.surface != "cli" or self._setup.isolated:
             return
         self._told = True
         names = sorted(

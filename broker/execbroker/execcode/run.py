@@ -19,8 +19,8 @@ from ..base.probe import LOST
 from ..base.tasks import race
 from ..base.text import own_line, printable, quote
 from ..errors import BrokerError
-from ..model import ExecRequest, ExecResult, Verdict
-from ..runtime.collect import collect
+from ..model import Denial, ExecRequest, ExecResult, Verdict
+from ..runtime.collect import OnOutput, collect
 from ..runtime.launch import LaunchSpec
 from ..runtime.owner import Owner
 from ..sandbox import Writable
@@ -71,7 +71,7 @@ def choose_python(owner: Owner, given: str | os.PathLike[str] | None) -> tuple[s
     )
 
 
-def _refused(reason: str) -> ExecResult:
+def _refused(request: ExecRequest, reason: str) -> ExecResult:
     said = own_line(f"the script was not run: {printable(reason)}")
     return ExecResult(
         exit_code=1,
@@ -81,6 +81,7 @@ def _refused(reason: str) -> ExecResult:
         timed_out=False,
         truncated=False,
         hint=None,
+        denials=(Denial(kind="exec", target=request.path, reason=reason, request=request),),
     )
 
 
@@ -91,6 +92,7 @@ async def run(
     tools: Tools | None,
     python: str | os.PathLike[str] | None,
     max_output: int,
+    on_output: OnOutput | None,
 ) -> ExecResult:
     """`spec` has the caller's options, and gets its command here."""
     if not isinstance(source, str):
@@ -118,7 +120,10 @@ async def run(
             request, source, "no sandbox isolates this script"
         )
         if not outcome.allowed:
-            return _refused(outcome.reason)
+            result = _refused(request, outcome.reason)
+            if on_output is not None:
+                await HostCall(owner.setup.carry).call(on_output, "stderr", result.stderr)
+            return result
     if not writable:  # A writable interpreter could be any program, so it is judged.
         reason = f"the interpreter of the script with SHA-256 {digest}"
         spec = replace(spec, verdict=Verdict.run(reason))
@@ -134,7 +139,9 @@ async def run(
             ended = anyio.Event()
             stack.callback(ended.set)
             owner.start(_serve, ours, ToolServer(ours, tools, host_call, owner.log, record), ended)
-        return await collect(owner, spec, _bootstrap() + call.encode(), max_output)
+        return await collect(
+            owner, spec, _bootstrap() + call.encode(), max_output, on_output=on_output
+        )
 
 
 async def _serve(sock: socket.socket, server: ToolServer, ended: anyio.Event) -> None:

@@ -14,7 +14,7 @@ from ..base.clock import Clock
 from ..base.ending import KILLED, Ending
 from ..base.tasks import race
 from ..base.text import printable
-from ..errors import BrokerError
+from ..errors import BrokerError, ExpiredError
 from ..model import Command
 from ..wire.line import Line, LineClosed
 from ..wire.protocol import Frame, Kind, ProtocolError, Step
@@ -104,7 +104,7 @@ class Job:
             else:
                 await race(self.gone.wait, end_of_output)
         if ending.lost:
-            raise BrokerError(ending.failure)
+            raise (ExpiredError if ending.expired else BrokerError)(ending.failure)
         return TIMED_OUT if self.timed_out else ending.status
 
     @property

@@ -220,6 +220,8 @@ class Places:
         """The sandbox for `argv`: the application's own if it brings one, else the backend's."""
         setup, profile = self._setup, get_profile()
         if (own := setup.executor.sandbox_argv(argv, profile.writable)) is not None:
+            if setup.isolated:
+                raise SandboxError("an executor's own sandbox cannot isolate a session")
             self._begin("executor")
             return nullcontext(Launch(list(own)))
         self._backend = self._backend or setup.choose_backend()

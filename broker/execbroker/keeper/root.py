@@ -18,7 +18,7 @@ from ..base.ending import Ending
 from ..base.locations import native
 from ..base.tasks import Starter
 from ..base.threads import off_loop
-from ..errors import BrokerError, SandboxError
+from ..errors import BrokerError, ExpiredError, SandboxError
 from ..sandbox import Launch, Upkeep
 from ..wire.budget import require_reserve
 from ..wire.line import Line, LineClosed, close_all
@@ -173,7 +173,7 @@ class RootKeeper:
 
     def _require_open(self) -> None:
         if self._ready and (expiry := self._launch.expiry()):
-            raise SandboxError(expiry)
+            raise ExpiredError(expiry)
         if self._failure is not None:
             raise SandboxError(self._failure)
         if self._closed:

@@ -13,7 +13,7 @@ from ..model import Connection, ExecRequest, Grant, LayerName, Verdict
 from ..question import Question
 from .administrator import Administrator
 from .floor import floor
-from .host_rules import Range, allowing
+from .host_rules import Range, allowing, is_loopback
 from .hosts import Hosts, HostVerdict
 from .layer import Layer
 from .policy import Policy, escalated_programs, host_rules, loaded_files
@@ -29,6 +29,10 @@ ConnectPolicy = Callable[[Connection], Verdict | Awaitable[Verdict]]
 
 ALLOW_HOST = "--allow-host"
 """What a record gives as the rule, for a host that the flag or `allow_hosts` names."""
+
+_NOT_LOCAL = HostVerdict(
+    action="deny", reason="an isolated session reaches no local service", decided_by="broker"
+)
 
 
 class PolicySource:
@@ -58,6 +62,8 @@ class PolicySource:
         self.require_allowed: Callable[[Administrator], None] = lambda _: None
         """Raises `BrokerError` if the server was set up in a way that these rules forbid."""
         self._server: PolicySource | None = None
+        self.isolated = False
+        """Whether the machine's loopback is closed, whatever the rules and grants say."""
         self.call: AnyPolicy = Policy() if policy is None else policy
         self.layers: dict[LayerName, Layer] = {layer.name: layer for layer in others}
         """The layers that can be reloaded. The user's is absent if it is a function."""
@@ -138,7 +144,13 @@ class PolicySource:
         # One assignment each, so that another thread never copies a mixture of old and new.
         self.__dict__ = state
         if self._server is not None:
-            self._server.__dict__ = state | {"gained": (), "_server": None}
+            ours, theirs = (each.layers.get("project") for each in (self, self._server))
+            if isinstance(ours, Project) and isinstance(theirs, Project):
+                # The rules of one workspace must not reach the sessions of another.
+                state = (
+                    state if ours.workspace == theirs.workspace else vars(self.with_layer(theirs))
+                )
+            self._server.__dict__ = state | {"gained": (), "_server": None, "isolated": False}
 
     @property
     def loaded(self) -> list[dict[str, object]]:
@@ -186,10 +198,14 @@ class PolicySource:
 
     def judge_host(self, connection: Connection, grant: Grant | None) -> HostVerdict | None:
         """The verdict, or None if `connect` must give it. The host must be canonical."""
+        if self.isolated and is_loopback(connection.host):
+            return _NOT_LOCAL
         return self._hosts.judge(connection, grant)
 
     def names_address(self, address: str, port: int, grant: Grant | None) -> bool:
         """Whether rules allow this address itself, for every program and with no question."""
+        if self.isolated and is_loopback(address):
+            return False
         return self._hosts.names_address(address, port, grant)
 
     def denies_address(self, address: str, port: int) -> str | None:
@@ -198,7 +214,7 @@ class PolicySource:
 
     def local_ports(self, grant: Grant | None) -> frozenset[int]:
         """The ports of `localhost` that a rule allows or asks about."""
-        return self._hosts.local_ports(grant)
+        return frozenset() if self.isolated else self._hosts.local_ports(grant)
 
     def addresses(self, grant: Grant | None) -> list[tuple[Range, frozenset[int]]]:
         """The other addresses that rules allow or ask about, widest first, with their ports."""

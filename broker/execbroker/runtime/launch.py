@@ -62,6 +62,8 @@ class LaunchSpec(Struct, frozen=True):
     """Set if the application chose the program itself, which is then not judged."""
     allowlist: bool = False
     """Whether it gets only the allowlist of variables, whatever the surface."""
+    is_native: bool = False
+    """Whether the program is execbroker's own and starts no other, so that it needs no shell."""
 
 
 class Start(Struct, frozen=True):
@@ -74,11 +76,12 @@ class Start(Struct, frozen=True):
     env: dict[str, str]
     fds: Mapping[int, int]
     attributes: Sequence[int]
+    is_native: bool = False
 
 
 async def start(owner: Owner, spec: LaunchSpec) -> Job:
     """Call this from the application's own task, whose context the command's requests then get."""
-    _check(spec)
+    check(spec)
     host_call = HostCall(owner.setup.carry)
     with anyio.move_on_after(None if spec.timeout is None else spec.timeout + PATIENCE) as starting:
         try:
@@ -115,7 +118,9 @@ async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
         tree.env = began = variables.sandbox | {"PWD": directory}
         fds = await open_descriptors(line, spec, lent)
         is_shell = isinstance(command, str)
-        first = Start(argv, is_shell, directory, {**began, **env}, fds, own_attributes())
+        first = Start(
+            argv, is_shell, directory, {**began, **env}, fds, own_attributes(), spec.is_native
+        )
         job = behind_gate(owner, line, tree, first)
         undo.pop_all()
     if spec.explains:
@@ -167,7 +172,7 @@ def behind_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     return job
 
 
-def _check(spec: LaunchSpec) -> None:
+def check(spec: LaunchSpec) -> None:
     env = spec.env or {}
     if spec.timeout is not None and not spec.timeout > 0:
         raise BrokerError(f"a timeout must be more than 0 seconds, not {spec.timeout}")
@@ -211,8 +216,8 @@ def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Jo
 
 def _behind_shell_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     """Even a program is started by the shell, since only the shell asks for verdicts."""
-    shell = find_bash()
-    if first.is_shell:
+    shell = first.argv[0] if first.is_native else find_bash()
+    if first.is_shell or first.is_native:
         argv = first.argv
     elif first.argv[0] == "bash":
         argv = ("bash", "-c", 'exec -a bash "$@"', "bash", shell, *first.argv[1:])
@@ -225,7 +230,7 @@ def _behind_shell_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Jo
         cwd=first.cwd,
         env=first.env | overlay(number),
     )
-    tree.first = OWN_SHELL
+    tree.first = tree.first if first.is_native else OWN_SHELL
     tree.refusals.at_once = reads_commands(first.argv)
     gate = ShellGate()
     try:

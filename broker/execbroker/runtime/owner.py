@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -44,7 +45,9 @@ from .trace_gate import TraceGate
 from .workers import Workers
 
 if TYPE_CHECKING:
+    from ..events import Event
     from ..limits.session import Limits
+    from .event_feed import EventFeed
 
 
 class _Resources(Struct, frozen=True):
@@ -55,18 +58,27 @@ class _Resources(Struct, frozen=True):
     limits: Limits | None
 
 
-def _open(setup: Setup, stack: ExitStack) -> _Resources:
+def _open(setup: Setup, stack: ExitStack, feed: EventFeed | None) -> _Resources:
     """This can be slow, since it clears away what earlier sessions left. So can closing `stack`."""
+    if feed is not None:
+        stack.callback(feed.close)
     scratch = Scratch()
     stack.callback(scratch.remove)
+    if setup.isolated:
+        from ..sandbox.isolation import claim
+
+        claim(setup.workspace, scratch)
     gate = ShellGate()
     stack.callback(gate.close)
     log = AuditLog.create(
         setup.audit,
+        feed.hear if feed else None,
         workspace=setup.workspace.root,
         surface=setup.surface,
         approvals=setup.settings.approvals.mode,
         **({"agent": setup.guest.name} if setup.guest else {}),
+        **({"isolated": True} if setup.isolated else {}),
+        **({"labels": dict(setup.labels)} if setup.labels else {}),
     )
     stack.callback(log.seal)
     audit = setup.settings.audit
@@ -127,6 +139,8 @@ class Owner:
         self.places.furnish = self.network.enter
         self._limits = resources.limits
         self._jobs: set[Job] = set()
+        self.collected: set[Job] = set()
+        """The commands whose results the application is waiting for."""
         self.reloader = Reloader(
             setup, self.writable, self.asking, self.recorder, self.start, self._rules_changed
         )
@@ -232,10 +246,21 @@ class Lease:
 
     The session's workers never refer to this object, so nothing of theirs keeps it from being
     collected. `writable` is what the application's own sandbox can write, if it has one.
+    `EscalateServer.start_session` describes the other arguments.
     """
 
-    def __init__(self, setup: Setup, writable: Writable | None = None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        writable: Writable | None = None,
+        *,
+        workspace: str | None = None,
+        isolate: bool = False,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
         self._setup = setup
+        self._workspace, self._isolate, self._on_event = workspace, isolate, on_event
+        self._feed: EventFeed | None = None
         self._writable = writable or Writable.unknown()
         self._entered = False
         self._owner: Owner | None = None
@@ -274,8 +299,16 @@ class Lease:
             self._release = weakref.finalize(self, _let_go, leash, os.getpid())
             undo.callback(self._release)
             undo.enter_context(far_end)
-            setup = self._setup.for_session()
-            self._owner = owner = Owner(setup, await off_loop(_open, setup, owned))
+            if self._workspace is None and not self._isolate:
+                setup = self._setup.for_session()
+            else:
+                setup = await off_loop(self._setup.for_session, self._workspace, self._isolate)
+            if self._on_event is not None:
+                from .event_feed import EventFeed
+
+                self._feed = EventFeed(self._on_event, setup, host_call)
+                undo.callback(self._feed.delivery.abandon)
+            self._owner = owner = Owner(setup, await off_loop(_open, setup, owned, self._feed))
             tree = owner.applications_tree(self._writable, host_call)
             start_beside(partial(owner.run, tree, far_end, owned.pop_all()))
             undo.pop_all()
@@ -284,6 +317,8 @@ class Lease:
         self._release()
         with anyio.CancelScope(shield=True):
             await self.owner.ended.wait()
+        if self._feed is not None:
+            await self._feed.delivery.finish(None if error_type is None else PATIENCE)
         if error_type is None and self.owner.failure is not None:
             raise self.owner.failure
 

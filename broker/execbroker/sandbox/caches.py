@@ -149,6 +149,8 @@ def redirect_caches(profile: Profile, granted: Sequence[str], folder: str) -> Pr
         if stays or within_any(real, [layer.real for layer in layers]):
             if cache.variable in os.environ or cache.variable == _XDG:
                 env[cache.variable] = os.environ.get(cache.variable) or cache.folder
+        elif profile.isolated:  # It learns nothing of the user's cache, not even a name.
+            env |= _redirect(replace(cache, folder="/nonexistent"), folder, {})
         else:
             env |= _redirect(cache, folder, profile.copies)
     return replace(profile, layers=tuple(layers), cache_env=env)

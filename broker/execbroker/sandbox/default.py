@@ -36,10 +36,14 @@ def default_profile(
     tmpdir: str,
     protect: Iterable[str | os.PathLike[str]] = (),
     paths: PathSettings = _NO_PATHS,
+    keeps_cache: bool = True,
 ) -> Profile:
-    """`protect` names files that must stay as they are. Programs among them stay visible."""
+    """`protect` names files that must stay as they are. Programs among them stay visible.
+
+    Without `keeps_cache`, the caches are in `tmpdir`, and so end with the session.
+    """
     tmpdir = os.path.realpath(tmpdir)
-    cache = _cache(workspace, tmpdir)
+    cache = _cache(workspace, tmpdir) if keeps_cache else tmpdir
     writable = (*workspace.folders, tmpdir, cache)
     texts = {
         path: text for path, text in redacted_settings().items() if not touches(path, writable)

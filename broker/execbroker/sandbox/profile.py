@@ -100,6 +100,8 @@ class Profile(Struct, frozen=True):
     namespace: int = -1
     # What is mounted at these paths, whatever the other fields say of them.
     binds: dict[str, Bind] = field(default_factory=dict)
+    # Whether all that no entry names is hidden, where it would be read-only.
+    isolated: bool = False
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         """`variables`, with what the sandbox's commands must find among them."""
@@ -141,7 +143,8 @@ class Profile(Struct, frozen=True):
         wanted |= dict.fromkeys(self.read_only, Access.READ)
         wanted |= dict.fromkeys(self.hidden, Access.HIDDEN)
         shown = {*self.visible, *self.sockets}
-        shown.update(top for top in self.anchors if within(top, VAR_TMP) and top not in self.hidden)
+        if not self.isolated:
+            shown.update(t for t in self.anchors if within(t, VAR_TMP) and t not in self.hidden)
         for layer in self.layers:
             wanted[layer.real] = Access.LAYERED
             for path in (f"{layer.real}/{name}" for name in layer.covered):
@@ -149,7 +152,7 @@ class Profile(Struct, frozen=True):
                     wanted[path] = Access.HIDDEN
                 elif path not in self.hidden:
                     shown.add(path)
-        layout = {"/": Access.READ}
+        layout = {"/": Access.HIDDEN if self.isolated else Access.READ}
         for path in sorted({*wanted, *shown}):
             above, access = access_at(layout, path), wanted.get(path)
             if path in shown and access is not Access.WRITE:

@@ -76,7 +76,7 @@ def _reserve(top: str, own: str, path: str, mounted: bool, profile: Profile) -> 
         if path == top:  # Nobody can tell yet whether it will be a file or a folder.
             return False
         mode = stat.S_IFDIR
-    shown = mounted or (within(top, VAR_TMP) and top not in profile.hidden)
+    shown = mounted or (within(top, VAR_TMP) and top not in profile.hidden and not profile.isolated)
     with suppress(FileExistsError):
         if stat.S_ISDIR(mode):
             os.mkdir(entry)

@@ -30,7 +30,7 @@ def plan_view(
 
     `grants` and `programs` are those that the rules name.
     """
-    if backend in ("bwrap", "landlock"):
+    if backend in ("bwrap", "landlock") and not profile.isolated:
         profile = _keep_path(profile)
     if backend in ("bwrap", "container"):
         named = [*granted_paths(grants, profile.workspace), *filter(os.path.isabs, programs)]

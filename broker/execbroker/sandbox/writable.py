@@ -34,6 +34,8 @@ class Writable:
         self._holes: dict[str, tuple[int, int, int]] = {}
         self._layout: dict[str, Access] = {}
         self._views: tuple[str, ...] = ()
+        self._isolated = profile is not None and profile.isolated
+        self._links = profile.links if profile else {}
         if profile is not None:
             self._layout = layout = profile.layout()
             self._views = (*profile.temporary, *(layer.real for layer in profile.layers))
@@ -71,6 +73,8 @@ class Writable:
             return True
         if _any_within(entries, self._private) or any(self._in_view(each) for each, _ in entries):
             return True
+        if self._isolated and self._out_of_view(entries):
+            return True
         if not self._known:
             return any(_shared(status) for _, status in [("/", os.stat("/")), *entries] if status)
         if not _any_within(entries, self._writable):
@@ -91,6 +95,14 @@ class Writable:
         written to them first, so `can_write` goes on doubting them.
         """
         return [path for path, old in self._holes.items() if (_stamp(path) or ())[:2] != old[:2]]
+
+    def _out_of_view(self, entries: list[tuple[str, os.stat_result | None]]) -> bool:
+        """What an isolated sandbox cannot see may lie in the workspace of another."""
+        links = [entry for entry, status in entries if status and stat.S_ISLNK(status.st_mode)]
+        return any(
+            entry not in self._links and access_at(self._layout, entry) is Access.HIDDEN
+            for entry in (*links, *(entry for entry, _ in entries[-1:]))
+        )
 
     def _in_view(self, entry: str) -> bool:
         """Whether a sandbox can put a file of its own there, while the machine's stays the same."""

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from ...base import locations
+from ...base.paths import homes
 from ...base.text import printable, quote
 from ...errors import SandboxError
 from .. import placeholders, resolver
@@ -195,6 +196,9 @@ def _mounts(
     for path, text in included_by_ssh().items():
         if access_at(layout, path) is Access.READ:
             argv += cover(path, text)
+    for home in homes() if profile.isolated else ():
+        if access_at(layout, home) is Access.HIDDEN:
+            argv += ["--dir", home]  # Programs expect it to exist.
     for path in profile.devices:
         argv += ["--dev-bind-try", path, path]
     for link, target in profile.links.items():

@@ -64,7 +64,7 @@ class ContainerLaunch(Launch, kw_only=True):
 
     def explain(self, ending: Ending) -> Ending:
         if ending.signal == signal.SIGKILL and (expiry := self.expiry()):
-            return ending._replace(failure=expiry, lost=True)
+            return ending._replace(failure=expiry, lost=True, expired=True)
         return ending
 
     def abandon(self) -> None:
