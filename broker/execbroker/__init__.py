@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from .policy import Policy
     from .policy.source import AnyPolicy, ConnectPolicy
     from .process import SandboxProcess
-    from .question import Answer, Approver, Choice, Question, Reply, Via
+    from .question import Answer, Approver, Choice, Question, Reply
     from .server import EscalateServer
     from .session import EscalationSession
     from .settings import (
@@ -114,7 +114,6 @@ __all__ = [
     "Terminal",
     "UndoSettings",
     "Verdict",
-    "Via",
     "Where",
     "__version__",
     "find_bash",
@@ -158,7 +157,7 @@ _HOMES = {
     ".policy": ("Policy",),
     ".policy.source": ("AnyPolicy", "ConnectPolicy"),
     ".process": ("SandboxProcess",),
-    ".question": ("Answer", "Approver", "Choice", "Question", "Reply", "Via"),
+    ".question": ("Answer", "Approver", "Choice", "Question", "Reply"),
     ".server": ("EscalateServer",),
     ".session": ("EscalationSession",),
     ".settings": (

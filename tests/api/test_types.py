@@ -40,7 +40,7 @@ def annotations(name, value):
             if f"{name}.{member}" not in INTERNAL and not re.match("_[^_]", member):
                 each = getattr(each, "fget", None) or getattr(each, "__func__", each)
                 if inspect.isfunction(each) and each.__module__.startswith("execbroker"):
-                    yield from each.__annotations__.values()
+                    yield from (v for k, v in each.__annotations__.items() if k[0] != "_")
 
 
 def test_every_type_in_a_public_signature_is_exported():

@@ -140,6 +140,8 @@ class RefusedFiles:
         is_new = not change.before or path != change.path
         itself = _edits(change) or change.action is Action.CHMOD or too_wide(folder)
         wanted, reason = path if itself else folder, "it is outside the workspace"
+        if profile.isolated:  # No flag or setting would help.
+            return folder, reason, ""
         if too_wide(wanted) or (wanted == path and not is_new and change.action in _MOVES):
             return folder, reason, "run that command yourself, outside the sandbox"
         remedy = f"--write {quote(wanted)}, or write = {_listed(wanted)} under [paths]"
