@@ -18,6 +18,7 @@ import shlex
 import shutil
 import sys
 import tempfile
+import typing
 from pathlib import Path
 from unittest import mock
 
@@ -106,7 +107,9 @@ def _library():
     found = {}
     for name in execbroker.__all__:
         value = getattr(execbroker, name)
-        if inspect.isclass(value):
+        if typing.is_typeddict(value):  # It has no signature.
+            found[name] = {"fields": list(value.__annotations__)}
+        elif inspect.isclass(value):
             found[name] = _class(name, value)
         else:
             found[name] = _function(value) if inspect.isfunction(value) else {}
