@@ -29,6 +29,7 @@ class Driver:
     """One agent, as a user with a scratch home folder has it."""
 
     name = ""
+    use_snapshot = "from_my_rc"
     settings = login = history = ""
     """Paths under the home folder. The last is a glob for the files that hold conversations."""
 
@@ -40,7 +41,11 @@ class Driver:
         shutil.copy(Path(__file__).with_name("witness.js"), self.tools)
         # Nothing else in Node's folder may be found, since that could be the user's own agent.
         (self.tools / "node").symlink_to(os.path.realpath(shutil.which("node")))
-        path = f"{INSTALLED}:{self.tools}:/usr/bin:/bin"
+        installed = INSTALLED
+        if INSTALLED.is_relative_to("/tmp"):  # No program there gets a grant.
+            shutil.copytree(INSTALLED.parent, self.tools / "node_modules", symlinks=True)
+            installed = self.tools / "node_modules/.bin"
+        path = f"{installed}:{self.tools}:/usr/bin:/bin"
         self.env = {"HOME": str(home), "PATH": path, "SHELL": "/bin/bash", "LANG": "C.UTF-8"}
         # A login shell resets PATH, and Codex's commands get that shell's.
         write(home / ".profile", f"PATH={path}\n. ~/.bashrc\n")
@@ -60,7 +65,8 @@ class Driver:
         return {"command": command, "args": args}
 
     def check_aids(self):
-        """Check the shell snapshot or the undo, after a shell command and a write to made.txt."""
+        """Check the shell snapshot or the undo, after `use_snapshot` and a write to made.txt."""
+        raise NotImplementedError
 
     def private(self, pattern):
         return list(self.home.glob(f".local/state/execbroker/agents/{self.name}/*/*/{pattern}"))
@@ -134,6 +140,7 @@ class Claude(Driver):
 
 class Codex(Driver):
     name = "codex"
+    use_snapshot = "cat ~/.codex/shell_snapshots/*.sh >snapshot"
     settings, login = ".codex/config.toml", ".codex/auth.json"
     history = ".codex/sessions/**/*.jsonl"
     mcp = Call("mcp__witness.testify", {})
@@ -183,6 +190,10 @@ class Codex(Driver):
     def subagent(self, prompt):
         return Call("multi_agent_v1.spawn_agent", {"message": prompt})
 
+    def check_aids(self):
+        assert "from_my_rc" in (self.workspace / "snapshot").read_text()
+        assert not os.listdir(self.home / ".codex/shell_snapshots")
+
 
 class Gemini(Driver):
     name = "gemini"
@@ -198,7 +209,11 @@ class Gemini(Driver):
             {
                 "security": {"auth": {"selectedType": "gemini-api-key"}},
                 "privacy": {"usageStatisticsEnabled": False},
-                "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+                "general": {
+                    "enableAutoUpdate": False,
+                    "enableAutoUpdateNotification": False,
+                    "checkpointing": {"enabled": True},
+                },
                 "model": {"name": "gemini-2.5-pro"},
                 "tools": {"sandbox": True},
                 # Its own check would refuse these paths before the sandbox could.
@@ -223,6 +238,12 @@ class Gemini(Driver):
 
     def subagent(self, prompt):
         return Call("invoke_agent", {"agent_name": "generalist", "prompt": prompt})
+
+    def check_aids(self):
+        """Without its full-screen interface, it makes only the first checkpoint."""
+        (folder,) = self.private("history/*/.git")
+        assert subprocess.check_output(["git", "--git-dir", folder, "log", "--oneline"])
+        assert not os.listdir(self.home / ".gemini/history")
 
 
 class Opencode(Driver):

@@ -117,7 +117,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
 
     # The next session has this conversation, and the agent's own aids still work.
     settings.write_text(before)
-    steps = [agent.shell("from_my_rc"), agent.create(workspace / "second.txt", "more")]
+    steps = [agent.shell(agent.use_snapshot), agent.create(workspace / "second.txt", "more")]
     with scripted_model({"SCRIPT-AGAIN": steps}, PORT) as model:
         done = agent.run(*agent.headless("SCRIPT-AGAIN", resume=True))
     assert done.returncode == 0, done.stderr
