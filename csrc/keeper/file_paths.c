@@ -36,6 +36,12 @@ static void respell(pid_t pid, int folder, const char *path, char *into)
         snprintf(into, ROOM, "/proc/%d/fd/%d/%s", pid, folder, path);
 }
 
+/* musl's open would make a second system call for O_CLOEXEC. */
+static int open_folder(const char *path)
+{
+    return openat(AT_FDCWD, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+}
+
 /* Open the folder that holds `path`, and point `name` at the last part. This cuts `path` in two. */
 static int open_parent(char *path, const char **name)
 {
@@ -46,10 +52,10 @@ static int open_parent(char *path, const char **name)
     *name = slash + 1;
     if (strcmp(*name, ".") == 0 || strcmp(*name, "..") == 0 || **name == '\0') {
         *name = ".";
-        return open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+        return open_folder(path);
     }
     *slash = '\0';
-    return open(slash == path ? "/" : path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return open_folder(slash == path ? "/" : path);
 }
 
 static bool name_in(int parent, const char *name, char *into)
@@ -57,7 +63,7 @@ static bool name_in(int parent, const char *name, char *into)
     static int own = -1; /* it stays open, which saves most of a slow lookup each time */
     char link[16];
     if (own < 0)
-        own = open("/proc/self/fd", O_PATH | O_DIRECTORY | O_CLOEXEC);
+        own = open_folder("/proc/self/fd");
     snprintf(link, sizeof link, "%d", parent);
     ssize_t size = readlinkat(own, link, into, PATH_MAX);
     if (size <= 0 || (size_t)size + strlen(name) + 2 > PATH_MAX)
