@@ -51,9 +51,7 @@ class Bubblewrap(Backend):
         confine = [locations.native("execbroker-confine"), "--scope"]
         for socket in profile.sockets:
             confine += ["--socket", socket]
-        argv = self._namespaces()
-        if profile.network:
-            argv.append("--share-net")
+        argv = self._namespaces(profile.network)
         with ExitStack() as stack:
             profile = profile.current()
             held = stack.enter_context(placeholders.held(profile))
@@ -81,8 +79,11 @@ class Bubblewrap(Backend):
         is_keeper = list(command[:1]) == [locations.native("execbroker-keeper")]
         return is_keeper and self._bars_userns and kernel >= [5, 12]
 
-    def _namespaces(self) -> list[str]:
-        argv = [self.program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--as-pid-1"]
+    def _namespaces(self, network: bool = False) -> list[str]:
+        # In a cgroup namespace, a program cannot find its limits under the machine's /sys. Java 17
+        # then fails to start its management beans, and Gradle with it.
+        argv = [self.program, *(f"--unshare-{kind}" for kind in ("user", "ipc", "pid", "uts"))]
+        argv += [*(() if network else ["--unshare-net"]), "--cap-drop", "ALL", "--as-pid-1"]
         if self._bars_userns:
             # A mount point can be renamed from any mount namespace in which it is not one.
             argv.append("--disable-userns")
