@@ -23,7 +23,7 @@ _ROUTINE = r"""(?x)
     |npm_config_(cache|global_prefix|globalconfig|init_module|local_prefix|node_gyp|noproxy)
     |npm_config_(npm_version|prefix|user_agent|userconfig)
     |CARGO|CARGO_(PKG|CFG|FEATURE|MANIFEST)_\w+|CARGO_MAKEFLAGS|RUST_RECURSION_COUNT
-    |PYTEST_(CURRENT_TEST|VERSION|XDIST_\w+)|GIT_(EXEC_PATH|PREFIX)
+    |PYTEST_(CURRENT_TEST|VERSION|XDIST_\w+)|GIT_(EXEC_PATH|PREFIX|REFLOG_ACTION)
     |VIRTUAL_ENV_PROMPT|(PYENV|RBENV|NODENV)_(DIR|HOOK_PATH|ROOT)|RUSTUP_TOOLCHAIN_SOURCE"""
 _MOST_NAMED = 10
 

@@ -119,8 +119,10 @@ def _cargo(tool: _Tool) -> list[str]:
         "--config=http.proxy='unusable://'",
         "--config=net.retry=0",
         CARGO_HOME=str(tool.folder / "home"),
+        CARGO_LOG="cargo::sources::registry=debug",  # An older cargo names the address only there.
     )
-    return [url.removesuffix("config.json") for url in _urls(r"download from `.*", said)]
+    urls = _urls(r"download from `.*|\] fetch \S+", said)
+    return [url.removesuffix("config.json") for url in urls]
 
 
 def _go(tool: _Tool) -> list[str]:
