@@ -3,6 +3,7 @@
 #include "files.h"
 #include "keeper.h"
 
+#include <fnmatch.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -13,6 +14,7 @@ enum {
     ENTRY = 'e',    /* such as /.vscode: this may be, but what is below it is not */
     EXEMPT = 'x',   /* such as /node_modules: no name below this counts */
     PATH = 'p',     /* a whole path that may be protected, with all below it */
+    MATCH = 'm',    /* a glob for such paths, in which * takes slashes too */
     HELD = 'h',     /* a folder in which every change is held */
     REPORTED = 'r', /* a folder in which every change is reported */
     QUIET = 'q',    /* a folder in which nothing else is reported */
@@ -66,6 +68,14 @@ static bool has_name(char kind, const char *path)
     return false;
 }
 
+static bool fits_glob(const char *path)
+{
+    for (const struct item *item = items[MATCH]; item != NULL; item = item->next)
+        if (fnmatch(item->text, path, FNM_NOESCAPE | FNM_LEADING_DIR) == 0)
+            return true;
+    return false;
+}
+
 /* Git writes its objects, references and index all the time, and none of those names a program. */
 static bool is_gits_own(const char *path, bool moves_folder)
 {
@@ -87,6 +97,8 @@ static bool may_be_protected(const struct change *change, const struct place *pl
         return false;
     enum file_action action = change->action;
     if (place->read_only || (place->is_mount && action == FILE_RMDIR) || below(PATH, place->path))
+        return true;
+    if (fits_glob(place->path))
         return true;
     if (calls_stepping && action == FILE_RMDIR) /* its last files may be staged for removal */
         return true;

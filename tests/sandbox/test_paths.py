@@ -74,6 +74,47 @@ def test_protect_and_hide(make_server, workspace, home):
         make_server(settings=paths('protect=["src"]'), sandbox="landlock").exec_blocking("true")
 
 
+def test_protect_covers_paths_that_appear_later(make_server, workspace):
+    settings = paths('protect=["deploy/**", "**/*.pem", "app/[id]", "conf/a"]')
+    with make_server(settings=settings).start_blocking_session() as session:
+        session.exec("mkdir src app conf node_modules $TMPDIR/d; touch $TMPDIR/d/a.pem")
+        (workspace / "yours.pem").write_text("text")
+        result = session.exec(
+            """touch a.pem src/b.pem 'app/[id]' conf/a conf/b node_modules/c.pem src/pem
+            mkdir deploy; ln -s src deploy; mv src/pem c.pem; mv $TMPDIR/d d
+            echo x >yours.pem; rm -f yours.pem"""
+        )
+    files = {str(path.relative_to(workspace)) for path in workspace.rglob("*") if path.is_file()}
+    assert files == {"yours.pem", "conf/b", "node_modules/c.pem", "src/pem"}
+    assert not (workspace / "deploy").exists() and (workspace / "yours.pem").read_text() == "text"
+    assert "protect under [paths]" in result.hint
+
+
+def test_hide_covers_paths_that_appear_later(make_server, workspace, home):
+    rules = 'rule("head", action="escalate", grant=grant(read=[".env"]))'
+    server = make_server(rules, settings=paths('hide=[".env*", "~/Documents"]'))
+    with server.start_blocking_session() as session:
+        session.exec("echo plain >a; ln -s a .env.link")
+        for path in (workspace / ".env", workspace / ".env.local", home / "Documents/letter"):
+            script(path, "text", shebang=None)
+        assert session.exec("cat a .env .env.local ~/Documents/*").stdout == b"plain\n"
+        assert session.exec("head -q .env .env.local").stdout == b"text\n"
+
+
+def test_a_command_with_a_tmp_of_its_own_is_reported_once(make_server):
+    notices = []
+    with tempfile.NamedTemporaryFile(dir="/tmp") as file:
+        rules = f'rule("cat", action="escalate", grant=grant(read=["{file.name}"]))'
+        server = make_server(rules, on_notice=notices.append)
+        assert server.exec_blocking(f"cat {file.name}; cat {file.name}").exit_code == 0
+    assert len(notices) == 1 and file.name in notices[0] and "a /tmp of its own" in notices[0]
+
+
+def test_a_program_finds_its_own_cgroup(make_server):
+    result = make_server().exec_blocking("cat /proc/self/cgroup")
+    assert result.stdout == Path("/proc/self/cgroup").read_bytes()
+
+
 def test_a_named_device_appears(make_server):
     others = [path for path in Path("/dev").glob("[a-e]*") if path.is_char_device()]
     others = [path for path in others if path.name != "console"]

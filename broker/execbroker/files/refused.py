@@ -126,7 +126,8 @@ class RefusedFiles:
         """What the refusals of one cause have in common, the reason, and the remedy."""
         if own := _holder(path, (*profile.sealed, *profile.secret)):
             return own, "it belongs to execbroker, and no rule allows that", ""
-        if top := _holder(path, profile.protected):
+        later = path if any(pattern.covers(path) for pattern in profile.protect) else None
+        if top := _holder(path, profile.protected) or later:
             return top, "it is protected", "take it out of protect under [paths] in config.toml"
         if change.explained:
             return path, "it is protected, and the change was not approved", ""

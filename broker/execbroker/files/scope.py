@@ -47,16 +47,25 @@ class Scope:
         yield from (f"e/{name}" for name in ENTRIES)
         yield from (f"x/{name}" for name in DEPENDENCIES)
         yield from (f"p{path}" for path in self._linked)
+        yield from (f"m{pattern.loosely()}" for pattern in self._profile.protect)
 
     def is_fixed(self, path: str) -> bool:
         """Whether the broker must neither read nor change it for a sandbox, whatever the answer."""
-        return not within_any(path, self._folders) or within_any(path, self._barred)
+        return (
+            not within_any(path, self._folders)
+            or within_any(path, self._barred)
+            or self._is_wished(path)
+        )
+
+    def _is_wished(self, path: str) -> bool:
+        return any(pattern.covers(path) for pattern in self._profile.protect)
 
     @cached_property
     def _barred(self) -> list[str]:
         profile = self._profile
         fixed = profile.git().fixed if profile.git else profile.read_only
-        paths = (*fixed, *profile.sealed, *profile.hidden, *profile.secret, *profile.restored)
+        hidden = (*profile.hidden, *profile.newly_hidden())
+        paths = (*fixed, *profile.sealed, *hidden, *profile.secret, *profile.restored)
         return [path for path in paths if within_any(path, self._folders)]
 
     def holds_mount(self, folder: str) -> bool:
@@ -78,6 +87,8 @@ class Scope:
         folder = next((folder for folder in self._folders if within(path, folder)), None)
         if folder is None:
             return False
+        if self._is_wished(path):
+            return True
         if has_protected_name(
             path, folder if folder == self.root else os.path.dirname(folder)
         ) and ((git_folder_of(path) or path) not in self._made):

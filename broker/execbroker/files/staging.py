@@ -239,6 +239,8 @@ class Staging:
             return _GO_ON
         if scope.holds_mount(source) or scope.holds_mount(target):
             return _failing(errno.EBUSY)
+        if any(scope.is_fixed(edit.path) for edit in edits):
+            return _failing(errno.EROFS)
         move = partial(moves.move, source, target, scope, edits, partial(self._tell, change))
         return _DONE if await self._review.settle(edits, change, move) else _failing(errno.EACCES)
 

@@ -21,6 +21,7 @@ from ..errors import SandboxError
 from ..model import Grant, Where
 from ..sandbox import Backend, Launch, Profile, Scratch, widen
 from ..sandbox.session_writable import SessionWritable
+from ..sandbox.temporary import unanchored
 from ..sandbox.view import granted_view, holds_credential, open_view
 from ..setup import Setup
 from .root import RootKeeper
@@ -70,6 +71,7 @@ class Places:
         self.furnish: Callable[[Place, str], Awaitable[None]] | None = None
         """Is awaited for each new sandbox before its first job, with the backend's name."""
         self._private: dict[Place, Scratch] = {}
+        self._warned: set[str] = set()
         self._views: dict[str, Profile] = {}
         self.host = Place("host", RootKeeper(start))
         self.sandbox = self._enclosed(lambda: self.profile, traced=setup.gate == "trace")
@@ -140,6 +142,7 @@ class Places:
         else:
             wide = widen(profile, grant, self.writable.can_write)
             self.writable.add_grant(grant)
+            self._warn_of_own_tmp(wide)
             private = Scratch(sweep=False) if holds_credential(grant, profile, wide) else None
             wide = granted_view(wide, (grant, *self._setup.policy.grants), private)
             wide = adjust(wide) if adjust else wide
@@ -151,6 +154,16 @@ class Places:
                 self._scratch.held.callback(private.remove)
         self._fresh.add(place)
         return place
+
+    def _warn_of_own_tmp(self, wide: Profile) -> None:
+        """Such a command would otherwise succeed, and its files in /tmp vanish without a word."""
+        if (path := unanchored(wide).get("/tmp")) and path not in self._warned:
+            self._warned.add(path)
+            self._setup.notify(
+                f"a command whose grant names {quote(path)} gets a /tmp of its own, and its other"
+                " files there are lost: use $TMPDIR for them, or name a folder that exists in a"
+                " rule before the session starts"
+            )
 
     def loss(self) -> str | None:
         """What to tell the user if one of the session's writable folders has been deleted."""

@@ -20,7 +20,7 @@ from .profile import PRIVATE, Profile
 from .protection import Protection
 from .redaction import holds_more, redacted_settings
 from .scratch import session_folders
-from .user_paths import matching
+from .user_paths import as_patterns, matching
 from .workspace import Workspace
 
 _NO_PATHS = PathSettings()
@@ -93,6 +93,8 @@ def default_profile(
         env=env,
         cache=cache,
         protected=tuple(protected),
+        protect=as_patterns(paths.protect, workspace),
+        hide=as_patterns(paths.hide, workspace),
         devices=_devices(paths.devices, workspace),
         texts={path: texts[path] for path in hidden if path in texts and path not in wished},
         placeholders=protection.placeholders,

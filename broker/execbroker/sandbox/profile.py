@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..base.paths import ancestors, within, within_any
+from .later import Pattern
 from .protection import Protection
 from .workspace import Workspace
 
@@ -85,6 +86,9 @@ class Profile(Struct, frozen=True):
     gained: Callable[[], tuple[str, ...]] = tuple
     # Those of `read_only` that the user's settings name.
     protected: tuple[str, ...] = ()
+    # The settings' own patterns, for the paths that appear later.
+    protect: tuple[Pattern, ...] = ()
+    hide: tuple[Pattern, ...] = ()
     devices: tuple[str, ...] = ()
     # What a hidden settings file appears to hold, and where a copy of that is, if one is needed.
     texts: dict[str, bytes] = field(default_factory=dict)
@@ -120,8 +124,16 @@ class Profile(Struct, frozen=True):
                 return own + path.removeprefix(folder)
         return path
 
+    def newly_hidden(self) -> tuple[str, ...]:
+        """What `hide` fits by now, unless it is hidden already or a grant names it."""
+        found = {path for pattern in self.hide for path in pattern.existing(self.writable)}
+        known = (*self.hidden, *self.visible, *self.writable, *self.sockets, "/", *PRIVATE)
+        return tuple(sorted(found.difference(known)))
+
     def current(self) -> Profile:
-        """This profile, with the submodules, worktrees and hooks added since it was made."""
+        """This profile, with the submodules, hooks and hidden files added since it was made."""
+        if new := self.newly_hidden():
+            return replace(self, hidden=(*self.hidden, *new)).current()
         if gained := tuple(path for path in self.gained() if path not in self.sealed):
             read_only, sealed = (*self.read_only, *gained), (*self.sealed, *gained)
             return replace(self, read_only=read_only, sealed=sealed).current()

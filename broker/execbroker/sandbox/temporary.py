@@ -87,16 +87,19 @@ def _reserve(top: str, own: str, path: str, mounted: bool, profile: Profile) -> 
     return stat.S_ISDIR(mode) or (shown and not stat.S_ISLNK(mode))
 
 
-def keep_if_anchored(profile: Profile) -> Profile:
-    """A widened profile does without a shared folder in which it needs a mount with no anchor."""
-    temporary = {
-        folder: own
-        for folder, own in profile.temporary.items()
-        if all(
-            _top(path, folder) in profile.anchors
-            for path in _mounted(profile)
-            if within(path, folder)
-        )
+def unanchored(profile: Profile) -> dict[str, str]:
+    """Each shared folder in which a widened profile needs a mount with no anchor, and that path."""
+    return {
+        folder: path
+        for folder in profile.temporary
+        for path in _mounted(profile)
+        if within(path, folder) and _top(path, folder) not in profile.anchors
     }
+
+
+def keep_if_anchored(profile: Profile) -> Profile:
+    """A widened profile does without the shared folders that are `unanchored`."""
+    lost = unanchored(profile)
+    temporary = {folder: own for folder, own in profile.temporary.items() if folder not in lost}
     anchors = tuple(path for path in profile.anchors if within_any(path, temporary))
     return replace(profile, temporary=temporary, anchors=anchors)

@@ -14,6 +14,7 @@ from ..base import locations
 from ..base.paths import lookup, within_any
 from ..base.text import quote
 from ..errors import SandboxError
+from .later import Pattern
 from .workspace import Workspace, too_wide
 
 
@@ -69,14 +70,28 @@ def _objection(path: str, writable: tuple[str, ...]) -> str | None:
     return too_wide(real)
 
 
+def as_patterns(globs: Iterable[str], workspace: Workspace) -> tuple[Pattern, ...]:
+    found = []
+    for folder, rest in filter(None, (_absolute(each, workspace) for each in globs)):
+        parts = [part for part in _without_tail(rest).split("/") if part not in ("", ".")]
+        # The folders that lead to it may be links, or `..`.
+        while len(parts) > 1 and not re.search(r"[*?[]", parts[0]):
+            folder = os.path.join(folder, parts.pop(0))
+        found.append(Pattern(os.path.realpath(folder), tuple(parts)))
+    return tuple(found)
+
+
+def _without_tail(pattern: str) -> str:
+    """A folder's access holds for all that is in it, now or later."""
+    return re.sub(r"(?:^|/)\*\*(?:/\*)?/*$", "", pattern)
+
+
 def matching(patterns: Iterable[str], workspace: Workspace) -> Iterator[str]:
     """The existing paths that fit these globs. `**` stands for any folders, and follows no link."""
     for pattern in patterns:
         if not (parts := _absolute(pattern, workspace)):
             continue
-        folder, rest = parts
-        # A folder's access holds for all that is in it, now or later.
-        rest = re.sub(r"(?:^|/)\*\*(?:/\*)?/*$", "", rest)
+        folder, rest = parts[0], _without_tail(parts[1])
         if os.path.lexists(literal := os.path.join(folder, rest)):  # such as app/[id]
             yield literal
         if re.search(r"[*?[]", rest):

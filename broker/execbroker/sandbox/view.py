@@ -76,7 +76,8 @@ def granted_view(profile: Profile, grants: Sequence[Grant], private: Scratch | N
 
 
 def holds_credential(grant: Grant, usual: Profile, widened: Profile) -> bool:
-    return bool(grant.read or grant.sockets or grant.secrets) or widened.hidden != usual.hidden
+    uncovers = not set(usual.current().hidden) <= set(widened.hidden)
+    return bool(grant.read or grant.sockets or grant.secrets) or uncovers
 
 
 def _keep_path(profile: Profile) -> Profile:

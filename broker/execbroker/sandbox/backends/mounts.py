@@ -74,6 +74,8 @@ class Mounts:
         return self._table
 
     def reprotect(self, settled: bool) -> None:
+        if hidden := self._profile.newly_hidden():
+            self._follow(set(hidden), Access.HIDDEN)
         if self._profile.git is not None and (git := self._profile.git()) is not self._git:
             self._git = git
             self._follow(git.read_only.keys())
@@ -82,9 +84,9 @@ class Mounts:
             self._follow(set(gained))
         self._cover(settled, running=True)
 
-    def _follow(self, paths: Set[str]) -> None:
-        """Add the paths that the repository or the rules have gained."""
-        if paths <= self._followed:
+    def _follow(self, paths: Set[str], how: Access = Access.READ) -> None:
+        """Add the paths that the repository, the rules or `paths.hide` have gained."""
+        if how is Access.READ and paths <= self._followed:
             self._held.add(self._profile.current())  # a link may be new all the same
             return
         self._followed.update(paths)
@@ -94,11 +96,12 @@ class Mounts:
         added: dict[str, Access] = {
             path: access
             for path, access in protective(layout).items()
-            if path in paths and access is Access.READ
+            if access is Access.HIDDEN or (path in paths and access is Access.READ)
         }
         above = {folder for path in added for folder in ancestors(path)}
         added |= dict.fromkeys(protective(pins(layout) | layout).keys() & above, Access.WRITE)
-        self._wanted = dict(sorted((added | self._wanted).items()))
+        hidden = {path: access for path, access in added.items() if access is Access.HIDDEN}
+        self._wanted = dict(sorted((added | self._wanted | hidden).items()))
         self._last_table = b""
 
     def _cover(self, settled: bool, running: bool) -> None:
