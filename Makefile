@@ -71,6 +71,16 @@ build/browser/installed build/hosts/installed: build/%/installed: tests/%/requir
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(@D) -r $<
 	@touch $@
 
+.PHONY: test-workday
+test-workday: setup build/workday/installed
+	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 --numprocesses=auto --maxprocesses=8 \
+		--dist=worksteal tests/workday $(if $(TASKS),-k "$(TASKS)")
+
+build/workday/installed: tests/workday/fetch.sh tests/workday/requirements.txt \
+		| setup packages-workday
+	sh $< "$(PYTHON)" $(@D)
+	@touch $@
+
 .PHONY: soak fuzz
 FUZZ_SECONDS ?= 15
 FUZZ_SEED ?= 1

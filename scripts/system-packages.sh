@@ -99,6 +99,21 @@ survey() {
             clang -fsanitize=fuzzer,address,undefined -x c -o /dev/null - >/dev/null 2>&1 ||
             want "clang libclang-rt-dev" "clang compiler-rt" "clang compiler-rt" "clang compiler-rt"
     fi
+    # The suite's Maven registry serves Debian's packages, so it needs apt.
+    if in_group workday && [ "$manager" = apt-get ]; then
+        for pair in go:golang-go javac:default-jdk-headless mvn:maven gradle:gradle cmake:cmake \
+            sqlite3:sqlite3 script:bsdutils patch:patch strace:strace \
+            /usr/sbin/sshd:openssh-server; do
+            have "${pair%:*}" || want "${pair#*:}"
+        done
+        ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || want postgresql
+        plugins=/usr/share/maven-repo/org/apache/maven/plugins
+        for name in compiler install jar resources; do
+            [ -d $plugins/maven-$name-plugin ] || want libmaven-$name-plugin-java
+        done
+        [ -d $plugins/maven-surefire-plugin ] || want libsurefire-java
+        [ -d /usr/share/maven-repo/junit/junit/4.x ] || want junit4
+    fi
     required=$missing
     have bwrap || want bubblewrap bubblewrap bubblewrap bubblewrap
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.

@@ -230,7 +230,7 @@ def http_server(pages=None, port=0, address="127.0.0.1", tls=None):
             if self.command != "HEAD":
                 self.wfile.write(page or b"")
 
-        do_HEAD = do_POST = do_GET
+        do_HEAD = do_POST = do_PUT = do_GET
 
         def log_message(self, *args):
             pass

@@ -1,0 +1,118 @@
+"""The pages of each registry: a package named greet, and what `fetch.sh` brought."""
+
+import base64
+import gzip
+import hashlib
+import io
+import json
+import re
+import tarfile
+import zipfile
+from pathlib import Path
+
+from .machine import FETCHED
+
+MAVEN = Path("/usr/share/maven-repo")
+
+
+def _zip(files):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(zipfile.ZipInfo(name), text)
+    return data.getvalue()
+
+
+def _tar(folder, files):
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+        for name, text in files.items():
+            entry = tarfile.TarInfo(f"{folder}/{name}")
+            entry.size, entry.mode = len(text), 0o755
+            archive.addfile(entry, io.BytesIO(text.encode()))
+    return gzip.compress(data.getvalue(), mtime=0)
+
+
+def python():
+    info = "greet-1.0.dist-info"
+    files = {
+        "greet.py": "def main():\n    print('hello')\n",
+        f"{info}/METADATA": "Metadata-Version: 2.1\nName: greet\nVersion: 1.0\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": "[console_scripts]\ngreet = greet:main\n",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
+    wheels = {path.name: path.read_bytes() for path in FETCHED.glob("wheels/*.whl")}
+    for name, data in (wheels | {"greet-1.0-py3-none-any.whl": _zip(files)}).items():
+        link = f'<a href="/{name}#sha256={hashlib.sha256(data).hexdigest()}">{name}</a>'
+        project = name.partition("-")[0].replace("_", "-").lower()
+        yield f"/simple/{project}/", f"<!DOCTYPE html><html><body>{link}</body></html>".encode()
+        yield f"/{name}", data
+
+
+def node():
+    def read(path):
+        name = path.stem.replace("+", "/")
+        manifest = FETCHED / "npm/node_modules" / name / "package.json"
+        return json.loads(manifest.read_text()), path.read_bytes()
+
+    greet = {"name": "greet", "version": "1.0.0", "bin": {"greet": "index.js"}}
+    files = {
+        "package.json": json.dumps(greet),
+        "index.js": "#!/usr/bin/env node\nconsole.log('hello')\n",
+    }
+    for manifest, data in [(greet, _tar("package", files)), *map(read, FETCHED.glob("tarballs/*"))]:
+        name, version = manifest["name"], manifest["version"]
+        path = f"/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
+        digest = base64.b64encode(hashlib.sha512(data).digest()).decode()
+        dist = {"tarball": f"http://node.example{path}", "integrity": f"sha512-{digest}"}
+        page = {"name": name, "dist-tags": {"latest": version}}
+        page["versions"] = {version: manifest | {"dist": dist}}
+        yield f"/{name}", json.dumps(page).encode()
+        yield path, data
+
+
+def rust():
+    files = {
+        "Cargo.toml": '[package]\nname = "greet"\nversion = "1.0.0"\n',
+        "src/lib.rs": 'pub fn hello() { println!("hello"); }\n',
+        "src/main.rs": "fn main() { greet::hello(); }\n",
+    }
+    crate = _tar("greet-1.0.0", files)
+    entry = {"name": "greet", "vers": "1.0.0", "deps": [], "features": {}, "yanked": False}
+    yield "/config.json", b'{"dl": "http://rust.example/crates"}'
+    yield "/gr/ee/greet", json.dumps(entry | {"cksum": hashlib.sha256(crate).hexdigest()}).encode()
+    yield "/crates/greet/1.0.0/download", crate
+
+
+def go():
+    module = "go.example/greet"
+    files = {
+        "go.mod": f"module {module}\n\ngo 1.19\n",
+        "greet.go": 'package greet\n\nconst Hello = "hello"\n',
+        "cmd/greet/main.go": 'package main\n\nfunc main() { println("hello") }\n',
+    }
+    yield f"/{module}/@v/list", b"v1.0.0\n"
+    yield f"/{module}/@v/v1.0.0.info", b'{"Version": "v1.0.0"}'
+    yield f"/{module}/@v/v1.0.0.mod", files["go.mod"].encode()
+    yield f"/{module}/@v/v1.0.0.zip", _zip({f"{module}@v1.0.0/{n}": t for n, t in files.items()})
+
+
+def java(path):
+    """One file of Debian's Maven repository, or its checksum."""
+    file = MAVEN / path.removesuffix(".sha1").lstrip("/")
+    if not file.is_file():
+        return None
+    data = file.read_bytes()
+    return hashlib.sha1(data).hexdigest().encode() if path.endswith(".sha1") else data
+
+
+def maven_plugins():
+    """The part of a pom.xml that chooses the versions that Debian has."""
+    found = []
+    for name in ("resources", "compiler", "surefire", "jar", "install"):
+        versions = MAVEN.glob(f"org/apache/maven/plugins/maven-{name}-plugin/*")
+        version = max((v.name for v in versions if re.fullmatch(r"\d+\.\d.*", v.name)), default="")
+        found.append(
+            f"<plugin><artifactId>maven-{name}-plugin</artifactId>"
+            f"<version>{version}</version></plugin>"
+        )
+    return "".join(found)

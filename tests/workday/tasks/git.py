@@ -1,0 +1,212 @@
+"""git, with SSH, LFS and signing."""
+
+from .task import area
+
+REMOTE = """git switch -qc topic; echo two >b; git add b; git commit -qm two; git switch -q main
+git clone -q --bare . ../remote/app.git; git branch -qD topic
+git remote add origin http://git.example/app.git; git fetch -q; git branch -qu origin/main
+"""
+KEY = "mkdir -m 700 ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id_ed25519\n"
+SSH = f"""{REMOTE}{KEY}ssh-keygen -q -t ed25519 -N '' -f ../remote/key
+cp ~/.ssh/id_ed25519.pub ../remote/users
+echo "git.example $(cat ../remote/key.pub)" >~/.ssh/known_hosts
+git remote set-url origin "git.example:$(realpath ../remote/app.git)"
+"""
+AHEAD = "git -C ../remote/app.git branch -f main topic\n"
+LFS = """git config lfs.url http://git.example/lfs; git lfs install; git lfs track '*.bin'
+git add .; git commit -qm track
+"""
+LARGE = "echo hello >a.bin; git add .; git commit -qm large\n"
+GPG = "gpg -q --batch --passphrase '' --quick-gen-key 'Test <test@git.example>' ed25519"
+SIGNERS = """git config gpg.format ssh; git config user.signingKey ~/.ssh/id_ed25519.pub
+echo "test@git.example $(cat ~/.ssh/id_ed25519.pub)" >~/signers
+git config gpg.ssh.allowedSignersFile ~/signers"""
+TOPIC = "git switch -qc topic; echo two >a; git commit -qam two; git switch -q main\n"
+HISTORY = "for n in 1 2 3 4; do echo $n >a; git commit -qam $n; done\n"
+HOST = ["host git.example"]
+
+task = area("git", files={"a": "hello\n"})
+
+TASKS = [
+    task(
+        "commit", "echo more >>a; git status; git diff; git commit -am two; git commit --amend -m 2"
+    ),
+    task(
+        "branches",
+        "git switch -c x; git branch -m y; git switch -; git branch -d y; git tag -am v v1",
+        shows="Deleted",
+    ),
+    task(
+        "switch-to-a-remote-branch",
+        "git switch topic; git status -sb",
+        before=REMOTE,
+        shows="...origin/topic",
+    ),
+    task("config", "git config user.name hello; git config user.name; git config pull.rebase true"),
+    task(
+        "config-that-runs",
+        "git config core.fsmonitor ./hello; cat .git/config",
+        asks=["change .git/config"],
+    ),
+    task(
+        "config-global",
+        "git config --global pull.rebase true; git config pull.rebase",
+        before="mkdir ~/.config/git; mv ~/.gitconfig ~/.config/git/config",
+        shows="true",
+        needs=("--write={HOME}/.config/git",),
+        asks=["change ../home/.config/git/config"],
+        opens=(".config/git",),
+    ),
+    task("stash", "echo x >a; echo y >b; git stash -u; cat a; git stash pop; git clean -fd"),
+    task(
+        "merge-conflict",
+        "echo three >a; git commit -qam three; git merge topic",
+        before=TOPIC,
+        status=1,
+        shows="CONFLICT",
+    ),
+    task(
+        "rebase",
+        "GIT_SEQUENCE_EDITOR='sed -i 2s/pick/fixup/' git rebase -qi HEAD~3; git log --oneline",
+        before=HISTORY,
+        shows="start",
+    ),
+    task(
+        "pick-and-revert",
+        "git cherry-pick topic; git revert --no-edit HEAD; git reset --hard HEAD~2; cat a",
+        before=TOPIC,
+    ),
+    task(
+        "bisect",
+        "git bisect start HEAD HEAD~4; git bisect run grep -q '[12]' a; git bisect reset",
+        before=HISTORY,
+        shows="first bad",
+    ),
+    task(
+        "worktree",
+        "git worktree add trees/x",
+        "git -C trees/x commit --allow-empty -m hello; git worktree remove trees/x",
+    ),
+    task(
+        "worktree-beside",
+        "git worktree add ../trees/x; cat ../trees/x/a",
+        before="mkdir ../trees",
+        needs=("--write=../trees",),
+    ),
+    task(
+        "gc",
+        "git gc -q; git fsck; git count-objects -v",
+        before=HISTORY,
+        shows="packs: 1",
+        noise=r".*garbage.*\n",
+    ),
+    task("init", "git init new; cd new; git commit --allow-empty -m hello"),
+    task(
+        "clone",
+        "git clone -q http://git.example/app.git copy; cat copy/a",
+        before=REMOTE,
+        asks=HOST,
+    ),
+    task("clone-to-tmp", 'd=$(mktemp -d); git clone -q . "$d"; cat "$d/a"; rm -rf "$d"'),
+    task("pull", "git pull; cat b", before=REMOTE + AHEAD, shows="two", asks=HOST),
+    task(
+        "remote-add",
+        "git remote add up http://git.example/hello; git remote -v",
+        asks=["change .git/config"],
+    ),
+    task(
+        "submodule-update",
+        "git submodule -q update --init; cat lib/a",
+        before=REMOTE
+        + """git submodule add http://git.example/app.git lib; git commit -m lib
+        git submodule deinit lib; rm -rf .git/modules""",
+        asks=["change .git/config", *HOST],
+    ),
+    task(
+        "checkout-of-settings",
+        "git switch other; cat .envrc .vscode/tasks.json",
+        files={".envrc": "one\n", ".vscode/tasks.json": "{}\n"},
+        before="git switch -c other; echo hello | tee .envrc .vscode/*; git commit -am 2; "
+        "git switch main",
+        asks=["change .envrc .vscode/tasks.json"],
+    ),
+    task(
+        "ssh-push",
+        "git switch -qc new; git commit -q --allow-empty -m hello; git push -u origin new",
+        before=SSH,
+        after="git -C ../remote/app.git log new",
+        asks=["run git"],
+    ),
+    task("ssh-pull", "git pull; cat b", before=SSH + AHEAD, shows="two", asks=["run ssh"]),
+    task("lfs-commit", LARGE + "git lfs ls-files", before=LFS, shows="a.bin"),
+    task(
+        "lfs-pull",
+        "git pull -q; cat a.bin",
+        before=SSH
+        + LFS
+        + LARGE
+        + """git push; git reset --hard HEAD~; rm -r .git/lfs
+        git remote set-url origin http://git.example/app.git""",
+        asks=HOST,
+    ),
+    task(
+        "lfs-push",
+        "git push -q",
+        before=SSH + LFS + LARGE,
+        after="cat ../remote/5891b5b5*",
+        asks=["run git", "run git-lfs"],
+    ),
+    task(
+        "gpg-signing",
+        "git commit -qS --allow-empty -m two",
+        before=GPG,
+        after="git log -1 --format=%G?%s",
+        shows="Gtwo",
+        asks=["run gpg"],
+        opens=(".gnupg",),
+        unstable=("*/logs/*", "*/heads/main"),
+        skipped=(".git/objects",),
+    ),
+    task(
+        "ssh-signing",
+        "git commit -qS --allow-empty -m two; git log -1 --format=%G?%s",
+        before=KEY + SIGNERS,
+        shows="Gtwo",
+        asks=["run ssh-keygen"],
+    ),
+    task(
+        "sparse-checkout",
+        "git sparse-checkout set x; ls; git sparse-checkout disable; ls",
+        files={"x/a": "", "hello/a": ""},
+        asks=["change .git/config"],
+    ),
+    task(
+        "patches",
+        "git format-patch -1 topic; git am *.patch; git blame a",
+        before=TOPIC,
+        shows="two",
+    ),
+    task(
+        "clean-everything",
+        "mkdir -p x/y; touch x/y/z; git clean -ffdx; git status --ignored",
+        shows="Removing x/",
+    ),
+    task("add-everything", "git mv a b; echo >c; git add -A; git commit -m hello; git ls-files"),
+    task(
+        "shallow-clone",
+        "git clone -q --depth 1 http://git.example/app.git copy; cd copy; "
+        "git fetch -q --unshallow; cat a",
+        before=REMOTE,
+        asks=HOST,
+    ),
+    task(
+        "submodule-add",
+        "git submodule -q add http://git.example/app.git lib; cat lib/a",
+        before=REMOTE,
+        asks=[*HOST, "change .git/config"],
+    ),
+    task(
+        "copy-the-project",
+        'd=$(mktemp -d); cp -a . "$d"; git -C "$d" commit --allow-empty -m hello; rm -rf "$d"',
+    ),
+]

@@ -1,0 +1,40 @@
+"""What a task is made of."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Task:
+    area: str
+    name: str
+    steps: tuple
+    """Scripts, run with `set -e` in a git repository. Each gets a session of its own."""
+    shows: str
+    """Text in the output that proves that the work was done."""
+    files: dict = field(default_factory=dict)
+    """The project's first commit."""
+    before: str = ""
+    after: str = ""
+    """These two run in plain bash. The output of `after` is compared too."""
+    env: dict = field(default_factory=dict)
+    status: int = 0
+    caches: bool = True
+    """Whether the user has cache folders already."""
+    asks: list = field(default_factory=list)
+    needs: tuple = ()
+    """The flags without which it must fail. Such a task counts as one that needs a rule."""
+    opens: tuple = ()
+    """What a grant or those flags let it change in the home folder."""
+    noise: str = ""
+    """A pattern for output that may differ. The guide must name each such difference."""
+    unstable: tuple = ()
+    """Globs for files whose content differs between two runs in plain bash."""
+    skipped: tuple = ()
+    """Globs for files whose names differ too."""
+
+
+def area(title, **usual):
+    """A function that makes the tasks of one area."""
+    return lambda name, *steps, shows="hello", **more: Task(
+        title, name, steps, shows, **usual | more
+    )

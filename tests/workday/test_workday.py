@@ -1,0 +1,78 @@
+"""Everyday tasks give the same result under the starter policy as under plain bash."""
+
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import EXECBROKER, ROOT, require
+from support.network import isolated
+
+from . import compare, machine, servers
+from .tasks import TASKS
+
+
+@pytest.fixture(scope="session")
+def starter():
+    """What `execbroker init` writes on the test's machine."""
+    require(os.getuid() != 0, "needs an ordinary user: run `make test-workday`")
+    require((machine.FETCHED / "installed").exists(), "needs the tools of `make test-workday`")
+    scratch = Path(tempfile.mkdtemp(prefix="execbroker-test-", dir="/var/tmp")).resolve()
+    folder = scratch / "user/home/.config/execbroker"
+
+    @isolated
+    def init():
+        machine.enter(scratch)
+        env = machine.furnish(scratch)
+        with servers.serving(scratch):
+            print(compare.must(f"{' '.join(EXECBROKER)} init", env["HOME"], env))
+
+    try:
+        init()
+        yield folder
+    finally:
+        shutil.rmtree(scratch)
+
+
+def test_init_finds_each_registry(starter):
+    rules = (starter / "rules/registries.rules").read_text()
+    assert sorted(re.findall(r'host\("(.*)", port=80\)', rules)) == sorted(servers.REGISTRIES)
+
+
+@pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.area}-{task.name}")
+@isolated
+def test_task(task, scratch, starter):
+    machine.enter(scratch)
+    day = compare.Day(task, scratch, starter)
+    try:
+        with servers.serving(day.user / "remote"):
+            day.prepare()
+            plain = day.plain()
+            said = plain.stdout + plain.stderr + plain.afterwards
+            assert plain.status == task.status and task.shows in said, f"plain bash:\n{said}"
+            if task.needs:
+                refused, _, changed = day.brokered()
+                assert refused.status != 0 and not changed, f"it needs no flag: {refused[:3]}"
+            brokered, asked, changed = day.brokered(task.needs)
+    finally:
+        machine.remove(day.user)
+    assert brokered[:4] == plain[:4], f"\nplain:    {plain[:4]}\nbrokered: {brokered[:4]}\n{asked}"
+    assert brokered.files == plain.files, compare.differences(plain.files, brokered.files)
+    assert not changed, f"the home folder changed:\n{changed}"
+    assert asked == task.asks, asked
+
+
+def test_the_guide_has_the_tally():
+    def row(label, tasks):
+        ruled = sum(bool(task.needs) for task in tasks)
+        asking = sum(bool(task.asks) and not task.needs for task in tasks)
+        return f"| {label} | {len(tasks)} | {len(tasks) - asking - ruled} | {asking} | {ruled} |"
+
+    areas = dict.fromkeys(task.area for task in TASKS)
+    rows = [row(area, [task for task in TASKS if task.area == area]) for area in areas]
+    table = "\n".join([*rows, row("All", TASKS)])
+    assert table in (ROOT / "docs/guides/working-day.md").read_text(), f"\n{table}"
+    assert sum(not task.needs for task in TASKS) >= 0.95 * len(TASKS)
