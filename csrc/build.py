@@ -58,8 +58,12 @@ class Toolchain(NamedTuple):
     compiler: list[str]
     flags: list[str]
 
+    @property
+    def is_static(self) -> bool:
+        return "-static" in self.flags
+
     def __str__(self) -> str:
-        return f"{self.compiler[0]}, {'static' if '-static' in self.flags else 'dynamic'}"
+        return f"{self.compiler[0]}, {'static' if self.is_static else 'dynamic'}"
 
 
 def _setting(name: str) -> list[str]:

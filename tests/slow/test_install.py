@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from execbroker.version import __version__
-from support import ROOT, require
+from support import PYTHON, ROOT, require, script
 
 BASH = ROOT / "build" / "bash"
 PATCH = "bash-exec-wrapper.patch"
@@ -67,9 +67,35 @@ def wheel(area, repository):
     return path
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module")
+def installers(area):
+    succeed(sys.executable, "-m", "venv", area / "installers", cwd=area)
+    succeed(area / "installers/bin/pip", "install", "pipx", "uv", cwd=area)
+    return area / "installers/bin"
+
+
+def install_as_a_tool(installer, wheel, folder):
+    """With an empty PATH, on which no build could find a compiler, and with no cache of builds."""
+    (folder / "empty").mkdir(parents=True)
+    variables = {"PATH": folder / "empty", "CC": folder / "no-such-compiler"}
+    if installer.name == "pipx":
+        words = ["install"]
+        variables |= {"PIPX_HOME": folder, "PIPX_BIN_DIR": folder / "bin", "PIP_NO_CACHE_DIR": "1"}
+        variables |= {"PIPX_MAN_DIR": folder / "man"}
+    else:
+        words = ["tool", "install", "--no-cache"]
+        variables |= {"UV_TOOL_DIR": folder / "tools", "UV_TOOL_BIN_DIR": folder / "bin"}
+    succeed(installer, *words, "--python", PYTHON, wheel, cwd=folder, **variables)
+    assert os.access(folder / "bin/execbroker-bash", os.X_OK)
+    return folder / "bin/execbroker"
+
+
+@pytest.fixture(scope="module", params=["wheel", "git", "pipx", "uv"])
 def execbroker(request, area, repository):
     """The command, in an environment that has only the declared dependencies."""
+    if request.param in ("pipx", "uv"):
+        installer = request.getfixturevalue("installers") / request.param
+        return install_as_a_tool(installer, request.getfixturevalue("wheel"), area / request.param)
     source = f"git+{repository.as_uri()}"
     if request.param == "wheel":
         source = request.getfixturevalue("wheel")
@@ -85,9 +111,32 @@ def without_a_compiler(area, repository):
     return run(*command, cwd=area, CC=str(area / "no-such-compiler"))
 
 
-def test_the_wheel_is_for_this_platform_and_any_python(wheel):
-    assert wheel.name.startswith(f"execbroker-{__version__}-py3-none-")
-    assert wheel.name.endswith(f"_{os.uname().machine}.whl")
+@pytest.fixture(scope="module")
+def dynamic_wheel(area, repository):
+    shy = script(area / "shy-cc", 'case " $* " in *" -static "*) exit 1; esac; exec cc "$@"')
+    command = [sys.executable, "-m", "build", "--wheel", "--outdir", area / "dynamic", repository]
+    succeed(*command, cwd=area, CC=shy, CFLAGS="-O0")
+    (path,) = (area / "dynamic").glob("*.whl")
+    return path
+
+
+def test_the_wheel_is_for_any_python_on_glibc_or_musl(wheel, scratch):
+    families = ("manylinux2014", "manylinux_2_17", "musllinux_1_1")
+    platforms = [f"{family}_{os.uname().machine}" for family in families]
+    assert wheel.name == f"execbroker-{__version__}-py3-none-{'.'.join(platforms)}.whl"
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(scratch)
+    described = (scratch / f"execbroker-{__version__}.dist-info/WHEEL").read_text()
+    tags = {line.removeprefix("Tag: ") for line in described.splitlines() if "Tag: " in line}
+    assert tags == {f"py3-none-{platform}" for platform in platforms}
+    programs = list(scratch.glob("execbroker/bin/*"))
+    assert programs
+    for program in programs:
+        assert "NEEDED" not in succeed("readelf", "--dynamic", program)
+
+
+def test_a_wheel_that_needs_this_machines_library_claims_no_other(dynamic_wheel):
+    assert dynamic_wheel.name.endswith(f"-py3-none-linux_{os.uname().machine}.whl")
 
 
 def test_the_wheel_holds_the_programs_the_patch_the_client_and_nothing_else(wheel):
