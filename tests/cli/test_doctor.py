@@ -49,6 +49,12 @@ def test_a_good_machine_passes_with_its_gaps_listed_and_nothing_left(workspace, 
     assert not [*workspace.iterdir(), *(locations.state_dir() / "logs").iterdir()]
 
 
+def test_its_trials_do_not_count_as_deleted_logs():
+    assert execbroker("run", "-c", ":").returncode == execbroker("doctor").returncode == 0
+    done = execbroker("audit", "verify", "--all")
+    assert done.returncode == 0, done.stdout
+
+
 def test_each_surface_is_shown_with_what_it_cannot_start_or_enforce(scratch):
     (scratch / "my.toml").write_text(
         '[surface.gateway]\nsandbox = "container"\nlifetime = 90\n'

@@ -91,6 +91,12 @@ def register(path: Path, name: str) -> None:
     index.note(logs_dir(), name)
 
 
+def discard(path: Path) -> None:
+    """Remove a log from the logs folder, so that the index does not report it as missing."""
+    index.note(path.parent, path.name, removed=True)
+    path.unlink(missing_ok=True)
+
+
 def in_use(fd: int) -> bool:
     """Whether a session on this machine still has the log open."""
     try:

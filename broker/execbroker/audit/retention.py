@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from . import files, index, reader
+from . import files, reader
 from .writer import AuditLog
 
 
@@ -42,8 +42,7 @@ def _prune(log: AuditLog, days: float, megabytes: float) -> None:
                 if path.name == log.path.name or files.in_use(file.fileno()):
                     continue
             log.write("removal", {"file": path.name, "bytes": status.st_size, "limit": limit})
-            index.note(path.parent, path.name, removed=True)
-            path.unlink()
+            files.discard(path)
         except FileNotFoundError:
             pass
         except OSError as error:

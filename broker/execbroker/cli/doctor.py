@@ -254,7 +254,7 @@ async def _trial(setup: Setup, script: str) -> ExecResult:
     with ExitStack() as stack:
         async with EscalationSession(Lease(setup)) as session:
             # A log that stayed would be the user's latest session to `audit show`.
-            stack.callback(session.audit_path.unlink, missing_ok=True)
+            stack.callback(files.discard, session.audit_path)
             return await session.exec(script, timeout=_PATIENCE)
 
 
