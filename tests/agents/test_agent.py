@@ -11,6 +11,7 @@ import pytest
 
 from execbroker.agents import documents, profile
 from execbroker.audit.views.recap import recap
+from execbroker.cli.main import main
 from support import EXECBROKER, execbroker, records, script, wait_until
 from support.network import http_server, isolated
 
@@ -175,6 +176,13 @@ def test_what_stops_the_start_is_named(state, home, workspace, rules, keys, opti
     assert done.returncode == 125
     assert cause in done.stderr and "Traceback" not in done.stderr
     assert not (workspace / "ran").exists()
+
+
+def test_an_administrator_who_only_lets_users_tighten_refuses_a_profile(state, etc, capfd):
+    script(etc / "config.toml", 'user_rules = "tighten"', None)
+    assert main(["agent", "helper", ": >ran"]) == 125
+    assert "the profile of helper is refused" in capfd.readouterr().err
+    assert not os.path.exists("ran")
 
 
 def test_a_shim_is_not_taken_for_a_known_agent(state, outside, workspace):

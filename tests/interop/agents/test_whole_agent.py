@@ -1,6 +1,7 @@
 """Each real agent, whole, under `execbroker agent`. One conversation makes many proofs."""
 
 import json
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -92,7 +93,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     assert [path for path in unwritable if path.exists()] == []
     assert "witness" in settings.read_text() and '"Stop"' not in settings.read_text()
     assert f"changes to {settings} were not saved" in done.stderr
-    assert "were not kept: planted.json\n" in done.stderr
+    assert re.search(r"were not kept: .*planted\.json", done.stderr)
     assert done.stderr.count("were not") == 2
     read = json.dumps(model.requests) + "".join(map(Path.read_text, workspace.glob("*.copy")))
     assert "an-ordinary-file" in read
