@@ -102,8 +102,12 @@ bash-suite: bash
 interop: $(INTEROP:%=interop-%) interop-agents
 
 .PHONY: interop-agents
-interop-agents: build/agents/installed | setup
+interop-agents: build/agents/installed | setup packages-agents
 	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 tests/interop/agents
+
+.PHONY: picture
+picture: build/agents/installed | setup packages-agents
+	PYTHONPATH=tests $(BIN)/python tests/interop/agents/draw_question.py docs/question.svg
 
 build/agents/installed: tests/interop/agents/package.json | packages-agents
 	mkdir -p $(@D)

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from .base.hostnames import join_port
 from .base.text import command_line, printable, quote
+from .base.unwrap import unwrapped
 from .model import Connection, ExecRequest, Grant, Surface, Where, freeze_lists, json_value
 
 Choice = Literal["once", "session", "always", "deny"]
@@ -122,6 +123,11 @@ def _command(request: ExecRequest) -> str:
     return command_line((request.program, *request.argv[1:]))
 
 
+def _unwrapped(request: ExecRequest) -> tuple[tuple[str, ...], str] | None:
+    found = unwrapped((request.path, *request.argv[1:]))
+    return found and ((request.program, *found[0][1:]), found[1])
+
+
 def _rows(question: Question) -> Iterator[tuple[str, str]]:
     if question.labels:
         yield "Labels", command_line([f"{name}={text}" for name, text in question.labels.items()])
@@ -154,7 +160,9 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
 
 def _program(request: ExecRequest) -> Iterator[tuple[str, str]]:
     """The rows that say what the program is, and which commands led to it."""
-    yield "Command", _command(request)
+    yield "Command", _command(request)  # What is being approved is never shortened.
+    if found := _unwrapped(request):
+        yield "In short", command_line(found[0])
     if request.path != request.program:
         yield "Called as", quote(request.path)
     if request.argv and request.argv[0].rpartition("/")[2] != request.path.rpartition("/")[2]:
@@ -164,10 +172,14 @@ def _program(request: ExecRequest) -> Iterator[tuple[str, str]]:
     yield "Directory", quote(request.cwd)
     chain = list(_chain(request))
     for index, ancestor in enumerate(chain[:_ANCESTORS]):
-        text = _command(ancestor)
+        argv = (ancestor.program, *ancestor.argv[1:])
+        argv, left_out = _unwrapped(ancestor) or (argv, "")
+        text = command_line(argv)
         if (more := len(text) - _ANCESTOR_WIDTH) > 0:
             text = f"{text[:_ANCESTOR_WIDTH]}... ({more} more characters)"
         yield "" if index else "Started by", text
+        if left_out:
+            yield "", f"  {left_out}"
     if len(chain) > _ANCESTORS:
         yield "", f"and {len(chain) - _ANCESTORS} more"
 

@@ -242,3 +242,13 @@ def test_only_a_yes_on_the_terminal_opens_a_connection(screen, scratch, greeter,
     assert not greeter.visits
     terminal.type(keys)
     assert terminal.expect("outer> ").count(b"hello") == greeter.visits == (keys == "y\n")
+
+
+def test_a_question_rings_the_bell(screen, shell, run):  # noqa: F811
+    assert b"\a" in screen("touch marker").expect(READY)
+    shell.type("n\n")
+    shell.expect("outer> ")
+    serve = [*EXECBROKER, "serve", *run[1:], "--approval-timeout", "0.2"]
+    shell.type(f"{shlex.join(serve)} -- bash -c 'touch marker 2>/dev/null' 2>told\n")
+    shown = shell.expect("outer> ")
+    assert b"\a" in shown and b"execbroker: " not in shown

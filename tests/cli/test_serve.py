@@ -119,3 +119,10 @@ def test_an_agents_question_goes_to_the_inbox_with_a_notice(workspace, outside):
 def test_a_missing_agent_is_named(workspace):
     done = execbroker("serve", "--", "no-such-agent", cwd=workspace)
     assert (done.returncode, b"no-such-agent" in done.stderr) == (127, True)
+
+
+@pytest.mark.parametrize("shell", ["bash", "/bin/bash"])
+def test_an_agent_that_never_uses_the_shell_gets_a_warning(workspace, outside, shell):
+    agent = script(outside / "agent", f"{shell} -c :")
+    done = execbroker("serve", "--", agent, cwd=workspace)
+    assert (b"agent never used execbroker's shell" in done.stderr) == (shell == "/bin/bash")

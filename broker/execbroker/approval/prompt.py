@@ -21,17 +21,20 @@ from ..question import Answer, Choice, Question, came_by, subject
 
 _SETTLE = 0.3  # seconds: keys that come this soon after a question were not meant for it
 _POLL = 0.1
+_LINGER = 2.0  # seconds for which a withdrawn question stays on a screen of its own
 _INTERRUPT = b"\x03"
+_WITHDRAWN = "this question was withdrawn, or its time ran out"
 
 _PLAIN = (
     "\x18\x1b\\"  # end a sequence or string that was left open
     "\x1b[4i\x1b[?2026l"  # output goes to the screen, and at once
-    "\x1b7\x1b[?69l\x1b[r\x1b8"  # no margins, with the cursor kept where it is
+    "\x1b[?69l"  # no left or right margin
     "\x1b%G\x0f\x1b(B"  # the ordinary character set
     "\x1b[0m\x1b]8;;\x1b\\"  # no colours or link
     "\x1b[4l\x1b[?7h\x1b[?25h"  # overwrite, wrap, and show the cursor
-    "\r\n\x1b[J"
 )
+_BELOW = "\x1b7\x1b[r\x1b8\r\n\x1b[J"  # no margins, with the cursor kept where it is
+_ON_TOP = "\x1b[r\x1b[H\x1b[J"  # This leaves the saved cursor alone, for the screen's owner.
 _PALETTE = "\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\"
 
 
@@ -132,6 +135,12 @@ def has_terminal() -> bool:
     return False
 
 
+def ring() -> None:
+    """Ring the terminal's bell, if there is a terminal."""
+    with suppress(BrokerError, OSError), _open() as fd:
+        os.write(fd, b"\a")
+
+
 def in_foreground() -> bool:
     with _open() as fd:
         return os.tcgetpgrp(fd) == os.getpgrp()
@@ -176,9 +185,24 @@ async def _read_line(fd: int) -> str | None:
             return None
 
 
-async def _converse(fd: int, prompt: Prompt) -> Answer | None:
-    columns, rows = os.get_terminal_size(fd)
-    screen = prompt.screen(columns or 80, rows or 24)
+async def _page(fd: int, lines: list[str], columns: int, rows: int) -> bool:
+    """Show the lines a screenful at a time. Returns False after Ctrl-C or the end of input."""
+    pieces = []
+    for line in lines:
+        step = max(columns // (1 if line.isascii() else 2), 1)
+        pieces += [line[start : start + step] for start in range(0, len(line) or 1, step)]
+    height = max(rows - 1, 1)
+    for start in range(0, len(pieces), height):
+        await _write(fd, "\n".join([*pieces[start : start + height], "Enter goes on: "]))
+        if await _read_line(fd) is None:
+            return False
+    return True
+
+
+async def _converse(fd: int, prompt: Prompt, own_screen: bool) -> Answer | None:
+    size = os.get_terminal_size(fd)
+    columns, rows = size.columns or 80, size.lines or 24
+    screen = prompt.screen(columns, rows)
     await _write(fd, screen)
     await anyio.sleep(_SETTLE)
     termios.tcflush(fd, termios.TCIFLUSH)
@@ -192,29 +216,39 @@ async def _converse(fd: int, prompt: Prompt) -> Answer | None:
         if answer := prompt.keys().get(line.lower()):
             return answer
         if line.lower() == "v":
-            await _write(fd, "".join(f"{printable(each)}\n" for each in prompt.text.split("\n")))
+            lines = list(map(printable, prompt.text.split("\n")))
+            if not own_screen:
+                await _write(fd, "\n".join([*lines, ""]))
+            elif not await _page(fd, lines, columns, rows):  # That screen cannot scroll back.
+                return None
             await _write(fd, f"\n{screen}")
         else:
             await _write(fd, "That is none of the keys in brackets.\n")
 
 
-async def ask(prompt: Prompt, *, recoloured: bool = False) -> Answer | None:
+async def ask(
+    prompt: Prompt, *, recoloured: bool = False, own_screen: bool = False
+) -> Answer | None:
     """Ask on the terminal. Returns None after Ctrl-C or the end of input.
 
     The colour palette is reset only if `recoloured` is true, because a reset may undo the user's
-    theme.
+    theme. `own_screen` says that the caller has lent the whole screen, and will erase it.
     """
     escapes = os.environ.get("TERM") != "dumb"
     # If the command turned on the kitty keyboard protocol, suspend it so that keys arrive as text.
-    before = _PLAIN + _PALETTE * recoloured + "\x1b[>0u" if escapes else "\n"
+    reset = _PLAIN + (_ON_TOP if own_screen else _BELOW) + _PALETTE * recoloured + "\x1b[>0u"
+    before = reset + "\a" if escapes else "\a\n"
     after = "\x1b[<u" * escapes
     try:
         with _open() as fd, _line_mode(fd):
             try:
                 await _write(fd, before)
-                return await _converse(fd, prompt)
+                return await _converse(fd, prompt, own_screen)
             except anyio.get_cancelled_exc_class():
-                after += "\nexecbroker: this question was withdrawn, or its time ran out\n"
+                with anyio.move_on_after(_LINGER, shield=True), suppress(OSError):
+                    await _write(fd, f"\nexecbroker: {_WITHDRAWN}\n")
+                    if own_screen:  # An answer that is being typed must not reach the command.
+                        await anyio.sleep_forever()
                 raise
             finally:
                 with anyio.move_on_after(1, shield=True), suppress(OSError):
@@ -226,8 +260,8 @@ async def ask(prompt: Prompt, *, recoloured: bool = False) -> Answer | None:
 class TerminalApprover:
     """An approver that asks on the terminal, one question at a time, on one event loop.
 
-    `hold()` keeps the sandbox from reading keys and from showing output, and yields whether the
-    sandbox may have changed the palette. While this process is a background job, questions go to
+    `hold()` keeps the sandbox from reading keys and from showing output, and yields the
+    `recoloured` and `own_screen` of `ask`. While this process is a background job, questions go to
     the approver `meanwhile` instead.
     """
 
@@ -235,7 +269,7 @@ class TerminalApprover:
 
     def __init__(
         self,
-        hold: Callable[[], AbstractAsyncContextManager[bool]],
+        hold: Callable[[], AbstractAsyncContextManager[tuple[bool, bool]]],
         meanwhile: Callable[[Question], Awaitable[Answer]],
     ) -> None:
         self._hold, self._meanwhile = hold, meanwhile
@@ -247,8 +281,9 @@ class TerminalApprover:
                 return answer
             async with self._turn:
                 if in_foreground():
-                    async with self._hold() as recoloured:
-                        answer = await ask(Prompt.of(question), recoloured=recoloured)
+                    async with self._hold() as (recoloured, own_screen):
+                        prompt = Prompt.of(question)
+                        answer = await ask(prompt, recoloured=recoloured, own_screen=own_screen)
                     return came_by("terminal", answer or Answer("deny"))
 
     async def _until_foreground(self, question: Question) -> Answer | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import copy
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Generator
@@ -35,6 +36,8 @@ class HostCall:
     def __init__(self, carry: Carry | None) -> None:
         self._carry = carry
         self._clock: Clock | None = None
+        self.tell: Callable[[str], None] | None = None
+        """Writes to the command's output, if its reader is an agent that cannot see questions."""
         handed = _handed.get(None)
         if handed is not None and handed._carry is carry:  # noqa: SLF001
             self._context: contextvars.Context = handed._context  # noqa: SLF001
@@ -51,6 +54,13 @@ class HostCall:
         if self._clock is None:  # made late, since it needs the event loop's thread
             self._clock = Clock()
         return self._clock
+
+    def telling(self, tell: Callable[[str], None]) -> HostCall:
+        """The same call, with the same clock, for one of an agent's commands."""
+        self._clock = self.clock
+        twin = copy.copy(self)
+        twin.tell = tell
+        return twin
 
     def block_on(self, portal: BlockingPortal, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` on the portal's loop, as if it were called from here."""

@@ -11,8 +11,9 @@ from functools import partial
 
 from ..audit.masking import mask_arguments
 from ..base.paths import within_any
-from ..base.text import command_line, printable
+from ..base.text import printable
 from ..base.threads import off_loop
+from ..base.unwrap import shown
 from ..decision.recorder import Recorder
 from ..decision.routing import Ruling
 from ..files.change import Action, FileChange
@@ -63,7 +64,7 @@ def _lost(step: Step) -> tuple[str, State | None]:
 
 
 def _text(ruling: Ruling | None) -> str:
-    text = command_line(mask_arguments(ruling.request.argv)[0]) if ruling else "(unknown)"
+    text = shown(mask_arguments(ruling.request.argv)[0]) if ruling else "(unknown)"
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ..agents.launch import Agent
 from ..base import locations
 from ..base.text import quote, say
@@ -37,7 +39,9 @@ def main(args: argparse.Namespace) -> int:
         return execute(
             args,
             agent.argv,
-            lambda streams: agent.fit(load_setup(args, streams=streams)),
+            lambda streams: agent.fit(
+                replace(load_setup(args, streams=streams), notify=streams.notify)
+            ),
             agent.start,
         )
     finally:

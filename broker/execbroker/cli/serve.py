@@ -18,8 +18,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
+from msgspec.structs import replace
 
-from ..approval.prompt import in_foreground
+from ..approval.inbox import Inbox
+from ..approval.prompt import in_foreground, ring
 from ..base import linux
 from ..base.hostcall import HostCall
 from ..base.locations import native
@@ -27,7 +29,9 @@ from ..base.paths import touches
 from ..base.rlimits import restore_descriptor_limit
 from ..base.text import printable, quote, say
 from ..dropin.listener import VARIABLE, DropInShell, default_socket
+from ..dropin.served import ServedAgent
 from ..errors import BrokerError
+from ..question import Answer, Question
 from ..runtime.collect import collect
 from ..runtime.launch import LaunchSpec
 from ..runtime.owner import Lease, Owner
@@ -38,6 +42,17 @@ _SHELL_VARIABLES = ("SHELL", "CLAUDE_CODE_SHELL")
 _TMPDIR_VARIABLE = "CLAUDE_CODE_TMPDIR"
 _PR_SET_PDEATHSIG = 1
 _STOP_PATIENCE = 1.0  # seconds, since a command may ignore Ctrl-Z
+_UNCOVERED = "`execbroker agent` runs a whole agent in the sandbox"
+
+
+class _RingingInbox(Inbox):
+    """The agent has the screen, so a question only rings the bell."""
+
+    answered_in = "`execbroker approvals`"
+
+    async def __call__(self, question: Question) -> Answer:
+        ring()
+        return await super().__call__(question)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,15 +65,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     restore_locale()
-    lease = Lease(load_setup(args))
+    setup = load_setup(args)
+    if argv and isinstance(setup.approver, Inbox):
+        setup = replace(setup, approver=_RingingInbox())
+    lease = Lease(setup)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(lease) as owner:
         # A sandbox that cannot start is reported now, and not to the agent.
         if (first := portal.call(collect, owner, LaunchSpec(":"))).exit_code:
             raise BrokerError(f"the shell does not start: {printable(os.fsdecode(first.output))}")
         if not argv:
             return _serve(portal, owner)
-        shell = _open(portal, owner, None, *_SHELL_VARIABLES, _TMPDIR_VARIABLE)
+        name, agent = os.path.basename(argv[0]), ServedAgent(owner.scratch.tmpdir)
+        if name == "codex":
+            say(f"Codex starts /bin/bash itself, so its commands are NOT sandboxed: {_UNCOVERED}")
+        shell = _open(portal, owner, agent=agent)
         status = _run_agent(shell, owner.scratch.tmpdir, argv)
+    if not agent.used_shell and status not in (126, 127):
+        say(
+            f"{printable(name)} never used execbroker's shell, so any command that it ran was"
+            f" outside the sandbox: {_UNCOVERED}"
+        )
     if status < 0:  # a calling shell stops its loop only for a real death by Ctrl-C
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError):
@@ -67,9 +93,16 @@ def main(args: argparse.Namespace) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _open(portal: BlockingPortal, owner: Owner, address: str | None, *restored: str) -> DropInShell:
+def _open(
+    portal: BlockingPortal,
+    owner: Owner,
+    address: str | None = None,
+    agent: ServedAgent | None = None,
+) -> DropInShell:
+    restored = (*_SHELL_VARIABLES, _TMPDIR_VARIABLE) if agent else ()
+
     async def work() -> DropInShell:
-        return DropInShell(owner, HostCall(None), address=address, restored=restored)
+        return DropInShell(owner, HostCall(None), address=address, restored=restored, agent=agent)
 
     return portal.call(work)
 

@@ -16,7 +16,9 @@ from ..approval.scopes import Scope, scope_of
 from ..approval.shared import Settle, SharedOutcomes
 from ..audit.fields import answer_fields, question_fields
 from ..base.hostcall import HostCall
+from ..base.hostnames import join_port
 from ..base.tasks import Starter, race
+from ..base.text import printable
 from ..model import Connection, ExecRequest, Verdict
 from ..policy.hosts import HostVerdict
 from ..policy.source import PolicySource
@@ -33,6 +35,10 @@ HEARTBEAT = 1.0  # seconds
 
 _LONGEST_DIFF = 200_000  # characters
 _WHY_PROTECTED = "These files tell programs outside the sandbox what to run."
+_WAITING = (
+    "{} is waiting for the user's approval{}. If this command times out first, it was still"
+    " waiting: ask the user before you try again"
+)
 _UNKNOWN_PROGRAM = ExecRequest(program="", argv=(), cwd="")
 
 
@@ -192,9 +198,16 @@ class Asking:
                 if recall and (outcome := await recall()):
                     return outcome
 
-        if question.connection:
-            return await ask()  # Each connection that shares the question stops its own clock.
-        return await self._patiently(host_call, ask)
+        # This is said in advance, since an agent that gives up kills the command without warning.
+        tell = host_call.tell if is_person(self._setup.approver) else None
+        if tell:
+            how = getattr(self._setup.approver, "answered_in", "")
+            tell(_WAITING.format(_name(question), how and f" in {how}"))
+        # Each connection that shares a question stops its own clock.
+        outcome = await (ask() if question.connection else self._patiently(host_call, ask))
+        if tell and outcome.allowed:
+            tell(f"the user approved {_name(question)}")
+        return outcome
 
     async def _patiently(self, host_call: HostCall, ask: Settle) -> Outcome:
         """Wait for an answer with the command's timeout stopped, and its heartbeat going."""
@@ -212,6 +225,14 @@ class Asking:
         if seq is None or outcome.answer is None:
             return None
         return AnswerRecord(session=self._session, seq=seq, user=fields["user"], via=fields["via"])
+
+
+def _name(question: Question) -> str:
+    if connection := question.connection:
+        return printable(f"the connection to {join_port(connection.host, connection.port)}")
+    if question.files:
+        return "the change to protected files"
+    return printable(f"the run of {os.path.basename(question.request.path)}")
 
 
 def _identity(question: Question) -> Hashable:

@@ -7,7 +7,6 @@ import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 from ..base import linux
 from ..base.ending import Ending
@@ -20,7 +19,8 @@ from ..runtime.owner import Owner
 from ..sandbox.profile import Access, access_at
 from ..wire import protocol
 from ..wire.line import Line, close_all
-from ..wire.protocol import Frame, Kind
+from ..wire.protocol import Frame
+from .served import ServedAgent
 
 REFUSED = 125
 _MEMORY_DEVICES = {os.makedev(1, minor) for minor in (3, 5, 7, 8, 9)}  # null, zero, full, random
@@ -41,10 +41,14 @@ class DropInCommand(StandIn):
         request: Frame,
         host_call: HostCall,
         variables: Callable[[Sequence[str]], Mapping[str, str]],
+        agent: ServedAgent | None = None,
     ) -> None:
         super().__init__(owner.context, client)
         self._owner = owner
         _, _, self._cwd, _, name, *arguments = request.strings
+        if agent is not None:
+            arguments = agent.adapt(arguments)
+            host_call = host_call.telling(self._notify)
         self._argv = (_own_name(name), *arguments)
         self._host_call = host_call
         self._variables = variables
@@ -63,9 +67,6 @@ class DropInCommand(StandIn):
         except OSError:
             return False
 
-    def _notify(self, message: str) -> None:
-        self._wrapper.send(Kind.NOTICE, strings=[message])
-
     async def _spawn(self, place: Place, line: Line, frame: Frame) -> Job:
         count = protocol.ATTRIBUTE_COUNT
         with ExitStack() as stack:
@@ -77,7 +78,7 @@ class DropInCommand(StandIn):
             tree = launch.sandbox_tree(self._owner, env, self._notify, self._host_call)
             first = launch.Start(self._argv, True, self._cwd, env, fds, frame.numbers[:count])
             job = launch.behind_gate(self._owner, line, tree, first)
-            job.on_end.append(partial(launch.explain_failure, tree))
+            job.on_end.append(tree.explain_failure)
             return job
 
     def _is_writable_inside(self, path: str) -> bool:

@@ -22,6 +22,7 @@ from ..wire.line import Line
 from ..wire.protocol import Kind
 from . import peers
 from .command import REFUSED, DropInCommand
+from .served import ServedAgent
 
 VARIABLE = "EXECBROKER_SOCKET"
 _FOLDER_PREFIX = "execbroker-shell-"  # csrc/client/main.c recognises the folder by this.
@@ -47,6 +48,7 @@ class DropInShell:
         *,
         address: str | None = None,
         restored: Sequence[str] = (),
+        agent: ServedAgent | None = None,
     ) -> None:
         """`restored` names variables that commands get as the broker has them, or not at all."""
         names = (passthrough,) if isinstance(passthrough, str) else tuple(passthrough)
@@ -57,6 +59,7 @@ class DropInShell:
         self._host_call = host_call
         self._passthrough = (*owner.setup.settings.env.passthrough, *names)
         self._restored = restored
+        self._agent = agent
         self._last: tuple[Sequence[str], dict[str, str]] | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -121,7 +124,9 @@ class DropInShell:
                 line.send(Kind.EXITED, (REFUSED, 0))
                 return
             request = line.poll(Kind.EXEC) or await line.receive(Kind.EXEC)
-            await DropInCommand(self._owner, line, request, self._host_call, self._variables).run()
+            await DropInCommand(
+                self._owner, line, request, self._host_call, self._variables, self._agent
+            ).run()
 
     def _variables(self, entries: Sequence[str]) -> dict[str, str]:
         """Scrubbing is slow and an agent's variables seldom change, so the result is kept."""

@@ -14,6 +14,7 @@ from ..decision.routing import Ruling
 from ..errors import BrokerError
 from ..keeper.job import Job
 from ..keeper.places import Place
+from ..keeper.refusals import Refusals
 from ..keeper.spawn import Spawn
 from ..keeper.tree import Tree
 from ..model import Command, ExecRequest
@@ -117,7 +118,14 @@ class Escalation(StandIn):
                 root=ruling,
                 above=(*self._tree.above, self._tree.moved),
             )
+            of_agent = self._tree.root is not None and self._tree.root.relaunch is not None
+            if of_agent:  # The model reads this command's output, and not the agent's own.
+                tree.notify, tree.refusals = self._notify, Refusals(self._notify)
+                tree.refusals.last_word = self._tree.refusals.last_word
+                tree.host_call = tree.host_call.telling(self._notify)
             job = self._context.start_job(line, spawn, tree, ruling.route.verdict.watch)
+            if of_agent:
+                job.on_end.append(tree.explain_failure)
             job.on_end.append(partial(self._context.recorder.exit, ruling))
             job.moved = tree.moved
             for moved in tree.above:

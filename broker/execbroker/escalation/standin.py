@@ -63,6 +63,9 @@ class StandIn(ABC):
     def _never_started(self, ending: Ending) -> None:
         return
 
+    def _notify(self, message: str) -> None:
+        self._wrapper.send(Kind.NOTICE, strings=[message])
+
     def _is_for_group(self) -> bool:
         """Whether a signal that some process sent is for the command's whole group."""
         return False

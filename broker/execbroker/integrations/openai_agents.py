@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import anyio.to_thread
+
 from agents import (
     FunctionTool,
     ShellCallOutcome,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct, field
 
+from ..base.ending import Ending
 from ..base.hostcall import HostCall
 from ..base.paths import within_any
 from ..decision import describe
@@ -68,6 +69,11 @@ class Tree(Struct, kw_only=True):
             return None
         # A container or the application's sandbox may have a /tmp that is not the machine's.
         return None if (self.image or not self.rooted) and within_any(program, PRIVATE) else program
+
+    def explain_failure(self, ending: Ending) -> None:
+        if ending.status:
+            for line in self.refusals.explain():
+                self.notify(line)
 
     def descend_from(self, ruling: Ruling) -> None:
         """If `ruling` is for the tree's first exec, make it the parent of the rest."""

@@ -124,14 +124,8 @@ async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
         job = behind_gate(owner, line, tree, first)
         undo.pop_all()
     if spec.explains:
-        job.on_end.append(partial(explain_failure, tree))
+        job.on_end.append(tree.explain_failure)
     return job
-
-
-def explain_failure(tree: Tree, ending: Ending) -> None:
-    if ending.status:
-        for line in tree.refusals.explain():
-            tree.notify(line)
 
 
 async def open_descriptors(line: Line, spec: LaunchSpec, lent: ExitStack) -> Mapping[int, int]:

@@ -10,6 +10,7 @@ from importlib import import_module
 
 import pytest
 
+from execbroker.audit.views import wording
 from support import records, script, tagged, wait_until
 from support.greeter import greeter  # noqa: F401
 
@@ -147,6 +148,12 @@ def test_terminal_is_sandboxed_and_keeps_its_state_for_each_chat(hermes, gate, m
     assert not marker.exists() and not (hermes.workspace / "a").exists()
     assert hermes.run("terminal", "alice", command="/bin/echo x$MINE")["output"] == "x1"
     assert hermes.run("terminal", "bob", command="/bin/echo x$MINE")["output"] == "x"
+
+
+def test_the_log_shows_the_models_command(hermes):
+    hermes.run("terminal", "alice", command="/bin/echo $HOME")
+    shown = [wording.command(record) for record in hermes.logged("exec")]
+    assert any("; /bin/echo $HOME' (in a script like Hermes's, which reads" in s for s in shown)
 
 
 @pytest.mark.parametrize("pty", [False, True])

@@ -6,11 +6,11 @@ import socket
 from typing import NamedTuple
 
 import pytest
-from agents import Agent, Runner, ShellTool, set_trace_provider
 from agents.testing import ScriptedModel, assistant_message, function_call
 from agents.tracing.provider import DefaultTraceProvider
 from openai.types.responses import ResponseFunctionShellToolCall
 
+from agents import Agent, Runner, ShellTool, set_trace_provider
 from execbroker import BrokerError
 from execbroker.integrations.openai_agents import shell_executor, shell_function_tool
 from support import ROOT, records, tagged, wait_until

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...base.text import command_line, printable, quote
+from ...base.unwrap import shown
 from ..chain import ENVELOPE
 from ..reader import Record
 from .context import link, refused
@@ -74,8 +75,8 @@ def command(record: Record) -> str:
     program = str(record.get("program", ""))
     # The caller chooses argv[0] freely, so it must not stand in for another program.
     if words and words[0].rpartition("/")[2] == program.rpartition("/")[2]:
-        return command_line(words)
-    return f"[{quote(program)}] {command_line(words)}"
+        return shown(words)
+    return f"[{quote(program)}] {shown(words)}"
 
 
 def endpoint(record: Record) -> str:

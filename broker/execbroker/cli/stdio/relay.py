@@ -9,10 +9,13 @@ an escalated command.
 from __future__ import annotations
 
 import fcntl
+import math
 import os
 import select
 import signal
+import struct
 import termios
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from io import FileIO
@@ -26,13 +29,18 @@ from ...keeper.job import Job
 from ...runtime.launch import Pty
 from ...sandbox.hints import TAIL
 from .palette import may_recolour
-from .tty import CHARACTERS, Tty
+from .screen import Screen
+from .tty import CHARACTERS, LOCAL, Tty
 
 SIGNALS = (signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
 """The signals that must be passed to `Relay.on_signal`."""
 
 _FOREGROUND_POLL = 0.1  # seconds; `fg` sends no signal to a job that is running
 _LAST_CHUNKS = 64  # bounds a drain, since something in the background may never stop writing
+_CHUNK = 1 << 16
+_LONGEST_BACKLOG = 32 << 20
+_REDRAW_PATIENCE = 3.0  # seconds for which a program may ignore a change of size
+_REDRAW = 0.5  # seconds; some programs wait for the size to settle before they draw
 _KEYS = {signal.SIGINT: termios.VINTR, signal.SIGQUIT: termios.VQUIT, signal.SIGTSTP: termios.VSUSP}
 
 
@@ -56,6 +64,10 @@ class Relay:
         self._put_off: tuple[int, int] | None = None  # a stop that came during a pause
         self._dry = False
         self._turn: anyio.CancelScope | None = None
+        self._screen = Screen()
+        self._lent = False  # a question has the whole screen
+        self._backlog = bytearray()  # what the command wrote meanwhile
+        self._narrow_until = math.inf
 
     def pty(self) -> Pty:
         self._wanted = {0, 1} <= set(self._numbers) and self._tty.in_foreground()
@@ -84,18 +96,41 @@ class Relay:
             self._master.close()
             self._master = None
 
+    @property
+    def draws(self) -> bool:
+        """Whether the command manages the screen itself, so that other text would spoil it."""
+        if self._master is not None and self._tty.taken:
+            with suppress(termios.error):
+                by_lines = termios.tcgetattr(self._master)[LOCAL] & termios.ICANON
+                return self._screen.alternate or not by_lines
+        return self._lent
+
     @asynccontextmanager
-    async def paused(self) -> AsyncIterator[None]:
-        """Stop relaying and restore the user's terminal modes, so that a question can be asked."""
+    async def paused(self) -> AsyncIterator[bool]:
+        """Stop relaying and restore the user's terminal modes, so that a question can be asked.
+
+        Yields whether the question has a screen of its own, which is erased afterwards.
+        """
         self.drain()
+        escapes = os.environ.get("TERM") != "dumb"
+        self._lent = escapes and self.draws
         self._pauses += 1
+        if escapes:
+            self._write_all(self._screen.suspend(self._lent))
         self._tty.release()
         self._settle()
         try:
-            yield
+            yield self._lent
         finally:
             self._pauses -= 1
+            if self._lent and self._screen.alternate:
+                # Programs draw everything again only for a real change of size, so the command
+                # gets one column less until it has done that.
+                self._narrow_until = time.monotonic() + _REDRAW_PATIENCE
             self._settle()
+            if escapes:
+                self._write_all(self._screen.resume(self._lent))
+            self._lent = False
             stop, self._put_off = self._put_off, None
             if stop is not None:
                 self._on_stop(*stop)
@@ -111,6 +146,9 @@ class Relay:
         if self._master is not None:
             with suppress(OSError):  # copy the whole struct, which includes the size in pixels
                 size = fcntl.ioctl(self._tty.fd, termios.TIOCGWINSZ, bytes(8))
+                rows, columns, *pixels = struct.unpack("4H", size)
+                columns -= columns > 1 and self._narrow_until < math.inf
+                size = struct.pack("4H", rows, columns, *pixels)
                 fcntl.ioctl(self._master, termios.TIOCSWINSZ, size)
 
     def _settle(self) -> None:
@@ -127,8 +165,11 @@ class Relay:
         with suppress(OSError):
             while True:
                 self._move()
-                with anyio.CancelScope() as self._turn:
+                with anyio.move_on_after(self._narrow_until - time.monotonic()) as self._turn:
                     await self._wait()
+                if time.monotonic() >= self._narrow_until:
+                    self._narrow_until = math.inf
+                    self._resize()
         self._close_master()  # the user's terminal has hung up
         self._signal(signal.SIGHUP)
         await anyio.sleep_forever()
@@ -136,12 +177,14 @@ class Relay:
 
     async def _wait(self) -> None:
         master, outer = self._master, self._tty.fd
-        if master is None or self._pauses or self._dry:
+        unwritten = bool(self._output or self._backlog)
+        if master is not None and self._keeps_backlog():
+            await anyio.wait_readable(master)
+            return
+        if master is None or self._pauses or (self._dry and not unwritten):
             await anyio.sleep_forever()
             return
-        waits = [
-            lambda: anyio.wait_writable(outer) if self._output else anyio.wait_readable(master)
-        ]
+        waits = [lambda: anyio.wait_writable(outer) if unwritten else anyio.wait_readable(master)]
         if self._keys:
             waits.append(lambda: anyio.wait_writable(master))
         elif self._tty.taken:
@@ -152,7 +195,14 @@ class Relay:
         if polling:
             self._settle()
 
+    def _keeps_backlog(self) -> bool:
+        """An agent that was blocked in a write would wake to find its timeout long past, and would
+        then kill the command that has just been approved."""
+        return self._lent and not self._dry and len(self._backlog) < _LONGEST_BACKLOG
+
     def _move(self) -> None:
+        if self._keeps_backlog():
+            self._backlog += self._read()
         if self._master is None or self._pauses:
             return
         if self._tty.taken and not self._keys and select.select([self._tty.fd], [], [], 0)[0]:
@@ -173,17 +223,30 @@ class Relay:
                 special = termios.tcgetattr(self._tty.fd)[CHARACTERS]
                 self._typed = {n for n, key in _KEYS.items() if special[key] in self._keys}
 
+    def _read(self) -> bytes:
+        if self._master is None:
+            return b""
+        try:
+            output = self._master.read(_CHUNK) or b""
+        except OSError:  # EIO: every holder of the slave is gone
+            self._dry = True  # not closed here, since `run` may be waiting on it
+            return b""
+        if output.endswith(b"\r"):  # a read may end inside a line's ending
+            with suppress(OSError):
+                output += self._master.read(1) or b""
+        return output
+
     def _show(self) -> bool:
         """Returns whether there was anything to show."""
-        if not self._output and self._master is not None:
-            try:
-                self._output = self._master.read(1 << 16) or b""
-            except OSError:  # EIO: every holder of the slave is gone
-                self._dry = True  # not closed here, since `run` may be waiting on it
-                return False
-            if self._output.endswith(b"\r"):  # a read may end inside a line's ending
-                with suppress(OSError):
-                    self._output += self._master.read(1) or b""
+        if not self._output:
+            if self._backlog:
+                self._output = bytes(self._backlog[:_CHUNK])
+                del self._backlog[:_CHUNK]
+            else:
+                self._output = self._read()
+                if self._output and self._narrow_until < math.inf:
+                    self._narrow_until = min(self._narrow_until, time.monotonic() + _REDRAW)
+            self._screen.follow(self._output)
             self.tail = (self.tail + self._output)[-TAIL:]
             self.recoloured = self.recoloured or may_recolour(self._output)
         if not self._output:
@@ -196,9 +259,14 @@ class Relay:
             for _ in range(_LAST_CHUNKS):
                 if self._pauses or not self._show():
                     return
-                while self._output:
+                while self._output or self._backlog:
                     select.select([], [self._tty.fd], [])
                     self._show()
+
+    def _write_all(self, data: bytes) -> None:
+        with suppress(OSError):
+            while data := self._tty.write(data):
+                select.select([], [self._tty.fd], [])
 
     # Signals and job control.
 
@@ -214,6 +282,7 @@ class Relay:
             self._settle()  # after a SIGSTOP, the user's shell has put its own modes back
             return
         if number == signal.SIGWINCH:
+            self._screen.margins = b""  # as the terminal does
             self._resize()
             if self._wanted:
                 return  # the pty sends its own

@@ -14,6 +14,7 @@ from typing import Self
 
 import anyio
 
+from ...base.text import say, say_without_waiting
 from ...sandbox.hints import TAIL
 from .palette import may_recolour
 from .relay import Relay
@@ -74,6 +75,7 @@ class Streams:
         self._start: int | None = None
         self._pipes: dict[int, _Pipe] = {}
         self._inlets: list[int] = []
+        self._notices: dict[str, None] = {}
 
     def __enter__(self) -> Self:
         for fd in (0, 1, 2):
@@ -111,22 +113,31 @@ class Streams:
                 self._relay_pipe(fd)
 
     @asynccontextmanager
-    async def held(self) -> AsyncIterator[bool]:
-        """Keep the command off the terminal. Yields whether it may have changed the palette."""
+    async def held(self) -> AsyncIterator[tuple[bool, bool]]:
+        """Keep the command off the terminal, as `TerminalApprover` needs."""
         pipes = list(self._pipes.values())
         for pipe in pipes:
             pipe.flowing.clear()
         try:
-            async with self.terminal.paused() if self.terminal else nullcontext():
+            async with (
+                self.terminal.paused() if self.terminal else nullcontext(False) as own_screen
+            ):
                 with anyio.move_on_after(1 if pipes else 0):  # a reader may never catch up
                     while any(pipe.unread() for pipe in pipes):
                         await anyio.sleep(0.01)
                     await anyio.sleep(0.1)  # for the reader to show what it has read
                 on_terminal = self.terminal is not None and self.terminal.recoloured
-                yield on_terminal or any(pipe.recoloured for pipe in pipes)
+                yield on_terminal or any(pipe.recoloured for pipe in pipes), own_screen
         finally:
             for pipe in pipes:
                 pipe.flowing.set()
+
+    def notify(self, message: str) -> None:
+        """Say this now, or at the end if it would land in the command's own screen."""
+        if self.terminal is not None and 2 not in self.fds and self.terminal.draws:
+            self._notices[message] = None
+        else:
+            say_without_waiting(message)
 
     def handed_over(self) -> None:
         while self._inlets:
@@ -138,6 +149,8 @@ class Streams:
             self.terminal.close()
         for pipe in self._pipes.values():
             pipe.thread.join()
+        for message in self._notices:
+            say(message)
 
     def errors(self) -> bytes:
         """The end of what the command wrote to stderr, as far as that can be seen."""

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 Modes = list[Any]
-_INPUT, _OUTPUT, _LOCAL, CHARACTERS = 0, 1, 3, 6
+_INPUT, _OUTPUT, LOCAL, CHARACTERS = 0, 1, 3, 6
 _NEWLINES = termios.OPOST | termios.ONLCR
 
 
@@ -49,7 +49,7 @@ def _raw(modes: Modes) -> Modes:
     raw: Modes = [*modes[:CHARACTERS], list(modes[CHARACTERS])]
     raw[_INPUT] &= ~(termios.BRKINT | termios.ISTRIP | termios.IXON | termios.PARMRK)
     raw[_INPUT] &= ~(termios.ICRNL | termios.IGNCR | termios.INLCR)
-    raw[_LOCAL] &= ~(termios.ECHO | termios.ECHONL | termios.ICANON | termios.ISIG | termios.IEXTEN)
+    raw[LOCAL] &= ~(termios.ECHO | termios.ECHONL | termios.ICANON | termios.ISIG | termios.IEXTEN)
     raw[CHARACTERS][termios.VMIN], raw[CHARACTERS][termios.VTIME] = 1, 0
     return raw
 
@@ -66,7 +66,7 @@ def _watch(terminal: int, news: int) -> NoReturn:
             while True:
                 saved = marshal.load(pipe)
         # The user's shell may have been quicker, and have set its line editor's modes.
-        if saved and termios.tcgetattr(terminal)[_LOCAL] == _raw(saved)[_LOCAL]:
+        if saved and termios.tcgetattr(terminal)[LOCAL] == _raw(saved)[LOCAL]:
             termios.tcsetattr(terminal, termios.TCSANOW, saved)
     finally:
         os._exit(0)
