@@ -11,7 +11,12 @@
 
 /* The third number of a REPLY. */
 enum outcome { GO_ON, DONE, REDIRECT, EXIT_FAILING };
+/* The fourth. */
+enum stepping { STEP_OFF, STEP_ON, STEP_REMOVALS_TOO };
 enum { NOTE_ARGUMENT, NOTE_SIZE };
+
+/* A move from another mount must not remove its source while the copy may yet be refused. */
+static bool holds_removals;
 
 static uint64_t borrowed_at(const struct call *call)
 {
@@ -43,8 +48,10 @@ static void redirect(struct call *call, const char *path)
 static void on_reply(struct call *call, const struct frame *reply)
 {
     int64_t outcome = reply->number_count > 2 ? reply->numbers[2] : GO_ON;
-    if (reply->number_count > 3)
-        calls_step(call, reply->numbers[3] != 0);
+    if (reply->number_count > 3) {
+        calls_step(call, reply->numbers[3] != STEP_OFF);
+        holds_removals = reply->numbers[3] == STEP_REMOVALS_TOO;
+    }
     if (reply->numbers[1] != 0 || outcome == DONE) {
         call_fail(call, (int)reply->numbers[1]);
     } else if (outcome == REDIRECT && reply->string_count == 1 &&
@@ -66,6 +73,8 @@ void files_stop(struct call *call)
     }
     bool is_read = change_read(call, &change);
     enum interest interest = is_read ? watch_interest(&change) : INTEREST_NONE;
+    if (is_read && holds_removals && (change.action == FILE_UNLINK || change.action == FILE_RMDIR))
+        interest = INTEREST_GUARD;
     if (interest >= INTEREST_HOLD && watch_zone(change.place.path) == ZONE_SAVED)
         writers_expect(); /* the broker captures this one itself */
     if (is_read && interest < INTEREST_HOLD && capture_change(call, &change))

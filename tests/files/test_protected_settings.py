@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 
+import anyio
 import pytest
 
-from execbroker import Settings, Verdict
+from execbroker import Policy, Settings, Verdict
+from support import records
 from support.repositories import repository
 
 pytestmark = pytest.mark.anyio
@@ -162,3 +164,75 @@ async def test_what_the_user_protects_or_hides_is_out_of_reach(run, workspace, p
     await run("echo >.envrc; rm .envrc; ln .env .mcp.json; mv .env .mcp.json", settings=settings)
     assert [(workspace / name).read_text() for name in (".envrc", ".env")] == [".envrc", ".env"]
     assert not any(".env" in question.diff for question in person.asked)
+
+
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [
+        ("git config core.pager x", "modify"),
+        ("echo >>.git/config", "modify"),
+        ("rm .git/config", "delete"),
+        ("chmod +x .git/config", "mode"),
+        ("echo >.envrc", "create"),
+    ],
+)
+async def test_a_refused_change_is_logged_as_what_it_was(run, workspace, logs, text, change):
+    repository(workspace)
+    await run(text)
+    [log] = logs.rglob("*.jsonl")
+    assert [each["change"] for each in records(log) if each.get("refused")] == [change]
+
+
+@pytest.mark.parametrize(
+    ("move", "source"),
+    [
+        ("mv /tmp/a/.envrc .envrc", "/tmp/a/.envrc"),
+        ("mv /tmp/a/.envrc .mcp.json", "/tmp/a/.envrc"),
+        ("mv /tmp/a a", "/tmp/a/.envrc"),
+        ("mv ../shared/a a", "../shared/a/.envrc"),
+        ("""python3 -c 'import shutil; shutil.move("/tmp/a/.envrc", ".envrc")'""", "/tmp/a/.envrc"),
+    ],
+)
+async def test_a_refused_move_keeps_its_source(run, scratch, workspace, person, move, source):
+    (workspace / ".envrc").write_text("old\n")
+    (scratch / "shared/a").mkdir(parents=True)
+    (scratch / "shared/a/.envrc").write_text("new\n")
+    text = f"cp -r ../shared/a /tmp; {move}; echo $?; cat {source}"
+    before = snapshot(workspace)
+    assert (await run(text, write=[scratch / "shared"])).stdout == b"1\nnew\n"
+    assert (snapshot(workspace), len(person.asked)) == (before, 1)
+    person.says = True
+    assert (await run(f"rm -df a; {text}", write=[scratch / "shared"])).stdout == b"0\n"
+    assert "new\n" in [text for text, _ in snapshot(workspace).values()]
+    assert len(person.asked) == 2
+
+
+RENAME = "perl -e 'open F, q(>.mcp.json); print F q(#planted); close F; rename q(.mcp.json), shift'"
+
+
+async def test_the_broker_writes_no_rules_file_that_a_reload_brought(
+    make_server, workspace, home, person
+):
+    (folder := home / ".config/execbroker/rules").mkdir(parents=True)
+    policy, person.says = Policy.load_user(), True
+    async with make_server(policy, approver=person).start_session() as session:
+        await session.exec("true")
+        (workspace / "own.rules").write_text("# mine")
+        (folder / "own.rules").symlink_to(workspace / "own.rules")
+        assert await session.reload_rules()
+        await session.exec(f"{RENAME} own.rules")
+    assert (workspace / "own.rules").read_text() == "# mine"
+
+
+async def test_the_broker_reads_no_file_that_was_hidden_meanwhile(make_server, workspace, person):
+    server = make_server(settings=Settings.parse('[paths]\nhide = [".env"]'), approver=person)
+    waits = "(echo >.envrc); : >began; until [ -e go ]; do sleep 0.05; done"
+    copies = "perl -e 'link q(.env), q(.mcp.json); open F, q(.mcp.json); print <F>' >seen"
+    async with server.start_session() as session, anyio.create_task_group() as group:
+        group.start_soon(session.exec, f"{waits}; cat .env >direct; {copies}")
+        with anyio.fail_after(60):
+            while not (workspace / "began").exists():
+                await anyio.sleep(0.05)
+        (workspace / ".env").write_text("dummy")
+        await session.exec(": >go")
+    assert [(workspace / name).read_text() for name in ("direct", "seen")] == ["", ""]

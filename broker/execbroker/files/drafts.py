@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ..base import content
 from ..base.content import MISSING, Content
-from .change import FileChange
+from .change import Action, FileChange
 
 
 class Draft(Struct, eq=False):
@@ -32,6 +32,15 @@ class Draft(Struct, eq=False):
         self.removes = new == MISSING
         with suppress(FileNotFoundError):
             content.write(self.file, new)
+
+    def intent(self) -> FileChange:
+        """What it would do to the protected file, for when its content is not at hand."""
+        before = 0
+        with suppress(OSError), content.parent_of(self.path) as (folder, name):
+            before = os.lstat(name, dir_fd=folder).st_mode
+        action = Action.UNLINK if self.removes and not os.path.lexists(self.file) else Action.WRITE
+        by = self.change
+        return FileChange(action, self.path, before=before, pid=by.pid, ruling=by.ruling)
 
     def is_open(self) -> bool:
         """Whether any process can still write to it. Linux then refuses a lease for reading."""

@@ -59,26 +59,26 @@ class Review:
                 proposal = await off_loop(self._propose, edits, by)
                 outcome = await self._services.decide(proposal, self._tree)
                 if not outcome.allowed:
-                    self.refuse([edit.path for edit in edits], by, outcome.reason)
+                    self.refuse([_as_change(edit, by) for edit in edits], outcome.reason)
                     return False
                 self._approved.update((edit.path, edit.sha256) for edit in edits)
             (apply or partial(self.apply, edits, by))()
         except OSError as error:
-            self.refuse([edit.path for edit in edits] or [by.path], by, str(error.strerror))
+            self.refuse([_as_change(edit, by) for edit in edits] or [by], str(error.strerror))
             return False
         self._services.arrivals.expect([edit.path for edit in edits])
         if any(edit.change == "create" for edit in edits):
             self._services.reprotect()
         return True
 
-    def refuse(self, paths: list[str], by: FileChange, why: str) -> None:
+    def refuse(self, changes: Sequence[FileChange], why: str) -> None:
+        paths = [change.path for change in changes]
         names = ", ".join(quote(self._name(path)) for path in paths[:_MOST_NAMES])
         if len(paths) > _MOST_NAMES:
             names += f" and {len(paths) - _MOST_NAMES} more"
         what = f"file {names} was" if len(paths) == 1 else f"files {names} were"
         self._tree.notify(f"the protected {what} not changed: {printable(why)}")
-        for path in paths:
-            change = FileChange(Action.WRITE, path, pid=by.pid, ruling=by.ruling)
+        for change in changes:
             self._tell(replace(change, refused=True, explained=True))
 
     def _name(self, path: str) -> str:

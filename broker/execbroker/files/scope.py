@@ -55,6 +55,8 @@ class Scope:
             not within_any(path, self._folders)
             or within_any(path, self._barred)
             or self._is_wished(path)
+            # These two grow while a job runs.
+            or within_any(path, (*self._profile.newly_hidden(), *self._profile.gained()))
         )
 
     def _is_wished(self, path: str) -> bool:
@@ -64,8 +66,7 @@ class Scope:
     def _barred(self) -> list[str]:
         profile = self._profile
         fixed = profile.git().fixed if profile.git else profile.read_only
-        hidden = (*profile.hidden, *profile.newly_hidden())
-        paths = (*fixed, *profile.sealed, *hidden, *profile.secret, *profile.restored)
+        paths = (*fixed, *profile.sealed, *profile.hidden, *profile.secret, *profile.restored)
         return [path for path in paths if within_any(path, self._folders)]
 
     def holds_mount(self, folder: str) -> bool:

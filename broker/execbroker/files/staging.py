@@ -2,7 +2,8 @@
 
 A write goes to a draft. The drafts of a process are settled together when it exits, or sooner if
 they are closed and the job starts or ends a program. A rename onto a protected name brings the
-whole file, so it is settled at once.
+whole file, so it is settled at once. A move from another mount is a copy and then a removal, and
+the copy is settled before that removal.
 """
 
 from __future__ import annotations
@@ -46,6 +47,14 @@ class _Then(IntEnum):
     EXIT_FAILING = 3
 
 
+class _Step(IntEnum):
+    """These are in the order of `enum stepping` in csrc/keeper/files.c."""
+
+    OFF = 0
+    ON = 1
+    REMOVALS_TOO = 2
+
+
 class _Reply(NamedTuple):
     then: _Then = _Then.GO_ON
     error: int = 0
@@ -70,6 +79,8 @@ class Staging:
         self._review = Review(services, scope, tree, tell)
         self._turn = anyio.Lock(fast_acquire=True)
         self._must_fail: set[int] = set()
+        self._movers: dict[int, str] = {}
+        """The processes that move by copying, each with the path that holds its originals."""
         self.lost_a_change = False
         """Whether a change was refused too late to make its own process fail."""
 
@@ -81,15 +92,34 @@ class Staging:
                 reply = _failing(error.errno or errno.EIO)
             if reply is _GO_ON:
                 self._tell(change)
-            stepped = bool(self._drafts or self._must_fail)
-            call.reply(reply.error, reply.then, stepped, strings=[reply.path] if reply.path else [])
+            self._note_mover(change, reply)
+            step = _Step.REMOVALS_TOO if self._movers else _Step.ON
+            step = step if self._drafts or self._must_fail else _Step.OFF
+            call.reply(reply.error, reply.then, step, strings=[reply.path] if reply.path else [])
+
+    def _note_mover(self, change: FileChange, reply: _Reply) -> None:
+        if change.action is Action.EXIT:
+            self._movers.pop(change.pid, None)
+        elif change.ruling and os.path.basename(change.ruling.request.path) == "mv":
+            self._movers[change.pid] = "/"  # The keeper does not hold every rename that fails.
+        elif change.action is Action.RENAME and reply.error == errno.EXDEV:
+            self._movers[change.pid] = change.path
+
+    async def _would_lose_original(self, change: FileChange) -> bool:
+        """Whether this removes what was to be moved, although its copy has been refused."""
+        source = self._movers.get(change.pid)
+        if source is None or not within(change.path, source):
+            return False
+        own = (draft for draft in self._drafts.staged.values() if draft.change.pid == change.pid)
+        if copies := [draft for draft in own if os.path.lexists(draft.file)]:
+            await self._settle(copies, copies[0].change)
+        return change.pid in self._must_fail
 
     def close(self) -> None:
         """The job is gone."""
         drafts = list(self._drafts.staged.values())
         if drafts:
-            why = "the command was ended first"
-            self._review.refuse([draft.path for draft in drafts], drafts[0].change, why)
+            self._review.refuse([draft.intent() for draft in drafts], "the command was ended first")
         for draft in (*drafts, *self._drafts.lingering):
             self._drafts.retire(draft, None)
 
@@ -100,6 +130,8 @@ class Staging:
         if action is Action.LOOK:
             draft = self._drafts.staged.get(path)
             return _Reply(_Then.REDIRECT, path=draft.file) if draft else _GO_ON
+        if action in (Action.UNLINK, Action.RMDIR) and await self._would_lose_original(change):
+            return _failing(errno.EACCES)
         paths = [path, change.other] if action in (Action.RENAME, Action.LINK) else [path]
         protected = [each for each in paths if scope.is_protected(each)]
         if any(map(scope.is_fixed, protected)):
@@ -273,12 +305,14 @@ class Staging:
                 if new.kind in _PLAIN or draft.removes
             ]
         except OSError as error:
-            self._review.refuse([draft.path for draft in batch], by, str(error.strerror))
+            self._review.refuse([draft.intent() for draft in batch], str(error.strerror))
             done = False
         else:
             done = await self._review.settle(edits, by)
         for draft in batch:
             self._drafts.retire(draft, seen.get(draft))
+        if not done and by.pid in self._movers:
+            self._must_fail.add(by.pid)
         return done
 
 
