@@ -213,3 +213,26 @@ def test_a_host_that_never_answered_was_not_reached():
         ]
     )
     assert list(lines)[2:] == ["reached: up.example:443", "unreachable: down.example:443"]
+
+
+@pytest.mark.parametrize(
+    "config", ['paths.hide = ["~/.helper"]', 'paths.hide = ["~/.h*"]', 'user_rules = "tighten"']
+)
+def test_a_profile_uncovers_nothing_against_the_administrator(
+    state, etc, home, workspace, capfd, config
+):
+    script(etc / "config.toml", config, None)
+    script(home / ".config/execbroker/agents/helper.toml", 'folder = [{path = "~/.helper"}]', None)
+    assert main(["agent", "helper", 'echo "$(<~/.helper/login.json)" >seen']) == 125
+    assert "administrator" in capfd.readouterr().err
+    assert not (workspace / "seen").exists()
+
+
+def test_nothing_is_saved_to_what_the_administrator_protects(state, etc, capfd):
+    (state / "settings.json").write_text("{}")
+    script(etc / "config.toml", 'paths.protect = ["~/.helper/*.json"]', None)
+    commands = """cd ~/.helper; echo '{"ui": {"theme": 1}}' >settings.json; echo {} >login.json"""
+    assert main(["agent", "helper", commands]) == 0
+    assert (state / "settings.json").read_text() == "{}"
+    assert "first" in (state / "login.json").read_text()
+    assert "settings.json were not saved" in capfd.readouterr().err

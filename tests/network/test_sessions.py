@@ -349,6 +349,7 @@ async def test_a_backend_that_cannot_enforce_hosts_gives_none(serve, notices, wo
         EscalateServer(workspace=workspace, sandbox="landlock", allow_hosts=["a.example"])
     with http_server(port=80) as server:
         async with serve('host("localhost", port=80)', sandbox="landlock").start_session() as s:
+            assert (await s.exec("true")).stderr == b"" and not notices
             assert all([(await s.exec("curl -s 127.0.0.1")).exit_code for _ in range(2)])
     assert server.connections == 0 and sum("have no effect" in each for each in notices) == 1
 

@@ -21,6 +21,7 @@ from ..keeper.job import Job
 from ..keeper.spawn import Spawn, own_attributes
 from ..keeper.tree import Tree
 from ..model import Command, Verdict
+from ..policy.administrator import TIGHTEN
 from ..runtime.launch import LaunchSpec, open_descriptors
 from ..runtime.owner import Owner
 from ..sandbox import Profile, Scratch
@@ -52,8 +53,10 @@ class Agent:
                 "a whole agent needs the trace gate, since the shell gate does not see what it"
                 " starts: `execbroker doctor` says whether this machine can trace"
             )
+        if self._profile.folder and setup.administrator.tightens:  # No grant lists its mounts.
+            raise BrokerError(f"the profile of {self._name} is refused, since {TIGHTEN}")
         self._store = Scratch(sweep=False)
-        self._state = State(self._name, self._profile, setup.workspace, self._store.path)
+        self._state = State(self._name, self._profile, setup, self._store.path)
         self._grant = grant_for(self._profile, self._state, setup.notify)
         setup.policy.require_grantable(self._grant, f"the profile of {self._name}")
         guest = Guest(
@@ -121,7 +124,7 @@ class Agent:
             job = owner.start_job(line, Spawn(command, fds, own_attributes()), tree, traced=True)
             undo.pop_all()
         job.on_end.append(partial(owner.recorder.exit, root))
-        tree.refusals.last_word = owner.variables.tell_withheld
+        tree.refusals.last_word = owner.last_word
         job.moved, job.clock, job.refusals = tree.moved, host_call.clock, tree.refusals
         if spec.timeout is not None:
             owner.start(job.enforce_timeout, job.clock.limit(spec.timeout))

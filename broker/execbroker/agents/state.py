@@ -14,12 +14,15 @@ import tempfile
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
 
+from msgspec.structs import replace
+
 from ..base import locations
-from ..base.paths import touches, within
+from ..base.paths import touches, within, within_any
 from ..base.text import quote
 from ..errors import BrokerError
-from ..sandbox import Workspace
 from ..sandbox.profile import Bind
+from ..sandbox.user_paths import matching
+from ..setup import Setup
 from .copies import Copy
 from .profile import AgentProfile, Folder, expand
 
@@ -28,7 +31,7 @@ _LONGEST = 200
 
 
 class State:
-    def __init__(self, name: str, profile: AgentProfile, workspace: Workspace, store: str) -> None:
+    def __init__(self, name: str, profile: AgentProfile, setup: Setup, store: str) -> None:
         """`store` is a folder that lasts for the session, and that no sandbox sees."""
         self._folders: list[tuple[Folder, str, str]] = []
         self._links: set[str] = set()
@@ -39,7 +42,14 @@ class State:
         """The mounts that only the agent has."""
         self.shared: dict[str, Bind] = {}
         """The mounts that the agent's commands have too."""
-        self._workspace = workspace
+        self._workspace = workspace = setup.workspace
+        self._hidden, self._protected = (
+            [os.path.realpath(path) for path in matching(patterns, workspace)]
+            for patterns in (
+                setup.administrator.settings.get("paths.hide", ()),
+                setup.settings.paths.protect,
+            )
+        )
         key = hashlib.sha256(os.fsencode(workspace.root)).hexdigest()[:24]
         self._kept = f"{locations.state_dir()}/agents/{name}/{key}"
         for folder in profile.folder:
@@ -57,7 +67,13 @@ class State:
                 f"{quote(path)} is the agent's own, yet commands could write it:"
                 " start the agent in another folder, or name one with --workspace"
             )
-        return os.path.realpath(path)
+        return self._require_open(path)
+
+    def _require_open(self, path: str) -> str:
+        """The real path. Its mount or its copy would uncover what a sandbox hides."""
+        if within_any(real := os.path.realpath(path), self._hidden):
+            raise BrokerError(f"{quote(path)} is refused: it is in the administrator's paths.hide")
+        return real
 
     def _add(self, folder: Folder, stand_in: str) -> None:
         real = self._outside_workspace(expand(folder.path))
@@ -66,15 +82,21 @@ class State:
         self.own[real] = Bind(stand_in, writable=True)
         for name, file in folder.files.items():
             source = self._outside_workspace(expand(file.source) or f"{real}/{name}")
+            if within_any(source, self._protected):
+                file = replace(file, save=(), login=False)
             self.copies.append(Copy(file, source, f"{stand_in}/{name}"))
         if folder.databases:
+            for name in os.listdir(real):
+                if _matches(name, folder.databases):
+                    self._require_open(f"{real}/{name}")
             _copy_databases(real, folder.databases)
         for entry in (*folder.write, *([f"{_DATABASES}/"] if folder.databases else [])):
             source = _present(f"{real}/{entry}")
             self.written.append(source)
             self.own[f"{real}/{entry.rstrip('/')}"] = Bind(source, writable=True)
         for entry in folder.protect:
-            self.own[f"{real}/{entry}"] = Bind(_present(f"{real}/{entry}/"), writable=False)
+            source = self._require_open(_present(f"{real}/{entry}/"))
+            self.own[f"{real}/{entry}"] = Bind(source, writable=False)
         for name in folder.private:
             source = _present(f"{self._kept}/{len(self._folders)}/{name}/")
             self.own[f"{real}/{name}"] = Bind(source, writable=True)

@@ -36,6 +36,7 @@ class Network:
         self._insides: dict[Place, Inside] = {}
         self._exposed: Exposed | None = None
         self._used: Outbound | None = None
+        self._unenforced = ""
 
     @cached_property
     def _outbound(self) -> Outbound:
@@ -53,9 +54,9 @@ class Network:
             if self._setup.requires_network:
                 raise SandboxError(cannot_enforce(backend))
             if gives or expose:
-                self._notify(
-                    f"host rules and exposed ports have no effect: {cannot_enforce(backend)}"
-                )
+                self._unenforced = cannot_enforce(backend)
+                if backend != "landlock":  # A command could succeed in reaching a denied host.
+                    self.tell_unenforced()
             return
         inside = Inside(place, self._start, self._notify)
         try:
@@ -74,6 +75,10 @@ class Network:
             self._insides[place] = inside
             if expose and not place.fresh:
                 self._expose(inside)
+
+    def tell_unenforced(self) -> None:
+        if self._unenforced:
+            self._notify(f"host rules and exposed ports have no effect: {self._unenforced}")
 
     async def _furnish(self, inside: Inside, gives: bool) -> None:
         await inside.serve_names(lambda query: self._outbound.answer(inside, query))

@@ -146,7 +146,7 @@ def sandbox_tree(
     if loss := owner.places.loss():
         notify(loss)
     refusals = Refusals(notify)
-    refusals.last_word = owner.variables.tell_withheld
+    refusals.last_word = owner.last_word
     return Tree(
         place=owner.places.sandbox,
         can_write=owner.writable.can_write,

@@ -152,6 +152,11 @@ class Owner:
         self.places.reprotect()
         await self.network.follow_rules()
 
+    def last_word(self, notify: Callable[[str], None]) -> None:
+        """A command has failed. Name what the whole session lacks, which may be the cause."""
+        self.variables.tell_withheld(notify)
+        self.network.tell_unenforced()
+
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         self.workers.require_open()
