@@ -288,6 +288,18 @@ def test_what_shells_and_build_tools_set_is_not_named(run):
     assert run("mkdir d; cd d; MAKELEVEL=1 npm_package_name=x prog exit 0").output == b""
 
 
+def test_a_loss_that_cannot_change_the_result_is_named_only_after_a_failure(run):
+    assert run("NO_COLOR=7 GIT_PAGER=x prog exit 0").output == b""
+    assert "changes to NO_COLOR (" in run("NO_COLOR=7 prog exit 1").hint
+    venv, rules = (
+        "export VIRTUAL_ENV=$PWD/v PATH=$PWD/v/bin:$PATH",
+        'rule("git", action="escalate")',
+    )
+    assert run(f"{venv}; git version", rules).stderr == b""
+    assert b"changes to GIT_DIR (" in run("GIT_DIR=x git version", rules).stderr
+    assert b"VIRTUAL_ENV (" in run(f"{venv}; prog exit 0").stderr
+
+
 def test_many_lost_variables_make_one_short_line(run):
     [line] = run("export V{10..39}=1; prog exit 0").stderr.splitlines()
     assert b"V10, V11" in line

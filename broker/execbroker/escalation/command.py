@@ -180,5 +180,8 @@ class Escalation(StandIn):
         changes = environment.lost(caller, tree.env, command.env)
         if lost := [each for each in changes if each not in expected]:
             notice = environment.describe_lost(name, lost, granted)
-            self._wrapper.send(Kind.NOTICE, strings=[notice])
+            if any(environment.may_change_result(name, each) for each in lost):
+                self._wrapper.send(Kind.NOTICE, strings=[notice])
+            else:
+                tree.refusals.hold(notice, request)
         return command

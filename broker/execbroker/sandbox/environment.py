@@ -25,6 +25,14 @@ _ROUTINE = r"""(?x)
     |CARGO|CARGO_(PKG|CFG|FEATURE|MANIFEST)_\w+|CARGO_MAKEFLAGS|RUST_RECURSION_COUNT
     |PYTEST_(CURRENT_TEST|VERSION|XDIST_\w+)|GIT_(EXEC_PATH|PREFIX|REFLOG_ACTION)
     |VIRTUAL_ENV_PROMPT|(PYENV|RBENV|NODENV)_(DIR|HOOK_PATH|ROOT)|RUSTUP_TOOLCHAIN_SOURCE"""
+# Without these a command may look different, or fail for want of a terminal, and no more.
+_MANNERS = r"""(?x)
+    (NO|FORCE)_COLOR|CLICOLOR(_FORCE)?|LS_COLORS|CARGO_TERM_COLOR|(GIT_|GH_|AWS_|MAN)?PAGER|LESS
+    |GIT_TERMINAL_PROMPT|GH_(PROMPT_DISABLED|NO_UPDATE_NOTIFIER)|GPG_TTY|PYTHONUNBUFFERED
+    |PYTHONDONTWRITEBYTECODE|HIST(FILE|SIZE|CONTROL)|PROMPT_COMMAND"""
+# These choose a project's toolchain, which the programs below do not use.
+_TOOLCHAIN = r"PATH|VIRTUAL_ENV|PYTHONPATH|(CONDA|NVM)_\w+|JAVA_HOME"
+_NEED_NO_TOOLCHAIN = ("git", "gh", "glab", "ssh", "scp", "gpg", "docker", "podman")
 _MOST_NAMED = 10
 
 
@@ -64,6 +72,12 @@ def lost(
         for name in changed
         if given.get(name) != caller.get(name) and not re.fullmatch(_ROUTINE, name)
     )
+
+
+def may_change_result(program: str, name: str) -> bool:
+    """Whether `program` could succeed at something else for want of this variable."""
+    is_unused = program in _NEED_NO_TOOLCHAIN and re.fullmatch(_TOOLCHAIN, name)
+    return not (is_unused or re.fullmatch(_MANNERS, name))
 
 
 def _listed(names: list[str]) -> str:
