@@ -7,9 +7,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from execbroker.audit.files import logs_dir
 from execbroker.audit.views import wording
 from support import records, script, tagged, wait_until
 from support.greeter import greeter  # noqa: F401
@@ -73,7 +76,7 @@ class Hermes:
         assert self.approval.resolve_gateway_approval(chat, choice, **options) == 1
 
     def logged(self, event=None):
-        logs = (self.home / ".local/state/execbroker").rglob("*.jsonl")
+        logs = logs_dir().glob("*.jsonl")
         return [record for log in logs for record in records(log, event)]
 
 
@@ -121,7 +124,7 @@ def test_a_subprocess_of_execute_code_asks_in_its_own_chat(hermes, marker, choic
     assert hermes.approval.resolve_gateway_approval("bob", "once") == 0
     assert not marker.exists()
     hermes.answer("alice", choice)
-    assert (call.result(60)["output"].strip() == "0") == (choice == "once")
+    assert (call.result(60)["output"].split()[-1] == "0") == (choice == "once")
     assert marker.exists() == (choice == "once")
 
 
@@ -406,3 +409,111 @@ def test_a_connection_asks_in_its_own_chat(hermes, greeter, choice):  # noqa: F8
     assert hermes.shown["bob"] == [] and not greeter.visits
     hermes.answer("alice", choice)
     assert call.result(60)["output"].count("hello") == greeter.visits == (choice == "once")
+
+
+def change_a_protected_file(hermes, choice):
+    call = hermes.start("terminal", "alice", command="echo 'export A=1' >.envrc")
+    shown = hermes.question("alice")
+    assert shown["command"].endswith(".envrc") and "+export A=1" in shown["description"]
+    hermes.answer("alice", choice)
+    result, path = call.result(60), hermes.workspace / ".envrc"
+    assert (result["exit_code"] == 0) == (choice == "once"), result
+    assert (path.exists() and path.read_text() == "export A=1\n") == (choice == "once")
+
+
+@pytest.mark.parametrize("choice", ["deny", "once"])
+def test_a_protected_file_asks_with_its_diff(hermes, choice):
+    change_a_protected_file(hermes, choice)
+
+
+def test_a_refusal_and_a_limit_are_explained(hermes, marker):
+    (hermes.config / "config.toml").write_text("limits.processes = 10")
+    output = hermes.run("terminal", command=f"echo >{marker}")["output"]
+    assert str(marker) in output.partition("execbroker: ")[2]
+    command = "bash -c '" + "sleep 9 | " * 20 + "true'"
+    assert "limits.processes" in hermes.run("terminal", command=command)["output"]
+
+
+def test_the_guides_sample_covers_the_command_line(hermes, marker):
+    guide = (Path(__file__).parents[3] / "docs/guides/hermes.md").read_text()
+    hermes.configure(import_module("yaml").safe_load(guide.split("```yaml")[1].split("```")[0]))
+    hermes.load()
+    assert "Read-only" in hermes.run("terminal", command=f"echo >{marker}")["output"]
+    assert not marker.exists()
+
+
+@pytest.fixture
+def later(hermes, monkeypatch):
+    """0.19, changed to look like the later releases that no package index has."""
+    terminal = import_module("tools.terminal_tool")
+    providers, built_in = {}, terminal._create_environment
+
+    def register(_ctx, provider):
+        providers[provider.name] = provider
+
+    def create(env_type, **options):
+        if env_type in providers:
+            return providers[env_type].create_environment(**options)
+        return built_in(env_type, **options)
+
+    for name, contents in {
+        "agent.terminal_env_provider": {"TerminalEnvironmentProvider": object},
+        "tools.terminal_tool_lifecycle": {"cleanup_vm": terminal.cleanup_vm},
+    }.items():
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(**contents))
+    for owner, name, value in (
+        (hermes.plugins.PluginContext, "register_terminal_environment_provider", register),
+        (terminal, "_create_environment", create),
+        (terminal, "_transform_sudo_command", terminal._transform_sudo_command.__wrapped__),
+    ):
+        monkeypatch.setattr(owner, name, value, raising=False)
+    monkeypatch.setenv("TERMINAL_ENV", "execbroker")
+    with monkeypatch.context() as moved:
+        moved.delattr(terminal, "cleanup_vm")
+        moved.delattr(import_module("tools.code_execution_tool"), "_is_usable_python")
+        moved.delattr(import_module("tools.environments.local"), "_find_bash")
+        hermes.load()
+        yield hermes
+
+
+def test_the_provider_sandboxes_the_terminal_and_the_file_tools(later, marker, monkeypatch):
+    later.configure(surfaces=["cron"])
+    test_terminal_is_sandboxed_and_keeps_its_state_for_each_chat(later, "trace", marker)
+    test_file_tools_write_only_the_workspace(later, marker)
+    test_the_sudo_password_does_not_enter_the_sandbox(later, monkeypatch)
+
+
+def test_the_provider_asks_from_the_background(later, marker):
+    test_a_background_command_asks_after_its_call_has_returned(later, marker, pty=False)
+
+
+def test_the_provider_asks_from_a_script(later, marker):
+    test_a_subprocess_of_execute_code_asks_in_its_own_chat(later, marker, "once")
+
+
+def test_the_provider_asks_about_a_protected_file(later):
+    change_a_protected_file(later, "once")
+
+
+def test_the_provider_withdraws_a_question_at_a_timeout(later, marker):
+    test_a_question_leaves_the_queue_when_hermes_times_its_command_out(later, marker)
+
+
+def test_a_later_hermes_is_blocked_until_it_uses_the_provider(later, monkeypatch):
+    monkeypatch.setenv("TERMINAL_ENV", "local")
+    assert_blocked(later, "set terminal.backend to execbroker")
+
+
+def test_a_provider_that_cannot_register_blocks(later, monkeypatch):
+    context = later.plugins.PluginContext
+    monkeypatch.setattr(context, "register_terminal_environment_provider", None)
+    later.load()
+    assert_blocked(later, "TypeError")
+
+
+def test_without_its_middleware_the_provider_still_sandboxes(later, marker, monkeypatch):
+    monkeypatch.setattr(later.plugins.get_plugin_manager(), "_middleware", {})
+    assert "Read-only" in later.run("terminal", command=f"echo >{marker}")["output"]
+    (later.config / "rules/bad.rules").write_text("rule(")
+    assert "bad.rules" in later.run("terminal", "alice", command=f"echo >{marker}")["error"]
+    assert not marker.exists()

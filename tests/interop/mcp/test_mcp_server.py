@@ -275,3 +275,28 @@ async def test_only_a_yes_opens_a_connection(connect, scratch, greeter):  # noqa
         for visits in (0, 1):
             result = await shell(client, greeter.command)
             assert result["output"].count("hello") == greeter.visits == visits
+
+
+async def test_refusals_are_explained_in_the_text_and_in_the_fields(connect, marker):
+    async with connect() as client:
+        command = f"echo >{marker}; exec 3<>/dev/tcp/refused.example/443"
+        result = await client.call_tool("shell", {"command": command})
+    hint = result.structured_content["hint"]
+    assert str(marker) in hint and "refused.example" in hint
+    assert hint in result.content[0].text.partition("Output:")[0]
+    assert not marker.exists()
+
+
+async def test_a_protected_file_asks_with_its_diff(connect, workspace):
+    replies, path = [types.ElicitResult(action="decline"), YES], workspace / ".envrc"
+
+    async def reply(params):
+        assert ".envrc" in params.message and "+export A=1" in params.message
+        return replies.pop(0)
+
+    async with connect(reply) as client:
+        for allowed in (False, True):
+            result = await shell(client, "echo 'export A=1' >.envrc")
+            assert (result["exit_code"] == 0) == allowed, result
+            assert (path.exists() and path.read_text() == "export A=1\n") == allowed
+    assert not replies

@@ -26,7 +26,13 @@ def register(ctx: Any) -> None:
     """Called by Hermes when the plugin is enabled."""
     try:
         host.check()
-        redirect.install()
+        redirect.separate_chats()
+        if host.has_backend_api():
+            from .provider import Provider
+
+            ctx.register_terminal_environment_provider(Provider())
+        else:
+            redirect.install()
         ctx.register_hook("on_session_finalize", chats.finalize)
         ctx.register_middleware("tool_execution", _around_tool)
     except Exception as error:

@@ -33,7 +33,7 @@ class Callbacks(NamedTuple):
     def of_this_thread(cls) -> Callbacks:
         return cls(
             host.module("tools.terminal_tool")._get_approval_callback(),
-            host.module("tools.environments.base")._get_activity_callback(),
+            host.find("tools.environments.base", "_get_activity_callback")(),
         )
 
 
@@ -102,11 +102,14 @@ class ChatApprover:
                 "allow_permanent": permanent,
             }
             decision = approval._await_gateway_decision(self._key, notify, data)
-            if not decision["resolved"] or not decision["choice"]:
+            if not decision["resolved"] or not decision["choice"] or decision.get("cancelled"):
                 raise Unanswered("nobody answered in the chat")
             return _answer(decision["choice"], decision.get("reason") or "")
         if question.surface == "cli" and (prompt or approval._is_interactive_cli()):
-            seconds, began = approval._get_approval_timeout(), time.monotonic()
+            seconds, began = (
+                host.find("tools.approval", "_get_approval_timeout")(),
+                time.monotonic(),
+            )
             answer = _answer(
                 approval.prompt_dangerous_approval(
                     command, description, allow_permanent=permanent, approval_callback=prompt

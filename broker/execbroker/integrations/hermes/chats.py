@@ -55,7 +55,7 @@ class Chat:
             self.tmpdir = str(self._session.tmpdir)
             # For what Hermes runs between tool calls, such as storing a long result.
             self.shell = self._open_shell(stack)
-            stack.callback(host.module("tools.terminal_tool").cleanup_vm, self.task_id)
+            stack.callback(host.find("tools.terminal_tool", "cleanup_vm"), self.task_id)
             self.close = stack.pop_all().close
 
     def _open_shell(self, stack: ExitStack) -> str:
@@ -88,7 +88,7 @@ def current(*, start: bool) -> Chat | None:
     if call := active.get():
         return call.chat
     surface, options = host.surface(), host.options()
-    if surface not in options.surfaces:
+    if not host.covers(surface):
         return None
     # Cron jobs have no chat, so those with one folder share a session.
     key = host.local_folder() if surface == "cron" else host.session_key()

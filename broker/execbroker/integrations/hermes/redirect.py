@@ -1,8 +1,9 @@
-"""Pointing Hermes' local backend at the broker. Hermes has no API for a backend."""
+"""Pointing Hermes' local backend at the broker, in 0.19, which has no API for a backend."""
 
 from __future__ import annotations
 
 import tempfile
+import uuid
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -11,13 +12,18 @@ from . import chats, host
 
 
 @cache  # Hermes registers its plugins again when it reloads them
+def separate_chats() -> None:
+    """The provider needs this too, since its API does not say which chat a command is from."""
+    _wrap(host.module("tools.terminal_tool"), "_resolve_container_task_id", _task_id)
+
+
+@cache
 def install() -> None:
     local, code = host.module("tools.environments.local"), host.module("tools.code_execution_tool")
     _wrap(local, "_find_bash", _shell)
     _wrap(host.module("tools.process_registry"), "_find_shell", _shell)
     _wrap(code, "_resolve_child_python", _python)
     _wrap(local.LocalEnvironment, "get_temp_dir", _temp_dir)
-    _wrap(host.module("tools.terminal_tool"), "_resolve_container_task_id", _task_id)
     code.tempfile = _Tempfile()
     # Hermes would run the project's Python outside the sandbox, though the sandbox can replace it.
     _bypass(code, "_is_usable_python", lambda *_: True)
@@ -74,7 +80,13 @@ def _task_id(original: Callable[[], str]) -> str:
 
     Hermes would share one among all chats, and every command sources that environment's snapshot.
     """
-    return chat.task_id if (chat := chats.current(start=False)) else original()
+    if chat := chats.current(start=False):
+        return chat.task_id
+    if not host.has_backend_api():
+        return original()
+    # The provider ties an environment to its chat, so one that has no session yet must not share.
+    chat_name = f"{host.surface()} {host.session_key()}"
+    return f"execbroker-{uuid.uuid5(uuid.NAMESPACE_OID, chat_name).hex}"
 
 
 class _Tempfile:
