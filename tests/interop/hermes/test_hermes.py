@@ -394,7 +394,8 @@ def test_when_hermes_exits_the_log_is_sealed_and_background_commands_end(hermes)
 run = model_tools.handle_function_call
 run("terminal", dict(command="echo >started; sleep {tag}", background=True))
 run("terminal", dict(command="until [ -e started ]; do sleep 0.05; done"))"""
-    subprocess.run([sys.executable], input=code, text=True, check=True, timeout=60)
+    done = subprocess.run([sys.executable], input=code, text=True, capture_output=True, timeout=60)
+    assert done.returncode == 0 and "execbroker:" not in done.stderr, done.stderr
     assert (hermes.workspace / "started").exists()
     assert len(hermes.logged("seal")) == 1
     wait_until(lambda: not tagged(tag))

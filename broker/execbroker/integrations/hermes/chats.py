@@ -99,6 +99,9 @@ def current(*, start: bool) -> Chat | None:
             default = None if folder == os.getcwd() else folder
             workspace = os.path.expanduser(options.workspace) or default
             _chats[surface, key] = Chat(surface, key, workspace)
+            # The latest runs first, and sandboxes must end before finalizers remove their folders.
+            atexit.unregister(close_all)
+            atexit.register(close_all)
         return _chats.get((surface, key))
 
 
@@ -109,7 +112,6 @@ def finalize(session_id: str | None = None, **_: Any) -> None:
     _close([key for key in over if key[0] != "cron"])
 
 
-@atexit.register
 def close_all() -> None:
     _close(list(_chats))
 
