@@ -160,7 +160,6 @@ def test_cgroup_v2_on_plain_files(tmp_path, monkeypatch):
     (own / "cgroup.controllers").write_text("cpu memory pids\n")
     (own / "cgroup.subtree_control").write_text("")
     (own / "cgroup.procs").write_text(f"1\n{os.getpid()}\n")
-    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("", "", "6.1.0", "", "")))
     found = cgroups.own_cgroups(tmp_path)
     with pytest.raises(OSError, match="other processes share"):
         cgroups.find_home(found)

@@ -49,9 +49,6 @@ def find_home(own: dict[str, Path]) -> Home:
         return Home(own["memory"], own["pids"], 1)
     if "" not in own:
         raise OSError("no cgroups are mounted")
-    # Before 5.16, the kernel judges a move by the cgroup namespace of the sandbox that makes it.
-    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 16):
-        raise OSError("cgroup v2 needs Linux 5.16")
     folder = own[""].parent if own[""].name == _LEAF else own[""]
     with _preparing:
         if not set(_CONTROLLERS) <= set(_words(folder / "cgroup.subtree_control")):
