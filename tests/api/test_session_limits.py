@@ -11,7 +11,7 @@ from execbroker import BrokerError, Settings, SettingsError
 from execbroker.limits import cgroups
 from execbroker.sandbox import choose_backend
 from execbroker.setup import make_setup
-from support import execbroker, records, script, wait_until
+from support import execbroker, records, require, script, wait_until
 
 PYTHON = shutil.which("python3", path="/usr/bin:/usr/local/bin") or sys.executable
 LIMITS = '[limits]\nmemory = "64M"\nprocesses = 20\n'
@@ -30,16 +30,22 @@ def our_cgroups():
     return [path for folder in own for path in folder.glob(f"execbroker-{os.getpid()}-*")]
 
 
-@pytest.fixture(params=["keeper", "cgroup"])
+def has_cgroup():
+    try:
+        cgroups.Cgroup.for_session(cgroups.find_home(cgroups.own_cgroups()), 0, 0).remove()
+    except OSError:
+        return False
+    return True
+
+
+# Root must have a cgroup. An ordinary user has one only if the machine delegates it.
+@pytest.fixture(params=["keeper", "cgroup"] if os.getuid() == 0 or has_cgroup() else ["keeper"])
 def enforcer(request, monkeypatch):
     if request.param == "keeper":
         monkeypatch.setattr("execbroker.limits.session.own_cgroups", dict)
-        return "keeper"
-    try:
-        cgroups.Cgroup.for_session(cgroups.find_home(cgroups.own_cgroups()), 0, 0).remove()
-    except OSError as error:  # No package can give a test run a cgroup.
-        pytest.skip(f"no cgroup is delegated to this process: {error}")
-    return "cgroup"
+    else:
+        require(has_cgroup(), "no cgroup is delegated to this process")
+    return request.param
 
 
 @pytest.fixture
