@@ -7,7 +7,7 @@ import pytest
 
 from execbroker.audit import AuditLog, keys
 from execbroker.audit.views.selection import parse_time
-from execbroker.audit.views.wording import duration
+from execbroker.audit.views.wording import details, duration
 from execbroker.cli.main import main
 from support import EXECBROKER, ROOT, records, wait_until
 
@@ -207,3 +207,8 @@ def test_the_version_1_log_is_learned_from_and_replayed(capfd, outside):
     (outside / "new.rules").write_text('rule("make", action="deny")')
     assert main(["replay", *source, "--rules", str(outside / "new.rules")]) == 1
     assert "make" in capfd.readouterr().out
+
+
+def test_a_rules_file_is_shown_by_its_fields():
+    record = {"event": "policy", "files": [{"path": "/a b\n.rules", "sha256": "00ff"}, "c d"]}
+    assert details(record) == r"files=[(path=$'/a b\n.rules' sha256=00ff) 'c d']"

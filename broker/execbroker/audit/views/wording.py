@@ -151,7 +151,8 @@ def details(record: Record) -> str:
 
 def _value(value: object) -> str:
     if isinstance(value, list):
-        return "[" + command_line(map(str, value)) + "]"
+        words = (_value(each) if isinstance(each, dict) else quote(str(each)) for each in value)
+        return "[" + " ".join(words) + "]"
     if isinstance(value, dict):
         given = ((k, v) for k, v in value.items() if v)
         return "(" + " ".join(printable(k) + _amount(v) for k, v in given) + ")"
