@@ -193,7 +193,7 @@ def _connection_scopes(question: Question) -> Iterator[tuple[str, str]]:
 def _powers(question: Question) -> Iterator[tuple[str, str]]:
     """The rows that say what access a yes gives."""
     if question.where == "host":
-        yield "Runs", "on the host, with no sandbox: all your files, variables and network"
+        yield "Runs", "on the machine, with no sandbox: all your files, variables and network"
     elif question.where == "sandbox":
         yield "Runs", "in the sandbox, with nothing more granted"
     else:

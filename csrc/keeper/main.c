@@ -140,7 +140,7 @@ static void refuse_as_stand_in(void)
     const char *called = (const char *)getauxval(AT_EXECFN);
     if (called == NULL || strncmp(called, folder, sizeof folder - 1) != 0)
         return;
-    fprintf(stderr, "%s: not in the image, and no rule sends this use of it to the host\n",
+    fprintf(stderr, "%s: not in the image, and no rule sends this use of it to the machine\n",
             called + sizeof folder - 1);
     exit(127);
 }

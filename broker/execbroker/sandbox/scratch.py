@@ -105,7 +105,7 @@ def _sweep(parent: str) -> None:
 
 def _release(path: str, lock: int, owner: int) -> None:
     try:
-        if os.getpid() == owner:  # a forked copy of the host leaves it alone
+        if os.getpid() == owner:  # a forked copy of the application leaves it alone
             with suppress(OSError):  # what is left falls to a later sweep
                 if (tmpdir := _short(path)) and os.path.isdir(tmpdir):
                     os.chmod(tmpdir, 0o700)

@@ -89,7 +89,7 @@ class Writable:
         return not all(self._fixed(entry) for entry, _ in way)
 
     def lapsed(self) -> list[str]:
-        """Protected paths that the host has replaced, which takes their mounts away.
+        """Protected paths that were replaced from outside, which takes their mounts away.
 
         `git config` does so to `.git/config`. They are mounted again, but the sandbox may have
         written to them first, so `can_write` goes on doubting them.

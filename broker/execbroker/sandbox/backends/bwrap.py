@@ -1,4 +1,4 @@
-"""The bubblewrap backend: namespaces and mounts, with Landlock for the host's sockets."""
+"""The bubblewrap backend: namespaces and mounts, with Landlock for the machine's sockets."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class Bubblewrap(Backend):
         return argv
 
     def refusal(self) -> str | None:
-        """Why this host lets it start no sandbox at all, by a trial that no workspace affects."""
+        """Why this machine lets it start no sandbox at all, by a trial that no workspace affects."""
         argv = [*self._namespaces(), "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
         argv += ["--", locations.native("execbroker-confine"), "--abi"]
         try:
@@ -116,7 +116,7 @@ class Bubblewrap(Backend):
             )
         if abi < 6:
             gaps.append(
-                "a command with a grant of the network reaches the host's abstract sockets: "
+                "a command with a grant of the network reaches the machine's abstract sockets: "
                 f"stopping that takes Landlock ABI 6, and this kernel has {abi or 'none'}"
             )
         if not self._bars_userns:
@@ -133,7 +133,7 @@ class Bubblewrap(Backend):
 
 
 def _find(workspace: Workspace | None) -> str:
-    """bubblewrap runs on the host, so it must be one that no sandbox could have put there."""
+    """bubblewrap runs outside, so it must be one that no sandbox could have put there."""
     reach = Writable.of([*(workspace.folders if workspace else ()), locations.cache_dir()])
     found = [f"{folder}/bwrap" for folder in os.get_exec_path() if os.path.isabs(folder)]
     found += ["/usr/bin/bwrap", "/usr/local/bin/bwrap"]
@@ -247,7 +247,7 @@ def _cause(stderr: str) -> str | None:
         return "user namespaces are off. Run `sudo sysctl kernel.unprivileged_userns_clone=1`"
     if refused:
         return (
-            "user namespaces are off or refused. On a host, run `sudo sysctl "
+            "user namespaces are off or refused. Outside a container, run `sudo sysctl "
             "user.max_user_namespaces=15000`. Start a container with `--security-opt "
             "seccomp=unconfined --security-opt apparmor=unconfined`, or if it is isolation "
             "enough, pass `--sandbox none`"

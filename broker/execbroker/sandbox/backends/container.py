@@ -1,4 +1,4 @@
-"""The container backend: Docker or Podman, with the image's files in place of the host's."""
+"""The container backend: Docker or Podman, with the image's files in place of the machine's."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _SPARE_MEMORY = 256 << 20
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ENGINE_VARIABLES = ("DOCKER_", "CONTAINER_", "CONTAINERS_", "PODMAN_", "STORAGE_", "DBUS_")
 _CLIENT_VARIABLES = ("HOME", "USER", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
-# They name the host's programs and libraries, which are not there.
+# They name the machine's programs and libraries, which are not there.
 _HOST_VARIABLES = frozenset(
     {"SHELL", "BASH_ENV", "ENV", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", "VIRTUAL_ENV"}
 )
@@ -93,7 +93,7 @@ class Container(Backend):
         raise SandboxError("; ".join(faults) or f"{missing}: {fix}")
 
     def _client(self, engine: str) -> tuple[str, ...] | None:
-        """The engine runs on the host, so it and its helpers must be none of the sandbox's."""
+        """The engine runs outside, so it and its helpers must be none of the sandbox's."""
         folders = [folder for folder in os.get_exec_path() if not self._reach.can_write(folder)]
         found = [f"{folder}/{engine}" for folder in folders]
         found = [path for path in found if os.path.isfile(path) and os.access(path, os.X_OK)]
@@ -182,7 +182,7 @@ class Container(Backend):
                 with suppress(SandboxError):
                     _ask(image.engine, image.client, "rm", "--force", "--volumes", name)
 
-            # Landlock, for the host's sockets in the workspace or on its network.
+            # Landlock, for the machine's sockets in the workspace or on its network.
             argv += [f"--entrypoint={locations.native('execbroker-confine')}", image.id, "--scope"]
             for path in (_OWN, *profile.sockets):
                 argv += ["--socket", path]
@@ -258,7 +258,7 @@ class Container(Backend):
             f"{gap}: stopping that takes Landlock ABI {needed}, and this kernel has {abi or 'none'}"
             for needed, gap in (
                 (9, "host sockets in the workspace accept connections from the container"),
-                (6, "a command with a grant of the network reaches the host's abstract sockets"),
+                (6, "a command with a grant of the network reaches the machine's abstract sockets"),
             )
             if abi < needed
         ]
@@ -273,7 +273,7 @@ class Container(Backend):
 
 
 def shared(profile: Profile) -> tuple[str, ...]:
-    """The paths at which a container has the host's files, and not the image's."""
+    """The paths at which a container has the machine's files, and not the image's."""
     return (*profile.writable, *profile.visible, *profile.sockets)
 
 
@@ -295,7 +295,7 @@ def _ask(engine: str, client: Sequence[str], *words: str) -> subprocess.Complete
 
 
 def _layout(profile: Profile) -> dict[str, Access]:
-    """The profile's layout, for the host's files that the container has."""
+    """The profile's layout, for the machine's files that the container has."""
     present, roots = present_layout(profile), shared(profile)
     layout = {
         path: access
@@ -306,7 +306,7 @@ def _layout(profile: Profile) -> dict[str, Access]:
         if not within_any(path, [each for each in layout if layout[each] is not Access.HIDDEN]):
             layout[path] = Access.READ
     if clash := [path for path in layout if path in ("/", *PRIVATE) or within(path, _OWN)]:
-        raise SandboxError(f"a container cannot have the host's {quote(clash[0])}")
+        raise SandboxError(f"a container cannot have the machine's {quote(clash[0])}")
     return dict(sorted(layout.items()))
 
 

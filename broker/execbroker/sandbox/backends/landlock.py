@@ -26,7 +26,7 @@ _ABSENT = (
 )
 
 _GAPS = (
-    "git's hooks and config in the workspace are writable, and git on the host runs what they say",
+    "git's hooks and config in the workspace are writable, and git outside runs what they say",
     "the mode, group and times of your files outside the workspace can be changed",
     "the names in hidden folders and /tmp can be listed",
     "/dev/shm and your other terminals can be read and written",
@@ -36,10 +36,10 @@ _GAPS = (
 _OLD_GAPS = (
     (
         9,
-        "a command that sets out to can reach the host's seqpacket sockets, under the shell gate "
+        "a command that sets out to can reach the machine's seqpacket sockets, under the shell gate "
         "its datagram sockets too, and with a grant of any socket all of them",
     ),
-    (6, "abstract sockets of the host's are as open as those with a path"),
+    (6, "abstract sockets of the machine's are as open as those with a path"),
     (6, "commands can signal your other processes, and outlive the session by killing its guard"),
     (2, "files cannot be renamed or linked from one folder to another"),
 )

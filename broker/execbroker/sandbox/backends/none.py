@@ -1,4 +1,4 @@
-"""No isolation, for a host that is a sandbox already."""
+"""No isolation, for a machine that is a sandbox already."""
 
 from __future__ import annotations
 
