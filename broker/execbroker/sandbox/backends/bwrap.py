@@ -90,7 +90,7 @@ class Bubblewrap(Backend):
         return argv
 
     def refusal(self) -> str | None:
-        """Why this machine lets it start no sandbox at all, by a trial that no workspace affects."""
+        """Why it can start no sandbox on this machine, by a trial that no workspace affects."""
         argv = [*self._namespaces(), "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
         argv += ["--", locations.native("execbroker-confine"), "--abi"]
         try:

@@ -36,8 +36,8 @@ _GAPS = (
 _OLD_GAPS = (
     (
         9,
-        "a command that sets out to can reach the machine's seqpacket sockets, under the shell gate "
-        "its datagram sockets too, and with a grant of any socket all of them",
+        "a command that sets out to can reach the machine's seqpacket sockets, under the shell "
+        "gate its datagram sockets too, and with a grant of any socket all of them",
     ),
     (6, "abstract sockets of the machine's are as open as those with a path"),
     (6, "commands can signal your other processes, and outlive the session by killing its guard"),
