@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from .paths import open_folder
+
 LARGEST = 16 << 20
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
@@ -33,11 +34,8 @@ def parent_of(path: str) -> Iterator[tuple[int, str]]:
     top, *folders, name = path.split("/")
     if top or not {"", ".", ".."}.isdisjoint([*folders, name]):
         raise OSError(errno.EINVAL, "it is not a real path", path)
-    fd = os.open("/", _FOLDER)
+    fd = open_folder("/", folders)
     try:
-        for folder in folders:
-            above, fd = fd, os.open(folder, _FOLDER, dir_fd=fd)
-            os.close(above)
         yield fd, name
     finally:
         os.close(fd)

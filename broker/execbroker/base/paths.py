@@ -1,4 +1,4 @@
-"""Path arithmetic on absolute, normalised strings."""
+"""Absolute, normalised paths: comparing them, and following them one name at a time."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 _MAX_LINKS = 40  # the kernel's limit for one lookup
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def within(path: str, folder: str) -> bool:
@@ -37,6 +38,24 @@ def homes() -> list[str]:
     with suppress(KeyError):
         found.append(pwd.getpwuid(os.getuid()).pw_dir)
     return list(dict.fromkeys(os.path.realpath(home) for home in found if os.path.isabs(home)))
+
+
+def open_folder(start: str, names: Iterable[str], *, create: bool = False) -> int:
+    """A descriptor of the folder that `names` lead to from `start`. None of them may be a link.
+
+    Each is opened from the one before, so a link that appears meanwhile is not followed either.
+    """
+    fd = os.open(start, _FOLDER)
+    for name in names:
+        try:
+            if create:
+                with suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=fd)
+            inner = os.open(name, _FOLDER, dir_fd=fd)
+        finally:
+            os.close(fd)
+        fd = inner
+    return fd
 
 
 def lookup(path: str) -> Iterator[tuple[str, os.stat_result | None]]:

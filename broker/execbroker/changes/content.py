@@ -10,12 +10,11 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from ..base.paths import within
+from ..base.paths import open_folder, within
 from .records import State
 
 CHUNK = 16 << 10
 _BLOCK = 64 * CHUNK
-_FOLDER = getattr(os, "O_PATH", 0) | os.O_DIRECTORY | os.O_NOFOLLOW
 _READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _LARGEST_INDEX = 64 << 20
 # The last two mean that a file or a link is where a folder was.
@@ -36,14 +35,7 @@ class Beneath:
 
     def open_folder(self, path: str) -> int:
         root = self.root_of(path)
-        fd = os.open(root, _FOLDER)
-        for name in path[len(root) :].split("/")[1:]:
-            try:
-                inner = os.open(name, _FOLDER, dir_fd=fd)
-            finally:
-                os.close(fd)
-            fd = inner
-        return fd
+        return open_folder(root, path[len(root) :].split("/")[1:])
 
     @contextmanager
     def parent(self, path: str) -> Iterator[tuple[int, str]]:

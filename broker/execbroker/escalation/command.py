@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
 from ..base.ending import Ending
+from ..base.paths import open_folder
 from ..base.text import printable
 from ..decision.judge import judge
 from ..decision.routing import Ruling
@@ -25,26 +26,20 @@ from ..wire.protocol import Frame, Kind
 from .context import Context
 from .standin import StandIn, WatchHalts
 
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-
 
 def _pin(path: str, callers: int, cwd: str) -> int:
     """Open the directory that was judged, from outside. It must be the one that the caller is in.
 
     The caller's own descriptor will not do: it would carry the sandbox's mounts along.
     """
-    fd = os.open("/", _FOLDER)
-    try:
-        names = [name for name in path.split("/") if name]
-        for name in names:
-            parent, fd = fd, os.open(name, _FOLDER, dir_fd=fd)
-            os.close(parent)
-        plain = path.startswith("/") and not {".", ".."} & set(names)
-        if plain and os.path.sameopenfile(fd, callers):
-            return fd
-    except OSError:
-        pass
-    os.close(fd)
+    names = [name for name in path.split("/") if name]
+    if path.startswith("/") and not {".", ".."} & set(names):
+        with suppress(OSError), ExitStack() as unless_same:
+            fd = open_folder("/", names)
+            unless_same.callback(os.close, fd)
+            if os.path.sameopenfile(fd, callers):
+                unless_same.pop_all()
+                return fd
     raise BrokerError(
         f"the working directory {printable(cwd) or '(deleted)'} does not exist outside the"
         " sandbox: run this from the workspace or $TMPDIR"

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ..base.paths import lookup, within, within_any
+from ..base.paths import lookup, open_folder, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from ..model import Grant
@@ -20,7 +20,6 @@ from .workspace import Workspace
 from .writable import Writable
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})(/.*)?", re.ASCII | re.DOTALL)
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> Profile:
@@ -190,17 +189,10 @@ def _seal(profile: Profile, writable: tuple[str, ...]) -> Protection:
 
 def _make_folder(path: str) -> None:
     """Like `makedirs`, but a link that appears on the way is not followed."""
-    fd = os.open("/", _FOLDER)
     try:
-        for name in path.split("/")[1:]:
-            with suppress(FileExistsError):
-                os.mkdir(name, dir_fd=fd)
-            parent, fd = fd, os.open(name, _FOLDER, dir_fd=fd)
-            os.close(parent)
+        os.close(open_folder("/", path.split("/")[1:], create=True))
     except OSError as error:
         raise _refusal(path, f"the folder cannot be made ({error.strerror})") from None
-    finally:
-        os.close(fd)
 
 
 def _refusal(path: str, why: str) -> SandboxError:
