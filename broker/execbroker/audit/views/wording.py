@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...base.text import command_line, printable, quote
+from ...base.text import printable, quote
 from ...base.unwrap import shown
 from ..chain import ENVELOPE
 from ..reader import Record
