@@ -110,6 +110,11 @@ def test_a_command_with_a_tmp_of_its_own_is_reported_once(make_server):
     assert len(notices) == 1 and file.name in notices[0] and "a /tmp of its own" in notices[0]
 
 
+def test_nobody_is_told_to_create_a_lock_file(make_server):
+    result = make_server().exec_blocking("git config --global a.b c")
+    assert result.hint.endswith("run that command yourself, outside the sandbox")
+
+
 def test_a_program_finds_its_own_cgroup(make_server):
     result = make_server().exec_blocking("cat /proc/self/cgroup")
     assert result.stdout == Path("/proc/self/cgroup").read_bytes()

@@ -143,7 +143,9 @@ class RefusedFiles:
         wanted, reason = path if itself else folder, "it is outside the workspace"
         if profile.isolated:  # No flag or setting would help.
             return folder, reason, ""
-        if too_wide(wanted) or (wanted == path and not is_new and change.action in _MOVES):
+        # A mount of one file cannot be renamed, and a lock file that exists stops its tool.
+        needs_folder = path.endswith(".lock") if is_new else change.action in _MOVES
+        if too_wide(wanted) or (wanted == path and needs_folder):
             return folder, reason, "run that command yourself, outside the sandbox"
         remedy = f"--write {quote(wanted)}, or write = {_listed(wanted)} under [paths]"
         if wanted == path and is_new:
