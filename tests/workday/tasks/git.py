@@ -155,6 +155,7 @@ TASKS = [
         before=SSH + LFS + LARGE,
         after="cat ../remote/5891b5b5*",
         asks=["run git", "run git-lfs"],
+        noise=r"Uploading LFS objects: .*\n",  # It comes and goes in plain bash too.
     ),
     task(
         "gpg-signing",
