@@ -17,7 +17,8 @@ from .origin import Origin
 from .records import UNKNOWN_SIZE, Seen, State, Step, Void, escape
 
 _LARGEST_HASHED = 1 << 20  # A larger file is known by its size and time.
-_TICK = 10_000_000  # A file's times can be this many nanoseconds behind the clock.
+_TICK = 10_000_000  # The kernel's longest tick, in nanoseconds.
+_LAG = 2 * _TICK  # A file's times trail the clock by a tick, and by more on a busy machine.
 _PATIENCE = 2_000_000_000  # After this long, a call that shows no effect is taken to have had none.
 _MANY = 100  # The results of more files than this can wait while the broker is busy,
 _OVERDUE = 1_000_000_000  # but only for this long.
@@ -47,7 +48,7 @@ class _Report(Struct):
 
     def is_early(self, entry: _Awaited, state: State | None, file: os.stat_result | None) -> bool:
         """Whether it may have been opened since the keeper looked, or the call may yet be made."""
-        if file and self.time_of_day - _TICK < file.st_ctime_ns < time.time_ns() + _TICK:
+        if file and self.time_of_day - _LAG < file.st_ctime_ns < time.time_ns() + _TICK:
             return True
         alike = (state and state.stamp) == (entry.before and entry.before.stamp)
         return self.when < entry.time + (_PATIENCE if alike else 0)
