@@ -178,7 +178,7 @@ void job_serve(int line, pid_t root)
             {line, POLLIN, 0}, {events, POLLIN, 0}, {divert_listener, POLLIN, 0}};
         int trace_wait = trace_tick(), report_wait = report_tick();
         int timeout = busy ? 0 : report_wait >= 0 ? report_wait : trace_wait;
-        if (await_events(watch, 3, usage_tick(writers_tick(timeout))) < 0 && errno != EINTR)
+        if (poll(watch, 3, usage_tick(writers_tick(timeout))) < 0 && errno != EINTR)
             job_finish();
         if (watch[1].revents)
             reap_acknowledge(events);

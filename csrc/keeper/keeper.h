@@ -43,13 +43,6 @@ _Noreturn void job_finish(void);
 /* Like realloc, but ends the job if memory runs out. */
 void *job_allocate(void *old, size_t size);
 
-/* await.c */
-
-/* Like poll, but spins for a moment while events come in quick succession. */
-int await_events(struct pollfd *watch, nfds_t count, int timeout);
-/* Turn spinning off for the next events, because other processes need the processors. */
-void await_patiently(void);
-
 /* report.c. A report that cannot be sent ends the job. */
 void report(const struct frame *frame);
 /* Queue a report that is not urgent. It goes with the next one, which saves the broker a

@@ -21,7 +21,6 @@
 #define NEWBORN_TICKS 20
 
 static int64_t tickets;
-static pid_t latest; /* the process of the last exec, while it lives */
 static bool first_is_judged;
 static size_t waiting; /* tracees that are NEWBORN, ASKING, HELD or PARTING */
 
@@ -72,8 +71,6 @@ static pid_t event_message(pid_t pid)
 
 static void drop(struct tracee *tracee)
 {
-    if (tracee->pid == latest)
-        latest = 0;
     calls_forget(tracee);
     trace_enter(tracee, RUNNING);
     tracee_remove(tracee);
@@ -160,9 +157,6 @@ static void abort_exec(struct tracee *tracee, enum trouble trouble)
 
 static void begin_lineage(struct tracee *tracee)
 {
-    if (latest != 0 && ticket_of(tracee) != tickets) /* two programs run side by side */
-        await_patiently();
-    latest = tracee->pid;
     struct lineage *lineage = job_allocate(NULL, sizeof *lineage);
     *lineage = (struct lineage){.ticket = ++tickets};
     tracee_set_lineage(tracee, lineage);
