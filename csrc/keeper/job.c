@@ -5,6 +5,7 @@
 #include "trace.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
@@ -70,7 +71,7 @@ static bool reap(void)
 {
     for (int turn = 0; turn < EVENTS_PER_TURN; turn++) {
         int status;
-        pid_t pid = waitpid(-1, &status, WNOHANG | WUNTRACED | __WALL);
+        pid_t pid = statuses_next(&status);
         if (pid < 0 && errno == ECHILD)
             job_finish();
         if (pid <= 0)
@@ -178,17 +179,18 @@ void job_serve(int line, pid_t root)
             {line, POLLIN, 0}, {events, POLLIN, 0}, {divert_listener, POLLIN, 0}};
         int trace_wait = trace_tick(), report_wait = report_tick();
         int timeout = busy ? 0 : report_wait >= 0 ? report_wait : trace_wait;
-        if (poll(watch, 3, usage_tick(writers_tick(timeout))) < 0 && errno != EINTR)
+        timeout = statuses_tick(usage_tick(writers_tick(timeout)));
+        if (poll(watch, 3, timeout) < 0 && errno != EINTR)
             job_finish();
         if (watch[1].revents)
-            reap_acknowledge(events);
+            statuses_expect(reap_acknowledge(events));
         if (getppid() != root)
             job_finish();
         if (watch[0].revents)
             obey();
         if (watch[2].revents)
             trace_answer_call();
-        if (watch[1].revents || busy)
+        if (watch[1].revents || busy || statuses_due())
             busy = reap();
     }
 }

@@ -6,7 +6,6 @@
 #ifndef EXECBROKER_KEEPER_H
 #define EXECBROKER_KEEPER_H
 
-#include <poll.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
@@ -86,11 +85,22 @@ int spawn_start(struct frame *spawn, bool foreground, struct child *child);
 /* Try out what the trace gate needs. Returns 0, or the errno of what was refused. */
 int spawn_probe(void);
 
+/* statuses.c */
+
+/* Like a waitpid for any child that does not block, but it may put a status off until it is due. */
+pid_t statuses_next(int *status);
+/* This thread is likely to have a status soon. */
+void statuses_expect(pid_t pid);
+bool statuses_due(void);
+/* Shortens a timeout for poll, so that no status is put off for long. */
+int statuses_tick(int timeout);
+
 /* reap.c */
 
 /* Block every signal, adopt orphans, and return a descriptor that is readable on SIGCHLD. */
 int reap_prepare(void);
-void reap_acknowledge(int events);
+/* Returns the process that the pending SIGCHLD names, or 0. */
+pid_t reap_acknowledge(int events);
 /* A child or a tracee, living or not yet reaped. */
 bool reap_is_child(pid_t pid);
 /* SIGKILL each child that `spare` does not claim, and return how many were signalled. */

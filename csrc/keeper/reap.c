@@ -27,11 +27,10 @@ int reap_prepare(void)
     return signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
 }
 
-void reap_acknowledge(int events)
+pid_t reap_acknowledge(int events)
 {
     struct signalfd_siginfo info;
-    if (read(events, &info, sizeof info) < 0)
-        return; /* none was pending */
+    return read(events, &info, sizeof info) == sizeof info ? (pid_t)info.ssi_pid : 0;
 }
 
 bool reap_is_child(pid_t pid)

@@ -65,6 +65,7 @@ void trace_enter(struct tracee *tracee, enum state state);
 void trace_resume(const struct tracee *tracee);
 
 struct tracee *tracee_find(pid_t pid);
+size_t tracees_count(void);
 struct tracee *tracee_add(pid_t pid);
 void tracee_remove(struct tracee *tracee);
 /* When an exec has no descendant left, the broker is told to forget it. */

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#define BUCKETS 256
+#define BUCKETS 2048
 
 static struct tracee *table[BUCKETS];
 static size_t count;
@@ -22,9 +22,15 @@ struct tracee *tracee_find(pid_t pid)
     return *slot(pid);
 }
 
+size_t tracees_count(void)
+{
+    return count;
+}
+
 struct tracee *tracee_add(pid_t pid)
 {
     usage_traced(++count);
+    statuses_expect(pid);
     struct tracee *tracee = job_allocate(NULL, sizeof *tracee);
     *tracee = (struct tracee){.pid = pid};
     return *slot(pid) = tracee;
