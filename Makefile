@@ -136,7 +136,7 @@ build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requir
 
 .PHONY: bench
 bench: bash build/peers/installed
-	@PATH="$(CURDIR)/build/peers/node_modules/.bin:$$PATH" $(BIN)/python benchmarks/bench.py $(ROWS) $(if $(ROUNDS),--rounds $(ROUNDS))
+	@PATH="$(CURDIR)/build/peers/node_modules/.bin:$$PATH" $(BIN)/python benchmarks/bench.py $(ROWS) $(if $(ROUNDS),--rounds $(ROUNDS)) $(if $(SCALE),--scale $(SCALE))
 
 # A peer that cannot be installed is left out of the table, and is tried again next time.
 build/peers/installed: benchmarks/package.json | setup

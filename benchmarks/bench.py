@@ -15,6 +15,7 @@ from pathlib import Path
 
 import network_rows
 import rows
+import scaling
 from harness import Bench, InvalidRun
 
 import changes
@@ -22,20 +23,22 @@ from execbroker.base.locations import PACKAGE
 
 # Each row, and its rounds unless told otherwise. The slow ones come last.
 ROWS = {
-    "trace": (rows.trace, 9),
-    "shell": (rows.shell, 9),
-    "escalate": (rows.escalate, 7),
+    "trace": (rows.trace, 5),
+    "shell": (rows.shell, 3),
+    "escalate": (rows.escalate, 3),
     "dropin": (rows.dropin, 101),
-    "cold": (rows.cold, 31),
+    "cold": (rows.cold, 21),
+    "threads": (scaling.threads, 3),
+    "submodules": (scaling.submodules, 3),
     "rules": (rows.rules, 21),
-    "download": (network_rows.download, 7),
-    "requests": (network_rows.requests, 5),
+    "download": (network_rows.download, 2),
+    "requests": (network_rows.requests, 2),
     "unpack": (changes.unpack, 9),
     "edit": (changes.edit, 15),
     "memory": (rows.memory, 1),
-    "sessions": (rows.sessions, 3),
+    "sessions": (rows.sessions, 1),
     "audit": (rows.audit, 1),
-    "build": (rows.build, 3),
+    "build": (rows.build, 1),
 }
 
 
@@ -53,9 +56,8 @@ def main() -> int:
     print(
         f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, load {os.getloadavg()[0]:.1f} at the start.\n"
-        "A ratio is the median of the rounds' ratios, then the lowest and the highest.\n\n"
-        "| Row | Work | Rounds | execbroker | Must reach | Met | Beside |\n"
-        "|---|---|---|---|---|---|---|",
+        "\n| Row | Work | Rounds | Result | Must reach | Met | Aim | Beside | Processor time |\n"
+        "|---|---|---|---|---|---|---|---|---|",
         flush=True,
     )
     failed = False
@@ -68,7 +70,8 @@ def main() -> int:
                 for line in row(Bench(Path(folder).resolve(), args.scale), rounds):
                     met = "yes" if line.met else "**no**"
                     cells = name, line.work, rounds, line.measured, line.must_reach, met
-                    print("|", " | ".join(map(str, (*cells, line.beside))), "|", flush=True)
+                    rest = line.aim, line.beside, line.processor
+                    print("|", " | ".join(map(str, (*cells, *rest))), "|", flush=True)
             except InvalidRun as error:
                 print(f"bench: the {name} row is invalid: {error}", file=sys.stderr)
                 failed = True

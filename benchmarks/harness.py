@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -33,6 +34,8 @@ class Line:
     must_reach: str
     met: bool
     beside: str
+    aim: str = ""
+    processor: str = ""
 
 
 @dataclass(frozen=True)
@@ -51,15 +54,48 @@ class Ratio:
         return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f})"
 
 
-def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:
-    """Each one's time in each round. They take turns to go first."""
+class Times(list[float]):
+    """A contender's time in each round."""
+
+    processor = 0.0
+    """The mean seconds of processor time that a round took, with its start-up."""
+
+    def processor_over(self, base: Times) -> float:
+        return self.processor / base.processor if base.processor > 0 else math.nan
+
+
+def processor_seconds() -> float:
+    """What the machine has used, apart from the benchmark's own setting up and checking.
+
+    Only the machine's count has every process: that of a parent lacks orphans and servers.
+    """
+    with open("/proc/stat") as file:
+        user, nice, system, _, _, irq, softirq = map(int, file.readline().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+
+def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Times]:
+    """Each one's times. They take turns to go first."""
     names = list(contenders)
-    times: dict[str, list[float]] = {name: [] for name in names}
+    times = {name: Times() for name in names}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
+            before = processor_seconds()
             times[name].append(contenders[name]())
+            times[name].processor += (processor_seconds() - before) / rounds
     return times
+
+
+def processor_ratios(times: Mapping[str, Times], base: str) -> str:
+    """The table's cell for processor time. execbroker's own times are named "ours"."""
+    ours = times["ours"]
+    if min(each.processor for each in times.values()) <= 0:
+        return "too short to measure"
+    cells = [f"{ours.processor_over(times[base]):.2f}x, {duration([ours.processor])}"]
+    others = (name for name in times if name not in (base, "ours"))
+    cells += [f"{name} {times[name].processor_over(times[base]):.2f}x" for name in others]
+    return "; ".join(cells)
 
 
 def duration(times: Sequence[float]) -> str:
@@ -100,7 +136,7 @@ def require_logged(log: Path, count: int, name: str = "true", action: str = "run
 
 
 class Bench:
-    """A scratch home with the starter policy, and a workspace."""
+    """A scratch home with the starter policy, an allowed host and caches, and a workspace."""
 
     def __init__(self, folder: Path, scale: float) -> None:
         self.folder, self._scale, self._logs = folder, scale, 0
@@ -108,11 +144,15 @@ class Bench:
         self.workspace.mkdir()
         home.mkdir()
         # MAKEFLAGS would carry `make bench`'s own jobs and variables into the build.
-        dropped = ("XDG_", "MAKE", "MFLAGS", "EXECBROKER_SOCKET")
+        dropped = ("XDG_", "MAKE", "MFLAGS", "EXECBROKER_SOCKET", "CODEX_")
         self.env = {name: v for name, v in os.environ.items() if not name.startswith(dropped)}
         self.env["HOME"] = str(home)
         self.run([EXECBROKER, "init", "--no-registries"])
         self.starter = home / ".config/execbroker/rules/starter.rules"
+        self.hosts = self.starter.with_name("hosts.rules")
+        self.hosts.write_text('host("allowed.example")\n')
+        for cache in (".cache/pip", ".npm", ".cargo"):
+            (home / cache).mkdir(parents=True)
 
     def sized(self, count: int) -> int:
         return max(1, round(count * self._scale))

@@ -15,7 +15,17 @@ from contextlib import suppress
 from pathlib import Path
 
 import peers
-from harness import EXECBROKER, Bench, Contender, InvalidRun, Line, Ratio, race, records
+from harness import (
+    EXECBROKER,
+    Bench,
+    Contender,
+    InvalidRun,
+    Line,
+    Ratio,
+    processor_ratios,
+    race,
+    records,
+)
 from rows import MAX_GROWTH, compare, resident_megabytes
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
@@ -114,6 +124,7 @@ def download(bench: Bench, rounds: int) -> Iterator[Line]:
         f"at least {LEAST_SPEED:.2f}x",
         speeds["ours"].median >= LEAST_SPEED,
         f"plain curl {rates['plain']}; {PEER} {speeds.get(PEER, peer)}",
+        processor=processor_ratios(times, "plain"),
     )
     yield _memory(bench, size)
 

@@ -52,6 +52,18 @@ def sandbox_runtime(bench: Bench, script: str, host: str) -> Contender | str:
     return lambda: read_clock(bench.run(["srt", "--settings", settings, "bash", file]))
 
 
+def codex_sandbox(bench: Bench) -> Contender | str:
+    """`codex`, of the npm package @openai/codex, as npm installs it."""
+    if not shutil.which("codex"):
+        return "not installed"
+    argv = ["codex", "sandbox", "--", "true"]
+    try:
+        bench.run(argv)
+    except InvalidRun:
+        return "does not run here"
+    return lambda: bench.wall(argv)
+
+
 class Codex:
     """A client of Codex's shell server, which speaks MCP: a JSON message to a line."""
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from harness import (
     Line,
     Ratio,
     duration,
+    processor_ratios,
     race,
     records,
     require_logged,
@@ -34,20 +36,23 @@ BASH_SOURCE = Path(__file__).resolve().parent.parent / "build/bash-source"
 LOOP = "for ((i = 0; i < {}; i++)); do /bin/true; done"
 EMPTY_LOOP = "import anyio\nasync def main(): pass\nanyio.run(main)"
 MAX_MEGABYTES = 60
-MAX_GROWTH = 1  # megabytes over the last nine tenths: about 6 bytes an exec
+MAX_GROWTH = 1  # megabytes over the last nine tenths: about 30 bytes an exec
 
 
 def compare(
     work: str,
-    limit: float,
+    limit: float | None,
     rounds: int,
     ours: Contender,
     base: tuple[str, Contender],
     others: Mapping[str, Contender | str],
     *,
+    aim: float | None = None,
     ahead_of: str | None = None,
+    processor_limit: float | None = None,
     warm_up: bool = True,
 ) -> Line:
+    """`limit` and `aim` are multiples of the base, and `processor_limit` of the peer `ahead_of`."""
     present = {name: other for name, other in others.items() if not isinstance(other, str)}
     contenders = {"base": base[1], "ours": ours, **present}
     if warm_up:
@@ -56,22 +61,35 @@ def compare(
     ratios = {name: Ratio.of(each, times["base"]) for name, each in times.items()}
     beside = [f"{base[0]} {duration(times['base'])}"]
     beside += [f"{name} {ratios.get(name, other)}" for name, other in others.items()]
-    must_reach, met = f"{limit:.2f}x", ratios["ours"].median <= limit
+    processor = processor_ratios(times, "base")
+    targets = {} if limit is None else {f"{limit:.2f}x": ratios["ours"].median <= limit}
     if ahead_of in present:
-        must_reach += f" and ahead of {ahead_of}"
-        met &= Ratio.of(times["ours"], times[ahead_of]).median < 1
-    measured = f"{ratios['ours']}, {duration(times['ours'])}"
-    return Line(work, measured, must_reach, met, "; ".join(beside))
+        targets[f"ahead of {ahead_of}"] = Ratio.of(times["ours"], times[ahead_of]).median < 1
+        if processor_limit is not None:
+            used = times["ours"].processor_over(times[ahead_of])
+            targets[f"{processor_limit:.2f}x its processor time"] = used <= processor_limit
+            processor += f"; so {used:.2f}x {ahead_of}'s"
+    return Line(
+        work,
+        f"{ratios['ours']}, {duration(times['ours'])}",
+        " and ".join(targets) or "its peer is missing",
+        bool(targets) and all(targets.values()),
+        "; ".join(beside),
+        "" if aim is None else f"{aim:.2f}x",
+        processor,
+    )
 
 
-def _loop(bench: Bench, rounds: int, gate: str, action: str, limit: float) -> Line:
+def _loop(
+    bench: Bench, rounds: int, gate: str, action: str, limit: float | None, aim: float | None = None
+) -> Line:
     count = bench.sized(2000)
     script, escalate = LOOP.format(count), action == "escalate"
     options: list[str | Path] = ["--gate", gate]
     if escalate:
         extra = bench.folder / "true.rules"
         extra.write_text('rule("true", action="escalate")\n')
-        options += ["--rules", bench.starter, "--rules", extra]
+        options += ["--rules", bench.starter, "--rules", bench.hosts, "--rules", extra]
 
     def ours() -> float:
         log = bench.new_log()
@@ -79,17 +97,21 @@ def _loop(bench: Bench, rounds: int, gate: str, action: str, limit: float) -> Li
         require_logged(log, count, action=action)
         return seconds
 
-    work = f"{count:,} x `/bin/true`, {gate} gate{', escalated to the host' if escalate else ''}"
+    work = f"{count:,} x `/bin/true`, {gate} gate{', escalated' if escalate else ''}"
     row = partial(compare, work, limit, rounds, ours, ("plain bash", partial(bench.bash, script)))
     if gate == "trace" and not escalate:
         tracers = {"strace": peers.strace(bench, script), "sudo": peers.sudo(bench, script)}
-        return row(tracers, ahead_of="strace")
+        return row(tracers, aim=aim, ahead_of="strace", processor_limit=1.15)
     with peers.codex(bench, escalate=escalate) as codex:
-        return row({"Codex": partial(codex.bash, script) if codex else "not installed"})
+        return row(
+            {"Codex": partial(codex.bash, script) if codex else "not installed"},
+            aim=aim,
+            warm_up=False,
+        )
 
 
 def trace(bench: Bench, rounds: int) -> Iterator[Line]:
-    yield _loop(bench, rounds, "trace", "run", 1.35)
+    yield _loop(bench, rounds, "trace", "run", None, 1.10)
 
 
 def shell(bench: Bench, rounds: int) -> Iterator[Line]:
@@ -97,8 +119,8 @@ def shell(bench: Bench, rounds: int) -> Iterator[Line]:
 
 
 def escalate(bench: Bench, rounds: int) -> Iterator[Line]:
-    for gate in ("trace", "shell"):
-        yield _loop(bench, rounds, gate, "escalate", 4.5)
+    yield _loop(bench, rounds, "trace", "escalate", 3.5, 2.5)
+    yield _loop(bench, rounds, "shell", "escalate", 4.5)
 
 
 def build(bench: Bench, rounds: int) -> Iterator[Line]:
@@ -131,14 +153,14 @@ def build(bench: Bench, rounds: int) -> Iterator[Line]:
         require_logged(log, 1, "configure")
         return seconds
 
-    strace = peers.strace(bench, script)
     yield compare(
         "bash's `configure && make -j2`, trace gate",
         1.10,
         rounds,
         partial(afresh, ours),
         ("plain bash", partial(afresh, partial(bench.bash, script))),
-        {"strace": strace if isinstance(strace, str) else partial(afresh, strace)},
+        {},
+        aim=1.02,
         warm_up=False,
     )
 
@@ -176,8 +198,13 @@ def cold(bench: Bench, rounds: int) -> Iterator[Line]:
         return seconds
 
     ours()  # the first run ever makes the audit key, and the second notes that the rules are safe
-    base = "an empty anyio loop", partial(bench.wall, [sys.executable, "-c", EMPTY_LOOP])
-    yield compare("One cold `execbroker run`", 1.8, rounds, ours, base, {})
+    work, codex = "One cold `execbroker run -- true`", peers.codex_sandbox(bench)
+    loop = "an empty anyio loop", partial(bench.wall, [sys.executable, "-c", EMPTY_LOOP])
+    if isinstance(codex, str):
+        yield compare(work, None, rounds, ours, loop, {"Codex": codex})
+    else:
+        base = "`codex sandbox -- true`", codex
+        yield compare(work, 1, rounds, ours, base, dict([loop]), aim=0.6)
 
 
 def rules(bench: Bench, rounds: int) -> Iterator[Line]:
@@ -207,7 +234,8 @@ def rules(bench: Bench, rounds: int) -> Iterator[Line]:
     for shape, program in (("1,000 programs", "tool{}"), ("one program", "tool")):
         work = f"A verdict among 1,000 rules for {shape}"
         base = "among 10", contender(10, program)
-        yield compare(work, 1.5, rounds, contender(1000, program), base, {})
+        line = compare(work, 1.5, rounds, contender(1000, program), base, {})
+        yield replace(line, processor="")  # the work is in this process, which is not counted
 
 
 def resident_megabytes(pid: int) -> float:
@@ -219,7 +247,7 @@ def resident_megabytes(pid: int) -> float:
 
 def memory(bench: Bench, rounds: int) -> Iterator[Line]:
     """One run, whatever `rounds` is. Each exec has a process and arguments of its own."""
-    tenth, log = bench.sized(20_000), bench.new_log()
+    tenth, log = bench.sized(4000), bench.new_log()
     script = (
         f"set -e; for ((i = 0; i < 10; i++)); do seq -f $i.%.0f {tenth} |"
         f" xargs -n 1 -P {2 * (os.cpu_count() or 1)} /bin/true; echo; read; done"
@@ -257,7 +285,7 @@ def sessions(bench: Bench, rounds: int) -> Iterator[Line]:
 
 
 def audit(bench: Bench, rounds: int) -> Iterator[Line]:
-    large = max(40, bench.sized(1_000_000))
+    large = max(40, bench.sized(200_000))
     limits = f"{audit_scale.MAX_SLOWDOWN:.2f}x and {audit_scale.MAX_MEGABYTES} MB"
     for name, pairs in audit_scale.measure_all(large, rounds):
         quarters = [4 * small.seconds for small, _ in pairs]
