@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from .model import ExecResult
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .model import ExecResult
 
 
 class BrokerError(Exception):

@@ -35,6 +35,8 @@ def harness(monkeypatch):
         "escalate": 2,
         "dropin": 1,
         "cold": 1,
+        "threads": 1,
+        "submodules": 1,
         "rules": 2,
         "download": 2,
         "requests": 2,
@@ -90,6 +92,12 @@ def test_contenders_take_turns_to_go_first_and_ratios_are_paired(harness):
     assert harness.Ratio.of(times["b"], times["a"]) == harness.Ratio(1.2, 0.75, 2)
 
 
+def test_processor_time_counts_other_processes(harness):
+    burn = "import time\nwhile time.process_time() < 0.2: pass"
+    times = harness.race({"a": lambda: subprocess.call([sys.executable, "-c", burn])}, 1)
+    assert times["a"].processor > 0.05
+
+
 # What keeps the cold start short.
 
 
@@ -101,7 +109,23 @@ def test_run_imports_nothing_that_only_other_commands_need(workspace, monkeypatc
     assert "execbroker.runtime.request" in imported
     unused = ["sandbox.backends.container", "dropin.listener", "execcode.run", "approval.program"]
     assert all(find_spec(f"execbroker.{name}") for name in unused)
-    assert imported.isdisjoint(["rich", *(f"execbroker.{name}" for name in unused)])
+    assert imported.isdisjoint(f"execbroker.{name}" for name in unused)
+    assert imported.isdisjoint(["rich", "_ssl", "_lzma", "tempfile", "anyio.streams.tls"])
+
+
+def test_what_the_lean_imports_leave_out_still_works_later():
+    program = """if True:
+        from execbroker.cli.lean import lean_imports
+        with lean_imports():
+            from execbroker.question import Answer
+        assert {Answer("once"), Answer("once")} == {Answer("once")} != {Answer("always")}
+        import anyio, ssl, zlib
+        from anyio._backends._asyncio import convert_ipv6_sockaddr
+        print(convert_ipv6_sockaddr(("::1", 80, 0, 0)), anyio.connect_tcp.__name__)
+        print(ssl.create_default_context().check_hostname, zlib.crc32(b""))
+    """
+    said = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert said == "('::1', 80) connect_tcp\nTrue 0\n"
 
 
 def test_every_exported_name_resolves_and_no_other():

@@ -12,12 +12,14 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NoReturn
 
 from ..base.rlimits import raise_descriptor_limit
 from ..base.text import printable, say
 from ..errors import BrokerError
 from ..version import __version__
+from .lean import lean_imports
 
 REFUSED = 125
 
@@ -87,7 +89,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Registered first, so called last: all that it skips is the freeing of memory.
         atexit.register(lambda: ending and os._exit(ending[0]))
     gc.disable()  # imports make many objects and almost no garbage
-    parser = _parser(words)
+    with lean_imports() if words[:1] == ["run"] else nullcontext():
+        parser = _parser(words)
     gc.freeze()
     gc.enable()
     ending.append(_run(parser, words))

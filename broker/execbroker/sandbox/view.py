@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
@@ -103,6 +102,8 @@ def _copy_settings(profile: Profile) -> Profile:
     """Landlock cannot show one file in the place of another, so variables and links name copies."""
     copies = {}
     for path, text in profile.texts.items():
+        import tempfile
+
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
         folder = f"{os.path.realpath(locations.cache_dir())}/settings/{name}"
         with suppress(OSError):
