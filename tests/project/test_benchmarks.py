@@ -108,6 +108,7 @@ def test_run_imports_nothing_that_only_other_commands_need(workspace, monkeypatc
     assert done.returncode == 0
     assert "execbroker.runtime.request" in imported
     unused = ["sandbox.backends.container", "dropin.listener", "execcode.run", "approval.program"]
+    unused += ["cli.stdio.relay"]
     assert all(find_spec(f"execbroker.{name}") for name in unused)
     assert imported.isdisjoint(f"execbroker.{name}" for name in unused)
     assert imported.isdisjoint(["rich", "_ssl", "_lzma", "tempfile", "anyio.streams.tls"])

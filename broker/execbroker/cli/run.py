@@ -22,7 +22,6 @@ from ..runtime.owner import Lease, Owner
 from ..setup import Setup
 from .main import REFUSED, describe
 from .options import add_approval_options, add_server_options, load_setup, seconds
-from .stdio.relay import SIGNALS
 from .stdio.stall import PATIENCE, exit_if_stalled
 from .stdio.streams import Streams
 
@@ -125,7 +124,7 @@ async def _run(
     except FileNotFoundError:
         raise BrokerError("the current folder has been deleted") from None
     relay = streams.terminal
-    wanted = (*PASSED_ON, *SIGNALS) if relay else PASSED_ON
+    wanted = (*PASSED_ON, *relay.SIGNALS) if relay else PASSED_ON
     caught = [number for number in wanted if signal.getsignal(number) is not signal.SIG_IGN]
     with anyio.open_signal_receiver(*caught) as signals:
         async with Lease(setup) as owner:

@@ -32,9 +32,6 @@ from .palette import may_recolour
 from .screen import Screen
 from .tty import CHARACTERS, LOCAL, Tty
 
-SIGNALS = (signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
-"""The signals that must be passed to `Relay.on_signal`."""
-
 _FOREGROUND_POLL = 0.1  # seconds; `fg` sends no signal to a job that is running
 _LAST_CHUNKS = 64  # bounds a drain, since something in the background may never stop writing
 _CHUNK = 1 << 16
@@ -46,6 +43,9 @@ _KEYS = {signal.SIGINT: termios.VINTR, signal.SIGQUIT: termios.VQUIT, signal.SIG
 
 class Relay:
     """Relays the standard streams `numbers`, which are all on one terminal."""
+
+    SIGNALS = (signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
+    """The signals that must be passed to `on_signal`."""
 
     def __init__(self, numbers: Sequence[int]) -> None:
         self.tail = b""

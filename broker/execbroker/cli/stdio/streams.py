@@ -10,15 +10,17 @@ import termios
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import anyio
 
 from ...base.text import say, say_without_waiting
 from ...sandbox.hints import TAIL
 from .palette import may_recolour
-from .relay import Relay
 from .tty import streams_on_terminal
+
+if TYPE_CHECKING:
+    from .relay import Relay
 
 
 def write_fully(fd: int, data: bytes) -> None:
@@ -86,6 +88,8 @@ class Streams:
                 # The command gets this stream closed, but the audit log must not take its number.
                 os.open(os.devnull, os.O_RDWR)
         if numbers := streams_on_terminal():
+            from .relay import Relay
+
             self.terminal = Relay(numbers)
             self.fds = {fd: fd for fd in self.fds if fd not in numbers}
         if 2 in self.fds:
