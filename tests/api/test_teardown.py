@@ -39,8 +39,11 @@ def ancestors(pid):
 
 def children():
     """Of this process, zombies included."""
-    lists = Path("/proc/self/task").glob("*/children")
-    return {pid for path in lists for pid in path.read_text().split()}
+    while True:
+        # A thread that ends meanwhile hands its children to another, so then look again.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            lists = Path("/proc/self/task").glob("*/children")
+            return {pid for path in lists for pid in path.read_text().split()}
 
 
 def keepers_above(pid):

@@ -45,12 +45,10 @@ def undisturbed(workspace, logs):
                 with connect(gate) as later:
                     later.sendall(good)
                     assert await replies(later) == [Kind.RUN]
-                if escalates:
-                    with anyio.fail_after(20):  # the job's own line closes after its last reply
-                        while open_fds() != before + HOST_KEEPER_FDS:
-                            await anyio.sleep(0.005)
-                else:
-                    assert open_fds() == before
+                # A job's line closes after its last reply, and a program after its hash.
+                with anyio.fail_after(20):
+                    while open_fds() != before + escalates * HOST_KEEPER_FDS:
+                        await anyio.sleep(0.005)
         assert open_fds() == at_start
 
     return enter

@@ -331,5 +331,5 @@ def test_a_real_refusal_is_named_and_never_unconfined(
     argv += ["run", "--surface", surface, "-c", f"touch ran {outside}/marker"]
     done = subprocess.run(argv, cwd=workspace, stdin=subprocess.DEVNULL, capture_output=True)
     assert done.returncode == status and fix in done.stderr, done.stderr
-    assert (workspace / "ran").exists() == (b"$TMPDIR" in done.stderr) == (surface == "cli")
+    assert (workspace / "ran").exists() == (b"--write " in done.stderr) == (surface == "cli")
     assert not (outside / "marker").exists()
