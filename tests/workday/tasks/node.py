@@ -22,7 +22,10 @@ HUSKY = manifest(devDependencies={"husky": "9"}, scripts={"prepare": "husky"}) |
 DEV_SERVER = """node_modules/.bin/vite --host 127.0.0.1 >/dev/null &
 shows() { for _ in {1..600}; do
     curl -s localhost:5173/main.js | grep "^console.log.*$1" && return; sleep 0.1; done; false; }
-shows hello; sed -i s/hello/changed/ main.js; touch main.js; shows changed; kill $!"""
+shows hello; sed -i s/hello/changed/ main.js; touch main.js; shows changed
+# Vite prints an error if it is stopped while it scans for dependencies.
+for _ in {1..600}; do test -e node_modules/.vite/deps/_metadata.json && break; sleep 0.1; done
+kill $!"""
 MEMBER = {"packages/a/package.json": GREET["package.json"].replace('"app"', '"a"')}
 FNM = """mkdir -p -m 700 $XDG_RUNTIME_DIR/fnm_multishells; mkdir -p ~/node/bin
 printf '#!/bin/sh\\necho the chosen one\\n' >~/node/bin/node; chmod +x ~/node/bin/node
