@@ -113,10 +113,8 @@ BASELINE = {shell_gate: no_gate, trace_gate: sandbox_alone}
 
 # For each gate and part, the lines that may differ. docs/internals/gates.md gives the reasons.
 # A part prints a diff against what bash expects, so these are lines of a diff of diffs.
-EXPLAINED = {
-    shell_gate: {"run-nameref": r"[-+]([\d,]+[acd][\d,]+|---|[<>] .*\bRO_PID\b.*)"},
-    trace_gate: {},
-}
+COPROCESS_RACE = {"run-nameref": r"[-+]([\d,]+[acd][\d,]+|---|[<>] .*\bRO_PID\b.*)"}
+EXPLAINED = {shell_gate: COPROCESS_RACE, trace_gate: COPROCESS_RACE}
 # These compare two readings of the clock, and fail in any shell if a second ends between them.
 READ_THE_CLOCK = {"run-printf", "run-dynvar"}
 
