@@ -1,6 +1,8 @@
 """Reading rules files, and refusing bad ones."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -8,6 +10,7 @@ from execbroker.base.locations import config_dir
 from execbroker.errors import RulesError
 from execbroker.model import ExecRequest
 from execbroker.policy import Policy
+from execbroker.policy.loading import limits, trial
 from support import ROOT
 
 
@@ -203,3 +206,16 @@ def test_only_a_file_that_computes_costs_a_process(monkeypatch):
     for text in ('rule("a" * 2)', 'a = "b"\nrule(a)', 'rule(f"a")', 'rule(["a"][0])'):
         with pytest.raises(RulesError, match="cannot try the file"):
             Policy.parse(text)
+
+
+def test_a_port_is_a_literal_and_arithmetic_is_not():
+    assert limits.is_plain('host("a.example", port=[22, 443])', ["host"])
+    assert not limits.is_plain('host("a" * 443)', ["host"])
+
+
+def test_a_slow_start_does_not_count_as_the_files_time():
+    """The process has used the whole allowance before the trial begins."""
+    burn = f"while time.process_time() < {trial.MAX_SECONDS + 0.1}: pass"
+    code = f"import runpy, time\n{burn}\nrunpy.run_path({trial.__file__!r})['main']('', 'rule')"
+    done = subprocess.run([sys.executable, "-c", code], input=b"a = 1 + 1", capture_output=True)
+    assert done.stdout == trial.PASSED, done.stderr

@@ -31,7 +31,8 @@ def is_plain(text: str, functions: Collection[str]) -> bool:
     if '"""' in text or "'''" in text:
         return False
     code = _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else "\0", text)
-    token = rf"(?:{'|'.join(functions)})\(|\w++ *=(?!=)|True|False|None|[\0\s\[\]),]"
+    literal = r"True|False|None|\b[0-9]{1,9}\b"
+    token = rf"(?:{'|'.join(functions)})\(|\w++ *=(?!=)|{literal}|[\0\s\[\]),]"
     if not re.fullmatch(rf"(?:{token})*+", code) or re.search(r"(?:[\0\])]|ue|se|ne)\s*\[", code):
         return False
     depths = accumulate(1 if char in "[(" else -1 for char in re.findall(r"[][()]", code))

@@ -7,6 +7,7 @@ of execbroker's, to start quickly.
 import os
 import resource
 import sys
+import time
 
 MAX_SECONDS = 2
 MAX_BYTES = 512 << 20
@@ -26,7 +27,6 @@ def main(library: str, *functions: str) -> None:
     import starlark
 
     _lower(resource.RLIMIT_CORE, 0)
-    _lower(resource.RLIMIT_CPU, MAX_SECONDS)
     _lower(resource.RLIMIT_DATA, MAX_BYTES)
     calls: list[object] = []  # kept, as the real builtins keep them
 
@@ -47,9 +47,12 @@ def main(library: str, *functions: str) -> None:
         f"def {name}(*p, **n):\n    {'return ' * (name == 'grant')}_execbroker_call(p, n)\n"
         for name in functions
     )
+    starlark.eval(module, starlark.parse("<file>", prelude, dialect), builtins)
+    # The limit counts from the start of the process, which on a slow machine takes seconds itself.
+    _lower(resource.RLIMIT_CPU, round(time.process_time()) + MAX_SECONDS)
     try:
-        for text in (prelude, sys.stdin.buffer.read().decode() + "\nNone"):
-            starlark.eval(module, starlark.parse("<file>", text, dialect), builtins)
+        text = sys.stdin.buffer.read().decode() + "\nNone"
+        starlark.eval(module, starlark.parse("<file>", text, dialect), builtins)
     except starlark.StarlarkError as error:
         if "MemoryError" in str(error):
             raise
