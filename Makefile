@@ -81,6 +81,20 @@ build/workday/installed: tests/workday/fetch.sh tests/workday/requirements.txt \
 	sh $< "$(PYTHON)" $(@D)
 	@touch $@
 
+.PHONY: test-vm
+test-vm: TESTS = @tests/vm/selection.txt
+test-vm: build/vm/installed build/vm/bash
+	CC=aarch64-linux-gnu-gcc $(BIN)/python csrc/build.py --werror --output build/vm/bin
+	bash tests/vm/boot.sh build/vm $(BIN)/python $(TESTS)
+
+build/vm/installed: tests/vm/system.sh pyproject.toml | setup packages-vm
+	bash $< build/vm/root $(BIN)/python
+	@touch $@
+
+build/vm/bash: tests/vm/bash.sh $(wildcard patches/*.patch) | bash packages-vm
+	@mkdir -p $(@D)
+	bash $< $@
+
 .PHONY: soak fuzz
 FUZZ_SECONDS ?= 15
 FUZZ_SEED ?= 1

@@ -64,6 +64,7 @@ survey() {
         CC=aarch64-linux-gnu-gcc has_header stdio.h ||
             want "gcc-aarch64-linux-gnu libc6-dev-arm64-cross"
         have cpio || want cpio
+        have depmod || [ -x /sbin/depmod ] || want kmod
         have mke2fs || [ -x /sbin/mke2fs ] || want e2fsprogs
     fi
     if in_group containers; then

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from execbroker import Answer, EscalateServer, Policy, SandboxError, Verdict
-from support import ROOT, execbroker, hosts, open_fds, records, require, wait_until
+from support import ROOT, SLOWDOWN, execbroker, hosts, open_fds, records, require, wait_until
 from support.hosts import NAMES, connects, python, said, traced, until
 from support.network import certificate, echo, http_server, isolated, read_all, tcp_server
 
@@ -94,7 +94,9 @@ sock.shutdown(socket.SHUT_WR)
 print(sock.makefile().read())
 """
     with tcp_server(echo, 7000):
-        result = await serve('host("a.example", port=7000)').exec(python(client), timeout=30)
+        result = await serve('host("a.example", port=7000)').exec(
+            python(client), timeout=30 * SLOWDOWN
+        )
     assert result.stdout == b"ping\n", result.stderr
     assert len(connects(logs)) == 1
 
@@ -127,7 +129,7 @@ udp.connect(("a.example", 80))
 udp.send(b"x")
 udp.recv(1)
 """
-    result = await serve('host("a.example")').exec(python(client), timeout=30)
+    result = await serve('host("a.example")').exec(python(client), timeout=30 * SLOWDOWN)
     assert int(result.stdout) == errno.ECONNREFUSED and b"ConnectionRefused" in result.stderr
     assert connects(logs) == notices == []
 
@@ -152,7 +154,9 @@ socket.create_connection(("localhost", 5432)).send(b"inside")
 print(server.accept()[0].recv(9).decode())
 """
     with tcp_server(echo, 5432) as machine:
-        result = await serve('host("localhost", port=5432)').exec(python(client), timeout=30)
+        result = await serve('host("localhost", port=5432)').exec(
+            python(client), timeout=30 * SLOWDOWN
+        )
     assert (result.stdout, machine.connections, connects(logs)) == (b"inside\n", 0, [])
 
 
@@ -191,7 +195,7 @@ async def test_the_sandbox_cannot_pose_as_a_service_that_a_grant_names(serve, wo
     rules = 'rule("curl", action="escalate", grant=grant(hosts=["localhost:3000"]))'
     with http_server(port=3000):
         command = f"{DEV_SERVER} 1 & until [ -e ready ]; do sleep .01; done; curl -s localhost:3000"
-        assert (await serve(rules).exec(command, timeout=30)).stdout == b"hello\n"
+        assert (await serve(rules).exec(command, timeout=30 * SLOWDOWN)).stdout == b"hello\n"
 
 
 @isolated
@@ -254,7 +258,7 @@ async def test_a_signal_reaches_a_client_that_waits_and_withdraws_its_question(
     client = python(f'socket.create_connection(("a.example", 80), {timeout}).recv(1)')
     command = f"{client} & until [ -e asked ]; do sleep .01; done; kill $!; wait $!; echo $?"
     async with serve("default_host(ask=True)", approver=approver).start_session() as session:
-        assert (await session.exec(command, timeout=30)).stdout == b"143\n"
+        assert (await session.exec(command, timeout=30 * SLOWDOWN)).stdout == b"143\n"
         await until(lambda: connects(logs) == [("a.example", 80, "deny")])
 
 
@@ -262,7 +266,9 @@ async def test_a_signal_reaches_a_client_that_waits_and_withdraws_its_question(
 @isolated
 async def test_a_blocking_connect_starts_again_after_a_signal_that_is_handled(serve, workspace):
     async def decide(connection):
-        await until((workspace / "handled").exists)
+        if not (workspace / "asked").exists():
+            (workspace / "asked").touch()
+            await anyio.sleep_forever()
         return Verdict.run()
 
     (workspace / "client.c").write_text("""
@@ -277,13 +283,17 @@ async def test_a_blocking_connect_starts_again_after_a_signal_that_is_handled(se
             int fd = socket(AF_INET, SOCK_STREAM, 0);
             getaddrinfo("a.example", "80", 0, &to);
             signal(SIGALRM, handle);
-            ualarm(200000, 0);
+            if (fork() == 0) {
+                while (access("asked", F_OK))
+                    usleep(50000);
+                return kill(getppid(), SIGALRM);
+            }
             return connect(fd, to->ai_addr, 16) || write(fd, "", 1) != 1 || read(fd, &byte, 1) != 1;
         }""")
     subprocess.run(["cc", "-o", "client", "client.c"], cwd=workspace, check=True)
     with tcp_server(echo, 80) as server:
-        result = await serve(connect_policy=decide).exec("./client", timeout=30)
-    assert (result.exit_code, server.connections) == (0, 1)
+        result = await serve(connect_policy=decide).exec("./client", timeout=30 * SLOWDOWN)
+    assert (result.exit_code, server.connections) == (0, 1) and (workspace / "handled").exists()
 
 
 @isolated
@@ -307,7 +317,7 @@ except ConnectionResetError:
         server = serve(Policy.load(rules))
         async with server.start_session() as session, anyio.create_task_group() as group:
             group.start_soon(remove_rule, session)
-            assert (await session.exec(python(client), timeout=30)).stdout == b"x\n"
+            assert (await session.exec(python(client), timeout=30 * SLOWDOWN)).stdout == b"x\n"
     assert "no longer" in records(logs, "disconnect")[0]["failure"]
     await until(lambda: "execbroker-relay" not in [each.name for each in threading.enumerate()])
 

@@ -13,6 +13,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 # For use in a sandbox. The link in .venv may be under /tmp, from where no program gets a grant.
 PYTHON = os.path.realpath(sys.executable)
+# `make test-vm` sets this, to stretch the time that tests wait under emulation.
+SLOWDOWN = int(os.environ.get("TEST_SLOWDOWN", "1"))
 
 
 def require(condition, why):
@@ -31,7 +33,7 @@ def script(path, body, shebang="#!/bin/sh"):
 
 def wait_until(condition, seconds=20):
     """Poll until `condition()` is true, and return its value."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * SLOWDOWN
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
@@ -46,7 +48,9 @@ def execbroker(*args, **options):
     """Run the command line, and return the completed process with its output as bytes."""
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
-    return subprocess.run([*EXECBROKER, *args], capture_output=True, timeout=100, **options)
+    return subprocess.run(
+        [*EXECBROKER, *args], capture_output=True, timeout=100 * SLOWDOWN, **options
+    )
 
 
 def records(log, event=None):

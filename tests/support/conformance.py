@@ -22,7 +22,7 @@ import pytest
 
 from execbroker import EscalateServer, Grant, Policy, Settings, Verdict
 from execbroker.base import locations
-from support import PYTHON, ROOT, records, require, script, tagged, wait_until
+from support import PYTHON, ROOT, SLOWDOWN, records, require, script, tagged, wait_until
 
 PROBES = {}
 
@@ -39,11 +39,12 @@ def table():
 
 
 def expected(cell):
-    if since := re.fullmatch(r"no, from ABI (\d+)", cell):
+    if since := re.fullmatch(r"(yes|no), from ABI (\d+)", cell):
         # landlock_create_ruleset(NULL, 0, LANDLOCK_CREATE_RULESET_VERSION)
         abi = ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1)
-        require(abi >= int(since[1]), f"needs Landlock ABI {since[1]}")
-        return False
+        return (abi >= int(since[2])) == (since[1] == "yes")
+    if re.fullmatch(r"some kinds, below ABI \d+", cell):
+        return False  # The probes use stream sockets. test_landlock.py tries the other kinds.
     return {"yes": True, "no": False, "if root": os.getuid() == 0}[cell]
 
 
@@ -73,7 +74,7 @@ class Trial:
     def run(self, command, policy="", **options):
         """The output. A sandbox that does not start must not pass for one that refuses."""
         result = self.server(policy, **options).exec_blocking(
-            f"echo started; {command}", timeout=60
+            f"echo started; {command}", timeout=60 * SLOWDOWN
         )
         assert result.stdout.startswith(b"started\n") and not result.timed_out, result
         return result.stdout.decode().removeprefix("started\n")
@@ -298,7 +299,7 @@ def test_the_table_of_backends_is_true(trial, row):
 def test_each_verdict_takes_effect_and_is_logged(trial, gate):
     rules = 'rule("touch", action="escalate")\nrule("mkdir", action="deny", reason="Not here.")'
     command = f"cat /dev/null && touch {trial.outside}/escalated && mkdir denied"
-    result = trial.server(rules, gate=gate).exec_blocking(command, timeout=60)
+    result = trial.server(rules, gate=gate).exec_blocking(command, timeout=60 * SLOWDOWN)
     assert (result.exit_code, result.stderr) == (1, b"Execution denied: Not here.\n")
     assert (trial.outside / "escalated").exists() and not (trial.workspace / "denied").exists()
     logged = [(each["argv"][0], each["action"]) for each in records(trial.logs, "exec")]
@@ -363,7 +364,7 @@ async def test_leaving_a_session_ends_all_that_it_started(trial):
         tmpdir = Path((await session.exec('printf %s "$TMPDIR"')).stdout.decode())
         assert tmpdir.is_absolute() and tmpdir.exists()
         await session.spawn(f"env sh -c '{two}' & {two}", fds={})
-        with anyio.fail_after(30):
+        with anyio.fail_after(30 * SLOWDOWN):
             while len(trial.sleepers()) < 4:
                 await anyio.sleep(0.01)
     assert not tagged(trial.tag) and not tmpdir.exists()
@@ -387,7 +388,7 @@ def test_a_timeout_gives_the_output_so_far_and_ends_a_grandchild_that_holds_stdo
     command = f"echo before; (trap '' TERM HUP; sleep {trial.tag} &); sleep {trial.tag}"
     with trial.server().start_blocking_session() as session:
         assert session.exec("echo up").stdout == b"up\n"
-        result = session.exec(command, timeout=1)
+        result = session.exec(command, timeout=SLOWDOWN)
         assert (result.exit_code, result.timed_out, result.stdout) == (124, True, b"before\n")
         assert not trial.sleepers()
         assert session.exec("echo still").stdout == b"still\n"

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from execbroker import Settings
-from support import PYTHON, records
+from support import PYTHON, SLOWDOWN, records
 
 NAMES = ("a.example", "b.example")
 traced = pytest.mark.parametrize("gate", ["trace"])
@@ -42,6 +42,6 @@ def said(result, notices):
 
 
 async def until(condition):
-    with anyio.fail_after(20):
+    with anyio.fail_after(20 * SLOWDOWN):
         while not condition():
             await anyio.sleep(0.01)
