@@ -103,6 +103,17 @@ static bool is_loopback(const union endpoint *to)
                                  : IN6_IS_ADDR_LOOPBACK(&to->v6.sin6_addr);
 }
 
+/* Like sockets_has_listener, but unsure if the port is taken in the other family only. A client of
+ * "localhost" tries both, and must not leave the sandbox on its way to a server inside. */
+static int has_local_listener(const union endpoint *to)
+{
+    union endpoint other = {.v6 = {.sin6_family = to->family == AF_INET ? AF_INET6 : AF_INET,
+                                   .sin6_port = to->v4.sin_port}};
+    other = plain(other);
+    int found = sockets_has_listener(to);
+    return found == 0 && sockets_has_listener(&other) == 1 ? -1 : found;
+}
+
 _Static_assert(sizeof(union endpoint) <= sizeof((struct call *)0)->notes, "notes hold an endpoint");
 
 static void on_steered(struct call *call, int64_t result)
@@ -153,7 +164,7 @@ void network_connect(struct call *call)
         return;
     }
     union endpoint to = plain(given);
-    int listener = is_loopback(&to) ? sockets_has_listener(&to) : 0;
+    int listener = is_loopback(&to) ? has_local_listener(&to) : 0;
     /* Some clients call connect again to learn how the first call went. */
     if (listener == 1 || !is_tcp(call) || find_steered(call) != NULL) {
         call_resume(call);
