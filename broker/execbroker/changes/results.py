@@ -45,13 +45,20 @@ class _Report(Struct):
     over: bool
     busy: set[int]
     """The inodes that any job has open for writing."""
+    latest: dict[int, _Awaited]
+    """For each file with several names, the last call that is awaited under any of them."""
 
     def is_early(self, entry: _Awaited, state: State | None, file: os.stat_result | None) -> bool:
         """Whether it may have been opened since the keeper looked, or the call may yet be made."""
         if file and self.time_of_day - _LAG < file.st_ctime_ns < time.time_ns() + _TICK:
             return True
         alike = (state and state.stamp) == (entry.before and entry.before.stamp)
-        return self.when < entry.time + (_PATIENCE if alike else 0)
+        # An open that empties or creates a file shows that before its descriptor exists.
+        opening = entry.written and file is not None and not file.st_size
+        if self.when < entry.time + (_PATIENCE if alike or opening else 0):
+            return True
+        latest = self.latest.get(file.st_ino, entry) if file else entry
+        return latest.time > entry.time and self.is_early(latest, state, file)
 
     def is_overtaken(self, entry: _Awaited, file: os.stat_result) -> bool:
         """Whether someone else has written to the file since its job ended.
@@ -169,12 +176,16 @@ class Results:
         busy = {inode for each in self._open.values() for inode in each}
         self._find_other_names(origin, busy)
         by_folder: dict[str, list[str]] = {}
+        latest: dict[int, _Awaited] = {}
         for path, entry in self._awaited.items():
+            if (before := entry.before) and before.links > 1:
+                other = latest.get(before.inode, entry)
+                latest[before.inode] = entry if entry.time >= other.time else other
             if entry.origin is None or entry.origin is origin:
                 folder = path if path in self._beneath.folders else path.rpartition("/")[0]
                 by_folder.setdefault(folder, []).append(path)
         # Files carry the time of day, which can have been set since the session began.
-        report = _Report(origin, when, when - self._now() + time.time_ns(), over, busy)
+        report = _Report(origin, when, when - self._now() + time.time_ns(), over, busy, latest)
         for folder, paths in by_folder.items():
             with suppress(OSError):  # With no result on record, undo leaves a file alone.
                 self._take_in(folder, paths, report)
