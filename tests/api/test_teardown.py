@@ -14,7 +14,7 @@ import pytest
 
 from execbroker import BrokerError, CommandExecutor, SandboxError, Verdict
 from execbroker.sandbox.scratch import sessions_folder
-from support import open_fds, records, tagged, wait_until
+from support import open_fds, records, sleeping, tagged, wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 
@@ -73,12 +73,7 @@ class Tree:
         self.script = f"/usr/bin/env sh -c '{three}' & {three}"
 
     def sleepers(self):
-        found = []
-        for pid in tagged(f"sleep\0{self.tag}"):
-            with suppress(OSError):
-                if Path(f"/proc/{pid}/comm").read_text() == "sleep\n":
-                    found.append(pid)
-        return found
+        return sleeping(self.tag)
 
     def grown(self):
         return len(self.sleepers()) == 6

@@ -70,5 +70,15 @@ def tagged(tag):
     return found
 
 
+def sleeping(tag):
+    """The live `sleep` processes whose argument is `tag`."""
+    found = []
+    for pid in tagged(f"sleep\0{tag}"):
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/comm").read_text() == "sleep\n":
+                found.append(pid)
+    return found
+
+
 def open_fds():
     return len(os.listdir("/proc/self/fd"))

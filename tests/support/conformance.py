@@ -22,7 +22,7 @@ import pytest
 
 from execbroker import EscalateServer, Grant, Policy, Settings, Verdict
 from execbroker.base import locations
-from support import PYTHON, ROOT, SLOWDOWN, records, require, script, tagged, wait_until
+from support import PYTHON, ROOT, SLOWDOWN, records, require, script, sleeping, tagged, wait_until
 
 PROBES = {}
 
@@ -118,12 +118,7 @@ class Trial:
         return Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
 
     def sleepers(self):
-        found = []
-        for pid in tagged(f"sleep\0{self.tag}"):
-            with suppress(OSError):
-                if Path(f"/proc/{pid}/comm").read_text() == "sleep\n":
-                    found.append(pid)
-        return found
+        return sleeping(self.tag)
 
 
 @pytest.fixture
