@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,7 +21,6 @@ from .model import Gate, Grant, Surface, as_tuple
 from .policy.administrator import Administrator, settings_for
 from .policy.project import Project
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
-from .question import Approver, is_person
 from .sandbox import Backend, Profile, Scratch, Workspace, Writable, default_profile, find_workspace
 from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
 from .sandbox.profile import Bind
@@ -30,6 +29,9 @@ from .sandbox.session_writable import SessionWritable
 from .sandbox.user_paths import matching, with_writable
 from .sandbox.view import plan_view
 from .settings import GATES, SANDBOXES, Settings
+
+if TYPE_CHECKING:
+    from .question import Approver
 
 
 class Guest(Struct, frozen=True, kw_only=True):
@@ -242,6 +244,7 @@ def make_setup(
     may_fall_back = sandbox == "auto" and surface == "cli"
     if not administrator.is_empty:
         from .policy import choices
+        from .question import is_person
 
         may_fall_back &= not choices.needs_namespaces(administrator)
         gate = "trace" if gate == "auto" and choices.needs_trace_gate(administrator) else gate

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import anyio
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from ..errors import BrokerError
-from ..model import Approval, DecidedBy
+from ..model import DecidedBy
 from ..question import Answer, AnswerRecord, Approver, Choice, Question, is_person
+from .outcome import WITHDRAWN, Outcome
 
 MAX_OPEN = 32
 _LONGEST_NOTE = 1000
@@ -26,27 +27,6 @@ Call = Callable[..., Awaitable[Any]]
 
 class Unanswered(BrokerError):
     """Raised by an approver whose prompt closed with no answer. It is logged as a `timeout`."""
-
-
-class Outcome(NamedTuple):
-    approval: Approval
-    decided_by: DecidedBy = "broker"
-    reason: str = ""
-    """Why the command was refused. The agent sees this."""
-    answer: Answer | None = None
-    record: AnswerRecord | None = None
-    """The answer that decided this, whether it was given now or is remembered."""
-
-    @property
-    def allowed(self) -> bool:
-        return self.approval in ("approved", "remembered", "auto")
-
-    def refusal(self, asked_because: str) -> str:
-        """Why the request is refused, with the reason of the rule that asked."""
-        return f"{self.reason} ({asked_because})" if asked_because else self.reason
-
-
-WITHDRAWN = Outcome("withdrawn", reason="the caller ended before the question was answered")
 
 
 class _Open(Struct):
@@ -123,7 +103,8 @@ class OpenQuestions:
         finally:
             self._forget(key, entry)
             entry.closed.set()
-            entry.outcome = entry.outcome._replace(record=self._on_close(question, entry.outcome))
+            record = self._on_close(question, entry.outcome)
+            entry.outcome = structs.replace(entry.outcome, record=record)
 
     async def _hear(self, question: Question, call: Call) -> Outcome:
         with anyio.move_on_after(self._timeout) as patience:

@@ -18,6 +18,7 @@ from msgspec import Struct
 from ..base.text import command_line, printable
 from ..errors import BrokerError
 from ..question import Answer, Choice, Question, came_by, subject
+from .own_terminal import in_foreground, open_terminal
 
 _SETTLE = 0.3  # seconds: keys that come this soon after a question were not meant for it
 _POLL = 0.1
@@ -118,35 +119,6 @@ def _fit(lines: list[str], columns: int, rows: int) -> list[str]:
 
 
 @contextmanager
-def _open() -> Iterator[int]:
-    try:
-        fd = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-    except OSError as error:
-        raise BrokerError(f"there is no terminal to ask on: {error.strerror}") from None
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def has_terminal() -> bool:
-    with suppress(BrokerError), _open():
-        return True
-    return False
-
-
-def ring() -> None:
-    """Ring the terminal's bell, if there is a terminal."""
-    with suppress(BrokerError, OSError), _open() as fd:
-        os.write(fd, b"\a")
-
-
-def in_foreground() -> bool:
-    with _open() as fd:
-        return os.tcgetpgrp(fd) == os.getpgrp()
-
-
-@contextmanager
 def _line_mode(fd: int) -> Iterator[None]:
     saved, modes = termios.tcgetattr(fd), termios.tcgetattr(fd)
     modes[0] = modes[0] & ~(termios.INLCR | termios.IGNCR) | termios.ICRNL
@@ -240,7 +212,7 @@ async def ask(
     before = reset + "\a" if escapes else "\a\n"
     after = "\x1b[<u" * escapes
     try:
-        with _open() as fd, _line_mode(fd):
+        with open_terminal() as fd, _line_mode(fd):
             try:
                 await _write(fd, before)
                 return await _converse(fd, prompt, own_screen)

@@ -8,7 +8,7 @@ import anyio
 from msgspec import Struct, field
 
 from ..base.tasks import Starter
-from .open_questions import WITHDRAWN, Outcome
+from .outcome import WITHDRAWN, Outcome
 
 Settle = Callable[[], Awaitable[Outcome]]
 

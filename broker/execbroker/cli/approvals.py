@@ -11,7 +11,8 @@ from typing import get_args
 import anyio
 
 from ..approval import inbox
-from ..approval.prompt import ask, has_terminal
+from ..approval.own_terminal import has_terminal
+from ..approval.prompt import ask
 from ..approval.store import Remembered, Store
 from ..base.hostnames import join_port
 from ..base.tasks import race

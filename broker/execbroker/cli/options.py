@@ -11,13 +11,14 @@ from ..base.text import say_without_waiting
 from ..policy import Policy
 from ..policy.host_rules import canonical_entry
 from ..policy.source import PolicySource
-from ..question import Approver
 from ..sandbox import find_workspace
 from ..sandbox.user_paths import with_writable
 from ..settings import GATES, SANDBOXES, SURFACES, Settings
 from ..setup import Setup, make_setup, program_approver, settings_in_force
+from .person import Person, announcing_inbox
 
 if TYPE_CHECKING:
+    from ..question import Approver
     from .stdio.streams import Streams
 
 
@@ -98,9 +99,6 @@ def choose_approver(
 
     The terminal needs `streams`, with which the command is kept off it during a question.
     """
-    from ..approval.inbox import Inbox
-    from ..approval.prompt import TerminalApprover, has_terminal
-
     settings = settings_in_force(settings, args.surface)
     if settings.approvals.approve_with and args.approve_with in (
         None,
@@ -114,23 +112,17 @@ def choose_approver(
         return program_approver(named, PolicySource(policy), found)
     if args.surface == "cron":
         return None
-    waiting = "a question is waiting: answer it with `execbroker approvals`"
-    inbox = Inbox(lambda: say_without_waiting(waiting))
-    if streams is None or not has_terminal():
-        return inbox
-    return TerminalApprover(streams.held, inbox)
+    return announcing_inbox() if streams is None else Person(streams)
 
 
 def load_setup(
     args: argparse.Namespace, policy: Policy | None = None, streams: Streams | None = None
 ) -> Setup:
     """`policy` is for a caller that has loaded it already."""
-    from ..approval.prompt import TerminalApprover
-
     policy, settings = load_policy(args) if policy is None else policy, load_settings(args)
     approver = choose_approver(args, policy, settings, streams)
     setup = make_setup(policy, **server_options(args, settings, approver))
-    if streams and isinstance(approver, TerminalApprover) and setup.policy.asks:
+    if streams and isinstance(approver, Person) and approver.on_terminal and setup.policy.asks:
         streams.prepare_to_hold()
     return setup
 

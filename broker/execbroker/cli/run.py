@@ -17,7 +17,6 @@ from ..base.text import printable, say, say_without_waiting
 from ..errors import BrokerError
 from ..keeper.job import TIMED_OUT, Job
 from ..runtime import launch
-from ..runtime.collect import explanation
 from ..runtime.owner import Lease, Owner
 from ..setup import Setup
 from .main import REFUSED, describe
@@ -75,8 +74,11 @@ def execute(
             # It is said here, where `last_output` still limits the wait for a reader.
             say(describe(error) if isinstance(error, OSError) else str(error))
             return REFUSED
-        for line in explanation(setup, job, streams.errors()) if status else ():
-            say(line)
+        if status:
+            from ..runtime.collect import explanation
+
+            for line in explanation(setup, job, streams.errors()):
+                say(line)
     if streams.terminal is not None:
         streams.terminal.end_likewise()
     return status

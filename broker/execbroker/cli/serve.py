@@ -21,7 +21,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from msgspec.structs import replace
 
 from ..approval.inbox import Inbox
-from ..approval.prompt import in_foreground, ring
+from ..approval.own_terminal import in_foreground, ring
 from ..base import linux
 from ..base.hostcall import HostCall
 from ..base.locations import native

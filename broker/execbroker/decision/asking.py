@@ -11,10 +11,11 @@ from typing import NoReturn, get_args
 
 import anyio
 
-from ..approval.open_questions import OpenQuestions, Outcome
+from ..approval.open_questions import OpenQuestions
+from ..approval.outcome import Outcome
 from ..approval.scopes import Scope, scope_of
 from ..approval.shared import Settle, SharedOutcomes
-from ..audit.fields import answer_fields, question_fields
+from ..audit.question_fields import answer_fields, question_fields
 from ..base.hostcall import HostCall
 from ..base.hostnames import join_port
 from ..base.tasks import Starter, race

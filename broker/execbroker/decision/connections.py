@@ -7,7 +7,7 @@ import os
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..approval.open_questions import Outcome
+from ..approval.outcome import Outcome
 from ..base.hostnames import join_port
 from ..base.text import printable
 from ..model import Approval, Connection

@@ -8,13 +8,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..approval.open_questions import Outcome
+from msgspec import Struct
+
+from ..approval.outcome import Outcome
 from ..model import ExecRequest, Gate, Verdict
 from ..policy.names import is_own_interpreter
 from .routing import Route, Ruling, route
 
 
-class Mode(NamedTuple):
+class Mode(Struct, frozen=True):
     """The settings of a session that bear on a plan."""
 
     gate: Gate

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from .routing import Ruling
 
 
@@ -13,7 +15,7 @@ class ProposedFile(NamedTuple):
     sha256: str | None
 
 
-class Proposal(NamedTuple):
+class Proposal(Struct, frozen=True):
     files: tuple[ProposedFile, ...]
     diff: str
     """What the question shows. It is empty if the changes are harmless, and need none."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from ..approval.open_questions import Outcome
+from ..approval.outcome import Outcome
 from ..audit import AuditLog, exec_fields
 from ..audit.digests import Digests
 from ..audit.fields import connection_fields
@@ -16,8 +17,10 @@ from ..model import Connection, ExecRequest, Gate, Grant, Where
 from ..policy.hosts import HostVerdict
 from .connections import ConnectRuling, host_refusal
 from .judge import refusal
-from .proposal import Proposal
 from .routing import Route, Ruling
+
+if TYPE_CHECKING:
+    from .proposal import Proposal
 
 _MOST_PROGRAMS = 1024
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import anyio
 
-from ..approval.open_questions import Outcome
+from ..approval.outcome import Outcome
 from ..approval.scopes import Scope
 from ..approval.store import Remembered, Store, StoreError
 from ..audit.masking import mask_arguments

@@ -23,8 +23,8 @@ from ..sandbox import environment
 from ..wire import protocol
 from ..wire.line import Line, close_all
 from ..wire.protocol import Frame, Kind
-from .context import Context
-from .standin import StandIn, WatchHalts
+from .context import Context, WatchHalts
+from .standin import StandIn
 
 
 def _pin(path: str, callers: int, cwd: str) -> int:

@@ -16,6 +16,9 @@ from ..setup import Setup
 from ..wire.line import Line
 from .variables import Variables
 
+WatchHalts = Callable[[Callable[[], None]], None]
+"""Takes a function to call whenever the wrapper gets SIGSTOP."""
+
 
 class Context(Struct, frozen=True, kw_only=True):
     setup: Setup

@@ -6,7 +6,6 @@ from __future__ import annotations
 import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import NoReturn
@@ -24,11 +23,8 @@ from ..keeper.root import open_pty
 from ..wire import protocol
 from ..wire.line import Line, close_all
 from ..wire.protocol import Frame, Kind, ProtocolError
-from .context import Context
+from .context import Context, WatchHalts
 from .descriptors import DescriptorFilter
-
-WatchHalts = Callable[[Callable[[], None]], None]
-"""Takes a function to call whenever the wrapper gets SIGSTOP."""
 
 _STOP_POLL = 0.05  # seconds
 

@@ -11,7 +11,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..approval.open_questions import Outcome
+from ..approval.outcome import Outcome
 from ..base import content
 from ..base.content import MISSING
 from ..base.paths import within, within_any

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from ..approval.open_questions import Outcome
+from ..approval.outcome import Outcome
 from ..base.ending import Ending
 from ..decision.proposal import Proposal
 from ..escalation.context import Context

@@ -11,14 +11,15 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 _VERSION = re.compile(r"[-.]?\d[\d.]*")
 
 
-class Link(NamedTuple):
+class Link(Struct, frozen=True):
     """A file that a rule's program leads to."""
 
     file: str

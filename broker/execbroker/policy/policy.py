@@ -6,6 +6,7 @@ import copy
 import os
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import astuple
 
@@ -13,7 +14,6 @@ from ..base import locations
 from ..errors import RulesError
 from ..model import ExecRequest, Grant, Verdict
 from .codex_matching import CodexNarrow, CodexWide, PrefixRule
-from .explanation import Explanation, explain
 from .floor import floor
 from .host_rules import HostRule
 from .hosts import HostVerdict
@@ -21,6 +21,9 @@ from .loading import codex, files, language
 from .names import basename, views
 from .rules import Draft, Rule
 from .verdicts import combine
+
+if TYPE_CHECKING:
+    from .explanation import Explanation
 
 _DEFAULT = Verdict(action="run", decided_by="default")
 _loaded: weakref.WeakValueDictionary[int, Policy] = weakref.WeakValueDictionary()
@@ -125,6 +128,8 @@ class Policy:
 
     def explain(self, request: ExecRequest) -> Explanation:
         """The rules that match, and why each other rule for the program does not."""
+        from .explanation import explain
+
         return explain(request, self._rules, self._wide, self._narrow)
 
 

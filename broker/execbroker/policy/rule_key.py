@@ -10,14 +10,17 @@ import hashlib
 import json
 import os
 import re
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ..model import Grant
-from ..question import Question
 from .host_rules import HostRule
 from .policy import Policy
 from .rules import Rule
+
+if TYPE_CHECKING:
+    from ..question import Question
 
 # These are hashed in this order, even at their defaults. Do not add to the list: any other field
 # is hashed when it differs from its default.

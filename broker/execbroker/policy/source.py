@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from ..errors import BrokerError
 from ..model import Connection, ExecRequest, Grant, LayerName, Verdict
-from ..question import Question
 from .administrator import Administrator
 from .floor import floor
 from .host_rules import Range, allowing, is_loopback
@@ -18,9 +17,9 @@ from .hosts import Hosts, HostVerdict
 from .layer import Layer
 from .policy import Policy, escalated_programs, host_rules, loaded_files
 from .project import Project
-from .rule_key import host_key, rule_key
 
 if TYPE_CHECKING:
+    from ..question import Question
     from .layered_hosts import LayeredHosts
     from .stack import Stack
 
@@ -185,6 +184,8 @@ class PolicySource:
 
     def key(self, question: Question) -> str:
         """What ties a remembered answer to the rules that asked the question."""
+        from .rule_key import host_key, rule_key
+
         others = self._stack.key(question) if self._stack else ""
         if question.connection is None:
             return rule_key(self.call, question) + others

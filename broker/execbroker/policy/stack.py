@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from ..model import ExecRequest, Grant, Verdict
-from ..question import Question
 from .administrator import Administrator
 from .choices import denial_of
 from .hosts import Hosts
@@ -13,6 +14,9 @@ from .layered_hosts import HostLayer, LayeredHosts
 from .policy import Policy, host_rules
 from .project import Project
 from .rule_key import rule_key
+
+if TYPE_CHECKING:
+    from ..question import Question
 
 
 class Stack:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from io import FileIO
-from typing import NamedTuple
 
 import anyio
 from msgspec import Struct, field
@@ -32,7 +31,7 @@ from .owner import Owner
 from .shell_gate import LOWEST_NUMBER, ShellGate, overlay
 
 
-class Pty(NamedTuple):
+class Pty(Struct, frozen=True):
     """Asks that a command get a pty as its controlling terminal."""
 
     numbers: Sequence[int]

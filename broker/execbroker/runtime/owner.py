@@ -16,10 +16,10 @@ from msgspec import Struct
 from ..audit import AuditLog
 from ..audit.digests import Digests
 from ..base.hostcall import HostCall
+from ..base.late import late
 from ..base.tasks import start_beside
 from ..base.threads import off_loop
 from ..changes.session import Changes
-from ..decision.asking import Asking
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.context import Context
@@ -45,6 +45,7 @@ from .trace_gate import TraceGate
 from .workers import Workers
 
 if TYPE_CHECKING:
+    from ..decision.asking import Asking
     from ..events import Event
     from ..limits.session import Limits
     from .event_feed import EventFeed
@@ -127,7 +128,7 @@ class Owner:
             start=self.start,
             start_job=self.start_job,
         )
-        self.asking = Asking(setup, self.log.session, self.writable, self.recorder, self.start)
+        self.asking = late(self._make_asking)
         self.requests = RequestPath(self.context, self.asking)
         self.files = FileStops(self.context, self.requests.change_files)
         self.changes = Changes(setup, self.log.session, self.places, self.recorder)
@@ -147,6 +148,11 @@ class Owner:
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
+
+    def _make_asking(self) -> Asking:
+        from ..decision.asking import Asking
+
+        return Asking(self.setup, self.log.session, self.writable, self.recorder, self.start)
 
     async def _rules_changed(self) -> None:
         self.places.reprotect()

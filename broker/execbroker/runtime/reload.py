@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -12,7 +13,6 @@ from ..base.paths import touches
 from ..base.tasks import Starter
 from ..base.text import printable
 from ..base.threads import off_loop
-from ..decision.asking import Asking
 from ..decision.recorder import Recorder
 from ..errors import BrokerError, RulesError
 from ..model import LayerName
@@ -20,6 +20,9 @@ from ..policy.layer import Layer, changed_files, difference
 from ..policy.loading.files import Stamp
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
+
+if TYPE_CHECKING:
+    from ..decision.asking import Asking
 
 INTERVAL = 1.0  # seconds between two looks at the files
 _SETTLE = 0.1  # An editor may take so long between removing a file and writing its successor.

@@ -6,28 +6,28 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import anyio
 
-from ..approval.open_questions import WITHDRAWN, Outcome
+from ..approval.outcome import WITHDRAWN, Outcome
 from ..base.ending import Ending
 from ..base.hostcall import HostCall
 from ..base.text import printable
-from ..decision.asking import Asking
 from ..decision.connections import ConnectRuling, answered, host_refusal
 from ..decision.judge import OWN_SHELL, judge, judge_at_once, judge_host, judge_host_at_once
 from ..decision.plan import Mode, Plan, plan, refused
-from ..decision.proposal import Proposal
 from ..decision.routing import Route, Ruling
-from ..escalation.command import Escalation
-from ..escalation.context import Context
-from ..escalation.standin import WatchHalts
+from ..escalation.context import Context, WatchHalts
 from ..keeper.tree import Tree
 from ..model import Connection, ExecRequest, Grant, Verdict
 from ..wire.budget import Budget, OverLimit, Share, weight
 from ..wire.line import Line
 from ..wire.protocol import Kind
+
+if TYPE_CHECKING:
+    from ..decision.asking import Asking
+    from ..decision.proposal import Proposal
 
 _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 7  # A sandbox that is made for one command costs the broker so many.
@@ -223,6 +223,8 @@ class RequestPath:
     async def _escalate(
         self, ruling: Ruling, tree: Tree, wrapper: Line, watch_halts: WatchHalts | None
     ) -> None:
+        from ..escalation.command import Escalation
+
         where, watch = ruling.route.where, ruling.route.verdict.watch
         fresh = where == "grant" or (where == "sandbox" and not watch)
         try:
