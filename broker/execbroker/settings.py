@@ -4,7 +4,7 @@ To add a key, give `Settings` or one of its tables a field. Checking, error line
 `[surface.*]` overrides all follow from the fields' types.
 """
 
-from __future__ import annotations
+# Annotations are not postponed here: checking a file needs them, and parsing them again is slow.
 
 import os
 import re
@@ -208,7 +208,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     _files: tuple[str, ...] = ()
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Settings:
+    def load(cls, path: str | os.PathLike[str]) -> "Settings":
         """The settings in this file."""
         path = os.fspath(path)
         text = textfile.read(path, kind="settings", limit=_MAX_BYTES, error=SettingsError)
@@ -217,7 +217,7 @@ class Settings(_Table, frozen=True, kw_only=True):
         return msgspec.structs.replace(settings, _files=(str(Path(path).absolute()),))
 
     @classmethod
-    def load_user(cls) -> Settings:
+    def load_user(cls) -> "Settings":
         """The settings of `config.toml` in the user's config folder, if it is there."""
         path = locations.config_dir() / "config.toml"
         try:
@@ -229,7 +229,7 @@ class Settings(_Table, frozen=True, kw_only=True):
         return cls.load(path)
 
     @classmethod
-    def parse(cls, text: str, name: str = "<settings>") -> Settings:
+    def parse(cls, text: str, name: str = "<settings>") -> "Settings":
         """The settings in `text`. Errors cite it as `name`."""
         text = _plain(text)
         document = _toml(text, name)
@@ -245,7 +245,7 @@ class Settings(_Table, frozen=True, kw_only=True):
         """The absolute paths of the files loaded."""
         return self._files
 
-    def for_surface(self, name: str) -> Settings:
+    def for_surface(self, name: str) -> "Settings":
         """These settings with `[surface.NAME]` laid over them, key by key."""
         if name not in SURFACES:
             raise SettingsError(_unknown("surface", name, SURFACES))
@@ -329,7 +329,7 @@ def _checked(kind: Any, value: object, keys: _Keys) -> Any:
     if _is_table(kind):
         if not isinstance(value, dict):
             raise _Mistake(keys, f"{dotted} must be a table: put its keys under [{dotted}]")
-        kinds = _kinds(kind)
+        kinds = _kinds(kind) if value else {}
         for key in value:
             if key not in kinds:
                 raise _Mistake((*keys, key), _unknown_key(key, keys, kinds))

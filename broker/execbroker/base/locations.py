@@ -16,7 +16,8 @@ ADMINISTRATOR = "/etc/execbroker"
 def _xdg(variable: str, fallback: str) -> Path:
     value = os.environ.get(variable, "")
     # The XDG specification says to ignore a relative path.
-    return (Path(value) if os.path.isabs(value) else Path.home() / fallback) / "execbroker"
+    folder = value if os.path.isabs(value) else os.path.expanduser(f"~/{fallback}")
+    return Path(folder, "execbroker").expanduser()  # This raises if there is no home folder.
 
 
 def config_dir() -> Path:

@@ -24,7 +24,7 @@ MOST_KEPT = 256
 MOST_SHOWN = 8
 _WHOLE = 0  # No process has this id.
 _SHELLS = frozenset({"bash", "sh", "dash", "zsh", "ksh", "fish"})
-_PROMPT_OPTION = re.compile(r"-[eilsux]+|--(login|norc|noprofile|noediting|posix)")
+_PROMPT_OPTION = r"-[eilsux]+|--(login|norc|noprofile|noediting|posix)"
 
 
 class Refusal(Struct, frozen=True, kw_only=True):
@@ -55,7 +55,7 @@ def reads_commands(argv: Sequence[str]) -> bool:
     words = list(argv[1:])
     if words[:1] in (["--rcfile"], ["--init-file"]):
         del words[:2]
-    return all(map(_PROMPT_OPTION.fullmatch, words))
+    return all(re.fullmatch(_PROMPT_OPTION, word) for word in words)
 
 
 class Refusals:

@@ -31,9 +31,9 @@ _SYSTEM = frozenset(
 _SHARED = frozenset({"/media", "/mnt", "/opt", "/srv", "/tmp", "/var/tmp"})
 
 # Resolved as it stands, this path would give the broker's folder and not the command's.
-_OWN_FOLDER = re.compile(r"/+proc/+(?:self|thread-self)/+cwd(?=/)")
+_OWN_FOLDER = r"/+proc/+(?:self|thread-self)/+cwd(?=/)"
 # Disks are known by name as well as by type, since the command may see another /dev.
-_DISK = re.compile(
+_DISK = (
     r"/dev/(?:(?:[shv]|xv)d[a-z]+\d*|(?:nvme|mmcblk|md|dm-|loop|nbd|mtdblock)\d\w*|root"
     r"|(?:block|disk|mapper|md)/.+)"
 )
@@ -135,7 +135,7 @@ def _homes() -> set[str]:
 
 def _absolute(word: str, cwd: str) -> str:
     path = os.path.join(cwd, word)
-    return cwd + path[own.end() :] if (own := _OWN_FOLDER.match(path)) else path
+    return cwd + path[own.end() :] if (own := re.match(_OWN_FOLDER, path)) else path
 
 
 def _resolve(path: str) -> str:
@@ -149,7 +149,7 @@ def _dd(args: Sequence[str], cwd: str) -> str | None:
     for word in args:
         if word.startswith("of="):
             target = _resolve(_absolute(word[3:], cwd))
-            if _DISK.fullmatch(target) or _is_block_device(target):
+            if re.fullmatch(_DISK, target) or _is_block_device(target):
                 return f"writing over the disk {target}"
     return None
 

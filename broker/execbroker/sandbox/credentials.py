@@ -91,11 +91,11 @@ def _under(folder: str, names: list[str]) -> list[str]:
 
 def credential_paths() -> list[str]:
     """The real paths of the credentials that this user could read."""
-    paths = list(_SYSTEM)
-    for home in homes():
+    paths, known = list(_SYSTEM), homes()
+    for home in known:
         paths += _under(home, _IN_HOME)
     for variable, (usual, names) in _IN_FOLDER.items():
-        folders = [os.environ.get(variable, ""), *(f"{home}/{usual}" for home in homes() if usual)]
+        folders = [os.environ.get(variable, ""), *(f"{home}/{usual}" for home in known if usual)]
         for folder in filter(os.path.isdir, folders):
             paths += _under(folder, names.split())
     for variable in _NAMED_BY:

@@ -80,8 +80,8 @@ def {0}(*positional, **named):
 """
 
 _FRAME = re.compile(rf"^  \* {_FILE}:(\d+), in ", re.MULTILINE)
-_SPAN = re.compile(rf"^ *--> {_FILE}:(\d+):\d+$", re.MULTILINE)
-_MESSAGE = re.compile(r"^error: (?:StarlarkError: )?(.*)", re.MULTILINE)
+_SPAN = rf"(?m)^ *--> {_FILE}:(\d+):\d+$"
+_MESSAGE = r"(?m)^error: (?:StarlarkError: )?(.*)"
 
 
 def evaluate(
@@ -125,7 +125,7 @@ def evaluate(
         starlark.eval(module, starlark.parse(_FILE, f"{text}\nNone", dialect), builtins)
     except starlark.StarlarkError as error:
         report = str(error)
-        lines = [int(line) for line in _FRAME.findall(report) + _SPAN.findall(report)]
+        lines = [int(line) for line in _FRAME.findall(report) + re.findall(_SPAN, report)]
         raise _error(path, text, lines, mistakes[0] if mistakes else _problem(report)) from None
     for rule, problem in codex.failed_examples(draft.rules[earlier:]):
         raise _error(path, text, [int(rule.source.rpartition(":")[2])], problem)
@@ -133,7 +133,7 @@ def evaluate(
 
 def _problem(report: str) -> str:
     """Starlark's message, reworded where it speaks of its own insides."""
-    message = found[1] if (found := _MESSAGE.search(report)) else report
+    message = found[1] if (found := re.search(_MESSAGE, report)) else report
     if "Evaluator.set_loader" in message:
         return "load() is not available; give each rules file to execbroker"
     if f"--> {_PRELUDE_FILE}:" in report and "stack overflow" not in message:

@@ -24,7 +24,7 @@ from ..protection import Protection
 from .layout import pins, protective
 
 _HOW = {Access.READ: "read", Access.HIDDEN: "hide", Access.WRITE: "pin"}
-_ESCAPE = re.compile(rb"\\([0-7]{3})")
+
 _TRIES = 20  # a try fails if the file is replaced again within a millisecond or so
 _BATCH = 400  # paths for one command line, which may hold 2 MB
 _PATIENCE = 10  # seconds
@@ -166,4 +166,6 @@ class Mounts:
 
 
 def _unescape(field: bytes) -> str:
-    return os.fsdecode(_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), field))
+    if b"\\" in field:
+        field = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)
+    return os.fsdecode(field)
