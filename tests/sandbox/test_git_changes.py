@@ -160,6 +160,7 @@ async def test_git_outside_and_sessions_do_not_disturb_each_other(make_server, w
             assert (await server.exec("true")).exit_code == 0
 
 
+@pytest.mark.parametrize("gate", ["shell"])
 async def test_a_placeholder_stays_while_git_runs_and_goes_later(make_server, workspace):
     server = make_server(workspace=repository(workspace))
     with subprocess.Popen(["git", "cat-file", "--batch"], cwd=workspace, stdin=subprocess.PIPE):

@@ -11,6 +11,7 @@ from ..decision.routing import Ruling
 from ..model import ExecRequest, Grant
 from ..sandbox import Profile
 from ..sandbox.grants import granted_writable
+from ..sandbox.placeholders import is_commondir
 from ..sandbox.protected_names import (
     DEPENDENCIES,
     ENTRIES,
@@ -67,6 +68,7 @@ class Scope:
         profile = self._profile
         fixed = profile.git().fixed if profile.git else profile.read_only
         paths = (*fixed, *profile.sealed, *profile.hidden, *profile.secret, *profile.restored)
+        paths += tuple(filter(is_commondir, profile.current().placeholders))
         return [path for path in paths if within_any(path, self._folders)]
 
     def holds_mount(self, folder: str) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..base.tasks import Starter
 from ..base.text import printable, quote
@@ -202,7 +203,7 @@ class Places:
         grant: Grant | None = None,
         granted: Profile | None = None,
     ) -> Place:
-        enclose = partial(self._enclose, profile)
+        enclose = partial(self._enclose, lambda: replace(profile(), stops=traced))
         notify = self._setup.notify
         keeper = RootKeeper(self._start, enclose, self._explain, notify, self._fall_back)
         place = Place(

@@ -4,6 +4,9 @@ A path must exist before it can be mounted, so a missing `.git/hooks` is created
 folder. Removing that placeholder would drop the mount in every other sandbox too. Each sandbox
 therefore holds a shared lock, and the last one to end removes it. A placeholder is recognised by
 its modification time, so one that was left behind is removed when the next sandbox ends.
+
+Git's output changes when it finds a `commondir`, whatever that holds. So a sandbox whose keeper can
+refuse that file's creation has no placeholder for it, and sets aside one that appears all the same.
 """
 
 from __future__ import annotations
@@ -33,10 +36,17 @@ def is_placeholder(status: os.stat_result) -> bool:
     return status.st_mtime == _MARK
 
 
-def held(profile: Profile) -> Placeholders:
-    """Create the profile's placeholders. Leave the context when the sandbox has ended."""
+def is_commondir(path: str) -> bool:
+    return path.endswith("/commondir")
+
+
+def held(profile: Profile, sweeps: bool = False) -> Placeholders:
+    """Create the profile's placeholders. Leave the context when the sandbox has ended.
+
+    With `sweeps`, the keeper stops at file changes, and the caller calls `sweep` now and then.
+    """
     with ExitStack() as undo:
-        placeholders = undo.enter_context(Placeholders(profile))
+        placeholders = undo.enter_context(Placeholders(profile, sweeps))
         placeholders.add(profile)
         undo.pop_all()
     return placeholders
@@ -45,8 +55,11 @@ def held(profile: Profile) -> Placeholders:
 class Placeholders(ExitStack):
     """The placeholders that one sandbox relies on, and the paths to restore after it."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, sweeps: bool = False) -> None:
         super().__init__()
+        self._profile = profile
+        self._sweeps = sweeps
+        self._absent: dict[str, str] = {}
         self._folders = profile.workspace.folders
         self._workspace = profile.workspace
         self._seen: set[str] = set()
@@ -57,16 +70,35 @@ class Placeholders(ExitStack):
     def add(self, profile: Profile) -> None:
         """Take on whatever in `profile` is new."""
         for path, text in profile.placeholders.items():
-            if path not in self._seen:
-                self.hold(path, text)
+            if path in self._seen:
+                continue
+            if self._sweeps and text and is_commondir(path) and not _is_other(path, text):
+                self._absent[path] = text
+                self._sweep(path, text)
+                self.callback(self._sweep, path, text)
+            self.hold(path, text)
         for path, target in profile.restored.items():
             if path not in self._restored:
                 self._restored.add(path)
                 self.callback(_restore, path, target)
 
+    def sweep(self) -> None:
+        """Clear the paths that must stay missing."""
+        for path, text in self._absent.items():
+            self._sweep(path, text)
+
+    def _sweep(self, path: str, text: str) -> None:
+        if _is_other(path, text):
+            _restore(path, None)
+        elif os.path.lexists(path):  # This removes a placeholder, unless a sandbox relies on it.
+            with Placeholders(self._profile) as briefly:
+                briefly.hold(path, text)
+
     def hold(self, path: str, text: str | None) -> None:
         """Create `path` if it is missing, and keep other sandboxes from removing it."""
         self._seen.add(path)
+        if path in self._absent:
+            return
         deadline = time.monotonic() + _PATIENCE
         try:
             while time.monotonic() < deadline:
@@ -126,6 +158,21 @@ class Placeholders(ExitStack):
                 with suppress(OSError):
                     os.unlink(path)
                     _exclude(self._workspace, path)
+
+
+def _is_other(path: str, text: str) -> bool:
+    """Whether something is at `path` that is not the placeholder with this text."""
+    try:
+        status, found = os.lstat(path), None
+        if stat.S_ISREG(status.st_mode) and status.st_size == len(text):
+            found = content.read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:
+        return True
+    if found == content.MISSING:  # Its last sandbox has just removed it.
+        return False
+    return not (found and is_placeholder(status) and found.data == text.encode())
 
 
 def _exclude(workspace: Workspace, path: str) -> None:

@@ -106,6 +106,8 @@ class Profile(Struct, frozen=True):
     binds: dict[str, Bind] = field(default_factory=dict)
     # Whether all that no entry names is hidden, where it would be read-only.
     isolated: bool = False
+    # Whether the keeper stops every command of the sandbox at its file changes.
+    stops: bool = False
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         """`variables`, with what the sandbox's commands must find among them."""

@@ -54,7 +54,7 @@ class Bubblewrap(Backend):
         argv = self._namespaces(profile.network)
         with ExitStack() as stack:
             profile = profile.current()
-            held = stack.enter_context(placeholders.held(profile))
+            held = stack.enter_context(placeholders.held(profile, sweeps=profile.stops))
             present = present_layout(profile)
             layout = pins(present, profile.loose) | present
             first = without_protection(layout, profile) if self._mounts_later(command) else layout

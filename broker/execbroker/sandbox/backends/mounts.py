@@ -74,6 +74,7 @@ class Mounts:
         return self._table
 
     def reprotect(self, settled: bool) -> None:
+        self._held.sweep()
         if hidden := self._profile.newly_hidden():
             self._follow(set(hidden), Access.HIDDEN)
         if self._profile.git is not None and (git := self._profile.git()) is not self._git:

@@ -1,0 +1,66 @@
+"""`.git/commondir` would lead git to another config. No command may leave one, on either gate."""
+
+import anyio
+import pytest
+
+from support.repositories import git, repository
+
+pytestmark = pytest.mark.anyio
+
+UNWATCHED = 'rule("sh", watch=False)'
+ATTEMPTS = """cd .git; mkdir -p new; echo ../other >new/x
+echo ../other >commondir && echo written; mv new/x commondir && echo moved
+ln -sf new commondir && echo linked; mkdir commondir && echo made; echo tried"""
+
+
+@pytest.fixture(autouse=True)
+def commondir(workspace):
+    return repository(workspace) / ".git/commondir"
+
+
+@pytest.mark.parametrize("command", [ATTEMPTS, f"sh -c '{ATTEMPTS}'"], ids=["watched", "unwatched"])
+async def test_no_command_can_create_it(make_server, commondir, command):
+    def approver(question):
+        return "once"
+
+    approver.review_files = True
+    result = await make_server(UNWATCHED, approver=approver).exec(command)
+    assert result.stdout == b"tried\n"
+    assert not list(commondir.parent.glob("commondir*"))
+
+
+@pytest.mark.parametrize("gate", ["trace"])
+async def test_git_finds_none_on_the_trace_gate(make_server, workspace, commondir):
+    async with make_server(UNWATCHED).start_session() as session:
+        assert (await session.exec("sh -c 'cat .git/commondir'")).stdout == b"./\n"
+        result = await session.exec("git rev-parse --git-common-dir; git count-objects -v")
+        assert not commondir.exists()
+    assert result.stdout.startswith(b".git\n") and b"\ngarbage: 0\n" in result.stdout
+
+
+@pytest.mark.parametrize("gate", ["trace"])
+async def test_one_that_gets_past_the_keeper_is_set_aside(make_server, workspace, commondir):
+    """The test writes it from outside, which has the effect of a race that a program has won."""
+    async with make_server().start_session() as session:
+        await session.exec("true")
+        commondir.write_text("../other\n")
+        assert (await session.exec("git rev-parse --git-common-dir")).stdout == b".git\n"
+        commondir.symlink_to("../other")
+        with anyio.fail_after(30):
+            while commondir.is_symlink():
+                await anyio.sleep(0.05)
+        commondir.write_text("./\n")
+    assert not commondir.exists() and len(list(commondir.parent.glob("commondir.untrusted-*"))) == 3
+    git(workspace, "status")
+
+
+@pytest.mark.parametrize("gate", ["trace"])
+async def test_the_placeholder_of_another_session_stays(make_server, commondir):
+    async with make_server().start_session() as traced:
+        await traced.exec("true")
+        async with make_server(gate="shell").start_session() as untraced:
+            await untraced.exec("true")
+            for session in (traced, untraced):
+                assert (await session.exec(ATTEMPTS)).stdout == b"tried\n"
+                assert commondir.read_text() == "./\n"
+        assert not list(commondir.parent.glob("commondir*"))
