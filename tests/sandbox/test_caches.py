@@ -59,9 +59,9 @@ async def test_credentials_stay_hidden_in_every_view(make_server, home, rules):
     assert found.stdout.decode() == f"{home}/.cache/models/small\n"
 
 
-async def test_programs_and_settings_beside_a_cache_stay_as_they_are(make_server, home):
+async def test_programs_and_settings_beside_a_cache_are_no_part_of_it(make_server, home):
     server = make_server('rule("tool", action="escalate")')
-    attempts = "echo >bin/tool; mv bin old; echo >config.toml; cat bin/tool config.toml"
+    attempts = "mv -T bin old; echo >config.toml; cat bin/tool config.toml"
     assert (
         await server.exec(f"cd ~/.cargo; {attempts}")
     ).stdout == b"#!/bin/sh\necho real\n[build]\n"

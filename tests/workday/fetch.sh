@@ -11,7 +11,8 @@ $pip install --requirement "$here/requirements.txt"
 $npm "$folder/node" pnpm@10 yarn@1
 
 rm -rf "$folder/wheels" "$folder/npm" "$folder/tarballs"
-$pip download --only-binary :all: --dest "$folder/wheels" build poetry-core pytest setuptools wheel
+$pip download --only-binary :all: --dest "$folder/wheels" \
+    build pip poetry-core pytest setuptools wheel
 $npm "$folder/npm" --ignore-scripts create-vite@6 husky@9 vite@6
 mkdir "$folder/tarballs"
 cd "$folder/npm/node_modules"

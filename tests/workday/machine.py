@@ -4,11 +4,13 @@ Every name resolves to loopback, where `servers.py` listens.
 """
 
 import ctypes
+import fcntl
 import os
 import pwd
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import threading
 from contextlib import suppress
@@ -21,7 +23,8 @@ from support import PYTHON, ROOT, script
 FETCHED = ROOT / "build/workday"
 TOKEN = "dummy-token-0123456789"
 
-_NEW_USER_AND_MOUNTS, _BIND, _PR_SET_CHILD_SUBREAPER = 0x10020000, 0x1000, 36
+_NEW_USER_MOUNTS_AND_NETWORK, _BIND, _PR_SET_CHILD_SUBREAPER = 0x50020000, 0x1000, 36
+_SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _SETTINGS = {
@@ -76,10 +79,16 @@ def _check(result):
 def enter(scratch):
     """Move in. Call this in an `isolated` test, before it has a second thread."""
     uid, gid, name = os.getuid(), os.getgid(), pwd.getpwuid(os.getuid()).pw_name
-    _check(_libc.unshare(_NEW_USER_AND_MOUNTS))
+    _check(_libc.unshare(_NEW_USER_MOUNTS_AND_NETWORK))
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
     Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        # Without a second address, Yarn warns that the machine is offline.
+        address = socket.AF_INET, socket.inet_aton("192.0.2.1")
+        fcntl.ioctl(sock, _SIOCSIFADDR, struct.pack("16sH2x4s16x", b"lo:1", *address))
+    Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
     # Java and ssh take the home folder from the user database.
     (scratch / "passwd").write_text(f"{name}:x:{uid}:{gid}::{scratch}/user/home:/bin/bash\n")
     (scratch / "resolv.conf").write_text("nameserver 127.0.0.1\n")
@@ -101,6 +110,12 @@ def enter(scratch):
     threading.Thread(target=_resolve, args=[resolver], daemon=True).start()
 
 
+def stay(scratch):
+    """In the place of `enter`, for a task that must see who owns root's files."""
+    shutil.copytree(FETCHED / "python", scratch / "tools/python", symlinks=True)
+    shutil.copytree(FETCHED / "wheels", scratch / "tools/wheels")
+
+
 def _resolve(sock):
     while True:
         packet, client = sock.recvfrom(512)
@@ -119,7 +134,7 @@ def furnish(scratch, caches=True):
     for name in _CACHES if caches else ():
         (home / name).mkdir(parents=True)
     programs = home / ".local/bin"
-    for name in ("poetry", "tox", "pre-commit"):
+    for name in ("pipx", "poetry", "tox", "pre-commit"):
         script(programs / name, f'exec {tools}/python/bin/python -m {name.replace("-", "_")} "$@"')
     for name in ("uv", "uvx"):
         (programs / name).symlink_to(tools / "python/bin" / name)

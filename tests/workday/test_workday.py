@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -43,12 +44,15 @@ def test_init_finds_each_registry(starter):
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.area}-{task.name}")
-@isolated
 def test_task(task, scratch, starter):
-    machine.enter(scratch)
+    (check if task.offline else isolated(check))(task, scratch, starter)
+
+
+def check(task, scratch, starter):
+    (machine.stay if task.offline else machine.enter)(scratch)
     day = compare.Day(task, scratch, starter)
     try:
-        with servers.serving(day.user / "remote"):
+        with nullcontext() if task.offline else servers.serving(day.user / "remote"):
             day.prepare()
             plain = day.plain()
             said = plain.stdout + plain.stderr + plain.afterwards

@@ -82,7 +82,7 @@ def _known() -> Iterator[_Cache]:
         layered=agree or "GRADLE_USER_HOME" in os.environ,
     )
     yield _Cache("MAVEN_USER_HOME", f"{home}/.m2", "maven", kept=r".+\.xml", layered=agree)
-    # These two hold installed programs, which a layer would make writable.
+    # These two hold programs. They are redirected unless a layer for installs takes them.
     yield _Cache(*named("UV_TOOL_DIR", f"{data}/uv/tools"), "uv-tools", layered=False)
     pythons = _Cache(*named("UV_PYTHON_INSTALL_DIR", f"{data}/uv/python"), "uv-pythons")
     if not os.path.isdir(pythons.folder):
@@ -137,7 +137,9 @@ def _layer(cache: _Cache, real: str, profile: Profile, own: str) -> Layer:
 
 def redirect_caches(profile: Profile, granted: Sequence[str], folder: str) -> Profile:
     """The profile with variables that lead each cache without a layer into `folder`."""
-    layers = [layer for layer in profile.layers if not _is_written(layer.real, granted)]
+    layers = [
+        layer for layer in profile.layers if layer.installs or not _is_written(layer.real, granted)
+    ]
     given = profile.workspace.folders
     env = {"UV_LINK_MODE": os.environ.get("UV_LINK_MODE", "copy")}  # Mounts part uv's hard links.
     for cache in _known():
@@ -146,7 +148,7 @@ def redirect_caches(profile: Profile, granted: Sequence[str], folder: str) -> Pr
             stays = within_any(real, profile.workspace.extra)
         else:
             stays = _is_written(real, (*given, *granted))
-        if stays or within_any(real, [layer.real for layer in layers]):
+        if stays or any(layer.takes(real) for layer in layers):
             if cache.variable in os.environ or cache.variable == _XDG:
                 env[cache.variable] = os.environ.get(cache.variable) or cache.folder
         elif profile.isolated:  # It learns nothing of the user's cache, not even a name.

@@ -25,6 +25,14 @@ class Pattern(Struct, frozen=True):
         is_package = any(name in DEPENDENCIES and name not in self.parts for name in names)
         return within(path, self.folder) and not is_package and _begins(names, self.parts)
 
+    def may_gain(self, folder: str, known: Sequence[str]) -> bool:
+        """Whether `existing` could come to yield a path in `folder` that is not `known` yet."""
+        if "**" in self.parts or os.path.join(self.folder, *self.parts) in known:
+            return False
+        names = folder.removeprefix(self.folder).strip("/").split("/")
+        leads_there = all(map(fnmatchcase, names, self.parts)) and within(folder, self.folder)
+        return leads_there or within(self.folder, folder)
+
     def loosely(self) -> str:
         """A pattern for fnmatch(3), in which `*` takes slashes too, that fits at least as much."""
         return re.sub(r"(?:\*\*/|\[.*\]|[*?[])+", "*", os.path.join(self.folder, *self.parts))

@@ -1,4 +1,4 @@
-"""Mounting the overlays through which a workspace sees the user's caches.
+"""Mounting the overlays through which a workspace sees the user's caches and installed tools.
 
 Linux leaves the behaviour of two overlays with one upper folder undefined. So the first session of
 a workspace mounts them in a namespace, and each later one opens that namespace through the
@@ -10,6 +10,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import stat
 import subprocess
 import time
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from contextlib import ExitStack, suppress
 from msgspec.structs import replace
 
 from ..base import locations
+from ..errors import SandboxError
+from .placeholders import Placeholders
 from .profile import Layer, Profile
 from .scratch import empty_folder
 
@@ -36,10 +39,24 @@ def layer_folder(cache: str, real: str) -> str:
     return f"{store}/{name}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:8]}"
 
 
+def is_replaced(layer: Layer, path: str, real: os.stat_result) -> bool:
+    """Whether a sandbox has changed or removed the machine's `path`, whose status is `real`."""
+    try:
+        own = os.lstat(f"{layer.folder}/upper{path.removeprefix(layer.real)}")
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return not (stat.S_ISDIR(own.st_mode) and stat.S_ISDIR(real.st_mode))
+
+
 def mount_layers(profile: Profile, stack: ExitStack) -> Profile:
     """The profile with those of its layers that this machine can mount, until `stack` closes."""
     if profile.layers:
         with suppress(OSError), ExitStack() as held:
+            placeholders = held.enter_context(Placeholders(profile))
+            for layer in profile.layers:
+                if layer.installs:
+                    with suppress(SandboxError):  # Only that layer is lost.
+                        placeholders.hold(layer.real, None)
             namespace, mounted = _open(profile.layers, held)
             if layers := tuple(layer for layer in profile.layers if _key(layer) in mounted):
                 stack.push(held.pop_all())
@@ -152,7 +169,24 @@ def _prepare(layer: Layer) -> None:
         os.makedirs(f"{layer.folder}/{name}", 0o700, exist_ok=True)
     os.chmod(f"{layer.folder}/upper", 0o700)
     for name in layer.covered:
-        # An earlier sandbox may have left a link there, which a mount would follow.
         with suppress(FileNotFoundError):
-            os.rename(f"{layer.folder}/upper/{name}", f"{layer.folder}/work/{os.urandom(8).hex()}")
+            found = _in_the_way(f"{layer.folder}/upper", name)
+            os.rename(found, f"{layer.folder}/work/{os.urandom(8).hex()}")
     empty_folder(f"{layer.folder}/work")
+
+
+def _in_the_way(upper: str, name: str) -> str:
+    """What an earlier sandbox left in the place of the covered path `name`, or of a folder above.
+
+    A mount would follow a link there. A folder that was made anew could be renamed, and the mount
+    with it, whereas one that shows the user's files cannot.
+    """
+    path = upper
+    for part in name.split("/"):
+        status = os.lstat(path := f"{path}/{part}")
+        if not stat.S_ISDIR(status.st_mode):
+            break
+        os.chmod(path, stat.S_IMODE(status.st_mode) | 0o700)
+        if "user.overlay.opaque" in os.listxattr(path):
+            break
+    return path

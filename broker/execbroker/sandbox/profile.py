@@ -27,15 +27,22 @@ class Access(Enum):
 
 
 class Layer(Struct, frozen=True):
-    """One of the user's caches, with the workspace's changes laid over it."""
+    """One of the user's folders, with the workspace's changes laid over it."""
 
     real: str
     folder: str
     """Where the changes are kept."""
     covered: tuple[str, ...]
-    """The entries at its top that are mounted read-only, or hidden."""
+    """The paths in it that have mounts of their own: read-only, unless the profile says more."""
     masked: tuple[str, ...]
     """The hidden paths further down, which the overlay itself leaves out."""
+    installs: bool = False
+    """Whether it is for installed programs, and not a cache. No sandbox with a grant has it."""
+
+    def takes(self, path: str) -> bool:
+        """Whether a change to `path` lands in this layer."""
+        covered = (f"{self.real}/{name}" for name in self.covered)
+        return within(path, self.real) and not within_any(path, covered)
 
 
 class Bind(Struct, frozen=True):
@@ -99,7 +106,7 @@ class Profile(Struct, frozen=True):
     # The workspace's plain cache folder, and the variables that lead tools to their caches.
     cache: str = ""
     cache_env: dict[str, str] = field(default_factory=dict)
-    # The layered caches, and a descriptor of the namespace in which they are mounted.
+    # The layered folders, and a descriptor of the namespace in which they are mounted.
     layers: tuple[Layer, ...] = ()
     namespace: int = -1
     # What is mounted at these paths, whatever the other fields say of them.
@@ -159,16 +166,19 @@ class Profile(Struct, frozen=True):
         shown = {*self.visible, *self.sockets}
         if not self.isolated:
             shown.update(t for t in self.anchors if within(t, VAR_TMP) and t not in self.hidden)
-        for layer in self.layers:
-            wanted[layer.real] = Access.LAYERED
-            for path in (f"{layer.real}/{name}" for name in layer.covered):
-                if within(self.cache, path):
-                    wanted[path] = Access.HIDDEN
-                elif path not in self.hidden:
-                    shown.add(path)
+        layered = {layer.real for layer in self.layers}
+        covered = {f"{each.real}/{name}": each for each in self.layers for name in each.covered}
+        for path, layer in covered.items():
+            if within(self.cache, path) and not layer.installs:
+                wanted[path] = Access.HIDDEN
+            elif path not in self.hidden:
+                shown.add(path)
         layout = {"/": Access.HIDDEN if self.isolated else Access.READ}
-        for path in sorted({*wanted, *shown}):
+        for path in sorted({*wanted, *shown, *layered}):
             above, access = access_at(layout, path), wanted.get(path)
+            if path in layered:
+                layout[path] = Access.LAYERED
+                continue
             if path in shown and access is not Access.WRITE:
                 if above in (Access.HIDDEN, Access.PRIVATE, Access.LAYERED):
                     layout[path] = Access.READ
@@ -179,7 +189,11 @@ class Profile(Struct, frozen=True):
                 continue  # protecting a file must not uncover it
             if access is Access.HIDDEN and above is Access.PRIVATE:
                 continue
-            if above is Access.LAYERED and os.path.dirname(path) not in layout:
+            if (
+                above is Access.LAYERED
+                and os.path.dirname(path) not in layout
+                and path not in covered
+            ):
                 continue  # The layer masks it.
             if access is not None and access is not above:
                 layout[path] = access

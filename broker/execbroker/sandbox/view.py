@@ -16,6 +16,7 @@ from ..model import Grant
 from .caches import plan_layers, redirect_caches
 from .default import runtime_folders
 from .grants import granted_paths, granted_writable
+from .installs import plan_installs
 from .layers import mount_layers
 from .profile import Profile
 from .scratch import Scratch
@@ -35,7 +36,8 @@ def plan_view(
         named = [*granted_paths(grants, profile.workspace), *filter(os.path.isabs, programs)]
         profile = share_temporary(profile, store, named)
     if backend == "bwrap":
-        profile = plan_layers(profile, granted_writable(grants, profile.workspace).folders)
+        granted = granted_writable(grants, profile.workspace).folders
+        profile = plan_installs(plan_layers(profile, granted), granted)
     return profile
 
 
@@ -52,6 +54,7 @@ def open_view(profile: Profile, backend: str, grants: Sequence[Grant], stack: Ex
 def granted_view(profile: Profile, grants: Sequence[Grant], private: Scratch | None) -> Profile:
     """Fit a widened profile to its command. `grants` has the command's own, and the rules'.
 
+    It has nothing that other commands have installed in the home folder.
     A command that holds a credential has a `private` folder. That takes the place of the caches, in
     which other commands could leave it settings or code, and of the folder for its sockets.
     """
@@ -60,7 +63,8 @@ def granted_view(profile: Profile, grants: Sequence[Grant], private: Scratch | N
         return profile
     granted = granted_writable(grants, profile.workspace).folders
     if private is None:
-        return redirect_caches(profile, granted, profile.cache)
+        caches = tuple(layer for layer in profile.layers if not layer.installs)
+        return redirect_caches(replace(profile, layers=caches), granted, profile.cache)
     copies = {path: copy for path, copy in profile.copies.items() if path in profile.hidden}
     lifted = {*profile.copies.values()} - {*copies.values()}
     env = {name: value for name, value in profile.env.items() if value not in lifted}

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterable
 
 from ..base.paths import lookup, within, within_any
+from .layers import is_replaced
 from .profile import PRIVATE, Access, Profile, access_at
 
 
@@ -34,6 +35,7 @@ class Writable:
         self._holes: dict[str, tuple[int, int, int]] = {}
         self._layout: dict[str, Access] = {}
         self._views: tuple[str, ...] = ()
+        self._installs = [layer for layer in profile.layers if layer.installs] if profile else []
         self._isolated = profile is not None and profile.isolated
         self._links = profile.links if profile else {}
         if profile is not None:
@@ -71,7 +73,7 @@ class Writable:
             entries = list(lookup(path))
         except (OSError, ValueError):
             return True
-        if _any_within(entries, self._private) or any(self._in_view(each) for each, _ in entries):
+        if _any_within(entries, self._private) or any(self._in_view(*each) for each in entries):
             return True
         if self._isolated and self._out_of_view(entries):
             return True
@@ -104,13 +106,18 @@ class Writable:
             for entry in (*links, *(entry for entry, _ in entries[-1:]))
         )
 
-    def _in_view(self, entry: str) -> bool:
-        """Whether a sandbox can put a file of its own there, while the machine's stays the same."""
-        return (
-            entry.startswith(self._views)
-            and entry not in self._views
-            and access_at(self._layout, entry) in (Access.PRIVATE, Access.LAYERED)
-        )
+    def _in_view(self, entry: str, status: os.stat_result | None) -> bool:
+        """Whether a sandbox can put a file of its own there, while the machine's stays the same.
+
+        A layer for installs counts only where it differs from the machine. That answer can go
+        stale, which is safe because a command that escalates never has such a layer.
+        """
+        if not entry.startswith(self._views) or entry in self._views:
+            return False
+        for layer in self._installs:
+            if layer.takes(entry):
+                return status is None or is_replaced(layer, entry, status)
+        return access_at(self._layout, entry) in (Access.PRIVATE, Access.LAYERED)
 
     def _in_hole(self, path: str) -> bool:
         nearest = max((root for root in self._writable if within(path, root)), key=len)

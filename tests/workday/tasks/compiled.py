@@ -75,10 +75,9 @@ TASKS = [
     ),
     rust(
         "install",
-        "cargo install -q greet; ~/.cargo/bin/greet",
+        "cargo install -q greet",
+        "~/.cargo/bin/greet; cargo install --list",
         before="mkdir ~/.cargo/bin",
-        needs=("--write={HOME}/.cargo",),
-        opens=(".cargo",),
     ),
     go("build", "go mod tidy; go mod download", "GOPROXY=off go build; ./app"),
     go("first-use", "go get go.example/greet", "GOPROXY=off go run .", caches=False),
@@ -87,10 +86,8 @@ TASKS = [
     go("run-a-tool", "go run go.example/greet/cmd/greet@v1.0.0"),
     go(
         "install",
-        "go install go.example/greet/cmd/greet@v1.0.0; ~/go/bin/greet",
-        before="mkdir ~/go/bin",
-        needs=("--write={HOME}/go/bin",),
-        opens=("go/bin",),
+        "go install go.example/greet/cmd/greet@v1.0.0",
+        "~/go/bin/greet",
     ),
     java("javac", "javac -d out src/main/java/App.java; java -cp out App"),
     java(

@@ -95,10 +95,9 @@ TASKS = [
     ),
     task(
         "gc",
-        "git gc -q; git fsck; git count-objects -v",
+        "git gc -q; git fsck; git count-objects -v; git rev-parse --git-common-dir",
         before=HISTORY,
         shows="packs: 1",
-        noise=r".*garbage.*\n",
     ),
     task("init", "git init new; cd new; git commit --allow-empty -m hello"),
     task(

@@ -57,11 +57,10 @@ TASKS = [
     ),
     task(
         "npm-global",
-        "npm install -g greet; ~/.local/bin/greet",
-        env={"npm_config_prefix": "{HOME}/.local"},
-        before="mkdir ~/.local/lib",
-        needs=("--write={HOME}/.local/lib", "--write={HOME}/.local/bin"),
-        opens=(".local/lib", ".local/bin"),
+        "npm install -g greet",
+        "greet; npm ls -g",
+        env={"PATH": "{HOME}/.npm-global/bin:{PATH}"},
+        before="npm config set prefix '~/.npm-global'",
     ),
     task("npx", "npx -y greet", files={}),
     task(
@@ -74,12 +73,17 @@ TASKS = [
     task("pnpm-first-use", "pnpm install -s", "pnpm add -s husky; pnpm test", caches=False),
     task("pnpm-after-the-user", "pnpm add -s husky; pnpm test", before="pnpm install"),
     task("pnpm-before-the-user", "pnpm install -s", after="pnpm add -s husky; pnpm test"),
+    task(
+        "pnpm-first-use-before-the-user",
+        "pnpm install -s",
+        after="pnpm add -s husky; pnpm test",
+        caches=False,
+    ),
     task("pnpm-dlx", "pnpm -s dlx greet", files={}),
     task(
         "yarn",
         "yarn -s install",
         "yarn -s add husky; yarn -s test",
-        noise=r"warning .*(internet connection|global folder).*\n",
     ),
     task("vite-build", "npm install; npx vite build; cat dist/assets/*.js", files=VITE),
     task(

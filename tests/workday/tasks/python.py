@@ -64,6 +64,21 @@ TASKS = [
         "pip install -q --target lib greet; PYTHONPATH=lib python3 app.py",
         caches=False,
     ),
+    task("pip-user", "pip install --user greet", "greet; python3 app.py; pip uninstall -y greet"),
+    task("uv-tool", "uv tool install greet", "greet; uv tool list; uv tool uninstall greet"),
+    # pipx wants root or the user to own each folder above its own, which a user namespace hides.
+    task(
+        "pipx",
+        "pipx install -q wheel",
+        "wheel version",
+        files={"pipx.rules": 'rule("pipx", action="escalate", children=["*"])\n'},
+        env={"PIP_NO_INDEX": "1", "UV_OFFLINE": "1", "PIPX_DEFAULT_BACKEND": "pip"}
+        | {"PIP_FIND_LINKS": "{HOME}/../../tools/wheels"},
+        offline=True,
+        shows="wheel 0.",
+        needs=("--rules=pipx.rules",),
+        opens=(".local/*", ".cache/*"),
+    ),
     task("pip-missing-package", "pip download absent", status=1, shows="No matching distribution"),
     task(
         "build-wheel",
@@ -106,7 +121,6 @@ TASKS = [
         "echo >>app.py; git commit -qam more",
         files=APP | {".pre-commit-config.yaml": HOOKS},
         before=HOOK_REPOSITORY,
-        noise=r"(?<=installed at )/\S+/project/",
         asks=["change .git/hooks/pre-commit", "host git.example"],
     ),
     task(

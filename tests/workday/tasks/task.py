@@ -20,6 +20,8 @@ class Task:
     status: int = 0
     caches: bool = True
     """Whether the user has cache folders already."""
+    offline: bool = False
+    """Whether it uses no server, and runs outside the test's namespaces."""
     asks: list = field(default_factory=list)
     needs: tuple = ()
     """The flags without which it must fail. Such a task counts as one that needs a rule."""

@@ -1,0 +1,116 @@
+"""What a command installs in the home folder is its workspace's alone, and never escalates."""
+
+import os
+import shutil
+
+import pytest
+
+from execbroker import Settings
+from support import script
+
+pytestmark = pytest.mark.anyio
+
+PLANT = "printf '#!/bin/sh\\necho planted\\n' >new; chmod +x new; mv new"
+
+
+@pytest.fixture
+def gate():
+    return "trace"
+
+
+@pytest.fixture(autouse=True)
+def tool(home, monkeypatch):
+    for name in (
+        "CARGO_HOME",
+        "GOPATH",
+        "PYTHONUSERBASE",
+        "npm_config_prefix",
+        "NPM_CONFIG_PREFIX",
+    ):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", f"{home}/.local/bin:{os.environ['PATH']}")
+    return script(home / ".local/bin/tool", 'echo real; test -z "$1" || touch "$1"')
+
+
+def real_files(home):
+    own = (home / ".cache", home / ".local/state")
+    paths = [path for path in home.rglob("*") if not any(map(path.is_relative_to, own))]
+    return {path: path.is_file() and path.read_bytes() for path in paths}
+
+
+async def test_only_the_workspace_finds_what_it_installs(make_server, home, outside, monkeypatch):
+    for folder in (".cargo/bin", "go/src", "nvm/lib/node_modules", ".local/notes"):
+        (home / folder).mkdir(parents=True)
+    script(home / "nvm/bin/node", "")
+    # The last folder is missing, and so gets a placeholder.
+    monkeypatch.setenv("PATH", f"{home}/nvm/bin:{os.environ['PATH']}:{home}/gobin")
+    monkeypatch.setenv("GOBIN", f"{home}/gobin")
+    before, folders = real_files(home), ".local/lib .cargo/bin go/bin nvm/lib gobin"
+    install = f"cd; for f in {folders} go/src .local/notes; do mkdir -p $f; echo $f >$f/x; done"
+    assert (await make_server().exec(install)).stderr.count(b"Read-only") == 2
+    look = f"cd; for f in {folders}; do cat $f/x; done"
+    assert (await make_server().exec(look)).stdout.decode().split() == folders.split()
+    assert (await make_server(workspace=outside).exec(look)).stdout == b""
+    assert real_files(home) == before
+
+
+async def test_the_users_program_escalates_until_it_is_replaced(make_server, outside):
+    async with make_server('rule(["tool", "other"], action="escalate")').start_session() as session:
+        assert (await session.exec(f"touch ~/.local/bin/x; tool {outside}/a")).stdout == b"real\n"
+        for name in ("tool", "other"):
+            result = await session.exec(f"{PLANT} ~/.local/bin/{name}; {name} {outside}/b")
+            assert result.stdout == b"planted\n"
+        await session.exec(f"ln -sf {shutil.which('touch')} ~/.local/bin/tool; tool {outside}/c")
+    assert os.listdir(outside) == ["a"]
+
+
+@pytest.mark.parametrize("grant", ["None", "grant(network=True)", 'grant(secrets=["A_TOKEN"])'])
+async def test_nothing_that_escalates_takes_code_from_there(make_server, outside, grant):
+    outer = script(outside / "outer", ". ~/.local/bin/tool; . ~/.local/bin/other")
+    rules = f'rule(["outer", "tool"], action="escalate", ask=True, grant={grant})'
+    result = await make_server(rules, approver=lambda question: "once").exec(
+        f"{PLANT} ~/.local/bin/tool; {PLANT} ~/.local/bin/other; other; {outer}; tool"
+    )
+    assert result.stdout == b"planted\nreal\nreal\n"
+
+
+async def test_secrets_and_our_own_files_stay_out_of_reach(make_server, home):
+    ours = home / ".local/share/execbroker/bash"
+    # An earlier session leaves a link, and a folder of its own, where mounts will be needed.
+    (home / ".local/share/uv").mkdir(parents=True)
+    earlier = "cd ~/.local/share; rmdir uv; mkdir uv; ln -s /tmp execbroker; ln -s /tmp gem"
+    assert (await make_server().exec(earlier)).exit_code == 0
+    script(ours, "real", shebang=None)
+    for name in ("uv/credentials/a", "gem/credentials", "keyrings/a"):
+        script(home / ".local/share" / name, "dummy-secret", shebang=None)
+    result = await make_server().exec(
+        """cd ~/.local; touch share/new || exit
+        for path in share share/uv share/gem share/execbroker state state/execbroker; do
+            perl -e 'rename $ARGV[0], "moved" and print "moved $ARGV[0]\n"' $path; done
+        echo planted >share/execbroker/bash; touch state/execbroker/x && echo touched
+        grep -r dummy-secret .; ls -A state/execbroker; cat share/execbroker/bash"""
+    )
+    assert result.stdout == b"real\n"
+
+
+async def test_paths_settings_hold_in_such_a_folder(make_server, home):
+    share = home / ".local/share"
+    for name in ("open", "kept"):
+        (share / name).mkdir(parents=True)
+    paths = 'paths = {write = ["~/.local/share/open"], protect = ["~/.local/share/kept"]}'
+    server = make_server(settings=Settings.parse(paths))
+    result = await server.exec("cd ~/.local/share; touch x open/x kept/x; ls x */x")
+    assert result.stdout == b"open/x\nx\n" and list(share.rglob("x")) == [share / "open/x"]
+
+    server = make_server(settings=Settings.parse('paths.hide = ["~/.local/share/*/later"]'))
+    async with server.start_session() as session:
+        await session.exec("true")
+        script(share / "kept/later", "dummy-secret", shebang=None)
+        result = await session.exec("cat ~/.local/share/kept/later")
+    assert (result.exit_code, result.stdout) == (0, b"")
+
+
+async def test_the_sessions_own_shell_cannot_be_replaced(make_server, home):
+    (home / ".local/bin/bash").symlink_to(shutil.which("bash"))
+    await make_server().exec(f"{PLANT} ~/.local/bin/bash")
+    assert (await make_server().exec("echo real")).stdout == b"real\n"
