@@ -204,3 +204,38 @@ def test_run_reloads_under_a_running_command(folder, workspace, logs):
         process.communicate(b"\n", timeout=60)
     assert not (workspace / "before").exists()
     assert (workspace / "after").exists()
+
+
+async def test_a_partly_failed_reload_hands_later_sessions_no_older_layer(folder, workspace, logs):
+    server = EscalateServer(Policy.load_user(), workspace=workspace, audit=logs)
+    async with server.start_session() as early, server.start_session() as other:
+        save(folder / "a.rules", DENY)
+        assert await other.reload_rules()
+        save(folder / "a.rules", DENY.replace("deny", "dney"))
+        (project := workspace / ".execbroker/rules").mkdir(parents=True, exist_ok=True)
+        save(project / "a.rules", 'rule("mkdir", action="deny")\n')
+        subprocess.run([*EXECBROKER, "trust", "--yes"], cwd=workspace, check=True)
+        with pytest.raises(RulesError, match="dney"):
+            await early.reload_rules()
+    async with server.start_session() as later:
+        assert not await touches(later, workspace)
+        await later.exec("mkdir made")
+    assert not (workspace / "made").exists()
+
+
+async def test_a_late_yes_hands_later_sessions_no_older_layer(workspace, logs):
+    async def answer(question):
+        if "echo" in question.rules and "touch" not in question.rules:
+            save(path, DENY)
+            assert await other.reload_rules()
+        return True
+
+    save(path := workspace / "a.rules", "")
+    server = EscalateServer(
+        Policy.load(path), workspace=workspace, audit=logs, approver=reviewer(answer)
+    )
+    async with server.start_session() as slow, server.start_session() as other:
+        save(path, 'rule("echo", action="deny")\n')
+        assert await slow.reload_rules()
+    async with server.start_session() as later:
+        assert not await touches(later, workspace)

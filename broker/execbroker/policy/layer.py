@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from ..base.text import printable
 from ..model import LayerName
 from .loading.files import Origin, RulesFile, Stamp
 from .policy import Policy, evaluated, origin_of
+
+_numbers = itertools.count()
 
 
 class Layer:
@@ -17,6 +20,8 @@ class Layer:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
+        self.number = next(_numbers)
+        """A layer that was loaded later has a higher one."""
 
     @property
     def origin(self) -> Origin:

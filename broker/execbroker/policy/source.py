@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -29,6 +30,7 @@ ConnectPolicy = Callable[[Connection], Verdict | Awaitable[Verdict]]
 ALLOW_HOST = "--allow-host"
 """What a record gives as the rule, for a host that the flag or `allow_hosts` names."""
 
+_OFFERING = threading.Lock()  # Blocking sessions reload in threads of their own.
 _NOT_LOCAL = HostVerdict(
     action="deny", reason="an isolated session reaches no local service", decided_by="broker"
 )
@@ -137,19 +139,22 @@ class PolicySource:
         other._assemble()  # noqa: SLF001
         return other
 
-    def swap(self, other: PolicySource, gained: Iterable[str]) -> None:
-        """Take on the rules that `with_layer` gave."""
-        state = vars(other) | {"gained": tuple(dict.fromkeys((*self.gained, *gained)))}
-        # One assignment each, so that another thread never copies a mixture of old and new.
-        self.__dict__ = state
+    def swap(self, other: PolicySource, changed: Layer) -> None:
+        """Take on the rules that `with_layer(changed)` gave."""
+        read = (os.path.realpath(file.path) for file in changed.origin.files)
+        # One assignment, so that another thread never copies a mixture of old and new.
+        self.__dict__ = vars(other) | {"gained": tuple(dict.fromkeys((*self.gained, *read)))}
         if self._server is not None:
-            ours, theirs = (each.layers.get("project") for each in (self, self._server))
-            if isinstance(ours, Project) and isinstance(theirs, Project):
-                # The rules of one workspace must not reach the sessions of another.
-                state = (
-                    state if ours.workspace == theirs.workspace else vars(self.with_layer(theirs))
-                )
-            self._server.__dict__ = state | {"gained": (), "_server": None, "isolated": False}
+            self._server._offer(changed)  # noqa: SLF001
+
+    def _offer(self, layer: Layer) -> None:
+        """Keep a layer for later sessions. The session's other layers may be older than these."""
+        with _OFFERING:
+            held = self.layers[layer.name]
+            # The rules of one workspace must not reach the sessions of another.
+            foreign = getattr(layer, "workspace", None) != getattr(held, "workspace", None)
+            if not foreign and layer.number > held.number:
+                self.__dict__ = vars(self.with_layer(layer))
 
     @property
     def loaded(self) -> list[dict[str, object]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -170,7 +169,7 @@ class Reloader:
             raise RulesError("the audit log cannot be written")
         for grant in rules.grants:
             self._writable.add_grant(grant)
-        self._policy.swap(rules, gained=[os.path.realpath(f.path) for f in new.origin.files])
+        self._policy.swap(rules, new)
         with anyio.CancelScope(shield=True):
             await self._on_swap()
 
