@@ -354,3 +354,25 @@ async def test_a_long_session_holds_nothing_for_finished_commands(make_server, t
             await session.exec("/usr/bin/env true; id; cat", input=b"x", timeout=60)
             await session.exec("true", cwd="missing")
         await until(lambda: open_fds() <= held[0] and len(anyio.get_running_tasks()) <= held[1])
+
+
+def test_a_session_that_is_open_at_exit_keeps_its_folders_until_it_is_closed(workspace):
+    program = """if True:
+        import atexit, os
+
+        @atexit.register  # before any finalizer exists, so that it runs after them all
+        def close():
+            print(os.listdir(tmpdir))
+            loop.run_until_complete(session.__aexit__(None, None, None))
+            print(os.path.exists(tmpdir))
+
+        import asyncio
+        from execbroker import EscalateServer
+
+        loop, session = asyncio.new_event_loop(), EscalateServer().start_session()
+        loop.run_until_complete(session.__aenter__())
+        loop.run_until_complete(session.exec("touch $TMPDIR/kept"))
+        tmpdir = session.tmpdir
+    """
+    said = subprocess.check_output([sys.executable, "-c", program], cwd=workspace, text=True)
+    assert said == "['kept']\nFalse\n"

@@ -32,6 +32,8 @@ class Scratch:
                 _sweep(parent)
             self.path, lock = _claim(parent)
             self._remove = weakref.finalize(self, _release, self.path, lock, os.getpid())
+            # A session that is open at exit may still run commands, so leave it to a sweep.
+            self._remove.atexit = False
             self.tmpdir = _short(self.path) or f"{self.path}/tmp"
             os.mkdir(self.tmpdir, 0o700)
         except OSError as error:
@@ -39,7 +41,9 @@ class Scratch:
 
     def remove(self) -> None:
         with self.held:
-            self._remove()
+            # Calling a finalizer does nothing in a late exit handler, which may close a session.
+            if pending := self._remove.detach():
+                _release(*pending[2])
 
 
 def sessions_folder() -> str:

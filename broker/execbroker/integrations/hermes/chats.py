@@ -99,7 +99,7 @@ def current(*, start: bool) -> Chat | None:
             default = None if folder == os.getcwd() else folder
             workspace = os.path.expanduser(options.workspace) or default
             _chats[surface, key] = Chat(surface, key, workspace)
-            # The latest runs first, and sandboxes must end before finalizers remove their folders.
+            # The latest runs first, and a chat must close before a finalizer ends its session.
             atexit.unregister(close_all)
             atexit.register(close_all)
         return _chats.get((surface, key))
