@@ -26,9 +26,7 @@ if TYPE_CHECKING:
         Command,
         Connection,
         DecidedBy,
-        Denial,
         ExecRequest,
-        ExecResult,
         Gate,
         Grant,
         LayerName,
@@ -41,6 +39,7 @@ if TYPE_CHECKING:
     from .policy.source import AnyPolicy, ConnectPolicy
     from .process import SandboxProcess
     from .question import Answer, Approver, Choice, Question, Reply
+    from .result import Denial, ExecResult
     from .server import EscalateServer
     from .session import EscalationSession
     from .settings import (
@@ -143,9 +142,7 @@ _HOMES = {
         "Command",
         "Connection",
         "DecidedBy",
-        "Denial",
         "ExecRequest",
-        "ExecResult",
         "Gate",
         "Grant",
         "LayerName",
@@ -158,6 +155,7 @@ _HOMES = {
     ".policy.source": ("AnyPolicy", "ConnectPolicy"),
     ".process": ("SandboxProcess",),
     ".question": ("Answer", "Approver", "Choice", "Question", "Reply"),
+    ".result": ("Denial", "ExecResult"),
     ".server": ("EscalateServer",),
     ".session": ("EscalationSession",),
     ".settings": (

@@ -14,7 +14,8 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from .base.hostcall import Carry, HostCall
 from .errors import BrokerError
-from .model import ExecResult, Stream
+from .model import Stream
+from .result import ExecResult
 from .session import MAX_FILE, EscalationSession
 
 if TYPE_CHECKING:

@@ -17,9 +17,10 @@ from .blocking import BlockingSession, CodeOptions, ExecOptions
 from .decision.preview import preview
 from .errors import BrokerError
 from .executor import CommandExecutor
-from .model import ExecRequest, ExecResult, Surface, Verdict
+from .model import ExecRequest, Surface, Verdict
 from .policy.source import AnyPolicy, ConnectPolicy
 from .question import Approver
+from .result import ExecResult
 from .runtime.owner import Lease
 from .sandbox import Writable
 from .session import EscalationSession

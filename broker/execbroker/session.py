@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from .base.hostcall import HostCall
-from .model import ExecResult, Stream
+from .model import Stream
 from .process import SandboxProcess
+from .result import ExecResult
 from .runtime import launch
 from .runtime.collect import MAX_OUTPUT, collect
 from .runtime.launch import LaunchSpec

@@ -10,6 +10,7 @@ import pytest
 import execbroker as package
 from execbroker import Policy, RulesError
 from execbroker.base import locations
+from execbroker.cli import lean
 from execbroker.policy.loading import limits
 from support import ROOT, execbroker, script
 
@@ -101,32 +102,49 @@ def test_processor_time_counts_other_processes(harness):
 # What keeps the cold start short.
 
 
-def test_run_imports_nothing_that_only_other_commands_need(workspace, monkeypatch):
+UNUSED_BY_RUN = """
+    approval.inbox approval.open_questions approval.program approval.prompt approval.store
+    cli.stdio.relay decision.asking dropin.listener escalation.command escalation.standin
+    execcode.run policy.explanation policy.rule_key question result runtime.collect
+    sandbox.backends.container
+"""
+
+
+def test_run_imports_nothing_that_it_does_not_use(workspace, monkeypatch):
+    assert execbroker("init", "--no-registries", cwd=workspace).returncode == 0
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     done = execbroker("run", "--", "true", cwd=workspace)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
     assert done.returncode == 0
     assert "execbroker.runtime.request" in imported
-    unused = ["sandbox.backends.container", "dropin.listener", "execcode.run", "approval.program"]
-    unused += ["cli.stdio.relay"]
-    assert all(find_spec(f"execbroker.{name}") for name in unused)
-    assert imported.isdisjoint(f"execbroker.{name}" for name in unused)
-    assert imported.isdisjoint(["rich", "_ssl", "_lzma", "tempfile", "anyio.streams.tls"])
+    unused = {f"execbroker.{name}" for name in UNUSED_BY_RUN.split()}
+    assert all(map(find_spec, unused))
+    unused |= {"rich", "_lzma", "tempfile", "difflib", "dnslib", "h11", "idna"}
+    if lean.anyio_is_known():
+        unused |= {"_ssl", "anyio.streams.tls"}
+    assert not imported & unused
 
 
-def test_what_the_lean_imports_leave_out_still_works_later():
-    program = """if True:
-        from execbroker.cli.lean import lean_imports
-        with lean_imports():
-            from execbroker.question import Answer
-        assert {Answer("once"), Answer("once")} == {Answer("once")} != {Answer("always")}
-        import anyio, ssl, zlib
+@pytest.mark.parametrize("known", [True, False])
+def test_only_a_known_anyio_gets_lean_imports_and_all_of_it_still_works(known):
+    program = f"""if True:
+        import socket, sys
+        from execbroker.cli import lean
+        lean.KNOWN_ANYIO = lean.KNOWN_ANYIO if {known} else ()
+        lean.import_libraries()
+        import anyio, asyncio
+        ours, theirs = socket.socketpair()
+        theirs.send(b"x")
+        anyio.run(anyio.wait_readable, ours)
+        anyio.run(anyio.wait_writable, ours)
+        print("ssl" not in sys.modules)
+        import ssl, zlib
         from anyio._backends._asyncio import convert_ipv6_sockaddr
         print(convert_ipv6_sockaddr(("::1", 80, 0, 0)), anyio.connect_tcp.__name__)
         print(ssl.create_default_context().check_hostname, zlib.crc32(b""))
     """
     said = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert said == "('::1', 80) connect_tcp\nTrue 0\n"
+    assert said == f"{known and lean.anyio_is_known()}\n('::1', 80) connect_tcp\nTrue 0\n"
 
 
 def test_every_exported_name_resolves_and_no_other():

@@ -24,11 +24,12 @@ from ..base.probe import choose_gate
 from ..base.text import printable
 from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
-from ..model import Connection, ExecRequest, ExecResult, Verdict
+from ..model import Connection, ExecRequest, Verdict
 from ..network.proxy import Proxy
 from ..policy.loading.files import MAX_BYTES
 from ..policy.policy import warnings_under
 from ..policy.source import AnyPolicy, ConnectPolicy
+from ..result import ExecResult
 from ..runtime.owner import Lease
 from ..sandbox import (
     Backend,

@@ -12,14 +12,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NoReturn
 
 from ..base.rlimits import raise_descriptor_limit
 from ..base.text import printable, say
 from ..errors import BrokerError
 from ..version import __version__
-from .lean import lean_imports
+from .lean import import_libraries
 
 REFUSED = 125
 
@@ -85,12 +84,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     raise_descriptor_limit()
     words = sys.argv[1:]
     ending: list[int] = []
+    gc.disable()  # imports make many objects and almost no garbage
     if words[:1] == ["run"]:
         # Registered first, so called last: all that it skips is the freeing of memory.
         atexit.register(lambda: ending and os._exit(ending[0]))
-    gc.disable()  # imports make many objects and almost no garbage
-    with lean_imports() if words[:1] == ["run"] else nullcontext():
-        parser = _parser(words)
+        import_libraries()
+    parser = _parser(words)
     gc.freeze()
     gc.enable()
     ending.append(_run(parser, words))

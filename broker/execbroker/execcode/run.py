@@ -19,7 +19,8 @@ from ..base.probe import LOST
 from ..base.tasks import race
 from ..base.text import own_line, printable, quote
 from ..errors import BrokerError
-from ..model import Denial, ExecRequest, ExecResult, Verdict
+from ..model import ExecRequest, Verdict
+from ..result import Denial, ExecResult
 from ..runtime.collect import OnOutput, collect
 from ..runtime.launch import LaunchSpec
 from ..runtime.owner import Owner

@@ -20,7 +20,8 @@ from ..base.text import own_line
 from ..errors import BrokerError, ExpiredError
 from ..keeper.job import Job
 from ..keeper.refusals import Refusal
-from ..model import Denial, ExecResult, Stream
+from ..model import Stream
+from ..result import Denial, ExecResult
 from ..sandbox.hints import sandbox_hint
 from ..setup import Setup
 from . import launch
