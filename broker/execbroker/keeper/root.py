@@ -72,6 +72,8 @@ class RootKeeper:
         self._connected = False
         self._unanswered = 0
         self._furnishing = anyio.Lock(fast_acquire=True)
+        self.meanwhile: Callable[[], None] = lambda: None
+        """Is called while the keeper starts, which another core can see to. It must not raise."""
         self.furnish: Callable[[], Awaitable[None]] | None = None
         """Is awaited once the keeper runs, and again until it succeeds, before the first job."""
 
@@ -190,6 +192,7 @@ class RootKeeper:
                 if sock := await self._launch.connect(line.socket):
                     line = self._line = self._lines.enter_context(Line(sock, self._start))
                 self._connected = True
+            self.meanwhile()
             await line.receive(Kind.READY)
             changes = None if self._upkeep is None else self._upkeep.attach()
         except SandboxError:

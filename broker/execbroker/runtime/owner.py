@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import socket
 import weakref
@@ -138,6 +139,7 @@ class Owner:
         self.files.listeners.append(self._refused)
         self.network = Network(setup, self.requests, self.recorder, self.start)
         self.places.furnish = self.network.enter
+        self.places.sandbox.keeper.meanwhile = self._prepare_for_commands
         self._limits = resources.limits
         self._jobs: set[Job] = set()
         self.collected: set[Job] = set()
@@ -153,6 +155,13 @@ class Owner:
         from ..decision.asking import Asking
 
         return Asking(self.setup, self.log.session, self.writable, self.recorder, self.start)
+
+    def _prepare_for_commands(self) -> None:
+        """Do ahead of time what the first command needs. A failure shows again when it does."""
+        with suppress(Exception):
+            _ = self.variables.sandbox  # The search for secrets is slow the first time.
+            for name in ("routes", *(("expose", "outbound") if self.setup.expose else ())):
+                importlib.import_module(f"..network.{name}", __package__)
 
     async def _rules_changed(self) -> None:
         self.places.reprotect()
