@@ -15,6 +15,7 @@
 
 unsigned call_groups;
 bool calls_stepping;
+static struct call *spare; /* musl would map and unmap memory for each call */
 
 /* Another filter, which the process installed itself, can stop any call under any label. So the
  * call is known only by what the kernel says of it. */
@@ -56,7 +57,8 @@ static bool begin(struct tracee *tracee, unsigned groups)
     if ((call.kind = identify(&call, groups)) == NULL)
         return false;
     calls_forget(tracee);
-    tracee->call = job_allocate(NULL, sizeof call);
+    tracee->call = spare != NULL ? spare : job_allocate(NULL, sizeof call);
+    spare = NULL;
     *tracee->call = call;
     call.kind->handle(tracee->call);
     return true;
@@ -69,9 +71,11 @@ bool calls_begin(struct tracee *tracee)
 
 static void discard(struct call *call)
 {
-    if (call != NULL)
-        free(call->saved);
-    free(call);
+    if (call == NULL)
+        return;
+    free(call->saved);
+    free(spare);
+    spare = call;
 }
 
 void calls_step(const struct call *call, bool on)

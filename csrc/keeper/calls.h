@@ -109,6 +109,15 @@ bool memory_read(pid_t pid, uint64_t address, void *into, size_t size);
 bool memory_read_string(pid_t pid, uint64_t address, char *into, size_t room);
 bool memory_write(pid_t pid, uint64_t address, const void *from, size_t size);
 
+/* proc.c */
+
+/* Write `prefix` and then `number`, and return the place of the NUL. */
+char *proc_spell(char *into, const char *prefix, int number);
+/* The thread's folder in /proc, or -1. It stays open at least until the next call. */
+int proc_folder(pid_t pid);
+/* The id may now be given to another thread. */
+void proc_forget(pid_t pid);
+
 /* arch_*.c: the registers of a thread that is stopped at a call. All return -1 on failure. */
 
 int arch_set_argument(const struct call *call, unsigned index, uint64_t value);

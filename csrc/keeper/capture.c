@@ -10,25 +10,29 @@
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #define SMALL_FILE (256 << 10)
-#define SPOOL_SIZE (4 << 20)
+#define SPOOL_SIZE (1 << 20)
 #define AGAIN_NS 10000000 /* well below the quiet time in writers.c */
 
 enum { OPENAT2 = 437, NO_SYMLINKS = 4, CLOSE_SPOOL_ON_EXEC = 1 };
 enum { NO_REPLACE = 1, EXCHANGE = 2 }; /* the flags of renameat2 */
 /* The numbers of a CHANGE frame. Those from ZONE on come once for each of the two paths. */
-enum { TIME = 3, ACTION, FLAGS, AGAIN, FIRST_PLACE };
+enum { THREAD = 1, TICKET, TIME, ACTION, FLAGS, AGAIN, FIRST_PLACE };
 enum { ZONE, MODE, INODE, LINKS, SIZE, MTIME, SPOOLED_AT, PLACE_NUMBERS };
 
 static int spool = -1;
 static bool spool_is_sent;
 static int64_t spooled;
+/* The change that capture_finish is to report, and the contents that it is to add to the spool. */
+static int64_t numbers[FIRST_PLACE + 2 * PLACE_NUMBERS];
+static char *paths[2], contents[2 * SMALL_FILE];
+static size_t content_size;
+static bool is_due;
 static struct {
     char path[PATH_MAX];
     int64_t ticket, until;
@@ -65,15 +69,15 @@ static bool holds_anything(const char *path)
     return count == 3; /* two are . and .. */
 }
 
-static bool rename_will_fail(const struct change *change, const char *parent)
+static bool rename_will_fail(const struct change *change)
 {
-    static char buffer[PATH_MAX + 2];
+    static char parents[2][PATH_MAX + 2];
     const struct place *from = &change->place, *to = &change->other;
-    const char *other_parent = in_parent(to->path, buffer);
     size_t size = strlen(from->path);
     /* Renaming "." always fails, and with EXDEV if the two folders are on different mounts. */
-    if (to->read_only || from->is_mount || is_denied(other_parent) ||
-        (rename(parent, other_parent) < 0 && errno == EXDEV))
+    if (to->read_only || from->is_mount || to->denied ||
+        (rename(in_parent(from->path, parents[0]), in_parent(to->path, parents[1])) < 0 &&
+         errno == EXDEV))
         return true;
     if (strncmp(from->path, to->path, size) == 0 && (to->path[size] == '/' || !to->path[size]))
         return true;
@@ -88,7 +92,6 @@ static bool rename_will_fail(const struct change *change, const char *parent)
 /* The usual failures. Waiting for each call's result would double the stops. */
 static bool will_fail(const struct change *change)
 {
-    static char buffer[PATH_MAX + 2];
     const struct place *place = &change->place;
     if (place->read_only)
         return true;
@@ -96,14 +99,13 @@ static bool will_fail(const struct change *change)
         return S_ISLNK(place->mode) || (place->mode & 07777) == (change->mode & 07777);
     if (change->action == FILE_WRITE && place->mode != 0)
         return is_denied(place->path);
-    const char *parent = in_parent(place->path, buffer);
-    if (place->mode == 0 ? place->denied : is_denied(parent))
+    if (place->denied)
         return true;
     if (change->action == FILE_RMDIR)
         return place->is_mount || holds_anything(place->path);
     if (change->action == FILE_LINK)
         return change->other.mode != 0 && S_ISDIR(change->other.mode);
-    return change->action == FILE_RENAME && rename_will_fail(change, parent);
+    return change->action == FILE_RENAME && rename_will_fail(change);
 }
 
 static bool make_room(void)
@@ -120,24 +122,20 @@ static bool make_room(void)
 
 static bool copy(int file, const struct stat *status)
 {
-    static char text[PATH_MAX];
-    size_t size = (size_t)status->st_size;
-    ssize_t copied;
+    char *into = contents + content_size;
     if (status->st_size > SMALL_FILE)
         return false;
-    if (S_ISREG(status->st_mode))
-        copied = sendfile(spool, file, NULL, size);
-    else if ((copied = readlinkat(file, "", text, sizeof text)) > 0)
-        copied = write(spool, text, (size_t)copied);
-    spooled += copied > 0 ? copied : 0;
+    ssize_t copied = S_ISREG(status->st_mode) ? read(file, into, (size_t)status->st_size)
+                                              : readlinkat(file, "", into, PATH_MAX);
+    content_size += copied > 0 ? (size_t)copied : 0;
     return copied == status->st_size;
 }
 
 /* Fill in the numbers for what is at a place. False if the broker must look for itself. */
-static bool describe(const struct place *place, bool is_lost, int64_t *numbers)
+static bool describe(const struct place *place, bool is_lost, int64_t *row)
 {
-    numbers[SPOOLED_AT] = -1;
-    if (place->mode == 0 || numbers[ZONE] != ZONE_SAVED)
+    row[SPOOLED_AT] = -1;
+    if (place->mode == 0 || row[ZONE] != ZONE_SAVED)
         return true;
     bool is_read = is_lost && S_ISREG(place->mode);
     uint64_t flags = O_NOFOLLOW | O_CLOEXEC | (is_read ? O_NONBLOCK | O_NOCTTY : O_PATH);
@@ -146,15 +144,15 @@ static bool describe(const struct place *place, bool is_lost, int64_t *numbers)
     struct stat status;
     bool done = file >= 0 && fstat(file, &status) == 0;
     if (done) {
-        numbers[MODE] = status.st_mode;
-        numbers[INODE] = (int64_t)(status.st_ino & INT64_MAX);
-        numbers[LINKS] = (int64_t)status.st_nlink;
-        numbers[SIZE] = status.st_size;
-        numbers[MTIME] = (int64_t)((uint64_t)status.st_mtim.tv_sec * 1000000000 +
+        row[MODE] = status.st_mode;
+        row[INODE] = (int64_t)(status.st_ino & INT64_MAX);
+        row[LINKS] = (int64_t)status.st_nlink;
+        row[SIZE] = status.st_size;
+        row[MTIME] = (int64_t)((uint64_t)status.st_mtim.tv_sec * 1000000000 +
                                    (uint64_t)status.st_mtim.tv_nsec);
     }
     if (done && ((is_lost && S_ISREG(status.st_mode)) || S_ISLNK(status.st_mode))) {
-        numbers[SPOOLED_AT] = spooled;
+        row[SPOOLED_AT] = spooled + (int64_t)content_size;
         done = copy(file, &status);
     }
     if (file >= 0)
@@ -184,11 +182,11 @@ static bool is_again(const struct call *call, const struct change *change, int64
 bool capture_covers(const struct call *call)
 {
     static char path[PATH_MAX];
-    char link[48];
+    char link[16];
     if (call->kind->detail != FORM_FCHMOD || !is_soon(call, capture_clock()))
         return false;
-    snprintf(link, sizeof link, "/proc/%d/fd/%d", call->pid, (int)call->arguments[0]);
-    ssize_t size = readlink(link, path, sizeof path - 1);
+    proc_spell(link, "fd/", (int)call->arguments[0]);
+    ssize_t size = readlinkat(proc_folder(call->pid), link, path, sizeof path - 1);
     path[size > 0 ? size : 0] = '\0';
     return strcmp(path, opened.path) == 0;
 }
@@ -198,17 +196,29 @@ void capture_interrupt(void)
     opened.until = 0;
 }
 
+static struct frame make_frame(void)
+{
+    return (struct frame){.kind = FRAME_CHANGE,
+                          .numbers = numbers,
+                          .number_count = sizeof numbers / sizeof *numbers,
+                          .strings = paths,
+                          .string_count = 2,
+                          .fds = &spool};
+}
+
 bool capture_change(struct call *call, const struct change *change)
 {
-    int64_t numbers[FIRST_PLACE + 2 * PLACE_NUMBERS] = {0, call->pid, call->ticket};
     int64_t *first = numbers + FIRST_PLACE, *second = first + PLACE_NUMBERS;
     bool renames = change->action == FILE_RENAME;
     if (change->action >= FILE_LOOK || change->is_futile)
         return false;
+    memset(numbers, 0, sizeof numbers);
     first[ZONE] = watch_zone(change->place.path);
     second[ZONE] = renames ? watch_zone(change->other.path) : ZONE_OUTSIDE;
     if ((first[ZONE] == ZONE_OUTSIDE && second[ZONE] == ZONE_OUTSIDE) || will_fail(change))
         return false;
+    numbers[THREAD] = call->pid;
+    numbers[TICKET] = call->ticket;
     numbers[TIME] = capture_clock();
     numbers[ACTION] = change->action;
     numbers[FLAGS] = (uint32_t)change->flags;
@@ -218,20 +228,29 @@ bool capture_change(struct call *call, const struct change *change)
     /* A rename that leaves the saved folders loses its source, and only the broker walks one. */
     bool is_simple = !renames || first[ZONE] == second[ZONE];
     bool loses_first = !renames && change->action != FILE_CHMOD && !numbers[AGAIN];
-    bool done = is_simple && make_room() && describe(&change->place, loses_first, first) &&
-                describe(&change->other, !(change->flags & EXCHANGE), second);
-    struct frame frame = {.kind = FRAME_CHANGE,
-                          .numbers = numbers,
-                          .number_count = sizeof numbers / sizeof *numbers,
-                          .strings = (char *[]){(char *)change->place.path,
-                                                renames ? (char *)change->other.path : ""},
-                          .string_count = 2,
-                          .fds = &spool,
-                          .fd_count = done && spooled > 0 && !spool_is_sent};
+    paths[0] = (char *)change->place.path;
+    paths[1] = renames ? (char *)change->other.path : "";
+    content_size = 0;
+    is_due = is_simple && make_room() && describe(&change->place, loses_first, first) &&
+             describe(&change->other, !(change->flags & EXCHANGE), second);
+    if (is_due)
+        return false;
+    struct frame question = make_frame();
+    call_hold(call, &question, NULL);
+    return true;
+}
+
+void capture_finish(void)
+{
+    struct frame frame = make_frame();
+    if (!is_due)
+        return;
+    is_due = false;
+    /* If this falls short, the broker finds too few bytes, and records the file as unsaved. */
+    if (content_size > 0 && write(spool, contents, content_size) < (ssize_t)content_size)
+        spooled = SPOOL_SIZE;
+    spooled += (int64_t)content_size;
+    frame.fd_count = spooled > 0 && !spool_is_sent;
     spool_is_sent |= frame.fd_count > 0;
-    if (done)
-        report_joined(&frame, TIME);
-    else
-        call_hold(call, &frame, NULL);
-    return !done;
+    report_joined(&frame, TIME);
 }

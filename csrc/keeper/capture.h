@@ -8,8 +8,10 @@
 
 /* Nanoseconds of the clock that orders changes. */
 int64_t capture_clock(void);
-/* Tell the broker of a change, with what it is about to destroy. True if the call is now held. */
+/* Copy what a change is about to destroy. True if the call is now held, so that the broker can. */
 bool capture_change(struct call *call, const struct change *change);
+/* Tell the broker of that change, if there was one. The thread need not wait for this. */
+void capture_finish(void);
 /* Whether the call only sets the mode of an open file, and the last capture stands for it too. */
 bool capture_covers(const struct call *call);
 /* The broker is to hear of a change in another way, so the last capture stands for no more. */

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -11,7 +10,17 @@
 
 #define MOST_LINKS 40     /* the kernel's limit */
 #define MOUNT_ROOT 0x2000 /* STATX_ATTR_MOUNT_ROOT, which not every C library names */
+#define TYPE_AND_MODE 3   /* STATX_TYPE and STATX_MODE */
 #define ROOM (2 * PATH_MAX + 64)
+
+/* The kernel's struct statx, with names for what is used here. */
+struct brief_status {
+    uint64_t before, attributes;
+    uint32_t owners[3];
+    uint16_t mode;
+    uint64_t sizes[3], known_attributes, after[24];
+};
+_Static_assert(sizeof(struct brief_status) == 256, "the kernel fills in this much");
 
 static bool skip(const char **text, const char *prefix)
 {
@@ -21,41 +30,41 @@ static bool skip(const char **text, const char *prefix)
     return found;
 }
 
-/* Spell the thread's path so that it means the same to the keeper. */
-static void respell(pid_t pid, int folder, const char *path, char *into)
+/* Spell the thread's path so that it means the same to the keeper, from the thread's folder in
+ * /proc. */
+static void respell(int folder, const char *path, char *into)
 {
-    if (skip(&path, "/proc/self/") || skip(&path, "/proc/thread-self/"))
-        snprintf(into, ROOM, "/proc/%d/%s", pid, path);
+    if (path[0] != '/')
+        into = folder == AT_FDCWD ? stpcpy(into, "cwd/") : stpcpy(proc_spell(into, "fd/", folder), "/");
+    else if (skip(&path, "/proc/self/") || skip(&path, "/proc/thread-self/"))
+        into = stpcpy(into, "./");
     else if (skip(&path, "/dev/fd/"))
-        snprintf(into, ROOM, "/proc/%d/fd/%s", pid, path);
-    else if (path[0] == '/')
-        snprintf(into, ROOM, "%s", path);
-    else if (folder == AT_FDCWD)
-        snprintf(into, ROOM, "/proc/%d/cwd/%s", pid, path);
-    else
-        snprintf(into, ROOM, "/proc/%d/fd/%d/%s", pid, folder, path);
+        into = stpcpy(into, "fd/");
+    strcpy(into, path);
 }
 
 /* musl's open would make a second system call for O_CLOEXEC. */
-static int open_folder(const char *path)
+static int open_folder(int from, const char *path)
 {
-    return openat(AT_FDCWD, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return openat(from, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
 }
 
 /* Open the folder that holds `path`, and point `name` at the last part. This cuts `path` in two. */
-static int open_parent(char *path, const char **name)
+static int open_parent(int from, char *path, const char **name)
 {
     size_t size = strlen(path);
     while (size > 1 && path[size - 1] == '/')
         path[--size] = '\0';
     char *slash = strrchr(path, '/');
+    if (slash == NULL) /* it is "cwd", "fd" or ".", which no call can change */
+        return -1;
     *name = slash + 1;
     if (strcmp(*name, ".") == 0 || strcmp(*name, "..") == 0 || **name == '\0') {
         *name = ".";
-        return open_folder(path);
+        return open_folder(from, path);
     }
     *slash = '\0';
-    return open_folder(slash == path ? "/" : path);
+    return open_folder(from, slash == path ? "/" : path);
 }
 
 static bool name_in(int parent, const char *name, char *into)
@@ -63,8 +72,8 @@ static bool name_in(int parent, const char *name, char *into)
     static int own = -1; /* it stays open, which saves most of a slow lookup each time */
     char link[16];
     if (own < 0)
-        own = open_folder("/proc/self/fd");
-    snprintf(link, sizeof link, "%d", parent);
+        own = open_folder(AT_FDCWD, "/proc/self/fd");
+    proc_spell(link, "", parent);
     ssize_t size = readlinkat(own, link, into, PATH_MAX);
     if (size <= 0 || (size_t)size + strlen(name) + 2 > PATH_MAX)
         return false;
@@ -74,17 +83,25 @@ static bool name_in(int parent, const char *name, char *into)
     return into[0] == '/';
 }
 
+/* Fill in all but the path. */
 static void describe(int parent, const char *name, struct place *place)
 {
-    uint64_t status[32]; /* struct statx, whose second word is the attributes */
+    struct brief_status status = {0};
+    struct stat plain;
+    /* A container may refuse statx, and a file must not then pass for a missing one. */
+    if (syscall(SYS_statx, parent, name, AT_SYMLINK_NOFOLLOW, TYPE_AND_MODE, &status) < 0 &&
+        errno != ENOENT && fstatat(parent, name, &plain, AT_SYMLINK_NOFOLLOW) == 0)
+        status.mode = (uint16_t)plain.st_mode;
+    place->mode = status.mode;
+    place->is_mount = S_ISDIR(place->mode) && status.attributes & MOUNT_ROOT;
+    int error = faccessat(parent, ".", W_OK, 0) < 0 ? errno : 0;
+    place->denied = error == EACCES;
     /* For a file that the user may not write, the kernel reports that and not the mount. */
     bool is_plain = S_ISDIR(place->mode) || (S_ISREG(place->mode) && place->mode & S_IWUSR);
-    int error = faccessat(parent, is_plain ? name : ".", W_OK, 0) < 0 ? errno : 0;
+    bool may_be_mount = (status.attributes | ~status.known_attributes) & MOUNT_ROOT;
+    if (is_plain && (error != 0 || may_be_mount))
+        error = faccessat(parent, name, W_OK, 0) < 0 ? errno : 0;
     place->read_only = error == EROFS;
-    place->denied = error == EACCES;
-    place->is_mount = S_ISDIR(place->mode) &&
-                      syscall(SYS_statx, parent, name, AT_SYMLINK_NOFOLLOW, 0, status) == 0 &&
-                      status[1] & MOUNT_ROOT;
 }
 
 bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place)
@@ -92,15 +109,13 @@ bool place_find(pid_t pid, int folder, const char *path, bool follow, struct pla
     static char spelled[ROOM], target[2 * PATH_MAX];
     for (int links = 0; links <= MOST_LINKS; links++) {
         const char *name;
-        struct stat status;
-        respell(pid, folder, path, spelled);
-        int parent = open_parent(spelled, &name);
+        respell(folder, path, spelled);
+        int parent = open_parent(proc_folder(pid), spelled, &name);
         if (parent < 0)
             return false;
         bool found = name_in(parent, name, place->path);
-        place->mode = fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) == 0 ? status.st_mode : 0;
+        describe(parent, name, place);
         if (!found || !follow || !S_ISLNK(place->mode)) {
-            describe(parent, name, place);
             close(parent);
             return found;
         }

@@ -25,7 +25,6 @@ enum {
 /* Each change is compared with these many times, so they are listed by their letters. */
 static struct item {
     const char *text;
-    size_t size;
     struct item *next;
 } *items[UCHAR_MAX + 1];
 
@@ -37,7 +36,7 @@ void watch_set(const struct frame *frame)
             continue;
         struct item **list = &items[(unsigned char)string[0]];
         struct item *item = job_allocate(NULL, sizeof *item);
-        *item = (struct item){string + 1, strlen(string + 1), *list};
+        *item = (struct item){string + 1, *list};
         *list = item;
     }
 }
@@ -50,9 +49,13 @@ static bool ends_part(char next)
 /* The rest of `path` after a folder of this kind that holds it, or NULL. */
 static const char *below(char kind, const char *path)
 {
-    for (const struct item *item = items[(unsigned char)kind]; item != NULL; item = item->next)
-        if (strncmp(path, item->text, item->size) == 0 && ends_part(path[item->size]))
-            return path + item->size;
+    for (const struct item *item = items[(unsigned char)kind]; item != NULL; item = item->next) {
+        const char *rest = path, *text = item->text;
+        while (*text != '\0' && *text == *rest)
+            text++, rest++;
+        if (*text == '\0' && ends_part(*rest))
+            return rest;
+    }
     return NULL;
 }
 

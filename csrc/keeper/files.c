@@ -81,6 +81,7 @@ void files_stop(struct call *call)
         return;
     if (interest == INTEREST_NONE) {
         call_resume(call);
+        capture_finish();
         return;
     }
     capture_interrupt();
@@ -96,6 +97,7 @@ void files_stop(struct call *call)
         call_hold(call, frame, on_reply);
     } else {
         call_resume(call);
+        capture_finish();
         report_later(frame);
     }
 }

@@ -40,7 +40,7 @@ struct place {
     char path[PATH_MAX];
     mode_t mode;    /* of what is there now, or 0 */
     bool read_only; /* a read-only mount keeps it from being changed */
-    bool denied;    /* if nothing is there: its folder may not be written */
+    bool denied;    /* its folder may not be written */
     bool is_mount;  /* known only for a folder */
 };
 

@@ -214,16 +214,15 @@ static void on_fork(struct tracee *parent)
 
 static void on_trap(struct tracee *tracee)
 {
+    /* A filter that the process installed can give any system call any label. */
+    if (calls_begin(tracee))
+        return;
     enum trap trap = (enum trap)event_message(tracee->pid);
-    /* A filter that the process installed can give any system call this label. */
     if (trap == TRAP_UNTRACED_CLONE && filter_stopped_at_clone(tracee->pid)) {
         trace_enter(tracee, CLONING);
         ptrace(PTRACE_SYSCALL, tracee->pid, NULL, NULL);
         return;
     }
-    /* Such a filter can also hide the label of a call that the job stops at. */
-    if (calls_begin(tracee))
-        return;
     if (trap == TRAP_PTRACE)
         report(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), TROUBLE_DEBUGGER));
     trace_resume(tracee);

@@ -60,6 +60,7 @@ void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage)
 void tracee_remove(struct tracee *tracee)
 {
     tracee_set_lineage(tracee, NULL);
+    proc_forget(tracee->pid);
     *slot(tracee->pid) = tracee->next;
     free(tracee);
     count--;

@@ -22,7 +22,7 @@ from ..keeper.places import Places
 from ..setup import Setup
 from ..wire.protocol import CHANGE_NUMBERS
 from . import records
-from .content import Beneath, identify
+from .content import CHUNK, Beneath, identify, is_index
 from .origin import Origin
 from .records import Command, End, Header, Program, Skipped, State, Step, escape
 from .results import Results
@@ -124,6 +124,7 @@ class Capture:
             call.defer(partial(self._take_held, origin, call), otherwise=0)
             return
         steps: list[Step] = []
+        spooled: list[tuple[Step, int]] = []
         rows = zip(*[iter(call.numbers)] * CHANGE_NUMBERS, strict=True)
         for row, path, to in zip(rows, call.strings[::2], call.strings[1::2], strict=True):
             when, action, flags, again, zone = row[:5]
@@ -139,12 +140,34 @@ class Capture:
                 self._results.expect(step, origin, again=bool(again))
             if again:
                 continue
-            if (before or replaced) and (lost := _lost(step)[1]):
-                at = row[17 if to else 10]
-                found = at >= 0 and lost.size
-                self._save(step, [os.pread(origin.spool, lost.size, at)] if found else [])
+            if before or replaced:
+                spooled.append((step, row[17 if to else 10]))
             steps.append(step)
+        self._save_spooled(origin.spool, spooled)
         self._record(origin, call.ruling, steps)
+
+    def _save_spooled(self, spool: int, steps: Sequence[tuple[Step, int]]) -> None:
+        """Each step comes with the place in the spool of what it destroys, or -1."""
+        small: list[Step] = []
+        states: list[State] = []
+        contents: list[bytes] = []
+        for step, at in steps:
+            path, lost = _lost(step)
+            if lost is None:
+                continue
+            content = os.pread(spool, lost.size, at) if at >= 0 and lost.size else b""
+            if 0 < len(content) == lost.size <= CHUNK and not self._is_special(path):
+                small.append(step)
+                states.append(lost)
+                contents.append(content)
+            else:
+                self._save(step, [content] if content else [])
+        if small and not (self._journal and self._journal.save_small(states, contents)):
+            for step, content in zip(small, contents, strict=True):
+                self._save(step, [content])
+
+    def _is_special(self, path: str) -> bool:
+        return is_index(path) or bool(self._hidden and within_any(path, self._hidden))
 
     async def _take_held(self, origin: Origin, call: HeldCall) -> None:
         _, action, flags, *_ = call.numbers

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import hashlib
 import os
 import re
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
 
 from ..audit.files import in_use
 from ..base import locations
-from .content import chunks, digest_of, noting_index
+from .content import CHUNK, chunks, digest_of, noting_index
 from .records import End, Header, Line, State
 
 NAME = re.compile(r"(\d{20})-([0-9a-f]{16})-([0-9a-f]+)\.(jsonl|data)")
@@ -33,7 +33,7 @@ def store_dir() -> Path:
 
 
 def workspace_key(root: str) -> str:
-    return hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
+    return sha256(os.fsencode(root)).hexdigest()[:16]
 
 
 def largest_file(megabytes: float) -> int:
@@ -123,8 +123,9 @@ class JournalWriter:
         extents: list[int] = []
         try:
             for key, chunk in chunks(noting_index(path, state, blocks)):
-                if (at := self._keep(key, chunk)) is None:
+                if not self._keep({key: chunk}):
                     return "full"
+                at = self._chunks[key]
                 hashes.append(key)
                 if extents and extents[-2] + extents[-1] == at:
                     extents[-1] += len(chunk)
@@ -137,20 +138,35 @@ class JournalWriter:
         state.digest, state.extents = digest_of(hashes), extents
         return ""
 
-    def _keep(self, key: bytes, chunk: bytes) -> int | None:
+    def save_small(self, states: Sequence[State], contents: Sequence[bytes]) -> bool:
+        """As `save` with one write, for contents of one chunk each. It keeps all or none."""
+        keys = [sha256(content).digest() for content in contents]
+        if self._largest < CHUNK or not self._keep(dict(zip(keys, contents, strict=True))):
+            return False
+        for state, key in zip(states, keys, strict=True):
+            state.digest, state.extents = digest_of((key,)), [self._chunks[key], state.size]
+        return True
+
+    def _keep(self, pieces: Mapping[bytes, bytes]) -> bool:
         """A chunk is stored once, so a log that grows a line at a time takes little room."""
         with self._lock:
+            if not (new := [key for key in pieces if key not in self._chunks]):
+                return True
+            data, at = b"".join([pieces[key] for key in new]), self._size
             try:
-                if key not in self._chunks and self._journal >= 0 and self._take(len(chunk)):
-                    if self._data < 0:
-                        self._data = os.open(f"{self._stem}.data", _CREATING, 0o600)
-                    at, written = self._size, os.write(self._data, chunk)
-                    self._size += written
-                    if written == len(chunk):
-                        self._chunks[key] = at
+                if self._journal < 0 or not self._take(len(data)):
+                    return False
+                if self._data < 0:
+                    self._data = os.open(f"{self._stem}.data", _CREATING, 0o600)
+                self._size += os.write(self._data, data)
             except OSError:
-                return None
-        return self._chunks.get(key)
+                return False
+            if self._size < at + len(data):
+                return False
+            for key in new:
+                self._chunks[key] = at
+                at += len(pieces[key])
+        return True
 
     def sync(self) -> None:
         for fd in (self._data, self._journal):
