@@ -4,14 +4,12 @@
 #include "trace.h"
 
 #include <elf.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ptrace.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -29,7 +27,7 @@ static char *read_entry(pid_t pid, const char *name, size_t *size)
 {
     static char *buffer;
     static size_t room;
-    int fd = open(entry(pid, name), O_RDONLY | O_CLOEXEC);
+    int fd = openat(proc_folder(pid), name, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return NULL;
     ssize_t got;
@@ -45,9 +43,9 @@ static char *read_entry(pid_t pid, const char *name, size_t *size)
     return got < 0 ? NULL : buffer;
 }
 
-static bool read_link(const char *link, char *target)
+static bool read_link(int folder, const char *link, char *target)
 {
-    ssize_t size = readlink(link, target, PATH_MAX - 1);
+    ssize_t size = readlinkat(folder, link, target, PATH_MAX - 1);
     target[size > 0 ? size : 0] = '\0';
     return size > 0;
 }
@@ -57,7 +55,7 @@ static bool read_link(const char *link, char *target)
 static void read_directory(pid_t pid, char *directory)
 {
     struct stat status;
-    if (read_link(entry(pid, "cwd"), directory) && strstr(directory, " (deleted)") != NULL &&
+    if (read_link(proc_folder(pid), "cwd", directory) && strstr(directory, " (deleted)") != NULL &&
         stat(entry(pid, "cwd"), &status) == 0 && status.st_nlink == 0)
         directory[0] = '\0';
 }
@@ -82,16 +80,7 @@ static uintptr_t find_execfn(pid_t pid)
 static bool read_called_path(pid_t pid, char *path)
 {
     uintptr_t address = find_execfn(pid);
-    /* The kernel leaves a spare word above this string, so whole words can be read. */
-    for (size_t at = 0; address != 0 && at < PATH_MAX; at += sizeof(long)) {
-        errno = 0;
-        long word = ptrace(PTRACE_PEEKDATA, pid, (void *)(address + at), NULL);
-        if (errno != 0)
-            return false;
-        if (memchr(memcpy(path + at, &word, sizeof word), '\0', sizeof word) != NULL)
-            return true;
-    }
-    return false;
+    return address != 0 && memory_read_string(pid, address, path, PATH_MAX);
 }
 
 static bool is_file_of(pid_t pid, const struct stat *file)
@@ -147,7 +136,7 @@ static size_t find_script(pid_t pid, const char *path, char **argv, size_t argc,
     struct stat status;
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
     if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) || is_file_of(pid, &status) ||
-        is_elf(link) || !read_link(link, script))
+        is_elf(link) || !read_link(AT_FDCWD, link, script))
         words = 0;
     close(fd);
     return words;
@@ -158,14 +147,14 @@ void inspect_prepare(pid_t pid)
     static const char *const names[] = {"exe", "auxv", "cwd", "cmdline"};
     struct stat status;
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        lstat(entry(pid, names[i]), &status);
+        fstatat(proc_folder(pid), names[i], &status, AT_SYMLINK_NOFOLLOW);
 }
 
 bool inspect_and_ask(pid_t pid, int64_t parent_ticket)
 {
     static char path[PATH_MAX], file[PATH_MAX], directory[PATH_MAX], script[PATH_MAX];
     size_t size, argc = 0;
-    if (!read_link(entry(pid, "exe"), file) || !read_called_path(pid, path))
+    if (!read_link(proc_folder(pid), "exe", file) || !read_called_path(pid, path))
         return false;
     read_directory(pid, directory);
     char *text = read_entry(pid, "cmdline", &size);

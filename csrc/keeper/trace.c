@@ -226,8 +226,10 @@ static void on_trap(struct tracee *tracee)
     if (trap == TRAP_PTRACE)
         report(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), TROUBLE_DEBUGGER));
     trace_resume(tracee);
-    if (trap == TRAP_EXEC)
+    if (trap == TRAP_EXEC) {
+        report_flush(); /* the broker can deal with these while the kernel loads the program */
         inspect_prepare(tracee->pid);
+    }
 }
 
 static int on_stop(struct tracee *tracee, int status)
