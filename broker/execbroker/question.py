@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
@@ -251,6 +252,18 @@ def subject(question: Question) -> str:
     if question.files:
         return "these protected files change"
     return "this connect" if question.connection else "this run"
+
+
+def topic(question: Question) -> str:
+    """What it is about, in a few words for a notice."""
+    if question.rules is not None:
+        return "the changed rules"
+    if connection := question.connection:
+        return printable(f"the connection to {join_port(connection.host, connection.port)}")
+    if question.files:
+        first, more = question.files[0].removeprefix(f"{question.workspace}/"), question.files[1:]
+        return f"the change to {quote(first)}" + (f" and {len(more)} more" if more else "")
+    return printable(f"the run of {os.path.basename(question.request.path)}")
 
 
 def connection_json(question: Question) -> dict[str, Any]:

@@ -209,6 +209,17 @@ def test_the_inbox_answers_a_headless_run_and_is_hidden_from_it(headless, worksp
     assert execbroker("approvals", "answer", question["id"], "once").returncode == 125
 
 
+def test_a_headless_run_says_what_each_question_is_about(workspace):
+    command = "touch .envrc; touch .mcp.json opencode.json"
+    options = {"cwd": workspace, "start_new_session": True}
+    done = execbroker("run", "--approval-timeout=0.2", "-c", command, **options)
+    assert [line for line in done.stderr.decode().splitlines() if "waiting" in line] == [
+        f"execbroker: a question is waiting about the change to {files}: answer it with"
+        " `execbroker approvals` in another terminal, or it is denied in 0.2 s"
+        for files in (".envrc", ".mcp.json and 1 more")
+    ]
+
+
 def test_the_inbox_is_answered_from_another_terminal(headless, start, workspace):  # noqa: F811
     terminal = start(*EXECBROKER, "approvals")
     assert b"touch marker" in terminal.expect(READY)

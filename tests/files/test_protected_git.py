@@ -72,7 +72,9 @@ async def test_other_changes_are_one_question(run, clone, person, notices, says,
     (question,) = person.asked
     assert shown in str(question)
     assert ((clone / ".git/config").read_text() != before, result.exit_code == 0) == (says, says)
-    assert says or notices == ["the protected file .git/config was not changed: a person said no"]
+    program = text.split()[0].replace("printf", "bash")
+    refusal = f"{program} could not change the protected file .git/config: a person said no"
+    assert notices == ([] if says else [refusal])
     assert not (clone / ".git/config.lock").exists()
 
 

@@ -22,9 +22,9 @@ import msgspec
 from msgspec import Struct
 
 from ..base import locations
-from ..base.text import printable
+from ..base.text import printable, say_without_waiting
 from ..errors import BrokerError
-from ..question import Answer, Question, came_by
+from ..question import Answer, Question, came_by, topic
 from .prompt import Prompt
 
 POLL = 0.1  # seconds
@@ -63,15 +63,32 @@ class Inbox:
             (draft / "question").write_text(json.dumps(letter))
             draft.rename(place)
             stack.callback(shutil.rmtree, place, ignore_errors=True)
-            announce, self._on_first = self._on_first, None
-            if announce is not None:
-                announce()
+            self._announce(question)
             while not (place / "answer").exists():
                 if not place.exists():
                     raise BrokerError("the question was deleted from the inbox")
                 await anyio.sleep(POLL)
             given = json.loads((place / "answer").read_bytes())
             return came_by("inbox", msgspec.convert(given, Answer))
+
+    def _announce(self, question: Question) -> None:
+        announce, self._on_first = self._on_first, None
+        if announce is not None:
+            announce()
+
+
+class TellingInbox(Inbox):
+    """Says on stderr what each question is about, or the command would seem to hang."""
+
+    def __init__(self, timeout: float) -> None:
+        super().__init__()
+        self._timeout = timeout
+
+    def _announce(self, question: Question) -> None:
+        say_without_waiting(
+            f"a question is waiting about {topic(question)}: answer it with `execbroker approvals`"
+            f" in another terminal, or it is denied in {self._timeout:g} s"
+        )
 
 
 def _is_open(place: Path) -> bool:

@@ -112,7 +112,8 @@ def choose_approver(
         return program_approver(named, PolicySource(policy), found)
     if args.surface == "cron":
         return None
-    return announcing_inbox() if streams is None else Person(streams)
+    timeout = args.approval_timeout or settings.approvals.timeout
+    return announcing_inbox(timeout) if streams is None else Person(streams, timeout)
 
 
 def load_setup(

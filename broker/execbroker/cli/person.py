@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..approval.own_terminal import has_terminal
-from ..base.text import say_without_waiting
 
 if TYPE_CHECKING:
     from ..approval.inbox import Inbox
@@ -15,11 +14,10 @@ if TYPE_CHECKING:
     from .stdio.streams import Streams
 
 
-def announcing_inbox() -> Inbox:
-    from ..approval.inbox import Inbox
+def announcing_inbox(timeout: float) -> Inbox:
+    from ..approval.inbox import TellingInbox
 
-    waiting = "a question is waiting: answer it with `execbroker approvals`"
-    return Inbox(lambda: say_without_waiting(waiting))
+    return TellingInbox(timeout)
 
 
 class Person:
@@ -27,7 +25,8 @@ class Person:
 
     decided_by = "person"
 
-    def __init__(self, streams: Streams) -> None:
+    def __init__(self, streams: Streams, timeout: float) -> None:
+        self._timeout = timeout
         self._streams = streams
         self.on_terminal = has_terminal()
 
@@ -35,7 +34,7 @@ class Person:
     def _approver(self) -> Callable[[Question], Awaitable[Answer]]:
         from ..approval.prompt import TerminalApprover
 
-        inbox = announcing_inbox()
+        inbox = announcing_inbox(self._timeout)
         return TerminalApprover(self._streams.held, inbox) if self.on_terminal else inbox
 
     async def __call__(self, question: Question) -> Answer:

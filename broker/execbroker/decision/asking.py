@@ -17,13 +17,11 @@ from ..approval.scopes import Scope, scope_of
 from ..approval.shared import Settle, SharedOutcomes
 from ..audit.question_fields import answer_fields, question_fields
 from ..base.hostcall import HostCall
-from ..base.hostnames import join_port
 from ..base.tasks import Starter, race
-from ..base.text import printable
 from ..model import Connection, ExecRequest, Verdict
 from ..policy.hosts import HostVerdict
 from ..policy.source import PolicySource
-from ..question import AnswerRecord, Choice, Question, is_person
+from ..question import AnswerRecord, Choice, Question, is_person, topic
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
 from .plan import needs_a_person
@@ -203,11 +201,11 @@ class Asking:
         tell = host_call.tell if is_person(self._setup.approver) else None
         if tell:
             how = getattr(self._setup.approver, "answered_in", "")
-            tell(_WAITING.format(_name(question), how and f" in {how}"))
+            tell(_WAITING.format(topic(question), how and f" in {how}"))
         # Each connection that shares a question stops its own clock.
         outcome = await (ask() if question.connection else self._patiently(host_call, ask))
         if tell and outcome.allowed:
-            tell(f"the user approved {_name(question)}")
+            tell(f"the user approved {topic(question)}")
         return outcome
 
     async def _patiently(self, host_call: HostCall, ask: Settle) -> Outcome:
@@ -226,14 +224,6 @@ class Asking:
         if seq is None or outcome.answer is None:
             return None
         return AnswerRecord(session=self._session, seq=seq, user=fields["user"], via=fields["via"])
-
-
-def _name(question: Question) -> str:
-    if connection := question.connection:
-        return printable(f"the connection to {join_port(connection.host, connection.port)}")
-    if question.files:
-        return "the change to protected files"
-    return printable(f"the run of {os.path.basename(question.request.path)}")
 
 
 def _identity(question: Question) -> Hashable:

@@ -18,6 +18,7 @@ from ..base.paths import within, within_any
 from ..base.text import printable, quote
 from ..base.threads import off_loop
 from ..decision.proposal import Proposal, ProposedFile
+from ..keeper.refusals import program_name
 from ..keeper.tree import Tree
 from ..sandbox.gitfiles import git_dir_of
 from ..sandbox.protected_names import has_protected_name
@@ -76,8 +77,12 @@ class Review:
         names = ", ".join(quote(self._name(path)) for path in paths[:_MOST_NAMES])
         if len(paths) > _MOST_NAMES:
             names += f" and {len(paths) - _MOST_NAMES} more"
-        what = f"file {names} was" if len(paths) == 1 else f"files {names} were"
-        self._tree.notify(f"the protected {what} not changed: {printable(why)}")
+        what = f"file {names}" if len(paths) == 1 else f"files {names}"
+        ruling = changes[0].ruling
+        program = program_name(ruling.request if ruling else None) or "a program"
+        self._tree.notify(
+            f"{printable(program)} could not change the protected {what}: {printable(why)}"
+        )
         for change in changes:
             self._tell(replace(change, refused=True, explained=True))
 
