@@ -103,7 +103,7 @@ survey() {
     # The suite's Maven registry serves Debian's packages, so it needs apt.
     if in_group workday && [ "$manager" = apt-get ]; then
         for pair in go:golang-go javac:default-jdk-headless mvn:maven gradle:gradle cmake:cmake \
-            sqlite3:sqlite3 script:bsdutils patch:patch strace:strace \
+            sqlite3:sqlite3 script:bsdutils patch:patch strace:strace docker:docker.io \
             /usr/sbin/sshd:openssh-server; do
             have "${pair%:*}" || want "${pair#*:}"
         done
