@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import socket
 import weakref
@@ -160,8 +159,8 @@ class Owner:
         """Do ahead of time what the first command needs. A failure shows again when it does."""
         with suppress(Exception):
             _ = self.variables.sandbox  # The search for secrets is slow the first time.
-            for name in ("routes", *(("expose", "outbound") if self.setup.expose else ())):
-                importlib.import_module(f"..network.{name}", __package__)
+            if self.setup.expose:
+                from ..network import expose, outbound  # noqa: F401
 
     async def _rules_changed(self) -> None:
         self.places.reprotect()

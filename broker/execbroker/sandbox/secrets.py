@@ -28,6 +28,8 @@ _SECRET_WORD = (
     rf"(?:.*{_any(_ENDINGS)}|(?:.*{_any(_OWNERS)})?{_any(_SHORT)})S?{_any(_TAILS)}?"
     r"|.*(?:PASSWORD|PASSWD).*"
 )
+# Each secret word holds one of these. Looking first often saves compiling that long pattern.
+_STEMS = f"{_ENDINGS} {_SHORT}".split()
 # Secrets by name alone, and names that only look like one.
 _SECRET_NAME = (
     r"(?:.*_)?(?:CONNECTION_STRING|CONN_STR)(?:_.*)?|BW_SESSION|OP_SESSION(?:_.*)?"
@@ -76,8 +78,9 @@ def is_secret_name(name: str) -> bool:
     # Both as written and split at its humps: "apiKeyProd" needs the one, "PassWord" the other.
     humps = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
     words = re.findall("[A-Z]+", f"{name} {humps}".upper())
+    suspects = {word for stem in _STEMS for word in words if stem in word}
     return bool(re.fullmatch(_SECRET_NAME, humps.upper())) or any(
-        re.fullmatch(_SECRET_WORD, word) for word in set(words)
+        re.fullmatch(_SECRET_WORD, word) for word in suspects
     )
 
 
