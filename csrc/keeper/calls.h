@@ -51,7 +51,7 @@ struct call {
     int64_t ticket; /* the exec that the thread descends from */
     enum call_abi abi;
     uint64_t number, arguments[CALL_ARGUMENTS], stack;
-    int64_t notes[4]; /* the handler's own */
+    int64_t notes[5]; /* the handler's own */
     void *saved;      /* also the handler's, and freed with the call */
 
     /* The rest belongs to calls.c. */

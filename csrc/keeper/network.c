@@ -8,7 +8,6 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -24,24 +23,30 @@ static struct steered {
     union endpoint peer;
 } *steered;
 
+/* The notes of a call. The destination fills those from NOTE_ENDPOINT on. */
+enum { NOTE_INODE, NOTE_ROOM, NOTE_ENDPOINT = NOTE_ROOM };
+_Static_assert(sizeof(int64_t) + sizeof(union endpoint) <= sizeof((struct call *)0)->notes,
+               "the notes hold an inode and an endpoint");
+
 static const char *descriptor_entry(const struct call *call, const char *folder)
 {
-    static char path[64];
-    snprintf(path, sizeof path, "/proc/%d/%s/%d", call->pid, folder, (int)call->arguments[0]);
+    static char path[32];
+    proc_spell(path, folder, (int)call->arguments[0]);
     return path;
 }
 
 static bool is_tcp(const struct call *call)
 {
-    char name[32] = "";
-    getxattr(descriptor_entry(call, "fd"), "system.sockprotoname", name, sizeof name - 1);
+    char path[64], name[32] = "";
+    strcpy(proc_spell(path, "/proc/", call->pid), descriptor_entry(call, "/fd/"));
+    getxattr(path, "system.sockprotoname", name, sizeof name - 1);
     return strncmp(name, "TCP", 3) == 0 || strncmp(name, "MPTCP", 5) == 0;
 }
 
 static bool blocks(const struct call *call)
 {
     char text[128] = "";
-    int fd = open(descriptor_entry(call, "fdinfo"), O_RDONLY | O_CLOEXEC);
+    int fd = openat(proc_folder(call->pid), descriptor_entry(call, "fdinfo/"), O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     const char *flags = read(fd, text, sizeof text - 1) > 0 ? strstr(text, "flags:") : NULL;
@@ -49,16 +54,18 @@ static bool blocks(const struct call *call)
     return flags != NULL && !(strtoul(flags + strlen("flags:"), NULL, 8) & O_NONBLOCK);
 }
 
-static uint64_t inode_of(const struct call *call)
+/* Note the socket's inode, which is 0 if it is not known. */
+static void note_inode(struct call *call)
 {
     struct stat status;
-    return stat(descriptor_entry(call, "fd"), &status) == 0 ? status.st_ino : 0;
+    bool found = fstatat(proc_folder(call->pid), descriptor_entry(call, "fd/"), &status, 0) == 0;
+    call->notes[NOTE_INODE] = found ? (int64_t)status.st_ino : 0;
 }
 
 static const struct steered *find_steered(const struct call *call)
 {
-    uint64_t inode = steered != NULL ? inode_of(call) : 0;
-    if (inode == 0 || steered[inode % STEERED_SLOTS].inode != inode)
+    uint64_t inode = (uint64_t)call->notes[NOTE_INODE];
+    if (steered == NULL || inode == 0 || steered[inode % STEERED_SLOTS].inode != inode)
         return NULL;
     return &steered[inode % STEERED_SLOTS];
 }
@@ -114,14 +121,13 @@ static int has_local_listener(const union endpoint *to)
     return found == 0 && sockets_has_listener(&other) == 1 ? -1 : found;
 }
 
-_Static_assert(sizeof(union endpoint) <= sizeof((struct call *)0)->notes, "notes hold an endpoint");
-
 static void on_steered(struct call *call, int64_t result)
 {
-    uint64_t inode = result == 0 || result == -EINPROGRESS ? inode_of(call) : 0;
+    uint64_t inode = result == 0 || result == -EINPROGRESS ? (uint64_t)call->notes[NOTE_INODE] : 0;
     if (inode != 0 && (steered != NULL || (steered = calloc(STEERED_SLOTS, sizeof *steered)))) {
         steered[inode % STEERED_SLOTS].inode = inode;
-        memcpy(&steered[inode % STEERED_SLOTS].peer, call->notes, sizeof(union endpoint));
+        memcpy(&steered[inode % STEERED_SLOTS].peer, call->notes + NOTE_ENDPOINT,
+               sizeof(union endpoint));
     }
     call_resume(call);
 }
@@ -130,7 +136,7 @@ static void on_steered(struct call *call, int64_t result)
 static void steer(struct call *call, uint32_t address, uint16_t port)
 {
     union endpoint to;
-    memcpy(&to, call->notes, sizeof to);
+    memcpy(&to, call->notes + NOTE_ENDPOINT, sizeof to);
     if (to.family == AF_INET) {
         to.v4.sin_port = htons(port);
         to.v4.sin_addr.s_addr = htonl(address);
@@ -165,6 +171,8 @@ void network_connect(struct call *call)
     }
     union endpoint to = plain(given);
     int listener = is_loopback(&to) ? has_local_listener(&to) : 0;
+    if (listener != 1)
+        note_inode(call);
     /* Some clients call connect again to learn how the first call went. */
     if (listener == 1 || !is_tcp(call) || find_steered(call) != NULL) {
         call_resume(call);
@@ -173,7 +181,7 @@ void network_connect(struct call *call)
     char text[INET6_ADDRSTRLEN];
     inet_ntop(to.family, to.family == AF_INET ? (void *)&to.v4.sin_addr : &to.v6.sin6_addr, text,
               sizeof text);
-    memcpy(call->notes, &given, sizeof given);
+    memcpy(call->notes + NOTE_ENDPOINT, &given, sizeof given);
     struct frame *question =
         FRAME_OF(FRAME_CONNECT, 0, 0, 0, ntohs(to.v4.sin_port), blocks(call), listener == 0);
     question->strings = (char *[]){text};
@@ -185,7 +193,7 @@ static void on_peer(struct call *call, int64_t result)
 {
     const struct steered *socket = result == 0 ? find_steered(call) : NULL;
     if (socket != NULL) {
-        size_t room = (size_t)call->notes[0], size = size_of(&socket->peer);
+        size_t room = (size_t)call->notes[NOTE_ROOM], size = size_of(&socket->peer);
         memory_write(call->pid, call->arguments[1], &socket->peer, room < size ? room : size);
     }
     call_resume(call);
@@ -194,8 +202,10 @@ static void on_peer(struct call *call, int64_t result)
 void network_peer(struct call *call)
 {
     uint32_t room;
+    if (steered != NULL)
+        note_inode(call);
     if (find_steered(call) != NULL && memory_read(call->pid, call->arguments[2], &room, 4)) {
-        call->notes[0] = room;
+        call->notes[NOTE_ROOM] = room;
         call_follow(call, on_peer);
     } else {
         call_resume(call);

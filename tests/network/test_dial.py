@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execbroker.network import dial
-from execbroker.network.dial import DialError, Dialler, denying_rule, is_own
+from execbroker.network.dial import DialError, Dialler, denying_rule, is_own, opened
 from execbroker.network.proxy import Proxy
 from support import open_fds
 from support.network import connect_proxy, isolated, read_all, tcp_server
@@ -29,7 +29,7 @@ def resolver(*answers):
 
 
 async def fetch(dialler, host, port, named=()):
-    with await dialler.dial(host, port, exact=True, named=named.__contains__) as sock:
+    with await opened(dialler.dial(host, port, exact=True, named=named.__contains__)) as sock:
         sock.settimeout(20)
         return read_all(sock)
 
@@ -73,7 +73,7 @@ async def test_a_silent_address_gives_way_to_the_next_or_times_out_and_leaks_not
         before = open_fds()
         with socket.create_server((named[1], 80)):
             dialler = Dialler(resolver=resolver(named))
-            with await dialler.dial("a.b", 80, exact=True, named=named.__contains__) as sock:
+            with await dialler.dial("a.b", 80, exact=True, named=named.__contains__)() as sock:
                 assert sock.getpeername() == (named[1], 80)
         with pytest.raises(DialError, match="cannot reach localhost: Connection refused"):
             await fetch(Dialler(), "localhost", 81)

@@ -26,6 +26,14 @@ def test_a_name_has_one_address_in_any_case():
     assert ask(DNSRecord.question("b.example"), table.address_of)[1] != [address]
 
 
+def test_the_same_query_again_gets_its_own_id_and_the_address_of_the_moment():
+    for number, address in enumerate(["198.18.0.2", "198.18.0.2", None, "198.18.0.3"]):
+        query = DNSRecord.question("a.example")
+        query.header.id = number
+        expected = ("NOERROR", [address]) if address else ("NXDOMAIN", [])
+        assert ask(query, lambda name, address=address: address) == expected
+
+
 def test_a_refused_name_does_not_exist():
     assert ask(DNSRecord.question("a.example"), lambda name: None) == ("NXDOMAIN", [])
 

@@ -40,20 +40,29 @@ async def until(condition):
 async def relaying(allows=None):
     """Gives a function that makes a client, a server and their link. Nothing may be left open."""
     before = open_fds()
-    with closing(Relay()) as relay, ExitStack() as sockets:
 
-        async def connect(outside=None):
-            client, inside = pair()
-            server, outside = (None, outside) if outside else pair()
-            for sock in filter(None, (client, server)):
-                sockets.enter_context(sock)
-            link = Link(inside, outside, "a.example")
-            group.start_soon(relay.carry, link, allows)
-            await until(lambda: not inside.getblocking())  # The relay has taken it.
-            return client, server, link
+    async def settle(link):
+        if all([allows and await allows(name) for name in link.doubts]):
+            relay.go_on(link)
+        else:
+            relay.cut(link)
 
-        connect.relay = relay
-        async with anyio.create_task_group() as group:
+    def changed(link):
+        connect.told.append(link)
+        if not link.closed:
+            group.start_soon(settle, link)
+
+    async def connect(outside=None):
+        client, inside = pair()
+        server, outside = (None, outside) if outside else pair()
+        for sock in filter(None, (client, server)):
+            sockets.enter_context(sock)
+        relay.add(link := Link(inside, outside, "a.example"))
+        return client, server, link
+
+    async with anyio.create_task_group() as group:
+        with closing(Relay(group.start_soon, changed)) as relay, ExitStack() as sockets:
+            connect.relay, connect.told = relay, []
             yield connect
             group.cancel_scope.cancel()
     await until(lambda: open_fds() == before)
@@ -73,7 +82,7 @@ async def test_both_ways_with_a_half_close_while_the_loop_is_blocked(backend):
         for source, sink, data in [(client, server, up), (server, client, down)]:
             threading.Thread(target=send, args=[source, data]).start()
             assert read_all(sink) == data
-        await until(lambda: link.closed)
+        await until(lambda: connect.told == [link])
         assert (link.sent, link.received, link.failure) == (len(up), len(down), "")
 
 
@@ -107,7 +116,7 @@ async def test_a_request_for_an_allowed_name_arrives_whole(host):
 @pytest.mark.parametrize(
     ("data", "failure"),
     [
-        (REQUEST % b"b.example", "asked for b.example, which is not allowed"),
+        (REQUEST % b"b.example", "b.example"),
         (REQUEST % b"127.1", "names no valid host"),
         (REQUEST % b"a b", "malformed"),
         (REQUEST[:-2] % b"b.example", "took over 0.1 seconds"),
@@ -123,7 +132,7 @@ async def test_another_name_is_cut_before_the_server_gets_a_byte(data, failure):
         client, server, link = await connect()
         client.sendall(data)
         await until(lambda: link.closed)
-        assert failure in link.failure and link.sent == 0
+        assert failure in (link.failure or link.doubts) and link.sent == 0
         for sock in (client, server):
             with pytest.raises(ConnectionResetError):
                 sock.recv(1)
@@ -146,7 +155,7 @@ async def test_tls_passes_through_for_its_own_name_only(tmp_path):
             with pytest.raises(OSError):
                 await run_sync(talk, client, "b.example")
             await until(lambda: link.closed)
-            assert "b.example" in link.failure and link.sent == 0
+            assert link.doubts == ["b.example"] and link.sent == 0
 
 
 @isolated
@@ -223,7 +232,7 @@ async def test_ending_on_request_resets_both_sides(how):
         client, server, link = await connect()
         server.send(b"part")
         assert client.recv(9) == b"part"
-        connect.relay.cut(link, "its rule is gone") if how == "cut" else connect.relay.close()
+        connect.relay.cut(link) if how == "cut" else connect.relay.close()
         assert link.closed and link.received == 4
         for sock in (client, server):
             with pytest.raises(ConnectionResetError):

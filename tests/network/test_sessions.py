@@ -74,7 +74,8 @@ async def test_a_literal_address_and_a_range(serve, logs):
         result = await serve(rules).exec("curl -s 127.0.0.9:8001; curl -s 192.0.2.7:8002")
     assert result.stdout == b"hello\n" and server.connections == 1
     assert connects(logs) == [("127.0.0.9", 8001, "allow"), ("192.0.2.7", 8002, "allow")]
-    assert "unreachable" in records(logs, "disconnect")[1]["failure"]
+    ends = sorted(records(logs, "disconnect"), key=lambda each: each["connect"])
+    assert "failure" not in ends[0] and "unreachable" in ends[1]["failure"]
 
 
 @pytest.mark.parametrize("family", ["AF_INET", "AF_INET6"])
@@ -106,6 +107,34 @@ print(sock.makefile().read())
 async def test_a_blocking_connect_learns_that_the_server_is_down(serve):
     client = 'print(socket.socket().connect_ex(("a.example", 80)))'
     assert int((await serve('host("a.example")').exec(python(client))).stdout) == errno.ECONNREFUSED
+
+
+@traced
+@isolated
+async def test_a_client_that_never_completes_its_connection_is_given_up(serve, logs, monkeypatch):
+    monkeypatch.setattr("execbroker.network.steering._PATIENCE", 0.05)
+    client = """
+sock = socket.socket(socket.AF_INET6)
+sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+print(sock.connect_ex(("::ffff:" + socket.gethostbyname("a.example"), 80)))
+"""
+    with tcp_server(echo, 80):
+        async with serve('host("a.example")').start_session() as session:
+            assert int((await session.exec(python(client))).stdout) == errno.ENETUNREACH
+            await until(lambda: records(logs, "disconnect"))
+    assert "did not complete" in records(logs, "disconnect")[0]["failure"]
+
+
+@isolated
+async def test_the_end_of_each_connection_is_recorded_while_the_session_goes_on(serve, logs):
+    with http_server(port=80):
+        async with serve('host("a.example")').start_session() as session:
+            result = await session.exec("curl -sH 'Connection: close' 'a.example/[1-30]'")
+            await until(lambda: len(records(logs, "disconnect")) == 30)
+    assert result.stdout == b"hello\n" * 30
+    ends = records(logs, "disconnect")
+    assert sorted(e["connect"] for e in ends) == [c["seq"] for c in records(logs, "connect")]
+    assert not any("failure" in end for end in ends)
 
 
 @isolated

@@ -156,14 +156,14 @@ class Recorder:
         return ConnectRuling(connection, verdict, seq, time.monotonic(), approval)
 
     def disconnect(
-        self, ruling: ConnectRuling, sent: int, received: int, failure: str = ""
+        self, ruling: ConnectRuling, sent: int, received: int, failure: str = "", when: float = 0
     ) -> None:
         """`failure` says why an allowed connection was cut, or was never made."""
         fields: dict[str, object] = {
             "connect": ruling.seq,
             "sent": sent,
             "received": received,
-            "duration": _duration(time.monotonic() - ruling.began),
+            "duration": _duration((when or time.monotonic()) - ruling.began),
         }
         if failure:
             fields["failure"] = mask_text(failure)

@@ -25,6 +25,7 @@ class HeldCall:
         self.ruling = ruling
         """The exec of the program that makes the call, if that is known."""
         self.replied = self._serial == 0  # Nothing waits for a mere report.
+        self._works = 0
 
     def reply(self, error: int = 0, *more: int, strings: Sequence[str] = ()) -> None:
         """Fail the call with the errno `error`, or let it go on. Only the first reply counts."""
@@ -36,7 +37,7 @@ class HeldCall:
     def defer(self, work: Callable[[], Awaitable[None]], otherwise: int) -> None:
         """Do `work` in a worker, which is cancelled if the thread stops waiting for its reply.
 
-        If `work` ends without a reply, the call fails with the errno `otherwise`.
+        If the last such work ends without a reply, the call fails with the errno `otherwise`.
         """
         scope = anyio.CancelScope()
         if not self.replied:
@@ -47,9 +48,12 @@ class HeldCall:
                 with scope:
                     await work()
             finally:
-                self.reply(otherwise)
+                self._works -= 1
+                if not self._works:
+                    self.reply(otherwise)
 
         self._calls.start(attend)
+        self._works += 1
 
     @contextmanager
     def while_alive(self) -> Iterator[None]:

@@ -1,4 +1,9 @@
-"""The life of a connection: its ruling, the dial, the relay and the record of its end."""
+"""The life of a connection: its ruling, the dial, the relay and the record of its end.
+
+A connection has two halves, the client's socket and the server's. They come in either order, and
+the relay takes over once both are there. Only a step that must wait gets a task, which would
+otherwise cost a short connection more than all the rest.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +13,29 @@ import os
 import socket
 import sys
 import termios
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 
 import anyio
 from msgspec import Struct, field
 
+from ..audit.masking import mask_text
 from ..base.hostnames import canonical, join_port
+from ..base.tasks import Starter
 from ..base.text import printable
 from ..decision.connections import ConnectRuling
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
+from ..model import Connection
 from ..policy.host_rules import LOCALHOST
 from ..policy.source import PolicySource
 from ..setup import Setup
 from ..wire.budget import OverLimit, Share, require_reserve
 from .accepting import reset
 from .caller import Caller, Requests
-from .dial import DialError, Dialler, denying_rule
+from .clients import GIVEN_UP, Accepted, Client, Work
+from .dial import DialError, Dialler, Opener, denying_rule, opened
 from .proxy import Proxy
 from .relay import Link, Relay
 
@@ -35,37 +44,47 @@ DRAIN_SECONDS = 5
 _THIS_MACHINE = {*LOCALHOST, "0.0.0.0", "::"}
 _WITHDRAWN = "the rules no longer allow it"
 
-Opener = Callable[[], Awaitable[socket.socket]]
+
+class _Refused(Exception):
+    """The ruling is a denial, or the caller has ended. Nothing more needs saying."""
 
 
 class _Open(Struct, eq=False):
     """A connection, from the moment that it is taken on."""
 
+    source: Client
     caller: Caller | None = None
     """None if it stays within the session, or comes in by an exposed port."""
+    connection: Connection | None = None
     ruling: ConnectRuling | None = None
     approved: dict[str, bool] = field(default_factory=dict)
     """Each name that it was allowed under, and whether that took more than a rule."""
     checked: set[str] = field(default_factory=set)
     """The addresses that were held against the rules which deny. A proxy's is not one."""
+    share: Share | None = None
     client: socket.socket | None = None
     server: socket.socket | None = None
     link: Link | None = None
+    waiting: anyio.CancelScope | None = None
+    """Set while a task works for it."""
     failure: str = ""
     explained: bool = False
     """Whether a notice has said why it fails."""
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
 
 
 class Connections:
     """The open connections of one session."""
 
-    def __init__(self, setup: Setup, requests: Requests, recorder: Recorder) -> None:
+    def __init__(
+        self, setup: Setup, requests: Requests, recorder: Recorder, start: Starter
+    ) -> None:
         self._setup = setup
         self._requests = requests
         self._recorder = recorder
-        self._relay = Relay()
+        self._start = start
+        self._relay = Relay(start, self._link_changed)
         self._open: set[_Open] = set()
+        self._linked: dict[Link, _Open] = {}
 
     @cached_property
     def _dialler(self) -> Dialler:
@@ -76,78 +95,22 @@ class Connections:
         except ValueError as error:
             raise DialError(str(error)) from None
 
-    async def carry(
-        self,
-        caller: Caller,
-        host: str,
-        port: int,
-        ruling: ConnectRuling | None,
-        client: socket.socket | Opener,
-        refuse: Callable[[int], None] | None = None,
+    def carry(
+        self, caller: Caller, connection: Connection, ruling: ConnectRuling | None, client: Client
     ) -> None:
-        """Take a connection out of the sandbox. `ruling` is given if it has been made already.
+        """Take a connection out of the sandbox. `ruling` is given if it has been made already."""
+        entry = _Open(client, caller, connection, ruling)
+        self._begin(entry, partial(self._rule_and_dial, entry, caller, connection))
 
-        With `refuse`, the client waits in its `connect` until the server has answered, and that
-        function gets the errno if none does. Without it, the client is connected first, and any
-        failure reaches it as a reset.
-        """
-        entry, share = _Open(caller, ruling), None
-        if isinstance(client, socket.socket):
-            entry.client = client
-        self._open.add(entry)
-        try:
-            with entry.scope:
-                share = Share(self._requests.budget, 2, 0)
-                if ruling is not None:
-                    entry.approved[host] = False
-                if refuse is None:
-                    await self._take_client(entry, client)
-                ruling = entry.ruling = ruling or await self._rule(caller, host, port)
-                if ruling is None or not ruling.allowed:
-                    return
-                entry.approved[host] = _took_more_than_a_rule(ruling)
-                # The rules may have been reloaded while its question was open.
-                if entry.approved[host] and not _still_allowed(entry, self._setup.policy):
-                    raise DialError(_WITHDRAWN)
-                entry.server = await self._dial(entry, caller, ruling)
-                require_reserve(entry.server.fileno())
-                entry.link = Link(await self._take_client(entry, client), entry.server, host)
-                await self._relay.carry(entry.link, partial(self._allows, entry, caller, port))
-                entry.failure = entry.link.failure
-        except (DialError, BrokerError, OSError) as error:
-            entry.failure = getattr(error, "strerror", None) or str(error)
-            if refuse is not None:
-                refuse(_errno_for(error))
-        finally:
-            self._finish(entry, share)
-            if entry.failure and not entry.explained:
-                target = join_port(host, port)
-                caller.notify(printable(f"the connection to {target} failed: {entry.failure}"))
-                if entry.ruling is None:
-                    self._recorder.note("fault", pid=caller.pid, reason=entry.failure)
-
-    async def join(self, client: socket.socket | Opener, server: Opener) -> None:
+    def join(self, client: Client, server: Opener) -> None:
         """Relay to a listener in the session's sandbox. That is neither judged nor recorded."""
-        entry, share = _Open(), None
-        if isinstance(client, socket.socket):
-            entry.client = client
-        self._open.add(entry)
-        try:
-            with suppress(OSError):
-                share = Share(self._requests.budget, 2, 0)
-                entry.server = await server()
-                await self._relay.carry(Link(await self._take_client(entry, client), entry.server))
-        finally:
-            self._finish(entry, share)
+        self._begin(_Open(client), lambda: server)
 
     def rejudge(self, policy: PolicySource) -> None:
         """End each connection that `policy` would not allow. An answer that was given stands."""
         for entry in list(self._open):
             if not _still_allowed(entry, policy):
-                entry.failure = _WITHDRAWN
-                if entry.link is not None:
-                    self._relay.cut(entry.link, _WITHDRAWN)
-                entry.scope.cancel()
+                self._end(entry, DialError(_WITHDRAWN))
 
     async def drain(self, end_commands: Callable[[], None]) -> None:
         """A command can exit as soon as it has written, so let its last bytes reach the server."""
@@ -162,63 +125,210 @@ class Connections:
             entry.failure = "the session ended before the server had taken all that was sent"
 
     def close(self) -> None:
+        """Call this once the session's workers have ended."""
         self._relay.close()
+        for entry in list(self._open):
+            entry.waiting = None
+            self._end(entry)
 
-    async def _take_client(self, entry: _Open, client: socket.socket | Opener) -> socket.socket:
-        if entry.client is None:
-            assert callable(client)
-            entry.client = await client()
-        require_reserve(entry.client.fileno())
-        return entry.client
+    def _begin(self, entry: _Open, reach: Callable[[], socket.socket | Opener]) -> None:
+        self._open.add(entry)
+        if isinstance(entry.source, Accepted):
+            entry.client = entry.source.sock
+        try:
+            entry.share = Share(self._requests.budget, 2, 0)
+            if not entry.source.waits:
+                entry.source.fetch(partial(self._take_client, entry))
+            if entry not in self._open:
+                return
+            if isinstance(server := reach(), socket.socket):
+                self._take_server(entry, server)
+            else:
+                self._wait(entry, entry.source.defer, partial(self._await_server, entry, server))
+        except Exception as error:
+            self._end(entry, error)
 
-    async def _rule(self, caller: Caller, host: str, port: int) -> ConnectRuling | None:
-        """None if the caller ended while it waited."""
-        asked = (caller.connection(host, port), caller.pid, caller.ruling, caller.grant)
-        if (ruling := self._requests.connect_at_once(*asked)) is None:
-            with caller.while_alive():
-                ruling = await self._requests.connect(*asked, caller.host_call)
+    def _wait(self, entry: _Open, start: Callable[[Work], None], work: Work) -> None:
+        """Do `work` in a task. Unless it returns, the connection ends."""
+        scope = anyio.CancelScope()
+
+        async def attend() -> None:
+            done, failure = False, None
+            try:
+                with scope:
+                    await work()
+                    done = not scope.cancel_called
+            except Exception as error:
+                failure = error
+            finally:
+                if entry.waiting is scope:
+                    entry.waiting = None
+                if not done:
+                    self._end(entry, failure)
+
+        start(attend)
+        entry.waiting = scope
+
+    def _rule_and_dial(
+        self, entry: _Open, caller: Caller, connection: Connection
+    ) -> socket.socket | Opener:
+        if entry.ruling is None:
+            entry.ruling = self._rule_at_once(caller, connection)
+        if entry.ruling is None:
+            return partial(self._ask_and_dial, entry, caller, connection)
+        return self._dial(entry, caller, entry.ruling)
+
+    async def _ask_and_dial(
+        self, entry: _Open, caller: Caller, connection: Connection
+    ) -> socket.socket:
+        entry.ruling = await self._ask(caller, connection)
+        if entry.ruling is None:
+            raise _Refused
+        return await opened(self._dial(entry, caller, entry.ruling))
+
+    def _rule_at_once(self, caller: Caller, connection: Connection) -> ConnectRuling | None:
+        ruling = self._requests.connect_at_once(connection, caller.pid, caller.ruling, caller.grant)
         if ruling is not None and not ruling.allowed:
             caller.refused(ruling)
         return ruling
 
-    async def _dial(self, entry: _Open, caller: Caller, ruling: ConnectRuling) -> socket.socket:
-        policy, port = self._setup.policy, ruling.connection.port
+    async def _ask(self, caller: Caller, connection: Connection) -> ConnectRuling | None:
+        """None if the caller ended while it waited."""
+        ruling, asked = None, (connection, caller.pid, caller.ruling, caller.grant)
+        with caller.while_alive():
+            ruling = await self._requests.connect(*asked, caller.host_call)
+        if ruling is not None and not ruling.allowed:
+            caller.refused(ruling)
+        return ruling
+
+    def _dial(self, entry: _Open, caller: Caller, ruling: ConnectRuling) -> socket.socket | Opener:
+        if not ruling.allowed:
+            raise _Refused
+        policy, host, port = self._setup.policy, ruling.connection.host, ruling.connection.port
+        entry.approved[host] = _took_more_than_a_rule(ruling)
+        # The rules may have been reloaded while its question was open.
+        if entry.approved[host] and not _still_allowed(entry, policy):
+            raise DialError(_WITHDRAWN)
 
         def denied(address: str) -> str | None:
             entry.checked.add(address)
             return policy.denies_address(address, port)
 
-        return await self._dialler.dial(
-            ruling.connection.host,
+        return self._dialler.dial(
+            host,
             port,
             exact=ruling.verdict.exact,
             named=lambda address: policy.names_address(address, port, caller.grant),
             denied=denied,
         )
 
-    async def _allows(self, entry: _Open, caller: Caller, port: int, name: str) -> bool:
+    async def _await_server(self, entry: _Open, server: Opener) -> None:
+        entry.server = await server()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        entry.waiting = None
+        self._take_server(entry, entry.server)
+
+    def _take_server(self, entry: _Open, server: socket.socket) -> None:
+        entry.server = server
+        require_reserve(server.fileno())
+        if entry.source.waits:
+            entry.source.fetch(partial(self._take_client, entry))
+        else:
+            self._link(entry)
+
+    def _take_client(self, entry: _Open, client: socket.socket | Exception) -> None:
+        if isinstance(client, Exception):
+            self._end(entry, client)
+        elif entry not in self._open:
+            reset(client)
+        else:
+            entry.client = client
+            try:
+                require_reserve(client.fileno())
+                self._link(entry)
+            except Exception as error:
+                self._end(entry, error)
+
+    def _link(self, entry: _Open) -> None:
+        if entry.client is not None and entry.server is not None and entry.waiting is None:
+            host = entry.connection.host if entry.connection else None
+            entry.link = Link(entry.client, entry.server, host)
+            self._linked[entry.link] = entry
+            self._relay.add(entry.link)
+
+    def _link_changed(self, link: Link) -> None:
+        if (entry := self._linked.get(link)) is None:
+            return
+        if link.closed:
+            self._end(entry)
+        else:
+            self._wait(entry, self._start, partial(self._settle, entry, link))
+
+    async def _settle(self, entry: _Open, link: Link) -> None:
+        for name in link.doubts:
+            if not await self._allows(entry, name):
+                entry.explained = True
+                raise DialError(f"the client then asked for {name}, which is not allowed")
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._relay.go_on(link)
+
+    async def _allows(self, entry: _Open, name: str) -> bool:
         """Whether the client may greet the server as `name`, which is not the host it dialled."""
+        assert entry.caller is not None and entry.connection is not None
         if name in _THIS_MACHINE and not _THIS_MACHINE.isdisjoint(entry.approved):
             return True
-        if (ruling := await self._rule(caller, name, port)) is None or not ruling.allowed:
-            entry.explained = True
+        caller, other = entry.caller, entry.caller.connection(name, entry.connection.port)
+        ruling = self._rule_at_once(caller, other) or await self._ask(caller, other)
+        if ruling is None or not ruling.allowed:
             return False
         self._recorder.disconnect(ruling, 0, 0)  # The bytes count under the first name.
         entry.approved[name] = _took_more_than_a_rule(ruling)
         return True
 
-    def _finish(self, entry: _Open, share: Share | None) -> None:
-        self._open.discard(entry)
-        for sock in (entry.client, entry.server):
-            if sock is not None and sock.fileno() >= 0:
+    def _end(self, entry: _Open, error: Exception | None = None) -> None:
+        """End the connection, or if a task works for it, have that task end it."""
+        if entry not in self._open:
+            return
+        if error is not None and not isinstance(error, _Refused):
+            entry.failure = entry.failure or _cause(error)
+            entry.source.refuse(_errno_for(error))
+        if link := entry.link:
+            self._relay.cut(link)
+        if entry.waiting is not None:
+            entry.waiting.cancel()
+            return
+        self._open.remove(entry)
+        entry.source.refuse()
+        if link:
+            del self._linked[link]
+            entry.failure = entry.failure or link.failure
+        else:
+            for sock in filter(None, (entry.client, entry.server)):
                 reset(sock)
-        if share is not None:
-            share.release()
-        if entry.ruling is not None and entry.ruling.allowed:
-            link = entry.link
-            failure = entry.failure or ("" if link else "it was given up before it was made")
-            sent, received = (link.sent, link.received) if link else (0, 0)
-            self._recorder.disconnect(entry.ruling, sent, received, failure)
+        if entry.share is not None:
+            entry.share.release()
+        self._report(entry)
+
+    def _report(self, entry: _Open) -> None:
+        caller, connection, ruling, link = entry.caller, entry.connection, entry.ruling, entry.link
+        if ruling is not None and ruling.allowed and link:
+            self._recorder.disconnect(ruling, link.sent, link.received, entry.failure, link.ended)
+        elif ruling is not None and ruling.allowed:
+            self._recorder.disconnect(ruling, 0, 0, entry.failure or GIVEN_UP)
+        if caller and connection and entry.failure and not entry.explained:
+            if ruling is None:
+                self._recorder.note("fault", pid=caller.pid, reason=entry.failure)
+            target = join_port(connection.host, connection.port)
+            try:
+                caller.notify(printable(f"the connection to {target} failed: {entry.failure}"))
+            except Exception as error:  # The application's fault must not reach other connections.
+                self._recorder.note("fault", reason=mask_text(_cause(error)))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, DialError | BrokerError | OSError):
+        return getattr(error, "strerror", None) or str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 def _still_allowed(entry: _Open, policy: PolicySource) -> bool:

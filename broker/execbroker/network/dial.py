@@ -8,7 +8,8 @@ import socket
 import struct
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import anyio
 
@@ -21,6 +22,8 @@ _HEAD_START = 0.25  # of each address over the next, so that a dead IPv6 route c
 _LOOKUPS_AT_ONCE = 16
 
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
+Opener = Callable[[], Awaitable[socket.socket]]
+_Check = Callable[[Sequence[str]], list[str]]
 
 
 class DialError(Exception):
@@ -41,7 +44,7 @@ class Dialler:
         self._resolve = resolver or self._look_up
         self._lookups: anyio.CapacityLimiter | None = None
 
-    async def dial(
+    def dial(
         self,
         host: str,
         port: int,
@@ -49,56 +52,53 @@ class Dialler:
         exact: bool,
         named: Callable[[str], bool],
         denied: Callable[[str], str | None] = lambda address: None,
-    ) -> socket.socket:
+    ) -> socket.socket | Opener:
         """A non-blocking socket that is connected to the canonical `host`, or a DialError.
 
+        If that takes any waiting, the result is a function that must be awaited for the same.
         `exact` and `named` are those of `addresses.guard`. A name is looked up once, and only an
         address that passed the guard is dialled. A proxy gets the name, and looks it up itself.
         `denied` gives the rule, if any, that forbids an address whichever name leads to it.
         """
-        try:
-            with anyio.move_on_after(DIAL_SECONDS):
-                return await self._dial(host, port, exact, named, denied)
-        except GuardedAddress as error:
-            raise DialError(str(error)) from None
-        except OSError as error:
-            raise DialError(f"cannot reach {host}: {error.strerror or error}") from None
-        raise DialError(f"cannot reach {host}: no answer in {DIAL_SECONDS:g} seconds")
 
-    async def _dial(
-        self,
-        host: str,
-        port: int,
-        exact: bool,
-        named: Callable[[str], bool],
-        denied: Callable[[str], str | None],
-    ) -> socket.socket:
-        if pinned := self._pins.get(host):
-            return await _connect(_not_denied(host, [pinned], denied)[0], port)
-        addresses = _without_lookup(host)
+        def checked(found: Sequence[str]) -> list[str]:
+            passed = guard(host, found, exact=exact, named=named, is_own=is_own)
+            return _not_denied(host, passed, denied)
+
+        try:
+            if pinned := self._pins.get(host):
+                server = _connect_in_turn(_not_denied(host, [pinned], denied), port)
+            else:
+                server = self._choose_way(host, port, checked)
+        except (GuardedAddress, OSError) as error:
+            raise _explained(host, error) from None
+        return server if isinstance(server, socket.socket) else partial(_in_time, host, server)
+
+    def _choose_way(self, host: str, port: int, checked: _Check) -> socket.socket | Opener:
         proxy = self._proxy if self._proxy and self._proxy.serves(host, port) else None
-        if addresses or not proxy:
-            found = addresses or await self._resolve(host)
-            addresses = guard(host, found, exact=exact, named=named, is_own=is_own)
-            addresses = _not_denied(host, addresses, denied)
+        if addresses := _without_lookup(host):
+            addresses = checked(addresses)
             # A proxy would take these for its own loopback or its own link.
             if not proxy or classify(addresses[0]) not in (Kind.PUBLIC, Kind.PRIVATE):
-                return await _connect_to_any(addresses, port)
-        try:
-            return await self._through(proxy, host, port)
-        except OSError as error:
-            cause = error.strerror or error
-            raise OSError(f"the proxy {proxy.host}:{proxy.port} failed: {cause}") from None
+                return _connect_in_turn(addresses, port)
+        if proxy:
+            return partial(self._through, proxy, host, port)
+        return partial(self._by_name, host, port, checked)
+
+    async def _by_name(self, host: str, port: int, checked: _Check) -> socket.socket:
+        return await _connect_to_any(checked(await self._resolve(host)), port)
 
     async def _through(self, proxy: Proxy, host: str, port: int) -> socket.socket:
         pinned = self._pins.get(proxy.host)
-        addresses = [pinned] if pinned else _without_lookup(proxy.host)
-        sock = await _connect_to_any(addresses or await self._resolve(proxy.host), proxy.port)
         try:
-            await proxy.tunnel(sock, host, port)
-        except BaseException:
-            sock.close()
-            raise
+            addresses = [pinned] if pinned else _without_lookup(proxy.host)
+            sock = await _connect_to_any(addresses or await self._resolve(proxy.host), proxy.port)
+            with ExitStack() as undo:
+                await proxy.tunnel(undo.enter_context(sock), host, port)
+                undo.pop_all()
+        except OSError as error:
+            cause = error.strerror or error
+            raise OSError(f"the proxy {proxy.host}:{proxy.port} failed: {cause}") from None
         return sock
 
     async def _look_up(self, host: str) -> list[str]:
@@ -150,21 +150,60 @@ def is_own(address: str) -> bool:
     return int.from_bytes(reply[4:6], sys.byteorder) == rtm_newroute and reply[23] == rtn_local
 
 
-async def _connect(address: str, port: int) -> socket.socket:
-    sock = socket.socket(_family(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+def _explained(host: str, error: GuardedAddress | OSError) -> DialError:
+    if isinstance(error, GuardedAddress):
+        return DialError(str(error))
+    return DialError(f"cannot reach {host}: {error.strerror or error}")
+
+
+async def _in_time(host: str, server: Opener) -> socket.socket:
     try:
+        with anyio.move_on_after(DIAL_SECONDS):
+            return await server()
+    except (GuardedAddress, OSError) as error:
+        raise _explained(host, error) from None
+    raise DialError(f"cannot reach {host}: no answer in {DIAL_SECONDS:g} seconds")
+
+
+def _connect_in_turn(addresses: Sequence[str], port: int) -> socket.socket | Opener:
+    """Try each address once the last has failed. On loopback that seldom takes any waiting."""
+    address, *rest = addresses
+    sock = socket.socket(_family(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    code = sock.connect_ex((address, port))
+    if code == errno.EINPROGRESS:  # It may be over already, which asking again shows.
         code = sock.connect_ex((address, port))
-        if code == errno.EINPROGRESS:  # On loopback it is over already, which asking again shows.
-            code = sock.connect_ex((address, port))
-        if code == errno.EALREADY:
-            await anyio.wait_writable(sock)
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
-            raise OSError(code, os.strerror(code))
+    if code == errno.EALREADY:
+        return partial(_await_answer, sock, rest, port)
+    return _instead_of(sock, code, rest, port) if code else sock
+
+
+def _instead_of(
+    failed: socket.socket, code: int, rest: Sequence[str], port: int
+) -> socket.socket | Opener:
+    """If the other addresses fail at once too, the error is that of the first."""
+    failed.close()
+    if rest:
+        with suppress(OSError):
+            return _connect_in_turn(rest, port)
+    raise OSError(code, os.strerror(code))
+
+
+async def _await_answer(sock: socket.socket, rest: Sequence[str], port: int) -> socket.socket:
+    try:
+        await anyio.wait_writable(sock)
     except BaseException:
         sock.close()
         raise
-    return sock
+    code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    return await opened(_instead_of(sock, code, rest, port)) if code else sock
+
+
+async def opened(server: socket.socket | Opener) -> socket.socket:
+    return server if isinstance(server, socket.socket) else await server()
+
+
+async def _connect(address: str, port: int) -> socket.socket:
+    return await opened(_connect_in_turn([address], port))
 
 
 async def _connect_to_any(addresses: Sequence[str], port: int) -> socket.socket:

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import lru_cache
 from ipaddress import IPv4Network
+from typing import TYPE_CHECKING
 
 from ..base.hostnames import canonical
+
+if TYPE_CHECKING:
+    from dnslib import DNSRecord
 
 MADE_UP = IPv4Network("198.18.0.0/15")
 """The range is set aside for benchmarks, so no real host has such an address."""
@@ -54,33 +59,63 @@ def answer(query: bytes, address_of: Callable[[str], str | None]) -> bytes | Non
     `address_of` gets the canonical name of an A query, and gives None for "no such name". Queries
     of other types get an empty answer, so clients settle for IPv4.
     """
-    from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSError, DNSHeader, DNSRecord
+    if (request := _read(query[2:_LONGEST_QUERY])) is None:
+        return None
+    reply = request.reply(request.name and address_of(request.name))
+    return reply and query[:2] + reply
+
+
+class _Request:
+    """A query without its id. The same few come again and again, and dnslib is slow."""
+
+    def __init__(self, record: DNSRecord) -> None:
+        from dnslib import CLASS, QTYPE
+
+        self._record = record
+        self._last: tuple[str | None, bytes | None] | None = None
+        question = record.q
+        self._is_plain = not record.header.opcode and len(record.questions) == 1
+        self._spelled = _name(question.qname.label) if self._is_plain else None
+        wants_address = (question.qtype, question.qclass) == (QTYPE.A, CLASS.IN)
+        self.name = self._spelled if wants_address else None
+        """The name whose address is asked for, if any."""
+
+    def reply(self, address: str | None) -> bytes | None:
+        """The reply without its id."""
+        last = self._last
+        if last is None or last[0] != address:
+            last = self._last = address, self._pack(address)
+        return last[1]
+
+    def _pack(self, address: str | None) -> bytes | None:
+        from dnslib import QTYPE, RCODE, RR, A, DNSError, DNSHeader, DNSRecord
+
+        asked, question = self._record.header, self._record.q
+        reply = DNSRecord(DNSHeader(0, 0, qr=1, aa=1, ra=1, rd=asked.rd, opcode=asked.opcode))
+        if not self._is_plain:
+            reply.header.rcode = RCODE.NOTIMP if asked.opcode else RCODE.FORMERR
+        else:
+            reply.add_question(question)
+            if address:
+                # Nothing may be cached, since the rules can change and the table forgets.
+                reply.add_answer(RR(question.qname, QTYPE.A, rdata=A(address), ttl=0))
+            elif self.name or not self._spelled:
+                reply.header.rcode = RCODE.NXDOMAIN
+        try:
+            return bytes(reply.pack()[2:])
+        except DNSError:  # The name is too long to be repeated.
+            return None
+
+
+@lru_cache(maxsize=128)
+def _read(query: bytes) -> _Request | None:
+    from dnslib import DNSError, DNSRecord
 
     try:
-        request = DNSRecord.parse(query[:_LONGEST_QUERY])
+        record = DNSRecord.parse(bytes(2) + query)
     except (DNSError, ValueError, RecursionError):
         return None
-    asked = request.header
-    if asked.qr:
-        return None
-    reply = DNSRecord(DNSHeader(asked.id, 0, qr=1, aa=1, ra=1, rd=asked.rd, opcode=asked.opcode))
-    if asked.opcode or len(request.questions) != 1:
-        reply.header.rcode = RCODE.NOTIMP if asked.opcode else RCODE.FORMERR
-        return bytes(reply.pack())
-    question = request.q
-    reply.add_question(question)
-    if not (name := _name(question.qname.label)):
-        reply.header.rcode = RCODE.NXDOMAIN
-    elif (question.qtype, question.qclass) == (QTYPE.A, CLASS.IN):
-        if address := address_of(name):
-            # Nothing may be cached, since the rules can change and the table forgets.
-            reply.add_answer(RR(question.qname, QTYPE.A, rdata=A(address), ttl=0))
-        else:
-            reply.header.rcode = RCODE.NXDOMAIN
-    try:
-        return bytes(reply.pack())
-    except DNSError:  # The name is too long to be repeated.
-        return None
+    return None if record.header.qr else _Request(record)
 
 
 def _name(labels: tuple[bytes, ...]) -> str | None:

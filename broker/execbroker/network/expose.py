@@ -11,6 +11,7 @@ import anyio
 from ..decision.recorder import Recorder
 from ..wire.budget import OverLimit
 from .accepting import Listener
+from .clients import Accepted
 from .connections import Connections
 from .inside import Inside
 
@@ -91,4 +92,4 @@ class Exposed:
 
     def _accept(self, port: int, client: socket.socket) -> None:
         server = partial(self._inside.sockets.connect, self._targets.get(port, ADDRESS), port)
-        self._inside.start(self._connections.join, client, server)
+        self._connections.join(Accepted(client, self._inside.start), server)

@@ -11,7 +11,6 @@ import anyio
 
 from ..base.tasks import Starter
 from ..decision.connections import ConnectRuling
-from ..keeper.held import HeldCall
 from ..keeper.places import Place
 from ..keeper.tree import Tree
 from ..sandbox.resolver import NAME_SERVER
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from .untraced import Untraced
 
 _LONGEST_DATAGRAM = 4096
+_QUERIES_IN_A_TURN = 8  # A lookup usually sends two at once.
 
 Answer = Callable[[bytes], Awaitable[bytes | None]]
 
@@ -55,16 +55,18 @@ class Inside:
             while True:
                 await anyio.wait_readable(sock)
                 with suppress(OSError):
-                    query, client = sock.recvfrom(_LONGEST_DATAGRAM)
-                    if reply := await answer(query):
-                        sock.sendto(reply, client)
+                    for _ in range(_QUERIES_IN_A_TURN):
+                        query, client = sock.recvfrom(_LONGEST_DATAGRAM)
+                        if reply := await answer(query):
+                            sock.sendto(reply, client)
 
-    async def steer(self, call: HeldCall) -> socket.socket:
-        """Let a held `connect` succeed, and return the other end of its connection."""
-        from .steering import Steering
+    @property
+    def steering(self) -> Steering:
+        if self._steering is None:
+            from .steering import Steering
 
-        self._steering = self._steering or Steering(self.sockets)
-        return await self._steering.take(call)
+            self._steering = Steering(self.sockets)
+        return self._steering
 
     def expect_untraced(
         self, budget: Budget, take: Callable[[socket.socket, Endpoint], None]

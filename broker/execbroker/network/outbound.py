@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import socket
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from ..base.hostnames import canonical, split_port
+from ..base.tasks import Starter
 from ..base.threads import off_loop
 from ..decision.recorder import Recorder
 from ..keeper.held import HeldCall
@@ -22,13 +22,13 @@ from ..setup import Setup
 from ..wire.budget import OverLimit
 from . import dns, listening
 from .caller import Caller, Requests
+from .clients import Accepted, Held
 from .inside import Inside
 from .listening import Endpoint, is_loopback
 
 if TYPE_CHECKING:
-    from .connections import Connections, Opener
-
-Work = Callable[[], Awaitable[None]]
+    from .connections import Connections
+    from .dial import Opener
 
 _OWN_ADDRESS = str(dns.MADE_UP[1])
 _USUAL_PORTS = frozenset({22, 80, 443})  # Without the tracer, only these can show a refusal.
@@ -37,11 +37,17 @@ _FRESH = 0.25  # seconds for which a list of the machine's listeners is used aga
 
 class Outbound:
     def __init__(
-        self, setup: Setup, requests: Requests, recorder: Recorder, insides: dict[Place, Inside]
+        self,
+        setup: Setup,
+        requests: Requests,
+        recorder: Recorder,
+        start: Starter,
+        insides: dict[Place, Inside],
     ) -> None:
         self._setup = setup
         self._requests = requests
         self._recorder = recorder
+        self._start = start
         self._insides = insides
         self._names = dns.NameTable()
         self._machine: tuple[float, dict[int, str]] = (float("-inf"), {})
@@ -51,7 +57,7 @@ class Outbound:
     def connections(self) -> Connections:
         from .connections import Connections
 
-        self.opened = Connections(self._setup, self._requests, self._recorder)
+        self.opened = Connections(self._setup, self._requests, self._recorder, self._start)
         return self.opened
 
     async def answer(self, inside: Inside, query: bytes) -> bytes | None:
@@ -103,18 +109,26 @@ class Outbound:
 
     def accepted(self, inside: Inside, client: socket.socket, at: Endpoint) -> None:
         """A connection from an unknown program."""
-        if caller := inside.unknown_caller():
-            inside.start(self._carry_accepted, inside, caller, client, at)
-        else:
+        if (caller := inside.unknown_caller()) is None:
             client.close()
+        elif inside.place.fresh and is_loopback(at[0]):
+            inside.start(self._accepted_locally, inside, caller, client, at)
+        else:
+            self._carry_accepted(inside, caller, client, at)
 
-    async def _carry_accepted(
+    async def _accepted_locally(
         self, inside: Inside, caller: Caller, client: socket.socket, at: Endpoint
     ) -> None:
-        address, port = at
-        if is_loopback(address) and (server := await self._in_session(inside, port)):
-            return await self.connections.join(client, server)
-        await self.connections.carry(caller, self._host(address), port, None, client)
+        if server := await self._in_session(inside, at[1]):
+            self.connections.join(Accepted(client, inside.start), server)
+        else:
+            self._carry_accepted(inside, caller, client, at)
+
+    def _carry_accepted(
+        self, inside: Inside, caller: Caller, client: socket.socket, at: Endpoint
+    ) -> None:
+        connection = caller.connection(self._host(at[0]), at[1])
+        self.connections.carry(caller, connection, None, Accepted(client, inside.start))
 
     def stopped(self, inside: Inside, caller: Caller, call: HeldCall) -> None:
         """A traced program is held at `connect`."""
@@ -134,31 +148,24 @@ class Outbound:
         if not certain and port in await inside.sockets.listening():
             call.reply()
         elif server := await self._in_session(inside, port):
-            await self.connections.join(partial(inside.steer, call), server)
+            self.connections.join(Held(call, inside.steering, errno.ECONNREFUSED, True), server)
         elif self._allowed(caller, address, port) or port in await self._on_machine():
-            if work := self._ruled(inside, caller, call, errno.ECONNREFUSED):
-                await work()
+            self._take(inside, caller, call, errno.ECONNREFUSED)
         else:
             call.reply()
 
     def _take(self, inside: Inside, caller: Caller, call: HeldCall, refusal: int) -> None:
-        if work := self._ruled(inside, caller, call, refusal):
-            call.defer(work, refusal)
-
-    def _ruled(self, inside: Inside, caller: Caller, call: HeldCall, refusal: int) -> Work | None:
-        """Refuse the call on the spot, or return what is left to do."""
         (address,), (port, blocks, _) = call.strings, call.numbers
-        host = self._host(address)
-        connection = caller.connection(host, port)
+        connection = caller.connection(self._host(address), port)
         ruling = self._requests.connect_at_once(connection, caller.pid, caller.ruling, caller.grant)
         if ruling is not None and not ruling.allowed:
             caller.refused(ruling)
             call.reply(refusal)
-            return None
+            return
         # To hold a non-blocking connect is to freeze its event loop, so only a local dial may.
-        holds = blocks or (ruling is not None and is_loopback(address))
-        steer, refuse = partial(inside.steer, call), call.reply if holds else None
-        return partial(self.connections.carry, caller, host, port, ruling, steer, refuse)
+        waits = bool(blocks) or (ruling is not None and is_loopback(address))
+        client = Held(call, inside.steering, refusal, waits)
+        self.connections.carry(caller, connection, ruling, client)
 
     def _host(self, address: str) -> str:
         if address in LOCALHOST:

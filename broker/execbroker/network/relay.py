@@ -15,13 +15,16 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
 
 from ..base.hostnames import canonical
+from ..base.tasks import Starter
 from ..base.threads import loop_scheduler
+from ..errors import BrokerError
 from .flow import MOST_PIPES, Flow, Pipes
 from .greeting import BadGreeting, Greeting
 
@@ -31,6 +34,7 @@ GREETING_SECONDS = 30.0
 """How long a client may take over a TLS hello or an HTTP head, once it has begun one."""
 _DRAIN_SECONDS = 2.0  # for the last bytes from a side that was reset to reach the other
 _TICK = 0.05
+_NEWS_SECONDS = 0.01
 _READABLE = select.EPOLLIN | select.EPOLLET
 _SIOCOUTQNSD = 0x894B
 _RESET_AT_CLOSE, _END_AT_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
@@ -52,13 +56,14 @@ class Link:
         self.cutting = False
         """Ends its turns, since a busy link would take the lock back before the loop could."""
         self.closed = False
+        self.ended = 0.0
+        """The monotonic time at which it closed."""
         self.lost = False
         """One of the sockets has an error, which no read or write may have met yet."""
         self.greeting = Greeting() if host else None
         self.held = bytearray()
         self.doubts: list[str] = []
         """The other hosts that the greeting names. Until they are allowed, `held` stays held."""
-        self.wake: Callable[[], object] = lambda: None
 
     @property
     def sent(self) -> int:
@@ -70,43 +75,54 @@ class Link:
 
 
 class Relay:
-    """Its thread starts with the first connection, and ends in `close`."""
+    """Its thread starts with the first connection, and ends in `close`.
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()  # orders `_add` and `close`
+    `changed` is called on the loop for each link that has ended or has `doubts`.
+    """
+
+    def __init__(self, start: Starter, changed: Callable[[Link], None]) -> None:
+        self._start_worker, self._changed = start, changed
+        self._lock = threading.Lock()  # orders `add` and `close`
         self._links: dict[int, Link] = {}
         self._deadlines: dict[Link, float] = {}
         self._unfinished: set[Link] = set()
+        self._news: deque[Link] = deque()
+        self._news_due = 0.0
         self._pipes = Pipes()
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    async def carry(
-        self, link: Link, allows: Callable[[str], Awaitable[bool]] | None = None
-    ) -> None:
-        """Relay `link` until it ends. However this returns, it is closed and its counts are final.
+    def add(self, link: Link) -> None:
+        """Relay `link` until it ends. If this raises, the caller must cut it."""
+        with self._lock, link.lock:
+            if self._closed:
+                raise BrokerError("the session is closed")
+            if not self._thread:
+                self._start()
+            for sock in (link.up.source, link.up.sink):
+                sock.setblocking(False)
+                # The sender has already chosen how to group its bytes.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._links[sock.fileno()] = link
+                # If the broker is killed, the peer must not take what it got for the whole.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
+            # The client's bytes are often there already, and its entry then wakes the thread.
+            self._poll.register(link.up.sink, _READABLE)
+            self._poll.register(link.up.source, _READABLE)
 
-        `allows` is asked about each canonical name in the greeting, other than the link's own.
-        """
-        schedule, changed = loop_scheduler(), anyio.Event()
-        link.wake = lambda: schedule(lambda: changed.set())
-        try:
-            self._add(link)
-            while not link.closed:
-                await changed.wait()
-                changed = anyio.Event()
-                if link.doubts and not link.closed:
-                    await self._settle(link, allows)
-        except (OSError, RuntimeError) as error:
-            self.cut(link, f"the relay failed: {error}")
-        finally:
-            self.cut(link)
+    def go_on(self, link: Link) -> None:
+        """The names in `link.doubts` are allowed."""
+        with link.lock:
+            if not link.closed:
+                link.doubts, link.up.ahead, link.held = [], bytes(link.held), bytearray()
+                self._unfinished.add(link)
+                os.eventfd_write(self._bell, 1)
 
-    def cut(self, link: Link, failure: str = "") -> None:
+    def cut(self, link: Link) -> None:
         """End `link` now with a reset, so that neither side takes a part for the whole."""
         link.cutting = True
         with link.lock:
-            self._end(link, failure, reset=True)
+            self._release(link, "", reset=True)
 
     def close(self) -> None:
         """Cut every connection, and release the thread and the descriptors."""
@@ -122,38 +138,13 @@ class Relay:
             os.close(self._bell)
             self._pipes.close()
 
-    async def _settle(self, link: Link, allows: Callable[[str], Awaitable[bool]] | None) -> None:
-        for name in link.doubts:
-            if not (allows and await allows(name)):
-                return self.cut(link, f"the client then asked for {name}, which is not allowed")
-        with link.lock:
-            if not link.closed:
-                link.doubts, link.up.ahead, link.held = [], bytes(link.held), bytearray()
-                self._unfinished.add(link)
-                os.eventfd_write(self._bell, 1)
-
-    def _add(self, link: Link) -> None:
-        with self._lock, link.lock:
-            if self._closed or link.closed:
-                return self._end(link, reset=True)
-            if not self._thread:
-                self._start()
-            for sock in (link.up.source, link.up.sink):
-                sock.setblocking(False)
-                # The sender has already chosen how to group its bytes.
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._links[sock.fileno()] = link
-                # If the broker is killed, the peer must not take what it got for the whole.
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_CLOSE)
-            # The client's bytes are often there already, and its entry then wakes the thread.
-            self._poll.register(link.up.sink, _READABLE)
-            self._poll.register(link.up.source, _READABLE)
-
     def _start(self) -> None:
+        self._schedule, self._has_news = loop_scheduler(), anyio.Event()
         self._poll, self._bell = select.epoll(), -1
         try:
             self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             self._poll.register(self._bell, _READABLE)
+            self._start_worker(self._pass_news_on)
             thread = threading.Thread(target=self._run, name="execbroker-relay", daemon=True)
             thread.start()
         except BaseException:
@@ -163,16 +154,33 @@ class Relay:
             raise
         self._thread = thread
 
+    async def _pass_news_on(self) -> None:
+        while True:
+            await self._has_news.wait()
+            self._has_news = anyio.Event()
+            while self._news:
+                self._changed(self._news.popleft())
+
+    def _tell(self, link: Link, *, urgent: bool) -> None:
+        """An orderly end can wait for others, so that the loop need not wake for each."""
+        self._news.append(link)
+        due = time.monotonic() + (0 if urgent else _NEWS_SECONDS)
+        self._news_due = min(due, self._news_due or due)
+
     def _run(self) -> None:
         # splice has no MSG_NOSIGNAL, and the application may not be ignoring SIGPIPE.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         while not self._closed:
-            timeout = 0 if self._unfinished else _TICK if self._deadlines else None
-            for fd, events in self._poll.poll(timeout, 256):
+            timeout = _NEWS_SECONDS if self._news_due else _TICK if self._deadlines else None
+            for fd, events in self._poll.poll(0 if self._unfinished else timeout, 256):
                 if link := self._links.get(fd):
                     self._turn(link, fd, events)
             if self._unfinished or self._deadlines:
                 self._revisit()
+            if self._news_due and time.monotonic() >= self._news_due:
+                self._news_due = 0
+                with suppress(RuntimeError):  # The loop has closed.
+                    self._schedule(lambda: self._has_news.set())
 
     def _revisit(self) -> None:
         now = time.monotonic()
@@ -233,7 +241,7 @@ class Relay:
                 self._deadlines.pop(link, None)
             link.doubts = _other_hosts(names, link.host)
             if link.doubts:
-                link.wake()
+                self._tell(link, urgent=True)
                 return False
         elif greeting.recognised:
             self._deadlines.setdefault(link, time.monotonic() + GREETING_SECONDS)
@@ -254,10 +262,16 @@ class Relay:
             self._deadlines[link] = min(limit, self._deadlines.get(link, limit))
 
     def _end(self, link: Link, failure: str = "", *, reset: bool = False) -> None:
+        if not link.closed:
+            self._release(link, failure, reset=reset)
+            self._tell(link, urgent=reset)
+
+    def _release(self, link: Link, failure: str, *, reset: bool) -> None:
         if link.closed:
             return
         link.failure = failure
         self._deadlines.pop(link, None)
+        linger = _RESET_AT_CLOSE if reset else _END_AT_CLOSE
         for flow in (link.up, link.down):
             flow.release(self._pipes)
             with suppress(OSError):
@@ -265,12 +279,10 @@ class Relay:
                 if self._links.pop(flow.source.fileno(), None):
                     self._poll.unregister(flow.source)
             with suppress(OSError):
-                linger = _RESET_AT_CLOSE if reset else _END_AT_CLOSE
                 flow.source.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
             flow.source.close()
+        link.ended = time.monotonic()
         link.closed = True
-        with suppress(RuntimeError):  # The loop has closed.
-            link.wake()
 
 
 def _other_hosts(names: list[str], host: str | None) -> list[str]:
@@ -282,7 +294,8 @@ def _other_hosts(names: list[str], host: str | None) -> list[str]:
 
 
 def _broken(link: Link) -> bool:
-    return link.lost or any(flow.source_lost or flow.sink_error for flow in (link.up, link.down))
+    up, down = link.up, link.down
+    return link.lost or up.source_lost or down.source_lost or bool(up.sink_error or down.sink_error)
 
 
 def _drained(link: Link) -> bool:

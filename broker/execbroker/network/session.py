@@ -42,7 +42,9 @@ class Network:
     def _outbound(self) -> Outbound:
         from .outbound import Outbound
 
-        self._used = Outbound(self._setup, self._requests, self._recorder, self._insides)
+        self._used = Outbound(
+            self._setup, self._requests, self._recorder, self._start, self._insides
+        )
         return self._used
 
     async def enter(self, place: Place, backend: str) -> None:
