@@ -15,8 +15,9 @@ from support import EXECBROKER, script
 
 from . import machine, servers
 
-# These hold times, random names or inode numbers, so only their presence and mode are compared.
-_UNSTABLE = ["*.pyc", "*/.git/index", "*/.git/*/index", "*/.modules.yaml", "*/.pnpm-workspace-*"]
+# Bytecode holds the time at which its source was installed, so only its name and mode are compared.
+_UNSTABLE = ["*.pyc"]
+_PNPM_TIME = re.compile(rb".*(prunedAt|lastValidatedTimestamp).*")
 _DURATION = re.compile(r"\b\d+(\.\d+)? ?(m?s|seconds?|secs)\b")
 _OURS = [".cache/execbroker", ".local/state/execbroker"]
 
@@ -48,6 +49,17 @@ def must(text, folder, env):
     return out
 
 
+def _content(path):
+    """The file, without the times and inode numbers that git and pnpm put in theirs."""
+    if path.name == "index" and ".git" in path.parts:
+        top = Path(*path.parts[: path.parts.index(".git")])
+        listing = ["git", "-c", "core.fsmonitor=", "ls-files", "--stage", "-v"]
+        return subprocess.check_output(listing, cwd=top, env=os.environ | {"GIT_INDEX_FILE": path})
+    if path.name.startswith((".modules.yaml", ".pnpm-workspace-")):
+        return _PNPM_TIME.sub(b"", path.read_bytes())
+    return path.read_bytes()
+
+
 def snapshot(top, unstable=(), skipped=()):
     """The mode and content of all under `top`. `skipped` has globs for what is left out."""
     found = {}
@@ -60,7 +72,7 @@ def snapshot(top, unstable=(), skipped=()):
             elif path.is_symlink():
                 found[key] = os.readlink(path)
             elif path.is_file() and not any(fnmatch.fnmatch(f"/{key}", g) for g in unstable):
-                found[key] = oct(path.stat().st_mode), hashlib.md5(path.read_bytes()).hexdigest()
+                found[key] = oct(path.stat().st_mode), hashlib.md5(_content(path)).hexdigest()
             else:
                 found[key] = oct(path.stat().st_mode)
     return found

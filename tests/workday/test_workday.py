@@ -52,5 +52,7 @@ def test_the_guide_has_the_tally():
     areas = dict.fromkeys(task.area for task in TASKS)
     rows = [row(area, [task for task in TASKS if task.area == area]) for area in areas]
     table = "\n".join([*rows, row("All", TASKS)])
-    assert table in (ROOT / "docs/guides/working-day.md").read_text(), f"\n{table}"
-    assert sum(not task.needs for task in TASKS) >= 0.95 * len(TASKS)
+    guide, free = (ROOT / "docs/guides/working-day.md").read_text(), sum(not t.needs for t in TASKS)
+    assert table in guide, f"\n{table}"
+    assert f"{free} of {len(TASKS)} tasks, or {free / len(TASKS):.1%}" in guide
+    assert free >= 0.95 * len(TASKS)

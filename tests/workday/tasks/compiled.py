@@ -41,6 +41,7 @@ GRADLE = """apply plugin: 'java'
 repositories { maven { url 'http://java.example/' } }
 dependencies { testImplementation 'junit:junit:4.x' }
 """
+GRADLE_STATE = ("/.gradle/*.lock", "/.gradle/*.bin", "/.gradle/*/cache.properties")
 C = {
     "main.c": '#include <stdio.h>\nint main(void) { puts("hello"); }\n',
     "Makefile": "app: main.o\n\t$(CC) -o $@ $^\n",
@@ -52,7 +53,7 @@ add_test(hello app)
 """,
 }
 
-rust = area("Rust", files=CRATE, skipped=("target/*/incremental",), unstable=("/target/*",))
+rust = area("Rust", files=CRATE, skipped=("*/incremental/*",), unstable=("*/.rustc_info.json",))
 go = area("Go", files=MODULE)
 java = area("Java", files=JAVA)
 c = area("C", files=C)
@@ -65,13 +66,11 @@ TASKS = [
         "cargo new -q tool; cd tool; cargo add -q greet; cargo check -q; cargo tree",
         files={},
         shows="greet v1",
-        skipped=("*/target",),
     ),
     rust("vendor", "cargo vendor -q --respect-source-config; ls vendor", shows="greet"),
     rust(
         "install-in-the-project",
         "cargo install -q --root .tools greet; .tools/bin/greet",
-        unstable=("*/bin/greet",),
     ),
     rust(
         "install",
@@ -95,13 +94,13 @@ TASKS = [
         "mvn -B -q install",
         "java -cp ~/.m2/repository/example/app/1.0/app-1.0.jar App",
         files=JAVA | {"pom.xml": POM},
-        unstable=("*.jar", "*/surefire-reports/*", "*/pom.properties"),
+        unstable=("*.jar", "*/surefire-reports/*"),
     ),
     java(
         "gradle",
         "gradle -q build; gradle -q jar; java -cp build/libs/project.jar App",
         files=JAVA | {"build.gradle": GRADLE},
-        unstable=("*.jar", "/.gradle/*", "/build/reports/*", "/build/test-results/*"),
+        unstable=("*.jar", "*.html", "*/TEST-*.xml", "*/results.bin", *GRADLE_STATE),
     ),
     c("make", "make -j2; ./app"),
     c(
@@ -110,7 +109,7 @@ TASKS = [
         unstable=("*.log", "*.yaml", "*/CTestCostData.txt"),
     ),
     c("compiler-error", "cc -Dputs=+ -Dmain=1 main.c", status=1, shows="error"),
-    c("sanitizer", "cc -fsanitize=address,undefined main.c; ./a.out", unstable=("/a.out",)),
+    c("sanitizer", "cc -fsanitize=address,undefined main.c; ./a.out"),
     c(
         "gdb",
         "cc -g main.c; gdb -q -batch -ex 'break main' -ex run -ex bt ./a.out",

@@ -92,7 +92,6 @@ TASKS = [
         files=VITE,
         before="npm install",
         shows="changed",
-        skipped=("node_modules/.vite",),
     ),
     task(
         "husky-first-install",

@@ -84,7 +84,7 @@ TASKS = [
         "build-wheel",
         "uv build -q; python3 -m zipfile -l dist/*.whl | cut -d' ' -f1",
         shows="app.py",
-        unstable=("/dist/*",),
+        unstable=("/dist/app-*",),
     ),
     task(
         "uv-sync", "uv sync -q", "uv add -q --dev wheel; uv run -q app.py; uv tree -q", unstable=UV
@@ -94,7 +94,7 @@ TASKS = [
         "uv-init",
         "uv init -q new; cd new; uv add -q greet; uv run -q greet",
         files={},
-        unstable=("*/uv_cache.json", "*/RECORD"),
+        unstable=("*/uv_cache.json", "*/new-*.dist-info/RECORD"),
     ),
     task("uvx", "uvx -q greet", "uvx -q --offline greet"),
     task("uvx-first-use", "uvx -q greet", "uvx -q --offline greet", caches=False),
@@ -113,7 +113,7 @@ TASKS = [
         "tox",
         "tox -q",
         files=APP | {"tox.ini": "[testenv]\nskip_install = true\ndeps = greet\ncommands = greet\n"},
-        unstable=("*.log", "*/RECORD"),
+        unstable=("*.log", *(f"*/{name}-*/RECORD" for name in ("pip", "setuptools", "wheel"))),
     ),
     task(
         "pre-commit",

@@ -9,7 +9,9 @@ STOP = "pg_ctl -D data stop >/dev/null"
 SERVER = """python3 -m http.server -b 127.0.0.1 8000 >/dev/null 2>&1 &
 curl -s --retry 60 --retry-delay 1 --retry-connrefused 127.0.0.1:8000/a; kill $!"""
 
-database = area("Databases", skipped=("data/*",))
+POSTGRES_STATE = ("/data/log", "*/pgstat.stat", "*/pg_control", "*/pg_internal.init", "*/pg_wal/0*")
+
+database = area("Databases", unstable=POSTGRES_STATE)
 task = area("Shell", files={"a": "hello\n"})
 
 TASKS = [
@@ -33,7 +35,6 @@ TASKS = [
     task(
         "archive",
         "tar czf a.tgz a; mkdir out; tar xzf a.tgz -C out; cp -a out copy; cat copy/a",
-        unstable=("*.tgz",),
     ),
     task("new-script", "printf '#!/usr/bin/env bash\\necho hello' >job; chmod +x job; ./job"),
     task(

@@ -28,9 +28,9 @@ class Task:
     opens: tuple = ()
     """What a grant or those flags let it change in the home folder."""
     noise: str = ""
-    """A pattern for output that may differ. The guide must name each such difference."""
+    """A pattern for output that differs between two runs in plain bash."""
     unstable: tuple = ()
-    """Globs for files whose content differs between two runs in plain bash."""
+    """Globs for files whose content differs between such runs."""
     skipped: tuple = ()
     """Globs for files whose names differ too."""
 
