@@ -136,6 +136,7 @@ def own_name(name: str, path: str, search: str) -> str:
     in_venv = any(os.path.exists(f"{up}/pyvenv.cfg") for up in (folder, os.path.dirname(folder)))
     if in_venv and called.startswith("python") and name.startswith("python"):
         return path
-    found = shutil.which(name, path=search) or path
-    same = os.path.realpath(os.path.dirname(found)) == os.path.realpath(folder)
-    return name if called != name or same else path
+    if called != name:
+        return name
+    first = os.path.dirname(shutil.which(name, path=search) or path)
+    return name if first == folder or os.path.realpath(first) == os.path.realpath(folder) else path

@@ -52,10 +52,16 @@ class GitProtection:
         """Walk the repository again if any file that the last walk read has changed."""
         with self._lock:
             last = self._walk
-            if any(_stamp(path) != stamp for path, stamp in last.stamps.items()):
+            if any(map(_has_changed, last.stamps.items())):
                 walk = _Walk(last.protection.copy(), set(last.configs))
                 self._walk = walk.run(self._root, self._with_git)
             return self._walk.protection
+
+
+def _has_changed(seen: tuple[str, _Stamp]) -> bool:
+    path, stamp = seen
+    # Most of the paths are missing, which `access` tells without the cost of an exception.
+    return (stamp is not None or os.access(path, os.F_OK)) and _stamp(path) != stamp
 
 
 def _stamp(path: str) -> _Stamp:

@@ -132,6 +132,7 @@ class Mounts:
 
     def _lapsed(self, settled: bool) -> dict[str, tuple[int, int]]:
         """The wanted paths that exist and have no mount, each with its inode and change time."""
+        # No event marks the renaming of a mount point, so the table must be read each time.
         os.lseek(self._table, 0, os.SEEK_SET)
         table = b"".join(iter(lambda: os.read(self._table, 65536), b""))
         if not table:  # the sandbox has ended
