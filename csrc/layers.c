@@ -2,6 +2,7 @@
  *
  *   execbroker-layers mount [CACHE FOLDER [NAME]... /]...
  *   execbroker-layers enter FD [FOLDER]... -- PROGRAM [ARG]...
+ *   execbroker-layers refresh FD [FOLDER]...
  *
  * "mount" makes a user and a mount namespace. There it mounts an overlay at FOLDER/view, which
  * shows CACHE without the NAMEs and keeps changes in FOLDER/upper. It prints a line with a 1 or a 0
@@ -10,7 +11,9 @@
  *
  * "enter" runs PROGRAM with the caller's own mounts, plus each FOLDER/view from the namespace that
  * is open at FD. Two overlays must never share an upper folder, so all the sandboxes of a workspace
- * get the same one like this. Any failure ends with status 125.
+ * get the same one like this.
+ *
+ * "refresh" makes those overlays look at their CACHEs afresh. Any failure ends with status 125.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -38,7 +41,7 @@ static _Noreturn void fail(const char *what)
 
 static _Noreturn void usage(void)
 {
-    fputs("usage: execbroker-layers mount|enter ARG...\n", stderr);
+    fputs("usage: execbroker-layers mount|enter|refresh ARG...\n", stderr);
     exit(125);
 }
 
@@ -140,11 +143,27 @@ static int enter(int shared, char **folders)
     fail(program[1]);
 }
 
+/* An overlay remembers each name that it has looked up, found or not. A remount drops all those
+ * that are not in use. */
+static int refresh(int shared, char **folders)
+{
+    int owner = ioctl(shared, GET_USERNS);
+    if (owner < 0 || setns(owner, CLONE_NEWUSER) < 0 || setns(shared, CLONE_NEWNS) < 0)
+        fail("cannot join the workspace's caches");
+    for (; *folders != NULL; folders++)
+        if (chdir(*folders) < 0 ||
+            mount(NULL, "view", NULL, MS_REMOUNT | MS_NOSUID | MS_NODEV, NULL) < 0)
+            fail(*folders);
+    return 0;
+}
+
 int main(int argc, char **argv)
 {
     if (argc >= 2 && !strcmp(argv[1], "mount"))
         return mount_all(argv + 2);
     if (argc >= 3 && !strcmp(argv[1], "enter"))
         return enter(atoi(argv[2]), argv + 3);
+    if (argc >= 3 && !strcmp(argv[1], "refresh"))
+        return refresh(atoi(argv[2]), argv + 3);
     usage();
 }

@@ -114,3 +114,12 @@ async def test_the_sessions_own_shell_cannot_be_replaced(make_server, home):
     (home / ".local/bin/bash").symlink_to(shutil.which("bash"))
     await make_server().exec(f"{PLANT} ~/.local/bin/bash")
     assert (await make_server().exec("echo real")).stdout == b"real\n"
+
+
+async def test_a_running_session_finds_what_the_user_installs_outside(make_server, home, tool):
+    async with make_server().start_session() as session:
+        assert (await session.exec("later; tool")).stdout == b"real\n"
+        script(home / ".local/bin/later", "echo later")
+        tool.unlink()
+        script(tool, "echo upgraded")
+        assert (await session.exec("later; tool")).stdout == b"later\nupgraded\n"

@@ -69,6 +69,43 @@ def mount_layers(profile: Profile, stack: ExitStack) -> Profile:
     return replace(profile, layers=())
 
 
+class Refresher:
+    """Shows a running sandbox what the user has installed outside, which an overlay would miss."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._namespace = profile.namespace
+        self._seen = {layer: _stamps(layer.real) for layer in profile.layers if layer.installs}
+
+    def refresh(self) -> None:
+        now = {layer: _stamps(layer.real) for layer in self._seen}
+        if stale := [layer.folder for layer in now if now[layer] != self._seen[layer]]:
+            self._seen = now
+            argv = [locations.native("execbroker-layers"), "refresh", str(self._namespace), *stale]
+            with suppress(OSError, subprocess.TimeoutExpired):  # The view is then only out of date.
+                subprocess.run(
+                    argv,
+                    pass_fds=[self._namespace],
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    env={},
+                    timeout=_PATIENCE,
+                    start_new_session=True,
+                    check=False,
+                )
+
+
+def _stamps(real: str) -> list[int]:
+    """When each of the folders that an install adds to was last changed."""
+    stamps = []
+    packages = []
+    with suppress(OSError):
+        packages = [f"lib/{n}/site-packages" for n in os.listdir(f"{real}/lib") if "python" in n]
+    for name in (".", "bin", "lib/node_modules", *packages):
+        with suppress(OSError):
+            stamps.append(os.stat(f"{real}/{name}").st_ctime_ns)
+    return stamps
+
+
 def _key(layer: Layer) -> str:
     """Sessions share a layer only if they agree on what it hides and what is mounted over it."""
     return hashlib.sha256(ascii(layer).encode()).hexdigest()

@@ -18,6 +18,7 @@ from ...base import locations
 from ...base.paths import ancestors
 from ...base.text import printable, quote
 from ...errors import SandboxError
+from ..layers import Refresher
 from ..placeholders import Placeholders
 from ..profile import Access, Profile
 from ..protection import Protection
@@ -41,6 +42,7 @@ class Mounts:
     ) -> None:
         self._profile = profile
         self._held = held
+        self._layers = Refresher(profile)
         self._stack = stack
         self._wanted = protective(layout)
         self._git: Protection | None = None
@@ -75,6 +77,7 @@ class Mounts:
 
     def reprotect(self, settled: bool) -> None:
         self._held.sweep()
+        self._layers.refresh()
         if hidden := self._profile.newly_hidden():
             self._follow(set(hidden), Access.HIDDEN)
         if self._profile.git is not None and (git := self._profile.git()) is not self._git:
