@@ -1,5 +1,7 @@
 """`.git/commondir` would lead git to another config. No command may leave one, on either gate."""
 
+import os
+
 import anyio
 import pytest
 
@@ -11,6 +13,12 @@ UNWATCHED = 'rule("sh", watch=False)'
 ATTEMPTS = """cd .git; mkdir -p new; echo ../other >new/x
 echo ../other >commondir && echo written; mv new/x commondir && echo moved
 ln -sf new commondir && echo linked; mkdir commondir && echo made; echo tried"""
+
+
+async def gone(path):
+    with anyio.fail_after(30):
+        while os.path.lexists(path):
+            await anyio.sleep(0.02)
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +41,7 @@ async def test_no_command_can_create_it(make_server, commondir, command):
 async def test_git_finds_none_on_the_trace_gate(make_server, workspace, commondir):
     async with make_server(UNWATCHED).start_session() as session:
         assert (await session.exec("sh -c 'cat .git/commondir'")).stdout == b"./\n"
+        await gone(commondir)  # The unwatched command's sandbox ends a moment after the command.
         result = await session.exec("git rev-parse --git-common-dir; git count-objects -v")
         assert not commondir.exists()
     assert result.stdout.startswith(b".git\n") and b"\ngarbage: 0\n" in result.stdout
@@ -46,9 +55,7 @@ async def test_one_that_gets_past_the_keeper_is_set_aside(make_server, workspace
         commondir.write_text("../other\n")
         assert (await session.exec("git rev-parse --git-common-dir")).stdout == b".git\n"
         commondir.symlink_to("../other")
-        with anyio.fail_after(30):
-            while commondir.is_symlink():
-                await anyio.sleep(0.05)
+        await gone(commondir)
         commondir.write_text("./\n")
     assert not commondir.exists() and len(list(commondir.parent.glob("commondir.untrusted-*"))) == 3
     git(workspace, "status")
