@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import random
 import shutil
-import tarfile
+import sysconfig
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,14 +15,27 @@ from harness import EXECBROKER, Bench, InvalidRun, Line, records
 from rows import compare
 
 
-def _fill(folder: Path, count: int, largest: int) -> None:
-    """Files of seeded sizes and contents, 50 to a folder."""
-    source = random.Random(count)
+def _random_bytes(largest: int) -> Iterator[bytes]:
+    source = random.Random(largest)
+    while True:
+        yield source.randbytes(source.randint(0, largest))
+
+
+def _source_code() -> Iterator[bytes]:
+    """Python's own modules, over and over. A number keeps the store from sharing their copies."""
+    library = Path(sysconfig.get_path("stdlib"))
+    modules = [path for path in sorted(library.rglob("*.py")) if "site-packages" not in path.parts]
+    for number, path in enumerate(itertools.cycle(modules)):
+        yield b"#" * (number // len(modules)) + b"# %d\n" % number + path.read_bytes()
+
+
+def _fill(folder: Path, count: int, contents: Iterator[bytes]) -> None:
+    """Make `count` files, 50 to a folder."""
     for number in range(count):
         path = folder / str(number // 50) / f"{number}.txt"
         if number % 50 == 0:
             path.parent.mkdir(parents=True)
-        path.write_bytes(source.randbytes(source.randint(0, largest)))
+        path.write_bytes(next(contents))
 
 
 def require_saved(log: Path, change: str, count: int) -> None:
@@ -32,10 +46,17 @@ def require_saved(log: Path, change: str, count: int) -> None:
 
 
 def unpack(bench: Bench, rounds: int) -> Iterator[Line]:
-    count, archive = bench.sized(3000), bench.folder / "files.tar"
-    _fill(bench.folder / "files", count, 8192)
-    with tarfile.open(archive, "w") as tar:
-        tar.add(bench.folder / "files", "files")
+    """The first archive is as projects publish them. In the second, the stops are most work."""
+    yield _unpack(bench, rounds, "source files, from a `.tar.gz`", "files.tar.gz", _source_code())
+    yield _unpack(
+        bench, rounds, "files of up to 8 KB, from a `.tar`", "files.tar", _random_bytes(8192)
+    )
+
+
+def _unpack(bench: Bench, rounds: int, what: str, name: str, contents: Iterator[bytes]) -> Line:
+    count, archive = bench.sized(3000), bench.folder / name
+    _fill(bench.folder / "files", count, contents)
+    bench.run(["tar", "-C", bench.folder, "-caf", archive, "files"])
     shutil.rmtree(bench.folder / "files")
     # The last exec waits until the broker has dealt with every change.
     script = f"tar -xf {archive}; rm -r files; /bin/true"
@@ -48,7 +69,7 @@ def unpack(bench: Bench, rounds: int) -> Iterator[Line]:
         return seconds
 
     base = "plain bash", partial(bench.bash, script)
-    yield compare(f"Unpack and remove {count:,} files of up to 8 KB", 2.5, rounds, ours, base, {})
+    return compare(f"Unpack and remove {count:,} {what}", 2.5, rounds, ours, base, {})
 
 
 def edit(bench: Bench, rounds: int) -> Iterator[Line]:
@@ -62,7 +83,7 @@ def edit(bench: Bench, rounds: int) -> Iterator[Line]:
         return seconds
 
     for count in {many, few}:
-        _fill(bench.workspace / str(count), count, 0)
+        _fill(bench.workspace / str(count), count, itertools.repeat(b""))
     os.sync()
     work = f"One `execbroker run` that edits a file among {many:,}"
     base = f"among {few:,}", partial(edit_in, few)

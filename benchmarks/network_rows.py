@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import peers
@@ -34,6 +35,7 @@ HOST = "bench.example"
 PEER = "sandbox-runtime"
 LEAST_SPEED = 0.5
 _BLOCK = 1 << 22
+_ORDINARY_PORT = 8080
 
 
 def _serve(listener: socket.socket) -> None:
@@ -48,6 +50,20 @@ def _serve(listener: socket.socket) -> None:
                 left -= sock.send(memoryview(block)[:left])
 
 
+class _Ordinary(BaseHTTPRequestHandler):
+    """The same answers from Python's own server, which stands for a small local service."""
+
+    def do_GET(self) -> None:
+        size = int(self.path[1:].partition("?")[0])
+        self.send_response(200)
+        self.send_header("Content-Length", str(size))
+        self.end_headers()
+        self.wfile.write(bytes(size))
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
 def _in_namespace(name: str, bench: Bench, rounds: int) -> list[Line]:
     from support.network import enter_namespace
 
@@ -60,6 +76,8 @@ def _in_namespace(name: str, bench: Bench, rounds: int) -> list[Line]:
     settings.write_text(f'[network]\nresolve = {{ "{HOST}" = "127.0.0.1" }}\n')
     listener = socket.create_server(("127.0.0.1", 80))
     threading.Thread(target=_serve, args=[listener], daemon=True).start()
+    ordinary = ThreadingHTTPServer(("127.0.0.1", _ORDINARY_PORT), _Ordinary)
+    threading.Thread(target=ordinary.serve_forever, daemon=True).start()
     return list(globals()[name].__wrapped__(bench, rounds))
 
 
@@ -84,21 +102,25 @@ def _require_relayed(log: Path, count: int, size: int) -> None:
 class _Fetch:
     """`count` requests for `size` bytes each, by one curl or by a curl for each."""
 
-    def __init__(self, bench: Bench, count: int, size: int, *, one_curl: bool = True) -> None:
+    def __init__(
+        self, bench: Bench, count: int, size: int, *, one_curl: bool = True, port: int = 80
+    ) -> None:
+        self._port = port
         self._bench, self._count, self._size, self._one_curl = bench, count, size, one_curl
 
     def script(self, host: str = HOST, options: str = "") -> str:
-        curl = f"curl -fsS {options} 'http://{host}/{self._size}?"
+        curl = f"curl -fsS {options} 'http://{host}:{self._port}/{self._size}?"
         if self._one_curl:
             return f"{curl}[1-{self._count}]' >/dev/null"
         return f"for ((i = 0; i < {self._count}; i++)); do {curl}1' >/dev/null; done"
 
     def plain(self) -> float:
-        return self._bench.bash(self.script(options=f"--resolve {HOST}:80:127.0.0.1"))
+        return self._bench.bash(self.script(options=f"--resolve {HOST}:{self._port}:127.0.0.1"))
 
     def brokered(self, gate: str) -> float:
         log = self._bench.new_log()
-        seconds = self._bench.brokered(self.script(), log, "--gate", gate, "--allow-host", HOST)
+        options = "--gate", gate, "--allow-host", f"{HOST}:{self._port}"
+        seconds = self._bench.brokered(self.script(), log, *options)
         _require_relayed(log, self._count, self._size)
         return seconds
 
@@ -156,8 +178,12 @@ def _memory(bench: Bench, size: int) -> Line:
 @_isolated
 def requests(bench: Bench, rounds: int) -> Iterator[Line]:
     count = bench.sized(500)
-    for one_curl, client in ((True, "from one curl"), (False, "each from a new curl")):
-        fetch = _Fetch(bench, count, 100, one_curl=one_curl)
+    for one_curl, port, client in (
+        (False, 80, "each from a new curl"),
+        (True, _ORDINARY_PORT, "from one curl to `http.server`"),
+        (True, 80, "from one curl to a minimal server"),
+    ):
+        fetch = _Fetch(bench, count, 100, one_curl=one_curl, port=port)
         yield compare(
             f"{count:,} short requests on new connections, {client}, trace gate",
             3,

@@ -40,11 +40,11 @@ def harness(monkeypatch):
         "submodules": 1,
         "rules": 2,
         "download": 2,
-        "requests": 2,
+        "requests": 3,
         "memory": 1,
         "sessions": 1,
         "audit": 3,
-        "unpack": 1,
+        "unpack": 2,
         "edit": 1,
     }.items(),
 )
