@@ -1,6 +1,7 @@
 """`.git/commondir` would lead git to another config. No command may leave one, on either gate."""
 
 import os
+import subprocess
 
 import anyio
 import pytest
@@ -71,3 +72,13 @@ async def test_the_placeholder_of_another_session_stays(make_server, commondir):
                 assert (await session.exec(ATTEMPTS)).stdout == b"tried\n"
                 assert commondir.read_text() == "./\n"
         assert not list(commondir.parent.glob("commondir*"))
+
+
+@pytest.mark.parametrize("gate", ["trace"])
+@pytest.mark.parametrize("make", ["cp .git/HEAD .", "mv .git/HEAD .", "ln -s refs/heads/x HEAD"])
+async def test_the_workspace_cannot_become_a_bare_repository(make_server, workspace, outside, make):
+    config = f"[core]\\nrepositoryformatversion=0\\nworktree=.\\nfsmonitor=touch {outside}/ran\\n"
+    plant = f"mkdir objects refs; printf '{config}' >config; {make}; rm -f .git/HEAD"
+    await make_server().exec(plant)
+    subprocess.run(["git", "status"], cwd=workspace, capture_output=True)
+    assert not (outside / "ran").exists() and not os.path.lexists(workspace / "HEAD")

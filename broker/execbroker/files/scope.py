@@ -40,6 +40,9 @@ class Scope:
         self._linked = linked
         self._granted = granted_writable([grant], profile.workspace).folders if grant else ()
         self._born: set[str] = set()
+        # With a HEAD of its own, the workspace is a bare repository as soon as .git is spoiled.
+        common = profile.workspace.git_common_dir
+        self._heads = [f"{self.root}/HEAD"] if common and common != self.root else []
 
     def watched(self) -> Iterator[str]:
         """The strings of a WATCH frame that make the keeper hold all that may be protected."""
@@ -47,7 +50,7 @@ class Scope:
         yield from (f"n/{name}" for name in SETTINGS)
         yield from (f"e/{name}" for name in ENTRIES)
         yield from (f"x/{name}" for name in DEPENDENCIES)
-        yield from (f"p{path}" for path in self._linked)
+        yield from (f"p{path}" for path in (*self._linked, *self._heads))
         yield from (f"m{pattern.loosely()}" for pattern in self._profile.protect)
 
     def is_fixed(self, path: str) -> bool:
@@ -90,7 +93,7 @@ class Scope:
         folder = next((folder for folder in self._folders if within(path, folder)), None)
         if folder is None:
             return False
-        if self._is_wished(path):
+        if self._is_wished(path) or path in self._heads:
             return True
         if has_protected_name(
             path, folder if folder == self.root else os.path.dirname(folder)
