@@ -144,7 +144,8 @@ class Bench:
         self.workspace.mkdir()
         home.mkdir()
         # MAKEFLAGS would carry `make bench`'s own jobs and variables into the build.
-        dropped = ("XDG_", "MAKE", "MFLAGS", "EXECBROKER_SOCKET", "CODEX_")
+        # NODE_EXTRA_CA_CERTS would slow the start of the peers that run on Node.
+        dropped = ("XDG_", "MAKE", "MFLAGS", "EXECBROKER_SOCKET", "CODEX_", "NODE_")
         self.env = {name: v for name, v in os.environ.items() if not name.startswith(dropped)}
         self.env["HOME"] = str(home)
         self.run([EXECBROKER, "init", "--no-registries"])

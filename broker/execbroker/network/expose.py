@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -12,8 +13,10 @@ from ..decision.recorder import Recorder
 from ..wire.budget import OverLimit
 from .accepting import Listener
 from .clients import Accepted
-from .connections import Connections
 from .inside import Inside
+
+if TYPE_CHECKING:
+    from .connections import Connections
 
 LOOK_AGAIN = 0.25
 """Seconds. No event tells that a listener has closed, nor, without the tracer, that one is new."""

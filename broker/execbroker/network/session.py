@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from ..base.late import late
 from ..base.tasks import Starter
 from ..decision.recorder import Recorder
 from ..errors import BrokerError, SandboxError
@@ -100,7 +101,7 @@ class Network:
     def _expose(self, inside: Inside) -> None:
         from .expose import Exposed
 
-        setup, connections = self._setup, self._outbound.connections
+        setup, connections = self._setup, late(lambda: self._outbound.connections)
         self._exposed = Exposed(setup.expose, inside, connections, self._recorder, setup.notify)
         if not inside.place.traced:
             self._exposed.watch()
