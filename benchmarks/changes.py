@@ -46,20 +46,26 @@ def require_saved(log: Path, change: str, count: int) -> None:
 
 
 def unpack(bench: Bench, rounds: int) -> Iterator[Line]:
-    """The first archive is as projects publish them. In the second, the stops are most work."""
-    yield _unpack(bench, rounds, "source files, from a `.tar.gz`", "files.tar.gz", _source_code())
-    yield _unpack(
-        bench, rounds, "files of up to 8 KB, from a `.tar`", "files.tar", _random_bytes(8192)
-    )
+    """The first line is ordinary work. The second is the worst case, which is nearly all stops.
+
+    tar sets each file's mode only if root runs it, so the options make that the same for any user.
+    """
+    what = "source files from a `.tar.gz`, as an ordinary user's tar does"
+    options = "--no-same-owner --no-same-permissions"
+    yield _unpack(bench, rounds, what, "files.tar.gz", _source_code(), options)
+    what = "files of up to 8 KB from a `.tar`, setting each one's mode"
+    yield _unpack(bench, rounds, what, "files.tar", _random_bytes(8192), "--same-permissions")
 
 
-def _unpack(bench: Bench, rounds: int, what: str, name: str, contents: Iterator[bytes]) -> Line:
+def _unpack(
+    bench: Bench, rounds: int, what: str, name: str, contents: Iterator[bytes], options: str
+) -> Line:
     count, archive = bench.sized(3000), bench.folder / name
     _fill(bench.folder / "files", count, contents)
     bench.run(["tar", "-C", bench.folder, "-caf", archive, "files"])
     shutil.rmtree(bench.folder / "files")
     # The last exec waits until the broker has dealt with every change.
-    script = f"tar -xf {archive}; rm -r files; /bin/true"
+    script = f"tar {options} -xf {archive}; rm -r files; /bin/true"
 
     def ours() -> float:
         log = bench.new_log()
