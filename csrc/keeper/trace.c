@@ -36,6 +36,11 @@ void trace_enter(struct tracee *tracee, enum state state)
     tracee->ticks = 0;
 }
 
+bool trace_is_waiting(void)
+{
+    return waiting > 0;
+}
+
 int64_t trace_tickets(void)
 {
     return tickets;

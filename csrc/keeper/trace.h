@@ -21,6 +21,8 @@ void trace_verdict(pid_t pid, int64_t ticket, bool run);
 void trace_answer_call(void);
 /* Does what is due, and returns the milliseconds until more may be, or -1. */
 int trace_tick(void);
+/* Whether any thread is stopped until the broker or another thread acts. */
+bool trace_is_waiting(void);
 /* The ticket of the job's latest exec. */
 int64_t trace_tickets(void);
 

@@ -15,6 +15,7 @@
 
 #define MS 1000000
 #define QUIET_NS (25 * MS)            /* a report follows this long after the last change */
+#define PATIENCE_NS (250 * MS)        /* or up to this much later, while a thread waits */
 #define LONGEST_NS (1000 * (int64_t)MS) /* and at least this often while changes go on */
 #define LAST_NS (4 * LONGEST_NS)      /* reports stop this long after it, unless a file is open */
 #define THRIFT 100                    /* the keeper spends at most one part in this many here */
@@ -118,7 +119,12 @@ int writers_tick(int timeout)
 {
     if (due == 0)
         return timeout;
-    int64_t left = (due > rest_until ? due : rest_until) - capture_clock();
+    int64_t now = capture_clock();
+    /* A job that waits for the broker is not quiet, and a report would only keep it waiting. */
+    if (trace_is_waiting() && due < now + QUIET_NS && now < changed_at + PATIENCE_NS &&
+        now < reported_at + LONGEST_NS)
+        due = now + QUIET_NS;
+    int64_t left = (due > rest_until ? due : rest_until) - now;
     if (left <= 0) {
         writers_report();
         return 0;

@@ -22,7 +22,7 @@ from ..keeper.places import Places
 from ..setup import Setup
 from ..wire.protocol import CHANGE_NUMBERS
 from . import records
-from .content import CHUNK, Beneath, identify, is_index
+from .content import Beneath, identify, is_index
 from .origin import Origin
 from .records import Command, End, Header, Program, Skipped, State, Step, escape
 from .results import Results
@@ -148,22 +148,20 @@ class Capture:
 
     def _save_spooled(self, spool: int, steps: Sequence[tuple[Step, int]]) -> None:
         """Each step comes with the place in the spool of what it destroys, or -1."""
-        small: list[Step] = []
-        states: list[State] = []
-        contents: list[bytes] = []
+        plain: list[Step] = []
+        files: list[tuple[State, bytes]] = []
         for step, at in steps:
             path, lost = _lost(step)
             if lost is None:
                 continue
             content = os.pread(spool, lost.size, at) if at >= 0 and lost.size else b""
-            if 0 < len(content) == lost.size <= CHUNK and not self._is_special(path):
-                small.append(step)
-                states.append(lost)
-                contents.append(content)
+            if 0 < len(content) == lost.size and not self._is_special(path):
+                plain.append(step)
+                files.append((lost, content))
             else:
                 self._save(step, [content] if content else [])
-        if small and not (self._journal and self._journal.save_small(states, contents)):
-            for step, content in zip(small, contents, strict=True):
+        if files and not (self._journal and self._journal.save_all(files)):
+            for step, (_, content) in zip(plain, files, strict=True):
                 self._save(step, [content])
 
     def _is_special(self, path: str) -> bool:

@@ -102,12 +102,13 @@ def read_at(folder: int, name: str, state: State) -> Iterator[bytes]:
         os.close(fd)
 
 
-def chunks(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
+def chunks(block: bytes) -> list[tuple[bytes, memoryview]]:
     """Each chunk's hash, and the chunk."""
-    for block in blocks:
-        for at in range(0, len(block), CHUNK):
-            chunk = block[at : at + CHUNK]
-            yield hashlib.sha256(chunk).digest(), chunk
+    whole = memoryview(block)
+    if 0 < len(block) <= CHUNK:
+        return [(hashlib.sha256(block).digest(), whole)]
+    pieces = [whole[at : at + CHUNK] for at in range(0, len(block), CHUNK)]
+    return [(hashlib.sha256(piece).digest(), piece) for piece in pieces]
 
 
 def digest_of(hashes: Iterable[bytes]) -> str:
@@ -120,7 +121,8 @@ def is_index(path: str) -> bool:
 
 def identify(path: str, state: State, blocks: Iterable[bytes]) -> None:
     """Fill in the digests of `state`."""
-    state.digest = digest_of(key for key, _ in chunks(noting_index(path, state, blocks)))
+    blocks = noting_index(path, state, blocks)
+    state.digest = digest_of([key for block in blocks for key, _ in chunks(block)])
 
 
 def noting_index(path: str, state: State, blocks: Iterable[bytes]) -> Iterable[bytes]:

@@ -100,7 +100,7 @@ class Journal:
                     data.seek(start)
                     for at in range(0, length, CHUNK):
                         chunk = data.read(min(CHUNK, length - at))
-                        hashes += (key for key, _ in chunks([chunk]))
+                        hashes += (key for key, _ in chunks(chunk))
                         yield chunk
         if digest_of(hashes) != state.digest:
             raise OSError(errno.EIO, "its copy in the undo store is damaged")

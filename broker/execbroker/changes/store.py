@@ -11,19 +11,21 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 
 import msgspec
 
 from ..audit.files import in_use
 from ..base import locations
-from .content import CHUNK, chunks, digest_of, noting_index
+from .content import chunks, digest_of, noting_index
 from .records import End, Header, Line, State
 
 NAME = re.compile(r"(\d{20})-([0-9a-f]{16})-([0-9a-f]+)\.(jsonl|data)")
 MOST_JOURNALS = 1000
 _FILE_SHARE = 4  # One file may take up this fraction of the store.
 _STRIDES = 16  # The store is measured afresh each time a journal has used such a fraction of it.
+_MOST_BUFFERS = 1024  # Linux takes this many in one write.
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | os.O_NOFOLLOW
 _ENCODER = msgspec.json.Encoder()
 
@@ -75,7 +77,7 @@ class JournalWriter:
         self._limit, self._largest = int(megabytes * 1e6), largest_file(megabytes)
         self._spared = frozenset(spared)
         self._lock = threading.Lock()
-        self._chunks: dict[bytes, int] = {}
+        self._chunks: dict[bytes, tuple[int, int]] = {}  # the place and size of each, by its hash
         self._size = 0
         self._allowed = 0  # These are the bytes that may be written before the next measurement.
         self._full_until = 0.0
@@ -119,52 +121,60 @@ class JournalWriter:
         """Keep the content, and fill in `state`. Returns a key of `UNSAVED`, or "" for success."""
         if state.size > self._largest:
             return "large"
-        hashes = []
-        extents: list[int] = []
+        keys: list[bytes] = []
         try:
-            for key, chunk in chunks(noting_index(path, state, blocks)):
-                if not self._keep({key: chunk}):
+            for block in noting_index(path, state, blocks):
+                pieces = chunks(block)
+                if not self._keep(dict(pieces)):
                     return "full"
-                at = self._chunks[key]
-                hashes.append(key)
-                if extents and extents[-2] + extents[-1] == at:
-                    extents[-1] += len(chunk)
-                else:
-                    extents += at, len(chunk)
+                keys += (key for key, _ in pieces)
         except OSError:
             return "unreadable"
-        if sum(extents[1::2]) != state.size:
+        if sum(self._chunks[key][1] for key in keys) != state.size:
             return "unreadable"
-        state.digest, state.extents = digest_of(hashes), extents
+        self._note_place(state, keys)
         return ""
 
-    def save_small(self, states: Sequence[State], contents: Sequence[bytes]) -> bool:
-        """As `save` with one write, for contents of one chunk each. It keeps all or none."""
-        keys = [sha256(content).digest() for content in contents]
-        if self._largest < CHUNK or not self._keep(dict(zip(keys, contents, strict=True))):
+    def save_all(self, files: Sequence[tuple[State, bytes]]) -> bool:
+        """As `save` with one write, for whole contents that are not git's index. All or none."""
+        pieces = [chunks(content) for _, content in files]
+        largest = max(state.size for state, _ in files)
+        if largest > self._largest or not self._keep(dict(chain.from_iterable(pieces))):
             return False
-        for state, key in zip(states, keys, strict=True):
-            state.digest, state.extents = digest_of((key,)), [self._chunks[key], state.size]
+        for (state, _), own in zip(files, pieces, strict=True):
+            self._note_place(state, [key for key, _ in own])
         return True
 
-    def _keep(self, pieces: Mapping[bytes, bytes]) -> bool:
+    def _note_place(self, state: State, keys: list[bytes]) -> None:
+        extents: list[int] = []
+        for key in keys:
+            at, size = self._chunks[key]
+            if extents and extents[-2] + extents[-1] == at:
+                extents[-1] += size
+            else:
+                extents += at, size
+        state.digest, state.extents = digest_of(keys), extents
+
+    def _keep(self, pieces: Mapping[bytes, memoryview]) -> bool:
         """A chunk is stored once, so a log that grows a line at a time takes little room."""
         with self._lock:
             if not (new := [key for key in pieces if key not in self._chunks]):
                 return True
-            data, at = b"".join([pieces[key] for key in new]), self._size
+            data, at = [pieces[key] for key in new], self._size
+            size = sum(map(len, data))
             try:
-                if self._journal < 0 or not self._take(len(data)):
+                if self._journal < 0 or not self._take(size):
                     return False
                 if self._data < 0:
                     self._data = os.open(f"{self._stem}.data", _CREATING, 0o600)
-                self._size += os.write(self._data, data)
+                for first in range(0, len(data), _MOST_BUFFERS):
+                    self._size += os.writev(self._data, data[first : first + _MOST_BUFFERS])
             except OSError:
                 return False
-            if self._size < at + len(data):
+            if self._size < at + size:
                 return False
             for key in new:
-                self._chunks[key] = at
+                self._chunks[key] = at, len(pieces[key])
                 at += len(pieces[key])
         return True
 
