@@ -31,6 +31,7 @@ struct tracee *tracee_add(pid_t pid)
 {
     usage_traced(++count);
     statuses_expect(pid);
+    proc_forget(pid); /* rejoin.c may have looked at an untraced process with this id */
     struct tracee *tracee = job_allocate(NULL, sizeof *tracee);
     *tracee = (struct tracee){.pid = pid};
     return *slot(pid) = tracee;
