@@ -32,6 +32,7 @@ from .tool_server import LARGEST_MESSAGE, Tools, ToolServer, checked
 # With -u, what was printed before a timeout is not lost; with -B, imports leave no __pycache__.
 _ARGUMENTS = ("-uBc", "exec(__import__('sys').stdin.buffer.read(), {})")
 _TOOLS_FD = 100  # clear of the low numbers that a script may take for its own
+_READABLE = {Access.READ, Access.LAYERED}
 
 
 @cache
@@ -42,12 +43,14 @@ def _bootstrap() -> bytes:
 def choose_python(owner: Owner, given: str | os.PathLike[str] | None) -> tuple[str, bool]:
     """The interpreter, and whether the sandbox can write it. A search skips writable ones."""
     profile = owner.places.profile
-    # `owner.writable` does not know these folders until the sandbox has started.
-    folders_inside = Writable.of(profile.writable)
+    # `owner.writable` does not know these folders and layers until the sandbox has started.
+    inside = [Writable.of(profile.writable), *([Writable(profile)] if profile.layers else [])]
     confined = owner.setup.sandbox != "none"
 
     def can_write(path: str) -> bool:
-        return folders_inside.can_write(path) or (confined and owner.writable.can_write(path))
+        return any(each.can_write(path) for each in inside) or (
+            confined and owner.writable.can_write(path)
+        )
 
     if not isinstance(given, str | os.PathLike | None) or "\0" in str(given):
         raise BrokerError("python must be the name or the path of an interpreter")
@@ -64,7 +67,7 @@ def choose_python(owner: Owner, given: str | os.PathLike[str] | None) -> tuple[s
     layout = profile.layout()
     for path in filter(None, found):
         ends = (path, os.path.realpath(path))
-        seen = not confined or all(access_at(layout, end) is Access.READ for end in ends)
+        seen = not confined or {access_at(layout, end) for end in ends} <= _READABLE
         if seen and not can_write(path):
             return path, False
     raise BrokerError(
