@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 
-from execbroker import Settings
+from execbroker import Settings, Verdict
+from execbroker.bash import find_bash
 from support import script
 
 pytestmark = pytest.mark.anyio
@@ -116,6 +118,26 @@ async def test_the_sessions_own_shell_cannot_be_replaced(make_server, home):
     assert (await make_server().exec("echo real")).stdout == b"real\n"
 
 
+async def test_a_link_on_the_way_to_the_own_shell_is_safe(make_server, home, tool):
+    tool.parent.rename(home / "dotfiles")
+    (home / "dotfiles/bash").symlink_to(shutil.which("bash"))
+    (home / ".local/bin").symlink_to(home / "dotfiles")
+    async with make_server().start_session() as session:
+        await session.exec(
+            f"set -e; rm ~/.local/bin; mkdir ~/.local/bin; {PLANT} ~/.local/bin/bash"
+        )
+        assert (await session.exec("echo real; ~/.local/bin/bash")).stdout == b"real\nplanted\n"
+
+
+@pytest.mark.parametrize("gate", ["shell"])
+async def test_a_link_to_the_patched_shell_is_safe(make_server, home, workspace, monkeypatch):
+    (link := home / ".local/bin/patched").symlink_to(find_bash())
+    monkeypatch.setenv("EXECBROKER_BASH", str(link))
+    assert (await make_server().exec(f"ln -sf {shutil.which('bash')} {link}")).exit_code == 0
+    await make_server('rule("touch", action="deny")').exec("touch marker")
+    assert not (workspace / "marker").exists()
+
+
 async def test_a_running_session_finds_what_the_user_installs_outside(make_server, home, tool):
     async with make_server().start_session() as session:
         assert (await session.exec("later; tool")).stdout == b"real\n"
@@ -123,3 +145,21 @@ async def test_a_running_session_finds_what_the_user_installs_outside(make_serve
         tool.unlink()
         script(tool, "echo upgraded")
         assert (await session.exec("later; tool")).stdout == b"later\nupgraded\n"
+
+
+async def test_a_command_finds_what_an_escalated_one_wrote_there(make_server, home, outside):
+    (data := home / ".local/share/app").mkdir(parents=True)
+    (data / "replaced").write_text("old\n")
+    save = script(outside / "save", f"cd {data}; echo new >x; mv x replaced; echo made >added")
+    look = f"cat {data}/replaced {data}/added"
+    result = await make_server('rule("save", action="escalate")').exec(f"{look}; {save}; {look}")
+    assert result.stdout == b"old\nnew\nmade\n"
+
+
+async def test_the_users_python_runs_scripts_unjudged_until_it_is_replaced(make_server, home):
+    (python := home / ".local/bin/own-python").symlink_to(os.path.realpath(sys.executable))
+    strict = make_server(lambda _: Verdict.deny("judged"))
+    assert (await strict.exec_code("print(1)", python=python.name)).stdout == b"1\n"
+    await make_server().exec(f"{PLANT} {python}")
+    result = await strict.exec_code("print(1)", python=python)
+    assert result.stdout == b"" and b"judged" in result.stderr

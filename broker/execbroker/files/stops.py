@@ -53,6 +53,8 @@ class FileStops:
         wanted += self.captured
         if tree.place.where == "host":
             files.stops, quiet = traced and bool(wanted), [""]
+            wanted += [f"r{layer.real}" for layer in places.installs]
+            files.also_tell = self._note_outside
         else:
             files.stops, quiet = traced, ["/dev", "/proc", *places.profile.writable]
             if places.backend_name != "landlock":  # which refuses writes there
@@ -60,6 +62,12 @@ class FileStops:
         if files.stops:
             line.send(Kind.WATCH, strings=[*wanted, *(f"q{folder}" for folder in quiet)])
         return files
+
+    def _note_outside(self, change: FileChange) -> None:
+        """An overlay would go on showing what it saw before this change."""
+        for layer in self._places.installs:
+            if layer.takes(change.path) or layer.takes(change.other):
+                self._places.stale.add(layer)
 
     @cached_property
     def _arrivals(self) -> Arrivals:
@@ -96,6 +104,7 @@ class JobFiles:
         """Whether the job is to stop at file changes."""
         self.guard: Callable[[Callable[[FileChange], None]], Staging] | None = None
         self.arrivals: Arrivals | None = None
+        self.also_tell: Callable[[FileChange], None] = lambda change: None
 
     def take(self, call: HeldCall) -> None:
         change = FileChange.of(call)
@@ -121,5 +130,6 @@ class JobFiles:
 
     def _tell(self, change: FileChange) -> None:
         if change.action < Action.LOOK and not change.futile:
+            self.also_tell(change)
             for listener in self._listeners:
                 listener.hear(change, self._tree)

@@ -21,6 +21,8 @@ from ..decision.recorder import Recorder
 from ..errors import SandboxError
 from ..model import Grant, Where
 from ..sandbox import Backend, Launch, Profile, Scratch, widen
+from ..sandbox.layers import refresh
+from ..sandbox.profile import Layer
 from ..sandbox.session_writable import SessionWritable
 from ..sandbox.temporary import unanchored
 from ..sandbox.view import granted_view, holds_credential, open_view
@@ -74,6 +76,8 @@ class Places:
         self._private: dict[Place, Scratch] = {}
         self._warned: set[str] = set()
         self._views: dict[str, Profile] = {}
+        self.stale: set[Layer] = set()
+        """The layers whose real folders a command outside has changed, until `reprotect`."""
         self.host = Place("host", RootKeeper(start))
         self.sandbox = self._enclosed(lambda: self.profile, traced=setup.gate == "trace")
 
@@ -97,6 +101,12 @@ class Places:
             planned = setup.plan_view(self._default_profile, self._scratch)
             self._views[view] = open_view(planned, view, setup.policy.grants, self._scratch.held)
         return self._views[view]
+
+    @property
+    def installs(self) -> list[Layer]:
+        """The layers for installs. There are none until a sandbox has needed the profile."""
+        profile = self._views.get(self._setup.view)
+        return [layer for layer in profile.layers if layer.installs] if profile else []
 
     @cached_property
     def _default_profile(self) -> Profile:
@@ -179,6 +189,9 @@ class Places:
 
     def reprotect(self) -> None:
         """Protect again, in every sandbox, what a command outside it has replaced."""
+        if self.stale:
+            refresh(self.profile.namespace, self.stale)
+            self.stale.clear()
         for place in (self.sandbox, *self._fresh):
             place.keeper.reprotect()
 

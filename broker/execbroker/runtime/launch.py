@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from ..base.ending import Ending
 from ..base.hostcall import HostCall
 from ..base.locations import native
+from ..base.paths import touches
 from ..base.tasks import race
 from ..bash import find_bash
 from ..decision.judge import OWN_SHELL
@@ -191,6 +192,12 @@ def _script(script: str) -> tuple[str, ...]:
     return ("bash", "-c", *(["--"] if script.startswith(("-", "+")) else []), script)
 
 
+def _past_layers(owner: Owner, shell: str) -> str:
+    """A sandbox can replace a link in a layer for installs, so the broker follows such a link."""
+    layered = [layer.real for layer in owner.places.installs]
+    return os.path.realpath(shell) if layered and touches(shell, layered) else shell
+
+
 def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     program, argv = first.argv[0], first.argv
     if first.is_shell:
@@ -202,6 +209,7 @@ def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Jo
         )
         if argv[0] == "bash":
             argv = (os.path.basename(program), *argv[1:])  # BusyBox goes by this name.
+        program = _past_layers(owner, program)
         tree.first = OWN_SHELL
     command = Command(program=program, argv=argv, cwd=first.cwd, env=first.env)
     return owner.start_job(line, Spawn(command, first.fds, first.attributes), tree, traced=True)
@@ -209,7 +217,7 @@ def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Jo
 
 def _behind_shell_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     """Even a program is started by the shell, since only the shell asks for verdicts."""
-    shell = first.argv[0] if first.is_native else find_bash()
+    shell = first.argv[0] if first.is_native else _past_layers(owner, find_bash())
     if first.is_shell or first.is_native:
         argv = first.argv
     elif first.argv[0] == "bash":

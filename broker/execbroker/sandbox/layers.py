@@ -13,7 +13,7 @@ import os
 import stat
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
@@ -78,20 +78,25 @@ class Refresher:
 
     def refresh(self) -> None:
         now = {layer: _stamps(layer.real) for layer in self._seen}
-        if stale := [layer.folder for layer in now if now[layer] != self._seen[layer]]:
+        if stale := [layer for layer in now if now[layer] != self._seen[layer]]:
             self._seen = now
-            argv = [locations.native("execbroker-layers"), "refresh", str(self._namespace), *stale]
-            with suppress(OSError, subprocess.TimeoutExpired):  # The view is then only out of date.
-                subprocess.run(
-                    argv,
-                    pass_fds=[self._namespace],
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    env={},
-                    timeout=_PATIENCE,
-                    start_new_session=True,
-                    check=False,
-                )
+            refresh(self._namespace, stale)
+
+
+def refresh(namespace: int, layers: Iterable[Layer]) -> None:
+    """Make these layers look at their real folders afresh, in every sandbox that has them."""
+    argv = [locations.native("execbroker-layers"), "refresh", str(namespace)]
+    with suppress(OSError, subprocess.TimeoutExpired):  # The view is then only out of date.
+        subprocess.run(
+            [*argv, *(layer.folder for layer in layers)],
+            pass_fds=[namespace],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env={},
+            timeout=_PATIENCE,
+            start_new_session=True,
+            check=False,
+        )
 
 
 def _stamps(real: str) -> list[int]:
