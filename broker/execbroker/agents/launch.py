@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ..base.hostcall import HostCall
 from ..base.hostnames import canonical
+from ..base.locations import cache_dir
 from ..base.text import printable, quote
 from ..base.threads import off_loop
 from ..decision import describe
@@ -94,7 +95,9 @@ class Agent:
             if request.writable:
                 raise BrokerError(
                     f"commands could change {quote(request.path)} or its interpreter, so it cannot"
-                    " have the agent's login: install it outside the workspace, /tmp and the caches"
+                    " have the agent's login: install it outside the workspace, /tmp and the"
+                    " caches. If a command has installed its own copy over yours, delete"
+                    f" {quote(str(cache_dir()))}"
                 )
             verdict = Verdict(
                 action="escalate",
