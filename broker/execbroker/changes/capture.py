@@ -63,6 +63,10 @@ def _lost(step: Step) -> tuple[str, State | None]:
     return step.path, step.before if step.operation in ("write", "put") else None
 
 
+def _seq(ruling: Ruling | None) -> int:
+    return (ruling and ruling.seq) or 0
+
+
 def _text(ruling: Ruling | None) -> str:
     text = shown(mask_arguments(ruling.request.argv)[0]) if ruling else "(unknown)"
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
@@ -235,20 +239,20 @@ class Capture:
                 return True
         return False
 
-    def _introduce(self, origin: Origin, ruling: Ruling | None) -> int:
-        """Name the exec and its command in the journal, and return the exec's `seq`."""
+    def _introduce(self, origin: Origin, ruling: Ruling | None) -> list[records.Line]:
+        """The lines that name the exec and its command, if the journal does not have them yet."""
+        lines: list[records.Line] = []
         if origin.command not in self._commands:
             self._commands.add(origin.command)
             root = origin.first.root or origin.first.leader
             text = f"an edit by {_text(root)}" if origin.is_agent else _text(root)
-            self._write(Command(origin.command, (root and root.seq) or 0, text))
-        seq = (ruling and ruling.seq) or 0
-        if seq not in self._named:
+            lines.append(Command(origin.command, _seq(root), text))
+        if (seq := _seq(ruling)) not in self._named:
             if len(self._named) > 4096:
                 self._named.clear()
             self._named.add(seq)
-            self._write(Program(seq, _text(ruling)))
-        return seq
+            lines.append(Program(seq, _text(ruling)))
+        return lines
 
     def _record(self, origin: Origin, ruling: Ruling | None, steps: Sequence[Step]) -> None:
         if not steps:
@@ -257,7 +261,7 @@ class Capture:
             if steps[0].time - origin.edited > _PAUSE:
                 origin.command = next(self._numbers)
             origin.edited = steps[-1].time
-        program, changes = self._introduce(origin, ruling), []
+        program, changes = _seq(ruling), []
         for step in steps:
             path, to = step.path, step.to
             if self._hidden and (within_any(path, self._hidden) or within_any(to, self._hidden)):
@@ -271,7 +275,7 @@ class Capture:
             changes.append(fields)
         for step, seq in zip(steps, self._recorder.files(changes), strict=True):
             step.seq = seq
-        self._write(*steps)
+        self._write(*self._introduce(origin, ruling), *steps)
 
     def writers(self, origin: Origin, when: int, inodes: Sequence[int], *, over: bool) -> None:
         """Deal with a WRITERS frame. `over` means that the job had no process left."""
@@ -282,7 +286,9 @@ class Capture:
     def _record_skipped(self, origin: Origin) -> None:
         skipped, origin.skipped = origin.skipped, {}
         for folder, count in skipped.items():
-            seq = self._introduce(origin, origin.tree.root or origin.tree.leader) or None
+            ruling = origin.tree.root or origin.tree.leader
+            self._write(*self._introduce(origin, ruling))
+            seq = _seq(ruling) or None
             fields = {"exec": seq, "path": folder, "change": "modify", "unsaved": "skipped"}
             (seq,) = self._recorder.files([{**fields, "count": count}])
             self._write(Skipped(self._now(), escape(folder), count, seq, origin.command))
