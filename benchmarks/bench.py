@@ -31,14 +31,14 @@ ROWS = {
     "threads": (scaling.threads, 3),
     "submodules": (scaling.submodules, 3),
     "rules": (rows.rules, 21),
-    "download": (network_rows.download, 2),
-    "requests": (network_rows.requests, 2),
+    "download": (network_rows.download, 3),
+    "requests": (network_rows.requests, 5),
     "unpack": (changes.unpack, 9),
     "edit": (changes.edit, 15),
     "memory": (rows.memory, 1),
     "sessions": (rows.sessions, 1),
     "audit": (rows.audit, 1),
-    "build": (rows.build, 1),
+    "build": (rows.build, 5),
 }
 
 
