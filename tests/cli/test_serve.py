@@ -57,6 +57,16 @@ def test_a_second_broker_is_refused_and_a_stale_socket_is_replaced(workspace):
         assert client("exit 7", workspace).returncode == 7
 
 
+def test_when_the_broker_is_killed_the_client_says_so(workspace):
+    argv = [native("execbroker-bash"), "-c", ": >begun; sleep 60; : >marker"]
+    streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with serving(workspace) as broker, subprocess.Popen(argv, cwd=workspace, **streams) as shell:
+        wait_until((workspace / "begun").exists)
+        broker.kill()
+        assert b"lost the broker" in shell.communicate(timeout=30)[1]
+    assert shell.returncode == 125 and not (workspace / "marker").exists()
+
+
 def test_a_named_socket_is_hidden_by_no_mount_and_still_refuses_the_sandbox(
     workspace, outside, monkeypatch
 ):
