@@ -101,7 +101,7 @@ async def test_5000_children_killed_around_their_exec_leave_nothing(
 ):
     rules = 'rule("false", action="deny")\nrule("tty", action="escalate")'
     line = f"""
-        step() {{ : >$1; until [ -e $1.seen ]; do read -t 0.02 <>fifo; done; }}
+        step() {{ : >$1; until [ -e $1.seen ]; do read -t 0.02; done <>fifo; }}
         mkfifo fifo; tty; step before
         {stub} storm 5000 /bin/true /bin/false /usr/bin/tty >/dev/null 2>&1; status=$?
         step after; exit $status"""
