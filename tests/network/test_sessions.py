@@ -55,7 +55,8 @@ async def test_another_name_in_the_greeting_must_be_allowed_too(serve, logs):
         async with serve('host("a.example")').start_session() as session:
             assert (await session.exec("curl -s -H 'Host: b.example' a.example")).exit_code
         assert server.requests == []
-        assert "b.example" in records(logs, "disconnect")[0]["failure"]
+        failure = records(logs, "disconnect")[0]["failure"]
+        assert "asked for b.example, which is not allowed" in failure
         await serve(f"host({list(NAMES)})").exec("curl -s -H 'Host: b.example' a.example")
         assert server.requests == [("b.example", "/")]
 
