@@ -159,7 +159,7 @@ class Capture:
             if lost is None:
                 continue
             content = os.pread(spool, lost.size, at) if at >= 0 and lost.size else b""
-            if 0 < len(content) == lost.size and not self._is_special(path):
+            if 0 < len(content) == lost.size and not (is_index(path) or self._is_hidden(path)):
                 plain.append(step)
                 files.append((lost, content))
             else:
@@ -168,8 +168,8 @@ class Capture:
             for step, (_, content) in zip(plain, files, strict=True):
                 self._save(step, [content])
 
-    def _is_special(self, path: str) -> bool:
-        return is_index(path) or bool(self._hidden and within_any(path, self._hidden))
+    def _is_hidden(self, path: str) -> bool:
+        return bool(self._hidden) and within_any(path, self._hidden)
 
     async def _take_held(self, origin: Origin, call: HeldCall) -> None:
         _, action, flags, *_ = call.numbers
@@ -219,7 +219,7 @@ class Capture:
     def _save(self, step: Step, blocks: Iterable[bytes]) -> None:
         path, lost = _lost(step)
         assert lost is not None
-        if self._hidden and within_any(path, self._hidden):
+        if self._is_hidden(path):
             step.unsaved = "hidden"
         elif lost.has_content and (journal := self._journal) is not None:
             step.unsaved = journal.save(path, lost, blocks)
@@ -264,7 +264,7 @@ class Capture:
         program, changes = _seq(ruling), []
         for step in steps:
             path, to = step.path, step.to
-            if self._hidden and (within_any(path, self._hidden) or within_any(to, self._hidden)):
+            if self._is_hidden(path) or self._is_hidden(to):
                 step.unsaved = "hidden"
             fields = {"exec": program or None, "path": path, "change": step.change}
             if to:

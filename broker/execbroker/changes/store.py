@@ -132,7 +132,7 @@ class JournalWriter:
             return "unreadable"
         if sum(self._chunks[key][1] for key in keys) != state.size:
             return "unreadable"
-        self._note_place(state, keys)
+        self._fill_in(state, keys)
         return ""
 
     def save_all(self, files: Sequence[tuple[State, bytes]]) -> bool:
@@ -142,10 +142,10 @@ class JournalWriter:
         if largest > self._largest or not self._keep(dict(chain.from_iterable(pieces))):
             return False
         for (state, _), own in zip(files, pieces, strict=True):
-            self._note_place(state, [key for key, _ in own])
+            self._fill_in(state, [key for key, _ in own])
         return True
 
-    def _note_place(self, state: State, keys: list[bytes]) -> None:
+    def _fill_in(self, state: State, keys: list[bytes]) -> None:
         extents: list[int] = []
         for key in keys:
             at, size = self._chunks[key]

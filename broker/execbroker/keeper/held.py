@@ -25,7 +25,7 @@ class HeldCall:
         self.ruling = ruling
         """The exec of the program that makes the call, if that is known."""
         self.replied = self._serial == 0  # Nothing waits for a mere report.
-        self._works = 0
+        self._workers = 0
 
     def reply(self, error: int = 0, *more: int, strings: Sequence[str] = ()) -> None:
         """Fail the call with the errno `error`, or let it go on. Only the first reply counts."""
@@ -48,12 +48,12 @@ class HeldCall:
                 with scope:
                     await work()
             finally:
-                self._works -= 1
-                if not self._works:
+                self._workers -= 1
+                if not self._workers:
                     self.reply(otherwise)
 
         self._calls.start(attend)
-        self._works += 1
+        self._workers += 1
 
     @contextmanager
     def while_alive(self) -> Iterator[None]:

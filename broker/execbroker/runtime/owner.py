@@ -160,7 +160,7 @@ class Owner:
         with suppress(Exception):
             _ = self.variables.sandbox  # The search for secrets is slow the first time.
             if self.setup.expose:
-                from ..network import expose, outbound  # noqa: F401
+                from ..network import expose  # noqa: F401
 
     async def _rules_changed(self) -> None:
         self.places.reprotect()
