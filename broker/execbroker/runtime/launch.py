@@ -198,15 +198,19 @@ def _past_layers(owner: Owner, shell: str) -> str:
     return os.path.realpath(shell) if layered and touches(shell, layered) else shell
 
 
+def _own_shell(owner: Owner, tree: Tree) -> str:
+    """The session's own shell is not judged, so the sandbox must not get to choose it."""
+    for folder in owner.variables.safe_path(tree.can_write).split(os.pathsep):
+        shell = shutil.which("bash", path=folder)
+        if shell and not any(each.takes(os.path.realpath(shell)) for each in owner.places.installs):
+            return shell
+    return "/bin/sh"
+
+
 def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     program, argv = first.argv[0], first.argv
     if first.is_shell:
-        # The session's own shell is not judged, so the sandbox must not get to choose it.
-        program = (
-            tree.place.keeper.shell
-            or shutil.which("bash", path=owner.variables.safe_path(tree.can_write))
-            or "/bin/sh"
-        )
+        program = tree.place.keeper.shell or _own_shell(owner, tree)
         if argv[0] == "bash":
             argv = (os.path.basename(program), *argv[1:])  # BusyBox goes by this name.
         program = _past_layers(owner, program)
