@@ -112,10 +112,33 @@ async def test_paths_settings_hold_in_such_a_folder(make_server, home):
     assert (result.exit_code, result.stdout) == (0, b"")
 
 
+@pytest.mark.parametrize("pattern", ["~/.local/bin/later", "~/.local/*/lat*"])
+async def test_a_protected_path_that_is_missing_cannot_be_created(make_server, home, pattern):
+    (home / ".cargo/bin").mkdir(parents=True)
+    server = make_server(settings=Settings.parse(f'paths.protect = ["{pattern}"]'))
+    result = await server.exec("cd; touch {.local,.cargo}/bin/later; ls .*/bin/later")
+    assert result.stdout == b".cargo/bin/later\n"
+
+
+async def test_a_workspaces_own_protected_paths_cost_no_layer(make_server, home):
+    (project := home / "go/src/project").mkdir(parents=True)
+    server = make_server(workspace=project, settings=Settings.parse('paths.protect = ["deploy"]'))
+    result = await server.exec("mkdir deploy ~/go/bin; ls -d deploy; cd ~/go; ls -d bin")
+    assert result.stdout == b"bin\n"
+
+
 async def test_the_sessions_own_shell_cannot_be_replaced(make_server, home):
     (home / ".local/bin/bash").symlink_to(shutil.which("bash"))
     await make_server().exec(f"{PLANT} ~/.local/bin/bash")
     assert (await make_server().exec("echo real")).stdout == b"real\n"
+
+
+async def test_a_bash_that_the_user_installs_later_cannot_be_replaced_either(make_server, home):
+    async with make_server().start_session() as session:
+        await session.exec("true")
+        shutil.copy(shutil.which("bash"), home / ".local/bin")
+        assert (await session.exec(f"{PLANT} ~/.local/bin/bash")).stderr == b""
+        assert (await session.exec("echo real")).stdout == b"real\n"
 
 
 async def test_a_link_on_the_way_to_the_own_shell_is_safe(make_server, home, tool):

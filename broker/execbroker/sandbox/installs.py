@@ -77,6 +77,8 @@ def plan_installs(profile: Profile, granted: Sequence[str]) -> Profile:
     fixed = (*profile.read_only, *profile.visible, *profile.sockets, *profile.secret, own)
     fixed += (*profile.hidden, *_shells(home))
     apart = (*written, *fixed, *(layer.real for layer in profile.layers))
+    # In a folder that is writable anyway, the keeper's stops protect a path that appears later.
+    protect = [each for each in profile.protect if not within_any(each.folder, written)]
     layout = profile.layout()
     layers: list[Layer] = []
     for real, target in sorted(targets.items()):
@@ -89,6 +91,7 @@ def plan_installs(profile: Profile, granted: Sequence[str]) -> Profile:
             # No mount could keep these apart, as they do not exist yet.
             and not any(within(path, real) and not os.path.exists(path) for path in written)
             and not any(pattern.may_gain(real, profile.hidden) for pattern in profile.hide)
+            and not any(pattern.may_gain(real, profile.protected) for pattern in protect)
         ):
             with suppress(OSError):
                 folder = layer_folder(profile.cache, real)
