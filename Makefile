@@ -16,7 +16,7 @@ INTEROP := $(patsubst tests/interop/%/requirements.txt,%,$(wildcard tests/intero
 integration = $(wildcard broker/execbroker/integrations/$(1)*)
 
 .PHONY: setup packages native bash demo test test-user test-install bash-suite lint clean
-.PHONY: test-browser test-hosts test-containers interop $(INTEROP:%=interop-%)
+.PHONY: test-heavy test-browser test-hosts test-containers interop $(INTEROP:%=interop-%)
 .DELETE_ON_ERROR:
 
 # Under PYTHONDONTWRITEBYTECODE, every run of the command would compile the package anew.
@@ -48,10 +48,14 @@ demo: setup packages-demo
 	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: bash packages-test
-	$(SUITE)
+	$(SUITE) -m 'not heavy'
 
 test-user: bash packages-test
-	bash scripts/as-user.sh $(SUITE)
+	bash scripts/as-user.sh $(SUITE) -m 'not heavy'
+
+test-heavy: bash packages-test
+	$(SUITE) -m heavy
+	[ "$$(id -u)" != 0 ] || bash scripts/as-user.sh $(SUITE) -m heavy
 
 test-install: bash
 	$(PYTEST) -q --timeout=900 tests/slow/test_install.py

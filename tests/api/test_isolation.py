@@ -47,6 +47,7 @@ async def each_at_once(work, count):
             group.start_soon(work, number)
 
 
+@pytest.mark.heavy
 async def test_fifty_chats_at_once_reach_nothing_of_each_other(scratch, workspace, logs, home):
     chats, ports = folders(scratch / "chats", *map(str, range(CHATS))), free_ports(CHATS)
     sessions, files, asked = {}, {}, []

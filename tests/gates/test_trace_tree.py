@@ -93,6 +93,7 @@ def census():
     return held, open_fds(), [(len(g._processes), len(g._rulings)) for g in kept]
 
 
+@pytest.mark.heavy
 async def test_5000_children_killed_around_their_exec_leave_nothing(
     make_server,
     stub,  # noqa: F811

@@ -48,6 +48,7 @@ def harness(monkeypatch):
         "edit": 1,
     }.items(),
 )
+@pytest.mark.heavy
 def test_a_row_prints_its_lines_of_the_table(row, lines):
     done = bench(row, "--rounds=1", "--scale=0.001")
     assert (done.returncode, done.stderr) == (0, "")
