@@ -4,11 +4,13 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from execbroker import BrokerError, Settings, SettingsError
 from execbroker.limits import cgroups
+from execbroker.limits.session import Limits, Meter
 from execbroker.sandbox import choose_backend
 from execbroker.setup import make_setup
 from support import execbroker, records, require, script, wait_until
@@ -81,7 +83,7 @@ def test_the_command_that_passes_a_limit_ends_and_the_session_goes_on(start, enf
 def test_an_escalated_command_shares_the_sessions_limits(start, outside, workspace):
     tool = script(outside / "tool", 'eval "$1"', shebang="#!/bin/bash")
     with start(f'prefix_rule(pattern=["{tool}"], decision="allow")') as session:
-        kept = f"{sleepers(12)} >/dev/null 2>&1; sleep 0.3"
+        kept = f"{sleepers(12)} >/dev/null 2>&1; sleep 0.5"
         work = f"touch {outside}/began; {sleepers(12)}; wait; touch {outside}/marker"
         assert session.exec(kept).exit_code == 0
         result = session.exec(f"{tool} '{work}'; echo status $?")
@@ -95,6 +97,18 @@ def test_an_escalated_command_shares_the_sessions_limits(start, outside, workspa
     execs = {each["seq"]: each for each in records(session.audit_path, "exec")}
     ended = [execs[each["exec"]]["action"] for each in records(session.audit_path, "limit")]
     assert ended == ["escalate", "escalate"]
+
+
+def test_a_late_report_does_not_end_a_command_that_hardly_grew(monkeypatch):
+    monkeypatch.setattr("execbroker.limits.session.time", clock := Mock())
+    limits = Limits(Mock(settings=Settings.parse(LIMITS), view="executor"))
+    old, caller, forker = jobs = [Mock() for _ in range(3)]
+    for job in jobs:
+        Meter(limits, Mock(), Mock(), None).attach(job)
+    for now, job, count in ((0, old, 12), (1, forker, 7), (1.05, forker, 8), (1.06, caller, 2)):
+        clock.monotonic.return_value = now
+        job.on_usage(count, 0)
+    assert [job.kill.called for job in jobs] == [False, False, True]
 
 
 @pytest.mark.parametrize("gate", ["trace"])

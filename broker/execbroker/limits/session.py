@@ -7,6 +7,8 @@ measure memory too, unless the session has a cgroup.
 from __future__ import annotations
 
 import os
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Literal
@@ -25,6 +27,7 @@ from .cgroups import Cgroup, find_home, own_cgroups
 
 _Limit = Literal["memory", "processes"]
 _LOOK_AGAIN = 0.05  # seconds
+_LATELY = 0.15  # These seconds span three of a keeper's measurements.
 
 
 class Limits:
@@ -59,10 +62,13 @@ class Limits:
             line.send(Kind.LIMITS, [self.settings.processes, memory], fds=fds)
         return Meter(self, tree, recorder, cgroup)
 
-    def check(self, changed: Meter) -> None:
-        """As in the kernel, the one that forks pays for processes, and the largest for memory."""
+    def check(self) -> None:
+        """As in the kernel, the one that forks pays for processes, and the largest for memory.
+
+        Each keeper reports at its own times, so the last report may be from a mere bystander.
+        """
         if 0 < self.settings.processes < sum(each.processes for each in self.meters):
-            changed.end("processes")
+            max(self.meters, key=Meter.growth).end("processes")
         elif 0 < self.settings.memory_bytes < sum(each.memory for each in self.meters):
             max(self.meters, key=lambda each: each.memory).end("memory")
 
@@ -84,6 +90,7 @@ class Meter:
         self._recorder = recorder
         self._cgroup = cgroup
         self._message = ""
+        self._rises: deque[tuple[float, int]] = deque(maxlen=16)
         self.processes = self.memory = 0
 
     def attach(self, job: Job) -> None:
@@ -94,8 +101,16 @@ class Meter:
 
     def _take(self, processes: int, memory: int) -> None:
         if self in self._limits.meters:
+            if processes > self.processes:
+                self._rises.append((time.monotonic(), self.processes))
             self.processes, self.memory = processes, memory
-            self._limits.check(self)
+            self._limits.check()
+
+    def growth(self) -> int:
+        """How many processes it has gained lately."""
+        since = time.monotonic() - _LATELY
+        gains = (self.processes - before for when, before in self._rises if when >= since)
+        return max(gains, default=0)
 
     async def watch(self) -> None:
         """Until the job is gone. The kernel kills one process, and this ends the rest."""
