@@ -27,7 +27,7 @@ from .cgroups import Cgroup, find_home, own_cgroups
 
 _Limit = Literal["memory", "processes"]
 _LOOK_AGAIN = 0.05  # seconds
-_LATELY = 0.15  # These seconds span three of a keeper's measurements.
+_LATELY = 0.15  # This is in seconds. A keeper measures its job about three times in that span.
 
 
 class Limits:
@@ -65,7 +65,8 @@ class Limits:
     def check(self) -> None:
         """As in the kernel, the one that forks pays for processes, and the largest for memory.
 
-        Each keeper reports at its own times, so the last report may be from a mere bystander.
+        Each keeper reports at its own times, so the report that passes the limit may come from a
+        job that hardly grew. The job that has grown most is therefore the one that ends.
         """
         if 0 < self.settings.processes < sum(each.processes for each in self.meters):
             max(self.meters, key=Meter.growth).end("processes")
@@ -91,6 +92,7 @@ class Meter:
         self._cgroup = cgroup
         self._message = ""
         self._rises: deque[tuple[float, int]] = deque(maxlen=16)
+        """For each of the latest rises in the count of processes, its time and the count before."""
         self.processes = self.memory = 0
 
     def attach(self, job: Job) -> None:

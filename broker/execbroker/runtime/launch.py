@@ -199,7 +199,10 @@ def _past_layers(owner: Owner, shell: str) -> str:
 
 
 def _own_shell(owner: Owner, tree: Tree) -> str:
-    """The session's own shell is not judged, so the sandbox must not get to choose it."""
+    """The session's own shell is not judged, so the sandbox must not get to choose it.
+
+    A bash in a layer for installs is passed over, since a command could replace it there.
+    """
     for folder in owner.variables.safe_path(tree.can_write).split(os.pathsep):
         shell = shutil.which("bash", path=folder)
         if shell and not any(each.takes(os.path.realpath(shell)) for each in owner.places.installs):

@@ -77,7 +77,8 @@ def plan_installs(profile: Profile, granted: Sequence[str]) -> Profile:
     fixed = (*profile.read_only, *profile.visible, *profile.sockets, *profile.secret, own)
     fixed += (*profile.hidden, *_shells(home))
     apart = (*written, *fixed, *(layer.real for layer in profile.layers))
-    # In a folder that is writable anyway, the keeper's stops protect a path that appears later.
+    # No layer covers the workspace or another writable folder, so a pattern that counts from one
+    # is no reason to do without a layer.
     protect = [each for each in profile.protect if not within_any(each.folder, written)]
     layout = profile.layout()
     layers: list[Layer] = []
