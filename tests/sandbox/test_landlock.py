@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -199,7 +199,8 @@ def test_nothing_outlives_a_sandbox_whose_keepers_are_killed(workspace):
         wait_until(lambda: tagged(f"sleep\0{tag}"))
         os.kill(root, signal.SIGSTOP)  # so that neither tidies up after the other
         os.kill(job, signal.SIGKILL)
-        os.kill(root, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # The broker may already have killed it in response.
+            os.kill(root, signal.SIGKILL)
         broker.wait(30)
     wait_until(lambda: not tagged(f"sleep\0{tag}"))
 
