@@ -75,7 +75,8 @@ def _unpack(
         return seconds
 
     base = "plain bash", partial(bench.bash, script)
-    return compare(f"Unpack and remove {count:,} {what}", 2.5, rounds, ours, base, {})
+    others = {"undo off": partial(bench.without_undo, script)}
+    return compare(f"Unpack and remove {count:,} {what}", 2.5, rounds, ours, base, others)
 
 
 def edit(bench: Bench, rounds: int) -> Iterator[Line]:

@@ -186,3 +186,13 @@ class Bench:
     def brokered(self, script: str, log: Path, *options: str | Path) -> float:
         output = self.run([EXECBROKER, "run", "--audit", log, *options, "-c", clocked(script)])
         return read_clock(output)
+
+    def without_undo(self, script: str) -> float:
+        """As `brokered` on the trace gate, with undo off. The rest of the cost is the gate's."""
+        log, settings = self.new_log(), self.folder / "no-undo.toml"
+        usual = (self.starter.parent.parent / "config.toml").read_text()
+        settings.write_text(f"undo.enabled = false\n{usual}")
+        seconds = self.brokered(script, log, "--gate", "trace", "--config", settings)
+        if any(record["event"] == "file" and "refused" not in record for record in records(log)):
+            raise InvalidRun("the log shows changes, though undo is off")
+        return seconds

@@ -153,13 +153,20 @@ def build(bench: Bench, rounds: int) -> Iterator[Line]:
         require_logged(log, 1, "configure")
         return seconds
 
+    others: dict[str, Contender | str] = {
+        "undo off": partial(bench.without_undo, script),
+        "strace": peers.strace(bench, script),
+    }
     yield compare(
         "bash's `configure && make -j2`, trace gate",
         1.10,
         rounds,
         partial(afresh, ours),
         ("plain bash", partial(afresh, partial(bench.bash, script))),
-        {},
+        {
+            name: other if isinstance(other, str) else partial(afresh, other)
+            for name, other in others.items()
+        },
         aim=1.02,
         warm_up=False,
     )

@@ -63,8 +63,16 @@ def test_the_build_row_builds_afresh_for_each_contender(harness, scratch, outsid
     monkeypatch.setattr(rows, "BASH_SOURCE", outside)
     (folder := scratch / "bench").mkdir()
     (line,) = rows.build(harness.Bench(folder, 1), 1)
-    assert line.beside.startswith("plain bash")
+    assert [cell.split()[0] for cell in line.beside.split("; ")] == ["plain", "undo", "strace"]
     assert (folder / "workspace/bash/a.o").exists()
+
+
+def test_a_run_without_undo_does_the_work_and_saves_nothing(harness, scratch):
+    (folder := scratch / "bench").mkdir()
+    harness.Bench(folder, 1).without_undo("echo new >file")
+    assert (folder / "workspace/file").read_text() == "new\n"
+    assert list(folder.glob("home/.local/state/execbroker/*"))
+    assert not list(folder.glob("home/.local/state/execbroker/undo/*"))
 
 
 def test_an_unknown_row_is_refused_with_the_names():
