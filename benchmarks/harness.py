@@ -149,6 +149,7 @@ class Bench:
         self.env = {name: v for name, v in os.environ.items() if not name.startswith(dropped)}
         self.env["HOME"] = str(home)
         self.run([EXECBROKER, "init", "--no-registries"])
+        self.settings = home / ".config/execbroker/config.toml"
         self.starter = home / ".config/execbroker/rules/starter.rules"
         self.hosts = self.starter.with_name("hosts.rules")
         self.hosts.write_text('host("allowed.example")\n')
@@ -188,10 +189,9 @@ class Bench:
         return read_clock(output)
 
     def without_undo(self, script: str) -> float:
-        """As `brokered` on the trace gate, with undo off. The rest of the cost is the gate's."""
+        """Time `script` behind the trace gate, with the usual settings except that undo is off."""
         log, settings = self.new_log(), self.folder / "no-undo.toml"
-        usual = (self.starter.parent.parent / "config.toml").read_text()
-        settings.write_text(f"undo.enabled = false\n{usual}")
+        settings.write_text(f"undo.enabled = false\n{self.settings.read_text()}")
         seconds = self.brokered(script, log, "--gate", "trace", "--config", settings)
         if any(record["event"] == "file" and "refused" not in record for record in records(log)):
             raise InvalidRun("the log shows changes, though undo is off")

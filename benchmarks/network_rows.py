@@ -72,8 +72,7 @@ def _in_namespace(name: str, bench: Bench, rounds: int) -> list[Line]:
     except OSError as error:
         raise InvalidRun(f"cannot make a network namespace: {error}") from None
     bench.env = {name: v for name, v in bench.env.items() if not name.lower().endswith("_proxy")}
-    settings = bench.starter.parent.parent / "config.toml"
-    settings.write_text(f'[network]\nresolve = {{ "{HOST}" = "127.0.0.1" }}\n')
+    bench.settings.write_text(f'[network]\nresolve = {{ "{HOST}" = "127.0.0.1" }}\n')
     listener = socket.create_server(("127.0.0.1", 80))
     threading.Thread(target=_serve, args=[listener], daemon=True).start()
     ordinary = ThreadingHTTPServer(("127.0.0.1", _ORDINARY_PORT), _Ordinary)

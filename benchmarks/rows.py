@@ -153,10 +153,7 @@ def build(bench: Bench, rounds: int) -> Iterator[Line]:
         require_logged(log, 1, "configure")
         return seconds
 
-    others: dict[str, Contender | str] = {
-        "undo off": partial(bench.without_undo, script),
-        "strace": peers.strace(bench, script),
-    }
+    strace = peers.strace(bench, script)  # It is a string if strace is not installed.
     yield compare(
         "bash's `configure && make -j2`, trace gate",
         1.10,
@@ -164,8 +161,8 @@ def build(bench: Bench, rounds: int) -> Iterator[Line]:
         partial(afresh, ours),
         ("plain bash", partial(afresh, partial(bench.bash, script))),
         {
-            name: other if isinstance(other, str) else partial(afresh, other)
-            for name, other in others.items()
+            "undo off": partial(afresh, partial(bench.without_undo, script)),
+            "strace": strace if isinstance(strace, str) else partial(afresh, strace),
         },
         aim=1.02,
         warm_up=False,
