@@ -43,7 +43,7 @@ def check(task, scratch, starter):
     assert asked == task.asks, asked
 
 
-def test_the_guide_has_the_tally():
+def test_the_manual_has_the_tally():
     def row(label, tasks):
         ruled = sum(bool(task.needs) for task in tasks)
         asking = sum(bool(task.asks) and not task.needs for task in tasks)
@@ -52,7 +52,7 @@ def test_the_guide_has_the_tally():
     areas = dict.fromkeys(task.area for task in TASKS)
     rows = [row(area, [task for task in TASKS if task.area == area]) for area in areas]
     table = "\n".join([*rows, row("All", TASKS)])
-    guide, free = (ROOT / "docs/guides/working-day.md").read_text(), sum(not t.needs for t in TASKS)
+    guide, free = (ROOT / "docs/internals/tested.md").read_text(), sum(not t.needs for t in TASKS)
     assert table in guide, f"\n{table}"
     assert f"{free} of {len(TASKS)} tasks, or {free / len(TASKS):.1%}" in guide
     assert free >= 0.95 * len(TASKS)
