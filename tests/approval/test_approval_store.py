@@ -10,7 +10,7 @@ from execbroker.approval.store import Remembered, Store, StoreError
 from execbroker.audit.masking import mask_arguments
 from support import ROOT, execbroker
 
-V1 = (ROOT / "tests/fixtures/approvals-v1.json").read_text()
+V1 = (ROOT / "tests/fixtures/released/f1210e2/approvals.json").read_text()
 
 
 def entry(*args, **fields):

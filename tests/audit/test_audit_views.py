@@ -11,7 +11,7 @@ from execbroker.audit.views.wording import details, duration
 from execbroker.cli.main import main
 from support import EXECBROKER, ROOT, records, wait_until
 
-FIXTURE = ROOT / "tests/fixtures/audit-v1"
+FIXTURE = ROOT / "tests/fixtures/released/f1210e2/audit"
 LOG = FIXTURE / "session.jsonl"
 
 

@@ -116,7 +116,7 @@ def test_each_native_program_is_needed(programs, name):
 
 
 def test_an_old_copy_of_the_starter_is_reported_even_if_edited(scratch):
-    old = (ROOT / "tests/fixtures/release/starter.rules").read_text()
+    old = (ROOT / "tests/fixtures/released/f1210e2/starter.rules").read_text()
     (scratch / "mine.rules").write_text(old.replace("= False", "= True"), newline="\r\n")
     current = starter.FOLDER / starter.RULES
     done = execbroker("doctor", "--rules", scratch / "mine.rules", "--rules", current)

@@ -155,7 +155,8 @@ def test_slow_and_broken_tools_and_indexes_hold_nothing_up(tools, monkeypatch):
 
 def test_update_shows_the_difference_and_keeps_every_old_copy(tools, scratch):
     script(tools / "gem", "echo https://gems.example")
-    old = (ROOT / "tests/fixtures/release/starter.rules").read_bytes().replace(b"\n", b"\r\n")
+    old = (ROOT / "tests/fixtures/released/f1210e2/starter.rules").read_bytes()
+    old = old.replace(b"\n", b"\r\n")
     (scratch / "dotfile").write_bytes(old)
     rules("").mkdir(parents=True)
     rules("starter.rules").symlink_to(scratch / "dotfile")

@@ -13,7 +13,7 @@ import pytest
 from execbroker import EscalateServer, ExecRequest, Policy
 from support import ROOT, records, require, script, wait_until
 
-RELEASED = ROOT / "tests/fixtures/release/starter.rules"
+RELEASED = ROOT / "tests/fixtures/released/f1210e2/starter.rules"
 COMMIT = "git add . && git -c user.name=a -c user.email=a@b commit -qm one"
 
 

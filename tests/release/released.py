@@ -1,7 +1,7 @@
 """Observes the installed execbroker, so that the tests can compare it with the release.
 
 Run by the Python of a built checkout of the release, this writes the JSON files in
-tests/fixtures/release. Never write them with newer code: they would then prove nothing.
+tests/fixtures/released/f1210e2. Never write them with newer code: they would then prove nothing.
 
     RELEASE/.venv/bin/python tests/release/released.py record
 """
@@ -27,7 +27,7 @@ import msgspec
 import execbroker
 from execbroker import Answer, EscalateServer, ExecRequest, Grant, Policy, Settings, Verdict
 
-FIXTURES = Path(__file__).resolve().parents[1] / "fixtures/release"
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures/released/f1210e2"
 
 
 def fixture(name):
