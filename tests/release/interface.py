@@ -1,10 +1,4 @@
-"""Observes the installed execbroker, so that the tests can compare it with the release.
-
-Run by the Python of a built checkout of the release, this writes the JSON files in
-tests/fixtures/released/f1210e2. Never write them with newer code: they would then prove nothing.
-
-    RELEASE/.venv/bin/python tests/release/released.py record
-"""
+"""Prints the names, signatures and flags of the installed execbroker, as JSON."""
 
 import argparse
 import dataclasses
@@ -12,36 +6,20 @@ import importlib
 import importlib.metadata
 import inspect
 import json
-import os
 import re
-import shlex
-import shutil
 import sys
-import tempfile
 import typing
-from pathlib import Path
 from unittest import mock
 
 import msgspec
 
 import execbroker
-from execbroker import Answer, EscalateServer, ExecRequest, Grant, Policy, Settings, Verdict
 
-FIXTURES = Path(__file__).resolve().parents[1] / "fixtures/released/f1210e2"
-
-
-def fixture(name):
-    return json.loads((FIXTURES / name).read_text())
-
-
-def as_json(value):
-    return json.loads(json.dumps(value))
-
-
-# ---- Names, signatures and flags
-
-# The release's manual calls these internal.
-INTERNAL = {"Policy.explain", "Policy.grants", "Policy.asks"}
+# The release's manual calls these internal, or has their names only in another sense.
+INTERNAL = {
+    *("Policy.explain", "Policy.grants", "Policy.asks"),
+    *("LimitSettings.any", "Inbox.decided_by", "ProgramApprover.decided_by"),
+}
 NO_CONSTRUCTOR = {
     "EscalationSession",
     "BlockingSession",
@@ -49,7 +27,7 @@ NO_CONSTRUCTOR = {
     "Terminal",
     "DropInShell",
 }
-PROTOCOLS = {"__call__", "__or__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
+PROTOCOLS = {"__call__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
 INTEGRATIONS = {
     "execbroker.integrations.openai_agents": ["shell_executor", "shell_function_tool"],
     "execbroker.integrations.hermes": ["register"],
@@ -195,138 +173,39 @@ def breaks(old, new, path=""):
                 yield f"{path}/parameters/{name} is now required"
 
 
-# ---- The starter policy and settings
+def documented(checkout):
+    """The interface, without the members, parameters and flags that its manual does not name."""
+    pages = [checkout / "README.md", *(checkout / "docs").rglob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.parent.name != "internals")
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))
+    words = {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code), *PROTOCOLS, "*", "**"}
 
-# For the starter's rules that carry no examples of their own.
-MORE_EXAMPLES = """git status; git fetch origin; git pull; git clone https://example.com/app.git;
-git remote update; git pull --set-upstream origin main; git submodule update --init;
-git sparse-checkout set src; git config --global user.name Ada; git config set --global a.b c;
-gh search repos x; python3 -m pip install rich; python3 pip --ignore-installed; uv sync;
-uv pip install rich; uv run pytest; cargo vendor; docker image ls; ls -l"""
+    def cut(facts):
+        if "fields" in facts:
+            facts["fields"] = [name for name in facts["fields"] if name in words]
+        for group in facts.keys() & {"members", "parameters", "commands"}:
+            facts[group] = {
+                name: cut(each)
+                for name, each in facts[group].items()
+                if name in words or name.startswith("operand") or each.get("required")
+            }
+        return facts
 
-
-def starter_request(command):
-    argv = tuple(shlex.split(command))
-    return ExecRequest(program=f"/opt/tools/{argv[0]}", argv=argv, cwd="/srv/app")
-
-
-def starter_question(policy, command):
-    request = starter_request(command)
-    verdict = policy(request)
-    return execbroker.Question(
-        id="",
-        request=request,
-        rule=verdict.rule,
-        reason=verdict.reason,
-        where="host",
-        workspace="/srv/app",
-        session="",
-        surface="cli",
-    )
-
-
-def starter_verdict(policy, command):
-    return as_json(dataclasses.asdict(policy(starter_request(command))))
-
-
-def starter_settings():
-    """The starter's values on each surface: as it is written, and with every example turned on."""
-    text = (FIXTURES / "config.toml").read_text()
-    texts = {"as written": text, "examples on": re.sub(r"(?m)^#(?=\S)", "", text)}
-    found = {}
-    for name, each in texts.items():
-        for surface in ("cli", "gateway", "cron"):
-            values = as_json(msgspec.to_builtins(Settings.parse(each).for_surface(surface)))
-            found[f"{name}, {surface}"] = {k: v for k, v in values.items() if k[0] != "_"}
+    found = interface()
+    for facts in (*found["library"].values(), found["command line"]):
+        cut(facts)
+    for name in ("name", "decided_by"):  # The manual calls these internal as arguments.
+        found["library"]["Verdict"]["parameters"].pop(name, None)
     return found
 
 
-def _record_starter():
-    from execbroker.runtime.memory import _rule_key  # where the release has it
-
-    policy = Policy.load(FIXTURES / "starter.rules")
-    commands = [shlex.join(e) for rule in policy._rules for e in (*rule.match, *rule.not_match)]
-    found = {}
-    for command in commands + [each.strip() for each in MORE_EXAMPLES.split(";")]:
-        found[command] = {"verdict": starter_verdict(policy, command)}
-        if found[command]["verdict"]["ask"]:
-            found[command]["key"] = _rule_key(policy, starter_question(policy, command))
-    return found
-
-
-# ---- Approvals. Each command touches ../outside/marker, which the sandbox cannot write.
-
-GRANT_RULE = """rule("touch", action="escalate", ask=True, env=["TZ"], children=["git-*"],
-    unless=[["--help"]], grant=grant(write=["../outside"], secrets=["DUMMY_TOKEN"]))"""
-CODEX_RULE = 'prefix_rule(pattern=["touch"], decision="prompt")'
-
-
-def _callable_policy(request):
-    if request.argv[0] != "touch":
-        return Verdict.run()
-    return Verdict.escalate("It leaves a mark.", ask=True, grant=Grant(write=["../outside"]))
-
-
-# The policy, the command, and whether the answer was for the prefix.
-APPROVALS = {
-    "grant": (Policy.parse(GRANT_RULE, "mine.rules"), "touch ../outside/marker", False),
-    "prefix": (Policy.parse(GRANT_RULE, "mine.rules"), "touch -m ../outside/marker", True),
-    "masked": (
-        Policy.parse(GRANT_RULE, "mine.rules"),
-        "touch -- ../outside/marker --token=dummy-value",
-        False,
-    ),
-    "codex": (Policy.parse(CODEX_RULE, "default.rules"), "touch ../outside/marker", False),
-    "callable": (_callable_policy, "touch ../outside/marker", False),
-}
-
-
-def machine_paths(workspace):
-    """What differs between machines in an approvals file, by the word that stands in for it."""
-    return {"@WORKSPACE@": str(workspace), "@TOUCH@": os.path.realpath(shutil.which("touch"))}
-
-
-def approve_always(name, workspace):
-    """Answer "always" for real, and return the approvals file."""
-    policy, command, prefix = APPROVALS[name]
-    server = EscalateServer(
-        policy, workspace=workspace, approver=lambda _: Answer("always", prefix=prefix)
-    )
-    result = server.exec_blocking(command, timeout=60)
-    assert result.exit_code == 0, result
-    (file,) = (Path.home() / ".local/state/execbroker/approvals").iterdir()
-    text = file.read_text()
-    file.unlink()
-    for word, path in machine_paths(workspace).items():
-        text = text.replace(path, word)
-    return text
-
-
-def record():
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        for folder in ("home", "workspace", "outside"):
-            os.mkdir(f"{scratch}/{folder}")
-        os.environ.clear()
-        os.environ.update(HOME=f"{scratch}/home", PATH="/usr/bin:/bin")
-        for name in APPROVALS:
-            text = approve_always(name, f"{scratch}/workspace")
-            (FIXTURES / f"approval-{name}.json").write_text(text)
-        observed = {
-            "verdicts": _record_starter(),
-            "settings": starter_settings(),
-            "interface": interface(),
-        }
-    for name, value in observed.items():
-        (FIXTURES / f"{name}.json").write_text(_layout(value) + "\n")
-
-
-def _layout(value, indent=""):
+def layout(value, indent=""):
     """JSON with each short value on one line."""
     if len(line := json.dumps(value)) <= 100 or not isinstance(value, dict):
         return line
-    rows = (f"{indent} {json.dumps(k)}: {_layout(v, indent + ' ')}" for k, v in value.items())
+    rows = (f"{indent} {json.dumps(k)}: {layout(v, indent + ' ')}" for k, v in value.items())
     return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
 
 
 if __name__ == "__main__":
-    {"record": record, "interface": lambda: print(json.dumps(interface()))}[sys.argv[1]]()
+    print(json.dumps(interface()))
