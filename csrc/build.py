@@ -27,7 +27,7 @@ PROGRAMS = {
     "execbroker-keeper": ["csrc/keeper/*.c", "csrc/common/*.c"],
     "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/reap.c"],
     "execbroker-reprotect": ["csrc/reprotect.c"],
-    "execbroker-layers": ["csrc/layers.c"],
+    "execbroker-overlays": ["csrc/overlays.c"],
     "execbroker-file": ["csrc/file.c"],
     CLIENT: ["csrc/client/*.c", "csrc/standin/*.c", "csrc/common/*.c"],
 }

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .approval.inbox import Inbox
     from .approval.program import ProgramApprover
-    from .base.hostcall import Carry
+    from .base.application_call import Carry
     from .bash import find_bash
     from .blocking import BlockingSession, CodeOptions, ExecOptions
     from .dropin.listener import DropInShell
@@ -122,7 +122,7 @@ __all__ = [
 _HOMES = {
     ".approval.inbox": ("Inbox",),
     ".approval.program": ("ProgramApprover",),
-    ".base.hostcall": ("Carry",),
+    ".base.application_call": ("Carry",),
     ".bash": ("find_bash",),
     ".blocking": ("BlockingSession", "CodeOptions", "ExecOptions"),
     ".dropin.listener": ("DropInShell",),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from .base.hostcall import Carry, HostCall
+from .base.application_call import ApplicationCall, Carry
 from .errors import BrokerError
 from .model import Stream
 from .result import ExecResult
@@ -59,7 +59,7 @@ class BlockingSession:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             portal = stack.enter_context(start_blocking_portal())
-            HostCall(self._carry).block_on(portal, self._session.__aenter__)
+            ApplicationCall(self._carry).block_on(portal, self._session.__aenter__)
             stack.push(lambda error_type, *_: portal.call(self._session.__aexit__, error_type))
             self._portal, self._owned = portal, stack.pop_all()
         return self
@@ -119,7 +119,7 @@ class BlockingSession:
         if (portal := self._portal) is None:
             raise BrokerError("the session is not open: use it inside `with`")
         try:
-            return HostCall(self._carry).block_on(portal, work)
+            return ApplicationCall(self._carry).block_on(portal, work)
         except (RuntimeError, CancelledError):
             if self._portal is None:  # another thread closed it meanwhile
                 raise BrokerError("the session is closed") from None

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
+from .base.agent_scripts import unwrapped
 from .base.hostnames import join_port
 from .base.text import command_line, printable, quote
-from .base.unwrap import unwrapped
 from .model import Connection, ExecRequest, Grant, Surface, Where, freeze_lists, json_value
 
 Choice = Literal["once", "session", "always", "deny"]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Unpack
 import anyio.from_thread
 from msgspec.structs import replace
 
-from .base.hostcall import Carry, HostCall
+from .base.application_call import ApplicationCall, Carry
 from .base.text import say
 from .blocking import BlockingSession, CodeOptions, ExecOptions
 from .decision.preview import preview
@@ -166,7 +166,7 @@ class EscalateServer:
     ) -> ExecResult:
         """`exec` for an application with no event loop."""
         with anyio.from_thread.start_blocking_portal() as portal:
-            return HostCall(self._setup.carry).block_on(
+            return ApplicationCall(self._setup.carry).block_on(
                 portal, partial(self.exec, command, **options)
             )
 

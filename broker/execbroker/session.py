@@ -10,7 +10,7 @@ from io import FileIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from .base.hostcall import HostCall
+from .base.application_call import ApplicationCall
 from .model import Stream
 from .process import SandboxProcess
 from .result import ExecResult
@@ -74,7 +74,7 @@ class EscalationSession:
         could have written it and nobody accepts the change.
         """
         self._owner.workers.require_open()
-        return await self._owner.reloader.on_request(HostCall(self._owner.setup.carry))
+        return await self._owner.reloader.on_request(ApplicationCall(self._owner.setup.carry))
 
     # For a caller that spawns the patched shell for itself.
 
@@ -124,7 +124,7 @@ class EscalationSession:
         """
         from .dropin.listener import DropInShell
 
-        return DropInShell(self._owner, HostCall(self._owner.setup.carry), passthrough)
+        return DropInShell(self._owner, ApplicationCall(self._owner.setup.carry), passthrough)
 
     async def open_terminal(
         self,

@@ -10,31 +10,31 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .base import locations
-from .base.hostcall import Carry
+from .base.application_call import Carry
 from .base.hostnames import port_number
 from .base.paths import within_any
-from .base.probe import choose_gate
+from .base.ptrace_probe import choose_gate
 from .base.text import quote, say
 from .errors import BrokerError, SandboxError, SettingsError
 from .executor import CommandExecutor
 from .model import Gate, Grant, Surface, as_tuple
-from .policy.administrator import Administrator, settings_for
-from .policy.project import Project
+from .policy.layers.administrator import Administrator, settings_for
+from .policy.layers.project import Project
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
 from .sandbox import Backend, Profile, Scratch, Workspace, Writable, default_profile, find_workspace
+from .sandbox.build import plan_view
 from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
+from .sandbox.patterns import matching, with_writable
 from .sandbox.profile import Bind
-from .sandbox.resolver import cannot_enforce
 from .sandbox.session_writable import SessionWritable
-from .sandbox.user_paths import matching, with_writable
-from .sandbox.view import plan_view
+from .sandbox.system_files import cannot_enforce
 from .settings import GATES, SANDBOXES, Settings
 
 if TYPE_CHECKING:
     from .question import Approver
 
 
-class Guest(Struct, frozen=True, kw_only=True):
+class AgentSetup(Struct, frozen=True, kw_only=True):
     """What a whole agent changes in its session."""
 
     name: str
@@ -70,7 +70,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     watch_rules: bool
     fallback: Fallback | None
     """Only the command line has one, since only there will a person read what Landlock lacks."""
-    guest: Guest | None = None
+    agent: AgentSetup | None = None
     write: tuple[str, ...] = ()
     """The paths of the flag or argument, made absolute."""
     isolated: bool = False
@@ -127,7 +127,7 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
         rules = self.policy.files
-        own = [*rules, *self.settings.files, *protect, *(self.guest.files if self.guest else ())]
+        own = [*rules, *self.settings.files, *protect, *(self.agent.files if self.agent else ())]
         profile = default_profile(
             self.workspace,
             tmpdir=tmpdir,
@@ -135,11 +135,11 @@ class Setup(Struct, frozen=True, kw_only=True):
             paths=self.settings.paths,
             keeps_cache=not self.isolated,
         )
-        if self.guest:
-            files = self.guest.grant.read
+        if self.agent:
+            files = self.agent.grant.read
             hidden = tuple(dict.fromkeys((*profile.hidden, *files)))
             texts = profile.texts | {path: b"{}\n" for path in files if path.endswith(".json")}
-            profile = replace(profile, hidden=hidden, texts=texts, binds=self.guest.binds)
+            profile = replace(profile, hidden=hidden, texts=texts, binds=self.agent.binds)
         if self.isolated:
             from .sandbox.isolation import isolated
 
@@ -243,18 +243,18 @@ def make_setup(
     flags["network.expose"] = ports
     may_fall_back = sandbox == "auto" and surface == "cli"
     if not administrator.is_empty:
-        from .policy import choices
+        from .policy.layers import allowed_setup
         from .question import is_person
 
-        may_fall_back &= not choices.needs_namespaces(administrator)
-        gate = "trace" if gate == "auto" and choices.needs_trace_gate(administrator) else gate
+        may_fall_back &= not allowed_setup.needs_namespaces(administrator)
+        gate = "trace" if gate == "auto" and allowed_setup.needs_trace_gate(administrator) else gate
         if administrator.settings.get("approvals.approve_with") and is_person(approver):
             approver = None
     chosen_gate, given_approver = choose_gate(gate, sandbox, surface, on_notice), approver
     fallback = Fallback(on_notice) if may_fall_back else None
 
     def require_allowed(administrator: Administrator) -> None:
-        from .policy.choices import Choices, is_own_folder
+        from .policy.layers.allowed_setup import Choices, is_own_folder
 
         backend: Any = "landlock" if fallback and fallback.taken else sandbox
         Choices(
@@ -346,7 +346,7 @@ def _for_surface(settings: Settings, surface: str) -> Settings:
 def _under(fixed: Mapping[str, Any], settings: Settings) -> Settings:
     if not fixed:
         return settings
-    from .policy.choices import settings_under
+    from .policy.layers.allowed_setup import settings_under
 
     return settings_under(fixed, settings)
 

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from execbroker import CommandExecutor, EscalateServer, Policy, SandboxError, Settings
-from execbroker.sandbox.default import default_profile
+from execbroker.sandbox.build import default_profile
 from execbroker.sandbox.isolation import isolated
 from execbroker.sandbox.workspace import Workspace
 from execbroker.sandbox.writable import Writable

@@ -9,7 +9,7 @@ import pytest
 from execbroker import Connection, ExecRequest, Grant, Inbox, ProgramApprover, Verdict
 from execbroker.approval import inbox
 from execbroker.approval.prompt import Prompt
-from execbroker.base.hostcall import HostCall
+from execbroker.base.application_call import ApplicationCall
 from execbroker.errors import AuditError
 from support import execbroker, records, script
 
@@ -27,7 +27,7 @@ def gate():
 
 async def connect(session, host="a.corp.example", port=443, request=CURL, grant=None):
     connection = Connection(host, port, request)
-    return await session._owner.requests.connect(connection, 7, None, grant, HostCall(None))
+    return await session._owner.requests.connect(connection, 7, None, grant, ApplicationCall(None))
 
 
 async def until(condition):

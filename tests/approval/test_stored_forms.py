@@ -8,8 +8,8 @@ import pytest
 
 from execbroker import ExecRequest, Grant, Policy, Question
 from execbroker.approval import store
+from execbroker.policy.execs.rules import Draft, Rule
 from execbroker.policy.rule_key import rule_key
-from execbroker.policy.rules import Draft, Rule
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from execbroker.changes.content import Beneath
-from execbroker.changes.records import Seen, State, Step
-from execbroker.changes.results import Results
+from execbroker.undo.content import Beneath
+from execbroker.undo.records import Seen, State, Step
+from execbroker.undo.results import Results
 
 SECOND = 10**9
 

@@ -12,9 +12,9 @@ import anyio
 import pytest
 
 from execbroker import Settings, SettingsError, Verdict
-from execbroker.changes import results, store
-from execbroker.changes.records import End
 from execbroker.cli.main import main
+from execbroker.undo import results, store
+from execbroker.undo.records import End
 from support import EXECBROKER, PYTHON, execbroker, records, undoing
 from support.terminals import Screen
 from support.undoing import snapshot

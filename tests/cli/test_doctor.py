@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from execbroker import find_bash, starter
-from execbroker.base import locations, probe
+from execbroker.base import locations, ptrace_probe
 from execbroker.cli.doctor import CHECKS
 from execbroker.sandbox import choose_backend
 from support import EXECBROKER, ROOT, execbroker, records, require, script
@@ -206,8 +206,8 @@ def test_the_patched_shell_is_optional_where_the_trace_gate_works(scratch, monke
 def test_yama_is_judged_for_the_sandbox(scratch, monkeypatch, scope, sandbox, advice):
     """The trial passes, as root's does under scope 2. `make test-vm` tries the real scopes."""
     (scratch / "scope").write_text(f"{scope}\n")
-    monkeypatch.setattr(probe, "YAMA_SCOPE", scratch / "scope")
-    refusal = probe.trace_refusal(sandbox)
+    monkeypatch.setattr(ptrace_probe, "YAMA_SCOPE", scratch / "scope")
+    refusal = ptrace_probe.trace_refusal(sandbox)
     assert advice in refusal if advice else refusal is None
 
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from execbroker import Verdict
-from execbroker.files.stops import FileStops
+from execbroker.filestops.stops import FileStops
 
 pytestmark = pytest.mark.anyio
 

@@ -113,7 +113,7 @@ async def test_a_blocking_connect_learns_that_the_server_is_down(serve):
 @traced
 @isolated
 async def test_a_client_that_never_completes_its_connection_is_given_up(serve, logs, monkeypatch):
-    monkeypatch.setattr("execbroker.network.steering._PATIENCE", 0.05)
+    monkeypatch.setattr("execbroker.network.redirect._PATIENCE", 0.05)
     client = """
 sock = socket.socket(socket.AF_INET6)
 sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
@@ -376,7 +376,7 @@ async def test_connections_beyond_the_budget_fail_and_the_session_goes_on(serve,
 
 @isolated
 async def test_a_relay_that_cannot_be_set_up_leaves_no_network(serve, notices, monkeypatch):
-    monkeypatch.setattr("execbroker.network.inside.NAME_SERVER", "192.0.2.1")
+    monkeypatch.setattr("execbroker.network.sandbox_side.NAME_SERVER", "192.0.2.1")
     with http_server(port=80) as server:
         result = await serve('host("a.example")').exec("curl -s a.example")
     assert result.exit_code and server.connections == 0 and "cannot be set up" in notices[0]

@@ -20,7 +20,7 @@ from execbroker import (
     Verdict,
 )
 from execbroker.base.hostnames import canonical, host_and_port, join_port
-from execbroker.policy.host_rules import canonical_entry
+from execbroker.policy.hosts.rules import canonical_entry
 from execbroker.policy.source import PolicySource
 from support import execbroker
 

@@ -19,7 +19,7 @@ from execbroker import (
     Settings,
     Verdict,
 )
-from execbroker.base.hostcall import HostCall
+from execbroker.base.application_call import ApplicationCall
 from execbroker.cli.main import main
 from execbroker.decision.judge import judge_host
 from support import EXECBROKER, records, require, script
@@ -147,7 +147,7 @@ def test_hosts(layered, layers, expected):
     policy = layered(**layers)._setup.policy
 
     async def judged():
-        return await judge_host(policy, Connection("a.example", 443), None, HostCall(None))
+        return await judge_host(policy, Connection("a.example", 443), None, ApplicationCall(None))
 
     verdict = anyio.run(judged)
     assert f"{verdict.action} {verdict.layer}" == expected

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execbroker.model import ExecRequest, Grant
-from execbroker.policy import Policy, matching
+from execbroker.policy import Policy
+from execbroker.policy.execs import matching
 from support import execbroker, records, script
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from execbroker import BrokerError, Settings
-from execbroker.sandbox import ssh
+from execbroker.sandbox import system_files
 from support import PYTHON, execbroker, require, script
 
 GRANTED = 'rule("tee", action="escalate", grant=grant(network=True))'
@@ -180,9 +180,11 @@ def test_path_entries_in_the_runtime_folder_stay(make_server, scratch, outside, 
 
 
 def test_ssh_includes_a_file_of_roots(make_server, outside, monkeypatch):
-    require(shutil.which("ssh") and os.path.exists(ssh.SYSTEM_CONFIG), "ssh is not installed")
-    config = script(outside / "ssh_config", f"Include {ssh.SYSTEM_CONFIG}", shebang=None)
-    monkeypatch.setattr(ssh, "SYSTEM_CONFIG", str(config))
+    require(
+        shutil.which("ssh") and os.path.exists(system_files.SYSTEM_CONFIG), "ssh is not installed"
+    )
+    config = script(outside / "ssh_config", f"Include {system_files.SYSTEM_CONFIG}", shebang=None)
+    monkeypatch.setattr(system_files, "SYSTEM_CONFIG", str(config))
     result = make_server().exec_blocking(f"ssh -F {config} -G name.example")  # It only prints.
     assert result.exit_code == 0, result.stderr
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from execbroker.sandbox.redaction import holds_more, redacted_settings
+from execbroker.sandbox.home.redaction import holds_more, redacted_settings
 from support import script
 
 FILES = {

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from execbroker import EscalateServer, Policy
-from execbroker.sandbox import ssh
+from execbroker.sandbox import system_files
 from support import ROOT, execbroker, require
 from support.network import isolated
 
@@ -96,7 +96,8 @@ def test_a_push_works_when_ssh_includes_a_file_of_roots(workspace, outside, home
     server = f"-oHostKey={outside}/key -oAuthorizedKeysFile={outside}/user.pub -oStrictModes=no"
     (config := outside / "ssh_config").write_text(
         f"ProxyCommand {sshd} -i -f /dev/null {server}\nIdentityFile {home}/.ssh/id\n"
-        f"StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nInclude {ssh.SYSTEM_CONFIG}\n"
+        f"StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n"
+        f"Include {system_files.SYSTEM_CONFIG}\n"
     )
     prepare = f"""mkdir ~/.ssh; for key in ~/.ssh/id {outside}/key; do
         ssh-keygen -q -t ed25519 -N '' -f $key; done; cp ~/.ssh/id.pub {outside}/user.pub
@@ -112,5 +113,5 @@ def test_a_push_works_when_ssh_includes_a_file_of_roots(workspace, outside, home
         return server.exec_blocking("git push -q origin main && git -C far log --format=%s main")
 
     assert b"Bad owner or permissions" in push().stderr
-    monkeypatch.setattr(ssh, "SYSTEM_CONFIG", str(config))
+    monkeypatch.setattr(system_files, "SYSTEM_CONFIG", str(config))
     assert (result := push()).stdout == b"one\n" and len(asked) == 1, result.stderr

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from ..base.hostnames import canonical, join_port
 from ..base.text import printable, quote
 from ..model import Grant
-from ..policy.host_rules import canonical_entry
+from ..policy.hosts.rules import canonical_entry
 from . import documents
 from .profile import AgentProfile
 from .state import State

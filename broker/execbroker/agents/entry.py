@@ -13,7 +13,7 @@ from ..base.shebang import read_shebang
 from ..base.text import quote
 from ..errors import BrokerError
 from ..model import ExecRequest
-from ..policy.names import is_own_interpreter
+from ..policy.called_as import is_own_interpreter
 from .profile import SHIPPED, AgentProfile, expand, user_folder
 
 _SHIMS = frozenset({"sh", "bash", "dash", "zsh", "mise", "volta-shim"})

@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 from msgspec.structs import replace
 
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..base.hostnames import canonical
 from ..base.locations import cache_dir
 from ..base.text import printable, quote
@@ -22,11 +22,11 @@ from ..keeper.job import Job
 from ..keeper.spawn import Spawn, own_attributes
 from ..keeper.tree import Tree
 from ..model import Command, Verdict
-from ..policy.administrator import TIGHTEN
+from ..policy.layers.administrator import TIGHTEN
 from ..runtime.launch import LaunchSpec, open_descriptors
 from ..runtime.owner import Owner
 from ..sandbox import Profile, Scratch
-from ..setup import Guest, Setup
+from ..setup import AgentSetup, Setup
 from . import entry, profile
 from .access import grant_for
 from .state import State
@@ -60,14 +60,14 @@ class Agent:
         self._state = State(self._name, self._profile, setup, self._store.path)
         self._grant = grant_for(self._profile, self._state, setup.notify)
         setup.policy.require_grantable(self._grant, f"the profile of {self._name}")
-        guest = Guest(
+        agent = AgentSetup(
             name=self._name,
             files=tuple(self._files[-1:]),
             grant=self._grant,
             binds=self._state.shared,
             never_ask=tuple(map(canonical, self._profile.never_ask)),
         )
-        return replace(setup, sandbox="bwrap", fallback=None, guest=guest)
+        return replace(setup, sandbox="bwrap", fallback=None, agent=agent)
 
     def _view(self, usual: Profile, widened: Profile) -> Profile:
         """The agent reads its copies, so the user's own files stay as hidden as they were."""
@@ -84,8 +84,8 @@ class Agent:
 
     async def start(self, owner: Owner, spec: LaunchSpec) -> Job:
         """Takes the place of `runtime.launch.start`."""
-        host_call, places, setup = HostCall(owner.setup.carry), owner.places, owner.setup
-        await owner.reloader.before_command(host_call)
+        app_call, places, setup = ApplicationCall(owner.setup.carry), owner.places, owner.setup
+        await owner.reloader.before_command(app_call)
         await places.prepare()
         place = places.fresh(self._grant, traced=True, adjust=partial(self._view, places.profile))
         with ExitStack() as undo, ExitStack() as lent:
@@ -113,7 +113,7 @@ class Agent:
                 can_write=can_write,
                 env=env,
                 notify=setup.notify,
-                host_call=host_call,
+                app_call=app_call,
             )
             root = tree.root = await owner.requests.admit(request, verdict, tree)
             if root.route.where is None:
@@ -128,7 +128,7 @@ class Agent:
             undo.pop_all()
         job.on_end.append(partial(owner.recorder.exit, root))
         tree.refusals.last_word = owner.last_word
-        job.moved, job.clock, job.refusals = tree.moved, host_call.clock, tree.refusals
+        job.moved, job.clock, job.refusals = tree.moved, app_call.clock, tree.refusals
         if spec.timeout is not None:
             owner.start(job.enforce_timeout, job.clock.limit(spec.timeout))
         owner.start(self._keep_logins)

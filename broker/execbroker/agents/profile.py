@@ -14,7 +14,7 @@ from ..base import locations, textfile
 from ..base.hostnames import canonical
 from ..base.text import printable, quote
 from ..errors import SettingsError
-from ..policy.host_rules import canonical_entry
+from ..policy.hosts.rules import canonical_entry
 
 SHIPPED = Path(__file__).resolve().parent / "profiles"
 

@@ -20,8 +20,8 @@ from ..base import locations
 from ..base.paths import touches, within, within_any
 from ..base.text import quote
 from ..errors import BrokerError
+from ..sandbox.patterns import matching
 from ..sandbox.profile import Bind
-from ..sandbox.user_paths import matching
 from ..setup import Setup
 from .copies import Copy
 from .profile import AgentProfile, Folder, expand

@@ -6,14 +6,15 @@ import argparse
 from collections.abc import Iterator, Sequence
 
 from ..base.text import printable, quote
-from ..changes import choice
-from ..changes.content import Beneath
-from ..changes.diff import Contents, difference
-from ..changes.journal import Journal, journals
-from ..changes.records import PERMISSIONS, UNSAVED
-from ..changes.summary import Outcome, works
 from ..sandbox import find_workspace
-from . import audit_logs, options
+from ..undo import choice
+from ..undo.content import Beneath
+from ..undo.diff import Contents, difference
+from ..undo.journal import Journal, journals
+from ..undo.records import PERMISSIONS, UNSAVED
+from ..undo.summary import Outcome, works
+from . import options
+from .audit import logs as audit_logs
 
 
 def add_choice(parser: argparse.ArgumentParser) -> None:

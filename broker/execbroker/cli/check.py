@@ -16,11 +16,11 @@ from ..decision.preview import preview
 from ..decision.routing import Route
 from ..errors import BrokerError
 from ..model import Connection, ExecRequest, Grant, LayerName, Verdict, Where
-from ..policy.explanation import Explanation
-from ..policy.host_rules import HostAction
-from ..policy.hosts import HostVerdict
+from ..policy.execs.explanation import Explanation
+from ..policy.execs.rules import Rule
+from ..policy.hosts.judge import HostVerdict
+from ..policy.hosts.rules import HostAction
 from ..policy.policy import warnings_under
-from ..policy.rules import Rule
 from ..setup import Setup
 from .options import add_rule_options, load_setup
 

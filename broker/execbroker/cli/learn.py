@@ -12,7 +12,7 @@ from ..history.proposal import propose
 from ..history.replay import Replay
 from ..history.usage import Usage
 from ..policy import Policy
-from . import audit_logs
+from .audit import logs as audit_logs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

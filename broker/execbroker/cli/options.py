@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from ..base.hostnames import port_number
 from ..base.text import say_without_waiting
 from ..policy import Policy
-from ..policy.host_rules import canonical_entry
+from ..policy.hosts.rules import canonical_entry
 from ..policy.source import PolicySource
 from ..sandbox import find_workspace
-from ..sandbox.user_paths import with_writable
+from ..sandbox.patterns import with_writable
 from ..settings import GATES, SANDBOXES, SURFACES, Settings
 from ..setup import Setup, make_setup, program_approver, settings_in_force
 from .person import Person, announcing_inbox

@@ -15,7 +15,7 @@ from ..errors import AuditError
 from ..history.log import Connect, Log
 from ..history.replay import Change, Effect, Replay
 from ..policy import Policy
-from . import audit_logs
+from .audit import logs as audit_logs
 
 _EXAMPLES = 3
 _LONGEST = 160

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from ..approval.inbox import Inbox
 from ..approval.own_terminal import in_foreground, ring
 from ..base import linux
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..base.locations import native
 from ..base.paths import touches
 from ..base.rlimits import restore_descriptor_limit
@@ -102,7 +102,9 @@ def _open(
     restored = (*_SHELL_VARIABLES, _TMPDIR_VARIABLE) if agent else ()
 
     async def work() -> DropInShell:
-        return DropInShell(owner, HostCall(None), address=address, restored=restored, agent=agent)
+        return DropInShell(
+            owner, ApplicationCall(None), address=address, restored=restored, agent=agent
+        )
 
     return portal.call(work)
 

@@ -7,10 +7,10 @@ import sys
 
 from ..base.text import printable, quote, say
 from ..errors import BrokerError
-from ..policy import trust
-from ..policy.administrator import TIGHTEN, Administrator
-from ..policy.layer import lines
-from ..policy.project import Project
+from ..policy.layers import trust
+from ..policy.layers.administrator import TIGHTEN, Administrator
+from ..policy.layers.layer import lines
+from ..policy.layers.project import Project
 from ..sandbox import find_workspace
 from .options import path
 

@@ -11,16 +11,17 @@ from functools import partial
 
 from ..base.paths import within, within_any
 from ..base.text import printable, quote
-from ..changes import choice
-from ..changes.diff import Contents, difference
-from ..changes.journal import Journal
-from ..changes.plan import Plan
-from ..changes.undo import only_undo, undo
 from ..errors import BrokerError
-from ..files.scope import Scope
+from ..filestops.scope import Scope
 from ..sandbox import Workspace, default_profile
 from ..settings import Settings
-from . import audit_logs, changes, options
+from ..undo import choice
+from ..undo.diff import Contents, difference
+from ..undo.journal import Journal
+from ..undo.plan import Plan
+from ..undo.undo import only_undo, undo
+from . import changes, options
+from .audit import logs as audit_logs
 
 
 def _seq(text: str) -> int:

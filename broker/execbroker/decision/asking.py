@@ -16,10 +16,10 @@ from ..approval.outcome import Outcome
 from ..approval.scopes import Scope, scope_of
 from ..approval.shared import Settle, SharedOutcomes
 from ..audit.question_fields import answer_fields, question_fields
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..base.tasks import Starter, race
 from ..model import Connection, ExecRequest, Verdict
-from ..policy.hosts import HostVerdict
+from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
 from ..question import AnswerRecord, Choice, Question, is_person, topic
 from ..sandbox.session_writable import SessionWritable
@@ -69,19 +69,19 @@ class Asking:
             )
 
     async def about_exec(
-        self, host_call: HostCall, request: ExecRequest, route: Route, policy: PolicySource
+        self, app_call: ApplicationCall, request: ExecRequest, route: Route, policy: PolicySource
     ) -> Outcome:
         question, scope = self._question(request, route), scope_of(request)
         if not scope.exact or needs_a_person(request, route):
-            return await self._settle(host_call, question)
+            return await self._settle(app_call, question)
         question = replace(question, choices=self._choices, prefix=scope.prefix)
         # An answer is remembered for the place that the rule names, even with no sandbox.
         stored = replace(question, where=route.where or question.where)
-        return await self._settle_and_keep(host_call, question, stored, policy.key(stored), scope)
+        return await self._settle_and_keep(app_call, question, stored, policy.key(stored), scope)
 
     async def about_connection(
         self,
-        host_call: HostCall,
+        app_call: ApplicationCall,
         connection: Connection,
         verdict: HostVerdict,
         policy: PolicySource,
@@ -96,11 +96,11 @@ class Asking:
         )
         key = (connection.host, connection.port, rule := policy.key(question))
         settle = partial(
-            self._settle_and_keep, host_call, question, question, rule, Scope(exact=True)
+            self._settle_and_keep, app_call, question, question, rule, Scope(exact=True)
         )
-        return await self._patiently(host_call, partial(self._connections.get, key, settle))
+        return await self._patiently(app_call, partial(self._connections.get, key, settle))
 
-    async def about_files(self, host_call: HostCall, proposal: Proposal) -> Outcome:
+    async def about_files(self, app_call: ApplicationCall, proposal: Proposal) -> Outcome:
         """Only a person answers this, or an approver that opts in. No setting does."""
         approver, request = self._setup.approver, proposal.parent and proposal.parent.request
         if approver is not None and not (
@@ -119,25 +119,30 @@ class Asking:
             files=tuple(file.path for file in proposal.files),
             diff=proposal.diff,
         )
-        return await self._settle(host_call, question)
+        return await self._settle(app_call, question)
 
     async def _settle_and_keep(
-        self, host_call: HostCall, question: Question, stored: Question, key: str, scope: Scope
+        self,
+        app_call: ApplicationCall,
+        question: Question,
+        stored: Question,
+        key: str,
+        scope: Scope,
     ) -> Outcome:
         recall = partial(self._memory.recall, stored, key, scope)
-        outcome = await self._settle(host_call, question, recall)
+        outcome = await self._settle(app_call, question, recall)
         if outcome.answer is not None:
             # It is kept only here, so that a yes to an asker that has died leaves nothing behind.
-            with host_call.clock.stopped():
+            with app_call.clock.stopped():
                 await self._memory.keep(stored, key, outcome)
         return outcome
 
     async def about_source(
-        self, host_call: HostCall, request: ExecRequest, route: Route, source: str
+        self, app_call: ApplicationCall, request: ExecRequest, route: Route, source: str
     ) -> Outcome:
-        return await self._settle(host_call, replace(self._question(request, route), source=source))
+        return await self._settle(app_call, replace(self._question(request, route), source=source))
 
-    async def about_rules(self, host_call: HostCall, difference: str) -> Outcome:
+    async def about_rules(self, app_call: ApplicationCall, difference: str) -> Outcome:
         """Only a person, or an approver that opts in, accepts new rules. No setting does."""
         approver = self._setup.approver
         able = is_person(approver) or getattr(approver, "review_rules", None) is True
@@ -147,7 +152,7 @@ class Asking:
         verdict = Verdict.run("the sandbox could have written these rules", ask=True)
         question = self._question(_UNKNOWN_PROGRAM, Route(verdict, "sandbox"))
         question = replace(question, rules=difference)
-        outcome = await self._questions.put(question, question.id, host_call.call)
+        outcome = await self._questions.put(question, question.id, app_call.call)
         assert outcome is not None  # Nobody shares this question.
         return outcome
 
@@ -174,7 +179,7 @@ class Asking:
 
     async def _settle(
         self,
-        host_call: HostCall,
+        app_call: ApplicationCall,
         question: Question,
         recall: Callable[[], Awaitable[Outcome | None]] | None = None,
     ) -> Outcome:
@@ -191,29 +196,29 @@ class Asking:
 
         async def ask() -> Outcome:
             while True:
-                if outcome := await questions.put(question, _identity(question), host_call.call):
+                if outcome := await questions.put(question, _identity(question), app_call.call):
                     return outcome
                 await anyio.lowlevel.checkpoint()
                 if recall and (outcome := await recall()):
                     return outcome
 
         # This is said in advance, since an agent that gives up kills the command without warning.
-        tell = host_call.tell if is_person(self._setup.approver) else None
+        tell = app_call.tell if is_person(self._setup.approver) else None
         if tell:
             how = getattr(self._setup.approver, "answered_in", "")
             tell(_WAITING.format(topic(question), how and f" in {how}"))
         # Each connection that shares a question stops its own clock.
-        outcome = await (ask() if question.connection else self._patiently(host_call, ask))
+        outcome = await (ask() if question.connection else self._patiently(app_call, ask))
         if tell and outcome.allowed:
             tell(f"the user approved {topic(question)}")
         return outcome
 
-    async def _patiently(self, host_call: HostCall, ask: Settle) -> Outcome:
+    async def _patiently(self, app_call: ApplicationCall, ask: Settle) -> Outcome:
         """Wait for an answer with the command's timeout stopped, and its heartbeat going."""
-        with host_call.clock.stopped():
+        with app_call.clock.stopped():
             if self._setup.heartbeat is None:
                 return await ask()
-            return await race(ask, partial(_beat, host_call, self._setup.heartbeat))
+            return await race(ask, partial(_beat, app_call, self._setup.heartbeat))
 
     def _opened(self, question: Question) -> None:
         self._recorder.note("question", **question_fields(question))
@@ -231,8 +236,8 @@ def _identity(question: Question) -> Hashable:
     return replace(question, id="", request=replace(question.request, pid=0))
 
 
-async def _beat(host_call: HostCall, heartbeat: Callable[[], object]) -> NoReturn:
+async def _beat(app_call: ApplicationCall, heartbeat: Callable[[], object]) -> NoReturn:
     while True:
         with suppress(Exception, SystemExit):  # A failed heartbeat must not end the question.
-            await host_call.call(heartbeat)
+            await app_call.call(heartbeat)
         await anyio.sleep(HEARTBEAT)

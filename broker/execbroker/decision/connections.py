@@ -11,8 +11,8 @@ from ..approval.outcome import Outcome
 from ..base.hostnames import join_port
 from ..base.text import printable
 from ..model import Approval, Connection
-from ..policy.hosts import HostVerdict
-from ..policy.names import is_own_interpreter
+from ..policy.called_as import is_own_interpreter
+from ..policy.hosts.judge import HostVerdict
 
 _LONGEST_REASON = 2000
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from ..base.shebang import read_shebang
 from ..model import ExecRequest, Gate, Where
-from ..policy.names import env_command
+from ..policy.called_as import env_command
 from ..sandbox.environment import safe_path
 from ..wire.protocol import Frame
 

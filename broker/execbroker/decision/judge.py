@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..base.hostnames import as_address
 from ..model import Connection, ExecRequest, Grant, Verdict
-from ..policy.host_rules import HostAction, allowing
-from ..policy.hosts import HostVerdict
+from ..policy.hosts.judge import HostVerdict
+from ..policy.hosts.rules import HostAction, allowing
 from ..policy.source import PolicySource
 from .connections import host_refusal
 
@@ -61,11 +61,11 @@ def judge_at_once(policy: PolicySource, request: ExecRequest) -> Verdict | None:
         return _failed(error)
 
 
-async def judge(policy: PolicySource, request: ExecRequest, host_call: HostCall) -> Verdict:
+async def judge(policy: PolicySource, request: ExecRequest, app_call: ApplicationCall) -> Verdict:
     if verdict := judge_at_once(policy, request):
         return verdict
     try:
-        verdict = _vetted(request, await host_call.call(policy.call, request))
+        verdict = _vetted(request, await app_call.call(policy.call, request))
         return policy.with_others(request, verdict)
     except (Exception, SystemExit) as error:
         return _failed(error)
@@ -82,13 +82,13 @@ def judge_host_at_once(
 
 
 async def judge_host(
-    policy: PolicySource, connection: Connection, grant: Grant | None, host_call: HostCall
+    policy: PolicySource, connection: Connection, grant: Grant | None, app_call: ApplicationCall
 ) -> HostVerdict:
     if found := judge_host_at_once(policy, connection, grant):
         return found
     assert policy.connect is not None
     try:
-        verdict = _well_formed(await host_call.call(policy.connect, connection))
+        verdict = _well_formed(await app_call.call(policy.connect, connection))
     except (Exception, SystemExit) as error:
         verdict = _failed(error)
     if verdict.action == "escalate":

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ..approval.outcome import Outcome
 from ..model import ExecRequest, Gate, Verdict
-from ..policy.names import is_own_interpreter
+from ..policy.called_as import is_own_interpreter
 from .routing import Route, Ruling, route
 
 

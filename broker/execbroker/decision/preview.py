@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import anyio.from_thread
 
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..errors import BrokerError
 from ..model import ExecRequest
 from ..sandbox import Scratch
@@ -32,5 +32,5 @@ def preview(
     request = describe.from_command_line(argv, directory, setup.gate, writable.can_write)
     if (verdict := judge_at_once(setup.policy, request)) is None:
         with anyio.from_thread.start_blocking_portal() as portal:
-            verdict = portal.call(judge, setup.policy, request, HostCall(setup.carry))
+            verdict = portal.call(judge, setup.policy, request, ApplicationCall(setup.carry))
     return request, plan(request, verdict, None, None, Mode(setup.gate, setup.approvals_off))

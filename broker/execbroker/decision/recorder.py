@@ -14,7 +14,7 @@ from ..audit.masking import mask_text
 from ..base.ending import Ending
 from ..errors import AuditError
 from ..model import Connection, ExecRequest, Gate, Grant, Where
-from ..policy.hosts import HostVerdict
+from ..policy.hosts.judge import HostVerdict
 from .connections import ConnectRuling, host_refusal
 from .judge import refusal
 from .routing import Route, Ruling

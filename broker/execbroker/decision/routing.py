@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from ..base.programs import is_interpreter
 from ..model import Approval, ExecRequest, Gate, Grant, Verdict, Where
-from ..policy.fetching import not_part_of_download
-from ..policy.names import is_own_interpreter
+from ..policy.called_as import is_own_interpreter
+from ..policy.execs.download_children import not_part_of_download
 
 
 class Route(NamedTuple):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from ..base import linux
+from ..base.application_call import ApplicationCall
 from ..base.ending import Ending
-from ..base.hostcall import HostCall
 from ..escalation.standin import StandIn
 from ..keeper.job import Job
 from ..keeper.places import Place
@@ -39,7 +39,7 @@ class DropInCommand(StandIn):
         owner: Owner,
         client: Line,
         request: Frame,
-        host_call: HostCall,
+        app_call: ApplicationCall,
         variables: Callable[[Sequence[str]], Mapping[str, str]],
         agent: ServedAgent | None = None,
     ) -> None:
@@ -48,9 +48,9 @@ class DropInCommand(StandIn):
         _, _, self._cwd, _, name, *arguments = request.strings
         if agent is not None:
             arguments = agent.adapt(arguments)
-            host_call = host_call.telling(self._notify)
+            app_call = app_call.telling(self._notify)
         self._argv = (_own_name(name), *arguments)
-        self._host_call = host_call
+        self._app_call = app_call
         self._variables = variables
 
     def _place(self) -> Place:
@@ -71,11 +71,11 @@ class DropInCommand(StandIn):
         count = protocol.ATTRIBUTE_COUNT
         with ExitStack() as stack:
             stack.callback(close_all, frame.fds)
-            await self._owner.reloader.before_command(self._host_call)
+            await self._owner.reloader.before_command(self._app_call)
             # The directory goes by its name: the descriptor would lead out of the sandbox.
             fds = self._admit(dict(zip(frame.numbers[count:], frame.fds, strict=False)), stack)
             env = {"PWD": self._cwd, **self._variables(frame.strings)}
-            tree = launch.sandbox_tree(self._owner, env, self._notify, self._host_call)
+            tree = launch.sandbox_tree(self._owner, env, self._notify, self._app_call)
             first = launch.Start(self._argv, True, self._cwd, env, fds, frame.numbers[:count])
             job = launch.behind_gate(self._owner, line, tree, first)
             job.on_end.append(tree.explain_failure)

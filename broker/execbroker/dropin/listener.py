@@ -12,7 +12,7 @@ from pathlib import Path
 
 import anyio
 
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..base.locations import native
 from ..errors import BrokerError
 from ..runtime.owner import Owner
@@ -43,7 +43,7 @@ class DropInShell:
     def __init__(
         self,
         owner: Owner,
-        host_call: HostCall,
+        app_call: ApplicationCall,
         passthrough: Iterable[str] = (),
         *,
         address: str | None = None,
@@ -56,7 +56,7 @@ class DropInShell:
             raise BrokerError("passthrough takes the names of variables")
         owner.workers.require_open()
         self._owner = owner
-        self._host_call = host_call
+        self._app_call = app_call
         self._passthrough = (*owner.setup.settings.env.passthrough, *names)
         self._restored = restored
         self._agent = agent
@@ -125,7 +125,7 @@ class DropInShell:
                 return
             request = line.poll(Kind.EXEC) or await line.receive(Kind.EXEC)
             await DropInCommand(
-                self._owner, line, request, self._host_call, self._variables, self._agent
+                self._owner, line, request, self._app_call, self._variables, self._agent
             ).run()
 
     def _variables(self, entries: Sequence[str]) -> dict[str, str]:

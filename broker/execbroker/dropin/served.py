@@ -12,7 +12,7 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..base.unwrap import WORD, unquoted
+from ..base.agent_scripts import WORD, unquoted
 
 _SNAPSHOT = re.compile(
     rf"(source |\s*\\builtin echo '--- claude-code-snapshot-started ---'\s+SNAPSHOT_FILE=)({WORD})"

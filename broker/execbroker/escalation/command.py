@@ -108,7 +108,7 @@ class Escalation(StandIn):
                 env=command.env,
                 notify=self._tree.notify,
                 refusals=self._tree.refusals,
-                host_call=self._tree.host_call,
+                app_call=self._tree.app_call,
                 allowlist=self._tree.allowlist,
                 root=ruling,
                 above=(*self._tree.above, self._tree.moved),
@@ -117,7 +117,7 @@ class Escalation(StandIn):
             if of_agent:  # The model reads this command's output, and not the agent's own.
                 tree.notify, tree.refusals = self._notify, Refusals(self._notify)
                 tree.refusals.last_word = self._tree.refusals.last_word
-                tree.host_call = tree.host_call.telling(self._notify)
+                tree.app_call = tree.app_call.telling(self._notify)
             job = self._context.start_job(line, spawn, tree, ruling.route.verdict.watch)
             if of_agent:
                 job.on_end.append(tree.explain_failure)
@@ -143,7 +143,7 @@ class Escalation(StandIn):
         name = os.path.basename(request.path)
         if (twin := next(image.on_host(request), None)) is None:
             raise BrokerError(f"there is no program named {name} outside the container")
-        verdict = await judge(self._context.setup.policy, twin, self._tree.host_call)
+        verdict = await judge(self._context.setup.policy, twin, self._tree.app_call)
         if verdict != replace(route.verdict, decided_by=verdict.decided_by) or twin.writable:
             raise BrokerError(f"the policy gives another verdict for the machine's {twin.path}")
         return twin

@@ -14,7 +14,7 @@ from ..keeper.places import Place, Places
 from ..keeper.tree import Tree
 from ..model import Grant, Verdict
 from ..sandbox import environment, scrub
-from ..sandbox.secrets import is_secret_name, is_secret_value
+from ..sandbox.secret_variables import is_secret_name, is_secret_value
 from ..setup import Setup
 
 
@@ -38,9 +38,9 @@ class Variables:
         self.own = {k: v for k, v in os.environ.items() if k not in environment.OVERLAY}
 
     def _scrub(self, env: Mapping[str, str], allowlist: bool) -> dict[str, str]:
-        passthrough, guest = self._setup.settings.env.passthrough, self._setup.guest
+        passthrough, agent = self._setup.settings.env.passthrough, self._setup.agent
         kept = scrub(env, allowlist=allowlist, passthrough=passthrough)
-        for name in guest.grant.secrets if guest else ():
+        for name in agent.grant.secrets if agent else ():
             if not any(fnmatchcase(name, pattern) for pattern in passthrough):
                 kept.pop(name, None)
         return kept

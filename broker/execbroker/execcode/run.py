@@ -14,8 +14,8 @@ from pathlib import Path
 import anyio
 from msgspec.structs import replace
 
-from ..base.hostcall import HostCall
-from ..base.probe import LOST
+from ..base.application_call import ApplicationCall
+from ..base.ptrace_probe import LOST
 from ..base.tasks import race
 from ..base.text import own_line, printable, quote
 from ..errors import BrokerError
@@ -32,7 +32,7 @@ from .tool_server import LARGEST_MESSAGE, Tools, ToolServer, checked
 # With -u, what was printed before a timeout is not lost; with -B, imports leave no __pycache__.
 _ARGUMENTS = ("-uBc", "exec(__import__('sys').stdin.buffer.read(), {})")
 _TOOLS_FD = 100  # clear of the low numbers that a script may take for its own
-_READABLE = {Access.READ, Access.LAYERED}
+_READABLE = {Access.READ, Access.OVERLAID}
 
 
 @cache
@@ -43,8 +43,8 @@ def _bootstrap() -> bytes:
 def choose_python(owner: Owner, given: str | os.PathLike[str] | None) -> tuple[str, bool]:
     """The interpreter, and whether the sandbox can write it. A search skips writable ones."""
     profile = owner.places.profile
-    # `owner.writable` does not know these folders and layers until the sandbox has started.
-    inside = [Writable.of(profile.writable), *([Writable(profile)] if profile.layers else [])]
+    # `owner.writable` does not know these folders and overlays until the sandbox has started.
+    inside = [Writable.of(profile.writable), *([Writable(profile)] if profile.overlays else [])]
     confined = owner.setup.sandbox != "none"
 
     def can_write(path: str) -> bool:
@@ -126,7 +126,7 @@ async def run(
         if not outcome.allowed:
             result = _refused(request, outcome.reason)
             if on_output is not None:
-                await HostCall(owner.setup.carry).call(on_output, "stderr", result.stderr)
+                await ApplicationCall(owner.setup.carry).call(on_output, "stderr", result.stderr)
             return result
     if not writable:  # A writable interpreter could be any program, so it is judged.
         reason = f"the interpreter of the script with SHA-256 {digest}"
@@ -134,7 +134,7 @@ async def run(
     call = f"\nmain({source!a}, {[*tools]!a}, {_TOOLS_FD}, {LARGEST_MESSAGE})\n"
     with ExitStack() as stack:
         if tools:
-            host_call = HostCall(owner.setup.carry)
+            app_call = ApplicationCall(owner.setup.carry)
             try:
                 ours, theirs = socket.socketpair()
             except OSError as error:
@@ -142,7 +142,7 @@ async def run(
             spec = replace(spec, fds={_TOOLS_FD: stack.enter_context(theirs).fileno()})
             ended = anyio.Event()
             stack.callback(ended.set)
-            owner.start(_serve, ours, ToolServer(ours, tools, host_call, owner.log, record), ended)
+            owner.start(_serve, ours, ToolServer(ours, tools, app_call, owner.log, record), ended)
         return await collect(
             owner, spec, _bootstrap() + call.encode(), max_output, on_output=on_output
         )

@@ -17,7 +17,7 @@ import anyio
 
 from ..audit import AuditLog
 from ..audit.masking import mask_text
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..errors import BrokerError
 from ..wire.protocol import ProtocolError
 
@@ -71,7 +71,7 @@ class ToolServer:
     """Answers one script's tool calls on `sock`. The caller closes `sock` when `serve` ends."""
 
     def __init__(
-        self, sock: socket.socket, tools: Tools, caller: HostCall, log: AuditLog, script: int
+        self, sock: socket.socket, tools: Tools, caller: ApplicationCall, log: AuditLog, script: int
     ) -> None:
         sock.setblocking(False)
         self._sock = sock

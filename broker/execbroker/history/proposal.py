@@ -10,8 +10,8 @@ from ..base.text import command_line, printable
 from ..errors import RulesError
 from ..model import Grant
 from ..policy import Policy
-from ..policy.host_rules import rule_text
-from ..policy.names import basename
+from ..policy.called_as import basename
+from ..policy.hosts.rules import rule_text
 from .usage import Shape, Terms, Usage, Use, Words, lasting, nameable, narrowest
 
 _WIDTH = 100

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from ..audit.masking import MASK
 from ..base.paths import within
 from ..model import ExecRequest, Grant
-from ..policy.argv import Arguments, tool_of
-from ..policy.names import basename, is_own_interpreter
+from ..policy.arguments.argv import Arguments, tool_of
+from ..policy.called_as import basename, is_own_interpreter
 from .hosts import HostUsage
 from .log import Connect, Exec, Log
 

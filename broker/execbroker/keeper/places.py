@@ -21,11 +21,11 @@ from ..decision.recorder import Recorder
 from ..errors import SandboxError
 from ..model import Grant, Where
 from ..sandbox import Backend, Launch, Profile, Scratch, widen
-from ..sandbox.layers import refresh
-from ..sandbox.profile import Layer
+from ..sandbox.build import granted_view, holds_credential, open_view
+from ..sandbox.home.overlays import refresh
+from ..sandbox.profile import Overlay
 from ..sandbox.session_writable import SessionWritable
 from ..sandbox.temporary import unanchored
-from ..sandbox.view import granted_view, holds_credential, open_view
 from ..setup import Setup
 from .root import RootKeeper
 
@@ -76,8 +76,8 @@ class Places:
         self._private: dict[Place, Scratch] = {}
         self._warned: set[str] = set()
         self._views: dict[str, Profile] = {}
-        self.stale: set[Layer] = set()
-        """The layers whose real folders a command outside has changed, until `reprotect`."""
+        self.stale: set[Overlay] = set()
+        """The overlays whose real folders a command outside has changed, until `reprotect`."""
         self.host = Place("host", RootKeeper(start))
         self.sandbox = self._enclosed(lambda: self.profile, traced=setup.gate == "trace")
 
@@ -103,10 +103,10 @@ class Places:
         return self._views[view]
 
     @property
-    def installs(self) -> list[Layer]:
-        """The layers for installs. There are none until a sandbox has needed the profile."""
+    def installs(self) -> list[Overlay]:
+        """The overlays for installs. There are none until a sandbox has needed the profile."""
         profile = self._views.get(self._setup.view)
-        return [layer for layer in profile.layers if layer.installs] if profile else []
+        return [overlay for overlay in profile.overlays if overlay.installs] if profile else []
 
     @cached_property
     def _default_profile(self) -> Profile:

@@ -18,7 +18,7 @@ from ..base.text import printable
 from ..decision.connections import ConnectRuling
 from ..decision.routing import Ruling
 from ..model import ExecRequest
-from ..policy.names import is_own_interpreter
+from ..policy.called_as import is_own_interpreter
 
 MOST_KEPT = 256
 MOST_SHOWN = 8

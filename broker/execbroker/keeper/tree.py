@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct, field
 
+from ..base.application_call import ApplicationCall
 from ..base.ending import Ending
-from ..base.hostcall import HostCall
 from ..base.paths import within_any
 from ..decision import describe
 from ..decision.routing import Ruling
@@ -28,7 +28,7 @@ class Tree(Struct, kw_only=True):
     """The variables that the tree began with."""
     notify: Callable[[str], None]
     """Tells whoever reads the command's output."""
-    host_call: HostCall
+    app_call: ApplicationCall
     refusals: Refusals = field(default_factory=Refusals)
     """Those of the whole command, which this tree may be only a part of."""
     first: Verdict | None = None

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..decision.connections import ConnectRuling
 from ..decision.routing import Ruling
 from ..model import Connection, Grant
@@ -33,7 +33,7 @@ class Requests(Protocol):
         pid: int | None,
         parent: Ruling | None,
         grant: Grant | None,
-        host_call: HostCall,
+        app_call: ApplicationCall,
     ) -> ConnectRuling: ...
 
 
@@ -52,7 +52,7 @@ class Notices:
 
 class Caller(Struct, frozen=True, kw_only=True):
     grant: Grant | None
-    host_call: HostCall
+    app_call: ApplicationCall
     notify: Callable[[str], None]
     """Takes a line to show if the command fails."""
     refused: Callable[[ConnectRuling], None]

@@ -12,7 +12,7 @@ from msgspec import Struct
 from ..base.tasks import Starter
 from ..errors import BrokerError
 from ..keeper.held import HeldCall
-from .steering import Steering, Take
+from .redirect import Steering, Take
 
 GIVEN_UP = "it was given up before it was made"
 

@@ -28,7 +28,7 @@ from ..decision.connections import ConnectRuling
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..model import Connection
-from ..policy.host_rules import LOCALHOST
+from ..policy.hosts.rules import LOCALHOST
 from ..policy.source import PolicySource
 from ..setup import Setup
 from ..wire.budget import OverLimit, Share, require_reserve
@@ -196,7 +196,7 @@ class Connections:
         """None if the caller ended while it waited."""
         ruling, asked = None, (connection, caller.pid, caller.ruling, caller.grant)
         with caller.while_alive():
-            ruling = await self._requests.connect(*asked, caller.host_call)
+            ruling = await self._requests.connect(*asked, caller.app_call)
         if ruling is not None and not ruling.allowed:
             caller.refused(ruling)
         return ruling

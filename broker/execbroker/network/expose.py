@@ -13,7 +13,7 @@ from ..decision.recorder import Recorder
 from ..wire.budget import OverLimit
 from .accepting import Listener
 from .clients import Accepted
-from .inside import Inside
+from .sandbox_side import Inside
 
 if TYPE_CHECKING:
     from .connections import Connections

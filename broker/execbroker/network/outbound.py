@@ -17,14 +17,14 @@ from ..decision.recorder import Recorder
 from ..keeper.held import HeldCall
 from ..keeper.places import Place
 from ..model import Grant
-from ..policy.host_rules import LOCALHOST
+from ..policy.hosts.rules import LOCALHOST
 from ..setup import Setup
 from ..wire.budget import OverLimit
 from . import dns, listening
 from .caller import Caller, Requests
 from .clients import Accepted, Held
-from .inside import Inside
 from .listening import Endpoint, is_loopback
+from .sandbox_side import Inside
 
 if TYPE_CHECKING:
     from .connections import Connections

@@ -14,11 +14,11 @@ from ..errors import BrokerError, SandboxError
 from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Place
 from ..keeper.tree import Tree
-from ..sandbox.resolver import cannot_enforce
+from ..sandbox.system_files import cannot_enforce
 from ..setup import Setup
 from ..wire.protocol import Calls, Kind
 from .caller import Caller, Notices, Requests
-from .inside import Inside
+from .sandbox_side import Inside
 
 if TYPE_CHECKING:
     from .expose import Exposed
@@ -154,7 +154,7 @@ class Network:
     def _connect(self, inside: Inside, tree: Tree, call: HeldCall) -> None:
         caller = Caller(
             grant=tree.place.grant,
-            host_call=tree.host_call,
+            app_call=tree.app_call,
             notify=partial(tree.refusals.hold, by=call.ruling.request if call.ruling else None),
             refused=tree.refusals.denied_connection,
             while_alive=call.while_alive,

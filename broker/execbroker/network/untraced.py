@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import anyio
 
-from ..policy.host_rules import Range
+from ..policy.hosts.rules import Range
 from ..wire.budget import Budget, Share
 from ..wire.protocol import Lent
 from .accepting import Listener

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from ..base.text import printable
 from ..model import ExecRequest, Verdict
-from .names import basename, views
+from .called_as import basename, views
 
 Check = Callable[[Sequence[str], str], str | None]
 """From a program's arguments and working directory to the harm that it would do, if any."""

@@ -13,17 +13,17 @@ from msgspec.structs import astuple
 from ..base import locations
 from ..errors import RulesError
 from ..model import ExecRequest, Grant, Verdict
-from .codex_matching import CodexNarrow, CodexWide, PrefixRule
+from .called_as import basename, views
+from .execs.codex_matching import CodexNarrow, CodexWide, PrefixRule
+from .execs.rules import Draft, Rule
+from .execs.verdicts import combine
 from .floor import floor
-from .host_rules import HostRule
-from .hosts import HostVerdict
+from .hosts.judge import HostVerdict
+from .hosts.rules import HostRule
 from .loading import codex, files, language
-from .names import basename, views
-from .rules import Draft, Rule
-from .verdicts import combine
 
 if TYPE_CHECKING:
-    from .explanation import Explanation
+    from .execs.explanation import Explanation
 
 _DEFAULT = Verdict(action="run", decided_by="default")
 _loaded: weakref.WeakValueDictionary[int, Policy] = weakref.WeakValueDictionary()
@@ -128,7 +128,7 @@ class Policy:
 
     def explain(self, request: ExecRequest) -> Explanation:
         """The rules that match, and why each other rule for the program does not."""
-        from .explanation import explain
+        from .execs.explanation import explain
 
         return explain(request, self._rules, self._wide, self._narrow)
 

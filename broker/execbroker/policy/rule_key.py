@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ..model import Grant
-from .host_rules import HostRule
+from .execs.rules import Rule
+from .hosts.rules import HostRule
 from .policy import Policy
-from .rules import Rule
 
 if TYPE_CHECKING:
     from ..question import Question

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 
 from ..errors import BrokerError
 from ..model import Connection, ExecRequest, Grant, LayerName, Verdict
-from .administrator import Administrator
 from .floor import floor
-from .host_rules import Range, allowing, is_loopback
-from .hosts import Hosts, HostVerdict
-from .layer import Layer
+from .hosts.judge import Hosts, HostVerdict
+from .hosts.rules import Range, allowing, is_loopback
+from .layers.administrator import Administrator
+from .layers.layer import Layer
+from .layers.project import Project
 from .policy import Policy, escalated_programs, host_rules, loaded_files
-from .project import Project
 
 if TYPE_CHECKING:
     from ..question import Question
-    from .layered_hosts import LayeredHosts
-    from .stack import Stack
+    from .layers.hosts import LayeredHosts
+    from .layers.stack import Stack
 
 AnyPolicy = Callable[[ExecRequest], Verdict | Awaitable[Verdict]]
 ConnectPolicy = Callable[[Connection], Verdict | Awaitable[Verdict]]
@@ -89,7 +89,7 @@ class PolicySource:
         if not isinstance(administrator, Administrator) or not isinstance(project, Project):
             return
         if not administrator.is_empty or project.origin.files:
-            from .stack import Stack  # Most sessions have only the user's layer.
+            from .layers.stack import Stack  # Most sessions have only the user's layer.
 
             stack = Stack(administrator, self.rules, own, project, self._codex_rules)
             self._stack, self._hosts, self._giving = stack, stack.hosts, stack.giving

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ..base import pipes
+from ..base.application_call import ApplicationCall
 from ..base.delivery import Delivery
 from ..base.ending import KILLED
-from ..base.hostcall import HostCall
 from ..base.tasks import race
 from ..base.text import own_line
 from ..errors import BrokerError, ExpiredError
@@ -136,8 +136,8 @@ async def collect(
     owner.workers.require_open()
     output = _Output(max_output, merge_stderr)
     if on_output is not None:
-        host_call = HostCall(owner.setup.carry)
-        output.delivery = Delivery(lambda chunk: host_call.call(on_output, *chunk))
+        app_call = ApplicationCall(owner.setup.carry)
+        output.delivery = Delivery(lambda chunk: app_call.call(on_output, *chunk))
     try:
         with ExitStack() as stack:
             if shell is not None:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from ..audit.encoding import from_json
+from ..base.application_call import ApplicationCall
 from ..base.delivery import Delivery
-from ..base.hostcall import HostCall
 from ..base.text import printable
 from ..base.threads import loop_scheduler
 from ..events import Event, from_record
@@ -21,11 +21,11 @@ class EventFeed:
     """No command waits for the function, and its failures change no verdict."""
 
     def __init__(
-        self, on_event: Callable[[Event], object], setup: Setup, host_call: HostCall
+        self, on_event: Callable[[Event], object], setup: Setup, app_call: ApplicationCall
     ) -> None:
         self._on_event = on_event
         self._setup = setup
-        self._host_call = host_call
+        self._app_call = app_call
         self._schedule = loop_scheduler()
         self._told: set[str] = set()
         self.delivery = Delivery(self._deliver)
@@ -49,7 +49,7 @@ class EventFeed:
     async def _deliver(self, line: bytes) -> None:
         try:
             event = from_record(from_json(line), dict(self._setup.labels))
-            await self._host_call.call(self._on_event, event)
+            await self._app_call.call(self._on_event, event)
         except (Exception, SystemExit) as error:
             self._tell("failed", f"on_event failed: {type(error).__name__}: {error}")
 

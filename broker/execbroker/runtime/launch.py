@@ -13,8 +13,8 @@ from io import FileIO
 import anyio
 from msgspec import Struct, field
 
+from ..base.application_call import ApplicationCall
 from ..base.ending import Ending
-from ..base.hostcall import HostCall
 from ..base.locations import native
 from ..base.paths import touches
 from ..base.tasks import race
@@ -82,10 +82,10 @@ class Start(Struct, frozen=True):
 async def start(owner: Owner, spec: LaunchSpec) -> Job:
     """Call this from the application's own task, whose context the command's requests then get."""
     check(spec)
-    host_call = HostCall(owner.setup.carry)
+    app_call = ApplicationCall(owner.setup.carry)
     with anyio.move_on_after(None if spec.timeout is None else spec.timeout + PATIENCE) as starting:
         try:
-            job = await _start(owner, spec, host_call)
+            job = await _start(owner, spec, app_call)
         except ValueError as error:
             raise BrokerError(f"cannot run the command: {error}") from None
         except OSError as error:
@@ -97,15 +97,15 @@ async def start(owner: Owner, spec: LaunchSpec) -> Job:
     return job
 
 
-async def _start(owner: Owner, spec: LaunchSpec, host_call: HostCall) -> Job:
+async def _start(owner: Owner, spec: LaunchSpec, app_call: ApplicationCall) -> Job:
     await anyio.lowlevel.checkpoint_if_cancelled()  # A cancelled caller starts nothing.
     owner.workers.require_open()
-    await owner.reloader.before_command(host_call)
+    await owner.reloader.before_command(app_call)
     await owner.places.prepare()
     directory = os.path.abspath(os.path.join(owner.setup.workspace.root, spec.cwd or ""))
     variables = owner.variables.allowlisted if spec.allowlist else owner.variables
     env, command = spec.env or {}, spec.command
-    tree = sandbox_tree(owner, {}, spec.notify or owner.setup.notify, host_call)
+    tree = sandbox_tree(owner, {}, spec.notify or owner.setup.notify, app_call)
     if not spec.watched_live:
         tree.refusals.tell = None
     tree.allowlist = spec.allowlist
@@ -140,7 +140,7 @@ async def open_descriptors(line: Line, spec: LaunchSpec, lent: ExitStack) -> Map
 
 
 def sandbox_tree(
-    owner: Owner, env: Mapping[str, str], notify: Callable[[str], None], host_call: HostCall
+    owner: Owner, env: Mapping[str, str], notify: Callable[[str], None], app_call: ApplicationCall
 ) -> Tree:
     """A new tree in the session's sandbox."""
     if loss := owner.places.loss():
@@ -154,7 +154,7 @@ def sandbox_tree(
         env=env,
         notify=notify,
         refusals=refusals,
-        host_call=host_call,
+        app_call=app_call,
     )
 
 
@@ -162,7 +162,7 @@ def behind_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     """`line` leads to a new job keeper in the sandbox. If this returns, the job owns it."""
     launch = _behind_trace_gate if owner.setup.gate == "trace" else _behind_shell_gate
     job = launch(owner, line, tree, first)
-    job.moved, job.clock, job.refusals = tree.moved, tree.host_call.clock, tree.refusals
+    job.moved, job.clock, job.refusals = tree.moved, tree.app_call.clock, tree.refusals
     return job
 
 
@@ -192,16 +192,16 @@ def _script(script: str) -> tuple[str, ...]:
     return ("bash", "-c", *(["--"] if script.startswith(("-", "+")) else []), script)
 
 
-def _past_layers(owner: Owner, shell: str) -> str:
-    """A sandbox can replace a link in a layer for installs, so the broker follows such a link."""
-    layered = [layer.real for layer in owner.places.installs]
-    return os.path.realpath(shell) if layered and touches(shell, layered) else shell
+def _past_overlays(owner: Owner, shell: str) -> str:
+    """A sandbox can replace a link in an overlay for installs, so the broker follows it."""
+    overlaid = [overlay.real for overlay in owner.places.installs]
+    return os.path.realpath(shell) if overlaid and touches(shell, overlaid) else shell
 
 
 def _own_shell(owner: Owner, tree: Tree) -> str:
     """The session's own shell is not judged, so the sandbox must not get to choose it.
 
-    A bash in a layer for installs is passed over, since a command could replace it there.
+    A bash in an overlay for installs is passed over, since a command could replace it there.
     """
     for folder in owner.variables.safe_path(tree.can_write).split(os.pathsep):
         shell = shutil.which("bash", path=folder)
@@ -216,7 +216,7 @@ def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Jo
         program = tree.place.keeper.shell or _own_shell(owner, tree)
         if argv[0] == "bash":
             argv = (os.path.basename(program), *argv[1:])  # BusyBox goes by this name.
-        program = _past_layers(owner, program)
+        program = _past_overlays(owner, program)
         tree.first = OWN_SHELL
     command = Command(program=program, argv=argv, cwd=first.cwd, env=first.env)
     return owner.start_job(line, Spawn(command, first.fds, first.attributes), tree, traced=True)
@@ -224,7 +224,7 @@ def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Jo
 
 def _behind_shell_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     """Even a program is started by the shell, since only the shell asks for verdicts."""
-    shell = first.argv[0] if first.is_native else _past_layers(owner, find_bash())
+    shell = first.argv[0] if first.is_native else _past_overlays(owner, find_bash())
     if first.is_shell or first.is_native:
         argv = first.argv
     elif first.argv[0] == "bash":

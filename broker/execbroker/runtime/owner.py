@@ -15,17 +15,16 @@ from msgspec import Struct
 
 from ..audit import AuditLog
 from ..audit.digests import Digests
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..base.late import late
 from ..base.tasks import start_beside
 from ..base.threads import off_loop
-from ..changes.session import Changes
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.context import Context
 from ..escalation.variables import Variables
-from ..files.refused import RefusedFiles
-from ..files.stops import FileStops, JobFiles
+from ..filestops.refused import RefusedFiles
+from ..filestops.stops import FileStops, JobFiles
 from ..keeper.held import Handlers
 from ..keeper.job import Job
 from ..keeper.places import Places
@@ -35,6 +34,7 @@ from ..keeper.tree import Tree
 from ..network.session import Network
 from ..sandbox import Scratch, Writable
 from ..setup import Setup
+from ..undo.session import Changes
 from ..wire.budget import Share
 from ..wire.line import Line
 from ..wire.protocol import Calls, Kind
@@ -77,7 +77,7 @@ def _open(setup: Setup, stack: ExitStack, feed: EventFeed | None) -> _Resources:
         workspace=setup.workspace.root,
         surface=setup.surface,
         approvals=setup.settings.approvals.mode,
-        **({"agent": setup.guest.name} if setup.guest else {}),
+        **({"agent": setup.agent.name} if setup.agent else {}),
         **({"isolated": True} if setup.isolated else {}),
         **({"labels": dict(setup.labels)} if setup.labels else {}),
     )
@@ -218,14 +218,14 @@ class Owner:
         for job in self._jobs:
             job.kill()
 
-    def applications_tree(self, writable: Writable, host_call: HostCall) -> Tree:
+    def applications_tree(self, writable: Writable, app_call: ApplicationCall) -> Tree:
         """The tree of a shell that the application spawns, in a sandbox that can write this."""
         return Tree(
             place=self.places.sandbox,
             can_write=lambda path: writable.can_write(path) or self.writable.can_write(path),
             env=self.variables.own,
             notify=self.setup.notify,
-            host_call=host_call,
+            app_call=app_call,
             rooted=False,
         )
 
@@ -250,7 +250,7 @@ class Owner:
         try:
             async with self.workers.running():
                 self.start(self.gate.serve, self.requests, self.recorder, self.workers, tree)
-                self.reloader.begin(tree.host_call)
+                self.reloader.begin(tree.app_call)
                 self.started.set()
                 await anyio.wait_readable(leash)
                 await self.network.drain(self._kill_jobs)
@@ -312,7 +312,7 @@ class Lease:
         return self.owner
 
     async def _open(self) -> None:
-        host_call = HostCall(self._setup.carry)
+        app_call = ApplicationCall(self._setup.carry)
         with ExitStack() as undo, ExitStack() as owned:
             leash, far_end = socket.socketpair()
             self._release = weakref.finalize(self, _let_go, leash, os.getpid())
@@ -325,10 +325,10 @@ class Lease:
             if self._on_event is not None:
                 from .event_feed import EventFeed
 
-                self._feed = EventFeed(self._on_event, setup, host_call)
+                self._feed = EventFeed(self._on_event, setup, app_call)
                 undo.callback(self._feed.delivery.abandon)
             self._owner = owner = Owner(setup, await off_loop(_open, setup, owned, self._feed))
-            tree = owner.applications_tree(self._writable, host_call)
+            tree = owner.applications_tree(self._writable, app_call)
             start_beside(partial(owner.run, tree, far_end, owned.pop_all()))
             undo.pop_all()
 

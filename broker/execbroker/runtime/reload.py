@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from ..base.hostcall import HostCall
+from ..base.application_call import ApplicationCall
 from ..base.paths import touches
 from ..base.tasks import Starter
 from ..base.text import printable
@@ -15,7 +15,7 @@ from ..base.threads import off_loop
 from ..decision.recorder import Recorder
 from ..errors import BrokerError, RulesError
 from ..model import LayerName
-from ..policy.layer import Layer, changed_files, difference
+from ..policy.layers.layer import Layer, changed_files, difference
 from ..policy.loading.files import Stamp
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
@@ -55,27 +55,27 @@ class Reloader:
         }
         self._questions: dict[LayerName, anyio.CancelScope] = {}
         self._turn = anyio.Lock(fast_acquire=True)
-        self._host_call: HostCall | None = None
+        self._app_call: ApplicationCall | None = None
 
-    def begin(self, host_call: HostCall) -> None:
+    def begin(self, app_call: ApplicationCall) -> None:
         """Record the first load, and watch the files if the session is to."""
         user = self._policy.layers.get("user")
         if self._policy.loaded or (user and user.origin.folder):
             self._recorder.policy(self._policy.loaded)
-        self._host_call = host_call
+        self._app_call = app_call
         if self._setup.watch_rules:
             self._start(self._watch)
 
-    async def before_command(self, host_call: HostCall) -> None:
+    async def before_command(self, app_call: ApplicationCall) -> None:
         """A command that starts just after an edit gets the new rules. It waits for no question.
 
         A question is put in the context of the latest command, which knows its chat or its client.
         """
-        self._host_call = host_call
+        self._app_call = app_call
         if self._setup.watch_rules:
             await self._look()
 
-    async def on_request(self, host_call: HostCall) -> bool:
+    async def on_request(self, app_call: ApplicationCall) -> bool:
         """Whether anything changed. After trying every layer, it raises the first failure."""
         changed, failures = False, []
         for name in self._policy.layers:
@@ -84,7 +84,7 @@ class Reloader:
                     new = await self._read(name)
                 if new is not None:
                     if self._needs_a_yes(new):
-                        await self._ask(new, host_call)
+                        await self._ask(new, app_call)
                     await self._adopt(new)
                     changed = True
             except BrokerError as error:
@@ -146,18 +146,18 @@ class Reloader:
             for path in paths
         )
 
-    async def _ask(self, new: Layer, host_call: HostCall) -> None:
+    async def _ask(self, new: Layer, app_call: ApplicationCall) -> None:
         shown = difference(self._policy.layers[new.name], new)
-        outcome = await self._asking.about_rules(host_call, shown)
+        outcome = await self._asking.about_rules(app_call, shown)
         if not outcome.allowed:
             paths = ", ".join(changed_files(self._policy.layers[new.name], new))
             raise RulesError(f"the sandbox could have written {printable(paths)}: {outcome.reason}")
 
     async def _adopt_after_yes(self, new: Layer, scope: anyio.CancelScope) -> None:
-        assert self._host_call is not None
+        assert self._app_call is not None
         with scope:
             try:
-                await self._ask(new, self._host_call)
+                await self._ask(new, self._app_call)
                 await self._adopt(new)
             except BrokerError as error:
                 self._setup.notify(str(self._note(error)))

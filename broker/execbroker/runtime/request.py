@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Protocol
 import anyio
 
 from ..approval.outcome import WITHDRAWN, Outcome
+from ..base.application_call import ApplicationCall
 from ..base.ending import Ending
-from ..base.hostcall import HostCall
 from ..base.text import printable
 from ..decision.connections import ConnectRuling, answered, host_refusal
 from ..decision.judge import OWN_SHELL, judge, judge_at_once, judge_host, judge_host_at_once
@@ -87,13 +87,13 @@ class RequestPath:
         planned, outcome, policy = _GONE, None, self._policy.pinned()
         try:
             with self.budget.waiting(request):
-                verdict = await judge(policy, request, tree.host_call)
+                verdict = await judge(policy, request, tree.app_call)
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 planned = plan(request, verdict, tree.under, parent, self._mode)
                 if planned.asks:
                     outcome = WITHDRAWN  # This stands if the wait is cancelled.
                     outcome = await self._asking.about_exec(
-                        tree.host_call, request, planned.route, policy
+                        tree.app_call, request, planned.route, policy
                     )
         except Exception as error:
             planned, outcome = _failed(error), None
@@ -119,13 +119,13 @@ class RequestPath:
         pid: int | None,
         parent: Ruling | None,
         grant: Grant | None,
-        host_call: HostCall,
+        app_call: ApplicationCall,
     ) -> ConnectRuling:
         """The whole path of a connection. It is recorded even if the wait is cancelled."""
         verdict, outcome, policy = host_refusal(_CALLER_GONE), None, self._policy.pinned()
         try:
             with self.budget.waiting(connection.request):
-                judged = await judge_host(policy, connection, grant, host_call)
+                judged = await judge_host(policy, connection, grant, app_call)
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 verdict = judged
                 if verdict.action == "ask" and self._never_asks(connection, grant):
@@ -133,7 +133,7 @@ class RequestPath:
                 elif verdict.action == "ask":
                     outcome = WITHDRAWN  # This stands if the wait is cancelled.
                     outcome = await self._asking.about_connection(
-                        host_call, connection, verdict, policy
+                        app_call, connection, verdict, policy
                     )
         except Exception as error:
             verdict, outcome = host_refusal(_cause(error)), None
@@ -148,7 +148,7 @@ class RequestPath:
         try:
             if proposal.diff:
                 with self.budget.waiting(proposal.parent.request if proposal.parent else None):
-                    outcome = await self._asking.about_files(tree.host_call, proposal)
+                    outcome = await self._asking.about_files(tree.app_call, proposal)
         except Exception as error:
             outcome = Outcome("error", reason=_cause(error))
         finally:
@@ -162,7 +162,7 @@ class RequestPath:
         """
         planned, outcome = Plan(Route(Verdict.run(reason, ask=True), "host"), asks=True), WITHDRAWN
         try:
-            call = HostCall(self._context.setup.carry)
+            call = ApplicationCall(self._context.setup.carry)
             outcome = await self._asking.about_source(call, request, planned.route, source)
         finally:
             if not outcome.allowed:
@@ -176,7 +176,7 @@ class RequestPath:
         """
         planned, outcome, policy = _GONE, None, self._policy.pinned()
         try:
-            judged = await judge(policy, request, tree.host_call)
+            judged = await judge(policy, request, tree.app_call)
             if judged.action == "deny":
                 verdict = judged
             elif judged.ask:
@@ -185,7 +185,7 @@ class RequestPath:
             if planned.asks:
                 outcome = WITHDRAWN  # This stands if the wait is cancelled.
                 outcome = await self._asking.about_exec(
-                    tree.host_call, request, planned.route, policy
+                    tree.app_call, request, planned.route, policy
                 )
         finally:
             ruling = self._record(request, planned, outcome, None, tree)
@@ -196,8 +196,8 @@ class RequestPath:
         return self._shares.get(id(ruling))
 
     def _never_asks(self, connection: Connection, grant: Grant | None) -> bool:
-        guest = self._context.setup.guest
-        return guest is not None and grant is guest.grant and connection.host in guest.never_ask
+        agent = self._context.setup.agent
+        return agent is not None and grant is agent.grant and connection.host in agent.never_ask
 
     def _record(
         self,

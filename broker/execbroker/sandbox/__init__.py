@@ -1,12 +1,12 @@
 """The sandbox: a profile says what commands may touch, and a backend makes it a launch."""
 
 from .backend import Backend, Launch, Upkeep
+from .build import default_profile
 from .choose import choose_backend
-from .default import default_profile
 from .grants import granted_writable, widen
 from .profile import Profile
 from .scratch import Scratch
-from .secrets import scrub
+from .secret_variables import scrub
 from .workspace import Workspace, find_workspace
 from .writable import Writable
 

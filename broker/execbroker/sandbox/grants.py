@@ -67,7 +67,7 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
     # What `read` uncovers stays read-only even in a writable folder.
     uncovered = [path for path in (*read, *sockets) if path in profile.hidden and path not in write]
     kept = [hole for hole in profile.read_only if not lifted(hole)]
-    placeholders = {path: text for path, text in profile.placeholders.items() if not lifted(path)}
+    stubs = {path: text for path, text in profile.stubs.items() if not lifted(path)}
     restored = {path: target for path, target in profile.restored.items() if not lifted(path)}
     # A command that may change git's files must be able to finish what it creates.
     changes_git = len(kept) < len(profile.read_only) or any(_in_git(p, workspace) for p in write)
@@ -80,7 +80,7 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
         sockets=(*profile.sockets, *sockets),
         network=profile.network or grant.network,
         links=profile.links | links,
-        placeholders=placeholders | protection.placeholders,
+        stubs=stubs | protection.stubs,
         restored=restored | protection.restored,
         git=None if changes_git else profile.git,
     )
@@ -179,7 +179,7 @@ def _seal(profile: Profile, writable: tuple[str, ...]) -> Protection:
         if within_any(path, profile.writable):
             continue
         if protection.exposed(path) and not os.path.lexists(os.path.dirname(path)):
-            _make_folder(os.path.dirname(path))  # or all of ~/.config would be the placeholder
+            _make_folder(os.path.dirname(path))  # or all of ~/.config would be the stub
         if within_any(path, protection.writable):
             protection.reserve_folder(path)
     for path in profile.routes:

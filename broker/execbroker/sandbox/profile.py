@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..base.paths import ancestors, within, within_any
-from .later import Pattern
+from .patterns import Pattern
 from .protection import Protection
 from .workspace import Workspace
 
@@ -23,10 +23,10 @@ class Access(Enum):
     WRITE = "write"
     HIDDEN = "hidden"
     PRIVATE = "private"  # the sandbox has one of its own
-    LAYERED = "layered"  # it reads the machine's files, and its changes go elsewhere
+    OVERLAID = "overlaid"  # it reads the machine's files, and its changes go elsewhere
 
 
-class Layer(Struct, frozen=True):
+class Overlay(Struct, frozen=True):
     """One of the user's folders, with the workspace's changes laid over it."""
 
     real: str
@@ -40,7 +40,7 @@ class Layer(Struct, frozen=True):
     """Whether it is for installed programs, and not a cache. No sandbox with a grant has it."""
 
     def takes(self, path: str) -> bool:
-        """Whether a change to `path` lands in this layer."""
+        """Whether a change to `path` lands in this overlay."""
         covered = (f"{self.real}/{name}" for name in self.covered)
         return within(path, self.real) and not within_any(path, covered)
 
@@ -73,7 +73,7 @@ class Profile(Struct, frozen=True):
     # What the sandbox's commands must find in their environment.
     env: dict[str, str] = field(default_factory=dict)
     # Read-only paths to create if they are missing: a file's text, or None for a folder.
-    placeholders: dict[str, str | None] = field(default_factory=dict)
+    stubs: dict[str, str | None] = field(default_factory=dict)
     # Paths that cannot be mounted, and so are put back at the end: a link's target, or None for
     # a path that must not exist.
     restored: dict[str, str | None] = field(default_factory=dict)
@@ -106,8 +106,8 @@ class Profile(Struct, frozen=True):
     # The workspace's plain cache folder, and the variables that lead tools to their caches.
     cache: str = ""
     cache_env: dict[str, str] = field(default_factory=dict)
-    # The layered folders, and a descriptor of the namespace in which they are mounted.
-    layers: tuple[Layer, ...] = ()
+    # The overlaid folders, and a descriptor of the namespace in which they are mounted.
+    overlays: tuple[Overlay, ...] = ()
     namespace: int = -1
     # What is mounted at these paths, whatever the other fields say of them.
     binds: dict[str, Bind] = field(default_factory=dict)
@@ -153,7 +153,7 @@ class Profile(Struct, frozen=True):
             self,
             read_only=tuple(dict.fromkeys(self.read_only) | found.read_only | found.loose),
             loose=tuple(found.loose.keys() - found.read_only.keys()),
-            placeholders=found.placeholders | self.placeholders,
+            stubs=found.stubs | self.stubs,
             restored=found.restored | self.restored,
         )
 
@@ -166,21 +166,21 @@ class Profile(Struct, frozen=True):
         shown = {*self.visible, *self.sockets}
         if not self.isolated:
             shown.update(t for t in self.anchors if within(t, VAR_TMP) and t not in self.hidden)
-        layered = {layer.real for layer in self.layers}
-        covered = {f"{each.real}/{name}": each for each in self.layers for name in each.covered}
-        for path, layer in covered.items():
-            if within(self.cache, path) and not layer.installs:
+        overlaid = {overlay.real for overlay in self.overlays}
+        covered = {f"{each.real}/{name}": each for each in self.overlays for name in each.covered}
+        for path, overlay in covered.items():
+            if within(self.cache, path) and not overlay.installs:
                 wanted[path] = Access.HIDDEN
             elif path not in self.hidden:
                 shown.add(path)
         layout = {"/": Access.HIDDEN if self.isolated else Access.READ}
-        for path in sorted({*wanted, *shown, *layered}):
+        for path in sorted({*wanted, *shown, *overlaid}):
             above, access = access_at(layout, path), wanted.get(path)
-            if path in layered:
-                layout[path] = Access.LAYERED
+            if path in overlaid:
+                layout[path] = Access.OVERLAID
                 continue
             if path in shown and access is not Access.WRITE:
-                if above in (Access.HIDDEN, Access.PRIVATE, Access.LAYERED):
+                if above in (Access.HIDDEN, Access.PRIVATE, Access.OVERLAID):
                     layout[path] = Access.READ
                     continue
                 if access is Access.HIDDEN:
@@ -190,11 +190,11 @@ class Profile(Struct, frozen=True):
             if access is Access.HIDDEN and above is Access.PRIVATE:
                 continue
             if (
-                above is Access.LAYERED
+                above is Access.OVERLAID
                 and os.path.dirname(path) not in layout
                 and path not in covered
             ):
-                continue  # The layer masks it.
+                continue  # The overlay masks it.
             if access is not None and access is not above:
                 layout[path] = access
         return layout

@@ -10,12 +10,12 @@ from ..base.paths import ancestors, lookup, within_any
 
 
 class Protection:
-    """Collects the `read_only`, `placeholders` and `restored` fields of a profile."""
+    """Collects the `read_only`, `stubs` and `restored` fields of a profile."""
 
     def __init__(self, writable: tuple[str, ...]) -> None:
         self.writable = writable
         self.read_only: dict[str, None] = {}
-        self.placeholders: dict[str, str | None] = {}
+        self.stubs: dict[str, str | None] = {}
         self.restored: dict[str, str | None] = {}
         # These are read-only too, but the folders above them can still be renamed.
         self.loose: dict[str, None] = {}
@@ -27,7 +27,7 @@ class Protection:
         """A copy to add to, which looks at the file system afresh."""
         other = Protection(self.writable)
         other.read_only |= self.read_only
-        other.placeholders |= self.placeholders
+        other.stubs |= self.stubs
         other.restored |= self.restored
         other.loose |= self.loose
         other.fixed = self.fixed
@@ -74,7 +74,7 @@ class Protection:
         while not os.path.lexists(parent := os.path.dirname(real)):
             real, text = parent, None
         self.read_only[real] = None
-        self.placeholders[real] = text
+        self.stubs[real] = text
 
     def reserve_folder(self, path: str) -> None:
         """Protect a folder, and what the links in it lead to."""
@@ -85,7 +85,7 @@ class Protection:
                     self.keep(entry.path)
 
     def forbid(self, path: str) -> None:
-        """Protect a file that must not appear, and for which a placeholder would do harm."""
+        """Protect a file that must not appear, and for which a stub would do harm."""
         if os.path.lexists(path):
             self.keep(path)
         elif self.exposed(path):

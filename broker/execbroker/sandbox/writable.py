@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable
 
 from ..base.paths import lookup, within, within_any
-from .layers import is_replaced
+from .home.overlays import is_replaced
 from .profile import PRIVATE, Access, Profile, access_at
 
 
@@ -35,12 +35,14 @@ class Writable:
         self._holes: dict[str, tuple[int, int, int]] = {}
         self._layout: dict[str, Access] = {}
         self._views: tuple[str, ...] = ()
-        self._installs = [layer for layer in profile.layers if layer.installs] if profile else []
+        self._installs = (
+            [overlay for overlay in profile.overlays if overlay.installs] if profile else []
+        )
         self._isolated = profile is not None and profile.isolated
         self._links = profile.links if profile else {}
         if profile is not None:
             self._layout = layout = profile.layout()
-            self._views = (*profile.temporary, *(layer.real for layer in profile.layers))
+            self._views = (*profile.temporary, *(overlay.real for overlay in profile.overlays))
             self._writable = tuple(path for path in layout if layout[path] is Access.WRITE)
             for path, access in layout.items():
                 shut = access in (Access.READ, Access.HIDDEN) and within_any(path, self._writable)
@@ -109,15 +111,15 @@ class Writable:
     def _in_view(self, entry: str, status: os.stat_result | None) -> bool:
         """Whether a sandbox can put a file of its own there, while the machine's stays the same.
 
-        A layer for installs counts only where it differs from the machine. That answer can go
-        stale, which is safe because a command that escalates never has such a layer.
+        An overlay for installs counts only where it differs from the machine. That answer can go
+        stale, which is safe because a command that escalates never has such an overlay.
         """
         if not entry.startswith(self._views) or entry in self._views:
             return False
-        for layer in self._installs:
-            if layer.takes(entry):
-                return status is None or is_replaced(layer, entry, status)
-        return access_at(self._layout, entry) in (Access.PRIVATE, Access.LAYERED)
+        for overlay in self._installs:
+            if overlay.takes(entry):
+                return status is None or is_replaced(overlay, entry, status)
+        return access_at(self._layout, entry) in (Access.PRIVATE, Access.OVERLAID)
 
     def _in_hole(self, path: str) -> bool:
         nearest = max((root for root in self._writable if within(path, root)), key=len)

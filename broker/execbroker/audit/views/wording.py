@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...base.agent_scripts import shown
 from ...base.text import printable, quote
-from ...base.unwrap import shown
 from ..chain import ENVELOPE
 from ..reader import Record
 from .context import link, refused

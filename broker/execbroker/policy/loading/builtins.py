@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from ...model import Action, Grant, Verdict
-from ..host_rules import canonical_entry
-from ..rules import Prefix, Rule
+from ..execs.rules import Prefix, Rule
+from ..hosts.rules import canonical_entry
 
 _POSITIONAL = ("program", "args", "action", "reason", "env", "watch")
 _PARAMETERS = (

@@ -10,10 +10,10 @@ from contextlib import suppress
 
 from ...base.hostnames import host_and_port
 from ...base.text import command_line
-from ..codex_matching import PrefixRule
-from ..host_rules import HostAction, HostRule, is_loopback
-from ..names import basename
-from ..rules import Draft, Rule
+from ..called_as import basename
+from ..execs.codex_matching import PrefixRule
+from ..execs.rules import Draft, Rule
+from ..hosts.rules import HostAction, HostRule, is_loopback
 from .builtins import Mistake, as_boolean, as_list, as_prefix, as_string, bind, examples, suggest
 
 _PREFIX_RULE = ("pattern", "decision", "match", "not_match", "justification", "canonical_matching")

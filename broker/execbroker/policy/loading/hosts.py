@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ...base.hostnames import port_number, split_port
-from ..host_rules import WEB_PORTS, HostAction, HostRule, pattern, require_narrow
-from ..hosts import HostVerdict
-from ..rules import Draft
+from ..execs.rules import Draft
+from ..hosts.judge import HostVerdict
+from ..hosts.rules import WEB_PORTS, HostAction, HostRule, pattern, require_narrow
 from .builtins import Mistake, as_boolean, as_choices, as_program, as_string, bind, suggest
 
 _HOST = ("name", "port", "action", "reason", "ask", "program")

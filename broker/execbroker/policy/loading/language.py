@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 
 from ...base.text import command_line, printable
 from ...errors import RulesError
-from ..argv import Arguments, tool_of
-from ..conditions import narrow_miss, wide_miss
-from ..known_options import Tool
-from ..names import basename
-from ..rules import Draft, Rule
+from ..arguments.argv import Arguments, tool_of
+from ..arguments.known_options import Tool
+from ..called_as import basename
+from ..execs.conditions import narrow_miss, wide_miss
+from ..execs.rules import Draft, Rule
 from . import codex, hosts
 from .builtins import Mistake, make_default, make_grant, make_rule
 

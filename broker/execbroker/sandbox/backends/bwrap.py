@@ -14,16 +14,17 @@ from ...base import locations
 from ...base.paths import homes
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from .. import placeholders, resolver
+from .. import system_files
 from ..backend import Backend, Launch
-from ..credentials import blank_text
+from ..home.credentials import blank_text
 from ..profile import Access, Profile, access_at
-from ..ssh import included_by_ssh
+from ..protect import stubs
+from ..system_files import included_by_ssh
 from ..workspace import Workspace
 from ..writable import Writable
 from .landlock import kernel_abi
 from .layout import empty_anchors, pins, present_layout, without_protection
-from .mounts import Mounts
+from .upkeep import Mounts
 
 _INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
 _TOO_OLD = "this bubblewrap is too old. Install version 0.8 or later"
@@ -54,16 +55,16 @@ class Bubblewrap(Backend):
         argv = self._namespaces(profile.network)
         with ExitStack() as stack:
             profile = profile.current()
-            held = stack.enter_context(placeholders.held(profile, sweeps=profile.stops))
+            held = stack.enter_context(stubs.held(profile, sweeps=profile.stops))
             present = present_layout(profile)
             layout = pins(present, profile.loose) | present
             first = without_protection(layout, profile) if self._mounts_later(command) else layout
             mounts, fds = _mounts(profile, first, stack)
             upkeep = Mounts(profile, layout, held, stack)
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
-            if profile.layers:
-                enter = [locations.native("execbroker-layers"), "enter", str(profile.namespace)]
-                argv = [*enter, *(layer.folder for layer in profile.layers), "--", *argv]
+            if profile.overlays:
+                enter = [locations.native("execbroker-overlays"), "enter", str(profile.namespace)]
+                argv = [*enter, *(overlay.folder for overlay in profile.overlays), "--", *argv]
                 fds += (profile.namespace,)
             argv += ["--", *confine, "--", *command]
             yield Launch(argv, (*fds, upkeep.info_fd), upkeep, own_network=not profile.network)
@@ -170,7 +171,9 @@ def _mounts(
         stack.callback(os.close, fds[-1])
         return [how, str(fds[-1]), path]
 
-    views = {layer.real: f"{layer.folder}/view" for layer in profile.layers} | profile.temporary
+    views = {
+        overlay.real: f"{overlay.folder}/view" for overlay in profile.overlays
+    } | profile.temporary
     anchors = dict.fromkeys(empty_anchors(profile, layout), Access.PRIVATE)
     binds = dict.fromkeys(profile.binds, Access.READ)
     for path, access in sorted((binds | layout | anchors).items()):
@@ -209,9 +212,9 @@ def _mounts(
         for name in _KERNEL_CONTROLS:
             argv += ["--ro-bind-try", f"/proc/{name}", f"/proc/{name}"]
     if not profile.network:
-        for path, text in resolver.replacements().items():
+        for path, text in system_files.replacements().items():
             argv += cover(path, text)
-    elif access_at(layout, real := os.path.realpath(resolver.RESOLV_CONF)) is Access.HIDDEN:
+    elif access_at(layout, real := os.path.realpath(system_files.RESOLV_CONF)) is Access.HIDDEN:
         argv += ["--ro-bind-try", real, real]
     return argv + last, tuple(fds)
 

@@ -17,16 +17,17 @@ from ...base.paths import within, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
 from ...settings import LimitSettings
-from .. import placeholders, resolver
+from .. import system_files
 from ..backend import Backend, Launch
-from ..credentials import blank_text
+from ..home.credentials import blank_text
 from ..profile import PRIVATE, Access, Profile
+from ..protect import stubs
 from ..scratch import Scratch
 from ..workspace import Workspace
 from ..writable import Writable
 from .container_launch import ContainerLaunch
 from .layout import empty_anchors, pins, present_layout
-from .mounts import Mounts
+from .upkeep import Mounts
 
 STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
 _OWN = os.path.dirname(STAND_INS)
@@ -148,7 +149,7 @@ class Container(Backend):
         argv += [f"--device={path}" for path in profile.devices]
         with ExitStack() as stack:
             profile = profile.current()
-            held = stack.enter_context(placeholders.held(profile))
+            held = stack.enter_context(stubs.held(profile))
             scratch = Scratch()
             stack.callback(scratch.remove)
             layout = _layout(profile)
@@ -166,8 +167,8 @@ class Container(Backend):
                 argv += [_mount(own, _OWN, writable=False), *_mounts(layout, scratch.path)]
                 if not profile.network:
                     with open(f"{scratch.path}/resolv.conf", "wb") as file:
-                        file.write(resolver.RESOLVER_TEXT)
-                    argv.append(_mount(file.name, resolver.RESOLV_CONF, writable=False))
+                        file.write(system_files.RESOLVER_TEXT)
+                    argv.append(_mount(file.name, system_files.RESOLV_CONF, writable=False))
                 listener = stack.enter_context(socket.socket(socket.AF_UNIX))
                 listener.bind(f"{own}/line")
                 listener.listen(1)

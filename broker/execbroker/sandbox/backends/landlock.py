@@ -13,11 +13,11 @@ from ...base import locations
 from ...base.paths import touches, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from .. import placeholders
 from ..backend import Backend, Launch
 from ..profile import Access, Profile
+from ..protect import stubs
 
-_OPTIONS = {Access.READ: "--read", Access.LAYERED: "--read", Access.WRITE: "--write"}
+_OPTIONS = {Access.READ: "--read", Access.OVERLAID: "--read", Access.WRITE: "--write"}
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 _SHARED_MEMORY = "/dev/shm"  # semaphores live there: without it, no pool of Python processes
 _ABSENT = (
@@ -76,8 +76,8 @@ class Landlock(Backend):
             argv += ["--device", f"/dev/{name}"]
         for socket in profile.sockets:
             argv += ["--socket", socket]
-        # A placeholder would hold nothing here, but links can still be put back at the end.
-        with placeholders.held(replace(profile, placeholders={})):
+        # A stub would hold nothing here, but links can still be put back at the end.
+        with stubs.held(replace(profile, stubs={})):
             yield Launch([*argv, "--", *command])
 
     def explain(self, stderr: str) -> str:

@@ -1,0 +1,324 @@
+"""Answering one job's calls that concern protected files, so that they seem to work as usual.
+
+A write goes to a draft. The drafts of a process are settled together when it exits, or sooner if
+they are closed and the job starts or ends a program. A rename onto a protected name brings the
+whole file, so it is settled at once. A move from another mount is a copy and then a removal, and
+the copy is settled before that removal.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
+from typing import NamedTuple
+
+import anyio
+from msgspec.structs import replace
+
+from ..base import content
+from ..base.content import MISSING, Content
+from ..base.paths import within
+from ..base.threads import off_loop
+from ..keeper.held import HeldCall
+from ..keeper.tree import Tree
+from ..sandbox.protect.stubs import is_stub
+from . import moves
+from .change import Action, FileChange
+from .drafts import Draft, Drafts
+from .edits import Edit
+from .review import Review, Services
+from .scope import Scope
+
+_NO_REPLACE = 1  # RENAME_NOREPLACE
+_EXCLUSIVE = os.O_CREAT | os.O_EXCL
+_PLAIN = (stat.S_IFREG, stat.S_IFLNK)
+
+
+class _Then(IntEnum):
+    """These are in the order of `enum outcome` in csrc/keeper/files.c."""
+
+    GO_ON = 0
+    DONE = 1
+    REDIRECT = 2
+    EXIT_FAILING = 3
+
+
+class _Step(IntEnum):
+    """These are in the order of `enum stepping` in csrc/keeper/files.c."""
+
+    OFF = 0
+    ON = 1
+    REMOVALS_TOO = 2
+
+
+class _Reply(NamedTuple):
+    then: _Then = _Then.GO_ON
+    error: int = 0
+    path: str | None = None
+
+
+_GO_ON, _DONE = _Reply(), _Reply(_Then.DONE)
+
+
+def _failing(number: int) -> _Reply:
+    return _Reply(error=number)
+
+
+class Staging:
+    def __init__(
+        self, services: Services, scope: Scope, tree: Tree, tell: Callable[[FileChange], None]
+    ) -> None:
+        self._services = services
+        self._scope = scope
+        self._tell = tell
+        self._drafts = Drafts(services.tmpdir)
+        self._review = Review(services, scope, tree, tell)
+        self._turn = anyio.Lock(fast_acquire=True)
+        self._must_fail: set[int] = set()
+        self._movers: dict[int, str] = {}
+        """The processes that move by copying, each with the path that holds its originals."""
+        self.lost_a_change = False
+        """Whether a change was refused too late to make its own process fail."""
+
+    async def answer(self, call: HeldCall, change: FileChange) -> None:
+        async with self._turn:
+            try:
+                reply = await self._answer(change)
+            except OSError as error:
+                reply = _failing(error.errno or errno.EIO)
+            if reply is _GO_ON:
+                self._tell(change)
+            self._note_mover(change, reply)
+            step = _Step.REMOVALS_TOO if self._movers else _Step.ON
+            step = step if self._drafts or self._must_fail else _Step.OFF
+            call.reply(reply.error, reply.then, step, strings=[reply.path] if reply.path else [])
+
+    def _note_mover(self, change: FileChange, reply: _Reply) -> None:
+        if change.action is Action.EXIT:
+            self._movers.pop(change.pid, None)
+        elif change.ruling and os.path.basename(change.ruling.request.path) == "mv":
+            self._movers[change.pid] = "/"  # The keeper does not hold every rename that fails.
+        elif change.action is Action.RENAME and reply.error == errno.EXDEV:
+            self._movers[change.pid] = change.path
+
+    async def _would_lose_original(self, change: FileChange) -> bool:
+        """Whether this removes what was to be moved, although its copy has been refused."""
+        source = self._movers.get(change.pid)
+        if source is None or not within(change.path, source):
+            return False
+        own = (draft for draft in self._drafts.staged.values() if draft.change.pid == change.pid)
+        if copies := [draft for draft in own if os.path.lexists(draft.file)]:
+            await self._settle(copies, copies[0].change)
+        return change.pid in self._must_fail
+
+    def close(self) -> None:
+        """The job is gone."""
+        drafts = list(self._drafts.staged.values())
+        if drafts:
+            self._review.refuse([draft.intent() for draft in drafts], "the command was ended first")
+        for draft in (*drafts, *self._drafts.lingering):
+            self._drafts.retire(draft, None)
+
+    async def _answer(self, change: FileChange) -> _Reply:
+        action, path, scope = change.action, change.path, self._scope
+        if action in (Action.EXEC, Action.EXIT):
+            return await self._pause(change)
+        if action is Action.LOOK:
+            draft = self._drafts.staged.get(path)
+            return _Reply(_Then.REDIRECT, path=draft.file) if draft else _GO_ON
+        if action in (Action.UNLINK, Action.RMDIR) and await self._would_lose_original(change):
+            return _failing(errno.EACCES)
+        paths = [path, change.other] if action in (Action.RENAME, Action.LINK) else [path]
+        protected = [each for each in paths if scope.is_protected(each)]
+        if any(map(scope.is_fixed, protected)):
+            if change.refused or change.futile:
+                return _GO_ON
+            self._tell(replace(change, refused=True))
+            return _failing(errno.EROFS)
+        made = [each for each in protected if scope.is_being_made(each, change.ruling)]
+        is_staged = any(each in self._drafts.staged for each in paths)
+        if made and made == protected and not change.refused and not is_staged:
+            self._services.arrivals.expect(made)
+            return _GO_ON
+        if action is Action.RMDIR:
+            return await self._remove_folder(change)
+        if action is Action.RENAME and stat.S_ISDIR(change.before):
+            return await self._move_folder(change)
+        if not protected:
+            return _GO_ON
+        if action is Action.RENAME:
+            return await self._rename(change)
+        return self._make_folder(change) if action is Action.MKDIR else self._stage(change)
+
+    def _stage(self, change: FileChange) -> _Reply:
+        action, path, drafts = change.action, change.path, self._drafts
+        if action is Action.LINK and not self._scope.is_protected(path):
+            return _failing(errno.EXDEV)  # This is what a mount would make of it.
+        now = drafts.read(path)
+        if now.kind not in (0, *_PLAIN):
+            return _GO_ON
+        creates = action in (Action.LINK, Action.SYMLINK, Action.MKNOD)
+        if now != MISSING and (creates or (action is Action.WRITE and _is_exclusive(change))):
+            return _failing(errno.EEXIST)
+        if now == MISSING and not (creates or (action is Action.WRITE and _may_create(change))):
+            return _failing(errno.ENOENT)
+        if action is Action.WRITE:
+            return _Reply(_Then.REDIRECT, path=drafts.stage(path, change).file)
+        if action is Action.UNLINK:
+            if path not in drafts.staged and is_stub(os.lstat(path)):
+                return _DONE
+            new = MISSING
+        elif action is Action.CHMOD and now.kind == stat.S_IFREG:
+            new = now._replace(mode=change.mode & 0o777)
+            if draft := drafts.staged.get(path):  # It may be open, so it must not be replaced.
+                return _Reply(_Then.REDIRECT, path=draft.file)
+        elif action is Action.SYMLINK:
+            new = Content(stat.S_IFLNK, 0, os.fsencode(change.other))
+        elif action is Action.LINK:
+            new = self._source(change.other)
+        else:
+            return _failing(errno.EPERM)
+        drafts.stage(path, change, new)
+        return _DONE
+
+    def _source(self, path: str) -> Content:
+        """The content of a file that is to get another name."""
+        if self._scope.is_fixed(path):
+            raise OSError(errno.EXDEV, "")  # `mv` then copies it, with the sandbox's own rights.
+        if (found := self._drafts.read(path)).kind not in _PLAIN:
+            raise OSError(errno.ENOENT if found == MISSING else errno.EPERM, "")
+        return found
+
+    def _make_folder(self, change: FileChange) -> _Reply:
+        """An empty folder makes nothing run, so it needs no question."""
+        if (draft := self._drafts.staged.get(change.path)) is not None:
+            if draft.read() != MISSING or not stat.S_ISDIR(change.before):
+                return _failing(errno.EEXIST)
+            self._drafts.retire(draft, None)
+            return _DONE
+        if change.futile or not change.refused:
+            return _GO_ON
+        self._tell(replace(change, refused=False))
+        with content.parent_of(change.path) as (folder, name):
+            os.mkdir(name, change.mode & 0o777, dir_fd=folder)
+        return _DONE
+
+    async def _remove_folder(self, change: FileChange) -> _Reply:
+        path, scope, drafts = change.path, self._scope, self._drafts
+        if change.futile or scope.is_fixed(path) or path == scope.root:
+            return _GO_ON
+        inside = [draft for draft in drafts.staged.values() if within(draft.path, path)]
+        if not (inside or change.refused or scope.holds_mount(path)):
+            return _GO_ON
+        names = {f"{path}/{name}" for name in os.listdir(path)}
+        if not names <= drafts.staged.keys() or any(each.read() != MISSING for each in inside):
+            return _failing(errno.ENOTEMPTY)
+        if not inside and is_stub(os.lstat(path)):
+            return _DONE  # It is not the project's, and `git clean` must not trip over it.
+        batch = [*inside, drafts.stage(path, change, MISSING)]
+        # If no question is needed, the name is free again at once.
+        needs_none = all(self._review.goes_with(draft.path, [path]) for draft in batch)
+        if needs_none and not await self._settle(batch, change):
+            return _failing(errno.EACCES)
+        return _DONE
+
+    async def _rename(self, change: FileChange) -> _Reply:
+        source, target, drafts = change.path, change.other, self._drafts
+        if change.flags & ~_NO_REPLACE:
+            return _failing(errno.EINVAL)
+        if self._scope.is_fixed(target):
+            return _failing(errno.EXDEV)
+        new, old = self._source(source), drafts.read(target)
+        if old != MISSING and change.flags:
+            return _failing(errno.EEXIST)
+        if old.kind == stat.S_IFDIR:
+            return _failing(errno.EISDIR)
+        if source == target:
+            return _DONE
+        if self._scope.is_protected(source):
+            if self._scope.is_protected(target):
+                renamed = drafts.stage(target, change, new)
+                if source in drafts.staged:  # It may still be open.
+                    os.rename(drafts.staged[source].file, renamed.file)
+            else:
+                self._review.apply([Edit(target, old, new)], change)
+            drafts.stage(source, change, MISSING)
+            return _DONE
+        if not await self._review.settle([Edit(target, content.read(target), new)], change):
+            self._must_fail.add(change.pid)  # `git switch` would only warn, and exit with 0.
+            return _failing(errno.EACCES)
+        if draft := drafts.staged.get(target):
+            drafts.retire(draft, None)
+        self._tell(replace(change, action=Action.UNLINK, other="", flags=0, refused=False))
+        content.write(source, MISSING)
+        return _DONE
+
+    async def _move_folder(self, change: FileChange) -> _Reply:
+        source, target, scope = change.path, change.other, self._scope
+        if scope.is_fixed(target) or change.refused:
+            return _GO_ON
+        if change.flags & ~_NO_REPLACE:
+            return _failing(errno.EINVAL)
+        if change.flags and change.other_before:
+            return _failing(errno.EEXIST)
+        if scope.is_fixed(source):
+            return _failing(errno.EXDEV)
+        if not (edits := await off_loop(moves.edits_of_move, source, target, scope, source)):
+            return _GO_ON
+        if scope.holds_mount(source) or scope.holds_mount(target):
+            return _failing(errno.EBUSY)
+        if any(scope.is_fixed(edit.path) for edit in edits):
+            return _failing(errno.EROFS)
+        move = partial(moves.move, source, target, scope, edits, partial(self._tell, change))
+        return _DONE if await self._review.settle(edits, change, move) else _failing(errno.EACCES)
+
+    async def _pause(self, change: FileChange) -> _Reply:
+        """A process is about to exec or exit."""
+        leaving = change.pid if change.action is Action.EXIT else None
+        self._drafts.revive(change)
+        batches: dict[int, list[Draft]] = {}
+        for draft in self._drafts.staged.values():
+            batches.setdefault(draft.change.pid, []).append(draft)
+        for writer, batch in batches.items():
+            is_ready = writer == leaving or not any(draft.is_open() for draft in batch)
+            if is_ready and not await self._settle(batch, batch[0].change):
+                if writer == leaving:
+                    self._must_fail.add(writer)
+                else:
+                    self.lost_a_change = True
+        if leaving not in self._must_fail:
+            return _GO_ON
+        self._must_fail.remove(leaving)
+        return _GO_ON if change.flags & 0xFF else _Reply(_Then.EXIT_FAILING)
+
+    async def _settle(self, batch: list[Draft], by: FileChange) -> bool:
+        seen: dict[Draft, Content] = {}
+        try:
+            seen = {draft: draft.read() for draft in batch}
+            edits = [
+                Edit(draft.path, content.read(draft.path), new)
+                for draft, new in seen.items()
+                if new.kind in _PLAIN or draft.removes
+            ]
+        except OSError as error:
+            self._review.refuse([draft.intent() for draft in batch], str(error.strerror))
+            done = False
+        else:
+            done = await self._review.settle(edits, by)
+        for draft in batch:
+            self._drafts.retire(draft, seen.get(draft))
+        if not done and by.pid in self._movers:
+            self._must_fail.add(by.pid)
+        return done
+
+
+def _may_create(change: FileChange) -> bool:
+    return bool(change.flags & os.O_CREAT)
+
+
+def _is_exclusive(change: FileChange) -> bool:
+    return change.flags & _EXCLUSIVE == _EXCLUSIVE

@@ -1,0 +1,135 @@
+"""Telling each job keeper which file changes matter, and passing on what it reports."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+from collections.abc import Awaitable, Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from ..approval.outcome import Outcome
+from ..base.ending import Ending
+from ..decision.proposal import Proposal
+from ..escalation.context import Context
+from ..keeper.held import HeldCall
+from ..keeper.tree import Tree
+from ..wire.line import Line
+from ..wire.protocol import Kind
+from .arrivals import Arrivals
+from .change import Action, FileChange, Listener
+from .scope import Scope
+
+if TYPE_CHECKING:
+    from .staging import Staging
+
+Decide = Callable[[Proposal, Tree], Awaitable[Outcome]]
+
+
+class FileStops:
+    """One for each session."""
+
+    def __init__(self, context: Context, decide: Decide) -> None:
+        self._context = context
+        self._places = context.places
+        self._decide = decide
+        self._made: set[str] = set()
+        self.listeners: list[Listener] = []
+        self.captured: list[str] = []
+        """The strings of WATCH that undo asks for."""
+
+    def watch(self, line: Line, tree: Tree, traced: bool) -> JobFiles:
+        """Call this just before a job's SPAWN."""
+        files, places = JobFiles(self.listeners, tree), self._places
+        wanted = [f"r{folder}" for listener in self.listeners for folder in listener.reported]
+        wanted += [f"h{folder}" for listener in self.listeners for folder in listener.held]
+        # The broker cannot tell what an application's own sandbox hides or keeps read-only.
+        if tree.place.where != "host" and places.backend_name not in ("none", "executor"):
+            scope = Scope(places.profile, tree.place.grant, self._arrivals.linked, self._made)
+            files.guard = partial(self._staging, scope, tree)
+            files.arrivals = self._arrivals
+            wanted += scope.watched()
+        wanted += self.captured
+        if tree.place.where == "host":
+            files.stops, quiet = traced and bool(wanted), [""]
+            wanted += [f"r{overlay.real}" for overlay in places.installs]
+            files.also_tell = self._note_outside
+        else:
+            files.stops, quiet = traced, ["/dev", "/proc", *places.profile.writable]
+            if places.backend_name != "landlock":  # which refuses writes there
+                quiet.append("/tmp")
+        if files.stops:
+            line.send(Kind.WATCH, strings=[*wanted, *(f"q{folder}" for folder in quiet)])
+        return files
+
+    def _note_outside(self, change: FileChange) -> None:
+        """An overlay would go on showing what it saw before this change."""
+        for overlay in self._places.installs:
+            if overlay.takes(change.path) or overlay.takes(change.other):
+                self._places.stale.add(overlay)
+
+    @cached_property
+    def _arrivals(self) -> Arrivals:
+        root = self._context.setup.workspace.root
+        return Arrivals(root, self._context.recorder, self._places.reprotect)
+
+    def _staging(self, scope: Scope, tree: Tree, tell: Callable[[FileChange], None]) -> Staging:
+        from .review import Services  # Most sessions never touch a protected file.
+        from .staging import Staging
+
+        path = self._context.variables.safe_path(self._places.writable.can_write)
+        services = Services(
+            decide=self._decide,
+            find_git=partial(self._find_git, path),
+            arrivals=self._arrivals,
+            reprotect=self._places.reprotect,
+            tmpdir=os.path.realpath(self._places.tmpdir),
+        )
+        return Staging(services, scope, tree, tell)
+
+    def _find_git(self, path: str) -> str | None:
+        git = shutil.which("git", path=path)
+        return None if git is None or self._places.writable.can_write(git) else git
+
+
+class JobFiles:
+    """The file changes of one job."""
+
+    def __init__(self, listeners: list[Listener], tree: Tree) -> None:
+        self._listeners = listeners
+        self._tree = tree
+        self._staging: Staging | None = None
+        self.stops = False
+        """Whether the job is to stop at file changes."""
+        self.guard: Callable[[Callable[[FileChange], None]], Staging] | None = None
+        self.arrivals: Arrivals | None = None
+        self.also_tell: Callable[[FileChange], None] = lambda change: None
+
+    def take(self, call: HeldCall) -> None:
+        change = FileChange.of(call)
+        if call.replied or self.guard is None or not change.guarded:
+            self._tell(change)
+            call.reply()
+        else:
+            self._staging = self._staging or self.guard(self._tell)
+            call.defer(partial(self._staging.answer, call, change), otherwise=errno.EACCES)
+
+    def explain(self, ending: Ending) -> Ending:
+        """The command has ended. If it lost a change on the way, it has failed."""
+        if self.arrivals is not None:
+            self.arrivals.check(self._tree.notify)
+        ending = self._tree.place.keeper.explain_ending(ending)
+        lost = self._staging is not None and self._staging.lost_a_change
+        return ending._replace(code=1) if lost and ending.status == 0 else ending
+
+    def close(self) -> None:
+        """No process of the job is left."""
+        if self._staging is not None:
+            self._staging.close()
+
+    def _tell(self, change: FileChange) -> None:
+        if change.action < Action.LOOK and not change.futile:
+            self.also_tell(change)
+            for listener in self._listeners:
+                listener.hear(change, self._tree)

@@ -1,0 +1,1 @@
+"""Reading a command line as its program would."""

@@ -1,0 +1,1 @@
+"""Judging an exec by the rules of one layer."""

@@ -1,0 +1,197 @@
+"""Matching Codex's prefix rules, where that differs from matching `rule()`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from unicodedata import normalize
+
+from msgspec.structs import replace
+
+from ...model import ExecRequest
+from ..arguments.argv import Arguments, tool_of
+from ..called_as import basename, views
+from . import matching
+from .conditions import narrow_miss, wide_miss
+from .links import SYSTEM_FOLDERS
+from .matching import Named
+from .rules import Rule
+
+# These commands of git's start the local ones below to do their work. No alias can replace them.
+_GIT_COMPOUND = frozenset(
+    {"stash", "rebase", "merge", "pull", "cherry-pick", "revert", "am", "worktree", "commit"}
+)
+_GIT_STEPS = frozenset(
+    {"reset", "clean", "checkout", "stash", "apply", "add", "commit", "merge", "rebase", "branch"}
+    | {"update-index", "update-ref", "read-tree"}
+)
+
+
+def _fold(word: str) -> str:
+    """The form that Unicode's canonical caseless match compares."""
+    return word.lower() if word.isascii() else normalize("NFD", normalize("NFD", word).casefold())
+
+
+def _spellings(path: str) -> tuple[str, ...]:
+    """/bin is often a link to /usr/bin. Any other link might be the sandbox's work."""
+    folder, name = os.path.split(path)
+    return (path, f"{os.path.realpath(folder)}/{name}") if folder in SYSTEM_FOLDERS else (path,)
+
+
+class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
+    """One call of `prefix_rule()`, checked."""
+
+    heads: tuple[str, ...]
+    """The programs as written, where `programs` has only the name of a relative path."""
+    canonical: bool
+    host_executables: Mapping[str, Sequence[str]]
+    """Shared by all files, and complete once the last is read."""
+
+    def _same(self, one: str, other: str) -> bool:
+        return one == other or (self.canonical and _fold(one) == _fold(other))
+
+    def spelled_as(self, words: Sequence[str]) -> Rule:
+        """The rule with the spellings that `words` use, so that plain comparison will do."""
+        if not self.canonical:
+            return self
+        folded = {word: _fold(word) for word in words}
+        wanted = [set(map(_fold, choices)) for choices in self.args]
+        args = (frozenset(word for word in folded if folded[word] in each) for each in wanted)
+        return replace(self, args=tuple(map(frozenset.union, self.args, args)))
+
+    def _stands_for(self, name: str, path: str) -> bool:
+        """Whether a bare name in the pattern covers the file, as `host_executable` has it."""
+        return self._same(name, basename(path)) and all(
+            any(path in _spellings(listed) for listed in self.host_executables[each])
+            for each in {name, basename(path)} & self.host_executables.keys()
+        )
+
+    def _starts(self, words: Sequence[str]) -> bool:
+        return Arguments(words, None).starts(self.spelled_as(words).args)
+
+    def matches_example(self, example: Sequence[str]) -> bool:
+        """As Codex would, so that what loads there loads here."""
+        program = example[0]
+        return self._starts(example[1:]) and any(
+            self._same(head, program) or self._stands_for(head, os.path.normpath(program))
+            for head in self.heads
+        )
+
+    def _covers(self, head: str, path: str, cwd: str) -> bool:
+        if "/" not in head:
+            return self._stands_for(head, path)
+        meant = os.path.normpath(os.path.join(cwd, head))
+        return any(self._same(each, path) for each in _spellings(meant))
+
+    def file_name(self, request: ExecRequest) -> str | None:
+        """The name under which the rule may escalate the file, if it may."""
+        for path in (request.path, request.program):
+            if any(self._covers(head, path, request.cwd) for head in self.heads):
+                return basename(path)
+        return None
+
+    def escalation_miss(self, request: ExecRequest) -> str | None:
+        """Why the rule does not escalate. It never gives more than it would in Codex."""
+        words = request.argv[1:]
+        rule = self.spelled_as(words)
+        args = Arguments(words, tool_of(basename(request.program), basename(request.path)))
+        if why := narrow_miss(rule, args, request):
+            return why
+        if not args.starts(rule.args):
+            return "a prefix_rule escalates only if no option comes before its pattern"
+        if self.file_name(request) is None:
+            return "the file is not one that the pattern or host_executable names"
+        return None
+
+
+def _unseen_by_codex(request: ExecRequest, match: Named) -> bool:
+    """Whether a prefix rule matched only a step that a program takes by itself.
+
+    Codex reads a command's text, so its rules were not written with these steps in mind.
+    """
+    _, rule, name = match
+    if not isinstance(rule, PrefixRule) or not rule.restricts:
+        return False
+    if name == "env" and request.shebang:
+        return "env" not in (basename(request.path), basename(request.program))
+    parent = request.parent
+    return (
+        parent is not None
+        and request.gate == "trace"
+        and _git_subcommand(parent) in _GIT_COMPOUND
+        and _git_subcommand(request) in _GIT_STEPS
+        and not parent.writable
+    )
+
+
+def _git_subcommand(request: ExecRequest) -> str:
+    words = request.argv[1:]
+    if basename(request.program) != "git" or basename(request.argv[0] if words else "") != "git":
+        return ""
+    return "".join(words[Arguments(words, tool_of("git")).subcommand_position :][:1])
+
+
+class _Caseless(dict[str, dict[int, PrefixRule]]):
+    """The rules with `canonical_matching`, by folded name, then by place."""
+
+    def add(self, place: int, rule: Rule) -> None:
+        if isinstance(rule, PrefixRule) and rule.canonical:
+            for program in rule.programs:
+                self.setdefault(_fold(basename(program)), {})[place] = rule
+
+    def of(self, path: str) -> dict[int, PrefixRule]:
+        return self.get(_fold(basename(path)), {})
+
+
+class CodexWide(matching.Wide):
+    def __init__(self) -> None:
+        super().__init__()
+        self._caseless = _Caseless()
+
+    def add(self, place: int, rule: Rule) -> None:
+        super().add(place, rule)
+        self._caseless.add(place, rule)
+
+    def find(self, request: ExecRequest) -> list[Named]:
+        return [match for match in self._find(request) if not _unseen_by_codex(request, match)]
+
+    def _find(self, request: ExecRequest) -> list[Named]:
+        if not self._caseless:
+            return super().find(request)
+        found = {match[0]: match for match in super().find(request)}
+        seen = list(self.programs(request))  # which knows the files behind links
+        for path, file, called, words in views(request):
+            for program in (*called, basename(file), path, file):
+                seen.append((program, Arguments(words, tool_of(_fold(basename(program))))))
+        for program, args in seen:
+            for place, rule in self._caseless.of(program).items():
+                named = _fold(program) in map(_fold, rule.programs)
+                if named and wide_miss(rule.spelled_as(args.words), args, request) is None:
+                    found.setdefault(place, (place, rule, basename(program)))
+        return [found[place] for place in sorted(found)]
+
+
+class CodexNarrow(matching.Narrow):
+    def __init__(self) -> None:
+        super().__init__()
+        self._caseless = _Caseless()
+        self._has_prefix_rules = False
+
+    def add(self, place: int, rule: Rule) -> None:
+        super().add(place, rule)
+        self._caseless.add(place, rule)
+        self._has_prefix_rules |= isinstance(rule, PrefixRule)
+
+    def find(self, request: ExecRequest) -> list[Named]:
+        matches = super().find(request)
+        if not self._has_prefix_rules:
+            return matches
+        found = [match for match in matches if not isinstance(match[1], PrefixRule)]
+        candidates = {place: rule for place, rule, _ in matches if isinstance(rule, PrefixRule)}
+        candidates |= self._caseless.of(request.path) | self._caseless.of(request.program)
+        for place, rule in candidates.items():
+            if (name := rule.file_name(request)) and rule.escalation_miss(request) is None:
+                found.append((place, rule, name))
+        found = [match for match in found if not _unseen_by_codex(request, match)]
+        called = basename(request.path)
+        return sorted(found, key=lambda match: (match[2] != called, match[0]))

@@ -1,0 +1,1 @@
+"""Judging a connection by the rules of one layer."""

@@ -1,0 +1,244 @@
+"""From a connection to a verdict, by the rules about hosts. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ...base.hostnames import as_address, canonical, port_number
+from ...model import Connection, DecidedBy, ExecRequest, Grant, LayerName
+from ..called_as import basename, is_own_interpreter, views
+from .rules import (
+    LOCALHOST,
+    WEB_PORTS,
+    HostAction,
+    HostRule,
+    Range,
+    allowing,
+    as_range,
+    is_loopback,
+    rule_text,
+)
+
+
+class HostVerdict(Struct, frozen=True, kw_only=True):
+    action: HostAction
+    rule: str | None = None
+    reason: str = ""
+    decided_by: DecidedBy = "rule"
+    exact: bool = False
+    """Whether the host is an address, or a rule names it in full. Only then may it be private."""
+    remedy: str | None = None
+    """If it is denied for want of a rule, the rule that would allow it."""
+    granted: bool = False
+    """Whether the hosts of the command's grant are what permits it."""
+    layer: LayerName | None = None
+
+
+class _Match(NamedTuple):
+    place: int
+    rule: HostRule
+    exact: bool
+
+
+class _Index:
+    """Rules by pattern, so that a connection pays only for those about its host."""
+
+    def __init__(self, rules: Iterable[HostRule]) -> None:
+        self._names: dict[str, list[_Match]] = {}
+        self._ranges: list[tuple[Range, _Match]] = []
+        self.find = lru_cache(maxsize=256)(self._search)
+        """The matches for a host, in the order of loading. The caller must not change the list."""
+        for place, rule in enumerate(rules):
+            for pattern in rule.patterns:
+                match = _Match(place, rule, exact=not pattern.startswith("*"))
+                if "/" in pattern and (addresses := as_range(pattern)):
+                    self._ranges.append((addresses, match))
+                else:
+                    self._names.setdefault(pattern, []).append(match)
+
+    def _search(self, host: str) -> list[_Match]:
+        found: list[_Match] = []
+        for each in LOCALHOST if host in LOCALHOST else (host,):
+            found += self._names.get(each, ())
+            if address := as_address(each):
+                found += [match for addresses, match in self._ranges if address in addresses]
+            else:
+                while each := each.partition(".")[2]:
+                    found += self._names.get(f"*.{each}", ())
+        return sorted(found, key=lambda match: match.place)
+
+
+@lru_cache(maxsize=256)
+def _granted(hosts: tuple[str, ...]) -> _Index:
+    return _Index(allowing(each, None) for each in hosts)
+
+
+class Hosts:
+    """A session's rules about hosts. `default` is the verdict of `default_host()`.
+
+    With `has_function`, the application decides what no rule is about, in place of the default.
+    """
+
+    def __init__(
+        self, rules: Iterable[HostRule], default: HostVerdict | None, *, has_function: bool
+    ) -> None:
+        rules = tuple(rules)
+        self._rules = rules
+        self._index = _Index(rules)
+        self.default = default or HostVerdict(action="deny", decided_by="default")
+        self._has_function = has_function
+        self.asks = self.default.action == "ask" or any(rule.action == "ask" for rule in rules)
+        self.gives = has_function or self.asks or any(rule.action == "allow" for rule in rules)
+
+    def _find(self, host: str, grant: Grant | None) -> list[_Match]:
+        found = self._index.find(host)
+        return found + _granted(tuple(grant.hosts)).find(host) if grant and grant.hosts else found
+
+    def judge(self, connection: Connection, grant: Grant | None) -> HostVerdict | None:
+        """The verdict, or None if it is the function's to give. Deny beats ask, and ask allow."""
+        host, port, request = connection.host, connection.port, connection.request
+        if canonical(host) != host or port_number(port) != port:
+            raise ValueError(f"{host!r} is not in its canonical form")
+        found = [match for match in self._find(host, grant) if _has_port(match.rule, port)]
+        restricting = [
+            rule for _, rule, _ in found if rule.action != "allow" and _may_be(rule, request)
+        ]
+        for rule in restricting:
+            if rule.action == "deny":
+                reason = rule.reason or f"it is denied by {rule.source}"
+                return HostVerdict(action="deny", rule=rule.source, reason=reason)
+        # A rule that asks permits narrowly, or a false argv[0] could turn a denial into a question.
+        permitting = [
+            match for match in found if match.rule.action != "deny" and _is(match.rule, request)
+        ]
+        if not permitting:
+            return None if self._has_function else self._unmatched(connection, found)
+        rule = restricting[0] if restricting else permitting[0].rule
+        return HostVerdict(
+            action=rule.action,
+            rule=rule.source,
+            reason=rule.reason,
+            exact=any(match.exact for match in permitting),
+            granted=permitting[0].rule.source is None,
+        )
+
+    def _unmatched(self, connection: Connection, found: list[_Match]) -> HostVerdict:
+        default, host = self.default, connection.host
+        if self._asks_by_default(host):
+            action: HostAction = "ask"
+            reason, remedy = default.reason, None
+        else:
+            action, remedy = "deny", rule_text(host, connection.port)
+            reason = (default.action == "deny" and default.reason) or _why_not(connection, found)
+        return HostVerdict(
+            action=action,
+            rule=default.rule if action == default.action else None,
+            reason=reason,
+            decided_by="default",
+            exact=action == "ask" and as_address(host) is not None,
+            remedy=remedy,
+        )
+
+    def _asks_by_default(self, host: str) -> bool:
+        """Only a rule with a port opens this machine's own services."""
+        return self.default.action == "ask" and not is_loopback(host)
+
+    def _decides_the_rest(self, host: str) -> bool:
+        return self._has_function or self._asks_by_default(host)
+
+    def asking(self, connection: Connection) -> list[HostRule]:
+        """The rules that ask about this connection."""
+        return [
+            rule
+            for _, rule, _ in self._index.find(connection.host)
+            if rule.action == "ask"
+            and _has_port(rule, connection.port)
+            and _may_be(rule, connection.request)
+        ]
+
+    def names_address(self, address: str, port: int, grant: Grant | None) -> bool:
+        rules = [match.rule for match in self._find(canonical(address), grant)]
+        actions = {rule.action for rule in rules if _has_port(rule, port) and not rule.programs}
+        return actions == {"allow"}
+
+    def denies_address(self, address: str, port: int) -> str | None:
+        for _, rule, _ in self._index.find(canonical(address)):
+            if rule.action == "deny" and _has_port(rule, port) and not rule.programs:
+                return rule.source
+        return None
+
+    def ports(self, host: str, grant: Grant | None) -> frozenset[int]:
+        rules = [match.rule for match in self._find(host, grant)]
+        ports = set(WEB_PORTS if self._decides_the_rest(host) else ())
+        for rule in rules:
+            if rule.action != "deny":
+                ports |= rule.ports or WEB_PORTS
+        for rule in rules:
+            if rule.action == "deny" and not rule.programs:
+                ports -= rule.ports or set(ports)
+        return frozenset(ports)
+
+    def local_ports(self, grant: Grant | None) -> frozenset[int]:
+        rules = [match.rule for match in self._find("localhost", grant)]
+        return frozenset(port for r in rules if r.action != "deny" for port in r.ports or ())
+
+    def addresses(self, grant: Grant | None) -> list[tuple[Range, frozenset[int]]]:
+        rules = [*self._rules, *(allowing(each, None) for each in (grant.hosts if grant else ()))]
+        found = [
+            (addresses, rule.ports or WEB_PORTS)
+            for rule in rules
+            for pattern in rule.patterns
+            if rule.action != "deny"
+            and pattern not in LOCALHOST
+            and (addresses := as_range(pattern))
+        ]
+        return sorted(found, key=lambda each: -each[0].num_addresses)
+
+    def may_reach(self, host: str, grant: Grant | None) -> bool:
+        rules = [match.rule for match in self._find(host, grant)]
+        if any(r.action == "deny" and r.ports is None and not r.programs for r in rules):
+            return False
+        every_port = any(rule.action != "deny" and rule.ports is None for rule in rules)
+        return every_port or self._decides_the_rest(host) or bool(self.ports(host, grant))
+
+
+def _has_port(rule: HostRule, port: int) -> bool:
+    return rule.ports is None or port in rule.ports
+
+
+def _with_script(request: ExecRequest) -> Iterator[ExecRequest]:
+    """The exec and, if it only interprets a `#!/usr/bin/env` script such as npm, that script."""
+    yield request
+    if request.parent is not None and is_own_interpreter(request):
+        yield request.parent
+
+
+def _is(rule: HostRule, request: ExecRequest | None) -> bool:
+    """Whether the program is known to be one of the rule's, by its file and never by argv[0]."""
+    if not rule.programs or request is None:
+        return not rule.programs
+    paths = [path for each in _with_script(request) for path in (each.path, each.program)]
+    return not rule.programs.isdisjoint((*paths, *map(basename, paths)))
+
+
+def _may_be(rule: HostRule, request: ExecRequest | None) -> bool:
+    """Whether the program could be one of the rule's. An unknown program could be any."""
+    if not rule.programs or request is None:
+        return True
+    return any(
+        not rule.programs.isdisjoint((path, file, basename(file), *called))
+        for each in _with_script(request)
+        for path, file, called, _ in views(each)
+    )
+
+
+def _why_not(connection: Connection, found: list[_Match]) -> str:
+    for _, rule, _ in found:
+        if rule.action != "deny":
+            unknown = "" if connection.request else ", and the program is not known"
+            return f"{rule.source} is only for {', '.join(sorted(rule.programs))}{unknown}"
+    return "no rule allows it"

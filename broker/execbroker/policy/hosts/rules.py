@@ -1,0 +1,110 @@
+"""What a rule about hosts is, and how its patterns are written. No I/O."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from ...base.hostnames import as_address, canonical, join_port, split_port
+
+HostAction = Literal["allow", "ask", "deny"]
+Range = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+WEB_PORTS = frozenset({80, 443})
+LOCALHOST = ("localhost", "127.0.0.1", "::1")
+"""A rule for one of these is a rule for all three."""
+
+_WIDEST_RANGE = 7  # This admits fc00::/7, the widest private range.
+# Anyone can register a name below these. The list is a check for slips, and is not complete.
+_PUBLIC_SUFFIX = r"[^.]+|(?:ac|co|com|edu|go|gov|ne|net|or|org)\.[a-z]{2}"
+
+
+class HostRule(Struct, frozen=True, kw_only=True, eq=False):
+    """One call of `host()` or `network_rule()`, or one host of a flag or a grant."""
+
+    patterns: tuple[str, ...]
+    """Each is as `pattern` returns it."""
+    source: str | None
+    ports: frozenset[int] | None = WEB_PORTS
+    """None stands for every port."""
+    action: HostAction = "allow"
+    programs: frozenset[str] = frozenset()
+    reason: str = ""
+    codex: bool = False
+    """Unless it denies, such a rule counts only if the settings say so."""
+
+
+def pattern(text: str) -> str:
+    """The canonical form of a name, of `*.` and a name, of an address, or of a range."""
+    if "://" in text:
+        raise ValueError(f"{text[:100]!r} is a URL: give only its host, with no scheme or path")
+    if text.startswith(".") and text.strip("."):
+        raise ValueError(f"{text!r} starts with a dot; for the names below it, write '*{text}'")
+    if "/" in text:
+        return _range(text)
+    if "*" not in text:
+        return canonical(text)
+    if not text.startswith("*.") or "*" in text[1:]:
+        raise ValueError(f"{text!r} is no pattern: a wildcard is written as in '*.corp.example'")
+    suffix = canonical(text[2:])
+    if as_address(suffix) or re.fullmatch(_PUBLIC_SUFFIX, suffix):
+        raise ValueError(f"{text!r} is too wide: name a domain after it, as in '*.corp.example'")
+    return f"*.{suffix}"
+
+
+def _range(text: str) -> str:
+    try:
+        found = ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        problem = "is no range such as '192.0.2.0/24', and a host cannot have a path"
+        raise ValueError(f"{text[:100]!r} {problem}") from None
+    first = canonical(text.partition("/")[0])
+    if (":" in first) != (found.version == 6):
+        raise ValueError(f"{text!r} maps IPv4 addresses: write it as an IPv4 range")
+    if first != str(found.network_address):
+        raise ValueError(f"{text!r} does not start its range; did you mean '{found}'?")
+    return first if found.num_addresses == 1 else str(found)
+
+
+def as_range(pattern: str) -> Range | None:
+    """The addresses that a pattern names, or None if it is about names."""
+    return ipaddress.ip_network(pattern) if "/" in pattern or as_address(pattern) else None
+
+
+def is_loopback(pattern: str) -> bool:
+    found = as_range(pattern)
+    return found.is_loopback if found else pattern == "localhost"
+
+
+def require_narrow(pattern: str, *, has_port: bool) -> None:
+    """Raise `ValueError` if the pattern is too wide for a rule that allows or asks."""
+    found = as_range(pattern)
+    if found and found.prefixlen < _WIDEST_RANGE:
+        raise ValueError(f"{pattern!r} is too wide: name the range that is needed")
+    holds_loopback = found and any(ipaddress.ip_address(at) in found for at in ("127.0.0.1", "::1"))
+    if not has_port and (holds_loopback or is_loopback(pattern)):
+        raise ValueError(f"{pattern!r} is this machine, so it needs a port")
+
+
+def allowing(text: str, source: str | None) -> HostRule:
+    """The rule that HOST[:PORT] stands for in a flag or a grant."""
+    host, port = split_port(text)
+    require_narrow(found := pattern(host), has_port=port is not None)
+    return HostRule(
+        patterns=(found,), ports=frozenset({port}) if port else WEB_PORTS, source=source
+    )
+
+
+def canonical_entry(text: str) -> str:
+    """One spelling for a grant's HOST[:PORT]."""
+    return join_port(allowing(text, None).patterns[0], split_port(text)[1])
+
+
+def rule_text(host: str, port: int) -> str:
+    """The line of a rules file that allows this canonical host and port."""
+    if port in WEB_PORTS and not is_loopback(host):
+        return f'host("{host}")'
+    return f'host("{host}", port={port})'

@@ -1,0 +1,1 @@
+"""Combining the administrator's, the user's and the project's rules."""

@@ -1,0 +1,101 @@
+"""The administrator's layer: the rules and settings in /etc/execbroker."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...base import locations
+from ...model import Grant, LayerName, Verdict
+from ...settings import given_keys
+from ..loading import files
+from ..policy import Policy, evaluated, host_rules, restricts_execs
+from .layer import Layer
+
+TIGHTEN = 'the administrator has set user_rules = "tighten"'
+
+
+class Administrator(Layer):
+    """`settings` has only the keys that the file gives, each by its dotted name."""
+
+    name: LayerName = "administrator"
+
+    def __init__(self, policy: Policy, settings: Mapping[str, Any]) -> None:
+        super().__init__(policy)
+        self.settings = settings
+        self.tightens = settings.get("user_rules") == "tighten"
+        hosts, default = host_rules(policy, codex_rules=True)
+        self.restricts_execs = restricts_execs(policy)
+        self.decides_every_host = default is not None
+        self.restricts_hosts = default is not None or any(r.action != "allow" for r in hosts)
+        self.restricts_paths = bool(settings.get("paths.protect") or settings.get("paths.hide"))
+        self.limits = bool(settings.get("limits.memory") or settings.get("limits.processes"))
+        self.asks = policy.asks or any(rule.action == "ask" for rule in hosts)
+
+    @classmethod
+    def load(cls, surface: str) -> Administrator:
+        """A file that cannot be read is an error. It must not pass for a machine with no policy."""
+        rules = _evaluated(files.read_folder(f"{locations.ADMINISTRATOR}/rules"))
+        return cls(rules, settings_for(surface))
+
+    def again(self) -> Administrator:
+        return Administrator(_evaluated(self.origin.again()), self.settings)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.origin.files and not self.settings
+
+    @property
+    def binds(self) -> bool:
+        """Whether there is anything to get round."""
+        return self.restricts_execs or self.restricts_hosts or self.restricts_paths or self.tightens
+
+    @property
+    def protected(self) -> tuple[str, ...]:
+        return () if self.is_empty else (str(locations.ADMINISTRATOR), *self.policy.files)
+
+    def objection(self, verdict: Verdict) -> str | None:
+        """Why a lower layer may not run a command in the way that this verdict says."""
+        if not verdict.watch and self.restricts_execs:
+            return "watch=False would hide what it starts from the administrator's rules"
+        if verdict.action != "escalate":
+            return None
+        if verdict.grant is not None:
+            return self.grant_objection(verdict.grant)
+        if self.restricts_hosts or self.restricts_paths:
+            what = "rules about hosts" if self.restricts_hosts else "[paths]"
+            return f"running it with no sandbox would get round the administrator's {what}"
+        return None
+
+    def grant_objection(self, grant: Grant) -> str | None:
+        if self.tightens and grant != Grant():
+            return TIGHTEN
+        if grant.network and self.restricts_hosts:
+            return "network=True would get round the administrator's rules about hosts"
+        return None
+
+
+def settings_for(surface: str) -> dict[str, Any]:
+    return given_keys(path, surface) if (path := config_file()) else {}
+
+
+def config_file() -> str | None:
+    path = f"{locations.ADMINISTRATOR}/config.toml"
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        # A link to a share that is not mounted is a policy that cannot be read.
+        folder = locations.ADMINISTRATOR
+        return path if os.path.islink(folder) and not os.path.exists(folder) else None
+    except OSError:
+        pass  # Reading it names the cause.
+    return path
+
+
+def _evaluated(origin: files.Origin) -> Policy:
+    """Its rules are cited by their whole paths, which tells them from a user's of the same name."""
+    labelled = tuple(replace(file, label=file.path) for file in origin.files)
+    return evaluated(replace(origin, files=labelled))

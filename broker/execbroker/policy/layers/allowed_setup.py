@@ -1,0 +1,161 @@
+"""What a user or an application may still choose under an administrator.
+
+A user's settings file serves many machines, so the administrator's keys replace its keys in
+silence. A flag or an argument asks for something now, so one that cannot be had is refused.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from typing import Any
+
+from msgspec import Struct
+
+from ...base import locations
+from ...errors import BrokerError
+from ...executor import CommandExecutor
+from ...model import Connection, ExecRequest
+from ...question import Approver, is_person
+from ...settings import LimitSettings, Settings, flattened, with_keys
+from ..hosts.judge import Hosts
+from ..hosts.rules import WEB_PORTS, allowing
+from ..policy import host_rules
+from .administrator import TIGHTEN, Administrator
+
+# The keys that give nothing, or that `Choices` checks. Under "tighten" any other is at its default.
+_HARMLESS = (
+    *("gate", "sandbox", "image", "lifetime", "engine"),
+    *("approvals.mode", "approvals.timeout", "approvals.approve_with"),
+    *("paths.protect", "paths.hide", "audit.", "undo.", "limits."),
+)
+_ADDED_UP = ("paths.protect", "paths.hide")
+_FIRST_CHOICE = {"gate": "trace", "sandbox": "bwrap"}  # what "auto" means where it can
+_ANY_PROGRAM = ExecRequest(program="", argv=("",), cwd="")
+
+
+def settings_under(fixed: Mapping[str, Any], settings: Settings) -> Settings:
+    """The settings in force, given the administrator's keys and the user's settings."""
+    keys = dict(fixed)
+    for key in keys.keys() & _ADDED_UP:
+        keys[key] = tuple(dict.fromkeys((*keys[key], *attrgetter(key)(settings))))
+    own = settings.limits  # A user may choose a lower limit than the administrator's.
+    if own.processes and not 0 < keys.get("limits.processes", 0) < own.processes:
+        keys["limits.processes"] = own.processes
+    most = LimitSettings(memory=keys.get("limits.memory", "")).memory_bytes
+    if own.memory and not 0 < most < own.memory_bytes:
+        keys["limits.memory"] = own.memory
+    if fixed.get("user_rules") == "tighten":
+        defaults = flattened(Settings())
+        keys = {key: defaults[key] for key in defaults if not key.startswith(_HARMLESS)} | keys
+    return with_keys(settings, keys)
+
+
+def needs_trace_gate(administrator: Administrator) -> bool:
+    binds = administrator.restricts_execs or administrator.tightens
+    return binds and administrator.settings.get("gate") != "shell"
+
+
+def needs_namespaces(administrator: Administrator) -> bool:
+    """Landlock cannot judge hosts, nor protect a path inside the workspace."""
+    return administrator.restricts_hosts or administrator.restricts_paths or administrator.tightens
+
+
+def denial_of(administrator: Administrator, entry: str) -> str | None:
+    """The administrator's rule that denies all of this HOST[:PORT], if there is one."""
+    rule = allowing(entry, None)
+    if "*" in (host := rule.patterns[0]) or "/" in host:
+        return None  # Each connection is judged when it is made.
+    hosts = Hosts(*host_rules(administrator.policy, codex_rules=True), has_function=False)
+    verdicts = [
+        hosts.judge(Connection(host, port, _ANY_PROGRAM), None) for port in rule.ports or WEB_PORTS
+    ]
+    rules = [verdict.rule if verdict and verdict.action == "deny" else None for verdict in verdicts]
+    return rules[0] if all(rules) else None
+
+
+class Choices(Struct, frozen=True, kw_only=True):
+    """How a server was set up. It is checked again when the administrator's rules reload."""
+
+    settings: Settings
+    """As they are in force, with the gate and the sandbox that were chosen."""
+    flags: Mapping[str, Any]
+    """What flags and arguments gave, each under the key of the setting that does the same."""
+    allow_hosts: tuple[str, ...]
+    sockets: tuple[str, ...]
+    approver: Approver | None
+    executor: CommandExecutor | None
+
+    def require_allowed(self, administrator: Administrator) -> None:
+        for problem in self._problems(administrator):
+            raise BrokerError(f"{problem} (see {locations.ADMINISTRATOR})")
+
+    def _problems(self, administrator: Administrator) -> Iterator[str]:
+        yield from self._overriding(administrator)
+        yield from self._isolation(administrator)
+        yield from self._answering(administrator)
+        yield from self._giving(administrator)
+
+    def _overriding(self, administrator: Administrator) -> Iterator[str]:
+        for key, value in self.flags.items():
+            if not value or (fixed := administrator.settings.get(key, value)) == value:
+                continue
+            if isinstance(value, tuple) and set(value) <= set(fixed):
+                continue
+            if key not in _FIRST_CHOICE or {fixed, value} != {"auto", _FIRST_CHOICE[key]}:
+                yield f"the administrator has set {key}, so no flag or argument can change it"
+
+    def _isolation(self, administrator: Administrator) -> Iterator[str]:
+        sandbox, fixed = self.settings.sandbox, administrator.settings.get("sandbox")
+        if self.settings.gate == "shell" and needs_trace_gate(administrator):
+            yield "the shell gate is refused: the administrator's rules need every exec to be seen"
+        binds = administrator.binds
+        weak = {"none": binds, "landlock": needs_namespaces(administrator)}
+        if sandbox != fixed and weak.get(sandbox):
+            yield f"sandbox {sandbox} is refused: it cannot enforce the administrator's policy"
+        if (binds or fixed) and self.executor and not _is_plain(self.executor):
+            yield "an application's own executor is refused: it could get round the administrator"
+
+    def _answering(self, administrator: Administrator) -> Iterator[str]:
+        fixed = administrator.settings
+        off = self.settings.approvals.mode == "off"
+        if administrator.asks and off and "approvals.mode" not in fixed:
+            yield 'approvals.mode = "off" is refused: the administrator has rules that ask'
+        if self.approver is not None and is_person(self.approver):
+            return
+        if "approvals.approve_with" in fixed:
+            if self.approver is not None:
+                yield "this approver is refused: the administrator has set approve_with"
+        elif administrator.asks and (self.approver or self.settings.approvals.approve_with):
+            yield "this approver is refused: only a person may answer the administrator's rules"
+
+    def _giving(self, administrator: Administrator) -> Iterator[str]:
+        if administrator.tightens:
+            given = {
+                "--allow-host": self.allow_hosts,
+                "--expose": self.flags.get("network.expose"),
+                "--write": self.flags.get("paths.write"),
+                "sockets": self.sockets,
+            }
+            yield from (f"{name} is refused: {TIGHTEN}" for name in given if given[name])
+        for entry in self.allow_hosts:
+            if rule := denial_of(administrator, entry):
+                yield f"--allow-host {entry} is refused: the administrator denies it at {rule}"
+        for key in ("network.resolve", "network.proxy"):
+            own = key not in administrator.settings and attrgetter(key)(self.settings)
+            if own and administrator.decides_every_host:
+                yield f"{key} is refused: it could send an allowed name to any other host"
+
+
+def _is_plain(executor: CommandExecutor) -> bool:
+    return type(executor) is CommandExecutor and not vars(executor)
+
+
+def is_own_folder(path: str) -> bool:
+    """Whether this is a new, private folder, in which an application will serve its own sockets."""
+    try:
+        status = os.stat(path)
+        return status.st_uid == os.getuid() and not status.st_mode & 0o77 and not os.listdir(path)
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""How the home folder looks from a sandbox: credentials, settings, caches and installs."""

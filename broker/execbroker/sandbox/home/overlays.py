@@ -1,0 +1,240 @@
+"""Mounting the overlays through which a workspace sees the user's caches and installed tools.
+
+Linux leaves the behaviour of two overlays with one upper folder undefined. So the first session of
+a workspace mounts them in a namespace, and each later one opens that namespace through the
+descriptor of a session that is still running. The overlays last as long as any such descriptor.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import stat
+import subprocess
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+
+from msgspec.structs import replace
+
+from ...base import locations
+from ...errors import SandboxError
+from ..profile import Overlay, Profile
+from ..protect.stubs import Stubs
+from ..scratch import empty_folder
+
+_PATIENCE = 10  # seconds for another session to finish mounting
+
+
+def overlays_folder() -> str:
+    """No sandbox may see this folder, where an overlay is mounted with nothing over its secrets."""
+    return f"{os.path.realpath(locations.cache_dir())}/layers"
+
+
+def overlay_folder(cache: str, real: str) -> str:
+    """Where the workspace whose own cache is `cache` keeps its changes to the folder `real`."""
+    name = os.path.basename(real).lstrip(".")
+    store = f"{overlays_folder()}/{os.path.basename(cache)}"
+    return f"{store}/{name}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:8]}"
+
+
+def is_replaced(overlay: Overlay, path: str, real: os.stat_result) -> bool:
+    """Whether a sandbox has changed or removed the machine's `path`, whose status is `real`."""
+    try:
+        own = os.lstat(f"{overlay.folder}/upper{path.removeprefix(overlay.real)}")
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return not (stat.S_ISDIR(own.st_mode) and stat.S_ISDIR(real.st_mode))
+
+
+def mount_overlays(profile: Profile, stack: ExitStack) -> Profile:
+    """The profile with those of its overlays that this machine can mount, until `stack` closes."""
+    if profile.overlays:
+        with suppress(OSError), ExitStack() as held:
+            stubs = held.enter_context(Stubs(profile))
+            for overlay in profile.overlays:
+                if overlay.installs:
+                    with suppress(SandboxError):  # Only that overlay is lost.
+                        stubs.hold(overlay.real, None)
+            namespace, mounted = _open(profile.overlays, held)
+            if overlays := tuple(
+                overlay for overlay in profile.overlays if _key(overlay) in mounted
+            ):
+                stack.push(held.pop_all())
+                hidden, secret = (
+                    (*each, overlays_folder()) for each in (profile.hidden, profile.secret)
+                )
+                return replace(
+                    profile, overlays=overlays, namespace=namespace, hidden=hidden, secret=secret
+                )
+    return replace(profile, overlays=())
+
+
+class Refresher:
+    """Shows a running sandbox what the user has installed outside, which an overlay would miss."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._namespace = profile.namespace
+        self._seen = {
+            overlay: _stamps(overlay.real) for overlay in profile.overlays if overlay.installs
+        }
+
+    def refresh(self) -> None:
+        now = {overlay: _stamps(overlay.real) for overlay in self._seen}
+        if stale := [overlay for overlay in now if now[overlay] != self._seen[overlay]]:
+            self._seen = now
+            refresh(self._namespace, stale)
+
+
+def refresh(namespace: int, overlays: Iterable[Overlay]) -> None:
+    """Make these overlays look at their real folders afresh, in every sandbox that has them."""
+    argv = [locations.native("execbroker-overlays"), "refresh", str(namespace)]
+    with suppress(OSError, subprocess.TimeoutExpired):  # The view is then only out of date.
+        subprocess.run(
+            [*argv, *(overlay.folder for overlay in overlays)],
+            pass_fds=[namespace],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env={},
+            timeout=_PATIENCE,
+            start_new_session=True,
+            check=False,
+        )
+
+
+def _stamps(real: str) -> list[int]:
+    """When each of the folders that an install adds to was last changed."""
+    stamps = []
+    packages = []
+    with suppress(OSError):
+        packages = [f"lib/{n}/site-packages" for n in os.listdir(f"{real}/lib") if "python" in n]
+    for name in (".", "bin", "lib/node_modules", *packages):
+        with suppress(OSError):
+            stamps.append(os.stat(f"{real}/{name}").st_ctime_ns)
+    return stamps
+
+
+def _key(overlay: Overlay) -> str:
+    """Sessions share an overlay only if they agree on what it hides and what is mounted over it."""
+    return hashlib.sha256(ascii(overlay).encode()).hexdigest()
+
+
+def _open(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]]:
+    store = os.path.dirname(overlays[0].folder)
+    users = f"{store}/users"
+    os.makedirs(users, 0o700, exist_ok=True)
+    with open(f"{store}/mounted", "a+") as record:
+        _lock(record.fileno())
+        in_use = _own(os.open(users, os.O_RDONLY | os.O_DIRECTORY), held)
+        try:
+            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            namespace = _join(users, held)
+            record.seek(0)
+            mounted = record.read().split()
+        else:
+            empty_folder(users)
+            namespace, mounted = _mount(overlays, held)
+            record.truncate(0)
+            record.write("\n".join(mounted))
+        fcntl.flock(in_use, fcntl.LOCK_SH)
+        entry = f"{users}/{os.fstat(namespace).st_ino}-{os.urandom(8).hex()}"
+        os.symlink(f"/proc/{os.getpid()}/fd/{namespace}", entry)
+        held.callback(_leave, entry, os.getpid())
+    return namespace, mounted
+
+
+def _lock(fd: int) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.002)
+
+
+def _own(fd: int, held: ExitStack) -> int:
+    """Keep `fd` until `held` closes, under a number above those of stdio, which may be closed."""
+    try:
+        kept = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(fd)
+    held.callback(os.close, kept)
+    return kept
+
+
+def _leave(entry: str, owner: int) -> None:
+    if os.getpid() == owner:  # A fork of the application leaves it alone.
+        with suppress(OSError):
+            os.unlink(entry)
+
+
+def _join(users: str, held: ExitStack) -> int:
+    for name in os.listdir(users):
+        entry, inode = f"{users}/{name}", name.partition("-")[0]
+        with suppress(OSError):  # That session was killed, or runs in another container.
+            if os.readlink(os.readlink(entry)) == f"mnt:[{inode}]":
+                namespace = _own(os.open(entry, os.O_RDONLY | os.O_NONBLOCK), held)
+                if str(os.fstat(namespace).st_ino) == inode:
+                    return namespace
+    raise OSError("the session that has mounted the caches is out of reach")
+
+
+def _mount(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]]:
+    argv = [locations.native("execbroker-overlays"), "mount"]
+    for overlay in overlays:
+        _prepare(overlay)
+        argv += [overlay.real, overlay.folder, *overlay.masked, "/"]
+    with subprocess.Popen(
+        argv,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={},
+        start_new_session=True,
+    ) as helper:
+        assert helper.stdout is not None
+        worked = helper.stdout.readline().decode().strip()
+        if "1" not in worked:
+            raise OSError("this machine mounts no overlay for an ordinary user")
+        namespace = _own(os.open(f"/proc/{helper.pid}/ns/mnt", os.O_RDONLY), held)
+    for overlay in overlays:
+        # The kernel makes these with no permissions, which would stop `rm -r ~/.cache`.
+        for name in ("work", "work/incompat", "work/incompat/volatile"):
+            with suppress(OSError):
+                os.chmod(f"{overlay.folder}/work/{name}", 0o700)
+    return namespace, [
+        _key(overlay) for overlay, ok in zip(overlays, worked, strict=True) if ok == "1"
+    ]
+
+
+def _prepare(overlay: Overlay) -> None:
+    """No sandbox of the workspace has the overlay now, so its folders are safe to change."""
+    for name in ("upper", "work", "mask", "view"):
+        os.makedirs(f"{overlay.folder}/{name}", 0o700, exist_ok=True)
+    os.chmod(f"{overlay.folder}/upper", 0o700)
+    for name in overlay.covered:
+        with suppress(FileNotFoundError):
+            found = _in_the_way(f"{overlay.folder}/upper", name)
+            os.rename(found, f"{overlay.folder}/work/{os.urandom(8).hex()}")
+    empty_folder(f"{overlay.folder}/work")
+
+
+def _in_the_way(upper: str, name: str) -> str:
+    """What an earlier sandbox left in the place of the covered path `name`, or of a folder above.
+
+    A mount would follow a link there. A folder that was made anew could be renamed, and the mount
+    with it, whereas one that shows the user's files cannot.
+    """
+    path = upper
+    for part in name.split("/"):
+        status = os.lstat(path := f"{path}/{part}")
+        if not stat.S_ISDIR(status.st_mode):
+            break
+        os.chmod(path, stat.S_IMODE(status.st_mode) | 0o700)
+        if "user.overlay.opaque" in os.listxattr(path):
+            break
+    return path

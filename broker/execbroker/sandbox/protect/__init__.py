@@ -1,0 +1,1 @@
+"""Finding the protected paths of a workspace, and holding those that are missing."""

@@ -1,0 +1,68 @@
+"""The files in /etc that a sandbox gets in place of the machine's."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from contextlib import suppress
+
+NAME_SERVER = "127.0.0.1"
+"""Resolvers also ask here when they find no resolv.conf."""
+RESOLV_CONF = "/etc/resolv.conf"
+# With no search list, the name that a client asks for is the name that is judged.
+RESOLVER_TEXT = f"nameserver {NAME_SERVER}\nsearch .\noptions ndots:0\n".encode()
+
+_LOCAL = (b"127.", b"0.0.0.0", b"::", b"fe00:", b"ff0", b"#")
+_WHY_NOT = {
+    "landlock": "the Landlock sandbox has no network of its own",
+    "none": "with no sandbox, commands have the machine's whole network",
+    "executor": "the application's own sandbox decides what commands can reach",
+}
+
+
+def replacements() -> dict[str, bytes]:
+    """The machine's files to cover in a sandbox that has its own network, and their new text."""
+    files = {os.path.realpath(RESOLV_CONF): RESOLVER_TEXT}
+    with suppress(OSError), open("/etc/hosts", "rb") as file:
+        lines = file.readlines()
+        if (kept := [line for line in lines if _stays(line)]) != lines:
+            files[os.path.realpath("/etc/hosts")] = b"".join(kept)
+    return {path: text for path, text in files.items() if os.path.isfile(path)}
+
+
+def _stays(line: bytes) -> bool:
+    """Another machine's name must go to the broker, or only its address would be judged."""
+    words = line.split()
+    return not words or words[0].startswith(_LOCAL) or os.fsencode(os.uname().nodename) in words
+
+
+def cannot_enforce(backend: str) -> str:
+    why = _WHY_NOT.get(backend, f"the {backend} sandbox has no network of its own")
+    return f"hosts and exposed ports need bubblewrap or a container, and {why}"
+
+
+SYSTEM_CONFIG = "/etc/ssh/ssh_config"
+
+
+def included_by_ssh() -> dict[str, bytes]:
+    """The real path and the text of each of root's files that ssh's system settings include.
+
+    In a user namespace, root's files seem to belong to `nobody`, so ssh refuses to include them.
+    """
+    found: dict[str, bytes] = {}
+    pending = [SYSTEM_CONFIG] if os.getuid() else []
+    while pending:
+        path = pending.pop()
+        with suppress(OSError), open(path, "rb") as file:
+            status, text = os.fstat(file.fileno()), file.read()
+            if path != SYSTEM_CONFIG:
+                # ssh would refuse any other file outside the sandbox as well.
+                if path in found or status.st_uid != 0 or status.st_mode & 0o022:
+                    continue
+                found[path] = text
+            for line in re.findall(r"(?im)^[ \t]*include[ \t=]+(.*)", os.fsdecode(text)):
+                for pattern in line.replace('"', "").split():
+                    names = glob.glob(os.path.join(os.path.dirname(SYSTEM_CONFIG), pattern))
+                    pending += map(os.path.realpath, filter(os.path.isfile, names))
+    return found
