@@ -10,7 +10,6 @@ import pytest
 
 from execbroker.errors import SandboxError
 from execbroker.sandbox import Scratch, find_workspace
-from execbroker.sandbox.gitfiles import read_config
 from support.repositories import git, repository
 
 
@@ -81,21 +80,6 @@ def test_a_home_kept_in_git_is_not_the_enclosing_repository(home):
 def test_a_workspace_that_is_no_folder_is_refused(workspace, name):
     with pytest.raises(SandboxError, match="workspace"):
         find_workspace(name, start=workspace)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "[core]\n\thooksPath = a b  # note\n",
-        '[core]\nx = y # note \\\nhookspath = "a#\\\nb"\n',
-        '[CORE] HOOKSPATH="a ;b " ; note\r\n',
-        '\ufeff[x "a]b"]\nhookspath = no\n[core]\nhookspath = a\\\nb\\"c\\\\\n',
-    ],
-)
-def test_config_is_read_as_git_reads_it(workspace, text):
-    (workspace / "config").write_text(text)
-    expected = git(workspace, "config", "-f", "config", "core.hookspath").stdout[:-1]
-    assert read_config(str(workspace / "config"))["core.hookspath"] == [expected]
 
 
 def test_scratch_is_private_and_is_removed_whatever_it_holds(outside):

@@ -6,27 +6,36 @@ import os
 import re
 import stat
 
+from ..base.text import quote
+from ..errors import SandboxError
+
 _MAX_BYTES = 1 << 20
-_SECTION = re.compile(r'\s*\[\s*([\w-]+)(?:"(?:\\.|[^"\\])*"|[^\]"])*\]')
-_SETTING = re.compile(r"\s*([A-Za-z][\w-]*)\s*(?:=(.*))?")
-# A backslash at the end, which is neither escaped nor in a comment.
-_CONTINUED = re.compile(r'(?:\\.|"(?:\\.|[^"\\])*+"?|[^"\\#;])*+\\')
-_PIECE = re.compile(r'\\(.)|"|[^\\"]')
-_ESCAPES = {"n": "\n", "t": "\t", "b": "\b"}
+_TOKEN = re.compile(
+    r"""[#;][^\n]*
+    | \[(?P<section>[\w.-]+) (?:[ \t\r]+"(?P<subsection>(?:\\.|[^"\\\n])*+)")? \]
+    | (?P<name>[a-zA-Z][\w-]*) [ \t]*
+      (?:=(?P<value>(?:\\.|"(?:\\.|[^"\\\n])*+"?|[^"\\#;\n])*+))?""",
+    re.ASCII | re.DOTALL | re.VERBOSE,
+)
+_PIECE = re.compile(r"\\(.)|[^\\]", re.DOTALL)
+_ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
 
 Config = dict[str, list[str]]
 
 
-def read_text(path: str) -> str:
-    """A regular file's text, or "" for anything else. A FIFO must not hang the start."""
+def _read(path: str) -> bytes:
+    """The start of a regular file, or nothing for anything else. A FIFO must not hang the start."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
-            return ""
+            return b""
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            data = file.read(_MAX_BYTES) or b""
+            return file.read(_MAX_BYTES + 1) or b""
     except OSError:
-        return ""
-    return os.fsdecode(data.removeprefix(b"\xef\xbb\xbf").partition(b"\0")[0])
+        return b""
+
+
+def read_text(path: str) -> str:
+    return os.fsdecode(_read(path).partition(b"\0")[0])
 
 
 def read_pointer(path: str, prefix: str = "") -> str | None:
@@ -47,33 +56,41 @@ def is_repository(folder: str) -> bool:
     return os.path.lexists(f"{folder}/HEAD") and os.path.isdir(f"{folder}/objects")
 
 
-def _value(raw: str) -> str:
-    value, quoted, kept = "", False, 0
-    for piece in _PIECE.finditer(raw.lstrip()):
+def _value(raw: str, blank: str) -> str:
+    """Outside quotes, `blank` replaces each space or tab between words, unless it is empty."""
+    value, blanks, quoted = "", "", False
+    for piece in _PIECE.finditer(raw):
+        if piece[0] in " \t\r" and not quoted:
+            blanks += (blank or piece[0]) if value else ""
+            continue
+        value, blanks = value + blanks, ""
         if piece[0] == '"':
             quoted = not quoted
-        elif piece[0] in "#;" and not quoted:
-            break
         else:
             value += _ESCAPES.get(piece[1], piece[1]) if piece[1] else piece[0]
-            if quoted or not piece[0].isspace():
-                kept = len(value)
-    return value[:kept]
+    return value.partition("\0")[0]
 
 
 def read_config(path: str) -> Config:
-    """The values of each `section.key`, in lower case and with subsections run together."""
+    """The values of each key, as git names it. `submodule` and `includeif` lose their subsections.
+
+    A command may respell the file along with a harmless change, so every spelling must be read.
+    """
+    if len(data := _read(path)) > _MAX_BYTES:
+        raise SandboxError(f"cannot tell what {quote(path)} sets: it is longer than 1 MiB")
     config: Config = {}
     section = ""
-    lines = iter(read_text(path).replace("\r\n", "\n").split("\n"))
-    for line in lines:
-        if header := _SECTION.match(line):
-            section, line = header[1], line[header.end() :]
-        while _CONTINUED.fullmatch(line):
-            line = line[:-1] + next(lines, "")
-        if setting := _SETTING.match(line):
-            value = "true" if setting[2] is None else _value(setting[2])
-            config.setdefault(f"{section}.{setting[1]}".lower(), []).append(value)
+    for token in _TOKEN.finditer(os.fsdecode(data).replace("\r\n", "\n")):
+        if token["section"]:
+            section = token["section"].lower()
+            if token["subsection"] is not None:
+                section += "." + _PIECE.sub(lambda piece: piece[0][-1], token["subsection"])
+        elif token["name"]:
+            key = f"{section}.{token['name'].lower()}".partition("\0")[0]
+            key = re.sub(r"^(submodule|includeif)\..*\.", r"\1.", key)
+            raw = "true" if token["value"] is None else token["value"]
+            # An older git reads a tab between words as a space, and a newer one keeps it.
+            config.setdefault(key, []).extend(dict.fromkeys([_value(raw, " "), _value(raw, "")]))
     return config
 
 
