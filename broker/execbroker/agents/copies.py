@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 import stat
-import tempfile
 from contextlib import suppress
 
+from ..base import atomic
 from ..base.text import printable, quote
 from ..errors import BrokerError
 from . import documents
@@ -64,9 +64,7 @@ class Copy:
     def _give(self, data: bytes | None) -> None:
         if data is not None:
             beside = os.path.dirname(os.path.dirname(self.path))  # The agent cannot see this one.
-            with tempfile.NamedTemporaryFile(dir=beside, delete=False) as draft:
-                draft.write(data)
-            os.replace(draft.name, self.path)
+            atomic.write(self.path, data, drafts=beside)
             self._base = self._outside = data
 
     def keep_up(self) -> None:

@@ -7,7 +7,6 @@ replace files by a rename, while a name that the profile does not know never rea
 
 from __future__ import annotations
 
-import hashlib
 import os
 import sqlite3
 import tempfile
@@ -50,7 +49,7 @@ class State:
                 setup.settings.paths.protect,
             )
         )
-        key = hashlib.sha256(os.fsencode(workspace.root)).hexdigest()[:24]
+        key = locations.path_key(workspace.root, 24)
         self._kept = f"{locations.state_dir()}/agents/{name}/{key}"
         for folder in profile.folder:
             try:

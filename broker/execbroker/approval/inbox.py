@@ -21,7 +21,7 @@ import anyio
 import msgspec
 from msgspec import Struct
 
-from ..base import locations
+from ..base import atomic, locations
 from ..base.text import printable, say_without_waiting
 from ..errors import BrokerError
 from ..question import Answer, Question, came_by, topic
@@ -125,14 +125,10 @@ class Waiting(Struct, frozen=True):
         if answer.prefix and (self.prompt.prefix is None or answer.choice in ("once", "deny")):
             raise BrokerError(f"question {name} offers no prefix with {answer.choice}")
         if self.is_open():
-            import tempfile  # slow to import, and the broker never needs it
-
-            with tempfile.NamedTemporaryFile("w", prefix=".", dir=self.place.parent) as draft:
-                json.dump(asdict(answer), draft)
-                draft.flush()
-                with suppress(FileNotFoundError, FileExistsError):
-                    os.link(draft.name, self.place / "answer")
-                    return
+            with suppress(FileNotFoundError, FileExistsError):
+                data = json.dumps(asdict(answer)).encode()
+                atomic.write(self.place / "answer", data, replace=False, drafts=self.place.parent)
+                return
         raise BrokerError(f"question {name} is no longer open")
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
@@ -16,7 +14,8 @@ from typing import Any
 
 import msgspec
 
-from ..base import locations
+from ..base import atomic, locations
+from ..base.locks import locked_folder
 from ..base.text import printable
 from ..errors import BrokerError
 from ..model import DecidedBy, Grant, Where, stored_form
@@ -122,19 +121,6 @@ def _entry(given: dict[str, Any], answers: dict[str, AnswerRecord]) -> Remembere
     return replace(entry, answer=answers.get(entry.id))
 
 
-def _lock(folder: int) -> None:
-    """Take the lock, or give up in time: a stopped process can hold it for ever."""
-    deadline = time.monotonic() + _LOCK_TIMEOUT
-    while True:
-        try:
-            return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            if time.monotonic() >= deadline:
-                cause = f"another process has kept its folder locked for {_LOCK_TIMEOUT:g} s"
-                raise OSError(error.errno, cause) from None
-            time.sleep(0.01)
-
-
 class Store:
     """One workspace's approvals file. Its methods block, so call them off the event loop.
 
@@ -144,7 +130,7 @@ class Store:
     def __init__(self, workspace: str | os.PathLike[str], mask: Mask | None = None) -> None:
         self._workspace = os.fspath(workspace)
         self._mask = mask
-        name = hashlib.sha256(os.fsencode(workspace)).hexdigest()[:32]
+        name = locations.path_key(workspace, 32)
         self.path: Path = locations.state_dir() / "approvals" / f"{name}.json"
 
     def entries(self) -> list[Remembered]:
@@ -196,15 +182,9 @@ class Store:
         try:
             locations.state_dir().mkdir(0o700, parents=True, exist_ok=True)
             self.path.parent.mkdir(0o700, exist_ok=True)
-            folder = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                _lock(folder)
+            with locked_folder(self.path.parent, _LOCK_TIMEOUT) as folder:
                 yield
                 os.fsync(folder)
-            finally:
-                # Closing is not enough to unlock, if a forked child has a copy of the descriptor.
-                fcntl.flock(folder, fcntl.LOCK_UN)
-                os.close(folder)
         except OSError as error:
             raise self._error("write", error) from None
 
@@ -214,15 +194,7 @@ class Store:
         # These stand beside the entries, since the first release refuses an entry with a new key.
         if answers := {entry.id: entry.answer for entry in entries if entry.answer}:
             document["answers"] = answers
-        draft = self.path.with_suffix(".new")
-        try:
-            with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(json.dumps(document, indent=2) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        atomic.write(self.path, f"{json.dumps(document, indent=2)}\n".encode(), sync=True)
 
     def _error(self, verb: str, error: OSError) -> StoreError:
         return StoreError(printable(f"cannot {verb} {self.path}: {error.strerror}"))

@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from ..base import locations
+from ..base import atomic, locations
 from ..errors import AuditError
 
 
@@ -39,15 +39,6 @@ def own_key() -> bytes:
 
 def _make_key(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
-    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with open(fd, "w", encoding="ascii") as file:
-            file.write(os.urandom(32).hex() + "\n")
-            file.flush()
-            os.fsync(fd)
-        # link() is atomic and never overwrites, so sessions that race end up with the same key.
-        with contextlib.suppress(FileExistsError):
-            os.link(draft, path)
-    finally:
-        draft.unlink()
+    # No key is ever replaced, so sessions that race end up with the same one.
+    with contextlib.suppress(FileExistsError):
+        atomic.write(path, f"{os.urandom(32).hex()}\n".encode(), sync=True, replace=False)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from ..base.locks import locked_folder
 from . import files, reader
 from .writer import AuditLog
 
@@ -15,12 +15,8 @@ from .writer import AuditLog
 def prune(log: AuditLog, days: float, megabytes: float) -> None:
     """Remove the logs over either limit (0 is none), oldest first. Each is noted in `log` first."""
     try:
-        folder = os.open(files.logs_dir(), os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with locked_folder(files.logs_dir(), patience=0):
             _prune(log, days, megabytes)
-        finally:
-            os.close(folder)
     except BlockingIOError:
         pass  # another session is already removing old logs
     except OSError as error:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from . import atomic
 from .paths import open_folder
 
 LARGEST = 16 << 20
@@ -61,20 +62,12 @@ def write(path: str, content: Content) -> None:
         if content == MISSING:
             is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode)
             (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
-            return
-        draft = f".execbroker-{os.urandom(6).hex()}"
-        try:
-            if content.kind == stat.S_IFLNK:
+        elif content.kind == stat.S_IFLNK:
+            with atomic.draft_in("", folder) as draft:
                 os.symlink(content.data, draft, dir_fd=folder)
-            else:
-                fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-                with open(fd, "wb") as file:
-                    file.write(content.data)
-                    os.fchmod(fd, content.mode)
-            os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft, dir_fd=folder)
+                os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        else:
+            atomic.write(name, content.data, mode=content.mode, dir_fd=folder)
 
 
 def overwrite(path: str, content: Content) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -12,32 +13,52 @@ PACKAGE = Path(__file__).resolve().parent.parent
 ADMINISTRATOR = "/etc/execbroker"
 """No flag or variable moves it, or a user could choose an empty policy."""
 
+XDG_FOLDERS = {
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_STATE_HOME": ".local/state",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_CACHE_HOME": ".cache",
+}
 
-def _xdg(variable: str, fallback: str) -> Path:
+
+def xdg_folder(variable: str) -> str:
+    """The folder that a variable such as XDG_CACHE_HOME names, or else its usual one."""
     value = os.environ.get(variable, "")
     # The XDG specification says to ignore a relative path.
-    folder = value if os.path.isabs(value) else os.path.expanduser(f"~/{fallback}")
-    return Path(folder, "execbroker").expanduser()  # This raises if there is no home folder.
+    return value if os.path.isabs(value) else os.path.expanduser(f"~/{XDG_FOLDERS[variable]}")
+
+
+def path_key(path: str | os.PathLike[str], length: int) -> str:
+    """The name under which something is stored for a path, such as a workspace.
+
+    Users' stored files bear these names, so no caller may change its `length`.
+    """
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:length]
+
+
+def _ours(variable: str) -> Path:
+    # `expanduser` raises if there is no home folder.
+    return Path(xdg_folder(variable), "execbroker").expanduser()
 
 
 def config_dir() -> Path:
     """Settings and rules."""
-    return _xdg("XDG_CONFIG_HOME", ".config")
+    return _ours("XDG_CONFIG_HOME")
 
 
 def state_dir() -> Path:
     """Logs, keys and whatever else no sandbox may read."""
-    return _xdg("XDG_STATE_HOME", ".local/state")
+    return _ours("XDG_STATE_HOME")
 
 
 def data_dir() -> Path:
     """The patched shell."""
-    return _xdg("XDG_DATA_HOME", ".local/share")
+    return _ours("XDG_DATA_HOME")
 
 
 def cache_dir() -> Path:
     """Each workspace's cache."""
-    return _xdg("XDG_CACHE_HOME", ".cache")
+    return _ours("XDG_CACHE_HOME")
 
 
 def native(name: str) -> str:

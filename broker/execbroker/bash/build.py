@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import shlex
 import shutil
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
+from ..base.locks import locked_folder
 from ..errors import BrokerError
 from . import PATCH_NAME, checkout, is_patched, source
 from .commands import need, run
@@ -44,11 +43,7 @@ def build_bash(output: Path, origin: Path | None = None) -> None:
             raise BrokerError(f"{output} is part of the source, which is never changed")
         key = _key(origin)
         output.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            # A second builder waits here, and then finds the work done.
-            lock = os.open(output.parent, os.O_RDONLY)
-            stack.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked_folder(output.parent):  # A second builder waits, and then finds the work done.
             _update(output, origin, key)
     except OSError as error:
         raise BrokerError(f"cannot build bash: {error}") from None

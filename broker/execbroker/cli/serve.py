@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import fcntl
 import os
 import re
 import resource
@@ -25,6 +24,7 @@ from ..approval.own_terminal import in_foreground, ring
 from ..base import linux
 from ..base.application_call import ApplicationCall
 from ..base.locations import native
+from ..base.locks import locked_folder
 from ..base.paths import touches
 from ..base.rlimits import restore_descriptor_limit
 from ..base.text import printable, quote, say
@@ -129,13 +129,9 @@ def _serve(portal: BlockingPortal, owner: Owner) -> int:
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(waker.fileno()))
         for number in _caught():
             signal.signal(number, lambda *_: None)
-        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # of two that start together, one must lose
+        with locked_folder(folder):  # of two that start together, one must lose
             _clear(address, workspace)
             stack.callback(_open(portal, owner, address).close)
-        finally:
-            os.close(lock)
         say(f"serving {printable(workspace)} at {printable(address)}")
         woken.recv(1)
     return 0

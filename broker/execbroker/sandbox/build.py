@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import site
 import stat
@@ -12,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from ..base import locations
+from ..base import atomic, locations
 from ..base.paths import homes, lookup, touches, within_any
 from ..base.text import quote
 from ..errors import SandboxError
@@ -167,8 +166,7 @@ def _installation(workspace: Workspace) -> list[str]:
 
 def _cache(workspace: Workspace, tmpdir: str) -> str:
     """A cache of the workspace's own, so that one project cannot poison another's."""
-    name = hashlib.sha256(os.fsencode(workspace.root)).hexdigest()[:24]
-    kept = str(locations.cache_dir() / "workspaces" / name)
+    kept = str(locations.cache_dir() / "workspaces" / locations.path_key(workspace.root, 24))
     # Inside the workspace, an earlier sandbox could have left a link to any folder in its place.
     if not touches(kept, workspace.folders):
         with suppress(OSError):
@@ -260,17 +258,13 @@ def _copy_settings(profile: Profile) -> Profile:
     """Landlock cannot show one file in the place of another, so variables and links name copies."""
     copies = {}
     for path, text in profile.texts.items():
-        import tempfile
-
-        name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+        name = locations.path_key(path, 16)
         folder = f"{os.path.realpath(locations.cache_dir())}/settings/{name}"
         with suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-                file.write(text)
-            os.replace(file.name, copy := f"{folder}/{os.path.basename(path)}")
+            atomic.write(copy := f"{folder}/{os.path.basename(path)}", text)
             copies[path] = copy
-    config = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    config = locations.xdg_folder("XDG_CONFIG_HOME")
     env = dict(profile.env)
     for variable, usual in (
         ("npm_config_userconfig", ["~/.npmrc"]),

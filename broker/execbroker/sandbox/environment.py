@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import shutil
@@ -109,8 +108,7 @@ def not_yet_told(names: list[str], workspace: str) -> list[str]:
         folder = locations.state_dir() / "told"
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            digest = hashlib.sha256(os.fsencode(f"{workspace}\0{name}")).hexdigest()
-            (folder / digest[:24]).touch(exist_ok=False)
+            (folder / locations.path_key(f"{workspace}\0{name}", 24)).touch(exist_ok=False)
         except FileExistsError:
             continue
         except OSError:

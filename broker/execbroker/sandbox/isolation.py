@@ -6,7 +6,6 @@ from nothing and is shown the system's folders, where the default one starts fro
 
 from __future__ import annotations
 
-import fcntl
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ..base import locations
+from ..base.locks import locked_folder
 from ..base.paths import homes, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
@@ -66,18 +66,13 @@ def claim(workspace: Workspace, scratch: Scratch) -> None:
     Making `scratch` has swept away the folders of dead sessions, and their claims with them.
     """
     sessions = os.path.dirname(scratch.path)
-    turn = os.open(sessions, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with locked_folder(sessions):
         for name in os.listdir(sessions):
             with suppress(OSError):  # That session is not isolated, or has just ended.
                 taken = os.readlink(f"{sessions}/{name}/{_CLAIM}")
                 if within(taken, workspace.root) or within(workspace.root, taken):
                     raise _refusal(workspace.root, f"another isolated session has {quote(taken)}")
         os.symlink(workspace.root, f"{scratch.path}/{_CLAIM}")
-    finally:
-        fcntl.flock(turn, fcntl.LOCK_UN)  # A fork of the application may share the descriptor.
-        os.close(turn)
 
 
 def _refusal(root: str, why: str) -> SandboxError:

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def store_dir() -> Path:
 
 
 def workspace_key(root: str) -> str:
-    return sha256(os.fsencode(root)).hexdigest()[:16]
+    return locations.path_key(root, 16)
 
 
 def largest_file(megabytes: float) -> int:

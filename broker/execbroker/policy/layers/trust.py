@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...base import locations
+from ...base import atomic, locations
 
 
 def file_for(workspace: str) -> str:
-    name = hashlib.sha256(os.fsencode(workspace)).hexdigest()
-    return f"{locations.state_dir()}/trust/{name}.json"
+    return f"{locations.state_dir()}/trust/{locations.path_key(workspace, 64)}.json"
 
 
 def pinned(workspace: str) -> object:
@@ -27,15 +25,12 @@ def pinned(workspace: str) -> object:
 
 def pin(workspace: str, hashes: Mapping[str, str]) -> None:
     import json
-    import tempfile
 
     path = Path(file_for(workspace))
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        draft = Path(staging, path.name)
-        draft.write_text(json.dumps({"v": 1, "workspace": workspace, "files": hashes}) + "\n")
-        draft.replace(path)
+    record = json.dumps({"v": 1, "workspace": workspace, "files": hashes})
+    atomic.write(path, f"{record}\n".encode(), mode=None)
 
 
 def revoke(workspace: str) -> bool:

@@ -61,9 +61,9 @@ def _known() -> Iterator[_Cache]:
         value = os.environ.get(variable, "").partition(os.pathsep)[0]
         return variable, value if os.path.isabs(value) else usual
 
-    _, data = named("XDG_DATA_HOME", f"{home}/.local/share")
+    data = locations.xdg_folder("XDG_DATA_HOME")
     yarn = f"{data}/yarn" if "XDG_DATA_HOME" in os.environ else f"{home}/.yarn"
-    yield _Cache(*named(_XDG, f"{home}/.cache"), "", _DOWNLOADS)
+    yield _Cache(_XDG, locations.xdg_folder(_XDG), "", _DOWNLOADS)
     if "NPM_CONFIG_CACHE" not in os.environ:
         yield _Cache(*named("npm_config_cache", f"{home}/.npm"), "npm")
     yield _Cache(*named("PNPM_HOME", f"{data}/pnpm"), "pnpm-home", kept=r"(?!store$|\.tools$).+")

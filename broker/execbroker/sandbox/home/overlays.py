@@ -12,13 +12,13 @@ import hashlib
 import os
 import stat
 import subprocess
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
 from ...base import locations
+from ...base.locks import lock
 from ...errors import SandboxError
 from ..profile import Overlay, Profile
 from ..protect.stubs import Stubs
@@ -36,7 +36,7 @@ def overlay_folder(cache: str, real: str) -> str:
     """Where the workspace whose own cache is `cache` keeps its changes to the folder `real`."""
     name = os.path.basename(real).lstrip(".")
     store = f"{overlays_folder()}/{os.path.basename(cache)}"
-    return f"{store}/{name}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:8]}"
+    return f"{store}/{name}-{locations.path_key(real, 8)}"
 
 
 def is_replaced(overlay: Overlay, path: str, real: os.stat_result) -> bool:
@@ -125,7 +125,7 @@ def _open(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]]
     users = f"{store}/users"
     os.makedirs(users, 0o700, exist_ok=True)
     with open(f"{store}/mounted", "a+") as record:
-        _lock(record.fileno())
+        lock(record.fileno(), _PATIENCE)
         in_use = _own(os.open(users, os.O_RDONLY | os.O_DIRECTORY), held)
         try:
             fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -143,17 +143,6 @@ def _open(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]]
         os.symlink(f"/proc/{os.getpid()}/fd/{namespace}", entry)
         held.callback(_leave, entry, os.getpid())
     return namespace, mounted
-
-
-def _lock(fd: int) -> None:
-    deadline = time.monotonic() + _PATIENCE
-    while True:
-        try:
-            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.002)
 
 
 def _own(fd: int, held: ExitStack) -> int:

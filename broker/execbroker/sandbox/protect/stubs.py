@@ -19,7 +19,7 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 
-from ...base import content
+from ...base import atomic, content
 from ...base.paths import ancestors
 from ...base.text import quote
 from ...errors import SandboxError
@@ -221,8 +221,7 @@ def _create(path: str, text: str | None) -> bool:
 
 def _publish(path: str, text: str) -> None:
     """Create a file whole: git dies on a `commondir` that is still empty."""
-    draft = f"{path}.{os.urandom(4).hex()}"
-    try:
+    with atomic.draft_in(os.path.dirname(path)) as draft:
         with open(draft, "x") as file:
             file.write(text)
         os.utime(draft, (_MARK, _MARK), follow_symlinks=False)
@@ -230,9 +229,6 @@ def _publish(path: str, text: str) -> None:
             os.link(draft, path)
         except PermissionError:  # a file system with no hard links
             os.rename(draft, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
 
 
 def _restore(path: str, target: str | None) -> None:

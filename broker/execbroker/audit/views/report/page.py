@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import os
-import tempfile
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -13,6 +12,7 @@ from string import Template
 
 import msgspec
 
+from ....base import atomic
 from ....errors import AuditError
 from ..overview import Overview
 from ..summary import Summary
@@ -75,16 +75,6 @@ def _hash(source: str) -> str:
 
 def _replace(output: Path, page: bytes) -> None:
     try:
-        fd, draft = tempfile.mkstemp(prefix=".report-", dir=output.parent)
-        try:
-            with open(fd, "wb") as file:
-                os.fchmod(fd, 0o600)
-                file.write(page)
-                file.flush()
-                os.fsync(fd)
-            os.replace(draft, output)
-        except BaseException:
-            os.unlink(draft)
-            raise
+        atomic.write(output, page, sync=True)
     except OSError as error:
         raise AuditError(f"cannot write the report {output}: {error.strerror}") from error
