@@ -1,4 +1,8 @@
-/* The frames that the wrapper, the keeper and the broker exchange: see docs/internals/protocol.md. */
+/* The frames that the wrapper, the keeper and the broker exchange: see docs/internals/protocol.md.
+ *
+ * The header has the version (1 byte), the kind (1), the counts of descriptors (2) and of numbers
+ * (4), and the size of the text (4), in the machine's byte order. Signed 8-byte numbers follow, and
+ * then the text, which is strings that each end in a NUL. */
 #ifndef EXECBROKER_FRAME_H
 #define EXECBROKER_FRAME_H
 
@@ -11,42 +15,51 @@
 #define FRAME_MAX_NUMBERS 1024
 #define FRAME_MAX_TEXT 8388608 /* Linux allows an exec at most 6 MiB of strings */
 
+/* Each kind has its direction, between Wrapper, Keeper and Broker, and then its numbers; strings;
+ * descriptors. A job is one command with all its descendants. A ticket names an exec: both ends
+ * count a job's EXEC frames from 1. Targets are the numbers that descriptors get in the command. */
 enum frame_kind {
-    FRAME_EXEC = 1,
-    FRAME_RUN,
-    FRAME_DENY,
-    FRAME_ESCALATE,
-    FRAME_CONTEXT,
-    FRAME_SIGNAL,
-    FRAME_STOPPED,
-    FRAME_EXITED,
-    FRAME_NOTICE,
-    FRAME_READY,
-    FRAME_JOB,
-    FRAME_SPAWN,
-    FRAME_FAILED,
-    FRAME_SURVIVORS,
-    FRAME_TERMINAL,
-    FRAME_PTY,
-    FRAME_FOREGROUND,
-    FRAME_DIVERT,
-    FRAME_CALL,
-    FRAME_ENDED,
-    FRAME_FORGET,
-    FRAME_DETACHED,
-    FRAME_HALTED,
-    FRAME_TROUBLE,
-    FRAME_REPLY,
-    FRAME_ABANDONED,
-    FRAME_CONNECT,
-    FRAME_LISTEN,
-    FRAME_SOCKET,
-    FRAME_WATCH,
-    FRAME_FILE,
-    FRAME_CHANGE,
-    FRAME_WRITERS,
-    FRAME_LIMITS,
-    FRAME_USAGE,
+    FRAME_EXEC = 1,   /* W>B, K>B: pid, parent's ticket, count of #! words; path as called, file,
+                       * directory ("" if deleted), interpreter ("" if none), #! words, argv */
+    FRAME_RUN,        /* B>W, B>K: for a keeper, pid and ticket */
+    FRAME_DENY,       /* B>W: the reason, as a string */
+    FRAME_ESCALATE,   /* B>W */
+    FRAME_CONTEXT,    /* W>B: attributes, targets; environment; one for each target, directory */
+    FRAME_SIGNAL,     /* W>B>K: signal, whether it is for the group */
+    FRAME_STOPPED,    /* K>B>W: signal, count of SIGCONTs passed on */
+    FRAME_EXITED,     /* K>B>W: status, fatal signal or 0 */
+    FRAME_NOTICE,     /* B>W: a line for stderr */
+    FRAME_READY,      /* K>B: a root keeper has started */
+    FRAME_JOB,        /* B>K: a descriptor, which is the line of a new job keeper */
+    FRAME_SPAWN,      /* B>K: flags, argc, device, inode, attributes, targets; file, directory,
+                       * argv, environment; one for each target, and the directory if pinned */
+    FRAME_FAILED,     /* K>B: step, errno */
+    FRAME_SURVIVORS,  /* K>B: count of processes that could not be killed */
+    FRAME_TERMINAL,   /* W>B>K, before CONTEXT and SPAWN: whether to start in the foreground */
+    FRAME_PTY,        /* K>B>W: the master's and the slave's descriptors */
+    FRAME_FOREGROUND, /* W>B>K: give the pty to a command that started in the background */
+    FRAME_DIVERT,     /* B>K: pid, ticket */
+    FRAME_CALL,       /* K>B: pid; a descriptor, which is a line to that diverted process */
+    FRAME_ENDED,      /* K>B: pid, status, signal, CLOCK_MONOTONIC in ns, a ticket to forget or 0 */
+    FRAME_FORGET,     /* K>B: the ticket of an exec that has no descendant left */
+    FRAME_DETACHED,   /* K>B: pid, ticket. No ENDED follows. */
+    FRAME_HALTED,     /* K>B: the pid of a process that SIGSTOP has stopped */
+    FRAME_TROUBLE,    /* K>B: pid, ticket, cause */
+    FRAME_REPLY,      /* B>K: serial, errno or 0, and more. For CONNECT, an IPv4 address and port
+                       * steer the call. For FILE, see files.c. */
+    FRAME_ABANDONED,  /* K>B: the serial of a question whose thread died or got a signal */
+    FRAME_CONNECT,    /* K>B: serial, pid, ticket, port, blocking, surely no listener; address */
+    FRAME_LISTEN,     /* K>B: serial, pid, ticket. The thread waits until the port is exposed. */
+    FRAME_SOCKET,     /* B>K: what to open. K>B: errno or 0; the descriptor */
+    FRAME_WATCH,      /* B>K, before SPAWN: strings that each begin with a letter */
+    FRAME_FILE,       /* K>B: serial or 0, pid, ticket, action, flags, mode, each path's st_mode,
+                       * refused by a mount, futile, maybe protected; path, other path */
+    FRAME_CHANGE,     /* K>B: serial or 0, pid, ticket, and for each change its time, action, flags,
+                       * whether it repeats, and for both paths the zone, st_mode, inode, links,
+                       * size, mtime and place in the spool or -1; both paths; any new spool */
+    FRAME_WRITERS,    /* K>B: 0, 0, 0, time, count of live threads, inodes open for writing */
+    FRAME_LIMITS,     /* B>K, before WATCH: most processes and bytes; cgroup.procs files to join */
+    FRAME_USAGE,      /* K>B: the job's processes and bytes */
     FRAME_KIND_END
 };
 

@@ -1,4 +1,5 @@
-/* What undo needs from the keeper: see "Capture for undo" in docs/internals/protocol.md. */
+/* What undo needs from the keeper. It does not wait for a call's result: it leaves out the calls
+ * that it can tell will fail, and undo copes with the rest. */
 #ifndef EXECBROKER_CAPTURE_H
 #define EXECBROKER_CAPTURE_H
 

@@ -1,4 +1,7 @@
-/* Stops at the system calls that change files: see "File changes" in docs/internals/protocol.md. */
+/* Stops at the system calls that change files. Writes to an open file make no stop.
+ *
+ * While the broker has staged changes for a job, the job is stepped: every call stops, so that
+ * execs, exits and looks at a protected path can be held too. */
 #ifndef EXECBROKER_FILES_H
 #define EXECBROKER_FILES_H
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from support import ROOT
 from support.network import isolated
 
-GUIDE = (ROOT / "docs/guides/incident.md").read_text()
+PAGE = (ROOT / "docs/guides/audit.md").read_text()
+GUIDE = PAGE.partition("\n## Look into an incident\n")[2].partition("\n## ")[0]
 
 
 def blocks(text, language):
@@ -28,14 +29,14 @@ def shell(commands, cwd):
 
 @isolated
 def test_each_question_takes_one_command(workspace):
-    staging, *questions = GUIDE.split("\n### ")
-    shell("".join(blocks(staging, "sh")), workspace)
+    (staging,), (transcript,) = blocks(GUIDE, "sh"), blocks(GUIDE, "console")
+    shell(staging, workspace)
     printed = ""
-    for question in questions:
-        (command,) = blocks(question, "sh")
-        assert re.fullmatch(r"execbroker audit [^\n|;&]*\n", command)
-        printed += (output := shell(command, workspace / "app"))
-        for line in "".join(blocks(question, "text")).splitlines():
+    for question in transcript.split("\n\n"):
+        _title, command, *expected = question.splitlines()
+        assert re.fullmatch(r"\$ execbroker audit [^|;&]*", command)
+        printed += (output := shell(command.removeprefix("$ "), workspace / "app"))
+        for line in expected:
             assert re.search(".*".join(map(re.escape, line.split("…"))), output), (line, output)
     digest = hashlib.sha256(Path("/bin/true").read_bytes()).hexdigest()
     assert f"sha256 {digest[:12]}" in printed

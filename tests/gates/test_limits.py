@@ -150,7 +150,7 @@ async def answer_with_fds(sock):
 
 
 def test_the_manual_gives_the_limits_in_force():
-    page = (ROOT / "docs/reference/limits.md").read_text()
+    page = (ROOT / "docs/reference/settings.md").read_text()
     assert f"| {budget.MAX_WAITING:,} |" in page
     assert f"at most {budget.MAX_DESCRIPTORS:,} |" in page
     assert f"| {budget.MAX_BYTES >> 20} MiB |" in page

@@ -108,11 +108,10 @@ def test_both_ends_have_the_same_constants(c):
     assert len(protocol.encode(Kind.RUN)) == c.lib.FRAME_HEADER_SIZE
 
 
-def test_the_docs_list_every_kind_under_its_number():
-    rows = re.findall(
-        r"^\| (\d+) \| `(\w+)`", (ROOT / "docs/internals/protocol.md").read_text(), re.M
-    )
-    assert {name: int(code) for code, name in rows} == {kind.name: kind.value for kind in Kind}
+def test_the_header_describes_every_kind_in_order():
+    header = (ROOT / "csrc/common/frame.h").read_text()
+    described = re.findall(r"^    FRAME_(\w+)(?: = 1)?, +/\* [WKB]>", header, re.M)
+    assert dict(enumerate(described, 1)) == {kind.value: kind.name for kind in Kind}
 
 
 @given(frames, fd_counts)

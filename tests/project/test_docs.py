@@ -16,6 +16,7 @@ from support import ROOT
 
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *DOCS]
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 
 
@@ -48,7 +49,7 @@ def examples(language, page):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
 
 
-@pytest.mark.parametrize("page", [README, *DOCS], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_relative_links_and_anchors_resolve(page):
     broken = []
     for link in links(page.read_text()):

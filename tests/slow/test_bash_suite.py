@@ -111,7 +111,7 @@ async def trace_gate(folder):
 BASELINE = {shell_gate: no_gate, trace_gate: sandbox_alone}
 
 
-# For each gate and part, the lines that may differ. docs/internals/gates.md gives the reasons.
+# For each gate and part, the lines that may differ. docs/internals/tested.md gives the reasons.
 # A part prints a diff against what bash expects, so these are lines of a diff of diffs.
 COPROCESS_RACE = {"run-nameref": r"[-+]([\d,]+[acd][\d,]+|---|[<>] .*\bRO_PID\b.*)"}
 EXPLAINED = {shell_gate: COPROCESS_RACE, trace_gate: COPROCESS_RACE}
@@ -224,5 +224,5 @@ def test_the_unpatched_shell_passes_most_parts(plain):
 
 
 def test_the_docs_name_every_part_that_may_differ(gate):
-    docs = (ROOT / "docs/internals/gates.md").read_text()
+    docs = (ROOT / "docs/internals/tested.md").read_text()
     assert [part for part in EXPLAINED[gate] if f"`{part}`" not in docs] == []

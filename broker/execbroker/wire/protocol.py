@@ -1,4 +1,4 @@
-"""The wire format, as docs/internals/protocol.md gives it. No I/O.
+"""The wire format, as csrc/common/frame.h gives it. No I/O.
 
 Invariants: a length is checked before its bytes are kept; a frame is whole or an error; every
 descriptor fed to a `Decoder` ends up in exactly one frame or stays in `Decoder.fds`.

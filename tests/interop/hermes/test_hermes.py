@@ -436,7 +436,7 @@ def test_a_refusal_and_a_limit_are_explained(hermes, marker):
 
 
 def test_the_guides_sample_covers_the_command_line(hermes, marker):
-    guide = (Path(__file__).parents[3] / "docs/guides/hermes.md").read_text()
+    guide = (Path(__file__).parents[3] / "docs/guides/integrations.md").read_text()
     hermes.configure(import_module("yaml").safe_load(guide.split("```yaml")[1].split("```")[0]))
     hermes.load()
     assert "Read-only" in hermes.run("terminal", command=f"echo >{marker}")["output"]

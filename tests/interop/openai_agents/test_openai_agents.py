@@ -196,7 +196,7 @@ def test_bad_arguments_are_refused_at_once(make, make_server):
 
 
 def test_the_example_in_the_manual_runs(workspace, monkeypatch, capsys):
-    page = (ROOT / "docs/guides/openai-agents.md").read_text()
+    page = (ROOT / "docs/guides/integrations.md").read_text()
     source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     model = ScriptedModel([[shell_call(0, ["touch ran"])], [assistant_message("done")]])
     monkeypatch.setattr("agents.Agent", lambda **options: Agent(**options, model=model))
