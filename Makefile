@@ -11,7 +11,8 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 SUITE = $(PYTEST) -q --numprocesses=$(WORKERS) --maxprocesses=8 --dist=worksteal $(TESTS)
 # Each folder with a requirements.txt is a suite, and gets an environment of its own.
-INTEROP := $(patsubst tests/interop/%/requirements.txt,%,$(wildcard tests/interop/*/requirements.txt))
+INTEROP := $(patsubst tests/extra/interop/%/requirements.txt,%, \
+	$(wildcard tests/extra/interop/*/requirements.txt))
 # The source that a suite checks against the real package's types, if it has any.
 integration = $(wildcard broker/execbroker/integrations/$(1)*)
 
@@ -58,44 +59,45 @@ test-heavy: bash packages-test
 	[ "$$(id -u)" != 0 ] || bash scripts/as-user.sh $(SUITE) -m heavy
 
 test-install: bash
-	$(PYTEST) -q --timeout=900 tests/slow/test_install.py
+	$(PYTEST) -q --timeout=900 tests/extra/slow/test_install.py
 
 test-containers: bash packages-containers
-	$(PYTEST) -q tests/containers
+	$(PYTEST) -q tests/extra/containers
 
 test-browser: setup build/browser/installed packages-browser
-	PYTHONPATH=build/browser $(PYTEST) -q tests/browser
+	PYTHONPATH=build/browser $(PYTEST) -q tests/extra/browser
 
-test-hosts: TESTS = tests/hosts
-test-hosts: bash build/hosts/installed packages-hosts
+test-hosts: TESTS = tests/extra/real_clients
+test-hosts: bash build/real_clients/installed packages-hosts
 	$(SUITE)
 	[ "$$(id -u)" != 0 ] || bash scripts/as-user.sh $(SUITE)
 
-build/browser/installed build/hosts/installed: build/%/installed: tests/%/requirements.txt | setup
+build/browser/installed build/real_clients/installed: build/%/installed: \
+		tests/extra/%/requirements.txt | setup
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(@D) -r $<
 	@touch $@
 
 .PHONY: test-workday
 test-workday: setup build/workday/installed
 	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 --numprocesses=auto --maxprocesses=8 \
-		--dist=worksteal tests/workday $(if $(TASKS),-k "$(TASKS)")
+		--dist=worksteal tests/extra/workday $(if $(TASKS),-k "$(TASKS)")
 
-build/workday/installed: tests/workday/fetch.sh tests/workday/requirements.txt \
+build/workday/installed: tests/extra/workday/fetch.sh tests/extra/workday/requirements.txt \
 		| setup packages-workday
 	sh $< "$(PYTHON)" $(@D)
 	@touch $@
 
 .PHONY: test-vm
-test-vm: TESTS = @tests/vm/selection.txt
+test-vm: TESTS = @tests/extra/vm/selection.txt
 test-vm: build/vm/installed build/vm/bash
 	CC=aarch64-linux-gnu-gcc $(BIN)/python csrc/build.py --werror --output build/vm/bin
-	bash tests/vm/boot.sh build/vm $(BIN)/python $(TESTS)
+	bash tests/extra/vm/boot.sh build/vm $(BIN)/python $(TESTS)
 
-build/vm/installed: tests/vm/system.sh pyproject.toml | setup packages-vm
+build/vm/installed: tests/extra/vm/system.sh pyproject.toml | setup packages-vm
 	bash $< build/vm/root $(BIN)/python
 	@touch $@
 
-build/vm/bash: tests/vm/bash.sh $(wildcard patches/*.patch) | bash packages-vm
+build/vm/bash: tests/extra/vm/bash.sh $(wildcard patches/*.patch) | bash packages-vm
 	@mkdir -p $(@D)
 	bash $< $@
 
@@ -104,7 +106,7 @@ FUZZ_SECONDS ?= 15
 FUZZ_SEED ?= 1
 
 soak: bash
-	$(PYTEST) -q tests/soak
+	$(PYTEST) -q tests/extra/soak
 
 fuzz: packages-fuzz
 	@mkdir -p build/fuzz
@@ -115,19 +117,19 @@ fuzz: packages-fuzz
 		-len_control=0 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/fuzz/
 
 bash-suite: bash
-	$(PYTEST) -q --timeout=1800 tests/slow/test_bash_suite.py
+	$(PYTEST) -q --timeout=1800 tests/extra/slow/test_bash_suite.py
 
 interop: $(INTEROP:%=interop-%) interop-agents
 
 .PHONY: interop-agents
 interop-agents: build/agents/installed | setup packages-agents
-	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 tests/interop/agents
+	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 tests/extra/interop/agents
 
 .PHONY: picture
 picture: build/agents/installed | setup packages-agents
-	PYTHONPATH=tests $(BIN)/python tests/interop/agents/draw_question.py docs/question.svg
+	PYTHONPATH=tests $(BIN)/python tests/extra/interop/agents/draw_question.py docs/question.svg
 
-build/agents/installed: tests/interop/agents/package.json | packages-agents
+build/agents/installed: tests/extra/interop/agents/package.json | packages-agents
 	mkdir -p $(@D)
 	cp $< $(@D)
 	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock
@@ -136,7 +138,7 @@ build/agents/installed: tests/interop/agents/package.json | packages-agents
 $(INTEROP:%=interop-%): interop-%: build/interop/%/installed | setup
 	$(if $(call integration,$*),$(BIN)/mypy --cache-dir build/interop/$*/mypy \
 		--python-executable build/interop/$*/bin/python $(call integration,$*))
-	build/interop/$*/bin/python -m pytest -q -rP --timeout=900 tests/interop/$*
+	build/interop/$*/bin/python -m pytest -q -rP --timeout=900 tests/extra/interop/$*
 
 # Its server runs in the other suite's environment.
 interop-mcp-v1: build/interop/mcp/installed
@@ -145,11 +147,11 @@ interop-siem: | packages-collectors
 # It runs behind both gates.
 interop-hermes: | bash
 
-build/interop/%/installed: tests/interop/%/requirements.txt tests/interop/requirements.txt \
-		pyproject.toml | native packages-interop
+build/interop/%/installed: tests/extra/interop/%/requirements.txt \
+		tests/extra/interop/requirements.txt pyproject.toml | native packages-interop
 	"$(PYTHON)" -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
-		--requirement tests/interop/requirements.txt --requirement $<
+		--requirement tests/extra/interop/requirements.txt --requirement $<
 	@touch $@
 
 .PHONY: bench

@@ -119,3 +119,16 @@ def test_forged_fields_of_any_type_are_only_text(audit, command):
     story.end()
     status, out, _ = audit(*command.split())
     assert (status, "\x1b" in out) == (int(command == "export"), False)
+
+
+@pytest.mark.parametrize("gate", ["trace"])
+def test_a_refused_change_to_a_protected_file_is_in_every_view(make_server, workspace, audit):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    make_server().exec_blocking("echo x | tee .git/hooks/pre-commit; git config user.name a")
+    assert json.loads(audit("list", "--json")[1])["flags"] == ["refused-write"]
+    for view in ("show", "tree"):
+        shown = audit(view, "--file", ".git/hooks", "--verdict", "deny")[1]
+        assert "refused" in shown and "tee .git/hooks/pre-commit" in shown
+    events = [json.loads(line) for line in audit("export")[1].splitlines()]
+    changes = [(e["file"]["name"], e["disposition"]) for e in events if e["class_uid"] == 1001]
+    assert changes.count(("pre-commit", "Blocked")) == changes.count(("config", "Allowed")) == 1

@@ -1,4 +1,4 @@
-"""Codex's `.rules` files. tests/interop/codex compares with Codex itself."""
+"""Codex's `.rules` files. tests/extra/interop/codex compares with Codex itself."""
 
 import shlex
 

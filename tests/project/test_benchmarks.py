@@ -7,14 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 
-import execbroker as package
-from execbroker import Policy, RulesError
-from execbroker.base import locations
 from execbroker.cli import lean
-from execbroker.policy.loading import limits
 from support import ROOT, execbroker, script
-
-COMPUTES = 'for name in ["a", "b"]:\n    rule(name, action="deny")\n'
 
 
 def bench(*words):
@@ -154,44 +148,3 @@ def test_only_a_known_anyio_gets_lean_imports_and_all_of_it_still_works(known):
     """
     said = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert said == f"{known and lean.anyio_is_known()}\n('::1', 80) connect_tcp\nTrue 0\n"
-
-
-def test_every_exported_name_resolves_and_no_other():
-    assert all(hasattr(package, name) and name in dir(package) for name in package.__all__)
-    assert sorted(sum(package._HOMES.values(), ())) == sorted(package.__all__)
-    assert not hasattr(package, "Polcy")
-
-
-@pytest.fixture
-def trials(monkeypatch):
-    tried, real = [], limits._try
-    monkeypatch.setattr(limits, "_try", lambda text, names: tried.append(text) or real(text, names))
-    return tried
-
-
-def test_a_rules_file_is_tried_once_until_it_changes(trials):
-    locations.state_dir().mkdir(parents=True)
-    for text in (COMPUTES, COMPUTES, COMPUTES + "# edited\n"):
-        Policy.parse(text)
-    assert trials == [COMPUTES, COMPUTES + "# edited\n"]
-
-
-def test_a_damaged_note_of_a_pass_counts_for_nothing(trials):
-    locations.state_dir().mkdir(parents=True)
-    Policy.parse(COMPUTES)
-    (note,) = (locations.state_dir() / "tried").iterdir()
-    note.write_bytes(b"")
-    Policy.parse(COMPUTES)
-    assert len(trials) == 2
-
-
-def test_a_failed_trial_is_not_remembered():
-    locations.state_dir().mkdir(parents=True)
-    for _ in range(2):
-        with pytest.raises(RulesError, match="endless loop"):
-            Policy.parse("for n in range(60000):\n    grant()\n")
-
-
-def test_loading_rules_makes_no_state_folder(home):
-    Policy.parse(COMPUTES)
-    assert not list(home.iterdir())

@@ -7,14 +7,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from execbroker.audit.files import logs_dir
 from execbroker.audit.views import wording
-from support import records, script, tagged, wait_until
+from support import ROOT, records, script, tagged, wait_until
 from support.greeter import greeter  # noqa: F401
 
 RULES = """
@@ -436,7 +435,7 @@ def test_a_refusal_and_a_limit_are_explained(hermes, marker):
 
 
 def test_the_guides_sample_covers_the_command_line(hermes, marker):
-    guide = (Path(__file__).parents[3] / "docs/guides/integrations.md").read_text()
+    guide = (ROOT / "docs/guides/integrations.md").read_text()
     hermes.configure(import_module("yaml").safe_load(guide.split("```yaml")[1].split("```")[0]))
     hermes.load()
     assert "Read-only" in hermes.run("terminal", command=f"echo >{marker}")["output"]

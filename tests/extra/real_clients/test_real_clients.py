@@ -19,7 +19,7 @@ from support import PYTHON, ROOT, records, require, wait_until
 from support.hosts import connects, python, traced
 from support.network import certificate, http_server, isolated, read_all, tcp_server
 
-TOOLS = ROOT / "build/hosts"
+TOOLS = ROOT / "build/real_clients"
 WEB = 'host("a.example")'
 
 

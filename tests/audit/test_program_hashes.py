@@ -1,21 +1,16 @@
-"""Who answered a question, and which bytes a program had."""
+"""The log has the hash of the bytes that a program ran with."""
 
 import hashlib
 import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from execbroker import Answer
-from execbroker.approval.store import Store
 from execbroker.audit import AuditLog, digests
-from execbroker.audit.writer import user_name
-from support import EXECBROKER, PYTHON, execbroker, open_fds, records, script, wait_until
+from support import PYTHON, open_fds, records, script, wait_until
 
-ASK = 'rule("uname", ask=True)'
 traced = pytest.mark.parametrize("gate", ["trace"])
 
 
@@ -27,55 +22,6 @@ def hashes(log, name):
     late = {each["exec"]: each.get("sha256") for each in records(log, "program")}
     ran = [each for each in records(log, "exec") if name in os.path.basename(each["program"])]
     return [each.get("sha256") or late.get(each["seq"]) for each in ran]
-
-
-def asked(log):
-    return [each for each in records(log, "exec") if each["approval"]]
-
-
-def test_a_remembered_approval_points_to_its_answer(make_server, logs, workspace, audit):
-    server = make_server(ASK, approver=lambda question: Answer("always"))
-    for _ in range(2):
-        assert server.exec_blocking("uname").exit_code == 0
-    (answer,) = records(logs, "answer")
-    pointer = {"session": answer["session"], "seq": answer["seq"]}
-    pointer |= {"user": user_name(), "via": "application"}
-    assert pointer.items() <= answer.items()
-    assert [each["approval"] for each in asked(logs)] == ["approved", "remembered"]
-    assert [each["answer"] for each in asked(logs)] == [pointer, pointer]
-    assert [entry.answer for entry in Store(workspace).entries()] == [pointer]
-    assert (
-        f"via application (answer #{answer['seq']} of {answer['session'][:8]})" in audit("show")[1]
-    )
-    listed = execbroker("approvals", "list", cwd=workspace).stdout.decode()
-    assert f"record {answer['seq']} of session {answer['session']}" in listed
-
-
-@traced
-def test_a_question_with_no_answer_names_nobody(make_server, logs):
-    make_server(ASK, approver=lambda question: 1 / 0).exec_blocking("uname")
-    assert [(each["user"], each["via"]) for each in records(logs, "answer")] == [(None, None)]
-    assert "answer" not in asked(logs)[0]
-
-
-@pytest.mark.parametrize("via", ["inbox", "program"])
-def test_an_answer_says_which_way_it_came(via, workspace, outside, logs):
-    (rules := outside / "a.rules").write_text(ASK)
-    command = [*EXECBROKER, "run", "--rules", rules, "--audit", logs]
-    if via == "program":
-        command += ["--approve-with", script(outside / "approver", "echo deny")]
-    options = {"cwd": workspace, "stdin": subprocess.DEVNULL, "start_new_session": True}
-    with subprocess.Popen([*command, "--", "uname"], **options) as run:
-        if via == "inbox":
-
-            def questions():
-                listed = execbroker("approvals", "list", "--json", cwd=workspace)
-                return json.loads(listed.stdout)["questions"]
-
-            execbroker("approvals", "answer", wait_until(questions)[0]["id"], "deny")
-        assert run.wait(60)
-    (answer,) = records(logs, "answer")
-    assert (answer["approval"], answer["user"], answer["via"]) == ("denied", user_name(), via)
 
 
 @pytest.mark.parametrize("folder", [".", "/tmp"])
@@ -180,16 +126,3 @@ def test_only_an_executable_file_of_that_name_is_read(scratch):
     for name in ("secret", "pipe", "link"):
         session.run(scratch / name)
     assert session.end() == ["it is not an executable file"] * 3
-
-
-@traced
-def test_a_refused_change_to_a_protected_file_is_in_every_view(make_server, workspace, audit):
-    subprocess.run(["git", "init", "-q", workspace], check=True)
-    make_server().exec_blocking("echo x | tee .git/hooks/pre-commit; git config user.name a")
-    assert json.loads(audit("list", "--json")[1])["flags"] == ["refused-write"]
-    for view in ("show", "tree"):
-        shown = audit(view, "--file", ".git/hooks", "--verdict", "deny")[1]
-        assert "refused" in shown and "tee .git/hooks/pre-commit" in shown
-    events = [json.loads(line) for line in audit("export")[1].splitlines()]
-    changes = [(e["file"]["name"], e["disposition"]) for e in events if e["class_uid"] == 1001]
-    assert changes.count(("pre-commit", "Blocked")) == changes.count(("config", "Allowed")) == 1

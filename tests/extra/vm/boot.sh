@@ -20,7 +20,7 @@ cp "$vm/bash" "$checkout/build"
 "$python" -m compileall -qq -s "$root" -p / "$checkout"/{broker,tests/support}
 # Collecting here leaves pytest's own bytecode for the tests, and finds a wrong name before the boot.
 (cd "$checkout" && PYTHONDONTWRITEBYTECODE='' "$python" -m pytest --collect-only \
-    -p no:cacheprovider "$@" tests/vm/test_yama.py) >"$work/collected" 2>&1 ||
+    -p no:cacheprovider "$@" tests/extra/vm/test_yama.py) >"$work/collected" 2>&1 ||
     { cat "$work/collected" >&2 && exit 1; }
 printf '%s\n' "$@" >"$checkout/arguments"
 mke2fs -q -t ext4 -d "$root" "$work/disk" 4G >/dev/null
@@ -41,7 +41,7 @@ depmod --basedir "$root" "$release"
         echo "/busybox insmod /${module##*/}"
     done
     echo '/busybox mount -t devtmpfs dev /dev && /busybox mount -t ext4 /dev/vda /disk'
-    echo 'exec /busybox switch_root /disk /bin/bash /checkout/tests/vm/init.sh'
+    echo 'exec /busybox switch_root /disk /bin/bash /checkout/tests/extra/vm/init.sh'
 } >"$work/early/init"
 chmod +x "$work/early/init"
 (cd "$work/early" && find . | cpio --quiet -o -H newc) >"$work/initrd"

@@ -33,5 +33,5 @@ status=0
 HOME=/home/tester setpriv --reuid tester --regid tester --clear-groups \
     "${pytest[@]}" --numprocesses=2 --dist=worksteal "${arguments[@]}" </dev/null || status=1
 # These come last, since nothing can lower Yama's highest scope again.
-HOME=/root "${pytest[@]}" tests/vm/test_yama.py </dev/null || status=1
+HOME=/root "${pytest[@]}" tests/extra/vm/test_yama.py </dev/null || status=1
 [ $status != 0 ] || echo "Every test in the virtual machine passed."
