@@ -15,7 +15,6 @@ enum {
     EXEMPT = 'x',   /* such as /node_modules: no name below this counts */
     PATH = 'p',     /* a whole path that may be protected, with all below it */
     MATCH = 'm',    /* a glob for such paths, in which * takes slashes too */
-    HELD = 'h',     /* a folder in which every change is held */
     REPORTED = 'r', /* a folder in which every change is reported */
     QUIET = 'q',    /* a folder in which nothing else is reported */
     SAVED = 's',    /* a folder in which changes are captured for undo */
@@ -123,8 +122,6 @@ static enum interest interest_in(const struct change *change, const struct place
         return INTEREST_GUARD;
     if (change->is_futile || change->action == FILE_LOOK)
         return INTEREST_NONE;
-    if (below(HELD, place->path))
-        return INTEREST_HOLD;
     bool is_reported = place->read_only || below(REPORTED, place->path) || !below(QUIET, place->path);
     return is_reported ? INTEREST_REPORT : INTEREST_NONE;
 }

@@ -75,9 +75,9 @@ void files_stop(struct call *call)
     enum interest interest = is_read ? watch_interest(&change) : INTEREST_NONE;
     if (is_read && holds_removals && (change.action == FILE_UNLINK || change.action == FILE_RMDIR))
         interest = INTEREST_GUARD;
-    if (interest >= INTEREST_HOLD && watch_zone(change.place.path) == ZONE_SAVED)
+    if (interest == INTEREST_GUARD && watch_zone(change.place.path) == ZONE_SAVED)
         writers_expect(); /* the broker captures this one itself */
-    if (is_read && interest < INTEREST_HOLD && capture_change(call, &change))
+    if (is_read && interest != INTEREST_GUARD && capture_change(call, &change))
         return;
     if (interest == INTEREST_NONE) {
         call_resume(call);
@@ -92,7 +92,7 @@ void files_stop(struct call *call)
                  change.is_futile, interest == INTEREST_GUARD);
     frame->strings = (char *[]){change.place.path, change.other.path};
     frame->string_count = 2;
-    if (interest >= INTEREST_HOLD) {
+    if (interest == INTEREST_GUARD) {
         call->notes[NOTE_ARGUMENT] = change.path_argument;
         call_hold(call, frame, on_reply);
     } else {

@@ -74,7 +74,7 @@ bool place_find(pid_t pid, int folder, const char *path, bool follow, struct pla
 
 /* file_watch.c */
 
-enum interest { INTEREST_NONE, INTEREST_REPORT, INTEREST_HOLD, INTEREST_GUARD };
+enum interest { INTEREST_NONE, INTEREST_REPORT, INTEREST_GUARD };
 /* Take over the strings of a WATCH frame. */
 void watch_set(const struct frame *frame);
 enum interest watch_interest(const struct change *change);

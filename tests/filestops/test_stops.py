@@ -1,27 +1,23 @@
 """What listeners hear from the keeper's stops at file changes."""
 
-import os
 import subprocess
 
 import pytest
 
-from execbroker import Verdict
 from execbroker.filestops.stops import FileStops
+from execbroker.wire.protocol import Watch
 
 pytestmark = pytest.mark.anyio
 
 
 class Ear:
-    reported = held = ()
+    reported = ()
 
     def __init__(self):
-        self.changes, self.contents = [], []
+        self.changes = []
 
     def hear(self, change, tree):
         self.changes.append(change)
-        if self.held and os.path.isfile(change.path):
-            with open(change.path) as file:
-                self.contents.append(file.read())
 
     def heard(self, folder):
         return [
@@ -36,9 +32,9 @@ class Ear:
 def ear(monkeypatch):
     ear, begin = Ear(), FileStops.__init__
 
-    def listening(self, *arguments):
-        begin(self, *arguments)
-        self.listeners.append(ear)
+    def listening(self, context, decide, listeners, wanted):
+        more = [(Watch.REPORTED, folder) for folder in ear.reported]
+        begin(self, context, decide, [*listeners, ear], [*wanted, *more])
 
     monkeypatch.setattr(FileStops, "__init__", listening)
     return ear
@@ -68,14 +64,6 @@ async def test_only_refusals_are_heard_unless_asked_for(make_server, outside, ea
     await make_server().exec(f"echo >a; touch {outside}/b")
     assert ear.heard(outside) == ["touch WRITE b"]
     assert ear.changes[0].refused
-
-
-@pytest.mark.parametrize("verdict", [Verdict.run(), Verdict.escalate()])
-async def test_a_held_change_waits_for_the_listener(make_server, workspace, ear, verdict):
-    ear.held = (str(workspace),)
-    (workspace / "a").write_text("old")
-    await make_server(lambda request: verdict).exec("dash -c 'echo new >a; rm a'")
-    assert ear.contents == ["old", "new\n"]
 
 
 RAW = r"""

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from execbroker.wire import protocol
 from execbroker.wire.line import Line, LineClosed, close_all
-from execbroker.wire.protocol import Decoder, Kind, ProtocolError, Step
+from execbroker.wire.protocol import Decoder, Kind, ProtocolError, Step, Watch
 from support import ROOT, open_fds
 
 frames = st.tuples(
@@ -276,3 +276,9 @@ async def test_closing_a_line_ends_its_sending_though_the_peer_never_reads():
                 line.send(Kind.NOTICE, strings=["x" * 1_000_000])
                 await anyio.wait_all_tasks_blocked()
     assert not stuck.cancelled_caught
+
+
+def test_the_keeper_and_the_broker_give_watch_the_same_letters():
+    (source,) = ROOT.glob("csrc/keeper/**/*watch.c")
+    letters = re.findall(r"^    (\w+) = '(.)',", source.read_text(), re.MULTILINE)
+    assert dict(letters) == {letter.name: letter.value for letter in Watch}

@@ -81,19 +81,9 @@ class FileChange(Struct, frozen=True):
 
 
 class Listener(Protocol):
-    """Add one to `FileStops.listeners` before the first command starts."""
-
-    @property
-    def reported(self) -> tuple[str, ...]:
-        """The folders in which it wants every change. It hears of refused changes anywhere."""
-
-    @property
-    def held(self) -> tuple[str, ...]:
-        """The folders in which it must hear of a change before that is made. This is slow."""
-
     def hear(self, change: FileChange, tree: Tree) -> None:
         """Called on the event loop, in order for one job, and before the end of the process.
 
-        It may hear of more than it asked for. A change that the broker makes for a process is heard
-        of just before it is made.
+        It hears of the changes that the keeper holds or reports, which include every refused one.
+        A change that the broker makes for a process is heard of just before it is made.
         """

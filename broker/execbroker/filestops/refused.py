@@ -56,10 +56,7 @@ def _is_incidental(path: str) -> bool:
 
 
 class RefusedFiles:
-    """One for each session. This is a `Listener` that asks for no folder."""
-
-    reported: tuple[str, ...] = ()
-    held: tuple[str, ...] = ()
+    """One for each session. This is a `Listener`."""
 
     def __init__(self, places: Places, recorder: Recorder) -> None:
         self._places = places

@@ -19,6 +19,7 @@ from ..sandbox.protected_names import (
     git_folder_of,
     has_protected_name,
 )
+from ..wire.protocol import Watch, Watched
 
 _MAKERS = ("init", "clone", "worktree", "submodule", "submodule--helper")
 _OPTIONS_WITH_VALUE = ("-c", "-C", "--git-dir", "--work-tree", "--namespace", "--super-prefix")
@@ -44,14 +45,14 @@ class Scope:
         common = profile.workspace.git_common_dir
         self._heads = [f"{self.root}/HEAD"] if common and common != self.root else []
 
-    def watched(self) -> Iterator[str]:
-        """The strings of a WATCH frame that make the keeper hold all that may be protected."""
-        yield from (f"g{folder}" for folder in self._folders)
-        yield from (f"n/{name}" for name in SETTINGS)
-        yield from (f"e/{name}" for name in ENTRIES)
-        yield from (f"x/{name}" for name in DEPENDENCIES)
-        yield from (f"p{path}" for path in (*self._linked, *self._heads))
-        yield from (f"m{pattern.loosely()}" for pattern in self._profile.protect)
+    def watched(self) -> Iterator[Watched]:
+        """What makes the keeper hold all that may be protected."""
+        yield from ((Watch.GUARDED, folder) for folder in self._folders)
+        yield from ((Watch.NAME, f"/{name}") for name in SETTINGS)
+        yield from ((Watch.ENTRY, f"/{name}") for name in ENTRIES)
+        yield from ((Watch.EXEMPT, f"/{name}") for name in DEPENDENCIES)
+        yield from ((Watch.PATH, path) for path in (*self._linked, *self._heads))
+        yield from ((Watch.MATCH, pattern.loosely()) for pattern in self._profile.protect)
 
     def is_fixed(self, path: str) -> bool:
         """Whether the broker must neither read nor change it for a sandbox, whatever the answer."""

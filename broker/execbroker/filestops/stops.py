@@ -16,7 +16,7 @@ from ..escalation.context import Context
 from ..keeper.held import HeldCall
 from ..keeper.tree import Tree
 from ..wire.line import Line
-from ..wire.protocol import Kind
+from ..wire.protocol import Kind, Watch, Watched
 from .arrivals import Arrivals
 from .change import Action, FileChange, Listener
 from .scope import Scope
@@ -30,37 +30,38 @@ Decide = Callable[[Proposal, Tree], Awaitable[Outcome]]
 class FileStops:
     """One for each session."""
 
-    def __init__(self, context: Context, decide: Decide) -> None:
+    def __init__(
+        self, context: Context, decide: Decide, listeners: list[Listener], wanted: list[Watched]
+    ) -> None:
+        """`wanted` is what the listeners ask of every job's keeper."""
         self._context = context
         self._places = context.places
         self._decide = decide
         self._made: set[str] = set()
-        self.listeners: list[Listener] = []
-        self.captured: list[str] = []
-        """The strings of WATCH that undo asks for."""
+        self._listeners = listeners
+        self._wanted = wanted
 
     def watch(self, line: Line, tree: Tree, traced: bool) -> JobFiles:
         """Call this just before a job's SPAWN."""
-        files, places = JobFiles(self.listeners, tree), self._places
-        wanted = [f"r{folder}" for listener in self.listeners for folder in listener.reported]
-        wanted += [f"h{folder}" for listener in self.listeners for folder in listener.held]
+        files, places = JobFiles(self._listeners, tree), self._places
+        wanted = list(self._wanted)
         # The broker cannot tell what an application's own sandbox hides or keeps read-only.
         if tree.place.where != "host" and places.backend_name not in ("none", "executor"):
             scope = Scope(places.profile, tree.place.grant, self._arrivals.linked, self._made)
             files.guard = partial(self._staging, scope, tree)
             files.arrivals = self._arrivals
             wanted += scope.watched()
-        wanted += self.captured
         if tree.place.where == "host":
             files.stops, quiet = traced and bool(wanted), [""]
-            wanted += [f"r{overlay.real}" for overlay in places.installs]
+            wanted += [(Watch.REPORTED, overlay.real) for overlay in places.installs]
             files.also_tell = self._note_outside
         else:
             files.stops, quiet = traced, ["/dev", "/proc", *places.profile.writable]
             if places.backend_name != "landlock":  # which refuses writes there
                 quiet.append("/tmp")
         if files.stops:
-            line.send(Kind.WATCH, strings=[*wanted, *(f"q{folder}" for folder in quiet)])
+            wanted += [(Watch.QUIET, folder) for folder in quiet]
+            line.send(Kind.WATCH, strings=[letter + text for letter, text in wanted])
         return files
 
     def _note_outside(self, change: FileChange) -> None:

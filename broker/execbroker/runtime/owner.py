@@ -130,12 +130,14 @@ class Owner:
         )
         self.asking = late(self._make_asking)
         self.requests = RequestPath(self.context, self.asking)
-        self.files = FileStops(self.context, self.requests.change_files)
         self.changes = Changes(setup, self.log.session, self.places, self.recorder)
-        self.files.listeners.append(self.changes)
-        self.files.captured = self.changes.watched
         self._refused = RefusedFiles(self.places, self.recorder)
-        self.files.listeners.append(self._refused)
+        self.files = FileStops(
+            self.context,
+            self.requests.change_files,
+            [self.changes, self._refused],
+            self.changes.watched,
+        )
         self.network = Network(setup, self.requests, self.recorder, self.start)
         self.places.furnish = self.network.enter
         self.places.sandbox.keeper.meanwhile = self._prepare_for_commands

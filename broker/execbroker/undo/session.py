@@ -12,7 +12,7 @@ from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Places
 from ..keeper.tree import Tree
 from ..setup import Setup
-from ..wire.protocol import Kind
+from ..wire.protocol import Kind, Watch, Watched
 from .origin import Origin
 
 if TYPE_CHECKING:
@@ -22,19 +22,17 @@ if TYPE_CHECKING:
 class Changes:
     """One for each session. It is a `Listener`, for the changes that the broker holds anyway."""
 
-    reported = held = ()
-
     def __init__(self, setup: Setup, session: str, places: Places, recorder: Recorder) -> None:
         self._parts = setup, session, places, recorder
         self._origins: dict[int, Origin] = {}
         self._numbers = itertools.count(1)
         self._capture: Capture | None = None
         undo = setup.settings.undo
-        self.watched: list[str] = []
-        """The strings for WATCH."""
+        self.watched: list[Watched] = []
+        """What undo asks of each job's keeper."""
         if undo.enabled:
-            self.watched += [f"s{folder}" for folder in setup.workspace.folders]
-            self.watched += [f"k/{name.rstrip('/')}" for name in undo.skip]
+            self.watched += [(Watch.SAVED, folder) for folder in setup.workspace.folders]
+            self.watched += [(Watch.SKIPPED, f"/{name.rstrip('/')}") for name in undo.skip]
 
     @property
     def capture(self) -> Capture:

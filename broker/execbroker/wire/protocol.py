@@ -11,7 +11,7 @@ import os
 import struct
 import sys
 from collections.abc import Sequence
-from enum import IntEnum, IntFlag
+from enum import IntEnum, IntFlag, StrEnum
 from functools import cache
 from typing import NamedTuple
 
@@ -116,6 +116,23 @@ class Calls(IntFlag):
     LISTEN = 4
     FILES = 8
 
+
+class Watch(StrEnum):
+    """The letter that begins a string of a WATCH frame, and what follows it."""
+
+    GUARDED = "g"  # a folder in which changes to what may be protected are held
+    NAME = "n"  # such as /.envrc: this may be protected, with all below it
+    ENTRY = "e"  # such as /.vscode: this may be, but what is below it is not
+    EXEMPT = "x"  # such as /node_modules: no name below this counts
+    PATH = "p"  # a whole path that may be protected, with all below it
+    MATCH = "m"  # a glob for such paths, in which * takes slashes too
+    REPORTED = "r"  # a folder in which every change is reported
+    QUIET = "q"  # a folder in which nothing else is reported
+    SAVED = "s"  # a folder in which changes are captured for undo
+    SKIPPED = "k"  # such as /node_modules: changes there are only counted
+
+
+Watched = tuple[Watch, str]
 
 SPAWN_PINNED = 1
 SPAWN_TRACED = 2
