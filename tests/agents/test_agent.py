@@ -50,6 +50,9 @@ def helper(commands, *options):
     return execbroker("agent", *options, "helper", commands, text=True)
 
 
+@pytest.mark.promise(
+    "Nothing that the agent starts has its key, its login or its hosts.", under="whole agent"
+)
 def test_only_the_agent_and_its_relaunch_hold_the_login(state, workspace):
     done = helper(
         """
@@ -69,6 +72,11 @@ def test_only_the_agent_and_its_relaunch_hold_the_login(state, workspace):
     assert [(workspace / n).read_text() for n in names] == [holds, lacks, lacks, holds + lacks]
 
 
+@pytest.mark.promise(
+    "Of the agent's changes to its own folders, only those that its profile lists reach the"
+    " user's files.",
+    page="guides/agents.md",
+)
 def test_only_history_and_harmless_keys_reach_the_users_files(state, workspace):
     (state / "settings.json").write_text('{"ui": {"theme": "dark"}, "kept": 1}')
     script(state / "plugins/old", "true")
@@ -117,6 +125,9 @@ def test_a_broken_copy_leaves_the_login_whole(state):
     assert (state / "login.json").read_text() == '{"token": "first"}'
 
 
+@pytest.mark.promise(
+    "Nothing that the agent starts has its key, its login or its hosts.", under="whole agent"
+)
 @isolated
 def test_the_users_endpoints_are_the_agents_alone(state, home, workspace, logs):
     settings = '\ufeff{ // mine\r\n"providers": {"a": {"url": "http://localhost:8002/v1"},}}'
@@ -152,6 +163,9 @@ def test_a_user_with_no_rules_gets_the_starter(state, home):
     assert (rules / "starter.rules").exists()
 
 
+@pytest.mark.promise(
+    "A profile lifts no denial and no question.", under="lift what the administrator"
+)
 @pytest.mark.parametrize(
     ("rules", "keys", "options", "cause"),
     [
@@ -178,6 +192,9 @@ def test_what_stops_the_start_is_named(state, home, workspace, rules, keys, opti
     assert not (workspace / "ran").exists()
 
 
+@pytest.mark.promise(
+    "A profile lifts no denial and no question.", under="lift what the administrator"
+)
 def test_an_administrator_who_only_lets_users_tighten_refuses_a_profile(state, etc, capfd):
     script(etc / "config.toml", 'user_rules = "tighten"', None)
     assert main(["agent", "helper", ": >ran"]) == 125
@@ -215,6 +232,10 @@ def test_a_host_that_never_answered_was_not_reached():
     assert list(lines)[2:] == ["reached: up.example:443", "unreachable: down.example:443"]
 
 
+@pytest.mark.promise(
+    "No grant or agent's profile lifts the administrator's `[paths]`.",
+    under="lift what the administrator",
+)
 @pytest.mark.parametrize(
     "config", ['paths.hide = ["~/.helper"]', 'paths.hide = ["~/.h*"]', 'user_rules = "tighten"']
 )
@@ -228,6 +249,10 @@ def test_a_profile_uncovers_nothing_against_the_administrator(
     assert not (workspace / "seen").exists()
 
 
+@pytest.mark.promise(
+    "No grant or agent's profile lifts the administrator's `[paths]`.",
+    under="lift what the administrator",
+)
 def test_nothing_is_saved_to_what_the_administrator_protects(state, etc, capfd):
     (state / "settings.json").write_text("{}")
     script(etc / "config.toml", 'paths.protect = ["~/.helper/*.json"]', None)

@@ -128,6 +128,10 @@ async def test_the_shell_gate_is_refused(make_server, workspace):
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.promise(
+    "A script with no sandbox is asked about each time, before anything starts.",
+    under="needs approval",
+)
 async def test_with_no_sandbox_every_run_is_asked_about_first(make_server, workspace, logs):
     source, asked = "open('marker', 'a').write('x')", []
 
@@ -142,6 +146,10 @@ async def test_with_no_sandbox_every_run_is_asked_about_first(make_server, works
     assert (workspace / "marker").read_text() == "xx"
 
 
+@pytest.mark.promise(
+    "A script with no sandbox is asked about each time, before anything starts.",
+    under="needs approval",
+)
 @pytest.mark.parametrize("approver", [None, lambda _: "deny", lambda _: 1 / 0])
 async def test_with_no_sandbox_a_refusal_starts_nothing(make_server, workspace, logs, approver):
     result = await make_server(sandbox="none", approver=approver).exec_code("open('marker', 'w')")

@@ -47,6 +47,11 @@ async def each_at_once(work, count):
             group.start_soon(work, number)
 
 
+@pytest.mark.promise(
+    "Isolated sessions reach nothing of each other's or the user's, even with a grant that names"
+    " something else.",
+    under="isolated session",
+)
 @pytest.mark.heavy
 async def test_fifty_chats_at_once_reach_nothing_of_each_other(scratch, workspace, logs, home):
     chats, ports = folders(scratch / "chats", *map(str, range(CHATS))), free_ports(CHATS)
@@ -106,6 +111,11 @@ async def test_fifty_chats_at_once_reach_nothing_of_each_other(scratch, workspac
     assert starts == {session.id: str(number) for number, session in sessions.items()}
 
 
+@pytest.mark.promise(
+    "Isolated sessions reach nothing of each other's or the user's, even with a grant that names"
+    " something else.",
+    under="isolated session",
+)
 @pytest.mark.parametrize("isolate", [False, True])
 def test_the_users_things_are_out_of_reach(make_server, isolate, home, outside, monkeypatch):
     """Each probe succeeds without isolation, which shows that it is a real one."""
@@ -131,6 +141,9 @@ def test_the_users_things_are_out_of_reach(make_server, isolate, home, outside, 
             assert session.exec("git init -q && whoami && ls /usr/bin/env").exit_code == 0
 
 
+@pytest.mark.promise(
+    "Isolated sessions neither use nor leave a stored approval.", under="isolated session"
+)
 def test_no_stored_approval_counts_and_none_is_stored(make_server):
     asked = []
     server = make_server(ASKS, approver=lambda question: asked.append(question) or "always")
@@ -142,6 +155,11 @@ def test_no_stored_approval_counts_and_none_is_stored(make_server):
     assert str(asked[0]).splitlines()[0] == "Labels:     $'chat=a\\nb'"
 
 
+@pytest.mark.promise(
+    "Isolated sessions reach nothing of each other's or the user's, even with a grant that names"
+    " something else.",
+    under="isolated session",
+)
 def test_a_granted_command_is_isolated_too(make_server, home, outside):
     (outside / "given").write_text("given\n")
     (home / "notes").write_text("private\n")
@@ -158,6 +176,7 @@ def test_a_program_out_of_view_counts_as_writable(workspace, outside, home):
     assert list(map(Writable(profile).can_write, paths)) == [True, True, False, False]
 
 
+@pytest.mark.promise("A session that cannot be isolated does not start.", under="isolated session")
 def test_overlapping_workspaces_are_refused_while_both_live(make_server, scratch):
     outer, inner = folders(scratch, "chat", "chat/inner")
     (scratch / "alias").symlink_to(outer)
@@ -170,6 +189,7 @@ def test_overlapping_workspaces_are_refused_while_both_live(make_server, scratch
             start(workspace=second, isolate=True).__enter__()
 
 
+@pytest.mark.promise("A session that cannot be isolated does not start.", under="isolated session")
 def test_what_cannot_be_isolated_is_refused(workspace):
     class Own(CommandExecutor):
         def sandbox_argv(self, argv, writable):

@@ -156,6 +156,7 @@ async def test_any_callable_is_a_policy(make_server, workspace, policy):
     assert os.listdir(workspace) == ["made"]
 
 
+@pytest.mark.promise("A policy that fails denies.", under="the log fails")
 async def test_a_policy_that_fails_denies_on_record(make_server, workspace, logs):
     outcomes = {
         "RuntimeError: broken": RuntimeError("broken"),
@@ -222,6 +223,7 @@ async def test_a_late_verdict_runs_nothing(make_server, workspace):
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.promise("An exec whose record cannot be written is denied.", under="the log fails")
 async def test_a_log_that_cannot_be_written_denies(make_server, workspace):
     def fill_the_disk(request):
         with open("/dev/full", "wb") as full:

@@ -64,6 +64,9 @@ def passed(session):
     return [(each["limit"], each["most"]) for each in records(session.audit_path, "limit")]
 
 
+@pytest.mark.promise(
+    "A command that passes a limit ends, even if it was escalated.", page="reference/settings.md"
+)
 def test_the_command_that_passes_a_limit_ends_and_the_session_goes_on(start, enforcer, workspace):
     with start() as session:
         session.exec("(until [ -e go ]; do sleep 0.1; done; touch spared) >/dev/null 2>&1 &")
@@ -80,6 +83,9 @@ def test_the_command_that_passes_a_limit_ends_and_the_session_goes_on(start, enf
     assert passed(session) == [("memory", 64 << 20), ("processes", 20)]
 
 
+@pytest.mark.promise(
+    "A command that passes a limit ends, even if it was escalated.", page="reference/settings.md"
+)
 def test_an_escalated_command_shares_the_sessions_limits(start, outside, workspace):
     tool = script(outside / "tool", 'eval "$1"', shebang="#!/bin/bash")
     with start(f'prefix_rule(pattern=["{tool}"], decision="allow")') as session:
@@ -154,6 +160,9 @@ def test_a_bad_limit_is_named(line):
         Settings.parse(f"[limits]\n{line}")
 
 
+@pytest.mark.promise(
+    "A user cannot raise the administrator's limits.", under="lift what the administrator"
+)
 @pytest.mark.parametrize(
     ("own", "expected"),
     [

@@ -114,6 +114,10 @@ async def tmpdir_of(session):
     return path
 
 
+@pytest.mark.promise(
+    "Escalated processes end with the session, the application, a timeout or `kill()`.",
+    page="reference/library.md",
+)
 @both_loops
 @both_places
 async def test_leaving_ends_everything(make_server, tree, sandbox, logs):
@@ -260,6 +264,10 @@ anyio.run(main, backend=loop)
 """
 
 
+@pytest.mark.promise(
+    "Escalated processes end with the session, the application, a timeout or `kill()`.",
+    page="reference/library.md",
+)
 @both_places
 @pytest.mark.parametrize("end", ["kill -9", "kill -9, keepers stopped", "asyncio", "trio"])
 def test_the_end_of_the_host_ends_everything(make_server, gate, tree, sandbox, workspace, end):

@@ -20,6 +20,9 @@ def test_any_bytes_go_in_and_out_whatever_the_policy(make_server, workspace):
         assert session.read_file("/tmp/own") == b""
 
 
+@pytest.mark.promise(
+    "`read_file` and `write_file` have only the sandbox's rights.", under="write only the workspace"
+)
 def test_a_planted_link_leads_nowhere(make_server, workspace, outside, home):
     (home / ".ssh").mkdir()
     (home / ".ssh/key").write_text("dummy")
@@ -33,6 +36,9 @@ def test_a_planted_link_leads_nowhere(make_server, workspace, outside, home):
     assert not (outside / "marker").exists()
 
 
+@pytest.mark.promise(
+    "`read_file` and `write_file` have only the sandbox's rights.", under="write only the workspace"
+)
 def test_a_protected_file_stays_as_it_is(make_server, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     with make_server().start_blocking_session() as session, pytest.raises(PermissionError):

@@ -67,6 +67,11 @@ ANSWERS = {
 }
 
 
+@pytest.mark.promise(
+    "With the mode `ask`, only a yes runs a command that asks. Silence, a failure and no"
+    " approver deny.",
+    under="needs approval",
+)
 @pytest.mark.parametrize(
     ("surface", "sandbox", "mode"),
     list(product(["cli", "gateway", "cron"], ["bwrap", "none"], ["ask", "off"])),
@@ -95,6 +100,11 @@ async def test_only_a_yes_runs_on_any_surface(make_server, outside, logs, surfac
         assert len(approver.asked) == (expected[0] not in ("auto", "no_approver"))
 
 
+@pytest.mark.promise(
+    "With the mode `ask`, only a yes runs a command that asks. Silence, a failure and no"
+    " approver deny.",
+    under="needs approval",
+)
 @pytest.mark.parametrize("reply", [None, 1, "yes", ["once"], Answer("once", 5), SystemExit(0)])
 async def test_what_is_no_answer_denies(make_server, workspace, logs, reply):
     await make_server(ASK, approver=Approver(reply)).exec("touch a")
@@ -112,6 +122,10 @@ async def test_the_agent_sees_the_note_and_the_log_no_secret(make_server, logs):
     assert answer["choice"] == "deny" and "hunter2" not in json.dumps(records(logs))
 
 
+@pytest.mark.promise(
+    "The sandbox cannot answer a question, paint over it or forge its lines.",
+    under="needs approval",
+)
 async def test_a_question_shows_all_and_stays_text(make_server, workspace, outside):
     grant = f'grant(network=True, write=["{outside}"])'
     rules = f'rule("touch", action="escalate", ask=True, reason="Marks.", grant={grant})'
@@ -136,6 +150,10 @@ async def test_a_prefix_covers_twenty_files_for_one_session(make_server, workspa
     assert len(approver.asked) == 2
 
 
+@pytest.mark.promise(
+    "A remembered answer covers only the command or prefix shown, under the same rule and grant.",
+    under="needs approval",
+)
 async def test_a_prefix_reaches_no_further_than_its_rule(make_server, workspace):
     approver = Approver(Answer("session", prefix=True), "deny")
     rules = 'rule("mkdir", ["-p"], ask=True)\nrule("mkdir", ["-v"], ask=True)'
@@ -153,12 +171,20 @@ async def test_a_workspaces_runner_is_one_question_as_a_module(make_server, work
     assert len(list(workspace.glob("*.py"))) == 20 and not (workspace / "x").exists()
 
 
+@pytest.mark.promise(
+    "A remembered answer covers only the command or prefix shown, under the same rule and grant.",
+    under="needs approval",
+)
 async def test_an_exact_approval_covers_no_other_arguments(make_server, workspace, logs):
     await make_server(ASK, approver=Approver("session", "deny")).exec("touch a; touch a; touch a b")
     assert [name for name, _ in endings(logs)] == ["approved", "remembered", "denied"]
     assert os.listdir(workspace) == ["a"]
 
 
+@pytest.mark.promise(
+    "A remembered answer covers only the command or prefix shown, under the same rule and grant.",
+    under="needs approval",
+)
 async def test_always_follows_the_rules_meaning_and_not_its_line(make_server, workspace, outside):
     async def runs(rules, **options):
         result = await make_server(rules, **options).exec(["touch", workspace / "a"])
@@ -195,6 +221,11 @@ async def test_a_damaged_store_approves_nothing_and_says_so(make_server, workspa
     assert not (workspace / "a").exists() and "damaged" in said[0]
 
 
+@pytest.mark.promise(
+    "A remembered answer never covers a known shell or interpreter, or a writable program,"
+    " wholesale.",
+    under="needs approval",
+)
 @pytest.mark.parametrize(
     ("command", "exact", "prefix"),
     [
@@ -222,6 +253,11 @@ def test_no_scope_covers_a_shell_or_launcher_wholesale(command, exact, prefix):
     assert scope[:2] == (exact, None if prefix is None else tuple(prefix.split()))
 
 
+@pytest.mark.promise(
+    "A remembered answer never covers a known shell or interpreter, or a writable program,"
+    " wholesale.",
+    under="needs approval",
+)
 async def test_a_writable_program_is_not_covered_wholesale(make_server, workspace):
     script(workspace / "tool", ":")
     approver = Approver(Answer("session", prefix=True))
@@ -279,6 +315,10 @@ async def test_two_questions_at_once_each_get_their_own_answer(make_server, work
     assert os.listdir(workspace) == ["a"]
 
 
+@pytest.mark.promise(
+    "A `once` releases one exec, and a yes to a process that has died releases none.",
+    under="needs approval",
+)
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 @pytest.mark.parametrize(
     ("first", "questions", "expected"),
@@ -313,6 +353,10 @@ async def test_open_questions_are_capped(make_server, workspace, logs, monkeypat
     assert len(os.listdir(workspace)) == len(approver.asked) == 2
 
 
+@pytest.mark.promise(
+    "A `once` releases one exec, and a yes to a process that has died releases none.",
+    under="needs approval",
+)
 async def test_a_dead_askers_question_is_withdrawn(make_server, workspace, logs):
     inner = Approver(True, held=True)
 
@@ -346,6 +390,9 @@ async def test_a_question_stays_open_while_one_asker_lives(make_server, workspac
     assert len(approver.asked) == 1 and (workspace / "a").exists()
 
 
+@pytest.mark.promise(
+    "The mode `off` lifts no deny rule, and not the floor.", page="guides/approvals.md"
+)
 async def test_mode_off_warns_and_lifts_no_denial(make_server, workspace, outside, logs):
     said = []
     stub = script(outside / "mkfs.ext4", "echo >floor")

@@ -34,6 +34,7 @@ def carry():
     return carried
 
 
+@pytest.mark.promise("No session gets another's questions or context.", under="needs approval")
 async def test_fifty_sessions_each_get_only_their_own_questions(make_server, workspace):
     seen, everyone = [], anyio.Event()
 

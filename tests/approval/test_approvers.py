@@ -48,6 +48,10 @@ def test_only_a_yes_on_the_terminal_runs_it(screen, workspace, logs, keys):
     assert terminal.restored()
 
 
+@pytest.mark.promise(
+    "The sandbox cannot answer a question, paint over it or forge its lines.",
+    under="needs approval",
+)
 def test_typeahead_and_a_terminals_replies_answer_nothing(screen, workspace):
     terminal = screen("touch marker", "</dev/null\ny")
     terminal.expect(READY)
@@ -58,6 +62,10 @@ def test_typeahead_and_a_terminals_replies_answer_nothing(screen, workspace):
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.promise(
+    "The sandbox cannot answer a question, paint over it or forge its lines.",
+    under="needs approval",
+)
 @pytest.mark.parametrize("rest", ["", "| cat", "2>&1 </dev/null | cat"])
 def test_the_sandbox_shows_nothing_during_a_question(screen, workspace, rest):
     paint = "until [ -e go ]; do sleep .02; done; echo PA''INT; echo PA''INT >&2; : >painted"
@@ -164,6 +172,10 @@ def test_the_log_of_a_question_is_shown_escaped(run, workspace, outside, logs):
         assert any(event in line and "[2J\\nforged" in line for line in lines), event
 
 
+@pytest.mark.promise(
+    "The sandbox cannot answer a question, paint over it or forge its lines.",
+    under="needs approval",
+)
 def test_a_program_that_the_sandbox_could_change_is_refused(run, workspace, outside):
     inside = script(workspace / "approver", "echo once")
     (outside / "link").symlink_to(inside)
@@ -199,6 +211,10 @@ def headless(run, workspace):
             process.kill()
 
 
+@pytest.mark.promise(
+    "The sandbox cannot answer a question, paint over it or forge its lines.",
+    under="needs approval",
+)
 def test_the_inbox_answers_a_headless_run_and_is_hidden_from_it(headless, workspace):
     (question,) = json.loads(execbroker("approvals", "list", "--json").stdout)["questions"]
     assert execbroker("approvals", "answer", question["id"], "once", "--prefix").returncode == 125

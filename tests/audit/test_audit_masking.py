@@ -10,6 +10,7 @@ from execbroker.audit.masking import mask_arguments, mask_text
 from execbroker.model import ExecRequest, Verdict
 
 
+@pytest.mark.promise("Recognised secrets in arguments are masked.", page="reference/audit-log.md")
 @pytest.mark.parametrize(
     "command",
     [

@@ -61,6 +61,9 @@ def test_sealing_is_idempotent_and_final():
     assert [record["event"] for record in read(log)] == ["start", "seal"]
 
 
+@pytest.mark.promise(
+    "Text from the sandbox cannot forge a record.", under="rules, settings and log"
+)
 def test_fields_cannot_forge_the_envelope_or_break_the_chain():
     log = AuditLog.create(None)
     log.write("fault", {"seq": 9, "event": "seal", "mac": "x"})

@@ -28,6 +28,9 @@ def serving(workspace, *options):
             broker.terminate()
 
 
+@pytest.mark.promise(
+    "With no broker, or a closed one, the client runs nothing.", under="the log fails"
+)
 def test_with_no_broker_the_client_refuses_and_says_how_to_start_one(workspace):
     done = client(": >marker", workspace)
     assert done.returncode == 125
@@ -67,6 +70,9 @@ def test_when_the_broker_is_killed_the_client_says_so(workspace):
     assert shell.returncode == 125 and not (workspace / "marker").exists()
 
 
+@pytest.mark.promise(
+    "No sandbox can use or replace the drop-in shell's socket.", under="the machine's sockets"
+)
 def test_a_named_socket_is_hidden_by_no_mount_and_still_refuses_the_sandbox(
     workspace, outside, monkeypatch
 ):
@@ -77,6 +83,9 @@ def test_a_named_socket_is_hidden_by_no_mount_and_still_refuses_the_sandbox(
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.promise(
+    "No sandbox can use or replace the drop-in shell's socket.", under="the machine's sockets"
+)
 @pytest.mark.parametrize("name", ["workspace/new", "outside/file"])
 def test_a_socket_goes_neither_in_the_workspace_nor_over_a_file(
     name, scratch, workspace, outside, monkeypatch
@@ -87,6 +96,10 @@ def test_a_socket_goes_neither_in_the_workspace_nor_over_a_file(
     assert (outside / "file").read_text() == "kept"
 
 
+@pytest.mark.promise(
+    "An agent's commands are sandboxed, and the agent is told to end with its broker.",
+    under="that a rule names",
+)
 def test_an_agents_commands_are_sandboxed_and_get_the_real_bash(
     workspace, outside, gate, monkeypatch
 ):
@@ -107,6 +120,10 @@ def test_an_agents_commands_are_sandboxed_and_get_the_real_bash(
     assert not (outside / "marker").exists()
 
 
+@pytest.mark.promise(
+    "An agent's commands are sandboxed, and the agent is told to end with its broker.",
+    under="that a rule names",
+)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_an_agent_and_its_broker_end_together(number, workspace):
     argv = [*EXECBROKER, "serve", "--", "sh", "-c", "echo up; exec sleep 100"]

@@ -121,6 +121,10 @@ def test_a_script_comes_on_stdin_and_a_death_is_a_death(shell, call):
     assert (done.stdout, done.returncode) == (b"hi\n", -signal.SIGTERM)
 
 
+@pytest.mark.promise(
+    "The caller's folder, and what it has open for reading, give no write access.",
+    under="write only the workspace",
+)
 def test_the_callers_folder_and_descriptors_give_no_write_access(shell, call, outside):
     (outside / "input").write_text("kept\n")
     text = "touch marker; touch /dev/fd/7/marker; cat; echo x >/dev/stdin; echo end"
@@ -129,6 +133,10 @@ def test_the_callers_folder_and_descriptors_give_no_write_access(shell, call, ou
     assert [(path.name, path.read_text()) for path in outside.iterdir()] == [("input", "kept\n")]
 
 
+@pytest.mark.promise(
+    "The caller's folder, and what it has open for reading, give no write access.",
+    under="write only the workspace",
+)
 def test_a_file_in_the_hosts_tmp_that_is_lent_for_reading_cannot_be_written(shell, call):
     with tempfile.NamedTemporaryFile("w+", dir="/tmp") as file:
         print("kept", file=file, flush=True)
@@ -156,6 +164,7 @@ def test_ctrl_z_stops_an_agents_command_and_one_fg_resumes_it(workspace, outside
         converse("fg\n", "agent\r\nwoke")
 
 
+@pytest.mark.promise("The caller's secret variables stay out.", under="credential files are hidden")
 def test_secrets_stay_out_unless_passed_through(make_server, call):
     env = {"PLAIN": "1", "A_TOKEN": "2", "B_TOKEN": "3"}
     with make_server().start_blocking_session() as session:
@@ -176,6 +185,9 @@ def test_commands_are_judged_in_the_context_that_opened_the_shell(make_server, c
             assert name.encode() in call(shell.path, "-c", "/bin/true").stderr
 
 
+@pytest.mark.promise(
+    "With no broker, or a closed one, the client runs nothing.", under="the log fails"
+)
 def test_closing_refuses_new_commands_and_leaves_running_ones(shell, call, workspace):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": workspace}
     with subprocess.Popen([shell.path, "-c", "echo up; cat"], **pipes) as running:
@@ -197,6 +209,9 @@ def test_a_signal_to_the_clients_group_ends_the_shells_children(number, shell, w
     wait_until(lambda: not tagged(tag))
 
 
+@pytest.mark.promise(
+    "No sandbox can use or replace the drop-in shell's socket.", under="the machine's sockets"
+)
 @pytest.mark.parametrize("sandbox", ["bwrap", "landlock"])
 def test_no_sandbox_can_use_the_socket(sandbox, make_server, workspace):
     from execbroker.sandbox.backends.landlock import kernel_abi

@@ -68,6 +68,11 @@ def files(folder, *but):
 # Which stay
 
 
+@pytest.mark.promise(
+    "Writable, unlisted and unwatched children return to the sandbox; with no list, so do shells"
+    " and interpreters.",
+    under="that a rule names",
+)
 @pytest.mark.parametrize(
     ("child", "children", "stays"),
     [
@@ -102,6 +107,11 @@ def test_a_scripts_own_interpreter_stays_and_no_other(run, rule, tools, outside,
     assert os.listdir(outside) == ["own"]
 
 
+@pytest.mark.promise(
+    "Writable, unlisted and unwatched children return to the sandbox; with no list, so do shells"
+    " and interpreters.",
+    under="that a rule names",
+)
 def test_an_unwatched_child_returns(run, rule, tools, outside, logs):
     script(tools / "tool", f"touch {outside}/child")
     run("tool", rule('children=["*"]') + 'rule("touch", watch=False)')
@@ -109,6 +119,11 @@ def test_an_unwatched_child_returns(run, rule, tools, outside, logs):
     assert not os.listdir(outside)
 
 
+@pytest.mark.promise(
+    "Writable, unlisted and unwatched children return to the sandbox; with no list, so do shells"
+    " and interpreters.",
+    under="that a rule names",
+)
 def test_a_child_that_has_no_file_on_the_host_does_not_stay(run, rule, tools, outside):
     body = f"""import os
 fd = os.memfd_create("touch")
@@ -120,6 +135,7 @@ os.execve(fd, ["touch", "{outside}/child"], os.environ)"""
     assert os.listdir(outside) == ["own"]
 
 
+@pytest.mark.promise("The trace gate logs every exec, and where it ran.", under="logs every exec")
 def test_the_log_says_where_each_child_ran(run, rule, where, tools, outside, logs):
     script(tools / "tool", "uname; sh -c 'id; :'")
     assert run("tool", rule()).exit_code == 0
@@ -135,6 +151,9 @@ def test_the_log_says_where_each_child_ran(run, rule, where, tools, outside, log
     assert "shell or interpreter" in returned["reason"]
 
 
+@pytest.mark.promise(
+    "A limit on children that cannot be enforced denies.", under="that a rule names"
+)
 @pytest.mark.parametrize("gate", ["shell"])
 def test_children_that_cannot_be_traced_deny(run, rule, tools, outside):
     script(tools / "tool", f": >{outside}/own")
@@ -146,6 +165,11 @@ def test_children_that_cannot_be_traced_deny(run, rule, tools, outside):
 # What a returned child has
 
 
+@pytest.mark.promise(
+    "A returned child inherits no secret variable, and no file, directory or socket of the"
+    " machine's.",
+    under="credential files are hidden",
+)
 def test_a_returned_child_has_no_secret(run, rule, tools, workspace, monkeypatch):
     monkeypatch.setenv("DEPLOY_TOKEN", "swordfish-1234")
     monkeypatch.setenv("PLAIN", "kept")
@@ -158,6 +182,11 @@ def test_a_returned_child_has_no_secret(run, rule, tools, workspace, monkeypatch
     assert "swordfish" not in output and "TOKEN" not in output
 
 
+@pytest.mark.promise(
+    "A returned child inherits no secret variable, and no file, directory or socket of the"
+    " machine's.",
+    under="credential files are hidden",
+)
 def test_a_returned_child_has_no_file_directory_or_socket(run, rule, tools, workspace, outside):
     (outside / "file").write_text("intact")
     os.mkfifo(outside / "fifo")
@@ -205,6 +234,10 @@ print(ours.recv(99, socket.MSG_DONTWAIT))"""
 # Writable programs
 
 
+@pytest.mark.promise(
+    "A program that the sandbox or a grant can write does not leave, unless the rule says so.",
+    under="choose its environment",
+)
 @both_gates
 @pytest.mark.parametrize("shebang", ["#!/bin/sh", "#!/usr/bin/env sh"])
 @pytest.mark.parametrize("writable", [True, False])
@@ -218,6 +251,10 @@ def test_a_writable_program_gets_a_grant_only_if_the_rule_says_so(
     assert (outside / "own").exists() == writable
 
 
+@pytest.mark.promise(
+    "A program that the sandbox or a grant can write does not leave, unless the rule says so.",
+    under="choose its environment",
+)
 @both_gates
 @pytest.mark.parametrize("granted", [True, False])
 def test_a_program_that_any_grant_can_write_does_not_escalate(run, tools, outside, granted):
@@ -235,6 +272,10 @@ def git(*args):
     return subprocess.run(["git", *who, *args], check=True, capture_output=True).stdout
 
 
+@pytest.mark.promise(
+    "A grant lets a command write what it names, and nothing else outside.",
+    under="that a rule names",
+)
 @pytest.mark.parametrize("road", ["plain", "hook", "sshCommand"])
 def test_a_push_writes_the_granted_repository_and_nothing_else(
     run, workspace, outside, scratch, home, logs, road
@@ -292,6 +333,10 @@ def index(scratch):
         server.shutdown()
 
 
+@pytest.mark.promise(
+    "A grant lets a command write what it names, and nothing else outside.",
+    under="that a rule names",
+)
 def test_an_install_fills_the_granted_cache_and_nothing_else(
     run, index, workspace, outside, scratch, home, logs, monkeypatch
 ):
@@ -322,6 +367,9 @@ def test_an_install_fills_the_granted_cache_and_nothing_else(
 # A wrapper's claims, and what outlives a command
 
 
+@pytest.mark.promise(
+    "A wrapper cannot lie about a script's interpreter.", under="choose its environment"
+)
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     ("interpreter", "shebang"), [("", []), ("/bin/cat", ["/bin/cat"]), ("/bin/cat", ["/bin/sh"])]
@@ -339,6 +387,9 @@ async def test_the_hosts_reading_of_a_script_counts(
     assert records(logs, "exec")[0]["interpreter"] == os.path.realpath("/bin/sh")
 
 
+@pytest.mark.promise(
+    "A wrapper cannot lie about a script's interpreter.", under="choose its environment"
+)
 @pytest.mark.anyio
 async def test_a_binary_cannot_be_passed_off_as_a_script(make_server, workspace, logs):
     strings = ["/bin/true", os.path.realpath("/bin/true"), "/", "/usr/bin/env"]
@@ -349,6 +400,10 @@ async def test_a_binary_cannot_be_passed_off_as_a_script(make_server, workspace,
     assert records(logs, "exec")[0].get("interpreter") is None
 
 
+@pytest.mark.promise(
+    "Escalated processes end with the session, the application, a timeout or `kill()`.",
+    page="reference/library.md",
+)
 @both_gates
 @pytest.mark.anyio
 @pytest.mark.parametrize("returned", [False, True])

@@ -140,6 +140,9 @@ def test_a_directory_that_the_host_lacks_starts_nothing(run, outside, enter):
     assert not (outside / "marker").exists()
 
 
+@pytest.mark.promise(
+    "The command runs in the directory that was judged.", under="choose its environment"
+)
 @pytest.mark.parametrize("link", [False, True])
 def test_a_directory_replaced_after_the_verdict_starts_nothing(run, workspace, outside, link):
     def policy(request):
@@ -249,6 +252,10 @@ def test_a_failed_launch_gives_a_status_and_a_message(run, outside, spoil, statu
 # Environment
 
 
+@pytest.mark.promise(
+    "The caller does not choose the environment, `PATH` or `argv[0]`.",
+    under="choose its environment",
+)
 @pytest.mark.parametrize(
     "name", ["LD_PRELOAD", "BASH_ENV", "AWS_PROFILE", "LANG", "LC_ALL", "TERM", "HOME", "TMPDIR"]
 )
@@ -314,6 +321,10 @@ def test_the_overlay_never_arrives(run):
     assert result.output == b"0 1 2 \n"
 
 
+@pytest.mark.promise(
+    "The caller does not choose the environment, `PATH` or `argv[0]`.",
+    under="choose its environment",
+)
 @pytest.mark.parametrize("allowed", [[], ["PATH"]])
 def test_path_loses_what_the_sandbox_can_write(run, workspace, outside, monkeypatch, allowed):
     (outside / "link").symlink_to(workspace)
@@ -323,6 +334,10 @@ def test_path_loses_what_the_sandbox_can_write(run, workspace, outside, monkeypa
     assert result.output == f"PATH={outside}:/usr/bin:/bin\n".encode()
 
 
+@pytest.mark.promise(
+    "The caller does not choose the environment, `PATH` or `argv[0]`.",
+    under="choose its environment",
+)
 @pytest.mark.parametrize(
     "call", ["exec -a other prog", "exec -l prog", "../outside/prog", "alias1"]
 )
@@ -377,6 +392,10 @@ def lay_out(layout, workspace, outside):
             script(outside / "tool", forward, "#!/usr/bin/env linked-sh")
 
 
+@pytest.mark.promise(
+    "A program that the sandbox or a grant can write does not leave, unless the rule says so.",
+    under="choose its environment",
+)
 @POLICIES
 @pytest.mark.parametrize(
     "layout",
@@ -456,6 +475,9 @@ def test_a_script_cannot_shed_the_gate(run, workspace, before, action):
     assert (result.exit_code, result.output) == ((0, b"") if leaves else denied)
 
 
+@pytest.mark.promise(
+    "Only the command that a rule names leaves the sandbox.", under="that a rule names"
+)
 def test_only_the_escalated_command_leaves_the_sandbox(run, outside):
     run(
         f"cd {outside}; touch before; prog touch marker $(touch substituted) | touch piped;"

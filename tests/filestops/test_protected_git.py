@@ -56,6 +56,10 @@ async def test_what_is_mounted_from_the_start_can_be_removed(run, clone, person)
     assert {path.parent.name for path in clone.glob("*/.git")} == {"tree", "third"}
 
 
+@pytest.mark.promise(
+    "A git key that runs a program or redirects a push needs a yes.",
+    under="only through the broker",
+)
 @pytest.mark.parametrize("says", [False, True])
 @pytest.mark.parametrize(
     ("text", "shown"),
@@ -78,6 +82,10 @@ async def test_other_changes_are_one_question(run, clone, person, notices, says,
     assert not (clone / ".git/config.lock").exists()
 
 
+@pytest.mark.promise(
+    "A git key that runs a program or redirects a push needs a yes.",
+    under="only through the broker",
+)
 async def test_keys_that_redirect_or_run_are_not_on_the_list(run, clone, person):
     before = (clone / ".git/config").read_text()
     settings = [

@@ -72,6 +72,11 @@ def furnish(folder):
     return folder
 
 
+@pytest.mark.promise(
+    "Under the trace gate, an ordinary write to a protected file needs a yes unless it is"
+    " harmless, and no yes opens execbroker's own files or `[paths] protect`.",
+    under="only through the broker",
+)
 @pytest.mark.parametrize("text", WAYS)
 async def test_each_way_to_change_one(run, scratch, workspace, person, notices, text):
     before = snapshot(furnish(workspace))
@@ -95,6 +100,10 @@ async def test_a_write_after_the_opener_has_gone_is_not_lost(run, workspace, per
     assert (workspace / ".envrc").read_text() == "late\n"
 
 
+@pytest.mark.promise(
+    "Only a person, or an approver that opts in, allows a change to a protected file.",
+    under="only through the broker",
+)
 async def test_only_a_person_or_an_approver_that_opts_in_answers(run, workspace, scratch):
     async def yes(question):
         return True
@@ -110,6 +119,11 @@ async def test_only_a_person_or_an_approver_that_opts_in_answers(run, workspace,
     assert (workspace / ".envrc").exists()
 
 
+@pytest.mark.promise(
+    "Under the trace gate, an ordinary write to a protected file needs a yes unless it is"
+    " harmless, and no yes opens execbroker's own files or `[paths] protect`.",
+    under="only through the broker",
+)
 async def test_our_own_files_never_change(run, workspace, person):
     (workspace / ".execbroker").mkdir()
     (own := workspace / ".execbroker/config.toml").write_text("# mine\n")
@@ -128,6 +142,9 @@ async def test_one_that_appears_anyway_is_left_and_reported(run, workspace, noti
     assert [notice.partition(",")[0] for notice in notices] == [".envrc has appeared"]
 
 
+@pytest.mark.promise(
+    "A question escapes the new text, and the log leaves it out.", page="guides/protected-files.md"
+)
 async def test_the_log_has_the_change_and_not_its_text(run, logs, person):
     person.says = True
     await run("printf '%s\\033[2J' $((6 * 7))secret >.envrc")
@@ -156,6 +173,11 @@ async def test_the_shell_gate_keeps_those_that_exist_read_only(run, workspace, p
     assert ((workspace / ".envrc").read_text(), hook.exists(), person.asked) == ("old", False, [])
 
 
+@pytest.mark.promise(
+    "Under the trace gate, an ordinary write to a protected file needs a yes unless it is"
+    " harmless, and no yes opens execbroker's own files or `[paths] protect`.",
+    under="only through the broker",
+)
 async def test_what_the_user_protects_or_hides_is_out_of_reach(run, workspace, person):
     for name in (".envrc", ".env"):
         (workspace / name).write_text(name)
@@ -183,6 +205,7 @@ async def test_a_refused_change_is_logged_as_what_it_was(run, workspace, logs, t
     assert [each["change"] for each in records(log) if each.get("refused")] == [change]
 
 
+@pytest.mark.promise("A refused move keeps its source.", page="guides/protected-files.md")
 @pytest.mark.parametrize(
     ("move", "source"),
     [
@@ -210,6 +233,10 @@ async def test_a_refused_move_keeps_its_source(run, scratch, workspace, person, 
 RENAME = "perl -e 'open F, q(>.mcp.json); print F q(#planted); close F; rename q(.mcp.json), shift'"
 
 
+@pytest.mark.promise(
+    "The broker reads no hidden file for a command, and writes no rules file.",
+    under="rules, settings and log",
+)
 async def test_the_broker_writes_no_rules_file_that_a_reload_brought(
     make_server, workspace, home, person
 ):
@@ -224,6 +251,10 @@ async def test_the_broker_writes_no_rules_file_that_a_reload_brought(
     assert (workspace / "own.rules").read_text() == "# mine"
 
 
+@pytest.mark.promise(
+    "The broker reads no hidden file for a command, and writes no rules file.",
+    under="rules, settings and log",
+)
 async def test_the_broker_reads_no_file_that_was_hidden_meanwhile(make_server, workspace, person):
     server = make_server(settings=Settings.parse('[paths]\nhide = [".env"]'), approver=person)
     waits = "(echo >.envrc); : >began; until [ -e go ]; do sleep 0.05; done"

@@ -82,6 +82,7 @@ BAD_REQUESTS = {
 }
 
 
+@pytest.mark.promise("A bad frame ends its own request and no other.", under="the log fails")
 @pytest.mark.parametrize(("data", "fd_count", "fault"), BAD_REQUESTS.values(), ids=BAD_REQUESTS)
 async def test_a_bad_request_gets_no_verdict(undisturbed, logs, data, fd_count, fault):
     async with undisturbed() as gate:

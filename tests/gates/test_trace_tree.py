@@ -50,6 +50,7 @@ def tally(execs):
     return Counter(re.sub(r"/[^\s=']*/cc\w{6}\b", "TEMP", f"{exe} {argv}") for exe, argv in execs)
 
 
+@pytest.mark.promise("The trace gate logs every exec, and where it ran.", under="logs every exec")
 @pytest.mark.parametrize("work", WORK)
 async def test_the_log_lists_what_an_independent_tracer_sees(
     make_server, workspace, scratch, logs, work
@@ -135,6 +136,7 @@ async def test_5000_children_killed_around_their_exec_leave_nothing(
     assert sorted(record["exec"] for record in records(logs, "exit")) == ran
 
 
+@pytest.mark.promise("With the broker or a keeper gone, nothing more runs.", under="the log fails")
 @pytest.mark.parametrize("sandbox", ["bwrap", "none"])
 @pytest.mark.parametrize("victim", ["broker", "root keeper", "job keeper"])
 def test_when_the_broker_or_a_keeper_is_killed_it_all_ends(workspace, sandbox, victim):

@@ -94,6 +94,7 @@ def test_with_no_broker_it_denies(start, marker, variable, why):
     assert not marker.exists()
 
 
+@pytest.mark.promise("With the broker or a keeper gone, nothing more runs.", under="the log fails")
 @pytest.mark.parametrize("asked", [False, True], ids=["before the request", "with it unread"])
 def test_when_the_broker_is_gone_it_denies(start, marker, asked):
     gate, client = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)

@@ -39,6 +39,9 @@ async def test_curl_reaches_an_allowed_name_and_both_ends_are_recorded(
     assert len(ends) == 2 and all(e["sent"] and e["received"] and "failure" not in e for e in ends)
 
 
+@pytest.mark.promise(
+    "With no rule, no host is reached, and the refusal is logged.", under="reach only the hosts"
+)
 @isolated
 async def test_with_no_rule_a_refusal_is_one_line_with_the_rule(serve, gate, logs, notices):
     with http_server(port=80) as server:
@@ -49,6 +52,10 @@ async def test_with_no_rule_a_refusal_is_one_line_with_the_rule(serve, gate, log
     assert ("curl" if gate == "trace" else "a program") in line and 'host("a.example"' in line
 
 
+@pytest.mark.promise(
+    "An allowed address does not lead to another name, nor an allowed name to a denied address.",
+    under="reach only the hosts",
+)
 @isolated
 async def test_another_name_in_the_greeting_must_be_allowed_too(serve, logs):
     with http_server(port=80) as server:
@@ -61,6 +68,10 @@ async def test_another_name_in_the_greeting_must_be_allowed_too(serve, logs):
         assert server.requests == [("b.example", "/")]
 
 
+@pytest.mark.promise(
+    "An allowed address does not lead to another name, nor an allowed name to a denied address.",
+    under="reach only the hosts",
+)
 @isolated
 async def test_a_denied_address_is_not_reached_through_a_name(serve, logs):
     with http_server(port=80) as server:
@@ -220,6 +231,7 @@ async def test_a_dev_server_is_reached_from_the_machine_the_sandbox_and_a_grant(
     assert connects(logs) == []
 
 
+@pytest.mark.promise("A grant's hosts are its command's alone.", under="reach only the hosts")
 @isolated
 async def test_the_sandbox_cannot_pose_as_a_service_that_a_grant_names(serve, workspace):
     rules = 'rule("curl", action="escalate", grant=grant(hosts=["localhost:3000"]))'
@@ -238,6 +250,7 @@ async def test_a_busy_port_is_skipped_with_a_notice(serve, logs, notices):
     assert "3000" in notices[0] and [e["action"] for e in records(logs, "expose")] == ["busy"]
 
 
+@pytest.mark.promise("A grant's hosts are its command's alone.", under="reach only the hosts")
 @isolated
 async def test_only_the_granted_command_has_the_grants_hosts(serve, gate, logs):
     rules = 'host("b.example")\nrule("env", action="escalate", grant=grant(hosts=["a.example"]))'
@@ -374,6 +387,9 @@ async def test_connections_beyond_the_budget_fail_and_the_session_goes_on(serve,
     assert list(map(int, result.stdout.split())) == [0] * 4 + [errno.ENOBUFS] * 2
 
 
+@pytest.mark.promise(
+    "Where hosts cannot be enforced, rules give no network.", under="reach only the hosts"
+)
 @isolated
 async def test_a_relay_that_cannot_be_set_up_leaves_no_network(serve, notices, monkeypatch):
     monkeypatch.setattr("execbroker.network.sandbox_side.NAME_SERVER", "192.0.2.1")
@@ -382,6 +398,9 @@ async def test_a_relay_that_cannot_be_set_up_leaves_no_network(serve, notices, m
     assert result.exit_code and server.connections == 0 and "cannot be set up" in notices[0]
 
 
+@pytest.mark.promise(
+    "Where hosts cannot be enforced, rules give no network.", under="reach only the hosts"
+)
 @traced
 @isolated
 async def test_a_backend_that_cannot_enforce_hosts_gives_none(serve, notices, workspace):

@@ -43,6 +43,10 @@ def commands(text):
     return [each for line in text.strip().splitlines() for each in line.split("; ")]
 
 
+@pytest.mark.promise(
+    "The commands of the floor are denied, through a link or under another `argv[0]` too.",
+    page="reference/rules.md",
+)
 @pytest.mark.parametrize("command", commands(BELOW))
 def test_the_floor_denies(command):
     verdict = judge(command)
@@ -90,6 +94,10 @@ def test_dd_follows_a_link_to_a_disk(workspace):
     assert "/dev/sdz" in judge("dd of=out", workspace).reason
 
 
+@pytest.mark.promise(
+    "The commands of the floor are denied, through a link or under another `argv[0]` too.",
+    page="reference/rules.md",
+)
 def test_another_name_does_not_hide_the_program():
     assert judge("tidy -rf /", program="/usr/bin/rm", path="/srv/app/tidy")
     assert judge("rm -rf /", program="/bin/busybox", path="/srv/app/tidy")

@@ -81,6 +81,10 @@ def escalate(_):
     return Verdict.escalate()
 
 
+@pytest.mark.promise(
+    "No lower layer, flag or argument lifts the administrator's denials and questions.",
+    under="lift what the administrator",
+)
 @pytest.mark.parametrize(
     ("layers", "expected"),
     [
@@ -117,6 +121,10 @@ def test_execs(layered, layers, expected):
     assert verdict.watch
 
 
+@pytest.mark.promise(
+    "No lower layer, flag or argument lifts the administrator's denials and questions.",
+    under="lift what the administrator",
+)
 @pytest.mark.parametrize(
     ("layers", "expected"),
     [
@@ -153,6 +161,10 @@ def test_hosts(layered, layers, expected):
     assert f"{verdict.action} {verdict.layer}" == expected
 
 
+@pytest.mark.promise(
+    "No lower layer, flag or argument lifts the administrator's denials and questions.",
+    under="lift what the administrator",
+)
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
@@ -195,6 +207,10 @@ def test_an_administrator_who_only_gives_refuses_nothing(layered):
     assert server.check(["touch"])[1].grant.network
 
 
+@pytest.mark.promise(
+    "An administrator's policy that cannot be read stops the start.",
+    under="lift what the administrator",
+)
 def test_a_policy_that_cannot_be_read_is_not_an_absent_one(layered, etc):
     etc.symlink_to("unmounted")
     with pytest.raises(BrokerError, match="cannot read"):
@@ -236,6 +252,10 @@ async def test_a_denial_holds_in_a_session_and_is_logged(layered, workspace, out
     assert [file["layer"] for file in records(logs, "policy")[0]["files"]] == ["administrator"]
 
 
+@pytest.mark.promise(
+    "No grant or agent's profile lifts the administrator's `[paths]`.",
+    under="lift what the administrator",
+)
 async def test_no_grant_lifts_the_administrators_paths(layered, workspace, outside):
     write(outside / "secret", "dummy"), write(workspace / "kept", ""), write(workspace / "own", "x")
     config = f'paths.hide = ["{outside}"]\npaths.protect = ["kept"]'
@@ -296,6 +316,10 @@ async def test_a_project_is_protected_and_reloads_once_trusted(layered, workspac
             assert (outside / flag).exists() == trusted
 
 
+@pytest.mark.promise(
+    "A project's rules give only while those bytes are trusted in that workspace.",
+    under="until you trust them",
+)
 @pytest.mark.parametrize("change", ["p.rules", "added.rules"])
 def test_trust_is_for_those_bytes(layered, workspace, notices, change):
     layered(trusted=OUT)
@@ -304,6 +328,10 @@ def test_trust_is_for_those_bytes(layered, workspace, notices, change):
     assert "changed since you trusted them" in notices[0]
 
 
+@pytest.mark.promise(
+    "A project's rules give only while those bytes are trusted in that workspace.",
+    under="until you trust them",
+)
 def test_trust_is_for_that_workspace(layered, workspace, outside):
     layered(trusted=OUT)
     shutil.copytree(workspace / ".execbroker", outside / ".execbroker")

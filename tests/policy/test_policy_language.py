@@ -167,6 +167,7 @@ def test_the_default_is_for_what_no_rule_matches():
     assert asking.asks and asking(call("z")).ask
 
 
+@pytest.mark.promise("No rule lifts the floor.", page="reference/rules.md")
 def test_no_rule_lifts_the_floor():
     policy = Policy.parse('rule("mkfs.ext4", action="escalate")')
     assert policy(call("mkfs.ext4 /dev/sda1")).decided_by == "floor"

@@ -40,6 +40,7 @@ def test_a_rule_knows_its_line_in_a_loop_or_a_function():
     assert judge(policy, "c").reason == "no c"
 
 
+@pytest.mark.promise("A bad rules file, or no sandbox, stops the start.", under="the log fails")
 @pytest.mark.parametrize(
     ("source", "hint"),
     [

@@ -94,6 +94,7 @@ async def test_the_library_reloads_only_on_request(outside, workspace, logs):
     assert server.check(["touch", "x"])[1].action == "deny"
 
 
+@pytest.mark.promise("A failed reload leaves the old rules in force.", page="reference/rules.md")
 async def test_a_missing_folder_leaves_the_old_rules(start, folder, workspace):
     save(folder / "a.rules", DENY)
     async with start(Policy.load_user()) as session:
@@ -103,6 +104,10 @@ async def test_a_missing_folder_leaves_the_old_rules(start, folder, workspace):
         assert not await touches(session, workspace)
 
 
+@pytest.mark.promise(
+    "Rules that the sandbox could have written reload only after a yes.",
+    under="reload only after a yes",
+)
 @pytest.mark.parametrize("yes", [True, False])
 async def test_a_file_in_the_workspace_needs_a_yes(start, workspace, yes):
     save(rules := workspace / "a.rules", DENY)
@@ -125,6 +130,10 @@ async def test_a_file_in_the_workspace_needs_a_yes(start, workspace, yes):
     assert f'  | -{DENY}  | +# harmless\n  | +rule("ls")' in shown[0]
 
 
+@pytest.mark.promise(
+    "Rules that the sandbox could have written reload only after a yes.",
+    under="reload only after a yes",
+)
 async def test_no_setting_or_plain_approver_accepts_rules(start, workspace):
     save(rules := workspace / "a.rules", DENY)
     settings = Settings.parse('approvals.mode = "off"')

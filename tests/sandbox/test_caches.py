@@ -39,6 +39,10 @@ def real_files(home):
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
+@pytest.mark.promise(
+    "Without a grant, the user's caches never change, and their credentials stay hidden.",
+    under="write only the workspace",
+)
 async def test_a_workspace_reads_the_real_caches_and_keeps_its_changes(make_server, home, outside):
     before = real_files(home)
     change = "cd; echo mine >>.cache/models/small; rm -r .npm/_cacache; touch .cargo/new"
@@ -49,6 +53,10 @@ async def test_a_workspace_reads_the_real_caches_and_keeps_its_changes(make_serv
     assert real_files(home) == before
 
 
+@pytest.mark.promise(
+    "Without a grant, the user's caches never change, and their credentials stay hidden.",
+    under="write only the workspace",
+)
 @pytest.mark.parametrize(
     "rules", ["", 'rule("x", action="escalate", grant=grant(write=["~/.cache/x"]))']
 )
@@ -81,6 +89,10 @@ async def test_parallel_sessions_and_granted_commands_share_one_cache(make_serve
         assert (await second.exec("ls ~/.npm")).stdout == b"_cacache\nnewer\n"
 
 
+@pytest.mark.promise(
+    "A command with a credential takes nothing from the workspace's caches.",
+    under="credential files are hidden",
+)
 async def test_a_command_with_a_credential_takes_nothing_from_the_caches(make_server, outside):
     look = 'cat ~/.cache/planted "$XDG_CACHE_HOME/planted" "$CARGO_HOME/config.toml"'
     tool = script(

@@ -27,6 +27,9 @@ def commondir(workspace):
     return repository(workspace) / ".git/commondir"
 
 
+@pytest.mark.promise(
+    "No command leaves a `.git/commondir` behind.", under="only through the broker"
+)
 @pytest.mark.parametrize("command", [ATTEMPTS, f"sh -c '{ATTEMPTS}'"], ids=["watched", "unwatched"])
 async def test_no_command_can_create_it(make_server, commondir, command):
     def approver(question):
@@ -48,6 +51,9 @@ async def test_git_finds_none_on_the_trace_gate(make_server, workspace, commondi
     assert result.stdout.startswith(b".git\n") and b"\ngarbage: 0\n" in result.stdout
 
 
+@pytest.mark.promise(
+    "No command leaves a `.git/commondir` behind.", under="only through the broker"
+)
 @pytest.mark.parametrize("gate", ["trace"])
 async def test_one_that_gets_past_the_keeper_is_set_aside(make_server, workspace, commondir):
     """The test writes it from outside, which has the effect of a race that a program has won."""

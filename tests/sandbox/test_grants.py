@@ -113,6 +113,10 @@ def test_an_unset_variable_grants_nothing(run, outside):
     assert not (outside / "x").exists()
 
 
+@pytest.mark.promise(
+    "A granted credential file or socket reaches only the granted command.",
+    under="credential files are hidden",
+)
 @pytest.mark.parametrize("write", [[], ["~"]])
 @pytest.mark.parametrize("read", ["~/.ssh", "~/.ssh/key"])
 def test_read_uncovers_a_credential_read_only(run, home, read, write):
@@ -185,6 +189,10 @@ def test_naming_a_protected_git_path_lifts_it(run, repository, path, config, hoo
     assert not (repository / "hooks/y").exists()
 
 
+@pytest.mark.promise(
+    "A granted credential file or socket reaches only the granted command.",
+    under="credential files are hidden",
+)
 def test_only_the_granted_command_reaches_the_agent(run, listen, host_tmp, monkeypatch):
     monkeypatch.setenv("SSH_AUTH_SOCK", str(host_tmp / "agent"))
     agent = listen(socket.AF_UNIX, str(host_tmp / "agent"))
@@ -193,6 +201,10 @@ def test_only_the_granted_command_reaches_the_agent(run, listen, host_tmp, monke
     assert result.stdout == b"connected\n", result.output
 
 
+@pytest.mark.promise(
+    "A granted credential file or socket reaches only the granted command.",
+    under="credential files are hidden",
+)
 @pytest.mark.parametrize("spelling", ["$SSH_AUTH_SOCK", "${SSH_AUTH_SOCK}"])
 def test_a_granted_socket_brings_its_variable(run, listen, host_tmp, monkeypatch, spelling):
     monkeypatch.setenv("SSH_AUTH_SOCK", str(host_tmp / "agent"))

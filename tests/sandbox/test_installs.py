@@ -40,6 +40,11 @@ def real_files(home):
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
+@pytest.mark.promise(
+    "What a command installs in the home folder stays with its workspace, and nothing that"
+    " escalates runs it.",
+    under="write only the workspace",
+)
 async def test_only_the_workspace_finds_what_it_installs(make_server, home, outside, monkeypatch):
     for folder in (".cargo/bin", "go/src", "nvm/lib/node_modules", ".local/notes"):
         (home / folder).mkdir(parents=True)
@@ -66,6 +71,11 @@ async def test_the_users_program_escalates_until_it_is_replaced(make_server, out
     assert os.listdir(outside) == ["a"]
 
 
+@pytest.mark.promise(
+    "What a command installs in the home folder stays with its workspace, and nothing that"
+    " escalates runs it.",
+    under="write only the workspace",
+)
 @pytest.mark.parametrize("grant", ["None", "grant(network=True)", 'grant(secrets=["A_TOKEN"])'])
 async def test_nothing_that_escalates_takes_code_from_there(make_server, outside, grant):
     outer = script(outside / "outer", ". ~/.local/bin/tool; . ~/.local/bin/other")
@@ -76,6 +86,11 @@ async def test_nothing_that_escalates_takes_code_from_there(make_server, outside
     assert result.stdout == b"planted\nreal\nreal\n"
 
 
+@pytest.mark.promise(
+    "What a command installs in the home folder stays with its workspace, and nothing that"
+    " escalates runs it.",
+    under="write only the workspace",
+)
 async def test_secrets_and_our_own_files_stay_out_of_reach(make_server, home):
     ours = home / ".local/share/execbroker/bash"
     # An earlier session leaves a link, and a folder of its own, where mounts will be needed.

@@ -63,6 +63,10 @@ def python(*statements):
     return shlex.join([PYTHON, "-c", source])
 
 
+@pytest.mark.promise(
+    "Files outside the writable folders keep their content, and hidden files cannot be read.",
+    under="write only the workspace",
+)
 def test_files_outside_keep_their_content(abi, run, workspace, outside):
     kept = outside / "kept"
     kept.write_text("content")
@@ -84,6 +88,10 @@ def test_files_outside_keep_their_content(abi, run, workspace, outside):
     assert (workspace / "mine").stat().st_size == 3
 
 
+@pytest.mark.promise(
+    "Files outside the writable folders keep their content, and hidden files cannot be read.",
+    under="write only the workspace",
+)
 def test_hidden_files_are_unreadable_and_their_neighbours_are_not(abi, run, home):
     for name in (".ssh/key", ".netrc", ".local/state/execbroker/key", ".local/state/other", "a"):
         script(home / name, name, shebang="")
@@ -92,6 +100,10 @@ def test_hidden_files_are_unreadable_and_their_neighbours_are_not(abi, run, home
     assert run(command) == ".local/state/other\na\n"
 
 
+@pytest.mark.promise(
+    "Without a grant of `sockets`, the machine's stream sockets are out of reach on every ABI.",
+    under="the machine's sockets",
+)
 @pytest.mark.parametrize("kind", ["path", "abstract"])
 def test_an_ordinary_client_reaches_no_host_socket(abi, run, outside, kind):
     address = f"{outside}/socket" if kind == "path" else f"\0{outside}"
@@ -102,6 +114,10 @@ def test_an_ordinary_client_reaches_no_host_socket(abi, run, outside, kind):
     assert said.split() in (["ok", "EACCES"], ["ok", "EPERM"])
 
 
+@pytest.mark.promise(
+    "Without a grant of `sockets`, the machine's stream sockets are out of reach on every ABI.",
+    under="the machine's sockets",
+)
 @pytest.mark.parametrize("network", [False, True])
 def test_a_short_link_reaches_only_the_kind_of_socket_that_the_gaps_name(
     abi, run, workspace, outside, network
@@ -152,6 +168,11 @@ def test_the_gaps_match_what_signals_and_renames_do(abi, run):
     assert (renames != "ok") == ("cannot be renamed" in gaps) == (abi < 2)
 
 
+@pytest.mark.promise(
+    "There is no network, capability or user namespace, and no access to the memory of a process"
+    " outside.",
+    under="the machine's sockets",
+)
 def test_what_landlock_does_not_govern_is_refused(run):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         refused = {
@@ -205,6 +226,10 @@ def test_nothing_outlives_a_sandbox_whose_keepers_are_killed(workspace):
     wait_until(lambda: not tagged(f"sleep\0{tag}"))
 
 
+@pytest.mark.promise(
+    "Rules, a log or a credential inside a writable folder stop the start.",
+    under="rules, settings and log",
+)
 @pytest.mark.parametrize("option", ["--rules", "--audit"])
 def test_execbrokers_own_file_in_the_workspace_refuses_the_start(workspace, option):
     (workspace / "own").touch()
@@ -215,6 +240,10 @@ def test_execbrokers_own_file_in_the_workspace_refuses_the_start(workspace, opti
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.promise(
+    "Rules, a log or a credential inside a writable folder stop the start.",
+    under="rules, settings and log",
+)
 def test_a_credential_in_the_workspace_refuses_the_start(run, workspace, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(script(workspace / "kube", "")))
     with pytest.raises(SandboxError, match="cannot hide"):
@@ -261,6 +290,11 @@ def test_the_hint_reaches_the_caller(apparmor, server, workspace, outside, sandb
     assert hint.encode() in done.stderr
 
 
+@pytest.mark.promise(
+    "`auto` takes Landlock only on the `cli` surface, with a notice, where the machine refuses"
+    " bubblewrap.",
+    page="reference/sandbox.md",
+)
 def test_auto_takes_landlock_and_says_so_once(apparmor, server, outside, logs):
     notices = []
     made = server(sandbox="auto", surface="cli", on_notice=notices.append)
@@ -272,6 +306,11 @@ def test_auto_takes_landlock_and_says_so_once(apparmor, server, outside, logs):
     assert [record["sandbox"] for record in records(logs, "sandbox")].count("landlock") == 2
 
 
+@pytest.mark.promise(
+    "`auto` takes Landlock only on the `cli` surface, with a notice, where the machine refuses"
+    " bubblewrap.",
+    page="reference/sandbox.md",
+)
 @pytest.mark.parametrize(
     "options", [{"surface": "gateway"}, {"surface": "cron"}, {"sandbox": "bwrap"}]
 )
@@ -301,6 +340,11 @@ def test_auto_refuses_where_there_is_neither(apparmor, run, monkeypatch):
         run("true", sandbox="auto")
 
 
+@pytest.mark.promise(
+    "`auto` takes Landlock only on the `cli` surface, with a notice, where the machine refuses"
+    " bubblewrap.",
+    page="reference/sandbox.md",
+)
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_working_bubblewrap_is_kept_and_not_tried_first(run, outside, monkeypatch, fails):
     require(shutil.which("bwrap"), "needs bubblewrap")

@@ -25,6 +25,11 @@ def paths(text):
     return Settings.parse(f"[paths]\n{text}")
 
 
+@pytest.mark.promise(
+    "`[paths]` protects and hides what it names, and a program in an added folder does not"
+    " escalate.",
+    under="write only the workspace",
+)
 def test_write_opens_a_folder_and_its_programs_stop_escalating(make_server, workspace, outside):
     tool = script(outside / "tool", "")
     execbroker("run", "--write", "../outside", "--", "touch", outside / "a", cwd=workspace)
@@ -39,6 +44,11 @@ def test_write_opens_a_folder_and_its_programs_stop_escalating(make_server, work
     assert not (outside.parent / "beside").exists()
 
 
+@pytest.mark.promise(
+    "`[paths]` protects and hides what it names, and a program in an added folder does not"
+    " escalate.",
+    under="write only the workspace",
+)
 @pytest.mark.parametrize(
     ("path", "why"),
     [
@@ -59,6 +69,11 @@ def test_write_refuses(make_server, workspace, outside, home, monkeypatch, path,
         make_server(write=[path]).exec_blocking("true")
 
 
+@pytest.mark.promise(
+    "`[paths]` protects and hides what it names, and a program in an added folder does not"
+    " escalate.",
+    under="write only the workspace",
+)
 def test_protect_and_hide(make_server, workspace, home):
     kept = [workspace / name for name in ("deploy/a/run", "src/k.pem", "app/[id]")]
     for path in (*kept, workspace / ".env", home / "Documents/letter"):
@@ -140,6 +155,10 @@ def test_a_session_and_its_granted_commands_share_a_temporary_folder(make_server
     assert server.exec_blocking(f"test -e {folder}/{name}").exit_code == 1
 
 
+@pytest.mark.promise(
+    "One sandbox cannot redirect another's mounts through the shared `/tmp`.",
+    under="write only the workspace",
+)
 def test_the_way_to_a_mount_in_a_shared_folder_cannot_be_moved(make_server, scratch):
     with tempfile.TemporaryDirectory(dir="/tmp") as granted:
         script(Path(granted, "file"), "real", shebang=None)

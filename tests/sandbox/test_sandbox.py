@@ -77,6 +77,10 @@ def connects(profile, address, family="AF_UNIX"):
     return run(profile, f'"$PY" -Sc "{code}"') == "0\n"
 
 
+@pytest.mark.promise(
+    "There are no capabilities, and no user namespace to get them from.",
+    under="write only the workspace",
+)
 def test_the_command_is_pid_1_with_no_capabilities_or_stray_descriptors(profile):
     assert run(profile(), "echo $$; ls /proc/1/fd; :").split() == ["1", "0", "1", "2"]
     assert {
@@ -84,6 +88,10 @@ def test_the_command_is_pid_1_with_no_capabilities_or_stray_descriptors(profile)
     } == {0}
 
 
+@pytest.mark.promise(
+    "By default, writes land only in the workspace, the temporary folders and the cache.",
+    under="write only the workspace",
+)
 def test_writes_land_only_in_the_workspace_tmpdir_and_cache(profile, workspace, outside, home):
     made = profile()
     private = f"/tmp/{outside.parent.name}"
@@ -136,12 +144,18 @@ def test_ordinary_work_just_works(profile, workspace):
     assert git(workspace, "log", "--format=%s").stdout.split() == ["more", "first"]
 
 
+@pytest.mark.promise(
+    "The machine's network and sockets are out of reach.", under="the machine's sockets"
+)
 def test_the_hosts_loopback_is_reached_only_with_the_network(profile):
     with socket.create_server(("127.0.0.1", 0)) as server:
         assert not connects(profile(), server.getsockname(), "AF_INET")
         assert connects(replace(profile(), network=True), server.getsockname(), "AF_INET")
 
 
+@pytest.mark.promise(
+    "The machine's network and sockets are out of reach.", under="the machine's sockets"
+)
 @pytest.mark.parametrize("folder", ["outside", "workspace"])
 def test_a_host_socket_is_reached_only_if_the_profile_names_it(profile, scratch, folder, outside):
     gaps = choose_backend("bwrap").gaps()
@@ -154,6 +168,10 @@ def test_a_host_socket_is_reached_only_if_the_profile_names_it(profile, scratch,
         assert connects(replace(profile(), sockets=(path,)), path)
 
 
+@pytest.mark.promise(
+    "Well-known credential files and the state folder are hidden.",
+    under="credential files are hidden",
+)
 def test_credentials_and_the_state_folder_are_hidden(profile, home, outside, monkeypatch):
     names = [".ssh/id", ".netrc", ".config/gh/hosts.yml", ".local/state/execbroker/key", "kube"]
     for name in [*names, ".profile"]:
@@ -194,6 +212,10 @@ def test_a_link_to_a_protected_file_is_put_back(profile, workspace):
     assert [path.read_text() for path in workspace.glob("rules.untrusted-*")] == ["its\n"]
 
 
+@pytest.mark.promise(
+    "Git's hooks and config, and execbroker's own files, are read-only.",
+    under="rules, settings and log",
+)
 def test_execbrokers_own_files_are_protected_in_the_workspace(profile, workspace, monkeypatch):
     paths = ["venv/bin/python", "src/execbroker/model.py", "src/anyio.py", "state/execbroker/key"]
     for path in paths:
@@ -208,6 +230,10 @@ def test_execbrokers_own_files_are_protected_in_the_workspace(profile, workspace
     assert changeable(made, *paths, "state", "execbroker", "execbroker/config.toml") == []
 
 
+@pytest.mark.promise(
+    "Git's hooks and config, and execbroker's own files, are read-only.",
+    under="rules, settings and log",
+)
 def test_what_tells_git_what_to_run_is_read_only(profile, workspace, outside):
     git(repository(workspace), "submodule", "add", repository(outside), "libs/a")
     git(workspace, "worktree", "add", "tree")
@@ -275,6 +301,10 @@ def test_a_placeholder_left_by_a_killed_host_goes_with_the_next_sandbox(profile,
     assert listing(workspace) == before
 
 
+@pytest.mark.promise(
+    "There are no capabilities, and no user namespace to get them from.",
+    under="write only the workspace",
+)
 def test_no_user_namespace_can_be_made_to_get_round_the_mounts(profile):
     gaps = choose_backend("bwrap").gaps()
     require(not any("user namespace" in gap for gap in gaps), "needs bubblewrap 0.8")
@@ -310,6 +340,7 @@ def test_bubblewrap_is_never_taken_from_the_workspace(profile, workspace, monkey
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.promise("A bad rules file, or no sandbox, stops the start.", under="the log fails")
 def test_auto_refuses_where_bubblewrap_is_missing(monkeypatch):
     monkeypatch.setattr(os.path, "isfile", lambda path: False)
     with pytest.raises(SandboxError, match="apt install bubblewrap"):

@@ -24,11 +24,21 @@ def stays(name, value="x", *, allowlist=False, passthrough=()):
     return scrub({name: value}, allowlist=allowlist, passthrough=passthrough) == {name: value}
 
 
+@pytest.mark.promise(
+    "A variable whose name looks secret, or whose value holds a password, does not enter a"
+    " sandbox unless it is passed through or granted.",
+    under="credential files are hidden",
+)
 def test_names_are_judged_by_whole_word():
     assert [name for name in SECRET if stays(name)] == []
     assert [name for name in ORDINARY if not stays(name)] == []
 
 
+@pytest.mark.promise(
+    "A variable whose name looks secret, or whose value holds a password, does not enter a"
+    " sandbox unless it is passed through or granted.",
+    under="credential files are hidden",
+)
 @pytest.mark.parametrize("allowlist", [False, True])
 @pytest.mark.parametrize(
     ("value", "kept"),
@@ -58,6 +68,7 @@ def test_a_value_with_a_password_is_dropped_under_any_name(allowlist, value, kep
     assert stays("PATH", value, allowlist=allowlist) == kept
 
 
+@pytest.mark.promise("The allowlist admits no broad prefix.", under="credential files are hidden")
 def test_the_allowlist_has_no_broad_prefix():
     assert all(stays(name, allowlist=True) for name in ("PATH", "LC_ALL", "PYTHONPATH", "TZ"))
     others = ["LC_MINE", "PYTHON_X", "XDG_X", "PATH_X", "GIT_X", "EXECBROKER_X", "path", *SECRET]
@@ -82,6 +93,11 @@ def test_git_still_starts_when_its_configuration_held_a_secret():
     assert b"user.name=Me" in listed and b"hunter2" not in listed
 
 
+@pytest.mark.promise(
+    "A variable whose name looks secret, or whose value holds a password, does not enter a"
+    " sandbox unless it is passed through or granted.",
+    under="credential files are hidden",
+)
 @pytest.mark.parametrize("surface", ["cli", "gateway", "cron"])
 def test_no_process_in_a_sandbox_has_a_secret(make_server, monkeypatch, surface):
     monkeypatch.setenv("PGPASSWORD", "hunter2")

@@ -38,6 +38,9 @@ def test_a_submodule_brings_only_its_own_git_folder(workspace, outside):
     assert folders(workspace / "lib") == [workspace / "lib", workspace / ".git/modules/lib"]
 
 
+@pytest.mark.promise(
+    "Files in the workspace cannot widen the sandbox.", under="write only the workspace"
+)
 @pytest.mark.parametrize("target", ["outside", "outside/.git", "outside/.git/worktrees/tree"])
 @pytest.mark.parametrize("link", [False, True])
 def test_a_pointer_with_no_link_back_widens_nothing(workspace, outside, scratch, target, link):
@@ -49,6 +52,9 @@ def test_a_pointer_with_no_link_back_widens_nothing(workspace, outside, scratch,
     assert folders(workspace) == [workspace]
 
 
+@pytest.mark.promise(
+    "Files in the workspace cannot widen the sandbox.", under="write only the workspace"
+)
 def test_a_forged_commondir_widens_nothing(workspace, outside):
     forged = workspace / "worktrees/x"
     forged.mkdir(parents=True)

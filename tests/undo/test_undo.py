@@ -155,6 +155,10 @@ def test_undo_to_a_point_and_of_some_paths(run, undo, project, logs):
     assert (project / "notes").read_text() == "1\n"
 
 
+@pytest.mark.promise(
+    "Undo leaves what has changed since, and overwrites nothing that it cannot keep.",
+    under="Undo writes nothing",
+)
 def test_what_was_changed_since_is_left_and_named(run, undo, project, capsys):
     run("echo theirs >notes; mkdir new; echo >new/a; rm src/main.c")
     status = (project / "notes").stat()
@@ -213,6 +217,7 @@ def test_an_edit_that_beats_a_slow_broker_is_kept(run, undo, project, monkeypatc
     assert (project / "src/main.c").read_text() == "one\ntwo\n"
 
 
+@pytest.mark.promise("What the sandbox hides is never saved for undo.", page="guides/undo.md")
 def test_what_is_hidden_is_never_saved(run, undo, project, logs, capsys):
     (project / "keys").mkdir()
     for name in (".env", "a.pem", "b.pem", "keys/small"):
@@ -267,6 +272,10 @@ def test_an_escalated_command_is_undone(run, undo, project, outside):
     assert snapshot(project) == before
 
 
+@pytest.mark.promise(
+    "Undo writes nothing outside the workspace, and asks before it restores a protected file.",
+    under="Undo writes nothing",
+)
 def test_undo_writes_nothing_outside(run, undo, project, outside):
     (outside / "shared").write_text("old")
     os.link(outside / "shared", project / "shared")
@@ -335,6 +344,10 @@ def test_work_goes_on_when_files_cannot_be_saved(run, undo, project, logs, capsy
     assert sorted(path.name for path in project.glob("[pl]*")) == [f"part{n}" for n in range(4)]
 
 
+@pytest.mark.promise(
+    "Undo leaves what has changed since, and overwrites nothing that it cannot keep.",
+    under="Undo writes nothing",
+)
 def test_what_cannot_be_kept_is_not_overwritten(run, undo, project, scratch):
     run("head -c 300000 /dev/zero >notes")
     (scratch / "small.toml").write_text("[undo]\nkeep_megabytes = 1")
@@ -376,6 +389,10 @@ def test_bad_settings_are_named(line):
         Settings.parse(f"[undo]\n{line}")
 
 
+@pytest.mark.promise(
+    "Undo writes nothing outside the workspace, and asks before it restores a protected file.",
+    under="Undo writes nothing",
+)
 def test_restoring_a_protected_file_asks(make_server, repository):
     async def person(question):
         return True

@@ -77,6 +77,9 @@ def containers(workspace):
     return subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()
 
 
+@pytest.mark.promise(
+    "A command has the image's files and no privilege.", under="write only the workspace"
+)
 def test_a_command_has_the_images_files_and_no_privilege(server, workspace, outside):
     result = server().exec_blocking(
         f"echo $PATH $BASH; touch made $TMPDIR/a $XDG_CACHE_HOME/a /tmp/a; test -e {outside};"
@@ -102,6 +105,7 @@ def test_an_image_without_bash_gets_its_sh(server, scratch):
     assert result.output == b"no bash\n"
 
 
+@pytest.mark.promise("The engine's variables stay outside.", under="credential files are hidden")
 def test_the_engines_variables_stay_outside(server, monkeypatch):
     monkeypatch.setenv("DOCKER_CONTEXT", "mine")
     monkeypatch.setenv("ORDINARY", "kept")
@@ -111,6 +115,7 @@ def test_the_engines_variables_stay_outside(server, monkeypatch):
     assert b"CONTAINERS_" not in seen
 
 
+@pytest.mark.promise("Git's hooks and config are read-only.", under="only through the broker")
 def test_gits_hooks_and_config_are_read_only(server, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     result = server().exec_blocking(
@@ -122,6 +127,7 @@ def test_gits_hooks_and_config_are_read_only(server, workspace):
     assert "#new" not in (workspace / ".git/config").read_text()
 
 
+@pytest.mark.promise("Git's hooks and config are read-only.", under="only through the broker")
 def test_a_config_that_the_host_replaces_never_becomes_writable(server, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     with server().start_blocking_session() as session:
@@ -147,6 +153,10 @@ def test_all_three_verdicts_take_effect_and_are_logged(server, gate, tools, work
     ]
 
 
+@pytest.mark.promise(
+    "What escalates is the machine's program, never the workspace's of that name.",
+    under="choose its environment",
+)
 def test_an_escalation_runs_the_hosts_program_and_check_agrees(server, tools, logs):
     script(tools / "uname", "echo from the host")
     made = server('rule("uname", ["-a"], action="escalate")')
@@ -176,6 +186,10 @@ def test_a_program_that_the_host_lacks_cannot_escalate(server):
     assert b"no program named absent-tool outside the container" in result.stderr
 
 
+@pytest.mark.promise(
+    "What escalates is the machine's program, never the workspace's of that name.",
+    under="choose its environment",
+)
 def test_a_workspace_program_of_the_same_name_stays_inside(server, tools, workspace):
     script(tools / "deploy", "echo host")
     script(workspace / "deploy", f"echo own; touch {tools}/marker")
@@ -247,6 +261,9 @@ def test_a_timeout_removes_the_container(server, workspace):
     assert not containers(workspace)
 
 
+@pytest.mark.promise(
+    "The container ends with the broker, or at its lifetime.", page="guides/containers.md"
+)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_the_container_goes_with_the_broker(sleeper, workspace, number):
     process = sleeper()
@@ -256,6 +273,9 @@ def test_the_container_goes_with_the_broker(sleeper, workspace, number):
     wait_until(lambda: not containers(workspace))
 
 
+@pytest.mark.promise(
+    "The container ends with the broker, or at its lifetime.", page="guides/containers.md"
+)
 def test_the_lifetime_ends_a_container_whose_broker_hangs(sleeper, workspace):
     process = sleeper(lifetime=4)
     process.send_signal(signal.SIGSTOP)

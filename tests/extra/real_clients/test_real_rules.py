@@ -66,6 +66,9 @@ async def test_a_wildcard_covers_only_what_is_below_it_and_not_denied(serve, log
     assert [action for *_, action in connects(logs)] == ["allow", "deny", "deny", "deny"]
 
 
+@pytest.mark.promise(
+    "Only an allowed name is looked up outside the sandbox.", under="never looked up"
+)
 @isolated
 async def test_only_an_allowed_name_is_looked_up_and_only_once(serve, lookups):
     lookups.answers["c.example"] = ["127.0.0.9", "127.0.0.1"]

@@ -26,6 +26,9 @@ def agent(request, home, workspace):
     return request.param(home, workspace)
 
 
+@pytest.mark.promise(
+    "Nothing that the agent starts has its key, its login or its hosts.", under="whole agent"
+)
 @isolated
 def test_a_whole_conversation(agent, home, workspace, outside, logs):
     write(home / ".config/execbroker/rules/test.rules", RULES)

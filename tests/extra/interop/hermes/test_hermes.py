@@ -114,6 +114,9 @@ def touching(marker):
     return f"import subprocess\nprint(subprocess.run(['touch', '{marker}']).returncode)"
 
 
+@pytest.mark.promise(
+    "Hermes: only the chat that caused a question answers it.", under="needs approval"
+)
 @pytest.mark.parametrize("choice", ["deny", "once"])
 def test_a_subprocess_of_execute_code_asks_in_its_own_chat(hermes, marker, choice):
     assert hermes.run("terminal", "bob", command="echo hi")["output"] == "hi"
@@ -127,6 +130,9 @@ def test_a_subprocess_of_execute_code_asks_in_its_own_chat(hermes, marker, choic
     assert marker.exists() == (choice == "once")
 
 
+@pytest.mark.promise(
+    "Hermes: commands, scripts and file tools are sandboxed.", under="write only the workspace"
+)
 @pytest.mark.parametrize("mode", ["project", "strict"])
 def test_a_script_is_sandboxed_and_still_calls_hermes_tools(hermes, marker, mode):
     hermes.configure({"code_execution": {"mode": mode}})
@@ -143,6 +149,9 @@ open("{marker}", "w")"""
     assert not marker.exists()
 
 
+@pytest.mark.promise(
+    "Hermes: commands, scripts and file tools are sandboxed.", under="write only the workspace"
+)
 def test_terminal_is_sandboxed_and_keeps_its_state_for_each_chat(hermes, gate, marker):
     (hermes.config / "config.toml").write_text(f'gate = "{gate}"')
     result = hermes.run("terminal", "alice", command=f"export MINE=1; mkfifo a; echo >{marker}")
@@ -170,6 +179,9 @@ def test_a_background_command_asks_after_its_call_has_returned(hermes, marker, p
     assert (hermes.workspace / "tty").exists() == pty
 
 
+@pytest.mark.promise(
+    "Hermes: commands, scripts and file tools are sandboxed.", under="write only the workspace"
+)
 def test_file_tools_write_only_the_workspace(hermes, marker):
     note = str(hermes.workspace / "note")
     hermes.run("write_file", path=note, content="first\n")
@@ -181,6 +193,11 @@ def test_file_tools_write_only_the_workspace(hermes, marker):
     assert not marker.exists()
 
 
+@pytest.mark.promise(
+    "Hermes: commands, scripts and file tools start neither the project's Python nor a language"
+    " server outside the sandbox, and get no sudo password.",
+    under="that a rule names",
+)
 def test_the_workspaces_python_is_never_tried_on_the_host(hermes, marker, monkeypatch):
     (hermes.workspace / "venv/bin").mkdir(parents=True)
     script(hermes.workspace / "venv/bin/python", f"echo >{marker}; echo planted")
@@ -190,12 +207,22 @@ def test_the_workspaces_python_is_never_tried_on_the_host(hermes, marker, monkey
     assert not marker.exists()
 
 
+@pytest.mark.promise(
+    "Hermes: commands, scripts and file tools start neither the project's Python nor a language"
+    " server outside the sandbox, and get no sudo password.",
+    under="that a rule names",
+)
 def test_the_sudo_password_does_not_enter_the_sandbox(hermes, monkeypatch):
     monkeypatch.setenv("SUDO_PASSWORD", "made-up")
     hermes.run("terminal", "alice", command="cat >got; false && sudo true")
     assert (hermes.workspace / "got").read_text() == ""
 
 
+@pytest.mark.promise(
+    "Hermes: commands, scripts and file tools start neither the project's Python nor a language"
+    " server outside the sandbox, and get no sudo password.",
+    under="that a rule names",
+)
 def test_an_edit_starts_no_language_server_on_the_host(hermes, monkeypatch):
     wanted = []
     monkeypatch.setattr(import_module("agent.lsp"), "get_service", lambda: wanted.append(1))
@@ -311,6 +338,9 @@ def test_each_surface_gets_its_own_settings(hermes, monkeypatch):
     assert hermes.run("terminal", "alice", command=command)["output"] == "gateway"
 
 
+@pytest.mark.promise(
+    "Hermes: only the chat that caused a question answers it.", under="needs approval"
+)
 def test_neither_cron_mode_nor_yolo_answers_for_the_person(hermes, marker, monkeypatch):
     hermes.configure({"approvals": {"mode": "manual", "cron_mode": "approve"}})
     monkeypatch.setenv("HERMES_CRON_SESSION", "1")
@@ -349,6 +379,9 @@ def assert_blocked(hermes, cause):
     assert not made.exists()
 
 
+@pytest.mark.promise(
+    "Hermes: a plugin that cannot do its job blocks the tools.", under="the log fails"
+)
 @pytest.mark.parametrize(
     ("path", "name"),
     [
@@ -363,12 +396,18 @@ def test_a_missing_resolver_blocks(hermes, monkeypatch, path, name):
     assert_blocked(hermes, name)
 
 
+@pytest.mark.promise(
+    "Hermes: a plugin that cannot do its job blocks the tools.", under="the log fails"
+)
 def test_a_failed_register_blocks(hermes, monkeypatch):
     monkeypatch.delattr(hermes.plugins.PluginContext, "register_middleware")
     hermes.load()
     assert_blocked(hermes, "register_middleware")
 
 
+@pytest.mark.promise(
+    "Hermes: a plugin that cannot do its job blocks the tools.", under="the log fails"
+)
 def test_a_bad_rules_file_blocks_until_it_is_mended(hermes):
     (hermes.config / "rules/bad.rules").write_text("rule(")
     assert_blocked(hermes, "bad.rules")
@@ -382,6 +421,9 @@ def test_a_bad_option_blocks(hermes, options):
     assert_blocked(hermes, "plugins.entries.execbroker")
 
 
+@pytest.mark.promise(
+    "Hermes: a plugin that cannot do its job blocks the tools.", under="the log fails"
+)
 def test_another_backend_blocks(hermes, monkeypatch):
     monkeypatch.setenv("TERMINAL_ENV", "ssh")  # with no host, so it could reach nothing
     assert_blocked(hermes, "'ssh' backend")

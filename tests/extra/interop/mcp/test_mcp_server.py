@@ -93,6 +93,10 @@ async def test_a_call_gives_status_output_and_timeout_and_refuses_bad_input(conn
         assert (await shell(client, "true"))["exit_code"] == 0
 
 
+@pytest.mark.promise(
+    "MCP: only a yes in time runs a command that asks, and it answers only its own call.",
+    under="needs approval",
+)
 async def test_only_a_yes_runs_the_command(connect, marker, logs):
     replies = [
         types.ElicitResult(action="decline"),
@@ -123,6 +127,10 @@ async def test_only_a_yes_runs_the_command(connect, marker, logs):
     ]
 
 
+@pytest.mark.promise(
+    "MCP: only a yes in time runs a command that asks, and it answers only its own call.",
+    under="needs approval",
+)
 async def test_no_answer_denies_and_a_late_yes_runs_nothing(connect, marker, logs):
     async def late(_params):
         await until(lambda: any(each.get("approval") == "timeout" for each in records(logs)))
@@ -133,6 +141,7 @@ async def test_no_answer_denies_and_a_late_yes_runs_nothing(connect, marker, log
     assert not marker.exists()
 
 
+@pytest.mark.promise("MCP: `workdir` gives no write access.", under="write only the workspace")
 async def test_a_workdir_outside_the_workspace_gains_no_write_access(connect, outside, marker):
     async with connect() as client:
         result = await shell(client, "pwd; echo >marker", workdir=str(outside))
@@ -202,6 +211,10 @@ async def test_questions_past_the_tenth_round_go_to_the_inbox(connect, outside):
     assert (outside / "11").exists()
 
 
+@pytest.mark.promise(
+    "MCP: only a yes in time runs a command that asks, and it answers only its own call.",
+    under="needs approval",
+)
 @only_new
 async def test_state_serves_once_and_only_for_its_own_call(connect, outside):
     a, b = outside / "a", outside / "b"

@@ -107,6 +107,10 @@ async def broker(request, make_server):
             yield session
 
 
+@pytest.mark.promise(
+    "OpenAI Agents: the rules apply, and the model cannot raise the timeout.",
+    page="guides/integrations.md",
+)
 async def test_a_run_gets_run_escalate_deny_and_a_timeout(run, broker, workspace, outside, logs):
     tag = str(workspace / "sleeper")
     ran, confined, escalated, denied, late = await run(
@@ -128,6 +132,10 @@ async def test_a_run_gets_run_escalate_deny_and_a_timeout(run, broker, workspace
     assert {record["action"] for record in records(logs, "exec")} == {"run", "escalate", "deny"}
 
 
+@pytest.mark.promise(
+    "OpenAI Agents: the rules apply, and the model cannot raise the timeout.",
+    page="guides/integrations.md",
+)
 @pytest.mark.parametrize("asked", [None, 0, 10**400], ids=["none", "zero", "huge"])
 async def test_the_model_cannot_raise_the_timeout(run, make_server, asked):
     (reply,) = await run(make_server(), ("sleep 60", {"timeout_ms": asked}), timeout=0.2)
