@@ -1,7 +1,9 @@
 /* Turning a process that has just exec'd into execve-wrapper, before it runs an instruction.
  *
  * The caller may have closed every descriptor and cleared its environment. So the wrapper's argv[0]
- * names an abstract socket of this keeper's, and the keeper knows the caller by its pid. */
+ * names an abstract socket of this keeper's, and the keeper knows the caller by its pid. The keeper
+ * makes the wrapper's line only then, so a sandbox may forbid new stream sockets, and a burst of
+ * verdicts costs the broker no burst of descriptors. */
 #include "trace.h"
 
 #include <errno.h>

@@ -25,7 +25,8 @@ class Spawn(Struct, frozen=True):
     """The command's descriptor numbers, and the broker's descriptor for each."""
     attributes: Sequence[int]
     directory: int | None = None
-    """A descriptor of `command.cwd`. Without one, the keeper looks up the path in its own place."""
+    """A descriptor of `command.cwd`. Without one, the keeper looks up the path in its own place.
+    A sandbox never gets one, because it would lead to the machine's mounts."""
     identity: tuple[int, int] = (0, 0)
     """The device and inode that the directory must turn out to have, if any."""
 

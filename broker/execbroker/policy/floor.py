@@ -1,7 +1,7 @@
 """The floor: what no rule, approval or mode lifts.
 
 It runs at every exec, so it looks at arguments and at the file system only once a name is of
-interest.
+interest. It resolves links outside the sandbox, so it misses those in a session's own /tmp.
 """
 
 from __future__ import annotations

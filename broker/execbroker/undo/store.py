@@ -1,4 +1,8 @@
-"""Writing to the undo store, and keeping it within its limit."""
+"""Writing to the undo store, and keeping it within its limit.
+
+Sessions that run side by side can each pass the limit by one stride. In a full store, a journal
+may take one more stride, or 1 MiB if that is more, and then ends.
+"""
 
 from __future__ import annotations
 
