@@ -52,7 +52,7 @@ def endings(logs):
 
 
 def waiting(session):
-    return sum(len(each.askers) for each in session._owner.asking._questions._open.values())
+    return sum(len(each.askers) for each in session._owner.asking()._questions._open.values())
 
 
 ANSWERS = {

@@ -11,7 +11,7 @@ import termios
 from contextlib import suppress
 
 import pytest
-from rich.cells import cell_len
+from wcwidth import wcswidth
 
 from support import EXECBROKER
 from support.logs import Story, incident
@@ -87,7 +87,7 @@ def test_lines_fit_unless_wide(audit, monkeypatch, command, columns):
     monkeypatch.setenv("NO_COLOR", "1")
     assert "語" * 200 in audit(command, "--all")[1]  # This is not a terminal yet.
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert max(map(cell_len, audit(command, "--all")[1].splitlines())) <= columns
+    assert all(0 <= wcswidth(line) <= columns for line in audit(command, "--all")[1].splitlines())
     assert "語" * 200 in audit(command, "--all", "--wide")[1]
 
 

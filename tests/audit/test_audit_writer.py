@@ -177,7 +177,7 @@ def test_importing_the_writer_leaves_the_readers_out():
     code = "import sys, execbroker.audit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "execbroker.audit.writer" in loaded
-    assert not {"rich", "execbroker.audit.reader", "execbroker.audit.verifier"} & set(loaded)
+    assert not {"wcwidth", "execbroker.audit.reader", "execbroker.audit.verifier"} & set(loaded)
 
 
 def replace(path):

@@ -11,7 +11,8 @@ import pytest
 from anyio.to_thread import run_sync
 
 from execbroker.network import relay as relay_module
-from execbroker.network.relay import OWN_DESCRIPTORS, Link, Relay
+from execbroker.network.flow import MOST_PIPES
+from execbroker.network.relay import Link, Relay
 from support import open_fds
 from support.network import certificate, isolated, read_all, tcp_server
 
@@ -203,7 +204,8 @@ async def test_stalled_readers_beyond_the_pipes_lose_nothing_and_hold_up_nobody(
         before, threads = open_fds(), threading.active_count()
         links = [await connect() for _ in range(12)]
         sent = [fill(server) for _, server, _ in links]
-        assert open_fds() <= before + 4 * len(links) + OWN_DESCRIPTORS
+        relays_own = 2 + 2 * MOST_PIPES
+        assert open_fds() <= before + 4 * len(links) + relays_own
         assert threading.active_count() == threads + 1
         for (client, server, _), data in reversed(list(zip(links, sent, strict=True))):
             server.close()

@@ -143,7 +143,7 @@ def test_verdicts_in_either_order_of_the_rules(target, action, line):
 )
 def test_with_no_new_rule_nothing_is_reachable_or_asked_about(policy):
     assert judge(policy, "a.example:443").action == "deny"
-    assert not policy.gives_hosts and not policy.may_reach("a.example", None)
+    assert not policy.gives_hosts and not policy.ports("a.example", None)
 
 
 def test_a_grant_adds_hosts_and_lifts_no_denial():
@@ -177,9 +177,9 @@ def test_what_the_resolver_and_the_guard_are_told():
     assert judge(policy, "index.example:443").exact
     assert not judge(policy, "x.corp.example:443").exact
     assert policy.ports("a.corp.example", None) == {22}
-    assert policy.may_reach("packages.example", None)
-    assert not policy.may_reach("paste.corp.example", policy.grants[0])
-    assert not policy.may_reach("secret.denied.example", None)
+    assert policy.ports("packages.example", None)
+    assert not policy.ports("paste.corp.example", policy.grants[0])
+    assert not policy.ports("secret.denied.example", None)
     assert policy.names_address("127.0.0.1", 5432, None)
     assert policy.names_address("192.0.2.9", 6379, None)
     assert not policy.names_address("127.0.0.1", 443, None)

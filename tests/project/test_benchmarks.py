@@ -7,7 +7,6 @@ from importlib.util import find_spec
 
 import pytest
 
-from execbroker.cli import lean
 from support import ROOT, execbroker, script
 
 
@@ -122,29 +121,5 @@ def test_run_imports_nothing_that_it_does_not_use(workspace, monkeypatch):
     assert "execbroker.runtime.request" in imported
     unused = {f"execbroker.{name}" for name in UNUSED_BY_RUN.split()}
     assert all(map(find_spec, unused))
-    unused |= {"rich", "_lzma", "tempfile", "difflib", "dnslib", "h11", "idna"}
-    if lean.anyio_is_known():
-        unused |= {"_ssl", "anyio.streams.tls"}
+    unused |= {"wcwidth", "tomli_w", "tempfile", "difflib", "dnslib", "h11", "idna"}
     assert not imported & unused
-
-
-@pytest.mark.parametrize("known", [True, False])
-def test_only_a_known_anyio_gets_lean_imports_and_all_of_it_still_works(known):
-    program = f"""if True:
-        import socket, sys
-        from execbroker.cli import lean
-        lean.KNOWN_ANYIO = lean.KNOWN_ANYIO if {known} else ()
-        lean.import_libraries()
-        import anyio, asyncio
-        ours, theirs = socket.socketpair()
-        theirs.send(b"x")
-        anyio.run(anyio.wait_readable, ours)
-        anyio.run(anyio.wait_writable, ours)
-        print("ssl" not in sys.modules)
-        import ssl, zlib
-        from anyio._backends._asyncio import convert_ipv6_sockaddr
-        print(convert_ipv6_sockaddr(("::1", 80, 0, 0)), anyio.connect_tcp.__name__)
-        print(ssl.create_default_context().check_hostname, zlib.crc32(b""))
-    """
-    said = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert said == f"{known and lean.anyio_is_known()}\n('::1', 80) connect_tcp\nTrue 0\n"

@@ -67,9 +67,9 @@ def test_a_missing_hole_protects_nothing(workspace):
 def test_a_hole_that_the_host_replaced_is_one_no_longer(workspace):
     tool = script(workspace / "tool", "")
     reach = reach_with(workspace, tool)
-    assert (reach.can_write(tool), reach.lapsed()) == (False, [])
+    assert not reach.can_write(tool)
     script(workspace / "new", "").rename(tool)
-    assert (reach.can_write(tool), reach.lapsed()) == (True, [str(tool)])
+    assert reach.can_write(tool)
 
 
 def test_an_unknown_sandbox_leaves_only_what_root_alone_can_change(outside):

@@ -18,7 +18,6 @@ from ..base.rlimits import raise_descriptor_limit
 from ..base.text import printable, say
 from ..errors import BrokerError
 from ..version import __version__
-from .lean import import_libraries
 
 REFUSED = 125
 
@@ -88,7 +87,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[:1] == ["run"]:
         # Registered first, so called last: all that it skips is the freeing of memory.
         atexit.register(lambda: ending and os._exit(ending[0]))
-        import_libraries()
     parser = _parser(words)
     gc.freeze()
     gc.enable()

@@ -28,7 +28,7 @@ class Exposed:
         self,
         ports: Collection[int],
         inside: Inside,
-        connections: Connections,
+        connections: Callable[[], Connections],
         recorder: Recorder,
         notify: Callable[[str], None],
     ) -> None:
@@ -95,4 +95,4 @@ class Exposed:
 
     def _accept(self, port: int, client: socket.socket) -> None:
         server = partial(self._inside.sockets.connect, self._targets.get(port, ADDRESS), port)
-        self._connections.join(Accepted(client, self._inside.start), server)
+        self._connections().join(Accepted(client, self._inside.start), server)

@@ -25,11 +25,9 @@ from ..base.hostnames import canonical
 from ..base.tasks import Starter
 from ..base.threads import loop_scheduler
 from ..errors import BrokerError
-from .flow import MOST_PIPES, Flow, Pipes
+from .flow import Flow, Pipes
 from .greeting import BadGreeting, Greeting
 
-OWN_DESCRIPTORS = 2 + 2 * MOST_PIPES
-"""The most descriptors that a relay holds beside the two sockets of each connection."""
 GREETING_SECONDS = 30.0
 """How long a client may take over a TLS hello or an HTTP head, once it has begun one."""
 _DRAIN_SECONDS = 2.0  # for the last bytes from a side that was reset to reach the other

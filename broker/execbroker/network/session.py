@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from ..base.late import late
 from ..base.tasks import Starter
 from ..decision.recorder import Recorder
 from ..errors import BrokerError, SandboxError
@@ -101,8 +100,13 @@ class Network:
     def _expose(self, inside: Inside) -> None:
         from .expose import Exposed
 
-        setup, connections = self._setup, late(lambda: self._outbound.connections)
-        self._exposed = Exposed(setup.expose, inside, connections, self._recorder, setup.notify)
+        self._exposed = Exposed(
+            self._setup.expose,
+            inside,
+            lambda: self._outbound.connections,
+            self._recorder,
+            self._setup.notify,
+        )
         if not inside.place.traced:
             self._exposed.watch()
 

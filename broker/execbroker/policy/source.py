@@ -226,10 +226,6 @@ class PolicySource:
         """The other addresses that rules allow or ask about, widest first, with their ports."""
         return self._hosts.addresses(grant)
 
-    def may_reach(self, host: str, grant: Grant | None) -> bool:
-        """Whether some program could be allowed some port of this canonical host."""
-        return self._hosts.may_reach(host, grant)
-
     def ports(self, host: str, grant: Grant | None) -> frozenset[int]:
         """The ports of this host that could be allowed. Where any could, 80 and 443 stand in."""
         return self._hosts.ports(host, grant)

@@ -7,7 +7,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import anyio
@@ -16,7 +16,6 @@ from msgspec import Struct
 from ..audit import AuditLog
 from ..audit.digests import Digests
 from ..base.application_call import ApplicationCall
-from ..base.late import late
 from ..base.tasks import start_beside
 from ..base.threads import off_loop
 from ..decision.recorder import Recorder
@@ -128,7 +127,8 @@ class Owner:
             start=self.start,
             start_job=self.start_job,
         )
-        self.asking = late(self._make_asking)
+        self.asking = cache(self._make_asking)
+        """Most sessions ask nothing, so this is imported and made at the first call."""
         self.requests = RequestPath(self.context, self.asking)
         self.changes = Changes(setup, self.log.session, self.places, self.recorder)
         self._refused = RefusedFiles(self.places, self.recorder)

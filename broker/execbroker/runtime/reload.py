@@ -38,7 +38,7 @@ class Reloader:
         self,
         setup: Setup,
         writable: SessionWritable,
-        asking: Asking,
+        asking: Callable[[], Asking],
         recorder: Recorder,
         start: Starter,
         on_swap: Callable[[], Awaitable[None]],
@@ -148,7 +148,7 @@ class Reloader:
 
     async def _ask(self, new: Layer, app_call: ApplicationCall) -> None:
         shown = difference(self._policy.layers[new.name], new)
-        outcome = await self._asking.about_rules(app_call, shown)
+        outcome = await self._asking().about_rules(app_call, shown)
         if not outcome.allowed:
             paths = ", ".join(changed_files(self._policy.layers[new.name], new))
             raise RulesError(f"the sandbox could have written {printable(paths)}: {outcome.reason}")

@@ -51,7 +51,7 @@ class Asker(Protocol):
 
 
 class RequestPath:
-    def __init__(self, context: Context, asking: Asking) -> None:
+    def __init__(self, context: Context, asking: Callable[[], Asking]) -> None:
         self._context = context
         self._policy = context.setup.policy
         self._recorder = context.recorder
@@ -92,7 +92,7 @@ class RequestPath:
                 planned = plan(request, verdict, tree.under, parent, self._mode)
                 if planned.asks:
                     outcome = WITHDRAWN  # This stands if the wait is cancelled.
-                    outcome = await self._asking.about_exec(
+                    outcome = await self._asking().about_exec(
                         tree.app_call, request, planned.route, policy
                     )
         except Exception as error:
@@ -132,7 +132,7 @@ class RequestPath:
                     verdict = host_refusal("the agent's profile says that it can do without")
                 elif verdict.action == "ask":
                     outcome = WITHDRAWN  # This stands if the wait is cancelled.
-                    outcome = await self._asking.about_connection(
+                    outcome = await self._asking().about_connection(
                         app_call, connection, verdict, policy
                     )
         except Exception as error:
@@ -148,7 +148,7 @@ class RequestPath:
         try:
             if proposal.diff:
                 with self.budget.waiting(proposal.parent.request if proposal.parent else None):
-                    outcome = await self._asking.about_files(tree.app_call, proposal)
+                    outcome = await self._asking().about_files(tree.app_call, proposal)
         except Exception as error:
             outcome = Outcome("error", reason=_cause(error))
         finally:
@@ -163,7 +163,7 @@ class RequestPath:
         planned, outcome = Plan(Route(Verdict.run(reason, ask=True), "host"), asks=True), WITHDRAWN
         try:
             call = ApplicationCall(self._context.setup.carry)
-            outcome = await self._asking.about_source(call, request, planned.route, source)
+            outcome = await self._asking().about_source(call, request, planned.route, source)
         finally:
             if not outcome.allowed:
                 self._recorder.ruling(request, planned.answered(outcome), None, outcome)
@@ -184,7 +184,7 @@ class RequestPath:
             planned = plan(request, verdict, None, None, self._mode)
             if planned.asks:
                 outcome = WITHDRAWN  # This stands if the wait is cancelled.
-                outcome = await self._asking.about_exec(
+                outcome = await self._asking().about_exec(
                     tree.app_call, request, planned.route, policy
                 )
         finally:

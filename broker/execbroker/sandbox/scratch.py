@@ -95,12 +95,6 @@ def _lock(path: str) -> int:
 
 
 def _sweep(parent: str) -> None:
-    # An older execbroker sweeps a session's folder and leaves its TMPDIR, which then needs another.
-    with suppress(OSError):
-        ours = parent == sessions_folder() and _own_folder(session_folders()[1])
-        for name in os.listdir(ours) if ours else ():
-            with suppress(FileExistsError):
-                os.mkdir(f"{parent}/{_PREFIX}{name}", 0o700)
     for name in os.listdir(parent):
         if name.startswith(_PREFIX):
             with suppress(OSError):

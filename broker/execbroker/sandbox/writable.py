@@ -92,14 +92,6 @@ class Writable:
                 return True  # it has another name, which may be outside the hole
         return not all(self._fixed(entry) for entry, _ in way)
 
-    def lapsed(self) -> list[str]:
-        """Protected paths that were replaced from outside, which takes their mounts away.
-
-        `git config` does so to `.git/config`. They are mounted again, but the sandbox may have
-        written to them first, so `can_write` goes on doubting them.
-        """
-        return [path for path, old in self._holes.items() if (_stamp(path) or ())[:2] != old[:2]]
-
     def _out_of_view(self, entries: list[tuple[str, os.stat_result | None]]) -> bool:
         """What an isolated sandbox cannot see may lie in the workspace of another."""
         links = [entry for entry, status in entries if status and stat.S_ISLNK(status.st_mode)]
@@ -122,6 +114,10 @@ class Writable:
         return access_at(self._layout, entry) in (Access.PRIVATE, Access.OVERLAID)
 
     def _in_hole(self, path: str) -> bool:
+        """A hole that was replaced from outside, as `git config` does, stays in doubt.
+
+        It is mounted again, but the sandbox may have written to it first.
+        """
         nearest = max((root for root in self._writable if within(path, root)), key=len)
         return any(
             within(path, hole) and within(hole, nearest) and _stamp(hole) == stamp

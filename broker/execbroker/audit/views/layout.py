@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rich.cells import cell_len, set_cell_size
+from wcwidth import wcswidth
 
 from ..reader import Record
 from . import wording
@@ -43,9 +44,12 @@ class Layout:
         mark = "..." if self.ascii else "…"
         if self.ascii:
             text = text.encode("ascii", "backslashreplace").decode()
-        if cell_len(text) <= room:
+        if _cells(text) <= room:
             return text
-        return (set_cell_size(text, max(0, room - len(mark))) + mark) if room >= len(mark) else ""
+        if (room := room - len(mark)) < 0:
+            return ""
+        kept = text[: bisect_right(range(len(text)), room, key=lambda i: _cells(text[: i + 1]))]
+        return kept + " " * (room - _cells(kept)) + mark  # The space is for half a wide character.
 
     def lines(self, head: str, words: wording.Words, stems: str = "") -> Iterator[str]:
         """One line, or two if the notes do not fit, so that a long command cannot hide them.
@@ -54,7 +58,7 @@ class Layout:
         """
         what, notes = words
         whole = f"{what}  # {notes}" if notes else what
-        if self.width is None or not notes or _width(head) + cell_len(whole) <= self.width:
+        if self.width is None or not notes or _width(head) + _cells(whole) <= self.width:
             yield self.line(head, whole)
         else:
             yield self.line(head, what)
@@ -75,4 +79,8 @@ class Layout:
 
 
 def _width(head: str) -> int:
-    return cell_len(_COLOUR_CODE.sub("", head))
+    return _cells(_COLOUR_CODE.sub("", head))
+
+
+def _cells(text: str) -> int:
+    return len(text) if text.isascii() else wcswidth(text)

@@ -198,13 +198,6 @@ class Hosts:
         ]
         return sorted(found, key=lambda each: -each[0].num_addresses)
 
-    def may_reach(self, host: str, grant: Grant | None) -> bool:
-        rules = [match.rule for match in self._find(host, grant)]
-        if any(r.action == "deny" and r.ports is None and not r.programs for r in rules):
-            return False
-        every_port = any(rule.action != "deny" and rule.ports is None for rule in rules)
-        return every_port or self._decides_the_rest(host) or bool(self.ports(host, grant))
-
 
 def _has_port(rule: HostRule, port: int) -> bool:
     return rule.ports is None or port in rule.ports

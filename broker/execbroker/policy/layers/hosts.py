@@ -116,9 +116,6 @@ class LayeredHosts:
         rules = (layer.hosts.denies_address(address, port) for layer in self._layers)
         return next(filter(None, rules), None)
 
-    def may_reach(self, host: str, grant: Grant | None) -> bool:
-        return any(layer.hosts.may_reach(host, layer.counted(grant)) for layer in self._giving)
-
     def ports(self, host: str, grant: Grant | None) -> frozenset[int]:
         found = (layer.hosts.ports(host, layer.counted(grant)) for layer in self._giving)
         return frozenset[int]().union(*found)

@@ -90,15 +90,9 @@ def _toml(text: str) -> str:
     document = tomllib.loads(text)
     if (kept := _pruned(document)) == document:
         return re.sub(r"(?m)^[ \t]*#.*\n?", "", text)
-    return "".join(f"{_as_toml(key)} = {_as_toml(value)}\n" for key, value in kept.items())
+    import tomli_w
 
-
-def _as_toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_toml(k)} = {_as_toml(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_as_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return tomli_w.dumps(kept)
 
 
 def _xml(text: str) -> str:
