@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 import anyio
 
@@ -21,6 +21,7 @@ from ..decision.routing import Route, Ruling
 from ..escalation.context import Context, WatchHalts
 from ..keeper.tree import Tree
 from ..model import Connection, ExecRequest, Grant, Verdict
+from ..policy.hosts.judge import HostVerdict
 from ..wire.budget import Budget, OverLimit, Share, weight
 from ..wire.line import Line
 from ..wire.protocol import Kind
@@ -32,9 +33,10 @@ if TYPE_CHECKING:
 _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 7  # A sandbox that is made for one command costs the broker so many.
 _CALLER_GONE = "the caller ended before the verdict"
-_GONE = refused(_CALLER_GONE)
 
 WithWrapper = Callable[[Line, WatchHalts | None], Awaitable[None]]
+P = TypeVar("P")
+R = TypeVar("R")
 
 
 class Asker(Protocol):
@@ -48,6 +50,40 @@ class Asker(Protocol):
 
     def divert(self, ruling: Ruling, then: WithWrapper) -> None:
         """Put the wrapper in the program's place, and call `then` with the line to it."""
+
+
+class _Decision(Generic[P, R]):
+    """One request on its way to a ruling, which is recorded however the `with` block ends.
+
+    `plan` is a refusal until the block sets it. An error makes it one again, and then goes no
+    further unless `raises` is set. `ruling` is what `record` returns.
+    """
+
+    ruling: R
+
+    def __init__(
+        self,
+        refuse: Callable[[str], P],
+        record: Callable[[P, Outcome | None], R],
+        raises: bool = False,
+    ) -> None:
+        self._refuse, self._record, self._raises = refuse, record, raises
+        self.plan = refuse(_CALLER_GONE)
+        self._outcome: Outcome | None = None
+
+    def __enter__(self) -> _Decision[P, R]:
+        return self
+
+    async def ask(self, question: Awaitable[Outcome]) -> Outcome:
+        self._outcome = WITHDRAWN  # This stands if the wait is cancelled.
+        self._outcome = await question
+        return self._outcome
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.plan, self._outcome = self._refuse(_cause(error)), None
+        self.ruling = self._record(self.plan, self._outcome)
+        return isinstance(error, Exception) and not self._raises
 
 
 class RequestPath:
@@ -74,32 +110,24 @@ class RequestPath:
             if verdict := first or judge_at_once(self._policy, request):
                 planned = plan(request, verdict, tree.under, parent, self._mode)
         except Exception as error:
-            planned = _failed(error)
+            planned = refused(_cause(error))
         if planned is None or planned.asks:
             asker.defer(partial(self.handle, request, parent, tree, asker))
         else:
-            self._act(self._record(request, planned, None, parent, tree), tree, asker)
+            self._act(self._record(request, parent, tree, planned, None), tree, asker)
 
     async def handle(
         self, request: ExecRequest, parent: Ruling | None, tree: Tree, asker: Asker
     ) -> None:
-        """The whole path of a request. It is recorded even if the wait is cancelled."""
-        planned, outcome, policy = _GONE, None, self._policy.pinned()
-        try:
-            with self.budget.waiting(request):
-                verdict = await judge(policy, request, tree.app_call)
-                await anyio.lowlevel.checkpoint_if_cancelled()
-                planned = plan(request, verdict, tree.under, parent, self._mode)
-                if planned.asks:
-                    outcome = WITHDRAWN  # This stands if the wait is cancelled.
-                    outcome = await self._asking().about_exec(
-                        tree.app_call, request, planned.route, policy
-                    )
-        except Exception as error:
-            planned, outcome = _failed(error), None
-        finally:
-            ruling = self._record(request, planned, outcome, parent, tree)
-        self._act(ruling, tree, asker)
+        """The whole path of an exec."""
+        policy, record = self._policy.pinned(), partial(self._record, request, parent, tree)
+        with _Decision(refused, record) as decision, self.budget.waiting(request):
+            verdict = await judge(policy, request, tree.app_call)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            route, asks = decision.plan = plan(request, verdict, tree.under, parent, self._mode)
+            if asks:
+                await decision.ask(self._asking().about_exec(tree.app_call, request, route, policy))
+        self._act(decision.ruling, tree, asker)
 
     def connect_at_once(
         self, connection: Connection, pid: int | None, parent: Ruling | None, grant: Grant | None
@@ -121,52 +149,51 @@ class RequestPath:
         grant: Grant | None,
         app_call: ApplicationCall,
     ) -> ConnectRuling:
-        """The whole path of a connection. It is recorded even if the wait is cancelled."""
-        verdict, outcome, policy = host_refusal(_CALLER_GONE), None, self._policy.pinned()
-        try:
-            with self.budget.waiting(connection.request):
-                judged = await judge_host(policy, connection, grant, app_call)
-                await anyio.lowlevel.checkpoint_if_cancelled()
-                verdict = judged
-                if verdict.action == "ask" and self._never_asks(connection, grant):
-                    verdict = host_refusal("the agent's profile says that it can do without")
-                elif verdict.action == "ask":
-                    outcome = WITHDRAWN  # This stands if the wait is cancelled.
-                    outcome = await self._asking().about_connection(
-                        app_call, connection, verdict, policy
-                    )
-        except Exception as error:
-            verdict, outcome = host_refusal(_cause(error)), None
-        finally:
+        """The whole path of a connection."""
+
+        def record(verdict: HostVerdict, outcome: Outcome | None) -> ConnectRuling:
             verdict = answered(verdict, outcome)
-            ruling = self._recorder.connect(connection, verdict, pid, parent, grant, outcome)
-        return ruling
+            return self._recorder.connect(connection, verdict, pid, parent, grant, outcome)
+
+        policy = self._policy.pinned()
+        with _Decision(host_refusal, record) as decision, self.budget.waiting(connection.request):
+            verdict = await judge_host(policy, connection, grant, app_call)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            decision.plan = verdict
+            if verdict.action == "ask" and self._never_asks(connection, grant):
+                decision.plan = host_refusal("the agent's profile says that it can do without")
+            elif verdict.action == "ask":
+                question = self._asking().about_connection(app_call, connection, verdict, policy)
+                await decision.ask(question)
+        return decision.ruling
 
     async def change_files(self, proposal: Proposal, tree: Tree) -> Outcome:
-        """The path of a change to protected files. It is recorded even if the wait is cancelled."""
-        outcome = WITHDRAWN if proposal.diff else Outcome("auto")
-        try:
-            if proposal.diff:
-                with self.budget.waiting(proposal.parent.request if proposal.parent else None):
-                    outcome = await self._asking().about_files(tree.app_call, proposal)
-        except Exception as error:
-            outcome = Outcome("error", reason=_cause(error))
-        finally:
-            outcome = self._recorder.protected(proposal, outcome)
-        return outcome
+        """The path of a change to protected files. No policy judges it, so only a person can."""
+        if not proposal.diff:
+            return self._recorder.protected(proposal, Outcome("auto"))
+
+        def record(cause: str, outcome: Outcome | None) -> Outcome:
+            return self._recorder.protected(proposal, outcome or Outcome("error", reason=cause))
+
+        request = proposal.parent.request if proposal.parent else None
+        with _Decision(str, record) as decision, self.budget.waiting(request):
+            await decision.ask(self._asking().about_files(tree.app_call, proposal))
+        return decision.ruling
 
     async def ask_about_source(self, request: ExecRequest, source: str, reason: str) -> Outcome:
         """Ask whether a whole script may run with no sandbox. A yes is never remembered.
 
         Call it from the application's own task. A refusal is logged as a denied exec of `request`.
         """
-        planned, outcome = Plan(Route(Verdict.run(reason, ask=True), "host"), asks=True), WITHDRAWN
-        try:
-            call = ApplicationCall(self._context.setup.carry)
-            outcome = await self._asking().about_source(call, request, planned.route, source)
-        finally:
-            if not outcome.allowed:
+
+        def record(planned: Plan, outcome: Outcome | None) -> None:
+            if outcome is None or not outcome.allowed:
                 self._recorder.ruling(request, planned.answered(outcome), None, outcome)
+
+        call = ApplicationCall(self._context.setup.carry)
+        with _Decision(refused, record, raises=True) as decision:
+            route, _ = decision.plan = Plan(Route(Verdict.run(reason, ask=True), "host"), asks=True)
+            outcome = await decision.ask(self._asking().about_source(call, request, route, source))
         return outcome
 
     async def admit(self, request: ExecRequest, verdict: Verdict, tree: Tree) -> Ruling:
@@ -174,22 +201,17 @@ class RequestPath:
 
         The policy can still deny it or ask about it, but adds nothing to what it gets.
         """
-        planned, outcome, policy = _GONE, None, self._policy.pinned()
-        try:
+        policy, record = self._policy.pinned(), partial(self._record, request, None, tree)
+        with _Decision(refused, record, raises=True) as decision:
             judged = await judge(policy, request, tree.app_call)
             if judged.action == "deny":
                 verdict = judged
             elif judged.ask:
                 verdict = replace(verdict, ask=True, rule=judged.rule)
-            planned = plan(request, verdict, None, None, self._mode)
-            if planned.asks:
-                outcome = WITHDRAWN  # This stands if the wait is cancelled.
-                outcome = await self._asking().about_exec(
-                    tree.app_call, request, planned.route, policy
-                )
-        finally:
-            ruling = self._record(request, planned, outcome, None, tree)
-        return ruling
+            route, asks = decision.plan = plan(request, verdict, None, None, self._mode)
+            if asks:
+                await decision.ask(self._asking().about_exec(tree.app_call, request, route, policy))
+        return decision.ruling
 
     def share_of(self, ruling: Ruling | None) -> Share | None:
         """The part of the budget that a moved command holds, while its wrapper lives."""
@@ -202,10 +224,10 @@ class RequestPath:
     def _record(
         self,
         request: ExecRequest,
-        planned: Plan,
-        outcome: Outcome | None,
         parent: Ruling | None,
         tree: Tree,
+        planned: Plan,
+        outcome: Outcome | None,
     ) -> Ruling:
         route = planned.answered(outcome)
         file = tree.file_of(request, route.where)
@@ -246,11 +268,6 @@ async def _deny(ruling: Ruling, wrapper: Line, _: WatchHalts | None) -> None:
     name = os.path.basename(ruling.request.path)
     reason = ruling.route.verdict.reason or f"the policy does not allow {name}"
     wrapper.send(Kind.DENY, strings=[printable(reason[:_LONGEST_REASON])])
-
-
-def _failed(error: Exception) -> Plan:
-    """Whatever goes wrong on the way to a ruling ends in a denial."""
-    return refused(_cause(error))
 
 
 def _cause(error: Exception) -> str:
