@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
         from ..integrations.mcp.server import serve
     except ImportError as error:
         raise BrokerError(
-            f"this needs version 2 of the MCP SDK: pip install 'execbroker[mcp]' ({error})"
+            f"this needs version 2 of the MCP SDK: pip install 'PATH_TO_CLONE[mcp]' ({error})"
         ) from None
     policy, settings = load_policy(args), load_settings(args)
     approver = choose_approver(args, policy, settings)

@@ -50,4 +50,4 @@ async def test_only_a_yes_in_time_runs_the_command(
 def test_with_the_old_sdk_the_server_says_what_to_install():
     done = execbroker("mcp")
     assert (done.returncode, done.stdout) == (125, b"")
-    assert b"pip install 'execbroker[mcp]'" in done.stderr
+    assert b"pip install 'PATH_TO_CLONE[mcp]'" in done.stderr
