@@ -24,8 +24,8 @@ OUTPUT = ROOT / "broker" / "execbroker" / "bin"
 CLIENT = "execbroker-bash"  # the one program that goes on PATH
 PROGRAMS = {
     "execve-wrapper": ["csrc/wrapper/*.c", "csrc/standin/*.c", "csrc/common/*.c"],
-    "execbroker-keeper": ["csrc/keeper/*.c", "csrc/common/*.c"],
-    "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/reap.c"],
+    "execbroker-keeper": ["csrc/keeper/**/*.c", "csrc/common/*.c"],
+    "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/base/reap.c"],
     "execbroker-reprotect": ["csrc/reprotect.c"],
     "execbroker-overlays": ["csrc/overlays.c"],
     "execbroker-file": ["csrc/file.c"],

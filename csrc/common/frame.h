@@ -46,7 +46,7 @@ enum frame_kind {
     FRAME_HALTED,     /* K>B: the pid of a process that SIGSTOP has stopped */
     FRAME_TROUBLE,    /* K>B: pid, ticket, cause */
     FRAME_REPLY,      /* B>K: serial, errno or 0, and more. For CONNECT, an IPv4 address and port
-                       * steer the call. For FILE, see files.c. */
+                       * steer the call. For FILE, see keeper/files/stops.c. */
     FRAME_ABANDONED,  /* K>B: the serial of a question whose thread died or got a signal */
     FRAME_CONNECT,    /* K>B: serial, pid, ticket, port, blocking, surely no listener; address */
     FRAME_LISTEN,     /* K>B: serial, pid, ticket. The thread waits until the port is exposed. */

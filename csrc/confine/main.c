@@ -19,7 +19,7 @@
  */
 #include "confine.h"
 
-#include "../keeper/keeper.h"
+#include "../keeper/base/base.h"
 
 #include <dirent.h>
 #include <errno.h>

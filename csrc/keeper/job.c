@@ -1,13 +1,11 @@
 /* A job keeper: starts one command, reports on it, and outlives every descendant of it. */
-#include "capture.h"
-#include "files.h"
+#include "files/files.h"
+#include "gate/gate.h"
 #include "keeper.h"
-#include "trace.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -15,35 +13,10 @@
 
 #define EVENTS_PER_TURN 64 /* then the broker's line gets a turn */
 
-int job_line;
 static bool traced;
-static struct child leader; /* its pid is 0 once it is reaped */
 /* Counts SIGCONTs passed on, so that a stale STOPPED frame can be recognised. */
 static int64_t continues;
 static uint64_t passed_on;  /* signals that went to the leader alone */
-
-void job_finish(void)
-{
-    static bool finishing; /* a report that fails comes back here */
-    if (!finishing) {
-        finishing = true;
-        if (leader.pid > 0)
-            kill(-leader.pid, SIGKILL);
-        size_t survivors = reap_everything();
-        if (survivors > 0)
-            report_later(FRAME_OF(FRAME_SURVIVORS, (int64_t)survivors));
-        report_flush();
-    }
-    _exit(0);
-}
-
-void *job_allocate(void *old, size_t size)
-{
-    void *block = realloc(old, size);
-    if (block == NULL)
-        job_finish();
-    return block;
-}
 
 static _Noreturn void fail(enum step step)
 {
@@ -57,10 +30,10 @@ static void leader_ended(int status)
     /* The wrapper cannot tell a signal to itself from one to its group, as `timeout` sends. If
      * one was fatal to the command, the rest of the command's group gets it too. */
     if (signal_number > 0 && passed_on >> (signal_number - 1) & 1)
-        kill(-leader.pid, signal_number);
-    leader.pid = 0;
+        kill(-job_leader.pid, signal_number);
+    job_leader.pid = 0;
     writers_report();
-    if (recv(leader.outcome, failure, sizeof failure, MSG_DONTWAIT) == sizeof failure)
+    if (recv(job_leader.outcome, failure, sizeof failure, MSG_DONTWAIT) == sizeof failure)
         report(FRAME_OF(FRAME_FAILED, failure[0], failure[1]));
     else
         report(FRAME_OF(FRAME_EXITED, WIFEXITED(status) ? WEXITSTATUS(status) : 0, signal_number));
@@ -71,15 +44,15 @@ static bool reap(void)
 {
     for (int turn = 0; turn < EVENTS_PER_TURN; turn++) {
         int status;
-        pid_t pid = statuses_next(&status);
+        pid_t pid = statuses_next(&status, tracees_count());
         if (pid < 0 && errno == ECHILD)
             job_finish();
         if (pid <= 0)
             return false;
         int stop = traced ? trace_event(pid, status) : WIFSTOPPED(status) ? WSTOPSIG(status) : 0;
-        if (pid == leader.pid && stop != 0)
+        if (pid == job_leader.pid && stop != 0)
             report(FRAME_OF(FRAME_STOPPED, stop, continues));
-        else if (pid == leader.pid && !WIFSTOPPED(status))
+        else if (pid == job_leader.pid && !WIFSTOPPED(status))
             leader_ended(status);
     }
     return true;
@@ -87,21 +60,26 @@ static bool reap(void)
 
 static void pass_on(int64_t signal_number, bool to_group)
 {
-    if (leader.pid == 0 || signal_number < 1 || signal_number > ATTRIBUTE_LAST_SIGNAL)
+    if (job_leader.pid == 0 || signal_number < 1 || signal_number > ATTRIBUTE_LAST_SIGNAL)
         return;
     continues += signal_number == SIGCONT;
     if (!to_group)
         passed_on |= (uint64_t)1 << (signal_number - 1);
     /* A shell with job control may have left the group that it began in. */
-    if (!to_group || kill(-leader.pid, (int)signal_number) < 0)
-        kill(leader.pid, (int)signal_number);
+    if (!to_group || kill(-job_leader.pid, (int)signal_number) < 0)
+        kill(job_leader.pid, (int)signal_number);
+}
+
+static void receive(struct frame *frame)
+{
+    if (frame_receive(job_line, frame) != FRAME_OK)
+        job_finish();
 }
 
 static void obey(void)
 {
     struct frame frame;
-    if (frame_receive(job_line, &frame) != FRAME_OK)
-        job_finish();
+    receive(&frame);
     bool is_verdict = frame.kind == FRAME_RUN || frame.kind == FRAME_DIVERT;
     if (is_verdict && frame.number_count == 2)
         trace_verdict((pid_t)frame.numbers[0], frame.numbers[1], frame.kind == FRAME_RUN);
@@ -110,7 +88,7 @@ static void obey(void)
     else if (frame.kind == FRAME_SIGNAL && frame.number_count == 2)
         pass_on(frame.numbers[0], frame.numbers[1]);
     else if (frame.kind == FRAME_FOREGROUND)
-        terminal_give(leader.pid);
+        terminal_give(job_leader.pid);
     else
         job_finish();
     frame_free(&frame);
@@ -129,33 +107,29 @@ static void start(void)
 {
     struct frame frame;
     bool foreground = false;
-    if (frame_receive(job_line, &frame) != FRAME_OK)
-        job_finish();
+    receive(&frame);
     if (frame.kind == FRAME_TERMINAL && frame.number_count == 1) {
         foreground = frame.numbers[0];
         frame_free(&frame);
         open_terminal();
-        if (frame_receive(job_line, &frame) != FRAME_OK)
-            job_finish();
+        receive(&frame);
     }
     if (frame.kind == FRAME_LIMITS) {
         usage_set(&frame);
-        if (frame_receive(job_line, &frame) != FRAME_OK)
-            job_finish();
+        receive(&frame);
     }
     if (frame.kind == FRAME_WATCH) {
         watch_set(&frame);
-        if (frame_receive(job_line, &frame) != FRAME_OK)
-            job_finish();
+        receive(&frame);
     }
     if (!spawn_is_valid(&frame))
         job_finish();
     traced = frame.numbers[SPAWN_FLAGS] & SPAWN_TRACED;
     call_groups = (unsigned)(frame.numbers[SPAWN_FLAGS] >> SPAWN_CALLS_SHIFT);
-    if (spawn_start(&frame, foreground, &leader) < 0)
-        fail(leader.pid > 0 ? STEP_TRACE : STEP_SETUP);
+    if (spawn_start(&frame, foreground, &job_leader) < 0)
+        fail(job_leader.pid > 0 ? STEP_TRACE : STEP_SETUP);
     if (traced)
-        trace_begin(leader.pid, frame.numbers[SPAWN_FLAGS] & SPAWN_JUDGED);
+        trace_begin(job_leader.pid, frame.numbers[SPAWN_FLAGS] & SPAWN_JUDGED);
     frame_free(&frame);
 }
 

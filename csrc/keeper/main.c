@@ -1,6 +1,6 @@
 /* The root keeper: forks a job keeper for each line that the broker sends. */
 #include "keeper.h"
-#include "network.h"
+#include "network/network.h"
 
 #include <errno.h>
 #include <fcntl.h>

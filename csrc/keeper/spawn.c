@@ -1,6 +1,6 @@
 /* Starting one command, with exactly the descriptors and attributes that the broker gave. */
+#include "gate/gate.h"
 #include "keeper.h"
-#include "trace.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -279,6 +279,6 @@ async def test_closing_a_line_ends_its_sending_though_the_peer_never_reads():
 
 
 def test_the_keeper_and_the_broker_give_watch_the_same_letters():
-    (source,) = ROOT.glob("csrc/keeper/**/*watch.c")
+    source = ROOT / "csrc/keeper/files/watch.c"
     letters = re.findall(r"^    (\w+) = '(.)',", source.read_text(), re.MULTILINE)
     assert dict(letters) == {letter.name: letter.value for letter in Watch}

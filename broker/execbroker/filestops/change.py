@@ -13,7 +13,7 @@ from ..keeper.tree import Tree
 
 
 class Action(IntEnum):
-    """These are in the order of `enum file_action` in csrc/keeper/files.h."""
+    """These are in the order of `enum file_action` in csrc/keeper/files/files.h."""
 
     WRITE = 0
     UNLINK = 1

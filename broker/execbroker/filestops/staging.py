@@ -39,7 +39,7 @@ _PLAIN = (stat.S_IFREG, stat.S_IFLNK)
 
 
 class _Then(IntEnum):
-    """These are in the order of `enum outcome` in csrc/keeper/files.c."""
+    """These are in the order of `enum outcome` in csrc/keeper/files/stops.c."""
 
     GO_ON = 0
     DONE = 1
@@ -48,7 +48,7 @@ class _Then(IntEnum):
 
 
 class _Step(IntEnum):
-    """These are in the order of `enum stepping` in csrc/keeper/files.c."""
+    """These are in the order of `enum stepping` in csrc/keeper/files/stops.c."""
 
     OFF = 0
     ON = 1

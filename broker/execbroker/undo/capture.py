@@ -28,7 +28,7 @@ from .records import Command, End, Header, Program, Skipped, State, Step, escape
 from .results import Results
 from .store import JournalWriter
 
-_SAVED, _SKIPPED = 1, 2  # These are from `enum zone` in csrc/keeper/capture.h.
+_SAVED, _SKIPPED = 1, 2  # These are from `enum zone` in csrc/keeper/files/files.h.
 _EXCHANGE = 2  # This is a flag of renameat2.
 _WRITE, _RENAME, _CHMOD = Action.WRITE, Action.RENAME, Action.CHMOD  # An enum is slow to look in.
 _MAKERS = frozenset(Action) - {_RENAME, _CHMOD, Action.UNLINK, Action.RMDIR}

@@ -4,7 +4,7 @@
  * names an abstract socket of this keeper's, and the keeper knows the caller by its pid. The keeper
  * makes the wrapper's line only then, so a sandbox may forbid new stream sockets, and a burst of
  * verdicts costs the broker no burst of descriptors. */
-#include "trace.h"
+#include "gate.h"
 
 #include <errno.h>
 #include <limits.h>

@@ -1,7 +1,7 @@
 /* Reading and writing the memory of a stopped thread. Some containers refuse process_vm_readv and
  * allow ptrace, which goes a word at a time. Words are aligned, and so never reach into a page that
  * the caller did not name. */
-#include "calls.h"
+#include "tracee.h"
 
 #include <errno.h>
 #include <string.h>

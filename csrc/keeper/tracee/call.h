@@ -3,15 +3,10 @@
  * The call has yet to run when its handler sees it, so another thread can still change what its
  * arguments point to. What is read here may explain, record or refuse a call. It must never be
  * what makes a call safe. */
-#ifndef EXECBROKER_CALLS_H
-#define EXECBROKER_CALLS_H
+#ifndef EXECBROKER_CALL_H
+#define EXECBROKER_CALL_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <sys/types.h>
-
-#include "frame.h"
+#include "tracee.h"
 
 enum call_group {
     CALLS_CONNECT = 1,
@@ -40,9 +35,6 @@ struct call_kind {
     uint8_t socketcall; /* its number within i386's socketcall, or 0 */
     int detail;         /* for a handler that serves several rows */
 };
-extern const struct call_kind call_table[];
-extern const size_t call_table_size;
-#define I386_SOCKETCALL 102
 
 /* A thread's call, from its stop until it is resumed for the last time. */
 struct call {
@@ -54,7 +46,7 @@ struct call {
     int64_t notes[5]; /* the handler's own */
     void *saved;      /* also the handler's, and freed with the call */
 
-    /* The rest belongs to calls.c. */
+    /* The rest belongs to call.c and gate/dispatch.c. */
     uint64_t packed;  /* where socketcall has the arguments, or 0 */
     unsigned changed; /* a bit for each argument that is to be put back */
     int64_t serial;
@@ -63,7 +55,7 @@ struct call {
     bool returned;
 };
 
-/* calls.c: for handlers. */
+/* call.c: for handlers. */
 
 /* Let the call go on. It is freed, as it is by call_fail. */
 void call_resume(struct call *call);
@@ -86,40 +78,45 @@ bool call_set_argument(struct call *call, unsigned index, uint64_t value);
 /* Begin or end stepping, in which every system call stops. It begins at once for the threads of the
  * held call's process, and for any other thread at its next stop. */
 void calls_step(const struct call *call, bool on);
-extern bool calls_stepping;
 
-/* calls.c: for trace.c. */
+/* call.c: for the gate. */
 
-struct tracee;
-/* The groups that this job stops at. */
-extern unsigned call_groups;
-/* At a seccomp stop. False if it is none of these calls, and the thread is still stopped. */
-bool calls_begin(struct tracee *tracee);
-void calls_returned(struct tracee *tracee);
+/* How the kernel's struct ptrace_syscall_info begins. */
+struct syscall_info {
+    uint32_t operation, audit_arch;
+    uint64_t instruction, stack;
+    union {
+        uint64_t number; /* before the call */
+        int64_t result;  /* after it */
+    };
+    uint64_t arguments[CALL_ARGUMENTS];
+};
+/* Describe the call that a thread is stopped at, and return its ABI. NULL before Linux 5.3. */
+const struct abi *call_stopped_at(pid_t pid, struct syscall_info *info);
+/* Give the thread a copy of `call`, in the place of any that it had. */
+struct call *call_keep(struct tracee *tracee, const struct call *call);
+void call_returned(struct call *call);
 void calls_reply(const struct frame *reply);
 /* Let a held thread go, so that it can take a signal. */
 void calls_interrupt(struct tracee *tracee);
 /* The thread is gone. */
 void calls_forget(struct tracee *tracee);
 
-/* memory.c: the memory of a stopped thread. */
+/* arch_*.c */
 
-bool memory_read(pid_t pid, uint64_t address, void *into, size_t size);
-/* False unless the string and its NUL fit in `room`. */
-bool memory_read_string(pid_t pid, uint64_t address, char *into, size_t room);
-bool memory_write(pid_t pid, uint64_t address, const void *from, size_t size);
+struct abi {
+    uint32_t audit_arch;
+    uint32_t number_mask; /* the bits of a system call's number that name it */
+    uint32_t execs[4], ptraces[2], clone, seccomp;
+    enum call_abi column; /* of call_table */
+};
+extern const struct abi arch_abis[];
+extern const size_t arch_abi_count; /* 0 where the trace gate is not ported */
 
-/* proc.c */
-
-/* Write `prefix` and then `number`, and return the place of the NUL. */
-char *proc_spell(char *into, const char *prefix, int number);
-/* The thread's folder in /proc, or -1. It stays open at least until the next call. */
-int proc_folder(pid_t pid);
-/* The id may now be given to another thread. */
-void proc_forget(pid_t pid);
-
-/* arch_*.c: the registers of a thread that is stopped at a call. All return -1 on failure. */
-
+int arch_stack(pid_t pid, uintptr_t *pointer, size_t *word_size);
+/* Put a call of execve at the entry point, and after it an illegal instruction. */
+int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp);
+/* These are for a thread that is stopped at a call. All return -1 on failure. */
 int arch_set_argument(const struct call *call, unsigned index, uint64_t value);
 int arch_skip_call(const struct call *call, int64_t result);
 /* Skip the call, and go back to the instruction that made it. */

@@ -4,8 +4,7 @@
  * constant time. So in a large job the keeper first asks for the threads that were active last, and
  * for the one that SIGCHLD names. Signals merge, so those may not be all: a wait for any child
  * always follows, and is due after SWEEP_MS. */
-#include "keeper.h"
-#include "trace.h"
+#include "base.h"
 
 #include <string.h>
 #include <sys/wait.h>
@@ -44,10 +43,10 @@ bool statuses_due(void)
     return sweep_at != 0 && report_clock() >= sweep_at;
 }
 
-pid_t statuses_next(int *status)
+pid_t statuses_next(int *status, size_t threads)
 {
     pid_t pid;
-    if (tracees_count() >= MANY && !statuses_due()) {
+    if (threads >= MANY && !statuses_due()) {
         if (sweep_at == 0)
             sweep_at = report_clock() + SWEEP_MS * 1000000;
         pid = guess(status);

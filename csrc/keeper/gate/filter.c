@@ -2,7 +2,7 @@
  * with PTRACE_O_TRACESECCOMP resumes it, so a process that escapes the keeper can exec nothing. The
  * filter also refuses the two ways in which a process could approve its own children's execs:
  * tracing them with that option, and installing a seccomp listener. */
-#include "trace.h"
+#include "gate.h"
 
 #include <errno.h>
 #include <linux/filter.h>
@@ -13,7 +13,6 @@
 #include <sys/ptrace.h>
 
 #define OLD_SETOPTIONS 21
-#define GET_SYSCALL_INFO 0x420e /* not every C library names it */
 #define SECCOMP_OPTIONS (PTRACE_O_TRACESECCOMP | 1 << 21 /* PTRACE_O_SUSPEND_SECCOMP */)
 #define REFUSE (SECCOMP_RET_ERRNO | EPERM)
 
@@ -147,22 +146,4 @@ int filter_install(void)
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
         return -1;
     return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}, 0, 0);
-}
-
-const struct abi *filter_stopped_at(pid_t pid, struct syscall_info *info)
-{
-    long size = ptrace(GET_SYSCALL_INFO, pid, (void *)sizeof *info, info);
-    if (size < (long)offsetof(struct syscall_info, arguments))
-        return NULL;
-    for (size_t i = 0; i != arch_abi_count; i++)
-        if (arch_abis[i].audit_arch == info->audit_arch)
-            return &arch_abis[i];
-    return NULL;
-}
-
-bool filter_stopped_at_clone(pid_t pid)
-{
-    struct syscall_info info;
-    const struct abi *abi = filter_stopped_at(pid, &info);
-    return abi != NULL && (info.number & abi->number_mask) == abi->clone;
 }

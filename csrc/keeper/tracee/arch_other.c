@@ -1,5 +1,5 @@
 /* Where the trace gate is not ported, the keeper still builds, and serves the shell gate. */
-#include "trace.h"
+#include "call.h"
 
 #if !defined __x86_64__ && !defined __aarch64__
 const struct abi arch_abis[1];

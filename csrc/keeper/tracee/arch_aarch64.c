@@ -1,5 +1,5 @@
-/* Written from the kernel's and Arm's manuals. The tests have not been run on this architecture. */
-#include "trace.h"
+/* The registers and system call numbers of aarch64, and of 32-bit Arm programs on it. */
+#include "call.h"
 
 #ifdef __aarch64__
 #include <elf.h>

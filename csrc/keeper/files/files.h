@@ -8,7 +8,7 @@
 #include <fcntl.h>
 #include <limits.h>
 
-#include "calls.h"
+#include "../tracee/call.h"
 
 /* These flags have the same values in every ABI of the table. */
 #define OPEN_WRITING (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC)
@@ -57,26 +57,51 @@ struct change {
     struct place place, other;
 };
 
-/* files.c */
+/* stops.c */
 
 void files_stop(struct call *call);
 void files_refuse(struct call *call);
 
-/* file_calls.c */
+/* arguments.c */
 
 /* False if the call can change no file, or is about to fail for a reason of its own. */
 bool change_read(const struct call *call, struct change *change);
 
-/* file_paths.c */
+/* paths.c */
 
 /* Resolve `path` as the thread would, from its descriptor `folder` or AT_FDCWD. */
 bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place);
 
-/* file_watch.c */
+/* watch.c */
 
 enum interest { INTEREST_NONE, INTEREST_REPORT, INTEREST_GUARD };
 /* Take over the strings of a WATCH frame. */
 void watch_set(const struct frame *frame);
 enum interest watch_interest(const struct change *change);
+enum zone { ZONE_OUTSIDE, ZONE_SAVED, ZONE_SKIPPED };
+enum zone watch_zone(const char *path);
+
+/* capture.c: what undo needs. It does not wait for a call's result: it leaves out the calls that it
+ * can tell will fail, and undo copes with the rest. */
+
+/* Nanoseconds of the clock that orders changes. */
+#define capture_clock() clock_read(CLOCK_BOOTTIME)
+/* Copy what a change is about to destroy. True if the call is now held, so that the broker can. */
+bool capture_change(struct call *call, const struct change *change);
+/* Tell the broker of that change, if there was one. The thread need not wait for this. */
+void capture_finish(void);
+/* Whether the call only sets the mode of an open file, and the last capture stands for it too. */
+bool capture_covers(const struct call *call);
+/* The broker is to hear of a change in another way, so the last capture stands for no more. */
+void capture_interrupt(void);
+
+/* open_writers.c */
+
+/* A file is about to change, so a WRITERS frame will be due. */
+void writers_expect(void);
+/* Send that frame now, if one is due at all. */
+void writers_report(void);
+/* Does what is due, and returns the sooner of `timeout` and the milliseconds until more is. */
+int writers_tick(int timeout);
 
 #endif

@@ -2,9 +2,7 @@
  *
  * Writes make no stop, so a file's resulting state can be taken only once it is closed. It must be
  * taken soon after, or an edit from outside would pass for the job's own. */
-#include "capture.h"
-#include "keeper.h"
-#include "trace.h"
+#include "files.h"
 
 #include <dirent.h>
 #include <stdio.h>

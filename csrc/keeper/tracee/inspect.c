@@ -1,7 +1,6 @@
 /* Reading a process that is stopped at its exec event. The kernel has copied its arguments, it has
  * one thread, and none of its instructions has run. */
-#include "keeper.h"
-#include "trace.h"
+#include "tracee.h"
 
 #include <elf.h>
 #include <fcntl.h>

@@ -1,14 +1,12 @@
 /* Measuring a job's tree, for a session that has limits. The broker adds up the session's jobs.
  * A job that passes a limit all by itself is ended here, so a busy broker cannot delay that. */
-#include "keeper.h"
+#include "base.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #define MS 1000000
@@ -65,15 +63,10 @@ static int64_t add_children(pid_t parent)
 {
     char path[64];
     int64_t count = 0;
-    snprintf(path, sizeof path, "/proc/%d/task", parent);
-    DIR *threads = opendir(path);
-    if (threads == NULL)
-        return 0;
-    for (struct dirent *entry; (entry = readdir(threads)) != NULL;) {
-        if (entry->d_name[0] == '.')
-            continue;
+    DIR *threads = proc_threads(parent);
+    for (pid_t id; (id = proc_next_thread(threads)) != 0;) {
         count++;
-        snprintf(path, sizeof path, "/proc/%d/task/%d/children", parent, atoi(entry->d_name));
+        snprintf(path, sizeof path, "/proc/%d/task/%d/children", parent, id);
         FILE *list = fopen(path, "re");
         if (list == NULL)
             continue;
@@ -84,7 +77,6 @@ static int64_t add_children(pid_t parent)
         }
         fclose(list);
     }
-    closedir(threads);
     return count;
 }
 
@@ -161,11 +153,9 @@ int usage_tick(int timeout)
         return timeout;
     int64_t now = report_clock();
     if (now >= due) {
-        struct timespec began, ended;
-        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &began);
+        int64_t began = clock_read(CLOCK_THREAD_CPUTIME_ID);
         struct usage usage = measure();
-        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &ended);
-        int64_t cost = (ended.tv_sec - began.tv_sec) * 1000 * MS + ended.tv_nsec - began.tv_nsec;
+        int64_t cost = clock_read(CLOCK_THREAD_CPUTIME_ID) - began;
         int64_t memory = usage.memory;
         bool urgent = is_over(usage) || memory - last_memory > limit.memory / 64;
         int64_t pause = urgent ? FAST_NS : SLOW_NS;

@@ -1,7 +1,7 @@
 /* Ending a tree. A subreaper inherits every orphan, so killing its children again and again
  * reaches all descendants, whatever their session. A child's pid cannot be reused before it is
  * reaped, so no stranger is ever signalled. */
-#include "keeper.h"
+#include "base.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -3,11 +3,8 @@
  * With no tracer, the filter fails every call that would stop, such as an open for writing. So the
  * keeper watches the helper that makes the check. The process waits for that helper to end, and is
  * seized while the helper is stopped at its exit. */
-#include "trace.h"
+#include "gate.h"
 
-#include <dirent.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/ptrace.h>
 
 void rejoin_watch(const struct tracee *parent, pid_t helper)
@@ -26,19 +23,14 @@ void rejoin_watch(const struct tracee *parent, pid_t helper)
 
 static bool seize_threads(const struct tracee *helper)
 {
-    char path[32];
     bool found = false;
-    snprintf(path, sizeof path, "/proc/%d/task", helper->checks);
-    DIR *threads = opendir(path);
-    for (struct dirent *entry; threads != NULL && (entry = readdir(threads)) != NULL;) {
-        pid_t thread = atoi(entry->d_name);
-        if (thread > 0 && tracee_find(thread) == NULL && trace_seize(thread) == 0) {
+    DIR *threads = proc_threads(helper->checks);
+    for (pid_t thread; (thread = proc_next_thread(threads)) != 0;) {
+        if (tracee_find(thread) == NULL && trace_seize(thread) == 0) {
             tracee_set_lineage(tracee_add(thread), helper->lineage);
             found = true;
         }
     }
-    if (threads != NULL)
-        closedir(threads);
     return found;
 }
 

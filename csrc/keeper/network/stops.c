@@ -3,7 +3,6 @@
  * A connection that the broker takes is steered: its connect goes to the broker's listener, at a
  * loopback address that stands for this one connection. getpeername then hides the detour. */
 #include "network.h"
-#include "keeper.h"
 
 #include <arpa/inet.h>
 #include <errno.h>

@@ -1,11 +1,16 @@
-/* A job keeper's reports to the broker. */
-#include "keeper.h"
+/* A job keeper's reports to the broker, and its end. Each needs the other: the end sends the last
+ * report, and a report that cannot be sent brings the end. */
+#include "base.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
+#include <unistd.h>
 
 #define DELAY_MS 10
+
+int job_line;
+struct child job_leader;
 
 static uint8_t queue[8192];
 static size_t queued;
@@ -16,13 +21,6 @@ static int64_t joined_numbers[FRAME_MAX_NUMBERS];
 static char joined_text[16384], *joined_strings[FRAME_MAX_NUMBERS];
 static size_t joined_size;
 static struct frame joined = {.numbers = joined_numbers, .strings = joined_strings};
-
-int64_t report_clock(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 static void send_bytes(const void *data, size_t size, const int *fds, size_t fd_count)
 {
@@ -110,4 +108,27 @@ int report_tick(void)
     if (is_pending() && report_clock() - queued_at >= DELAY_MS * 1000000)
         report_flush();
     return is_pending() ? DELAY_MS : -1;
+}
+
+void job_finish(void)
+{
+    static bool finishing; /* a report that fails comes back here */
+    if (!finishing) {
+        finishing = true;
+        if (job_leader.pid > 0)
+            kill(-job_leader.pid, SIGKILL);
+        size_t survivors = reap_everything();
+        if (survivors > 0)
+            report_later(FRAME_OF(FRAME_SURVIVORS, (int64_t)survivors));
+        report_flush();
+    }
+    _exit(0);
+}
+
+void *job_allocate(void *old, size_t size)
+{
+    void *block = realloc(old, size);
+    if (block == NULL)
+        job_finish();
+    return block;
 }

@@ -1,4 +1,5 @@
-#include "trace.h"
+/* The registers and system call numbers of x86-64, and of i386 and x32 programs on it. */
+#include "call.h"
 
 #ifdef __x86_64__
 #include <linux/audit.h>

@@ -2,9 +2,7 @@
  *
  * A small file is copied to a spool in memory, which the broker reads later. Keeping the file open
  * instead would be no snapshot, since another link or an open descriptor could still change it. */
-#include "capture.h"
-#include "keeper.h"
-#include "trace.h"
+#include "files.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -12,12 +10,11 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #define SMALL_FILE (256 << 10)
 #define SPOOL_SIZE (1 << 20)
-#define AGAIN_NS 10000000 /* well below the quiet time in writers.c */
+#define AGAIN_NS 10000000 /* well below the quiet time in open_writers.c */
 
 enum { OPENAT2 = 437, NO_SYMLINKS = 4, CLOSE_SPOOL_ON_EXEC = 1 };
 enum { NO_REPLACE = 1, EXCHANGE = 2 }; /* the flags of renameat2 */
@@ -37,13 +34,6 @@ static struct {
     char path[PATH_MAX];
     int64_t ticket, until;
 } opened; /* the file that was last opened for writing */
-
-int64_t capture_clock(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_BOOTTIME, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 static const char *in_parent(const char *path, char *into)
 {

@@ -1,7 +1,7 @@
 /* The system calls that a job can stop at. Both the filter and the dispatch are made from it. */
-#include "calls.h"
-#include "files.h"
-#include "network.h"
+#include "../files/files.h"
+#include "../network/network.h"
+#include "gate.h"
 
 /* The numbers are those of x86-64, i386, aarch64 and arm. */
 const struct call_kind call_table[] = {

@@ -1,72 +1,22 @@
-/* The life of a stopped system call: see calls.h. */
-#include "calls.h"
-#include "keeper.h"
-#include "trace.h"
+/* The life of a stopped system call: see call.h. */
+#include "call.h"
 
-#include <dirent.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/ptrace.h>
 
-#define SOCKETCALL_ARGUMENTS 3 /* no call in the table has more */
-#define AFTER_CALL 2           /* PTRACE_SYSCALL_INFO_EXIT */
-#define THREAD_BITS 22         /* Linux has no higher thread id */
+#define GET_SYSCALL_INFO 0x420e /* not every C library names it */
+#define THREAD_BITS 22 /* Linux has no higher thread id */
 
-unsigned call_groups;
-bool calls_stepping;
 static struct call *spare; /* musl would map and unmap memory for each call */
 
-/* Another filter, which the process installed itself, can stop any call under any label. So the
- * call is known only by what the kernel says of it. */
-static const struct call_kind *identify(struct call *call, unsigned groups)
+struct call *call_keep(struct tracee *tracee, const struct call *call)
 {
-    bool is_packed = call->abi == ABI_I386 && call->number == I386_SOCKETCALL;
-    for (const struct call_kind *kind = call_table; kind < call_table + call_table_size; kind++) {
-        if (!(kind->group & groups))
-            continue;
-        if (is_packed && kind->socketcall != 0 && kind->socketcall == call->arguments[0]) {
-            uint32_t words[SOCKETCALL_ARGUMENTS];
-            call->packed = call->arguments[1];
-            if (!memory_read(call->pid, call->packed, words, sizeof words))
-                return NULL;
-            for (size_t i = 0; i < SOCKETCALL_ARGUMENTS; i++)
-                call->arguments[i] = words[i];
-            return kind;
-        }
-        if (kind->numbers[call->abi] != NO_CALL && (uint64_t)kind->numbers[call->abi] == call->number)
-            return kind->bits == 0 || call->arguments[kind->argument] & kind->bits ? kind : NULL;
-    }
-    return NULL;
-}
-
-static bool begin(struct tracee *tracee, unsigned groups)
-{
-    struct syscall_info info;
-    const struct abi *abi = groups != 0 ? filter_stopped_at(tracee->pid, &info) : NULL;
-    if (abi == NULL || (uint8_t)info.operation == AFTER_CALL)
-        return false;
-    struct call call = {.pid = tracee->pid,
-                        .ticket = tracee->lineage != NULL ? tracee->lineage->ticket : 0,
-                        .abi = abi->column,
-                        .number = info.number & abi->number_mask,
-                        .stack = info.stack};
-    bool is_narrow = call.abi == ABI_I386 || call.abi == ABI_ARM;
-    for (size_t i = 0; i < CALL_ARGUMENTS; i++)
-        call.arguments[i] = is_narrow ? (uint32_t)info.arguments[i] : info.arguments[i];
-    if ((call.kind = identify(&call, groups)) == NULL)
-        return false;
     calls_forget(tracee);
-    tracee->call = spare != NULL ? spare : job_allocate(NULL, sizeof call);
+    tracee->call = spare != NULL ? spare : job_allocate(NULL, sizeof *call);
     spare = NULL;
-    *tracee->call = call;
-    call.kind->handle(tracee->call);
-    return true;
-}
-
-bool calls_begin(struct tracee *tracee)
-{
-    return begin(tracee, call_groups);
+    *tracee->call = *call;
+    return tracee->call;
 }
 
 static void discard(struct call *call)
@@ -80,17 +30,13 @@ static void discard(struct call *call)
 
 void calls_step(const struct call *call, bool on)
 {
-    char path[32];
     calls_stepping = on;
-    snprintf(path, sizeof path, "/proc/%d/task", call->pid);
-    DIR *threads = on ? opendir(path) : NULL;
-    for (struct dirent *entry; threads != NULL && (entry = readdir(threads)) != NULL;) {
-        struct tracee *thread = tracee_find(atoi(entry->d_name));
+    DIR *threads = on ? proc_threads(call->pid) : NULL;
+    for (pid_t id; (id = proc_next_thread(threads)) != 0;) {
+        struct tracee *thread = tracee_find(id);
         if (thread != NULL && thread->call == NULL && !thread->stepped)
             ptrace(PTRACE_INTERRUPT, thread->pid, NULL, NULL);
     }
-    if (threads != NULL)
-        closedir(threads);
 }
 
 void call_resume(struct call *call)
@@ -128,21 +74,26 @@ bool call_set_argument(struct call *call, unsigned index, uint64_t value)
     return put_argument(call, index, value);
 }
 
-void calls_returned(struct tracee *tracee)
+const struct abi *call_stopped_at(pid_t pid, struct syscall_info *info)
 {
-    struct call *call = tracee->call;
+    long size = ptrace(GET_SYSCALL_INFO, pid, (void *)sizeof *info, info);
+    if (size < (long)offsetof(struct syscall_info, arguments))
+        return NULL;
+    for (size_t i = 0; i != arch_abi_count; i++)
+        if (arch_abis[i].audit_arch == info->audit_arch)
+            return &arch_abis[i];
+    return NULL;
+}
+
+void call_returned(struct call *call)
+{
     struct syscall_info info;
-    if (call == NULL) {
-        if (!calls_stepping || tracee->state != RUNNING || !begin(tracee, CALLS_STEPPED))
-            trace_resume(tracee);
-        return;
-    }
     call->returned = true;
     /* On Arm, the register of the first argument now holds the result. */
     for (unsigned i = call->abi == ABI_AARCH64 || call->abi == ABI_ARM; i < CALL_ARGUMENTS; i++)
         if (call->changed >> i & 1)
             put_argument(call, i, call->arguments[i]);
-    if (filter_stopped_at(call->pid, &info) != NULL)
+    if (call_stopped_at(call->pid, &info) != NULL)
         call->on_result(call, info.result);
     else
         call_resume(call);

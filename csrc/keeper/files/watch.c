@@ -1,7 +1,5 @@
 /* Which changes the broker wants to hear of, and which it wants to see first. */
-#include "capture.h"
 #include "files.h"
-#include "keeper.h"
 
 #include <fnmatch.h>
 #include <string.h>

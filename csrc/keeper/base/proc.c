@@ -1,7 +1,8 @@
 /* Reaching a thread's entries in /proc, which most stops need, with as little work as may be. */
-#include "calls.h"
+#include "base.h"
 
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -45,4 +46,22 @@ void proc_forget(pid_t pid)
         close(slot->fd);
         slot->pid = 0;
     }
+}
+
+DIR *proc_threads(pid_t pid)
+{
+    char path[32];
+    strcpy(proc_spell(path, "/proc/", pid), "/task");
+    return opendir(path);
+}
+
+pid_t proc_next_thread(DIR *threads)
+{
+    if (threads == NULL)
+        return 0;
+    for (struct dirent *entry; (entry = readdir(threads)) != NULL;)
+        if (entry->d_name[0] != '.')
+            return atoi(entry->d_name);
+    closedir(threads);
+    return 0;
 }

@@ -2,14 +2,10 @@
  *
  * A tracee can be killed at any stop. ptrace then fails with ESRCH, which needs no handling: its
  * death is reported like any other. */
-#include "trace.h"
-#include "keeper.h"
+#include "gate.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -20,52 +16,7 @@
 #define TICK_MS 50
 #define NEWBORN_TICKS 20
 
-static int64_t tickets;
 static bool first_is_judged;
-static size_t waiting; /* tracees that are NEWBORN, ASKING, HELD or PARTING */
-
-static bool is_waiting(enum state state)
-{
-    return state == NEWBORN || state == ASKING || state == HELD || state == PARTING;
-}
-
-void trace_enter(struct tracee *tracee, enum state state)
-{
-    waiting = waiting + is_waiting(state) - is_waiting(tracee->state);
-    tracee->state = state;
-    tracee->ticks = 0;
-}
-
-bool trace_is_waiting(void)
-{
-    return waiting > 0;
-}
-
-int64_t trace_tickets(void)
-{
-    return tickets;
-}
-
-static int64_t ticket_of(const struct tracee *tracee)
-{
-    return tracee->lineage != NULL ? tracee->lineage->ticket : 0;
-}
-
-static void resume(pid_t pid, int signal_number)
-{
-    struct tracee *tracee = tracee_find(pid);
-    if (tracee != NULL)
-        tracee->stepped = calls_stepping;
-    ptrace(calls_stepping ? PTRACE_SYSCALL : PTRACE_CONT, pid, NULL,
-           (void *)(intptr_t)signal_number);
-}
-
-void trace_resume(const struct tracee *tracee)
-{
-    resume(tracee->pid, 0);
-    if (tracee->let_go_for != 0) /* any stop consumes a pending interrupt */
-        ptrace(PTRACE_INTERRUPT, tracee->pid, NULL, NULL);
-}
 
 static pid_t event_message(pid_t pid)
 {
@@ -81,14 +32,6 @@ static void drop(struct tracee *tracee)
     tracee_remove(tracee);
 }
 
-int trace_seize(pid_t pid)
-{
-    uintptr_t options = PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE |
-                        PTRACE_O_TRACEEXEC | PTRACE_O_TRACESECCOMP | PTRACE_O_EXITKILL |
-                        PTRACE_O_TRACESYSGOOD;
-    return (int)ptrace(PTRACE_SEIZE, pid, NULL, (void *)options);
-}
-
 void trace_begin(pid_t pid, bool judged)
 {
     first_is_judged = judged;
@@ -97,7 +40,7 @@ void trace_begin(pid_t pid, bool judged)
 
 /* Detaching from a process. LeakSanitizer must trace its own process, and starts by cloning an
  * untraced helper. The keeper detaches from every thread before that clone returns. The seccomp
- * filter stays in place, so the process cannot exec until rejoin.c has seized it again. */
+ * filter stays in place, so the process cannot exec until leak_sanitizer.c has seized it again. */
 
 static void let_go(struct tracee *tracee, int signal_number)
 {
@@ -108,12 +51,10 @@ static void let_go(struct tracee *tracee, int signal_number)
 /* Called until no other thread of the process is traced, since more may have begun meanwhile. */
 static void part(struct tracee *parting)
 {
-    char path[32];
     bool alone = true;
-    snprintf(path, sizeof path, "/proc/%d/task", parting->pid);
-    DIR *threads = opendir(path);
-    for (struct dirent *entry; threads != NULL && (entry = readdir(threads)) != NULL;) {
-        struct tracee *thread = tracee_find(atoi(entry->d_name));
+    DIR *threads = proc_threads(parting->pid);
+    for (pid_t id; (id = proc_next_thread(threads)) != 0;) {
+        struct tracee *thread = tracee_find(id);
         if (thread == NULL || thread->state == PARTING)
             continue;
         alone = false;
@@ -121,12 +62,10 @@ static void part(struct tracee *parting)
             ptrace(PTRACE_INTERRUPT, thread->pid, NULL, NULL);
         thread->let_go_for = parting->pid;
     }
-    if (threads != NULL)
-        closedir(threads);
     /* A first thread that has exited never stops, so the wait has a limit. */
     if (alone || parting->ticks > NEWBORN_TICKS) {
         report_later(FRAME_OF(FRAME_DETACHED, inspect_process_of(parting->pid),
-                              ticket_of(parting)));
+                              tracee_ticket(parting)));
         let_go(parting, 0);
     }
 }
@@ -134,7 +73,7 @@ static void part(struct tracee *parting)
 static void on_cloned(struct tracee *tracee)
 {
     struct syscall_info info;
-    if (filter_stopped_at(tracee->pid, &info) == NULL || info.result <= 0) {
+    if (call_stopped_at(tracee->pid, &info) == NULL || info.result <= 0) {
         trace_enter(tracee, RUNNING);
         trace_resume(tracee);
         return;
@@ -156,15 +95,8 @@ static void part_if_waiting(pid_t pid)
 static void abort_exec(struct tracee *tracee, enum trouble trouble)
 {
     if (ptrace(PTRACE_GETEVENTMSG, tracee->pid, NULL, &(unsigned long){0}) == 0) /* not dying */
-        report_later(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), trouble));
+        report_later(FRAME_OF(FRAME_TROUBLE, tracee->pid, tracee_ticket(tracee), trouble));
     kill(tracee->pid, SIGKILL);
-}
-
-static void begin_lineage(struct tracee *tracee)
-{
-    struct lineage *lineage = job_allocate(NULL, sizeof *lineage);
-    *lineage = (struct lineage){.ticket = ++tickets};
-    tracee_set_lineage(tracee, lineage);
 }
 
 static void on_exec(struct tracee *tracee)
@@ -180,14 +112,14 @@ static void on_exec(struct tracee *tracee)
 
     if (tracee->state == DIVERTING && inspect_is_running(tracee->pid, divert_wrapper)) {
         trace_enter(tracee, CALLING);
-        resume(tracee->pid, 0);
+        trace_continue(tracee->pid, 0);
     } else if (tracee->state == DIVERTING) {
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
-    } else if (tickets == 0 && first_is_judged) {
-        begin_lineage(tracee);
-        resume(tracee->pid, 0);
-    } else if (inspect_and_ask(tracee->pid, ticket_of(tracee))) {
-        begin_lineage(tracee);
+    } else if (trace_tickets() == 0 && first_is_judged) {
+        tracee_begin_lineage(tracee);
+        trace_continue(tracee->pid, 0);
+    } else if (inspect_and_ask(tracee->pid, tracee_ticket(tracee))) {
+        tracee_begin_lineage(tracee);
         tracee->execed = true;
         trace_enter(tracee, ASKING);
     } else {
@@ -217,19 +149,26 @@ static void on_fork(struct tracee *parent)
     trace_resume(parent);
 }
 
+static bool is_at_clone(pid_t pid)
+{
+    struct syscall_info info;
+    const struct abi *abi = call_stopped_at(pid, &info);
+    return abi != NULL && (info.number & abi->number_mask) == abi->clone;
+}
+
 static void on_trap(struct tracee *tracee)
 {
     /* A filter that the process installed can give any system call any label. */
     if (calls_begin(tracee))
         return;
     enum trap trap = (enum trap)event_message(tracee->pid);
-    if (trap == TRAP_UNTRACED_CLONE && filter_stopped_at_clone(tracee->pid)) {
+    if (trap == TRAP_UNTRACED_CLONE && is_at_clone(tracee->pid)) {
         trace_enter(tracee, CLONING);
         ptrace(PTRACE_SYSCALL, tracee->pid, NULL, NULL);
         return;
     }
     if (trap == TRAP_PTRACE)
-        report(FRAME_OF(FRAME_TROUBLE, tracee->pid, ticket_of(tracee), TROUBLE_DEBUGGER));
+        report(FRAME_OF(FRAME_TROUBLE, tracee->pid, tracee_ticket(tracee), TROUBLE_DEBUGGER));
     trace_resume(tracee);
     if (trap == TRAP_EXEC) {
         report_flush(); /* the broker can deal with these while the kernel loads the program */
@@ -252,7 +191,7 @@ static int on_stop(struct tracee *tracee, int status)
         on_exec(tracee);
     } else if (event == PTRACE_EVENT_EXIT) {
         rejoin(tracee);
-        resume(tracee->pid, 0);
+        trace_continue(tracee->pid, 0);
     } else if (event == PTRACE_EVENT_SECCOMP) {
         on_trap(tracee);
     } else if (event == EVENT_STOP && signal_number != SIGTRAP) {
@@ -262,13 +201,13 @@ static int on_stop(struct tracee *tracee, int status)
             report(FRAME_OF(FRAME_HALTED, tracee->pid));
         return signal_number;
     } else if (event == EVENT_STOP) {
-        resume(tracee->pid, 0);
+        trace_continue(tracee->pid, 0);
     } else if (event != 0) {
         on_fork(tracee);
     } else if (tracee->state == DIVERTING && signal_number == SIGILL) {
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
     } else {
-        resume(tracee->pid, signal_number);
+        trace_continue(tracee->pid, signal_number);
     }
     return 0;
 }
@@ -311,7 +250,7 @@ static void turn_into_wrapper(struct tracee *tracee)
 {
     trace_enter(tracee, DIVERTING);
     if (divert(tracee->pid) == 0)
-        resume(tracee->pid, 0);
+        trace_continue(tracee->pid, 0);
     else
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
 }
@@ -320,11 +259,11 @@ void trace_verdict(pid_t pid, int64_t ticket, bool run)
 {
     /* The ticket keeps a late verdict from applying to a new process that has the same id. */
     struct tracee *tracee = tracee_find(pid);
-    if (tracee == NULL || tracee->state != ASKING || ticket_of(tracee) != ticket)
+    if (tracee == NULL || tracee->state != ASKING || tracee_ticket(tracee) != ticket)
         return;
     if (run) {
         trace_enter(tracee, RUNNING);
-        resume(pid, 0);
+        trace_continue(pid, 0);
     } else {
         turn_into_wrapper(tracee);
     }
@@ -365,7 +304,7 @@ void trace_answer_call(void)
 
 static void tick(struct tracee *tracee)
 {
-    if (!is_waiting(tracee->state) || tracee->ticks++ == 0)
+    if (!state_waits(tracee->state) || tracee->ticks++ == 0)
         return;
     if (tracee->state == PARTING)
         part(tracee);
@@ -380,7 +319,7 @@ static void tick(struct tracee *tracee)
 int trace_tick(void)
 {
     static int64_t last;
-    if (waiting == 0)
+    if (!trace_is_waiting())
         return -1;
     int64_t now = report_clock();
     if (now - last >= TICK_MS * 1000000) {

@@ -1,8 +1,6 @@
 /* What happens at the stop for a file change. Most are resumed at once, and the broker hears of
  * them later or never. */
 #include "files.h"
-#include "capture.h"
-#include "keeper.h"
 
 #include <errno.h>
 #include <string.h>

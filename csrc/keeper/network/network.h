@@ -5,7 +5,7 @@
 
 #include <netinet/in.h>
 
-#include "calls.h"
+#include "../tracee/call.h"
 
 union endpoint {
     sa_family_t family;
@@ -13,7 +13,7 @@ union endpoint {
     struct sockaddr_in6 v6;
 };
 
-/* network.c: the handlers of call_table. */
+/* stops.c: the handlers of call_table. */
 void network_connect(struct call *call);
 void network_peer(struct call *call);
 void network_listen(struct call *call);

@@ -1,0 +1,90 @@
+/* The threads that a job keeper traces. */
+#ifndef EXECBROKER_TRACEE_H
+#define EXECBROKER_TRACEE_H
+
+#include "../base/base.h"
+
+/* table.c */
+
+enum state {
+    RUNNING,
+    NEWBORN,   /* stopped until its parent's fork event says whose it is */
+    ASKING,    /* stopped at an exec until the verdict */
+    DIVERTING, /* about to exec the wrapper */
+    CALLING,   /* is the wrapper, and has yet to connect */
+    HELD,      /* stopped at another system call until the broker's reply */
+    CLONING,   /* is making an untraced child */
+    PARTING,   /* stopped until the other threads of its process are let go */
+};
+
+/* An exec, shared by all that descend from it. Tickets count the EXEC frames of a job from 1. */
+struct lineage {
+    int64_t ticket;
+    size_t holders;
+};
+
+struct tracee {
+    pid_t pid;
+    enum state state;
+    int held_status;  /* the stop that a NEWBORN waits in */
+    unsigned ticks;   /* spent in this state */
+    unsigned visited; /* the last round of tracees_visit that reached it */
+    bool execed;      /* the broker has a record of this process */
+    bool stepped;     /* it stops at every system call */
+    pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
+    pid_t process;    /* the id of its process, or 0 until that is needed */
+    pid_t checks;     /* for LeakSanitizer's helper, the process that was let go for it */
+    struct lineage *lineage;
+    struct call *call; /* the system call that it is stopped at or followed through */
+    struct tracee *next;
+};
+
+extern bool calls_stepping; /* whether every system call stops: see calls_step */
+
+int trace_seize(pid_t pid);
+bool state_waits(enum state state);
+void trace_enter(struct tracee *tracee, enum state state);
+/* Resume a thread from a stop that delivers no signal. */
+void trace_resume(const struct tracee *tracee);
+/* Resume a thread, and deliver this signal unless it is 0. */
+void trace_continue(pid_t pid, int signal_number);
+/* Whether any thread is stopped until the broker or another thread acts. */
+bool trace_is_waiting(void);
+/* The ticket of the job's latest exec. */
+int64_t trace_tickets(void);
+
+struct tracee *tracee_find(pid_t pid);
+size_t tracees_count(void);
+struct tracee *tracee_add(pid_t pid);
+void tracee_remove(struct tracee *tracee);
+/* The ticket of the exec that it descends from, or 0. */
+int64_t tracee_ticket(const struct tracee *tracee);
+/* It has made an exec, which gets the next ticket. */
+void tracee_begin_lineage(struct tracee *tracee);
+/* When an exec has no descendant left, the broker is told to forget it. */
+void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage);
+/* Returns the ticket that the caller must tell the broker to forget, or 0. */
+int64_t tracee_leave_lineage(struct tracee *tracee);
+/* `visit` may remove any tracee. */
+void tracees_visit(void (*visit)(struct tracee *));
+
+/* inspect.c: reading a stopped process. */
+
+/* Look up what will be read, while the exec is under way: a first lookup in /proc is slow. */
+void inspect_prepare(pid_t pid);
+/* Send the EXEC frame. False if the process cannot be read. */
+bool inspect_and_ask(pid_t pid, int64_t parent_ticket);
+bool inspect_is_running(pid_t pid, const char *file);
+bool inspect_fatal_signal_waits(pid_t pid);
+pid_t inspect_process_of(pid_t thread);
+/* 0 if it is not known. */
+pid_t inspect_parent_of(pid_t pid);
+
+/* memory.c: the memory of a stopped thread. */
+
+bool memory_read(pid_t pid, uint64_t address, void *into, size_t size);
+/* False unless the string and its NUL fit in `room`. */
+bool memory_read_string(pid_t pid, uint64_t address, char *into, size_t room);
+bool memory_write(pid_t pid, uint64_t address, const void *from, size_t size);
+
+#endif
