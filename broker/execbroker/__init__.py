@@ -3,120 +3,77 @@
 import importlib
 from typing import TYPE_CHECKING
 
+# `X as X` tells a type checker that the name is exported. The sorter would give each a statement.
+# ruff: noqa: I001
 if TYPE_CHECKING:
-    from .approval.inbox import Inbox
-    from .approval.program import ProgramApprover
-    from .base.application_call import Carry
-    from .bash import find_bash
-    from .blocking import BlockingSession, CodeOptions, ExecOptions
-    from .dropin.listener import DropInShell
+    from .approval.inbox import Inbox as Inbox
+    from .approval.program import ProgramApprover as ProgramApprover
+    from .base.application_call import Carry as Carry
+    from .bash import find_bash as find_bash
+    from .blocking import (
+        BlockingSession as BlockingSession,
+        CodeOptions as CodeOptions,
+        ExecOptions as ExecOptions,
+    )
+    from .dropin.listener import DropInShell as DropInShell
     from .errors import (
-        AuditError,
-        BrokerError,
-        ExpiredError,
-        RulesError,
-        SandboxError,
-        SettingsError,
+        AuditError as AuditError,
+        BrokerError as BrokerError,
+        ExpiredError as ExpiredError,
+        RulesError as RulesError,
+        SandboxError as SandboxError,
+        SettingsError as SettingsError,
     )
-    from .events import ConnectEvent, Event, ExecEvent, ExitEvent, FileEvent
-    from .executor import CommandExecutor
+    from .events import (
+        ConnectEvent as ConnectEvent,
+        Event as Event,
+        ExecEvent as ExecEvent,
+        ExitEvent as ExitEvent,
+        FileEvent as FileEvent,
+    )
+    from .executor import CommandExecutor as CommandExecutor
     from .model import (
-        Action,
-        Approval,
-        Command,
-        Connection,
-        DecidedBy,
-        ExecRequest,
-        Gate,
-        Grant,
-        LayerName,
-        Stream,
-        Surface,
-        Verdict,
-        Where,
+        Action as Action,
+        Approval as Approval,
+        Command as Command,
+        Connection as Connection,
+        DecidedBy as DecidedBy,
+        ExecRequest as ExecRequest,
+        Gate as Gate,
+        Grant as Grant,
+        LayerName as LayerName,
+        Stream as Stream,
+        Surface as Surface,
+        Verdict as Verdict,
+        Where as Where,
     )
-    from .policy import Policy
-    from .policy.source import AnyPolicy, ConnectPolicy
-    from .process import SandboxProcess
-    from .question import Answer, Approver, Choice, Question, Reply
-    from .result import Denial, ExecResult
-    from .server import EscalateServer
-    from .session import EscalationSession
+    from .policy import Policy as Policy
+    from .policy.source import AnyPolicy as AnyPolicy, ConnectPolicy as ConnectPolicy
+    from .process import SandboxProcess as SandboxProcess
+    from .question import (
+        Answer as Answer,
+        Approver as Approver,
+        Choice as Choice,
+        Question as Question,
+        Reply as Reply,
+    )
+    from .result import Denial as Denial, ExecResult as ExecResult
+    from .server import EscalateServer as EscalateServer
+    from .session import EscalationSession as EscalationSession
     from .settings import (
-        ApprovalSettings,
-        AuditSettings,
-        EnvSettings,
-        GateName,
-        LimitSettings,
-        NetworkSettings,
-        PathSettings,
-        SandboxName,
-        Settings,
-        UndoSettings,
+        ApprovalSettings as ApprovalSettings,
+        AuditSettings as AuditSettings,
+        EnvSettings as EnvSettings,
+        GateName as GateName,
+        LimitSettings as LimitSettings,
+        NetworkSettings as NetworkSettings,
+        PathSettings as PathSettings,
+        SandboxName as SandboxName,
+        Settings as Settings,
+        UndoSettings as UndoSettings,
     )
-    from .terminal import Terminal
-    from .version import __version__
-
-__all__ = [
-    "Action",
-    "Answer",
-    "AnyPolicy",
-    "Approval",
-    "ApprovalSettings",
-    "Approver",
-    "AuditError",
-    "AuditSettings",
-    "BlockingSession",
-    "BrokerError",
-    "Carry",
-    "Choice",
-    "CodeOptions",
-    "Command",
-    "CommandExecutor",
-    "ConnectEvent",
-    "ConnectPolicy",
-    "Connection",
-    "DecidedBy",
-    "Denial",
-    "DropInShell",
-    "EnvSettings",
-    "EscalateServer",
-    "EscalationSession",
-    "Event",
-    "ExecEvent",
-    "ExecOptions",
-    "ExecRequest",
-    "ExecResult",
-    "ExitEvent",
-    "ExpiredError",
-    "FileEvent",
-    "Gate",
-    "GateName",
-    "Grant",
-    "Inbox",
-    "LayerName",
-    "LimitSettings",
-    "NetworkSettings",
-    "PathSettings",
-    "Policy",
-    "ProgramApprover",
-    "Question",
-    "Reply",
-    "RulesError",
-    "SandboxError",
-    "SandboxName",
-    "SandboxProcess",
-    "Settings",
-    "SettingsError",
-    "Stream",
-    "Surface",
-    "Terminal",
-    "UndoSettings",
-    "Verdict",
-    "Where",
-    "__version__",
-    "find_bash",
-]
+    from .terminal import Terminal as Terminal
+    from .version import __version__ as __version__
 
 # Each name is imported on first use, so that a command loads only what it needs.
 _HOMES = {
@@ -175,6 +132,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():

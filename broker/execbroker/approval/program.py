@@ -16,6 +16,7 @@ from typing import cast, get_args
 import anyio
 
 from ..base.paths import touches
+from ..base.shebang import read_shebang
 from ..base.text import quote
 from ..errors import BrokerError
 from ..question import Answer, Choice, Question, came_by
@@ -47,10 +48,7 @@ def _absolute(path: str) -> str:
 
 
 def _interpreter(program: str) -> list[str]:
-    with suppress(OSError), open(program, "rb") as file:
-        if (line := file.readline(256)).startswith(b"#!"):
-            return [os.path.join("/", os.fsdecode(word)) for word in line[2:].split()[:1]]
-    return []
+    return [os.path.join("/", word) for word in read_shebang(program)[:1]]
 
 
 @asynccontextmanager

@@ -116,11 +116,8 @@ def choose_approver(
     return announcing_inbox(timeout) if streams is None else Person(streams, timeout)
 
 
-def load_setup(
-    args: argparse.Namespace, policy: Policy | None = None, streams: Streams | None = None
-) -> Setup:
-    """`policy` is for a caller that has loaded it already."""
-    policy, settings = load_policy(args) if policy is None else policy, load_settings(args)
+def load_setup(args: argparse.Namespace, streams: Streams | None = None) -> Setup:
+    policy, settings = load_policy(args), load_settings(args)
     approver = choose_approver(args, policy, settings, streams)
     setup = make_setup(policy, **server_options(args, settings, approver))
     if streams and isinstance(approver, Person) and approver.on_terminal and setup.policy.asks:
