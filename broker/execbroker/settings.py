@@ -24,6 +24,8 @@ SandboxName = Literal["auto", "bwrap", "landlock", "container", "none"]
 _Pattern = Annotated[str, msgspec.Meta(pattern=r"\A[^\s=$,\x00]+\Z")]
 
 GATES: tuple[str, ...] = get_args(GateName)
+FIRST_CHOICE = {"gate": "trace", "sandbox": "bwrap"}
+"""What "auto" means wherever it can."""
 SANDBOXES: tuple[str, ...] = get_args(SandboxName)
 SURFACES: tuple[str, ...] = get_args(Surface)
 

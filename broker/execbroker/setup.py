@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -22,13 +22,13 @@ from .policy.layers.administrator import Administrator, settings_for
 from .policy.layers.project import Project
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
 from .sandbox import Backend, Profile, Scratch, Workspace, Writable, default_profile, find_workspace
-from .sandbox.build import plan_view
-from .sandbox.choose import Fallback, UndecidedWritable, choose_backend
+from .sandbox.backends.application import ApplicationSandbox
+from .sandbox.backends.choose import Fallback, UndecidedWritable, backend_named, choose_backend
+from .sandbox.build import fit_to_backend
+from .sandbox.entries import Effect, Entry, Origin
 from .sandbox.patterns import matching, with_writable
-from .sandbox.profile import Bind
 from .sandbox.session_writable import SessionWritable
-from .sandbox.system_files import cannot_enforce
-from .settings import GATES, SANDBOXES, Settings
+from .settings import GATES, SANDBOXES, PathSettings, Settings
 
 if TYPE_CHECKING:
     from .question import Approver
@@ -42,7 +42,8 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """Its profile, which must stay as it is."""
     grant: Grant
     """The files that it reads and its secrets are the agent's alone, whatever they look like."""
-    binds: dict[str, Bind]
+    entries: tuple[Entry, ...]
+    """What its commands see of its files."""
     never_ask: tuple[str, ...]
     """Hosts that the agent can do without, and so is refused where a rule would ask."""
 
@@ -77,9 +78,21 @@ class Setup(Struct, frozen=True, kw_only=True):
     labels: Mapping[str, str] = {}
 
     @property
-    def backend(self) -> str:
-        """The same as `sandbox`, unless that is `auto` and has fallen back."""
-        return "landlock" if self.fallback and self.fallback.taken else self.sandbox
+    def builtin_backend(self) -> type[Backend]:
+        """The one that `sandbox` names. For `auto`, this changes if it falls back."""
+        return backend_named(self.sandbox, self.fallback)
+
+    @property
+    def backend(self) -> type[Backend]:
+        """The one that profiles must suit, which is the application's if it may bring one."""
+        builtin, method = self.builtin_backend, self.executor.sandbox_argv
+        brings_one = getattr(method, "__func__", None) is not CommandExecutor.sandbox_argv
+        return ApplicationSandbox if brings_one and not builtin.has_image else builtin
+
+    @property
+    def confines(self) -> bool:
+        """Whether commands are sure to be in a sandbox."""
+        return self.builtin_backend.confines
 
     @property
     def approvals_off(self) -> bool:
@@ -125,60 +138,51 @@ class Setup(Struct, frozen=True, kw_only=True):
     def choose_backend(self) -> Backend:
         return choose_backend(self.sandbox, self.workspace, self.settings, self.fallback)
 
-    def profile(self, tmpdir: str, *protect: str | os.PathLike[str]) -> Profile:
-        rules = self.policy.files
-        own = [*rules, *self.settings.files, *protect, *(self.agent.files if self.agent else ())]
+    def profile(
+        self, tmpdir: str, logs: Iterable[os.PathLike[str]] = (), programs: Sequence[str] = ()
+    ) -> Profile:
+        """`logs` and `programs` are the session's own, which no sandbox may change."""
+        rules, projects = list(self.policy.files), self.policy.layers["project"].protected
+        for path in projects:
+            rules.remove(path)
+        fixed = self.administrator.settings
         profile = default_profile(
             self.workspace,
             tmpdir=tmpdir,
-            protect=own,
+            protect=[
+                *rules,
+                *self.settings.files,
+                *logs,
+                *(self.agent.files if self.agent else ()),
+            ],
+            programs=programs,
+            project_rules=projects,
+            reloaded=lambda: self.policy.gained,
             paths=self.settings.paths,
+            administrators=PathSettings(
+                protect=fixed.get("paths.protect", ()), hide=fixed.get("paths.hide", ())
+            ),
             keeps_cache=not self.isolated,
         )
-        if self.agent:
-            files = self.agent.grant.read
-            hidden = tuple(dict.fromkeys((*profile.hidden, *files)))
-            texts = profile.texts | {path: b"{}\n" for path in files if path.endswith(".json")}
-            profile = replace(profile, hidden=hidden, texts=texts, binds=self.agent.binds)
         if self.isolated:
             from .sandbox.isolation import isolated
 
-            programs = [os.fspath(path) for path in protect if os.access(path, os.X_OK)]
             profile = isolated(profile, programs)
-        # A rules file is no program, whatever its mode says, and it may be another session's.
-        unseen = set(map(os.path.realpath, rules))
-        visible = tuple(path for path in profile.visible if path not in unseen)
-        return replace(
-            profile,
-            visible=visible,
-            sockets=self.sockets,
-            gained=lambda: self.policy.gained,
-            fixed_hidden=_fixed_paths(self.administrator, "paths.hide", self.workspace),
-            fixed_protected=_fixed_paths(self.administrator, "paths.protect", self.workspace),
-        )
+        sockets = (Entry(path, Effect.SOCKET, Origin.SETTINGS) for path in self.sockets)
+        return profile.changed([*sockets, *(self.agent.entries if self.agent else ())])
 
-    @property
-    def view(self) -> str:
-        """The kind of sandbox that a profile must suit: a backend's name, or "executor"."""
-        own = getattr(self.executor.sandbox_argv, "__func__", None)
-        if own is not CommandExecutor.sandbox_argv and self.sandbox != "container":
-            return "executor"
-        return "bwrap" if self.backend == "auto" else self.backend
-
-    def plan_view(self, profile: Profile, scratch: Scratch) -> Profile:
-        policy = self.policy
-        return plan_view(profile, self.view, scratch.path, policy.grants, policy.escalated_names)
+    def fit(self, profile: Profile, scratch: Scratch) -> Profile:
+        grants, programs = self.policy.grants, self.policy.escalated_names
+        return fit_to_backend(profile, self.backend, scratch.path, grants, programs)
 
     def session_writable(self) -> SessionWritable:
         return SessionWritable(self.workspace, self.policy.grants)
 
-    def writable(self, profile: Profile, backend: str | None = None) -> Writable:
-        """What `profile` lets a sandbox write. `backend` names the one chosen, if one has been."""
-        if backend is None and self.fallback:
+    def expected_writable(self, profile: Profile) -> Writable:
+        """What `profile` would let a sandbox write, for a caller that starts none."""
+        if self.fallback:
             return UndecidedWritable(profile, self.fallback)
-        if (backend or self.sandbox) in ("landlock", "executor"):
-            return Writable.of(profile.writable)  # These protect nothing inside a writable folder.
-        return Writable.unknown() if self.sandbox == "none" else Writable(profile)
+        return self.builtin_backend.writable(profile)
 
 
 def make_setup(
@@ -218,7 +222,8 @@ def make_setup(
     for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
         if name not in names:
             raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
-    if sandbox == "container":
+    kind = backend_named(sandbox)
+    if kind.has_image:
         require_image(settings, surface)
     if policy is not None and not callable(policy):
         raise BrokerError("a policy must be callable: load a rules file with Policy.load")
@@ -250,20 +255,23 @@ def make_setup(
         gate = "trace" if gate == "auto" and allowed_setup.needs_trace_gate(administrator) else gate
         if administrator.settings.get("approvals.approve_with") and is_person(approver):
             approver = None
-    chosen_gate, given_approver = choose_gate(gate, sandbox, surface, on_notice), approver
+    chosen_gate, given_approver = choose_gate(gate, kind.confines, surface, on_notice), approver
     fallback = Fallback(on_notice) if may_fall_back else None
 
     def require_allowed(administrator: Administrator) -> None:
         from .policy.layers.allowed_setup import Choices, is_own_folder
 
-        backend: Any = "landlock" if fallback and fallback.taken else sandbox
+        backend = backend_named(sandbox, fallback)
+        name: Any = backend.name if fallback and fallback.taken else sandbox
         Choices(
-            settings=replace(settings, gate=chosen_gate, sandbox=backend),
+            settings=replace(settings, gate=chosen_gate, sandbox=name),
             flags=flags,
             allow_hosts=hosts,
             sockets=tuple(path for path in socket_paths if not is_own_folder(path)),
             approver=given_approver,
             executor=executor,
+            confines=backend.confines,
+            mounts=backend.mounts,
         ).require_allowed(administrator)
 
     source.require_allowed = require_allowed
@@ -294,8 +302,8 @@ def make_setup(
         fallback=fallback,
         write=tuple(os.path.join(os.getcwd(), os.path.expanduser(path)) for path in written),
     )
-    if setup.requires_network and sandbox in ("landlock", "none"):
-        raise SandboxError(cannot_enforce(sandbox))
+    if setup.requires_network and kind.no_network:
+        raise SandboxError(kind.cannot_enforce_hosts())
     _warn(setup)
     return setup
 
@@ -304,10 +312,9 @@ def _isolated(setup: Setup) -> Setup:
     from .sandbox.isolation import require_isolable
 
     setup = replace(setup, isolated=True, expose=(), fallback=None)
-    if setup.view not in ("bwrap", "container"):
-        what = (
-            "an executor's own sandbox" if setup.view == "executor" else f'sandbox "{setup.view}"'
-        )
+    if not setup.backend.mounts:
+        is_builtin = setup.backend is setup.builtin_backend
+        what = f'sandbox "{setup.sandbox}"' if is_builtin else "an executor's own sandbox"
         raise SandboxError(f'{what} cannot isolate a session: use "bwrap" or "container"')
     require_isolable(setup.workspace, setup.sockets, setup.audit)
     setup.policy.isolated = True
@@ -319,17 +326,13 @@ def settings_in_force(settings: Settings, surface: str) -> Settings:
     return _under(settings_for(surface), _for_surface(settings, surface))
 
 
-def _fixed_paths(administrator: Administrator, key: str, workspace: Workspace) -> tuple[str, ...]:
-    return tuple(map(os.path.realpath, matching(administrator.settings.get(key, ()), workspace)))
-
-
 def _require_open(
     administrator: Administrator, workspace: Workspace, sockets: tuple[str, ...]
 ) -> None:
     """The nearest entry of a profile decides, so a path inside a closed one would open it."""
-    writable = (*workspace.folders, *workspace.extra)
+    writable = workspace.folders
     for key, paths in (("paths.hide", (*writable, *sockets)), ("paths.protect", writable)):
-        closed = _fixed_paths(administrator, key, workspace)
+        closed = [*map(os.path.realpath, matching(administrator.settings.get(key, ()), workspace))]
         for path in paths:
             if within_any(path, closed):
                 raise BrokerError(f"{quote(path)} is refused: it is in the administrator's {key}")
@@ -352,7 +355,7 @@ def _under(fixed: Mapping[str, Any], settings: Settings) -> Settings:
 
 
 def _warn(setup: Setup) -> None:
-    if setup.surface == "gateway" and setup.sandbox == "none":
+    if setup.surface == "gateway" and not setup.confines:
         setup.notify(
             "this gateway has no isolation: whoever can message it can reach your files and "
             'network. Set sandbox = "container" or "bwrap" under [surface.gateway].'

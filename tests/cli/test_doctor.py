@@ -207,7 +207,7 @@ def test_yama_is_judged_for_the_sandbox(scratch, monkeypatch, scope, sandbox, ad
     """The trial passes, as root's does under scope 2. `make test-vm` tries the real scopes."""
     (scratch / "scope").write_text(f"{scope}\n")
     monkeypatch.setattr(ptrace_probe, "YAMA_SCOPE", scratch / "scope")
-    refusal = ptrace_probe.trace_refusal(sandbox)
+    refusal = ptrace_probe.trace_refusal(confined=sandbox != "none")
     assert advice in refusal if advice else refusal is None
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from execbroker import EscalateServer, Policy
 from execbroker.errors import SandboxError
-from execbroker.sandbox import choose
+from execbroker.sandbox.backends.bwrap import Bubblewrap
 from execbroker.sandbox.backends.landlock import Landlock, kernel_abi
 from execbroker.sandbox.hints import sandbox_hint
 from support import EXECBROKER, PYTHON, execbroker, records, require, script, tagged, wait_until
@@ -48,7 +48,7 @@ def run(server):
 @pytest.fixture(params=ABIS)
 def abi(request, monkeypatch):
     require(kernel_abi() >= request.param, f"needs Landlock ABI {request.param}")
-    monkeypatch.setattr(choose, "Landlock", lambda: Landlock(request.param))
+    monkeypatch.setattr(Landlock, "max_abi", request.param)
     return request.param
 
 
@@ -142,7 +142,7 @@ def test_a_short_link_reaches_only_the_kind_of_socket_that_the_gaps_name(
         rules = 'rule("tool", action="escalate", grant=grant(network=True))'
         *others, seqpacket = run(tool if network else probes, rules).split()
     assert len(others) == 6 and set(others) <= {"EACCES", "EISCONN"}
-    assert (seqpacket == "ok") == ("seqpacket" in " ".join(Landlock(abi).gaps())) == (abi < 9)
+    assert (seqpacket == "ok") == ("seqpacket" in " ".join(Landlock().gaps())) == (abi < 9)
 
 
 def test_the_shell_gates_socket_reaches_datagram_sockets_as_the_gaps_say(abi, run, outside):
@@ -150,7 +150,7 @@ def test_the_shell_gates_socket_reaches_datagram_sockets_as_the_gaps_say(abi, ru
         host.bind(f"{outside}/socket")
         gate = "socket.socket(fileno=int(os.environ['ESCALATE_SOCKET']))"
         said = run(python(f"{gate}.sendto(b'x', '{outside}/socket')"), gate="shell")
-    assert said == ("ok\n" if "datagram" in " ".join(Landlock(abi).gaps()) else "EACCES\n")
+    assert said == ("ok\n" if "datagram" in " ".join(Landlock().gaps()) else "EACCES\n")
 
 
 def test_a_denial_arrives_on_every_abi(abi, run, workspace, gate):
@@ -163,7 +163,7 @@ def test_the_gaps_match_what_signals_and_renames_do(abi, run):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         probes = python(f"os.kill({other.pid}, 0)", "os.rename('a', 'b/a')")
         signals, renames = run(f"mkdir a b; {probes}").split()
-    gaps = " ".join(Landlock(abi).gaps())
+    gaps = " ".join(Landlock().gaps())
     assert (signals == "ok") == ("can signal" in gaps) == (abi < 6)
     assert (renames != "ok") == ("cannot be renamed" in gaps) == (abi < 2)
 
@@ -251,15 +251,15 @@ def test_a_credential_in_the_workspace_refuses_the_start(run, workspace, monkeyp
 
 
 def test_a_kernel_without_landlock_is_named(run, monkeypatch):
-    monkeypatch.setattr(choose, "Landlock", lambda: Landlock(0))
+    monkeypatch.setattr(Landlock, "max_abi", 0)
     with pytest.raises(SandboxError, match=r"Linux 5\.13"):
         run("true")
 
 
 def test_a_refused_write_gets_a_hint_under_landlock_alone(run, outside):
     said = run(f"touch {outside}/new").encode()
-    assert "$TMPDIR" in sandbox_hint(said, "landlock")
-    assert sandbox_hint(said, "bwrap") is None
+    assert "$TMPDIR" in sandbox_hint(said, Landlock, "shell")
+    assert sandbox_hint(said, Bubblewrap, "shell") is None
 
 
 @pytest.fixture
@@ -335,7 +335,7 @@ def test_auto_takes_landlock_where_bubblewrap_is_too_old(server, scratch, outsid
 
 
 def test_auto_refuses_where_there_is_neither(apparmor, run, monkeypatch):
-    monkeypatch.setattr(choose, "Landlock", lambda: Landlock(0))
+    monkeypatch.setattr(Landlock, "max_abi", 0)
     with pytest.raises(SandboxError, match=r"AppArmor.*no Landlock"):
         run("true", sandbox="auto")
 

@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from execbroker.sandbox.home.redaction import holds_more, redacted_settings
+from execbroker.sandbox.home.credentials import credential_entries
+from execbroker.sandbox.home.redaction import holds_more
 from support import script
 
 FILES = {
@@ -38,7 +39,7 @@ def usual_places(monkeypatch):
 def test_the_settings_stay_and_the_secrets_go(home, name, as_on_windows):
     text = "\ufeff" + FILES[name].replace("\n", "\r\n") if as_on_windows else FILES[name]
     path = str(script(home / name, text, shebang=None))
-    shown = redacted_settings()[path]
+    shown = {entry.path: entry.text for entry in credential_entries(())}[path]
     assert b"kept.example" in shown and b"SECRET" not in shown and holds_more(path, shown)
     parse = {"toml": tomllib.loads, "json": json.loads, "xml": ElementTree.XML}
     parse.get(name.rpartition(".")[2], str)(shown.decode())
@@ -47,7 +48,7 @@ def test_the_settings_stay_and_the_secrets_go(home, name, as_on_windows):
 def test_a_file_with_no_secret_is_left_alone(home):
     text = '# mine\n[net]\nretry = 2 # tries\n\n[source.a]\ngit = "ssh://git@a.example/b"'
     path = str(script(home / ".cargo/config.toml", text, shebang=None))
-    assert not holds_more(path, redacted_settings()[path])
+    assert path not in [entry.path for entry in credential_entries(())]
 
 
 @pytest.mark.anyio

@@ -14,6 +14,7 @@ from execbroker.base import locations
 from execbroker.errors import SandboxError
 from execbroker.sandbox import Scratch, Writable, choose_backend, default_profile, find_workspace
 from execbroker.sandbox.backends import bwrap
+from execbroker.sandbox.entries import Effect, Entry, Origin
 from support import require, script
 from support.repositories import GIT, git, repository
 
@@ -29,8 +30,8 @@ def session():
 
 @pytest.fixture
 def profile(workspace, session):
-    def make(root=workspace, protect=()):
-        return default_profile(find_workspace(root), tmpdir=session.tmpdir, protect=protect)
+    def make(root=workspace, **own):
+        return default_profile(find_workspace(root), tmpdir=session.tmpdir, **own)
 
     return make
 
@@ -165,7 +166,7 @@ def test_a_host_socket_is_reached_only_if_the_profile_names_it(profile, scratch,
         server.bind(path)
         server.listen()
         assert not connects(profile(), path)
-        assert connects(replace(profile(), sockets=(path,)), path)
+        assert connects(profile().changed([Entry(path, Effect.SOCKET, Origin.SETTINGS)]), path)
 
 
 @pytest.mark.promise(
@@ -186,13 +187,15 @@ def test_a_protected_program_is_visible_in_a_hidden_folder_and_a_log_is_not(prof
     program = script(locations.state_dir() / "bash", "echo ran")
     log = locations.state_dir() / "log"
     log.write_text("secret")
-    assert run(profile(protect=[program, log]), f"{program}; ! cat {log}") == "ran\n"
+    assert (
+        run(profile(protect=[log], programs=[str(program)]), f"{program}; ! cat {log}") == "ran\n"
+    )
 
 
 def test_a_workspace_and_a_program_under_tmp_work(profile, tmp_path):
     program = script(tmp_path / "bash", "touch made")
     (tmp_path / "w").mkdir()
-    run(profile(tmp_path / "w", protect=[program]), str(program))
+    run(profile(tmp_path / "w", programs=[str(program)]), str(program))
     assert (tmp_path / "w/made").exists()
 
 
@@ -226,7 +229,7 @@ def test_execbrokers_own_files_are_protected_in_the_workspace(profile, workspace
         patch.setattr(sys, "prefix", str(workspace / "venv"))
         patch.setattr(locations, "PACKAGE", workspace / "src/execbroker")
         made = profile()
-    made = replace(made, visible=(*made.visible, str(locations.PACKAGE / "bin")))
+    made = made.changed([Entry(str(locations.PACKAGE / "bin"), Effect.SHOW, Origin.EXECBROKER)])
     assert changeable(made, *paths, "state", "execbroker", "execbroker/config.toml") == []
 
 

@@ -4,13 +4,15 @@ import os
 
 import pytest
 
-from execbroker.sandbox import Profile, Workspace, Writable
+from execbroker.sandbox import Profile, Writable
+from execbroker.sandbox.entries import Effect, Entry, Origin
+from execbroker.sandbox.table import PathTable
 from support import script
 
 
 def reach_with(workspace, *holes):
-    root = str(workspace)
-    return Writable(Profile(Workspace(root), (root,), read_only=tuple(map(str, holes))))
+    entries = [Entry(str(hole), Effect.PROTECT, Origin.SETTINGS) for hole in holes]
+    return Writable(Profile(PathTable.of_writable([str(workspace)]).changed(entries)))
 
 
 def test_the_workspace_is_writable_and_its_neighbours_are_not(workspace, outside):

@@ -19,13 +19,14 @@ from ..base.threads import off_loop
 from ..decision import describe
 from ..errors import BrokerError
 from ..keeper.job import Job
-from ..keeper.spawn import Spawn, own_attributes
-from ..keeper.tree import Tree
-from ..model import Command, Verdict
+from ..keeper.spawn import own_attributes
+from ..model import Verdict
 from ..policy.layers.administrator import TIGHTEN
-from ..runtime.launch import LaunchSpec, open_descriptors
+from ..runtime import launch
+from ..runtime.launch import LaunchSpec
 from ..runtime.owner import Owner
-from ..sandbox import Profile, Scratch
+from ..sandbox import Scratch
+from ..sandbox.backends.choose import backend_named
 from ..setup import AgentSetup, Setup
 from . import entry, profile
 from .access import grant_for
@@ -47,7 +48,7 @@ class Agent:
         self._store: Scratch | None = None
 
     def fit(self, setup: Setup) -> Setup:
-        if setup.sandbox not in ("auto", "bwrap"):
+        if not backend_named(setup.sandbox).overlays:
             raise BrokerError(f"a whole agent needs the bwrap sandbox, not {setup.sandbox}")
         if setup.gate != "trace":
             raise BrokerError(
@@ -64,30 +65,18 @@ class Agent:
             name=self._name,
             files=tuple(self._files[-1:]),
             grant=self._grant,
-            binds=self._state.shared,
+            entries=tuple(self._state.for_commands(self._grant.read)),
             never_ask=tuple(map(canonical, self._profile.never_ask)),
         )
-        return replace(setup, sandbox="bwrap", fallback=None, agent=agent)
-
-    def _view(self, usual: Profile, widened: Profile) -> Profile:
-        """The agent reads its copies, so the user's own files stay as hidden as they were."""
-        state = self._state
-        own = {path: bind for path, bind in state.own.items() if bind.source not in usual.hidden}
-        hidden = (path for path in usual.hidden if not state.stands_in_for(path))
-        return replace(
-            widened,
-            hidden=tuple(path for path in hidden if path not in state.own),
-            visible=usual.visible,
-            read_only=tuple(path for path in widened.read_only if path not in self._grant.read),
-            binds=own,
-        )
+        return replace(setup, fallback=None, agent=agent)
 
     async def start(self, owner: Owner, spec: LaunchSpec) -> Job:
-        """Takes the place of `runtime.launch.start`."""
-        app_call, places, setup = ApplicationCall(owner.setup.carry), owner.places, owner.setup
-        await owner.reloader.before_command(app_call)
-        await places.prepare()
-        place = places.fresh(self._grant, traced=True, adjust=partial(self._view, places.profile))
+        return await launch.start(owner, spec, self._begin)
+
+    async def _begin(self, owner: Owner, spec: LaunchSpec, app_call: ApplicationCall) -> Job:
+        places, setup = owner.places, owner.setup
+        adjust = partial(self._state.for_agent, places.profile)
+        place = await places.fresh(self._grant, traced=True, adjust=adjust)
         with ExitStack() as undo, ExitStack() as lent:
             line = undo.enter_context(await place.keeper.open_job())
             cwd, can_write = os.path.realpath(spec.cwd or ""), owner.writable.can_write
@@ -108,13 +97,8 @@ class Agent:
             )
             env = owner.variables.granted(self._grant, place) | {"PWD": cwd}
             env |= {name: profile.expand(text) for name, text in self._profile.env.items()}
-            tree = Tree(
-                place=place,
-                can_write=can_write,
-                env=env,
-                notify=setup.notify,
-                app_call=app_call,
-            )
+            tree = launch.sandbox_tree(owner, env, setup.notify, app_call, place)
+            tree.refusals.tell = None  # The agent has the screen.
             root = tree.root = await owner.requests.admit(request, verdict, tree)
             if root.route.where is None:
                 reason = printable(root.route.verdict.reason) or "the policy does not allow it"
@@ -122,15 +106,11 @@ class Agent:
             root.relaunch = entry.Relaunch(self._profile, request)
             if self._profile.notice:
                 setup.notify(printable(self._profile.notice))
-            command = Command(program=request.path, argv=request.argv, cwd=cwd, env=env)
-            fds = await open_descriptors(line, spec, lent)
-            job = owner.start_job(line, Spawn(command, fds, own_attributes()), tree, traced=True)
+            fds = await launch.open_descriptors(line, spec, lent)
+            first = launch.Start(self.argv, False, cwd, env, fds, own_attributes())
+            job = launch.behind_gate(owner, line, tree, first)
             undo.pop_all()
         job.on_end.append(partial(owner.recorder.exit, root))
-        tree.refusals.last_word = owner.last_word
-        job.moved, job.clock, job.refusals = tree.moved, app_call.clock, tree.refusals
-        if spec.timeout is not None:
-            owner.start(job.enforce_timeout, job.clock.limit(spec.timeout))
         owner.start(self._keep_logins)
         self.log = owner.log.path
         return job

@@ -10,8 +10,10 @@ from __future__ import annotations
 import os
 import sqlite3
 import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,14 +21,30 @@ from ..base import locations
 from ..base.paths import touches, within, within_any
 from ..base.text import quote
 from ..errors import BrokerError
+from ..sandbox.entries import Effect, Entry, Origin
 from ..sandbox.patterns import matching
-from ..sandbox.profile import Bind
+from ..sandbox.profile import Profile
 from ..setup import Setup
 from .copies import Copy
 from .profile import AgentProfile, Folder, expand
 
 _DATABASES = "execbroker"
 _LONGEST = 200
+
+
+class Bind(NamedTuple):
+    """A file or folder of the machine that a sandbox has at some path."""
+
+    source: str
+    writable: bool
+
+    def entries(self, path: str) -> Iterator[Entry]:
+        source = "" if self.source == path else self.source
+        if self.writable:
+            yield Entry(path, Effect.PRIVATE if source else Effect.WRITE, Origin.AGENT, source)
+        else:
+            yield Entry(path, Effect.SHOW, Origin.AGENT, source)
+            yield Entry(path, Effect.PROTECT, Origin.AGENT)
 
 
 class State:
@@ -134,7 +152,33 @@ class State:
             or _matches(entry.name, (*folder.fresh, *folder.quiet))
         )
 
-    def stands_in_for(self, path: str) -> bool:
+    def for_commands(self, secret_files: Iterable[str]) -> Iterator[Entry]:
+        """What the agent's commands see of its files."""
+        for path in secret_files:
+            text = b"{}\n" if path.endswith(".json") else None
+            yield Entry(path, Effect.HIDE, Origin.AGENT, text=text)
+        for path, bind in self.shared.items():
+            yield from bind.entries(path)
+
+    def for_agent(self, usual: Profile, widened: Profile) -> Profile:
+        """The agent reads its copies, so the user's own files stay as hidden as they were."""
+        hidden = usual.paths.select(Effect.HIDE)
+        closed = {entry.path for entry in hidden}
+        own = {path: bind for path, bind in self.own.items() if bind.source not in closed}
+        entries = [each for each in hidden if each.origin is not Origin.OVERLAY]
+        entries += (entry for path, bind in own.items() for entry in bind.entries(path))
+
+        def is_undone(entry: Entry) -> bool:
+            is_read = entry.origin is Origin.GRANT and entry.effect in (Effect.SHOW, Effect.PROTECT)
+            return is_read or entry.origin is Origin.AGENT
+
+        def is_replaced(entry: Entry) -> bool:
+            path = entry.path
+            return entry.effect is Effect.HIDE and (path in self.own or self._stands_in_for(path))
+
+        return widened.changed(entries, drop=is_undone).changed(drop=is_replaced)
+
+    def _stands_in_for(self, path: str) -> bool:
         """Whether the agent has something else than the machine's file at `path`."""
         nearest = max((each for each in self.own if within(path, each)), key=len, default="")
         return bool(nearest) and self.own[nearest].source != nearest

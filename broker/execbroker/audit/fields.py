@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..model import Connection, ExecRequest, Verdict, Where
 from .masking import mask_arguments, mask_text
+
+
+def was_confined(record: Mapping[str, object]) -> bool:
+    """Whether a `sandbox` record says that commands had one. The format has only its name."""
+    return record.get("sandbox") != "none"
 
 
 def exec_fields(

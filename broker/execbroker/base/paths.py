@@ -58,7 +58,7 @@ def open_folder(start: str, names: Iterable[str], *, create: bool = False) -> in
     return fd
 
 
-def lookup(path: str) -> Iterator[tuple[str, os.stat_result | None]]:
+def visited(path: str) -> Iterator[tuple[str, os.stat_result | None]]:
     """Each entry that the kernel would visit to open `path`, links included, by its real name.
 
     A missing entry comes with None, and is passed through as if it were an empty folder.
@@ -92,6 +92,6 @@ def touches(path: str, folders: Iterable[str]) -> bool:
     """Whether opening `path` passes through any of these real folders."""
     folders = tuple(folders)
     try:
-        return any(within_any(entry, folders) for entry, _ in lookup(path))
+        return any(within_any(entry, folders) for entry, _ in visited(path))
     except OSError:
         return True

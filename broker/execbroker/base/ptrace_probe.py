@@ -30,15 +30,15 @@ def _yama_refusal() -> str | None:
         return None
 
 
-def trace_refusal(sandbox: str = "auto") -> str | None:
-    """None if ptrace and seccomp will work in that backend. Else the cause and its fix."""
+def trace_refusal(confined: bool = True) -> str | None:
+    """Why commands cannot be traced, and the fix. They are `confined` if they have a sandbox."""
     try:
         trial = subprocess.run([native("execbroker-keeper"), "--probe"], env={}, check=False)
     except OSError as error:
         raise BrokerError(f"cannot start the keeper: {error.strerror}") from error
     if trial.returncode == 0:
         # Root passes the trial under Yama's scope 2, by a capability that a sandbox takes away.
-        return None if sandbox == "none" else _yama_refusal()
+        return _yama_refusal() if confined else None
     if trial.returncode == errno.ENOTSUP:
         return f"the trace gate is not ported to {os.uname().machine}"
     if (tracer := linux.own_status("TracerPid")) not in (None, "0"):
@@ -51,10 +51,10 @@ def trace_refusal(sandbox: str = "auto") -> str | None:
     return f"the kernel or a security module refuses ptrace or seccomp ({cause})"
 
 
-def choose_gate(name: str, sandbox: str, surface: Surface, notify: Callable[[str], None]) -> Gate:
+def choose_gate(name: str, confined: bool, surface: Surface, notify: Callable[[str], None]) -> Gate:
     if name == "shell":
         return "shell"
-    if (refusal := trace_refusal(sandbox)) is None:
+    if (refusal := trace_refusal(confined)) is None:
         return "trace"
     if name == "trace" or surface != "cli":  # where no person would read the warning
         raise BrokerError(f"the trace gate cannot work: {refusal}")

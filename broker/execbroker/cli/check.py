@@ -50,7 +50,7 @@ def main(args: argparse.Namespace) -> int:
         return 0
     request, planned = preview(setup, argv, os.getcwd())
     verdict, where = planned.route.verdict, planned.route.where
-    if where and setup.sandbox == "none":
+    if where and not setup.confines:
         where = "host"
     explained = [each.explain(request) for each in layers]
     explanation = Explanation(

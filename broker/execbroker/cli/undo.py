@@ -12,7 +12,6 @@ from functools import partial
 from ..base.paths import within, within_any
 from ..base.text import printable, quote
 from ..errors import BrokerError
-from ..filestops.scope import Scope
 from ..sandbox import Workspace, default_profile
 from ..settings import Settings
 from ..undo import choice
@@ -99,7 +98,7 @@ def _protected(folders: list[str], settings: Settings) -> Callable[[str], bool]:
     profile = default_profile(
         workspace, tmpdir=folders[0], protect=settings.files, paths=settings.paths
     )
-    return Scope(profile, None, [], set()).is_protected
+    return lambda path: profile.paths.lookup(path).protected_by is not None
 
 
 def _confirm(root: str, chosen: choice.Choice, plan: Plan, paths: list[str]) -> bool:

@@ -13,8 +13,8 @@ from ..model import ExecRequest
 from ..policy.source import PolicySource
 from ..sandbox import Backend, Profile
 from ..sandbox.backends.container import STAND_INS, Container, shared
+from ..sandbox.entries import Effect
 from ..sandbox.environment import safe_path
-from ..sandbox.profile import PRIVATE
 from . import describe
 from .judge import judge_at_once
 
@@ -32,7 +32,7 @@ class ImageView:
         assert isinstance(container, Container)
         self._container = container
         self._policy = policy
-        self._shared = (*shared(profile), *PRIVATE, *profile.temporary)
+        self._shared = (*shared(profile.paths), *profile.paths.paths(Effect.PRIVATE))
         self._can_write = can_write
         self._path = os.environ.get("PATH", "")
         self._named: dict[str, list[str]] = {}

@@ -24,8 +24,8 @@ def preview(
         raise BrokerError("check takes a program and its arguments, as a list")
     writable, scratch = setup.session_writable(), Scratch()
     try:
-        profile = setup.plan_view(setup.profile(scratch.tmpdir), scratch)
-        writable.add_sandbox(profile, setup.writable(profile))
+        profile = setup.fit(setup.profile(scratch.tmpdir), scratch)
+        writable.add_sandbox(profile, setup.expected_writable(profile))
     finally:
         scratch.remove()
     directory = os.path.realpath(os.path.join(setup.workspace.root, cwd or ""))

@@ -32,9 +32,9 @@ class Recorder:
         self._confined = confined
         self._writable: dict[tuple[object, ...], bool] = {}
 
-    def sandbox(self, backend: str, gate: Gate) -> None:
+    def sandbox(self, backend: str, gate: Gate, confined: bool) -> None:
         """Record which backend the session has, as its first sandbox starts."""
-        self._confined = backend != "none"
+        self._confined = confined
         self.note("sandbox", sandbox=backend, gate=gate)
 
     def policy(self, files: list[dict[str, object]], failure: str = "") -> bool:

@@ -16,7 +16,7 @@ from ..keeper.job import Job
 from ..keeper.places import Place
 from ..runtime import launch
 from ..runtime.owner import Owner
-from ..sandbox.profile import Access, access_at
+from ..sandbox.table import Access
 from ..wire import protocol
 from ..wire.line import Line, close_all
 from ..wire.protocol import Frame
@@ -53,7 +53,7 @@ class DropInCommand(StandIn):
         self._app_call = app_call
         self._variables = variables
 
-    def _place(self) -> Place:
+    async def _place(self) -> Place:
         return self._owner.places.sandbox
 
     def _failure(self, cause: str) -> Ending:
@@ -83,8 +83,8 @@ class DropInCommand(StandIn):
 
     def _is_writable_inside(self, path: str) -> bool:
         """Unlike `can_write`, this says no in doubt, as for /tmp and granted folders."""
-        layout = self._owner.places.profile.layout()
-        return path.startswith("/") and access_at(layout, path) is Access.WRITE
+        table = self._owner.places.profile.paths
+        return path.startswith("/") and table.lookup(path).access is Access.WRITE
 
     def _admit(self, fds: Mapping[int, int], stack: ExitStack) -> dict[int, int]:
         """Pass on the descriptors that give the sandbox no extra access, and filter the rest."""

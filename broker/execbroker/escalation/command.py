@@ -71,13 +71,13 @@ class Escalation(StandIn):
     def _never_started(self, ending: Ending) -> None:
         self._context.recorder.exit(self._ruling, ending)
 
-    def _place(self) -> Place:
+    async def _place(self) -> Place:
         places, route = self._context.places, self._ruling.route
         if route.where == "host":
             return places.host
         if route.where == "sandbox" and route.verdict.watch:
             return places.sandbox
-        return places.fresh(
+        return await places.fresh(
             route.verdict.grant if route.where == "grant" else None, route.verdict.watch
         )
 
@@ -133,7 +133,8 @@ class Escalation(StandIn):
         cwd = self._ruling.request.cwd
         if "host" in (place.where, self._tree.place.where) or not self._tree.rooted:
             return _pin(cwd, callers, cwd)
-        return _pin((place.granted or self._context.places.profile).outside(cwd), callers, cwd)
+        table = (place.granted or self._context.places.profile).paths
+        return _pin(table.lookup(cwd).on_machine, callers, cwd)
 
     async def _request(self) -> ExecRequest:
         """The request to run. If an image's program was judged, the machine's is judged as well."""

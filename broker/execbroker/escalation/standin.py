@@ -44,7 +44,7 @@ class StandIn(ABC):
         return self._used_filter
 
     @abstractmethod
-    def _place(self) -> Place: ...
+    async def _place(self) -> Place: ...
 
     @abstractmethod
     async def _spawn(self, place: Place, line: Line, frame: Frame) -> Job:
@@ -101,8 +101,7 @@ class StandIn(ABC):
         def end_at_once(ending: Ending) -> None:
             """The caller need not wait for this task's turn."""
             try:
-                if not self._told:
-                    self._context.places.reprotect()
+                if not self._context.places.upkeep.is_due():
                     self._tell(ending)
             finally:
                 relay.cancel()
@@ -111,11 +110,11 @@ class StandIn(ABC):
             job.on_end.append(end_at_once)
             await self._relay(job, watch_halts)
         assert job.ending is not None
-        return job.ending
+        return job.ending if self._told else await self._finish(job)
 
     async def _finish(self, job: Job) -> Ending:
         ending = job.ending or await job.wait()
-        self._context.places.reprotect()
+        await self._context.places.upkeep.run()  # The command may have replaced a protected file.
         if self._used_filter is not None:
             await self._used_filter.flush()
         return ending
@@ -124,7 +123,7 @@ class StandIn(ABC):
         async with AsyncExitStack() as undo:
             if self._needs_sandbox():
                 await self._context.places.prepare()
-            place = self._place()
+            place = await self._place()
             undo.push_async_callback(self._context.places.release, place)
             line = undo.enter_context(await place.keeper.open_job())
             frame = await self._wrapper.receive(Kind.CONTEXT, Kind.TERMINAL)

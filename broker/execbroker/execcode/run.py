@@ -25,7 +25,7 @@ from ..runtime.collect import OnOutput, collect
 from ..runtime.launch import LaunchSpec
 from ..runtime.owner import Owner
 from ..sandbox import Writable
-from ..sandbox.profile import Access, access_at
+from ..sandbox.table import Access
 from .tool_server import LARGEST_MESSAGE, Tools, ToolServer, checked
 
 # The program comes through stdin, which has no size limit, needs no file, and is then at its end.
@@ -44,8 +44,11 @@ def choose_python(owner: Owner, given: str | os.PathLike[str] | None) -> tuple[s
     """The interpreter, and whether the sandbox can write it. A search skips writable ones."""
     profile = owner.places.profile
     # `owner.writable` does not know these folders and overlays until the sandbox has started.
-    inside = [Writable.of(profile.writable), *([Writable(profile)] if profile.overlays else [])]
-    confined = owner.setup.sandbox != "none"
+    inside = [
+        Writable.of(profile.paths.writable),
+        *([Writable(profile)] if profile.overlays else []),
+    ]
+    confined = owner.setup.confines
 
     def can_write(path: str) -> bool:
         return any(each.can_write(path) for each in inside) or (
@@ -64,10 +67,9 @@ def choose_python(owner: Owner, given: str | os.PathLike[str] | None) -> tuple[s
     found = [shutil.which(name, path=folder) for folder in folders if os.path.isabs(folder)]
     if given is None and sys.executable and not getattr(sys, "frozen", False):
         found[:0] = sys.executable, os.path.realpath(sys.executable)
-    layout = profile.layout()
     for path in filter(None, found):
         ends = (path, os.path.realpath(path))
-        seen = not confined or {access_at(layout, end) for end in ends} <= _READABLE
+        seen = not confined or {profile.paths.lookup(end).access for end in ends} <= _READABLE
         if seen and not can_write(path):
             return path, False
     raise BrokerError(
@@ -113,7 +115,7 @@ async def run(
         "script", {"sha256": digest, "bytes": len(encoded), "python": program, "tools": [*tools]}
     )
     spec = replace(spec, command=(program, *_ARGUMENTS), allowlist=True)
-    if owner.setup.sandbox == "none":
+    if not owner.setup.confines:
         request = ExecRequest(
             program=os.path.realpath(program),
             path=program,

@@ -14,13 +14,11 @@ from ..sandbox.protect.projects import settings_of
 class Arrivals:
     """Watches the project's settings at the top of the workspace."""
 
-    def __init__(self, root: str, recorder: Recorder, reprotect: Callable[[], None]) -> None:
+    def __init__(self, root: str, recorder: Recorder, renew_mounts: Callable[[], None]) -> None:
         self._recorder = recorder
-        self._reprotect = reprotect
+        self._renew_mounts = renew_mounts
         self._root = root
-        settings = settings_of(root)
-        self.linked = [real for path, real in settings.items() if real != path]
-        self._absent = [path for path in settings.values() if not os.path.lexists(path)]
+        self._absent = [path for path in settings_of(root).values() if not os.path.lexists(path)]
 
     def expect(self, paths: list[str]) -> None:
         """These have come through the broker."""
@@ -29,14 +27,12 @@ class Arrivals:
             for each in self._absent
             if not any(within(path, each) or within(each, path) for path in paths)
         ]
-        if any(map(os.path.islink, paths)):
-            self.linked += [real for path, real in settings_of(self._root).items() if real != path]
 
     def check(self, notify: Callable[[str], None]) -> None:
         """One that is new may be the user's own, so it stays."""
         for path in [path for path in self._absent if _holds_anything(path)]:
             self._absent.remove(path)
-            self._reprotect()
+            self._renew_mounts()
             self._recorder.note("protected", path=path, change="create", action="found")
             notify(
                 f"{quote(path.removeprefix(f'{self._root}/'))} has appeared, and can make programs"

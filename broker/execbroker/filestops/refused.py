@@ -13,7 +13,9 @@ from ..keeper.places import Places
 from ..keeper.refusals import MOST_KEPT, Refusal, program_name
 from ..keeper.tree import Tree
 from ..model import ExecRequest
-from ..sandbox.profile import Access, Profile, access_at
+from ..sandbox.entries import Effect, Origin
+from ..sandbox.home.tools import login_of
+from ..sandbox.table import Access, PathTable
 from ..sandbox.workspace import too_wide
 from .change import Action, FileChange
 
@@ -24,20 +26,12 @@ _CHANGES = {
     Action.CHMOD: "mode",
 }
 _MOST_ARGUMENTS = 64
-# The keeper does not stop at reads. These programs are known to look here for their login.
-_LOGINS = {
-    "aws": ".aws",
-    "az": ".azure",
-    "gcloud": ".config/gcloud",
-    "gh": ".config/gh",
-    "glab": ".config/glab-cli",
-    "twine": ".pypirc",
-    "psql": ".pgpass",
-    "mysql": ".my.cnf",
-    "gpg": ".gnupg",
-    **dict.fromkeys(("kubectl", "helm"), ".kube"),
-    **dict.fromkeys(("ssh", "sftp"), ".ssh"),
+_CLOSED = (Access.READ, Access.HIDDEN)
+_HIDDEN_BY = {
+    Origin.EXECBROKER: "it belongs to execbroker",
+    Origin.ADMINISTRATOR: "the administrator has closed it",
 }
+_MOVES = (Action.UNLINK, Action.RMDIR, Action.RENAME)
 
 
 def _short(path: str) -> str:
@@ -62,16 +56,16 @@ class RefusedFiles:
         self._places = places
         self._recorder = recorder
 
-    def _profile(self, tree: Tree) -> Profile:
-        return tree.place.granted or self._places.profile
+    def _table(self, tree: Tree) -> PathTable:
+        return (tree.place.granted or self._places.profile).paths.latest
 
     def hear(self, change: FileChange, tree: Tree) -> None:
-        if tree.place.where == "host" or self._places.backend_name == "none":
+        if tree.place.where == "host" or not self._places.backend.confines:
             return
-        if not (change.refused or self._landlock_refuses(change, tree)):
+        if not (change.refused or self._is_denied(change, tree)):
             return
-        profile, path = self._profile(tree), change.path
-        if change.action is Action.RENAME and _may_write(profile.current(), path):
+        table, path = self._table(tree), change.path
+        if change.action is Action.RENAME and table.lookup(path).access not in _CLOSED:
             path = change.other
         if _is_incidental(path):
             return
@@ -80,7 +74,7 @@ class RefusedFiles:
         # One command can try a million files. The log gets its first few hundred.
         if len(tree.refusals.all) < MOST_KEPT:
             self._record(change)
-        cause, reason, remedy = self._about_write(profile, path, change, program, tree)
+        cause, reason, remedy = self._about_write(table, path, change, program, tree)
         refusal = Refusal(
             kind="write",
             program=program,
@@ -94,14 +88,14 @@ class RefusedFiles:
         else:
             _note(tree, refusal, cause)
 
-    def _landlock_refuses(self, change: FileChange, tree: Tree) -> bool:
+    def _is_denied(self, change: FileChange, tree: Tree) -> bool:
         """The keeper marks only what a mount refuses."""
-        if self._places.backend_name != "landlock" or change.action is Action.CHMOD:
+        if not self._places.backend.denies_access or change.action is Action.CHMOD:
             return False
-        allowed = (*self._profile(tree).writable, "/dev", "/proc")
+        table = self._table(tree)
         paths = (change.path, change.other) if change.action is Action.RENAME else (change.path,)
         return any(
-            not within_any(path, allowed)
+            not (table.lookup(path).opened_by or within_any(path, ("/dev", "/proc")))
             and os.access(path if _edits(change) else os.path.dirname(path), os.W_OK)
             for path in paths
         )
@@ -118,27 +112,32 @@ class RefusedFiles:
         )
 
     def _about_write(
-        self, profile: Profile, path: str, change: FileChange, program: str, tree: Tree
+        self, table: PathTable, path: str, change: FileChange, program: str, tree: Tree
     ) -> tuple[str, str, str]:
         """What the refusals of one cause have in common, the reason, and the remedy."""
-        if own := _holder(path, (*profile.sealed, *profile.secret)):
-            return own, "it belongs to execbroker, and no rule allows that", ""
-        later = path if any(pattern.covers(path) for pattern in profile.protect) else None
-        if top := _holder(path, profile.protected) or later:
-            return top, "it is protected", "take it out of protect under [paths] in config.toml"
+        entry = table.lookup(path).closed_by
+        if entry and entry.origin <= Origin.PROJECT_RULES:
+            return entry.path, "it belongs to execbroker, and no rule allows that", ""
+        if entry and entry.origin is Origin.ADMINISTRATOR:
+            return entry.path, "the administrator has closed it", ""
+        if entry and entry.origin is Origin.SETTINGS and entry.effect is not Effect.HIDE:
+            return (
+                entry.path,
+                "it is protected",
+                "take it out of protect under [paths] in config.toml",
+            )
         if change.explained:
             return path, "it is protected, and the change was not approved", ""
-        if top := _holder(path, profile.hidden):
-            return top, "the sandbox hides it", _grant(program, "write", top, tree)
-        if top := _holder(path, profile.current().read_only):
-            return top, "it is protected", _grant(program, "write", top, tree)
+        if entry:
+            reason = "the sandbox hides it" if entry.effect is Effect.HIDE else "it is protected"
+            return entry.path, reason, _grant(program, "write", entry.path, tree)
         folder = os.path.dirname(path)
-        if within(path, "/tmp") and self._places.backend_name == "landlock":
+        if within(path, "/tmp") and self._places.backend.denies_access:
             return "/tmp", "under Landlock, /tmp is read-only", "use $TMPDIR"
         is_new = not change.before or path != change.path
         itself = _edits(change) or change.action is Action.CHMOD or too_wide(folder)
         wanted, reason = path if itself else folder, "it is outside the workspace"
-        if profile.isolated:  # No flag or setting would help.
+        if table.isolated:  # No flag or setting would help.
             return folder, reason, ""
         # A mount of one file cannot be renamed, and a lock file that exists stops its tool.
         needs_folder = path.endswith(".lock") if is_new else change.action in _MOVES
@@ -151,45 +150,31 @@ class RefusedFiles:
 
     def failed(self, request: ExecRequest, tree: Tree) -> None:
         """A program has failed. Note any hidden file that it was given, or is known to need."""
-        if tree.place.where == "host" or self._places.backend_name in ("none", "executor"):
+        if tree.place.where == "host" or not self._places.backend.follows_table:
             return
-        profile, program = self._profile(tree), program_name(request)
+        table, program = self._table(tree), program_name(request)
         words = [word.rpartition("=")[2] for word in request.argv[1:_MOST_ARGUMENTS]]
-        if login := _LOGINS.get(program):
-            words.append(os.path.realpath(os.path.expanduser(f"~/{login}")))
-        hidden = tuple(profile.hidden)
-        for path in (os.path.normpath(os.path.join(request.cwd, word)) for word in words if word):
+        words.append(login_of(program) or "")  # The keeper does not stop at reads.
+        for path in (os.path.normpath(os.path.join("/", request.cwd, w)) for w in words if w):
+            status = table.lookup(path)
             if (
-                path.startswith(hidden)
-                and (top := _holder(path, hidden))
-                and access_at(profile.layout(), path) is Access.HIDDEN
+                (entry := status.hidden_by)
+                and status.access is Access.HIDDEN
                 and os.path.exists(path)
             ):
-                ours = _holder(path, profile.secret)
                 refusal = Refusal(
                     kind="read",
                     program=program,
                     target=path,
-                    reason="it belongs to execbroker" if ours else "the sandbox hides it",
-                    remedy="" if ours else _grant(program, "read", path, tree),
+                    reason=_HIDDEN_BY.get(entry.origin, "the sandbox hides it"),
+                    remedy=_grant(program, "read", path, tree) if entry.origin.grant_lifts else "",
                     request=request,
                 )
-                _note(tree, refusal, top)
-
-
-_MOVES = (Action.UNLINK, Action.RMDIR, Action.RENAME)
+                _note(tree, refusal, entry.path)
 
 
 def _edits(change: FileChange) -> bool:
     return change.action is Action.WRITE and stat.S_ISREG(change.before)
-
-
-def _may_write(profile: Profile, path: str) -> bool:
-    return access_at(profile.layout(), path) in (Access.WRITE, Access.PRIVATE, Access.OVERLAID)
-
-
-def _holder(path: str, folders: tuple[str, ...]) -> str | None:
-    return next((folder for folder in folders if within(path, folder)), None)
 
 
 def _grant(program: str, access: str, path: str, tree: Tree) -> str:

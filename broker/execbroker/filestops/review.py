@@ -36,7 +36,7 @@ class Services(Struct, frozen=True):
     decide: Callable[[Proposal, Tree], Awaitable[Outcome]]
     find_git: Callable[[], str | None]
     arrivals: Arrivals
-    reprotect: Callable[[], None]
+    renew_mounts: Callable[[], Awaitable[None]]
     tmpdir: str
 
 
@@ -69,7 +69,8 @@ class Review:
             return False
         self._services.arrivals.expect([edit.path for edit in edits])
         if any(edit.change == "create" for edit in edits):
-            self._services.reprotect()
+            await self._scope.refresh()
+            await self._services.renew_mounts()
         return True
 
     def refuse(self, changes: Sequence[FileChange], why: str) -> None:

@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from functools import cached_property
 
-from ..base.paths import ancestors, within, within_any
+from ..base.paths import within, within_any
+from ..base.threads import off_loop
 from ..decision.routing import Ruling
 from ..model import ExecRequest, Grant
-from ..sandbox import Profile
+from ..sandbox.entries import Effect
 from ..sandbox.grants import granted_writable
-from ..sandbox.protect.stubs import is_commondir
-from ..sandbox.protected_names import (
-    DEPENDENCIES,
-    ENTRIES,
-    SETTINGS,
-    git_folder_of,
-    has_protected_name,
-)
+from ..sandbox.protected_names import DEPENDENCIES, ENTRIES, SETTINGS, git_folder_of
+from ..sandbox.table import Access, PathTable
 from ..wire.protocol import Watch, Watched
 
 _MAKERS = ("init", "clone", "worktree", "submodule", "submodule--helper")
@@ -26,24 +20,19 @@ _OPTIONS_WITH_VALUE = ("-c", "-C", "--git-dir", "--work-tree", "--namespace", "-
 
 
 class Scope:
-    def __init__(
-        self, profile: Profile, grant: Grant | None, linked: list[str], made: set[str]
-    ) -> None:
-        """The session's jobs share the last two.
-
-        `linked` has the real paths that links with protected names lead to. `made` has the git
-        folders that the session has created, in which only a mount protects anything.
-        """
+    def __init__(self, table: PathTable, grant: Grant | None, made: set[str]) -> None:
+        """`made` has the git folders that the session's jobs have created."""
+        self._table = table
         self._made = made
-        self._profile = profile
-        self._folders = profile.workspace.folders
-        self.root = profile.workspace.root
-        self._linked = linked
-        self._granted = granted_writable([grant], profile.workspace).folders if grant else ()
+        self._workspace = workspace = table.names.workspace
+        self._folders, self.root = workspace.folders, workspace.root
+        self._granted = granted_writable([grant], workspace).folders if grant else ()
         self._born: set[str] = set()
-        # With a HEAD of its own, the workspace is a bare repository as soon as .git is spoiled.
-        common = profile.workspace.git_common_dir
-        self._heads = [f"{self.root}/HEAD"] if common and common != self.root else []
+
+    async def refresh(self) -> None:
+        """Have the other methods know of the paths that have appeared by now."""
+        if not self._table.is_current():
+            await off_loop(self._table.current)
 
     def watched(self) -> Iterator[Watched]:
         """What makes the keeper hold all that may be protected."""
@@ -51,58 +40,41 @@ class Scope:
         yield from ((Watch.NAME, f"/{name}") for name in SETTINGS)
         yield from ((Watch.ENTRY, f"/{name}") for name in ENTRIES)
         yield from ((Watch.EXEMPT, f"/{name}") for name in DEPENDENCIES)
-        yield from ((Watch.PATH, path) for path in (*self._linked, *self._heads))
-        yield from ((Watch.MATCH, pattern.loosely()) for pattern in self._profile.protect)
+        names, guarded = self._table.names, self._table.latest.paths(Effect.GUARD)
+        yield from ((Watch.PATH, path) for path in (*guarded, names.head) if path)
+        yield from ((Watch.MATCH, pattern.loosely()) for pattern in names.patterns)
 
     def is_fixed(self, path: str) -> bool:
         """Whether the broker must neither read nor change it for a sandbox, whatever the answer."""
-        return (
-            not within_any(path, self._folders)
-            or within_any(path, self._barred)
-            or self._is_wished(path)
-            # These two grow while a job runs.
-            or within_any(path, (*self._profile.newly_hidden(), *self._profile.gained()))
-        )
-
-    def _is_wished(self, path: str) -> bool:
-        return any(pattern.covers(path) for pattern in self._profile.protect)
-
-    @cached_property
-    def _barred(self) -> list[str]:
-        profile = self._profile
-        fixed = profile.git().fixed if profile.git else profile.read_only
-        paths = (*fixed, *profile.sealed, *profile.hidden, *profile.secret, *profile.restored)
-        paths += tuple(filter(is_commondir, profile.current().stubs))
-        return [path for path in paths if within_any(path, self._folders)]
+        if not within_any(path, self._folders):
+            return True
+        entry = self._table.latest.lookup(path).closed_by
+        return entry is not None and not entry.answer_lifts
 
     def holds_mount(self, folder: str) -> bool:
-        profile = self._profile.current()
-        return any(within(path, folder) for path in (*profile.read_only, *profile.hidden))
+        closed = self._table.latest.select(Effect.PROTECT, Effect.HIDE)
+        return any(within(entry.path, folder) for entry in closed)
 
     def is_mounted(self, path: str) -> bool:
-        return path in self._profile.current().read_only
+        return self._table.latest.layout.get(path) is Access.READ
 
     def is_protected(self, path: str) -> bool:
         # As with mounts, a grant opens a path by naming it or its git folder, not a folder above.
-        common = self._profile.workspace.git_common_dir or ""
+        common = self._workspace.git_common_dir or ""
         return self._is_listed(path) and not any(
             within(path, given) and (within(given, common) or self._is_listed(given))
             for given in self._granted
         )
 
     def _is_listed(self, path: str) -> bool:
-        folder = next((folder for folder in self._folders if within(path, folder)), None)
-        if folder is None:
+        if not within_any(path, self._folders):
             return False
-        if self._is_wished(path) or path in self._heads:
-            return True
-        if has_protected_name(
-            path, folder if folder == self.root else os.path.dirname(folder)
-        ) and ((git_folder_of(path) or path) not in self._made):
-            return True
-        mounts = self._profile.git().read_only if self._profile.git else self._profile.read_only
-        above = [path, *(up for up in ancestors(path) if up.startswith(f"{folder}/"))]
-        return any(up in mounts or up in self._linked for up in above)
+        status = self._table.latest.lookup(path)
+        if (entry := status.protected_by) is None:
+            return False
+        # In a git folder that the session has made, a name alone protects nothing.
+        is_name = status.listed_by is None and entry.answer_lifts
+        return not (is_name and (git_folder_of(path) or path) in self._made)
 
     def is_being_made(self, path: str, ruling: Ruling | None) -> bool:
         """Whether git writes this as part of a repository or worktree that this job has begun."""

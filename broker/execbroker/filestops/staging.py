@@ -87,6 +87,8 @@ class Staging:
     async def answer(self, call: HeldCall, change: FileChange) -> None:
         async with self._turn:
             try:
+                if change.action < Action.LOOK:
+                    await self._scope.refresh()
                 reply = await self._answer(change)
             except OSError as error:
                 reply = _failing(error.errno or errno.EIO)

@@ -45,9 +45,8 @@ class FileStops:
         """Call this just before a job's SPAWN."""
         files, places = JobFiles(self._listeners, tree), self._places
         wanted = list(self._wanted)
-        # The broker cannot tell what an application's own sandbox hides or keeps read-only.
-        if tree.place.where != "host" and places.backend_name not in ("none", "executor"):
-            scope = Scope(places.profile, tree.place.grant, self._arrivals.linked, self._made)
+        if tree.place.where != "host" and places.backend.follows_table:
+            scope = Scope(places.profile.paths, tree.place.grant, self._made)
             files.guard = partial(self._staging, scope, tree)
             files.arrivals = self._arrivals
             wanted += scope.watched()
@@ -56,8 +55,8 @@ class FileStops:
             wanted += [(Watch.REPORTED, overlay.real) for overlay in places.installs]
             files.also_tell = self._note_outside
         else:
-            files.stops, quiet = traced, ["/dev", "/proc", *places.profile.writable]
-            if places.backend_name != "landlock":  # which refuses writes there
+            files.stops, quiet = traced, ["/dev", "/proc", *places.profile.paths.writable]
+            if not places.backend.denies_access:  # Otherwise writes there are refused.
                 quiet.append("/tmp")
         if files.stops:
             wanted += [(Watch.QUIET, folder) for folder in quiet]
@@ -66,14 +65,14 @@ class FileStops:
 
     def _note_outside(self, change: FileChange) -> None:
         """An overlay would go on showing what it saw before this change."""
-        for overlay in self._places.installs:
-            if overlay.takes(change.path) or overlay.takes(change.other):
-                self._places.stale.add(overlay)
+        if overlays := self._places.upkeep.overlays:
+            overlays.note(change.path)
+            overlays.note(change.other)
 
     @cached_property
     def _arrivals(self) -> Arrivals:
         root = self._context.setup.workspace.root
-        return Arrivals(root, self._context.recorder, self._places.reprotect)
+        return Arrivals(root, self._context.recorder, self._places.upkeep.run_soon)
 
     def _staging(self, scope: Scope, tree: Tree, tell: Callable[[FileChange], None]) -> Staging:
         from .review import Services  # Most sessions never touch a protected file.
@@ -84,7 +83,7 @@ class FileStops:
             decide=self._decide,
             find_git=partial(self._find_git, path),
             arrivals=self._arrivals,
-            reprotect=self._places.reprotect,
+            renew_mounts=self._places.upkeep.run,
             tmpdir=os.path.realpath(self._places.tmpdir),
         )
         return Staging(services, scope, tree, tell)

@@ -11,6 +11,7 @@ import msgspec
 
 from ..audit import keys, reader, verifier
 from ..audit.chain import FIRST_PREV
+from ..audit.fields import was_confined
 from ..base.hostnames import canonical, port_number
 from ..base.paths import within
 from ..base.text import printable
@@ -135,7 +136,7 @@ class Log:
             self._last_child.append(0)
             if record["event"] == "sandbox" and record.get("gate") in ("trace", "shell"):
                 self.gate = record["gate"]
-                self._confined = record.get("sandbox") != "none"
+                self._confined = was_confined(record)
             elif record["event"] == "disconnect":
                 failed = record.get("failure") and not record.get("received")
                 if failed and type(record.get("connect")) is int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,20 +14,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..base.tasks import Starter
-from ..base.text import printable, quote
+from ..base.text import quote
 from ..base.threads import off_loop
 from ..bash import find_bash
 from ..decision.recorder import Recorder
 from ..errors import SandboxError
 from ..model import Grant, Where
 from ..sandbox import Backend, Launch, Profile, Scratch, widen
-from ..sandbox.build import granted_view, holds_credential, open_view
-from ..sandbox.home.overlays import refresh
+from ..sandbox.backends.application import ApplicationSandbox
+from ..sandbox.build import fit_to_grant, holds_credential, open_caches
+from ..sandbox.home.overlays import Refresher
 from ..sandbox.profile import Overlay
 from ..sandbox.session_writable import SessionWritable
 from ..sandbox.temporary import unanchored
 from ..setup import Setup
 from .root import RootKeeper
+from .upkeep import SessionUpkeep
 
 if TYPE_CHECKING:
     from ..decision.image import ImageView
@@ -66,19 +68,18 @@ class Places:
         self.writable = writable
         self._recorder = recorder
         self._start = start
-        self._backend: Backend | None = None
+        self._chosen: Backend | None = None
+        self._started: Backend | None = None
         self._prepared = False
         self._preparing = anyio.Lock(fast_acquire=True)
         self._fresh: set[Place] = set()
-        self.backend_name = ""
-        self.furnish: Callable[[Place, str], Awaitable[None]] | None = None
-        """Is awaited for each new sandbox before its first job, with the backend's name."""
+        self.on_start: Callable[[Place, type[Backend]], Awaitable[None]] | None = None
+        """Is awaited for each new sandbox before its first job."""
         self._private: dict[Place, Scratch] = {}
         self._warned: set[str] = set()
-        self._views: dict[str, Profile] = {}
-        self.stale: set[Overlay] = set()
-        """The overlays whose real folders a command outside has changed, until `reprotect`."""
-        self.host = Place("host", RootKeeper(start))
+        self._profiles: dict[type[Backend], Profile] = {}
+        self.upkeep = SessionUpkeep(start)
+        self.host = Place("host", RootKeeper(start, self.upkeep))
         self.sandbox = self._enclosed(lambda: self.profile, traced=setup.gate == "trace")
 
     async def prepare(self) -> None:
@@ -96,39 +97,45 @@ class Places:
     @property
     def profile(self) -> Profile:
         """The profile of the session's sandbox. It changes only if `auto` falls back."""
-        setup, view = self._setup, self._setup.view
-        if view not in self._views:
-            planned = setup.plan_view(self._default_profile, self._scratch)
-            self._views[view] = open_view(planned, view, setup.policy.grants, self._scratch.held)
-        return self._views[view]
+        setup, backend = self._setup, self._setup.backend
+        if backend not in self._profiles:
+            fitted = setup.fit(self._default_profile, self._scratch)
+            profile = open_caches(fitted, backend, setup.policy.grants, self._scratch.held)
+            self._profiles[backend], self.upkeep.overlays = profile, Refresher(profile)
+        return self._profiles[backend]
+
+    @property
+    def backend(self) -> type[Backend]:
+        """That of the latest sandbox, or else the one that the first is expected to have."""
+        return type(self._started) if self._started else self._setup.backend
 
     @property
     def installs(self) -> list[Overlay]:
         """The overlays for installs. There are none until a sandbox has needed the profile."""
-        profile = self._views.get(self._setup.view)
-        return [overlay for overlay in profile.overlays if overlay.installs] if profile else []
+        profile = self._profiles.get(self._setup.backend)
+        return profile.installs if profile else []
 
     @cached_property
     def _default_profile(self) -> Profile:
         shell = [find_bash()] if self._setup.gate == "shell" else []
-        return self._setup.profile(self.tmpdir, self._log, *shell)
+        return self._setup.profile(self.tmpdir, [self._log], shell)
 
     @cached_property
     def image(self) -> ImageView | None:
         """Which programs are the image's, if commands run in containers."""
-        if self._setup.sandbox != "container":
+        if not self._setup.backend.has_image:
             return None
         from ..decision.image import ImageView
 
-        self._backend = self._setup.choose_backend()
-        return ImageView(self._backend, self._setup.policy, self.profile, self.writable.can_write)
+        self._chosen = self._setup.choose_backend()
+        return ImageView(self._chosen, self._setup.policy, self.profile, self.writable.can_write)
 
     def environment(self, variables: dict[str, str], place: Place | None = None) -> dict[str, str]:
         """A sandboxed command's variables, given those that it would have on the machine."""
-        if self.image and self._backend:
-            variables = self._backend.environment(variables)
+        if self.image and self._chosen:
+            variables = self._chosen.environment(variables)
         profile = (place and place.granted) or self.profile
-        if not profile.network and self._setup.view in ("bwrap", "container"):
+        if not profile.network and not self._setup.backend.no_network:
             # The broker goes through the proxy. A client that did would hide its host from rules.
             kept = self._setup.settings.env.passthrough
             variables = {
@@ -138,7 +145,7 @@ class Places:
             }
         return profile.environment(variables)
 
-    def fresh(
+    async def fresh(
         self, grant: Grant | None, traced: bool, adjust: Callable[[Profile], Profile] | None = None
     ) -> Place:
         """A sandbox for one command. Hand it to `release` when that is gone.
@@ -151,24 +158,32 @@ class Places:
         if grant is None:
             place = self._enclosed(lambda: profile, traced=traced, fresh=True)
         else:
-            wide = widen(profile, grant, self.writable.can_write)
+            wide, lost_tmp, private = await off_loop(self._widen, grant, adjust)
             self.writable.add_grant(grant)
-            self._warn_of_own_tmp(wide)
-            private = Scratch(sweep=False) if holds_credential(grant, profile, wide) else None
-            wide = granted_view(wide, (grant, *self._setup.policy.grants), private)
-            wide = adjust(wide) if adjust else wide
+            self._warn_of_own_tmp(lost_tmp)
             place = self._enclosed(
                 lambda: wide, traced=traced, fresh=True, grant=grant, granted=wide
             )
             if private:
                 self._private[place] = private
-                self._scratch.held.callback(private.remove)
         self._fresh.add(place)
         return place
 
-    def _warn_of_own_tmp(self, wide: Profile) -> None:
+    def _widen(
+        self, grant: Grant, adjust: Callable[[Profile], Profile] | None
+    ) -> tuple[Profile, str | None, Scratch | None]:
+        """The profile, the path that costs it the session's /tmp, and its private folder."""
+        wide = widen(self.profile, grant, self.writable.can_write)
+        lost_tmp, private = unanchored(wide).get("/tmp"), None
+        if holds_credential(grant, self.profile, wide):
+            private = Scratch(sweep=False)
+            self._scratch.held.callback(private.remove)
+        wide = fit_to_grant(wide, (grant, *self._setup.policy.grants), private)
+        return adjust(wide) if adjust else wide, lost_tmp, private
+
+    def _warn_of_own_tmp(self, path: str | None) -> None:
         """Such a command would otherwise succeed, and its files in /tmp vanish without a word."""
-        if (path := unanchored(wide).get("/tmp")) and path not in self._warned:
+        if path and path not in self._warned:
             self._warned.add(path)
             self._setup.notify(
                 f"a command whose grant names {quote(path)} gets a /tmp of its own, and its other"
@@ -179,21 +194,13 @@ class Places:
     def loss(self) -> str | None:
         """What to tell the user if one of the session's writable folders has been deleted."""
         names = {self.profile.cache: "cache", self.tmpdir: "TMPDIR"}
-        for folder in self.profile.writable:
+        for folder in self.profile.paths.writable:
             if not os.path.exists(folder):
                 return (
                     f"this session's {names.get(folder, 'folder')}, {quote(folder)}, has been"
                     " moved or deleted: start a new session"
                 )
         return None
-
-    def reprotect(self) -> None:
-        """Protect again, in every sandbox, what a command outside it has replaced."""
-        if self.stale:
-            refresh(self.profile.namespace, self.stale)
-            self.stale.clear()
-        for place in (self.sandbox, *self._fresh):
-            place.keeper.reprotect()
 
     async def release(self, place: Place) -> None:
         if place in self._fresh:
@@ -218,26 +225,28 @@ class Places:
     ) -> Place:
         enclose = partial(self._enclose, lambda: replace(profile(), stops=traced))
         notify = self._setup.notify
-        keeper = RootKeeper(self._start, enclose, self._explain, notify, self._fall_back)
+        keeper = RootKeeper(
+            self._start, self.upkeep, enclose, self._explain, notify, self._fall_back
+        )
         place = Place(
             "sandbox" if grant is None else "grant", keeper, fresh, grant, traced, granted
         )
-        keeper.furnish = partial(self._furnish, place)
+        keeper.prepare = partial(self._prepare_sandbox, place)
         return place
 
-    async def _furnish(self, place: Place) -> None:
-        if self.furnish is not None:
-            await self.furnish(place, self.backend_name)
+    async def _prepare_sandbox(self, place: Place) -> None:
+        if self.on_start is not None:
+            await self.on_start(place, self.backend)
 
     async def _fall_back(self) -> bool:
         """After a failed start: whether `auto` has another backend to try."""
         fallback, workspace = self._setup.fallback, self._setup.workspace
-        if self._backend is None or fallback is None:
+        if self._chosen is None or fallback is None:
             return False
         if not await off_loop(fallback.is_needed, workspace):
             return False
-        if self._backend and self._backend.name == "bwrap":
-            self._backend = None
+        if self._chosen and type(self._chosen) is not self._setup.builtin_backend:
+            self._chosen = None
             self.writable.forget_sandbox()
         return True
 
@@ -245,24 +254,20 @@ class Places:
         self, get_profile: Callable[[], Profile], argv: list[str]
     ) -> AbstractContextManager[Launch]:
         """The sandbox for `argv`: the application's own if it brings one, else the backend's."""
-        setup, profile = self._setup, get_profile()
-        if (own := setup.executor.sandbox_argv(argv, profile.writable)) is not None:
-            if setup.isolated:
-                raise SandboxError("an executor's own sandbox cannot isolate a session")
-            self._begin("executor")
-            return nullcontext(Launch(list(own)))
-        self._backend = self._backend or setup.choose_backend()
-        self._begin(self._backend.name)
-        return self._backend.launch(get_profile(), argv)  # Choosing may have fallen back.
-
-    def _begin(self, backend: str) -> None:
-        """The protected files must be seen before any sandbox can change them."""
-        self.backend_name = backend
+        setup = self._setup
+        if (own := setup.executor.sandbox_argv(argv, get_profile().paths.writable)) is None:
+            backend = self._chosen = self._chosen or setup.choose_backend()
+        elif setup.isolated:
+            raise SandboxError("an executor's own sandbox cannot isolate a session")
+        else:
+            backend = ApplicationSandbox(own)
+        self._started = backend
+        # The protected files must be seen before any sandbox can change them.
         if not self.writable.has_sandbox:
-            self.writable.add_sandbox(self.profile, self._setup.writable(self.profile, backend))
-            self._recorder.sandbox(backend, self._setup.gate)
+            self.writable.add_sandbox(self.profile, backend.writable(self.profile))
+            self._recorder.sandbox(backend.name, setup.gate, confined=backend.confines)
+        return backend.launch(get_profile(), argv)  # Choosing may have fallen back.
 
     def _explain(self, said: str) -> str:
-        if self._backend is not None:
-            return self._backend.explain(said)
-        return f"the application's sandbox did not start: {printable(said) or 'it gave no reason'}"
+        assert self._started is not None
+        return self._started.explain(said)

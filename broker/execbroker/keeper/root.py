@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -19,14 +18,14 @@ from ..base.locations import native
 from ..base.tasks import Starter
 from ..base.threads import off_loop
 from ..errors import BrokerError, ExpiredError, SandboxError
-from ..sandbox import Launch, Upkeep
+from ..sandbox import Launch
 from ..wire.budget import require_reserve
 from ..wire.line import Line, LineClosed, close_all
 from ..wire.protocol import Kind, Lent, ProtocolError
+from .upkeep import SessionUpkeep
 
 PATIENCE = 5  # seconds that a keeper gets to end its tree
 _LAST_CHANCE = 5  # seconds more before it is killed, which may leave stray processes
-_LOOK_AGAIN = 1  # seconds: a protected file that is moved away or made anew gives no event
 
 Enclosure = Callable[[list[str]], AbstractContextManager[Launch]]
 
@@ -48,6 +47,7 @@ class RootKeeper:
     def __init__(
         self,
         start: Starter,
+        upkeep: SessionUpkeep,
         enclose: Enclosure | None = None,
         explain: Callable[[str], str] = "the keeper did not start: {}".format,
         notify: Callable[[str], None] = lambda message: None,
@@ -64,17 +64,16 @@ class RootKeeper:
         self._closed = False
         self._notify = notify
         self._retry = retry
-        self._upkeep: Upkeep | None = None
-        self._watching: anyio.CancelScope | None = None
+        self._upkeep = upkeep
         self._failure: str | None = None
         self._launch = Launch([])
         self._lines = ExitStack()
-        self._connected = False
+        self._connected = self._greeted = False
         self._unanswered = 0
-        self._furnishing = anyio.Lock(fast_acquire=True)
+        self._preparing = anyio.Lock(fast_acquire=True)
         self.meanwhile: Callable[[], None] = lambda: None
         """Is called while the keeper starts, which another core can see to. It must not raise."""
-        self.furnish: Callable[[], Awaitable[None]] | None = None
+        self.prepare: Callable[[], Awaitable[None]] | None = None
         """Is awaited once the keeper runs, and again until it succeeds, before the first job."""
 
     async def open_job(self) -> Line:
@@ -82,12 +81,13 @@ class RootKeeper:
         if not self._ready:
             async with self._lock:
                 await self._boot()
-        if self.furnish is not None:
-            async with self._furnishing:
-                if self.furnish is not None:
-                    await self.furnish()
-                    self.furnish = None
-        self.reprotect()
+        if self.prepare is not None:
+            async with self._preparing:
+                if self.prepare is not None:
+                    await self.prepare()
+                    self.prepare = None
+        if self._launch.upkeep:
+            await self._upkeep.run(self._launch.upkeep)
         self._require_open()
         assert self._line is not None
         ours, theirs = socket.socketpair()
@@ -127,7 +127,8 @@ class RootKeeper:
     @property
     def root(self) -> str:
         """A path under which the broker sees this place's own files, or "" if it has none."""
-        return self._upkeep.root if self._upkeep else ""
+        upkeep = self._launch.upkeep
+        return upkeep.root if upkeep and self._ready and not self._failure else ""
 
     @property
     def shell(self) -> str | None:
@@ -137,17 +138,7 @@ class RootKeeper:
     def explain_ending(self, ending: Ending) -> Ending:
         return self._launch.explain(ending)
 
-    def reprotect(self, settled: bool = True) -> None:
-        """Protect again what was replaced from outside, or else end the sandbox."""
-        if self._upkeep is None or self._line is None or not self._ready or self._closed:
-            return
-        try:
-            self._upkeep.reprotect(settled)
-        except BrokerError as error:
-            self._give_up(error)
-
     def _give_up(self, cause: Exception) -> None:
-        self._upkeep = None
         self._failure = (
             f"the sandbox was ended, as a protected path changed and cannot be protected again "
             f"({cause}): start a new session"
@@ -155,23 +146,6 @@ class RootKeeper:
         if self._line is not None:
             self._line.hang_up()
         self._notify(self._failure)
-
-    async def _watch(self, changes: int, scope: anyio.CancelScope) -> None:
-        if scope.cancel_called:  # and `changes` is closed
-            return
-        try:
-            # It must be edge-triggered: a mount table is always readable, and any poll of it
-            # uses up the POLLPRI that marks a change.
-            with scope, select.epoll() as edges:
-                edges.register(changes, select.EPOLLIN | select.EPOLLET)
-                while self._upkeep is not None:
-                    with anyio.move_on_after(_LOOK_AGAIN) as quiet:
-                        await anyio.wait_readable(edges.fileno())
-                    edges.poll(0)
-                    # Just after an event, whoever deleted a file may be about to write it anew.
-                    self.reprotect(settled=quiet.cancelled_caught)
-        except OSError as error:
-            self._give_up(error)
 
     def _require_open(self) -> None:
         if self._ready and (expiry := self._launch.expiry()):
@@ -192,9 +166,12 @@ class RootKeeper:
                 if sock := await self._launch.connect(line.socket):
                     line = self._line = self._lines.enter_context(Line(sock, self._start))
                 self._connected = True
-            self.meanwhile()
-            await line.receive(Kind.READY)
-            changes = None if self._upkeep is None else self._upkeep.attach()
+            if not self._greeted:
+                self.meanwhile()
+                await line.receive(Kind.READY)
+                self._greeted = True
+            if upkeep := self._launch.upkeep:
+                self._upkeep.add(upkeep, await off_loop(upkeep.attach), self._give_up)
         except SandboxError:
             await self._stop()
             raise
@@ -206,9 +183,6 @@ class RootKeeper:
             if first and self._retry and await self._retry():
                 return await self._boot(first=False)
             raise SandboxError(self._explain(said)) from None
-        if changes is not None:
-            self._watching = anyio.CancelScope()
-            self._start(self._watch, changes, self._watching)
         self._ready = True
 
     async def _start_process(self) -> Line:
@@ -233,7 +207,7 @@ class RootKeeper:
             except OSError as error:
                 raise SandboxError(f"cannot start {launch.argv[0]}: {error.strerror}") from error
             stack.callback(lambda: launch.close(_reap(process)))
-            self._launch, self._upkeep, self._connected = launch, launch.upkeep, False
+            self._launch, self._connected, self._greeted = launch, False, False
             self._stack, self._lines, self._line = stack.pop_all(), lines.pop_all(), line
         return line
 
@@ -252,9 +226,8 @@ class RootKeeper:
         process, line = self._process, self._line
         self._process = self._line = None
         self._ready = False
-        self._upkeep = None
-        if self._watching is not None:
-            self._watching.cancel()
+        if self._launch.upkeep:
+            self._upkeep.remove(self._launch.upkeep)
         if process is None or process.stderr is None or line is None:
             return ""
         said = b""

@@ -12,7 +12,7 @@ from ..base.paths import within_any
 from ..decision import describe
 from ..decision.routing import Ruling
 from ..model import ExecRequest, Gate, Verdict, Where
-from ..sandbox.profile import PRIVATE
+from ..sandbox.table import PRIVATE
 from ..wire.protocol import Frame
 from .job import Job
 from .places import Place

@@ -41,7 +41,7 @@ class Limits:
         self.why_no_cgroup = ""
         if not os.path.exists("/proc/thread-self/children"):
             raise BrokerError("[limits] needs a kernel that is built with CONFIG_PROC_CHILDREN")
-        if setup.view in ("container", "executor"):
+        if setup.backend.has_own_cgroup:
             # Joining ours would take a process out of the cgroup that confines it.
             self.why_no_cgroup = "the sandbox may have a cgroup of its own"
             return

@@ -13,7 +13,7 @@ from ..errors import BrokerError, SandboxError
 from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Place
 from ..keeper.tree import Tree
-from ..sandbox.system_files import cannot_enforce
+from ..sandbox import Backend
 from ..setup import Setup
 from ..wire.protocol import Calls, Kind
 from .caller import Caller, Notices, Requests
@@ -47,22 +47,22 @@ class Network:
         )
         return self._used
 
-    async def enter(self, place: Place, backend: str) -> None:
+    async def enter(self, place: Place, backend: type[Backend]) -> None:
         """Prepare a sandbox that has just started, before it runs anything."""
         if place.grant is not None and place.grant.network:
             return
         gives, expose = self._gives_hosts(place), self._setup.expose
         if not place.keeper.has_own_network:
             if self._setup.requires_network:
-                raise SandboxError(cannot_enforce(backend))
+                raise SandboxError(backend.cannot_enforce_hosts())
             if gives or expose:
-                self._unenforced = cannot_enforce(backend)
-                if backend != "landlock":  # A command could succeed in reaching a denied host.
+                self._unenforced = backend.cannot_enforce_hosts()
+                if not backend.follows_table:  # A command could reach a denied host.
                     self.tell_unenforced()
             return
         inside = Inside(place, self._start, self._notify)
         try:
-            await self._furnish(inside, gives)
+            await self._set_up(inside, gives)
         except (OSError, BrokerError) as error:
             inside.close()
             if gives or expose:
@@ -82,7 +82,7 @@ class Network:
         if self._unenforced:
             self._notify(f"host rules and exposed ports have no effect: {self._unenforced}")
 
-    async def _furnish(self, inside: Inside, gives: bool) -> None:
+    async def _set_up(self, inside: Inside, gives: bool) -> None:
         await inside.serve_names(lambda query: self._outbound.answer(inside, query))
         if gives:
             # With only loopback addresses, glibc's AI_ADDRCONFIG fails a lookup of one family.

@@ -186,5 +186,5 @@ async def _run(
 def explanation(setup: Setup, job: Job, output: bytes) -> list[str]:
     """A line for each thing that a failed command was refused. `output` is the end of its own."""
     is_known = any(each.kind != "exec" for each in job.refusals.all)
-    guess = None if is_known else sandbox_hint(output, setup.backend, setup.gate)
+    guess = None if is_known else sandbox_hint(output, setup.builtin_backend, setup.gate)
     return [*([guess] if guess else []), *job.refusals.explain()]

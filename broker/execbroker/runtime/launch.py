@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from io import FileIO
@@ -22,6 +22,7 @@ from ..bash import find_bash
 from ..decision.judge import OWN_SHELL
 from ..errors import BrokerError, SandboxError
 from ..keeper.job import Job
+from ..keeper.places import Place
 from ..keeper.refusals import Refusals, reads_commands
 from ..keeper.root import PATIENCE, open_pty
 from ..keeper.spawn import Spawn, own_attributes
@@ -79,13 +80,23 @@ class Start(Struct, frozen=True):
     is_native: bool = False
 
 
-async def start(owner: Owner, spec: LaunchSpec) -> Job:
-    """Call this from the application's own task, whose context the command's requests then get."""
+Begin = Callable[[Owner, LaunchSpec, ApplicationCall], Awaitable[Job]]
+
+
+async def start(owner: Owner, spec: LaunchSpec, begin: Begin | None = None) -> Job:
+    """Call this from the application's own task, whose context the command's requests then get.
+
+    `begin` starts the command in another place than the session's sandbox.
+    """
     check(spec)
     app_call = ApplicationCall(owner.setup.carry)
     with anyio.move_on_after(None if spec.timeout is None else spec.timeout + PATIENCE) as starting:
         try:
-            job = await _start(owner, spec, app_call)
+            await anyio.lowlevel.checkpoint_if_cancelled()  # A cancelled caller starts nothing.
+            owner.workers.require_open()
+            await owner.reloader.before_command(app_call)
+            await owner.places.prepare()
+            job = await (begin or _begin)(owner, spec, app_call)
         except ValueError as error:
             raise BrokerError(f"cannot run the command: {error}") from None
         except OSError as error:
@@ -97,11 +108,7 @@ async def start(owner: Owner, spec: LaunchSpec) -> Job:
     return job
 
 
-async def _start(owner: Owner, spec: LaunchSpec, app_call: ApplicationCall) -> Job:
-    await anyio.lowlevel.checkpoint_if_cancelled()  # A cancelled caller starts nothing.
-    owner.workers.require_open()
-    await owner.reloader.before_command(app_call)
-    await owner.places.prepare()
+async def _begin(owner: Owner, spec: LaunchSpec, app_call: ApplicationCall) -> Job:
     directory = os.path.abspath(os.path.join(owner.setup.workspace.root, spec.cwd or ""))
     variables = owner.variables.allowlisted if spec.allowlist else owner.variables
     env, command = spec.env or {}, spec.command
@@ -140,15 +147,19 @@ async def open_descriptors(line: Line, spec: LaunchSpec, lent: ExitStack) -> Map
 
 
 def sandbox_tree(
-    owner: Owner, env: Mapping[str, str], notify: Callable[[str], None], app_call: ApplicationCall
+    owner: Owner,
+    env: Mapping[str, str],
+    notify: Callable[[str], None],
+    app_call: ApplicationCall,
+    place: Place | None = None,
 ) -> Tree:
-    """A new tree in the session's sandbox."""
+    """A new tree in the session's sandbox, or in the one at `place`."""
     if loss := owner.places.loss():
         notify(loss)
     refusals = Refusals(notify)
     refusals.last_word = owner.last_word
     return Tree(
-        place=owner.places.sandbox,
+        place=place or owner.places.sandbox,
         can_write=owner.writable.can_write,
         image=owner.places.image,
         env=env,

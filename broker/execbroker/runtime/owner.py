@@ -111,7 +111,7 @@ class Owner:
         self.scratch, self.log = resources.scratch, resources.log
         self.gate = resources.gate
         """The shell gate for a shell that the application spawns itself."""
-        self.recorder = Recorder(self.log, resources.digests, confined=setup.sandbox != "none")
+        self.recorder = Recorder(self.log, resources.digests, confined=setup.confines)
         self.workers = Workers(self.recorder)
         self.start = self.workers.start
         self.writable = setup.session_writable()
@@ -139,7 +139,7 @@ class Owner:
             self.changes.watched,
         )
         self.network = Network(setup, self.requests, self.recorder, self.start)
-        self.places.furnish = self.network.enter
+        self.places.on_start = self.network.enter
         self.places.sandbox.keeper.meanwhile = self._prepare_for_commands
         self._limits = resources.limits
         self._jobs: set[Job] = set()
@@ -165,7 +165,7 @@ class Owner:
                 from ..network import expose  # noqa: F401
 
     async def _rules_changed(self) -> None:
-        self.places.reprotect()
+        await self.places.upkeep.run()
         await self.network.follow_rules()
 
     def last_word(self, notify: Callable[[str], None]) -> None:

@@ -1,8 +1,8 @@
 """The sandbox: a profile says what commands may touch, and a backend makes it a launch."""
 
 from .backend import Backend, Launch, Upkeep
+from .backends.choose import choose_backend
 from .build import default_profile
-from .choose import choose_backend
 from .grants import granted_writable, widen
 from .profile import Profile
 from .scratch import Scratch

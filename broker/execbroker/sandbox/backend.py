@@ -6,12 +6,16 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from msgspec import Struct
 
 from ..base.ending import Ending
+from ..base.text import printable
+from ..settings import Settings
 from .profile import Profile
+from .workspace import Workspace
+from .writable import Writable
 
 
 class Upkeep(Protocol):
@@ -24,9 +28,13 @@ class Upkeep(Protocol):
         """Call this once the sandbox runs, and watch the descriptor with edge-triggered epoll.
 
         It reports an event whenever a protection may have lapsed. The caller must not close it.
+        This can be slow, and can be called again.
         """
 
-    def reprotect(self, settled: bool) -> None:
+    def is_due(self, settled: bool) -> bool:
+        """Whether `renew` may have something to do. This is quick, and doubt means yes."""
+
+    def renew(self, settled: bool) -> None:
         """Protect again what has lapsed, or raise. If `settled`, protect what was deleted too."""
 
 
@@ -64,7 +72,31 @@ class Launch(Struct):
 
 
 class Backend(ABC):
-    name: str
+    """Code outside `backends/` asks what a backend can do, and never which one it is."""
+
+    name: ClassVar[str]
+    confines: ClassVar[bool] = True
+    """Whether it keeps commands from anything at all."""
+    follows_table: ClassVar[bool] = True
+    """Whether the table of paths says what commands can read and write."""
+    mounts: ClassVar[bool] = False
+    """Whether it can close a path inside a writable folder, and put one file in another's place."""
+    denies_access: ClassVar[bool] = False
+    """Whether it refuses with "Permission denied", which the keeper cannot foresee."""
+    overlays: ClassVar[bool] = False
+    """Whether it can lay a workspace's changes, or an agent's state, over the home folder."""
+    shares_tmp: ClassVar[bool] = False
+    """Whether the session's sandboxes have a /tmp that is theirs alone."""
+    has_image: ClassVar[bool] = False
+    """Whether its programs come from an image, and not from the machine."""
+    has_own_cgroup: ClassVar[bool] = False
+    """Whether it may confine commands to a cgroup that they must not leave."""
+    no_network: ClassVar[str] = ""
+    """Why it has no network of its own, if it has none."""
+
+    @classmethod
+    def make(cls, workspace: Workspace | None, settings: Settings) -> Backend:
+        return cls()
 
     @abstractmethod
     def launch(self, profile: Profile, command: Sequence[str]) -> AbstractContextManager[Launch]:
@@ -78,6 +110,26 @@ class Backend(ABC):
     def gaps(self) -> list[str]:
         """What this backend cannot enforce on this machine."""
 
+    def refusal(self) -> str | None:
+        """Why it can start no sandbox on this machine, if a quick trial can tell."""
+        return None
+
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         """A command's variables inside, given those that it would have on the machine."""
         return variables
+
+    @classmethod
+    def cannot_enforce_hosts(cls) -> str:
+        return f"hosts and exposed ports need bubblewrap or a container, and {cls.no_network}"
+
+    @classmethod
+    def writable(cls, profile: Profile) -> Writable:
+        """What a sandbox with this profile can write."""
+        if not cls.confines:
+            return Writable.unknown()
+        return Writable(profile) if cls.mounts else Writable.of(profile.paths.writable)
+
+
+def own_words(stderr: str) -> str:
+    """What a program that failed has said, on one line."""
+    return "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"

@@ -6,33 +6,35 @@ import os
 import site
 import stat
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from ..base import atomic, locations
-from ..base.paths import homes, lookup, touches, within_any
+from ..base import locations
+from ..base.paths import homes, touches, visited, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from ..model import Grant
 from ..settings import PathSettings
+from .backend import Backend
+from .entries import Effect, Entry, Origin
 from .grants import granted_paths, granted_writable
 from .home.caches import plan_overlays, redirect_caches
-from .home.credentials import credential_paths
+from .home.credentials import copy_settings, credential_entries
 from .home.installs import plan_installs
 from .home.overlays import mount_overlays
-from .home.redaction import holds_more, redacted_settings
-from .patterns import as_patterns, matching
-from .profile import PRIVATE, Profile
+from .patterns import Pattern, as_patterns, matching
+from .profile import Profile
 from .protect.git import GitProtection
-from .protection import Protection
+from .protect.protection import Protection
 from .scratch import Scratch, session_folders
+from .table import PRIVATE, Names, PathTable
 from .temporary import keep_if_anchored, share_temporary
 from .workspace import Workspace
 
 _NO_PATHS = PathSettings()
-# Where the machine's services listen.
+# The machine's services listen here.
 _RUNTIME = ("/run", "/var/run")
 # NixOS and Guix keep the system's programs under /run.
 _SYSTEM_PROGRAMS = ("/run/current-system", "/run/opengl-driver")
@@ -43,22 +45,101 @@ def default_profile(
     *,
     tmpdir: str,
     protect: Iterable[str | os.PathLike[str]] = (),
+    programs: Iterable[str] = (),
+    project_rules: Iterable[str] = (),
+    reloaded: Callable[[], tuple[str, ...]] = tuple,
     paths: PathSettings = _NO_PATHS,
+    administrators: PathSettings = _NO_PATHS,
     keeps_cache: bool = True,
 ) -> Profile:
-    """`protect` names files that must stay as they are. Programs among them stay visible.
+    """`protect` and `programs` name execbroker's own files. The latter stay visible anywhere.
 
-    Without `keeps_cache`, the caches are in `tmpdir`, and so end with the session.
+    `reloaded` returns the rules files that reloads have read by now. Without `keeps_cache`, the
+    caches are in `tmpdir`, and so end with the session.
     """
     tmpdir = os.path.realpath(tmpdir)
     cache = _cache(workspace, tmpdir) if keeps_cache else tmpdir
     writable = (*workspace.folders, tmpdir, cache)
-    texts = {
-        path: text for path, text in redacted_settings().items() if not touches(path, writable)
-    }
-    concealed = list(matching(paths.hide, workspace))
-    wished = [os.path.realpath(path) for path in concealed if os.path.exists(path)]
-    hidden = _hidden([*(path for path in texts if holds_more(path, texts[path])), *wished])
+    entries = [Entry(path, Effect.PRIVATE, Origin.SYSTEM) for path in PRIVATE]
+    entries += (Entry(path, Effect.WRITE, Origin.SESSION) for path in writable)
+
+    protection = Protection(writable, Origin.EXECBROKER)
+    installation, given = _installation(workspace), map(os.path.abspath, (*protect, *programs))
+    routes = _protect_own(protection, [*installation, *given])
+    for path in project_rules:
+        protection.on_behalf_of(Origin.PROJECT_RULES).keep(path)
+
+    patterns: dict[Pattern, Origin] = {}
+    later: dict[Pattern, Origin] = {}
+    chosen: dict[str, Origin] = {}
+    for origin, settings in (
+        (Origin.SETTINGS, _without(paths, administrators)),
+        (Origin.ADMINISTRATOR, administrators),
+    ):
+        patterns |= dict.fromkeys(as_patterns(settings.protect, workspace), origin)
+        later |= dict.fromkeys(as_patterns(settings.hide, workspace), origin)
+        keeper = protection.on_behalf_of(origin)
+        chosen |= {keeper.keep_links(path): origin for path in matching(settings.hide, workspace)}
+        for path in matching(settings.protect, workspace):
+            keeper.keep(path)
+    entries += (_hide(path, origin) for path, origin in chosen.items() if os.path.exists(path))
+    entries += (each for each in credential_entries(writable) if each.path not in chosen)
+    entries += _hide_state_and_services()
+    _require_in_view(workspace, {entry.path for entry in entries if entry.effect is Effect.HIDE})
+
+    covered = [path for path in map(os.path.realpath, installation) if os.path.exists(path)]
+    covered = [path for path in covered if within_any(path, (*PRIVATE, *chosen))]
+    shown = map(os.path.realpath, (f"{locations.PACKAGE}/bin", *programs, *covered))
+    entries += (Entry(path, Effect.SHOW, Origin.EXECBROKER) for path in shown)
+    system = filter(os.path.exists, _SYSTEM_PROGRAMS)
+    entries += (Entry(path, Effect.SHOW, Origin.SYSTEM) for path in system)
+
+    git = GitProtection(workspace, protection)
+    entries += protection.entries
+    names = Names(workspace, patterns)
+    table = PathTable(names, tuple(entries), hide=later, git=git, rules_files=reloaded)
+    env = {"TMPDIR": tmpdir, "XDG_CACHE_HOME": cache}
+    if "XDG_RUNTIME_DIR" in os.environ:
+        env["XDG_RUNTIME_DIR"] = tmpdir  # The real one is hidden.
+    devices = _devices(paths.devices, workspace)
+    return Profile(table, env=env, cache=cache, routes=routes, devices=devices)
+
+
+def _without(paths: PathSettings, others: PathSettings) -> PathSettings:
+    protect = tuple(glob for glob in paths.protect if glob not in others.protect)
+    return PathSettings(protect=protect, hide=tuple(g for g in paths.hide if g not in others.hide))
+
+
+def _protect_own(protection: Protection, files: list[str]) -> tuple[str, ...]:
+    """Protect these files and execbroker's folders. Returns all their paths as they are spelled."""
+    for path in files:
+        protection.keep(path)
+    config, state = str(locations.config_dir()), str(locations.state_dir())
+    protection.reserve_folder(config)
+    protection.reserve_folder(f"{config}/rules")
+    protection.keep_links(state)
+    protection.keep(cache := str(locations.cache_dir()))  # It holds other workspaces' caches.
+    return (*files, config, state, cache)
+
+
+def _hide(path: str, origin: Origin) -> Entry:
+    is_absent = path in ("/", *PRIVATE) or not os.path.exists(path)
+    return Entry(path, Effect.HIDE, origin, masked=is_absent)
+
+
+def _hide_state_and_services() -> Iterator[Entry]:
+    # Only what exists can be hidden, and another session may put a key there at any time.
+    with suppress(OSError):
+        os.makedirs(locations.state_dir(), 0o700, exist_ok=True)
+    states = (str(locations.state_dir()), *(f"{home}/.local/state/execbroker" for home in homes()))
+    for path in (*map(os.path.realpath, states), *session_folders()):
+        yield _hide(path, Origin.EXECBROKER)
+    for path in _runtime_folders():
+        if os.path.isdir(path) and path not in ("/", *PRIVATE, *homes()):
+            yield _hide(path, Origin.SYSTEM)
+
+
+def _require_in_view(workspace: Workspace, hidden: set[str]) -> None:
     if clash := [path for path in workspace.extra if path in hidden]:
         raise SandboxError(f"cannot make {quote(clash[0])} writable, as the sandbox hides it")
     if workspace.root in hidden:
@@ -66,56 +147,6 @@ def default_profile(
             f"{quote(workspace.root)} cannot be the workspace, as the sandbox hides it: "
             "name another folder with --workspace"
         )
-
-    protection = Protection(writable)
-    installation, given = _installation(workspace), [os.path.abspath(path) for path in protect]
-    installed = [protection.keep(path) for path in installation]
-    protection.reserve_folder(str(locations.config_dir()))
-    protection.reserve_folder(str(locations.config_dir() / "rules"))
-    protection.keep_links(str(locations.state_dir()))
-    named = [protection.keep(path) for path in given]
-    sealed = (*protection.read_only, os.path.realpath(locations.cache_dir()))
-    folders = (locations.config_dir(), locations.state_dir(), locations.cache_dir())
-    if protection.exposed(sealed[-1]):  # It holds the caches of other workspaces.
-        protection.keep(str(locations.cache_dir()))
-    for path in concealed:
-        protection.keep_links(path)
-    protected = [protection.keep(path) for path in matching(paths.protect, workspace)]
-    git = GitProtection(workspace, protection)
-
-    covered = (*PRIVATE, *wished)
-    visible = [os.path.realpath(locations.PACKAGE / "bin")]
-    visible += [path for path in named if os.path.isfile(path) and os.access(path, os.X_OK)]
-    visible += [path for path in installed if within_any(path, covered) and os.path.exists(path)]
-    visible += filter(os.path.exists, _SYSTEM_PROGRAMS)
-
-    env = {"TMPDIR": tmpdir, "XDG_CACHE_HOME": cache}
-    if "XDG_RUNTIME_DIR" in os.environ:
-        env["XDG_RUNTIME_DIR"] = tmpdir  # the real one is hidden
-    return Profile(
-        workspace,
-        writable=writable,
-        read_only=tuple(protection.read_only),
-        hidden=hidden,
-        visible=tuple(visible),
-        env=env,
-        cache=cache,
-        protected=tuple(protected),
-        protect=as_patterns(paths.protect, workspace),
-        hide=as_patterns(paths.hide, workspace),
-        devices=_devices(paths.devices, workspace),
-        texts={path: texts[path] for path in hidden if path in texts and path not in wished},
-        stubs=protection.stubs,
-        restored=protection.restored,
-        sealed=sealed,
-        secret=(*map(os.path.realpath, _state_folders()), *session_folders()),
-        routes=(*installation, *given, *map(str, folders)),
-        git=git.current,
-    )
-
-
-def _state_folders() -> list[str]:
-    return [str(locations.state_dir()), *(f"{home}/.local/state/execbroker" for home in homes())]
 
 
 def _devices(patterns: Iterable[str], workspace: Workspace) -> tuple[str, ...]:
@@ -128,23 +159,9 @@ def _devices(patterns: Iterable[str], workspace: Workspace) -> tuple[str, ...]:
     return tuple(path for path in found if not within_any(os.path.realpath(path), own))
 
 
-def runtime_folders() -> list[str]:
+def _runtime_folders() -> list[str]:
     folders = [*_RUNTIME, os.environ.get("XDG_RUNTIME_DIR", "")]
     return [os.path.realpath(path) for path in folders if os.path.isabs(path)]
-
-
-def _hidden(more: list[str]) -> tuple[str, ...]:
-    state = locations.state_dir()
-    # Only what exists can be hidden, and another session may put a key there at any time.
-    with suppress(OSError):
-        os.makedirs(state, 0o700, exist_ok=True)
-    folders = [*runtime_folders(), *_state_folders()]
-    paths = [os.path.realpath(path) for path in folders if os.path.isabs(path)]
-    paths = [path for path in paths if os.path.isdir(path)] + credential_paths()
-    # A variable such as GNUPGHOME may name one of these, which must not be hidden whole.
-    ordinary = {"/", *PRIVATE, *homes()}
-    paths = [path for path in paths if path not in ordinary]
-    return tuple(dict.fromkeys(paths + [path for path in more if path not in ("/", *PRIVATE)]))
 
 
 def _installation(workspace: Workspace) -> list[str]:
@@ -175,35 +192,41 @@ def _cache(workspace: Workspace, tmpdir: str) -> str:
     return tmpdir
 
 
-def plan_view(
-    profile: Profile, backend: str, store: str, grants: Sequence[Grant], programs: Iterable[str]
+def fit_to_backend(
+    profile: Profile,
+    backend: type[Backend],
+    store: str,
+    grants: Sequence[Grant],
+    programs: Iterable[str],
 ) -> Profile:
-    """All that decides what a sandbox can write. It makes folders only in `store`.
+    """Add all else that decides what a sandbox can write. This makes folders only in `store`.
 
     `grants` and `programs` are those that the rules name.
     """
-    if backend in ("bwrap", "landlock") and not profile.isolated:
+    if backend.follows_table and not backend.has_image and not profile.paths.isolated:
         profile = _keep_path(profile)
-    if backend in ("bwrap", "container"):
+    if backend.shares_tmp:
         named = [*granted_paths(grants, profile.workspace), *filter(os.path.isabs, programs)]
         profile = share_temporary(profile, store, named)
-    if backend == "bwrap":
+    if backend.overlays:
         granted = granted_writable(grants, profile.workspace).folders
         profile = plan_installs(plan_overlays(profile, granted), granted)
     return profile
 
 
-def open_view(profile: Profile, backend: str, grants: Sequence[Grant], stack: ExitStack) -> Profile:
-    """Make the caches of a planned profile ready, until `stack` closes."""
-    if backend == "none":
+def open_caches(
+    profile: Profile, backend: type[Backend], grants: Sequence[Grant], stack: ExitStack
+) -> Profile:
+    """Make the caches of a fitted profile ready, until `stack` closes."""
+    if not backend.confines:
         return profile
-    if backend == "landlock":
-        profile = _copy_settings(profile)
+    if backend.denies_access:
+        profile = copy_settings(profile)
     granted = granted_writable(grants, profile.workspace).folders
     return redirect_caches(mount_overlays(profile, stack), granted, profile.cache)
 
 
-def granted_view(profile: Profile, grants: Sequence[Grant], private: Scratch | None) -> Profile:
+def fit_to_grant(profile: Profile, grants: Sequence[Grant], private: Scratch | None) -> Profile:
     """Fit a widened profile to its command. `grants` has the command's own, and the rules'.
 
     It has nothing that other commands have installed in the home folder.
@@ -215,64 +238,37 @@ def granted_view(profile: Profile, grants: Sequence[Grant], private: Scratch | N
         return profile
     granted = granted_writable(grants, profile.workspace).folders
     if private is None:
-        caches = tuple(overlay for overlay in profile.overlays if not overlay.installs)
-        return redirect_caches(replace(profile, overlays=caches), granted, profile.cache)
-    copies = {path: copy for path, copy in profile.copies.items() if path in profile.hidden}
+        caches = (overlay for overlay in profile.overlays if not overlay.installs)
+        return redirect_caches(profile.with_overlays(caches), granted, profile.cache)
+    copies = {path: copy for path, copy in profile.copies.items() if path in profile.paths.texts}
     lifted = {*profile.copies.values()} - {*copies.values()}
     env = {name: value for name, value in profile.env.items() if value not in lifted}
-    profile = replace(
-        profile,
-        writable=(*profile.writable, private.tmpdir),
-        overlays=(),
-        copies=copies,
-        env=env | {"XDG_RUNTIME_DIR": private.tmpdir},
-    )
+    profile = profile.with_overlays(()).changed([Entry(private.tmpdir, Effect.WRITE, Origin.GRANT)])
+    profile = replace(profile, copies=copies, env=env | {"XDG_RUNTIME_DIR": private.tmpdir})
     return redirect_caches(keep_if_anchored(profile), granted, private.tmpdir)
 
 
 def holds_credential(grant: Grant, usual: Profile, widened: Profile) -> bool:
-    uncovers = not set(usual.current().hidden) <= set(widened.hidden)
-    return bool(grant.read or grant.sockets or grant.secrets) or uncovers
+    uncovers = set(usual.paths.latest.paths(Effect.HIDE)) - set(widened.paths.paths(Effect.HIDE))
+    return bool(grant.read or grant.sockets or grant.secrets or uncovers)
 
 
 def _keep_path(profile: Profile) -> Profile:
     """Keep the parts of PATH that lie in a runtime folder, where fnm links to the chosen Node."""
-    runtime, links, visible = runtime_folders(), dict(profile.links), list(profile.visible)
-    secret = [path for path in (*profile.hidden, *profile.secret) if path not in runtime]
+    runtime, links, entries = _runtime_folders(), dict(profile.links), []
+    barred = [
+        path for path in profile.paths.paths(Effect.HIDE, Effect.WRITE) if path not in runtime
+    ]
     for folder in os.get_exec_path():
         if not (os.path.isabs(folder) and os.path.isdir(folder)):
             continue
         with suppress(OSError):
-            way = [(entry, status) for entry, status in lookup(folder) if status]
-            if not way or any(within_any(entry, (*secret, *profile.writable)) for entry, _ in way):
+            way = [(path, status) for path, status in visited(folder) if status]
+            if not way or any(within_any(path, barred) for path, _ in way):
                 continue
-            for entry, status in way:
-                if stat.S_ISLNK(status.st_mode) and within_any(entry, (*runtime, "/tmp")):
-                    links[entry] = os.readlink(entry)
+            for path, status in way:
+                if stat.S_ISLNK(status.st_mode) and within_any(path, (*runtime, "/tmp")):
+                    links[path] = os.readlink(path)
             if within_any(os.path.dirname(real := os.path.realpath(folder)), runtime):
-                visible.append(real)
-    return replace(profile, links=links, visible=tuple(visible))
-
-
-def _copy_settings(profile: Profile) -> Profile:
-    """Landlock cannot show one file in the place of another, so variables and links name copies."""
-    copies = {}
-    for path, text in profile.texts.items():
-        name = locations.path_key(path, 16)
-        folder = f"{os.path.realpath(locations.cache_dir())}/settings/{name}"
-        with suppress(OSError):
-            os.makedirs(folder, 0o700, exist_ok=True)
-            atomic.write(copy := f"{folder}/{os.path.basename(path)}", text)
-            copies[path] = copy
-    config = locations.xdg_folder("XDG_CONFIG_HOME")
-    env = dict(profile.env)
-    for variable, usual in (
-        ("npm_config_userconfig", ["~/.npmrc"]),
-        ("PIP_CONFIG_FILE", ["~/.pip/pip.conf", f"{config}/pip/pip.conf"]),
-        ("UV_CONFIG_FILE", [f"{config}/uv/uv.toml"]),
-    ):
-        named = variable.upper() if variable.upper() in os.environ else variable
-        for path in [os.environ[named]] if named in os.environ else usual:
-            if (real := os.path.realpath(os.path.expanduser(path))) in copies:
-                env[named] = copies[real]
-    return replace(profile, copies=copies, env=env)
+                entries.append(Entry(real, Effect.SHOW, Origin.SYSTEM))
+    return replace(profile.changed(entries), links=links)

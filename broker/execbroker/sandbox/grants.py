@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import stat
@@ -10,12 +11,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ..base.paths import lookup, open_folder, within, within_any
+from ..base.paths import open_folder, visited, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from ..model import Grant
-from .profile import PRIVATE, Profile
-from .protection import Protection
+from .entries import Effect, Entry, Origin
+from .profile import Profile
+from .protect.protection import Protection
+from .table import PRIVATE, PathTable
 from .workspace import Workspace
 from .writable import Writable
 
@@ -27,63 +30,49 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
 
     `can_write` tells what any sandbox of the session could have changed.
     """
-    profile = profile.current()
-    workspace = profile.workspace
+    table, workspace = profile.paths.current(), profile.workspace
     own = [os.path.realpath(path) for path in _expand(grant.write, workspace)]
     links: dict[str, str] = {}
 
     def movable(link: str) -> bool:
         folder = os.path.dirname(link)
-        return within_any(folder, (*profile.writable, *own)) or can_write(folder)
+        return within_any(folder, (*table.writable, *own)) or can_write(folder)
 
-    def resolve(given: Iterable[str], barred: Iterable[str]) -> list[str]:
+    def resolve(given: Iterable[str], writes: bool = False) -> list[str]:
         paths = [_follow(path, movable, links) for path in _expand(given, workspace)]
         for path in paths:
-            _require_grantable(path, profile, barred)
+            _require_grantable(path, table, writes)
         return paths
 
-    write = resolve(grant.write, (*profile.secret, *profile.sealed))
-    read = list(filter(os.path.exists, resolve(grant.read, profile.secret)))
-    sockets = list(filter(os.path.exists, resolve(grant.sockets, profile.secret)))
-    for paths, fixed, does in (
-        ((*write, *read, *sockets), profile.fixed_hidden, "hides"),
-        (write, profile.fixed_protected, "protects"),
-    ):
-        for path in paths:
-            if within_any(path, fixed):
-                raise _refusal(path, f"the administrator {does} it")
-
-    def lifted(hole: str) -> bool:
-        # A grant unprotects a path only by naming it or its git folder, not a folder above.
-        named = hole in write or any(within(hole, p) and _in_git(p, workspace) for p in write)
-        return named and not _owned(hole, profile, (*profile.sealed, *profile.fixed_protected))
-
+    write = resolve(grant.write, writes=True)
+    read = list(filter(os.path.exists, resolve(grant.read)))
+    sockets = list(filter(os.path.exists, resolve(grant.sockets)))
+    git_folders = [path for path in write if _in_git(path, workspace)]
     for path in write:
         # In a git folder, a missing path is more likely a file that the command is to make.
-        if not os.path.lexists(path) and not _in_git(path, workspace):
+        if not os.path.lexists(path) and path not in git_folders:
             _make_folder(path)
-    writable = (*profile.writable, *filter(os.path.exists, write))
-    protection = _seal(profile, writable)
+    opened = tuple(filter(os.path.exists, write))
+
+    def is_lifted(entry: Entry) -> bool:
+        if entry.effect is Effect.HIDE:
+            return entry.path in (*write, *read, *sockets)
+        # A grant unprotects a path only by naming it or its git folder, not a folder above.
+        is_named = entry.path in write or within_any(entry.path, git_folders)
+        protects = entry.effect in (Effect.PROTECT, Effect.GUARD, Effect.RESTORE)
+        return is_named and protects and not _bar(entry.path, table, writes=True)
+
     # What `read` uncovers stays read-only even in a writable folder.
-    uncovered = [path for path in (*read, *sockets) if path in profile.hidden and path not in write]
-    kept = [hole for hole in profile.read_only if not lifted(hole)]
-    stubs = {path: text for path, text in profile.stubs.items() if not lifted(path)}
-    restored = {path: target for path, target in profile.restored.items() if not lifted(path)}
+    uncovered = {*read, *sockets}.intersection(table.paths(Effect.HIDE)).difference(write)
+    given = {Effect.WRITE: opened, Effect.SHOW: read, Effect.SOCKET: sockets}
+    entries = [Entry(path, effect, Origin.GRANT) for effect in given for path in given[effect]]
+    entries += (Entry(path, Effect.PROTECT, Origin.GRANT) for path in sorted(uncovered))
+    widened = table.changed([*entries, *_seal(profile, table, opened)], drop=is_lifted)
     # A command that may change git's files must be able to finish what it creates.
-    changes_git = len(kept) < len(profile.read_only) or any(_in_git(p, workspace) for p in write)
-    return replace(
-        profile,
-        writable=writable,
-        read_only=(*kept, *protection.read_only, *uncovered),
-        hidden=tuple(path for path in profile.hidden if path not in (*write, *uncovered)),
-        visible=(*profile.visible, *read),
-        sockets=(*profile.sockets, *sockets),
-        network=profile.network or grant.network,
-        links=profile.links | links,
-        stubs=stubs | protection.stubs,
-        restored=restored | protection.restored,
-        git=None if changes_git else profile.git,
-    )
+    if git_folders or any(map(is_lifted, table.select(Effect.PROTECT))):
+        widened = dataclasses.replace(widened, git=None)
+    network = profile.network or grant.network
+    return replace(profile, paths=widened, network=network, links=profile.links | links)
 
 
 def granted_writable(grants: Iterable[Grant], workspace: Workspace) -> Writable:
@@ -135,7 +124,7 @@ def _follow(path: str, movable: Callable[[str], bool], links: dict[str, str]) ->
     real = os.path.realpath(path)
     end = "/"
     try:
-        for entry, status in lookup(path):
+        for entry, status in visited(path):
             if status and stat.S_ISLNK(status.st_mode):
                 if movable(entry):
                     why = f"a sandbox could re-point the link {quote(entry)}: grant the real path"
@@ -149,22 +138,23 @@ def _follow(path: str, movable: Callable[[str], bool], links: dict[str, str]) ->
     return real
 
 
-def _require_grantable(path: str, profile: Profile, barred: Iterable[str]) -> None:
+def _require_grantable(path: str, table: PathTable, writes: bool) -> None:
     if path in ("/", *PRIVATE):
         raise _refusal(path, "it is too wide: name a path inside it")
     if within_any(path, ("/proc", "/dev")) and not path.startswith("/dev/shm/"):
         raise _refusal(path, "each sandbox has a /proc and a /dev of its own")
-    if _owned(path, profile, barred):
-        raise _refusal(path, "it belongs to execbroker")
+    if entry := _bar(path, table, writes):
+        does = "hides" if entry.effect is Effect.HIDE else "protects"
+        is_theirs = entry.origin is Origin.ADMINISTRATOR
+        why = f"the administrator {does} it" if is_theirs else "it belongs to execbroker"
+        raise _refusal(path, why)
 
 
-def _owned(path: str, profile: Profile, folders: Iterable[str]) -> bool:
-    """Whether it is in one of `folders`, and not in a writable folder inside that (TMPDIR)."""
-    roots = [root for root in profile.writable if within(path, root)]
-    return any(
-        within(path, folder) and not any(within(root, folder) for root in roots)
-        for folder in folders
-    )
+def _bar(path: str, table: PathTable, writes: bool) -> Entry | None:
+    """The entry that keeps every grant from reading `path`, or from writing it."""
+    status = table.lookup(path)
+    entry = status.closed_by if writes else status.hidden_by
+    return entry if entry and not entry.origin.grant_lifts else None
 
 
 def _in_git(path: str, workspace: Workspace) -> bool:
@@ -172,11 +162,11 @@ def _in_git(path: str, workspace: Workspace) -> bool:
     return common is not None and within(path, common)
 
 
-def _seal(profile: Profile, writable: tuple[str, ...]) -> Protection:
+def _seal(profile: Profile, table: PathTable, opened: tuple[str, ...]) -> Iterable[Entry]:
     """Protect those of execbroker's own paths that the grant would expose, missing ones too."""
-    protection = Protection(writable[len(profile.writable) :])
-    for path in profile.sealed:
-        if within_any(path, profile.writable):
+    protection = Protection(opened, Origin.EXECBROKER)
+    for path in table.paths(Effect.PROTECT, origin=Origin.EXECBROKER):
+        if within_any(path, table.writable):
             continue
         if protection.exposed(path) and not os.path.lexists(os.path.dirname(path)):
             _make_folder(os.path.dirname(path))  # or all of ~/.config would be the stub
@@ -184,7 +174,7 @@ def _seal(profile: Profile, writable: tuple[str, ...]) -> Protection:
             protection.reserve_folder(path)
     for path in profile.routes:
         protection.keep_links(path)
-    return protection
+    return protection.entries
 
 
 def _make_folder(path: str) -> None:

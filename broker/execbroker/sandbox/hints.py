@@ -1,13 +1,15 @@
 """Guessing from a failed command's output what was refused, where no keeper could see it.
 
-The shell gate sees no write. Under Landlock, no gate sees a connection.
+The shell gate sees no write. Without a network of the sandbox's own, no gate sees a connection.
 """
 
 from __future__ import annotations
 
 import re
 
-TAIL = 16384  # bytes of the end of the output that are looked at
+from .backend import Backend
+
+TAIL = 16384  # So many bytes at the end of the output are looked at.
 
 _WRITE = (
     rb"read-only file ?system|\bEROFS\b",
@@ -24,7 +26,7 @@ _LANDLOCK_NETWORK = (
     'under Landlock the sandbox has no network; rule("PROGRAM", action="escalate",'
     " grant=grant(network=True)) gives it to one program",
 )
-# Under any other backend, this error is the file's own doing.
+# Where mounts do the refusing, this error is the file's own doing.
 _LANDLOCK_FILES = (
     rb"permission denied|\bEACCES\b",
     "the sandbox forbids writes outside the workspace and $TMPDIR (so to /tmp), and reading"
@@ -32,9 +34,9 @@ _LANDLOCK_FILES = (
 )
 
 
-def sandbox_hint(output: bytes, backend: str = "", gate: str = "shell") -> str | None:
-    hints = [_LANDLOCK_NETWORK] if backend == "landlock" else []
-    if gate == "shell" and backend != "none":
-        hints += [_WRITE, _LANDLOCK_FILES if backend == "landlock" else _HOSTS]
+def sandbox_hint(output: bytes, backend: type[Backend], gate: str) -> str | None:
+    hints = [_LANDLOCK_NETWORK] if backend.denies_access else []
+    if gate == "shell" and backend.confines:
+        hints += [_WRITE, _LANDLOCK_FILES if backend.denies_access else _HOSTS]
     tail = output[-TAIL:]
     return next((hint for sign, hint in hints if re.search(sign, tail, re.IGNORECASE)), None)

@@ -6,6 +6,7 @@ from nothing and is shown the system's folders, where the default one starts fro
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from ..base.locks import locked_folder
 from ..base.paths import homes, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
+from .entries import Effect, Entry, Origin
 from .profile import Profile
 from .scratch import Scratch
 from .workspace import Workspace
@@ -50,14 +52,14 @@ def isolated(profile: Profile, programs: Iterable[str]) -> Profile:
     shown = _shown()
     own = (str(locations.config_dir()), str(locations.cache_dir()), *homes())
     private = [path for path in map(os.path.realpath, own) if path not in _NOT_HOMES]
-    visible = map(os.path.realpath, (f"{locations.PACKAGE}/bin", *programs))
-    return replace(
-        profile,
-        isolated=True,
-        visible=(*(path for path in shown if path not in profile.hidden), *visible),
-        hidden=(*profile.hidden, *(path for path in private if within_any(path, shown))),
-        links={path: os.path.realpath(path) for path in _SYSTEM if os.path.islink(path)},
-    )
+    hidden = (path for path in private if within_any(path, shown))
+    needed = map(os.path.realpath, (f"{locations.PACKAGE}/bin", *programs))
+    entries = [Entry(path, Effect.SHOW, Origin.SYSTEM) for path in shown]
+    entries += (Entry(path, Effect.SHOW, Origin.EXECBROKER) for path in needed)
+    entries += (Entry(path, Effect.HIDE, Origin.SYSTEM) for path in hidden)
+    table = profile.paths.changed(entries, drop=lambda entry: entry.effect is Effect.SHOW)
+    links = {path: os.path.realpath(path) for path in _SYSTEM if os.path.islink(path)}
+    return replace(profile, paths=dataclasses.replace(table, isolated=True), links=links)
 
 
 def claim(workspace: Workspace, scratch: Scratch) -> None:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..base import locations
-from ..base.paths import lookup, within, within_any
+from ..base.paths import visited, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from .protected_names import DEPENDENCIES
@@ -106,7 +106,7 @@ def with_writable(
 def _objection(path: str, writable: tuple[str, ...]) -> str | None:
     if not os.path.exists(path):
         return "does not exist"
-    for entry, status in lookup(path):
+    for entry, status in visited(path):
         if status and stat.S_ISLNK(status.st_mode) and within_any(entry, writable):
             return f"leads through {quote(entry)}, a link that a sandbox could re-point"
     real = os.path.realpath(path)

@@ -33,7 +33,7 @@ class SessionWritable:
         return (*self._own_folders, *self._granted.folders)
 
     def add_sandbox(self, profile: Profile, writable: Writable) -> None:
-        self._sandbox, self._own_folders = writable, profile.writable
+        self._sandbox, self._own_folders = writable, profile.paths.writable
         self.version += 1
 
     def forget_sandbox(self) -> None:

@@ -14,11 +14,7 @@ RESOLV_CONF = "/etc/resolv.conf"
 RESOLVER_TEXT = f"nameserver {NAME_SERVER}\nsearch .\noptions ndots:0\n".encode()
 
 _LOCAL = (b"127.", b"0.0.0.0", b"::", b"fe00:", b"ff0", b"#")
-_WHY_NOT = {
-    "landlock": "the Landlock sandbox has no network of its own",
-    "none": "with no sandbox, commands have the machine's whole network",
-    "executor": "the application's own sandbox decides what commands can reach",
-}
+SYSTEM_CONFIG = "/etc/ssh/ssh_config"
 
 
 def replacements() -> dict[str, bytes]:
@@ -35,14 +31,6 @@ def _stays(line: bytes) -> bool:
     """Another machine's name must go to the broker, or only its address would be judged."""
     words = line.split()
     return not words or words[0].startswith(_LOCAL) or os.fsencode(os.uname().nodename) in words
-
-
-def cannot_enforce(backend: str) -> str:
-    why = _WHY_NOT.get(backend, f"the {backend} sandbox has no network of its own")
-    return f"hosts and exposed ports need bubblewrap or a container, and {why}"
-
-
-SYSTEM_CONFIG = "/etc/ssh/ssh_config"
 
 
 def included_by_ssh() -> dict[str, bytes]:

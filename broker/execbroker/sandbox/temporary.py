@@ -15,9 +15,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ..base.paths import homes, lookup, within, within_any
+from ..base.paths import homes, visited, within, within_any
 from ..errors import SandboxError
-from .profile import VAR_TMP, Profile
+from .entries import Effect, Entry, Origin
+from .profile import Profile
+from .table import Access, PathStatus, PathTable
+
+VAR_TMP = "/var/tmp"
 
 
 def _top(path: str, folder: str) -> str:
@@ -25,7 +29,7 @@ def _top(path: str, folder: str) -> str:
 
 
 def _mounted(profile: Profile) -> list[str]:
-    return [*profile.writable, *profile.visible, *profile.sockets, *profile.links]
+    return [*profile.paths.paths(Effect.WRITE, Effect.SHOW, Effect.SOCKET), *profile.links]
 
 
 def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profile:
@@ -36,10 +40,11 @@ def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profi
     """
     folders = [path for path in ("/tmp", VAR_TMP) if os.path.realpath(path) == path]
     folders = [path for path in folders if os.path.isdir(path)]
-    folders = [path for path in folders if not within_any(path, profile.writable + profile.hidden)]
+    table = profile.paths
+    folders = [path for path in folders if _is_free(table.lookup(path))]
     mounted, named = _mounted(profile), list(named)
     values = [path for value in os.environ.values() for path in value.split(os.pathsep)]
-    used = [*mounted, *named, *profile.routes, *profile.read_only, *homes()]
+    used = [*mounted, *named, *profile.routes, *table.paths(Effect.PROTECT), *homes()]
     used += [path for path in values if path.startswith(f"{VAR_TMP}/")]
     temporary = {folder: f"{store}/{folder.replace('/', '-')[1:]}.shared" for folder in folders}
     anchors: dict[str, None] = {}
@@ -50,12 +55,28 @@ def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profi
             paths = _passed(used, folder) if folder == VAR_TMP else {*mounted, *named}
             for path in sorted(path for path in paths if path.startswith(f"{folder}/")):
                 top = _top(path, folder)
-                if top not in anchors and _reserve(top, own, path, path in mounted, profile):
+                if top not in anchors and _reserve(
+                    top, own, path, path in mounted or _is_kept(top, table)
+                ):
                     anchors[top] = None
     except OSError as error:
         raise SandboxError(f"cannot make the session's /tmp: {error.strerror}") from None
     links = {link: to for link, to in profile.links.items() if os.path.dirname(link) not in folders}
-    return replace(profile, temporary=temporary, anchors=tuple(anchors), links=links)
+    entries = [Entry(path, Effect.PRIVATE, Origin.TEMPORARY, temporary[path]) for path in folders]
+    entries += (
+        Entry(top, Effect.SHOW, Origin.TEMPORARY) for top in anchors if _is_kept(top, table)
+    )
+    return replace(profile.changed(entries), anchors=tuple(anchors), links=links)
+
+
+def _is_free(folder: PathStatus) -> bool:
+    """Whether the user has neither opened nor hidden the machine's folder."""
+    return folder.access is Access.PRIVATE or not (folder.opened_by or folder.hidden_by)
+
+
+def _is_kept(top: str, table: PathTable) -> bool:
+    """Whether the machine's entry stays readable."""
+    return within(top, VAR_TMP) and not table.isolated and not table.lookup(top).hidden_by
 
 
 def _passed(paths: Iterable[str], folder: str) -> set[str]:
@@ -63,11 +84,11 @@ def _passed(paths: Iterable[str], folder: str) -> set[str]:
     found: set[str] = set()
     for path in set(paths):
         with suppress(OSError, ValueError):
-            found.update(entry for entry, _ in lookup(path) if within(entry, folder))
+            found.update(entry for entry, _ in visited(path) if within(entry, folder))
     return found
 
 
-def _reserve(top: str, own: str, path: str, mounted: bool, profile: Profile) -> bool:
+def _reserve(top: str, own: str, path: str, shown: bool) -> bool:
     """Make the entry in `own` that stands for `top`. Returns whether it is an anchor."""
     entry = f"{own}/{os.path.basename(top)}"
     try:
@@ -76,7 +97,6 @@ def _reserve(top: str, own: str, path: str, mounted: bool, profile: Profile) -> 
         if path == top:  # Nobody can tell yet whether it will be a file or a folder.
             return False
         mode = stat.S_IFDIR
-    shown = mounted or (within(top, VAR_TMP) and top not in profile.hidden and not profile.isolated)
     with suppress(FileExistsError):
         if stat.S_ISDIR(mode):
             os.mkdir(entry)
@@ -91,7 +111,7 @@ def unanchored(profile: Profile) -> dict[str, str]:
     """Each shared folder in which a widened profile needs a mount with no anchor, and that path."""
     return {
         folder: path
-        for folder in profile.temporary
+        for folder in profile.paths.paths(Effect.PRIVATE, origin=Origin.TEMPORARY)
         for path in _mounted(profile)
         if within(path, folder) and _top(path, folder) not in profile.anchors
     }
@@ -99,7 +119,11 @@ def unanchored(profile: Profile) -> dict[str, str]:
 
 def keep_if_anchored(profile: Profile) -> Profile:
     """A widened profile does without the shared folders that are `unanchored`."""
-    lost = unanchored(profile)
-    temporary = {folder: own for folder, own in profile.temporary.items() if folder not in lost}
-    anchors = tuple(path for path in profile.anchors if within_any(path, temporary))
-    return replace(profile, temporary=temporary, anchors=anchors)
+    if not (lost := unanchored(profile)):
+        return profile
+    profile = profile.changed(
+        drop=lambda e: e.origin is Origin.TEMPORARY and within_any(e.path, lost)
+    )
+    return replace(
+        profile, anchors=tuple(top for top in profile.anchors if not within_any(top, lost))
+    )

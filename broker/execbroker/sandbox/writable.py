@@ -6,14 +6,17 @@ import os
 import stat
 from collections.abc import Iterable
 
-from ..base.paths import lookup, within, within_any
+from ..base.paths import visited, within, within_any
 from .home.overlays import is_replaced
-from .profile import PRIVATE, Access, Profile, access_at
+from .profile import Profile
+from .table import PRIVATE, Access, PathTable
+
+_Visit = tuple[str, os.stat_result | None]
 
 
-def _any_within(entries: Iterable[tuple[str, object]], folders: tuple[str, ...]) -> bool:
+def _any_within(visits: Iterable[_Visit], folders: tuple[str, ...]) -> bool:
     # `startswith` alone rules out most, at a fraction of the cost.
-    return any(entry.startswith(folders) and within_any(entry, folders) for entry, _ in entries)
+    return any(path.startswith(folders) and within_any(path, folders) for path, _ in visits)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
@@ -26,45 +29,35 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
 
 
 class Writable:
-    """What a sandbox can write. Make it before the sandbox starts."""
+    """What a sandbox can write. Make it before the sandbox starts.
 
-    def __init__(self, profile: Profile | None) -> None:
-        self._known = profile is not None
-        self._writable: tuple[str, ...] = ()
-        self._private: tuple[str, ...] = PRIVATE
-        self._holes: dict[str, tuple[int, int, int]] = {}
-        self._layout: dict[str, Access] = {}
-        self._views: tuple[str, ...] = ()
-        self._installs = (
-            [overlay for overlay in profile.overlays if overlay.installs] if profile else []
-        )
-        self._isolated = profile is not None and profile.isolated
-        self._links = profile.links if profile else {}
-        if profile is not None:
-            self._layout = layout = profile.layout()
-            self._views = (*profile.temporary, *(overlay.real for overlay in profile.overlays))
-            self._writable = tuple(path for path in layout if layout[path] is Access.WRITE)
-            for path, access in layout.items():
-                shut = access in (Access.READ, Access.HIDDEN) and within_any(path, self._writable)
-                if shut and (stamp := _stamp(path)):
-                    self._holes[path] = stamp
+    The table answers for one real path. This follows every link and folder on the way to a file,
+    and goes on doubting a protected path that was replaced, since it lost its mount for a moment.
+    """
+
+    def __init__(self, profile: Profile, *, known: bool = True) -> None:
+        self._known = known
+        self._table = table = profile.paths
+        self._links = profile.links
+        self._installs = {overlay.real: overlay for overlay in profile.installs}
+        self.folders = tuple(path for path in table.writable if self._is(path, Access.WRITE))
+        self._own = tuple(p for p in table.layout if self._is(p, Access.PRIVATE, Access.OVERLAID))
+        self._holes = {
+            path: stamp
+            for path, access in table.layout.items()
+            if access in (Access.READ, Access.HIDDEN) and path not in table.loose
+            if table.lookup(path).opened_by and (stamp := _stamp(path))
+        }
 
     @classmethod
     def of(cls, writable: Iterable[str | os.PathLike[str]]) -> Writable:
-        """For a sandbox of the caller's own, which can write these paths."""
-        reach = cls(None)
-        reach._known = True
-        reach._writable = tuple(os.path.realpath(path) for path in writable)
-        return reach
+        """For a sandbox that can write these paths, and protects nothing inside them."""
+        return cls(Profile(PathTable.of_writable(map(os.path.realpath, writable))))
 
     @classmethod
     def unknown(cls) -> Writable:
         """For a sandbox that nobody has described: only what root alone can change is safe."""
-        return cls(None)
-
-    @property
-    def folders(self) -> tuple[str, ...]:
-        return self._writable
+        return cls(Profile(PathTable.of_writable(())), known=False)
 
     def can_write(self, path: str | os.PathLike[str]) -> bool:
         """Could the sandbox write, create, replace or re-point this absolute path?"""
@@ -72,66 +65,61 @@ class Writable:
         if not path.startswith("/"):
             return True
         try:
-            entries = list(lookup(path))
+            visits = list(visited(path))
         except (OSError, ValueError):
             return True
-        if _any_within(entries, self._private) or any(self._in_view(*each) for each in entries):
+        if _any_within(visits, PRIVATE) or any(self._may_differ(*each) for each in visits):
             return True
-        if self._isolated and self._out_of_view(entries):
+        if self._table.isolated and self._is_out_of_view(visits):
             return True
         if not self._known:
-            return any(_shared(status) for _, status in [("/", os.stat("/")), *entries] if status)
-        if not _any_within(entries, self._writable):
+            return any(_shared(status) for _, status in [("/", os.stat("/")), *visits] if status)
+        if not _any_within(visits, self.folders):
             return False
-        *way, (_, status) = entries
+        *way, (_, status) = visits
         end = os.path.realpath(path)
-        if within_any(end, self._writable):
-            if not self._in_hole(end):
+        if within_any(end, self.folders):
+            if not self._is_in_hole(end):
                 return True
             if status and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
-                return True  # it has another name, which may be outside the hole
-        return not all(self._fixed(entry) for entry, _ in way)
+                return True  # It has another name, which may be outside the hole.
+        return not all(self._stays(each) for each, _ in way)
 
-    def _out_of_view(self, entries: list[tuple[str, os.stat_result | None]]) -> bool:
+    def _is(self, path: str, *accesses: Access) -> bool:
+        return self._table.lookup(path).access in accesses
+
+    def _is_out_of_view(self, visits: list[_Visit]) -> bool:
         """What an isolated sandbox cannot see may lie in the workspace of another."""
-        links = [entry for entry, status in entries if status and stat.S_ISLNK(status.st_mode)]
+        links = [path for path, status in visits if status and stat.S_ISLNK(status.st_mode)]
         return any(
-            entry not in self._links and access_at(self._layout, entry) is Access.HIDDEN
-            for entry in (*links, *(entry for entry, _ in entries[-1:]))
+            path not in self._links and self._is(path, Access.HIDDEN)
+            for path in (*links, *(path for path, _ in visits[-1:]))
         )
 
-    def _in_view(self, entry: str, status: os.stat_result | None) -> bool:
+    def _may_differ(self, path: str, status: os.stat_result | None) -> bool:
         """Whether a sandbox can put a file of its own there, while the machine's stays the same.
 
         An overlay for installs counts only where it differs from the machine. That answer can go
         stale, which is safe because a command that escalates never has such an overlay.
         """
-        if not entry.startswith(self._views) or entry in self._views:
+        if not path.startswith(self._own) or (found := self._table.lookup(path)).mount == path:
             return False
-        for overlay in self._installs:
-            if overlay.takes(entry):
-                return status is None or is_replaced(overlay, entry, status)
-        return access_at(self._layout, entry) in (Access.PRIVATE, Access.OVERLAID)
+        if overlay := self._installs.get(found.mount):
+            return status is None or is_replaced(overlay, path, status)
+        return found.access in (Access.PRIVATE, Access.OVERLAID)
 
-    def _in_hole(self, path: str) -> bool:
-        """A hole that was replaced from outside, as `git config` does, stays in doubt.
+    def _is_in_hole(self, path: str) -> bool:
+        mount = self._table.lookup(path).mount
+        return mount in self._holes and _stamp(mount) == self._holes[mount]
 
-        It is mounted again, but the sandbox may have written to it first.
-        """
-        nearest = max((root for root in self._writable if within(path, root)), key=len)
-        return any(
-            within(path, hole) and within(hole, nearest) and _stamp(hole) == stamp
-            for hole, stamp in self._holes.items()
-        )
-
-    def _fixed(self, entry: str) -> bool:
+    def _stays(self, path: str) -> bool:
         """Whether a folder or link on the way stays what it is."""
-        if not within_any(os.path.dirname(entry), self._writable) or self._in_hole(entry):
+        if not within_any(os.path.dirname(path), self.folders) or self._is_in_hole(path):
             return True
         # The ancestors of a hole cannot be renamed.
-        return any(within(hole, entry) and _stamp(hole) == old for hole, old in self._holes.items())
+        return any(within(hole, path) and _stamp(hole) == old for hole, old in self._holes.items())
 
 
 def _shared(status: os.stat_result) -> bool:
-    loose = status.st_mode & 0o022 and not stat.S_ISLNK(status.st_mode)  # a link's mode is unused
+    loose = status.st_mode & 0o022 and not stat.S_ISLNK(status.st_mode)  # A link's mode is unused.
     return status.st_uid != 0 or bool(loose)

@@ -19,6 +19,7 @@ from ..decision.routing import Ruling
 from ..filestops.change import Action, FileChange
 from ..keeper.held import HeldCall
 from ..keeper.places import Places
+from ..sandbox.entries import Effect
 from ..setup import Setup
 from ..wire.protocol import CHANGE_NUMBERS
 from . import records
@@ -84,7 +85,9 @@ class Capture:
         self._notify = setup.notify
         self._beneath = Beneath(setup.workspace.folders)
         self._hidden = tuple(
-            path for path in places.profile.hidden if within_any(path, self._beneath.folders)
+            path
+            for path in places.profile.paths.paths(Effect.HIDE)
+            if within_any(path, self._beneath.folders)
         )
         self._skip = [f"/{name.rstrip('/')}/" for name in setup.settings.undo.skip]
         self._boot = records.boot_time()

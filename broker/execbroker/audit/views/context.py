@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
 from ...base.paths import within
+from ..fields import was_confined
 from ..reader import Record
 
 # The events that record something that a program did, and name that program in `exec`.
@@ -82,7 +83,7 @@ class Context:
         elif event == "start":
             self.workspace = str(record.get("workspace") or "")
         elif event == "sandbox":
-            self.confined = record.get("sandbox") != "none"
+            self.confined = was_confined(record)
         elif event == "question":
             asker = str(record.get("pid")), bool(record.get("connection"))
             self._askers[str(record.get("question"))] = asker

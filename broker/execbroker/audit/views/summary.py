@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ...base.text import command_line
+from ..fields import was_confined
 from ..reader import Record
 from ..verifier import Finding
 from . import wording
@@ -89,7 +90,7 @@ class Summary:
             self.counts["denied"] += 1
             return
         self.counts["escalated"] += record.get("action") == "escalate"
-        if self.facts.get("sandbox") == "none":
+        if not was_confined(self.facts):
             return  # one flag says it all
         if record.get("where") == "host":
             self.flag("outside", wording.command(record), record["seq"])
@@ -117,7 +118,7 @@ class Summary:
         if name == "unverified":  # with a key, the finding has already named the damage
             for problem in problems:
                 self.flag("damaged", problem)
-        if self.facts.get("sandbox") == "none":
+        if not was_confined(self.facts):
             self.flag("no-sandbox", self.command)
 
     @property

@@ -40,9 +40,7 @@ from ...sandbox import (
     find_workspace,
     scrub,
 )
-from ...sandbox.backends.bwrap import Bubblewrap
-from ...sandbox.choose import Fallback
-from ...sandbox.system_files import cannot_enforce
+from ...sandbox.backends.choose import Fallback, backend_named
 from ...session import EscalationSession
 from ...settings import SURFACES, Settings
 from ...setup import Setup, make_setup, require_image, settings_in_force
@@ -147,7 +145,7 @@ def _backend(
     settings: Settings, surface: str, workspace: Workspace, notify: Callable[[str], None]
 ) -> Backend:
     """The one that a session would take."""
-    if settings.sandbox == "container":
+    if backend_named(settings.sandbox).has_image:
         require_image(settings, surface)
     fallback = Fallback(notify) if settings.sandbox == "auto" and surface == "cli" else None
     if fallback:
@@ -162,7 +160,7 @@ def _surfaces(args: argparse.Namespace) -> Iterator[str]:
     for surface, settings in args.surfaces.items():
         gate, sandbox, problems = settings.gate, settings.sandbox, []
         try:
-            gate = choose_gate(gate, sandbox, surface, lambda _: None)
+            gate = choose_gate(gate, backend_named(sandbox).confines, surface, lambda _: None)
         except BrokerError:
             problems.append(
                 f"its gate cannot work; `execbroker doctor --surface {surface}` says why"
@@ -170,13 +168,13 @@ def _surfaces(args: argparse.Namespace) -> Iterator[str]:
         try:
             backend = _backend(settings, surface, workspace, lambda _: None)
             sandbox = backend.name
-            if isinstance(backend, Bubblewrap) and (refusal := backend.refusal()):
+            if refusal := backend.refusal():
                 raise SandboxError(refusal)
             problems += backend.gaps()
         except BrokerError as error:
             problems.append(str(error))
         row = f"{surface}: gate {gate}, sandbox {sandbox}"
-        if sandbox == "container":
+        if backend_named(sandbox).has_image:
             lifetime = f"{settings.lifetime:g} s" if settings.lifetime else "unlimited"
             row += f", image {settings.image or 'not set'}, lifetime {lifetime}"
         rows.append(row)
@@ -235,7 +233,8 @@ def _ptrace(args: argparse.Namespace) -> Iterator[str]:
         return
     notices: list[str] = []
     # Recording the choice keeps the later checks from probing and warning again.
-    args.gate = choose_gate(args.gate, args.sandbox, args.surface, notices.append)
+    confined = backend_named(args.sandbox).confines
+    args.gate = choose_gate(args.gate, confined, args.surface, notices.append)
     yield "allowed, so every exec at any depth is judged" if args.gate == "trace" else ""
     yield from notices
 
@@ -304,10 +303,10 @@ def _network(args: argparse.Namespace) -> Iterator[str]:
     """The trial connection is denied, so nothing is looked up or dialled outside."""
     setup = load_setup(args)
     wanted = setup.policy.gives_hosts or setup.expose
-    if args.sandbox in ("landlock", "none"):
-        yield "" if wanted else cannot_enforce(args.sandbox)
+    if (kind := backend_named(args.sandbox)).no_network:
+        yield "" if wanted else kind.cannot_enforce_hosts()
         if wanted:
-            yield f"host rules and exposed ports have no effect: {cannot_enforce(args.sandbox)}"
+            yield f"host rules and exposed ports have no effect: {kind.cannot_enforce_hosts()}"
         return
     try:
         proxy = Proxy.choose(setup.settings.network.proxy, os.environ) if wanted else None

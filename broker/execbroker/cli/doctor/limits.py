@@ -18,7 +18,7 @@ def limits(args: argparse.Namespace) -> Iterator[str]:
         return
     setup = load_setup(args)
     amounts = f"memory {wanted.memory or 'unlimited'}, processes {wanted.processes or 'unlimited'}"
-    backend = setup.choose_backend() if setup.sandbox == "container" else None
+    backend = setup.choose_backend() if setup.backend.has_image else None
     with closing(Limits(setup)) as trial:
         if trial.cgroup:
             yield f"{amounts}; enforced by a cgroup"

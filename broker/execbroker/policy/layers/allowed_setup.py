@@ -18,7 +18,7 @@ from ...errors import BrokerError
 from ...executor import CommandExecutor
 from ...model import Connection, ExecRequest
 from ...question import Approver, is_person
-from ...settings import LimitSettings, Settings, flattened, with_keys
+from ...settings import FIRST_CHOICE, LimitSettings, Settings, flattened, with_keys
 from ..hosts.judge import Hosts
 from ..hosts.rules import WEB_PORTS, allowing
 from ..policy import host_rules
@@ -31,7 +31,6 @@ _HARMLESS = (
     *("paths.protect", "paths.hide", "audit.", "undo.", "limits."),
 )
 _ADDED_UP = ("paths.protect", "paths.hide")
-_FIRST_CHOICE = {"gate": "trace", "sandbox": "bwrap"}  # what "auto" means where it can
 _ANY_PROGRAM = ExecRequest(program="", argv=("",), cwd="")
 
 
@@ -86,6 +85,9 @@ class Choices(Struct, frozen=True, kw_only=True):
     sockets: tuple[str, ...]
     approver: Approver | None
     executor: CommandExecutor | None
+    confines: bool
+    mounts: bool
+    """These two say what the backend can do."""
 
     def require_allowed(self, administrator: Administrator) -> None:
         for problem in self._problems(administrator):
@@ -103,7 +105,7 @@ class Choices(Struct, frozen=True, kw_only=True):
                 continue
             if isinstance(value, tuple) and set(value) <= set(fixed):
                 continue
-            if key not in _FIRST_CHOICE or {fixed, value} != {"auto", _FIRST_CHOICE[key]}:
+            if key not in FIRST_CHOICE or {fixed, value} != {"auto", FIRST_CHOICE[key]}:
                 yield f"the administrator has set {key}, so no flag or argument can change it"
 
     def _isolation(self, administrator: Administrator) -> Iterator[str]:
@@ -111,8 +113,8 @@ class Choices(Struct, frozen=True, kw_only=True):
         if self.settings.gate == "shell" and needs_trace_gate(administrator):
             yield "the shell gate is refused: the administrator's rules need every exec to be seen"
         binds = administrator.binds
-        weak = {"none": binds, "landlock": needs_namespaces(administrator)}
-        if sandbox != fixed and weak.get(sandbox):
+        is_weak = (not self.mounts and needs_namespaces(administrator)) if self.confines else binds
+        if sandbox != fixed and is_weak:
             yield f"sandbox {sandbox} is refused: it cannot enforce the administrator's policy"
         if (binds or fixed) and self.executor and not _is_plain(self.executor):
             yield "an application's own executor is refused: it could get round the administrator"

@@ -10,20 +10,24 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from msgspec.structs import replace
+
 from ...base import locations
 from ...base.paths import homes
-from ...base.text import printable, quote
+from ...base.text import quote
 from ...errors import SandboxError
+from ...settings import Settings
 from .. import system_files
-from ..backend import Backend, Launch
-from ..home.credentials import blank_text
-from ..profile import Access, Profile, access_at
-from ..protect import stubs
+from ..backend import Backend, Launch, own_words
+from ..entries import Effect
+from ..profile import Profile
+from ..protect.stubs import Stubs
 from ..system_files import included_by_ssh
+from ..table import Access
 from ..workspace import Workspace
 from ..writable import Writable
 from .landlock import kernel_abi
-from .layout import empty_anchors, pins, present_layout, without_protection
+from .layout import Layout, present_layout, without_protection
 from .upkeep import Mounts
 
 _INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
@@ -38,6 +42,11 @@ _KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "m
 
 class Bubblewrap(Backend):
     name = "bwrap"
+    mounts = overlays = shares_tmp = True
+
+    @classmethod
+    def make(cls, workspace: Workspace | None, settings: Settings) -> Backend:
+        return cls(workspace)
 
     def __init__(self, workspace: Workspace | None) -> None:
         self.program = _find(workspace)
@@ -50,17 +59,17 @@ class Bubblewrap(Backend):
     @contextmanager
     def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
         confine = [locations.native("execbroker-confine"), "--scope"]
-        for socket in profile.sockets:
+        for socket in profile.paths.paths(Effect.SOCKET):
             confine += ["--socket", socket]
         argv = self._namespaces(profile.network)
         with ExitStack() as stack:
-            profile = profile.current()
-            held = stack.enter_context(stubs.held(profile, sweeps=profile.stops))
-            present = present_layout(profile)
-            layout = pins(present, profile.loose) | present
-            first = without_protection(layout, profile) if self._mounts_later(command) else layout
-            mounts, fds = _mounts(profile, first, stack)
-            upkeep = Mounts(profile, layout, held, stack)
+            table = profile.paths.current()
+            stubs = stack.enter_context(Stubs(profile.workspace, sweeps=profile.stops))
+            stubs.add(table)
+            layout = present_layout(table)
+            first = without_protection(table, layout) if self._mounts_later(command) else layout
+            mounts, fds = _mounts(replace(profile, paths=table), first, stack)
+            upkeep = stack.enter_context(Mounts(profile.paths, table, layout, stubs))
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
             if profile.overlays:
                 enter = [locations.native("execbroker-overlays"), "enter", str(profile.namespace)]
@@ -103,7 +112,7 @@ class Bubblewrap(Backend):
         return self.explain(os.fsdecode(trial.stderr)) if trial.returncode else None
 
     def explain(self, stderr: str) -> str:
-        said = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
+        said = own_words(stderr)
         cause = _cause(stderr)
         return f"bubblewrap cannot start the sandbox: {f'{cause} ({said})' if cause else said}"
 
@@ -158,7 +167,7 @@ def _read(program: str) -> tuple[bytes, bool]:
 
 
 def _mounts(
-    profile: Profile, layout: dict[str, Access], stack: ExitStack
+    profile: Profile, layout: Layout, stack: ExitStack
 ) -> tuple[list[str], tuple[int, ...]]:
     argv: list[str] = []
     last: list[str] = []
@@ -171,19 +180,15 @@ def _mounts(
         stack.callback(os.close, fds[-1])
         return [how, str(fds[-1]), path]
 
-    views = {
-        overlay.real: f"{overlay.folder}/view" for overlay in profile.overlays
-    } | profile.temporary
-    anchors = dict.fromkeys(empty_anchors(profile, layout), Access.PRIVATE)
-    binds = dict.fromkeys(profile.binds, Access.READ)
-    for path, access in sorted((binds | layout | anchors).items()):
-        if bind := profile.binds.get(path):
-            argv += ["--bind" if bind.writable else "--ro-bind-try", bind.source, path]
-        elif path in views:
-            argv += ["--bind", views[path], path]
-        elif path in anchors:
-            own = f"{views[os.path.dirname(path)]}/{os.path.basename(path)}"
-            argv += ["--tmpfs", path] if os.path.isdir(own) else cover(path, b"")
+    table = profile.paths
+    # An anchor that has no mount must be a mount point all the same.
+    anchors = {path: Access.PRIVATE for path in profile.anchors if path not in layout}
+    for path, access in sorted((layout | anchors).items()):
+        status = table.lookup(path)
+        if path in anchors:
+            argv += ["--tmpfs", path] if os.path.isdir(status.on_machine) else cover(path, b"")
+        elif status.source:
+            argv += ["--ro-bind" if access is Access.READ else "--bind", status.source, path]
         elif access is Access.PRIVATE:
             argv += [*_PRIVATE[path], path]
         elif access is not Access.HIDDEN:
@@ -193,20 +198,20 @@ def _mounts(
             last += ["--remount-ro", path]  # once the mount points under it are made
         else:
             # A blank file, since programs give up on a settings file that they cannot open.
-            argv += cover(path, profile.texts.get(path, blank_text(path)))
-    for path, text in profile.texts.items():
+            argv += cover(path, table.texts.get(path, b""))
+    for path, text in table.texts.items():
         if layout.get(path) is Access.HIDDEN and layout.get("/run") is Access.HIDDEN:
             argv += cover(f"{_SPARES}{path}", text, "--file")
     for path, text in included_by_ssh().items():
-        if access_at(layout, path) is Access.READ:
+        if table.lookup(path).access is Access.READ:
             argv += cover(path, text)
-    for home in homes() if profile.isolated else ():
-        if access_at(layout, home) is Access.HIDDEN:
+    for home in homes() if table.isolated else ():
+        if table.lookup(home).access is Access.HIDDEN:
             argv += ["--dir", home]  # Programs expect it to exist.
     for path in profile.devices:
         argv += ["--dev-bind-try", path, path]
     for link, target in profile.links.items():
-        if access_at(layout, link) in (Access.HIDDEN, Access.PRIVATE):
+        if table.lookup(link).access in (Access.HIDDEN, Access.PRIVATE):
             argv += ["--symlink", target, link]
     if os.getuid() == 0:
         for name in _KERNEL_CONTROLS:
@@ -214,7 +219,7 @@ def _mounts(
     if not profile.network:
         for path, text in system_files.replacements().items():
             argv += cover(path, text)
-    elif access_at(layout, real := os.path.realpath(system_files.RESOLV_CONF)) is Access.HIDDEN:
+    elif table.lookup(real := os.path.realpath(system_files.RESOLV_CONF)).access is Access.HIDDEN:
         argv += ["--ro-bind-try", real, real]
     return argv + last, tuple(fds)
 

@@ -16,17 +16,19 @@ from ...base import locations
 from ...base.paths import within, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from ...settings import LimitSettings
+from ...settings import LimitSettings, Settings
 from .. import system_files
-from ..backend import Backend, Launch
-from ..home.credentials import blank_text
-from ..profile import PRIVATE, Access, Profile
-from ..protect import stubs
+from ..backend import Backend, Launch, own_words
+from ..entries import Effect, Origin
+from ..profile import Profile
+from ..protect.stubs import Stubs
 from ..scratch import Scratch
+from ..table import PRIVATE, Access, PathTable
 from ..workspace import Workspace
 from ..writable import Writable
 from .container_launch import ContainerLaunch
-from .layout import empty_anchors, pins, present_layout
+from .landlock import kernel_abi
+from .layout import Layout, present_layout
 from .upkeep import Mounts
 
 STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
@@ -56,6 +58,11 @@ class Image:
 
 class Container(Backend):
     name = "container"
+    mounts = shares_tmp = has_image = has_own_cgroup = True
+
+    @classmethod
+    def make(cls, workspace: Workspace | None, settings: Settings) -> Backend:
+        return cls(workspace, settings.image, settings.engine, settings.lifetime, settings.limits)
 
     def __init__(
         self,
@@ -148,13 +155,14 @@ class Container(Backend):
         argv += self.limit_flags
         argv += [f"--device={path}" for path in profile.devices]
         with ExitStack() as stack:
-            profile = profile.current()
-            held = stack.enter_context(stubs.held(profile))
+            table = profile.paths.current()
+            stubs = stack.enter_context(Stubs(profile.workspace))
+            stubs.add(table)
             scratch = Scratch()
             stack.callback(scratch.remove)
-            layout = _layout(profile)
-            argv += _temporary(profile, layout)
-            upkeep = Mounts(profile, {"/": Access.READ} | layout, held, stack)
+            layout = _layout(table)
+            argv += _temporary(table, [path for path in profile.anchors if path not in layout])
+            upkeep = stack.enter_context(Mounts(profile.paths, table, layout, stubs, shared(table)))
 
             def on_pid(pid: int) -> None:
                 os.write(upkeep.info_fd, json.dumps({"child-pid": pid}).encode())
@@ -164,7 +172,7 @@ class Container(Backend):
                 os.makedirs(f"{own}/bin")
                 for program in self.stand_ins:
                     os.symlink(locations.native("execbroker-keeper"), f"{own}/bin/{program}")
-                argv += [_mount(own, _OWN, writable=False), *_mounts(layout, scratch.path)]
+                argv += [_mount(own, _OWN, writable=False), *_mounts(table, layout, scratch.path)]
                 if not profile.network:
                     with open(f"{scratch.path}/resolv.conf", "wb") as file:
                         file.write(system_files.RESOLVER_TEXT)
@@ -185,7 +193,7 @@ class Container(Backend):
 
             # Landlock, for the machine's sockets in the workspace or on its network.
             argv += [f"--entrypoint={locations.native('execbroker-confine')}", image.id, "--scope"]
-            for path in (_OWN, *profile.sockets):
+            for path in (_OWN, *table.paths(Effect.SOCKET)):
                 argv += ["--socket", path]
             argv += ["--", *command]
             yield ContainerLaunch(
@@ -236,7 +244,7 @@ class Container(Backend):
         def said(*phrases: str) -> bool:
             return any(phrase in stderr.lower() for phrase in phrases)
 
-        words = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
+        words = own_words(stderr)
         if said("no such image", "image not known", "failed to find image"):
             name = printable(self._name)
             return f"{engine} has no image {quote(self._name)}: run `{engine} pull {name}`"
@@ -253,8 +261,7 @@ class Container(Backend):
         return f"{engine} cannot start the container: {fix} ({words})"
 
     def gaps(self) -> list[str]:
-        asked = [locations.native("execbroker-confine"), "--abi"]
-        abi = int(subprocess.run(asked, capture_output=True, check=False).stdout or 0)
+        abi = kernel_abi()
         gaps = [
             f"{gap}: stopping that takes Landlock ABI {needed}, and this kernel has {abi or 'none'}"
             for needed, gap in (
@@ -273,9 +280,9 @@ class Container(Backend):
         return gaps
 
 
-def shared(profile: Profile) -> tuple[str, ...]:
+def shared(table: PathTable) -> tuple[str, ...]:
     """The paths at which a container has the machine's files, and not the image's."""
-    return (*profile.writable, *profile.visible, *profile.sockets)
+    return (*table.writable, *table.named_shown)
 
 
 def _ask(engine: str, client: Sequence[str], *words: str) -> subprocess.CompletedProcess[str]:
@@ -295,12 +302,12 @@ def _ask(engine: str, client: Sequence[str], *words: str) -> subprocess.Complete
         raise SandboxError(f"cannot start {engine}: {error.strerror}") from None
 
 
-def _layout(profile: Profile) -> dict[str, Access]:
-    """The profile's layout, for the machine's files that the container has."""
-    present, roots = present_layout(profile), shared(profile)
+def _layout(table: PathTable) -> Layout:
+    """The table's layout, for the machine's files that the container has."""
+    roots = shared(table)
     layout = {
         path: access
-        for path, access in (pins(present, profile.loose) | present).items()
+        for path, access in present_layout(table).items()
         if access is not Access.PRIVATE and within_any(path, roots)
     }
     for path in sorted(filter(os.path.exists, roots)):
@@ -311,13 +318,13 @@ def _layout(profile: Profile) -> dict[str, Access]:
     return dict(sorted(layout.items()))
 
 
-def _temporary(profile: Profile, layout: dict[str, Access]) -> Iterator[str]:
-    if "/tmp" not in profile.temporary:
+def _temporary(table: PathTable, empty_anchors: list[str]) -> Iterator[str]:
+    if not table.lookup("/tmp").source:
         yield "--tmpfs=/tmp:rw,exec,nosuid,nodev,mode=1777"
-    for folder, own in profile.temporary.items():
-        yield _mount(own, folder, writable=True)
-    for path in empty_anchors(profile, layout):
-        own = f"{profile.temporary[os.path.dirname(path)]}/{os.path.basename(path)}"
+    for entry in table.select(Effect.PRIVATE, origin=Origin.TEMPORARY):
+        yield _mount(entry.source, entry.path, writable=True)
+    for path in empty_anchors:
+        own = f"{table.lookup(os.path.dirname(path)).source}/{os.path.basename(path)}"
         yield _mount(own, path, writable=False) if os.path.isfile(own) else _tmpfs(path)
 
 
@@ -325,7 +332,7 @@ def _tmpfs(target: str) -> str:
     return _as_option(["type=tmpfs", f"target={target}", "tmpfs-mode=1777"], target)
 
 
-def _mounts(layout: dict[str, Access], scratch: str) -> Iterator[str]:
+def _mounts(table: PathTable, layout: Layout, scratch: str) -> Iterator[str]:
     for number, (path, access) in enumerate(layout.items()):
         source = path
         if access is Access.HIDDEN:
@@ -336,7 +343,7 @@ def _mounts(layout: dict[str, Access], scratch: str) -> Iterator[str]:
                 os.makedirs(point if os.path.isdir(inner) else os.path.dirname(point), 0o700, True)
                 if not os.path.isdir(inner):
                     with open(point, "wb") as blank:
-                        blank.write(blank_text(inner))
+                        blank.write(table.texts.get(inner, b""))
         yield _mount(source, path, writable=access is Access.WRITE)
 
 

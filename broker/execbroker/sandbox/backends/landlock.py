@@ -7,17 +7,17 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from msgspec.structs import replace
-
 from ...base import locations
 from ...base.paths import touches, within_any
-from ...base.text import printable, quote
+from ...base.text import quote
 from ...errors import SandboxError
-from ..backend import Backend, Launch
-from ..profile import Access, Profile
-from ..protect import stubs
+from ..backend import Backend, Launch, own_words
+from ..entries import Effect, Origin
+from ..profile import Profile
+from ..protect.stubs import Stubs
+from ..table import Access
 
-_OPTIONS = {Access.READ: "--read", Access.OVERLAID: "--read", Access.WRITE: "--write"}
+_OPTIONS = {Access.READ: "--read", Access.WRITE: "--write"}
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 _SHARED_MEMORY = "/dev/shm"  # semaphores live there: without it, no pool of Python processes
 _ABSENT = (
@@ -53,16 +53,20 @@ def kernel_abi(*options: str) -> int:
 
 class Landlock(Backend):
     name = "landlock"
+    denies_access = True
+    no_network = "the Landlock sandbox has no network of its own"
+    max_abi: int | None = None
+    """With this, it acts as on an older kernel."""
 
-    def __init__(self, max_abi: int | None = None) -> None:
-        """With `max_abi`, it acts as on an older kernel."""
-        self._cap = [] if max_abi is None else ["--max-abi", str(max_abi)]
+    @property
+    def _cap(self) -> list[str]:
+        return [] if self.max_abi is None else ["--max-abi", str(self.max_abi)]
 
     @contextmanager
     def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
         require_enforceable(profile)
         argv = [locations.native("execbroker-confine"), *self._cap, "--sandbox"]
-        layout = profile.layout() | {"/proc": Access.READ}
+        layout = {**profile.paths.layout, "/proc": Access.READ}
         if os.path.isdir(_SHARED_MEMORY):
             layout[os.path.realpath(_SHARED_MEMORY)] = Access.WRITE
         if profile.network:
@@ -74,14 +78,15 @@ class Landlock(Backend):
             argv += ["--device", os.path.realpath(path)]
         for name in _DEVICES:
             argv += ["--device", f"/dev/{name}"]
-        for socket in profile.sockets:
+        for socket in profile.paths.paths(Effect.SOCKET):
             argv += ["--socket", socket]
         # A stub would hold nothing here, but links can still be put back at the end.
-        with stubs.held(replace(profile, stubs={})):
+        with Stubs(profile.workspace) as stubs:
+            stubs.restore_later(profile.paths)
             yield Launch([*argv, "--", *command])
 
     def explain(self, stderr: str) -> str:
-        said = "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
+        said = own_words(stderr)
         return f"Landlock cannot start the sandbox: {_ABSENT if 'no Landlock' in said else said}"
 
     def gaps(self) -> list[str]:
@@ -102,21 +107,23 @@ class Landlock(Backend):
 
 def require_enforceable(profile: Profile) -> None:
     """Landlock makes no hole in a writable folder, so nothing that needs one may lie there."""
-    writable = (*profile.writable, _SHARED_MEMORY)
-    for path in (*profile.routes, *profile.sealed):
+    # The project's rules may: a session takes a change to them only after a yes.
+    table, writable = profile.paths, (*profile.paths.writable, _SHARED_MEMORY)
+    for path in (*profile.routes, *table.paths(Effect.PROTECT, origin=Origin.EXECBROKER)):
         if touches(path, writable):
             raise SandboxError(
                 f"Landlock cannot keep {quote(path)} read-only inside a writable folder, and "
                 "execbroker relies on it: keep rules, settings, logs and execbroker's installation "
                 "outside the workspace and what grants write, or use bubblewrap"
             )
-    for path in profile.protected:
-        if within_any(path, writable):
+    for entry in table.select(Effect.PROTECT):
+        is_wished = entry.origin in (Origin.SETTINGS, Origin.ADMINISTRATOR)
+        if is_wished and within_any(path := entry.path, writable):
             raise SandboxError(
                 f"Landlock cannot keep {quote(path)} read-only inside a writable folder: take it "
                 "out of paths.protect, or use bubblewrap"
             )
-    for path in (*profile.hidden, *profile.secret):
+    for path in table.paths(Effect.HIDE):
         if within_any(path, writable):
             raise SandboxError(
                 f"Landlock cannot hide {quote(path)} inside a writable folder: move it, "

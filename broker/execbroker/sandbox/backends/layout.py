@@ -1,21 +1,23 @@
-"""Turning a profile into the list of mounts that bubblewrap or a container needs."""
+"""Turning the table of paths into the list of mounts that bubblewrap or a container needs."""
 
 from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Container
+from collections.abc import Mapping
 
 from ...base.paths import ancestors
 from ...base.text import quote
 from ...errors import SandboxError
-from ..profile import Access, Profile, access_at
+from ..table import Access, PathTable
+
+Layout = dict[str, Access]
 
 
-def present_layout(profile: Profile) -> dict[str, Access]:
-    """The layout without missing paths: mounting one would create it on the machine."""
-    layout: dict[str, Access] = {}
-    for path, access in profile.layout().items():
+def present_layout(table: PathTable) -> Layout:
+    """The layout and its pins, without missing paths: mounting one would create it."""
+    layout: Layout = {}
+    for path, access in table.layout.items():
         try:
             status = os.lstat(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -29,35 +31,29 @@ def present_layout(profile: Profile) -> dict[str, Access]:
             raise SandboxError(f"{quote(path)} now leads through a link: start execbroker again")
         if not stat.S_ISLNK(status.st_mode) or os.path.exists(path):
             layout[path] = access
-    return layout
+    return with_pins(table, layout)
 
 
-def empty_anchors(profile: Profile, layout: dict[str, Access]) -> list[str]:
-    """The anchors that `layout` has no mount for. Each must be a mount point all the same."""
-    return [path for path in profile.anchors if path not in layout]
+def with_pins(table: PathTable, layout: Mapping[str, Access]) -> Layout:
+    """Add the writable folders above each mount. A folder that is mounted cannot be renamed."""
+    above = {folder for path in layout if path not in table.loose for folder in ancestors(path)}
+    pins = {folder: Access.WRITE for folder in above if table.lookup(folder).access is Access.WRITE}
+    return dict(sorted((pins | dict(layout)).items()))
 
 
-def protective(layout: dict[str, Access]) -> dict[str, Access]:
-    """The mounts that only take access away, parents first: those that can be made from outside."""
-    return {
-        path: access
-        for path, access in sorted(layout.items())
-        if access is Access.HIDDEN
-        or (path != "/" and access_at(layout, os.path.dirname(path)) is Access.WRITE)
-        if access is not Access.PRIVATE
-    }
+def protective(table: PathTable, layout: Layout) -> Layout:
+    """The mounts that only take access away, which are those that can be made from outside."""
+
+    def is_hole(path: str) -> bool:
+        above, own = table.lookup(os.path.dirname(path)), table.lookup(path)
+        return above.access is Access.WRITE and not own.source and own.access is not Access.PRIVATE
+
+    return {p: access for p, access in layout.items() if access is Access.HIDDEN or is_hole(p)}
 
 
-def without_protection(layout: dict[str, Access], profile: Profile) -> dict[str, Access]:
+def without_protection(table: PathTable, layout: Layout) -> Layout:
     """The layout less the read-only paths and pins that can be mounted after the start."""
-    later = {path for path, access in protective(layout).items() if access is not Access.HIDDEN}
-    later.difference_update(profile.writable)
-    first = layout.keys() - later
+    later = {path for path, how in protective(table, layout).items() if how is not Access.HIDDEN}
+    first = layout.keys() - later.difference(table.writable)
     first.update([folder for path in first for folder in ancestors(path)])
     return {path: access for path, access in layout.items() if path in first}
-
-
-def pins(layout: dict[str, Access], loose: Container[str] = ()) -> dict[str, Access]:
-    """The writable folders above each mount. Mounting them too keeps them from being renamed."""
-    above = {folder for path in layout if path not in loose for folder in ancestors(path)}
-    return {folder: Access.WRITE for folder in above if access_at(layout, folder) is Access.WRITE}

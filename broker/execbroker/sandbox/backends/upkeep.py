@@ -11,18 +11,17 @@ import json
 import os
 import re
 import subprocess
-from collections.abc import Set
+import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from ...base import locations
-from ...base.paths import ancestors
+from ...base.paths import within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from ..home.overlays import Refresher
-from ..profile import Access, Profile
 from ..protect.stubs import Stubs
-from ..protection import Protection
-from .layout import pins, protective
+from ..table import Access, PathTable
+from .layout import Layout, protective, with_pins
 
 _HOW = {Access.READ: "read", Access.HIDDEN: "hide", Access.WRITE: "pin"}
 
@@ -32,22 +31,27 @@ _PATIENCE = 10  # seconds
 
 
 class Mounts:
-    """The mounts that take access away in one sandbox. `stack` owns what this opens.
+    """The mounts that take access away in one sandbox. Leave the context when that has ended.
 
-    `attach` makes those in `layout` that the sandbox was started without.
+    The sandbox has the machine's files in the folders `shared`. It was started with `followed`,
+    a result of `table.current`, and `attach` makes the mounts of `layout` that it still lacks.
     """
 
     def __init__(
-        self, profile: Profile, layout: dict[str, Access], held: Stubs, stack: ExitStack
+        self,
+        table: PathTable,
+        followed: PathTable,
+        layout: Layout,
+        stubs: Stubs,
+        shared: Sequence[str] = ("/",),
     ) -> None:
-        self._profile = profile
-        self._held = held
-        self._overlays = Refresher(profile)
-        self._stack = stack
-        self._wanted = protective(layout)
-        self._git: Protection | None = None
-        self._followed = set(profile.read_only)
-        self._gained: tuple[str, ...] = ()
+        self._table, self._followed = table, followed
+        self._stubs = stubs
+        self._shared = shared
+        self._wanted = protective(followed, layout)
+        self._owned = ExitStack()
+        self._lock = threading.Lock()
+        self._ended = False
         # bubblewrap names the sandbox's first process on this pipe. Stdio may be closed.
         ends = os.pipe()
         try:
@@ -58,61 +62,76 @@ class Mounts:
             for end in ends:
                 os.close(end)
         os.set_blocking(self._info, False)
-        self._process = self._table = -1
+        self._process = self._mountinfo = -1
         self.root = ""
-        self._last_table = b""
-        self._unmounted: list[str] = []  # what that table lacks
+        self._last_read = b""
+        self._unmounted: list[str] = []  # what that reading lacks
+
+    def __enter__(self) -> Mounts:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock, self._owned:  # Another thread may be in `renew`.
+            self._ended = True
 
     def attach(self) -> int:
-        try:
-            pid = int(json.loads(os.read(self._info, 4096))["child-pid"])
-            # Unlike the number, this descriptor can never come to mean another process.
-            self._process = self._own(os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY))
-            self._table = self._own(os.open("mountinfo", os.O_RDONLY, dir_fd=self._process))
-        except (OSError, ValueError, KeyError) as error:
-            raise SandboxError(f"cannot watch the sandbox's mounts: {error}") from None
-        self.root = f"/proc/{pid}/root"
+        if not self.root:
+            try:
+                pid = int(json.loads(os.read(self._info, 4096))["child-pid"])
+                # Unlike the number, this descriptor can never come to mean another process.
+                self._process = self._own(os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY))
+                self._mountinfo = self._own(os.open("mountinfo", os.O_RDONLY, dir_fd=self._process))
+            except (OSError, ValueError, KeyError) as error:
+                raise SandboxError(f"cannot watch the sandbox's mounts: {error}") from None
+            self.root = f"/proc/{pid}/root"
         self._cover(settled=True, running=False)
-        return self._table
+        return self._mountinfo
 
-    def reprotect(self, settled: bool) -> None:
-        self._held.sweep()
-        self._overlays.refresh()
-        if hidden := self._profile.newly_hidden():
-            self._follow(set(hidden), Access.HIDDEN)
-        if self._profile.git is not None and (git := self._profile.git()) is not self._git:
-            self._git = git
-            self._follow(git.read_only.keys())
-        if (gained := self._profile.gained()) != self._gained:
-            self._gained = gained
-            self._follow(set(gained))
-        self._cover(settled, running=True)
+    def is_due(self, settled: bool) -> bool:
+        if not self._table.is_current() or self._table.latest is not self._followed:
+            return True
+        with suppress(OSError):
+            return self._stubs.needs_sweep or bool(
+                self._lapsed() or (settled and self._deleted_stubs())
+            )
+        return True
 
-    def _follow(self, paths: Set[str], how: Access = Access.READ) -> None:
+    def renew(self, settled: bool) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            self._stubs.sweep()
+            if (table := self._table.current()) is not self._followed:
+                self._follow(table)
+            self._cover(settled, running=True)
+
+    def _follow(self, table: PathTable) -> None:
         """Add the paths that the repository, the rules or `paths.hide` have gained."""
-        if how is Access.READ and paths <= self._followed:
-            self._held.add(self._profile.current())  # a link may be new all the same
-            return
-        self._followed.update(paths)
-        self._profile = self._profile.current()
-        self._held.add(self._profile)
-        layout = self._profile.layout()
-        added: dict[str, Access] = {
-            path: access
-            for path, access in protective(layout).items()
-            if access is Access.HIDDEN or (path in paths and access is Access.READ)
+        self._stubs.add(table)
+        layout = {
+            path: how
+            for path, how in table.layout.items()
+            if how is not self._followed.layout.get(path) or self._is_awaited(path, how)
+            if within_any(path, self._shared)
         }
-        above = {folder for path in added for folder in ancestors(path)}
-        added |= dict.fromkeys(protective(pins(layout) | layout).keys() & above, Access.WRITE)
-        hidden = {path: access for path, access in added.items() if access is Access.HIDDEN}
-        self._wanted = dict(sorted((added | self._wanted | hidden).items()))
-        self._last_table = b""
+        added = protective(table, with_pins(table, layout))
+        self._wanted = dict(sorted((self._wanted | added).items()))
+        self._followed, self._last_read = table, b""
+
+    def _is_awaited(self, path: str, how: Access) -> bool:
+        """Whether a protected path had no mount at the start, because it was missing."""
+        return how is Access.READ and path not in self._wanted
 
     def _cover(self, settled: bool, running: bool) -> None:
         before: dict[str, tuple[int, int]] = {}
         try:
             for _ in range(_TRIES):
-                if not (lapsed := self._lapsed(settled)):
+                lapsed = self._lapsed()
+                if deleted := settled and self._deleted_stubs():
+                    for path in deleted:
+                        self._stubs.hold(path, self._followed.stubs[path])
+                    lapsed = self._lapsed()
+                if not lapsed:
                     return
                 stuck = [path for path in lapsed if lapsed[path] == before.get(path)]
                 before = lapsed
@@ -124,34 +143,38 @@ class Mounts:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise SandboxError(printable(str(error))) from None
         # Any other path is being replaced over and over, and each time brings another call.
-        if stuck and (
-            left := [path for path in stuck if self._lapsed(False).get(path) == before[path]]
-        ):
+        if stuck and (left := [path for path in stuck if self._lapsed().get(path) == before[path]]):
             raise SandboxError(f"{quote(left[0])} cannot be mounted")
 
     def _own(self, fd: int) -> int:
-        self._stack.callback(os.close, fd)
+        self._owned.callback(os.close, fd)
         return fd
 
-    def _lapsed(self, settled: bool) -> dict[str, tuple[int, int]]:
+    def _lapsed(self) -> dict[str, tuple[int, int]]:
         """The wanted paths that exist and have no mount, each with its inode and change time."""
         # No event marks the renaming of a mount point, so the table must be read each time.
-        os.lseek(self._table, 0, os.SEEK_SET)
-        table = b"".join(iter(lambda: os.read(self._table, 65536), b""))
-        if not table:  # the sandbox has ended
+        os.lseek(self._mountinfo, 0, os.SEEK_SET)
+        table = b"".join(iter(lambda: os.read(self._mountinfo, 65536), b""))
+        if not table:  # The sandbox has ended.
+            self._unmounted = []
             return {}
-        if table != self._last_table:
+        if table != self._last_read:
             points = {_unescape(line.split(b" ")[4]) for line in table.split(b"\n") if line}
             self._unmounted = [path for path in self._wanted if path not in points]
-            self._last_table = table
+            self._last_read = table
         lapsed = {}
         for path in self._unmounted:
-            if settled and path in self._profile.stubs and not os.path.lexists(path):
-                self._held.hold(path, self._profile.stubs[path])
             with suppress(OSError):
                 status = os.lstat(path)
                 lapsed[path] = status.st_ino, status.st_ctime_ns
         return lapsed
+
+    def _deleted_stubs(self) -> list[str]:
+        """Call `_lapsed` first."""
+        stubs = (path for path in self._unmounted if path in self._followed.stubs)
+        return [
+            path for path in stubs if not self._stubs.is_absent(path) and not os.path.lexists(path)
+        ]
 
     def _mount(self, paths: list[str]) -> None:
         argv = [locations.native("execbroker-reprotect")]

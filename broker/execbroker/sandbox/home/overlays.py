@@ -12,7 +12,7 @@ import hashlib
 import os
 import stat
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from ...base import locations
 from ...base.locks import lock
 from ...errors import SandboxError
+from ..entries import Effect, Entry, Origin
 from ..profile import Overlay, Profile
 from ..protect.stubs import Stubs
 from ..scratch import empty_folder
@@ -39,6 +40,12 @@ def overlay_folder(cache: str, real: str) -> str:
     return f"{store}/{name}-{locations.path_key(real, 8)}"
 
 
+def needed_paths(profile: Profile) -> list[str]:
+    """The protected and shown paths, whose view no overlay may let a sandbox change."""
+    entries = profile.paths.select(Effect.PROTECT, Effect.SHOW, Effect.SOCKET)
+    return [each.path for each in entries if each.origin not in (Origin.TEMPORARY, Origin.OVERLAY)]
+
+
 def is_replaced(overlay: Overlay, path: str, real: os.stat_result) -> bool:
     """Whether a sandbox has changed or removed the machine's `path`, whose status is `real`."""
     try:
@@ -52,55 +59,57 @@ def mount_overlays(profile: Profile, stack: ExitStack) -> Profile:
     """The profile with those of its overlays that this machine can mount, until `stack` closes."""
     if profile.overlays:
         with suppress(OSError), ExitStack() as held:
-            stubs = held.enter_context(Stubs(profile))
-            for overlay in profile.overlays:
-                if overlay.installs:
-                    with suppress(SandboxError):  # Only that overlay is lost.
-                        stubs.hold(overlay.real, None)
+            stubs = held.enter_context(Stubs(profile.workspace))
+            for overlay in profile.installs:
+                with suppress(SandboxError):  # Only that overlay is lost.
+                    stubs.hold(overlay.real, None)
             namespace, mounted = _open(profile.overlays, held)
-            if overlays := tuple(
-                overlay for overlay in profile.overlays if _key(overlay) in mounted
-            ):
+            if overlays := [overlay for overlay in profile.overlays if _key(overlay) in mounted]:
                 stack.push(held.pop_all())
-                hidden, secret = (
-                    (*each, overlays_folder()) for each in (profile.hidden, profile.secret)
-                )
-                return replace(
-                    profile, overlays=overlays, namespace=namespace, hidden=hidden, secret=secret
-                )
-    return replace(profile, overlays=())
+                store = Entry(overlays_folder(), Effect.HIDE, Origin.EXECBROKER)
+                profile = profile.with_overlays(overlays).changed([store])
+                return replace(profile, namespace=namespace)
+    return profile.with_overlays(())
 
 
 class Refresher:
-    """Shows a running sandbox what the user has installed outside, which an overlay would miss."""
+    """Shows running sandboxes what has been installed outside, which an overlay would miss.
+
+    It learns of that from the times of the real folders, and from the commands that escalate.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self._namespace = profile.namespace
-        self._seen = {
-            overlay: _stamps(overlay.real) for overlay in profile.overlays if overlay.installs
+        self._seen: dict[Overlay, list[int]] = {
+            overlay: _stamps(overlay.real) for overlay in profile.installs
         }
 
+    def note(self, path: str) -> None:
+        """A command outside the sandbox changes `path`."""
+        for overlay in self._seen:
+            if overlay.takes(path):
+                self._seen[overlay] = []
+
+    def stale(self) -> list[Overlay]:
+        return [overlay for overlay, seen in self._seen.items() if _stamps(overlay.real) != seen]
+
     def refresh(self) -> None:
-        now = {overlay: _stamps(overlay.real) for overlay in self._seen}
-        if stale := [overlay for overlay in now if now[overlay] != self._seen[overlay]]:
-            self._seen = now
-            refresh(self._namespace, stale)
-
-
-def refresh(namespace: int, overlays: Iterable[Overlay]) -> None:
-    """Make these overlays look at their real folders afresh, in every sandbox that has them."""
-    argv = [locations.native("execbroker-overlays"), "refresh", str(namespace)]
-    with suppress(OSError, subprocess.TimeoutExpired):  # The view is then only out of date.
-        subprocess.run(
-            [*argv, *(overlay.folder for overlay in overlays)],
-            pass_fds=[namespace],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env={},
-            timeout=_PATIENCE,
-            start_new_session=True,
-            check=False,
-        )
+        """Make the stale overlays look at their real folders afresh, in every sandbox."""
+        if not (stale := self.stale()):
+            return
+        self._seen |= {overlay: _stamps(overlay.real) for overlay in stale}
+        argv = [locations.native("execbroker-overlays"), "refresh", str(self._namespace)]
+        with suppress(OSError, subprocess.TimeoutExpired):  # The view is then only out of date.
+            subprocess.run(
+                [*argv, *(overlay.folder for overlay in stale)],
+                pass_fds=[self._namespace],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env={},
+                timeout=_PATIENCE,
+                start_new_session=True,
+                check=False,
+            )
 
 
 def _stamps(real: str) -> list[int]:

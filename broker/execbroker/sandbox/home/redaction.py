@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import codecs
 import json
-import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from ...base.paths import homes
 from ..secret_variables import is_secret_name, is_secret_value
+
+Format = Callable[[str], str]
 
 _MAX_BYTES = 1 << 20
 _LOGIN = r"(?<=://)[^\s/:]*:[^\s/]*@|(?:(?<=http://)|(?<=https://))[^\s/]+@"
@@ -34,11 +34,11 @@ def _is_doubtful(key: str, value: str) -> bool:
     return not (re.fullmatch(_GRADLE, key) or re.fullmatch(_PLAIN, value.strip()))
 
 
-def _properties(text: str) -> str:
-    return _lines(text, _is_doubtful)
+def properties(text: str) -> str:
+    return lines(text, _is_doubtful)
 
 
-def _lines(text: str, doubt: Callable[[str, str], bool] | None = None) -> str:
+def lines(text: str, doubt: Callable[[str, str], bool] | None = None) -> str:
     """For formats with an entry on each line: ini, Java properties and plain YAML."""
     kept: list[str] = []
     dropped_at, continued = None, False
@@ -77,14 +77,14 @@ def _pruned(value: Any) -> Any:
     return re.sub(_LOGIN, "", value) if isinstance(value, str) else value
 
 
-def _docker(text: str) -> str:
+def docker(text: str) -> str:
     # A credential helper would only fail in the sandbox, and a plugin's keys can be anything.
     logins = ("auths", "credsStore", "credHelpers", "HttpHeaders", "plugins")
     document = {key: value for key, value in dict(json.loads(text)).items() if key not in logins}
     return json.dumps(_pruned(document), indent=2) + "\n"
 
 
-def _toml(text: str) -> str:
+def toml(text: str) -> str:
     import tomllib
 
     document = tomllib.loads(text)
@@ -95,7 +95,7 @@ def _toml(text: str) -> str:
     return tomli_w.dumps(kept)
 
 
-def _xml(text: str) -> str:
+def xml(text: str) -> str:
     from xml.etree import ElementTree
 
     root = ElementTree.fromstring(text.encode(errors="surrogateescape"))
@@ -115,58 +115,13 @@ def _xml(text: str) -> str:
     return ElementTree.tostring(root).decode() + "\n"
 
 
-_Format = Callable[[str], str]
-# By the variable that moves the folder: its usual place under home, and the files in it.
-_IN_FOLDER: dict[str, tuple[str, dict[str, _Format]]] = {
-    "HOME": (
-        "",
-        dict.fromkeys((".npmrc", ".yarnrc", ".yarnrc.yml", ".pip/pip.conf", ".condarc"), _lines)
-        | dict.fromkeys((".m2/settings.xml", ".nuget/NuGet/NuGet.Config"), _xml)
-        | {".bunfig.toml": _toml},
-    ),
-    "XDG_CONFIG_HOME": (
-        ".config",
-        dict.fromkeys(("pip/pip.conf", "pnpm/rc", "go/env"), _lines)
-        | dict.fromkeys(("uv/uv.toml", "pypoetry/config.toml"), _toml),
-    ),
-    "CARGO_HOME": (".cargo", {"config.toml": _toml, "config": _toml}),
-    "DOCKER_CONFIG": (".docker", {"config.json": _docker}),
-    "GRADLE_USER_HOME": (".gradle", {"gradle.properties": _properties}),
-}
-_NAMED_BY: dict[str, _Format] = {
-    "NPM_CONFIG_USERCONFIG": _lines,
-    "npm_config_userconfig": _lines,
-    "PIP_CONFIG_FILE": _lines,
-    "UV_CONFIG_FILE": _toml,
-}
-
-
-def _files() -> Iterator[tuple[str, _Format]]:
-    known = homes()
-    for variable, (usual, files) in _IN_FOLDER.items():
-        for folder in {os.environ.get(variable, ""), *(f"{home}/{usual}" for home in known)}:
-            if os.path.isabs(folder):
-                yield from ((f"{folder}/{name}", clean) for name, clean in files.items())
-    for variable, clean in _NAMED_BY.items():
-        if os.path.isabs(path := os.environ.get(variable, "")):
-            yield path, clean
-
-
-def redacted_settings() -> dict[str, bytes]:
-    """For the real path of each such file that this user has, the text without its secrets.
-
-    A file that cannot be parsed is left out.
-    """
-    texts = {}
-    for path, clean in _files():
-        if os.path.isfile(path):
-            try:
-                with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-                    text = clean(file.read(_MAX_BYTES))
-            except (OSError, ValueError, TypeError, SyntaxError, RecursionError):
-                continue
-            texts[os.path.realpath(path)] = text.encode(errors="surrogateescape")
-    return texts
+def redacted(path: str, clean: Format) -> bytes | None:
+    """The file's text without its secrets, or None if it cannot be parsed."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            return clean(file.read(_MAX_BYTES)).encode(errors="surrogateescape")
+    except (OSError, ValueError, TypeError, SyntaxError, RecursionError):
+        return None
 
 
 def holds_more(path: str, text: bytes) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Container
+from contextlib import suppress
 
 from ...base.paths import homes, within_any
 from ...base.text import quote
 from ...errors import SandboxError
+from ..entries import Effect, Entry, Origin
 from ..gitfiles import (
     Config,
     configured_tree,
@@ -18,12 +20,13 @@ from ..gitfiles import (
     read_config,
     read_pointer,
 )
-from ..protection import Protection
 from ..workspace import Workspace
 from .projects import nested_git_files, settings_of
+from .protection import Protection
 from .stubs import is_stub
 
 _MAX_INCLUDE_DEPTH = 10  # git's own limit
+_MOST_FOR_A_QUICK_LOOK = 400  # files, which take about a millisecond
 _INTERNAL = ("objects", "refs", "logs", "lfs", "modules", "worktrees")
 
 
@@ -41,27 +44,38 @@ class GitProtection:
     def __init__(self, workspace: Workspace, protection: Protection) -> None:
         self._root = workspace.root
         self._lock = threading.Lock()
-        protection.fixed = tuple(protection.read_only)
+        protection = protection.on_behalf_of(Origin.GIT)
         self._walk = _Walk(protection, None).run(self._root)
         # A repository that the session itself creates gets no mounts, since behind the shell gate
         # they would close it to `git config`.
         self._with_git = bool(self._walk.configs)
-        protection.loose |= dict.fromkeys(filter(protection.exposed, nested_git_files(self._root)))
+        for path in filter(protection.exposed, nested_git_files(self._root)):
+            protection.add(Entry(path, Effect.PROTECT, Origin.GIT, loose=True))
+        self._entries = tuple(protection.entries)
 
-    def current(self) -> Protection:
+    def current(self) -> tuple[Entry, ...]:
         """Walk the repository again if any file that the last walk read has changed."""
         with self._lock:
             last = self._walk
             if any(map(_has_changed, last.stamps.items())):
                 walk = _Walk(last.protection.copy(), set(last.configs))
-                self._walk = walk.run(self._root, self._with_git)
-            return self._walk.protection
+                walk.run(self._root, self._with_git)
+                # In this order, `if_unchanged` never pairs new stamps with old entries.
+                self._entries = tuple(walk.protection.entries)
+                self._walk = walk
+            return self._entries
+
+    def if_unchanged(self) -> tuple[Entry, ...] | None:
+        stamps = self._walk.stamps
+        is_doubtful = len(stamps) > _MOST_FOR_A_QUICK_LOOK or any(map(_has_changed, stamps.items()))
+        return None if is_doubtful else self._entries
 
 
 def _has_changed(seen: tuple[str, _Stamp]) -> bool:
     path, stamp = seen
     # Most of the paths are missing, which `access` tells without the cost of an exception.
-    return (stamp is not None or os.access(path, os.F_OK)) and _stamp(path) != stamp
+    may_exist = stamp is not None or os.access(path, os.F_OK, follow_symlinks=False)
+    return may_exist and _stamp(path) != stamp
 
 
 def _stamp(path: str) -> _Stamp:
@@ -69,6 +83,8 @@ def _stamp(path: str) -> _Stamp:
     try:
         status = os.stat(path)
     except OSError:
+        with suppress(OSError):
+            return (os.lstat(path).st_ctime_ns,)  # It is a link that leads nowhere yet.
         return None
     if is_stub(status):
         return None
@@ -103,9 +119,7 @@ class _Walk:
         self.user_config: Config = {}
 
     def run(self, root: str, with_git: bool = True) -> _Walk:
-        for path in settings_of(root).values():
-            if os.path.exists(self.watch(path)) and self.protection.exposed(path):
-                self.protection.read_only[path] = None
+        self.settings(root)
         if not with_git:
             return self
         files = ["/etc/gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", "")]
@@ -119,6 +133,15 @@ class _Walk:
         if is_repository(root):
             self.repository(root)
         return self
+
+    def settings(self, root: str) -> None:
+        for usual, real in settings_of(root).items():
+            if (folder := os.path.dirname(self.watch(usual))) != root:
+                self.watch(folder)  # It could become a link.
+            if os.path.exists(self.watch(real)) and self.protection.exposed(real):
+                self.protection.add(Entry(real, Effect.PROTECT, Origin.PROJECT))
+            if real != usual and within_any(real, self.protection.writable):
+                self.protection.add(Entry(real, Effect.GUARD, Origin.PROJECT))
 
     def watch(self, path: str) -> str:
         """Call this before reading `path`, so that a change during the walk is noticed."""
@@ -141,7 +164,7 @@ class _Walk:
 
     def config(self, path: str, merged: Config, depth: int = 0) -> None:
         """Protect a config file and those that it includes, whatever the condition."""
-        self.protection.reserve(path, "")
+        self.protection.reserve(path, b"")
         config = read_config(self.watch(path))
         for key, values in config.items():
             merged.setdefault(key, []).extend(values)
@@ -195,7 +218,7 @@ class _Walk:
         if "core.worktree" in config or is_set(config, "core.bare"):
             self.protection.forbid(f"{common}/commondir")
         else:
-            self.protection.reserve(f"{common}/commondir", "./\n")
+            self.protection.reserve(f"{common}/commondir", b"./\n")
         worktrees = _subfolders(self.watch(f"{common}/worktrees"))
         for git_dir in (common, *worktrees):
             own = f"{git_dir}/config.worktree"

@@ -23,8 +23,9 @@ from ...base import atomic, content
 from ...base.paths import ancestors
 from ...base.text import quote
 from ...errors import SandboxError
+from ..entries import Effect, is_commondir
 from ..gitfiles import read_text
-from ..profile import Profile
+from ..table import PathTable
 from ..workspace import Workspace
 from .gitprocesses import git_runs_in
 
@@ -36,40 +37,26 @@ def is_stub(status: os.stat_result) -> bool:
     return status.st_mtime == _MARK
 
 
-def is_commondir(path: str) -> bool:
-    return path.endswith("/commondir")
-
-
-def held(profile: Profile, sweeps: bool = False) -> Stubs:
-    """Create the profile's stubs. Leave the context when the sandbox has ended.
-
-    With `sweeps`, the keeper stops at file changes, and the caller calls `sweep` now and then.
-    """
-    with ExitStack() as undo:
-        stubs = undo.enter_context(Stubs(profile, sweeps))
-        stubs.add(profile)
-        undo.pop_all()
-    return stubs
-
-
 class Stubs(ExitStack):
-    """The stubs that one sandbox relies on, and the paths to restore after it."""
+    """The stubs that one sandbox relies on, and the paths to restore after it.
 
-    def __init__(self, profile: Profile, sweeps: bool = False) -> None:
+    Leave the context when the sandbox has ended. With `sweeps`, the keeper stops at file changes,
+    and the caller calls `sweep` now and then.
+    """
+
+    def __init__(self, workspace: Workspace, sweeps: bool = False) -> None:
         super().__init__()
-        self._profile = profile
         self._sweeps = sweeps
-        self._absent: dict[str, str] = {}
-        self._folders = profile.workspace.folders
-        self._workspace = profile.workspace
+        self._absent: dict[str, bytes] = {}
+        self._workspace = workspace
         self._seen: set[str] = set()
         self._restored: set[str] = set()
         # For each locked file or folder, by device and inode: the stubs that it guards.
-        self._guarded: dict[tuple[int, int], dict[str, str | None]] = {}
+        self._guarded: dict[tuple[int, int], dict[str, bytes | None]] = {}
 
-    def add(self, profile: Profile) -> None:
-        """Take on whatever in `profile` is new."""
-        for path, text in profile.stubs.items():
+    def add(self, table: PathTable) -> None:
+        """Take on whatever in `table` is new."""
+        for path, text in table.stubs.items():
             if path in self._seen:
                 continue
             if self._sweeps and text and is_commondir(path) and not _is_other(path, text):
@@ -77,24 +64,35 @@ class Stubs(ExitStack):
                 self._sweep(path, text)
                 self.callback(self._sweep, path, text)
             self.hold(path, text)
-        for path, target in profile.restored.items():
-            if path not in self._restored:
-                self._restored.add(path)
-                self.callback(_restore, path, target)
+        self.restore_later(table)
+
+    def restore_later(self, table: PathTable) -> None:
+        for entry in table.select(Effect.RESTORE):
+            if entry.path not in self._restored:
+                self._restored.add(entry.path)
+                self.callback(_restore, entry.path, entry.source or None)
+
+    def is_absent(self, path: str) -> bool:
+        """Whether the path is kept missing, in place of a stub."""
+        return path in self._absent
+
+    @property
+    def needs_sweep(self) -> bool:
+        return any(map(os.path.lexists, self._absent))
 
     def sweep(self) -> None:
         """Clear the paths that must stay missing."""
         for path, text in self._absent.items():
             self._sweep(path, text)
 
-    def _sweep(self, path: str, text: str) -> None:
+    def _sweep(self, path: str, text: bytes) -> None:
         if _is_other(path, text):
             _restore(path, None)
         elif os.path.lexists(path):  # This removes a stub, unless a sandbox relies on it.
-            with Stubs(self._profile) as briefly:
+            with Stubs(self._workspace) as briefly:
                 briefly.hold(path, text)
 
-    def hold(self, path: str, text: str | None) -> None:
+    def hold(self, path: str, text: bytes | None) -> None:
         """Create `path` if it is missing, and keep other sandboxes from removing it."""
         self._seen.add(path)
         if path in self._absent:
@@ -112,7 +110,7 @@ class Stubs(ExitStack):
         except OSError as error:
             raise SandboxError(f"cannot protect {quote(path)}: {error.strerror}") from None
 
-    def _try_hold(self, path: str, text: str | None) -> bool:
+    def _try_hold(self, path: str, text: bytes | None) -> bool:
         if not os.path.lexists(path) and not _create(path, text):
             return True
         status = os.lstat(path)
@@ -136,7 +134,7 @@ class Stubs(ExitStack):
             self._guarded[key][path] = text
         return True
 
-    def _release(self, fd: int, lock: str, guarded: dict[str, str | None]) -> None:
+    def _release(self, fd: int, lock: str, guarded: dict[str, bytes | None]) -> None:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(fd), os.lstat(lock)):
@@ -150,17 +148,17 @@ class Stubs(ExitStack):
                     continue
                 if text is None:
                     os.rmdir(path)
-                elif os.path.getsize(path) == len(text) and read_text(path) == text:
+                elif os.path.getsize(path) == len(text) and read_text(path) == text.decode():
                     files.append(path)
         # Git checks that a file exists and then opens it, and dies if it has gone in between.
-        if files and not git_runs_in(self._folders):
+        if files and not git_runs_in(self._workspace.folders):
             for path in files:
                 with suppress(OSError):
                     os.unlink(path)
                     _exclude(self._workspace, path)
 
 
-def _is_other(path: str, text: str) -> bool:
+def _is_other(path: str, text: bytes) -> bool:
     """Whether something is at `path` that is not the stub with this text."""
     try:
         status, found = os.lstat(path), None
@@ -172,7 +170,7 @@ def _is_other(path: str, text: str) -> bool:
         return True
     if found == content.MISSING:  # Its last sandbox has just removed it.
         return False
-    return not (found and is_stub(status) and found.data == text.encode())
+    return not (found and is_stub(status) and found.data == text)
 
 
 def _exclude(workspace: Workspace, path: str) -> None:
@@ -198,7 +196,7 @@ def _lock_for(path: str) -> str:
     return path
 
 
-def _create(path: str, text: str | None) -> bool:
+def _create(path: str, text: bytes | None) -> bool:
     """Create a stub. Returns False if the sandbox could not create that path either."""
     parent = os.path.dirname(path)
     if os.path.realpath(parent) != parent or not os.path.isdir(parent):
@@ -219,10 +217,10 @@ def _create(path: str, text: str | None) -> bool:
     return True
 
 
-def _publish(path: str, text: str) -> None:
+def _publish(path: str, text: bytes) -> None:
     """Create a file whole: git dies on a `commondir` that is still empty."""
     with atomic.draft_in(os.path.dirname(path)) as draft:
-        with open(draft, "x") as file:
+        with open(draft, "xb") as file:
             file.write(text)
         os.utime(draft, (_MARK, _MARK), follow_symlinks=False)
         try:

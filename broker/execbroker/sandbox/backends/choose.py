@@ -6,16 +6,29 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 
-from ..base.text import quote
-from ..errors import SandboxError
-from ..settings import Settings
-from .backend import Backend
-from .backends.bwrap import Bubblewrap
-from .backends.landlock import Landlock
-from .backends.none import NoSandbox
-from .profile import Profile
-from .workspace import Workspace
-from .writable import Writable
+from ...base.text import quote
+from ...errors import SandboxError
+from ...settings import SANDBOXES, Settings
+from ..backend import Backend
+from ..profile import Profile
+from ..workspace import Workspace
+from ..writable import Writable
+from .bwrap import Bubblewrap
+from .landlock import Landlock
+from .none import NoSandbox
+
+
+def backend_named(name: str, fallback: Fallback | None = None) -> type[Backend]:
+    """The kind that a name in the settings stands for by now. `auto` never means `none`."""
+    if name == "container":
+        from .container import Container  # Most sessions never need this module.
+
+        return Container
+    kinds = {kind.name: kind for kind in (Bubblewrap, Landlock, NoSandbox)}
+    kinds["auto"] = Landlock if fallback and fallback.taken else Bubblewrap
+    if name not in kinds:
+        raise SandboxError(f"unknown sandbox {quote(name)}: choose from {', '.join(SANDBOXES)}")
+    return kinds[name]
 
 
 def choose_backend(
@@ -24,26 +37,10 @@ def choose_backend(
     settings: Settings | None = None,
     fallback: Fallback | None = None,
 ) -> Backend:
-    """`auto` never means `none`, and no program is taken from `workspace`."""
-    match name:
-        case "auto" if fallback is not None:
-            return fallback.backend(workspace)
-        case "auto" | "bwrap":
-            return Bubblewrap(workspace)
-        case "landlock":
-            return Landlock()
-        case "none":
-            return NoSandbox()
-        case "container":
-            from .backends.container import Container  # Most sessions never need this module.
-
-            settings = settings or Settings()
-            return Container(
-                workspace, settings.image, settings.engine, settings.lifetime, settings.limits
-            )
-    raise SandboxError(
-        f"unknown sandbox {quote(name)}: choose from auto, bwrap, landlock, container, none"
-    )
+    """A backend that is ready to launch. It takes no program from `workspace`."""
+    if name == "auto" and fallback is not None:
+        return fallback.backend(workspace)
+    return backend_named(name).make(workspace, settings or Settings())
 
 
 class Fallback:
@@ -93,7 +90,7 @@ class UndecidedWritable(Writable):
 
     def __init__(self, profile: Profile, fallback: Fallback) -> None:
         super().__init__(profile)
-        self._under_landlock = Writable.of(profile.writable)
+        self._under_landlock = Landlock.writable(profile)
         self._fallback, self._workspace = fallback, profile.workspace
 
     @cached_property

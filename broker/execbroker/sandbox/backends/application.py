@@ -1,0 +1,30 @@
+"""The sandbox that an application brings, through `CommandExecutor.sandbox_argv`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from ..backend import Backend, Launch, own_words
+from ..profile import Profile
+
+
+class ApplicationSandbox(Backend):
+    """It is made for one launch, from the command that the application has given for that."""
+
+    name = "executor"
+    follows_table = False
+    has_own_cgroup = True
+    no_network = "the application's own sandbox decides what commands can reach"
+
+    def __init__(self, argv: Sequence[str]) -> None:
+        self._argv = list(argv)
+
+    def launch(self, profile: Profile, command: Sequence[str]) -> AbstractContextManager[Launch]:
+        return nullcontext(Launch(self._argv))
+
+    def explain(self, stderr: str) -> str:
+        return f"the application's sandbox did not start: {own_words(stderr)}"
+
+    def gaps(self) -> list[str]:
+        return ["nothing inside the workspace is protected or hidden"]
