@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from execbroker import find_bash, starter
+from execbroker import find_bash
 from execbroker.base import locations, ptrace_probe
 from execbroker.cli.doctor import CHECKS
 from execbroker.sandbox import choose_backend
@@ -118,12 +118,10 @@ def test_each_native_program_is_needed(programs, name):
 def test_an_old_copy_of_the_starter_is_reported_even_if_edited(scratch):
     old = (ROOT / "tests/fixtures/released/f1210e2/starter.rules").read_text()
     (scratch / "mine.rules").write_text(old.replace("= False", "= True"), newline="\r\n")
-    current = starter.FOLDER / starter.RULES
+    (current := scratch / "starter.rules").write_text("starter()")
     done = execbroker("doctor", "--rules", scratch / "mine.rules", "--rules", current)
     (warning,) = (text for name, text in lines(done, "warn") if name == "rules")
-    assert done.returncode == 0 and warning.startswith(f"{scratch}/mine.rules is out of date")
-    assert starter.revision(current.read_text()) == max(starter.CHANGES)
-    assert starter.changes_since('rule("git")') == []
+    assert done.returncode == 0 and warning.startswith(f"{scratch}/mine.rules holds a copy")
 
 
 def test_home_is_refused_as_the_workspace(home, monkeypatch):

@@ -32,7 +32,9 @@ def rules(name):
 def hosts():
     text = rules("registries.rules").read_text()
     Policy.parse(text)
-    return {f"{name}:{port}" for name, port in re.findall(r'host\("(.*)", port=(\d+)', text)}
+    return {
+        f"{name}:{port}" for name, port in re.findall(r'(?m)^registry\("(.*)", port=(\d+)', text)
+    }
 
 
 def test_init_writes_files_that_load_and_says_what_comes_next(workspace):
@@ -153,11 +155,9 @@ def test_slow_and_broken_tools_and_indexes_hold_nothing_up(tools, monkeypatch):
     wait_until(lambda: not tagged("61.4142"))
 
 
-def test_update_shows_the_difference_and_keeps_every_old_copy(tools, scratch):
+def test_update_replaces_rules_that_lack_the_starter_and_keeps_every_old_copy(tools, scratch):
     script(tools / "gem", "echo https://gems.example")
-    old = (ROOT / "tests/fixtures/released/f1210e2/starter.rules").read_bytes()
-    old = old.replace(b"\n", b"\r\n")
-    (scratch / "dotfile").write_bytes(old)
+    (scratch / "dotfile").write_bytes(old := b'rule("make")\r\n')
     rules("").mkdir(parents=True)
     rules("starter.rules").symlink_to(scratch / "dotfile")
     rules("starter.rules.old").write_text("older")
@@ -165,10 +165,52 @@ def test_update_shows_the_difference_and_keeps_every_old_copy(tools, scratch):
     assert execbroker("init").returncode == 0 and not rules("registries.rules").exists()
 
     shown = execbroker("init", "--update").stdout.decode().splitlines()
-    assert {"+default_host(ask=True)", "-PRIVATE_REMOTES = False", "+[network]"} < set(shown)
+    assert {"+starter()", '-rule("make")', "+[network]"} < set(shown)
     assert rules("starter.rules.old.2").read_bytes() == old
     assert rules("starter.rules.old").read_text() == "older"
-    assert (scratch / "dotfile").read_text() == (starter.FOLDER / starter.RULES).read_text()
+    assert (scratch / "dotfile").read_text().endswith("\nstarter()\n")
     assert settings.read_text() == 'gate = "trace"\n' and hosts() == {"gems.example:443"}
     assert len(Policy.load_user().files) == 2
-    assert execbroker("init", "--update").stdout.count(b"which is up to date") == 2
+    assert execbroker("init", "--update").stdout.count(b"is up to date") == 2
+
+
+def test_update_migrates_and_undoes_no_edit(tools):
+    names = ("python", "npm", "maven", "new")
+    script(tools / "gem", "; ".join(f"echo https://{name}.example" for name in names))
+    shutil.copytree(ROOT / "tests/fixtures/released/dc835af/init", rules(""))
+    for name, old, new in [
+        ("starter.rules", 'rule("git", ["push"]', '# rule("git", ["push"]'),
+        ("registries.rules", '"python.example", port=443', '"python.example", port=443, ask=True'),
+        ("registries.rules", 'host("npm', 'host("maven.example", port=22)\n# host("npm'),
+    ]:
+        rules(name).write_text(rules(name).read_text().replace(old, new))
+    assert execbroker("init", "--update").returncode == 0
+    assert 'starter(without=["git"])' in rules("starter.rules").read_text()
+    assert hosts() == {"maven.example:443", "new.example:443"}
+    assert rules("registries.rules").read_text().count("ask=True") == 1
+
+
+def test_update_leaves_rules_that_do_not_load(tools):
+    rules("").mkdir(parents=True)
+    rules("starter.rules").write_text("rule(")
+    done = execbroker("init", "--update")
+    assert done.returncode == 125 and b"starter.rules:1: " in done.stderr
+    assert rules("starter.rules").read_text() == "rule("
+
+
+def test_init_adds_no_second_call_of_the_starter(tools):
+    rules("").mkdir(parents=True)
+    rules("mine.rules").write_text('starter(without=["docker"])')
+    assert execbroker("init").returncode == execbroker("init", "--update").returncode == 0
+    assert not rules("starter.rules").exists()
+
+
+def test_show_prints_the_line_that_check_cites_and_writes_nothing(workspace, scratch):
+    shown = execbroker("init", "--show").stdout.decode().splitlines()
+    assert not locations.config_dir().exists()
+    (scratch / "mine.rules").write_text("starter()")
+    check = ("check", "--rules", scratch / "mine.rules")
+    cited = json.loads(execbroker(*check, "--json", "git", "push", cwd=workspace).stdout)["rule"]
+    assert 'rule("git", ["push"]' in shown[int(cited.removeprefix("starter():")) - 1]
+    said = execbroker(*check, "git", "push", cwd=workspace).stdout.decode()
+    assert f"{cited} (`execbroker init --show`" in said

@@ -1,5 +1,6 @@
 """The starter policy at work, and what a yes gives."""
 
+import hashlib
 import json
 import os
 import re
@@ -9,12 +10,15 @@ import subprocess
 
 import pytest
 
-from execbroker import Answer, EscalateServer, ExecRequest, Policy, starter
+from execbroker import Answer, EscalateServer, ExecRequest, Policy, RulesError, starter
 from execbroker.approval.scopes import scope_of
-from support import require, script
+from execbroker.policy.layers.layer import Layer
+from execbroker.policy.layers.project import Project
+from execbroker.policy.policy import host_rules
+from support import execbroker, require, script
 from support.network import http_server, isolated
 
-TEXT = (starter.FOLDER / starter.RULES).read_text()
+TEXT = "starter()"
 VERDICTS = {
     ("run", False): """git status; git fetch; git stash push; git config a.b c; gh --version
         pip install x; python3 -I -m pip install x; uv sync; npm ci; cargo build; docker -v
@@ -41,10 +45,67 @@ def test_only_what_spends_credentials_leaves_and_it_asks(expected):
 
 
 def test_the_switches_for_private_sources_bring_a_question():
-    policy = Policy.parse(TEXT.replace(" = False", " = True"))
+    policy = Policy.parse("starter(private_https_remotes=True, private_npm_registry=True)")
     for command, login in (("git fetch", "~/.netrc"), ("npm ci", "~/.npmrc")):
         verdict = policy(request(command))
         assert verdict.ask and login in verdict.grant.read
+
+
+def sources(text):
+    policy = Policy.parse(text)
+    default = host_rules(policy, codex_rules=False)[1]
+    return {rule.source for rule in policy._rules} | ({default.rule} if default else set())
+
+
+def test_each_part_leaves_out_rules_of_its_own_and_together_they_are_all():
+    whole = sources(TEXT)
+    left_out = [whole - sources(f"starter(without=[{part!r}])") for part in starter.parts()]
+    assert all(left_out) and sum(map(len, left_out)) == len(whole)
+    assert Policy.parse('starter(without=["docker"])')(request("docker ps")).action == "run"
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('starter(without=["dokcer"])', "1: the starter has no part 'dokcer'; its parts .* docker"),
+        ('starter(without="docker")', r"did you mean \['docker'\]"),
+        ("starter(without=[1])", "each item of without must be a string"),
+        ('starter(["docker"])', "takes arguments by name"),
+        ('starter(private_npm_registry="no")', "must be True or False"),
+        ('starter(without=["docker"])\nstarter()', "2: there can be one starter.*<rules>:1 has it"),
+        ("starter()\ndefault_host()", r'2: there can be one .*without=\["default_host"\]'),
+        ("default_host()\nstarter()", r'2: .*<rules>:1 has it.*without=\["default_host"\]'),
+        ("registry()", "takes one name or list"),
+        ('registry("a.example", action="deny")', "has no argument 'action'"),
+    ],
+)
+def test_a_mistaken_call_is_named(text, problem):
+    with pytest.raises(RulesError, match=problem):
+        Policy.parse(text)
+
+
+def test_an_upgraded_starter_is_in_force_and_is_logged_by_its_hash(scratch, monkeypatch):
+    (scratch / "mine.rules").write_text("for _ in [1]:\n    starter()")  # A pass of this is cached.
+    for text in (starter.text(), starter.text() + 'rule("make", action="deny")'):
+        monkeypatch.setattr(starter, "text", lambda text=text: text)
+        policy = Policy.load(scratch / "mine.rules")
+        assert (policy(request("make")).action == "deny") == ('"make"' in text)
+        _, logged = Layer(policy).describe()
+        assert logged["sha256"] == hashlib.sha256(text.encode()).hexdigest()
+
+
+def test_a_project_that_calls_the_starter_only_restricts_until_it_is_trusted(workspace):
+    (workspace / ".execbroker/rules").mkdir(parents=True)
+    (workspace / ".execbroker/rules/team.rules").write_text(TEXT)
+
+    def verdict():
+        done = execbroker("check", "--json", "git", "push", cwd=workspace)
+        return [json.loads(done.stdout)[key] for key in ("action", "ask", "layer")]
+
+    assert verdict() == ["run", True, "project"]
+    assert execbroker("trust", "--yes", cwd=workspace).returncode == 0
+    assert verdict() == ["escalate", True, "project"]
+    assert [file["trusted"] for file in Project(str(workspace)).describe()] == [True, True]
 
 
 @pytest.mark.parametrize("ask", [True, False])

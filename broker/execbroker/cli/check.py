@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import get_args
 
+from .. import starter
 from ..audit import exec_fields, to_json
 from ..audit.fields import connection_fields
 from ..base.hostnames import host_and_port, join_port
@@ -170,11 +171,14 @@ def _lines(
 def _decider(verdict: Verdict | HostVerdict) -> str:
     if verdict.decided_by == "floor":
         return "the built-in floor, which no rule lifts"
-    if verdict.decided_by == "default" and verdict.rule:
-        return f"none matches; the default is at {verdict.rule}"
+    rule = verdict.rule or ""
+    if rule.startswith(f"{starter.LABEL}:"):
+        rule += " (`execbroker init --show` prints it)"
+    if verdict.decided_by == "default" and rule:
+        return f"none matches; the default is at {rule}"
     if verdict.decided_by == "broker" and verdict.layer:
         return "refused, since it would get round the administrator"
-    return verdict.rule or "none matches"
+    return rule or "none matches"
 
 
 def _label(rule: Rule) -> str:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import itertools
 import os
-import stat
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from .. import starter
 from ..base import locations, textfile
 from ..base.text import printable
 from ..errors import BrokerError
-from ..policy.loading.files import MAX_BYTES
+from ..policy.loading.files import MAX_BYTES, listed
+from ..policy.policy import evaluated, read_user_folder
 from ..starter import registries
+from ..starter.saving import replace_keeping_old
 
 Say = Callable[[str], object]
 
 _NEXT = """
-Next, read the rules and make them yours. Then, in a project's folder:
+Next, `execbroker init --show` prints the starter's rules. Then, in a project's folder:
   execbroker doctor              # try the settings and rules on this machine
   execbroker check -- git push   # see what a command would get
   execbroker run -- bash         # work under them"""
@@ -30,13 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--update",
         action="store_true",
-        help="replace older starter rules, show the difference and keep the old copy",
+        help="ask the tools for their registries again, and make the rules call the starter",
     )
     parser.add_argument(
         "--no-registries",
         action="store_true",
         help="do not ask the installed tools for their registries, so that every host asks",
     )
+    parser.add_argument("--show", action="store_true", help="only print the starter policy")
     parser.epilog = "Without --update, a file that is already there is never changed."
 
 
@@ -54,12 +57,6 @@ def _create(path: Path, text: str, mode: int = 0o644) -> bool:
         path.unlink()  # otherwise the next `init` would keep half a policy
         raise
     return True
-
-
-def _create_beside(path: Path, suffix: str, text: str, mode: int) -> Path:
-    """The new file's name does not end in .rules, so it is never loaded."""
-    names = (f"{path}{suffix}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
-    return next(each for each in map(Path, names) if _create(each, text, mode))
 
 
 def _read(path: Path) -> str:
@@ -83,16 +80,26 @@ def _install(path: Path, text: str, say: Say, *, replace: bool) -> bool:
         return True
     if not replace:
         say(f"kept  {path}, which was already there")
-    elif _lines(old := _read(path)) == _lines(text):
+    elif sorted(_lines(old := _read(path))) == sorted(_lines(text)):
         say(f"kept  {path}, which is up to date")
     else:
-        real = path.resolve()  # A link into a folder of dotfiles stays a link.
-        mode = stat.S_IMODE(real.stat().st_mode)
-        copy = _create_beside(path, ".old", old, mode)
-        _create_beside(real, ".new", text, mode).replace(real)
+        copy = replace_keeping_old(path, old, text)
         _show_difference(old, text, (copy, path), say)
         say(f"wrote {path}, and kept the old one as {copy.name}")
     return False
+
+
+def _install_starter(path: Path, say: Say, update: bool) -> bool:
+    """Return whether the file is new. Rules that call `starter()` have nothing to update."""
+    if update:
+        # Rules that do not load cannot be migrated, and replacing them would drop the user's edits.
+        evaluated(read_user_folder(say))
+    for each in map(Path, listed(str(path.parent)) if path.parent.is_dir() else ()):
+        with suppress(BrokerError):
+            if each.is_file() and starter.is_called_in(_read(each)):
+                say(f"kept  {each}, which calls the starter and so is up to date")
+                return False
+    return _install(path, f"{starter.STARTER_COMMENT}starter()\n", say, replace=update)
 
 
 def _install_all(say: Say, update: bool, ask_tools: bool) -> None:
@@ -104,8 +111,7 @@ def _install_all(say: Say, update: bool, ask_tools: bool) -> None:
         _show_difference(old, _read(shipped), (settings, shipped), say)
         say(f"Your settings are unchanged. Copy in what you want from {shipped}.")
 
-    rules = _read(starter.FOLDER / starter.RULES)
-    new = _install(folder / "rules" / starter.RULES, rules, say, replace=update)
+    new = _install_starter(folder / "rules" / starter.RULES, say, update)
     hosts = folder / "rules" / starter.REGISTRIES
     # Rules that were already there gain no host unless the user asks for that.
     if ask_tools and (update or (new and not os.path.lexists(hosts))):
@@ -113,7 +119,8 @@ def _install_all(say: Say, update: bool, ask_tools: bool) -> None:
         for tool, found, problem in answers:
             names = ", ".join(dict.fromkeys(name for name, _ in found))
             say(f"asked {tool}: {names or f'{problem}, so its hosts will ask'}")
-        _install(hosts, registries.as_rules(answers), say, replace=update)
+        old = _read(hosts) if hosts.exists() else f"{starter.REGISTRIES_COMMENT}\n"
+        _install(hosts, registries.as_rules(answers, old), say, replace=update)
 
 
 def initialize(*, update: bool = False, ask_tools: bool = True, say: Say = print) -> None:
@@ -128,6 +135,11 @@ def initialize(*, update: bool = False, ask_tools: bool = True, say: Say = print
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.show:
+        if args.update:
+            raise BrokerError("--show changes nothing, so it cannot be combined with --update")
+        sys.stdout.write(starter.text())
+        return 0
     initialize(update=args.update, ask_tools=not args.no_registries)
     print(_NEXT)
     return 0

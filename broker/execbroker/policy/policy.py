@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import astuple
 
 from ..base import locations
+from ..base.text import say
 from ..errors import RulesError
 from ..model import ExecRequest, Grant, Verdict
 from .called_as import basename, views
@@ -50,6 +51,7 @@ class Policy:
         self._narrow = CodexNarrow()
         self._names: frozenset[str] = frozenset()  # the base names that any rule could match
         self._caseless = False
+        self._has_starter = False
 
     @classmethod
     def load(cls, *paths: str | os.PathLike[str]) -> Policy:
@@ -58,8 +60,11 @@ class Policy:
 
     @classmethod
     def load_user(cls) -> Policy:
-        """The rules of `rules/*.rules` in the user's config folder, if there are any."""
-        return evaluated(files.read_folder(str(locations.config_dir() / "rules")), cls)
+        """The rules of `rules/*.rules` in the user's config folder, if there are any.
+
+        A copy of an earlier release's starter is migrated first, and a line on stderr says so.
+        """
+        return evaluated(read_user_folder(), cls)
 
     @classmethod
     def parse(cls, text: str, name: str = "<rules>") -> Policy:
@@ -72,7 +77,7 @@ class Policy:
     def _of(cls, draft: Draft) -> Policy:
         policy = cls()
         policy._rules, policy._warnings = tuple(draft.rules), tuple(draft.warnings)
-        policy._default = draft.default or _DEFAULT
+        policy._default, policy._has_starter = draft.default or _DEFAULT, draft.starter is not None
         policy._hosts, policy._default_host = tuple(draft.hosts), draft.default_host
         for place, rule in enumerate(draft.rules):
             # A rule that asks is in both: it asks widely, and permits narrowly.
@@ -133,6 +138,18 @@ class Policy:
         return explain(request, self._rules, self._wide, self._narrow)
 
 
+def read_user_folder(tell: Callable[[str], object] = say) -> files.Origin:
+    """The user's rules files, once those that an earlier release's `init` wrote are migrated."""
+    folder = str(locations.config_dir() / "rules")
+    origin = files.read_folder(folder)
+    if not (old := [file.label for file in origin.files if files.needs_migration(file)]):
+        return origin
+    from .loading.migration import migrate
+
+    migrate(folder, old, tell)
+    return files.read_folder(folder)
+
+
 def evaluated(
     origin: files.Origin,
     kind: type[Policy] = Policy,
@@ -157,6 +174,10 @@ def evaluated(
 
 def origin_of(policy: Policy) -> files.Origin:
     return policy._origin  # noqa: SLF001
+
+
+def has_starter(policy: Policy) -> bool:
+    return policy._has_starter  # noqa: SLF001
 
 
 def escalated_programs(policy: Policy) -> tuple[str, ...]:

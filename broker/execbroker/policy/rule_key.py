@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from .. import starter
 from ..model import Grant
 from .execs.rules import Rule
 from .hosts.rules import HostRule
@@ -76,6 +77,8 @@ def host_key(asking: list[HostRule], question: Question, *, by_function: bool) -
 
 def _key(question: Question, text: str) -> str:
     file = re.sub(r":\d+$", "", str(question.rule or ""))
+    if file == starter.LABEL:
+        file = starter.RULES  # The approvals given under a copy of the starter have this name.
     return f"{os.path.basename(file)}#{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 

@@ -1,8 +1,13 @@
-"""The files that `execbroker init` copies, and whether a user's copy of the rules is current."""
+"""The starter policy that ships in the package, and the short files that call it.
+
+Users' files name the starter's parts and switches, so none of those names may ever be removed.
+A new rule belongs in the part of its tool, so that it stays out for whoever left that part out.
+"""
 
 from __future__ import annotations
 
 import re
+from functools import cache
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
@@ -10,24 +15,45 @@ RULES = "starter.rules"
 REGISTRIES = "registries.rules"
 SETTINGS = "config.toml"
 
-CHANGES = {
-    2: "`cargo vendor` gets no grant",
-    3: "installs and downloads stay in the sandbox, nothing escalates unasked, and signing works",
-}
-"""What each revision of the rules changed. A new revision needs a row here and a new stamp."""
+LABEL = "starter()"
+"""What a verdict cites in place of a file's name."""
+SWITCHES = ("private_https_remotes", "private_npm_registry")
 
-_STAMP = re.compile(r"(?m)^\W*Starter revision (\d{1,9})\b")
+# No fix reaches what is written into a user's file, so these say nothing of what the rules allow.
+STARTER_COMMENT = """\
+# execbroker's starter policy, which is updated with execbroker. `execbroker init --show` prints it.
+# To leave a part out, write starter(without=["docker"]). Add your own rules here or beside it.
+"""
+REGISTRIES_COMMENT = """\
+# Each registry() is a host that your package managers named. The sandbox can reach it.
+# `execbroker init --update` asks the tools again. It keeps the lines that you add or change.
+"""
+TOOLS_COMMENT = r"# *(?:(?:pip|uv|npm|pnpm|yarn|cargo|go|mvn|gem)\b[, ]*)+"
+"""A pattern for what `init` writes after a registry, which tells its lines from the user's."""
 
 
-def revision(text: str) -> int | None:
-    """The revision that a rules file was copied from, or None if it is not a copy."""
-    if stamp := _STAMP.search(text.replace("\r", "\n")):
-        return int(stamp[1])
-    # The first revision had no stamp. The second phrase finds a copy that lost its comments.
-    return 1 if "execbroker's starter policy" in text or "GIT_LOGIN_CHILDREN" in text else None
+@cache
+def text() -> str:
+    """The rules. They are read once, so that a reload never mixes two releases in one process."""
+    return (FOLDER / RULES).read_text(encoding="utf-8")
 
 
-def changes_since(text: str) -> list[str]:
-    """What the starter has gained since `text` was copied from it."""
-    copied = revision(text)
-    return [] if copied is None else [what for number, what in CHANGES.items() if number > copied]
+def parts() -> list[str]:
+    return list(dict.fromkeys(re.findall(r'"([\w-]+)" not in WITHOUT', text())))
+
+
+def is_called_in(rules: str) -> bool:
+    return bool(re.search(r"(?m)^[^#\n]*\bstarter *\(", rules.replace("\r", "\n")))
+
+
+def looks_copied(rules: str) -> bool:
+    """Whether these rules hold a copy of some release's starter, and do not call the package's."""
+    marked = any(mark in rules for mark in ("**ASK", "**GIT", "GIT_CHILDREN"))
+    return marked and not is_called_in(rules)
+
+
+def has_old_registries(rules: str) -> bool:
+    """Whether these rules list registries with `host()`, as `init` did before `registry()`."""
+    if "host(" not in rules or "registry(" in rules:
+        return False
+    return bool(re.search(rf"\) *{TOOLS_COMMENT}(?![^\r\n])", rules))

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from ..base import locations
 from ..base.paths import within
-from . import indexes
+from . import TOOLS_COMMENT, indexes
 from .indexes import Endpoint, endpoint
 
 TOOL_SECONDS = 20.0
@@ -206,17 +206,21 @@ def discover() -> list[Found]:
         return [found for found in pool.map(lambda kind: _ask(kind, top, env), _KINDS) if found]
 
 
-def as_rules(answers: list[Found]) -> str:
-    """A rules file. Of each address it holds only the host and port, and so never a login."""
+def as_rules(answers: list[Found], old: str) -> str:
+    """The rules file `old`, with these answers in place of the lines that `init` wrote earlier.
+
+    Of each address it holds only the host and port, and so never a login.
+    """
+    written = rf'registry\("[^"]+", port=\d+\) *{TOOLS_COMMENT}'
+    lines = [line for line in old.splitlines() if not re.fullmatch(written, line)]
+    # A host whose line the user changed or commented out must not come back as it was.
+    mentioned = set(re.findall(r"""["']([^"'\s]+)["']""", "\n".join(lines)))
     tools: dict[Endpoint, list[str]] = {}
     for found in answers:
         for host in found.hosts:
             tools.setdefault(host, []).append(found.tool)
-    lines = [
-        "# The registries that your package managers named. Any command in the sandbox can reach",
-        "# them, and could send data to them. `execbroker init --update` asks the tools again.",
-        "",
-    ]
     for (name, port), users in tools.items():
-        lines.append(f"host({json.dumps(name)}, port={port})  # {', '.join(users)}")
+        call = f"registry({json.dumps(name)}, port={port})"
+        if name not in mentioned or re.search(rf"(?m)^{re.escape(call)} *{TOOLS_COMMENT}\r?$", old):
+            lines.append(f"{call}  # {', '.join(users)}")
     return "\n".join(lines) + "\n"

@@ -14,7 +14,7 @@ from .tasks import TASKS
 
 def test_init_finds_each_registry(starter):
     rules = (starter / "rules/registries.rules").read_text()
-    assert sorted(re.findall(r'host\("(.*)", port=80\)', rules)) == sorted(servers.REGISTRIES)
+    assert sorted(re.findall(r'registry\("(.*)", port=80\)', rules)) == sorted(servers.REGISTRIES)
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.area}-{task.name}")

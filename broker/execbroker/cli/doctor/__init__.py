@@ -19,15 +19,14 @@ import msgspec
 
 from ... import starter
 from ...audit import files, keys
-from ...base import locations, textfile
+from ...base import locations
 from ...base.ptrace_probe import choose_gate
 from ...base.text import printable
 from ...bash import find_bash
 from ...errors import BrokerError, SandboxError
 from ...model import Connection, ExecRequest, Verdict
 from ...network.proxy import Proxy
-from ...policy.loading.files import MAX_BYTES
-from ...policy.policy import warnings_under
+from ...policy.policy import origin_of, warnings_under
 from ...policy.source import AnyPolicy, ConnectPolicy
 from ...result import ExecResult
 from ...runtime.owner import Lease
@@ -120,12 +119,11 @@ def _rules(args: argparse.Namespace) -> Iterator[str]:
     policy = load_policy(args)
     yield ", ".join(policy.files) or f"none in {folder}; `execbroker init` writes a starter policy"
     yield from warnings_under(policy, codex_rules=_counts_codex_rules(args))
-    for path in filter(os.path.isfile, policy.files):  # a pipe cannot be read a second time
-        text = textfile.read(path, kind="rules", limit=MAX_BYTES, error=BrokerError)
-        if changes := starter.changes_since(text):
+    for file in origin_of(policy).files:
+        if starter.looks_copied(file.text):
             yield (
-                f"{path} is out of date. In the current starter policy, {'; '.join(changes)}.\n"
-                "`execbroker init --update` shows the difference, and keeps your copy."
+                f"{file.path} holds a copy of the starter policy, which no fix reaches.\n"
+                "Put starter() in place of the rules that you did not change."
             )
 
 

@@ -60,6 +60,8 @@ class Draft(Struct):
     hosts: list[HostRule] = field(default_factory=list)
     default_host: HostVerdict | None = None
     host_executables: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    starter: str | None = None
+    """The `file:line` that called `starter()`."""
 
 
 Match = tuple[int, Rule]

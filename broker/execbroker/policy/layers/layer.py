@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from ... import starter
 from ...base.text import printable
 from ...model import LayerName
 from ..loading.files import Origin, RulesFile, Stamp
-from ..policy import Policy, evaluated, origin_of
+from ..policy import Policy, evaluated, has_starter, origin_of
 
 _numbers = itertools.count()
 
@@ -51,11 +52,12 @@ class Layer:
         return self.policy.files
 
     def describe(self) -> list[dict[str, object]]:
-        """Its files, as a `policy` record lists them."""
-        return [
-            {"path": file.path, "sha256": file.sha256, "layer": self.name}
-            for file in self.origin.files
-        ]
+        """Its files, and the package's starter if they call it, as a `policy` record lists them."""
+        files = list(self.origin.files)
+        if has_starter(self.policy):
+            path = str(starter.FOLDER / starter.RULES)
+            files.append(RulesFile(path, path, starter.LABEL, starter.text(), is_regular=True))
+        return [{"path": file.path, "sha256": file.sha256, "layer": self.name} for file in files]
 
 
 def changed_files(old: Layer, new: Layer) -> dict[str, tuple[RulesFile | None, RulesFile | None]]:

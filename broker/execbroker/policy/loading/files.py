@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ... import starter
 from ...base import textfile
 from ...errors import RulesError
 
@@ -81,6 +82,22 @@ def read_folder(folder: str) -> Origin:
     paths = listed(folder)
     stamp = stamp_of(paths)
     return Origin(read_named(paths).files, folder, stamp)
+
+
+def needs_migration(file: RulesFile) -> bool:
+    """Whether a file of the config folder looks like one that an earlier `init` wrote.
+
+    Every start asks this. It is false for a file that the user could not replace, or does not own.
+    """
+    looks_old = {
+        starter.RULES: starter.looks_copied,
+        starter.REGISTRIES: starter.has_old_registries,
+    }
+    if file.label not in looks_old or not looks_old[file.label](file.text):
+        return False
+    real = os.path.realpath(file.path)
+    writable = all(os.access(os.path.dirname(path), os.W_OK) for path in (file.path, real))
+    return writable and os.path.isfile(real) and os.stat(real).st_uid == os.geteuid()
 
 
 def read(path: str) -> str:

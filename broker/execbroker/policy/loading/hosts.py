@@ -1,7 +1,8 @@
-"""The builtins `host()` and `default_host()`."""
+"""The builtins `host()`, `registry()` and `default_host()`."""
 
 from __future__ import annotations
 
+from ... import starter
 from ...base.hostnames import port_number, split_port
 from ..execs.rules import Draft
 from ..hosts.judge import HostVerdict
@@ -44,11 +45,21 @@ def host(draft: Draft, positional: list[object], named: dict[str, object], sourc
         draft.hosts.append(rule)
 
 
+def registry(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+    """A package registry. Users' files only name the host, so what it may do is decided here."""
+    if len(positional) != 1:
+        raise Mistake('registry() takes one name or list, as in registry("index.example")')
+    host(draft, [], bind("registry", ("name", "port", "ask"), positional, named), source)
+
+
 def default_host(
     draft: Draft, positional: list[object], named: dict[str, object], source: str
 ) -> None:
     if draft.default_host is not None:
-        raise Mistake(f"there can be one default_host(), and {draft.default_host.rule} has it")
+        other = str(draft.default_host.rule)
+        is_starters = any(each.startswith(f"{starter.LABEL}:") for each in (other, source))
+        hint = '; to use your own, write starter(without=["default_host"])' * is_starters
+        raise Mistake(f"there can be one default_host(), and {other} has it{hint}")
     given = bind("default_host", ("action", "ask", "reason"), positional, named)
     action = _action(given, "allow" if given.get("ask") is True else "deny")
     if action == "allow":
@@ -87,4 +98,4 @@ def _action(given: dict[str, object], default: str) -> HostAction:
     return "deny"
 
 
-BUILTINS = {each.__name__: each for each in (host, default_host)}
+BUILTINS = {each.__name__: each for each in (host, registry, default_host)}

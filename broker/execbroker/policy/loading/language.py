@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 
+from ... import starter
 from ...base.text import command_line, printable
 from ...errors import RulesError
 from ..arguments.argv import Arguments, tool_of
@@ -13,7 +14,16 @@ from ..called_as import basename
 from ..execs.conditions import narrow_miss, wide_miss
 from ..execs.rules import Draft, Rule
 from . import codex, hosts
-from .builtins import Mistake, make_default, make_grant, make_rule
+from .builtins import (
+    Mistake,
+    as_boolean,
+    as_list,
+    as_string,
+    bind,
+    make_default,
+    make_grant,
+    make_rule,
+)
 
 Builtin = Callable[[Draft, list[object], dict[str, object], str], object]
 """Takes the draft, the call's positional and named arguments, and its `file:line`. It adds to the
@@ -61,9 +71,33 @@ def _default(draft: Draft, positional: list[object], named: dict[str, object], s
     draft.default = make_default(positional, named, source)
 
 
+def _starter(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+    # A second call would bring back, unnoticed, the parts that the first left out.
+    if draft.starter is not None:
+        raise Mistake(f"there can be one starter(), and {draft.starter} has it")
+    if positional:
+        raise Mistake('starter() takes arguments by name, as in starter(without=["docker"])')
+    given = bind("starter", ("without", *starter.SWITCHES), [], named)
+    without = as_list(given.get("without", []), "without")
+    for part in without:
+        if as_string(part, "each item of without") not in starter.parts():
+            known = ", ".join(starter.parts())
+            raise Mistake(f"the starter has no part {part!r}; its parts are {known}")
+    text = starter.text().replace("\nWITHOUT = []", f"\nWITHOUT = {without}")
+    for switch in starter.SWITCHES:
+        if as_boolean(given.get(switch, False), switch):
+            text = text.replace(f"\n{switch.upper()} = False", f"\n{switch.upper()} = True")
+    draft.starter = source
+    try:
+        _run(text, starter.LABEL, starter.LABEL, draft, BUILTINS)  # Ours needs no trial.
+    except RulesError as error:
+        raise Mistake(str(error).partition("\n")[0]) from None
+
+
 BUILTINS: Mapping[str, Builtin] = {
     "rule": _rule,
     "default": _default,
+    "starter": _starter,
     "grant": lambda _draft, positional, named, _source: make_grant(positional, named),
     **hosts.BUILTINS,
     **codex.BUILTINS,
@@ -88,8 +122,6 @@ def evaluate(
     text: str, path: str, label: str, draft: Draft, functions: Mapping[str, Builtin] = BUILTINS
 ) -> None:
     """Add what `text` says to `draft`. Errors cite `path`, and rules `label`."""
-    import starlark
-
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     suspect = "\0" in text or not text.isascii()  # the pattern is slow to compile
     if suspect and (bad := re.search("[\0\ud800-\udfff]", text)):
@@ -100,6 +132,11 @@ def evaluate(
 
     if problem := excess(text, functions):
         raise _error(path, text, [], problem)
+    _run(text, path, label, draft, functions)
+
+
+def _run(text: str, path: str, label: str, draft: Draft, functions: Mapping[str, Builtin]) -> None:
+    import starlark
 
     mistakes: list[str] = []
     earlier = len(draft.rules)
