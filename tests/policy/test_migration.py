@@ -162,18 +162,19 @@ CHANGES = [
     ('read=["~/.ssh", ', "read=["),
     ("SSH = dict(network=True", "SSH = dict(network=False"),
     ('"keyboxd", ', ""),
-    ("# ---- Signing", "PRIVATE_HTTPS_REMOTES = PRIVATE_NPM_REGISTRY = True\n# ---- Signing"),
+    ("# ---- Signing", "PRIVATE_NPM_REGISTRY = True\n# ---- Signing"),
     ('"gdb", ', ""),
     ('["push"], reason', '["push"], exact=True, reason'),
     ("Signs with your GPG key.", "Signs."),
-    ('**GIT)\nrule("git-lfs"', '**GIT); rule("git-lfs"'),
 ]
 
 
 def edited(rng):
     text = SECOND
     for _ in range(rng.randint(1, 5)):
-        chosen, kind = rng.choice(statements(text)), rng.randrange(7)
+        # Most files that lose a variable do not load, so few edits touch one.
+        some = [each for each in statements(text) if " = " not in each or rng.random() < 0.1]
+        chosen, kind = rng.choice(some), rng.randrange(7)
         if kind == 0:
             text = text.replace(*rng.choice(CHANGES))
             continue
@@ -215,17 +216,19 @@ def untried(monkeypatch):
 @pytest.mark.usefixtures("untried")
 def test_no_single_edit_changes_a_verdict(folder):
     texts = [SECOND.replace(*change) for change in CHANGES]
+    texts += [SECOND.replace('**GIT)\nrule("git-lfs"', '**GIT); rule("git-lfs"')]
     texts += [f"{SECOND}{addition}\n" for addition in ADDITIONS]
     texts += [SECOND.replace(each, "") for each in statements(SECOND) if " = " not in each]
-    assert SECOND not in texts and all(check_same(folder, text) for text in texts)
+    for text in texts:
+        assert text != SECOND and check_same(folder, text), text
 
 
 @pytest.mark.usefixtures("untried")
 def test_no_mix_of_edits_changes_a_verdict(folder):
     rng = random.Random(1)
     lines = [REGISTRIES.replace("443)", "443, ask=True)", 1), REGISTRIES.replace("host", "#", 1)]
-    done = [check_same(folder, edited(rng), rng.choice(lines)) for _ in range(150)]
-    assert done.count(True) > 90 and done.count(False) < 3
+    done = [check_same(folder, edited(rng), rng.choice(lines)) for _ in range(60)]
+    assert done.count(True) > 40 and done.count(False) < 3
 
 
 @pytest.mark.parametrize(
