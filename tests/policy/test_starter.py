@@ -12,9 +12,11 @@ import pytest
 
 from execbroker import Answer, EscalateServer, ExecRequest, Policy, RulesError, starter
 from execbroker.approval.scopes import scope_of
+from execbroker.policy.layers.administrator import Administrator
 from execbroker.policy.layers.layer import Layer
 from execbroker.policy.layers.project import Project
 from execbroker.policy.policy import host_rules
+from execbroker.policy.source import PolicySource
 from support import execbroker, require, script
 from support.network import http_server, isolated
 
@@ -75,7 +77,7 @@ def test_each_part_leaves_out_rules_of_its_own_and_together_they_are_all():
         ('starter(without=["docker"])\nstarter()', "2: there can be one starter.*<rules>:1 has it"),
         ("starter()\ndefault_host()", r'2: there can be one .*without=\["default_host"\]'),
         ("default_host()\nstarter()", r'2: .*<rules>:1 has it.*without=\["default_host"\]'),
-        ("registry()", "takes one name or list"),
+        ("registry()", "needs a name"),
         ('registry("a.example", action="deny")', "has no argument 'action'"),
     ],
 )
@@ -106,6 +108,17 @@ def test_a_project_that_calls_the_starter_only_restricts_until_it_is_trusted(wor
     assert execbroker("trust", "--yes", cwd=workspace).returncode == 0
     assert verdict() == ["escalate", True, "project"]
     assert [file["trusted"] for file in Project(str(workspace)).describe()] == [True, True]
+
+
+def test_under_tighten_only_the_administrators_starter_gives(etc, workspace):
+    (etc / "rules").mkdir(parents=True)
+    (etc / "config.toml").write_text('user_rules = "tighten"')
+    (etc / "rules/base.rules").write_text('starter(without=["docker"])')
+    others = [Administrator.load("cli"), Project(str(workspace))]
+    judge = PolicySource(Policy.parse(TEXT), others=others).decide_at_once
+    push, docker = judge(request("git push")), judge(request("docker ps"))
+    assert (push.action, push.layer) == ("escalate", "administrator")
+    assert (docker.action, docker.ask, docker.layer) == ("run", True, "user")
 
 
 @pytest.mark.parametrize("ask", [True, False])

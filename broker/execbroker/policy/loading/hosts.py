@@ -47,9 +47,10 @@ def host(draft: Draft, positional: list[object], named: dict[str, object], sourc
 
 def registry(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
     """A package registry. Users' files only name the host, so what it may do is decided here."""
-    if len(positional) != 1:
-        raise Mistake('registry() takes one name or list, as in registry("index.example")')
-    host(draft, [], bind("registry", ("name", "port", "ask"), positional, named), source)
+    given = bind("registry", ("name", "port", "ask"), positional, named)
+    if "name" not in given:
+        raise Mistake('registry() needs a name, as in registry("index.example")')
+    host(draft, [], given, source)
 
 
 def default_host(
