@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from execbroker import EscalateServer, Policy
+from execbroker import EscalateServer, Policy, Verdict
 from execbroker.errors import SandboxError
 from execbroker.sandbox.backends.bwrap import Bubblewrap
 from execbroker.sandbox.backends.landlock import Landlock, kernel_abi
@@ -378,3 +378,15 @@ def test_a_real_refusal_is_named_and_never_unconfined(
     assert done.returncode == status and fix in done.stderr, done.stderr
     assert (workspace / "ran").exists() == (b"--write " in done.stderr) == (surface == "cli")
     assert not (outside / "marker").exists()
+
+
+@pytest.mark.parametrize("policy", [Policy.parse(""), lambda request: Verdict.run()])
+def test_a_projects_rules_hold_even_if_a_command_removes_them(workspace, logs, policy):
+    script(workspace / ".execbroker/rules/a.rules", 'rule("touch", action="deny")', shebang=None)
+    made = EscalateServer(
+        policy, workspace=workspace, audit=logs, sandbox="landlock", watch_rules=True
+    )
+    with made.start_blocking_session() as session:
+        assert session.exec("echo ran; : >.execbroker/rules/a.rules").stdout == b"ran\n"
+        assert b"denied" in session.exec("touch marker").stderr
+    assert not (workspace / "marker").exists()

@@ -300,6 +300,7 @@ def test_an_isolated_session_has_its_own_workspace_and_files(server, outside, wo
         session.write_file("new/note", b"hello")
         assert session.exec("cat new/note").stdout == session.read_file("new/note") == b"hello"
         assert session.exec(f"[ -e {workspace} ] || [ -e {home}/.cache ]").exit_code == 1
+        assert session.exec("[ -e /usr/bin/podman ]").exit_code == 1  # /usr is the image's.
 
 
 def test_exec_code_uses_the_images_python(server):

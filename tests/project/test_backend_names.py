@@ -1,0 +1,19 @@
+"""Code outside the backends asks what a backend can do, and never which one it is."""
+
+import ast
+
+from support import ROOT
+
+PACKAGE = ROOT / "broker/execbroker"
+NAMES = {"bwrap", "landlock", "container", "none", "executor"}
+# The settings list the names, and a stored log has nothing but the name.
+MAY_NAME = ("sandbox/backends/", "settings.py", "audit/fields.py")
+
+
+def test_only_the_backends_know_their_names():
+    found = []
+    for path in sorted(PACKAGE.rglob("*.py")):
+        if not str(name := path.relative_to(PACKAGE)).startswith(MAY_NAME):
+            words = (n for n in ast.walk(ast.parse(path.read_text())) if type(n) is ast.Constant)
+            found += [f"{name}:{word.lineno}" for word in words if word.value in NAMES]
+    assert found == []
