@@ -168,7 +168,8 @@ def evaluated(
             draft = before
     policy = kind._of(draft)  # noqa: SLF001
     policy._origin = origin  # noqa: SLF001
-    _loaded[id(policy)] = policy
+    if skip is None:  # Otherwise these are a project's rules, which no function can consult.
+        _loaded[id(policy)] = policy
     return policy
 
 
