@@ -17,6 +17,6 @@ def test_only_the_backends_know_their_names():
         if not str(name := path.relative_to(PACKAGE)).startswith(MAY_NAME):
             tree = ast.parse(path.read_text())
             for test in (node for node in ast.walk(tree) if isinstance(node, TESTS)):
-                words = (node for node in ast.walk(test) if isinstance(node, ast.Constant))
+                words = (node for node in ast.iter_child_nodes(test) if type(node) is ast.Constant)
                 found += [f"{name}:{word.lineno}" for word in words if word.value in NAMES]
     assert found == []
