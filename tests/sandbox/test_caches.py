@@ -125,3 +125,13 @@ def test_without_overlays_npm_has_a_plain_cache_and_its_settings(workspace, logs
     )
     assert result.stdout == b"registry=http://registry.example/\n[build]\nbrowser\n", result.stderr
     assert real_files(home) == before
+
+
+async def test_mavens_repository_is_writable_wherever_its_wrapper_is_kept(
+    make_server, home, outside, monkeypatch
+):
+    monkeypatch.setenv("MAVEN_USER_HOME", str(outside))
+    monkeypatch.setattr("execbroker.sandbox.home.tools.homes", lambda: [str(home)])
+    (home / ".m2/repository").mkdir(parents=True)
+    assert (await make_server().exec("touch ~/.m2/repository/new")).stderr == b""
+    assert not (home / ".m2/repository/new").exists()

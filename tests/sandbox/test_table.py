@@ -1,13 +1,15 @@
 """The table of paths says what a real sandbox finds, and why."""
 
 import os
+import threading
+from xml.etree import ElementTree
 
 import pytest
 
 from execbroker import Grant, SandboxError, Settings
 from execbroker.sandbox import Scratch, widen
 from execbroker.sandbox.entries import Origin
-from execbroker.sandbox.table import Access
+from execbroker.sandbox.table import Access, PathTable
 from execbroker.setup import make_setup
 from support import script
 from support.repositories import repository
@@ -42,7 +44,7 @@ def profile(scratch, workspace, etc):
     repository(workspace)
     for name in FILES:
         script(scratch / name, "# real", shebang=None)
-    script(etc / "config.toml", '[paths]\nhide = ["vault", "*.key"]', shebang=None)
+    script(etc / "config.toml", '[paths]\nhide = ["vault", "*.key", "**/*.pem"]', shebang=None)
     session = Scratch()
     yield make_setup(workspace=workspace, settings=SETTINGS).profile(session.tmpdir)
     session.remove()
@@ -93,3 +95,37 @@ def test_a_table_is_replaced_only_when_it_gains_an_entry(workspace, scratch):
     newer = table.current()
     assert newer.lookup(f"{workspace}/.envrc").access is Access.READ
     assert table.is_current() and table.current() is table.latest is newer
+
+
+def test_no_grant_opens_what_fits_a_pattern_that_the_administrator_hides(profile, workspace):
+    deep = str(script(workspace / "app/new.pem", ""))
+    for grant in (Grant(write="missing.key"), Grant(write=deep), Grant(read=deep)):
+        with pytest.raises(SandboxError, match="the administrator hides it"):
+            widen(profile, grant, lambda _: False)
+    assert not (workspace / "missing.key").exists()
+    assert not widen(profile, Grant(read="missing.key"), lambda _: False).network
+
+
+def test_a_slow_search_does_not_undo_a_later_one(profile, workspace, monkeypatch):
+    table, search = profile.paths, PathTable._newly_hidden
+    later = threading.Thread(target=table.current)
+
+    def overtaken(*args):
+        found = search(*args)
+        if threading.current_thread() is not later:
+            script(workspace / "new.key", "")
+            later.start()
+            later.join(0.2)  # It may be waiting for this search.
+        return found
+
+    monkeypatch.setattr(PathTable, "_newly_hidden", overtaken)
+    table.current()
+    later.join()
+    assert table.latest.lookup(f"{workspace}/new.key").access is Access.HIDDEN
+
+
+@pytest.mark.parametrize("name", ["~/.m2/settings.xml", "NuGet.Config"])
+def test_a_settings_file_that_the_user_hides_still_parses(make_server, workspace, name):
+    script(workspace / os.path.expanduser(name), "<a>dummy-secret</a>", shebang=None)
+    server = make_server(settings=Settings.parse(f'[paths]\nhide = ["{name}"]'))
+    assert ElementTree.XML(server.exec_blocking(f"cat {name}").stdout).text is None

@@ -91,7 +91,7 @@ class Places:
         if not self._prepared:
             async with self._preparing:
                 if not self._prepared:
-                    await off_loop(lambda: (self.profile, self.environment({})))
+                    await off_loop(lambda: (self.profile.paths.layout, self.environment({})))
                     self._prepared = True
 
     @property

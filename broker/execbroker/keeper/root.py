@@ -174,6 +174,7 @@ class RootKeeper:
                 self._upkeep.add(upkeep, await off_loop(upkeep.attach), self._give_up)
         except SandboxError:
             await self._stop()
+            self._require_open()  # Closing the session may have been the cause.
             raise
         except (LineClosed, ProtocolError, OSError):
             if self._process is None:

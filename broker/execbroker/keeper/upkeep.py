@@ -53,9 +53,12 @@ class SessionUpkeep:
                 pass
         if self.is_due(only, settled):
             async with self._turn:
-                failures = await off_loop(self._renew, self._chosen(only), settled)
-                for sandbox, failure in failures.items():
-                    self.remove(sandbox, failure)
+                failures: dict[Upkeep, Exception] = {}
+                try:
+                    await off_loop(self._renew, self._chosen(only), settled, failures)
+                finally:  # asyncio's cancellation gets through `off_loop`, and drops its result.
+                    for sandbox, failure in failures.items():
+                        self.remove(sandbox, failure)
 
     def run_soon(self) -> None:
         with suppress(BrokerError):  # The session is closing.
@@ -64,16 +67,16 @@ class SessionUpkeep:
     def _chosen(self, only: Upkeep | None) -> list[Upkeep]:
         return [*self._kept] if only is None else [only] * (only in self._kept)
 
-    def _renew(self, sandboxes: list[Upkeep], settled: bool) -> dict[Upkeep, Exception]:
+    def _renew(
+        self, sandboxes: list[Upkeep], settled: bool, failures: dict[Upkeep, Exception]
+    ) -> None:
         if self.overlays:
             self.overlays.refresh()
-        failures: dict[Upkeep, Exception] = {}
         for sandbox in sandboxes:
             try:
                 sandbox.renew(settled)
             except Exception as error:  # Whatever the cause, the sandbox must not go on.
                 failures[sandbox] = error
-        return failures
 
     async def _watch(self, sandbox: Upkeep, changes: int) -> None:
         if sandbox not in self._kept:  # `changes` is closed by now.

@@ -152,6 +152,10 @@ def _require_grantable(path: str, table: PathTable, writes: bool) -> None:
 
 def _bar(path: str, table: PathTable, writes: bool) -> Entry | None:
     """The entry that keeps every grant from reading `path`, or from writing it."""
+    # The path may be too new to have an entry, or the grant may be about to make it.
+    for pattern, origin in table.hide.items():
+        if not origin.grant_lifts and pattern.covers(path) and (writes or os.path.exists(path)):
+            return Entry(path, Effect.HIDE, origin)
     status = table.lookup(path)
     entry = status.closed_by if writes else status.hidden_by
     return entry if entry and not entry.origin.grant_lifts else None

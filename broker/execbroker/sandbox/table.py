@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import cached_property
@@ -118,6 +119,7 @@ class PathTable:
 
     def __post_init__(self) -> None:
         self._newer: tuple[_Found, PathTable | None] = ((None, ()), None)
+        self._searching = threading.Lock()
 
     @classmethod
     def of_writable(cls, folders: Iterable[str]) -> PathTable:
@@ -202,16 +204,15 @@ class PathTable:
 
         It can be slow. The result is a new object only if it has a new entry.
         """
-        seen, newer = self._newer
-        table = newer or self
-        git, files = found = self.git.current() if self.git else (), self.rules_files()
-        new = self._newly_hidden(table)
-        if found != seen:
-            known = set(table.entries)
-            new += (each for each in (*git, *map(self._rules_file, files)) if each not in known)
-        newer = table.changed(new) if new else newer
-        self._newer = found, newer
-        return newer or self
+        with self._searching:  # Otherwise a slow search could replace the result of a later one.
+            seen, table = self._newer[0], self.latest
+            git, files = found = self.git.current() if self.git else (), self.rules_files()
+            new = self._newly_hidden(table)
+            if found != seen:
+                known = set(table.entries)
+                new += (each for each in (*git, *map(self._rules_file, files)) if each not in known)
+            self._newer = found, table.changed(new) if new else self._newer[1]
+            return self.latest
 
     def _rules_file(self, path: str) -> Entry:
         is_projects = within(path, f"{self.names.workspace.root}/.execbroker")

@@ -20,6 +20,7 @@ from ...settings import Settings
 from .. import system_files
 from ..backend import Backend, Launch, own_words
 from ..entries import Effect
+from ..home.tools import blank_text
 from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..system_files import included_by_ssh
@@ -198,7 +199,7 @@ def _mounts(
             last += ["--remount-ro", path]  # once the mount points under it are made
         else:
             # A blank file, since programs give up on a settings file that they cannot open.
-            argv += cover(path, table.texts.get(path, b""))
+            argv += cover(path, table.texts.get(path, blank_text(path)))
     for path, text in table.texts.items():
         if layout.get(path) is Access.HIDDEN and layout.get("/run") is Access.HIDDEN:
             argv += cover(f"{_SPARES}{path}", text, "--file")

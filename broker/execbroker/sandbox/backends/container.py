@@ -20,6 +20,7 @@ from ...settings import LimitSettings, Settings
 from .. import system_files
 from ..backend import Backend, Launch, own_words
 from ..entries import Effect, Origin
+from ..home.tools import blank_text
 from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..scratch import Scratch
@@ -343,7 +344,7 @@ def _mounts(table: PathTable, layout: Layout, scratch: str) -> Iterator[str]:
                 os.makedirs(point if os.path.isdir(inner) else os.path.dirname(point), 0o700, True)
                 if not os.path.isdir(inner):
                     with open(point, "wb") as blank:
-                        blank.write(table.texts.get(inner, b""))
+                        blank.write(table.texts.get(inner, blank_text(inner)))
         yield _mount(source, path, writable=access is Access.WRITE)
 
 

@@ -31,7 +31,8 @@ def _known() -> list[tuple[str, str, Cache]]:
     found = []
     for tool in package_tools():
         for cache in tool.caches:
-            if folder := tool.in_use(f"${cache.variable}") or tool.in_use(cache.usual):
+            moved = "" if cache.fixed else tool.in_use(f"${cache.variable}")
+            if folder := moved or tool.in_use(cache.usual):
                 found.append((os.path.realpath(f"{folder}/{cache.part}"), folder, cache))
     return sorted(found, key=lambda each: each[0])
 

@@ -35,8 +35,6 @@ def credential_entries(writable: tuple[str, ...]) -> list[Entry]:
                 text = None if touches(path, writable) else redacted(path, settings.clean)
                 if text is not None and (path in texts or holds_more(path, text)):
                     texts[path] = text
-                elif path in texts and settings.blank:
-                    texts[path] = settings.blank
     # A variable such as GNUPGHOME may name one of these, which must not be hidden whole.
     ordinary = {"/", *PRIVATE, *homes()}
     return [

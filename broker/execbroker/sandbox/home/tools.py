@@ -34,6 +34,8 @@ class Cache(Struct, frozen=True):
     part: str = ""
     """The subfolder that is written, if the rest is not a cache."""
     overlaid: bool = True
+    fixed: bool = False
+    """Whether the variable moves only a side store, so that the cache stays at `usual`."""
     also: Callable[[str, str], dict[str, str]] | None = None
     """Further variables for a redirected cache, given the user's folder and the new one."""
 
@@ -53,8 +55,6 @@ class Settings(Struct, frozen=True):
     clean: redaction.Format
     variable: str = ""
     """It names one more such file, in either case of letters."""
-    blank: bytes = b""
-    """What a hidden one appears to hold, for a tool that refuses to start with an empty file."""
 
 
 class Tool(Struct, frozen=True):
@@ -248,13 +248,14 @@ def package_tools() -> Iterator[Tool]:
         *("MAVEN_USER_HOME", "~/.m2", "maven"),
         kept=r".+\.xml",
         overlaid=one_home,
+        fixed=True,
         also=_mavens_second_cache,
     )
     yield Tool(
         "Maven",
         "settings.xml settings-security.xml",
         "~/.m2",
-        settings=(Settings("settings.xml", xml, blank=b"<settings/>\n"),),
+        settings=(Settings("settings.xml", xml),),
         caches=(maven,),
     )
 
@@ -274,7 +275,6 @@ _SYSTEM = """
     ssh/ssh_host_ecdsa_key ssh/ssh_host_ed25519_key ssh/ssh_host_dsa_key ssl/private
     pki/tls/private letsencrypt/archive wireguard NetworkManager/system-connections kubernetes
     rancher apt/auth.conf apt/auth.conf.d"""
-_NUGET = Settings("NuGet.Config", xml, blank=b"<configuration/>\n")
 
 _OTHER_TOOLS = (
     Tool("the system", _SYSTEM, "/etc"),
@@ -329,7 +329,7 @@ _OTHER_TOOLS = (
     Tool("Composer", "auth.json", "~/.composer $XDG_CONFIG_HOME/composer"),
     Tool("sbt", "~/.sbt/.credentials ~/.sbt/*/credentials.sbt ~/.ivy2/.credentials"),
     Tool("Leiningen", "~/.lein/credentials.clj"),
-    Tool("NuGet", "NuGet.Config", "~/.nuget/NuGet", settings=(_NUGET,)),
+    Tool("NuGet", "NuGet.Config", "~/.nuget/NuGet", settings=(Settings("NuGet.Config", xml),)),
     Tool("Kaggle", "~/.kaggle"),
     Tool(
         "Hugging Face", "token stored_tokens", "$HF_HOME $XDG_CACHE_HOME/huggingface ~/.huggingface"
@@ -350,6 +350,12 @@ _OTHER_TOOLS = (
 
 def tools() -> list[Tool]:
     return [*package_tools(), *_OTHER_TOOLS]
+
+
+def blank_text(path: str) -> bytes:
+    """What a hidden file appears to hold. Maven and NuGet refuse to start with an empty one."""
+    blanks = {"settings.xml": b"<settings/>\n", "NuGet.Config": b"<configuration/>\n"}
+    return blanks.get(os.path.basename(path), b"")
 
 
 def login_of(program: str) -> str | None:
