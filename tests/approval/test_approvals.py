@@ -52,7 +52,8 @@ def endings(logs):
 
 
 def waiting(session):
-    return sum(len(each.askers) for each in session._owner.asking()._questions._open.values())
+    questions = session._owner.asking()._questions._open.pending
+    return sum(len(each.waiters) for each in questions.values())
 
 
 ANSWERS = {

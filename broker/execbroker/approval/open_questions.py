@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import anyio
-from msgspec import Struct, field, structs
+from msgspec import structs
 
+from ..base.tasks import Starter
 from ..errors import BrokerError
 from ..model import DecidedBy
 from ..question import Answer, AnswerRecord, Approver, Choice, Question, is_person
 from .outcome import WITHDRAWN, Outcome
+from .shared import SharedOutcomes
 
 MAX_OPEN = 32
 _LONGEST_NOTE = 1000
@@ -29,35 +32,25 @@ class Unanswered(BrokerError):
     """Raised by an approver whose prompt closed with no answer. It is logged as a `timeout`."""
 
 
-class _Open(Struct):
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    closed: anyio.Event = field(default_factory=anyio.Event)
-    outcome: Outcome = WITHDRAWN
-    askers: list[object] = field(default_factory=list)
-    """One token for each request that waits on this question, in order of arrival."""
-    spent: bool = False
-
-
 class OpenQuestions:
     """Puts questions to the approver, and asks identical ones only once.
 
-    `start` starts a task that the session owns. `on_open` and `on_close` write the audit records.
+    `on_open` and `on_close` write the audit records.
     """
 
     def __init__(
         self,
         approver: Approver,
         timeout: float,
-        start: Callable[..., None],
+        start: Starter,
         on_open: Callable[[Question], None],
         on_close: Callable[[Question, Outcome], AnswerRecord | None],
     ) -> None:
         self._approver = approver
         self._timeout = timeout
-        self._start = start
         self._on_open = on_open
         self._on_close = on_close
-        self._open: dict[Hashable, _Open] = {}
+        self._open = SharedOutcomes(start)
 
     async def put(self, question: Question, key: Hashable, call: Call) -> Outcome | None:
         """Ask the question, or wait for the open one that has the same key.
@@ -66,45 +59,21 @@ class OpenQuestions:
         ask again. Cancel the call when the process that asked is gone.
         """
         await anyio.lowlevel.checkpoint_if_cancelled()
-        entry = self._open.get(key)
-        if entry is None:
-            if len(self._open) >= MAX_OPEN:
-                return Outcome("denied", reason=f"{MAX_OPEN} questions are open already")
-            entry = _Open()
-            # The question gets its own task, since it outlives its first asker if others wait.
-            self._start(self._attend, entry, question, key, call)
-            self._open[key] = entry
-        entry.askers.append(me := object())
-        try:
-            await entry.closed.wait()
-            # Trio wakes tasks in any order, but a yes is for the asker that the question showed.
-            while entry.askers[0] is not me:
-                await anyio.lowlevel.checkpoint()
-            await anyio.lowlevel.checkpoint_if_cancelled()
-        finally:
-            entry.askers.remove(me)
-            if not entry.askers:
-                entry.scope.cancel()
-                self._forget(key, entry)
-        spent, entry.spent = entry.spent, True
-        return None if spent and entry.outcome.allowed else entry.outcome
+        if key not in self._open.pending and len(self._open.pending) >= MAX_OPEN:
+            return Outcome("denied", reason=f"{MAX_OPEN} questions are open already")
+        outcome, taken = await self._open.join(key, partial(self._attend, question, call))
+        return None if taken and outcome.allowed else outcome
 
-    def _forget(self, key: Hashable, entry: _Open) -> None:
-        if self._open.get(key) is entry:
-            del self._open[key]
-
-    async def _attend(self, entry: _Open, question: Question, key: Hashable, call: Call) -> None:
+    async def _attend(self, question: Question, call: Call) -> Outcome:
+        outcome = WITHDRAWN
         try:
             self._on_open(question)
-            with entry.scope:
-                outcome = await self._hear(question, call)
-                await anyio.lowlevel.checkpoint_if_cancelled()
-                entry.outcome = outcome
+            heard = await self._hear(question, call)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            outcome = heard
         finally:
-            self._forget(key, entry)
-            entry.closed.set()
-            record = self._on_close(question, entry.outcome)
-            entry.outcome = structs.replace(entry.outcome, record=record)
+            record = self._on_close(question, outcome)
+        return structs.replace(outcome, record=record)
 
     async def _hear(self, question: Question, call: Call) -> Outcome:
         with anyio.move_on_after(self._timeout) as patience:

@@ -47,10 +47,6 @@ def _absolute(path: str) -> str:
     return str(folder.joinpath(*parts))
 
 
-def _interpreter(program: str) -> list[str]:
-    return [os.path.join("/", word) for word in read_shebang(program)[:1]]
-
-
 @asynccontextmanager
 async def _tether() -> AsyncIterator[Callable[[int], object]]:
     """Yield a function that registers a process group, to be killed if this process dies.
@@ -93,7 +89,8 @@ class ProgramApprover:
         if found is None:
             raise BrokerError(f"the approver {quote(os.fspath(program))} is not an executable file")
         self._program = _absolute(found)
-        self._files = (self._program, *_interpreter(self._program))
+        interpreter = [os.path.join("/", word) for word in read_shebang(self._program)[:1]]
+        self._files = (self._program, *interpreter)
 
     async def __call__(self, question: Question) -> Answer:
         require_out_of_reach(self, _writable(question))

@@ -11,10 +11,12 @@ import signal
 import termios
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from functools import partial
 
 import anyio
 from msgspec import Struct
 
+from ..base.tasks import race
 from ..base.text import command_line, printable
 from ..errors import BrokerError
 from ..question import Answer, Choice, Question, came_by, subject
@@ -248,8 +250,9 @@ class TerminalApprover:
         self._turn = anyio.Lock()
 
     async def __call__(self, question: Question) -> Answer:
+        meanwhile = partial(self._meanwhile, question)
         while True:
-            if not in_foreground() and (answer := await self._until_foreground(question)):
+            if not in_foreground() and (answer := await race(meanwhile, _until_foreground)):
                 return answer
             async with self._turn:
                 if in_foreground():
@@ -258,19 +261,8 @@ class TerminalApprover:
                         answer = await ask(prompt, recoloured=recoloured, own_screen=own_screen)
                     return came_by("terminal", answer or Answer("deny"))
 
-    async def _until_foreground(self, question: Question) -> Answer | None:
-        answer = None
 
-        async def watch() -> None:
-            while not in_foreground():  # `fg` sends no signal to a job that is running
-                await anyio.sleep(_POLL)
-            group.cancel_scope.cancel()
-
-        try:
-            async with anyio.create_task_group() as group:
-                group.start_soon(watch)
-                answer = await self._meanwhile(question)
-                group.cancel_scope.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return answer
+async def _until_foreground() -> Answer | None:
+    while not in_foreground():  # `fg` sends no signal to a job that is running
+        await anyio.sleep(_POLL)
+    return None
