@@ -31,14 +31,10 @@ def own_key() -> bytes:
     path = key_path()
     if not os.path.lexists(path):
         try:
-            _make_key(path)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # No key is ever replaced, so sessions that race end up with the same one.
+            with contextlib.suppress(FileExistsError):
+                atomic.write(path, f"{os.urandom(32).hex()}\n".encode(), sync=True, replace=False)
         except OSError as error:
             raise AuditError(f"cannot make the audit key {path}: {error.strerror}") from error
     return read_key(path)
-
-
-def _make_key(path: Path) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # No key is ever replaced, so sessions that race end up with the same one.
-    with contextlib.suppress(FileExistsError):
-        atomic.write(path, f"{os.urandom(32).hex()}\n".encode(), sync=True, replace=False)

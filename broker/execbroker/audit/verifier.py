@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -147,18 +147,12 @@ def _diagnose(bad: _Line, last: Record, rest: Iterator[_Line], key_id: str, live
         return tampered(f"repeats record {seq}")
     if seq == due:
         return tampered("does not continue the chain")
-    moved = _find(chain([following] if following else [], signed), session, due)
-    if moved:
-        return tampered(f"is out of order: record {due} belongs there, and is on line {moved}")
+    for line in chain([following] if following else [], signed):
+        if line.record["seq"] == due and line.record.get("session") == session:
+            where = f"record {due} belongs there, and is on line {line.number}"
+            return tampered(f"is out of order: {where}")
     gone = f"record {due} was" if seq == due + 1 else f"records {due} to {seq - 1} were"
     return tampered(f"follows a gap: {gone} removed")
-
-
-def _find(signed: Iterable[_Line], session: object, seq: int) -> int | None:
-    for line in signed:
-        if line.record["seq"] == seq and line.record.get("session") == session:
-            return line.number
-    return None
 
 
 def _nothing_signed(first: _Line, key_id: str) -> Finding:

@@ -21,6 +21,8 @@ from .chain import ENVELOPE, FIRST_PREV, MAX_LINE, TORN, VERSION, Signer
 from .encoding import to_json
 from .keys import own_key
 
+OnLine = Callable[[bytes], None]
+
 
 class AuditLog:
     """One session's log, which threads may share.
@@ -29,15 +31,9 @@ class AuditLog:
     """
 
     def __init__(
-        self,
-        path: Path,
-        fd: int,
-        session: str,
-        signer: Signer,
-        start: Mapping[str, object],
-        on_line: Callable[[bytes], None] | None = None,
+        self, path: Path, fd: int, session: str, signer: Signer, on_line: OnLine | None
     ) -> None:
-        """Take ownership of `fd`, and write a start record with the fields in `start`."""
+        """Take ownership of `fd`. Use `create`, which also writes the start record."""
         self.path = path
         self.session = session
         self._fd = fd
@@ -53,17 +49,12 @@ class AuditLog:
         self._second = -1
         self._second_text = ""
         self._size = 0  # the bytes of whole records that the file must still hold
-        try:
-            self._append("start", [start])
-        except BaseException:
-            self.close()
-            raise
 
     @classmethod
     def create(
         cls,
         target: str | os.PathLike[str] | None = None,
-        on_line: Callable[[bytes], None] | None = None,
+        on_line: OnLine | None = None,
         **fields: object,
     ) -> AuditLog:
         """Start a log in the logs folder, in the folder `target`, or in the file `target`.
@@ -84,8 +75,9 @@ class AuditLog:
         }
         try:
             path, fd = files.open_log(target, name)
-            log = cls(path, fd, session, signer, start, on_line)
+            log = cls(path, fd, session, signer, on_line)
             try:
+                log._append("start", [start])
                 files.register(path, name)
             except BaseException:
                 log.close()

@@ -67,14 +67,13 @@ class Collector:
         address, self._stop = to.address, stop
         self._message = _format(address)
         self._scheme = "unix" if address.startswith("/") else address[:3]
-        self._socket = _connect(address, self._scheme)
-        if self._scheme == "tls":
-            from . import tls  # `ssl` is slow to import.
-
-            self._socket = tls.secure(self._socket, _host_and_port(address)[0], to.tls)
+        self._socket = self._open(to)
         self._socket.settimeout(0.05)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLRDHUP)
+
+    def _open(self, to: Destination) -> socket.socket:
+        return _connect(to.address, self._scheme)
 
     def send(self, record: Record, line: bytes) -> None:
         data = self._message(record, line)
@@ -94,19 +93,11 @@ class Collector:
 
     def check(self) -> None:
         """Raise if the collector has hung up. A send can succeed even after it has."""
-        if self._scheme == "tls":
-            from . import tls
-
-            tls.read_alerts(self._socket)
         if self._poll.poll(0):
             code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or errno.ECONNRESET
             raise OSError(code, os.strerror(code))
 
     def close(self) -> None:
-        if self._scheme == "tls":
-            from . import tls
-
-            tls.say_goodbye(self._socket)
         self._socket.close()
 
     def _put(self, data: bytes) -> None:
@@ -122,7 +113,7 @@ class Collector:
                     raise
 
 
-def _host_and_port(address: str) -> tuple[str, str]:
+def host_and_port(address: str) -> tuple[str, str]:
     host, _, port = address.partition("://")[2].rpartition(":")
     return host.strip("[]"), port
 
@@ -132,7 +123,7 @@ def _connect(address: str, scheme: str) -> socket.socket:
     if scheme == "unix":
         choices = [(socket.AF_UNIX, k, address) for k in (socket.SOCK_DGRAM, socket.SOCK_STREAM)]
     else:
-        host, port = _host_and_port(address)
+        host, port = host_and_port(address)
         wanted = socket.SOCK_DGRAM if scheme == "udp" else socket.SOCK_STREAM
         # As bytes, since the idna codec raises no OSError for a bad name.
         found = socket.getaddrinfo(host.encode(), port, type=wanted)

@@ -113,6 +113,10 @@ class _Sender:
     def _connect(self) -> Collector | EventFile:
         if self._to.setting == "ocsf_file":
             return EventFile(self._to.address)
+        if self._to.address.startswith("tls"):
+            from .tls import TlsCollector  # `ssl` is slow to import.
+
+            return TlsCollector(self._to, self._stop)
         return Collector(self._to, self._stop)
 
     def _run(self) -> None:

@@ -6,12 +6,13 @@ import errno
 import os
 import select
 import signal
-import socket
 import ssl
 import time
 from contextlib import suppress
 
 from ...settings import AuditSettings
+from .collector import Collector, host_and_port
+from .destination import Destination
 
 _VERDICT = 0.1  # seconds that a collector gets to refuse us, beyond the time of the handshake
 
@@ -30,43 +31,46 @@ def _context(settings: AuditSettings) -> ssl.SSLContext:
     return context
 
 
-def secure(plain: socket.socket, host: str, settings: AuditSettings) -> socket.socket:
-    """Take over `plain`, and check that the collector's certificate is trusted and names `host`."""
-    # OpenSSL writes without MSG_NOSIGNAL. The mask is that of the forwarding thread alone.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-    with plain:
-        context, began = _context(settings), time.monotonic()
+class TlsCollector(Collector):
+    _socket: ssl.SSLSocket
+
+    def _open(self, to: Destination) -> ssl.SSLSocket:
+        """Connect, and check that the collector's certificate is trusted and names its host."""
+        host, _ = host_and_port(to.address)
+        # OpenSSL writes without MSG_NOSIGNAL. The mask is that of the forwarding thread alone.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        with super()._open(to) as plain:
+            context, began = _context(to.tls), time.monotonic()
+            try:
+                secured = context.wrap_socket(plain, server_hostname=host)
+            except UnicodeError as error:
+                raise OSError(errno.EINVAL, f"{host} is not a host name") from error
+        # In TLS 1.3 a collector refuses a client only after the handshake, and records that were
+        # sent meanwhile would count as delivered. One that accepts usually sends a ticket at once.
+        poll = select.poll()
+        poll.register(secured, select.POLLIN)
+        poll.poll((time.monotonic() - began + _VERDICT) * 1000)
+        return secured
+
+    def check(self) -> None:
+        """Raise if the collector has refused us, or has hung up.
+
+        This also reads its session tickets. Closing a socket with unread data resets the
+        connection, and the last records could be lost.
+        """
+        timeout = self._socket.gettimeout()
+        self._socket.setblocking(False)
         try:
-            secured = context.wrap_socket(plain, server_hostname=host)
-        except UnicodeError as error:
-            raise OSError(errno.EINVAL, f"{host} is not a host name") from error
-    # In TLS 1.3 a collector refuses a client only after the handshake, and records that were sent
-    # meanwhile would count as delivered. One that accepts usually sends a session ticket at once.
-    poll = select.poll()
-    poll.register(secured, select.POLLIN)
-    poll.poll((time.monotonic() - began + _VERDICT) * 1000)
-    return secured
+            with suppress(ssl.SSLWantReadError):
+                if not self._socket.recv(4096):
+                    raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+        finally:
+            self._socket.settimeout(timeout)
+        super().check()
 
-
-def read_alerts(secured: socket.socket) -> None:
-    """Raise if the collector has refused us.
-
-    This also reads its session tickets. Closing a socket with unread data resets the connection,
-    and the last records could be lost.
-    """
-    timeout = secured.gettimeout()
-    secured.setblocking(False)
-    try:
-        with suppress(ssl.SSLWantReadError):
-            if not secured.recv(4096):
-                raise OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
-    finally:
-        secured.settimeout(timeout)
-
-
-def say_goodbye(secured: socket.socket) -> None:
-    """Send `close_notify`, without which a collector logs an error. The reply is not awaited."""
-    if isinstance(secured, ssl.SSLSocket):
+    def close(self) -> None:
+        """Send `close_notify`, without which a collector logs an error. No reply is awaited."""
         with suppress(OSError):
-            secured.setblocking(False)
-            secured.unwrap()
+            self._socket.setblocking(False)
+            self._socket.unwrap()
+        super().close()

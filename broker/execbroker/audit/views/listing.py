@@ -65,7 +65,6 @@ def _json_escape(char: str) -> str:
 
 @dataclass(slots=True)
 class _Held:
-    seq: int
     head: str
     row: Row
     awaits_end: bool
@@ -101,7 +100,7 @@ def text_lines(records: Iterable[Record], layout: Layout, *, hold: bool = True) 
         while held and (held[0].is_complete or size > _WINDOW or not hold):
             first = held.popleft()
             size -= first.size
-            by_seq.pop(first.seq, None)
+            by_seq.pop(first.row.record["seq"], None)
             yield from _lines(first, layout)
     for each in held:
         yield from _lines(each, layout)
@@ -115,7 +114,7 @@ def _hold(record: Record, layout: Layout) -> _Held:
         row.words = Words(row.words.what, ", ".join(notes))
     awaits_end = record["event"] in ("exec", "connect") and not refused(record)
     size = len(head) + sum(map(len, row.words))
-    return _Held(record["seq"], head, row, awaits_end, awaits_hash(record), size)
+    return _Held(head, row, awaits_end, awaits_hash(record), size)
 
 
 def _lines(held: _Held, layout: Layout) -> Iterator[str]:

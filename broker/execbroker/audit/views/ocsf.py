@@ -56,7 +56,8 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _MAPPED = ENVELOPE | {"pid", "parent", "exec", "program", "rule", "reason", "status", "duration"}
 _MAPPED |= {"host", "port", "connect", "sent", "received", "sha256"}
 _DISPOSITIONS = {1: "Allowed", 2: "Blocked", 8: "Approved", 25: "Rejected"}
-_SEVERITIES = {1: "Informational", 2: "Low", 3: "Medium"}
+_ROUTINE, _NOTABLE, _DENIED = 1, 2, 3
+_SEVERITIES = {_ROUTINE: "Informational", _NOTABLE: "Low", _DENIED: "Medium"}
 
 
 class _Record(msgspec.Struct, kw_only=True):
@@ -208,8 +209,8 @@ class _Session:
             if len(self._processes) > _REMEMBERED:
                 self._processes.popitem(last=False)
 
-        severity = 3 if denied else 2 if it.action == "escalate" else 1
-        event = self._event(record, it, _PROCESS, 1, "Launch", severity, denied)
+        severity = _DENIED if denied else _NOTABLE if it.action == "escalate" else _ROUTINE
+        event = self._event(record, it, _PROCESS, 1, "Launch", severity)
         event |= {"process": process, **_decision(it, it.action, program)}
         if parent:
             event["actor"]["process"] = process["parent_process"]
@@ -220,7 +221,7 @@ class _Session:
         process = {**self._recall(it, it.exec), "terminated_time": _millis(it.time)}
         if it.pid is not None:
             process["pid"] = it.pid
-        event = self._event(record, it, _PROCESS, 2, "Terminate", 1, False)
+        event = self._event(record, it, _PROCESS, 2, "Terminate", _ROUTINE)
         event["process"] = process
         event["exit_code"], event["duration"] = it.status, round(it.duration * 1000)
         return event
@@ -228,13 +229,13 @@ class _Session:
     def connect(self, record: Record) -> Event:
         it = msgspec.convert(record, _Connect)
         denied, endpoint = it.action == "deny", _endpoint(_text(it.host)) | {"port": it.port}
-        activity, name, severity = (5, "Refuse", 3) if denied else (1, "Open", 1)
+        activity, name, severity = (5, "Refuse", _DENIED) if denied else (1, "Open", _ROUTINE)
         process = None if it.exec is None else self._recall(it, it.exec)
         if not denied:
             self._connections[it.seq] = endpoint, process
             if len(self._connections) > _REMEMBERED:
                 self._connections.popitem(last=False)
-        event = self._event(record, it, _NETWORK, activity, name, severity, denied)
+        event = self._event(record, it, _NETWORK, activity, name, severity)
         event |= _decision(it, it.action, wording.endpoint(record))
         return _with_connection(event, _uid(it, it.seq), endpoint, process)
 
@@ -242,8 +243,8 @@ class _Session:
         it = msgspec.convert(record, _Disconnect)
         uid = _uid(it, it.connect)
         endpoint, process = self._connections.pop(it.connect, ({"uid": uid}, None))
-        activity, name, severity = (4, "Fail", 2) if it.failure else (2, "Close", 1)
-        event = self._event(record, it, _NETWORK, activity, name, severity, False)
+        activity, name, severity = (4, "Fail", _NOTABLE) if it.failure else (2, "Close", _ROUTINE)
+        event = self._event(record, it, _NETWORK, activity, name, severity)
         if it.failure:
             event |= {"status_id": 2, "status": "Failure", "status_detail": _text(it.failure)}
         total = it.sent + it.received
@@ -254,7 +255,7 @@ class _Session:
     def change(self, record: Record) -> Event:
         it, denied = msgspec.convert(record, _File), refused(record)
         activity, name = _CHANGES.get(it.change, (99, _text(it.change)))
-        event = self._event(record, it, _FILE, activity, name, 3 if denied else 1, denied)
+        event = self._event(record, it, _FILE, activity, name, _DENIED if denied else _ROUTINE)
         workspace = self._context.get("workspace", "")
         event["file"] = _file(_text(os.path.join(workspace, it.path)))
         if it.to is not None:
@@ -274,16 +275,9 @@ class _Session:
         return self._processes[uid]
 
     def _event(
-        self,
-        record: Record,
-        it: _Record,
-        kind: Event,
-        activity: int,
-        name: str,
-        severity: int,
-        denied: bool,
+        self, record: Record, it: _Record, kind: Event, activity: int, name: str, severity: int
     ) -> Event:
-        session = _text(it.session)
+        session, denied = _text(it.session), severity == _DENIED
         return {
             **kind,
             "activity_id": activity,

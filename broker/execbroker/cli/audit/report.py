@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from ...audit.views.report import write_report  # The other commands start sooner without it.
+    from ...audit.views.report.page import write_report  # The rest start sooner without it.
 
     for each in write_report(audit_logs.chosen(args), args.output, args.key or keys.key_path()):
         if each.state != "intact":
