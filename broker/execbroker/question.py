@@ -63,11 +63,46 @@ class Question:
 
     def __str__(self) -> str:
         """All that a person needs to answer, as plain lines with control characters escaped."""
-        return _as_text(self)
+        lines = [f"{label + ':' if label else '':12}{text}" for label, text in _rows(self)]
+        if self.source is not None:
+            # The margin keeps a line of the script from passing for a line of the question.
+            lines += ["Script:", *(f"  | {printable(line)}" for line in self.source.split("\n"))]
+        if self.rules is not None:
+            lines += [f"  | {printable(line)}" for line in self.rules.split("\n")]
+        if self.files:
+            lines += ["Difference:", *(f"  | {printable(line)}" for line in self.diff.split("\n"))]
+        return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
         """The question for a program, ready for `json.dumps`. Only its `text` is escaped."""
-        return _as_json(self)
+        request = self.request
+        return {
+            "id": self.id,
+            **connection_json(self),
+            **({"files": list(self.files), "diff": self.diff} if self.files else {}),
+            "program": request.program,
+            "path": request.path,
+            "argv": list(request.argv),
+            "interpreter": request.interpreter,
+            "cwd": request.cwd,
+            "chain": [{"program": up.program, "argv": list(up.argv)} for up in _chain(request)],
+            "rule": self.rule,
+            "reason": self.reason,
+            "where": self.where,
+            "grant": self.grant and self.grant.to_json(),
+            "env": list(self.env),
+            "children": json_value(self.children),
+            "watch": self.watch,
+            "choices": list(self.choices),
+            "prefix": json_value(self.prefix),
+            "source": self.source,
+            **({} if self.rules is None else {"rules": self.rules}),
+            "workspace": self.workspace,
+            "session": self.session,
+            **({"labels": dict(self.labels)} if self.labels else {}),
+            "surface": self.surface,
+            "text": str(self),
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,11 +154,6 @@ def _chain(request: ExecRequest) -> Iterator[ExecRequest]:
         yield (request := request.parent)
 
 
-def _command(request: ExecRequest) -> str:
-    """The command line, with the real file in place of `argv[0]`, which the caller can fake."""
-    return command_line((request.program, *request.argv[1:]))
-
-
 def _unwrapped(request: ExecRequest) -> tuple[tuple[str, ...], str] | None:
     found = unwrapped((request.path, *request.argv[1:]))
     return found and ((request.program, *found[0][1:]), found[1])
@@ -148,20 +178,18 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield "Rule", printable(str(question.rule))
     if question.reason:
         yield "Reason", printable(question.reason)
-    if connection:
-        yield from _connection_scopes(question)
-    elif question.files:
-        yield "Covers", "this one change; it cannot be remembered"
-    else:
+    if not connection and not question.files:
         yield from _powers(question)
-        yield from _scopes(question)
+    yield from _scopes(question)
     if "always" in question.choices:
         yield "", f"always holds for the workspace {quote(question.workspace)}"
 
 
 def _program(request: ExecRequest) -> Iterator[tuple[str, str]]:
     """The rows that say what the program is, and which commands led to it."""
-    yield "Command", _command(request)  # What is being approved is never shortened.
+    # What is being approved is never shortened. The real file stands in for `argv[0]`, which the
+    # caller can fake.
+    yield "Command", command_line((request.program, *request.argv[1:]))
     if found := _unwrapped(request):
         yield "In short", command_line(found[0])
     if request.path != request.program:
@@ -185,12 +213,6 @@ def _program(request: ExecRequest) -> Iterator[tuple[str, str]]:
         yield "", f"and {len(chain) - _ANCESTORS} more"
 
 
-def _connection_scopes(question: Question) -> Iterator[tuple[str, str]]:
-    yield "Covers", "once: every connection to this host and port that is waiting now"
-    if wider := [choice for choice in question.choices if choice in ("session", "always")]:
-        yield "", f"{' or '.join(wider)}: this host and port, for any program under the same rule"
-
-
 def _powers(question: Question) -> Iterator[tuple[str, str]]:
     """The rows that say what access a yes gives."""
     if question.where == "host":
@@ -200,15 +222,9 @@ def _powers(question: Question) -> Iterator[tuple[str, str]]:
     else:
         yield "Runs", "in a sandbox that is wider by only this:"
     if grant := question.grant:
-        for label, items in (
-            ("write", grant.write),
-            ("read", grant.read),
-            ("sockets", grant.sockets),
-            ("secrets", grant.secrets),
-            ("hosts", grant.hosts),
-        ):
-            if items:
-                yield "", f"{label}: {command_line(items)}"
+        for name in ("write", "read", "sockets", "secrets", "hosts"):
+            if items := getattr(grant, name):
+                yield "", f"{name}: {command_line(items)}"
         if grant.network:
             yield "", "network: the machine's, local services included"
     if question.env:
@@ -222,27 +238,21 @@ def _powers(question: Question) -> Iterator[tuple[str, str]]:
 
 
 def _scopes(question: Question) -> Iterator[tuple[str, str]]:
-    """The rows that say which later commands a remembered yes would cover."""
-    if not (wider := [choice for choice in question.choices if choice in ("session", "always")]):
+    """The rows that say what a yes would cover, now and if it is remembered."""
+    wider = " or ".join(choice for choice in question.choices if choice in ("session", "always"))
+    if question.connection:
+        yield "Covers", "once: every connection to this host and port that is waiting now"
+        if wider:
+            yield "", f"{wider}: this host and port, for any program under the same rule"
+    elif question.files:
+        yield "Covers", "this one change; it cannot be remembered"
+    elif not wider:
         yield "Covers", "this one run; it cannot be remembered"
-        return
-    names = " or ".join(wider)
-    yield "Covers", f"{names}: this exact command, from any directory, with the same grant"
-    if question.prefix is not None:
-        start = command_line((question.request.program, *question.prefix))
-        yield "", f"as a prefix: {start} with any further arguments, if the same rule asks"
-
-
-def _as_text(question: Question) -> str:
-    lines = [f"{label + ':' if label else '':12}{text}" for label, text in _rows(question)]
-    if question.source is not None:
-        # The margin keeps a line of the script from passing for a line of the question.
-        lines += ["Script:", *(f"  | {printable(line)}" for line in question.source.split("\n"))]
-    if question.rules is not None:
-        lines += [f"  | {printable(line)}" for line in question.rules.split("\n")]
-    if question.files:
-        lines += ["Difference:", *(f"  | {printable(line)}" for line in question.diff.split("\n"))]
-    return "\n".join(lines)
+    else:
+        yield "Covers", f"{wider}: this exact command, from any directory, with the same grant"
+        if question.prefix is not None:
+            start = command_line((question.request.program, *question.prefix))
+            yield "", f"as a prefix: {start} with any further arguments, if the same rule asks"
 
 
 def subject(question: Question) -> str:
@@ -271,34 +281,3 @@ def connection_json(question: Question) -> dict[str, Any]:
     if (connection := question.connection) is None:
         return {}
     return {"connection": {"host": connection.host, "port": connection.port}}
-
-
-def _as_json(question: Question) -> dict[str, Any]:
-    request = question.request
-    return {
-        "id": question.id,
-        **connection_json(question),
-        **({"files": list(question.files), "diff": question.diff} if question.files else {}),
-        "program": request.program,
-        "path": request.path,
-        "argv": list(request.argv),
-        "interpreter": request.interpreter,
-        "cwd": request.cwd,
-        "chain": [{"program": up.program, "argv": list(up.argv)} for up in _chain(request)],
-        "rule": question.rule,
-        "reason": question.reason,
-        "where": question.where,
-        "grant": question.grant and question.grant.to_json(),
-        "env": list(question.env),
-        "children": json_value(question.children),
-        "watch": question.watch,
-        "choices": list(question.choices),
-        "prefix": json_value(question.prefix),
-        "source": question.source,
-        **({} if question.rules is None else {"rules": question.rules}),
-        "workspace": question.workspace,
-        "session": question.session,
-        **({"labels": dict(question.labels)} if question.labels else {}),
-        "surface": question.surface,
-        "text": _as_text(question),
-    }

@@ -24,7 +24,6 @@ from .options import path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(action=_attend)
     actions = parser.add_subparsers(
         metavar="ACTION", help="with none, show each question as it comes"
     )
@@ -32,28 +31,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     listing = add("list", help="open questions, and this workspace's remembered approvals")
     listing.add_argument("--json", action="store_true", help="as one JSON object")
-    listing.set_defaults(action=_list)
+    listing.set_defaults(main=_list)
 
     answer = add("answer", help="answer an open question")
     answer.add_argument("id", metavar="ID")
     answer.add_argument("choice", choices=get_args(Choice))
     answer.add_argument("--prefix", action="store_true", help="cover the prefix that it shows")
     answer.add_argument("--note", default="", help="for the log and, with deny, for the agent")
-    answer.set_defaults(action=_answer)
+    answer.set_defaults(main=_answer)
 
     revoke = add("revoke", help="forget a remembered approval")
     which = revoke.add_mutually_exclusive_group(required=True)
     which.add_argument("id", nargs="?", metavar="ID")
     which.add_argument("--all", action="store_true", help="all of this workspace's")
-    revoke.set_defaults(action=_revoke)
+    revoke.set_defaults(main=_revoke)
 
     for action in (listing, revoke):
         action.add_argument("--workspace", type=path, metavar="DIR", help="default: this repo")
-
-
-def main(args: argparse.Namespace) -> int:
-    status: int = args.action(args)
-    return status
 
 
 def _describe(entry: Remembered) -> str:
@@ -118,7 +112,8 @@ def _revoke(args: argparse.Namespace) -> int:
     return 0
 
 
-def _attend(_args: argparse.Namespace) -> int:
+def main(_args: argparse.Namespace) -> int:
+    """With no action, show each question as it comes."""
     if not has_terminal():
         raise BrokerError("there is no terminal: use `approvals list` and `approvals answer`")
     anyio.run(race, _answer_all, _until_signal)

@@ -102,6 +102,10 @@ def _bounded_failure(timeout: float | None, last_output: ExitStack) -> Iterator[
         raise
 
 
+def not_ignored(numbers: Sequence[signal.Signals]) -> list[signal.Signals]:
+    return [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+
+
 def restore_locale() -> None:
     """In the C locale Python sets LC_CTYPE for itself (PEP 538). The command must not get that."""
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
@@ -121,14 +125,10 @@ async def _run(
     last_output: ExitStack,
     received: set[int],
 ) -> tuple[int, Job]:
-    try:
-        cwd = os.getcwd()
-    except FileNotFoundError:
-        raise BrokerError("the current folder has been deleted") from None
+    cwd = os.getcwd()
     relay = streams.terminal
     wanted = (*PASSED_ON, *relay.SIGNALS) if relay else PASSED_ON
-    caught = [number for number in wanted if signal.getsignal(number) is not signal.SIG_IGN]
-    with anyio.open_signal_receiver(*caught) as signals:
+    with anyio.open_signal_receiver(*not_ignored(wanted)) as signals:
         async with Lease(setup) as owner:
             named = args.audit and not os.path.isdir(args.audit)
             if named and str(owner.log.path) != os.path.realpath(args.audit):
@@ -141,15 +141,12 @@ async def _run(
             job = await start(owner, spec)
             streams.handed_over()
             if relay is None:
-                status = await race(
-                    job.status,
-                    lambda: _pass_on(signals, partial(job.signal, to_group=True), received),
-                )
+                to_job = partial(job.signal, to_group=True)
+                status = await race(job.status, partial(_pass_on, signals, to_job, received))
             else:
                 relay.follow(job, timed=args.timeout is not None)
-                status = await race(
-                    job.status, lambda: _pass_on(signals, relay.on_signal, received), relay.run
-                )
+                pass_on = partial(_pass_on, signals, relay.on_signal, received)
+                status = await race(job.status, pass_on, relay.run)
                 relay.drain()
     if job.timed_out or status - 128 in received:
         last_output.enter_context(exit_if_stalled(PATIENCE, status))

@@ -36,7 +36,7 @@ from ..runtime.collect import collect
 from ..runtime.launch import LaunchSpec
 from ..runtime.owner import Lease, Owner
 from .options import add_approval_options, add_server_options, load_setup
-from .run import PASSED_ON, restore_locale
+from .run import PASSED_ON, not_ignored, restore_locale
 
 _SHELL_VARIABLES = ("SHELL", "CLAUDE_CODE_SHELL")
 _TMPDIR_VARIABLE = "CLAUDE_CODE_TMPDIR"
@@ -78,7 +78,10 @@ def main(args: argparse.Namespace) -> int:
         name, agent = os.path.basename(argv[0]), ServedAgent(owner.scratch.tmpdir)
         if name == "codex":
             say(f"Codex starts /bin/bash itself, so its commands are NOT sandboxed: {_UNCOVERED}")
-        shell = _open(portal, owner, agent=agent)
+        restored = (*_SHELL_VARIABLES, _TMPDIR_VARIABLE)
+        shell = portal.call(
+            lambda: DropInShell(owner, ApplicationCall(None), restored=restored, agent=agent)
+        )
         status = _run_agent(shell, owner.scratch.tmpdir, argv)
     if not agent.used_shell and status not in (126, 127):
         say(
@@ -91,26 +94,6 @@ def main(args: argparse.Namespace) -> int:
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     return status if status >= 0 else 128 - status
-
-
-def _open(
-    portal: BlockingPortal,
-    owner: Owner,
-    address: str | None = None,
-    agent: ServedAgent | None = None,
-) -> DropInShell:
-    restored = (*_SHELL_VARIABLES, _TMPDIR_VARIABLE) if agent else ()
-
-    async def work() -> DropInShell:
-        return DropInShell(
-            owner, ApplicationCall(None), address=address, restored=restored, agent=agent
-        )
-
-    return portal.call(work)
-
-
-def _caught() -> list[signal.Signals]:
-    return [number for number in PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
 
 
 def _serve(portal: BlockingPortal, owner: Owner) -> int:
@@ -127,11 +110,12 @@ def _serve(portal: BlockingPortal, owner: Owner) -> int:
         woken, waker = map(stack.enter_context, socket.socketpair())
         waker.setblocking(False)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(waker.fileno()))
-        for number in _caught():
+        for number in not_ignored(PASSED_ON):
             signal.signal(number, lambda *_: None)
         with locked_folder(folder):  # of two that start together, one must lose
             _clear(address, workspace)
-            stack.callback(_open(portal, owner, address).close)
+            shell = portal.call(lambda: DropInShell(owner, ApplicationCall(None), address=address))
+            stack.callback(shell.close)
         say(f"serving {printable(workspace)} at {printable(address)}")
         woken.recv(1)
     return 0
@@ -213,7 +197,7 @@ def _run_agent(shell: DropInShell, tmpdir: str, argv: Sequence[str]) -> int:
                 if agent.returncode is None:
                     os.kill(agent.pid, number)
 
-    for number in _caught():
+    for number in not_ignored(PASSED_ON):
         signal.signal(number, pass_on)
     if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:
         # In the foreground we stop when the agent has, below.
@@ -226,12 +210,7 @@ def _run_agent(shell: DropInShell, tmpdir: str, argv: Sequence[str]) -> int:
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
 
     try:
-        agent = subprocess.Popen(
-            _launcher(argv),
-            env=env,
-            close_fds=False,
-            preexec_fn=prepare,
-        )
+        agent = subprocess.Popen(_launcher(argv), env=env, close_fds=False, preexec_fn=prepare)
     except OSError as error:
         say(f"cannot start {printable(argv[0])}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -108,18 +109,15 @@ class Usage:
     execs: int = 0
 
     def add(self, log: Log) -> None:
-        def visit(seen: Exec, parent: _Step | None) -> _Step | None:
-            self.execs += 1
-            return self._visit(log, seen, parent)
-
-        def visit_connection(seen: Connect, _: _Step | None) -> None:
-            if not seen.beyond_rules:
-                self.hosts.add(seen)
-
-        for _ in log.walk(visit, visit_connection):
+        for _ in log.walk(partial(self._visit, log), self._visit_connection):
             pass
 
+    def _visit_connection(self, seen: Connect, _: _Step | None) -> None:
+        if not seen.beyond_rules:
+            self.hosts.add(seen)
+
     def _visit(self, log: Log, seen: Exec, parent: _Step | None) -> _Step:
+        self.execs += 1
         writable = log.writable(seen)
         request = seen.request(parent.request if parent else None, "sandbox", writable)
         root = parent.root if parent else None
