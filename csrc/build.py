@@ -33,19 +33,15 @@ PROGRAMS = {
 }
 
 FLAGS = [
-    *("-std=c11", "-O2", "-Wall", "-Wextra", "-Icsrc/common"),
-    "-D_GNU_SOURCE=",  # empty, so that a file may also define it in the usual way
-    *("-ffunction-sections", "-fdata-sections"),
-    "-Wl,-dead_strip" if sys.platform == "darwin" else "-Wl,--gc-sections",
+    *("-std=c11", "-O2", "-Wall", "-Wextra", "-Icsrc/common", "-D_GNU_SOURCE"),
+    *("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections"),
 ]
 
 # The probe includes a kernel header, because a musl toolchain may lack only those.
 PROBE = """
 #include <errno.h>
-#ifdef __linux__
 #include <linux/seccomp.h>
 #include <linux/types.h>
-#endif
 int main(void) { return errno; }
 """
 

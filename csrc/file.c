@@ -6,7 +6,6 @@
  * "read" fails on a file of more than MOST bytes, and "write" makes any missing folders. The exit
  * status is 0, or the errno of what failed. It starts no other program, so no rule bears on it.
  */
-#define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>

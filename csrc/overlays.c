@@ -15,7 +15,8 @@
  *
  * "refresh" makes those overlays look at their CACHEs afresh. Any failure ends with status 125.
  */
-#define _GNU_SOURCE
+#include "kernel.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -28,10 +29,6 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-/* From linux/mount.h and nsfs.h, which clash with the C libraries' headers. */
-enum { CALL_OPEN_TREE = 428, CALL_MOVE_MOUNT = 429, TREE_CLONE = 1, FROM_FD = 0x04 };
-#define GET_USERNS _IO(0xb7, 1)
 
 static _Noreturn void fail(const char *what)
 {
@@ -131,9 +128,9 @@ static int enter(int shared, char **folders)
         /* A mount can be copied only from inside its namespace. */
         if (setns(shared, CLONE_NEWNS) < 0 || chdir(*folders) < 0)
             fail(*folders);
-        int view = (int)syscall(CALL_OPEN_TREE, AT_FDCWD, "view", TREE_CLONE | O_CLOEXEC);
+        int view = (int)syscall(OPEN_TREE, AT_FDCWD, "view", TREE_CLONE | O_CLOEXEC);
         if (view < 0 || setns(own, CLONE_NEWNS) < 0 || chdir(*folders) < 0 ||
-            syscall(CALL_MOVE_MOUNT, view, "", AT_FDCWD, "view", FROM_FD) < 0)
+            syscall(MOVE_MOUNT, view, "", AT_FDCWD, "view", FROM_FD) < 0)
             fail(*folders);
     }
     close(shared);

@@ -9,7 +9,8 @@
  * It only ever takes access away. A path that is missing, or is a mount point, is passed over.
  * Any failure ends with status 125.
  */
-#define _GNU_SOURCE
+#include "kernel.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -23,13 +24,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* From linux/mount.h, openat2.h, stat.h and nsfs.h, which clash with the C libraries' headers. */
-enum { OPEN_TREE = 428, MOVE_MOUNT = 429, FSOPEN = 430, FSCONFIG = 431, FSMOUNT = 432 };
-enum { OPENAT2 = 437, MOUNT_SETATTR = 442 };
-enum { NO_SYMLINKS = 4, TREE_CLONE = 1, RECURSIVE = 0x8000, READ_ONLY = 1, CREATE = 6 };
-enum { FROM_FD = 0x04, TO_FD = 0x40, MOUNT_ROOT = 0x2000 };
-#define GET_USERNS _IO(0xb7, 1)
-
 static _Noreturn void fail(const char *what)
 {
     fprintf(stderr, "%s: %s\n", what, errno == ELOOP ? "it is now a link" : strerror(errno));
@@ -40,12 +34,6 @@ static _Noreturn void usage(void)
 {
     fputs("usage: execbroker-reprotect [read|hide|pin PATH]... < /proc/PID/ns/mnt\n", stderr);
     exit(125);
-}
-
-static int find(const char *path)
-{
-    uint64_t how[3] = {O_PATH | O_CLOEXEC, 0, NO_SYMLINKS};
-    return (int)syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
 }
 
 static int is_mount_point(int fd)
@@ -64,8 +52,8 @@ static int blank_file(const char *path)
 {
     char spare[PATH_MAX + 32];
     snprintf(spare, sizeof spare, "/run/.execbroker%s", path);
-    int found = find(spare);
-    return found >= 0 ? found : find("/dev/null");
+    int found = open_real(spare, O_PATH);
+    return found >= 0 ? found : open_real("/dev/null", O_PATH);
 }
 
 static int empty_like(int target, const char *path)
@@ -113,7 +101,7 @@ int main(int argc, char **argv)
         setns(STDIN_FILENO, CLONE_NEWNS) < 0)
         fail("cannot join the sandbox");
     for (int at = 1; at < argc; at += 2) {
-        int target = find(argv[at + 1]);
+        int target = open_real(argv[at + 1], O_PATH);
         int done =
             target >= 0 && (is_mount_point(target) || cover(argv[at], target, argv[at + 1]) == 0);
         if (!done && errno != ENOENT) /* replaced yet again: the caller looks once more */

@@ -21,12 +21,6 @@
 const struct role role = {"cannot start the shell", "cannot start the shell in this directory",
                           "lost the broker", REFUSED};
 
-static _Noreturn void refuse(const char *reason, const char *detail)
-{
-    say("execbroker: ", reason, ": ", detail, NULL);
-    _exit(REFUSED);
-}
-
 /* The line to the broker at `path`, or -1 and errno. */
 static int call(const char *path)
 {
@@ -38,7 +32,7 @@ static int call(const char *path)
     strcpy(address.sun_path, path);
     int line = own(socket(AF_UNIX, SOCK_STREAM, 0));
     if (line < 0)
-        refuse(role.cannot_start, strerror(errno));
+        fail(role.cannot_start, strerror(errno));
     while (connect(line, (struct sockaddr *)&address, sizeof address) < 0) {
         int error = errno;
         if (error != EINTR) {
@@ -51,7 +45,7 @@ static int call(const char *path)
     struct ucred peer;
     if (getsockopt(line, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) < 0 ||
         peer.uid != geteuid())
-        refuse("the socket is another user's", path);
+        fail("the socket is another user's", path);
     return line;
 }
 
@@ -96,7 +90,7 @@ static int call_default(const char *directory)
         if (line >= 0)
             return line;
     }
-    refuse("no broker serves this folder", "nothing was run." ADVICE);
+    fail("no broker serves this folder", "nothing was run." ADVICE);
 }
 
 static int find_broker(const char *name, const char *directory)
@@ -112,20 +106,20 @@ int main(int argc, char **argv)
 {
     static char directory[PATH_MAX];
     if (argc < 1)
-        refuse(role.cannot_start, "there is no argv[0]");
+        fail(role.cannot_start, "there is no argv[0]");
     if (getcwd(directory, sizeof directory) == NULL)
-        refuse(role.cannot_start_here, errno == ENOENT ? "it has been deleted" : strerror(errno));
+        fail(role.cannot_start_here, errno == ENOENT ? "it has been deleted" : strerror(errno));
     int line = find_broker(argv[0], directory);
 
     struct frame *frame = FRAME_OF(FRAME_EXEC, getpid(), 0, 0);
     frame->string_count = 4 + (size_t)argc;
     if ((frame->strings = malloc(frame->string_count * sizeof *argv)) == NULL)
-        refuse(role.cannot_start, strerror(errno));
+        fail(role.cannot_start, strerror(errno));
     memcpy(frame->strings, (char *[]){"", "", directory, ""}, 4 * sizeof *argv);
     memcpy(frame->strings + 4, argv, (size_t)argc * sizeof *argv);
     /* There is no verdict to wait for. A broker that has hung up left its reason to be read. */
     enum frame_status status = frame_send(line, frame);
     if (status != FRAME_OK && status != FRAME_CLOSED)
-        refuse(role.cannot_start, frame_describe(status));
+        fail(role.cannot_start, frame_describe(status));
     stand_in(line, -1);
 }

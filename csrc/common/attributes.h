@@ -1,6 +1,5 @@
 /* What a process passes on through exec, besides descriptors, as an array of numbers. */
-#ifndef EXECBROKER_ATTRIBUTES_H
-#define EXECBROKER_ATTRIBUTES_H
+#pragma once
 
 #include <stdint.h>
 
@@ -19,5 +18,3 @@ enum {
 void attributes_capture(int64_t *row);
 /* Apply the attributes, but never raise a hard limit or the priority. -1 and errno on failure. */
 int attributes_apply(const int64_t *row);
-
-#endif

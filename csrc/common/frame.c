@@ -102,23 +102,14 @@ void frame_free(struct frame *frame)
 
 const char *frame_describe(enum frame_status status)
 {
-    switch (status) {
-    case FRAME_OK:
-        return "an unexpected frame";
-    case FRAME_CLOSED:
-        return "the line closed";
-    case FRAME_TRUNCATED:
-        return "a truncated frame";
-    case FRAME_BAD_VERSION:
-        return "another version of the protocol";
-    case FRAME_TOO_LARGE:
-        return "an oversized frame";
-    case FRAME_MALFORMED:
-        return "a malformed frame";
-    case FRAME_BAD_FDS:
-        return "the wrong number of descriptors";
-    case FRAME_SYSTEM:
-        break;
-    }
-    return strerror(errno);
+    static const char *const texts[] = {
+        [FRAME_OK] = "an unexpected frame",
+        [FRAME_CLOSED] = "the line closed",
+        [FRAME_TRUNCATED] = "a truncated frame",
+        [FRAME_BAD_VERSION] = "another version of the protocol",
+        [FRAME_TOO_LARGE] = "an oversized frame",
+        [FRAME_MALFORMED] = "a malformed frame",
+        [FRAME_BAD_FDS] = "the wrong number of descriptors",
+    };
+    return status < FRAME_SYSTEM ? texts[status] : strerror(errno);
 }

@@ -3,8 +3,7 @@
  * The header has the version (1 byte), the kind (1), the counts of descriptors (2) and of numbers
  * (4), and the size of the text (4), in the machine's byte order. Signed 8-byte numbers follow, and
  * then the text, which is strings that each end in a NUL. */
-#ifndef EXECBROKER_FRAME_H
-#define EXECBROKER_FRAME_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -107,5 +106,3 @@ enum frame_status frame_send(int line, const struct frame *frame);
 enum frame_status frame_receive(int line, struct frame *frame);
 /* Send all of `data`, with the descriptors attached to its first byte. -1 and errno on failure. */
 int wire_send(int line, const void *data, size_t size, const int *fds, size_t fd_count);
-
-#endif

@@ -2,16 +2,11 @@
 #include "frame.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
-
-#ifndef MSG_CMSG_CLOEXEC
-#define MSG_CMSG_CLOEXEC 0
-#endif
 
 union control {
     struct cmsghdr align;
@@ -85,8 +80,6 @@ static int collect(struct msghdr *message, struct arrivals *arrivals)
     for (size_t at = 0; CMSG_LEN(at) < header->cmsg_len; at += sizeof(int)) {
         int fd;
         memcpy(&fd, CMSG_DATA(header) + at, sizeof fd);
-        if (!MSG_CMSG_CLOEXEC)
-            fcntl(fd, F_SETFD, FD_CLOEXEC);
         if (arrivals->count < FRAME_MAX_FDS) {
             arrivals->fds[arrivals->count++] = fd;
         } else {

@@ -1,5 +1,6 @@
 /* The Landlock ruleset. */
 #include "confine.h"
+#include "kernel.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -20,7 +21,6 @@ enum { FS_EXECUTE = 1 << 0, FS_WRITE_FILE = 1 << 1, FS_READ_FILE = 1 << 2, FS_RE
 enum { FS_MAKE_CHAR = 1 << 6, FS_MAKE_BLOCK = 1 << 11, FS_REFER = 1 << 13 };
 enum { FS_TRUNCATE = 1 << 14, FS_IOCTL_DEV = 1 << 15, FS_RESOLVE_UNIX = 1 << 16 };
 enum { SCOPE_ABSTRACT_UNIX_SOCKET = 1 << 0, SCOPE_SIGNAL = 1 << 1 };
-enum { OPENAT2 = 437, NO_SYMLINKS = 4 }; /* from openat2.h */
 
 enum {
     FIRST_RIGHTS = FS_REFER - 1,
@@ -49,13 +49,6 @@ long landlock_abi(void)
     if (abi < 0 && errno != ENOSYS && errno != EOPNOTSUPP && errno != EPERM)
         fail("cannot ask for Landlock's version");
     return abi < 0 ? 0 : abi;
-}
-
-/* The path had no symbolic links when it was granted, so a link in it now was made by a sandbox. */
-static int open_real(const char *path, uint64_t flags)
-{
-    uint64_t how[3] = {flags | O_CLOEXEC, 0, NO_SYMLINKS};
-    return (int)syscall(OPENAT2, AT_FDCWD, path, how, sizeof how);
 }
 
 static bool try_allow(const char *path, uint64_t access)

@@ -12,8 +12,7 @@
  *   network/  the stops at connect and listen
  *   tracee/   one traced thread: its state, memory, registers and stopped system call
  *   base/     reports to the broker, waiting, measuring, and the end of a job */
-#ifndef EXECBROKER_KEEPER_H
-#define EXECBROKER_KEEPER_H
+#pragma once
 
 #include "attributes.h"
 #include "base/base.h"
@@ -52,5 +51,3 @@ bool spawn_is_valid(const struct frame *spawn);
 int spawn_start(struct frame *spawn, bool foreground, struct child *child);
 /* Try out what the trace gate needs. Returns 0, or the errno of what was refused. */
 int spawn_probe(void);
-
-#endif

@@ -1,22 +1,15 @@
-/* All that the wrapper does beyond POSIX. */
+/* Calling the keeper, and what the C library does not offer for signals. */
 #include "standin.h"
 
 #include <errno.h>
 #include <stddef.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
-
-#ifdef __linux__
-#include <sys/prctl.h>
-#include <sys/syscall.h>
-
-const char descriptor_folder[] = "/proc/self/fd";
-#else
-const char descriptor_folder[] = "/dev/fd";
-#endif
 
 /* The keeper answers a call with one byte, and the line attached to it. */
 static int receive_line(int call)
@@ -59,19 +52,13 @@ int call_keeper(const char *name)
 void forbid_core(void)
 {
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
-#ifdef __linux__
     prctl(PR_SET_DUMPABLE, 0, 0, 0, 0); /* a piped core_pattern ignores the limit */
-#endif
 }
 
 /* musl refuses to touch signal 34, which is SIGRTMIN to every glibc program. */
 void copy_action(int from, int to)
 {
-#ifdef __linux__
     uint64_t action[8]; /* the kernel's own layout, which varies by architecture */
     if (syscall(SYS_rt_sigaction, from, NULL, action, sizeof(uint64_t)) == 0)
         syscall(SYS_rt_sigaction, to, action, NULL, sizeof(uint64_t));
-#else
-    (void)from, (void)to;
-#endif
 }

@@ -13,12 +13,6 @@
 
 #include "attributes.h"
 
-#ifndef O_PATH
-#define O_PATH O_RDONLY
-#endif
-
-extern char **environ;
-
 struct caught {
     unsigned char number, to_group;
 };
@@ -27,7 +21,7 @@ static int line;
 static int caught_pipe[2];
 static int64_t continues; /* SIGCONTs passed on */
 
-static _Noreturn void fail(const char *reason, const char *detail)
+void fail(const char *reason, const char *detail)
 {
     terminal_release();
     say("execbroker: ", reason, ": ", detail, NULL);
@@ -79,7 +73,7 @@ static void catch_signals(void)
 static size_t list_descriptors(int *fds, size_t room, int gate)
 {
     size_t count = 0;
-    DIR *folder = opendir(descriptor_folder);
+    DIR *folder = opendir("/proc/self/fd");
     if (folder == NULL)
         fail("cannot list the descriptors to pass on", strerror(errno));
     for (struct dirent *entry; (entry = readdir(folder)) != NULL;) {

@@ -1,7 +1,6 @@
 /* Standing in for a command that runs elsewhere: lending it this process's descriptors and
  * terminal, passing signals on, and ending as it ends. execve-wrapper and execbroker-bash do so. */
-#ifndef EXECBROKER_STANDIN_H
-#define EXECBROKER_STANDIN_H
+#pragma once
 
 #include <poll.h>
 
@@ -24,6 +23,8 @@ extern const struct role {
     int status;
 } role;
 
+/* Give the terminal back, print `execbroker: <reason>: <detail>`, and exit as `role` says. */
+_Noreturn void fail(const char *reason, const char *detail);
 /* Hand this process's context to the broker, then end as the escalated command ends. */
 _Noreturn void stand_in(int line, int gate);
 
@@ -51,11 +52,7 @@ int terminal_release(void);
 /* The line to the broker, by way of the keeper that diverted this process. -1 on failure. */
 int call_keeper(const char *name);
 
-/* The folder that lists this process's descriptors. */
-extern const char descriptor_folder[];
 /* Make sure that a fatal signal leaves no core of the wrapper. */
 void forbid_core(void);
 /* Give a signal the action of another, even one that the C library keeps for itself. */
 void copy_action(int from, int to);
-
-#endif

@@ -8,8 +8,6 @@
 #include <string.h>
 #include <unistd.h>
 
-extern char **environ;
-
 const struct role role = {"cannot escalate", "cannot escalate from this directory",
                           "lost the escalated command", 126};
 

@@ -1,6 +1,5 @@
 /* execve-wrapper: runs in place of a program, and carries out the broker's verdict on it. */
-#ifndef EXECBROKER_WRAPPER_H
-#define EXECBROKER_WRAPPER_H
+#pragma once
 
 #include "../standin/standin.h"
 
@@ -13,5 +12,3 @@ _Noreturn void deny(const char *reason, const char *detail);
 
 /* Put an exec to the broker over the inherited socket. Return the line for the answer. */
 int ask(int gate, char *path, char **argv);
-
-#endif

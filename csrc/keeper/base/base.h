@@ -1,6 +1,5 @@
 /* What every other part of the keeper builds on. */
-#ifndef EXECBROKER_KEEPER_BASE_H
-#define EXECBROKER_KEEPER_BASE_H
+#pragma once
 
 #include <dirent.h>
 #include <stdbool.h>
@@ -8,6 +7,8 @@
 #include <time.h>
 
 #include "frame.h"
+
+#define MS 1000000 /* a millisecond, as the clocks count */
 
 static inline int64_t clock_read(clockid_t clock)
 {
@@ -88,5 +89,3 @@ void proc_forget(pid_t pid);
 /* Walk over the threads of a process. The walk must go on until it gives 0, which closes it. */
 DIR *proc_threads(pid_t pid);
 pid_t proc_next_thread(DIR *threads);
-
-#endif

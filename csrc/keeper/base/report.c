@@ -105,7 +105,7 @@ void report(const struct frame *frame)
 
 int report_tick(void)
 {
-    if (is_pending() && report_clock() - queued_at >= DELAY_MS * 1000000)
+    if (is_pending() && report_clock() - queued_at >= DELAY_MS * MS)
         report_flush();
     return is_pending() ? DELAY_MS : -1;
 }

@@ -9,7 +9,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define MS 1000000
 #define SLOW_NS (50 * MS)
 #define FAST_NS (10 * MS) /* while memory grows quickly */
 #define REST_FACTOR 10    /* measuring takes at most about a tenth of a processor */

@@ -48,7 +48,7 @@ pid_t statuses_next(int *status, size_t threads)
     pid_t pid;
     if (threads >= MANY && !statuses_due()) {
         if (sweep_at == 0)
-            sweep_at = report_clock() + SWEEP_MS * 1000000;
+            sweep_at = report_clock() + SWEEP_MS * MS;
         pid = guess(status);
     } else if ((pid = waitpid(-1, status, OPTIONS)) <= 0) {
         sweep_at = 0;

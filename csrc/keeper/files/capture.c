@@ -3,6 +3,7 @@
  * A small file is copied to a spool in memory, which the broker reads later. Keeping the file open
  * instead would be no snapshot, since another link or an open descriptor could still change it. */
 #include "files.h"
+#include "kernel.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -16,7 +17,7 @@
 #define SPOOL_SIZE (1 << 20)
 #define AGAIN_NS 10000000 /* well below the quiet time in open_writers.c */
 
-enum { OPENAT2 = 437, NO_SYMLINKS = 4, CLOSE_SPOOL_ON_EXEC = 1 };
+enum { CLOSE_SPOOL_ON_EXEC = 1 };
 enum { NO_REPLACE = 1, EXCHANGE = 2 }; /* the flags of renameat2 */
 /* The numbers of a CHANGE frame. Those from ZONE on come once for each of the two paths. */
 enum { THREAD = 1, TICKET, TIME, ACTION, FLAGS, AGAIN, FIRST_PLACE };
@@ -128,9 +129,7 @@ static bool describe(const struct place *place, bool is_lost, int64_t *row)
     if (place->mode == 0 || row[ZONE] != ZONE_SAVED)
         return true;
     bool is_read = is_lost && S_ISREG(place->mode);
-    uint64_t flags = O_NOFOLLOW | O_CLOEXEC | (is_read ? O_NONBLOCK | O_NOCTTY : O_PATH);
-    /* The path had no link in it a moment ago, and one that was planted since must not count. */
-    int file = (int)syscall(OPENAT2, AT_FDCWD, place->path, (uint64_t[]){flags, 0, NO_SYMLINKS}, 24);
+    int file = open_real(place->path, O_NOFOLLOW | (is_read ? O_NONBLOCK | O_NOCTTY : O_PATH));
     struct stat status;
     bool done = file >= 0 && fstat(file, &status) == 0;
     if (done) {

@@ -2,8 +2,7 @@
  *
  * While the broker has staged changes for a job, the job is stepped: every call stops, so that
  * execs, exits and looks at a protected path can be held too. */
-#ifndef EXECBROKER_FILES_H
-#define EXECBROKER_FILES_H
+#pragma once
 
 #include <fcntl.h>
 #include <limits.h>
@@ -103,5 +102,3 @@ void writers_expect(void);
 void writers_report(void);
 /* Does what is due, and returns the sooner of `timeout` and the milliseconds until more is. */
 int writers_tick(int timeout);
-
-#endif

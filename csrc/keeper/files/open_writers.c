@@ -9,9 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <time.h>
 
-#define MS 1000000
 #define QUIET_NS (25 * MS)            /* a report follows this long after the last change */
 #define PATIENCE_NS (250 * MS)        /* or up to this much later, while a thread waits */
 #define LONGEST_NS (1000 * (int64_t)MS) /* and at least this often while changes go on */
@@ -71,18 +69,11 @@ static void note_mappings(pid_t pid)
 
 static void note_process(struct tracee *tracee)
 {
-    if (tracee->process == 0)
-        tracee->process = inspect_process_of(tracee->pid);
     numbers[PROCESSES]++;
-    if (tracee->process == tracee->pid) {
+    if (inspect_process(tracee) == tracee->pid) {
         note_descriptors(tracee->pid);
         note_mappings(tracee->pid);
     }
-}
-
-static int64_t processor_time(void)
-{
-    return clock() * (1000000000 / (int64_t)CLOCKS_PER_SEC);
 }
 
 void writers_expect(void)
@@ -99,12 +90,12 @@ void writers_report(void)
 {
     if (due == 0)
         return;
-    int64_t began = processor_time();
+    int64_t began = clock_read(CLOCK_THREAD_CPUTIME_ID);
     count = FIRST_INODE;
     numbers[TIME] = reported_at = capture_clock();
     numbers[PROCESSES] = 0;
     tracees_visit(note_process);
-    rest_until = reported_at + THRIFT * (processor_time() - began);
+    rest_until = reported_at + THRIFT * (clock_read(CLOCK_THREAD_CPUTIME_ID) - began);
     report(&(struct frame){.kind = FRAME_WRITERS, .numbers = numbers, .number_count = count});
 
     int64_t quiet = reported_at - changed_at;

@@ -1,5 +1,6 @@
 /* Finding the file that a stopped thread's path names. */
 #include "files.h"
+#include "kernel.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -8,9 +9,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define MOST_LINKS 40     /* the kernel's limit */
-#define MOUNT_ROOT 0x2000 /* STATX_ATTR_MOUNT_ROOT, which not every C library names */
-#define TYPE_AND_MODE 3   /* STATX_TYPE and STATX_MODE */
+#define MOST_LINKS 40   /* the kernel's limit */
+#define TYPE_AND_MODE 3 /* STATX_TYPE and STATX_MODE */
 #define ROOM (2 * PATH_MAX + 64)
 
 /* The kernel's struct statx, with names for what is used here. */

@@ -5,8 +5,6 @@
 #include <errno.h>
 #include <string.h>
 
-#define RED_ZONE 128 /* x86-64 lets a function keep data this far below its stack pointer */
-
 /* The third number of a REPLY. */
 enum outcome { GO_ON, DONE, REDIRECT, EXIT_FAILING };
 /* The fourth. */

@@ -43,18 +43,12 @@ static int prepare(void)
     return divert_listener = fd;
 }
 
-/* Copy a string to just below *top, and move *top down to it. */
-static int push_string(pid_t pid, uintptr_t *top, const char *text)
+/* Copy a string to just below *top, and move *top down to it. Its buffer has whole words. */
+static bool push_string(pid_t pid, uintptr_t *top, const char *text)
 {
-    size_t size = strlen(text) + 1;
-    *top -= (size + sizeof(long) - 1) / sizeof(long) * sizeof(long);
-    for (size_t at = 0; at < size; at += sizeof(long)) {
-        long word = 0;
-        memcpy(&word, text + at, size - at < sizeof word ? size - at : sizeof word);
-        if (ptrace(PTRACE_POKEDATA, pid, (void *)(*top + at), (void *)word) < 0)
-            return -1;
-    }
-    return 0;
+    size_t size = (strlen(text) + sizeof(long)) / sizeof(long) * sizeof(long);
+    *top -= size;
+    return memory_write(pid, *top, text, size);
 }
 
 /* A new stack holds argc, argv and envp in a row. A pointer in place of argc makes the wrapper's
@@ -68,12 +62,12 @@ int divert(pid_t pid)
     errno = 0;
     long word = ptrace(PTRACE_PEEKDATA, pid, (void *)stack, NULL);
     uintptr_t top = stack;
-    if (errno != 0 || push_string(pid, &top, first_argument) < 0)
+    if (errno != 0 || !push_string(pid, &top, first_argument))
         return -1;
     memcpy(&argc, &word, word_size);
     memcpy(&word, &top, word_size);
     if (ptrace(PTRACE_POKEDATA, pid, (void *)stack, (void *)word) < 0 ||
-        push_string(pid, &top, divert_wrapper) < 0)
+        !push_string(pid, &top, divert_wrapper))
         return -1;
     return arch_plant_execve(pid, top, stack, stack + (argc + 2) * word_size);
 }

@@ -64,8 +64,7 @@ static void part(struct tracee *parting)
     }
     /* A first thread that has exited never stops, so the wait has a limit. */
     if (alone || parting->ticks > NEWBORN_TICKS) {
-        report_later(FRAME_OF(FRAME_DETACHED, inspect_process_of(parting->pid),
-                              tracee_ticket(parting)));
+        report_later(FRAME_OF(FRAME_DETACHED, inspect_process(parting), tracee_ticket(parting)));
         let_go(parting, 0);
     }
 }
@@ -112,12 +111,12 @@ static void on_exec(struct tracee *tracee)
 
     if (tracee->state == DIVERTING && inspect_is_running(tracee->pid, divert_wrapper)) {
         trace_enter(tracee, CALLING);
-        trace_continue(tracee->pid, 0);
+        trace_continue(tracee, 0);
     } else if (tracee->state == DIVERTING) {
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
     } else if (trace_tickets() == 0 && first_is_judged) {
         tracee_begin_lineage(tracee);
-        trace_continue(tracee->pid, 0);
+        trace_continue(tracee, 0);
     } else if (inspect_and_ask(tracee->pid, tracee_ticket(tracee))) {
         tracee_begin_lineage(tracee);
         tracee->execed = true;
@@ -191,7 +190,7 @@ static int on_stop(struct tracee *tracee, int status)
         on_exec(tracee);
     } else if (event == PTRACE_EVENT_EXIT) {
         rejoin(tracee);
-        trace_continue(tracee->pid, 0);
+        trace_continue(tracee, 0);
     } else if (event == PTRACE_EVENT_SECCOMP) {
         on_trap(tracee);
     } else if (event == EVENT_STOP && signal_number != SIGTRAP) {
@@ -201,13 +200,13 @@ static int on_stop(struct tracee *tracee, int status)
             report(FRAME_OF(FRAME_HALTED, tracee->pid));
         return signal_number;
     } else if (event == EVENT_STOP) {
-        trace_continue(tracee->pid, 0);
+        trace_continue(tracee, 0);
     } else if (event != 0) {
         on_fork(tracee);
     } else if (tracee->state == DIVERTING && signal_number == SIGILL) {
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
     } else {
-        trace_continue(tracee->pid, signal_number);
+        trace_continue(tracee, signal_number);
     }
     return 0;
 }
@@ -250,7 +249,7 @@ static void turn_into_wrapper(struct tracee *tracee)
 {
     trace_enter(tracee, DIVERTING);
     if (divert(tracee->pid) == 0)
-        trace_continue(tracee->pid, 0);
+        trace_continue(tracee, 0);
     else
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
 }
@@ -263,7 +262,7 @@ void trace_verdict(pid_t pid, int64_t ticket, bool run)
         return;
     if (run) {
         trace_enter(tracee, RUNNING);
-        trace_continue(pid, 0);
+        trace_continue(tracee, 0);
     } else {
         turn_into_wrapper(tracee);
     }
@@ -322,7 +321,7 @@ int trace_tick(void)
     if (!trace_is_waiting())
         return -1;
     int64_t now = report_clock();
-    if (now - last >= TICK_MS * 1000000) {
+    if (now - last >= TICK_MS * MS) {
         last = now;
         tracees_visit(tick);
     }

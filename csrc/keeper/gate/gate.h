@@ -1,6 +1,5 @@
 /* The trace gate: a job keeper traces its whole tree, and holds each exec for a verdict. */
-#ifndef EXECBROKER_GATE_H
-#define EXECBROKER_GATE_H
+#pragma once
 
 #include "../tracee/call.h"
 
@@ -36,7 +35,7 @@ void calls_returned(struct tracee *tracee);
 /* leak_sanitizer.c */
 
 /* `parent` has cloned `helper`, and is about to be let go. */
-void rejoin_watch(const struct tracee *parent, pid_t helper);
+void rejoin_watch(struct tracee *parent, pid_t helper);
 /* The helper is stopped at its exit. */
 void rejoin(const struct tracee *helper);
 
@@ -52,5 +51,3 @@ int divert(pid_t pid);
 
 enum trap { TRAP_EXEC, TRAP_UNTRACED_CLONE, TRAP_PTRACE, TRAP_CALL };
 int filter_install(void);
-
-#endif

@@ -7,11 +7,11 @@
 
 #include <sys/ptrace.h>
 
-void rejoin_watch(const struct tracee *parent, pid_t helper)
+void rejoin_watch(struct tracee *parent, pid_t helper)
 {
     /* Without PTRACE_O_TRACESECCOMP, the helper can do no more than if it were untraced. */
     uintptr_t options = PTRACE_O_TRACEEXIT | PTRACE_O_EXITKILL | PTRACE_O_TRACESYSGOOD;
-    pid_t process = inspect_process_of(parent->pid);
+    pid_t process = inspect_process(parent);
     /* The id may be that of another pid namespace, and mean a stranger here. */
     if (tracee_find(helper) != NULL || inspect_parent_of(helper) != process ||
         ptrace(PTRACE_SEIZE, helper, NULL, (void *)options) < 0)

@@ -1,7 +1,6 @@
 /* The keeper's part in the network by host name. A sandbox has only loopback, so nothing here can
  * let a connection out: it can only lead one to the broker's listener inside the sandbox. */
-#ifndef EXECBROKER_NETWORK_H
-#define EXECBROKER_NETWORK_H
+#pragma once
 
 #include <netinet/in.h>
 
@@ -24,5 +23,3 @@ void network_listen(struct call *call);
 int sockets_has_listener(const union endpoint *at);
 /* Answer a SOCKET frame on a root keeper's line. */
 enum frame_status sockets_lend(int line, const struct frame *request);
-
-#endif

@@ -14,7 +14,6 @@
 #include <unistd.h>
 
 #define STEERED_SLOTS 65536
-#define RED_ZONE 128 /* bytes below the stack pointer that x86-64 code may be using */
 
 /* Sockets by inode. A newer one can take an older one's slot, which then shows its true peer. */
 static struct steered {

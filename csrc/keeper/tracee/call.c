@@ -105,11 +105,9 @@ void call_hold(struct call *call, struct frame *question,
 {
     static int64_t holds;
     struct tracee *tracee = tracee_find(call->pid);
-    if (tracee->process == 0)
-        tracee->process = inspect_process_of(call->pid);
     call->on_reply = on_reply;
     question->numbers[0] = call->serial = ++holds << THREAD_BITS | call->pid;
-    question->numbers[1] = tracee->process;
+    question->numbers[1] = inspect_process(tracee);
     question->numbers[2] = call->ticket;
     trace_enter(tracee, HELD);
     report(question);

@@ -3,8 +3,7 @@
  * The call has yet to run when its handler sees it, so another thread can still change what its
  * arguments point to. What is read here may explain, record or refuse a call. It must never be
  * what makes a call safe. */
-#ifndef EXECBROKER_CALL_H
-#define EXECBROKER_CALL_H
+#pragma once
 
 #include "tracee.h"
 
@@ -20,6 +19,7 @@ enum call_group {
 enum call_abi { ABI_X86_64, ABI_I386, ABI_AARCH64, ABI_ARM, ABI_COUNT };
 #define NO_CALL (-1)
 #define CALL_ARGUMENTS 6
+#define RED_ZONE 128 /* x86-64 lets a function keep data this far below its stack pointer */
 
 struct call;
 
@@ -121,5 +121,3 @@ int arch_set_argument(const struct call *call, unsigned index, uint64_t value);
 int arch_skip_call(const struct call *call, int64_t result);
 /* Skip the call, and go back to the instruction that made it. */
 int arch_repeat_call(const struct call *call);
-
-#endif

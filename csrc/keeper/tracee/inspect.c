@@ -179,20 +179,24 @@ bool inspect_and_ask(pid_t pid, int64_t parent_ticket)
     return true;
 }
 
-pid_t inspect_process_of(pid_t thread)
+static pid_t id_in_status(pid_t pid, const char *label, pid_t otherwise)
 {
     size_t size;
-    const char *status = read_entry(thread, "status", &size);
-    const char *at = status != NULL ? strstr(status, "\nTgid:") : NULL;
-    return at != NULL ? atoi(at + strlen("\nTgid:")) : thread;
+    const char *status = read_entry(pid, "status", &size);
+    const char *at = status != NULL ? strstr(status, label) : NULL;
+    return at != NULL ? atoi(at + strlen(label)) : otherwise;
+}
+
+pid_t inspect_process(struct tracee *tracee)
+{
+    if (tracee->process == 0)
+        tracee->process = id_in_status(tracee->pid, "\nTgid:", tracee->pid);
+    return tracee->process;
 }
 
 pid_t inspect_parent_of(pid_t pid)
 {
-    size_t size;
-    const char *status = read_entry(pid, "status", &size);
-    const char *at = status != NULL ? strstr(status, "\nPPid:") : NULL;
-    return at != NULL ? atoi(at + strlen("\nPPid:")) : 0;
+    return id_in_status(pid, "\nPPid:", 0);
 }
 
 static uint64_t signal_mask(const char *status, const char *label)

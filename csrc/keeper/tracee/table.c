@@ -120,18 +120,16 @@ void tracee_begin_lineage(struct tracee *tracee)
     tracee_set_lineage(tracee, lineage);
 }
 
-void trace_continue(pid_t pid, int signal_number)
+void trace_continue(struct tracee *tracee, int signal_number)
 {
-    struct tracee *tracee = tracee_find(pid);
-    if (tracee != NULL)
-        tracee->stepped = calls_stepping;
-    ptrace(calls_stepping ? PTRACE_SYSCALL : PTRACE_CONT, pid, NULL,
+    tracee->stepped = calls_stepping;
+    ptrace(calls_stepping ? PTRACE_SYSCALL : PTRACE_CONT, tracee->pid, NULL,
            (void *)(intptr_t)signal_number);
 }
 
-void trace_resume(const struct tracee *tracee)
+void trace_resume(struct tracee *tracee)
 {
-    trace_continue(tracee->pid, 0);
+    trace_continue(tracee, 0);
     if (tracee->let_go_for != 0) /* any stop consumes a pending interrupt */
         ptrace(PTRACE_INTERRUPT, tracee->pid, NULL, NULL);
 }

@@ -1,6 +1,5 @@
 /* The threads that a job keeper traces. */
-#ifndef EXECBROKER_TRACEE_H
-#define EXECBROKER_TRACEE_H
+#pragma once
 
 #include "../base/base.h"
 
@@ -45,9 +44,9 @@ int trace_seize(pid_t pid);
 bool state_waits(enum state state);
 void trace_enter(struct tracee *tracee, enum state state);
 /* Resume a thread from a stop that delivers no signal. */
-void trace_resume(const struct tracee *tracee);
+void trace_resume(struct tracee *tracee);
 /* Resume a thread, and deliver this signal unless it is 0. */
-void trace_continue(pid_t pid, int signal_number);
+void trace_continue(struct tracee *tracee, int signal_number);
 /* Whether any thread is stopped until the broker or another thread acts. */
 bool trace_is_waiting(void);
 /* The ticket of the job's latest exec. */
@@ -76,7 +75,8 @@ void inspect_prepare(pid_t pid);
 bool inspect_and_ask(pid_t pid, int64_t parent_ticket);
 bool inspect_is_running(pid_t pid, const char *file);
 bool inspect_fatal_signal_waits(pid_t pid);
-pid_t inspect_process_of(pid_t thread);
+/* The id of the thread's process. */
+pid_t inspect_process(struct tracee *tracee);
 /* 0 if it is not known. */
 pid_t inspect_parent_of(pid_t pid);
 
@@ -86,5 +86,3 @@ bool memory_read(pid_t pid, uint64_t address, void *into, size_t size);
 /* False unless the string and its NUL fit in `room`. */
 bool memory_read_string(pid_t pid, uint64_t address, char *into, size_t room);
 bool memory_write(pid_t pid, uint64_t address, const void *from, size_t size);
-
-#endif
