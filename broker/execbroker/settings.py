@@ -233,7 +233,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     @classmethod
     def parse(cls, text: str, name: str = "<settings>") -> "Settings":
         """The settings in `text`. Errors cite it as `name`."""
-        text = _plain(text)
+        text = textfile.plain(text)
         document = _toml(text, name)
         try:
             surfaces = _surfaces(document.pop("surface", {}))
@@ -258,7 +258,7 @@ def given_keys(path: str, surface: str) -> dict[str, Any]:
     """Only what this file itself sets for a surface, by keys such as `approvals.mode`."""
     text = textfile.read(path, kind="settings", limit=_MAX_BYTES, error=SettingsError)
     values = flattened(Settings.parse(text, path).for_surface(surface))
-    document = _toml(_plain(text), path)
+    document = _toml(textfile.plain(text), path)
     tables = (document, document.get("surface", {}).get(surface, {}))
 
     def is_given(key: str) -> bool:
@@ -285,10 +285,6 @@ def with_keys(settings: Settings, values: Mapping[str, Any]) -> Settings:
         first, _, second = key.partition(".")
         settings = _overlay(settings, {first: {second: value} if second else value})
     return settings
-
-
-def _plain(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 _T = TypeVar("_T", bound=_Table)

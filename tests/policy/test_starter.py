@@ -15,7 +15,7 @@ from execbroker.approval.scopes import scope_of
 from execbroker.policy.layers.administrator import Administrator
 from execbroker.policy.layers.layer import Layer
 from execbroker.policy.layers.project import Project
-from execbroker.policy.policy import host_rules
+from execbroker.policy.policy import draft_of, host_rules
 from execbroker.policy.source import PolicySource
 from support import execbroker, require, script
 from support.network import http_server, isolated
@@ -56,7 +56,7 @@ def test_the_switches_for_private_sources_bring_a_question():
 def sources(text):
     policy = Policy.parse(text)
     default = host_rules(policy, codex_rules=False)[1]
-    return {rule.source for rule in policy._rules} | ({default.rule} if default else set())
+    return {rule.source for rule in draft_of(policy).rules} | ({default.rule} if default else set())
 
 
 def test_each_part_leaves_out_rules_of_its_own_and_together_they_are_all():

@@ -7,10 +7,11 @@ import contextvars
 import copy
 import inspect
 import math
+import types
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import anyio
 
@@ -37,7 +38,6 @@ class ApplicationCall:
 
     def __init__(self, carry: Carry | None) -> None:
         self._carry = carry
-        self._clock: Clock | None = None
         self.tell: Callable[[str], None] | None = None
         """Writes to the command's output, if its reader is an agent that cannot see questions."""
         handed = _handed.get(None)
@@ -51,17 +51,14 @@ class ApplicationCall:
         except Exception as error:
             raise BrokerError(f"the carry hook failed: {type(error).__name__}: {error}") from error
 
-    @property
+    @cached_property
     def clock(self) -> Clock:
-        if self._clock is None:  # made late, since it needs the event loop's thread
-            self._clock = Clock()
-        return self._clock
+        return Clock()  # made late, since it needs the event loop's thread
 
     def telling(self, tell: Callable[[str], None]) -> ApplicationCall:
         """The same call, with the same clock, for one of an agent's commands."""
-        self._clock = self.clock
         twin = copy.copy(self)
-        twin.tell = tell
+        twin.clock, twin.tell = self.clock, tell
         return twin
 
     def block_on(self, portal: BlockingPortal, work: Callable[[], Awaitable[T]]) -> T:
@@ -104,7 +101,7 @@ class ApplicationCall:
             )
         try:
             return cast(
-                T, await _Stepped(result, within) if inspect.isawaitable(result) else result
+                T, await _stepped(result, within) if inspect.isawaitable(result) else result
             )
         except asyncio.CancelledError as error:
             if anyio.current_effective_deadline() == -math.inf:
@@ -116,26 +113,22 @@ class CancelledError(Exception):
     """The application's function awaited something that was cancelled, though its task was not."""
 
 
-class _Stepped(Generic[T]):
-    """Runs each step of an awaitable inside `within`, which sets the caller's context.
+@types.coroutine
+def _stepped(awaitable: Awaitable[T], within: Callable[[Any], Any]) -> Generator[Any, Any, T]:
+    """Run each step of an awaitable inside `within`, which sets the caller's context.
 
     Other sessions use the loop's thread between the steps, so thread-locals cannot stay set.
     """
-
-    def __init__(self, awaitable: Awaitable[T], within: Callable[[Any], Any]) -> None:
-        self._steps = awaitable.__await__()
-        self._within = within
-
-    def __await__(self) -> Generator[Any, Any, T]:
-        step: Callable[[], Any] = partial(self._steps.send, None)
-        while True:
-            done, value = self._within(partial(_take, step))
-            if done:
-                return cast(T, value)
-            try:
-                step = partial(self._steps.send, (yield value))
-            except BaseException as error:
-                step = partial(self._steps.throw, error)
+    steps = awaitable.__await__()
+    step: Callable[[], Any] = partial(steps.send, None)
+    while True:
+        done, value = within(partial(_take, step))
+        if done:
+            return cast(T, value)
+        try:
+            step = partial(steps.send, (yield value))
+        except BaseException as error:
+            step = partial(steps.throw, error)
 
 
 def _take(step: Callable[[], object]) -> tuple[bool, object]:

@@ -1,4 +1,4 @@
-"""What the broker needs from Linux beyond POSIX. On other systems these return None or False."""
+"""What the broker needs from Linux beyond POSIX."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ import struct
 
 def peer_pid(sock: socket.socket) -> int | None:
     """The process that made the other end, as the broker's namespace numbers it."""
-    if not hasattr(socket, "SO_PEERCRED"):
-        return None
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return int(struct.unpack("iII", credentials)[0]) or None
 

@@ -22,6 +22,11 @@ def cite(name: str, problem: str, line: int | None = None, text: str = "") -> st
     return f"{message}\n    {printable(source[:200])}" if source else message
 
 
+def plain(text: str) -> str:
+    """The text with no byte-order mark, and with a line feed at each line's end."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
 def read(path: str, *, kind: str, limit: int, error: type[BrokerError]) -> str:
     """Return a UTF-8 file of at most `limit` bytes. `kind`, such as "rules", is for messages."""
     try:

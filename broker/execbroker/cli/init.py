@@ -43,11 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Without --update, a file that is already there is never changed."
 
 
-def _create(path: Path, text: str, mode: int = 0o644) -> bool:
+def _create(path: Path, text: str) -> bool:
     """Write a new file. Return False if the name is taken, even by a dangling link."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
     except FileExistsError:
         return False
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..model import ExecRequest
@@ -75,10 +76,8 @@ def env_command(arguments: tuple[str, ...]) -> list[str]:
     line = " ".join(arguments).replace("\\_", " ")
     words = line.split()
     if any(char in line for char in "'\"\\#"):
-        try:
+        with suppress(ValueError):
             words = shlex.split(line, comments=True)
-        except ValueError:
-            words = line.split()
     while words and (words[0].startswith("-") or "=" in words[0]):
         word = words.pop(0)
         if word.startswith("--split-string="):

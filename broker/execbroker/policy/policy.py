@@ -16,7 +16,7 @@ from ..errors import RulesError
 from ..model import ExecRequest, Grant, Verdict
 from .called_as import basename, views
 from .execs.codex_matching import CodexNarrow, CodexWide, PrefixRule
-from .execs.rules import Draft, Rule
+from .execs.rules import Draft
 from .execs.verdicts import combine
 from .floor import floor
 from .hosts.judge import HostVerdict
@@ -42,16 +42,11 @@ class Policy:
 
     def __init__(self) -> None:
         self._origin = files.Origin()
-        self._rules: tuple[Rule, ...] = ()
-        self._warnings: tuple[str, ...] = ()
-        self._default = _DEFAULT
-        self._hosts: tuple[HostRule, ...] = ()
-        self._default_host: HostVerdict | None = None
+        self._draft = Draft()
         self._wide = CodexWide()
         self._narrow = CodexNarrow()
         self._names: frozenset[str] = frozenset()  # the base names that any rule could match
         self._caseless = False
-        self._has_starter = False
 
     @classmethod
     def load(cls, *paths: str | os.PathLike[str]) -> Policy:
@@ -76,9 +71,7 @@ class Policy:
     @classmethod
     def _of(cls, draft: Draft) -> Policy:
         policy = cls()
-        policy._rules, policy._warnings = tuple(draft.rules), tuple(draft.warnings)
-        policy._default, policy._has_starter = draft.default or _DEFAULT, draft.starter is not None
-        policy._hosts, policy._default_host = tuple(draft.hosts), draft.default_host
+        policy._draft = draft
         for place, rule in enumerate(draft.rules):
             # A rule that asks is in both: it asks widely, and permits narrowly.
             if rule.restricts:
@@ -98,31 +91,33 @@ class Policy:
     @property
     def grants(self) -> tuple[Grant, ...]:
         """Every rule's grant."""
-        return tuple(rule.grant for rule in self._rules if rule.grant is not None)
+        return tuple(rule.grant for rule in self._draft.rules if rule.grant is not None)
 
     @property
     def asks(self) -> bool:
         """Whether any rule, or the default, asks a person."""
+        draft = self._draft
         # Whether a Codex `network_rule` asks depends on the settings, so it does not count here.
-        hosts = (self._default_host, *(rule for rule in self._hosts if not rule.codex))
+        hosts = (draft.default_host, *(rule for rule in draft.hosts if not rule.codex))
         return (
-            self._default.ask
-            or any(rule.ask for rule in self._rules)
+            (draft.default or _DEFAULT).ask
+            or any(rule.ask for rule in draft.rules)
             or any(each and each.action == "ask" for each in hosts)
         )
 
     @property
     def warnings(self) -> tuple[str, ...]:
         """What loaded, but will not do what its author may expect."""
-        return self._warnings
+        return tuple(self._draft.warnings)
 
     def __call__(self, request: ExecRequest) -> Verdict:
         if denial := floor(request):
             return denial
-        if self._rules and (self._caseless or self._is_named(request)):
+        default = self._draft.default or _DEFAULT
+        if self._draft.rules and (self._caseless or self._is_named(request)):
             restricting, permitting = self._wide.find(request), self._narrow.find(request)
-            return combine(request, restricting, permitting, self._default)
-        return combine(request, [], [], self._default)
+            return combine(request, restricting, permitting, default)
+        return combine(request, [], [], default)
 
     def _is_named(self, request: ExecRequest) -> bool:
         """Whether any rule could be about this exec. For most, none is."""
@@ -135,7 +130,7 @@ class Policy:
         """The rules that match, and why each other rule for the program does not."""
         from .execs.explanation import explain
 
-        return explain(request, self._rules, self._wide, self._narrow)
+        return explain(request, self._draft.rules, self._wide, self._narrow)
 
 
 def read_user_folder(tell: Callable[[str], object] = say) -> files.Origin:
@@ -177,26 +172,16 @@ def origin_of(policy: Policy) -> files.Origin:
     return policy._origin  # noqa: SLF001
 
 
-def has_starter(policy: Policy) -> bool:
-    return policy._has_starter  # noqa: SLF001
-
-
-def escalated_programs(policy: Policy) -> tuple[str, ...]:
-    """The programs that its rules escalate, as names or absolute paths."""
-    rules = policy._rules  # noqa: SLF001
-    return tuple(name for rule in rules if rule.action == "escalate" for name in rule.programs)
-
-
-def restricts_execs(policy: Policy) -> bool:
-    """Whether a rule or the default denies an exec or asks about one."""
-    default, rules = policy._default, policy._rules  # noqa: SLF001
-    return default.action == "deny" or default.ask or any(rule.restricts for rule in rules)
+def draft_of(policy: Policy) -> Draft:
+    """What its files said. The caller must not change it."""
+    return policy._draft  # noqa: SLF001
 
 
 def host_rules(policy: Policy, *, codex_rules: bool) -> tuple[list[HostRule], HostVerdict | None]:
     """Its rules about hosts that count under this setting, and its `default_host()`."""
-    rules, default = policy._hosts, policy._default_host  # noqa: SLF001
-    return [r for r in rules if codex_rules or not r.codex or r.action == "deny"], default
+    draft = draft_of(policy)
+    rules = [r for r in draft.hosts if codex_rules or not r.codex or r.action == "deny"]
+    return rules, draft.default_host
 
 
 def warnings_under(policy: Policy, *, codex_rules: bool) -> list[str]:

@@ -17,7 +17,7 @@ from .hosts.rules import Range, allowing, is_loopback
 from .layers.administrator import Administrator
 from .layers.layer import Layer
 from .layers.project import Project
-from .policy import Policy, escalated_programs, host_rules, loaded_files
+from .policy import Policy, draft_of, host_rules, loaded_files
 
 if TYPE_CHECKING:
     from ..question import Question
@@ -185,7 +185,8 @@ class PolicySource:
     @property
     def escalated_names(self) -> tuple[str, ...]:
         """The programs that rules escalate, as names or absolute paths."""
-        return tuple(name for rules in self._giving for name in escalated_programs(rules))
+        rules = (rule for policy in self._giving for rule in draft_of(policy).rules)
+        return tuple(name for rule in rules if rule.action == "escalate" for name in rule.programs)
 
     def key(self, question: Question) -> str:
         """What ties a remembered answer to the rules that asked the question."""

@@ -141,7 +141,7 @@ class Reloader:
     def _needs_a_yes(self, new: Layer) -> bool:
         """A file loses its mount when it is replaced, and the sandbox may get there first."""
         paths = changed_files(self._policy.layers[new.name], new)
-        return not new.is_vouched_for and any(
+        return not new.is_trusted and any(
             touches(path, self._writable.folders) or self._writable.can_write(path)
             for path in paths
         )

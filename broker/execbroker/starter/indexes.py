@@ -18,6 +18,11 @@ INDEX_SECONDS = 8.0
 _MAX_BYTES = 1 << 18
 _MAX_HOSTS = 3
 
+# For each kind of index, a page that names downloads, and a pattern for their addresses.
+PYTHON = ("pip/", r"""href=["'](https?://[^"'#]+\.(?:whl|tar\.gz))["'#]""")
+NPM = ("npm/latest", r'"tarball"\s*:\s*"([^"]+)"')
+CARGO = ("config.json", r'"dl"\s*:\s*"([^"]+)"')
+
 Endpoint = tuple[str, int]
 """A canonical host, and a port."""
 
@@ -57,7 +62,8 @@ def _read(index: str, page: str) -> str:
     return answer[0]
 
 
-def _downloads(index: str, page: str, pattern: str) -> list[Endpoint]:
+def downloads(index: str, page: str, pattern: str) -> list[Endpoint]:
+    """The hosts of the addresses that `pattern` finds on one of the index's pages."""
     hosts = dict.fromkeys(filter(None, map(endpoint, re.findall(pattern, _read(index, page)))))
     # An index may not open a service on this machine, or an address on its network.
     named = [
@@ -66,15 +72,3 @@ def _downloads(index: str, page: str, pattern: str) -> list[Endpoint]:
         if "." in host and as_address(host) is None and not host.endswith(".localhost")
     ]
     return named[:_MAX_HOSTS]
-
-
-def python_downloads(index: str) -> list[Endpoint]:
-    return _downloads(index, "pip/", r"""href=["'](https?://[^"'#]+\.(?:whl|tar\.gz))["'#]""")
-
-
-def npm_downloads(index: str) -> list[Endpoint]:
-    return _downloads(index, "npm/latest", r'"tarball"\s*:\s*"([^"]+)"')
-
-
-def cargo_downloads(index: str) -> list[Endpoint]:
-    return _downloads(index, "config.json", r'"dl"\s*:\s*"([^"]+)"')

@@ -144,16 +144,16 @@ def _gem(tool: _Tool) -> list[str]:
 class _Kind(NamedTuple):
     programs: tuple[str, ...]
     registries: Callable[[_Tool], list[str]]
-    downloads: Callable[[str], list[Endpoint]] | None = None
+    downloads: tuple[str, str] | None = None
 
 
 _KINDS = (
-    _Kind(("pip", "pip3"), _pip, indexes.python_downloads),
-    _Kind(("uv",), _uv, indexes.python_downloads),
-    _Kind(("npm",), _npm, indexes.npm_downloads),
-    _Kind(("pnpm",), _pnpm, indexes.npm_downloads),
-    _Kind(("yarn",), _yarn, indexes.npm_downloads),
-    _Kind(("cargo",), _cargo, indexes.cargo_downloads),
+    _Kind(("pip", "pip3"), _pip, indexes.PYTHON),
+    _Kind(("uv",), _uv, indexes.PYTHON),
+    _Kind(("npm",), _npm, indexes.NPM),
+    _Kind(("pnpm",), _pnpm, indexes.NPM),
+    _Kind(("yarn",), _yarn, indexes.NPM),
+    _Kind(("cargo",), _cargo, indexes.CARGO),
     _Kind(("go",), _go),
     _Kind(("mvn",), _maven),
     _Kind(("gem",), _gem),
@@ -189,7 +189,7 @@ def _ask(kind: _Kind, parent: str, env: dict[str, str]) -> Found | None:
     hosts = []
     for url in dict.fromkeys(urls):
         if host := endpoint(url):
-            hosts += [host, *(kind.downloads(url) if kind.downloads else ())]
+            hosts += [host, *(indexes.downloads(url, *kind.downloads) if kind.downloads else ())]
     return Found(name, tuple(dict.fromkeys(hosts)), "" if hosts else "it named no registry")
 
 

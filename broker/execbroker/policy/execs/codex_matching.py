@@ -13,7 +13,7 @@ from ..arguments.argv import Arguments, tool_of
 from ..called_as import basename, views
 from . import matching
 from .conditions import narrow_miss, wide_miss
-from .links import SYSTEM_FOLDERS
+from .links import spellings
 from .matching import Named
 from .rules import Rule
 
@@ -30,12 +30,6 @@ _GIT_STEPS = frozenset(
 def _fold(word: str) -> str:
     """The form that Unicode's canonical caseless match compares."""
     return word.lower() if word.isascii() else normalize("NFD", normalize("NFD", word).casefold())
-
-
-def _spellings(path: str) -> tuple[str, ...]:
-    """/bin is often a link to /usr/bin. Any other link might be the sandbox's work."""
-    folder, name = os.path.split(path)
-    return (path, f"{os.path.realpath(folder)}/{name}") if folder in SYSTEM_FOLDERS else (path,)
 
 
 class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
@@ -62,7 +56,7 @@ class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
     def _stands_for(self, name: str, path: str) -> bool:
         """Whether a bare name in the pattern covers the file, as `host_executable` has it."""
         return self._same(name, basename(path)) and all(
-            any(path in _spellings(listed) for listed in self.host_executables[each])
+            any(path in spellings(listed) for listed in self.host_executables[each])
             for each in {name, basename(path)} & self.host_executables.keys()
         )
 
@@ -81,7 +75,7 @@ class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
         if "/" not in head:
             return self._stands_for(head, path)
         meant = os.path.normpath(os.path.join(cwd, head))
-        return any(self._same(each, path) for each in _spellings(meant))
+        return any(self._same(each, path) for each in spellings(meant))
 
     def file_name(self, request: ExecRequest) -> str | None:
         """The name under which the rule may escalate the file, if it may."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from ...base.paths import within
+from ...base.paths import within_any
 from ...base.text import quote
 from ...model import ExecRequest
 from ..arguments.argv import Arguments
@@ -29,16 +29,11 @@ def _show(prefix: Prefix) -> str:
     return " ".join(map(_any_of, prefix))
 
 
-def _within(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
-
-
 def _wrong_arguments(rule: Rule) -> str:
     if not rule.args:
         return "it takes no arguments (exact)"
-    return f"the arguments {'are not exactly' if rule.exact else 'do not start with'} " + _show(
-        rule.args
-    )
+    differ = "are not exactly" if rule.exact else "do not start with"
+    return f"the arguments {differ} {_show(rule.args)}"
 
 
 def wide_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
@@ -57,7 +52,7 @@ def wide_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str |
     if rule.cwd:
         folders = (*rule.cwd, *map(os.path.realpath, rule.cwd))
         moved = os.path.realpath(os.path.join(request.cwd, *args.folders))
-        if not _within(request.cwd, folders) and not _within(moved, folders):
+        if not within_any(request.cwd, folders) and not within_any(moved, folders):
             return f"the folder is not within {_any_of(rule.cwd)}"
     if rule.parent and not _descends(request, rule.parent):
         return f"it does not descend from {_any_of(rule.parent)}"
@@ -103,7 +98,7 @@ def _narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> st
         return None
     if rule.sandboxed and request.where != "sandbox":
         return _ESCALATED
-    if rule.cwd and not _within(request.cwd, rule.cwd):
+    if rule.cwd and not within_any(request.cwd, rule.cwd):
         return f"the folder is not within {_any_of(rule.cwd)}"
     if rule.cwd and args.folders:
         return "the rule has a cwd, and an option names another folder"

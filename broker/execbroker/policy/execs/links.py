@@ -73,6 +73,12 @@ class Links:
         return names
 
 
+def spellings(path: str) -> set[str]:
+    """/bin is often a link to /usr/bin. Any other link might be the sandbox's work."""
+    folder, name = os.path.split(path)
+    return {path, f"{os.path.realpath(folder)}/{name}"} if folder in SYSTEM_FOLDERS else {path}
+
+
 def _distinct(folders: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(map(os.path.realpath, folders)))
 

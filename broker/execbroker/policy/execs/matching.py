@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -10,7 +9,7 @@ from ...model import ExecRequest
 from ..arguments.argv import Arguments, tool_of
 from ..called_as import basename, views
 from .conditions import narrow_miss, wide_miss
-from .links import SYSTEM_FOLDERS, Link, Links
+from .links import Link, Links, spellings
 from .rules import Index, Rule
 
 Named = tuple[int, Rule, str]
@@ -73,11 +72,8 @@ class Narrow:
 
     def add(self, place: int, rule: Rule) -> None:
         for program in rule.programs:
-            self._index.add(program, place, rule)
-            folder, name = os.path.split(program)
-            # /bin is often a link to /usr/bin. Any other link might be the sandbox's work.
-            if folder in SYSTEM_FOLDERS and (real := os.path.realpath(folder)) != folder:
-                self._index.add(f"{real}/{name}", place, rule)
+            for spelling in spellings(program):
+                self._index.add(spelling, place, rule)
 
     def programs(self, request: ExecRequest) -> Iterator[tuple[str, Arguments]]:
         """The file's names and paths that some rule names, as called first."""

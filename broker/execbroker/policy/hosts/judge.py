@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -84,9 +84,8 @@ class Hosts:
     """
 
     def __init__(
-        self, rules: Iterable[HostRule], default: HostVerdict | None, *, has_function: bool
+        self, rules: Sequence[HostRule], default: HostVerdict | None, *, has_function: bool
     ) -> None:
-        rules = tuple(rules)
         self._rules = rules
         self._index = _Index(rules)
         self.default = default or HostVerdict(action="deny", decided_by="default")
@@ -147,9 +146,6 @@ class Hosts:
         """Only a rule with a port opens this machine's own services."""
         return self.default.action == "ask" and not is_loopback(host)
 
-    def _decides_the_rest(self, host: str) -> bool:
-        return self._has_function or self._asks_by_default(host)
-
     def asking(self, connection: Connection) -> list[HostRule]:
         """The rules that ask about this connection."""
         return [
@@ -173,7 +169,7 @@ class Hosts:
 
     def ports(self, host: str, grant: Grant | None) -> frozenset[int]:
         rules = [match.rule for match in self._find(host, grant)]
-        ports = set(WEB_PORTS if self._decides_the_rest(host) else ())
+        ports = set(WEB_PORTS if self._has_function or self._asks_by_default(host) else ())
         for rule in rules:
             if rule.action != "deny":
                 ports |= rule.ports or WEB_PORTS

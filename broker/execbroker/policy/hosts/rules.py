@@ -39,8 +39,6 @@ class HostRule(Struct, frozen=True, kw_only=True, eq=False):
 
 def pattern(text: str) -> str:
     """The canonical form of a name, of `*.` and a name, of an address, or of a range."""
-    if "://" in text:
-        raise ValueError(f"{text[:100]!r} is a URL: give only its host, with no scheme or path")
     if text.startswith(".") and text.strip("."):
         raise ValueError(f"{text!r} starts with a dot; for the names below it, write '*{text}'")
     if "/" in text:

@@ -12,7 +12,7 @@ from ...base import locations
 from ...model import Grant, LayerName, Verdict
 from ...settings import given_keys
 from ..loading import files
-from ..policy import Policy, evaluated, host_rules, restricts_execs
+from ..policy import Policy, draft_of, evaluated
 from .layer import Layer
 
 TIGHTEN = 'the administrator has set user_rules = "tighten"'
@@ -27,10 +27,12 @@ class Administrator(Layer):
         super().__init__(policy)
         self.settings = settings
         self.tightens = settings.get("user_rules") == "tighten"
-        hosts, default = host_rules(policy, codex_rules=True)
-        self.restricts_execs = restricts_execs(policy)
-        self.decides_every_host = default is not None
-        self.restricts_hosts = default is not None or any(r.action != "allow" for r in hosts)
+        draft = draft_of(policy)
+        default, hosts = draft.default, draft.hosts
+        by_default = default is not None and (default.action == "deny" or default.ask)
+        self.restricts_execs = by_default or any(rule.restricts for rule in draft.rules)
+        self.decides_every_host = draft.default_host is not None
+        self.restricts_hosts = self.decides_every_host or any(r.action != "allow" for r in hosts)
         self.restricts_paths = bool(settings.get("paths.protect") or settings.get("paths.hide"))
         self.limits = bool(settings.get("limits.memory") or settings.get("limits.processes"))
         self.asks = policy.asks or any(rule.action == "ask" for rule in hosts)

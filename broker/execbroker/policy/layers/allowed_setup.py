@@ -90,14 +90,9 @@ class Choices(Struct, frozen=True, kw_only=True):
     """These two say what the backend can do."""
 
     def require_allowed(self, administrator: Administrator) -> None:
-        for problem in self._problems(administrator):
-            raise BrokerError(f"{problem} (see {locations.ADMINISTRATOR})")
-
-    def _problems(self, administrator: Administrator) -> Iterator[str]:
-        yield from self._overriding(administrator)
-        yield from self._isolation(administrator)
-        yield from self._answering(administrator)
-        yield from self._giving(administrator)
+        for check in (self._overriding, self._isolation, self._answering, self._giving):
+            for problem in check(administrator):
+                raise BrokerError(f"{problem} (see {locations.ADMINISTRATOR})")
 
     def _overriding(self, administrator: Administrator) -> Iterator[str]:
         for key, value in self.flags.items():

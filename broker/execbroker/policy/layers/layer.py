@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 
 from ... import starter
+from ...base import textfile
 from ...base.text import printable
 from ...model import LayerName
 from ..loading.files import Origin, RulesFile, Stamp
-from ..policy import Policy, evaluated, has_starter, origin_of
+from ..policy import Policy, draft_of, evaluated, origin_of
 
 _numbers = itertools.count()
 
@@ -18,6 +18,8 @@ class Layer:
     """The user's layer. The other two extend this."""
 
     name: LayerName = "user"
+    is_trusted = False
+    """Whether the user has already accepted exactly these bytes."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -42,11 +44,6 @@ class Layer:
         return Layer(evaluated(origin.again())) if origin.files or origin.folder else self
 
     @property
-    def is_vouched_for(self) -> bool:
-        """Whether the user has already accepted exactly these bytes."""
-        return False
-
-    @property
     def protected(self) -> tuple[str, ...]:
         """The paths that no sandbox may change."""
         return self.policy.files
@@ -54,7 +51,7 @@ class Layer:
     def describe(self) -> list[dict[str, object]]:
         """Its files, and the package's starter if they call it, as a `policy` record lists them."""
         files = list(self.origin.files)
-        if has_starter(self.policy):
+        if draft_of(self.policy).starter:
             path = str(starter.FOLDER / starter.RULES)
             files.append(RulesFile(path, path, starter.LABEL, starter.text(), is_regular=True))
         return [{"path": file.path, "sha256": file.sha256, "layer": self.name} for file in files]
@@ -69,20 +66,17 @@ def changed_files(old: Layer, new: Layer) -> dict[str, tuple[RulesFile | None, R
 
 def difference(old: Layer, new: Layer) -> str:
     """A unified diff of all the files that changed."""
-    return "\n".join(_difference(old, new))
-
-
-def _difference(old: Layer, new: Layer) -> Iterator[str]:
     import difflib
 
+    diff: list[str] = []
     for path, pair in changed_files(old, new).items():
         before, after = (lines(file.text) if file else [] for file in pair)
         names = [printable(path) if file else "/dev/null" for file in pair]
         shown = list(difflib.unified_diff(before, after, names[0], names[1], lineterm=""))
-        yield from shown or (f"--- {names[0]}", f"+++ {names[1]}")
+        diff += shown or (f"--- {names[0]}", f"+++ {names[1]}")
+    return "\n".join(diff)
 
 
 def lines(text: str) -> list[str]:
     """The lines as the loader splits them, so that no rule can pass for part of a comment."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return text.removesuffix("\n").split("\n")
+    return textfile.plain(text).removesuffix("\n").split("\n")

@@ -32,8 +32,8 @@ class Project(Layer):
         self.folder = os.path.join(workspace, _RULES)
         self.problems: list[str] = []
         """Why each file that is left out was left out."""
-        self._stamp = self.stamp_now()
-        origin = files.Origin(self._read(), self.folder)
+        stamp = self.stamp_now()
+        origin = files.Origin(self._read(), self.folder, stamp)
         super().__init__(evaluated(origin, skip=lambda error: self.problems.append(str(error))))
         self.hashes = {file.label: file.sha256 for file in origin.files}
         pinned = trust.pinned(workspace) if origin.files else None
@@ -67,10 +67,6 @@ class Project(Layer):
                 found.append(files.RulesFile(path, label, label, text, is_regular=True))
         return tuple(found)
 
-    @property
-    def stamp(self) -> files.Stamp:
-        return self._stamp
-
     def stamp_now(self) -> files.Stamp:
         try:
             paths = self._paths()[: _MOST_FILES + 1]
@@ -84,10 +80,6 @@ class Project(Layer):
             if problem not in self.problems:
                 raise RulesError(problem)
         return new
-
-    @property
-    def is_vouched_for(self) -> bool:
-        return self.is_trusted
 
     @property
     def protected(self) -> tuple[str, ...]:

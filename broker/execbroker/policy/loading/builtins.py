@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from ...model import Action, Grant, Verdict
-from ..execs.rules import Prefix, Rule
+from ..execs.rules import Draft, Prefix, Rule
 from ..hosts.rules import canonical_entry
 
 _POSITIONAL = ("program", "args", "action", "reason", "env", "watch")
@@ -85,7 +85,9 @@ def _check_combination(rule: Rule) -> None:
             raise Mistake("unless exempts all that the rule matches")
 
 
-def make_default(positional: list[object], named: dict[str, object], source: str) -> Verdict:
+def default(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+    if draft.default is not None:
+        raise Mistake(f"there can be one default(), and {draft.default.rule} has it")
     given = bind("default", ("action", "ask", "reason"), positional, named)
     action, ask = _action(given.get("action", "run")), as_boolean(given.get("ask", False), "ask")
     if action == "escalate":
@@ -93,10 +95,12 @@ def make_default(positional: list[object], named: dict[str, object], source: str
     if action == "deny" and ask:
         raise Mistake('ask=True does not apply with action="deny", since nothing runs')
     reason = as_string(given.get("reason", ""), "reason")
-    return Verdict(action=action, ask=ask, reason=reason, rule=source, decided_by="default")
+    draft.default = Verdict(
+        action=action, ask=ask, reason=reason, rule=source, decided_by="default"
+    )
 
 
-def make_grant(positional: list[object], named: dict[str, object]) -> dict[str, object]:
+def grant(_: Draft, positional: list[object], named: dict[str, object], _source: str) -> object:
     """A grant as Starlark holds it. Checked here too, so that a mistake has the line of grant()."""
     if positional:
         raise Mistake('grant() takes arguments by name, as in grant(write=["~/.npm"])')
@@ -125,15 +129,14 @@ def _grant(named: dict[str, object]) -> Grant:
 
 
 def _hosts(value: object) -> list[str]:
-    hosts = [as_string(item, "each item of hosts") for item in as_list(value, "hosts")]
     try:
-        return [canonical_entry(host) for host in hosts]
+        return [canonical_entry(host) for host in as_strings(value, "hosts")]
     except ValueError as error:
         raise Mistake(str(error)) from None
 
 
 def _paths(value: object, what: str) -> list[str]:
-    paths = [as_string(item, f"each item of {what}") for item in as_list(value, what)]
+    paths = as_strings(value, what)
     for path in paths:
         if not path.strip():
             raise Mistake(f"{what} holds an empty path")
@@ -155,9 +158,7 @@ def _folder(path: str) -> str:
 def _children(value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
-    patterns = tuple(
-        as_string(item, "each item of children") for item in as_list(value, "children")
-    )
+    patterns = tuple(as_strings(value, "children"))
     for pattern in patterns:
         if not pattern or ("/" in pattern and pattern[0] not in "/*"):
             raise Mistake(f"children takes names, absolute paths or patterns, not {pattern!r}")
@@ -186,9 +187,13 @@ def examples(value: object, what: str) -> tuple[tuple[str, ...], ...]:
 
 
 def bind(
-    function: str, parameters: Sequence[str], positional: list[object], named: dict[str, object]
+    function: str,
+    parameters: Sequence[str],
+    positional: list[object],
+    named: dict[str, object],
+    required: int = 0,
 ) -> dict[str, object]:
-    """A call's arguments by name."""
+    """A call's arguments by name. The first `required` parameters must be given."""
     if len(positional) > len(parameters):
         raise Mistake(f"too many arguments; {function}() takes {', '.join(parameters)}")
     given = dict(zip(parameters, positional, strict=False))
@@ -198,6 +203,8 @@ def bind(
         if name in given:
             raise Mistake(f"{function}() got {name!r} twice, by position and by name")
         given[name] = value
+    if missing := [name for name in parameters[:required] if name not in given]:
+        raise Mistake(f"{function}() needs {' and '.join(missing)}")
     return given
 
 
@@ -234,7 +241,7 @@ def _action(value: object) -> Action:
 
 
 def _variables(value: object, what: str) -> tuple[str, ...]:
-    names = tuple(as_string(item, f"each item of {what}") for item in as_list(value, what))
+    names = tuple(as_strings(value, what))
     for name in names:
         if not name or any(char in "=*$" or char.isspace() for char in name):
             raise Mistake(f'{what} takes whole names of variables, such as "CI", not {name!r}')
@@ -248,7 +255,11 @@ def as_choices(value: object, what: str) -> list[str]:
         raise Mistake(f"{what} must be a string or a list of strings, not {_describe(value)}")
     if not value:
         raise Mistake(f"{what} is an empty list, which nothing can match")
-    return [as_string(item, f"each item of {what}") for item in value]
+    return as_strings(value, what)
+
+
+def as_strings(value: object, what: str) -> list[str]:
+    return [as_string(item, f"each item of {what}") for item in as_list(value, what)]
 
 
 def as_list(value: object, what: str) -> list[object]:

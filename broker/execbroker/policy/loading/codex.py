@@ -33,7 +33,7 @@ NEEDS_SETTING = "has no effect without codex_rules = true under [network] in the
 def prefix_rule(
     draft: Draft, positional: list[object], named: dict[str, object], source: str
 ) -> None:
-    given = _bind("prefix_rule", _PREFIX_RULE, 1, positional, named)
+    given = bind("prefix_rule", _PREFIX_RULE, positional, named, required=1)
     pattern = as_prefix(given["pattern"], "pattern")
     if not pattern:
         raise Mistake('pattern is empty; start it with a program, as in ["git", "push"]')
@@ -62,7 +62,7 @@ def prefix_rule(
 def host_executable(
     draft: Draft, positional: list[object], named: dict[str, object], _source: str
 ) -> None:
-    given = _bind("host_executable", ("name", "paths"), 2, positional, named)
+    given = bind("host_executable", ("name", "paths"), positional, named, required=2)
     name = as_string(given["name"], "name")
     if name in ("", ".", "..") or "/" in name:
         raise Mistake(f'name must be a bare name such as "git", not {name!r}')
@@ -76,7 +76,7 @@ def host_executable(
 def network_rule(
     draft: Draft, positional: list[object], named: dict[str, object], source: str
 ) -> None:
-    given = _bind("network_rule", _NETWORK_RULE, 3, positional, named)
+    given = bind("network_rule", _NETWORK_RULE, positional, named, required=3)
     host = as_string(given["host"], "host").strip()
     if not host or re.search(r"[\s*/?#]", host):
         raise Mistake(f"host must be one name or address, with no scheme or wildcard, not {host!r}")
@@ -111,19 +111,6 @@ def failed_examples(rules: Iterable[Rule]) -> Iterator[tuple[Rule, str]]:
                     yield rule, f"the rule does not match its example {command_line(example)}"
             for example in filter(rule.matches_example, rule.not_match):
                 yield rule, f"the rule matches {command_line(example)}, which is in not_match"
-
-
-def _bind(
-    function: str,
-    parameters: Sequence[str],
-    required: int,
-    positional: list[object],
-    named: dict[str, object],
-) -> dict[str, object]:
-    given = bind(function, parameters, positional, named)
-    if missing := [name for name in parameters[:required] if name not in given]:
-        raise Mistake(f"{function}() needs {' and '.join(missing)}")
-    return given
 
 
 def _one_of(value: object, what: str, known: Sequence[str]) -> str:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 
 from ... import starter
-from ...base.text import command_line, printable
+from ...base import textfile
+from ...base.text import command_line
 from ...errors import RulesError
 from ..arguments.argv import Arguments, tool_of
 from ..arguments.known_options import Tool
@@ -14,16 +15,7 @@ from ..called_as import basename
 from ..execs.conditions import narrow_miss, wide_miss
 from ..execs.rules import Draft, Rule
 from . import codex, hosts
-from .builtins import (
-    Mistake,
-    as_boolean,
-    as_list,
-    as_string,
-    bind,
-    make_default,
-    make_grant,
-    make_rule,
-)
+from .builtins import Mistake, as_boolean, as_list, as_string, bind, default, grant, make_rule
 
 Builtin = Callable[[Draft, list[object], dict[str, object], str], object]
 """Takes the draft, the call's positional and named arguments, and its `file:line`. It adds to the
@@ -65,12 +57,6 @@ def _example_miss(rule: Rule, example: tuple[str, ...], tool: Tool | None) -> st
     return miss(rule, Arguments(example[1:], tool), None)
 
 
-def _default(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
-    if draft.default is not None:
-        raise Mistake(f"there can be one default(), and {draft.default.rule} has it")
-    draft.default = make_default(positional, named, source)
-
-
 def _starter(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
     # A second call would bring back, unnoticed, the parts that the first left out.
     if draft.starter is not None:
@@ -96,9 +82,9 @@ def _starter(draft: Draft, positional: list[object], named: dict[str, object], s
 
 BUILTINS: Mapping[str, Builtin] = {
     "rule": _rule,
-    "default": _default,
+    "default": default,
     "starter": _starter,
-    "grant": lambda _draft, positional, named, _source: make_grant(positional, named),
+    "grant": grant,
     **hosts.BUILTINS,
     **codex.BUILTINS,
 }
@@ -122,7 +108,7 @@ def evaluate(
     text: str, path: str, label: str, draft: Draft, functions: Mapping[str, Builtin] = BUILTINS
 ) -> None:
     """Add what `text` says to `draft`. Errors cite `path`, and rules `label`."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = textfile.plain(text)
     suspect = "\0" in text or not text.isascii()  # the pattern is slow to compile
     if suspect and (bad := re.search("[\0\ud800-\udfff]", text)):
         line = text.count("\n", 0, bad.start()) + 1
@@ -184,8 +170,6 @@ def _problem(report: str) -> str:
 def _error(path: str, text: str, lines: list[int], problem: str) -> RulesError:
     """`lines` runs from the outermost call to the fault."""
     if not lines:
-        return RulesError(printable(f"{path}: {problem}"))
+        return RulesError(textfile.cite(path, problem))
     called = f" (called from line {lines[0]})" if lines[0] != lines[-1] else ""
-    message = printable(f"{path}:{lines[-1]}: {problem}{called}")
-    source = "".join(text.split("\n")[lines[-1] - 1 : lines[-1]]).strip()
-    return RulesError(f"{message}\n    {printable(source[:200])}" if source else message)
+    return RulesError(textfile.cite(path, problem + called, lines[-1], text))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ... import starter
-from ...base import locations
+from ...base import locations, textfile
 from ...base.locks import locked_folder
 from ...base.paths import within
 from ...base.text import quote
@@ -49,7 +49,7 @@ def _migrate(folder: str, name: str) -> list[tuple[str, str, str]]:
         return []
     bom = "\ufeff" * file.text.startswith("\ufeff")
     ending = found[0] if (found := re.search(r"\r\n?|\n", file.text)) else "\n"
-    text = re.sub(r"\r\n?", "\n", file.text.removeprefix(bom))
+    text = textfile.plain(file.text)
     draft, calls = calls_of(loaded)
     rewrite = rewrite_starter(text, draft, calls) if name == starter.RULES else _registries(text)
     if rewrite is None:
