@@ -1,7 +1,9 @@
 """Connections on a session's request path: their questions and records. None is dialled."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import anyio
 import pytest
@@ -11,6 +13,7 @@ from execbroker.approval import inbox
 from execbroker.approval.prompt import Prompt
 from execbroker.base.application_call import ApplicationCall
 from execbroker.errors import AuditError
+from execbroker.network.caller import Caller
 from support import execbroker, records, script
 
 pytestmark = pytest.mark.anyio
@@ -25,9 +28,14 @@ def gate():
     return "trace"
 
 
+def caller(grant):
+    quiet = {"notify": Mock(), "refused": Mock(), "while_alive": nullcontext}
+    return Caller(grant=grant, app_call=ApplicationCall(None), pid=7, **quiet)
+
+
 async def connect(session, host="a.corp.example", port=443, request=CURL, grant=None):
     connection = Connection(host, port, request)
-    return await session._owner.requests.connect(connection, 7, None, grant, ApplicationCall(None))
+    return await session._owner.requests.connect(connection, caller(grant))
 
 
 async def until(condition):
@@ -189,11 +197,11 @@ async def test_a_connection_is_recorded_or_denied(make_server, logs, monkeypatch
     connection, grant = Connection("a.example", 443, CURL), Grant(hosts=["a.example"])
     async with make_server().start_session() as session:
         owner = session._owner
-        ruling = owner.requests.connect_at_once(connection, 7, None, grant)
+        ruling = owner.requests.connect_at_once(connection, caller(grant))
         owner.recorder.disconnect(ruling, 3, 5, "it was cut")
         with monkeypatch.context() as patch:
             patch.setattr(type(owner.log), "write", full)
-            lost = owner.requests.connect_at_once(connection, 7, None, grant)
+            lost = owner.requests.connect_at_once(connection, caller(grant))
     assert not lost.allowed and "the disk is full" in lost.notice
     (opened,), (closed,) = records(logs, "connect"), records(logs, "disconnect")
     assert (opened["action"], opened["pid"], opened["program"]) == ("allow", 7, "/usr/bin/curl")

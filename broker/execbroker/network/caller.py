@@ -14,44 +14,10 @@ from ..decision.routing import Ruling
 from ..model import Connection, Grant
 from ..wire.budget import Budget
 
-MOST_NOTICES = 32
-"""For one session. The log has every refusal."""
-
-
-class Requests(Protocol):
-    """The part of the session's request path that connections take."""
-
-    budget: Budget
-
-    def connect_at_once(
-        self, connection: Connection, pid: int | None, parent: Ruling | None, grant: Grant | None
-    ) -> ConnectRuling | None: ...
-
-    async def connect(
-        self,
-        connection: Connection,
-        pid: int | None,
-        parent: Ruling | None,
-        grant: Grant | None,
-        app_call: ApplicationCall,
-    ) -> ConnectRuling: ...
-
-
-class Notices:
-    """Passes each of one session's notices on once."""
-
-    def __init__(self, notify: Callable[[str], None]) -> None:
-        self._notify = notify
-        self._said: set[str] = set()
-
-    def __call__(self, notice: str) -> None:
-        if notice not in self._said and len(self._said) < MOST_NOTICES:
-            self._said.add(notice)
-            self._notify(notice)
-
 
 class Caller(Struct, frozen=True, kw_only=True):
     grant: Grant | None
+    """That of the sandbox in which it runs."""
     app_call: ApplicationCall
     notify: Callable[[str], None]
     """Takes a line to show if the command fails."""
@@ -64,3 +30,13 @@ class Caller(Struct, frozen=True, kw_only=True):
 
     def connection(self, host: str, port: int) -> Connection:
         return Connection(host, port, self.ruling.request if self.ruling else None)
+
+
+class Requests(Protocol):
+    """The part of the session's request path that connections take."""
+
+    budget: Budget
+
+    def connect_at_once(self, connection: Connection, caller: Caller) -> ConnectRuling | None: ...
+
+    async def connect(self, connection: Connection, caller: Caller) -> ConnectRuling: ...

@@ -24,10 +24,7 @@ class Accepted(Struct):
 
     sock: socket.socket
     start: Starter
-
-    @property
-    def waits(self) -> bool:
-        return False
+    waits = False
 
     def fetch(self, take: Take) -> None:
         take(self.sock)

@@ -173,7 +173,7 @@ class Connections:
         self, entry: _Open, caller: Caller, connection: Connection
     ) -> socket.socket | Opener:
         if entry.ruling is None:
-            entry.ruling = self._rule_at_once(caller, connection)
+            entry.ruling = self._requests.connect_at_once(connection, caller)
         if entry.ruling is None:
             return partial(self._ask_and_dial, entry, caller, connection)
         return self._dial(entry, caller, entry.ruling)
@@ -186,19 +186,11 @@ class Connections:
             raise _Refused
         return await opened(self._dial(entry, caller, entry.ruling))
 
-    def _rule_at_once(self, caller: Caller, connection: Connection) -> ConnectRuling | None:
-        ruling = self._requests.connect_at_once(connection, caller.pid, caller.ruling, caller.grant)
-        if ruling is not None and not ruling.allowed:
-            caller.refused(ruling)
-        return ruling
-
     async def _ask(self, caller: Caller, connection: Connection) -> ConnectRuling | None:
         """None if the caller ended while it waited."""
-        ruling, asked = None, (connection, caller.pid, caller.ruling, caller.grant)
+        ruling = None
         with caller.while_alive():
-            ruling = await self._requests.connect(*asked, caller.app_call)
-        if ruling is not None and not ruling.allowed:
-            caller.refused(ruling)
+            ruling = await self._requests.connect(connection, caller)
         return ruling
 
     def _dial(self, entry: _Open, caller: Caller, ruling: ConnectRuling) -> socket.socket | Opener:
@@ -278,7 +270,7 @@ class Connections:
         if name in _THIS_MACHINE and not _THIS_MACHINE.isdisjoint(entry.approved):
             return True
         caller, other = entry.caller, entry.caller.connection(name, entry.connection.port)
-        ruling = self._rule_at_once(caller, other) or await self._ask(caller, other)
+        ruling = self._requests.connect_at_once(other, caller) or await self._ask(caller, other)
         if ruling is None or not ruling.allowed:
             return False
         self._recorder.disconnect(ruling, 0, 0)  # The bytes count under the first name.

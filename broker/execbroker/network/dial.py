@@ -202,20 +202,16 @@ async def opened(server: socket.socket | Opener) -> socket.socket:
     return server if isinstance(server, socket.socket) else await server()
 
 
-async def _connect(address: str, port: int) -> socket.socket:
-    return await opened(_connect_in_turn([address], port))
-
-
 async def _connect_to_any(addresses: Sequence[str], port: int) -> socket.socket:
     """Try the addresses in turn, overlapping the slow ones, and keep the first that answers."""
     if len(addresses) == 1:
-        return await _connect(addresses[0], port)
+        return await opened(_connect_in_turn(addresses, port))
     connected: list[socket.socket] = []
     errors: list[OSError] = []
 
     async def attempt(address: str, failed: anyio.Event) -> None:
         try:
-            connected.append(await _connect(address, port))
+            connected.append(await opened(_connect_in_turn([address], port)))
             group.cancel_scope.cancel()
         except OSError as error:
             errors.append(error)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import errno
 import socket
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 
 from ..base.hostnames import canonical, split_port
-from ..base.tasks import Starter
 from ..base.threads import off_loop
-from ..decision.recorder import Recorder
 from ..keeper.held import HeldCall
 from ..keeper.places import Place
 from ..model import Grant
@@ -40,25 +39,15 @@ class Outbound:
         self,
         setup: Setup,
         requests: Requests,
-        recorder: Recorder,
-        start: Starter,
+        connections: Callable[[], Connections],
         insides: dict[Place, Inside],
     ) -> None:
         self._setup = setup
         self._requests = requests
-        self._recorder = recorder
-        self._start = start
+        self._connections = connections
         self._insides = insides
         self._names = dns.NameTable()
         self._machine: tuple[float, dict[int, str]] = (float("-inf"), {})
-        self.opened: Connections | None = None
-
-    @cached_property
-    def connections(self) -> Connections:
-        from .connections import Connections
-
-        self.opened = Connections(self._setup, self._requests, self._recorder, self._start)
-        return self.opened
 
     async def answer(self, inside: Inside, query: bytes) -> bytes | None:
         """Denied names resolve too, so that the refusal can name the program and the port."""
@@ -120,7 +109,7 @@ class Outbound:
         self, inside: Inside, caller: Caller, client: socket.socket, at: Endpoint
     ) -> None:
         if server := await self._in_session(inside, at[1]):
-            self.connections.join(Accepted(client, inside.start), server)
+            self._connections().join(Accepted(client, inside.start), server)
         else:
             self._carry_accepted(inside, caller, client, at)
 
@@ -128,7 +117,7 @@ class Outbound:
         self, inside: Inside, caller: Caller, client: socket.socket, at: Endpoint
     ) -> None:
         connection = caller.connection(self._host(at[0]), at[1])
-        self.connections.carry(caller, connection, None, Accepted(client, inside.start))
+        self._connections().carry(caller, connection, None, Accepted(client, inside.start))
 
     def stopped(self, inside: Inside, caller: Caller, call: HeldCall) -> None:
         """A traced program is held at `connect`."""
@@ -148,7 +137,7 @@ class Outbound:
         if not certain and port in await inside.sockets.listening():
             call.reply()
         elif server := await self._in_session(inside, port):
-            self.connections.join(Held(call, inside.steering, errno.ECONNREFUSED, True), server)
+            self._connections().join(Held(call, inside.steering, errno.ECONNREFUSED, True), server)
         elif self._allowed(caller, address, port) or port in await self._on_machine():
             self._take(inside, caller, call, errno.ECONNREFUSED)
         else:
@@ -157,15 +146,14 @@ class Outbound:
     def _take(self, inside: Inside, caller: Caller, call: HeldCall, refusal: int) -> None:
         (address,), (port, blocks, _) = call.strings, call.numbers
         connection = caller.connection(self._host(address), port)
-        ruling = self._requests.connect_at_once(connection, caller.pid, caller.ruling, caller.grant)
+        ruling = self._requests.connect_at_once(connection, caller)
         if ruling is not None and not ruling.allowed:
-            caller.refused(ruling)
             call.reply(refusal)
             return
         # To hold a non-blocking connect is to freeze its event loop, so only a local dial may.
         waits = bool(blocks) or (ruling is not None and is_loopback(address))
         client = Held(call, inside.steering, refusal, waits)
-        self.connections.carry(caller, connection, ruling, client)
+        self._connections().carry(caller, connection, ruling, client)
 
     def _host(self, address: str) -> str:
         if address in LOCALHOST:

@@ -14,10 +14,8 @@ from ..decision.connections import ConnectRuling
 from ..keeper.places import Place
 from ..keeper.tree import Tree
 from ..sandbox.system_files import NAME_SERVER
-from ..wire.budget import Budget
 from ..wire.protocol import Lent
 from .caller import Caller
-from .listening import Endpoint
 from .sockets import Sockets
 
 if TYPE_CHECKING:
@@ -67,13 +65,6 @@ class Inside:
 
             self._steering = Steering(self.sockets)
         return self._steering
-
-    def expect_untraced(
-        self, budget: Budget, take: Callable[[socket.socket, Endpoint], None]
-    ) -> None:
-        from .untraced import Untraced
-
-        self.untraced = Untraced(self.sockets, budget, take)
 
     def begin(self, tree: Tree) -> None:
         """An untraced command starts."""

@@ -16,12 +16,15 @@ from ..keeper.tree import Tree
 from ..sandbox import Backend
 from ..setup import Setup
 from ..wire.protocol import Calls, Kind
-from .caller import Caller, Notices, Requests
+from .caller import Caller, Requests
 from .sandbox_side import Inside
 
 if TYPE_CHECKING:
+    from .connections import Connections
     from .expose import Exposed
     from .outbound import Outbound
+
+_MOST_NOTICES = 32  # for one session. The log has every refusal.
 
 
 class Network:
@@ -32,20 +35,30 @@ class Network:
         self._requests = requests
         self._recorder = recorder
         self._start = start
-        self._notify = Notices(setup.notify)
+        self._said: set[str] = set()
         self._insides: dict[Place, Inside] = {}
         self._exposed: Exposed | None = None
-        self._used: Outbound | None = None
+        self._opened: Connections | None = None
         self._unenforced = ""
 
     @cached_property
     def _outbound(self) -> Outbound:
         from .outbound import Outbound
 
-        self._used = Outbound(
-            self._setup, self._requests, self._recorder, self._start, self._insides
-        )
-        return self._used
+        return Outbound(self._setup, self._requests, self._connections, self._insides)
+
+    def _connections(self) -> Connections:
+        if self._opened is None:
+            from .connections import Connections
+
+            self._opened = Connections(self._setup, self._requests, self._recorder, self._start)
+        return self._opened
+
+    def _notify(self, notice: str) -> None:
+        """Pass each notice on once."""
+        if notice not in self._said and len(self._said) < _MOST_NOTICES:
+            self._said.add(notice)
+            self._setup.notify(notice)
 
     async def enter(self, place: Place, backend: type[Backend]) -> None:
         """Prepare a sandbox that has just started, before it runs anything."""
@@ -90,7 +103,10 @@ class Network:
             with suppress(PermissionError):
                 await inside.sockets.add_address()
         if not inside.place.traced:
-            inside.expect_untraced(
+            from .untraced import Untraced
+
+            inside.untraced = Untraced(
+                inside.sockets,
                 self._requests.budget,
                 lambda client, at: self._outbound.accepted(inside, client, at),
             )
@@ -101,11 +117,7 @@ class Network:
         from .expose import Exposed
 
         self._exposed = Exposed(
-            self._setup.expose,
-            inside,
-            lambda: self._outbound.connections,
-            self._recorder,
-            self._setup.notify,
+            self._setup.expose, inside, self._connections, self._recorder, self._setup.notify
         )
         if not inside.place.traced:
             self._exposed.watch()
@@ -118,10 +130,10 @@ class Network:
             inside.begin(tree)
             return Calls.NONE, {}
         calls = Calls.CONNECT | (Calls.PEER if self._gives_hosts(tree.place) else Calls.NONE)
-        handlers = {Kind.CONNECT: partial(self._connect, inside, tree)}
-        if self._exposed is not None and not tree.place.fresh:
+        handlers: Handlers = {Kind.CONNECT: partial(self._connect, inside, tree)}
+        if (exposed := self._exposed) is not None and not tree.place.fresh:
             calls |= Calls.LISTEN
-            handlers[Kind.LISTEN] = partial(_listen, self._exposed)
+            handlers = {**handlers, Kind.LISTEN: lambda call: call.defer(exposed.update, 0)}
         return calls, handlers
 
     def job_ended(self, tree: Tree) -> None:
@@ -132,8 +144,8 @@ class Network:
 
     async def follow_rules(self) -> None:
         """After a reload, end the connections that are no longer allowed, and prepare for more."""
-        if self._used and self._used.opened:
-            self._used.opened.rejudge(self._setup.policy)
+        if self._opened:
+            self._opened.rejudge(self._setup.policy)
         for inside in list(self._insides.values()):
             if self._gives_hosts(inside.place):
                 with suppress(OSError, BrokerError):  # Its new hosts then stay out of reach.
@@ -145,12 +157,12 @@ class Network:
         """Call this as the session ends, while its workers still run."""
         for inside in self._insides.values():
             inside.accept_waiting()
-        if self._used and self._used.opened:
-            await self._used.opened.drain(end_commands)
+        if self._opened:
+            await self._opened.drain(end_commands)
 
     def close(self) -> None:
-        if self._used and self._used.opened:
-            self._used.opened.close()
+        if self._opened:
+            self._opened.close()
 
     def _gives_hosts(self, place: Place) -> bool:
         return self._setup.policy.gives_hosts or bool(place.grant and place.grant.hosts)
@@ -166,7 +178,3 @@ class Network:
             ruling=call.ruling,
         )
         self._outbound.stopped(inside, caller, call)
-
-
-def _listen(exposed: Exposed, call: HeldCall) -> None:
-    call.defer(exposed.update, 0)

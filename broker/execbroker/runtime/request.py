@@ -21,6 +21,7 @@ from ..decision.routing import Route, Ruling
 from ..escalation.context import Context, WatchHalts
 from ..keeper.tree import Tree
 from ..model import Connection, ExecRequest, Grant, Verdict
+from ..network.caller import Caller
 from ..policy.hosts.judge import HostVerdict
 from ..wire.budget import Budget, OverLimit, Share, weight
 from ..wire.line import Line
@@ -129,33 +130,17 @@ class RequestPath:
                 await decision.ask(self._asking().about_exec(tree.app_call, request, route, policy))
         self._act(decision.ruling, tree, asker)
 
-    def connect_at_once(
-        self, connection: Connection, pid: int | None, parent: Ruling | None, grant: Grant | None
-    ) -> ConnectRuling | None:
-        """The recorded ruling on a connection if it needs no waiting. Otherwise call `connect`.
-
-        `parent` is the exec that connects, and `grant` is that of the sandbox in which it runs.
-        """
-        verdict = judge_host_at_once(self._policy, connection, grant)
+    def connect_at_once(self, connection: Connection, caller: Caller) -> ConnectRuling | None:
+        """The recorded ruling on a connection if it needs no waiting. Otherwise call `connect`."""
+        verdict = judge_host_at_once(self._policy, connection, caller.grant)
         if verdict is None or verdict.action == "ask":
             return None
-        return self._recorder.connect(connection, verdict, pid, parent, grant)
+        return _announced(self._record_connection(connection, caller, verdict, None), caller)
 
-    async def connect(
-        self,
-        connection: Connection,
-        pid: int | None,
-        parent: Ruling | None,
-        grant: Grant | None,
-        app_call: ApplicationCall,
-    ) -> ConnectRuling:
+    async def connect(self, connection: Connection, caller: Caller) -> ConnectRuling:
         """The whole path of a connection."""
-
-        def record(verdict: HostVerdict, outcome: Outcome | None) -> ConnectRuling:
-            verdict = answered(verdict, outcome)
-            return self._recorder.connect(connection, verdict, pid, parent, grant, outcome)
-
-        policy = self._policy.pinned()
+        grant, app_call = caller.grant, caller.app_call
+        policy, record = self._policy.pinned(), partial(self._record_connection, connection, caller)
         with _Decision(host_refusal, record) as decision, self.budget.waiting(connection.request):
             verdict = await judge_host(policy, connection, grant, app_call)
             await anyio.lowlevel.checkpoint_if_cancelled()
@@ -165,7 +150,7 @@ class RequestPath:
             elif verdict.action == "ask":
                 question = self._asking().about_connection(app_call, connection, verdict, policy)
                 await decision.ask(question)
-        return decision.ruling
+        return _announced(decision.ruling, caller)
 
     async def change_files(self, proposal: Proposal, tree: Tree) -> Outcome:
         """The path of a change to protected files. No policy judges it, so only a person can."""
@@ -233,6 +218,14 @@ class RequestPath:
         file = tree.file_of(request, route.where)
         return self._recorder.ruling(request, route, parent, outcome, file)
 
+    def _record_connection(
+        self, connection: Connection, caller: Caller, verdict: HostVerdict, outcome: Outcome | None
+    ) -> ConnectRuling:
+        verdict = answered(verdict, outcome)
+        return self._recorder.connect(
+            connection, verdict, caller.pid, caller.ruling, caller.grant, outcome
+        )
+
     def _act(self, ruling: Ruling, tree: Tree, asker: Asker) -> None:
         if ruling.runs_in_place:
             asker.run(ruling)
@@ -262,6 +255,12 @@ class RequestPath:
             await Escalation(self._context, wrapper, ruling, tree).run(watch_halts)
         finally:
             self._shares.pop(id(ruling)).release()
+
+
+def _announced(ruling: ConnectRuling, caller: Caller) -> ConnectRuling:
+    if not ruling.allowed:
+        caller.refused(ruling)
+    return ruling
 
 
 async def _deny(ruling: Ruling, wrapper: Line, _: WatchHalts | None) -> None:
