@@ -104,7 +104,7 @@ class Asking:
         """Only a person answers this, or an approver that opts in. No setting does."""
         approver, request = self._setup.approver, proposal.parent and proposal.parent.request
         if approver is not None and not (
-            getattr(approver, "decided_by", None) == "person"
+            is_person(approver)
             or getattr(approver, "review_files", None) is True
             or self._setup.settings.approvals.review_files
         ):

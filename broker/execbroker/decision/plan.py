@@ -13,6 +13,7 @@ from msgspec import Struct
 from ..approval.outcome import Outcome
 from ..model import ExecRequest, Gate, Verdict
 from ..policy.called_as import is_own_interpreter
+from .judge import refusal
 from .routing import Route, Ruling, route
 
 
@@ -55,7 +56,7 @@ def plan(
 
 def refused(reason: str) -> Plan:
     """The plan for a request that the broker could not judge."""
-    return Plan(Route(Verdict(action="deny", reason=reason, decided_by="broker"), None))
+    return Plan(Route(refusal(reason), None))
 
 
 def needs_a_person(request: ExecRequest, routed: Route) -> bool:

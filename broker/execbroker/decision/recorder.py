@@ -40,11 +40,7 @@ class Recorder:
     def policy(self, files: list[dict[str, object]], failure: str = "") -> bool:
         """Record the rules files in force, and why a reload failed. Returns whether it could."""
         fields = {"files": files} | ({"failure": mask_text(failure)} if failure else {})
-        try:
-            self._log.write("policy", fields)
-        except AuditError:
-            return False
-        return True
+        return self._note("policy", fields) is not None
 
     def in_fact(self, where: Where) -> Where:
         """Where a command really runs. With no sandbox, every place is outside it."""

@@ -54,6 +54,7 @@ class DropInCommand(StandIn):
         self._variables = variables
 
     async def _place(self) -> Place:
+        await self._owner.places.prepare()
         return self._owner.places.sandbox
 
     def _failure(self, cause: str) -> Ending:

@@ -65,9 +65,6 @@ class Escalation(StandIn):
         program = printable(self._ruling.request.path)
         return Ending(126, failure=f"cannot escalate {program}: {cause}")
 
-    def _needs_sandbox(self) -> bool:
-        return self._ruling.route.where != "host"
-
     def _never_started(self, ending: Ending) -> None:
         self._context.recorder.exit(self._ruling, ending)
 
@@ -75,6 +72,7 @@ class Escalation(StandIn):
         places, route = self._context.places, self._ruling.route
         if route.where == "host":
             return places.host
+        await places.prepare()
         if route.where == "sandbox" and route.verdict.watch:
             return places.sandbox
         return await places.fresh(
@@ -177,7 +175,7 @@ class Escalation(StandIn):
         if lost := [each for each in changes if each not in expected]:
             notice = environment.describe_lost(name, lost, granted)
             if any(environment.may_change_result(name, each) for each in lost):
-                self._wrapper.send(Kind.NOTICE, strings=[notice])
+                self._notify(notice)
             else:
                 tree.refusals.hold(notice, request)
         return command

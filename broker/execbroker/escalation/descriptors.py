@@ -6,11 +6,11 @@ and could pass descriptors over a socket.
 
 from __future__ import annotations
 
-import array
 import fcntl
 import os
 import socket
 import stat
+import sys
 import termios
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -38,9 +38,7 @@ def _is_pipe(status: os.stat_result) -> bool:
 
 
 def _unread(pipe: FileIO) -> int:
-    count = array.array("i", [0])
-    fcntl.ioctl(pipe, termios.FIONREAD, count)
-    return count[0]
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 class _Outside:

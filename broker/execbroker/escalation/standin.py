@@ -44,7 +44,8 @@ class StandIn(ABC):
         return self._used_filter
 
     @abstractmethod
-    async def _place(self) -> Place: ...
+    async def _place(self) -> Place:
+        """Where the command is to run. A sandbox is prepared first."""
 
     @abstractmethod
     async def _spawn(self, place: Place, line: Line, frame: Frame) -> Job:
@@ -52,9 +53,6 @@ class StandIn(ABC):
 
     @abstractmethod
     def _failure(self, cause: str) -> Ending: ...
-
-    def _needs_sandbox(self) -> bool:
-        return True
 
     def _never_started(self, ending: Ending) -> None:
         return
@@ -89,7 +87,7 @@ class StandIn(ABC):
         if not self._told:
             self._told = True
             if ending.failure:
-                self._wrapper.send(Kind.NOTICE, strings=[ending.failure])
+                self._notify(ending.failure)
             self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
 
     async def _stand_in(self, job: Job, watch_halts: WatchHalts | None) -> Ending:
@@ -121,8 +119,6 @@ class StandIn(ABC):
 
     async def _start(self) -> Job:
         async with AsyncExitStack() as undo:
-            if self._needs_sandbox():
-                await self._context.places.prepare()
             place = await self._place()
             undo.push_async_callback(self._context.places.release, place)
             line = undo.enter_context(await place.keeper.open_job())

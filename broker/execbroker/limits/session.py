@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Literal
 
 import anyio
@@ -98,7 +99,7 @@ class Meter:
     def attach(self, job: Job) -> None:
         self._job = job
         job.on_usage = self._take
-        job.explain = self._explaining(job.explain)
+        job.explain = partial(self._explain, job.explain)
         self._limits.meters.add(self)
 
     def _take(self, processes: int, memory: int) -> None:
@@ -149,9 +150,6 @@ class Meter:
         if is_left_over:
             self._limits.notify(self._message)
 
-    def _explaining(self, explain: Callable[[Ending], Ending]) -> Callable[[Ending], Ending]:
-        def explained(ending: Ending) -> Ending:
-            self._ask_kernel()
-            return explain(KILLED._replace(failure=self._message) if self._message else ending)
-
-        return explained
+    def _explain(self, explain: Callable[[Ending], Ending], ending: Ending) -> Ending:
+        self._ask_kernel()
+        return explain(KILLED._replace(failure=self._message) if self._message else ending)

@@ -24,7 +24,6 @@ from ..escalation.context import Context
 from ..escalation.variables import Variables
 from ..filestops.refused import RefusedFiles
 from ..filestops.stops import FileStops, JobFiles
-from ..keeper.held import Handlers
 from ..keeper.job import Job
 from ..keeper.places import Places
 from ..keeper.root import PATIENCE
@@ -145,9 +144,7 @@ class Owner:
         self._jobs: set[Job] = set()
         self.collected: set[Job] = set()
         """The commands whose results the application is waiting for."""
-        self.reloader = Reloader(
-            setup, self.writable, self.asking, self.recorder, self.start, self._rules_changed
-        )
+        self.reloader = Reloader(self.context, self.asking, self._rules_changed)
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
@@ -177,7 +174,9 @@ class Owner:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         self.workers.require_open()
         meter = self._limits and self._limits.meter(line, tree, self.recorder)
-        calls, handlers = self._stops(tree, traced)
+        # These are the system calls that the job stops at besides exec, and who answers for each.
+        calls, handlers = self.network.stops(tree, traced)
+        handlers = {**handlers, **self.changes.job_began(tree)}
         files = self.files.watch(line, tree, traced)
         if files.stops:
             calls, handlers = calls | Calls.FILES, {**handlers, Kind.FILE: files.take}
@@ -195,11 +194,6 @@ class Owner:
             share.hold()  # A daemon keeps the job's line open after its wrapper has gone.
         self.start(self._attend, job, tree, share, files)
         return job
-
-    def _stops(self, tree: Tree, traced: bool) -> tuple[Calls, Handlers]:
-        """The system calls that a job stops at besides exec, and who answers for each."""
-        calls, handlers = self.network.stops(tree, traced)
-        return calls, {**handlers, **self.changes.job_began(tree)}
 
     async def _attend(self, job: Job, tree: Tree, share: Share | None, files: JobFiles) -> None:
         self._jobs.add(job)

@@ -9,16 +9,13 @@ import anyio
 
 from ..base.application_call import ApplicationCall
 from ..base.paths import touches
-from ..base.tasks import Starter
 from ..base.text import printable
 from ..base.threads import off_loop
-from ..decision.recorder import Recorder
 from ..errors import BrokerError, RulesError
+from ..escalation.context import Context
 from ..model import LayerName
 from ..policy.layers.layer import Layer, changed_files, difference
 from ..policy.loading.files import Stamp
-from ..sandbox.session_writable import SessionWritable
-from ..setup import Setup
 
 if TYPE_CHECKING:
     from ..decision.asking import Asking
@@ -35,20 +32,14 @@ class Reloader:
     """
 
     def __init__(
-        self,
-        setup: Setup,
-        writable: SessionWritable,
-        asking: Callable[[], Asking],
-        recorder: Recorder,
-        start: Starter,
-        on_swap: Callable[[], Awaitable[None]],
+        self, context: Context, asking: Callable[[], Asking], on_swap: Callable[[], Awaitable[None]]
     ) -> None:
-        self._setup = setup
-        self._policy = setup.policy
-        self._writable = writable
+        self._setup = context.setup
+        self._policy = context.setup.policy
+        self._writable = context.places.writable
+        self._recorder = context.recorder
+        self._start = context.start
         self._asking = asking
-        self._recorder = recorder
-        self._start = start
         self._on_swap = on_swap
         self._seen: dict[LayerName, Stamp] = {
             name: layer.stamp for name, layer in self._policy.layers.items()
