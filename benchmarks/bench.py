@@ -13,12 +13,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import changes
 import network_rows
 import rows
 import scaling
 from harness import Bench, InvalidRun
 
-import changes
 from execbroker.base.locations import PACKAGE
 
 # Each row, and its rounds unless told otherwise. The slow ones come last.
