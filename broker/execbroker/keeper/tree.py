@@ -45,6 +45,8 @@ class Tree(Struct, kw_only=True):
     """The live jobs that were started for this tree's execs. The tree's job shares the set."""
     above: tuple[set[Job], ...] = ()
     """The `moved` of each tree that this one was moved out of."""
+    on_exec: Callable[[Ruling], None] | None = None
+    """Is told of each exec before its verdict takes effect."""
 
     @property
     def under(self) -> Ruling | None:

@@ -176,7 +176,7 @@ class Owner:
         meter = self._limits and self._limits.meter(line, tree, self.recorder)
         # These are the system calls that the job stops at besides exec, and who answers for each.
         calls, handlers = self.network.stops(tree, traced)
-        handlers = {**handlers, **self.changes.job_began(tree)}
+        handlers = {**handlers, **self.changes.job_began(tree, traced)}
         files = self.files.watch(line, tree, traced)
         if files.stops:
             calls, handlers = calls | Calls.FILES, {**handlers, Kind.FILE: files.take}
@@ -187,6 +187,7 @@ class Owner:
                 self.requests, self.recorder, self.start, tree, line, handlers, self._refused.failed
             )
         job = Job(line, spawn.command, gate, files.explain)
+        job.on_end.append(partial(self.changes.command_ended, tree))
         if meter:
             meter.attach(job)
             self.start(meter.watch)
@@ -216,7 +217,7 @@ class Owner:
 
     def applications_tree(self, writable: Writable, app_call: ApplicationCall) -> Tree:
         """The tree of a shell that the application spawns, in a sandbox that can write this."""
-        return Tree(
+        tree = Tree(
             place=self.places.sandbox,
             can_write=lambda path: writable.can_write(path) or self.writable.can_write(path),
             env=self.variables.own,
@@ -224,6 +225,8 @@ class Owner:
             app_call=app_call,
             rooted=False,
         )
+        tree.on_exec = partial(self.changes.own_shell_ran, tree)
+        return tree
 
     async def run(self, tree: Tree, leash: socket.socket, owned: ExitStack) -> None:
         """Serve until the other end of `leash` closes. Then end all commands and close `owned`."""

@@ -227,6 +227,8 @@ class RequestPath:
         )
 
     def _act(self, ruling: Ruling, tree: Tree, asker: Asker) -> None:
+        if tree.on_exec is not None:
+            tree.on_exec(ruling)
         if ruling.runs_in_place:
             asker.run(ruling)
         elif ruling.route.moved:

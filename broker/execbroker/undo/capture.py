@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from ..audit.masking import mask_arguments
-from ..base.agent_scripts import shown
 from ..base.paths import within_any
 from ..base.text import printable
 from ..base.threads import off_loop
@@ -24,8 +22,9 @@ from ..setup import Setup
 from ..wire.protocol import CHANGE_NUMBERS
 from . import records
 from .content import Beneath, identify, is_index
+from .naming import Naming, seq_of
 from .origin import Origin
-from .records import Command, End, Header, Program, Skipped, State, Step, escape
+from .records import End, Header, Skipped, State, Step, escape
 from .results import Results
 from .store import JournalWriter
 
@@ -33,8 +32,6 @@ _SAVED, _SKIPPED = 1, 2  # These are from `enum zone` in csrc/keeper/files/files
 _EXCHANGE = 2  # This is a flag of renameat2.
 _WRITE, _RENAME, _CHMOD = Action.WRITE, Action.RENAME, Action.CHMOD  # An enum is slow to look in.
 _MAKERS = frozenset(Action) - {_RENAME, _CHMOD, Action.UNLINK, Action.RMDIR}
-_LONGEST_TEXT = 400
-_PAUSE = 500_000_000  # After this many nanoseconds, an agent's next change is another edit.
 
 
 def _step(
@@ -64,23 +61,10 @@ def _lost(step: Step) -> tuple[str, State | None]:
     return step.path, step.before if step.operation in ("write", "put") else None
 
 
-def _seq(ruling: Ruling | None) -> int:
-    return (ruling and ruling.seq) or 0
-
-
-def _text(ruling: Ruling | None) -> str:
-    text = shown(mask_arguments(ruling.request.argv)[0]) if ruling else "(unknown)"
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
-
-
 class Capture:
     """A failure here never stops a command. The log then says what cannot be undone."""
 
-    def __init__(
-        self, setup: Setup, session: str, places: Places, recorder: Recorder, numbers: Iterator[int]
-    ) -> None:
-        """`numbers` gives each new command its number."""
-        self._numbers = numbers
+    def __init__(self, setup: Setup, session: str, places: Places, recorder: Recorder) -> None:
         self._recorder = recorder
         self._notify = setup.notify
         self._beneath = Beneath(setup.workspace.folders)
@@ -92,9 +76,8 @@ class Capture:
         self._skip = [f"/{name.rstrip('/')}/" for name in setup.settings.undo.skip]
         self._boot = records.boot_time()
         self._latest = 0
-        self._named: set[int] = set()
-        self._commands: set[int] = set()
-        self._results = Results(self._beneath, self._hidden, self._write, self._now)
+        self._naming = Naming()
+        self._results = Results(self._beneath, self._hidden, self.write, self._now)
         self._journal: JournalWriter | None = None
         header = Header(records.VERSION, session, list(map(escape, self._beneath.folders)))
         try:
@@ -115,7 +98,7 @@ class Capture:
         self._journal = None
         self._notify(f"changes from here on cannot be undone: {printable(str(error.strerror))}")
 
-    def _write(self, *lines: records.Line) -> None:
+    def write(self, *lines: records.Line) -> None:
         if self._journal is not None:
             try:
                 self._journal.write(*lines)
@@ -242,29 +225,11 @@ class Capture:
                 return True
         return False
 
-    def _introduce(self, origin: Origin, ruling: Ruling | None) -> list[records.Line]:
-        """The lines that name the exec and its command, if the journal does not have them yet."""
-        lines: list[records.Line] = []
-        if origin.command not in self._commands:
-            self._commands.add(origin.command)
-            root = origin.first.root or origin.first.leader
-            text = f"an edit by {_text(root)}" if origin.is_agent else _text(root)
-            lines.append(Command(origin.command, _seq(root), text))
-        if (seq := _seq(ruling)) not in self._named:
-            if len(self._named) > 4096:
-                self._named.clear()
-            self._named.add(seq)
-            lines.append(Program(seq, _text(ruling)))
-        return lines
-
     def _record(self, origin: Origin, ruling: Ruling | None, steps: Sequence[Step]) -> None:
         if not steps:
             return
-        if origin.is_agent:
-            if steps[0].time - origin.edited > _PAUSE:
-                origin.command = next(self._numbers)
-            origin.edited = steps[-1].time
-        program, changes = _seq(ruling), []
+        origin.changes_between(steps[0].time, steps[-1].time)
+        program, changes = seq_of(ruling), []
         for step in steps:
             path, to = step.path, step.to
             if self._is_hidden(path) or self._is_hidden(to):
@@ -278,7 +243,7 @@ class Capture:
             changes.append(fields)
         for step, seq in zip(steps, self._recorder.files(changes), strict=True):
             step.seq = seq
-        self._write(*self._introduce(origin, ruling), *steps)
+        self.write(*self._naming.introduce(origin, ruling), *steps)
 
     def writers(self, origin: Origin, when: int, inodes: Sequence[int], *, over: bool) -> None:
         """Deal with a WRITERS frame. `over` means that the job had no process left."""
@@ -290,11 +255,11 @@ class Capture:
         skipped, origin.skipped = origin.skipped, {}
         for folder, count in skipped.items():
             ruling = origin.tree.root or origin.tree.leader
-            self._write(*self._introduce(origin, ruling))
-            seq = _seq(ruling) or None
+            self.write(*self._naming.introduce(origin, ruling))
+            seq = seq_of(ruling) or None
             fields = {"exec": seq, "path": folder, "change": "modify", "unsaved": "skipped"}
             (seq,) = self._recorder.files([{**fields, "count": count}])
-            self._write(Skipped(self._now(), escape(folder), count, seq, origin.command))
+            self.write(Skipped(self._now(), escape(folder), count, seq, origin.command))
 
     def job_ended(self, origin: Origin) -> None:
         self.writers(origin, self._now() - self._boot, (), over=True)
@@ -307,7 +272,7 @@ class Capture:
         origin.spool = -1
 
     def close(self) -> None:
-        self._write(End())
+        self.write(End())
         if self._journal is not None:
             self._journal.close()
         self._journal = None

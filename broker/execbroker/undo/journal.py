@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..audit.files import in_use
 from ..base.text import printable
 from ..errors import BrokerError
 from . import records
@@ -90,6 +91,15 @@ class Journal:
     @property
     def end(self) -> End | None:
         return self.lines[-1] if self.lines and isinstance(self.lines[-1], End) else None
+
+    @cached_property
+    def is_live(self) -> bool:
+        """Whether its writer was still running when this was first asked."""
+        try:
+            with self.path.open("rb") as file:
+                return in_use(file.fileno())
+        except FileNotFoundError:
+            return False
 
     def read(self, state: State) -> Iterator[bytes]:
         """Saved content. It is checked only at the end, so use none of it before then."""

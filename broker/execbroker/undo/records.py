@@ -26,6 +26,13 @@ UNSAVED = {
     "skipped": "undo.skip names it",
 }
 
+UNRECORDED = {
+    "shell": "it ran behind the shell gate",
+    "unwatched": "it ran a program under watch=False",
+    "off": "undo was switched off for its session",
+    "own": "it ran in a shell that the application started itself",
+}
+
 
 class State(Struct, omit_defaults=True, gc=False):
     """What was at a path. None stands for nothing."""
@@ -99,9 +106,31 @@ class Program(_Line):
 
 
 class Command(_Line):
+    """It comes before its first step. A later line with the same number replaces it."""
+
     command: int
     exec: int
     text: str
+    time: int = 0
+    """When it started."""
+    turn: int = 0
+    unrecorded: str = ""
+    """A key of `UNRECORDED`, if some or all of its changes could not be recorded."""
+
+
+class Ended(_Line):
+    """The command itself has ended, though its background jobs may live on."""
+
+    command: int
+    time: int
+
+
+class Turn(_Line):
+    """It comes before its first command, so a turn that changed nothing has no line."""
+
+    turn: int
+    time: int
+    label: str = ""
 
 
 class Step(_Line):
@@ -158,7 +187,7 @@ class End(_Line):
     cut: bool = False
 
 
-Line = Header | Program | Command | Step | Seen | Void | Skipped | Temporary | End
+Line = Header | Program | Command | Ended | Turn | Step | Seen | Void | Skipped | Temporary | End
 
 
 def escape(path: str) -> str:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
+import time
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..base.ending import Ending
 from ..decision.recorder import Recorder
+from ..decision.routing import Ruling
 from ..filestops.change import FileChange
 from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Places
 from ..keeper.tree import Tree
 from ..setup import Setup
 from ..wire.protocol import Kind, Watch, Watched
-from .origin import Origin
+from .origin import Counter, LiveCommand, Origin
 
 if TYPE_CHECKING:
     from .capture import Capture
@@ -23,9 +25,10 @@ class Changes:
     """One for each session. It is a `Listener`, for the changes that the broker holds anyway."""
 
     def __init__(self, setup: Setup, session: str, places: Places, recorder: Recorder) -> None:
+        self._setup = setup
         self._parts = setup, session, places, recorder
         self._origins: dict[int, Origin] = {}
-        self._numbers = itertools.count(1)
+        self._counter = Counter()
         self._capture: Capture | None = None
         undo = setup.settings.undo
         self.watched: list[Watched] = []
@@ -39,23 +42,61 @@ class Changes:
         if self._capture is None:
             from .capture import Capture  # Many commands change nothing.
 
-            self._capture = Capture(*self._parts, self._numbers)
+            self._capture = Capture(*self._parts)
         return self._capture
 
-    def job_began(self, tree: Tree) -> Handlers:
-        if not self.watched:
-            return {}
+    def job_began(self, tree: Tree, traced: bool) -> Handlers:
         # A tree's `moved` set is all that the trees below it know of it.
         above = self._origins.get(id(tree.above[-1])) if tree.above else None
         if above is not None:
             above.edited = 0
         # What an agent starts is a command in its own right.
-        if above is None or above.is_agent:
-            origin = Origin(tree, next(self._numbers), tree)
-        else:
-            origin = Origin(tree, above.command, above.first)
-        self._origins[id(tree.moved)] = origin
-        return {Kind.CHANGE: partial(self._take, origin), Kind.WRITERS: partial(self._open, origin)}
+        live = self._counter.command(tree) if above is None or above.is_agent else above.live
+        origin = self._origins[id(tree.moved)] = Origin(tree, self._counter, live)
+        if traced and self.watched:
+            take, writers = partial(self._take, origin), partial(self._open, origin)
+            return {Kind.CHANGE: take, Kind.WRITERS: writers}
+        if not live.unrecorded:
+            gate = "shell" if self._setup.gate == "shell" else "unwatched"
+            live.unrecorded = gate if self.watched else "off"
+            if tree.root is None:
+                tree.on_exec = partial(self._first_exec, live)
+            else:
+                self._unrecorded(live, None)
+        return {}
+
+    def _first_exec(self, live: LiveCommand, ruling: Ruling) -> None:
+        live.tree.on_exec = None
+        self._unrecorded(live, ruling)
+
+    def own_shell_ran(self, tree: Tree, ruling: Ruling) -> None:
+        """A shell that the application spawned has no job, so its end is never known."""
+        live = self._counter.command(tree)
+        live.ended, live.unrecorded = live.started, "own" if self.watched else "off"
+        self._unrecorded(live, ruling)
+
+    def _unrecorded(self, live: LiveCommand, ruling: Ruling | None) -> None:
+        """Say so in the journal, or an undo would take an older command for the last."""
+        from .journal import journals
+        from .naming import command_lines
+
+        if not self.watched and self._capture is None:
+            try:
+                if not journals(self._setup.workspace.root):
+                    return
+            except OSError:
+                return
+        self.capture.write(*command_lines(live, ruling))
+
+    def command_ended(self, tree: Tree, _: Ending) -> None:
+        """The first process of the tree's job has ended."""
+        origin = self._origins.get(id(tree.moved))
+        if origin is not None and (live := origin.live).tree is tree and not live.ended:
+            live.ended = time.time_ns()
+            if live.written:
+                from .records import Ended
+
+                self.capture.write(Ended(live.number, live.ended))
 
     def _take(self, origin: Origin, call: HeldCall) -> None:
         self.capture.take(origin, call)
@@ -67,7 +108,7 @@ class Changes:
 
     def hear(self, change: FileChange, tree: Tree) -> None:
         origin = self._origins.get(id(tree.moved))
-        if origin is not None and not change.refused and not change.late:
+        if self.watched and origin is not None and not change.refused and not change.late:
             self.capture.hear(origin, change)
 
     def job_ended(self, tree: Tree) -> None:

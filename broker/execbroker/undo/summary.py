@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .journal import Journal, merged
-from .records import Change, Seen, Skipped, State, Step, same, same_content
+from .records import Change, Ended, Seen, Skipped, State, Step, Turn, same, same_content
 
 
 class Outcome(Struct, eq=False):
@@ -49,6 +49,15 @@ class Work(Struct, eq=False):
     steps: list[Step] = []
     outcomes: dict[str, Outcome] = {}
     skipped: list[Skipped] = []
+    command: int = 0
+    """Its number in its journal."""
+    started: int = 0
+    """In a journal that does not say, this is the time of its first change."""
+    ended: bool = True
+    """Whether the command itself has ended, or its session has."""
+    turn: int = 0
+    unrecorded: str = ""
+    """A key of `UNRECORDED`. Such a work may still have steps."""
 
     def changed(self) -> Iterator[Outcome]:
         """A rename is listed once, under its new name."""
@@ -59,16 +68,33 @@ class Work(Struct, eq=False):
 
     @property
     def time(self) -> int:
-        return max([0, *(step.time for step in self.steps[-1:]), *(s.time for s in self.skipped)])
+        last = [step.time for step in self.steps[-1:]]
+        return max([self.started, *last, *(each.time for each in self.skipped)])
+
+
+def turns(journal: Journal) -> dict[int, Turn]:
+    return {line.turn: line for line in journal.lines if isinstance(line, Turn)}
+
+
+def _begun(journal: Journal) -> Iterator[Work]:
+    live = journal.is_live
+    ended = {line.command for line in journal.lines if isinstance(line, Ended)}
+    for line in journal.commands:
+        yield Work(
+            journal,
+            line.exec,
+            line.text,
+            command=line.command,
+            started=line.time,
+            ended=not live or line.command in ended,
+            turn=line.turn,
+            unrecorded=line.unrecorded,
+        )
 
 
 def works(family: Sequence[Journal]) -> list[Work]:
     """In the order of their last changes."""
-    found = {
-        (journal, line.command): Work(journal, line.exec, line.text)
-        for journal in family
-        for line in journal.commands
-    }
+    found = {(journal, work.command): work for journal in family for work in _begun(journal)}
     for journal in family:
         for line in journal.skipped:
             found[journal, line.command].skipped.append(line)
@@ -79,6 +105,9 @@ def works(family: Sequence[Journal]) -> list[Work]:
         elif work := found.get((journal, event.command)):
             work.steps.append(event)
             _apply(work, event, awaited)
+    for work in found.values():
+        first = [step.time for step in work.steps[:1]] + [each.time for each in work.skipped]
+        work.started = work.started or min(first, default=0)
     return sorted(found.values(), key=lambda work: work.time)
 
 
