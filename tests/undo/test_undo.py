@@ -328,7 +328,7 @@ def _die_at(count):
 
 def test_work_goes_on_when_files_cannot_be_saved(run, undo, project, logs, capsys):
     (project / "node_modules").mkdir()
-    (project / "large").write_bytes(bytes(300_000))
+    (project / "large").write_bytes(os.urandom(1_100_000))
     for number in range(6):
         (project / f"part{number}").write_bytes(os.urandom(200_000))
     script = "rm notes large part*; touch node_modules/{a,b}"
@@ -349,10 +349,10 @@ def test_work_goes_on_when_files_cannot_be_saved(run, undo, project, logs, capsy
     under="Undo writes nothing",
 )
 def test_what_cannot_be_kept_is_not_overwritten(run, undo, project, scratch):
-    run("head -c 300000 /dev/zero >notes")
+    run("head -c 1100000 /dev/urandom >notes")
     (scratch / "small.toml").write_text("[undo]\nkeep_megabytes = 1")
     assert undo("--config", scratch / "small.toml") == 1
-    assert (project / "notes").stat().st_size == 300_000
+    assert (project / "notes").stat().st_size == 1_100_000
 
 
 def test_old_sessions_make_room(run, undo, project):

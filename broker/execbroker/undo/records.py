@@ -20,6 +20,7 @@ Change = Literal["create", "modify", "delete", "rename", "mode"]
 UNSAVED = {
     "large": "it was too large to save",
     "full": "the undo store was full",
+    "ignored": "git ignores it, and it gave way to other files in the undo store",
     "unreadable": "it could not be read",
     "hidden": "the sandbox hides it",
     "special": "it was a socket or a device",
@@ -47,7 +48,10 @@ class State(Struct, omit_defaults=True, gc=False):
     entries: str = ""
     """For git's index, a digest that a refresh does not change."""
     extents: list[int] | None = None
-    """Where the content is in the journal's data file: offsets and lengths in turn."""
+    """Where the store has the content, as places and lengths in turn. None if it has not."""
+    sparse: bool = False
+    attributes: dict[str, bytes] | None = None
+    """The extended attributes whose names start with `user.`, if it was saved."""
 
     @classmethod
     def of(cls, status: os.stat_result) -> State:

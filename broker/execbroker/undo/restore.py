@@ -21,10 +21,10 @@ from ..base.linux import rename_without_replacing
 from .model import Entry, Node
 from .plan import Plan, is_dirty, is_rewritten, mode_differs
 from .records import PERMISSIONS, UNSAVED, Change, Seen, State, Step, Temporary, escape
+from .recreate import make_folder, recreate
 from .store import JournalWriter
 
 PREFIX = ".execbroker-undo-"
-_CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _OWNERS = stat.S_IRWXU
 
 
@@ -46,9 +46,7 @@ class Restore:
         for path, entry, node in self._plan.losses():
             assert node.disk is not None
             state = self._kept[entry] = replace(node.disk)
-            if state.has_content and (
-                why := self._journal.save(path, state, self._beneath.read(path, state))
-            ):
+            if state.has_content and (why := self._journal.keep(self._beneath, path, state)):
                 failed[path] = UNSAVED[why]
         self._journal.sync()
         return failed
@@ -172,11 +170,12 @@ class Restore:
         elif node.state.is_folder:
             with self._beneath.parent(path) as (folder, name):
                 self._note_put(path, None, State(stat.S_IFDIR | _OWNERS))
-                os.mkdir(name, _OWNERS, dir_fd=folder)
+                make_folder(folder, name, node.state)
             self._opened.add(node)
         else:
             with self._temporary(path) as (folder, name):
-                _write(folder, name, node, keep_time=old is None)
+                assert node.source is not None
+                recreate(folder, name, node.source, node.state, keep_time=old is None)
                 state = State.of(os.lstat(name, dir_fd=folder))
                 state.digest, state.entries = node.state.digest, node.state.entries
                 self._replace(folder, name, path, state, old)
@@ -218,23 +217,3 @@ class Restore:
 
 def _is_file(node: Node | None) -> bool:
     return node is not None and not node.state.is_folder
-
-
-def _write(folder: int, name: str, node: Node, *, keep_time: bool) -> None:
-    """A file that replaces another gets the present time, so that `make` notices it."""
-    state = node.state
-    assert node.source is not None
-    if stat.S_ISLNK(state.mode):
-        os.symlink(b"".join(node.source.read(state)), name, dir_fd=folder)
-        return
-    if stat.S_ISFIFO(state.mode):
-        os.mkfifo(name, 0o600, dir_fd=folder)
-        fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW, dir_fd=folder)
-    else:
-        fd = os.open(name, _CREATING, 0o600, dir_fd=folder)
-    with open(fd, "wb") as file:
-        file.writelines(node.source.read(state) if state.has_content else ())
-        file.flush()
-        os.fchmod(fd, state.mode & PERMISSIONS)
-        if keep_time:
-            os.utime(fd, ns=(time.time_ns(), state.mtime))

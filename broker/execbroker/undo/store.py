@@ -21,12 +21,11 @@ import msgspec
 
 from ..audit.files import in_use
 from ..base import locations
-from .content import chunks, digest_of, noting_index
+from .content import Beneath, chunks, digest_of, noting_index
 from .records import End, Header, Line, State
 
 NAME = re.compile(r"(\d{20})-([0-9a-f]{16})-([0-9a-f]+)\.(jsonl|data)")
 MOST_JOURNALS = 1000
-_FILE_SHARE = 4  # One file may take up this fraction of the store.
 _STRIDES = 16  # The store is measured afresh each time a journal has used such a fraction of it.
 _MOST_BUFFERS = 1024  # Linux takes this many in one write.
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | os.O_NOFOLLOW
@@ -42,7 +41,7 @@ def workspace_key(root: str) -> str:
 
 
 def largest_file(megabytes: float) -> int:
-    return int(megabytes * 1e6) // _FILE_SHARE
+    return int(megabytes * 1e6)
 
 
 def _free(limit: int, wanted: int, spared: frozenset[str]) -> int:
@@ -119,6 +118,10 @@ class JournalWriter:
             raise OSError(errno.ENOSPC, "the undo store is full")
         if os.write(self._journal, data) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def keep(self, beneath: Beneath, path: str, state: State) -> str:
+        """As `save`, for a file that is about to lose its name. It may need no copy."""
+        return self.save(path, state, beneath.read(path, state))
 
     def save(self, path: str, state: State, blocks: Iterable[bytes]) -> str:
         """Keep the content, and fill in `state`. Returns a key of `UNSAVED`, or "" for success."""
