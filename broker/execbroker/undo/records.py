@@ -100,6 +100,16 @@ class Header(_Line):
     """In the journal of an undo, the session that it belongs to."""
     selected: list[int] = []
     """There, the time of each step that it set out to take back."""
+    request: str = ""
+    """There, the command line, by which the same request is known again."""
+    passed: list[str] = []
+    """The commands, as SESSION:NUMBER, that the next undo goes past though some steps stay."""
+    finishes: str = ""
+    """The interrupted undo that this one completes."""
+    redoes: list[str] = []
+    """The undos that this one reverses."""
+    revived: list[int] | None = None
+    """If it reverses only a part of them, the steps that are in force again."""
 
 
 class Program(_Line):
@@ -135,6 +145,13 @@ class Turn(_Line):
     turn: int
     time: int
     label: str = ""
+
+
+class Background(_Line):
+    """A job of the command lives on although the command has ended, or has ceased to."""
+
+    command: int
+    alive: bool
 
 
 class Step(_Line):
@@ -191,7 +208,20 @@ class End(_Line):
     cut: bool = False
 
 
-Line = Header | Program | Command | Ended | Turn | Step | Seen | Void | Skipped | Temporary | End
+Line = (
+    Header
+    | Program
+    | Command
+    | Ended
+    | Turn
+    | Background
+    | Step
+    | Seen
+    | Void
+    | Skipped
+    | Temporary
+    | End
+)
 
 
 def escape(path: str) -> str:

@@ -29,6 +29,7 @@ class Changes:
         self._parts = setup, session, places, recorder
         self._origins: dict[int, Origin] = {}
         self._counter = Counter()
+        self._background: set[Origin] = set()
         self._capture: Capture | None = None
         undo = setup.settings.undo
         self.watched: list[Watched] = []
@@ -104,7 +105,16 @@ class Changes:
     def _open(self, origin: Origin, call: HeldCall) -> None:
         if self._capture is not None:
             time, threads, *inodes = call.numbers
+            if threads and origin.live.ended and origin.live.written and not origin.is_agent:
+                self._note_background(origin, alive=True)
             self._capture.writers(origin, time, inodes, over=not threads)
+
+    def _note_background(self, origin: Origin, *, alive: bool) -> None:
+        from .records import Background
+
+        if alive != (origin in self._background):
+            self._background ^= {origin}
+            self.capture.write(Background(origin.command, alive))
 
     def hear(self, change: FileChange, tree: Tree) -> None:
         origin = self._origins.get(id(tree.moved))
@@ -115,6 +125,7 @@ class Changes:
         origin = self._origins.pop(id(tree.moved), None)
         if origin is not None and self._capture is not None:
             self._capture.job_ended(origin)
+            self._note_background(origin, alive=False)
 
     def close(self) -> None:
         if self._capture is not None:
