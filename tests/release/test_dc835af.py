@@ -52,9 +52,15 @@ def test_the_init_files_give_the_same_verdicts(scratch):
 # ---- The undo store
 
 
-def test_undo_takes_back_the_stored_undo(example):
-    example.execbroker("undo")
+def test_redo_reverses_the_stored_undo(example):
+    example.execbroker("undo", "--redo")
     assert snapshot(example.project) == PROJECT["before the undo"] != PROJECT["now"]
+
+
+def test_undo_goes_on_from_the_stored_undo(example):
+    for seq in sorted(PROJECT["before"], key=int, reverse=True):
+        example.execbroker("undo")
+        assert snapshot(example.project) == PROJECT["before"][seq]
 
 
 @pytest.mark.parametrize("seq", PROJECT["before"])

@@ -116,10 +116,13 @@ def check_random_commands(scratch, commands, data):
     for seq, tree in data.draw(st.permutations(points)):
         assert undo(workspace, "--session", session, "--to", seq) == 0
         assert snapshot(workspace) == tree
+        assert undo(workspace, "--redo") == 0
+        assert snapshot(workspace) == trees[-1]
     files = sorted(name for name, (mode, *_) in snapshot(workspace).items() if mode[:4] == "0o10")
     edited = workspace / data.draw(st.sampled_from([*files, "new"]))
     with edited.open("ab") as file:
         file.write(b"by the user")
     mine = edited.read_bytes()
-    undo(workspace, "--session", session, "--to", data.draw(st.sampled_from(points))[0])
+    seq = data.draw(st.sampled_from(points))[0]
+    undo(workspace, "--session", session, "--to", seq, "--partial")
     assert mine in [content for _, content, _ in snapshot(workspace).values()]

@@ -92,7 +92,7 @@ def test_a_command_is_undone_and_so_is_the_undo(run, undo, repository, command):
     assert snapshot(repository) == after
     assert undo() == 0
     assert snapshot(repository) == before
-    assert undo() == 0
+    assert undo("--redo") == 0
     assert snapshot(repository) == after
 
 
@@ -165,7 +165,7 @@ def test_what_was_changed_since_is_left_and_named(run, undo, project, capsys):
     (project / "notes").write_text("my own\n")
     os.utime(project / "notes", ns=(status.st_atime_ns, status.st_mtime_ns))
     (project / "new/mine").write_text("mine")
-    assert undo() == 1
+    assert undo("--partial") == 1
     assert "left notes: it has changed since" in capsys.readouterr().err
     assert (project / "notes").read_text() == "my own\n"
     assert os.listdir(project / "new") == ["mine"]
@@ -191,9 +191,9 @@ async def test_a_running_command_s_files_are_told_from_the_user_s(
                 await anyio.sleep(0.02)
         (project / "notes").write_text("mine\n")
         assert undo() == 1
-        assert "left log: the record of it is incomplete" in capsys.readouterr().err
+        assert "a command that still runs" in capsys.readouterr().err
         (project / "go").touch()
-    assert undo() == 1
+    assert undo("--partial") == 1
     assert (project / "notes").read_text() == "mine\n"
     assert not (project / "log").exists()
 
@@ -210,9 +210,9 @@ def test_an_edit_that_beats_a_slow_broker_is_kept(run, undo, project, monkeypatc
     monkeypatch.setattr(results.Results, "take", slow)
     run("echo theirs >notes; echo theirs >src/main.c")
     assert main(["changes", "--diff"]) == 0
-    assert undo() == 1
+    assert undo("--partial") == 1
     shown = capsys.readouterr()
-    assert "left notes: it has changed since" in shown.err and "mine" not in shown.out
+    assert "left notes: another program may have written" in shown.err and "mine" not in shown.out
     assert (project / "notes").read_text() == "mine\n"
     assert (project / "src/main.c").read_text() == "one\ntwo\n"
 
@@ -230,7 +230,7 @@ def test_what_is_hidden_is_never_saved(run, undo, project, logs, capsys):
     unsaved = {r.get("to", r["path"]) for r in records(logs, "file") if r.get("unsaved")}
     assert unsaved >= {f"{project}/{name}" for name in (".env", "a.pem", "b.pem", "keys/large")}
     assert main(["changes", "--diff"]) == 0
-    assert undo() == 1
+    assert undo("--partial") == 1
     shown = capsys.readouterr()
     assert "left .env: the sandbox hides it" in shown.err and "dummy-secret" not in shown.out
     assert not any(b"dummy-secret" in path.read_bytes() for path in store.store_dir().iterdir())
@@ -284,7 +284,7 @@ def test_undo_writes_nothing_outside(run, undo, project, outside):
     shutil.rmtree(project / "src")
     (project / "src").symlink_to(outside)
     before = snapshot(outside)
-    assert undo() == 1
+    assert undo("--partial") == 1
     assert snapshot(outside) == before
     assert (project / "shared").read_text() == "old"
     assert (project / "notes").stat().st_mode & 0o7777 == 0o755
@@ -340,7 +340,7 @@ def test_work_goes_on_when_files_cannot_be_saved(run, undo, project, logs, capsy
     shown = capsys.readouterr().out
     assert "large  (cannot be undone: it was too large" in shown
     assert "2 changes in node_modules/" in shown
-    assert undo() == 1
+    assert undo("--partial") == 1
     assert sorted(path.name for path in project.glob("[pl]*")) == [f"part{n}" for n in range(4)]
 
 
@@ -405,8 +405,9 @@ def test_restoring_a_protected_file_asks(make_server, repository):
     seq = min(record["seq"] for record in records(repository.parent / "logs", "file"))
 
     unasked = execbroker("undo", cwd=repository, start_new_session=True)
-    assert unasked.returncode == 1 and b"left .git/config: it is protected" in unasked.stderr
-    assert (repository / ".envrc").read_text() == "changed\n" and (repository / "notes").exists()
+    assert unasked.returncode == 1 and b".git/config: it is protected" in unasked.stderr
+    assert (repository / ".envrc").read_text() == "changed\n"
+    assert not (repository / "notes").exists()
 
     with closing(Screen([*EXECBROKER, "undo", "--to", str(seq)], repository)) as screen:
         screen.expect("export A=1")

@@ -1,26 +1,34 @@
-"""Take back a command, everything since a record, or some paths."""
+"""Take back a command, a turn, a session or some paths."""
 
 from __future__ import annotations
 
 import argparse
 import os
 import termios
+import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 
 from ..base.paths import within, within_any
-from ..base.text import printable, quote
+from ..base.text import quote
 from ..errors import BrokerError
-from ..sandbox import Workspace, default_profile
+from ..sandbox import Workspace, default_profile, find_workspace
 from ..settings import Settings
 from ..undo import choice
-from ..undo.diff import Contents, difference
-from ..undo.journal import Journal
+from ..undo.diff import LARGEST, difference
+from ..undo.history import History
+from ..undo.journal import journals
+from ..undo.model import Node
+from ..undo.obstacle import DECLINED, UNASKED, Reason
 from ..undo.plan import Plan
-from ..undo.undo import only_undo, undo
+from ..undo.restore import HalfwayError
+from ..undo.undo import Options, Undoing, only_undo
 from . import changes, options
 from .audit import logs as audit_logs
+from .undo_report import shown, tell
+
+_SETTLING = 0.3  # Within these seconds, a session has usually recorded what its last change left.
 
 
 def _seq(text: str) -> int:
@@ -33,7 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="*", type=options.path, metavar="PATH", help="only these files or folders")
     changes.add_choice(parser)
-    add("--to", type=_seq, metavar="SEQ", help="take back this record and all after it")
+    unit = parser.add_mutually_exclusive_group().add_argument
+    unit("--turn", action="store_true", help="take back all that the agent did for its last prompt")
+    unit("--all", action="store_true", help="take back the whole session")
+    unit("--to", type=_seq, metavar="SEQ", help="take back this record and all after it")
+    add("--redo", action="store_true", help="reverse the last undo")
+    add("--partial", action="store_true", help="if something is in the way, do the rest")
     add("--dry-run", action="store_true", help="only say what would be done")
     add("--config", type=options.path, metavar="FILE", help="a settings file; replaces yours")
 
@@ -46,51 +59,59 @@ def _real(path: str) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
-def _choose(args: argparse.Namespace, every: list[Journal]) -> choice.Choice:
+def _history(args: argparse.Namespace) -> tuple[History, str]:
+    """The workspace's history, and the whole id of the session or undo that is named."""
+    session, root = "", None
+    if args.session:
+        family = choice.of_session(args.session)
+        named = next(each for each in family if each.session.startswith(args.session))
+        session, root = named.session if args.redo else named.family, choice.folders_of(named)[0]
+    root = root or find_workspace(args.workspace).root
+    history = History(journals(root))
+    if history.is_settling():
+        time.sleep(_SETTLING)
+        history = History(journals(root))
+    return history, session
+
+
+def _request(args: argparse.Namespace, history: History, session: str) -> choice.Request:
     paths = list(map(_real, args.paths))
-    folders = [folder for journal in every[-1:] for folder in choice.folders_of(journal)]
+    folders = [folder for each in history.every[-1:] for folder in choice.folders_of(each)]
     for path in paths if folders else ():
         if not within_any(path, folders) and not within(folders[0], path):
             raise BrokerError(f"{quote(path)} is outside the workspace {quote(folders[0])}")
-    last = choice.last_work(every, paths)
-    if args.to is None and (rest := choice.interrupted(every, last)):
-        return rest
-    if last is None:
-        raise BrokerError(
-            f"no change to {'those paths' if paths else 'this workspace'} is on record"
-        )
-    if args.to is None:
-        return choice.of_work(last, every, paths)
-    # With no session named, the number is one that `changes` shows.
-    latest = choice.last_work(every) or last
-    chosen = choice.since(choice.family_of(latest.journal, every), args.to, paths)
-    if not chosen.steps and not chosen.skipped:
-        raise BrokerError(f"no such change is on record from {chosen.title}")
-    return chosen
+    return choice.Request(tuple(paths), args.to or 0, args.turn, args.all, args.redo, session)
 
 
 def main(args: argparse.Namespace) -> int:
     settings = options.load_settings(args).for_surface("cli")
     with nullcontext() if args.dry_run else only_undo():
-        chosen = _choose(args, changes.candidates(args))
-        folders = choice.folders_of(chosen.family[0])
-        root, megabytes = folders[0], settings.undo.keep_megabytes
-        confirm = partial(_confirm, root, chosen)
-        report = undo(
-            chosen, megabytes, _protected(folders, settings), confirm, dry_run=args.dry_run
+        history, session = _history(args)
+        request = _request(args, history, session)
+        try:
+            chosen = choice.choose(history, request)
+        except choice.NothingToChooseError as error:
+            audit_logs.warn(str(error))
+            return 1
+        folders = choice.folders_of(chosen.journal)
+        how = Options(
+            settings.undo.keep_megabytes,
+            _protected(folders, settings),
+            None if _has_terminal() else UNASKED,
+            partial(_confirm, folders[0]),
+            partial=args.partial,
+            dry_run=args.dry_run,
         )
-    verb = (
-        "Would take back"
-        if args.dry_run
-        else "Took back"
-        if report.actions
-        else "Nothing to do for"
-    )
-    lines = [f"  {action:<7}  {changes.shown(path, root)}" for action, path in report.actions]
-    audit_logs.print_lines([f"{verb}: {printable(chosen.title)}", *lines])
-    for path, why in sorted(report.left.items()):
-        audit_logs.warn(f"left {changes.shown(path, root)}: {why}")
-    return 1 if report.left else 0
+        try:
+            report = Undoing(history, chosen, how).run()
+        except HalfwayError as error:
+            path, why = error.args
+            back = "undo" if request.redo else "undo --redo"
+            raise BrokerError(
+                f"the undo stopped halfway, at {shown(path, folders[0])}: {why}. Run it again to"
+                f" finish it, or `execbroker {back}` to reverse the part that is done"
+            ) from None
+    return tell(report, chosen, request, history, dry_run=args.dry_run)
 
 
 def _protected(folders: list[str], settings: Settings) -> Callable[[str], bool]:
@@ -101,20 +122,33 @@ def _protected(folders: list[str], settings: Settings) -> Callable[[str], bool]:
     return lambda path: profile.paths.lookup(path).protected_by is not None
 
 
-def _confirm(root: str, chosen: choice.Choice, plan: Plan, paths: list[str]) -> bool:
-    """Ask on the terminal. With none, the answer is no."""
-    contents = Contents(chosen.family, plan.model.beneath)
+def _has_terminal() -> bool:
+    with suppress(OSError), open("/dev/tty", "r+b", buffering=0):
+        return True
+    return False
+
+
+def _confirm(root: str, plan: Plan, paths: list[str]) -> Reason | None:
+    """Ask on the terminal."""
+
+    def content(node: Node | None) -> bytes | None:
+        if node is None or not node.state.has_content:
+            return b""
+        with suppress(OSError):
+            return plan.model.content(node) if node.state.size <= LARGEST else None
+        return None
+
     lines = ["These protected files tell programs outside the sandbox what to run:"]
     for path in paths:
-        entry, name = plan.model.find(path), changes.shown(path, root)
+        entry, name = plan.model.find(path), shown(path, root)
         assert entry is not None and entry.now is not None
-        node = entry.now
-        old = contents.get(entry.disk.origin, entry.disk.disk) if entry.disk else b""
-        lines.append(f"  {name} (mode {node.state.mode & 0o777:o})")
-        lines += difference(name, old, contents.get(node.origin, node.state))
+        old = entry.disk
+        on_disk = Node(old.disk, 1, old.disk, old.origin) if old and old.disk else None
+        lines.append(f"  {name} (mode {entry.now.state.mode & 0o777:o})")
+        lines += difference(name, content(on_disk), content(entry.now))
     with suppress(OSError, termios.error), open("/dev/tty", "r+b", buffering=0) as terminal:
         termios.tcflush(terminal, termios.TCIFLUSH)  # What was typed ahead is no answer.
         with open(terminal.fileno(), "w", errors="backslashreplace", closefd=False) as out:
             out.write("\n".join([*lines, "Restore them? [y/N] "]))
-        return terminal.readline().strip().lower() in (b"y", b"yes")
-    return False
+        return None if terminal.readline().strip().lower() in (b"y", b"yes") else DECLINED
+    return UNASKED

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from .content import Beneath, identify
 from .journal import Journal
-from .records import State, Step
+from .records import PERMISSIONS, State, Step
 
 
 class Node(Struct, eq=False):
@@ -23,6 +23,8 @@ class Node(Struct, eq=False):
     """How it is on disk, unless it is new."""
     origin: str = ""
     """A path at which it is on disk."""
+    changed: int = 0
+    """Its ctime on disk, which no program can set back."""
     source: Journal | None = None
     """The journal that has its content, if that is not the content on disk."""
     entries: dict[str, Entry] = {}
@@ -48,24 +50,50 @@ class Entry(Struct, eq=False):
         self.now = node
 
 
+def is_rewritten(node: Node) -> bool:
+    """Whether the file must be written afresh."""
+    return node.source is not None and not node.state.is_folder
+
+
+def is_dirty(entry: Entry) -> bool:
+    return entry.now is not entry.disk or (entry.now is not None and is_rewritten(entry.now))
+
+
+def mode_differs(node: Node) -> bool:
+    return node.disk is not None and bool((node.disk.mode ^ node.state.mode) & PERMISSIONS)
+
+
+def differs(entry: Entry) -> bool:
+    return is_dirty(entry) or (entry.now is not None and mode_differs(entry.now))
+
+
+def steps_of(entry: Entry) -> list[Step]:
+    """The steps whose taking back made the entry differ from the disk."""
+    nodes = {entry.now, entry.disk}
+    return entry.steps + [step for node in nodes if node for step in node.steps]
+
+
 class Model:
     def __init__(self, beneath: Beneath) -> None:
         self.beneath = beneath
         self._files: dict[tuple[int, int], Node] = {}
         self._read: dict[tuple[int, ...], State] = {}
         self.roots: dict[str, Entry] = {}
+        self.unseen: set[str] = set()
+        """The copies that a killed undo may have left. They are removed before the first change."""
 
     def reset(self) -> None:
         self._files.clear()
         self.roots.clear()
 
     def _load(self, path: str) -> Entry:
-        if (status := self.beneath.status(path)) is None:
+        if path in self.unseen or (status := self.beneath.status(path)) is None:
             return Entry(None, None)
         state = State.of(status)
-        state = self._read.setdefault(state.stamp, state)
+        state = self._read.setdefault((*state.stamp, status.st_ctime_ns), state)
         node = self._files.setdefault(
-            (status.st_dev, status.st_ino), Node(state, state.links, state, path)
+            (status.st_dev, status.st_ino),
+            Node(state, state.links, state, path, status.st_ctime_ns),
         )
         return Entry(node, node)
 
@@ -101,9 +129,17 @@ class Model:
                 node.state = replace(node.disk, mode=state.mode)
         return node.state
 
-    def is_empty(self, folder: Node) -> bool:
+    def names(self, folder: Node) -> list[str]:
+        """What the folder holds in the model."""
         names = self.beneath.names(folder.origin) if folder.disk else []
-        return not any(self.child(folder, name).now for name in {*names, *folder.entries})
+        return [name for name in {*names, *folder.entries} if self.child(folder, name).now]
+
+    def content(self, node: Node) -> bytes:
+        """What the file holds in the model."""
+        if node.source is not None:
+            return b"".join(node.source.read(node.state))
+        assert node.disk is not None
+        return b"".join(self.beneath.read(node.origin, node.disk))
 
     @cached_property
     def _names(self) -> dict[int, list[str]]:

@@ -2,36 +2,23 @@
 
 from __future__ import annotations
 
-import os
-import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .journal import Event
-from .model import Entry, Model, Node
-from .records import PERMISSIONS, UNSAVED, State, Step, same, same_content
+from .model import Entry, Model, Node, differs, is_dirty, is_rewritten, mode_differs
+from .obstacle import Reason
+from .records import State, Step, same, same_content
 from .rewind import Rewind
 
-_NEEDED = "the repository has changed since, and may need it"
-
-
-def is_rewritten(node: Node) -> bool:
-    """Whether the file must be written afresh."""
-    return node.source is not None and not node.state.is_folder
-
-
-def is_dirty(entry: Entry) -> bool:
-    return entry.now is not entry.disk or (entry.now is not None and is_rewritten(entry.now))
-
-
-def mode_differs(node: Node) -> bool:
-    return node.disk is not None and bool((node.disk.mode ^ node.state.mode) & PERMISSIONS)
+Obstacle = tuple[str, Iterable[Step], Reason]
+"""A path, the steps that must stay because of it, and why."""
+Check = Callable[["Plan"], Iterable[Obstacle]]
 
 
 class Plan:
-    """Rewinds `model` until nothing is left in it that cannot or may not be carried out.
+    """The model, rewound until no check finds anything in it that cannot or may not be done.
 
-    `refused` has the paths that must stay as they are, each with the reason. `largest` is the
-    size of the largest file that can be kept.
+    `named` has the paths that stay and are no obstacle.
     """
 
     def __init__(
@@ -39,24 +26,48 @@ class Plan:
         model: Model,
         events: Sequence[Event],
         chosen: Sequence[Step],
-        refused: Mapping[str, str],
-        largest: int,
+        named: Mapping[str, Reason],
+        *,
+        redo: bool,
     ) -> None:
-        self.model = model
-        self._refused, self._largest = refused, largest
-        self._since = min(step.time for step in chosen)
-        self._repositories: dict[str, bool] = {}
-        ids, blocked = set(map(id, chosen)), dict[int, str]()
-        while True:
-            model.reset()
-            self.left = Rewind(model, ids, blocked).run(events).left
-            """The paths that stay as they are, each with the reason."""
-            self._simplify()
-            self._repositories.clear()
-            found = {id(step): why for steps, why in self._obstacles() for step in steps}
-            if not found.keys() - blocked.keys():
-                break
-            blocked |= found
+        self.model, self._events, self._named, self._redo = model, events, named, redo
+        self._chosen = {step.time for step in chosen}
+        self._causes = dict(named)
+        self._blocked = {
+            step.time: why for step in chosen if (why := named.get(step.path) or named.get(step.to))
+        }
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self.model.reset()
+        rewind = Rewind(self.model, self._chosen, self._blocked, self._named, redo=self._redo)
+        rewind.run(self._events)
+        self._simplify()
+        self.taken = rewind.taken
+        self.stuck = rewind.stuck
+        """The chosen steps that stay, by path."""
+
+    @property
+    def left(self) -> dict[str, Reason]:
+        """The paths that stay as they are, and those that are in the way."""
+        return {path: steps[0][1] for path, steps in self.stuck.items()} | self._causes
+
+    def settle(self, *checks: Check) -> None:
+        """Leave out what the checks object to. Each is asked again after every change."""
+        while any(self.block(check(self)) for check in checks):
+            pass
+
+    def block(self, obstacles: Iterable[Obstacle]) -> bool:
+        """Returns whether the plan has changed."""
+        count = len(self._blocked)
+        for path, steps, reason in list(obstacles):
+            if path:
+                self._causes.setdefault(path, reason)
+            for step in steps:
+                self._blocked.setdefault(step.time, reason)
+        if len(self._blocked) > count:
+            self._rewind()
+        return len(self._blocked) > count
 
     def _simplify(self) -> None:
         """Leave alone what is as it should be already, and find all the names of the rest."""
@@ -77,38 +88,6 @@ class Plan:
         assert node.disk is not None
         return self.model.state(Node(node.disk, 1, node.disk, node.origin), like.state) or node.disk
 
-    def _obstacles(self) -> Iterator[tuple[list[Step], str]]:
-        for path, entry in list(self.model.walk()):
-            node = entry.now
-            if node is None or not (is_dirty(entry) or mode_differs(node)):
-                continue
-            steps = entry.steps + node.steps
-            if is_rewritten(node) and not _is_saved(node):
-                yield steps, UNSAVED[next((s.unsaved for s in steps if s.unsaved), "full")]
-            elif why := self._refused.get(path):
-                yield steps, why
-            elif node.disk and mode_differs(node) and not node.source and self._reaches_out(node):
-                yield steps, "it has another name outside the workspace"
-        for path, entry, node in self.losses():
-            assert node.disk is not None
-            steps = entry.steps + node.steps
-            if why := self._refused.get(path):
-                yield steps, why
-            elif node.disk.size > self._largest:
-                yield steps, "what is there now is too large to keep"
-            elif node.disk.has_content and not self._is_readable(path, node):
-                yield steps, "what is there now cannot be read, and so cannot be kept"
-            elif entry.now is None and self._may_be_needed(path):
-                yield steps, _NEEDED
-
-    def _is_readable(self, path: str, node: Node) -> bool:
-        with self.model.beneath.parent(path) as (folder, name):
-            return stat.S_ISLNK(node.state.mode) or os.access(name, os.R_OK, dir_fd=folder)
-
-    def _reaches_out(self, node: Node) -> bool:
-        assert node.disk is not None
-        return not node.state.is_folder and self.model.load_names(node) < node.disk.links
-
     def losses(self) -> list[tuple[str, Entry, Node]]:
         """The files that are to be removed or overwritten, by their paths on disk."""
         moved, found = self.moved(), []
@@ -127,30 +106,10 @@ class Plan:
         wanted = (entry.now for _, entry in self.model.walk() if entry.now is not entry.disk)
         return {node for node in wanted if node and node.disk and not is_rewritten(node)}
 
-    def _may_be_needed(self, path: str) -> bool:
-        """Whether this is an object of git's, to which a later commit or branch could refer."""
-        git, found, _ = path.partition("/objects/")
-        if not found or not (git.endswith(".git") or "/.git/" in git):
-            return False
-        if git not in self._repositories:
-            self._repositories[git] = any(map(self._is_newer, self._references(git)))
-        return self._repositories[git]
-
-    def _references(self, git: str) -> Iterator[tuple[str, State]]:
-        beneath = self.model.beneath
-        for name in beneath.names(git):
-            if name in ("refs", "logs", "worktrees", "reftable"):
-                yield from beneath.walk(f"{git}/{name}")
-            elif name in ("index", "packed-refs") or name.endswith("HEAD"):
-                state = beneath.state(f"{git}/{name}")
-                yield from [(f"{git}/{name}", state)] if state else []
-
-    def _is_newer(self, found: tuple[str, State]) -> bool:
-        path, state = found
-        if state.is_folder or state.mtime < self._since:
-            return False
-        entry = self.model.find(path, on_disk=True)
-        return not (entry and (entry.steps or (entry.disk and entry.disk.steps)))
+    def changes(self) -> list[tuple[str, Entry]]:
+        """Each entry that differs from the disk, by its path on disk and by its path to be."""
+        walks = (*self.model.walk(on_disk=True), *self.model.walk())
+        return [(path, entry) for path, entry in dict.fromkeys(walks) if differs(entry)]
 
     def actions(self) -> list[tuple[str, str]]:
         """What is to be done, as a verb and a path."""
@@ -159,10 +118,6 @@ class Plan:
             if entry.disk is not None and entry.now is None and entry.disk not in moved:
                 found.append(("remove", path))
         for path, entry in self.model.walk():
-            if entry.now is not None and (is_dirty(entry) or mode_differs(entry.now)):
+            if entry.now is not None and differs(entry):
                 found.append(("restore", path))
         return found
-
-
-def _is_saved(node: Node) -> bool:
-    return node.state.extents is not None or stat.S_ISFIFO(node.state.mode)

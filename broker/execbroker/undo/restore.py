@@ -18,14 +18,19 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ..base.linux import rename_without_replacing
-from .model import Entry, Node
-from .plan import Plan, is_dirty, is_rewritten, mode_differs
+from .holders import is_open
+from .model import Entry, Node, is_dirty, is_rewritten, mode_differs
+from .plan import Plan
 from .records import PERMISSIONS, UNSAVED, Change, Seen, State, Step, Temporary, escape
 from .recreate import make_folder, recreate
 from .store import JournalWriter
 
 PREFIX = ".execbroker-undo-"
 _OWNERS = stat.S_IRWXU
+
+
+class HalfwayError(Exception):
+    """The arguments are the path at which the undo stopped, and the reason."""
 
 
 class Restore:
@@ -38,48 +43,60 @@ class Restore:
         self._aside: set[Node] = set()
         self._opened: set[Node] = set()
         self._latest = 0
-        self.left: dict[str, str] = {}
+        self._ctimes: dict[str, int] = {}
+        """Of each file with one name that is to be lost, as it was once it had been kept."""
 
     def keep(self) -> dict[str, str]:
         """Save what is to be overwritten. Returns each path that could not be, with the reason."""
-        failed = {}
-        for path, entry, node in self._plan.losses():
+        failed, losses = {}, self._plan.losses()
+        for path, _, node in losses:
+            if self._ctime(path) != node.changed:
+                failed[path] = "it has just changed"
+        for path, entry, node in losses if not failed else ():
             assert node.disk is not None
             state = self._kept[entry] = replace(node.disk)
             if state.has_content and (why := self._journal.keep(self._beneath, path, state)):
                 failed[path] = UNSAVED[why]
+            elif node.disk.links == 1:
+                self._ctimes[path] = self._ctime(path)
         self._journal.sync()
         return failed
 
+    def _ctime(self, path: str) -> int:
+        return status.st_ctime_ns if (status := self._beneath.status(path)) else 0
+
     def run(self) -> None:
-        """Take out what is in the wrong place, deepest first, and then put the rest in."""
+        """Take out what is in the wrong place, deepest first, and then put the rest in.
+
+        It stops at the first failure, since what comes after may depend on what failed.
+        """
         on_disk, wanted = list(self._model.walk(on_disk=True)), list(self._model.walk())
         moved = self._plan.moved()
         for path, entry in on_disk:
-            with self._trying(path):
+            with _at(path):
                 self._open_up(path, entry, moved)
         for path, entry in reversed(on_disk):
-            with self._trying(path):
+            with _at(path):
                 self._take_out(path, entry, moved)
         for path, entry in wanted:
             if entry.now is not None and is_dirty(entry):
-                with self._trying(path):
+                with _at(path):
                     self._put_in(path, entry, entry.now)
         for path, entry in reversed(wanted):
-            node = entry.now
-            if node and path not in self.left and (node in self._opened or mode_differs(node)):
-                with self._trying(path):
+            if (node := entry.now) and (node in self._opened or mode_differs(node)):
+                with _at(path):
                     self._set_mode(path, node.state.mode)
-        for node in self._aside:
-            self.left[self._at[node]] = f"it was {node.origin}, and could not be put in place"
-        self._journal.sync()
 
-    @contextmanager
-    def _trying(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self.left.setdefault(path, str(error.strerror))
+    def _require_untouched(self, path: str, entry: Entry) -> None:
+        """This is the last look at a file, just before it loses its name."""
+        assert entry.disk is not None
+        if self._ctimes.get(entry.disk.origin) not in (None, self._ctime(path)):
+            raise OSError(errno.ESTALE, "it changed during the undo")
+        self._require_closed(path)
+
+    def _require_closed(self, path: str) -> None:
+        if is_open(self._beneath, path):
+            raise OSError(errno.EBUSY, "a process has just opened it for writing")
 
     def _note(self, step: Step, *after: State | None) -> None:
         """Record an operation that is about to be made, with the state of each path after it."""
@@ -147,6 +164,8 @@ class Restore:
             self._aside.add(node)
         elif is_dirty(entry) and (node.state.is_folder or not _is_file(entry.now)):
             state = self._current(path, None if node.state.is_folder else self._kept[entry])
+            if not state.is_folder:
+                self._require_untouched(path, entry)
             with self._beneath.parent(path) as (folder, name):
                 self._note_put(path, state, None)
                 (os.rmdir if state.is_folder else os.unlink)(name, dir_fd=folder)
@@ -157,7 +176,9 @@ class Restore:
 
     def _put_in(self, path: str, entry: Entry, node: Node) -> None:
         old = self._kept.get(entry) if _is_file(node) else None
-        old = old and self._current(path, old)
+        if old is not None:
+            old = self._current(path, old)
+            self._require_untouched(path, entry)
         if node in self._aside:
             self._rename(self._at[node], path, self._current(self._at[node], node.disk), old)
             self._aside.remove(node)
@@ -175,7 +196,8 @@ class Restore:
         else:
             with self._temporary(path) as (folder, name):
                 assert node.source is not None
-                recreate(folder, name, node.source, node.state, keep_time=old is None)
+                keep_time = old is None or not node.state.digest  # It is then known by its time.
+                recreate(folder, name, node.source, node.state, keep_time=keep_time)
                 state = State.of(os.lstat(name, dir_fd=folder))
                 state.digest, state.entries = node.state.digest, node.state.entries
                 self._replace(folder, name, path, state, old)
@@ -201,6 +223,7 @@ class Restore:
                 rename_without_replacing(folder, name, to, new_name)
             else:
                 self._current(target, old)
+                self._require_closed(target)
                 os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=to)
 
     @contextmanager
@@ -213,6 +236,14 @@ class Restore:
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=folder)
+
+
+@contextmanager
+def _at(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HalfwayError(path, str(error.strerror)) from None
 
 
 def _is_file(node: Node | None) -> bool:

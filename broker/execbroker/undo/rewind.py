@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import stat
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from .journal import Event, Journal
 from .model import Entry, Model, Node
-from .records import UNSAVED, Seen, State, Step, same, same_content
-
-CHANGED = "it has changed since"
-INCOMPLETE = "the record of it is incomplete"
-NO_FOLDER = "its folder is no longer there"
-NOT_EMPTY = "it holds files that are not being taken back"
+from .obstacle import CHANGED, HOLDS_NAMED, INCOMPLETE, NO_FOLDER, NOT_EMPTY, SHARED, Kind, Reason
+from .records import UNKNOWN_SIZE, UNSAVED, Seen, State, Step, same, same_content
 
 
 class _Left(Exception):
@@ -22,30 +18,58 @@ class _Left(Exception):
 
 
 class Rewind:
-    """`chosen` and `blocked` have the `id` of steps. `blocked` gives each a reason."""
+    """`chosen` and `blocked` have the times of steps. `blocked` gives each a reason.
 
-    def __init__(self, model: Model, chosen: Container[int], blocked: Mapping[int, str]) -> None:
+    `named` has the paths that stay and are no obstacle. In a `redo`, a file that is missing is no
+    obstacle either, so that moving a newer file away always brings the older one within reach.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        chosen: Container[int],
+        blocked: Mapping[int, Reason],
+        named: Iterable[str],
+        *,
+        redo: bool,
+    ) -> None:
         self._model, self._chosen, self._blocked = model, chosen, blocked
+        self._named, self._redo = set(named), redo
         self._inodes: dict[int, Node] = {}
         """What each inode of the journals stands for, at the moment that has been reached."""
-        self._differs: set[Entry] = set()
-        self.left: dict[str, str] = {}
+        self._digests: dict[tuple[int, ...], str] = {}
+        self._differs: dict[Entry, Reason] = {}
+        self.taken: list[Step] = []
+        self.stuck: dict[str, list[tuple[Step, Reason]]] = {}
 
     def run(self, events: Sequence[Event]) -> Rewind:
         for journal, event in reversed(events):
+            chosen = isinstance(event, Step) and event.time in self._chosen
             try:
                 if isinstance(event, Seen):
                     self._compare(journal, event.path, event.state)
-                elif id(event) in self._chosen:
-                    self._take_back(journal, event)
-                else:
-                    self._pass_over(journal, event)
+                    continue
+                for state in (event.before, event.replaced):
+                    if state is not None and state.digest:
+                        self._digests[state.stamp[1:]] = state.digest
+                (self._take_back if chosen else self._pass_over)(journal, event)
             except OSError as error:
-                if id(event) in self._chosen:
-                    self.left.setdefault(event.path, str(error.strerror))
+                if chosen and isinstance(event, Step):
+                    self._leave(event, Reason(str(error.strerror), Kind.PASSING))
         return self
 
+    def _leave(self, step: Step, reason: Reason) -> None:
+        self.stuck.setdefault(step.to or step.path, []).append((step, reason))
+        if reason.kind is Kind.NAMED:
+            self._named.add(step.to or step.path)
+
     def _is(self, node: Node | None, state: State | None) -> bool:
+        if same(self._model.state(node, state), state):
+            return True
+        # A large file is known by its time, which an undo renews. A later step read its content.
+        if state is None or state.digest or not (digest := self._digests.get(state.stamp[1:])):
+            return False
+        state = replace(state, digest=digest)
         return same(self._model.state(node, state), state)
 
     def _compare(self, journal: Journal, path: str, state: State | None) -> bool:
@@ -54,7 +78,7 @@ class Rewind:
             return state is None
         if not self._is(entry.now, state):
             entry.vouched = None
-            self._differs.add(entry)
+            self._differs[entry] = SHARED if state and state.size == UNKNOWN_SIZE else CHANGED
             return False
         entry.vouched = journal
         if entry.now is not None and state is not None:
@@ -68,10 +92,10 @@ class Rewind:
 
     def _take_back(self, journal: Journal, step: Step) -> None:
         try:
-            if why := self._blocked.get(id(step)):
+            if why := self._blocked.get(step.time):
                 raise _Left(why)
             if step.unsaved == "hidden":
-                raise _Left(UNSAVED[step.unsaved])
+                raise _Left(Reason(UNSAVED[step.unsaved]))
             if (entry := self._model.find(step.path)) is None:
                 raise _Left(NO_FOLDER)
             if step.to:
@@ -80,9 +104,17 @@ class Rewind:
                 self._put_back(journal, step, entry)
             else:
                 self._change_back(journal, step, entry)
+            self.taken.append(step)
         except _Left as left:
             if not self._pass_over(journal, step) and not self._is_restored(step):
-                self.left.setdefault(step.to or step.path, str(left))
+                self._leave(step, left.args[0])
+            elif step.path in self.stuck and self._is_as_before(step):
+                del self.stuck[step.path]  # The later steps are beside the point.
+
+    def _is_as_before(self, step: Step) -> bool:
+        """Whether the content is back already, with no rename in between to account for."""
+        renamed = step.to or any(later.to for later, _ in self.stuck[step.path])
+        return not renamed and step.operation != "mode"
 
     def _is_restored(self, step: Step) -> bool:
         """Whether a temporary file's rename over another has been taken back already."""
@@ -93,7 +125,7 @@ class Rewind:
 
     def _require_vouched(self, journal: Journal, entry: Entry) -> None:
         if entry.vouched is not journal:
-            raise _Left(CHANGED if entry in self._differs else INCOMPLETE)
+            raise _Left(self._differs.get(entry, INCOMPLETE))
 
     def _set(self, journal: Journal, step: Step, entry: Entry, node: Node | None) -> None:
         entry.put(node)
@@ -102,13 +134,14 @@ class Rewind:
 
     def _put_back(self, journal: Journal, step: Step, entry: Entry) -> None:
         now, before = entry.now, step.before
-        if now is not None or step.change != "delete":  # To fill an empty place loses nothing.
+        # To fill an empty place loses nothing.
+        if now is not None or not (step.change == "delete" or self._redo):
             self._require_vouched(journal, entry)
         if now is not None and now.state.is_folder:
             if before is not None and before.is_folder:  # The call failed.
                 return
-            if not self._model.is_empty(now):
-                raise _Left(NOT_EMPTY)
+            if inside := [f"{step.path}/{name}" for name in self._model.names(now)]:
+                raise _Left(HOLDS_NAMED if self._named.issuperset(inside) else NOT_EMPTY)
         self._set(journal, step, entry, self._revive(journal, step, before))
 
     def _change_back(self, journal: Journal, step: Step, entry: Entry) -> None:
@@ -136,10 +169,11 @@ class Rewind:
         assert before is not None
         if (target := self._model.find(step.to)) is None:
             raise _Left(NO_FOLDER)
-        if (
-            source.now is not None and step.operation == "rename"
-        ):  # It failed, or the name is reused.
-            raise _Left(f"{step.path} is in the way")
+        if source.now is not None and step.operation == "rename":  # It failed, or was reused.
+            raise _Left(Reason("its old name is taken"))
+        if self._redo and target.now is None and step.replaced is not None:
+            self._set(journal, step, target, self._revive(journal, step, step.replaced))
+            return
         self._require_vouched(journal, target)
         if (moved := target.now) is None:
             raise _Left(CHANGED)

@@ -42,7 +42,8 @@ class Undo(Struct, eq=False):
 def _undos(every: Sequence[Journal]) -> list[Undo]:
     found: dict[str, Undo] = {}
     for journal in every:
-        if journal.header.undoes:
+        # An undo writes its command once all is ready. Until then it has changed nothing.
+        if journal.header.undoes and journal.commands:
             name = journal.header.finishes or journal.session
             found[name] = undo = found.pop(name, Undo([]))
             undo.journals.append(journal)

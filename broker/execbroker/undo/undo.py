@@ -1,4 +1,4 @@
-"""One undo, from the choice of steps to the journal that lets it be undone in turn."""
+"""One undo, from the check of what was chosen to the journal that lets it be reversed."""
 
 from __future__ import annotations
 
@@ -12,20 +12,44 @@ from msgspec import Struct
 from ..base.text import printable
 from ..errors import BrokerError
 from . import records
-from .choice import Choice, folders_of
+from .checks import Checks
+from .choice import Choice, folders_of, revived
 from .content import Beneath
-from .model import Model
-from .plan import Plan, is_dirty, mode_differs
-from .records import UNSAVED, Command, End, Header, Temporary, escape
-from .restore import PREFIX, Restore
+from .history import History
+from .holders import Holders
+from .model import Model, differs, steps_of
+from .obstacle import RUNNING, SKIPPED, Kind, Reason
+from .plan import Obstacle, Plan
+from .records import Command, End, Header, Temporary, escape
+from .restore import PREFIX, HalfwayError, Restore
+from .span import Span
+from .stack import key_of
 from .store import JournalWriter, largest_file, store_dir
+from .together import Together
 
-Confirm = Callable[[Plan, list[str]], bool]
+_TRIES = 3
+
+
+class Options(Struct):
+    megabytes: float
+    is_protected: Callable[[str], bool]
+    cannot_ask: Reason | None
+    """Why no question can be asked, if so."""
+    confirm: Callable[[Plan, list[str]], Reason | None]
+    """It asks about all the protected paths at once, and returns why they must stay."""
+    partial: bool
+    dry_run: bool
 
 
 class Report(Struct):
     actions: list[tuple[str, str]]
-    left: dict[str, str]
+    left: dict[str, Reason]
+    refused: bool = False
+    """Whether nothing was done, because something is in the way."""
+    held: bool = False
+    """Whether the next undo comes back to what was left."""
+    name: str = ""
+    """The id of this undo."""
 
 
 @contextmanager
@@ -37,71 +61,144 @@ def only_undo() -> Iterator[None]:
         yield
 
 
-def undo(
-    choice: Choice,
-    megabytes: float,
-    is_protected: Callable[[str], bool],
-    confirm: Confirm,
-    *,
-    dry_run: bool,
-) -> Report:
-    """`confirm` is asked once, about all the protected paths that would be written."""
-    left = {each.path: UNSAVED["skipped"] for each in choice.skipped}
-    folders = folders_of(choice.family[0])
-    if any(journal.end and journal.end.cut for journal in choice.family):
-        left[folders[0]] = "the undo store filled up, and later changes were not recorded"
-    if not choice.steps:
-        return Report([], left)
-    for folder in folders:
-        if os.path.realpath(folder) != folder:
-            raise BrokerError(f"{printable(folder)} now leads elsewhere, through a link")
-    beneath = Beneath(folders)
-    if not dry_run:
-        _remove_temporaries(choice, beneath)
-    model, events, refused = Model(beneath), choice.events(), dict[str, str]()
+class Undoing:
+    def __init__(self, history: History, choice: Choice, options: Options) -> None:
+        self._history, self._choice, self._options = history, choice, options
+        self._folders = folders_of(choice.journal)
+        for folder in self._folders:
+            if os.path.realpath(folder) != folder:
+                raise BrokerError(f"{printable(folder)} now leads elsewhere, through a link")
+        self._beneath = Beneath(self._folders)
+        times = [step.time for step in (*choice.steps, *choice.others)]
+        self._since = min(times, default=2**63)
+        self._events = history.events(self._since)
+        holders = Holders(self._beneath)
+        self._checks = Checks(self._events, holders, largest_file(options.megabytes))
+        self._together = Together(Span(self._beneath, self._events), holders)
+        self._steps = self._together.widen(choice.steps, choice.others)
 
-    def make_plan() -> Plan:
-        return Plan(model, events, choice.steps, refused, largest_file(megabytes))
+    def run(self) -> Report:
+        """Raises `HalfwayError` if it fails after the first change."""
+        options = self._options
+        plan = self._plan()
+        protected = [
+            (path, steps_of(entry))
+            for path, entry in plan.model.walk()
+            if entry.now and differs(entry) and options.is_protected(path)
+        ]
+        why = options.cannot_ask
+        if protected and not (why or options.dry_run or self._is_refused(plan)):
+            why = options.confirm(plan, [path for path, _ in protected])
+        if why:
+            self._block(plan, [(path, steps, why) for path, steps in protected])
+        for _ in range(_TRIES):
+            if self._is_refused(plan):
+                return Report([], plan.left, refused=True)
+            header, actions = self._header(plan), plan.actions()
+            is_idle = not (actions or header.selected or header.passed or header.finishes)
+            report = Report(actions, plan.left, held=bool(self._held(plan)))
+            if options.dry_run or (is_idle and not (header.redoes and header.revived is None)):
+                return report
+            if not (failed := self._apply(plan, header)):
+                report.name = header.finishes or header.session
+                return report
+            self._block(plan, failed)
+        raise BrokerError("nothing was changed, as what would be overwritten cannot be kept")
 
-    plan = make_plan()
-    protected = [
-        path
-        for path, entry in model.walk()
-        if entry.now and (is_dirty(entry) or mode_differs(entry.now)) and is_protected(path)
-    ]
-    if protected and not dry_run and not confirm(plan, protected):
-        refused |= dict.fromkeys(protected, "it is protected, and restoring it was not approved")
-        plan = make_plan()
-    unfinished = bool(choice.family[-1].header.undoes and not choice.family[-1].end)
-    if dry_run or not (plan.actions() or unfinished):
-        return Report(plan.actions(), left | plan.left)
-
-    times = [step.time for step in choice.steps]
-    session, spared = os.urandom(8).hex(), [journal.path.stem for journal in choice.family]
-    header = Header(
-        records.VERSION, session, [*map(escape, folders)], choice.family[0].family, times
-    )
-    with closing(JournalWriter(folders[0], header, megabytes, spared)) as journal:
-        journal.write(Command(0, 0, f"execbroker undo ({choice.title[:400]})"))
-        while failed := (restore := Restore(plan, journal)).keep():
-            if not failed.keys() - refused.keys():
-                raise BrokerError(
-                    "nothing was changed, as what would be overwritten cannot be kept"
+    def _plan(self) -> Plan:
+        choice, history = self._choice, self._history
+        times = {step.time for step in self._steps}
+        named = dict.fromkeys(history.being_written(self._since, times), RUNNING)
+        named |= dict.fromkeys(choice.skipped, SKIPPED)
+        model = Model(self._beneath)
+        for undo in (choice.finishes, *choice.redoes):
+            if undo is not None and not undo.is_finished:
+                model.unseen.update(
+                    line.path
+                    for journal in undo.journals
+                    for line in journal.lines
+                    if isinstance(line, Temporary) and f"/{PREFIX}" in line.path
                 )
-            refused |= {
-                path: f"what is there now cannot be kept: {why}" for path, why in failed.items()
-            }
-            plan = make_plan()
-        restore.run()
-        journal.write(End())
-    done = [(verb, path) for verb, path in plan.actions() if path not in restore.left]
-    return Report(done, left | plan.left | restore.left)
+        redo = bool(choice.redoes or (choice.finishes and choice.finishes.header.redoes))
+        plan = Plan(model, self._events, self._steps, named, redo=redo)
+        self._block(plan, list(self._together.gather(plan, self._steps)))
+        return plan
 
+    def _block(self, plan: Plan, obstacles: list[Obstacle]) -> None:
+        plan.block(obstacles)
+        plan.settle(self._together.obstacles, self._checks.files, self._checks.room)
 
-def _remove_temporaries(choice: Choice, beneath: Beneath) -> None:
-    """An undo that was killed may have left one."""
-    for journal in choice.family:
-        for line in journal.lines if journal.header.undoes and not journal.end else ():
-            if isinstance(line, Temporary) and f"/{PREFIX}" in line.path:
-                with suppress(OSError), beneath.parent(line.path) as (folder, name):
+    def _is_refused(self, plan: Plan) -> bool:
+        obstacles = any(why.kind is not Kind.NAMED for why in plan.left.values())
+        return not self._options.partial and (obstacles or bool(self._choice.gaps))
+
+    def _held(self, plan: Plan) -> set[int]:
+        """The times of the steps that the next undo is to try again.
+
+        A partial undo that can do nothing more lets go of them, unless they wait for a question.
+        """
+        kinds = {Kind.UNASKED, Kind.PASSING} if plan.actions() else {Kind.UNASKED}
+        stuck = (pair for pairs in plan.stuck.values() for pair in pairs)
+        return {step.time for step, why in stuck if why.kind in kinds}
+
+    def _header(self, plan: Plan) -> Header:
+        choice, held = self._choice, self._held(plan)
+        done = plan.taken if plan.stuck else self._steps
+        header = Header(
+            records.VERSION,
+            os.urandom(8).hex(),
+            [*map(escape, self._folders)],
+            undoes=choice.journal.family,
+            selected=[step.time for step in done],
+            request=choice.request,
+            passed=[key_of(w) for w in choice.works if held.isdisjoint(x.time for x in w.steps)],
+            redoes=[undo.name for undo in choice.redoes],
+        )
+        in_the_way = any(why.kind is not Kind.NAMED for why in plan.left.values())
+        if choice.redoes and (in_the_way or len(self._steps) < len(choice.steps + choice.others)):
+            header.revived = revived(self._history, choice.redoes, done)
+        if (undo := choice.finishes) is not None:
+            old, own = undo.header, {step.time for step in undo.steps}
+            header.selected = [time for time in header.selected if time not in own]
+            header.finishes, header.passed = undo.name, [] if held else old.passed
+            header.redoes, header.revived = old.redoes, old.revived
+        return header
+
+    def _apply(self, plan: Plan, header: Header) -> list[Obstacle]:
+        """Returns the files that could not be kept. If there are any, nothing has changed."""
+        spared = [journal.path.stem for journal in self._history.since(self._since)]
+        title = self._choice.title[:400]
+        try:
+            journal = JournalWriter(self._folders[0], header, self._options.megabytes, spared)
+        except OSError as error:
+            raise _unrecordable(error) from None
+        with closing(journal):
+            restore = Restore(plan, journal)
+            try:
+                if failed := restore.keep():
+                    text = "what is there now cannot be kept: {}".format
+                    return [
+                        (path, steps_of(entry), Reason(text(failed[path]), Kind.PASSING))
+                        for path, entry, _ in plan.losses()
+                        if path in failed
+                    ]
+                verb = "undo --redo" if header.request.startswith("undo --redo") else "undo"
+                journal.write(Command(0, 0, f"execbroker {verb} ({title})"))
+            except OSError as error:
+                raise _unrecordable(error) from None
+            for path in plan.model.unseen:
+                with suppress(OSError), self._beneath.parent(path) as (folder, name):
                     os.unlink(name, dir_fd=folder)
+            restore.run()
+            try:
+                journal.sync()
+                journal.write(End())
+            except OSError as error:
+                raise HalfwayError(str(store_dir()), str(error.strerror)) from None
+        return []
+
+
+def _unrecordable(error: OSError) -> BrokerError:
+    return BrokerError(
+        f"nothing was changed, as the undo store cannot be written: {error.strerror}"
+    )

@@ -1,0 +1,90 @@
+"""What `execbroker undo` prints, and its status."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from ..base.text import printable, quote
+from ..undo.choice import Choice, Request, folders_of
+from ..undo.history import History
+from ..undo.obstacle import Kind, Reason
+from ..undo.undo import Report
+from .audit import logs as audit_logs
+
+_MOST_OF_A_KIND = 5
+_MOST_KINDS = 6
+
+
+def shown(path: str, root: str) -> str:
+    return quote("." if path == root else path.removeprefix(f"{root}/"))
+
+
+def _brief(left: Mapping[str, Reason], root: str) -> Iterator[str]:
+    """A few paths for each reason, with the causes before what follows from them."""
+    paths: dict[Reason, list[str]] = {}
+    for path, why in sorted(left.items()):
+        paths.setdefault(why, []).append(shown(path, root))
+    reasons = sorted(paths, key=lambda why: (why.kind is Kind.NAMED, why.follows))
+    for why in reasons[:_MOST_KINDS]:
+        most = 1 if why.follows else _MOST_OF_A_KIND
+        yield from (f"{path}: {why.text}" for path in paths[why][:most])
+        if more := len(paths[why][most:]):
+            yield f"{more:,} more for that reason"
+    if more := sum(len(paths[why]) for why in reasons[_MOST_KINDS:]):
+        yield f"{more:,} more for other reasons"
+
+
+def _advice(obstacles: Mapping[str, Reason], chosen: Choice, request: Request) -> Iterator[str]:
+    kinds = Counter(why.kind for why in obstacles.values())
+    again = f"`execbroker {request} --partial`"
+    if not chosen.steps:
+        yield f"{again} goes past it, and the undo after that takes back the command before"
+        return
+    if kinds[Kind.UNASKED]:
+        yield "run it on a terminal to be asked about the protected files"
+    if kinds[Kind.PASSING]:
+        yield "stop the process or mend what is named, and run it again"
+    if kinds[Kind.LASTING] and request.redo:
+        yield "move a changed file away, and the redo puts the older one in its place"
+    yield f"{again} does what it safely can, and leaves the rest"
+
+
+def tell(
+    report: Report, chosen: Choice, request: Request, history: History, *, dry_run: bool
+) -> int:
+    """Returns the status."""
+    root, title = folders_of(chosen.journal)[0], printable(chosen.title)
+    obstacles = {path: why for path, why in report.left.items() if why.kind is not Kind.NAMED}
+    gaps = chosen.gaps[:_MOST_OF_A_KIND]
+    if more := len(chosen.gaps) - len(gaps):
+        gaps.append(f"{more:,} more commands were not recorded")
+    if report.refused:
+        verb = "redo" if request.redo else "take back"
+        lines = [f"nothing was changed, as undo cannot {verb} all of: {title}"]
+        lines += (f"  {line}" for line in (*gaps, *_brief(obstacles or report.left, root)))
+        for line in (*lines, *_advice(obstacles, chosen, request)):
+            audit_logs.warn(line)
+        return 1
+    if not chosen.steps and chosen.gaps:
+        audit_logs.print_lines([f"{'Would go' if dry_run else 'Went'} past: {title}"])
+        return 0
+    done, planned = ("Redid", "Would redo") if request.redo else ("Took back", "Would take back")
+    verb = "Nothing to do for" if not report.actions else planned if dry_run else done
+    lines = [f"{verb}: {title}"]
+    lines += (f"  {action:<7}  {shown(path, root)}" for action, path in report.actions)
+    if report.actions and report.name and not request.redo:
+        lines.append(f"To reverse this: execbroker undo --redo --session {report.name}")
+    audit_logs.print_lines(lines)
+    running = [
+        work for work in history.running() if work not in chosen.works and any(work.changed())
+    ]
+    notes = [*gaps, *(f"left {line}" for line in _brief(report.left, root))]
+    if not request.to and not request.redo:
+        notes += (f"still running: {printable(work.text)}" for work in running[:_MOST_OF_A_KIND])
+    if obstacles and chosen.works:
+        goes = "tries again what was left" if report.held else "goes past what was left"
+        notes.append(f"the next undo {goes}")
+    for line in notes:
+        audit_logs.warn(line)
+    return 1 if obstacles or gaps else 0
