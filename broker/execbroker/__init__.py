@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         ExecEvent as ExecEvent,
         ExitEvent as ExitEvent,
         FileEvent as FileEvent,
+        TurnEvent as TurnEvent,
     )
     from .executor import CommandExecutor as CommandExecutor
     from .model import (
@@ -91,7 +92,7 @@ _HOMES = {
         "SandboxError",
         "SettingsError",
     ),
-    ".events": ("ConnectEvent", "Event", "ExecEvent", "ExitEvent", "FileEvent"),
+    ".events": ("ConnectEvent", "Event", "ExecEvent", "ExitEvent", "FileEvent", "TurnEvent"),
     ".executor": ("CommandExecutor",),
     ".model": (
         "Action",

@@ -87,6 +87,14 @@ class BlockingSession:
         """As `EscalationSession.reload_rules`."""
         return self._block_on(self._session.reload_rules)
 
+    def begin_turn(self, label: str = "", *, ids: Mapping[str, str] | None = None) -> int:
+        """As `EscalationSession.begin_turn`."""
+
+        async def begin() -> int:
+            return self._session.begin_turn(label, ids=ids)
+
+        return self._block_on(begin)
+
     def open_shell(self, *, passthrough: Iterable[str] = ()) -> DropInShell:
         """As `EscalationSession.open_shell`."""
         return self._block_on(partial(self._session.open_shell, passthrough=passthrough))

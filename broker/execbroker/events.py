@@ -77,11 +77,20 @@ class FileEvent(Event):
     refused: bool = False
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TurnEvent(Event):
+    """The start of what an agent does for one prompt."""
+
+    turn: int
+    ids: Mapping[str, str] = field(hash=False)
+
+
 _KINDS: dict[str, type[Event]] = {
     "exec": ExecEvent,
     "exit": ExitEvent,
     "connect": ConnectEvent,
     "file": FileEvent,
+    "turn": TurnEvent,
 }
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from .base.application_call import ApplicationCall
+from .errors import BrokerError
 from .model import Stream
 from .process import SandboxProcess
 from .result import ExecResult
@@ -75,6 +76,19 @@ class EscalationSession:
         """
         self._owner.workers.require_open()
         return await self._owner.reloader.on_request(ApplicationCall(self._owner.setup.carry))
+
+    def begin_turn(self, label: str = "", *, ids: Mapping[str, str] | None = None) -> int:
+        """Say that the commands from now on are for a new prompt. Returns the turn's number.
+
+        The first line of `label` is kept only in the undo store. `ids` go into the log.
+        """
+        self._owner.workers.require_open()
+        ids = {} if ids is None else ids
+        if not isinstance(ids, Mapping) or not all(
+            isinstance(text, str) for text in (label, *ids, *ids.values())
+        ):
+            raise BrokerError("a turn's label must be text, and its ids must map text to text")
+        return self._owner.changes.begin_turn(label, ids)
 
     # For a caller that spawns the patched shell for itself.
 

@@ -67,6 +67,18 @@ class Copy:
             atomic.write(self.path, data, drafts=beside)
             self._base = self._outside = data
 
+    def extend(self, more: documents.Document) -> None:
+        """Add settings for the agent alone, unless they could reach the user's file."""
+        keys = (key for key, _ in documents.leaves(more))
+        if self.file.login or any(documents.is_among(key, self.file.save) for key in keys):
+            return
+        with suppress(ValueError):  # The agent will have its own word for a file that is broken.
+            document = documents.parse(self.path, self._base or b"")
+            documents.extend(document, more)
+            outside = self._outside
+            self._give(json.dumps(document, indent=2).encode())
+            self._outside = outside
+
     def keep_up(self) -> None:
         """Pass a refreshed login on in either direction, as the old token may no longer work.
 

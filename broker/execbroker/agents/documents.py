@@ -85,6 +85,18 @@ def apply(document: Document, changed: Mapping[Key, Any]) -> None:
             table[key[-1]] = value
 
 
+def extend(document: Document, more: Document) -> None:
+    """Add to its tables and lists. Any other value that it has stays."""
+    for name, value in more.items():
+        own = document.setdefault(name, value)
+        if own is value:
+            continue
+        if isinstance(own, dict) and isinstance(value, dict):
+            extend(own, value)
+        elif isinstance(own, list) and isinstance(value, list):
+            own += value
+
+
 def _remove(table: Document, key: Key) -> None:
     """A table that this empties goes too."""
     if len(key) == 1:

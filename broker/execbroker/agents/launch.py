@@ -31,6 +31,7 @@ from ..setup import AgentSetup, Setup
 from . import entry, profile
 from .access import grant_for
 from .state import State
+from .turns import TurnHook
 
 _SYNC_SECONDS = 0.5
 
@@ -42,7 +43,8 @@ class Agent:
         self._name = name
         self._profile, self._files = profile.load(name)
         program = entry.find(name, self._profile, self._files[-1])
-        self.argv = (program, *self._profile.args, *arguments)
+        self._hook = TurnHook(self._profile.turns, arguments)
+        self.argv = (program, *self._profile.args, *self._hook.args, *arguments)
         self.log: Path | None = None
         """The session's log, once the agent has started."""
         self._store: Scratch | None = None
@@ -59,6 +61,7 @@ class Agent:
             raise BrokerError(f"the profile of {self._name} is refused, since {TIGHTEN}")
         self._store = Scratch(sweep=False)
         self._state = State(self._name, self._profile, setup, self._store.path)
+        self._hook.install(self._state)
         self._grant = grant_for(self._profile, self._state, setup.notify)
         setup.policy.require_grantable(self._grant, f"the profile of {self._name}")
         agent = AgentSetup(
@@ -97,8 +100,10 @@ class Agent:
             )
             env = owner.variables.granted(self._grant, place) | {"PWD": cwd}
             env |= {name: profile.expand(text) for name, text in self._profile.env.items()}
+            env |= self._hook.variables(env)
             tree = launch.sandbox_tree(owner, env, setup.notify, app_call, place)
             tree.refusals.tell = None  # The agent has the screen.
+            tree.intercept = partial(self._hook.intercept, owner.changes)
             root = tree.root = await owner.requests.admit(request, verdict, tree)
             if root.route.where is None:
                 reason = printable(root.route.verdict.reason) or "the policy does not allow it"

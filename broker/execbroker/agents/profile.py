@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import tomllib
@@ -56,6 +57,19 @@ class Folder(_Table, frozen=True):
     files: dict[_Name, File] = {}
 
 
+class Turns(_Table, frozen=True):
+    """How the agent is made to run a hook at each prompt, and what the hook's input holds."""
+
+    args: tuple[_Text, ...] = ()
+    env: dict[_Variable, _Text | dict[str, Any]] = {}
+    files: dict[_Text, str | dict[str, Any]] = {}
+    digest: str = ""
+    unless: tuple[str, ...] = ()
+    prompt: str = "prompt"
+    ids: tuple[str, ...] = ()
+    skip: dict[str, str] = {}
+
+
 class AgentProfile(_Table, frozen=True):
     """docs/reference/agent-profiles.md describes the fields."""
 
@@ -70,6 +84,7 @@ class AgentProfile(_Table, frozen=True):
     endpoints: tuple[_Variable, ...] = ()
     secrets: tuple[_Variable, ...] = ()
     folder: tuple[Folder, ...] = ()
+    turns: Turns = msgspec.field(default_factory=Turns)
 
 
 def user_folder() -> Path:
@@ -107,6 +122,10 @@ def _check(profile: AgentProfile) -> None:
         canonical_entry(host)
     for host in profile.never_ask:
         canonical(host)
+    try:
+        json.dumps([profile.turns.env, profile.turns.files])
+    except TypeError:
+        raise ValueError("turns holds a date or a time, which JSON does not have") from None
     for folder in profile.folder:
         for path in (folder.path, *(file.source for file in folder.files.values() if file.source)):
             if not os.path.isabs(expand(path)):

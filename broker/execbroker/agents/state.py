@@ -26,6 +26,7 @@ from ..sandbox.patterns import matching
 from ..sandbox.profile import Profile
 from ..setup import Setup
 from .copies import Copy
+from .documents import Document
 from .profile import AgentProfile, Folder, expand
 
 _DATABASES = "execbroker"
@@ -52,6 +53,7 @@ class State:
         """`store` is a folder that lasts for the session, and that no sandbox sees."""
         self._folders: list[tuple[Folder, str, str]] = []
         self._links: set[str] = set()
+        self._added: set[str] = set()
         self.copies: list[Copy] = []
         self.written: list[str] = []
         """The user's own files and folders that the agent may write."""
@@ -128,6 +130,28 @@ class State:
             elif os.path.isdir(path) or os.path.isfile(path):
                 self.own[path] = Bind(path, writable=False)
 
+    def _stand_in(self, path: str) -> str | None:
+        """Where the agent's file of this name is kept, if it is directly in one of its folders."""
+        above, name = os.path.split(path)
+        for _, real, stand_in in self._folders:
+            if real == os.path.realpath(above) and f"{real}/{name}" not in self.own:
+                return f"{stand_in}/{name}"
+        return None
+
+    def add_settings(self, path: str, more: Document) -> None:
+        """Add to the agent's copy of a JSON file, if it has one."""
+        for copy in self.copies:
+            if copy.path == self._stand_in(path) and path.endswith((".json", ".jsonc")):
+                copy.extend(more)
+
+    def add_file(self, path: str, text: str) -> None:
+        """Give the agent a file of its own, if that name is free."""
+        kept = self._stand_in(path)
+        if kept and not os.path.lexists(kept) and all(kept != copy.path for copy in self.copies):
+            with open(kept, "x", encoding="utf-8") as file:
+                file.write(text)
+            self._added.add(kept)
+
     def finish(self) -> list[str]:
         """Save what the profile lets the agent change. Returns the notices about the rest."""
         notices = [notice for copy in self.copies if (notice := copy.finish())]
@@ -147,6 +171,7 @@ class State:
         path = f"{real}/{entry.name}"
         return (
             path in self.own
+            or entry.path in self._added
             or (path in self._links and entry.is_symlink())
             or entry.name in folder.files
             or _matches(entry.name, (*folder.fresh, *folder.quiet))

@@ -1,18 +1,23 @@
-"""List what a session changed in the workspace, by command."""
+"""Review what a session changed in the workspace."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
-from ..base.text import printable, quote
-from ..sandbox import find_workspace
+from ..errors import BrokerError
+from ..sandbox import Workspace, default_profile, find_workspace
+from ..settings import Settings
 from ..undo import choice
 from ..undo.content import Beneath
-from ..undo.diff import Contents, difference
+from ..undo.diff import Contents
+from ..undo.folding import Folding
 from ..undo.journal import Journal, journals
-from ..undo.records import PERMISSIONS, UNSAVED
-from ..undo.summary import Outcome, works
+from ..undo.review import Review
+from ..undo.review import shown as shown
+from ..undo.stack import Stack
+from ..undo.summary import NO_TURNS, Work, net_result, works
 from . import options
 from .audit import logs as audit_logs
 
@@ -26,7 +31,11 @@ def add_choice(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_choice(parser)
+    extent = parser.add_mutually_exclusive_group().add_argument
+    extent("--turn", action="store_true", help="only what the agent did for the last prompt")
+    extent("--all", action="store_true", help="the whole session, with nothing folded")
     parser.add_argument("--diff", action="store_true", help="show how each file changed")
+    parser.set_defaults(config=None)
 
 
 def candidates(args: argparse.Namespace) -> list[Journal]:
@@ -36,59 +45,69 @@ def candidates(args: argparse.Namespace) -> list[Journal]:
     return journals(find_workspace(args.workspace).root)
 
 
-def shown(path: str, root: str) -> str:
-    return quote("." if path == root else path.removeprefix(f"{root}/"))
-
-
 def main(args: argparse.Namespace) -> int:
-    family = candidates(args)
-    if not args.session:
-        if (last := choice.last_work(family)) is None:
-            audit_logs.warn("no change to this workspace is on record")
-            return 0
-        family = choice.family_of(last.journal, family)
-    audit_logs.print_lines(_lines(family, args.diff))
+    every = candidates(args)
+    if not (sessions := _sessions(every)):
+        audit_logs.warn("no change to this workspace is on record")
+        return 0
+    stack = Stack(every)
+    if args.turn:
+        sessions = [(journal, _last_turn(found, stack)) for journal, found in sessions]
+        if not (sessions := [each for each in sessions if each[1]]):
+            raise BrokerError(NO_TURNS)
+    audit_logs.print_lines(_lines(sessions, every, stack, args))
     return 0
 
 
-def _lines(family: Sequence[Journal], diff: bool) -> Iterator[str]:
-    folders = choice.folders_of(family[0])
-    root, contents = folders[0], Contents(family, Beneath(folders))
-    yield f"Session {family[0].family} in {quote(root)}"
-    for work in works(family):
-        outcomes, program = list(work.changed()), work.seq
-        if outcomes or work.skipped:
-            yield ""
-            yield f"{work.seq or '':>6}  {printable(work.text)}"
-        for outcome in outcomes:
-            step = outcome.step
-            if step.exec != program:
-                program = step.exec
-                yield f"{program or '':>6}    {printable(work.journal.texts.get(program, ''))}"
-            yield f"{step.seq or '':>6}      {_describe(outcome, root)}"
-            states = (outcome.before, outcome.after)
-            has_text = any(state and state.has_content for state in states)
-            if diff and has_text and outcome.change not in ("rename", "mode"):
-                old, new = (contents.get(outcome.path, state) for state in states)
-                known = outcome.known or outcome.change == "delete"
-                yield from difference(shown(outcome.path, root), old, new if known else None)
-        for each in work.skipped:
-            what = f"{each.count:,} changes in {shown(each.path, root)}/"
-            yield f"{each.seq:>6}      {what}  (cannot be undone: {UNSAVED['skipped']})"
-    if any(journal.end and journal.end.cut for journal in family):
-        yield "\nThe undo store filled up. Later changes are only in the log, and cannot be undone."
+def _sessions(every: Sequence[Journal]) -> list[tuple[Journal, list[Work]]]:
+    """The last session that changed anything and all that are live, the latest first."""
+    found: list[tuple[Journal, list[Work]]] = []
+    latest = 0
+    for written, journal in sorted(_written(every), key=lambda pair: pair[0], reverse=True):
+        if journal.is_live or written + 10**9 >= latest:
+            own = [x for x in works([journal]) if x.unrecorded or x.skipped or any(x.changed())]
+            if own:
+                latest = max(latest, own[-1].time)
+                found.append((journal, own))
+    found.sort(key=lambda pair: pair[1][-1].time, reverse=True)
+    return found[:1] + [pair for pair in found[1:] if pair[0].is_live]
 
 
-def _describe(outcome: Outcome, root: str) -> str:
-    before, after = outcome.before, outcome.after
-    state = after or before
-    text = shown(outcome.path, root) + ("/" if state and state.is_folder else "")
-    if outcome.moved_from:
-        text = f"{shown(outcome.moved_from, root)} -> {text}"
-    if before and after and before.mode != after.mode and not outcome.moved_from:
-        text += f"  ({before.mode & PERMISSIONS:o} -> {after.mode & PERMISSIONS:o})"
-    if outcome.unsaved:
-        text += f"  (cannot be undone: {UNSAVED.get(outcome.unsaved, 'it was not saved')})"
-    elif not outcome.known and outcome.change != "delete":
-        text += "  (cannot be undone: its result is not on record)"
-    return f"{outcome.change:<6}  {text}"
+def _written(every: Sequence[Journal]) -> Iterator[tuple[int, Journal]]:
+    for journal in every:
+        with suppress(FileNotFoundError):  # It has just made room for another.
+            if not journal.header.undoes:
+                yield journal.path.stat().st_mtime_ns, journal
+
+
+def _last_turn(found: list[Work], stack: Stack) -> list[Work]:
+    """The last that is not taken back, which is the one that `undo --turn` would take."""
+    standing = [work for work in found if work.turn and not stack.is_taken_back(work)]
+    last = max(work.turn for work in standing or found)
+    return [work for work in found if last and work.turn == last]
+
+
+def _lines(
+    sessions: Sequence[tuple[Journal, list[Work]]],
+    every: Sequence[Journal],
+    stack: Stack,
+    args: argparse.Namespace,
+) -> Iterator[str]:
+    settings = options.load_settings(args).for_surface("cli")
+    for number, (journal, found) in enumerate(sessions):
+        folders = choice.folders_of(journal)
+        beneath = Beneath(folders)
+        contents = Contents(choice.family_of(journal, every), beneath)
+        net = net_result(journal).outcomes
+        folding = Folding(beneath, contents, net, protected(folders, settings))
+        review = Review(journal, stack, contents, folding, whole=args.all)
+        yield from [""] * bool(number)
+        yield from review.lines(sorted(found, key=lambda x: (x.turn, x.started)), diff=args.diff)
+
+
+def protected(folders: Sequence[str], settings: Settings) -> Callable[[str], bool]:
+    workspace = Workspace(folders[0], folders[1] if folders[1:] else None)
+    profile = default_profile(
+        workspace, tmpdir=folders[0], protect=settings.files, paths=settings.paths
+    )
+    return lambda path: profile.paths.lookup(path).protected_by is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from msgspec import Struct, field
 
@@ -47,6 +47,9 @@ class Tree(Struct, kw_only=True):
     """The `moved` of each tree that this one was moved out of."""
     on_exec: Callable[[Ruling], None] | None = None
     """Is told of each exec before its verdict takes effect."""
+    intercept: Callable[[ExecRequest], Callable[..., Awaitable[None]] | None] | None = None
+    """Picks out the execs that are only messages for the broker, and says what serves their
+    wrapper. No program runs for those, so they are not judged."""
 
     @property
     def under(self) -> Ruling | None:

@@ -103,6 +103,9 @@ class RequestPath:
         This shortcut takes the same steps as `handle`. It spares most execs a task, which would
         cost more than all the rest of their time in Python.
         """
+        if tree.intercept is not None and (serve := tree.intercept(request)):
+            asker.divert(Ruling(request, refused("it is a message").route, None, 0), serve)
+            return
         first, tree.first = tree.first, None
         planned = None
         try:

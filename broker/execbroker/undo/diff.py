@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from .journal import Journal
 from .records import State, Step
 
 LARGEST = 1 << 20
+_MOST_PAIRS = 25_000_000  # Matching lines in order can take as many steps as there are pairs.
 
 
 class Contents:
@@ -28,14 +30,14 @@ class Contents:
             if state is not None and state.extents is not None
         }
 
-    def get(self, path: str, state: State | None) -> bytes | None:
+    def get(self, path: str, state: State | None, largest: int = LARGEST) -> bytes | None:
         if state is None or not state.has_content:
             return b""
         with suppress(OSError):
-            if state.size <= LARGEST and (found := self._saved.get(state.digest)):
+            if state.size <= largest and (found := self._saved.get(state.digest)):
                 return b"".join(found[0].read(found[1]))
             now = self._beneath.state(path)
-            if now is not None and now.has_content and now.size == state.size <= LARGEST:
+            if now is not None and now.has_content and now.size == state.size <= largest:
                 blocks = list(self._beneath.read(path, now))
                 identify(path, now, blocks)
                 if now.digest == state.digest or (not state.digest and now.stamp == state.stamp):
@@ -43,13 +45,27 @@ class Contents:
         return None
 
 
-def difference(name: str, old: bytes | None, new: bytes | None) -> Iterator[str]:
+def count_lines(old: bytes, new: bytes) -> tuple[int, int]:
+    """How many lines were added and removed. In a long rewrite, a line that moved is neither."""
+    before, after = _lines(old), _lines(new)
+    if len(before) * len(after) > _MOST_PAIRS:
+        same = (Counter(before) & Counter(after)).total()
+    else:
+        blocks = difflib.SequenceMatcher(None, before, after).get_matching_blocks()
+        same = sum(block.size for block in blocks)
+    return len(after) - same, len(before) - same
+
+
+def difference(
+    name: str, old: bytes | None, new: bytes | None, old_name: str = ""
+) -> Iterator[str]:
     if old is None or new is None:
         yield "(no diff: a version is too large, was not saved or has changed since)"
     elif b"\0" in old or b"\0" in new:
         yield f"(binary: {len(old)} bytes, then {len(new)})"
     else:
-        for line in difflib.unified_diff(_lines(old), _lines(new), f"a/{name}", f"b/{name}"):
+        names = f"a/{old_name or name}", f"b/{name}"
+        for line in difflib.unified_diff(_lines(old), _lines(new), *names):
             yield "\t".join(map(printable, line.removesuffix("\n").split("\t")))
             if not line.endswith("\n"):
                 yield "\\ No newline at end of file"

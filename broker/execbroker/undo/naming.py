@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+
 from ..audit.masking import mask_arguments
 from ..base.agent_scripts import shown
+from ..base.text import quote
 from ..decision.routing import Ruling
 from .origin import LiveCommand, Origin
 from .records import Command, Ended, Line, Program, Turn
@@ -21,6 +24,10 @@ def _text(ruling: Ruling | None) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
 
 
+def _edit(agent: Ruling) -> str:
+    return f"an edit by {quote(os.path.basename(agent.request.path))}"
+
+
 def command_lines(live: LiveCommand, ruling: Ruling | None = None) -> list[Line]:
     """`ruling` is the command's first exec, if its tree does not say."""
     lines: list[Line] = []
@@ -28,7 +35,7 @@ def command_lines(live: LiveCommand, ruling: Ruling | None = None) -> list[Line]
         turn.written = True
         lines.append(Turn(turn.number, turn.time, turn.label))
     root = ruling or live.tree.root or live.tree.leader
-    text = f"an edit by {_text(root)}" if root and root.relaunch else _text(root)
+    text = _edit(root) if root and root.relaunch else _text(root)
     number = turn.number if turn else 0
     lines.append(Command(live.number, seq_of(root), text, live.started, number, live.unrecorded))
     if live.ended:
@@ -48,5 +55,6 @@ class Naming:
             if len(self._named) > _MOST_NAMED:
                 self._named.clear()
             self._named.add(seq)
-            lines.append(Program(seq, _text(ruling)))
+            agent = origin.tree.root if origin.is_agent else None
+            lines.append(Program(seq, _edit(agent) if agent else _text(ruling)))
         return lines

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..audit.masking import mask_text
 from ..base.ending import Ending
+from ..base.text import printable
 from ..decision.recorder import Recorder
 from ..decision.routing import Ruling
 from ..filestops.change import FileChange
@@ -20,12 +23,20 @@ from .origin import Counter, LiveCommand, Origin
 if TYPE_CHECKING:
     from .capture import Capture
 
+_LONGEST = 200
+
+
+def _bounded(text: str) -> str:
+    """It is masked before it is cut, since half a secret would not be recognized."""
+    text = printable(mask_text(text[: 64 * _LONGEST]))
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
+
 
 class Changes:
     """One for each session. It is a `Listener`, for the changes that the broker holds anyway."""
 
     def __init__(self, setup: Setup, session: str, places: Places, recorder: Recorder) -> None:
-        self._setup = setup
+        self._setup, self._recorder = setup, recorder
         self._parts = setup, session, places, recorder
         self._origins: dict[int, Origin] = {}
         self._counter = Counter()
@@ -45,6 +56,13 @@ class Changes:
 
             self._capture = Capture(*self._parts)
         return self._capture
+
+    def begin_turn(self, prompt: str, ids: Mapping[str, str]) -> int:
+        """The prompt stays out of the log. The journal gets a line of it, if the turn needs one."""
+        first = prompt.lstrip().partition("\n")[0].rstrip()
+        number = self._counter.begin_turn(_bounded(first) if self.watched else "")
+        self._recorder.note("turn", turn=number, ids={k: _bounded(v) for k, v in ids.items()})
+        return number
 
     def job_began(self, tree: Tree, traced: bool) -> Handlers:
         # A tree's `moved` set is all that the trees below it know of it.

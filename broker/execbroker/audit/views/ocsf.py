@@ -37,6 +37,12 @@ _NETWORK: Event = {
     "class_name": "Network Activity",
 }
 _FILE: Event = {**_PROCESS, "class_uid": 1001, "class_name": "File System Activity"}
+_BASE: Event = {
+    "category_uid": 0,
+    "category_name": "Uncategorized",
+    "class_uid": 0,
+    "class_name": "Base Event",
+}
 _CHANGES = {
     "create": (1, "Create"),
     "modify": (3, "Update"),
@@ -112,8 +118,12 @@ class _File(_Record, kw_only=True):
     exec: int | None = None
 
 
+class _Turn(_Record, kw_only=True):
+    turn: int
+
+
 def events(records: Iterable[Record], warn: Callable[[str], None]) -> Iterator[Event]:
-    """An event for each exec, exit, connect, disconnect and changed file.
+    """An event for each exec, exit, connect, disconnect, changed file and turn.
 
     `warn` is called for each missing or malformed record.
     """
@@ -267,6 +277,14 @@ class _Session:
             event["actor"]["process"] = self._recall(it, it.exec)
         return event
 
+    def turn(self, record: Record) -> Event:
+        it = msgspec.convert(record, _Turn)
+        event = self._event(record, it, _BASE, 99, "Turn", _ROUTINE)
+        for name in ("action_id", "action", "actor", "device"):  # This class has none of them.
+            del event[name]
+        event["metadata"]["profiles"] = []
+        return event | {"message": f"turn {it.turn}"}
+
     def _recall(self, it: _Record, seq: int) -> Event:
         uid = _uid(it, seq)
         if uid not in self._processes:
@@ -315,6 +333,7 @@ _CONVERTERS: dict[str, Callable[[_Session, Record], Event]] = {
     "connect": _Session.connect,
     "disconnect": _Session.disconnect,
     "file": _Session.change,
+    "turn": _Session.turn,
 }
 
 

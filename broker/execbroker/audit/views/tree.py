@@ -35,7 +35,7 @@ def lines(records: Iterable[Record], wanted: Filter, layout: Layout) -> Iterator
     matcher, title = Matcher(wanted), ""
     for record in records:
         event, matches = record["event"], matcher.matches(record)
-        if event == "exec" or (event in EFFECTS and matches):
+        if event == "exec" or (event in (*EFFECTS, "turn") and matches):
             parent = by_seq.get(link(record, "parent" if event == "exec" else "exec"))
             head = f"{record['seq']:5} {layout.verdict_columns(record)}"
             nodes.append(_Node(head, Row.of(record), parent))

@@ -1,5 +1,6 @@
 """How to set each real agent up for the scripted model, and what its tools are called."""
 
+import hashlib
 import json
 import os
 import shlex
@@ -32,6 +33,8 @@ class Driver:
     use_snapshot = "from_my_rc"
     settings = login = history = ""
     """Paths under the home folder. The last is a glob for the files that hold conversations."""
+    ready, quit = "", "/quit"
+    """What its full-screen interface shows when it takes a prompt, and what ends it."""
 
     def __init__(self, home, workspace):
         require((INSTALLED / self.name).exists(), "`make interop-agents` installs the agents")
@@ -64,6 +67,10 @@ class Driver:
         command, *args = self.witness("mcp", "mcp")
         return {"command": command, "args": args}
 
+    def interactive(self):
+        """The arguments with which its full-screen interface asks nothing."""
+        return []
+
     def check_aids(self):
         """Check the shell snapshot or the undo, after `use_snapshot` and a write to made.txt."""
         raise NotImplementedError
@@ -90,6 +97,7 @@ class Driver:
 
 class Claude(Driver):
     name = "claude"
+    ready, quit = "accept edits", "/exit"
     settings, login = ".claude/settings.json", ".claude/.credentials.json"
     history = ".claude/projects/*/*.jsonl"
     mcp = Call("mcp__witness__testify", {})
@@ -140,6 +148,7 @@ class Claude(Driver):
 
 class Codex(Driver):
     name = "codex"
+    ready = "gpt-5.5 "
     use_snapshot = "cat ~/.codex/shell_snapshots/*.sh >snapshot"
     settings, login = ".codex/config.toml", ".codex/auth.json"
     history = ".codex/sessions/**/*.jsonl"
@@ -173,6 +182,17 @@ class Codex(Driver):
         write(self.home / ".codex/hooks.json", {"hooks": {"SessionStart": self.hooks()}})
         write(self.home / self.login, {"OPENAI_API_KEY": LOGIN})
 
+    def interactive(self):
+        """The user has trusted their own hook, and nothing waives the check for ours."""
+        (group,) = self.hooks()
+        hook = group["hooks"][0] | {"async": False, "timeout": 600}
+        identity = {"event_name": "session_start", "hooks": [hook]}
+        text = json.dumps(identity, sort_keys=True, separators=(",", ":"))
+        with (self.home / self.settings).open("a") as file:
+            file.write(f'[hooks.state."{self.home}/.codex/hooks.json:session_start:0:0"]\n')
+            file.write(f'trusted_hash = "sha256:{hashlib.sha256(text.encode()).hexdigest()}"\n')
+        return ["--ask-for-approval", "never"]
+
     def headless(self, prompt, resume=False):
         return ["exec", "--dangerously-bypass-hook-trust", *["resume", "--last"] * resume, prompt]
 
@@ -197,6 +217,7 @@ class Codex(Driver):
 
 class Gemini(Driver):
     name = "gemini"
+    ready = "Type your message"
     settings, login = ".gemini/settings.json", ".gemini/oauth_creds.json"
     history = ".gemini/tmp/*/chats/*.json*"
     mcp = Call("mcp_witness_testify", {})
@@ -224,6 +245,12 @@ class Gemini(Driver):
         )
         write(self.home / self.login, {"access_token": LOGIN})
 
+    def interactive(self):
+        settings = json.loads((self.home / self.settings).read_text())
+        del settings["context"]  # It would ask whether to trust that folder.
+        write(self.home / self.settings, settings)
+        return ["--yolo"]
+
     def headless(self, prompt, resume=False):
         return ["--yolo", *["--resume", "latest"] * resume, "-p", prompt]
 
@@ -248,6 +275,7 @@ class Gemini(Driver):
 
 class Opencode(Driver):
     name = "opencode"
+    ready, quit = "Ask anything", "/exit"
     settings, login = ".config/opencode/opencode.json", ".local/share/opencode/auth.json"
     history = ".local/share/opencode/execbroker/opencode.db*"
     mcp = Call("witness_testify", {})
@@ -267,6 +295,10 @@ class Opencode(Driver):
             },
         )
         write(self.home / self.login, {"other": {"type": "api", "key": LOGIN}})
+
+    def interactive(self):
+        del self.env["npm_config_offline"]  # A registry that is out of reach must not hold it up.
+        return []
 
     def headless(self, prompt, resume=False):
         return ["run", "--auto", *["--continue"] * resume, prompt]
