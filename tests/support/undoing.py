@@ -2,6 +2,8 @@
 
 import os
 import stat
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -35,6 +37,60 @@ def snapshot(root, *, ignore=()):
 
 def undo(workspace, *words):
     return main(["undo", "--workspace", str(workspace), *map(str, words)])
+
+
+def git(folder, *words, check=True):
+    who = ["-c", "user.name=A", "-c", "user.email=a@example.com"]
+    return subprocess.run(["git", *who, *words], cwd=folder, check=check, capture_output=True)
+
+
+GIT = "git -c user.name=A -c user.email=a@example.com"
+_DYING = """
+import os, sys
+from execbroker.cli.main import main
+from execbroker.undo import records, store
+write, left = store.JournalWriter.write, iter(range(int(sys.argv[1])))
+def dying(*arguments):
+    for act in (lambda: write(*arguments), lambda: None):
+        if next(left, None) is None and not isinstance(arguments[-1], records.End):
+            os.kill(os.getpid(), 9)
+        act()
+store.JournalWriter.write = dying
+main(["undo", *sys.argv[2:]])
+"""
+
+
+def killed_undo(workspace, count, *words):
+    """Run an undo that dies just before or after a write to its journal. True if it did."""
+    argv = [sys.executable, "-c", _DYING, str(count), *map(str, words)]
+    done = subprocess.run(argv, cwd=workspace, capture_output=True, start_new_session=True)
+    assert done.returncode in (0, -9), done.stderr
+    return done.returncode == -9
+
+
+# It runs each argument as SQL, except that "wait" waits for a line and "quit" closes nothing.
+SQL = r"""
+import os, sqlite3, sys
+db = sqlite3.connect(sys.argv[1], isolation_level=None)
+for text in sys.argv[2:]:
+    if text == "wait": print(flush=True); input()
+    elif text == "quit": os._exit(0)
+    else: print(*(row[0] for row in db.execute(text)), end="")
+db.close()
+"""
+
+
+def sql(database, *statements):
+    argv = [PYTHON, "-ISc", SQL, database, *statements]
+    return subprocess.run(argv, check=True, capture_output=True, text=True).stdout
+
+
+def database_server(database, *statements):
+    """A process that has run the statements up to "wait", and goes on when it is sent a line."""
+    argv = [PYTHON, "-ISc", SQL, database, *statements]
+    server = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    server.stdout.readline()
+    return server
 
 
 # A descriptor or a mapping that is opened stays open, and is written again as the command ends.
@@ -73,16 +129,16 @@ for finish in held: finish()
 
 _NAMES = "write large append hold mapped truncate chmod unlink rmtree mkdir rmdir rename rename"
 _PATHS = st.sampled_from(["a", "b", "c", "d", "e", "d/a", "d/b", "d/e", "e/a", "d/e/a", "\udcff%"])
-_OPERATION = st.tuples(
+OPERATION = st.tuples(
     st.sampled_from([*_NAMES.split(), "exchange", "link", "link", "symlink"]),
     _PATHS,
     _PATHS,
     st.integers(0, 9).map(str),
 )
-COMMANDS = st.lists(st.lists(_OPERATION, min_size=1, max_size=10), min_size=1, max_size=4)
+COMMANDS = st.lists(st.lists(OPERATION, min_size=1, max_size=10), min_size=1, max_size=4)
 
 
-def _furnish(workspace):
+def furnish(workspace):
     (workspace / "d/e").mkdir(parents=True)
     for name in ("a", "b", "d/a", "d/e/a"):
         (workspace / name).write_text(f"first {name}")
@@ -108,7 +164,7 @@ async def _play(workspace, commands):
 def check_random_commands(scratch, commands, data):
     """Undo to each point in any order, and then once more after an edit from outside."""
     workspace = Path(tempfile.mkdtemp(dir=scratch))
-    _furnish(workspace)
+    furnish(workspace)
     trees, points = anyio.run(_play, workspace, commands)
     session = records(workspace.with_suffix(".jsonl"))[0]["session"]
     if all(tree == trees[0] for tree in trees):

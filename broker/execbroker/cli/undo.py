@@ -28,7 +28,7 @@ from . import changes, options
 from .audit import logs as audit_logs
 from .undo_report import shown, tell
 
-_SETTLING = 0.3  # Within these seconds, a session has usually recorded what its last change left.
+_PATIENCE = 2  # Within these seconds, a session has recorded what its last command left.
 
 
 def _seq(text: str) -> int:
@@ -67,10 +67,9 @@ def _history(args: argparse.Namespace) -> tuple[History, str]:
         named = next(each for each in family if each.session.startswith(args.session))
         session, root = named.session if args.redo else named.family, choice.folders_of(named)[0]
     root = root or find_workspace(args.workspace).root
-    history = History(journals(root))
-    if history.is_settling():
-        time.sleep(_SETTLING)
-        history = History(journals(root))
+    deadline = time.monotonic() + _PATIENCE
+    while (history := History(journals(root))).is_settling() and time.monotonic() < deadline:
+        time.sleep(0.02)
     return history, session
 
 

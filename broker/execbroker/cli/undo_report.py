@@ -73,7 +73,7 @@ def tell(
     verb = "Nothing to do for" if not report.actions else planned if dry_run else done
     lines = [f"{verb}: {title}"]
     lines += (f"  {action:<7}  {shown(path, root)}" for action, path in report.actions)
-    if report.actions and report.name and not request.redo:
+    if report.actions and report.name:
         lines.append(f"To reverse this: execbroker undo --redo --session {report.name}")
     audit_logs.print_lines(lines)
     running = [

@@ -26,7 +26,7 @@ class Checks:
     def __init__(self, events: Sequence[Event], holders: Holders, largest: int) -> None:
         self._holders, self._largest = holders, largest
         self._sound: set[tuple[str, ...]] = set()
-        self._hashed: set[tuple[int, ...]] = set()
+        self._hashed: set[str] = set()
         self._known_until: dict[int, int] = {}
         """For each inode, when a journal last accounted for it."""
         for journal, event in events:
@@ -35,7 +35,7 @@ class Checks:
             for state in filter(None, states):
                 self._known_until[state.inode] = event.time + (0 if is_result else _CALL)
                 if isinstance(event, Seen) and state.digest:
-                    self._hashed.add(state.stamp[1:])
+                    self._hashed.add(state.entries or state.digest)
 
     def files(self, plan: Plan) -> Iterator[Obstacle]:
         model, moved = plan.model, plan.moved()
@@ -104,7 +104,7 @@ class Checks:
             return None
         # A file that is known only by its size and time may have been edited so as to keep both.
         until = self._known_until.get(disk.inode, node.changed)
-        if disk.stamp[1:] not in self._hashed and node.changed > until:
+        if (disk.entries or disk.digest) not in self._hashed and node.changed > until:
             return CHANGED
         with plan.model.beneath.parent(path) as (folder, name):
             if not os.access(name, os.R_OK, dir_fd=folder):

@@ -98,7 +98,10 @@ def last_work(every: Sequence[Journal], paths: Sequence[str] = ()) -> Work | Non
 
 def choose(history: History, request: Request) -> Choice:
     if (undo := _interrupted(history, request)) is not None:
-        if undo.header.request.startswith("undo --redo") != request.redo:
+        was = undo.header.request
+        if was != str(request) and (
+            was.startswith("undo --redo") != request.redo or request.session == undo.name
+        ):
             return _reversal(history, [undo], request)
         return _rest(history, undo)
     if request.redo:
@@ -117,7 +120,7 @@ def _interrupted(history: History, request: Request) -> Undo | None:
         if undo.is_finished or not (was or undo.journals[-1] is history.every[-1]):
             continue
         bare = request == Request(redo=request.redo)
-        if was == str(request) and not bare:
+        if (was == str(request) and not bare) or (request.redo and request.session == undo.name):
             return undo
         later = history.last(history.is_due)
         began = int(undo.journals[-1].path.name.partition("-")[0])
@@ -145,12 +148,11 @@ def _rest(history: History, undo: Undo) -> Choice:
 
 
 def _to_redo(history: History, request: Request) -> list[Undo]:
-    undos = [
-        undo
-        for undo in history.stack.redoable()
-        if request.session in ("", undo.header.undoes, *(each.session for each in undo.journals))
-        and (not request.paths or _narrow(_not_taken(history, undo.steps), request.paths))
-    ]
+    stack, named = history.stack, request.session
+    undos = [x for x in stack.in_force if any(each.session == named for each in x.journals)]
+    undos = undos or [undo for undo in stack.redoable() if named in ("", undo.header.undoes)]
+    if request.paths:
+        undos = [x for x in undos if _narrow(_not_taken(history, x.steps), request.paths)]
     if undos and (request.to or request.turn or request.all):
         session = undos[0].header.undoes
         undos = [undo for undo in undos if undo.header.undoes == session]

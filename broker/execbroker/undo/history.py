@@ -64,10 +64,21 @@ class History:
         return [work for journal in live for work in self.works(journal) if not work.ended]
 
     def is_settling(self) -> bool:
-        """Whether a live session has just made a change, and has yet to record the result."""
+        """Whether a live session has yet to record the result of a command that has just ended."""
         now = time.time_ns()
-        live = (journal for journal in self.sessions if journal.is_live)
-        return any(now - step.time < _SETTLING for each in live for step in _awaited(each))
+        for journal in (each for each in self.sessions if each.is_live):
+            busy = {work.command for work in self._busy(journal)}
+            if any(x.command not in busy and now - x.time < _SETTLING for x in _awaited(journal)):
+                return True
+        return False
+
+    def _busy(self, journal: Journal) -> list[Work]:
+        """The commands that have not ended, or that have a background job."""
+        jobs = Counter[int]()
+        for line in journal.lines:
+            if isinstance(line, Background):
+                jobs[line.command] += 1 if line.alive else -1
+        return [work for work in self.works(journal) if not work.ended or jobs[work.command]]
 
     def being_written(self, since: int, chosen: Container[int]) -> set[str]:
         """The paths that a running command or a background job has open, or has changed since.
@@ -77,11 +88,7 @@ class History:
         found: set[str] = set()
         for journal in (each for each in self.sessions if each.is_live):
             ends = {x.command: x.time for x in journal.lines if isinstance(x, Ended)}
-            jobs = Counter[int]()
-            for line in journal.lines:
-                if isinstance(line, Background):
-                    jobs[line.command] += 1 if line.alive else -1
-            busy = [work for work in self.works(journal) if not work.ended or jobs[work.command]]
+            busy = self._busy(journal)
             numbers = {work.command for work in busy}
             found.update(x.to or x.path for x in _awaited(journal) if x.command in numbers)
             for work in busy:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .journal import Event
 from .model import Entry, Model, Node, differs, is_dirty, is_rewritten, mode_differs
-from .obstacle import Reason
+from .obstacle import Kind, Reason
 from .records import State, Step, same, same_content
 from .rewind import Rewind
 
@@ -61,8 +61,8 @@ class Plan:
         """Returns whether the plan has changed."""
         count = len(self._blocked)
         for path, steps, reason in list(obstacles):
-            if path:
-                self._causes.setdefault(path, reason)
+            if path and (path not in self._causes or self._causes[path].kind is Kind.NAMED):
+                self._causes[path] = reason
             for step in steps:
                 self._blocked.setdefault(step.time, reason)
         if len(self._blocked) > count:

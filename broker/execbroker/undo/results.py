@@ -15,6 +15,7 @@ from ..base.paths import within_any
 from .content import ABSENT, Beneath, identify, is_index, read_at
 from .origin import Origin
 from .records import UNKNOWN_SIZE, Seen, State, Step, Void, escape
+from .sharing import Sharing
 
 _LARGEST_HASHED = 1 << 20  # A larger file is known by its size and time.
 _TICK = 10_000_000  # The kernel's longest tick, in nanoseconds.
@@ -84,6 +85,7 @@ class Results:
         self._names: dict[int, set[str]] = {}
         """The paths in `_recent` of each file that has several names."""
         self._last_look = 0
+        self._sharing = Sharing(beneath, now)
         self._open: dict[Origin, Sequence[int]] = {}
         self._written: set[int] = set()
         """The inodes behind `_Awaited.written`, as far as they are known."""
@@ -94,6 +96,8 @@ class Results:
 
     def expect(self, step: Step, origin: Origin, *, again: bool = False) -> None:
         """Note that the step's paths are about to change. This also sets `step.open`."""
+        if step.operation == "write":
+            self._sharing.note(step)
         if step.time < self._last_look or again:
             self._withdraw(step, again)
         awaited, before = self._awaited, step.before
@@ -236,7 +240,8 @@ class Results:
                 file = status if status and stat.S_ISREG(status.st_mode) else None
                 if not report.over and report.is_early(entry, state, file):
                     continue
-                if file and report.is_overtaken(entry, file):
+                shared = self._sharing.was_shared(path)
+                if file and (shared or report.is_overtaken(entry, file)):
                     state = State(file.st_mode, size=UNKNOWN_SIZE)
                 elif state is not None and self._is_hashed(path, state):
                     with suppress(OSError):

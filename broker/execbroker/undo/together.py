@@ -14,10 +14,8 @@ from .obstacle import CHANGED, RUNNING, SHARED, Kind, Reason
 from .plan import Obstacle, Plan
 from .records import Step
 from .repositories import Repositories
+from .sharing import SIDE_FILES, SQLITE
 from .span import Span
-
-SIDE_FILES = ("-wal", "-shm", "-journal")
-SQLITE = b"SQLite format 3\0"
 
 _ONLY_READ = Reason("the database itself has not changed", Kind.NAMED, follows=True)
 _ORDER = (Kind.UNASKED, Kind.LASTING, Kind.PASSING, Kind.NAMED)
