@@ -141,6 +141,9 @@ class UndoSettings(_Table, frozen=True, kw_only=True):
     keep_megabytes: Annotated[
         float, msgspec.Meta(gt=0, le=1e9, description="a number of megabytes above 0")
     ] = 1000
+    keep_days: Annotated[
+        float, msgspec.Meta(gt=0, le=1e6, description="a number of days above 0")
+    ] = 14
 
 
 _SIZE = r"(?=[0-9.]*[1-9])([0-9]{1,6}(?:\.[0-9]{1,6})?) ?([MGTmgt])(?:i?[Bb])?"

@@ -55,10 +55,11 @@ enum frame_kind {
                        * refused by a mount, futile, maybe protected; path, other path */
     FRAME_CHANGE,     /* K>B: serial or 0, pid, ticket, and for each change its time, action, flags,
                        * whether it repeats, and for both paths the zone, st_mode, inode, links,
-                       * size, mtime and place in the spool or -1; both paths; any new spool */
+                       * size, mtime and place in the spool or -1; both paths */
     FRAME_WRITERS,    /* K>B: 0, 0, 0, time, count of live threads, inodes open for writing */
     FRAME_LIMITS,     /* B>K, before WATCH: most processes and bytes; cgroup.procs files to join */
     FRAME_USAGE,      /* K>B: the job's processes and bytes */
+    FRAME_SPOOL,      /* B>K: the mark, where to start and to stop; as in WATCH; the spool */
     FRAME_KIND_END
 };
 

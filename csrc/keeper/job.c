@@ -87,6 +87,8 @@ static void obey(void)
         calls_reply(&frame);
     else if (frame.kind == FRAME_SIGNAL && frame.number_count == 2)
         pass_on(frame.numbers[0], frame.numbers[1]);
+    else if (frame.kind == FRAME_SPOOL && frame.number_count == 3 && frame.fd_count == 1)
+        spool_take(&frame);
     else if (frame.kind == FRAME_FOREGROUND)
         terminal_give(job_leader.pid);
     else
@@ -120,6 +122,7 @@ static void start(void)
     }
     if (frame.kind == FRAME_WATCH) {
         watch_set(&frame);
+        frame_free(&frame);
         receive(&frame);
     }
     if (!spawn_is_valid(&frame))

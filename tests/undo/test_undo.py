@@ -369,7 +369,7 @@ def test_a_damaged_store_restores_nothing_wrong(run, undo, project, capfd):
     (data,), (journal,) = (store.store_dir().glob(name) for name in ("*.data", "*.jsonl"))
     data.write_bytes(b"wrong\n")
     assert undo() == 1
-    journal.write_bytes(journal.read_bytes().replace(b'"version":1', b'"version":2'))
+    journal.write_bytes(journal.read_bytes().replace(b'"version":2', b'"version":3'))
     assert undo() == 125
     said = capfd.readouterr().err
     assert "is damaged" in said and "needs another version" in said

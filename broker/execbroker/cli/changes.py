@@ -38,10 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(config=None)
 
 
+def of_session(args: argparse.Namespace) -> list[Journal]:
+    try:
+        here = find_workspace(args.workspace).root
+    except BrokerError:  # A session can be named from any folder.
+        here = None
+    return choice.of_session(args.session, here)
+
+
 def candidates(args: argparse.Namespace) -> list[Journal]:
     """The journals of the session that is named, or else all of this workspace's."""
     if args.session:
-        return choice.of_session(args.session)
+        return of_session(args)
     return journals(find_workspace(args.workspace).root)
 
 

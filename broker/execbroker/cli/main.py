@@ -32,6 +32,7 @@ COMMANDS = {
     "audit": "read and verify audit logs",
     "changes": "list the files that a session changed, by command",
     "undo": "take back a command's changes to the workspace",
+    "clean": "show what execbroker holds on disk, and free what is safe to free",
     "learn": "print the least policy that allows what some logs show",
     "replay": "list the logged verdicts that new rules would change",
     "init": "write commented settings and a starter policy into your config folder",

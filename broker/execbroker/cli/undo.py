@@ -63,7 +63,7 @@ def _history(args: argparse.Namespace) -> tuple[History, str]:
     """The workspace's history, and the whole id of the session or undo that is named."""
     session, root = "", None
     if args.session:
-        family = choice.of_session(args.session)
+        family = changes.of_session(args)
         named = next(each for each in family if each.session.startswith(args.session))
         session, root = named.session if args.redo else named.family, choice.folders_of(named)[0]
     root = root or find_workspace(args.workspace).root

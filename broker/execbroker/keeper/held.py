@@ -20,8 +20,6 @@ class HeldCall:
         self._calls = calls
         self._serial, self.pid, _, *self.numbers = frame.numbers
         self.strings = frame.strings
-        self.fds = frame.fds
-        """The handler owns these."""
         self.ruling = ruling
         """The exec of the program that makes the call, if that is known."""
         self.replied = self._serial == 0  # Nothing waits for a mere report.
@@ -33,6 +31,12 @@ class HeldCall:
             self.replied = True
             self._calls.waiting.pop(self._serial, None)
             self._calls.line.send(Kind.REPLY, (self._serial, error, *more), strings)
+
+    def send(
+        self, kind: Kind, numbers: Sequence[int], strings: Sequence[str], fds: Sequence[int]
+    ) -> None:
+        """Send the call's keeper a frame that is no reply."""
+        self._calls.line.send(kind, numbers, strings, fds)
 
     def defer(self, work: Callable[[], Awaitable[None]], otherwise: int) -> None:
         """Do `work` in a worker, which is cancelled if the thread stops waiting for its reply.

@@ -20,7 +20,7 @@ from ..bash import find_bash
 from ..decision.recorder import Recorder
 from ..errors import SandboxError
 from ..model import Grant, Where
-from ..sandbox import Backend, Launch, Profile, Scratch, widen
+from ..sandbox import Backend, Launch, Profile, Scratch, cache_owners, widen
 from ..sandbox.backends.application import ApplicationSandbox
 from ..sandbox.build import fit_to_grant, holds_credential, open_caches
 from ..sandbox.home.overlays import Refresher
@@ -118,7 +118,9 @@ class Places:
     @cached_property
     def _default_profile(self) -> Profile:
         shell = [find_bash()] if self._setup.gate == "shell" else []
-        return self._setup.profile(self.tmpdir, [self._log], shell)
+        profile = self._setup.profile(self.tmpdir, [self._log], shell)
+        cache_owners.hold(profile.cache, self._scratch.held)
+        return profile
 
     @cached_property
     def image(self) -> ImageView | None:

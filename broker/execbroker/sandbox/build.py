@@ -17,6 +17,7 @@ from ..base.text import quote
 from ..errors import SandboxError
 from ..model import Grant
 from ..settings import PathSettings
+from . import cache_owners
 from .backend import Backend
 from .entries import Effect, Entry, Origin
 from .grants import granted_paths, granted_writable
@@ -183,11 +184,12 @@ def _installation(workspace: Workspace) -> list[str]:
 
 def _cache(workspace: Workspace, tmpdir: str) -> str:
     """A cache of the workspace's own, so that one project cannot poison another's."""
-    kept = str(locations.cache_dir() / "workspaces" / locations.path_key(workspace.root, 24))
+    kept = str(locations.cache_dir() / "workspaces" / cache_owners.key_of(workspace.root))
     # Inside the workspace, an earlier sandbox could have left a link to any folder in its place.
     if not touches(kept, workspace.folders):
         with suppress(OSError):
             os.makedirs(kept, 0o700, exist_ok=True)
+            cache_owners.record(workspace.root)
             return os.path.realpath(kept)
     return tmpdir
 

@@ -98,7 +98,24 @@ def _sweep(parent: str) -> None:
     for name in os.listdir(parent):
         if name.startswith(_PREFIX):
             with suppress(OSError):
-                _release(f"{parent}/{name}", _lock(f"{parent}/{name}"), os.getpid())
+                discard(f"{parent}/{name}")
+
+
+def abandoned() -> list[tuple[str, str]]:
+    """The `path` and the `tmpdir` of each of this user's sessions that has ended uncleanly."""
+    found, parent = [], sessions_folder()
+    with suppress(OSError):
+        for name in sorted(os.listdir(parent)) if _own_folder(parent) else ():
+            with suppress(OSError):
+                if name.startswith(_PREFIX):
+                    os.close(_lock(path := f"{parent}/{name}"))
+                    found.append((path, _short(path) or f"{path}/tmp"))
+    return found
+
+
+def discard(path: str) -> None:
+    """Remove a session's folder. Raises `OSError` if it is in use."""
+    _release(path, _lock(path), os.getpid())
 
 
 def _release(path: str, lock: int, owner: int) -> None:

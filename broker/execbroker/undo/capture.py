@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -19,46 +18,32 @@ from ..keeper.held import HeldCall
 from ..keeper.places import Places
 from ..sandbox.entries import Effect
 from ..setup import Setup
-from ..wire.protocol import CHANGE_NUMBERS
+from ..wire.protocol import CHANGE_NUMBERS, Kind, Watch
 from . import records
 from .content import Beneath, identify, is_index
+from .expendable import Expendable
 from .naming import Naming, seq_of
 from .origin import Origin
-from .records import End, Header, Skipped, State, Step, escape
+from .records import End, Header, Skipped, State, Step, Unchanged, escape
 from .results import Results
-from .store import JournalWriter
+from .room import FLOOR, disk_space
+from .spool import (
+    EXCHANGE,
+    LARGEST,
+    SKIPPED,
+    Row,
+    Spool,
+    is_special,
+    lost_by,
+    offset_of,
+    step_for,
+    step_of,
+)
+from .store import SMALL, JournalWriter
+from .trials import Trial
 
-_SAVED, _SKIPPED = 1, 2  # These are from `enum zone` in csrc/keeper/files/files.h.
-_EXCHANGE = 2  # This is a flag of renameat2.
-_WRITE, _RENAME, _CHMOD = Action.WRITE, Action.RENAME, Action.CHMOD  # An enum is slow to look in.
-_MAKERS = frozenset(Action) - {_RENAME, _CHMOD, Action.UNLINK, Action.RMDIR}
-
-
-def _step(
-    when: int, action: int, flags: int, path: str, before: State | None, to: str, old: State | None
-) -> Step | None:
-    """None if the call will do nothing."""
-    # For a protected file, the broker may write a file in place of a link.
-    if action == _WRITE and (before is None or stat.S_ISREG(before.mode)):
-        return Step(when, "write", "modify" if before else "create", path, before)
-    if action in _MAKERS:
-        return Step(when, "put", "modify" if before else "create", path, before)
-    if before is None or (old is not None and old.inode == before.inode):
-        return None
-    if action == _RENAME:
-        return Step(
-            when, "exchange" if flags & _EXCHANGE else "rename", "rename", path, before, to, old
-        )
-    if action == _CHMOD:
-        return Step(when, "mode", "mode", path, before)
-    return Step(when, "put", "delete", path, before)
-
-
-def _lost(step: Step) -> tuple[str, State | None]:
-    """What the step destroys, and where that is."""
-    if step.operation == "rename":
-        return step.to, step.replaced
-    return step.path, step.before if step.operation in ("write", "put") else None
+_USED_UP = 10  # A held change has the count of spools here, and no place in one.
+_KEEPING = os.O_TRUNC | os.O_APPEND  # Without these flags, an open often changes nothing.
 
 
 class Capture:
@@ -74,6 +59,8 @@ class Capture:
             if within_any(path, self._beneath.folders)
         )
         self._skip = [f"/{name.rstrip('/')}/" for name in setup.settings.undo.skip]
+        self._expendable = Expendable(self._beneath)
+        self._spools: dict[Origin, Spool] = {}
         self._boot = records.boot_time()
         self._latest = 0
         self._naming = Naming()
@@ -93,9 +80,7 @@ class Capture:
         return self._latest
 
     def _give_up(self, error: OSError) -> None:
-        if self._journal is not None:
-            self._journal.close()
-        self._journal = None
+        self._close_journal()
         self._notify(f"changes from here on cannot be undone: {printable(str(error.strerror))}")
 
     def write(self, *lines: records.Line) -> None:
@@ -107,52 +92,99 @@ class Capture:
 
     def take(self, origin: Origin, call: HeldCall) -> None:
         """Deal with a CHANGE frame."""
-        if call.fds:
-            self._drop_spool(origin)
-            origin.spool = call.fds[0]
         if not call.replied:
+            self._renew_spool(origin, call)
             call.defer(partial(self._take_held, origin, call), otherwise=0)
             return
-        steps: list[Step] = []
-        spooled: list[tuple[Step, int]] = []
         rows = zip(*[iter(call.numbers)] * CHANGE_NUMBERS, strict=True)
-        for row, path, to in zip(rows, call.strings[::2], call.strings[1::2], strict=True):
-            when, action, flags, again, zone = row[:5]
-            if zone == _SKIPPED:
+        changes = zip(rows, call.strings[::2], call.strings[1::2], strict=True)
+        self._take_spooled(origin, call.ruling, changes)
+        if spool := self._spools.get(origin):
+            spool.taken = call.numbers[-CHANGE_NUMBERS]
+
+    def _renew_spool(self, origin: Origin, call: HeldCall) -> None:
+        """A keeper without a spool holds each call, and says how many spools it has used up.
+
+        Frames come in order, so all that is in the spool has been dealt with by now.
+        """
+        spool = self._spools.get(origin)
+        if self._journal is None or call.numbers[_USED_UP] != (spool.given if spool else 0):
+            return
+        with suppress(OSError):
+            if disk_space()[0] < FLOOR + LARGEST:
+                return
+            if spool is None:
+                path = self._journal.parts.new("spool").path
+                spool = self._spools[origin] = Spool(path, self._boot)
+            hidden = [] if spool.given else [Watch.HIDDEN + path for path in self._hidden]
+            origin.changes_between(now := self._now(), now)
+            numbers, fd = spool.renew(origin.command)
+            # What is recovered from the spool needs a command to belong to.
+            self.write(*self._naming.introduce(origin, call.ruling))
+            if origin in self._spools:
+                call.send(Kind.SPOOL, numbers, hidden, [fd])
+
+    def _take_spooled(self, origin: Origin, ruling: Ruling | None, changes: Iterable[Row]) -> None:
+        steps: list[Step] = []
+        spooled: list[tuple[Step, Sequence[int]]] = []
+        for row, path, to in changes:
+            again, zone = row[3:5]
+            if zone == SKIPPED:
                 self._count(origin, path)
                 continue
-            before = State(*row[5:10]) if row[5] else None
-            replaced = State(*row[12:17]) if row[12] else None
-            step = _step(self._boot + when, action, flags, path, before, to, replaced)
-            if step is None:
+            if (step := step_of(self._boot, row, path, to)) is None:
                 continue
             if self._journal is not None:
                 self._results.expect(step, origin, again=bool(again))
             if again:
                 continue
-            if before or replaced:
-                spooled.append((step, row[17 if to else 10]))
+            if step.before or step.replaced:
+                spooled.append((step, row))
             steps.append(step)
-        self._save_spooled(origin.spool, spooled)
-        self._record(origin, call.ruling, steps)
+        self._save_spooled(origin, spooled)
+        self._record(origin, ruling, steps)
 
-    def _save_spooled(self, spool: int, steps: Sequence[tuple[Step, int]]) -> None:
-        """Each step comes with the place in the spool of what it destroys, or -1."""
-        plain: list[Step] = []
-        files: list[tuple[State, bytes]] = []
-        for step, at in steps:
-            path, lost = _lost(step)
-            if lost is None:
+    def _save_spooled(self, origin: Origin, steps: Sequence[tuple[Step, Sequence[int]]]) -> None:
+        journal, spool = self._journal, self._spools.get(origin)
+        plain: dict[bool, list[tuple[Step, State, bytes]]] = {False: [], True: []}
+        for step, row in steps:
+            path, lost = lost_by(step)
+            if lost is None or not self._is_to_be_saved(step, path, lost) or journal is None:
                 continue
-            content = os.pread(spool, lost.size, at) if at >= 0 and lost.size else b""
-            if 0 < len(content) == lost.size and not (is_index(path) or self._is_hidden(path)):
-                plain.append(step)
-                files.append((lost, content))
-            else:
-                self._save(step, [content] if content else [])
-        if files and not (self._journal and self._journal.save_all(files)):
-            for step, (_, content) in zip(plain, files, strict=True):
-                self._save(step, [content])
+            content = spool.content(offset_of(row, step.to), lost.size) if spool else b""
+            ignored = self._expendable.has_folder_of(path)
+            may_stay = step.operation == "write" and not row[2] & _KEEPING
+            if 0 < len(content) == lost.size and not (may_stay or is_index(path)):
+                plain[ignored].append((step, lost, content))
+                continue
+            trial = Trial(origin, self._beneath, path, lost) if may_stay and content else None
+            self._save(journal, step, content, ignored, trial)
+        for ignored, group in plain.items():
+            files = [(lost, content) for _, lost, content in group]
+            if journal and files and not journal.save_all(files, ignored=ignored):
+                for step, _, content in group:
+                    self._save(journal, step, content, ignored, None)
+
+    @staticmethod
+    def _save(
+        journal: JournalWriter, step: Step, content: bytes, ignored: bool, trial: Trial | None
+    ) -> None:
+        path, lost = lost_by(step)
+        assert lost is not None
+        blocks = [content] if content else []
+        step.unsaved = journal.save(path, lost, blocks, ignored=ignored, trial=trial)
+        if step.unsaved:
+            identify(path, lost, blocks)
+
+    def _is_to_be_saved(self, step: Step, path: str, lost: State) -> bool:
+        """Whether there is content to save. If something cannot be saved, the step says why."""
+        if self._is_hidden(path):
+            step.unsaved = "hidden"
+        elif lost.has_content:
+            return True
+        elif is_special(lost):
+            step.unsaved = "special"
+        return False
 
     def _is_hidden(self, path: str) -> bool:
         return bool(self._hidden) and within_any(path, self._hidden)
@@ -184,8 +216,8 @@ class Capture:
             states = {each: self._beneath.state(each) for each in saved}
         except OSError:  # The call has no more rights than the broker.
             return []
-        if not to or len(saved) == 2:
-            step = _step(0, action, flags, path, states.get(path), to, states.get(to))
+        if is_simple := not to or len(saved) == 2:
+            step = step_for(0, action, flags, path, states.get(path), to, states.get(to))
             steps = [step] if saved and step else []
         else:  # To the saved folders, a rename from or to elsewhere is a creation or a removal.
             steps = []
@@ -193,26 +225,27 @@ class Capture:
                 inside = list(self._beneath.walk(each)) if state and state.is_folder else []
                 kept = [pair for pair in inside[::-1] if self._is_saved(origin, pair[0])]
                 steps += (Step(0, "put", "delete", *pair) for pair in kept)
-                arrives = each == to or flags & _EXCHANGE
+                arrives = each == to or flags & EXCHANGE
                 change: records.Change = "modify" if arrives else "delete"
                 steps.append(Step(0, "put", change if state else "create", each, state))
         for step in steps:
-            where, lost = _lost(step)
-            if lost is not None:
-                self._save(step, self._beneath.read(where, lost))
+            self._keep(origin, step, flags, is_simple)
         return steps
 
-    def _save(self, step: Step, blocks: Iterable[bytes]) -> None:
-        path, lost = _lost(step)
-        assert lost is not None
-        if self._is_hidden(path):
-            step.unsaved = "hidden"
-        elif lost.has_content and (journal := self._journal) is not None:
-            step.unsaved = journal.save(path, lost, blocks)
-            if step.unsaved and isinstance(blocks, list):
-                identify(path, lost, blocks)
-        elif not (lost.has_content or lost.is_folder or stat.S_ISFIFO(lost.mode)):
-            step.unsaved = "special"
+    def _keep(self, origin: Origin, step: Step, flags: int, is_simple: bool) -> None:
+        """Unless the step `is_simple`, what it loses may live on outside the workspace."""
+        (path, lost), journal = lost_by(step), self._journal
+        if lost is None:
+            return
+        has_content = self._is_to_be_saved(step, path, lost)
+        if journal is None or step.unsaved or not (has_content or lost.is_folder):
+            return
+        is_large, is_write = lost.size > SMALL, step.operation == "write"
+        ignored = self._expendable.has(path) if is_large else self._expendable.has_folder_of(path)
+        leaves = is_simple and not is_write
+        job = origin if leaves or (is_write and (is_large or not flags & _KEEPING)) else None
+        why = journal.keep(self._beneath, path, lost, leaves=leaves, ignored=ignored, job=job)
+        step.unsaved = why if has_content else ""
 
     def _count(self, origin: Origin, path: str) -> bool:
         """If `path` is in a skipped folder, count it and return True."""
@@ -244,11 +277,17 @@ class Capture:
         for step, seq in zip(steps, self._recorder.files(changes), strict=True):
             step.seq = seq
         self.write(*self._naming.introduce(origin, ruling), *steps)
+        if spool := self._spools.get(origin):
+            spool.belongs_to(origin.command)
 
     def writers(self, origin: Origin, when: int, inodes: Sequence[int], *, over: bool) -> None:
         """Deal with a WRITERS frame. `over` means that the job had no process left."""
         self._results.take(origin, self._boot + when, inodes, over=over)
+        if self._journal and (dropped := self._journal.trials.review(origin, over=over)):
+            self.write(*map(Unchanged, dropped))
         if over:
+            if spool := self._spools.get(origin):
+                spool.is_drained = True
             self._record_skipped(origin)
 
     def _record_skipped(self, origin: Origin) -> None:
@@ -262,17 +301,21 @@ class Capture:
             self.write(Skipped(self._now(), escape(folder), count, seq, origin.command))
 
     def job_ended(self, origin: Origin) -> None:
+        if spool := self._spools.get(origin):
+            self._take_spooled(origin, None, spool.untaken(self._beneath.folders))
+            spool.remove()
+            self._spools.pop(origin, None)
         self.writers(origin, self._now() - self._boot, (), over=True)
-        self._drop_spool(origin)
-
-    @staticmethod
-    def _drop_spool(origin: Origin) -> None:
-        if origin.spool >= 0:
-            os.close(origin.spool)
-        origin.spool = -1
 
     def close(self) -> None:
+        for origin in list(self._spools):
+            self.job_ended(origin)
         self.write(End())
+        self._close_journal()
+
+    def _close_journal(self) -> None:
+        while self._spools:
+            self._spools.popitem()[1].remove()
         if self._journal is not None:
             self._journal.close()
         self._journal = None

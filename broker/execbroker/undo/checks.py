@@ -6,14 +6,17 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 
+from .content import HOLE_BLOCK
 from .holders import Holders
 from .journal import Event
+from .layout import store_dir
 from .model import Entry, Node, differs, is_dirty, is_rewritten, mode_differs, steps_of
 from .obstacle import CHANGED, Kind, Reason
 from .plan import Obstacle, Plan
 from .records import UNSAVED, Seen
+from .recreate import original_on
 from .restore import PREFIX
-from .store import store_dir
+from .room import ballast_to_free
 
 _CALL = 100_000_000  # A call is made within this many nanoseconds of the line that announces it.
 _BLOCK = 4096
@@ -66,7 +69,10 @@ class Checks:
         if is_rewritten(node):
             if node.state.extents is None and not stat.S_ISFIFO(node.state.mode):
                 keys = (step.unsaved for step in steps_of(entry) if step.unsaved)
-                return Reason(UNSAVED.get(next(keys, "full"), "it was not saved"))
+                key = next(keys, "full")
+                # A deleted build folder that gave way must not hold back the files that stayed.
+                kind = Kind.NAMED if key == "ignored" and entry.disk is None else Kind.LASTING
+                return Reason(UNSAVED.get(key, "it was not saved"), kind)
             return self._damage(node)
         if node.disk and mode_differs(node):
             if not node.state.is_folder and plan.model.load_names(node) < node.disk.links:
@@ -98,7 +104,8 @@ class Checks:
         assert disk is not None
         if why := self._held(path):
             return why
-        if disk.size > self._largest:
+        found = plan.model.beneath.status(path) if disk.size > self._largest else None
+        if found and found.st_blocks * 512 > self._largest:
             return Reason("what is there now is too large to keep", Kind.PASSING)
         if not stat.S_ISREG(disk.mode):
             return None
@@ -129,8 +136,12 @@ class Checks:
                 devices[root], disk = os.stat(root).st_dev, os.statvfs(root)
                 blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
                 free[devices[root]] = blocks * disk.f_frsize if disk.f_blocks else 1 << 62
+        if gained := ballast_to_free():
+            free[devices[str(store_dir())]] += gained
         for node, (path, entry) in sorted(wanted.items(), key=lambda pair: pair[0].state.size):
             device = devices[beneath.root_of(path)]
+            if node.source and original_on(device, node.source, node.state):
+                continue
             free[device] -= _size_on_disk(node)
             if free[device] < 0:
                 yield path, steps_of(entry), Reason("the disk has no room for it", Kind.PASSING)
@@ -140,9 +151,8 @@ def _size_on_disk(node: Node) -> int:
     assert node.source is not None
     if not node.state.sparse:
         return -(-node.state.size // _BLOCK) * _BLOCK
-    pages = (
-        x[at : at + _BLOCK] for x in node.source.read(node.state) for at in range(0, len(x), _BLOCK)
-    )
+    blocks = (block for block in node.source.read(node.state) if block is not HOLE_BLOCK)
+    pages = (x[at : at + _BLOCK] for x in blocks for at in range(0, len(x), _BLOCK))
     return _BLOCK * sum(page != bytes(_BLOCK) for page in pages)
 
 

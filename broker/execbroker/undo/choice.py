@@ -64,8 +64,11 @@ def family_of(journal: Journal, every: Sequence[Journal]) -> list[Journal]:
     return [each for each in every if each.family == journal.family]
 
 
-def of_session(prefix: str) -> list[Journal]:
-    """The journals of the session whose id starts so, in any workspace."""
+def of_session(prefix: str, here: str | None) -> list[Journal]:
+    """The journals of the session whose id starts so, in any workspace.
+
+    If that has been renamed, it must be `here`.
+    """
     found = [journal for journal in journals(None) if journal.session.startswith(prefix)]
     if len(found) > 1:
         raise BrokerError(f"{len(found)} sessions have an id that starts with {quote(prefix)}")
@@ -74,8 +77,14 @@ def of_session(prefix: str) -> list[Journal]:
             f"the undo store has nothing for the session {quote(prefix)}: it changed no file,"
             " or its record has made room for newer ones"
         )
-    every = journals(folders[0])
-    return family_of(found[0], every)
+    for root in filter(None, (here, folders[0])):
+        every = journals(root)
+        if any(journal.path == found[0].path for journal in every):
+            return family_of(found[0], every)
+    raise BrokerError(
+        f"{quote(folders[0])} is now another folder than the one that this session changed:"
+        " name that one with --workspace"
+    )
 
 
 def _matters(work: Work, paths: Sequence[str]) -> bool:

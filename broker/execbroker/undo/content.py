@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import hashlib
 import os
+import signal
 import stat
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..base.paths import open_folder, within
-from .records import State
+from .records import State, escape
 
 CHUNK = 16 << 10
 _BLOCK = 64 * CHUNK
+HOLE_BLOCK = bytes(_BLOCK)
+"""A whole block of a sparse file's hole is always this very object."""
+HOLE_KEY = hashlib.sha256(bytes(CHUNK)).digest()
+_HOLE_CHUNKS = [(HOLE_KEY, memoryview(HOLE_BLOCK)[:CHUNK])] * (_BLOCK // CHUNK)
 _READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _LARGEST_INDEX = 64 << 20
 # The last two mean that a file or a link is where a folder was.
@@ -74,6 +80,12 @@ class Beneath:
         with self.parent(path) as (folder, name):
             yield from read_at(folder, name, state)
 
+    @contextmanager
+    def opened(self, path: str, state: State) -> Iterator[int]:
+        """A descriptor for reading the file or folder that `state` describes."""
+        with self.parent(path) as (folder, name), _opened(folder, name, state) as fd:
+            yield fd
+
     def walk(self, top: str) -> Iterator[tuple[str, State]]:
         """All that can be seen below `top`. A folder comes before its contents."""
         pending = [top]
@@ -92,18 +104,65 @@ def read_at(folder: int, name: str, state: State) -> Iterator[bytes]:
     if stat.S_ISLNK(state.mode):
         yield os.readlink(os.fsencode(name), dir_fd=folder)
         return
+    with _opened(folder, name, state) as fd:
+        yield from blocks_of(fd, state)
+
+
+@contextmanager
+def _opened(folder: int, name: str, state: State) -> Iterator[int]:
     fd = os.open(name, _READING, dir_fd=folder)
     try:
         if State.of(os.fstat(fd)).inode != state.inode:
             raise OSError(errno.ESTALE, "it has just been replaced")
-        for at in range(0, state.size, _BLOCK):
-            yield os.pread(fd, min(_BLOCK, state.size - at), at)
+        yield fd
     finally:
         os.close(fd)
 
 
+def blocks_of(fd: int, state: State) -> Iterator[bytes]:
+    data = 0  # No data lies between the last block and this.
+    for at in range(0, state.size, _BLOCK):
+        if state.size - at >= _BLOCK and data <= at:
+            try:
+                data = os.lseek(fd, at, os.SEEK_DATA)
+            except OSError as error:
+                data = os.fstat(fd).st_size if error.errno == errno.ENXIO else at
+        is_hole = at + _BLOCK <= min(data, state.size)
+        yield HOLE_BLOCK if is_hole else os.pread(fd, min(_BLOCK, state.size - at), at)
+
+
+def has_holes(fd: int, status: os.stat_result) -> bool:
+    with suppress(OSError):
+        size = status.st_size
+        return status.st_blocks * 512 < size and os.lseek(fd, 0, os.SEEK_HOLE) < size
+    return False
+
+
+def attributes_of(fd: int) -> dict[str, bytes] | None:
+    found = {}
+    with suppress(OSError):
+        for name in os.listxattr(fd):
+            if name.startswith("user."):
+                found[escape(name)] = os.getxattr(fd, name)
+    return found or None
+
+
+def is_open_for_writing(fd: int) -> bool | None:
+    """Whether any process has the file open or mapped so. None if the kernel will not say."""
+    try:
+        # An open in the next moment sends a signal, and SIGIO would end this process.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN or None
+    return False
+
+
 def chunks(block: bytes) -> list[tuple[bytes, memoryview]]:
     """Each chunk's hash, and the chunk."""
+    if block is HOLE_BLOCK:
+        return _HOLE_CHUNKS
     whole = memoryview(block)
     if 0 < len(block) <= CHUNK:
         return [(hashlib.sha256(block).digest(), whole)]

@@ -52,8 +52,6 @@ class Origin(Struct, eq=False):
     counter: Counter
     live: LiveCommand
     """An escalated job belongs to the command that started it."""
-    spool: int = -1
-    """The keeper's latest spool."""
     skipped: dict[str, int] = {}
     """How many changes it has made in each folder of `undo.skip`, and not yet recorded."""
     edited: int = 0

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 from msgspec import Struct
 
-VERSION = 1
+VERSION = 2
 PERMISSIONS = 0o1777  # The setuid and setgid bits are neither compared nor restored on a file.
 UNKNOWN_SIZE = -1  # It marks a result that was overwritten before it was read, and matches no file.
 
@@ -19,7 +19,7 @@ Change = Literal["create", "modify", "delete", "rename", "mode"]
 
 UNSAVED = {
     "large": "it was too large to save",
-    "full": "the undo store was full",
+    "full": "the undo store or its disk was full",
     "ignored": "git ignores it, and it gave way to other files in the undo store",
     "unreadable": "it could not be read",
     "hidden": "the sandbox hides it",
@@ -110,6 +110,8 @@ class Header(_Line):
     """The undos that this one reverses."""
     revived: list[int] | None = None
     """If it reverses only a part of them, the steps that are in force again."""
+    identity: str = ""
+    """Tells the first of the folders from any other, even if it is renamed."""
 
 
 class Program(_Line):
@@ -196,6 +198,12 @@ class Skipped(_Line):
     command: int
 
 
+class Unchanged(_Line):
+    """A copy with this digest was dropped, because its file ended as it began."""
+
+    digest: str
+
+
 class Temporary(_Line):
     """A file that an undo is about to write, and that is only a copy."""
 
@@ -219,6 +227,7 @@ Line = (
     | Seen
     | Void
     | Skipped
+    | Unchanged
     | Temporary
     | End
 )

@@ -5,9 +5,13 @@ from __future__ import annotations
 import os
 import stat
 import time
+from contextlib import suppress
+from pathlib import Path
 
+from .content import HOLE_BLOCK
 from .journal import Journal
 from .records import PERMISSIONS, State, unescape
+from .room import FLOOR
 
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _PAGE = 4096
@@ -21,6 +25,8 @@ def recreate(folder: int, name: str, source: Journal, state: State, *, keep_time
     """
     if stat.S_ISLNK(state.mode):
         os.symlink(b"".join(source.read(state)), name, dir_fd=folder)
+        return
+    if _link_back(folder, name, source, state):
         return
     if stat.S_ISFIFO(state.mode):
         os.mkfifo(name, 0o600, dir_fd=folder)
@@ -49,11 +55,37 @@ def make_folder(folder: int, name: str, state: State) -> None:
             os.close(fd)
 
 
+def original_on(device: int, source: Journal, state: State) -> Path | None:
+    """The very file that was lost, if the store has it on this device. It needs no room."""
+    with suppress(OSError):
+        if whole := source.whole(state):
+            status = whole.stat()
+            if (status.st_dev, State.of(status).stamp) == (device, state.stamp):
+                return whole
+    return None
+
+
+def _link_back(folder: int, name: str, source: Journal, state: State) -> bool:
+    """A copy is better where it fits, since an edit to the file cannot then change the store."""
+    disk = os.statvfs(folder)
+    if disk.f_bavail * disk.f_frsize > state.size + FLOOR:
+        return False
+    if (original := original_on(os.fstat(folder).st_dev, source, state)) is None:
+        return False
+    for _ in source.read(state):  # This checks it.
+        pass
+    os.link(original, name, dst_dir_fd=folder)
+    return True
+
+
 def _fill(fd: int, source: Journal, state: State) -> None:
     with open(fd, "wb", closefd=False) as file:
         for block in source.read(state):
             if not state.sparse:
                 file.write(block)
+                continue
+            if block is HOLE_BLOCK:
+                file.seek(len(block), os.SEEK_CUR)
                 continue
             for at in range(0, len(block), _PAGE):
                 if (page := block[at : at + _PAGE]) == _EMPTY_PAGE:

@@ -26,7 +26,7 @@ _OVERDUE = 1_000_000_000  # but only for this long.
 _MEMORY = 30_000_000_000  # No frame is expected to take this long to arrive.
 
 
-class _Awaited(Struct, gc=False):
+class _Awaited(Struct):
     origin: Origin | None
     """None once that job has ended, while another still writes to the file."""
     time: int
@@ -81,6 +81,8 @@ class Results:
     ) -> None:
         self._beneath, self._hidden, self._write, self._now = beneath, hidden, write, now
         self._awaited: dict[str, _Awaited] = {}
+        self._below: dict[str, set[str]] | None = None
+        """The paths in each folder that are awaited or lead to one, once a folder is renamed."""
         self._recent: OrderedDict[str, _Awaited] = OrderedDict()
         self._names: dict[int, set[str]] = {}
         """The paths in `_recent` of each file that has several names."""
@@ -102,7 +104,7 @@ class Results:
             self._withdraw(step, again)
         awaited, before = self._awaited, step.before
         if before is None and step.path not in awaited:  # This is the usual new file.
-            awaited[step.path] = _Awaited(origin, step.time, None, step.operation == "write")
+            self._await(step.path, _Awaited(origin, step.time, None, step.operation == "write"))
             return
         first, second = awaited.get(step.path), awaited.get(step.to)
         for entry, state in ((first, before), (second, step.replaced)):
@@ -123,23 +125,39 @@ class Results:
             self._move(step.path, step.to, before)
             if step.operation == "exchange":
                 self._move(step.to, step.path, step.replaced)
-            awaited[step.to] = _Awaited(
-                origin, step.time, step.replaced, bool(first and first.written)
-            )
+            was_written = bool(first and first.written)
+            self._await(step.to, _Awaited(origin, step.time, step.replaced, was_written))
             written = bool(second and second.written)
         elif step.operation == "mode":
             written = bool(first and first.written)
-        awaited[step.path] = _Awaited(origin, step.time, before, written)
+        self._await(step.path, _Awaited(origin, step.time, before, written))
+
+    def _await(self, path: str, entry: _Awaited) -> None:
+        self._awaited[path] = entry
+        while self._below is not None and path:
+            folder = path.rpartition("/")[0]
+            if path in (known := self._below.setdefault(folder, set())):
+                break
+            known.add(path)
+            path = folder
 
     def _move(self, source: str, target: str, state: State | None) -> None:
         """The old names stay too, since the rename may fail."""
-        if state is not None and state.is_folder:
-            prefix = f"{source}/"
-            for path, entry in [
-                pair for pair in self._awaited.items() if pair[0].startswith(prefix)
-            ]:
-                moved = _Awaited(entry.origin, entry.time, entry.before, entry.written)
-                self._awaited[target + path[len(source) :]] = moved
+        if state is None or not state.is_folder:
+            return
+        if self._below is None:
+            self._below = {}
+            for path, entry in self._awaited.items():
+                self._await(path, entry)
+        pending, inside = [source], list[str]()
+        while pending:
+            found = self._below.get(pending.pop(), ())
+            pending += found
+            inside += found
+        for path, old in [(path, self._awaited.get(path)) for path in inside]:
+            if old is not None:
+                moved = _Awaited(old.origin, old.time, old.before, old.written)
+                self._await(target + path[len(source) :], moved)
 
     def _withdraw(self, step: Step, again: bool) -> None:
         """A frame takes time to arrive, so a state that was taken meanwhile may show its change."""
@@ -159,7 +177,7 @@ class Results:
                 and ((again and path == step.path) or found.seen > step.time)
                 and path not in self._awaited
             ):
-                self._awaited[path] = self._forget(path)
+                self._await(path, self._forget(path))
                 self._write(Void(found.seen))
 
     def _forget(self, path: str) -> _Awaited:
@@ -177,6 +195,7 @@ class Results:
             del self._open[origin]
         elif self._is_behind(when):
             return  # The keeper reports again, and much may have been removed by then.
+        self._below = None
         busy = {inode for each in self._open.values() for inode in each}
         self._find_other_names(origin, busy)
         by_folder: dict[str, list[str]] = {}
@@ -212,8 +231,8 @@ class Results:
         inodes = [n for n, owner in self._nameless.items() if owner is origin and n not in busy]
         for folder in self._beneath.folders if inodes else ():
             for path, state in self._beneath.walk(folder):
-                if state.inode in inodes:
-                    self._awaited.setdefault(path, _Awaited(origin, 0, None))
+                if state.inode in inodes and path not in self._awaited:
+                    self._await(path, _Awaited(origin, 0, None))
         for inode in inodes:
             del self._nameless[inode]
 

@@ -18,6 +18,7 @@ from ..keeper.places import Places
 from ..keeper.tree import Tree
 from ..setup import Setup
 from ..wire.protocol import Kind, Watch, Watched
+from .expiry import expire_if_due
 from .origin import Counter, LiveCommand, Origin
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Changes:
         self._background: set[Origin] = set()
         self._capture: Capture | None = None
         undo = setup.settings.undo
+        expire_if_due(undo.keep_days)
         self.watched: list[Watched] = []
         """What undo asks of each job's keeper."""
         if undo.enabled:

@@ -1,7 +1,6 @@
-"""Writing to the undo store, and keeping it within its limit.
+"""Writing a journal, and saving the contents that its steps destroy.
 
-Sessions that run side by side can each pass the limit by one stride. In a full store, a journal
-may take one more stride, or 1 MiB if that is more, and then ends.
+In a full store, a journal may take one more stride, or 1 MiB if that is more, and then ends.
 """
 
 from __future__ import annotations
@@ -9,189 +8,251 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import re
-import threading
+import stat
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 
 import msgspec
 
-from ..audit.files import in_use
-from ..base import locations
-from .content import Beneath, chunks, digest_of, noting_index
-from .records import End, Header, Line, State
+from .content import (
+    Beneath,
+    attributes_of,
+    blocks_of,
+    chunks,
+    digest_of,
+    has_holes,
+    is_open_for_writing,
+    noting_index,
+)
+from .identity import identity_of
+from .layout import PART_SHIFT, store_dir, workspace_key
+from .parts import Full, Part, Parts, extend
+from .records import End, Header, Line, State, Unchanged
+from .room import FLOOR, LAST_LINES, Room, disk_space, drop_ballast, fill_ballast, lend_ballast
+from .trials import Trial, Trials
 
-NAME = re.compile(r"(\d{20})-([0-9a-f]{16})-([0-9a-f]+)\.(jsonl|data)")
-MOST_JOURNALS = 1000
-_STRIDES = 16  # The store is measured afresh each time a journal has used such a fraction of it.
-_MOST_BUFFERS = 1024  # Linux takes this many in one write.
+SMALL = 256 << 10  # A larger file gets a part of its own.
+_LONGEST_SPARSE = 1 << 36  # Even holes take time to hash.
+_SETTLING = 0.02  # After this many seconds, a write gives a file another ctime.
 _CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | os.O_NOFOLLOW
 _ENCODER = msgspec.json.Encoder()
-
-
-def store_dir() -> Path:
-    return locations.state_dir() / "undo"
-
-
-def workspace_key(root: str) -> str:
-    return locations.path_key(root, 16)
 
 
 def largest_file(megabytes: float) -> int:
     return int(megabytes * 1e6)
 
 
-def _free(limit: int, wanted: int, spared: frozenset[str]) -> int:
-    """Remove the oldest journals until `wanted` bytes are free. Returns how many are."""
-    sizes: dict[str, int] = {}
-    folder = store_dir()
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if NAME.fullmatch(entry.name):
-                stem = entry.name.rpartition(".")[0]
-                with suppress(FileNotFoundError):
-                    sizes[stem] = sizes.get(stem, 0) + entry.stat().st_size
-    free, count = limit - sum(sizes.values()), len(sizes)
-    for stem in sorted(sizes.keys() - spared):
-        if free >= wanted and count <= MOST_JOURNALS:
-            break
-        with suppress(FileNotFoundError), open(folder / f"{stem}.jsonl", "rb") as journal:
-            if in_use(journal.fileno()):
-                continue
-            os.unlink(folder / f"{stem}.jsonl")
-        (folder / f"{stem}.data").unlink(missing_ok=True)
-        free, count = free + sizes[stem], count - 1
-    return free
-
-
 class JournalWriter:
-    """The journal and the data file of one session, or of one undo. Threads may share `save`.
+    """The journal and the parts of one session, or of one undo. Threads may share it.
 
-    `spared` names the journals that must not be removed to make room.
+    `spared` names the journals that must not be removed to make room. Each method that saves
+    fills in the state, and returns a key of `UNSAVED`, or "" for success.
     """
 
     def __init__(
         self, root: str, header: Header, megabytes: float, spared: Iterable[str] = ()
     ) -> None:
-        self._limit, self._largest = int(megabytes * 1e6), largest_file(megabytes)
-        self._spared = frozenset(spared)
-        self._lock = threading.Lock()
-        self._chunks: dict[bytes, tuple[int, int]] = {}  # the place and size of each, by its hash
-        self._size = 0
-        self._allowed = 0  # These are the bytes that may be written before the next measurement.
-        self._full_until = 0.0
-        self._overdrawn = 0
-        self._data = -1
+        self._largest, is_undo = largest_file(megabytes), bool(header.undoes)
+        self._overdrawn, self._floor = 0, 0 if is_undo else FLOOR // 2
+        self._is_undo = is_undo
+        self._copied: set[int] = set()
         store_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._stem = store_dir() / f"{time.time_ns():020}-{workspace_key(root)}-{header.session}"
-        self._journal = os.open(f"{self._stem}.jsonl", _CREATING, 0o600)
+        if is_undo:
+            drop_ballast()
+        elif disk_space()[0] > FLOOR:
+            fill_ballast(self._largest)
+        name = f"{time.time_ns():020}-{workspace_key(root)}-{header.session}.jsonl"
+        self._room = Room(store_dir() / name, self._largest, spared, is_undo=is_undo)
+        self.parts = Parts(store_dir() / name, self._room)
+        self.trials = Trials(self.parts)
+        self._journal = os.open(store_dir() / name, _CREATING, 0o600)
         try:
             fcntl.flock(self._journal, fcntl.LOCK_EX)  # It tells others that this one is live.
-            self.write(header)
+            header.identity = identity_of(root)
+            self._append(_ENCODER.encode_lines([header]))
         except BaseException:
+            (store_dir() / name).unlink(missing_ok=True)
             self.close()
             raise
 
-    def _take(self, size: int) -> bool:
-        if size > self._allowed and time.monotonic() >= self._full_until:
-            stride = size + self._limit // _STRIDES
-            self._allowed = min(_free(self._limit, size, self._spared), stride)
-            if size > self._allowed:
-                self._full_until = time.monotonic() + 1
-        if size > self._allowed:
-            return False
-        self._allowed -= size
-        return True
-
     def write(self, *lines: Line) -> None:
         """Raises `OSError` if the lines are not all in the journal. It must then be closed."""
+        if lines and isinstance(lines[-1], End):
+            lines = (*map(Unchanged, self.trials.review(None, over=True)), *lines)
         data = _ENCODER.encode_lines(lines)
-        with self._lock:
-            # A full store still takes some lines, since they say what cannot be undone.
-            if not self._take(len(data)):
-                self._overdrawn += len(data)
-        if self._overdrawn > max(self._limit // _STRIDES, 1 << 20):
-            os.write(self._journal, _ENCODER.encode_lines([End(cut=True)]))
-            raise OSError(errno.ENOSPC, "the undo store is full")
-        if os.write(self._journal, data) < len(data):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with self.parts.lock:
+            has_room = self._room.take(len(data), lines=True)
+        if not has_room:  # A full store still takes some, since they say what cannot be undone.
+            self._overdrawn += len(data)
+            is_low = disk_space()[0] < self._floor
+            if self._overdrawn > (LAST_LINES if is_low else max(self._room.stride, 1 << 20)):
+                self._append(_ENCODER.encode_lines([End(cut=True)]))
+                raise OSError(errno.ENOSPC, "the undo store or its disk is full")
+        self._append(data)
 
-    def keep(self, beneath: Beneath, path: str, state: State) -> str:
-        """As `save`, for a file that is about to lose its name. It may need no copy."""
-        return self.save(path, state, beneath.read(path, state))
+    def _append(self, data: bytes) -> None:
+        while data:
+            try:
+                data = data[os.write(self._journal, data) :]
+            except OSError as error:
+                if error.errno != errno.ENOSPC or not lend_ballast():
+                    raise
 
-    def save(self, path: str, state: State, blocks: Iterable[bytes]) -> str:
-        """Keep the content, and fill in `state`. Returns a key of `UNSAVED`, or "" for success."""
-        if state.size > self._largest:
+    def save(
+        self,
+        path: str,
+        state: State,
+        blocks: Iterable[bytes],
+        *,
+        ignored: bool = False,
+        trial: Trial | None = None,
+    ) -> str:
+        """Copy the content from `blocks`."""
+        if state.size > self._largest and not state.sparse:
             return "large"
-        keys: list[bytes] = []
+        is_shared = trial is None and state.size <= SMALL
+        if is_shared:
+            part = self.parts.shared(ignored=ignored)
+        else:
+            part = self.parts.new("trial" if trial else "data", ignored=ignored)
         try:
-            for block in noting_index(path, state, blocks):
-                pieces = chunks(block)
-                if not self._keep(dict(pieces)):
-                    return "full"
-                keys += (key for key, _ in pieces)
-        except OSError:
-            return "unreadable"
-        if sum(self._chunks[key][1] for key in keys) != state.size:
-            return "unreadable"
-        self._fill_in(state, keys)
+            if not (is_shared or trial or state.sparse):
+                self.parts.pay(part, state.size)
+            self.parts.copy(part, state, noting_index(path, state, blocks))
+        except (Full, OSError) as error:
+            if not is_shared:
+                self.parts.remove(part.number)
+            return _why(error, ignored)
+        if not is_shared:
+            part.close()
+        self.trials.note(state, trial)
         return ""
 
-    def save_all(self, files: Sequence[tuple[State, bytes]]) -> bool:
-        """As `save` with one write, for whole contents that are not git's index. All or none."""
+    def save_all(self, files: Sequence[tuple[State, bytes]], *, ignored: bool) -> bool:
+        """As `save` with one write, for small contents that are not git's index. All or none."""
         pieces = [chunks(content) for _, content in files]
-        largest = max(state.size for state, _ in files)
-        if largest > self._largest or not self._keep(dict(chain.from_iterable(pieces))):
+        try:
+            part = self.parts.shared(ignored=ignored)
+            places = self.parts.add(part, dict(chain.from_iterable(pieces)))
+        except (Full, OSError):
             return False
         for (state, _), own in zip(files, pieces, strict=True):
-            self._fill_in(state, [key for key, _ in own])
+            state.digest, state.extents = digest_of([key for key, _ in own]), []
+            for key, data in own:
+                extend(state.extents, places[key], len(data))
+            self.trials.note(state)
         return True
 
-    def _fill_in(self, state: State, keys: list[bytes]) -> None:
-        extents: list[int] = []
-        for key in keys:
-            at, size = self._chunks[key]
-            if extents and extents[-2] + extents[-1] == at:
-                extents[-1] += size
-            else:
-                extents += at, size
-        state.digest, state.extents = digest_of(keys), extents
+    def keep(
+        self,
+        beneath: Beneath,
+        path: str,
+        state: State,
+        *,
+        leaves: bool = True,
+        ignored: bool = False,
+        job: object = None,
+    ) -> str:
+        """Save what is at `path`. If it `leaves`, it is about to lose its name for good.
 
-    def _keep(self, pieces: Mapping[bytes, memoryview]) -> bool:
-        """A chunk is stored once, so a log that grows a line at a time takes little room."""
-        with self._lock:
-            if not (new := [key for key in pieces if key not in self._chunks]):
+        A `job` is one that is about to open or remove it, and may yet leave it as it is.
+        """
+        if stat.S_ISLNK(state.mode):
+            return self.save(path, state, beneath.read(path, state), ignored=ignored)
+        try:
+            with beneath.opened(path, state) as fd:
+                state.attributes = attributes_of(fd)
+                if state.is_folder:
+                    return ""
+                trial = Trial(job, beneath, path, state)
+                return self._keep_file(fd, trial, leaves, ignored)
+        except (Full, OSError) as error:
+            state.extents = None
+            return _why(error, ignored)
+
+    def _keep_file(self, fd: int, trial: Trial, leaves: bool, ignored: bool) -> str:
+        state, status = trial.state, os.fstat(fd)
+        state.sparse = has_holes(fd, status)
+        size = min(state.size, status.st_blocks * 512) if state.sparse else state.size
+        if size > self._largest or state.size > max(self._largest, _LONGEST_SPARSE):
+            return "ignored" if ignored else "large"
+        # A link is a true snapshot only if nothing else can write to the file.
+        is_alone = leaves and status.st_nlink == 1 and size > SMALL
+        if is_alone and is_open_for_writing(fd) is False and self._link(fd, trial, size, ignored):
+            return ""
+        on_trial = trial if trial.job is not None and not leaves else None
+        if on_trial and size > SMALL:
+            trial.ctime = _settled_ctime(status)
+        # After the first time, only the chunks that differ are written.
+        if size > SMALL and state.inode not in self._copied:
+            self._copied.add(state.inode)
+            if self._clone(fd, trial, on_trial, size, ignored):
+                return ""
+        why = self.save(trial.path, state, blocks_of(fd, state), ignored=ignored, trial=on_trial)
+        # A link is still better than nothing, since the digest will show if it has changed.
+        return "" if why and leaves and self._link(fd, trial, size, ignored) else why
+
+    def _link(self, fd: int, file: Trial, size: int, ignored: bool) -> bool:
+        part = self.parts.new("trial", ignored=ignored)
+        part.size = size
+        with suppress(OSError):
+            # Given a descriptor, Python asks for the link in /proc to be followed.
+            os.link(f"/proc/self/fd/{fd}", part.path, src_dir_fd=fd)
+            if self.parts.confirm(part.number):
+                _describe_whole(part, file)
+                file.is_link = True
+                self.trials.note(file.state, file)
                 return True
-            data, at = [pieces[key] for key in new], self._size
-            size = sum(map(len, data))
-            try:
-                if self._journal < 0 or not self._take(size):
-                    return False
-                if self._data < 0:
-                    self._data = os.open(f"{self._stem}.data", _CREATING, 0o600)
-                for first in range(0, len(data), _MOST_BUFFERS):
-                    self._size += os.writev(self._data, data[first : first + _MOST_BUFFERS])
-            except OSError:
-                return False
-            if self._size < at + size:
-                return False
-            for key in new:
-                self._chunks[key] = at, len(pieces[key])
-                at += len(pieces[key])
-        return True
+        self.parts.remove(part.number)
+        return False
+
+    def _clone(self, fd: int, file: Trial, trial: Trial | None, size: int, ignored: bool) -> bool:
+        part = self.parts.new("trial", ignored=ignored)
+        with suppress(OSError):
+            if self.parts.clone(part, fd, size) and (trial or self.parts.confirm(part.number)):
+                self.parts.adopt(part, _describe_whole(part, file))
+                self.trials.note(file.state, trial)
+                return True
+        self.parts.remove(part.number)
+        return False
 
     def sync(self) -> None:
-        for fd in (self._data, self._journal):
-            if fd >= 0:
-                os.fsync(fd)
+        self.parts.sync()
+        os.fsync(self._journal)
 
     def close(self) -> None:
-        with self._lock:
-            for fd in (self._data, self._journal):
-                if fd >= 0:
-                    os.close(fd)
-            self._data = self._journal = -1
+        with self.parts.lock:
+            if self._journal >= 0:
+                self.trials.review(None, over=True, links_only=True)
+                self.parts.close()
+                os.close(self._journal)
+                if self._is_undo:
+                    fill_ballast(self._largest)
+            self._journal = -1
+
+
+def _describe_whole(part: Part, file: Trial) -> list[bytes]:
+    """Fill in the state of a file from its link or its clone. Returns the hashes of its chunks."""
+    state = file.state
+    with part.path.open("rb") as whole:
+        if os.fstat(whole.fileno()).st_size != state.size:
+            raise OSError(errno.ESTALE, "it has just changed")
+        blocks = noting_index(file.path, state, blocks_of(whole.fileno(), state))
+        keys = [key for block in blocks for key, _ in chunks(block)]
+    state.digest, state.extents = digest_of(keys), [part.number << PART_SHIFT, state.size]
+    return keys
+
+
+def _why(error: Exception, ignored: bool) -> str:
+    return "unreadable" if isinstance(error, OSError) else "ignored" if ignored else "full"
+
+
+def _settled_ctime(status: os.stat_result) -> int:
+    """The file's ctime, once any write would change it. It is 0 where the clock is too coarse."""
+    age = time.time() - status.st_ctime
+    if age < 2 and not status.st_ctime_ns % 1_000_000:
+        return 0
+    time.sleep(max(0, min(_SETTLING, _SETTLING - age)))
+    return status.st_ctime_ns

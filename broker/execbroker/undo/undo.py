@@ -17,6 +17,7 @@ from .choice import Choice, folders_of, revived
 from .content import Beneath
 from .history import History
 from .holders import Holders
+from .layout import store_dir
 from .model import Model, differs, steps_of
 from .obstacle import RUNNING, SKIPPED, Kind, Reason
 from .plan import Obstacle, Plan
@@ -24,7 +25,7 @@ from .records import Command, End, Header, Temporary, escape
 from .restore import PREFIX, HalfwayError, Restore
 from .span import Span
 from .stack import key_of
-from .store import JournalWriter, largest_file, store_dir
+from .store import JournalWriter, largest_file
 from .together import Together
 
 _TRIES = 3

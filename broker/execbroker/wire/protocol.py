@@ -77,6 +77,7 @@ class Kind(IntEnum):
     WRITERS = 33
     LIMITS = 34
     USAGE = 35
+    SPOOL = 36
 
 
 class Step(IntEnum):
@@ -130,6 +131,7 @@ class Watch(StrEnum):
     QUIET = "q"  # a folder in which nothing else is reported
     SAVED = "s"  # a folder in which changes are captured for undo
     SKIPPED = "k"  # such as /node_modules: changes there are only counted
+    HIDDEN = "h"  # a path whose contents must not be written to the spool
 
 
 Watched = tuple[Watch, str]
@@ -184,7 +186,7 @@ def well_formed(frame: Frame) -> bool:
         )
     if kind is Kind.CHANGE:
         count, rest = divmod(len(numbers) - 3, CHANGE_NUMBERS)
-        shaped = count > 0 and not rest and len(strings) == 2 * count and len(fds) <= 1
+        shaped = count > 0 and not rest and len(strings) == 2 * count and not fds
         actions = numbers[4::CHANGE_NUMBERS]
         return shaped and min(actions) >= 0 and max(actions) < FILE_ACTIONS
     if kind is Kind.WRITERS:

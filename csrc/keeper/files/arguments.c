@@ -124,6 +124,8 @@ bool change_read(const struct call *call, struct change *change)
     change->path_argument = form->path - 1u;
     place->path[0] = other->path[0] = '\0';
     place->mode = other->mode = 0;
+    place_clear(place);
+    place_clear(other);
     change->is_futile = false;
     place->read_only = place->is_mount = other->read_only = other->is_mount = false;
     if (!read_flags(call, form, change))

@@ -1,6 +1,6 @@
 /* Saving what a call is about to destroy, without waiting for the broker.
  *
- * A small file is copied to a spool in memory, which the broker reads later. Keeping the file open
+ * A small file is copied to the spool, which the broker reads later. Keeping the file open
  * instead would be no snapshot, since another link or an open descriptor could still change it. */
 #include "files.h"
 #include "kernel.h"
@@ -10,26 +10,21 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
-#define SMALL_FILE (256 << 10)
-#define SPOOL_SIZE (1 << 20)
 #define AGAIN_NS 10000000 /* well below the quiet time in open_writers.c */
 
-enum { CLOSE_SPOOL_ON_EXEC = 1 };
+enum { SEEK_TO_HOLE = 4 };
 enum { NO_REPLACE = 1, EXCHANGE = 2 }; /* the flags of renameat2 */
 /* The numbers of a CHANGE frame. Those from ZONE on come once for each of the two paths. */
 enum { THREAD = 1, TICKET, TIME, ACTION, FLAGS, AGAIN, FIRST_PLACE };
 enum { ZONE, MODE, INODE, LINKS, SIZE, MTIME, SPOOLED_AT, PLACE_NUMBERS };
 
-static int spool = -1;
-static bool spool_is_sent;
-static int64_t spooled;
-/* The change that capture_finish is to report, and the contents that it is to add to the spool. */
-static int64_t numbers[FIRST_PLACE + 2 * PLACE_NUMBERS];
-static char *paths[2], contents[2 * SMALL_FILE];
-static size_t content_size;
+/* The change that capture_finish is to report. */
+static int64_t numbers[TIME + CHANGE_NUMBERS];
+_Static_assert(TIME + CHANGE_NUMBERS == FIRST_PLACE + 2 * PLACE_NUMBERS, "a change has these");
+static char *paths[2];
 static bool is_due;
 static struct {
     char path[PATH_MAX];
@@ -99,27 +94,20 @@ static bool will_fail(const struct change *change)
     return change->action == FILE_RENAME && rename_will_fail(change);
 }
 
-static bool make_room(void)
+/* Whether it has holes or a user's extended attributes, for which the spool has no place. */
+static bool is_unusual(int file, const char *path, const struct stat *status)
 {
-    if (spool >= 0 && spooled < SPOOL_SIZE)
+    char names[1024];
+    bool is_file = S_ISREG(status->st_mode);
+    if (is_file && status->st_blocks * 512 < status->st_size &&
+        lseek(file, 0, SEEK_TO_HOLE) < status->st_size)
         return true;
-    if (spool >= 0)
-        close(spool);
-    spool = (int)syscall(SYS_memfd_create, "spool", CLOSE_SPOOL_ON_EXEC);
-    spool_is_sent = false;
-    spooled = 0;
-    return spool >= 0;
-}
-
-static bool copy(int file, const struct stat *status)
-{
-    char *into = contents + content_size;
-    if (status->st_size > SMALL_FILE)
-        return false;
-    ssize_t copied = S_ISREG(status->st_mode) ? read(file, into, (size_t)status->st_size)
-                                              : readlinkat(file, "", into, PATH_MAX);
-    content_size += copied > 0 ? (size_t)copied : 0;
-    return copied == status->st_size;
+    ssize_t size =
+        is_file ? flistxattr(file, names, sizeof names) : llistxattr(path, names, sizeof names);
+    for (ssize_t at = 0; at < size; at += (ssize_t)strlen(names + at) + 1)
+        if (strncmp(names + at, "user.", 5) == 0)
+            return true;
+    return size < 0 && errno == ERANGE;
 }
 
 /* Fill in the numbers for what is at a place. False if the broker must look for itself. */
@@ -128,6 +116,8 @@ static bool describe(const struct place *place, bool is_lost, int64_t *row)
     row[SPOOLED_AT] = -1;
     if (place->mode == 0 || row[ZONE] != ZONE_SAVED)
         return true;
+    if (watch_is_hidden(place->path))
+        return false;
     bool is_read = is_lost && S_ISREG(place->mode);
     int file = open_real(place->path, O_NOFOLLOW | (is_read ? O_NONBLOCK | O_NOCTTY : O_PATH));
     struct stat status;
@@ -140,10 +130,9 @@ static bool describe(const struct place *place, bool is_lost, int64_t *row)
         row[MTIME] = (int64_t)((uint64_t)status.st_mtim.tv_sec * 1000000000 +
                                    (uint64_t)status.st_mtim.tv_nsec);
     }
-    if (done && ((is_lost && S_ISREG(status.st_mode)) || S_ISLNK(status.st_mode))) {
-        row[SPOOLED_AT] = spooled + (int64_t)content_size;
-        done = copy(file, &status);
-    }
+    done = done && !(is_lost && is_unusual(file, place->path, &status));
+    if (done && ((is_lost && S_ISREG(status.st_mode)) || S_ISLNK(status.st_mode)))
+        done = (row[SPOOLED_AT] = spool_add(file, &status)) >= 0;
     if (file >= 0)
         close(file);
     return done;
@@ -191,8 +180,12 @@ static struct frame make_frame(void)
                           .numbers = numbers,
                           .number_count = sizeof numbers / sizeof *numbers,
                           .strings = paths,
-                          .string_count = 2,
-                          .fds = &spool};
+                          .string_count = 2};
+}
+
+static char *whole_path(const struct place *place)
+{
+    return place->deep != NULL ? place->deep : (char *)place->path;
 }
 
 bool capture_change(struct call *call, const struct change *change)
@@ -202,28 +195,40 @@ bool capture_change(struct call *call, const struct change *change)
     if (change->action >= FILE_LOOK || change->is_futile)
         return false;
     memset(numbers, 0, sizeof numbers);
-    first[ZONE] = watch_zone(change->place.path);
-    second[ZONE] = renames ? watch_zone(change->other.path) : ZONE_OUTSIDE;
-    if ((first[ZONE] == ZONE_OUTSIDE && second[ZONE] == ZONE_OUTSIDE) || will_fail(change))
+    paths[0] = whole_path(&change->place);
+    paths[1] = renames ? whole_path(&change->other) : "";
+    first[ZONE] = watch_zone(paths[0]);
+    second[ZONE] = renames ? watch_zone(paths[1]) : ZONE_OUTSIDE;
+    bool is_deep = change->place.deep != NULL || change->other.deep != NULL;
+    if ((first[ZONE] == ZONE_OUTSIDE && second[ZONE] == ZONE_OUTSIDE) ||
+        (!is_deep && will_fail(change)))
         return false;
+    if (change->place.is_vague || (renames && change->other.is_vague)) {
+        call_fail(call, ENAMETOOLONG); /* what has no name could be neither saved nor logged */
+        return true;
+    }
     numbers[THREAD] = call->pid;
     numbers[TICKET] = call->ticket;
     numbers[TIME] = capture_clock();
     numbers[ACTION] = change->action;
     numbers[FLAGS] = (uint32_t)change->flags;
-    numbers[AGAIN] = is_again(call, change, numbers[TIME]);
+    if (is_deep)
+        capture_interrupt();
+    else
+        numbers[AGAIN] = is_again(call, change, numbers[TIME]);
     writers_expect();
 
     /* A rename that leaves the saved folders loses its source, and only the broker walks one. */
     bool is_simple = !renames || first[ZONE] == second[ZONE];
     bool loses_first = !renames && change->action != FILE_CHMOD && !numbers[AGAIN];
-    paths[0] = (char *)change->place.path;
-    paths[1] = renames ? (char *)change->other.path : "";
-    content_size = 0;
-    is_due = is_simple && make_room() && describe(&change->place, loses_first, first) &&
-             describe(&change->other, !(change->flags & EXCHANGE), second);
+    bool is_spooled = first[ZONE] == ZONE_SAVED && !numbers[AGAIN];
+    bool is_ready = !is_spooled || (spool_begin() && !is_deep);
+    is_due = is_simple && is_ready && describe(&change->place, loses_first, first) &&
+             describe(&change->other, !(change->flags & EXCHANGE), second) &&
+             (!is_spooled || spool_commit(numbers + TIME, paths));
     if (is_due)
         return false;
+    first[SPOOLED_AT] = spool_used_up();
     struct frame question = make_frame();
     call_hold(call, &question, NULL);
     return true;
@@ -232,14 +237,7 @@ bool capture_change(struct call *call, const struct change *change)
 void capture_finish(void)
 {
     struct frame frame = make_frame();
-    if (!is_due)
-        return;
+    if (is_due)
+        report_joined(&frame, TIME);
     is_due = false;
-    /* If this falls short, the broker finds too few bytes, and records the file as unsaved. */
-    if (content_size > 0 && write(spool, contents, content_size) < (ssize_t)content_size)
-        spooled = SPOOL_SIZE;
-    spooled += (int64_t)content_size;
-    frame.fd_count = spooled > 0 && !spool_is_sent;
-    spool_is_sent |= frame.fd_count > 0;
-    report_joined(&frame, TIME);
 }

@@ -6,6 +6,7 @@
 
 #include <fcntl.h>
 #include <limits.h>
+#include <sys/stat.h>
 
 #include "../tracee/call.h"
 
@@ -44,6 +45,8 @@ struct place {
     bool read_only; /* a read-only mount keeps it from being changed */
     bool denied;    /* its folder may not be written */
     bool is_mount;  /* known only for a folder */
+    bool is_vague;  /* some names in `deep` could not be found */
+    char *deep;     /* the whole path if it is too long for `path`, and otherwise NULL */
 };
 
 struct change {
@@ -70,22 +73,41 @@ bool change_read(const struct call *call, struct change *change);
 
 /* Resolve `path` as the thread would, from its descriptor `folder` or AT_FDCWD. */
 bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place);
+/* Free its long path, if it has one. */
+void place_clear(struct place *place);
 
 /* watch.c */
 
 enum interest { INTEREST_NONE, INTEREST_REPORT, INTEREST_GUARD };
-/* Take over the strings of a WATCH frame. */
+/* Add the strings of a WATCH frame. */
 void watch_set(const struct frame *frame);
 enum interest watch_interest(const struct change *change);
 enum zone { ZONE_OUTSIDE, ZONE_SAVED, ZONE_SKIPPED };
 enum zone watch_zone(const char *path);
+bool watch_is_hidden(const char *path);
+
+/* spool.c: a file in the undo store, which has each change before its call goes on. */
+
+#define SMALL_FILE (256 << 10) /* the broker saves a larger file itself */
+#define CHANGE_NUMBERS 18
+/* Take a SPOOL frame. */
+void spool_take(const struct frame *frame);
+/* Start an entry. False if there is no spool with room for it. */
+bool spool_begin(void);
+/* Add the content of a file or link. Returns its place in the spool, or -1. */
+int64_t spool_add(int file, const struct stat *status);
+/* Write the entry. False if it is not all in the spool. */
+bool spool_commit(const int64_t *numbers, char *const paths[2]);
+/* How many spools have been used up, or -1 while there is one. */
+int64_t spool_used_up(void);
 
 /* capture.c: what undo needs. It does not wait for a call's result: it leaves out the calls that it
  * can tell will fail, and undo copes with the rest. */
 
 /* Nanoseconds of the clock that orders changes. */
 #define capture_clock() clock_read(CLOCK_BOOTTIME)
-/* Copy what a change is about to destroy. True if the call is now held, so that the broker can. */
+/* Copy what a change is about to destroy. True if the call is now held, so that the broker can,
+ * or has been failed. */
 bool capture_change(struct call *call, const struct change *change);
 /* Tell the broker of that change, if there was one. The thread need not wait for this. */
 void capture_finish(void);

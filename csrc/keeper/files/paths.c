@@ -2,8 +2,11 @@
 #include "files.h"
 #include "kernel.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -11,6 +14,7 @@
 
 #define MOST_LINKS 40   /* the kernel's limit */
 #define TYPE_AND_MODE 3 /* STATX_TYPE and STATX_MODE */
+#define DEEPEST (1 << 20) /* bytes of a path */
 #define ROOM (2 * PATH_MAX + 64)
 
 /* The kernel's struct statx, with names for what is used here. */
@@ -67,6 +71,7 @@ static int open_parent(int from, char *path, const char **name)
     return open_folder(from, slash == path ? "/" : path);
 }
 
+/* On failure, errno is ENAMETOOLONG if the path does not fit. */
 static bool name_in(int parent, const char *name, char *into)
 {
     static int own = -1; /* it stays open, which saves most of a slow lookup each time */
@@ -75,12 +80,71 @@ static bool name_in(int parent, const char *name, char *into)
         own = open_folder(AT_FDCWD, "/proc/self/fd");
     proc_spell(link, "", parent);
     ssize_t size = readlinkat(own, link, into, PATH_MAX);
+    if (size >= 0)
+        errno = (size_t)size + strlen(name) + 2 > PATH_MAX ? ENAMETOOLONG : ENOENT;
     if (size <= 0 || (size_t)size + strlen(name) + 2 > PATH_MAX)
         return false;
     into[size] = '\0';
     if (strcmp(name, ".") != 0)
         strcat(strcat(into, size > 1 ? "/" : ""), name);
     return into[0] == '/';
+}
+
+/* Find the name under which the folder `above` has `folder`. */
+static bool name_of(int folder, int above, char *into)
+{
+    struct stat own, status;
+    int listed = openat(above, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *entries = listed >= 0 && fstat(folder, &own) == 0 ? fdopendir(listed) : NULL;
+    bool found = false;
+    for (struct dirent *entry; entries != NULL && !found && (entry = readdir(entries)) != NULL;)
+        if ((found = fstatat(above, entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
+                     status.st_ino == own.st_ino && status.st_dev == own.st_dev))
+            strcpy(into, entry->d_name);
+    if (entries != NULL)
+        closedir(entries);
+    else if (listed >= 0)
+        close(listed);
+    return found;
+}
+
+/* The kernel spells no path past PATH_MAX, so walk up to a folder whose path it does spell. */
+static bool name_deep(int parent, const char *name, struct place *place)
+{
+    static char rest[DEEPEST];
+    char *start = rest + sizeof rest - 1, part[PATH_MAX];
+    int folder = open_folder(parent, ".");
+    bool found = false;
+    snprintf(part, sizeof part, "%s", name);
+    while (folder >= 0) {
+        size_t size = strlen(part);
+        if (size >= (size_t)(start - rest)) {
+            place->is_vague = true;
+        } else if (strcmp(part, ".") != 0) {
+            start = (char *)memcpy(start - size, part, size) - 1;
+            *start = '/';
+        }
+        if ((found = name_in(folder, ".", place->path)) || errno != ENAMETOOLONG)
+            break;
+        int above = open_folder(folder, "..");
+        place->is_vague |= !name_of(folder, above, part);
+        close(folder);
+        folder = above;
+    }
+    if (folder >= 0)
+        close(folder);
+    if (found) {
+        place->deep = job_allocate(NULL, strlen(place->path) + strlen(start) + 1);
+        strcpy(stpcpy(place->deep, place->path), start);
+    }
+    return found;
+}
+
+void place_clear(struct place *place)
+{
+    free(place->deep);
+    place->deep = NULL;
+    place->is_vague = false;
 }
 
 /* Fill in all but the path. */
@@ -107,22 +171,33 @@ static void describe(int parent, const char *name, struct place *place)
 bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place)
 {
     static char spelled[ROOM], target[2 * PATH_MAX];
+    int from = -1; /* the folder of a link whose path is too long to spell */
     for (int links = 0; links <= MOST_LINKS; links++) {
         const char *name;
         respell(folder, path, spelled);
-        int parent = open_parent(proc_folder(pid), spelled, &name);
+        if (from >= 0)
+            strcpy(stpcpy(spelled, "./"), path);
+        int parent = open_parent(from >= 0 ? from : proc_folder(pid), spelled, &name);
+        if (from >= 0)
+            close(from);
+        from = -1;
         if (parent < 0)
             return false;
-        bool found = name_in(parent, name, place->path);
+        place_clear(place);
+        bool found = name_in(parent, name, place->path) ||
+                     (errno == ENAMETOOLONG && name_deep(parent, name, place));
         describe(parent, name, place);
         if (!found || !follow || !S_ISLNK(place->mode)) {
             close(parent);
             return found;
         }
         /* The link's text goes after its folder, which counts only if the text is relative. */
-        size_t at = strlen(strcpy(target, place->path)) - strlen(name);
+        size_t at = place->deep != NULL ? 0 : strlen(strcpy(target, place->path)) - strlen(name);
         ssize_t size = readlinkat(parent, name, target + at, PATH_MAX - 1);
-        close(parent);
+        if (size > 0 && at == 0 && target[0] != '/' && links < MOST_LINKS)
+            from = parent;
+        else
+            close(parent);
         if (size <= 0)
             return false;
         target[at + (size_t)size] = '\0';

@@ -68,8 +68,10 @@ void files_stop(struct call *call)
         return;
     }
     bool is_read = change_read(call, &change);
-    enum interest interest = is_read ? watch_interest(&change) : INTEREST_NONE;
-    if (is_read && holds_removals && (change.action == FILE_UNLINK || change.action == FILE_RMDIR))
+    /* Only undo can deal with a path that is longer than PATH_MAX. */
+    bool fits = is_read && change.place.deep == NULL && change.other.deep == NULL;
+    enum interest interest = fits ? watch_interest(&change) : INTEREST_NONE;
+    if (fits && holds_removals && (change.action == FILE_UNLINK || change.action == FILE_RMDIR))
         interest = INTEREST_GUARD;
     if (interest == INTEREST_GUARD && watch_zone(change.place.path) == ZONE_SAVED)
         writers_expect(); /* the broker captures this one itself */

@@ -17,6 +17,7 @@ enum {
     QUIET = 'q',    /* a folder in which nothing else is reported */
     SAVED = 's',    /* a folder in which changes are captured for undo */
     SKIPPED = 'k',  /* such as /node_modules: changes there are only counted */
+    HIDDEN = 'h',   /* a path whose contents must not be written to the spool */
 };
 
 /* Each change is compared with these many times, so they are listed by their letters. */
@@ -32,8 +33,8 @@ void watch_set(const struct frame *frame)
         if (string[0] == '\0')
             continue;
         struct item **list = &items[(unsigned char)string[0]];
-        struct item *item = job_allocate(NULL, sizeof *item);
-        *item = (struct item){string + 1, *list};
+        struct item *item = job_allocate(NULL, sizeof *item + strlen(string));
+        *item = (struct item){strcpy((char *)(item + 1), string + 1), *list};
         *list = item;
     }
 }
@@ -140,6 +141,11 @@ enum interest watch_interest(const struct change *change)
     if (change->action == FILE_LINK && may_be_protected(change, &change->other))
         return INTEREST_GUARD;
     return first > second ? first : second;
+}
+
+bool watch_is_hidden(const char *path)
+{
+    return below(HIDDEN, path) != NULL;
 }
 
 enum zone watch_zone(const char *path)
