@@ -131,6 +131,16 @@ def test_a_row_that_the_user_wrote_meanwhile_stays(session, undo, refused, datab
     assert "user" in sql(database, "select * from t") and not ready.exists()
 
 
+def test_an_open_database_s_folder_is_not_moved(run, undo, refused, project):
+    (project / "old").mkdir()
+    sql(project / "old/app.db", "create table t (who)")
+    run("mv old new")
+    with database_server(project / "new/app.db", "select 1 from t", "wait") as server:
+        assert "new/app.db: " in refused()
+        server.communicate(b"\n")
+    assert undo() == 0
+
+
 def test_a_database_goes_with_its_side_files(run, undo, project):
     database = project / "app.db"
     sql(database, "pragma journal_mode = wal", "create table t (who)")
@@ -354,6 +364,17 @@ def test_a_damaged_copy_stops_everything(run, refused):
     for path in store.store_dir().glob("*.data"):
         path.write_bytes(path.read_bytes().replace(b"first", b"wrong"))
     assert "a: its copy in the undo store is damaged" in refused()
+
+
+def test_a_folder_that_cannot_be_written_stops_everything(run, project):
+    (project / "d").mkdir()
+    run("echo 2 >a; touch d/new")
+    before = snapshot(project)
+    script = 'mount --bind d d && mount -o remount,bind,ro d && exec "$@"'
+    argv = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *EXECBROKER, "undo"]
+    done = subprocess.run(argv, cwd=project, capture_output=True)
+    assert done.returncode == 1 and b"d/new: its folder cannot be written" in done.stderr
+    assert snapshot(project) == before
 
 
 def test_an_undo_that_fails_halfway_is_finished(run, undo, project, monkeypatch, capfd):

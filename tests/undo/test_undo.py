@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import time
 from contextlib import closing
 from functools import partial
@@ -17,7 +16,7 @@ from execbroker.undo import results, store
 from execbroker.undo.records import End
 from support import EXECBROKER, PYTHON, execbroker, records, undoing
 from support.terminals import Screen
-from support.undoing import snapshot
+from support.undoing import git, snapshot
 
 
 @pytest.fixture
@@ -51,11 +50,6 @@ def project(workspace):
     return workspace
 
 
-def git(workspace, *words):
-    who = ["-c", "user.name=A", "-c", "user.email=a@example.com"]
-    return subprocess.run(["git", *who, *words], cwd=workspace, check=True, capture_output=True)
-
-
 @pytest.fixture
 def repository(project):
     (project / ".gitignore").write_text("*.bin\n")
@@ -83,7 +77,7 @@ def repository(project):
         "mv src lib; echo >>lib/main.c; mv notes lib/deep; mkfifo p; chmod 555 lib/deep lib",
     ],
 )
-def test_a_command_is_undone_and_so_is_the_undo(run, undo, repository, command):
+def test_a_command_is_undone_and_redone(run, undo, repository, command):
     before = snapshot(repository)
     run(command)
     after = snapshot(repository)

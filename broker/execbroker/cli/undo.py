@@ -6,15 +6,13 @@ import argparse
 import os
 import termios
 import time
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 
 from ..base.paths import within, within_any
 from ..base.text import quote
 from ..errors import BrokerError
-from ..sandbox import Workspace, default_profile, find_workspace
-from ..settings import Settings
+from ..sandbox import find_workspace
 from ..undo import choice
 from ..undo.diff import LARGEST, difference
 from ..undo.history import History
@@ -23,10 +21,11 @@ from ..undo.model import Node
 from ..undo.obstacle import DECLINED, UNASKED, Reason
 from ..undo.plan import Plan
 from ..undo.restore import HalfwayError
+from ..undo.review import shown
 from ..undo.undo import Options, Undoing, only_undo
 from . import changes, options
 from .audit import logs as audit_logs
-from .undo_report import shown, tell
+from .undo_report import tell
 
 _PATIENCE = 2  # Within these seconds, a session has recorded what its last command left.
 
@@ -95,7 +94,7 @@ def main(args: argparse.Namespace) -> int:
         folders = choice.folders_of(chosen.journal)
         how = Options(
             settings.undo.keep_megabytes,
-            _protected(folders, settings),
+            changes.protected(folders, settings),
             None if _has_terminal() else UNASKED,
             partial(_confirm, folders[0]),
             partial=args.partial,
@@ -111,14 +110,6 @@ def main(args: argparse.Namespace) -> int:
                 f" finish it, or `execbroker {back}` to reverse the part that is done"
             ) from None
     return tell(report, chosen, request, history, dry_run=args.dry_run)
-
-
-def _protected(folders: list[str], settings: Settings) -> Callable[[str], bool]:
-    workspace = Workspace(folders[0], folders[1] if folders[1:] else None)
-    profile = default_profile(
-        workspace, tmpdir=folders[0], protect=settings.files, paths=settings.paths
-    )
-    return lambda path: profile.paths.lookup(path).protected_by is not None
 
 
 def _has_terminal() -> bool:

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from ..base.text import printable, quote
+from ..base.text import printable
 from ..undo.choice import Choice, Request, folders_of
 from ..undo.history import History
 from ..undo.obstacle import Kind, Reason
+from ..undo.review import shown
 from ..undo.undo import Report
 from .audit import logs as audit_logs
 
 _MOST_OF_A_KIND = 5
 _MOST_KINDS = 6
-
-
-def shown(path: str, root: str) -> str:
-    return quote("." if path == root else path.removeprefix(f"{root}/"))
 
 
 def _brief(left: Mapping[str, Reason], root: str) -> Iterator[str]:
@@ -36,16 +32,16 @@ def _brief(left: Mapping[str, Reason], root: str) -> Iterator[str]:
 
 
 def _advice(obstacles: Mapping[str, Reason], chosen: Choice, request: Request) -> Iterator[str]:
-    kinds = Counter(why.kind for why in obstacles.values())
+    kinds = {why.kind for why in obstacles.values()}
     again = f"`execbroker {request} --partial`"
     if not chosen.steps:
         yield f"{again} goes past it, and the undo after that takes back the command before"
         return
-    if kinds[Kind.UNASKED]:
+    if Kind.UNASKED in kinds:
         yield "run it on a terminal to be asked about the protected files"
-    if kinds[Kind.PASSING]:
+    if Kind.PASSING in kinds:
         yield "stop the process or mend what is named, and run it again"
-    if kinds[Kind.LASTING] and request.redo:
+    if Kind.LASTING in kinds and request.redo:
         yield "move a changed file away, and the redo puts the older one in its place"
     yield f"{again} does what it safely can, and leaves the rest"
 

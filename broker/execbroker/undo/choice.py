@@ -14,7 +14,7 @@ from .history import History
 from .journal import Journal, journals
 from .records import UNRECORDED, Step, unescape
 from .stack import Undo
-from .summary import Work, turns, works
+from .summary import Work, turns
 
 
 class NothingToChooseError(Exception):
@@ -85,24 +85,6 @@ def of_session(prefix: str, here: str | None) -> list[Journal]:
         f"{quote(folders[0])} is now another folder than the one that this session changed:"
         " name that one with --workspace"
     )
-
-
-def _matters(work: Work, paths: Sequence[str]) -> bool:
-    touched = [path for each in work.changed() for path in (each.path, each.moved_from) if path]
-    touched += (each.path for each in work.skipped)
-    return any(not paths or within_any(path, paths) for path in touched)
-
-
-def last_work(every: Sequence[Journal], paths: Sequence[str] = ()) -> Work | None:
-    """The last command or undo that left a change, to `paths` if there are any."""
-    best: Work | None = None
-    for journal in sorted(every, key=lambda each: each.path.stat().st_mtime_ns, reverse=True):
-        if best is not None and journal.path.stat().st_mtime_ns + 10**9 < best.time:
-            break
-        for work in works([journal]):
-            if (best is None or work.time > best.time) and _matters(work, paths):
-                best = work
-    return best
 
 
 def choose(history: History, request: Request) -> Choice:
@@ -268,8 +250,8 @@ def _turn_or_session(history: History, request: Request) -> Choice:
 
 def _since(history: History, request: Request) -> Choice:
     """With no session named, the number is one that `changes` shows."""
-    latest = None if request.session else last_work(history.every)
-    session = latest.journal.family if latest else request.session
+    latest = history.last(lambda w: bool(w.unrecorded or w.skipped or any(w.changed())))
+    session = request.session or (latest.journal.session if latest else "")
     journal = next((each for each in history.sessions if each.session == session), None)
     if journal is None:
         raise BrokerError("no change to this workspace is on record")

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 
+from ..base.paths import within_any
 from ..base.text import printable
 from .content import Beneath
 
@@ -84,6 +85,17 @@ class Holders:
         for pid, file, writes in (*descriptors(), *_mappings()):
             found.setdefault(file, []).append((pid, writes))
         return found
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """The files in the workspace that /proc shows to be open."""
+        found = set()
+        for pid in {pid for holders in self._files.values() for pid, _ in holders}:
+            with suppress(OSError):
+                for fd in os.listdir(f"/proc/{pid}/fd"):
+                    with suppress(OSError):
+                        found.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+        return [path for path in found if within_any(path, self._beneath.folders)]
 
     def of(self, path: str, *, readers: bool = False) -> str:
         """Names a process that has the file open for writing, or with `readers` at all."""

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
+from ..base.paths import ancestors
 from ..base.text import quote
 from .holders import Holders
 from .obstacle import CHANGED, RUNNING, SHARED, Kind, Reason
@@ -64,6 +66,7 @@ class Together:
         database_of = {path: self._database(path) for path in changing}
         databases = {base for path, base in database_of.items() if base and path != f"{base}-shm"}
         members = {base + side: base for base in databases for side in ("", *SIDE_FILES)}
+        yield from self._in_moved_folders(plan)
         self._groups = {name: [] for name in self._units | databases}
         for step in steps:
             names = {members[path] for path in (step.path, step.to) if path in members}
@@ -73,6 +76,17 @@ class Together:
                 self._groups[name].append(step)
             if not names and step.path.endswith("-shm") and database_of.get(step.path):
                 yield "", [step], _ONLY_READ
+
+    def _in_moved_folders(self, plan: Plan) -> Iterator[Obstacle]:
+        """SQLite finds the side files by name, so an open database cannot bear a new path."""
+        moved = {node for node in plan.moved() if node.state.is_folder}
+        for path in filter(self._database, self._holders.paths if moved else ()):
+            who = self._holders.of(path, readers=True)
+            for folder in ancestors(path) if who else ():
+                with suppress(OSError):
+                    entry = plan.model.find(folder, on_disk=True)
+                    if entry and entry.disk in moved:
+                        yield self._database(path), entry.steps, _held_by(who)
 
     def obstacles(self, plan: Plan) -> Iterator[Obstacle]:
         taken, left = {step.time for step in plan.taken}, plan.left
@@ -101,7 +115,7 @@ class Together:
         members = [base + side for side in ("", *SIDE_FILES)]
         for path in members:
             if who := self._holders.of(path, readers=True):
-                yield base, (), Reason(f"{who} has this database open", Kind.PASSING)
+                yield base, (), _held_by(who)
                 return
         written = _paths(self._groups[base])
         for path in members:
@@ -109,6 +123,10 @@ class Together:
                 yield base, (), SHARED
             elif path not in (*written, f"{base}-shm") and self._span.is_foreign(plan, path):
                 yield path, (), CHANGED
+
+
+def _held_by(who: str) -> Reason:
+    return Reason(f"{who} has this database open", Kind.PASSING)
 
 
 def _binds(reason: Reason) -> bool:
