@@ -18,7 +18,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from hypothesis import event, note
+from hypothesis import currently_in_test_context, event, note
 from hypothesis import strategies as st
 
 from execbroker import EscalateServer, Policy
@@ -92,6 +92,11 @@ def check_story(scratch, capfd, story):
         project = _Project(Path(tempfile.mkdtemp(dir=scratch)), mode, capfd, stack)
         for name, *arguments in actions:
             getattr(project, name)(*arguments)
+
+
+def _tell(how, text):
+    if currently_in_test_context():
+        how(text)
 
 
 def _words(operations):
@@ -218,7 +223,7 @@ class _Project:
         self.capfd.readouterr()
         status = undoing.undo(self.root, *words)
         said = "".join(self.capfd.readouterr())
-        note(f"undo {shlex.join(map(str, words))}: {status}\n{said}")
+        _tell(note, f"undo {shlex.join(map(str, words))}: {status}\n{said}")
         assert status in (0, 1) or "is on record" in said
         return status, re.findall(r"To reverse this: execbroker undo (.*)", said)
 
@@ -230,13 +235,17 @@ class _Project:
         words += ["--partial"] * partial
         foretold, _ = self._undo("--dry-run", *words)
         before = self._tree()
-        if kill_at is None or undoing.killed_undo(self.root, kill_at, *words):
+        killed = kill_at is not None and undoing.killed_undo(self.root, kill_at, *words)
+        if killed:
+            _tell(event, "killed")
+            self._check_soundness()
+        if killed or kill_at is None:
             status, way_back = self._undo(*words)
             assert status == foretold or (kill_at and partial)
         else:
             status, way_back = foretold, None
         after = self._tree()
-        event(f"status {status}, " + ("changed" if after != before else "unchanged"))
+        _tell(event, f"status {status}, " + ("changed" if after != before else "unchanged"))
         if status != 0 and not partial:
             assert after == before
         self._check_soundness()

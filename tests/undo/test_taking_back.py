@@ -1,6 +1,7 @@
 """Undo does all of its job or none of it, and each undo goes one step further back."""
 
 import errno
+import itertools
 import os
 import shlex
 import subprocess
@@ -396,6 +397,26 @@ def test_an_undo_that_fails_halfway_is_finished(run, undo, project, monkeypatch,
     monkeypatch.setattr(restore, "recreate", recreate)
     assert (undo(), snapshot(project)) == (0, before)
     assert undo("--redo") == 0 and (project / "new").read_text() == "2\n"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("words", [[], ["--redo"]])
+def test_git_is_sound_wherever_an_undo_is_killed(repository, run, undo, words):
+    trees = [snapshot(repository)]
+    run("echo 2 >a; git commit -am two")
+    trees.append(snapshot(repository))
+    if words:
+        assert undo() == 0
+        trees.reverse()
+    back = [] if words else ["--redo"]
+    for count in itertools.count(3, 7):
+        if not undoing.killed_undo(repository, count, *words):
+            break
+        git(repository, "fsck")
+        if count % 2:
+            assert (undo(*words), snapshot(repository)) == (0, trees[0])
+        assert (undo(*back), snapshot(repository)) == (0, trees[1])
+    assert count > 20
 
 
 @pytest.mark.heavy

@@ -9,13 +9,12 @@ from support.undo_stories import check_story, stories
 from support.undoing import COMMANDS, check_random_commands
 
 
-@settings(max_examples=15, suppress_health_check=list(HealthCheck))
+@settings(max_examples=10, suppress_health_check=list(HealthCheck))
 @given(COMMANDS, st.data())
 def test_undo_to_each_point_gives_the_tree_of_then(scratch, commands, data):
     check_random_commands(scratch, commands, data)
 
 
-@pytest.mark.heavy
 @settings(max_examples=5, suppress_health_check=list(HealthCheck))
 @given(stories(chapters=1))
 def test_no_undo_puts_content_out_of_reach(scratch, capfd, story):

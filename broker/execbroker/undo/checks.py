@@ -48,9 +48,6 @@ class Checks:
             elif entry.now and is_dirty(entry) and path.rpartition("/")[2].startswith(PREFIX):
                 own = [step for step in steps_of(entry) if not step.seq]
                 yield "", own, Reason("it could be moved only half of the way", follows=True)
-        for path, entry, node in plan.losses():
-            if why := self._to_lose(plan, path, node):
-                yield path, steps_of(entry), why
         for path, entry in list(model.walk(on_disk=True)):
             if (folder := entry.disk) is None:
                 continue
@@ -64,6 +61,9 @@ class Checks:
                 needed = [model.beneath.root_of(path), *[path] * folder.state.is_folder]
                 if not all(_is_writable(plan, each) for each in needed):
                     yield path, steps_of(entry), Reason("it cannot be moved", Kind.PASSING)
+        for path, entry, node in plan.losses():
+            if why := self._to_lose(plan, path, node):
+                yield path, steps_of(entry), why
 
     def _to_restore(self, plan: Plan, entry: Entry, node: Node) -> Reason | None:
         if is_rewritten(node):

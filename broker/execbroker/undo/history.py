@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 
 from .journal import Event, Journal, merged
 from .records import Background, Ended, Seen, Step
@@ -17,10 +18,13 @@ _SETTLING = 10**9  # A keeper reports the results of a job's changes within this
 
 class History:
     def __init__(self, every: Sequence[Journal]) -> None:
-        self.every = every
+        self._written: dict[Journal, int] = {}
+        for journal in every:
+            with suppress(FileNotFoundError):  # It has just made room for another.
+                self._written[journal] = journal.path.stat().st_mtime_ns + _LAG
+        self.every = every = list(self._written)
         self.stack = Stack(every)
         self._works: dict[Journal, list[Work]] = {}
-        self._written = {journal: journal.path.stat().st_mtime_ns + _LAG for journal in every}
         self.sessions = [journal for journal in every if not journal.header.undoes]
 
     def works(self, journal: Journal) -> list[Work]:

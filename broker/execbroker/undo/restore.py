@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
@@ -23,9 +24,11 @@ from .model import Entry, Node, is_dirty, is_rewritten, mode_differs
 from .plan import Plan
 from .records import PERMISSIONS, UNSAVED, Change, Seen, State, Step, Temporary, escape
 from .recreate import make_folder, recreate
+from .sharing import SIDE_FILES
 from .store import JournalWriter
 
 PREFIX = ".execbroker-undo-"
+_OBJECT = re.compile(r"/objects/(?:[0-9a-f]{2}(?:/[0-9a-f]+)?|pack/pack-[^/]+)$")
 _OWNERS = stat.S_IRWXU
 
 
@@ -75,17 +78,28 @@ class Restore:
         for path, entry in on_disk:
             with _at(path):
                 self._open_up(path, entry, moved)
-        for path, entry in reversed(on_disk):
-            with _at(path):
-                self._take_out(path, entry, moved)
-        for path, entry in wanted:
-            if entry.now is not None and is_dirty(entry):
-                with _at(path):
-                    self._put_in(path, entry, entry.now)
+        # Git's objects come first and go last, so that no ref ever leads to a missing one.
+        first = _objects(wanted, lambda x: not x.disk and bool(x.now and not x.now.disk))
+        last = _objects(on_disk, lambda x: not x.now and x.disk not in moved)
+        self._put_all_in(pair for pair in wanted if pair[1] in first)
+        self._take_all_out((pair for pair in reversed(on_disk) if pair[1] not in last), moved)
+        self._put_all_in(pair for pair in wanted if pair[1] not in first)
+        self._take_all_out((pair for pair in reversed(on_disk) if pair[1] in last), moved)
         for path, entry in reversed(wanted):
             if (node := entry.now) and (node in self._opened or mode_differs(node)):
                 with _at(path):
                     self._set_mode(path, node.state.mode)
+
+    def _take_all_out(self, entries: Iterable[tuple[str, Entry]], moved: set[Node]) -> None:
+        for path, entry in entries:
+            with _at(path):
+                self._take_out(path, entry, moved)
+
+    def _put_all_in(self, entries: Iterable[tuple[str, Entry]]) -> None:
+        for path, entry in entries:
+            if entry.now is not None and is_dirty(entry):
+                with _at(path):
+                    self._put_in(path, entry, entry.now)
 
     def _require_untouched(self, path: str, entry: Entry) -> None:
         """This is the last look at a file, just before it loses its name."""
@@ -162,7 +176,7 @@ class Restore:
                 return
             self._at[node] = aside
             self._aside.add(node)
-        elif is_dirty(entry) and (node.state.is_folder or not _is_file(entry.now)):
+        elif is_dirty(entry) and not _is_replaced(path, entry):
             state = self._current(path, None if node.state.is_folder else self._kept[entry])
             if not state.is_folder:
                 self._require_untouched(path, entry)
@@ -175,7 +189,7 @@ class Restore:
         return {entry.disk for _, entry in self._model.walk(on_disk=True) if is_dirty(entry)}
 
     def _put_in(self, path: str, entry: Entry, node: Node) -> None:
-        old = self._kept.get(entry) if _is_file(node) else None
+        old = self._kept.get(entry) if _is_replaced(path, entry) else None
         if old is not None:
             old = self._current(path, old)
             self._require_untouched(path, entry)
@@ -246,5 +260,22 @@ def _at(path: str) -> Iterator[None]:
         raise HalfwayError(path, str(error.strerror)) from None
 
 
-def _is_file(node: Node | None) -> bool:
-    return node is not None and not node.state.is_folder
+def _is_replaced(path: str, entry: Entry) -> bool:
+    """Whether one file takes the place of another in one call.
+
+    A side file goes before its database is touched, so that it is never applied to the wrong one.
+    """
+    are_files = all(node and not node.state.is_folder for node in (entry.disk, entry.now))
+    return are_files and not path.endswith(SIDE_FILES)
+
+
+def _objects(entries: list[tuple[str, Entry]], wanted: Callable[[Entry], bool]) -> set[Entry]:
+    """Git's wanted objects and their folders, where no other folder above them changes."""
+    unsteady, found = set[str](), dict[str, Entry]()
+    for path, entry in entries:
+        folder = path.rpartition("/")[0]
+        if folder not in unsteady and _OBJECT.search(path) and is_dirty(entry) and wanted(entry):
+            found[path] = entry
+        elif folder in unsteady or is_dirty(entry):
+            unsteady.add(path)
+    return set(found.values())
