@@ -197,7 +197,7 @@ class _Project:
         ready, go = self.folder / "project/ready.log", self.folder / self._script("go$RANDOM")
         holder = shlex.join([PYTHON, "-ISc", SQL, "app.db", "insert into t values ('agent')"])
         wait = f"for n in {{1..999}}; do [ -e {go} ] && break; sleep .02; done; echo"
-        user = f"until [ -s {ready} ]; do sleep .02; done; sleep .1; " + shlex.join(
+        user = f"until [ -s {ready} ]; do sleep .02; done; " + shlex.join(
             [PYTHON, "-ISc", SQL, str(self.database), self._row()]
         )
         with subprocess.Popen(["timeout", "20", "bash", "-c", f"{user}; touch {go}"]):
@@ -224,7 +224,7 @@ class _Project:
         status = undoing.undo(self.root, *words)
         said = "".join(self.capfd.readouterr())
         _tell(note, f"undo {shlex.join(map(str, words))}: {status}\n{said}")
-        assert status in (0, 1) or "is on record" in said
+        assert status in (0, 1) or re.search("is on record|has nothing for the session", said)
         return status, re.findall(r"To reverse this: execbroker undo (.*)", said)
 
     def undo(self, flags, partial, point, kill_at):

@@ -96,6 +96,22 @@ def test_a_database_is_taken_back(run, undo, database):
     assert not database.with_name("new").exists()
 
 
+@pytest.mark.parametrize("name", ["app.db", "new.db", "new"])
+def test_a_command_s_own_connections_are_no_obstacle(run, undo, project, database, name):
+    code = f"""if True:
+        import sqlite3
+        pool = [sqlite3.connect("{name}", isolation_level=None) for _ in range(3)]
+        pool[0].execute("create table u (n)")
+        for n in range(10):
+            db = sqlite3.connect("{name}", isolation_level=None)
+            db.execute("insert into u values (1)")
+            db.close()
+    """
+    before = snapshot(project)
+    run(shlex.join([PYTHON, "-ISc", code]))
+    assert (undo(), snapshot(project)) == (0, before)
+
+
 def test_a_server_s_database_and_log_stay(run, undo, refused, project, database):
     server = database_server(database, INSERT(1), "wait", INSERT(3))
     with server, open(project / "dev.log", "a", buffering=1) as log:
@@ -123,7 +139,7 @@ def test_a_server_in_another_session_is_named(make_server, run, refused, project
 @pytest.mark.parametrize("own", [INSERT("agent"), "select count(*) from t"])
 def test_a_row_that_the_user_wrote_meanwhile_stays(session, undo, refused, database, scratch, own):
     ready, go = database.with_name("ready"), scratch / "go"
-    user = f"until [ -s ready ]; do sleep .02; done; sleep .2; {in_database(INSERT('user'))}"
+    user = f"until [ -s ready ]; do sleep .002; done; {in_database(INSERT('user'))}"
     with subprocess.Popen(["timeout", "20", "bash", "-c", f"{user}; touch {go}"], cwd=ready.parent):
         wait = f"for n in {{1..999}}; do [ -e {go} ] && break; sleep .02; done; echo"
         assert session.exec(f"({wait}) | {in_database(own, 'wait')} >ready").exit_code == 0

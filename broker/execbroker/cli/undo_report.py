@@ -66,6 +66,9 @@ def tell(
         audit_logs.print_lines([f"{'Would go' if dry_run else 'Went'} past: {title}"])
         return 0
     done, planned = ("Redid", "Would redo") if request.redo else ("Took back", "Would take back")
+    if any(undo.header.redoes for undo in chosen.redoes):
+        done, planned = "Reversed", "Would reverse"
+        title = f"the redo of {title}"
     verb = "Nothing to do for" if not report.actions else planned if dry_run else done
     lines = [f"{verb}: {title}"]
     lines += (f"  {action:<7}  {shown(path, root)}" for action, path in report.actions)

@@ -87,6 +87,7 @@ class Sharing:
 
     def _watch(self, path: str, *, is_known: bool) -> _Watch | None:
         """None if the file is no database."""
+        began = self._now()
         with suppress(OSError), self._beneath.parent(path) as (folder, name):
             fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
             try:
@@ -103,7 +104,7 @@ class Sharing:
                 os.close(fd)
             self._read()
             self._closes[number] = 0
-            self._watches[path] = _Watch(number, (status.st_dev, status.st_ino), self._now())
+            self._watches[path] = _Watch(number, (status.st_dev, status.st_ino), began)
         return self._watches.get(path)
 
     def _read(self) -> None:

@@ -138,6 +138,14 @@ static bool describe(const struct place *place, bool is_lost, int64_t *row)
     return done;
 }
 
+/* Whether this may be SQLite's open. The broker must be watching the file for other writers before
+ * that goes on (see undo/sharing.py). */
+static bool is_database(const struct change *change, const int64_t *row)
+{
+    return change->action == FILE_WRITE && (change->flags & (O_RDWR | O_TRUNC)) == O_RDWR &&
+           row[SIZE] > 0 && row[SIZE] % 512 == 0;
+}
+
 /* Whether one program goes on with the file that it has just opened, as a loop with >> does, or
  * tar when it sets the mode. */
 static bool is_soon(const struct call *call, int64_t now)
@@ -225,7 +233,7 @@ bool capture_change(struct call *call, const struct change *change)
     bool is_ready = !is_spooled || (spool_begin() && !is_deep);
     is_due = is_simple && is_ready && describe(&change->place, loses_first, first) &&
              describe(&change->other, !(change->flags & EXCHANGE), second) &&
-             (!is_spooled || spool_commit(numbers + TIME, paths));
+             (!is_spooled || (!is_database(change, first) && spool_commit(numbers + TIME, paths)));
     if (is_due)
         return false;
     first[SPOOLED_AT] = spool_used_up();
