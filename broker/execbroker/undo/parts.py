@@ -99,15 +99,16 @@ class Parts:
     def add(self, part: Part, pieces: Mapping[bytes, memoryview]) -> dict[bytes, int]:
         """The place of each chunk. One that the journal has is not written again."""
         with self.lock:
-            places = {key: at for key in pieces if (at := self._find(key, part)) is not None}
+            known = pieces.keys() & self._chunks.keys()
+            places = {key: at for key in known if (at := self._find(key, part)) is not None}
             if new := [key for key in pieces if key not in places]:
                 data = [pieces[key] for key in new]
                 self._append(part, data)
-                at = (part.number << PART_SHIFT) + part.size
-                for key, piece in zip(new, data, strict=True):
-                    places[key] = self._chunks[key] = at
-                    at += len(piece)
-                    part.size += len(piece)
+                start = (part.number << PART_SHIFT) + part.size
+                starts = itertools.accumulate(map(len, data), initial=start)
+                places.update(zip(new, starts, strict=False))
+                self._chunks.update(places)
+                part.size += sum(map(len, data))
             return places
 
     def _find(self, key: bytes, asker: Part) -> int | None:

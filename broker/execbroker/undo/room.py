@@ -109,9 +109,9 @@ def _is_latest(holding: Holding, every: Sequence[Holding]) -> bool:
     return holding.changed > 0 or holding.journal.exists()
 
 
-def disk_space() -> tuple[int, int]:
+def disk_space(store: Path | None = None) -> tuple[int, int]:
     """The free bytes of the store's disk, and how many of them are in reserve."""
-    status = os.statvfs(store_dir())
+    status = os.statvfs(store or store_dir())
     if not status.f_blocks:  # This file system does not say.
         return 1 << 62, 0
     if status.f_files and status.f_favail < min(status.f_files // 20, 1000):
@@ -156,7 +156,7 @@ class Room:
 
     def __init__(self, journal: Path, limit: int, spared: Iterable[str], *, is_undo: bool) -> None:
         self._journal, self._limit, self._is_undo = journal, limit, is_undo
-        self._spared = frozenset(spared)
+        self._store, self._spared = journal.parent, frozenset(spared)
         self.stride = limit // _STRIDES
         self._allowed = 0  # These are the bytes that may be written before the next measurement.
         self._grace, self._replaces = _GRACE, False
@@ -165,7 +165,7 @@ class Room:
 
     def disk_lacks(self, size: int) -> int:
         """How many bytes the disk is short of, if the store is to write `size` more."""
-        free, reserve = disk_space()
+        free, reserve = disk_space(self._store)
         return max(0, size - free + (0 if self._is_undo else reserve))
 
     def take(

@@ -113,10 +113,10 @@ class Spool:
         self._command = command
 
     def content(self, at: int, size: int) -> bytes:
-        with suppress(OSError):
-            if at >= 0 and 0 < size <= LARGEST - at:
-                return os.pread(self._fd, size, at)
-        return b""
+        try:
+            return os.pread(self._fd, size, at) if at >= 0 and 0 < size <= LARGEST - at else b""
+        except OSError:
+            return b""
 
     def untaken(self, folders: Sequence[str]) -> list[Row]:
         """The changes of which a killed keeper sent no word."""

@@ -139,8 +139,9 @@ class JournalWriter:
         except (Full, OSError):
             return False
         for (state, _), own in zip(files, pieces, strict=True):
-            state.digest, state.extents = digest_of([key for key, _ in own]), []
-            for key, data in own:
+            state.digest = digest_of([key for key, _ in own])
+            state.extents = [places[own[0][0]], len(own[0][1])]
+            for key, data in own[1:]:
                 extend(state.extents, places[key], len(data))
             self.trials.note(state)
         return True
