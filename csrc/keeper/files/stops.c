@@ -75,13 +75,13 @@ void files_stop(struct call *call)
         interest = INTEREST_GUARD;
     if (interest == INTEREST_GUARD && watch_zone(change.place.path) == ZONE_SAVED)
         writers_expect(); /* the broker captures this one itself */
-    if (is_read && interest != INTEREST_GUARD && capture_change(call, &change))
-        return;
-    if (interest == INTEREST_NONE) {
+    bool is_held = is_read && interest != INTEREST_GUARD && capture_change(call, &change);
+    if (interest != INTEREST_GUARD && !is_held) {
         call_resume(call);
         capture_finish();
-        return;
     }
+    if (interest == INTEREST_NONE)
+        return;
     capture_interrupt();
     bool read_only = change.place.read_only || (change.action == FILE_RENAME && change.other.read_only);
     struct frame *frame =
@@ -94,8 +94,6 @@ void files_stop(struct call *call)
         call->notes[NOTE_ARGUMENT] = change.path_argument;
         call_hold(call, frame, on_reply);
     } else {
-        call_resume(call);
-        capture_finish();
         report_later(frame);
     }
 }
