@@ -1,13 +1,15 @@
 """The hook that marks turns, with bash as the agent."""
 
 import json
+import os
+import subprocess
 
 import pytest
 from jsonschema import Draft202012Validator
 from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
 from execbroker.audit.views import ocsf
-from support import execbroker, records, script
+from support import EXECBROKER, execbroker, records, script
 
 PROFILE = """
 [[folder]]
@@ -63,6 +65,16 @@ def test_the_hook_needs_no_rule_and_is_no_command(helper, home, workspace, logs,
     assert "not saved" not in done.stderr
     last = execbroker("changes", "--turn", text=True).stdout
     assert "create  two" in last and "  one" not in last and "sh -c" not in last
+
+
+def test_the_hook_works_for_an_agent_on_a_terminal(helper, home, logs):
+    script(home / ".config/execbroker/rules/own.rules", "", None)
+    commands = """: </dev/tty && sh -c "$HOOK" <<<'{"chat": "c1"}'"""
+    command = ["setsid", "-cw", *EXECBROKER, "agent", "--audit", logs, "helper", commands]
+    master, slave = os.openpty()
+    with open(master, "rb"), open(slave, "rb"):
+        subprocess.run(command, stdin=slave, stdout=slave, check=True, timeout=60)
+    assert [each["ids"] for each in records(logs, "turn")] == [{"chat": "c1"}]
 
 
 def test_a_command_cannot_begin_a_turn(helper, workspace, logs):

@@ -82,15 +82,9 @@ class TurnHook:
 
     async def _hear(self, changes: Changes, wrapper: Line, _: WatchHalts | None) -> None:
         """The agent waits for the hook, so the turn begins before anything that it does next."""
-        wrapper.send(Kind.ESCALATE)
-        frame = await wrapper.receive(Kind.CONTEXT)
         event: documents.Document = {}
-        try:
-            given = dict(zip(frame.numbers[protocol.ATTRIBUTE_COUNT :], frame.fds, strict=False))
-            with anyio.move_on_after(_PATIENCE), suppress(OSError, ValueError, KeyError):
-                event = documents.parse_json(await _read(given[0]))
-        finally:
-            close_all(frame.fds)
+        with anyio.move_on_after(_PATIENCE), suppress(OSError, ValueError, KeyError):
+            event = documents.parse_json(await _input_of(wrapper))
         skip = self._turns.skip.items()
         if not any(event.get(name) and fnmatchcase(str(event[name]), glob) for name, glob in skip):
             ids = {name: event[name] for name in self._turns.ids if _is_text(event, name)}
@@ -101,6 +95,21 @@ class TurnHook:
 
 def _is_text(event: documents.Document, name: str) -> bool:
     return isinstance(event.get(name), str)
+
+
+async def _input_of(wrapper: Line) -> bytes:
+    wrapper.send(Kind.ESCALATE)
+    frame = await wrapper.receive(Kind.CONTEXT, Kind.TERMINAL)
+    if frame.kind is Kind.TERMINAL:  # A wrapper that has a terminal waits for one to stand in.
+        ends = os.openpty()
+        wrapper.send(Kind.PTY, fds=ends)
+        close_all(ends)
+        frame = await wrapper.receive(Kind.CONTEXT)
+    try:
+        given = dict(zip(frame.numbers[protocol.ATTRIBUTE_COUNT :], frame.fds, strict=False))
+        return await _read(given[0])
+    finally:
+        close_all(frame.fds)
 
 
 async def _read(fd: int) -> bytes:

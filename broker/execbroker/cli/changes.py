@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import BrokerError
 from ..sandbox import Workspace, default_profile, find_workspace
@@ -13,11 +12,10 @@ from ..undo import choice
 from ..undo.content import Beneath
 from ..undo.diff import Contents
 from ..undo.folding import Folding
+from ..undo.history import History
 from ..undo.journal import Journal, journals
 from ..undo.review import Review
-from ..undo.review import shown as shown
-from ..undo.stack import Stack
-from ..undo.summary import NO_TURNS, Work, net_result, works
+from ..undo.summary import NO_TURNS, Work, net_result
 from . import options
 from .audit import logs as audit_logs
 
@@ -54,63 +52,60 @@ def candidates(args: argparse.Namespace) -> list[Journal]:
 
 
 def main(args: argparse.Namespace) -> int:
-    every = candidates(args)
-    if not (sessions := _sessions(every)):
+    history = History(candidates(args))
+    last = choice.last_work(history.every)
+    usual = last.journal.family if last else ""
+    sessions = _sessions(history, usual, by_turn=args.turn)
+    if not sessions:
         audit_logs.warn("no change to this workspace is on record")
         return 0
-    stack = Stack(every)
     if args.turn:
-        sessions = [(journal, _last_turn(found, stack)) for journal, found in sessions]
-        if not (sessions := [each for each in sessions if each[1]]):
+        sessions = {journal: _last_turn(found, history) for journal, found in sessions.items()}
+        if not any(sessions.values()):
             raise BrokerError(NO_TURNS)
-    audit_logs.print_lines(_lines(sessions, every, stack, args))
+    audit_logs.print_lines(_lines(sessions, history, usual, args))
     return 0
 
 
-def _sessions(every: Sequence[Journal]) -> list[tuple[Journal, list[Work]]]:
-    """The last session that changed anything and all that are live, the latest first."""
-    found: list[tuple[Journal, list[Work]]] = []
-    latest = 0
-    for written, journal in sorted(_written(every), key=lambda pair: pair[0], reverse=True):
-        if journal.is_live or written + 10**9 >= latest:
-            own = [x for x in works([journal]) if x.unrecorded or x.skipped or any(x.changed())]
-            if own:
-                latest = max(latest, own[-1].time)
-                found.append((journal, own))
-    found.sort(key=lambda pair: pair[1][-1].time, reverse=True)
-    return found[:1] + [pair for pair in found[1:] if pair[0].is_live]
+def _is_shown(work: Work) -> bool:
+    return bool(work.unrecorded or work.skipped) or any(work.changed())
 
 
-def _written(every: Sequence[Journal]) -> Iterator[tuple[int, Journal]]:
-    for journal in every:
-        with suppress(FileNotFoundError):  # It has just made room for another.
-            if not journal.header.undoes:
-                yield journal.path.stat().st_mtime_ns, journal
+def _sessions(history: History, usual: str, *, by_turn: bool) -> dict[Journal, list[Work]]:
+    """The session that an undo would go to, the last one, and all that are live.
+
+    `usual` is the one whose records `undo --to` counts in.
+    """
+    due = history.last(history.is_due) if by_turn else None
+    last = due or history.last(_is_shown)
+    chosen = [last.journal] if last else []
+    chosen += (x for x in history.sessions[::-1] if x.is_live or (x.session == usual and not due))
+    found = {journal: list(filter(_is_shown, history.works(journal))) for journal in chosen}
+    return {journal: works for journal, works in found.items() if works}
 
 
-def _last_turn(found: list[Work], stack: Stack) -> list[Work]:
-    """The last that is not taken back, which is the one that `undo --turn` would take."""
-    standing = [work for work in found if work.turn and not stack.is_taken_back(work)]
-    last = max(work.turn for work in standing or found)
+def _last_turn(found: list[Work], history: History) -> list[Work]:
+    """The last that is not taken back."""
+    standing = [work for work in found if history.is_due(work) or not work.ended]
+    last = max(work.turn for work in standing or found) or max(work.turn for work in found)
     return [work for work in found if last and work.turn == last]
 
 
 def _lines(
-    sessions: Sequence[tuple[Journal, list[Work]]],
-    every: Sequence[Journal],
-    stack: Stack,
-    args: argparse.Namespace,
+    sessions: Mapping[Journal, list[Work]], history: History, usual: str, args: argparse.Namespace
 ) -> Iterator[str]:
     settings = options.load_settings(args).for_surface("cli")
-    for number, (journal, found) in enumerate(sessions):
+    for number, journal in enumerate(filter(sessions.get, sessions)):
         folders = choice.folders_of(journal)
         beneath = Beneath(folders)
-        contents = Contents(choice.family_of(journal, every), beneath)
+        contents = Contents(choice.family_of(journal, history.every), beneath)
         net = net_result(journal).outcomes
         folding = Folding(beneath, contents, net, protected(folders, settings))
-        review = Review(journal, stack, contents, folding, whole=args.all)
+        review = Review(journal, history.stack, contents, folding, whole=args.all)
         yield from [""] * bool(number)
-        yield from review.lines(sorted(found, key=lambda x: (x.turn, x.started)), diff=args.diff)
+        yield from review.lines(sessions[journal], diff=args.diff)
+        if journal.session != usual and any(work.steps for work in sessions[journal]):
+            yield f"\nWith these numbers, `undo --to` needs `--session {journal.session}`."
 
 
 def protected(folders: Sequence[str], settings: Settings) -> Callable[[str], bool]:

@@ -188,26 +188,29 @@ class Review:
         if work.unrecorded:
             notes.append(f"not recorded: {UNRECORDED.get(work.unrecorded, 'it was not watched')}")
         yield f"{work.seq or '':>6}  {printable(work.text)}" + "".join(f"  ({x})" for x in notes)
-        listed, folded = self._split(list(work.changed()))
+        listed, folded = self._split(sorted(work.changed(), key=lambda each: each.first.time))
         kept = listed
         if not self._whole and len(listed) > _MOST_FILES + 1:
             kept = listed[:_MOST_FILES]
             kept += (x for x in listed[_MOST_FILES:] if self._folding.warning(x))
         program = work.seq
         for outcome in kept:
-            step = outcome.step
+            step = outcome.first  # `undo --to` with its number takes back the whole line.
             text = work.journal.texts.get(step.exec, "")
             if (by := work.seq if text == work.text else step.exec) != program:
                 program = by
                 name = "the command itself" if by == work.seq else printable(text)
                 yield f"{by or '':>6}    {name}"
-            mark = "  (taken back)" * (not gone and step.time in self._stack.taken)
+            mark = ""
+            if (later := work.journal.texts.get(outcome.step.exec, text)) != text:
+                mark = f"  (then by {printable(later.partition(' ')[0])})"
+            mark += "  (taken back)" * (not gone and outcome.step.time in self._stack.taken)
             what = f"{outcome.change:<6}  {self._name(outcome)}{self._notes(outcome)}{mark}"
             yield f"{step.seq or '':>6}      {what}"
         if len(kept) < len(listed):
             yield f"{'':>6}    and {len(listed) - len(kept):,} more, which --all lists"
         for fold, outcomes in folded.items():
-            yield f"{outcomes[0].step.seq or '':>6}    {self._folded(fold, outcomes)}"
+            yield f"{outcomes[0].first.seq or '':>6}    {self._folded(fold, outcomes)}"
         for each in work.skipped:
             yield f"{each.seq:>6}    {self._skipped(each.path, each.count)}"
 

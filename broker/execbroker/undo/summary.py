@@ -24,6 +24,7 @@ class Outcome(Struct, eq=False):
     """The last one that touched it."""
     before: State | None
     unsaved: str
+    first: Step
     after: State | None = None
     known: bool = False
     """Whether `after` was recorded."""
@@ -164,7 +165,7 @@ def _learn(awaited: _Outcomes, path: str, state: State | None) -> None:
 def _touch(work: Work, step: Step, path: str, before: State | None, awaited: _Outcomes) -> Outcome:
     _learn(awaited, path, before)
     if (outcome := work.outcomes.get(path)) is None:
-        work.outcomes.put(path, outcome := Outcome(path, step, before, step.unsaved))
+        work.outcomes.put(path, outcome := Outcome(path, step, before, step.unsaved, step))
     unread = outcome.before and not outcome.before.digest and not outcome.moved_from
     if unread and outcome.before and before and before.stamp[1:] == outcome.before.stamp[1:]:
         # A change of mode reads no content, so the step after it is the first to have that.

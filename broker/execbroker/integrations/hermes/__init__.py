@@ -34,6 +34,7 @@ def register(ctx: Any) -> None:
         else:
             redirect.install()
         ctx.register_hook("on_session_finalize", chats.finalize)
+        ctx.register_hook("pre_llm_call", chats.prompted)
         ctx.register_middleware("tool_execution", _around_tool)
     except Exception as error:
         _log.error("execbroker cannot start, and blocks Hermes' shell tools: %s", error)
@@ -50,12 +51,17 @@ def register(ctx: Any) -> None:
 
 
 def _around_tool(
-    tool_name: str, args: Any, next_call: Callable[[Any], Any], session_id: str = "", **_: Any
+    tool_name: str,
+    args: Any,
+    next_call: Callable[[Any], Any],
+    session_id: str = "",
+    turn_id: str = "",
+    **_: Any,
 ) -> Any:
     with ExitStack() as stack:
         try:
             if tool_name in _TOOLS and (chat := chats.current(start=True)):
-                stack.enter_context(chat.call(session_id))
+                stack.enter_context(chat.call(session_id, turn_id))
         except Exception as error:
             return json.dumps({"error": _refusal(error)})
         return next_call(args)

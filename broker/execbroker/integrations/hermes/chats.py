@@ -18,6 +18,7 @@ from ...model import Surface
 from . import asking, host
 from .staging import Staging
 
+_MOST_PROMPTS = 256
 _log = logging.getLogger(__name__)
 
 
@@ -64,10 +65,13 @@ class Chat:
         return str(shell.path)
 
     @contextmanager
-    def call(self, session_id: str) -> Iterator[None]:
+    def call(self, session_id: str, turn_id: str) -> Iterator[None]:
         """Wrap one tool call. Commands that it starts keep its context, even after it returns."""
         host.local_folder()
         self.session_ids.add(session_id)
+        with _lock:  # A turn's calls may run side by side, and none may start before it begins.
+            if (prompt := _prompts.pop(turn_id, None)) is not None:
+                self._session.begin_turn(prompt, ids={"turn_id": turn_id})
         with ExitStack() as stack:
             token = asking.callbacks.set(asking.Callbacks.of_this_thread())
             stack.callback(asking.callbacks.reset, token)
@@ -77,6 +81,7 @@ class Chat:
 
 
 _chats: dict[tuple[Surface, str], Chat] = {}
+_prompts: dict[str, str] = {}  # These are the turns that have called no tool yet, by their ids.
 _lock = threading.Lock()
 
 
@@ -103,6 +108,15 @@ def current(*, start: bool) -> Chat | None:
             atexit.unregister(close_all)
             atexit.register(close_all)
         return _chats.get((surface, key))
+
+
+def prompted(turn_id: str = "", user_message: object = "", platform: str = "", **_: Any) -> None:
+    """Hermes is about to answer a prompt. The chat may have no session yet."""
+    if turn_id and platform != "subagent":
+        with _lock:
+            _prompts[turn_id] = user_message if isinstance(user_message, str) else ""
+            if len(_prompts) > _MOST_PROMPTS:
+                del _prompts[next(iter(_prompts))]
 
 
 def finalize(session_id: str | None = None, **_: Any) -> None:

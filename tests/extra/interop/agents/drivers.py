@@ -148,7 +148,7 @@ class Claude(Driver):
 
 class Codex(Driver):
     name = "codex"
-    ready = "gpt-5.5 "
+    ready = "Ask Codex"
     use_snapshot = "cat ~/.codex/shell_snapshots/*.sh >snapshot"
     settings, login = ".codex/config.toml", ".codex/auth.json"
     history = ".codex/sessions/**/*.jsonl"
@@ -191,6 +191,7 @@ class Codex(Driver):
         with (self.home / self.settings).open("a") as file:
             file.write(f'[hooks.state."{self.home}/.codex/hooks.json:session_start:0:0"]\n')
             file.write(f'trusted_hash = "sha256:{hashlib.sha256(text.encode()).hexdigest()}"\n')
+            file.write('[notice.model_migrations]\n"gpt-5.5" = "gpt-6-sol"\n')  # an advertisement
         return ["--ask-for-approval", "never"]
 
     def headless(self, prompt, resume=False):

@@ -58,12 +58,14 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
         screen.expect(agent.ready)
         for count, name in enumerate(["SCRIPT-ONE", "SCRIPT-TWO"], 1):
             screen.enter(name)
-            wait_until(lambda n=name: len(model.results.get(n, ())) == len(scripts[n]), 90)
-            wait_until(lambda n=count: screen.text().count(DONE) >= n, 90)
+            try:
+                wait_until(lambda n=name: len(model.results.get(n, ())) == len(scripts[n]), 40)
+                wait_until(lambda n=count: screen.text().count(DONE) >= n, 40)
+            finally:
+                print(screen.text())
             trees.append(files())
-        print(screen.text())
         screen.enter(agent.quit)
-        assert "were not" not in screen.expect("exited with 0")
+        assert "execbroker-turn" not in screen.expect("exited with 0")
     assert {"made/by-shell", "one.md"} <= trees[1].keys() - trees[2].keys()
     assert {"two.md", "helped"} <= trees[2].keys()
     assert (workspace / "hook").exists() or agent.name == "opencode"  # the user's own hook

@@ -559,3 +559,12 @@ def test_without_its_middleware_the_provider_still_sandboxes(later, marker, monk
     (later.config / "rules/bad.rules").write_text("rule(")
     assert "bad.rules" in later.run("terminal", "alice", command=f"echo >{marker}")["error"]
     assert not marker.exists()
+
+
+def test_each_prompt_that_calls_a_tool_begins_a_turn(hermes):
+    for turn, platform in [("t1", "cli"), ("t2", "subagent"), ("t3", "cli")]:
+        prompt = {"turn_id": turn, "user_message": "Go on", "platform": platform}
+        assert hermes.plugins.invoke_hook("pre_llm_call", **prompt) == []
+        for _ in range(2):
+            hermes.tools.handle_function_call("terminal", {"command": "true"}, turn_id=turn)
+    assert [record["ids"]["turn_id"] for record in hermes.logged("turn")] == ["t1", "t3"]
