@@ -53,17 +53,18 @@ def candidates(args: argparse.Namespace) -> list[Journal]:
 
 def main(args: argparse.Namespace) -> int:
     history = History(candidates(args))
-    last = choice.last_work(history.every)
-    usual = last.journal.family if last else ""
-    sessions = _sessions(history, usual, by_turn=args.turn)
-    if not sessions:
+    if (last := history.last(_is_shown)) is None:
         audit_logs.warn("no change to this workspace is on record")
         return 0
+    # With --turn, the first session is the one that `undo --turn` would go to.
+    first = (history.last(history.is_due) if args.turn else None) or last
+    chosen = [first.journal, *(each for each in history.sessions[::-1] if each.is_live)]
+    sessions = {journal: list(filter(_is_shown, history.works(journal))) for journal in chosen}
     if args.turn:
         sessions = {journal: _last_turn(found, history) for journal, found in sessions.items()}
         if not any(sessions.values()):
             raise BrokerError(NO_TURNS)
-    audit_logs.print_lines(_lines(sessions, history, usual, args))
+    audit_logs.print_lines(_lines(sessions, history, last.journal, args))
     return 0
 
 
@@ -71,28 +72,19 @@ def _is_shown(work: Work) -> bool:
     return bool(work.unrecorded or work.skipped) or any(work.changed())
 
 
-def _sessions(history: History, usual: str, *, by_turn: bool) -> dict[Journal, list[Work]]:
-    """The session that an undo would go to, the last one, and all that are live.
-
-    `usual` is the one whose records `undo --to` counts in.
-    """
-    due = history.last(history.is_due) if by_turn else None
-    last = due or history.last(_is_shown)
-    chosen = [last.journal] if last else []
-    chosen += (x for x in history.sessions[::-1] if x.is_live or (x.session == usual and not due))
-    found = {journal: list(filter(_is_shown, history.works(journal))) for journal in chosen}
-    return {journal: works for journal, works in found.items() if works}
-
-
 def _last_turn(found: list[Work], history: History) -> list[Work]:
     """The last that is not taken back."""
     standing = [work for work in found if history.is_due(work) or not work.ended]
-    last = max(work.turn for work in standing or found) or max(work.turn for work in found)
+    last = max((work.turn for work in standing), default=0)
+    last = last or max((work.turn for work in found), default=0)
     return [work for work in found if last and work.turn == last]
 
 
 def _lines(
-    sessions: Mapping[Journal, list[Work]], history: History, usual: str, args: argparse.Namespace
+    sessions: Mapping[Journal, list[Work]],
+    history: History,
+    last: Journal,
+    args: argparse.Namespace,
 ) -> Iterator[str]:
     settings = options.load_settings(args).for_surface("cli")
     for number, journal in enumerate(filter(sessions.get, sessions)):
@@ -104,7 +96,7 @@ def _lines(
         review = Review(journal, history.stack, contents, folding, whole=args.all)
         yield from [""] * bool(number)
         yield from review.lines(sessions[journal], diff=args.diff)
-        if journal.session != usual and any(work.steps for work in sessions[journal]):
+        if journal is not last and any(work.steps for work in sessions[journal]):
             yield f"\nWith these numbers, `undo --to` needs `--session {journal.session}`."
 
 
