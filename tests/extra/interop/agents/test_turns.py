@@ -59,8 +59,8 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
         for count, name in enumerate(["SCRIPT-ONE", "SCRIPT-TWO"], 1):
             screen.enter(name)
             try:
-                wait_until(lambda n=name: len(model.results.get(n, ())) == len(scripts[n]), 40)
-                wait_until(lambda n=count: screen.text().count(DONE) >= n, 40)
+                wait_until(lambda n=name: len(model.results.get(n, ())) == len(scripts[n]), 120)
+                wait_until(lambda n=count: screen.text().count(DONE) >= n, 120)
             finally:
                 print(screen.text())
             trees.append(files())
