@@ -16,6 +16,7 @@ from support.frames import HELLO, connect, exec_frame, header, replies
 pytestmark = pytest.mark.anyio
 
 HOST_KEEPER_FDS = 2  # opened by the first Escalate, and kept until the session ends
+JOURNAL_FDS = 1  # opened by the first command, to note that undo cannot take it back
 ATTRIBUTES = [0o22, 0, 0, 0] + [-1] * (protocol.ATTRIBUTE_COUNT - 4)
 
 
@@ -36,7 +37,7 @@ def undisturbed(workspace, logs):
         at_start = open_fds()
         async with server.start_session(writable=[workspace]) as session:
             with socket.socket(fileno=os.dup(session.pass_fds[0])) as gate:
-                before = open_fds()
+                before = open_fds() + JOURNAL_FDS
                 with connect(gate) as earlier:
                     earlier.sendall(good[:20])
                     yield gate

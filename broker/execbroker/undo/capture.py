@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 from ..base.paths import within_any
 from ..base.text import printable
@@ -53,18 +53,13 @@ class Capture:
         self._recorder = recorder
         self._notify = setup.notify
         self._beneath = Beneath(setup.workspace.folders)
-        self._hidden = tuple(
-            path
-            for path in places.profile.paths.paths(Effect.HIDE)
-            if within_any(path, self._beneath.folders)
-        )
+        self._places = places
         self._skip = [f"/{name.rstrip('/')}/" for name in setup.settings.undo.skip]
         self._expendable = Expendable(self._beneath)
         self._spools: dict[Origin, Spool] = {}
         self._boot = records.boot_time()
         self._latest = 0
         self._naming = Naming()
-        self._results = Results(self._beneath, self._hidden, self.write, self._now)
         self._journal: JournalWriter | None = None
         header = Header(records.VERSION, session, list(map(escape, self._beneath.folders)))
         try:
@@ -72,6 +67,16 @@ class Capture:
             self._journal = JournalWriter(setup.workspace.root, header, megabytes)
         except OSError as error:
             self._give_up(error)
+
+    @cached_property
+    def _hidden(self) -> tuple[str, ...]:
+        """Working out the profile is slow, and a session that records no change needs none."""
+        paths = self._places.profile.paths.paths(Effect.HIDE)
+        return tuple(path for path in paths if within_any(path, self._beneath.folders))
+
+    @cached_property
+    def _results(self) -> Results:
+        return Results(self._beneath, self._hidden, self.write, self._now)
 
     def _now(self) -> int:
         """The time names a line, so no two are the same."""
@@ -94,6 +99,7 @@ class Capture:
         """Deal with a CHANGE frame."""
         if not call.replied:
             self._renew_spool(origin, call)
+            _ = self._hidden  # The thread that looks must not be the one to work this out.
             call.defer(partial(self._take_held, origin, call), otherwise=0)
             return
         rows = zip(*[iter(call.numbers)] * CHANGE_NUMBERS, strict=True)
@@ -282,7 +288,8 @@ class Capture:
 
     def writers(self, origin: Origin, when: int, inodes: Sequence[int], *, over: bool) -> None:
         """Deal with a WRITERS frame. `over` means that the job had no process left."""
-        self._results.take(origin, self._boot + when, inodes, over=over)
+        if "_results" in vars(self):  # Until the first change, there is nothing to look at.
+            self._results.take(origin, self._boot + when, inodes, over=over)
         if self._journal and (dropped := self._journal.trials.review(origin, over=over)):
             self.write(*map(Unchanged, dropped))
         if over:
