@@ -345,7 +345,7 @@ def test_bubblewrap_is_never_taken_from_the_workspace(profile, workspace, monkey
 
 @pytest.mark.promise("A bad rules file, or no sandbox, stops the start.", under="the log fails")
 def test_auto_refuses_where_bubblewrap_is_missing(monkeypatch):
-    monkeypatch.setattr(os.path, "isfile", lambda path: False)
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     with pytest.raises(SandboxError, match="apt install bubblewrap"):
         choose_backend("auto")
 

@@ -121,11 +121,8 @@ class RefusedFiles:
         if entry and entry.origin is Origin.ADMINISTRATOR:
             return entry.path, "the administrator has closed it", ""
         if entry and entry.origin is Origin.SETTINGS and entry.effect is not Effect.HIDE:
-            return (
-                entry.path,
-                "it is protected",
-                "take it out of protect under [paths] in config.toml",
-            )
+            remedy = "take it out of protect under [paths] in config.toml"
+            return entry.path, "it is protected", remedy
         if change.explained:
             return path, "it is protected, and the change was not approved", ""
         if entry:

@@ -72,15 +72,15 @@ class Places:
         self._started: Backend | None = None
         self._prepared = False
         self._preparing = anyio.Lock(fast_acquire=True)
-        self._fresh: set[Place] = set()
+        self._fresh: dict[Place, Scratch | None] = {}
+        """The sandboxes for one command, each with its private folder if it has one."""
         self.on_start: Callable[[Place, type[Backend]], Awaitable[None]] | None = None
         """Is awaited for each new sandbox before its first job."""
-        self._private: dict[Place, Scratch] = {}
         self._warned: set[str] = set()
         self._profiles: dict[type[Backend], Profile] = {}
         self.upkeep = SessionUpkeep(start)
         self.host = Place("host", RootKeeper(start, self.upkeep))
-        self.sandbox = self._enclosed(lambda: self.profile, traced=setup.gate == "trace")
+        self.sandbox = self._enclosed(traced=setup.gate == "trace")
 
     async def prepare(self) -> None:
         """Work out `profile` and `image`, which can take long, away from the event loop.
@@ -152,21 +152,15 @@ class Places:
 
         `adjust` has the last word on the profile that a grant gives.
         """
-        profile = self.profile
         if loss := self.loss():
             raise SandboxError(loss)
-        if grant is None:
-            place = self._enclosed(lambda: profile, traced=traced, fresh=True)
-        else:
+        wide = private = None
+        if grant is not None:
             wide, lost_tmp, private = await off_loop(self._widen, grant, adjust)
             self.writable.add_grant(grant)
             self._warn_of_own_tmp(lost_tmp)
-            place = self._enclosed(
-                lambda: wide, traced=traced, fresh=True, grant=grant, granted=wide
-            )
-            if private:
-                self._private[place] = private
-        self._fresh.add(place)
+        place = self._enclosed(traced, fresh=True, grant=grant, granted=wide)
+        self._fresh[place] = private
         return place
 
     def _widen(
@@ -205,8 +199,7 @@ class Places:
     async def release(self, place: Place) -> None:
         if place in self._fresh:
             await place.keeper.aclose()
-            self._fresh.discard(place)
-            if private := self._private.pop(place, None):
+            if private := self._fresh.pop(place, None):
                 await off_loop(private.remove)
 
     async def aclose(self) -> None:
@@ -216,15 +209,12 @@ class Places:
 
     def _enclosed(
         self,
-        profile: Callable[[], Profile],
-        *,
         traced: bool,
         fresh: bool = False,
         grant: Grant | None = None,
         granted: Profile | None = None,
     ) -> Place:
-        enclose = partial(self._enclose, lambda: replace(profile(), stops=traced))
-        notify = self._setup.notify
+        enclose, notify = partial(self._enclose, granted, traced), self._setup.notify
         keeper = RootKeeper(
             self._start, self.upkeep, enclose, self._explain, notify, self._fall_back
         )
@@ -251,11 +241,11 @@ class Places:
         return True
 
     def _enclose(
-        self, get_profile: Callable[[], Profile], argv: list[str]
+        self, granted: Profile | None, traced: bool, argv: list[str]
     ) -> AbstractContextManager[Launch]:
         """The sandbox for `argv`: the application's own if it brings one, else the backend's."""
-        setup = self._setup
-        if (own := setup.executor.sandbox_argv(argv, get_profile().paths.writable)) is None:
+        setup, writable = self._setup, (granted or self.profile).paths.writable
+        if (own := setup.executor.sandbox_argv(argv, writable)) is None:
             backend = self._chosen = self._chosen or setup.choose_backend()
         elif setup.isolated:
             raise SandboxError("an executor's own sandbox cannot isolate a session")
@@ -266,7 +256,8 @@ class Places:
         if not self.writable.has_sandbox:
             self.writable.add_sandbox(self.profile, backend.writable(self.profile))
             self._recorder.sandbox(backend.name, setup.gate, confined=backend.confines)
-        return backend.launch(get_profile(), argv)  # Choosing may have fallen back.
+        # Choosing may have fallen back, and so changed `self.profile`.
+        return backend.launch(replace(granted or self.profile, stops=traced), argv)
 
     def _explain(self, said: str) -> str:
         assert self._started is not None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import shutil
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import ClassVar, Protocol
 
 from msgspec import Struct
 
+from ..base import locations
 from ..base.ending import Ending
 from ..base.text import printable
 from ..settings import Settings
@@ -94,9 +96,11 @@ class Backend(ABC):
     no_network: ClassVar[str] = ""
     """Why it has no network of its own, if it has none."""
 
-    @classmethod
-    def make(cls, workspace: Workspace | None, settings: Settings) -> Backend:
-        return cls()
+    def __init__(
+        self, workspace: Workspace | None = None, settings: Settings | None = None
+    ) -> None:
+        """It takes no program from `workspace`."""
+        self._settings = settings or Settings()
 
     @abstractmethod
     def launch(self, profile: Profile, command: Sequence[str]) -> AbstractContextManager[Launch]:
@@ -133,3 +137,15 @@ class Backend(ABC):
 def own_words(stderr: str) -> str:
     """What a program that failed has said, on one line."""
     return "; ".join(map(printable, stderr.strip().splitlines())) or "it gave no reason"
+
+
+def reach_of(workspace: Workspace | None) -> Writable:
+    """Where a sandbox could have left a program, which must therefore never run outside."""
+    return Writable.of([*(workspace.folders if workspace else ()), locations.cache_dir()])
+
+
+def trusted_program(name: str, folders: Iterable[str], reach: Writable) -> str | None:
+    found = filter(None, (shutil.which(name, path=folder) for folder in folders))
+    safe = [path for path in found if not reach.can_write(path)]
+    # The system's comes first: another project's sandbox may have written to PATH.
+    return min(safe, key=Writable.unknown().can_write, default=None)

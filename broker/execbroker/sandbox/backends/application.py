@@ -18,6 +18,7 @@ class ApplicationSandbox(Backend):
     no_network = "the application's own sandbox decides what commands can reach"
 
     def __init__(self, argv: Sequence[str]) -> None:
+        super().__init__()
         self._argv = list(argv)
 
     def launch(self, profile: Profile, command: Sequence[str]) -> AbstractContextManager[Launch]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
+import shutil
 import stat
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -18,16 +17,15 @@ from ...base.text import quote
 from ...errors import SandboxError
 from ...settings import Settings
 from .. import system_files
-from ..backend import Backend, Launch, own_words
+from ..backend import Backend, Launch, own_words, reach_of, trusted_program
 from ..entries import Effect
+from ..helpers import keep_to_pass, run_helper
 from ..home.tools import blank_text
 from ..profile import Profile
 from ..protect.stubs import Stubs
-from ..system_files import included_by_ssh
 from ..table import Access
 from ..workspace import Workspace
-from ..writable import Writable
-from .landlock import kernel_abi
+from .landlock import socket_gaps
 from .layout import Layout, present_layout, without_protection
 from .upkeep import Mounts
 
@@ -45,11 +43,8 @@ class Bubblewrap(Backend):
     name = "bwrap"
     mounts = overlays = shares_tmp = True
 
-    @classmethod
-    def make(cls, workspace: Workspace | None, settings: Settings) -> Backend:
-        return cls(workspace)
-
-    def __init__(self, workspace: Workspace | None) -> None:
+    def __init__(self, workspace: Workspace | None, settings: Settings | None = None) -> None:
+        super().__init__(workspace, settings)
         self.program = _find(workspace)
         text, setuid = _read(self.program)
         # Only some launches use --perms, which came with 0.5, so one that works proves nothing.
@@ -105,31 +100,18 @@ class Bubblewrap(Backend):
         argv = [*self._namespaces(), "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
         argv += ["--", locations.native("execbroker-confine"), "--abi"]
         try:
-            trial = subprocess.run(
-                argv, stdin=subprocess.DEVNULL, capture_output=True, env={}, cwd="/", check=False
-            )
+            trial = run_helper(argv)
         except OSError as error:
             return self.explain(str(error.strerror))
-        return self.explain(os.fsdecode(trial.stderr)) if trial.returncode else None
+        return self.explain(trial.stderr) if trial.returncode else None
 
     def explain(self, stderr: str) -> str:
         said = own_words(stderr)
-        cause = _cause(stderr)
+        cause = _cause(stderr.lower())
         return f"bubblewrap cannot start the sandbox: {f'{cause} ({said})' if cause else said}"
 
     def gaps(self) -> list[str]:
-        abi = kernel_abi()
-        gaps = []
-        if abi < 9:
-            gaps.append(
-                "host sockets outside /run and /tmp accept connections from the sandbox: "
-                f"stopping that takes Landlock ABI 9, and this kernel has {abi or 'none'}"
-            )
-        if abi < 6:
-            gaps.append(
-                "a command with a grant of the network reaches the machine's abstract sockets: "
-                f"stopping that takes Landlock ABI 6, and this kernel has {abi or 'none'}"
-            )
+        gaps = socket_gaps("host sockets outside /run and /tmp accept connections from the sandbox")
         if not self._bars_userns:
             gaps.append(
                 "a command can use a user namespace to rename protected paths in the workspace: "
@@ -144,17 +126,11 @@ class Bubblewrap(Backend):
 
 
 def _find(workspace: Workspace | None) -> str:
-    """bubblewrap runs outside, so it must be one that no sandbox could have put there."""
-    reach = Writable.of([*(workspace.folders if workspace else ()), locations.cache_dir()])
-    found = [f"{folder}/bwrap" for folder in os.get_exec_path() if os.path.isabs(folder)]
-    found += ["/usr/bin/bwrap", "/usr/local/bin/bwrap"]
-    found = [path for path in found if os.path.isfile(path) and os.access(path, os.X_OK)]
-    safe = [path for path in found if not reach.can_write(path)]
-    if safe:
-        # The system's comes first: another project's sandbox may have written to PATH.
-        return os.path.realpath(min(safe, key=Writable.unknown().can_write))
-    if found:
-        raise SandboxError(f"the sandbox could replace {quote(found[0])}: {_INSTALL}")
+    folders = [*filter(os.path.isabs, os.get_exec_path()), "/usr/bin", "/usr/local/bin"]
+    if found := trusted_program("bwrap", folders, reach_of(workspace)):
+        return os.path.realpath(found)
+    if found := shutil.which("bwrap", path=os.pathsep.join(folders)):
+        raise SandboxError(f"the sandbox could replace {quote(found)}: {_INSTALL}")
     raise SandboxError(f"bubblewrap is not installed: {_INSTALL}")
 
 
@@ -175,10 +151,8 @@ def _mounts(
     fds = []
 
     def cover(path: str, text: bytes, how: str = "--ro-bind-data") -> list[str]:
-        with open(os.memfd_create("text"), "r+b", buffering=0) as file:
-            os.pwrite(file.fileno(), text, 0)
-            fds.append(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3))  # stdin may be closed
-        stack.callback(os.close, fds[-1])
+        fds.append(keep_to_pass(os.memfd_create("text"), stack))
+        os.pwrite(fds[-1], text, 0)
         return [how, str(fds[-1]), path]
 
     table = profile.paths
@@ -203,7 +177,7 @@ def _mounts(
     for path, text in table.texts.items():
         if layout.get(path) is Access.HIDDEN and layout.get("/run") is Access.HIDDEN:
             argv += cover(f"{_SPARES}{path}", text, "--file")
-    for path, text in included_by_ssh().items():
+    for path, text in system_files.included_by_ssh().items():
         if table.lookup(path).access is Access.READ:
             argv += cover(path, text)
     for home in homes() if table.isolated else ():
@@ -233,20 +207,17 @@ def _setting(name: str) -> str:
         return ""
 
 
-def _cause(stderr: str) -> str | None:
-    def said(*phrases: str) -> bool:
-        return any(phrase in stderr.lower() for phrase in phrases)
-
-    if said("mount proc", "mounting proc", "max_user_namespaces: read-only"):
+def _cause(said: str) -> str | None:
+    if re.search("mount proc|mounting proc|max_user_namespaces: read-only", said):
         return (
             "this container allows no fresh /proc. Start it with `--security-opt "
             "systempaths=unconfined` (Docker) or `--security-opt unmask=ALL` (Podman)"
         )
-    if said("unknown option"):
+    if "unknown option" in said:
         return _TOO_OLD
-    refused = said("new namespace", "uid map", "rtm_newaddr", "make / slave", "pivot_root")
+    refused = re.search("new namespace|uid map|rtm_newaddr|make / slave|pivot_root", said)
     apparmor = _setting("kernel/apparmor_restrict_unprivileged_userns") == "1"
-    if said("rtm_newaddr", "uid map: permission denied") or (refused and apparmor):
+    if re.search("rtm_newaddr|uid map: permission denied", said) or (refused and apparmor):
         return (
             "AppArmor keeps user namespaces from it, as on Ubuntu 24.04. Run `sudo apt install "
             "apparmor-profiles && sudo install -m 644 /usr/share/apparmor/extra-profiles/"
@@ -261,6 +232,6 @@ def _cause(stderr: str) -> str | None:
             "seccomp=unconfined --security-opt apparmor=unconfined`, or if it is isolation "
             "enough, pass `--sandbox none`"
         )
-    if said("bwrap: not found", "bwrap: command not found", "bwrap'"):
+    if re.search("bwrap: not found|bwrap: command not found|bwrap'", said):
         return f"it is not installed: {_INSTALL}"
     return None

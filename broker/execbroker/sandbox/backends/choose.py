@@ -37,10 +37,10 @@ def choose_backend(
     settings: Settings | None = None,
     fallback: Fallback | None = None,
 ) -> Backend:
-    """A backend that is ready to launch. It takes no program from `workspace`."""
+    """A backend that is ready to launch."""
     if name == "auto" and fallback is not None:
         return fallback.backend(workspace)
-    return backend_named(name).make(workspace, settings or Settings())
+    return backend_named(name)(workspace, settings)
 
 
 class Fallback:

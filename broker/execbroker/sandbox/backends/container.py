@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import socket
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,19 +17,19 @@ from ...base import locations
 from ...base.paths import within, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from ...settings import LimitSettings, Settings
+from ...settings import Settings
 from .. import system_files
-from ..backend import Backend, Launch, own_words
+from ..backend import Backend, Launch, own_words, reach_of, trusted_program
 from ..entries import Effect, Origin
+from ..helpers import run_helper
 from ..home.tools import blank_text
 from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..scratch import Scratch
 from ..table import PRIVATE, Access, PathTable
 from ..workspace import Workspace
-from ..writable import Writable
 from .container_launch import ContainerLaunch
-from .landlock import kernel_abi
+from .landlock import socket_gaps
 from .layout import Layout, present_layout
 from .upkeep import Mounts
 
@@ -61,52 +62,36 @@ class Container(Backend):
     name = "container"
     mounts = shares_tmp = has_image = has_own_cgroup = True
 
-    @classmethod
-    def make(cls, workspace: Workspace | None, settings: Settings) -> Backend:
-        return cls(workspace, settings.image, settings.engine, settings.lifetime, settings.limits)
-
-    def __init__(
-        self,
-        workspace: Workspace | None,
-        image: str | None = None,
-        engine: str = "auto",
-        lifetime: float | None = None,
-        limits: LimitSettings | None = None,
-    ) -> None:
-        if not image:
+    def __init__(self, workspace: Workspace | None, settings: Settings | None = None) -> None:
+        super().__init__(workspace, settings)
+        if not (image := self._settings.image):
             raise SandboxError('the container sandbox needs an image: set `image = "NAME"`')
         if image.startswith("-") or not image.isprintable():
             raise SandboxError(f"{quote(image)} cannot be the name of an image")
         self._name = image
-        self._engines = _ENGINES if engine == "auto" else (engine,)
-        self._lifetime = lifetime
-        self._limits = limits or LimitSettings()
-        self._reach = Writable.of(
-            [*(workspace.folders if workspace else ()), locations.cache_dir()]
-        )
+        self._reach = reach_of(workspace)
         self.stand_ins: Iterable[str] = ()
         """Names to put at the end of PATH, so that a shell asks for what the image lacks."""
 
     @cached_property
     def image(self) -> Image:
         """From the first engine that has it. Nothing is ever pulled."""
-        faults = []
-        for engine in self._engines:
+        faults, chosen = [], self._settings.engine
+        engines = _ENGINES if chosen == "auto" else (chosen,)
+        for engine in engines:
             if client := self._client(engine):
                 try:
                     return self._inspect(engine, client)
                 except SandboxError as error:
                     faults.append(str(error))
-        missing = f"found no {' or '.join(self._engines)} that the sandbox could not replace"
+        missing = f"found no {' or '.join(engines)} that the sandbox could not replace"
         fix = "install one, as with `sudo apt install podman`, or choose another sandbox"
         raise SandboxError("; ".join(faults) or f"{missing}: {fix}")
 
     def _client(self, engine: str) -> tuple[str, ...] | None:
         """The engine runs outside, so it and its helpers must be none of the sandbox's."""
         folders = [folder for folder in os.get_exec_path() if not self._reach.can_write(folder)]
-        found = [f"{folder}/{engine}" for folder in folders]
-        found = [path for path in found if os.path.isfile(path) and os.access(path, os.X_OK)]
-        if not (found := [path for path in found if not self._reach.can_write(path)]):
+        if not (program := trusted_program(engine, folders, self._reach)):
             return None
         env = {
             name: value
@@ -114,8 +99,6 @@ class Container(Backend):
             if name in _CLIENT_VARIABLES or name.startswith(_ENGINE_VARIABLES)
         }
         env["PATH"] = ":".join(folders)
-        # The system's comes first: another project's sandbox may have written to PATH.
-        program = min(found, key=Writable.unknown().can_write)
         return ("/usr/bin/env", "-i", *(f"{name}={value}" for name, value in env.items()), program)
 
     def _inspect(self, engine: str, client: tuple[str, ...]) -> Image:
@@ -185,7 +168,7 @@ class Container(Backend):
             except OSError as error:
                 raise SandboxError(f"cannot prepare the container: {error}") from None
             if list(command[:2]) == [locations.native("execbroker-keeper"), "--fd"]:
-                seconds = math.ceil(min(self._lifetime or 0, 2**31 - 1))
+                seconds = math.ceil(min(self._settings.lifetime or 0, 2**31 - 1))
                 command = [command[0], "--connect", f"{_OWN}/line", "--lifetime", str(seconds)]
 
             def remove() -> None:
@@ -202,7 +185,7 @@ class Container(Backend):
                 upkeep=upkeep,
                 own_network=not profile.network,
                 listener=listener,
-                lifetime=self._lifetime,
+                lifetime=self._settings.lifetime,
                 on_pid=on_pid,
                 remove=remove,
             )
@@ -224,7 +207,7 @@ class Container(Backend):
     def limit_flags(self) -> list[str]:
         """Ceilings a little above the session's limits, so that the keeper acts first and can say
         why. An engine that has no cgroups to use would refuse the flags, and so gets none."""
-        limits, image = self._limits, self.image
+        limits, image = self._settings.limits, self.image
         if not limits.any:
             return []
         asked = "{{if .MemoryLimit}}memory{{end}} {{if .PidsLimit}}pids{{end}}"
@@ -242,35 +225,24 @@ class Container(Backend):
         return self._failure(self.image.engine, stderr)
 
     def _failure(self, engine: str, stderr: str) -> str:
-        def said(*phrases: str) -> bool:
-            return any(phrase in stderr.lower() for phrase in phrases)
-
-        words = own_words(stderr)
-        if said("no such image", "image not known", "failed to find image"):
+        said, words = stderr.lower(), own_words(stderr)
+        if re.search("no such image|image not known|failed to find image", said):
             name = printable(self._name)
             return f"{engine} has no image {quote(self._name)}: run `{engine} pull {name}`"
-        if said("docker.sock: connect: permission denied"):
+        if "docker.sock: connect: permission denied" in said:
             fix = "join the `docker` group, or use rootless Docker or Podman"
-        elif said("cannot connect to", "failed to connect to"):
+        elif re.search("cannot connect to|failed to connect to", said):
             fix = "start its service, or set `engine` to the other one"
-        elif said("execbroker-keeper: connect", "source path does not exist"):
+        elif re.search("execbroker-keeper: connect|source path does not exist", said):
             fix = "the engine must run on this machine's kernel and see its files"
-        elif said("subuid", "newuidmap"):
+        elif re.search("subuid|newuidmap", said):
             fix = "install uidmap, and give the user a range in /etc/subuid and /etc/subgid"
         else:
             return f"{engine} cannot start the container: {words}"
         return f"{engine} cannot start the container: {fix} ({words})"
 
     def gaps(self) -> list[str]:
-        abi = kernel_abi()
-        gaps = [
-            f"{gap}: stopping that takes Landlock ABI {needed}, and this kernel has {abi or 'none'}"
-            for needed, gap in (
-                (9, "host sockets in the workspace accept connections from the container"),
-                (6, "a command with a grant of the network reaches the machine's abstract sockets"),
-            )
-            if abi < needed
-        ]
+        gaps = socket_gaps("host sockets in the workspace accept connections from the container")
         if self.image.engine == "docker" and self.image.volumes:
             gaps.append(f"the image's volumes are writable: {quote(' '.join(self.image.volumes))}")
         if self.image.engine == "podman":
@@ -288,15 +260,7 @@ def shared(table: PathTable) -> tuple[str, ...]:
 
 def _ask(engine: str, client: Sequence[str], *words: str) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(
-            [*client, *words],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            env={},
-            cwd="/",
-            timeout=_PATIENCE,
-        )
+        return run_helper([*client, *words], _PATIENCE)
     except subprocess.TimeoutExpired:
         raise SandboxError(f"{engine} did not answer in {_PATIENCE} s: restart it") from None
     except OSError as error:

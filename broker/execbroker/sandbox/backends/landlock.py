@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +12,7 @@ from ...base.text import quote
 from ...errors import SandboxError
 from ..backend import Backend, Launch, own_words
 from ..entries import Effect, Origin
+from ..helpers import run_helper
 from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..table import Access
@@ -48,7 +48,18 @@ _OLD_GAPS = (
 def kernel_abi(*options: str) -> int:
     """The kernel's Landlock version, or 0."""
     asked = [locations.native("execbroker-confine"), *options, "--abi"]
-    return int(subprocess.run(asked, capture_output=True, check=False).stdout or 0)
+    return int(run_helper(asked).stdout or 0)
+
+
+def socket_gaps(with_a_path: str) -> list[str]:
+    """For a sandbox with mounts, which leaves only the machine's sockets to Landlock."""
+    abstract = "a command with a grant of the network reaches the machine's abstract sockets"
+    abi = kernel_abi()
+    return [
+        f"{gap}: stopping that takes Landlock ABI {needed}, and this kernel has {abi or 'none'}"
+        for needed, gap in ((9, with_a_path), (6, abstract))
+        if abi < needed
+    ]
 
 
 class Landlock(Backend):

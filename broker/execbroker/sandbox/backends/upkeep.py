@@ -6,7 +6,6 @@ A repository can also gain submodules, worktrees and hooks, which need mounts of
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
@@ -17,8 +16,10 @@ from contextlib import ExitStack, suppress
 
 from ...base import locations
 from ...base.paths import within_any
+from ...base.pipes import pipe
 from ...base.text import printable, quote
 from ...errors import SandboxError
+from ..helpers import keep_to_pass, run_helper
 from ..protect.stubs import Stubs
 from ..table import Access, PathTable
 from .layout import Layout, protective, with_pins
@@ -49,18 +50,14 @@ class Mounts:
         self._stubs = stubs
         self._shared = shared
         self._wanted = protective(followed, layout)
-        self._owned = ExitStack()
         self._lock = threading.Lock()
         self._ended = False
-        # bubblewrap names the sandbox's first process on this pipe. Stdio may be closed.
-        ends = os.pipe()
-        try:
-            self._info, self.info_fd = (
-                self._own(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3)) for end in ends
-            )
-        finally:
-            for end in ends:
-                os.close(end)
+        # bubblewrap names the sandbox's first process on this pipe.
+        read, write = pipe()
+        with read, write, ExitStack() as owned:
+            self._info = keep_to_pass(os.dup(read.fileno()), owned)
+            self.info_fd = keep_to_pass(os.dup(write.fileno()), owned)
+            self._owned = owned.pop_all()
         os.set_blocking(self._info, False)
         self._process = self._mountinfo = -1
         self.root = ""
@@ -147,8 +144,7 @@ class Mounts:
             raise SandboxError(f"{quote(left[0])} cannot be mounted")
 
     def _own(self, fd: int) -> int:
-        self._owned.callback(os.close, fd)
-        return fd
+        return keep_to_pass(fd, self._owned)
 
     def _lapsed(self) -> dict[str, tuple[int, int]]:
         """The wanted paths that exist and have no mount, each with its inode and change time."""
@@ -180,16 +176,9 @@ class Mounts:
         argv = [locations.native("execbroker-reprotect")]
         argv += [word for path in paths for word in (_HOW[self._wanted[path]], path)]
         with open(os.open("ns/mnt", os.O_RDONLY, dir_fd=self._process), "rb") as namespace:
-            done = subprocess.run(
-                argv,
-                stdin=namespace,
-                capture_output=True,
-                env={},
-                timeout=_PATIENCE,
-                start_new_session=True,  # out of the way of Ctrl-C
-            )
+            done = run_helper(argv, _PATIENCE, stdin=namespace.fileno())
         if done.returncode:
-            said = printable(os.fsdecode(done.stderr).strip())
+            said = printable(done.stderr.strip())
             raise SandboxError(said or f"{argv[0]} ended with status {done.returncode}")
 
 

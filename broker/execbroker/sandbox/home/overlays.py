@@ -21,6 +21,7 @@ from ...base import locations
 from ...base.locks import lock
 from ...errors import SandboxError
 from ..entries import Effect, Entry, Origin
+from ..helpers import keep_to_pass, run_helper
 from ..profile import Overlay, Profile
 from ..protect.stubs import Stubs
 from ..scratch import empty_folder
@@ -99,17 +100,9 @@ class Refresher:
             return
         self._seen |= {overlay: _stamps(overlay.real) for overlay in stale}
         argv = [locations.native("execbroker-overlays"), "refresh", str(self._namespace)]
+        argv += (overlay.folder for overlay in stale)
         with suppress(OSError, subprocess.TimeoutExpired):  # The view is then only out of date.
-            subprocess.run(
-                [*argv, *(overlay.folder for overlay in stale)],
-                pass_fds=[self._namespace],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                env={},
-                timeout=_PATIENCE,
-                start_new_session=True,
-                check=False,
-            )
+            run_helper(argv, _PATIENCE, pass_fds=[self._namespace])
 
 
 def _stamps(real: str) -> list[int]:
@@ -135,7 +128,7 @@ def _open(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]]
     os.makedirs(users, 0o700, exist_ok=True)
     with open(f"{store}/mounted", "a+") as record:
         lock(record.fileno(), _PATIENCE)
-        in_use = _own(os.open(users, os.O_RDONLY | os.O_DIRECTORY), held)
+        in_use = keep_to_pass(os.open(users, os.O_RDONLY | os.O_DIRECTORY), held)
         try:
             fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -154,16 +147,6 @@ def _open(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]]
     return namespace, mounted
 
 
-def _own(fd: int, held: ExitStack) -> int:
-    """Keep `fd` until `held` closes, under a number above those of stdio, which may be closed."""
-    try:
-        kept = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
-    finally:
-        os.close(fd)
-    held.callback(os.close, kept)
-    return kept
-
-
 def _leave(entry: str, owner: int) -> None:
     if os.getpid() == owner:  # A fork of the application leaves it alone.
         with suppress(OSError):
@@ -175,7 +158,7 @@ def _join(users: str, held: ExitStack) -> int:
         entry, inode = f"{users}/{name}", name.partition("-")[0]
         with suppress(OSError):  # That session was killed, or runs in another container.
             if os.readlink(os.readlink(entry)) == f"mnt:[{inode}]":
-                namespace = _own(os.open(entry, os.O_RDONLY | os.O_NONBLOCK), held)
+                namespace = keep_to_pass(os.open(entry, os.O_RDONLY | os.O_NONBLOCK), held)
                 if str(os.fstat(namespace).st_ino) == inode:
                     return namespace
     raise OSError("the session that has mounted the caches is out of reach")
@@ -198,7 +181,7 @@ def _mount(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]
         worked = helper.stdout.readline().decode().strip()
         if "1" not in worked:
             raise OSError("this machine mounts no overlay for an ordinary user")
-        namespace = _own(os.open(f"/proc/{helper.pid}/ns/mnt", os.O_RDONLY), held)
+        namespace = keep_to_pass(os.open(f"/proc/{helper.pid}/ns/mnt", os.O_RDONLY), held)
     for overlay in overlays:
         # The kernel makes these with no permissions, which would stop `rm -r ~/.cache`.
         for name in ("work", "work/incompat", "work/incompat/volatile"):
