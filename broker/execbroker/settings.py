@@ -32,44 +32,55 @@ SURFACES: tuple[str, ...] = get_args(Surface)
 _MAX_BYTES = 64 << 10
 
 
+def _must_be(description: str, pattern: str | None = None, **bounds: Any) -> msgspec.Meta:
+    """What a value has to be. The description completes the error "KEY must be ..."."""
+    whole = pattern and rf"\A(?:{pattern})\Z"
+    return msgspec.Meta(description=description, pattern=whole, **bounds)
+
+
+_HOST = r"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])"
+_PORT = r"(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+_SIZE = r"(?=[0-9.]*[1-9])([0-9]{1,6}(?:\.[0-9]{1,6})?) ?([MGTmgt])(?:i?[Bb])?"
+
+_Switch = Annotated[bool, _must_be("true or false, with no quotes")]
+_File = Annotated[str, _must_be("a file's path, starting with / or ~/", r"|~?/[^\x00]*[^/\x00]")]
+_Collector = Annotated[
+    str,
+    _must_be(
+        '"/path/to/socket", "tls://host:port", "tcp://host:port" or "udp://host:port"',
+        rf"|/[^\x00]{{1,106}}|(?:tcp|tls|udp)://{_HOST}:{_PORT}",
+    ),
+]
+_Proxy = Annotated[
+    str,
+    _must_be(
+        'an HTTP proxy, such as "http://proxy.corp.example:3128"',
+        rf"|http://(?:[^\s/@]+@)?{_HOST}(?::{_PORT})?/?",
+    ),
+]
+_Folder = Annotated[str, msgspec.Meta(pattern=r"\A(?:(?!\.\.?(?:/|\Z))[^/*?\x00]+(?:/|\Z))+\Z")]
+_Paths = Annotated[
+    tuple[Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]+\Z")], ...],
+    _must_be('a list of paths, such as ["../shared", "~/data"]'),
+]
+
+
 class _Table(msgspec.Struct, frozen=True, kw_only=True):
     pass
 
 
 class EnvSettings(_Table, frozen=True, kw_only=True):
     passthrough: Annotated[
-        tuple[_Pattern, ...],
-        msgspec.Meta(description='a list of names or globs, such as ["NPM_TOKEN", "MYAPP_*"]'),
+        tuple[_Pattern, ...], _must_be('a list of names or globs, such as ["NPM_TOKEN", "MYAPP_*"]')
     ] = ()
 
 
 class ApprovalSettings(_Table, frozen=True, kw_only=True):
     mode: Literal["ask", "off"] = "ask"
-    timeout: Annotated[float, msgspec.Meta(gt=0, description="a number of seconds above 0")] = 300
-    approve_with: Annotated[
-        str, msgspec.Meta(pattern=r"\A[^\x00]*\Z", description="a program, as a string")
-    ] = ""
-    review_files: Annotated[bool, msgspec.Meta(description="true or false, with no quotes")] = False
+    timeout: Annotated[float, _must_be("a number of seconds above 0", gt=0)] = 300
+    approve_with: Annotated[str, _must_be("a program, as a string", r"[^\x00]*")] = ""
+    review_files: _Switch = False
     """Whether an approver that is no person may answer for changes to protected files."""
-
-
-_PORT = r"(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
-
-
-_Collector = Annotated[
-    str,
-    msgspec.Meta(
-        pattern=r"\A(?:|/[^\x00]{1,106}|(?:tcp|tls|udp)://"
-        rf"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]):{_PORT})\Z",
-        description='"/path/to/socket", "tls://host:port", "tcp://host:port" or "udp://host:port"',
-    ),
-]
-_File = Annotated[
-    str,
-    msgspec.Meta(
-        pattern=r"\A(?:|~?/[^\x00]*[^/\x00])\Z", description="a file's path, starting with / or ~/"
-    ),
-]
 
 
 class AuditSettings(_Table, frozen=True, kw_only=True):
@@ -79,44 +90,22 @@ class AuditSettings(_Table, frozen=True, kw_only=True):
     tls_ca: _File = ""
     tls_cert: _File = ""
     tls_key: _File = ""
-    keep_days: Annotated[
-        float, msgspec.Meta(ge=0, description="a number of days, or 0 for no limit")
-    ] = 0
-    keep_megabytes: Annotated[
-        float, msgspec.Meta(ge=0, description="a number of megabytes, or 0 for no limit")
-    ] = 0
-
-
-_Proxy = Annotated[
-    str,
-    msgspec.Meta(
-        pattern=r"\A(?:|http://(?:[^\s/@]+@)?"
-        rf"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(?::{_PORT})?/?)\Z",
-        description='an HTTP proxy, such as "http://proxy.corp.example:3128"',
-    ),
-]
+    keep_days: Annotated[float, _must_be("a number of days, or 0 for no limit", ge=0)] = 0
+    keep_megabytes: Annotated[float, _must_be("a number of megabytes, or 0 for no limit", ge=0)] = 0
 
 
 class NetworkSettings(_Table, frozen=True, kw_only=True):
     expose: Annotated[
         tuple[Annotated[int, msgspec.Meta(ge=1, le=65535)], ...],
-        msgspec.Meta(description="a list of ports from 1 to 65535, such as [3000, 5173]"),
+        _must_be("a list of ports from 1 to 65535, such as [3000, 5173]"),
     ] = ()
     resolve: Annotated[
         dict[str, str],
-        msgspec.Meta(
-            description='names and addresses, both in quotes: { "api.corp.example" = "127.0.0.1" }'
-        ),
+        _must_be('names and addresses, both in quotes: { "api.corp.example" = "127.0.0.1" }'),
     ] = {}
     proxy: _Proxy | None = None
     """None leaves it to the broker's HTTPS_PROXY, and "" means no proxy."""
-    codex_rules: Annotated[bool, msgspec.Meta(description="true or false, with no quotes")] = False
-
-
-_Paths = Annotated[
-    tuple[Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]+\Z")], ...],
-    msgspec.Meta(description='a list of paths, such as ["../shared", "~/data"]'),
-]
+    codex_rules: _Switch = False
 
 
 class PathSettings(_Table, frozen=True, kw_only=True):
@@ -125,38 +114,25 @@ class PathSettings(_Table, frozen=True, kw_only=True):
     hide: _Paths = ()
     devices: Annotated[
         tuple[Annotated[str, msgspec.Meta(pattern=r"\A/dev/[^\x00/*][^\x00]*\Z")], ...],
-        msgspec.Meta(description='a list of devices in /dev, such as ["/dev/nvidia*"]'),
+        _must_be('a list of devices in /dev, such as ["/dev/nvidia*"]'),
     ] = ()
 
 
 class UndoSettings(_Table, frozen=True, kw_only=True):
-    enabled: Annotated[bool, msgspec.Meta(description="true or false, with no quotes")] = True
+    enabled: _Switch = True
     skip: Annotated[
-        tuple[
-            Annotated[str, msgspec.Meta(pattern=r"\A(?:(?!\.\.?(?:/|\Z))[^/*?\x00]+(?:/|\Z))+\Z")],
-            ...,
-        ],
-        msgspec.Meta(description='a list of plain folder names, such as ["node_modules", "a/out"]'),
+        tuple[_Folder, ...],
+        _must_be('a list of plain folder names, such as ["node_modules", "a/out"]'),
     ] = ("node_modules",)
-    keep_megabytes: Annotated[
-        float, msgspec.Meta(gt=0, le=1e9, description="a number of megabytes above 0")
-    ] = 1000
-
-
-_SIZE = r"(?=[0-9.]*[1-9])([0-9]{1,6}(?:\.[0-9]{1,6})?) ?([MGTmgt])(?:i?[Bb])?"
+    keep_megabytes: Annotated[float, _must_be("a number of megabytes above 0", gt=0, le=1e9)] = 1000
 
 
 class LimitSettings(_Table, frozen=True, kw_only=True):
     memory: Annotated[
-        str,
-        msgspec.Meta(
-            pattern=rf"\A(?:|{_SIZE})\Z",
-            description='a size in quotes, such as "512M" or "4G", or "" for no limit',
-        ),
+        str, _must_be('a size in quotes, such as "512M" or "4G", or "" for no limit', f"|{_SIZE}")
     ] = ""
     processes: Annotated[
-        int,
-        msgspec.Meta(ge=0, le=10**6, description="a whole number up to 1000000, or 0 for no limit"),
+        int, _must_be("a whole number up to 1000000, or 0 for no limit", ge=0, le=10**6)
     ] = 0
 
     @property
@@ -184,15 +160,10 @@ class Settings(_Table, frozen=True, kw_only=True):
     sandbox: SandboxName = "auto"
     # It becomes an argument of the engine, so it must not look like an option.
     image: Annotated[
-        str,
-        msgspec.Meta(
-            pattern=r"\A(?:[A-Za-z0-9\[][!-~]*)?\Z",
-            description='the name of an image, such as "python:3.12"',
-        ),
+        str, _must_be('the name of an image, such as "python:3.12"', r"|[A-Za-z0-9\[][!-~]*")
     ] = ""
     lifetime: Annotated[
-        float,
-        msgspec.Meta(ge=0, le=1e9, description="a number of seconds up to 1e9, or 0 for no limit"),
+        float, _must_be("a number of seconds up to 1e9, or 0 for no limit", ge=0, le=1e9)
     ] = 0
     engine: Literal["auto", "docker", "podman"] = "auto"
     user_rules: Literal["full", "tighten"] = "full"
@@ -303,14 +274,6 @@ def _overlay(table: _T, values: Mapping[str, Any]) -> _T:
     return msgspec.structs.replace(table, **changes)
 
 
-def _kinds(table: type[_Table]) -> dict[str, Any]:
-    return {f.name: f.type for f in msgspec.structs.fields(table) if not f.name.startswith("_")}
-
-
-def _is_table(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, _Table)
-
-
 def _surfaces(given: object) -> dict[str, dict[str, Any]]:
     if not isinstance(given, dict):
         problem = "surface must be a table, such as [surface.gateway]; --surface chooses one"
@@ -324,10 +287,11 @@ def _surfaces(given: object) -> dict[str, dict[str, Any]]:
 def _checked(kind: Any, value: object, keys: _Keys) -> Any:
     """`value` as `kind`. A table stays a dict, so that it holds only the keys that were given."""
     dotted = ".".join(keys)
-    if _is_table(kind):
+    if isinstance(kind, type) and issubclass(kind, _Table):
         if not isinstance(value, dict):
             raise _Mistake(keys, f"{dotted} must be a table: put its keys under [{dotted}]")
-        kinds = _kinds(kind) if value else {}
+        fields = msgspec.structs.fields(kind) if value else ()
+        kinds = {field.name: field.type for field in fields if not field.name.startswith("_")}
         for key in value:
             if key not in kinds:
                 raise _Mistake((*keys, key), _unknown_key(key, keys, kinds))
@@ -369,20 +333,13 @@ def _unknown(what: str, given: object, names: Iterable[str]) -> str:
 
 
 def _unknown_key(key: str, keys: _Keys, kinds: Mapping[str, Any]) -> str:
-    base = keys[:2] if keys[:1] == ("surface",) else ()
-    if (home := _home_of(key, Settings, base)) is None:
-        return _unknown("key", key, [*kinds] if keys else [*kinds, "surface"])
-    place = f"under [{'.'.join(home)}]" if home else "above the first [table]"
-    return f"unknown key {'.'.join((*keys, key))!r}: {key} belongs {place}"
-
-
-def _home_of(key: str, table: type[_Table], keys: _Keys) -> _Keys | None:
-    """Find the table in which a misplaced `key` belongs."""
-    kinds = _kinds(table)
-    if key in kinds:
-        return keys
-    homes = (_home_of(key, kind, (*keys, name)) for name, kind in kinds.items() if _is_table(kind))
-    return next(filter(None, homes), None)
+    for dotted in flattened(Settings()):
+        if key in (names := dotted.split(".")):
+            surface = keys[:2] if keys[:1] == ("surface",) else ()
+            home = ".".join((*surface, *names[: names.index(key)]))
+            place = f"under [{home}]" if home else "above the first [table]"
+            return f"unknown key {'.'.join((*keys, key))!r}: {key} belongs {place}"
+    return _unknown("key", key, [*kinds] if keys else [*kinds, "surface"])
 
 
 def _toml(text: str, name: str) -> dict[str, Any]:

@@ -227,13 +227,13 @@ def test_the_administrators_settings_win_key_by_key(layered):
 
 
 def test_a_profiles_grant_is_checked(layered):
-    policy = layered(admin=DENY_HOST)._setup.policy
-    policy.require_grantable(Grant(hosts=["b.example"], secrets=["KEY"]), "the profile")
+    administrator = layered(admin=DENY_HOST)._setup.administrator
+    administrator.require_grantable(Grant(hosts=["b.example"], secrets=["KEY"]), "the profile")
     for grant in (Grant(network=True), Grant(hosts=["a.example"])):
         with pytest.raises(BrokerError, match="the profile is refused"):
-            policy.require_grantable(grant, "the profile")
+            administrator.require_grantable(grant, "the profile")
     with pytest.raises(BrokerError, match="tighten"):
-        layered(config=TIGHTEN)._setup.policy.require_grantable(Grant(secrets=["KEY"]), "it")
+        layered(config=TIGHTEN)._setup.administrator.require_grantable(Grant(secrets=["KEY"]), "it")
 
 
 async def test_a_denial_holds_in_a_session_and_is_logged(layered, workspace, outside, logs):

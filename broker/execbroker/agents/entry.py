@@ -8,8 +8,7 @@ import shutil
 from fnmatch import fnmatchcase
 
 from ..base.paths import within
-from ..base.programs import is_interpreter
-from ..base.shebang import read_shebang
+from ..base.programs import is_interpreter, read_shebang
 from ..base.text import quote
 from ..errors import BrokerError
 from ..model import ExecRequest

@@ -60,7 +60,7 @@ class Agent:
         self._store = Scratch(sweep=False)
         self._state = State(self._name, self._profile, setup, self._store.path)
         self._grant = grant_for(self._profile, self._state, setup.notify)
-        setup.policy.require_grantable(self._grant, f"the profile of {self._name}")
+        setup.administrator.require_grantable(self._grant, f"the profile of {self._name}")
         agent = AgentSetup(
             name=self._name,
             files=tuple(self._files[-1:]),

@@ -16,7 +16,7 @@ from typing import cast, get_args
 import anyio
 
 from ..base.paths import touches
-from ..base.shebang import read_shebang
+from ..base.programs import read_shebang
 from ..base.text import quote
 from ..errors import BrokerError
 from ..question import Answer, Choice, Question, came_by

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 
 @contextmanager
@@ -44,3 +47,20 @@ def write(
             if sync:
                 os.fsync(fd)
         (os.rename if replace else os.link)(draft, path, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+
+
+def replace_keeping_old(path: str | Path, old: str, new: str) -> Path:
+    """Return the path of the old text. Its name does not end in .rules, so it is never loaded."""
+    real = os.path.realpath(path)  # A link into a folder of dotfiles stays a link.
+    mode = stat.S_IMODE(os.stat(real).st_mode)
+    for number in itertools.count(1):
+        copy = Path(f"{path}.old{f'.{number}' if number > 1 else ''}")
+        with suppress(FileExistsError):
+            write(copy, old.encode(), mode=mode, sync=True, replace=False)
+            break
+    try:
+        write(real, new.encode(), mode=mode, sync=True)
+    except OSError:
+        copy.unlink()
+        raise
+    return copy

@@ -1,5 +1,6 @@
-"""What is known about programs by their names."""
+"""What is known about a program from its name, or from its `#!` line."""
 
+import os
 import re
 
 # Programs that do whatever a file or an argument tells them to.
@@ -8,6 +9,24 @@ _INTERPRETERS = r"""(?x)
     |python|pypy|perl|ruby|node|nodejs|deno|bun|php|lua|luajit|tclsh|wish|expect|R|Rscript|julia
     |guile)([-.]?\d[\w.-]*|-static)?|ld(64)?([-.][\w.-]*)?\.so[\d.]*|ld-musl.*"""
 
+_SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*([^\n\0]*)")
+
 
 def is_interpreter(name: str) -> bool:
     return re.fullmatch(_INTERPRETERS, name) is not None
+
+
+def read_shebang(path: str) -> tuple[str, ...]:
+    """A script's interpreter and its argument, split as the kernel does."""
+    try:
+        if not os.path.isfile(path):
+            return ()
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)  # it may be a FIFO by now
+        try:
+            found = _SHEBANG.match(os.read(fd, 255))
+        finally:
+            os.close(fd)
+    except OSError:
+        return ()
+    words = (found[1], found[2].rstrip(b" \t")) if found else ()
+    return tuple(os.fsdecode(word) for word in words if word)

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from .. import starter
 from ..base import locations, textfile
+from ..base.atomic import replace_keeping_old
 from ..base.text import printable
 from ..errors import BrokerError
 from ..policy.loading.files import MAX_BYTES, listed
 from ..policy.policy import evaluated, read_user_folder
 from ..starter import registries
-from ..starter.saving import replace_keeping_old
 
 Say = Callable[[str], object]
 

@@ -79,14 +79,14 @@ def _open(path: Path, key: Path | None) -> Log:
 def _print_json(changes: Iterable[tuple[Log, Change]]) -> int:
     count = 0
     for log, change in changes:
-        seen = change.seen
+        seen, new = change.seen, change.verdict
         count += change.reached
         names = ("exec", "host", "port") if isinstance(seen, Connect) else ("argv", "cwd")
         fields = {
             "log": log.path,
             **{name: getattr(seen, name) for name in ("seq", "program", *names)},
             "before": change.before.to_json() | {"rule": seen.rule, "reason": seen.reason},
-            "after": change.after.to_json() | {"rule": change.rule, "reason": change.reason},
+            "after": change.after.to_json() | {"rule": new.rule, "reason": new.reason},
             "reached": change.reached,
         }
         sys.stdout.buffer.write(to_json(fields) + b"\n")
@@ -101,14 +101,14 @@ class _Groups:
         self._examples: dict[str, dict[str, str]] = {}
 
     def add(self, log: Log, change: Change) -> None:
-        seen = change.seen
+        seen, new = change.seen, change.verdict
         if isinstance(seen, Connect):
             subject = f"connect {join_port(seen.host, seen.port)}"
             line = f"from {seen.program or 'an unknown program'}"
         else:
             subject, line = seen.path, command_line(seen.argv)
         before, after = (" ".join(_words(each)) for each in (change.before, change.after))
-        title = f"{subject}: {before} -> {after} ({change.rule or change.decided_by})"
+        title = f"{subject}: {before} -> {after} ({new.rule or new.decided_by})"
         self.counts[title] += 1
         if len(shown := self._examples.setdefault(title, {})) < _EXAMPLES:
             line = line if len(line) <= _LONGEST else line[:_LONGEST] + "..."

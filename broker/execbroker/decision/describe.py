@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from ..base.shebang import read_shebang
+from ..base.programs import read_shebang
 from ..model import ExecRequest, Gate, Where
 from ..policy.called_as import env_command
 from ..sandbox.environment import safe_path

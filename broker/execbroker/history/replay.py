@@ -13,6 +13,7 @@ from ..decision.plan import Mode, plan
 from ..decision.routing import Route, Ruling
 from ..model import Action, Connection, Gate, Grant, Verdict, Where, stored_form
 from ..policy import Policy
+from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
 from .log import Connect, Exec, Log
 
@@ -39,9 +40,8 @@ class Change(NamedTuple):
     seen: Exec | Connect
     before: Effect
     after: Effect
-    rule: str | None
-    reason: str
-    decided_by: str
+    verdict: Verdict | HostVerdict
+    """What the new rules say."""
     reached: bool
     """False if it lies below a command that would now be denied or unwatched."""
 
@@ -126,10 +126,8 @@ class Replay:
         verdict = judge_at_once(self._policy, request)
         assert verdict is not None  # Rules always answer at once.
         routed, asks = plan(request, verdict, root, parent, Mode(gate, log.approvals_off))
-        after, new, change = _effect(routed, asks), routed.verdict, None
-        if not _same(seen, after):
-            why = new.rule, new.reason, new.decided_by
-            change = Change(seen, _logged(seen), after, *why, reached)
+        after, new = _effect(routed, asks), routed.verdict
+        change = None if _same(seen, after) else Change(seen, _logged(seen), after, new, reached)
         if seen.action == "escalate" and seen.grant is not None:
             self._regranted[seen.grant] = routed
         if routed.where is None:
@@ -153,10 +151,10 @@ class Replay:
         if seen.beyond_rules:
             return _Step()
         before = Effect(seen.action, ask=seen.approval is not None)
-        why: tuple[str | None, str, str]
+        verdict: Verdict | HostVerdict | None
         if route and (route.where == "host" or (grant and grant.network)):
             after = Effect("allow")
-            why = route.verdict.rule, "its command has the whole network", route.verdict.decided_by
+            verdict = replace(route.verdict, reason="its command has the whole network")
         else:
             request = ruling.request if ruling and not unwatched else None
             connection = Connection(host=seen.host, port=seen.port, request=request)
@@ -164,8 +162,7 @@ class Replay:
             assert verdict is not None  # Rules always answer at once.
             denied = verdict.action == "deny"
             after = _DENIED if denied else Effect("allow", ask=verdict.action == "ask")
-            why = verdict.rule, verdict.reason, verdict.decided_by
         still_refused = before == Effect("deny", ask=True) and (after == _DENIED or after.ask)
         if after == before or still_refused:
             return _Step()
-        return _Step(change=Change(seen, before, after, *why, reached))
+        return _Step(change=Change(seen, before, after, verdict, reached))

@@ -15,7 +15,8 @@ from ..base.text import say
 from ..errors import RulesError
 from ..model import ExecRequest, Grant, Verdict
 from .called_as import basename, views
-from .execs.codex_matching import CodexNarrow, CodexWide, PrefixRule
+from .execs.codex_matching import PrefixRule
+from .execs.matching import Narrow, Wide
 from .execs.rules import Draft
 from .execs.verdicts import combine
 from .floor import floor
@@ -43,8 +44,8 @@ class Policy:
     def __init__(self) -> None:
         self._origin = files.Origin()
         self._draft = Draft()
-        self._wide = CodexWide()
-        self._narrow = CodexNarrow()
+        self._wide = Wide()
+        self._narrow = Narrow()
         self._names: frozenset[str] = frozenset()  # the base names that any rule could match
         self._caseless = False
 

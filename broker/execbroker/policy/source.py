@@ -110,16 +110,7 @@ class PolicySource:
 
     def administrator_restricts(self, request: ExecRequest) -> bool:
         """Whether one of the administrator's rules denies this exec or asks about it."""
-        return self._stack is not None and self._stack.administrator_restricts(request)
-
-    def require_grantable(self, grant: Grant, what: str) -> None:
-        """Raise `BrokerError` unless the administrator lets something below give this grant.
-
-        It is for a grant that no verdict carries, such as an agent profile's. `what` names that.
-        The grant's connections are still judged, so the administrator's questions are asked.
-        """
-        if self._stack and (objection := self._stack.grant_objection(grant)):
-            raise BrokerError(f"{what} is refused, since {objection}")
+        return self._stack is not None and self._stack.administrator.restricts(request)
 
     def pinned(self) -> PolicySource:
         """The rules as they are now, which no later reload changes."""

@@ -42,7 +42,7 @@ class Reloader:
         self._asking = asking
         self._on_swap = on_swap
         self._seen: dict[LayerName, Stamp] = {
-            name: layer.stamp for name, layer in self._policy.layers.items()
+            name: layer.origin.stamp for name, layer in self._policy.layers.items()
         }
         self._questions: dict[LayerName, anyio.CancelScope] = {}
         self._turn = anyio.Lock(fast_acquire=True)

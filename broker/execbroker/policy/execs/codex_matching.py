@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from unicodedata import normalize
 
 from msgspec.structs import replace
@@ -11,11 +11,9 @@ from msgspec.structs import replace
 from ...model import ExecRequest
 from ..arguments.argv import Arguments, tool_of
 from ..called_as import basename, views
-from . import matching
 from .conditions import narrow_miss, wide_miss
 from .links import spellings
-from .matching import Named
-from .rules import Rule
+from .rules import Named, Rule
 
 # These commands of git's start the local ones below to do their work. No alias can replace them.
 _GIT_COMPOUND = frozenset(
@@ -98,12 +96,11 @@ class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
         return None
 
 
-def _unseen_by_codex(request: ExecRequest, match: Named) -> bool:
+def unseen_by_codex(request: ExecRequest, rule: Rule, name: str) -> bool:
     """Whether a prefix rule matched only a step that a program takes by itself.
 
     Codex reads a command's text, so its rules were not written with these steps in mind.
     """
-    _, rule, name = match
     if not isinstance(rule, PrefixRule) or not rule.restricts:
         return False
     if name == "env" and request.shebang:
@@ -125,7 +122,7 @@ def _git_subcommand(request: ExecRequest) -> str:
     return "".join(words[Arguments(words, tool_of("git")).subcommand_position :][:1])
 
 
-class _Caseless(dict[str, dict[int, PrefixRule]]):
+class Caseless(dict[str, dict[int, PrefixRule]]):
     """The rules with `canonical_matching`, by folded name, then by place."""
 
     def add(self, place: int, rule: Rule) -> None:
@@ -136,56 +133,16 @@ class _Caseless(dict[str, dict[int, PrefixRule]]):
     def of(self, path: str) -> dict[int, PrefixRule]:
         return self.get(_fold(basename(path)), {})
 
-
-class CodexWide(matching.Wide):
-    def __init__(self) -> None:
-        super().__init__()
-        self._caseless = _Caseless()
-
-    def add(self, place: int, rule: Rule) -> None:
-        super().add(place, rule)
-        self._caseless.add(place, rule)
-
-    def find(self, request: ExecRequest) -> list[Named]:
-        return [match for match in self._find(request) if not _unseen_by_codex(request, match)]
-
-    def _find(self, request: ExecRequest) -> list[Named]:
-        if not self._caseless:
-            return super().find(request)
-        found = {match[0]: match for match in super().find(request)}
-        seen = list(self.programs(request))  # which knows the files behind links
+    def find_widely(
+        self, request: ExecRequest, programs: Iterable[tuple[str, Arguments]]
+    ) -> Iterator[Named]:
+        """`programs` adds the files behind links to those that the exec itself names."""
+        seen = list(programs)
         for path, file, called, words in views(request):
             for program in (*called, basename(file), path, file):
                 seen.append((program, Arguments(words, tool_of(_fold(basename(program))))))
         for program, args in seen:
-            for place, rule in self._caseless.of(program).items():
+            for place, rule in self.of(program).items():
                 named = _fold(program) in map(_fold, rule.programs)
                 if named and wide_miss(rule.spelled_as(args.words), args, request) is None:
-                    found.setdefault(place, (place, rule, basename(program)))
-        return [found[place] for place in sorted(found)]
-
-
-class CodexNarrow(matching.Narrow):
-    def __init__(self) -> None:
-        super().__init__()
-        self._caseless = _Caseless()
-        self._has_prefix_rules = False
-
-    def add(self, place: int, rule: Rule) -> None:
-        super().add(place, rule)
-        self._caseless.add(place, rule)
-        self._has_prefix_rules |= isinstance(rule, PrefixRule)
-
-    def find(self, request: ExecRequest) -> list[Named]:
-        matches = super().find(request)
-        if not self._has_prefix_rules:
-            return matches
-        found = [match for match in matches if not isinstance(match[1], PrefixRule)]
-        candidates = {place: rule for place, rule, _ in matches if isinstance(rule, PrefixRule)}
-        candidates |= self._caseless.of(request.path) | self._caseless.of(request.program)
-        for place, rule in candidates.items():
-            if (name := rule.file_name(request)) and rule.escalation_miss(request) is None:
-                found.append((place, rule, name))
-        found = [match for match in found if not _unseen_by_codex(request, match)]
-        called = basename(request.path)
-        return sorted(found, key=lambda match: (match[2] != called, match[0]))
+                    yield place, rule, basename(program)

@@ -7,18 +7,26 @@ its explanation comes from the same code as the verdict.
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
-from ...base.paths import within_any
+from ...base.paths import within, within_any
 from ...base.text import quote
 from ...model import ExecRequest
 from ..arguments.argv import Arguments
+from ..arguments.known_options import TOOLS
 from ..called_as import basename, views
-from .destinations import destination_miss
-from .harmless_options import without_harmless_options
 from .rules import Prefix, Rule
 
 _ESCALATED = "the rule is for the sandbox, and the caller has been escalated"
+
+# No value of these keys names a program, a file or an address.
+_GIT_SETTING = r"""(?isx)
+    (core\.(quotepath|abbrev|longpaths|precomposeunicode)|(color|advice|column)\.[\w.]+
+    |diff\.(mnemonicprefix|noprefix)|protocol\.version|gc\.auto|maintenance\.auto
+    |http\.postbuffer|push\.autosetupremote|user\.(name|email))(=.*)?"""
+_PYTHON = r"(python|pypy)[\d.]*"
+_PYTHON_FLAGS = r"-[bBEIOPqsSu]+"
 
 
 def _any_of(words: Iterable[str]) -> str:
@@ -72,9 +80,26 @@ def _descends(request: ExecRequest, programs: frozenset[str]) -> bool:
 def narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
     """For what a rule permits: a doubt counts as a miss."""
     why = _narrow_miss(rule, args, request)
-    if why and rule.ask and (plain := without_harmless_options(args, rule.programs)) is not args:
+    if why and rule.ask and (plain := _without_harmless_options(args, rule.programs)) is not args:
         return _narrow_miss(rule, plain, request)
     return why
+
+
+def _without_harmless_options(args: Arguments, programs: Iterable[str]) -> Arguments:
+    """Drop the leading options that do not change what a command does with its access.
+
+    A rule that asks reads past these, so that a yes gives what the rule describes.
+    """
+    words = list(args.words)
+    if args.tool is TOOLS["git"]:
+        for position in reversed(args.global_positions):
+            setting = "".join(words[position + 1 : position + 2])
+            if words[position] == "-c" and re.fullmatch(_GIT_SETTING, setting):
+                del words[position : position + 2]
+    elif all(re.fullmatch(_PYTHON, basename(program)) for program in programs):
+        while words and re.fullmatch(_PYTHON_FLAGS, words[0]):
+            del words[0]
+    return args if len(words) == len(args.words) else Arguments(words, args.tool)
 
 
 def _narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
@@ -102,7 +127,7 @@ def _narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> st
         return f"the folder is not within {_any_of(rule.cwd)}"
     if rule.cwd and args.folders:
         return "the rule has a cwd, and an option names another folder"
-    if why := destination_miss(rule, args, request.cwd, spelled_out):
+    if why := _destination_miss(rule, args, request.cwd, spelled_out):
         return why
     return _parent_miss(rule, request) if rule.parent else None
 
@@ -117,3 +142,34 @@ def _parent_miss(rule: Rule, request: ExecRequest) -> str | None:
     if rule.privileged and parent.writable:
         return "the sandbox can write or replace its parent"
     return None
+
+
+def _destination_miss(rule: Rule, args: Arguments, cwd: str, spelled_out: int) -> str | None:
+    """Why `rule` may not escalate this command. The rule vouches for what it spells out.
+
+    A rule that lets cargo write its cache means the downloads, but `cargo vendor DIR` would put the
+    agent's own files there. A rule that asks is exempt, because a person sees the arguments. So
+    is a rule with `writable=True`, which already lends its access to the agent's own code.
+    """
+    if args.tool is None or rule.action != "escalate" or rule.ask or rule.writable:
+        return None
+    if rule.grant is not None and not rule.grant.write:
+        return None  # the command can write only what the sandbox can
+    folder = os.path.realpath(os.path.join(cwd, *args.folders))
+    if args.tool.cache and within(folder, os.path.realpath(os.path.expanduser(args.tool.cache))):
+        return f"it would work inside its own cache, {args.tool.cache}"
+    for position, name, path in args.destinations():
+        if position < spelled_out or (name in rule.has and path is None):
+            continue
+        # Under a grant, no path is safe: the sandbox could swap it for a link after this check.
+        # With no grant, the tool already writes wherever it is started, so that folder is allowed.
+        if rule.grant is not None or path is None or not _stays_below(path, cwd, folder):
+            return f"{name} chooses where it writes"
+    return None
+
+
+def _stays_below(path: str, cwd: str, folder: str) -> bool:
+    if path.startswith("~") or "$" in path:  # npm and pip expand these themselves
+        return False
+    top = os.path.realpath(cwd)
+    return all(within(os.path.realpath(os.path.join(base, path)), top) for base in (cwd, folder))

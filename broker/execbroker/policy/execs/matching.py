@@ -8,12 +8,10 @@ from functools import cached_property
 from ...model import ExecRequest
 from ..arguments.argv import Arguments, tool_of
 from ..called_as import basename, views
+from .codex_matching import Caseless, PrefixRule, unseen_by_codex
 from .conditions import narrow_miss, wide_miss
 from .links import Link, Links, spellings
-from .rules import Index, Rule
-
-Named = tuple[int, Rule, str]
-"""A match, with the name that matched."""
+from .rules import Index, Named, Rule
 
 
 class Wide:
@@ -21,6 +19,7 @@ class Wide:
 
     def __init__(self) -> None:
         self._index = Index()
+        self._caseless = Caseless()
         self._followed: set[str] = set()
         self._behind: dict[str, list[tuple[str, Link]]] = {}
 
@@ -29,6 +28,7 @@ class Wide:
         return Links()
 
     def add(self, place: int, rule: Rule) -> None:
+        self._caseless.add(place, rule)
         for program in rule.programs:
             self._index.add(program, place, rule)
             if program not in self._followed:
@@ -61,7 +61,10 @@ class Wide:
             for place, rule in self._index.candidates(program, args):
                 if place not in found and wide_miss(rule, args, request) is None:
                     found[place] = (place, rule, basename(program))
-        return [found[place] for place in sorted(found)]
+        if self._caseless:
+            for match in self._caseless.find_widely(request, self.programs(request)):
+                found.setdefault(match[0], match)
+        return [found[at] for at in sorted(found) if not unseen_by_codex(request, *found[at][1:])]
 
 
 class Narrow:
@@ -69,8 +72,10 @@ class Narrow:
 
     def __init__(self) -> None:
         self._index = Index()
+        self._caseless = Caseless()
 
     def add(self, place: int, rule: Rule) -> None:
+        self._caseless.add(place, rule)
         for program in rule.programs:
             for spelling in spellings(program):
                 self._index.add(spelling, place, rule)
@@ -91,5 +96,14 @@ class Narrow:
             for place, rule in self._index.candidates(program, args):
                 if place not in found and narrow_miss(rule, args, request) is None:
                     found[place] = (place, rule, basename(program))
+        # A prefix rule must also match as it would in Codex.
+        codex = {place: rule for place, rule, _ in found.values() if isinstance(rule, PrefixRule)}
+        if self._caseless:
+            codex |= self._caseless.of(request.path) | self._caseless.of(request.program)
+        for place, rule in codex.items():
+            found.pop(place, None)
+            name = rule.file_name(request)
+            if name and not (rule.escalation_miss(request) or unseen_by_codex(request, rule, name)):
+                found[place] = (place, rule, name)
         called = basename(request.path)
         return sorted(found.values(), key=lambda match: (match[2] != called, match[0]))

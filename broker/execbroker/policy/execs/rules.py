@@ -66,6 +66,8 @@ class Draft(Struct):
 
 Match = tuple[int, Rule]
 """A rule with its place in the order of loading."""
+Named = tuple[int, Rule, str]
+"""A match, with the name that matched."""
 
 
 class _Node:

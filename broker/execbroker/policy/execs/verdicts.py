@@ -11,7 +11,7 @@ from ...model import ExecRequest, Verdict
 from ..arguments.argv import Arguments, tool_of
 from ..called_as import basename
 from .conditions import narrow_miss
-from .matching import Named
+from .rules import Named
 
 
 def combine(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,13 +10,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...base import locations
-from ...model import Grant, LayerName, Verdict
+from ...errors import BrokerError
+from ...model import Connection, ExecRequest, Grant, LayerName, Verdict
 from ...settings import given_keys
+from ..hosts.judge import Hosts
+from ..hosts.rules import WEB_PORTS, allowing
 from ..loading import files
-from ..policy import Policy, draft_of, evaluated
+from ..policy import Policy, draft_of, evaluated, host_rules
 from .layer import Layer
 
 TIGHTEN = 'the administrator has set user_rules = "tighten"'
+
+_ANY_PROGRAM = ExecRequest(program="", argv=("",), cwd="")
+_issued: dict[Grant, Grant] = {}
 
 
 class Administrator(Layer):
@@ -66,18 +73,61 @@ class Administrator(Layer):
         if verdict.action != "escalate":
             return None
         if verdict.grant is not None:
-            return self.grant_objection(verdict.grant)
+            return self._grant_objection(verdict.grant)
         if self.restricts_hosts or self.restricts_paths:
             what = "rules about hosts" if self.restricts_hosts else "[paths]"
             return f"running it with no sandbox would get round the administrator's {what}"
         return None
 
-    def grant_objection(self, grant: Grant) -> str | None:
+    def restricts(self, request: ExecRequest) -> bool:
+        """Whether one of its rules denies this exec or asks about it."""
+        verdict = self.policy(request)
+        return verdict.decided_by == "rule" and (verdict.action == "deny" or verdict.ask)
+
+    def denial_of(self, entry: str) -> str | None:
+        """The rule that denies all of this HOST[:PORT], if there is one."""
+        rule = allowing(entry, None)
+        if "*" in (host := rule.patterns[0]) or "/" in host:
+            return None  # Each connection is judged when it is made.
+        hosts = Hosts(*host_rules(self.policy, codex_rules=True), has_function=False)
+        verdicts = [
+            hosts.judge(Connection(host, port, _ANY_PROGRAM), None)
+            for port in rule.ports or WEB_PORTS
+        ]
+        rules = [
+            verdict.rule if verdict and verdict.action == "deny" else None for verdict in verdicts
+        ]
+        return rules[0] if all(rules) else None
+
+    def require_grantable(self, grant: Grant, what: str) -> None:
+        """Raise `BrokerError` unless something below the administrator may give this grant.
+
+        It is for a grant that no verdict carries, such as an agent profile's. `what` names that.
+        The grant's connections are still judged, so the administrator's questions are asked.
+        """
+        refused = f"{what} is refused, since"
+        for entry in grant.hosts:
+            if rule := self.denial_of(entry):
+                raise BrokerError(f"{refused} the administrator denies {entry} at {rule}")
+        if objection := self._grant_objection(grant):
+            raise BrokerError(f"{refused} {objection}")
+
+    def _grant_objection(self, grant: Grant) -> str | None:
         if self.tightens and grant != Grant():
             return TIGHTEN
         if grant.network and self.restricts_hosts:
             return "network=True would get round the administrator's rules about hosts"
         return None
+
+
+def as_administrators(grant: Grant) -> Grant:
+    """An equal grant, of which `is_administrators` is true."""
+    return _issued.setdefault(grant, dataclasses.replace(grant))
+
+
+def is_administrators(grant: Grant | None) -> bool:
+    """This goes by identity, since a user's rule can give an equal grant to another program."""
+    return grant is not None and _issued.get(grant) is grant
 
 
 def settings_for(surface: str) -> dict[str, Any]:

@@ -16,12 +16,8 @@ from msgspec import Struct
 from ...base import locations
 from ...errors import BrokerError
 from ...executor import CommandExecutor
-from ...model import Connection, ExecRequest
 from ...question import Approver, is_person
 from ...settings import FIRST_CHOICE, LimitSettings, Settings, flattened, with_keys
-from ..hosts.judge import Hosts
-from ..hosts.rules import WEB_PORTS, allowing
-from ..policy import host_rules
 from .administrator import TIGHTEN, Administrator
 
 # The keys that give nothing, or that `Choices` checks. Under "tighten" any other is at its default.
@@ -31,7 +27,6 @@ _HARMLESS = (
     *("paths.protect", "paths.hide", "audit.", "undo.", "limits."),
 )
 _ADDED_UP = ("paths.protect", "paths.hide")
-_ANY_PROGRAM = ExecRequest(program="", argv=("",), cwd="")
 
 
 def settings_under(fixed: Mapping[str, Any], settings: Settings) -> Settings:
@@ -59,19 +54,6 @@ def needs_trace_gate(administrator: Administrator) -> bool:
 def needs_namespaces(administrator: Administrator) -> bool:
     """Landlock cannot judge hosts, nor protect a path inside the workspace."""
     return administrator.restricts_hosts or administrator.restricts_paths or administrator.tightens
-
-
-def denial_of(administrator: Administrator, entry: str) -> str | None:
-    """The administrator's rule that denies all of this HOST[:PORT], if there is one."""
-    rule = allowing(entry, None)
-    if "*" in (host := rule.patterns[0]) or "/" in host:
-        return None  # Each connection is judged when it is made.
-    hosts = Hosts(*host_rules(administrator.policy, codex_rules=True), has_function=False)
-    verdicts = [
-        hosts.judge(Connection(host, port, _ANY_PROGRAM), None) for port in rule.ports or WEB_PORTS
-    ]
-    rules = [verdict.rule if verdict and verdict.action == "deny" else None for verdict in verdicts]
-    return rules[0] if all(rules) else None
 
 
 class Choices(Struct, frozen=True, kw_only=True):
@@ -137,7 +119,7 @@ class Choices(Struct, frozen=True, kw_only=True):
             }
             yield from (f"{name} is refused: {TIGHTEN}" for name in given if given[name])
         for entry in self.allow_hosts:
-            if rule := denial_of(administrator, entry):
+            if rule := administrator.denial_of(entry):
                 yield f"--allow-host {entry} is refused: the administrator denies it at {rule}"
         for key in ("network.resolve", "network.proxy"):
             own = key not in administrator.settings and attrgetter(key)(self.settings)

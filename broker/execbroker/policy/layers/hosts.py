@@ -15,8 +15,7 @@ from ...base.hostnames import canonical
 from ...model import Connection, Grant, LayerName
 from ..hosts.judge import Hosts, HostVerdict
 from ..hosts.rules import HostRule, Range
-from .administrator import TIGHTEN
-from .execs import is_administrators
+from .administrator import TIGHTEN, is_administrators
 
 
 class HostLayer(NamedTuple):

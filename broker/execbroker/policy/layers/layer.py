@@ -30,11 +30,6 @@ class Layer:
     def origin(self) -> Origin:
         return origin_of(self.policy)
 
-    @property
-    def stamp(self) -> Stamp:
-        """What `stamp_now` gave just before the files were read."""
-        return self.origin.stamp
-
     def stamp_now(self) -> Stamp:
         return self.origin.stamp_now()
 

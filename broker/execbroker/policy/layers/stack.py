@@ -1,16 +1,20 @@
-"""The three layers together, and which of them may give access."""
+"""The three layers together, and one verdict on an exec from theirs. No I/O.
+
+Any layer can deny or ask. Only a layer that may give can move a command or leave it unwatched.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from ...model import ExecRequest, Grant, Verdict
+from ...model import ExecRequest, LayerName, Verdict
+from ..called_as import is_own_interpreter
 from ..hosts.judge import Hosts
 from ..policy import Policy, host_rules
 from ..rule_key import rule_key
-from .administrator import Administrator
-from .allowed_setup import denial_of
-from .execs import Opinion, combine
+from .administrator import TIGHTEN, Administrator, as_administrators, is_administrators
 from .hosts import HostLayer, LayeredHosts
 from .layer import Layer
 from .project import Project
@@ -30,7 +34,7 @@ class Stack:
         project: Project,
         codex_rules: bool,
     ) -> None:
-        self._administrator, self._project = administrator, project
+        self.administrator, self._project = administrator, project
         self._user_gives = not administrator.tightens
         # An application that decides by its own function did not expect a file to give more.
         self._project_gives = self._user_gives and project.is_trusted and type(user) is Policy
@@ -50,22 +54,12 @@ class Stack:
     def combine(self, request: ExecRequest, user: Verdict) -> Verdict:
         if user.decided_by == "floor" and user.action == "deny":
             return user
-        opinions = [Opinion("user", user, self._user_gives)]
-        if self._administrator.origin.files:
-            opinions.insert(0, Opinion("administrator", self._administrator.policy(request), True))
+        opinions = [_Opinion("user", user, self._user_gives)]
+        if self.administrator.origin.files:
+            opinions.insert(0, _Opinion("administrator", self.administrator.policy(request), True))
         if self._project.origin.files:
-            opinions.append(Opinion("project", self._project.policy(request), self._project_gives))
-        return combine(request, opinions, self._administrator)
-
-    def administrator_restricts(self, request: ExecRequest) -> bool:
-        verdict = self._administrator.policy(request)
-        return verdict.decided_by == "rule" and (verdict.action == "deny" or verdict.ask)
-
-    def grant_objection(self, grant: Grant) -> str | None:
-        for entry in grant.hosts:
-            if rule := denial_of(self._administrator, entry):
-                return f"the administrator denies {entry} at {rule}"
-        return self._administrator.grant_objection(grant)
+            opinions.append(_Opinion("project", self._project.policy(request), self._project_gives))
+        return _combine(request, opinions, self.administrator)
 
     def key(self, question: Question) -> str:
         """What the other layers add to an approval's key. It is empty unless one of them asks.
@@ -76,6 +70,73 @@ class Stack:
             return "".join(f"+{name}" for name in self.hosts.others_asking(question.connection))
         return "".join(
             f"+{layer.name}:{rule_key(layer.policy, question).rpartition('#')[2]}"
-            for layer in (self._administrator, self._project)
+            for layer in (self.administrator, self._project)
             if layer.policy(question.request).ask
         )
+
+
+class _Opinion(NamedTuple):
+    """What one layer says by itself."""
+
+    layer: LayerName
+    verdict: Verdict
+    gives: bool
+
+
+def _combine(
+    request: ExecRequest, opinions: Sequence[_Opinion], administrator: Administrator
+) -> Verdict:
+    """`opinions` has the highest layer first."""
+    if is_own_interpreter(request):
+        # No default applies to it. One that stayed here could hide another layer's rule.
+        opinions = [each for each in opinions if each.verdict.decided_by != "default"] or opinions
+
+    def first(wanted: Callable[[_Opinion], object]) -> Verdict | None:
+        found = next(filter(wanted, opinions), None)
+        return found and replace(found.verdict, layer=found.layer)
+
+    if denial := first(lambda each: each.verdict.action == "deny"):
+        return denial
+    if verdict := first(lambda each: each.gives and _gives(each.verdict)):
+        if verdict.layer != "administrator":
+            if objection := administrator.objection(verdict):
+                reason = f"{verdict.rule or 'the policy'} is refused, since {objection}"
+                return Verdict(
+                    action="deny", reason=reason, decided_by="broker", layer="administrator"
+                )
+            if verdict.grant and is_administrators(verdict.grant):  # A function can hand one on.
+                verdict = replace(verdict, grant=replace(verdict.grant))
+        elif (grant := verdict.grant) is not None:
+            verdict = replace(verdict, grant=as_administrators(grant))
+    elif verdict := first(lambda each: _gives(each.verdict)):
+        verdict = _kept(verdict, administrator)
+    else:
+        verdict = first(lambda each: each.verdict.decided_by != "default")
+        verdict = verdict or first(lambda each: each.verdict.rule) or opinions[0].verdict
+    if not (asking := first(lambda each: each.verdict.ask)):
+        return verdict
+    return replace(
+        verdict,
+        ask=True,
+        rule=asking.rule,
+        reason=asking.reason or verdict.reason,
+        layer=asking.layer,
+        decided_by=asking.decided_by if verdict.decided_by == "default" else verdict.decided_by,
+    )
+
+
+def _gives(verdict: Verdict) -> bool:
+    return verdict.action == "escalate" or not verdict.watch
+
+
+def _kept(verdict: Verdict, administrator: Administrator) -> Verdict:
+    """The verdict of a layer that may give nothing."""
+    outcome = "not escalated" if verdict.action == "escalate" else "still watched"
+    why = TIGHTEN if administrator.tightens else "the project's rules are not trusted to give"
+    return Verdict(
+        action="run",
+        reason=f"{outcome}, since {why}",
+        rule=verdict.rule,
+        decided_by=verdict.decided_by,
+        layer="administrator" if administrator.tightens else verdict.layer,
+    )

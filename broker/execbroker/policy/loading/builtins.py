@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from typing import get_args
+from typing import TypeVar, get_args
 
 from ...model import Action, Grant, Verdict
 from ..execs.rules import Draft, Prefix, Rule
@@ -20,8 +20,9 @@ _PARAMETERS = (
 )
 _GRANT = ("write", "read", "network", "sockets", "secrets", "hosts")
 _GRANT_KEY = "<grant>"
+_Word = TypeVar("_Word", bound=str)
 _ACTIONS: tuple[Action, ...] = get_args(Action)
-_SYNONYMS = {"allow": "run", "block": "deny", "forbid": "deny", "forbidden": "deny"}
+_SYNONYMS = {"allow": "run", "run": "allow", "block": "deny", "forbid": "deny", "forbidden": "deny"}
 _TYPES = {str: "a string", list: "a list", dict: "a dict", int: "a number", float: "a number"}
 
 
@@ -42,7 +43,7 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
     rule = Rule(
         programs=tuple(map(as_program, any_of("program"))),
         args=as_prefix(given.get("args", []), "args"),
-        action=_action(given.get("action", "run")),
+        action=one_of(given.get("action", "run"), "action", _ACTIONS),
         reason=as_string(given.get("reason", ""), "reason"),
         env=_variables(given.get("env", []), "env"),
         watch=as_boolean(given.get("watch", True), "watch"),
@@ -89,7 +90,8 @@ def default(draft: Draft, positional: list[object], named: dict[str, object], so
     if draft.default is not None:
         raise Mistake(f"there can be one default(), and {draft.default.rule} has it")
     given = bind("default", ("action", "ask", "reason"), positional, named)
-    action, ask = _action(given.get("action", "run")), as_boolean(given.get("ask", False), "ask")
+    action = one_of(given.get("action", "run"), "action", _ACTIONS)
+    ask = as_boolean(given.get("ask", False), "ask")
     if action == "escalate":
         raise Mistake("the default cannot escalate; name each program in a rule")
     if action == "deny" and ask:
@@ -199,7 +201,7 @@ def bind(
     given = dict(zip(parameters, positional, strict=False))
     for name, value in named.items():
         if name not in parameters:
-            raise Mistake(f"{function}() has no argument {name!r}; {suggest(name, parameters)}")
+            raise Mistake(f"{function}() has no argument {name!r}; {_suggest(name, parameters)}")
         if name in given:
             raise Mistake(f"{function}() got {name!r} twice, by position and by name")
         given[name] = value
@@ -232,12 +234,12 @@ def as_prefix(value: object, what: str) -> Prefix:
     )
 
 
-def _action(value: object) -> Action:
-    word = as_string(value, "action")
-    for action in _ACTIONS:
-        if word == action:
-            return action
-    raise Mistake(f"unknown action {word!r}; {suggest(_SYNONYMS.get(word, word), _ACTIONS)}")
+def one_of(value: object, what: str, known: Sequence[_Word]) -> _Word:
+    word = as_string(value, what)
+    if word in known:
+        return known[known.index(word)]
+    meant = _SYNONYMS.get(word, word)
+    raise Mistake(f"unknown {what} {word!r}; {_suggest(meant if meant in known else word, known)}")
 
 
 def _variables(value: object, what: str) -> tuple[str, ...]:
@@ -289,7 +291,7 @@ def _describe(value: object) -> str:
     return f"{kind}; put it in quotes" if kind == "a number" else kind
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def _suggest(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     if close := get_close_matches(word.lower(), known, n=1):

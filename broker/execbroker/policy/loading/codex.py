@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ...base.hostnames import host_and_port
@@ -14,7 +14,7 @@ from ..called_as import basename
 from ..execs.codex_matching import PrefixRule
 from ..execs.rules import Draft, Rule
 from ..hosts.rules import HostAction, HostRule, is_loopback
-from .builtins import Mistake, as_boolean, as_list, as_prefix, as_string, bind, examples, suggest
+from .builtins import Mistake, as_boolean, as_list, as_prefix, as_string, bind, examples, one_of
 
 _PREFIX_RULE = ("pattern", "decision", "match", "not_match", "justification", "canonical_matching")
 _NETWORK_RULE = ("host", "protocol", "decision", "justification")
@@ -37,7 +37,7 @@ def prefix_rule(
     pattern = as_prefix(given["pattern"], "pattern")
     if not pattern:
         raise Mistake('pattern is empty; start it with a program, as in ["git", "push"]')
-    decision = _one_of(given.get("decision", "allow"), "decision", _DECISIONS)
+    decision = one_of(given.get("decision", "allow"), "decision", _DECISIONS)
     heads = tuple(sorted(pattern[0]))
     draft.rules.append(
         PrefixRule(
@@ -80,8 +80,8 @@ def network_rule(
     host = as_string(given["host"], "host").strip()
     if not host or re.search(r"[\s*/?#]", host):
         raise Mistake(f"host must be one name or address, with no scheme or wildcard, not {host!r}")
-    _one_of(given["protocol"], "protocol", _PROTOCOLS)
-    action = _HOST_ACTIONS[_one_of(given["decision"], "decision", tuple(_HOST_ACTIONS))]
+    one_of(given["protocol"], "protocol", _PROTOCOLS)
+    action = _HOST_ACTIONS[one_of(given["decision"], "decision", tuple(_HOST_ACTIONS))]
     reason = _justification(given)
     try:
         name, port = host_and_port(host)
@@ -111,12 +111,6 @@ def failed_examples(rules: Iterable[Rule]) -> Iterator[tuple[Rule, str]]:
                     yield rule, f"the rule does not match its example {command_line(example)}"
             for example in filter(rule.matches_example, rule.not_match):
                 yield rule, f"the rule matches {command_line(example)}, which is in not_match"
-
-
-def _one_of(value: object, what: str, known: Sequence[str]) -> str:
-    if (word := as_string(value, what)) not in known:
-        raise Mistake(f"unknown {what} {word!r}; {suggest(word, known)}")
-    return word
 
 
 def _justification(given: dict[str, object]) -> str:

@@ -45,6 +45,7 @@ class Origin(Struct, frozen=True):
     folder: str | None = None
     """If the files are those of a folder, then a reload lists it again."""
     stamp: Stamp = ()
+    """What `stamp_now` gave just before the files were read."""
 
     def stamp_now(self) -> Stamp:
         if self.folder is None:

@@ -7,10 +7,9 @@ from ...base.hostnames import port_number, split_port
 from ..execs.rules import Draft
 from ..hosts.judge import HostVerdict
 from ..hosts.rules import WEB_PORTS, HostAction, HostRule, pattern, require_narrow
-from .builtins import Mistake, as_boolean, as_choices, as_program, as_string, bind, suggest
+from .builtins import Mistake, as_boolean, as_choices, as_program, as_string, bind, one_of
 
 _HOST = ("name", "port", "action", "reason", "ask", "program")
-_SYNONYMS = {"run": "allow", "block": "deny", "forbid": "deny", "forbidden": "deny"}
 
 
 def host(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
@@ -89,10 +88,7 @@ def _action(given: dict[str, object], default: str) -> HostAction:
     ask = as_boolean(given.get("ask", False), "ask")
     if word in ("ask", "prompt"):
         raise Mistake(f"unknown action {word!r}; did you mean ask=True?")
-    if word not in ("allow", "deny"):
-        hint = suggest(_SYNONYMS.get(word, word), ("allow", "deny"))
-        raise Mistake(f"unknown action {word!r}; {hint}")
-    if word == "allow":
+    if one_of(word, "action", ("allow", "deny")) == "allow":
         return "ask" if ask else "allow"
     if ask:
         raise Mistake('ask=True does not apply with action="deny", since nothing connects')

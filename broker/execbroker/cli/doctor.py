@@ -11,42 +11,45 @@ import subprocess
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import anyio
 import msgspec
 
-from ... import starter
-from ...audit import files, keys
-from ...base import locations
-from ...base.ptrace_probe import choose_gate
-from ...base.text import printable
-from ...bash import find_bash
-from ...errors import BrokerError, SandboxError
-from ...model import Connection, ExecRequest, Verdict
-from ...network.proxy import Proxy
-from ...policy.policy import origin_of, warnings_under
-from ...policy.source import AnyPolicy, ConnectPolicy
-from ...result import ExecResult
-from ...runtime.owner import Lease
-from ...sandbox import (
+from .. import starter
+from ..audit import files, keys
+from ..base import locations
+from ..base.ptrace_probe import choose_gate
+from ..base.text import printable
+from ..bash import find_bash
+from ..errors import BrokerError, SandboxError
+from ..limits.session import Limits
+from ..model import Connection, ExecRequest, Verdict
+from ..network.proxy import Proxy
+from ..policy.layers.administrator import Administrator, config_file
+from ..policy.layers.project import Project
+from ..policy.policy import origin_of, warnings_under
+from ..policy.source import AnyPolicy, ConnectPolicy
+from ..result import ExecResult
+from ..runtime.owner import Lease
+from ..sandbox import (
     Backend,
     Scratch,
     Workspace,
+    Writable,
     choose_backend,
     default_profile,
     find_workspace,
     scrub,
 )
-from ...sandbox.backends.choose import Fallback, backend_named
-from ...session import EscalationSession
-from ...settings import SURFACES, Settings
-from ...setup import Setup, make_setup, require_image, settings_in_force
-from ..main import describe
-from ..options import add_server_options, load_policy, load_settings, load_setup
-from .layers import layers
-from .limits import limits
+from ..sandbox.backends.choose import Fallback, backend_named
+from ..sandbox.backends.container import Container
+from ..session import EscalationSession
+from ..settings import SURFACES, Settings, flattened
+from ..setup import Setup, make_setup, require_image, settings_in_force
+from .main import describe
+from .options import add_server_options, load_policy, load_settings, load_setup
 
 _PATIENCE = 30  # seconds for any one trial
 
@@ -137,6 +140,45 @@ def _settings(args: argparse.Namespace) -> Iterator[str]:
     args.settings = args.surfaces[args.surface] = settings
     source = ", ".join(settings.files) or "the defaults"
     yield f"{source}; surface {args.surface}, gate {args.gate}, sandbox {args.sandbox}"
+
+
+def _layers(args: argparse.Namespace) -> Iterator[str]:
+    administrator = Administrator.load(args.surface)
+    project = Project(find_workspace(args.workspace).root)
+    own = [*filter(None, [config_file()]), *administrator.policy.files]
+    rows = [f"administrator: {', '.join(own) or f'none in {locations.ADMINISTRATOR}'}"]
+    if administrator.settings:
+        rows.append(f"the administrator decides: {', '.join(administrator.settings)}")
+    if administrator.tightens:
+        rows.append("user: your rules and the project's only restrict")
+    if labels := ", ".join(project.hashes):
+        trust = "trusted" if project.is_trusted else "they only restrict until `execbroker trust`"
+        rows.append(f"project: {labels}; {trust}")
+    else:
+        rows.append("project: none")
+    yield "\n".join(rows)
+    yield from project.notices
+    yield from (*administrator.policy.warnings, *project.policy.warnings)
+    yield from _overridden(args)
+    for path in own:
+        if Writable.unknown().can_write(path):
+            yield f"someone other than root can change {path}"
+    if os.path.isdir(folder := locations.ADMINISTRATOR) and administrator.is_empty:
+        yield f"{folder} sets nothing: only config.toml and rules/*.rules are read"
+
+
+def _overridden(args: argparse.Namespace) -> Iterator[str]:
+    loaded = load_settings(args)
+    yours, defaults = flattened(loaded.for_surface(args.surface)), flattened(type(loaded)())
+    in_force = flattened(settings_in_force(loaded, args.surface))
+    lost = [
+        key
+        for key, value in yours.items()
+        if value not in (defaults[key], in_force[key])
+        and not (isinstance(value, tuple) and set(value) <= set(in_force[key]))
+    ]
+    if lost:
+        yield f"the administrator overrides your {', '.join(lost)}"
 
 
 def _backend(
@@ -297,6 +339,24 @@ def _run(args: argparse.Namespace) -> Iterator[str]:
     yield "a trial command ran with your rules"
 
 
+def _limits(args: argparse.Namespace) -> Iterator[str]:
+    wanted = args.settings.limits
+    if not wanted.any:
+        yield "none are set"
+        return
+    setup = load_setup(args)
+    amounts = f"memory {wanted.memory or 'unlimited'}, processes {wanted.processes or 'unlimited'}"
+    backend = setup.choose_backend() if setup.backend.has_image else None
+    with closing(Limits(setup)) as trial:
+        if trial.cgroup:
+            yield f"{amounts}; enforced by a cgroup"
+        elif isinstance(backend, Container) and backend.limit_flags:
+            yield f"{amounts}; enforced by the keeper, under a ceiling from {backend.image.engine}"
+        else:
+            why = "the engine cannot set limits here" if backend else trial.why_no_cgroup
+            yield f"{amounts}; enforced by the keeper\nno cgroup: {why}"
+
+
 def _network(args: argparse.Namespace) -> Iterator[str]:
     """The trial connection is denied, so nothing is looked up or dialled outside."""
     setup = load_setup(args)
@@ -339,7 +399,7 @@ CHECKS = (
     Check("workspace", _workspace),
     Check("rules", _rules),
     Check("settings", _settings),
-    Check("layers", layers, ("workspace", "settings")),
+    Check("layers", _layers, ("workspace", "settings")),
     Check("surfaces", _surfaces, ("programs", "workspace", "settings")),
     Check("variables", _variables, ("settings",)),
     Check("state", _state),
@@ -348,7 +408,7 @@ CHECKS = (
     Check("shell", _shell, ("ptrace",)),
     Check("gate", _gate, ("state", "sandbox", "shell")),
     Check("run", _run, ("rules", "gate")),
-    Check("limits", limits, ("run",)),
+    Check("limits", _limits, ("run",)),
     Check("network", _network, ("run",)),
 )
 
