@@ -8,6 +8,8 @@ import shlex
 from collections.abc import Iterable, Sequence
 from typing import TypeVar, get_args
 
+from msgspec import Struct
+
 from ...model import Action, Grant, Verdict
 from ..execs.rules import Draft, Prefix, Rule
 from ..hosts.rules import canonical_entry
@@ -30,10 +32,38 @@ class Mistake(Exception):
     """What is wrong with a call. The caller adds the file and line."""
 
 
-def make_rule(positional: list[object], named: dict[str, object], source: str) -> Rule:
-    if len(positional) > len(_POSITIONAL):
+class Call(Struct, eq=False):
+    """One call of a builtin."""
+
+    name: str
+    positional: list[object]
+    named: dict[str, object]
+    source: str = ""
+    """`file:line`."""
+    rule: Rule | None = None
+    """The rule about execs that it made."""
+
+    def bind(self, parameters: Sequence[str], required: int = 0) -> dict[str, object]:
+        """The arguments by name. The first `required` parameters must be given."""
+        function = f"{self.name}()"
+        if len(self.positional) > len(parameters):
+            raise Mistake(f"too many arguments; {function} takes {', '.join(parameters)}")
+        given = dict(zip(parameters, self.positional, strict=False))
+        for name, value in self.named.items():
+            if name not in parameters:
+                raise Mistake(f"{function} has no argument {name!r}; {_suggest(name, parameters)}")
+            if name in given:
+                raise Mistake(f"{function} got {name!r} twice, by position and by name")
+            given[name] = value
+        if missing := [name for name in parameters[:required] if name not in given]:
+            raise Mistake(f"{function} needs {' and '.join(missing)}")
+        return given
+
+
+def make_rule(call: Call) -> Rule:
+    if len(call.positional) > len(_POSITIONAL):
         raise Mistake('too many arguments; a command\'s go in one list: rule("git", ["push"])')
-    given = bind("rule", _PARAMETERS, positional, named)
+    given = call.bind(_PARAMETERS)
     if "program" not in given:
         raise Mistake('rule() needs a program, as in rule("curl", action="deny")')
 
@@ -59,7 +89,7 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
         grant=_given_grant(given.get("grant")),
         match=examples(given.get("match", []), "match"),
         not_match=examples(given.get("not_match", []), "not_match"),
-        source=source,
+        source=call.source,
     )
     _check_combination(rule)
     return rule
@@ -86,10 +116,10 @@ def _check_combination(rule: Rule) -> None:
             raise Mistake("unless exempts all that the rule matches")
 
 
-def default(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+def default(draft: Draft, call: Call) -> None:
     if draft.default is not None:
         raise Mistake(f"there can be one default(), and {draft.default.rule} has it")
-    given = bind("default", ("action", "ask", "reason"), positional, named)
+    given = call.bind(("action", "ask", "reason"))
     action = one_of(given.get("action", "run"), "action", _ACTIONS)
     ask = as_boolean(given.get("ask", False), "ask")
     if action == "escalate":
@@ -98,16 +128,16 @@ def default(draft: Draft, positional: list[object], named: dict[str, object], so
         raise Mistake('ask=True does not apply with action="deny", since nothing runs')
     reason = as_string(given.get("reason", ""), "reason")
     draft.default = Verdict(
-        action=action, ask=ask, reason=reason, rule=source, decided_by="default"
+        action=action, ask=ask, reason=reason, rule=call.source, decided_by="default"
     )
 
 
-def grant(_: Draft, positional: list[object], named: dict[str, object], _source: str) -> object:
+def grant(_: Draft, call: Call) -> object:
     """A grant as Starlark holds it. Checked here too, so that a mistake has the line of grant()."""
-    if positional:
+    if call.positional:
         raise Mistake('grant() takes arguments by name, as in grant(write=["~/.npm"])')
-    _grant(named)
-    return {_GRANT_KEY: named}
+    _grant(call.named)
+    return {_GRANT_KEY: call.named}
 
 
 def _given_grant(value: object) -> Grant | None:
@@ -119,7 +149,7 @@ def _given_grant(value: object) -> Grant | None:
 
 
 def _grant(named: dict[str, object]) -> Grant:
-    given = bind("grant", _GRANT, [], named)
+    given = Call("grant", [], named).bind(_GRANT)
     return Grant(
         write=_paths(given.get("write", []), "write"),
         read=_paths(given.get("read", []), "read"),
@@ -186,28 +216,6 @@ def examples(value: object, what: str) -> tuple[tuple[str, ...], ...]:
             raise Mistake(f"{what} holds an empty example")
         found.append(tuple(as_string(word, f"each word of {what}") for word in words))
     return tuple(found)
-
-
-def bind(
-    function: str,
-    parameters: Sequence[str],
-    positional: list[object],
-    named: dict[str, object],
-    required: int = 0,
-) -> dict[str, object]:
-    """A call's arguments by name. The first `required` parameters must be given."""
-    if len(positional) > len(parameters):
-        raise Mistake(f"too many arguments; {function}() takes {', '.join(parameters)}")
-    given = dict(zip(parameters, positional, strict=False))
-    for name, value in named.items():
-        if name not in parameters:
-            raise Mistake(f"{function}() has no argument {name!r}; {_suggest(name, parameters)}")
-        if name in given:
-            raise Mistake(f"{function}() got {name!r} twice, by position and by name")
-        given[name] = value
-    if missing := [name for name in parameters[:required] if name not in given]:
-        raise Mistake(f"{function}() needs {' and '.join(missing)}")
-    return given
 
 
 def as_program(program: str) -> str:

@@ -14,7 +14,7 @@ from ..called_as import basename
 from ..execs.codex_matching import PrefixRule
 from ..execs.rules import Draft, Rule
 from ..hosts.rules import HostAction, HostRule, is_loopback
-from .builtins import Mistake, as_boolean, as_list, as_prefix, as_string, bind, examples, one_of
+from .builtins import Call, Mistake, as_boolean, as_list, as_prefix, as_string, examples, one_of
 
 _PREFIX_RULE = ("pattern", "decision", "match", "not_match", "justification", "canonical_matching")
 _NETWORK_RULE = ("host", "protocol", "decision", "justification")
@@ -30,39 +30,34 @@ _PROTOCOLS = ("http", "https", "https_connect", "http-connect", "socks5_tcp", "s
 NEEDS_SETTING = "has no effect without codex_rules = true under [network] in the settings"
 
 
-def prefix_rule(
-    draft: Draft, positional: list[object], named: dict[str, object], source: str
-) -> None:
-    given = bind("prefix_rule", _PREFIX_RULE, positional, named, required=1)
+def prefix_rule(draft: Draft, call: Call) -> None:
+    given = call.bind(_PREFIX_RULE, required=1)
     pattern = as_prefix(given["pattern"], "pattern")
     if not pattern:
         raise Mistake('pattern is empty; start it with a program, as in ["git", "push"]')
     decision = one_of(given.get("decision", "allow"), "decision", _DECISIONS)
     heads = tuple(sorted(pattern[0]))
-    draft.rules.append(
-        PrefixRule(
-            heads=heads,
-            programs=tuple(
-                os.path.normpath(head) if head.startswith("/") else basename(head) for head in heads
-            ),
-            args=pattern[1:],
-            action="deny" if decision == "forbidden" else "escalate",
-            ask=decision == "prompt",
-            children=None if decision == "forbidden" else ("*",),
-            reason=_justification(given),
-            canonical=as_boolean(given.get("canonical_matching", False), "canonical_matching"),
-            match=_examples(given.get("match", []), "match"),
-            not_match=_examples(given.get("not_match", []), "not_match"),
-            host_executables=draft.host_executables,
-            source=source,
-        )
+    call.rule = PrefixRule(
+        heads=heads,
+        programs=tuple(
+            os.path.normpath(head) if head.startswith("/") else basename(head) for head in heads
+        ),
+        args=pattern[1:],
+        action="deny" if decision == "forbidden" else "escalate",
+        ask=decision == "prompt",
+        children=None if decision == "forbidden" else ("*",),
+        reason=_justification(given),
+        canonical=as_boolean(given.get("canonical_matching", False), "canonical_matching"),
+        match=_examples(given.get("match", []), "match"),
+        not_match=_examples(given.get("not_match", []), "not_match"),
+        host_executables=draft.host_executables,
+        source=call.source,
     )
+    draft.rules.append(call.rule)
 
 
-def host_executable(
-    draft: Draft, positional: list[object], named: dict[str, object], _source: str
-) -> None:
-    given = bind("host_executable", ("name", "paths"), positional, named, required=2)
+def host_executable(draft: Draft, call: Call) -> None:
+    given = call.bind(("name", "paths"), required=2)
     name = as_string(given["name"], "name")
     if name in ("", ".", "..") or "/" in name:
         raise Mistake(f'name must be a bare name such as "git", not {name!r}')
@@ -73,10 +68,8 @@ def host_executable(
     draft.host_executables[name] = tuple(map(os.path.normpath, paths))
 
 
-def network_rule(
-    draft: Draft, positional: list[object], named: dict[str, object], source: str
-) -> None:
-    given = bind("network_rule", _NETWORK_RULE, positional, named, required=3)
+def network_rule(draft: Draft, call: Call) -> None:
+    given = call.bind(_NETWORK_RULE, required=3)
     host = as_string(given["host"], "host").strip()
     if not host or re.search(r"[\s*/?#]", host):
         raise Mistake(f"host must be one name or address, with no scheme or wildcard, not {host!r}")
@@ -91,15 +84,20 @@ def network_rule(
                 raise ValueError("it is this machine, so it needs a port")
             ports = frozenset({port})
     except ValueError as error:  # Codex loads such a rule, so it must not fail the file.
-        draft.warnings.append(f"{source}: network_rule for {host!r} has no effect: {error}")
+        draft.warnings.append(f"{call.source}: network_rule for {host!r} has no effect: {error}")
         return
     draft.hosts.append(
         HostRule(
-            patterns=(name,), ports=ports, action=action, reason=reason, source=source, codex=True
+            patterns=(name,),
+            ports=ports,
+            action=action,
+            reason=reason,
+            source=call.source,
+            codex=True,
         )
     )
     if action != "deny":
-        draft.warnings.append(f"{source}: network_rule for {host!r} {NEEDS_SETTING}")
+        draft.warnings.append(f"{call.source}: network_rule for {host!r} {NEEDS_SETTING}")
 
 
 def failed_examples(rules: Iterable[Rule]) -> Iterator[tuple[Rule, str]]:

@@ -7,17 +7,17 @@ from ...base.hostnames import port_number, split_port
 from ..execs.rules import Draft
 from ..hosts.judge import HostVerdict
 from ..hosts.rules import WEB_PORTS, HostAction, HostRule, pattern, require_narrow
-from .builtins import Mistake, as_boolean, as_choices, as_program, as_string, bind, one_of
+from .builtins import Call, Mistake, as_boolean, as_choices, as_program, as_string, one_of
 
 _HOST = ("name", "port", "action", "reason", "ask", "program")
 
 
-def host(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
-    if len(positional) > 1:
+def host(draft: Draft, call: Call) -> None:
+    if len(call.positional) > 1:
         raise Mistake(
             'several hosts go in one list, and the rest by name: host(["a", "b"], port=22)'
         )
-    given = bind("host", _HOST, positional, named)
+    given = call.bind(_HOST)
     if "name" not in given:
         raise Mistake('host() needs a name, as in host("index.example")')
     action = _action(given, "allow")
@@ -38,35 +38,33 @@ def host(draft: Draft, positional: list[object], named: dict[str, object], sourc
         action=action,
         programs=frozenset(map(as_program, programs)),
         reason=as_string(given.get("reason", ""), "reason"),
-        source=source,
+        source=call.source,
     )
     if patterns:
         draft.hosts.append(rule)
 
 
-def registry(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+def registry(draft: Draft, call: Call) -> None:
     """A package registry. Users' files only name the host, so what it may do is decided here."""
-    given = bind("registry", ("name", "port", "ask"), positional, named)
+    given = call.bind(("name", "port", "ask"))
     if "name" not in given:
         raise Mistake('registry() needs a name, as in registry("index.example")')
-    host(draft, [], given, source)
+    host(draft, Call("host", [], given, call.source))
 
 
-def default_host(
-    draft: Draft, positional: list[object], named: dict[str, object], source: str
-) -> None:
+def default_host(draft: Draft, call: Call) -> None:
     if draft.default_host is not None:
         other = str(draft.default_host.rule)
-        is_starters = any(each.startswith(f"{starter.LABEL}:") for each in (other, source))
+        is_starters = any(each.startswith(f"{starter.LABEL}:") for each in (other, call.source))
         hint = '; to use your own, write starter(without=["default_host"])' * is_starters
         raise Mistake(f"there can be one default_host(), and {other} has it{hint}")
-    given = bind("default_host", ("action", "ask", "reason"), positional, named)
+    given = call.bind(("action", "ask", "reason"))
     action = _action(given, "allow" if given.get("ask") is True else "deny")
     if action == "allow":
         raise Mistake("the default cannot allow every host; name each in host(), or use ask=True")
     reason = as_string(given.get("reason", ""), "reason")
     draft.default_host = HostVerdict(
-        action=action, rule=source, reason=reason, decided_by="default"
+        action=action, rule=call.source, reason=reason, decided_by="default"
     )
 
 

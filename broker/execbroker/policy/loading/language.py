@@ -15,15 +15,11 @@ from ..called_as import basename
 from ..execs.conditions import narrow_miss, wide_miss
 from ..execs.rules import Draft, Rule
 from . import codex, hosts
-from .builtins import Mistake, as_boolean, as_list, as_string, bind, default, grant, make_rule
-
-Builtin = Callable[[Draft, list[object], dict[str, object], str], object]
-"""Takes the draft, the call's positional and named arguments, and its `file:line`. It adds to the
-draft or raises `Mistake`, and returns to Starlark anything that JSON can hold."""
+from .builtins import Call, Mistake, as_boolean, as_list, as_string, default, grant, make_rule
 
 
-def _rule(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
-    rule = make_rule(positional, named, source)
+def _rule(draft: Draft, call: Call) -> None:
+    rule = call.rule = make_rule(call)
     for examples, wanted in ((rule.match, True), (rule.not_match, False)):
         for example in examples:
             tool = tool_of(basename(example[0]))
@@ -32,7 +28,7 @@ def _rule(draft: Draft, positional: list[object], named: dict[str, object], sour
                 lenient = tool and tool._replace(anywhere=frozenset(), subcommands={})
                 if mistake := _example_problem(rule, example, wanted, lenient):
                     raise Mistake(mistake)
-                draft.warnings.append(f"{source}: {problem}")
+                draft.warnings.append(f"{call.source}: {problem}")
     draft.rules.append(rule)
 
 
@@ -57,13 +53,13 @@ def _example_miss(rule: Rule, example: tuple[str, ...], tool: Tool | None) -> st
     return miss(rule, Arguments(example[1:], tool), None)
 
 
-def _starter(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+def _starter(draft: Draft, call: Call) -> None:
     # A second call would bring back, unnoticed, the parts that the first left out.
     if draft.starter is not None:
         raise Mistake(f"there can be one starter(), and {draft.starter} has it")
-    if positional:
+    if call.positional:
         raise Mistake('starter() takes arguments by name, as in starter(without=["docker"])')
-    given = bind("starter", ("without", *starter.SWITCHES), [], named)
+    given = call.bind(("without", *starter.SWITCHES))
     without = as_list(given.get("without", []), "without")
     for part in without:
         if as_string(part, "each item of without") not in starter.parts():
@@ -73,14 +69,15 @@ def _starter(draft: Draft, positional: list[object], named: dict[str, object], s
     for switch in starter.SWITCHES:
         if as_boolean(given.get(switch, False), switch):
             text = text.replace(f"\n{switch.upper()} = False", f"\n{switch.upper()} = True")
-    draft.starter = source
+    draft.starter = call.source
     try:
-        _run(text, starter.LABEL, starter.LABEL, draft, BUILTINS)  # Ours needs no trial.
+        _run(text, starter.LABEL, starter.LABEL, draft)  # Ours needs no trial.
     except RulesError as error:
         raise Mistake(str(error).partition("\n")[0]) from None
 
 
-BUILTINS: Mapping[str, Builtin] = {
+# Each adds to the draft or raises `Mistake`. It may return anything that JSON can hold.
+BUILTINS: Mapping[str, Callable[[Draft, Call], object]] = {
     "rule": _rule,
     "default": default,
     "starter": _starter,
@@ -104,10 +101,8 @@ _SPAN = rf"(?m)^ *--> {_FILE}:(\d+):\d+$"
 _MESSAGE = r"(?m)^error: (?:StarlarkError: )?(.*)"
 
 
-def evaluate(
-    text: str, path: str, label: str, draft: Draft, functions: Mapping[str, Builtin] = BUILTINS
-) -> None:
-    """Add what `text` says to `draft`. Errors cite `path`, and rules `label`."""
+def evaluate(text: str, path: str, label: str, draft: Draft) -> list[Call]:
+    """Add what `text` says to `draft`, and return its calls. Errors cite `path`, rules `label`."""
     text = textfile.plain(text)
     suspect = "\0" in text or not text.isascii()  # the pattern is slow to compile
     if suspect and (bad := re.search("[\0\ud800-\udfff]", text)):
@@ -116,21 +111,22 @@ def evaluate(
 
     from .limits import excess
 
-    if problem := excess(text, functions):
+    if problem := excess(text, BUILTINS):
         raise _error(path, text, [], problem)
-    _run(text, path, label, draft, functions)
+    return _run(text, path, label, draft)
 
 
-def _run(text: str, path: str, label: str, draft: Draft, functions: Mapping[str, Builtin]) -> None:
+def _run(text: str, path: str, label: str, draft: Draft) -> list[Call]:
     import starlark
 
+    calls: list[Call] = []
     mistakes: list[str] = []
     earlier = len(draft.rules)
 
     def call(name: str, stack: str, positional: list[object], named: dict[str, object]) -> object:
+        calls.append(Call(name, positional, named, f"{label}:{_FRAME.findall(stack)[-1]}"))
         try:
-            source = f"{label}:{_FRAME.findall(stack)[-1]}"
-            return functions[name](draft, positional, named, source)
+            return BUILTINS[name](draft, calls[-1])
         except Mistake as mistake:
             mistakes.append(str(mistake))  # Starlark passes on only its own rendering
             raise
@@ -140,7 +136,7 @@ def _run(text: str, path: str, label: str, draft: Draft, functions: Mapping[str,
     builtins = starlark.Globals.extended_by([starlark.LibraryExtension.CallStack])
     module = starlark.Module()
     module.add_callable("_execbroker_call", call)
-    prelude = "".join(map(_PRELUDE.format, functions))
+    prelude = "".join(map(_PRELUDE.format, BUILTINS))
     starlark.eval(module, starlark.parse(_PRELUDE_FILE, prelude, dialect), builtins)
     try:
         starlark.parse(_FILE, text, dialect)  # as written, so that a syntax error has its own line
@@ -152,6 +148,7 @@ def _run(text: str, path: str, label: str, draft: Draft, functions: Mapping[str,
         raise _error(path, text, lines, mistakes[0] if mistakes else _problem(report)) from None
     for rule, problem in codex.failed_examples(draft.rules[earlier:]):
         raise _error(path, text, [int(rule.source.rpartition(":")[2])], problem)
+    return calls
 
 
 def _problem(report: str) -> str:

@@ -19,7 +19,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -34,23 +34,13 @@ from ...errors import RulesError
 from ..called_as import basename
 from ..execs.rules import Draft, Rule
 from . import files, language
+from .builtins import Call
 from .files import RulesFile
 
 _LOCK_SECONDS = 5
 _HOST_AND_PORT = r"""\(\s*["'][^"'\n]+["']\s*,\s*port *= *\d+\s*,?\s*\)"""
 
 _NO_REGISTRIES = " Installs now need your registries, so run `execbroker init --update`."
-
-
-@dataclass(eq=False)
-class Call:
-    """One call of a builtin, and the rule about execs that it made."""
-
-    file: str
-    line: int
-    name: str
-    arguments: str
-    rule: Rule | None
 
 
 @dataclass(eq=False)
@@ -106,7 +96,7 @@ def _migrate(folder: str, name: str) -> list[tuple[str, str, str]]:
     _, after = calls_of([new if each is file else each for each in loaded])
     # A file can do anything, such as define `host` itself. So check what the new one really says.
     expected = [call for call in calls if call not in replaced]
-    added = [call for call in after if call.name == "starter" and call.file == name]
+    added = [c for c in after if c.name == "starter" and c.source.rpartition(":")[0] == name]
     if _said([call for call in after if call not in added]) != _said(expected):
         return []
     if bool(added) != bool(replaced) or files.read(file.path) != file.text:
@@ -121,7 +111,7 @@ def _is_anothers(file: RulesFile) -> bool:
 
 
 def _said(calls: list[Call]) -> list[tuple[str, str]]:
-    return [("host" if call.name == "registry" else call.name, call.arguments) for call in calls]
+    return [("host" if call.name == "registry" else call.name, _arguments(call)) for call in calls]
 
 
 def _registries(text: str) -> Rewrite | None:
@@ -141,25 +131,17 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.strip().encode()).hexdigest()[:10]
 
 
-def calls_of(files: Iterable[RulesFile]) -> tuple[Draft, list[Call]]:
+def calls_of(loaded: Iterable[RulesFile]) -> tuple[Draft, list[Call]]:
     """What these files say, and the calls that say it, in order. Raises `RulesError`."""
-    calls = []
+    draft, calls = Draft(), []
+    for file in loaded:
+        calls += language.evaluate(file.text, file.name, file.label, draft)
+    # A grant counts as an argument of the rule that uses it.
+    return draft, [call for call in calls if call.name != "grant"]
 
-    def record(
-        name: str, draft: Draft, positional: list[object], named: dict[str, object], source: str
-    ) -> object:
-        result = language.BUILTINS[name](draft, positional, named, source)
-        if name != "grant":  # A grant counts as an argument of the rule that uses it.
-            file, _, line = source.rpartition(":")
-            rule = draft.rules[-1] if name in ("rule", "prefix_rule") else None
-            arguments = json.dumps([positional, named], sort_keys=True)
-            calls.append(Call(file, int(line), name, arguments, rule))
-        return result
 
-    draft, functions = Draft(), {name: partial(record, name) for name in language.BUILTINS}
-    for file in files:
-        language.evaluate(file.text, file.name, file.label, draft, functions)
-    return draft, calls
+def _arguments(call: Call) -> str:
+    return json.dumps([call.positional, call.named], sort_keys=True)
 
 
 def statements_of(text: str, calls: list[Call]) -> Iterator[Statement]:
@@ -168,10 +150,11 @@ def statements_of(text: str, calls: list[Call]) -> Iterator[Statement]:
     spans = [range(node.lineno, (node.end_lineno or 0) + 1) for node in nodes]
     uses = Counter(line for span in spans for line in span)
     for node, span in zip(nodes, spans, strict=True):
-        made = [call for call in calls if call.file == starter.RULES and call.line in span]
+        sources = {f"{starter.RULES}:{line}" for line in span}
+        made = [call for call in calls if call.source in sources]
         names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
         defines = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else None
-        known = digest(" ".join([ast.unparse(node), *(call.arguments for call in made)]))
+        known = digest(" ".join([ast.unparse(node), *map(_arguments, made)]))
         # Whole lines are removed, so a statement that shares one stays.
         alone = all(uses[line] == 1 for line in span)
         yield Statement(span, names, defines, made, known if alone else "")
