@@ -38,7 +38,8 @@ enum frame_kind {
     FRAME_PTY,        /* K>B>W: the master's and the slave's descriptors */
     FRAME_FOREGROUND, /* W>B>K: give the pty to a command that started in the background */
     FRAME_DIVERT,     /* B>K: pid, ticket */
-    FRAME_CALL,       /* K>B: pid; a descriptor, which is a line to that diverted process */
+    FRAME_CALL,       /* K>B: pid; a descriptor, which is a line to that diverted process.
+                       * K>W: the other end of that line */
     FRAME_ENDED,      /* K>B: pid, status, signal, CLOCK_MONOTONIC in ns, a ticket to forget or 0 */
     FRAME_FORGET,     /* K>B: the ticket of an exec that has no descendant left */
     FRAME_DETACHED,   /* K>B: pid, ticket. No ENDED follows. */

@@ -39,13 +39,11 @@ enum step { STEP_SETUP, STEP_DIRECTORY, STEP_EXEC, STEP_TRACE };
 /* job.c */
 _Noreturn void job_serve(int line, pid_t root);
 
-/* terminal.c */
+/* spawn.c */
 
 /* Open a pty, master then slave, as this session's controlling terminal. */
 int terminal_open(int ends[2]);
 void terminal_give(pid_t group);
-
-/* spawn.c */
 bool spawn_is_valid(const struct frame *spawn);
 /* Start the command in a process group of its own. -1 and errno on failure. */
 int spawn_start(struct frame *spawn, bool foreground, struct child *child);

@@ -1,11 +1,13 @@
-/* Starting one command, with exactly the descriptors and attributes that the broker gave. */
+/* Starting one command, with exactly the terminal, descriptors and attributes that the broker gave. */
 #include "gate/gate.h"
 #include "keeper.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -13,6 +15,26 @@
 #include <unistd.h>
 
 enum { STRING_FILE, STRING_DIRECTORY, STRING_ARGV };
+
+static int slave = -1; /* of the job's own pty */
+
+/* The pty is opened here, so that it belongs to the /dev/pts that the job sees. */
+int terminal_open(int ends[2])
+{
+    int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
+    if ((ends[0] = posix_openpt(flags)) < 0 || unlockpt(ends[0]) < 0 ||
+        (slave = ioctl(ends[0], TIOCGPTPEER, flags)) < 0)
+        return -1;
+    ends[1] = slave;
+    return ioctl(slave, TIOCSCTTY, 0);
+}
+
+/* SIGTTOU is blocked, so this works from the background. */
+void terminal_give(pid_t group)
+{
+    if (slave >= 0 && group > 0)
+        tcsetpgrp(slave, group);
+}
 
 static size_t target_count(const struct frame *spawn)
 {

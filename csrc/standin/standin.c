@@ -9,6 +9,9 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "attributes.h"
@@ -41,6 +44,15 @@ static void on_signal(int number, siginfo_t *info, void *unused)
         while (write(caught_pipe[1], &caught, sizeof caught) < 0 && errno == EINTR)
             continue;
     errno = saved;
+}
+
+/* Give a signal the action of another, even one that the C library keeps for itself. musl refuses
+ * to touch signal 34, which is SIGRTMIN to every glibc program. */
+static void copy_action(int from, int to)
+{
+    uint64_t action[8]; /* the kernel's own layout, which varies by architecture */
+    if (syscall(SYS_rt_sigaction, from, NULL, action, sizeof(uint64_t)) == 0)
+        syscall(SYS_rt_sigaction, to, action, NULL, sizeof(uint64_t));
 }
 
 static void catch_signal(int number)
@@ -189,7 +201,8 @@ static _Noreturn void end_likewise(int code, int number)
 {
     terminal_release();
     if (number != 0) {
-        forbid_core();
+        setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}); /* leave no core of the stand-in */
+        prctl(PR_SET_DUMPABLE, 0, 0, 0, 0); /* a piped core_pattern ignores the limit */
         suffer(getpid(), number);
     }
     _exit(number != 0 ? 128 + number : code);

@@ -46,13 +46,3 @@ int terminal_watch(struct pollfd watch[2]);
 void terminal_relay(const struct pollfd watch[2]);
 /* Show what is left and restore the modes. Returns whether Ctrl-Z was typed meanwhile. */
 int terminal_release(void);
-
-/* linux.c */
-
-/* The line to the broker, by way of the keeper that diverted this process. -1 on failure. */
-int call_keeper(const char *name);
-
-/* Make sure that a fatal signal leaves no core of the wrapper. */
-void forbid_core(void);
-/* Give a signal the action of another, even one that the C library keeps for itself. */
-void copy_action(int from, int to);

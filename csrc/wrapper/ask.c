@@ -1,12 +1,14 @@
-/* The shell gate's request: describe the exec, and open a separate line for the verdict. */
+/* Getting the line on which the verdict comes: by asking the broker, or by calling the keeper. */
 #include "wrapper.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #define SHEBANG_MAX 256 /* as much as Linux reads */
@@ -88,4 +90,26 @@ int ask(int gate, char *path, char **argv)
     /* If this fails the broker has hung up, and may have left its reason to be read. */
     wire_send(pair[0], data + first, size - first, NULL, 0);
     return pair[0];
+}
+
+int call_keeper(const char *name)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX}; /* a leading NUL makes it abstract */
+    size_t size = strnlen(name, sizeof address.sun_path - 1);
+    memcpy(address.sun_path + 1, name, size);
+    size += offsetof(struct sockaddr_un, sun_path) + 1;
+    int call = own(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+    while (call >= 0 && connect(call, (struct sockaddr *)&address, (socklen_t)size) < 0)
+        if (errno != EINTR)
+            return -1;
+    if (call < 0)
+        return -1;
+    struct frame answer;
+    enum frame_status status = frame_receive(call, &answer);
+    if (status != FRAME_OK || answer.kind != FRAME_CALL || answer.fd_count != 1) {
+        errno = status == FRAME_BAD_FDS ? EMFILE : ECONNREFUSED;
+        return -1;
+    }
+    close(call);
+    return own(answer.fds[0]);
 }

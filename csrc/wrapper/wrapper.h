@@ -12,3 +12,5 @@ _Noreturn void deny(const char *reason, const char *detail);
 
 /* Put an exec to the broker over the inherited socket. Return the line for the answer. */
 int ask(int gate, char *path, char **argv);
+/* The line to the broker, by way of the keeper that diverted this process. -1 on failure. */
+int call_keeper(const char *name);

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from execbroker.audit import AuditLog, files, index, keys
+from execbroker.audit import AuditLog, files, keys
 from execbroker.audit.retention import prune
 from execbroker.cli.main import main
 from support import execbroker
@@ -94,7 +94,7 @@ def test_a_log_that_retention_removed_is_not_missing(audit):
 
 def test_logs_from_before_the_index_and_after_a_torn_line_are_found(audit):
     old = quiet()
-    index.path_for(files.logs_dir()).write_text("20261225T09")
+    files.index_path(files.logs_dir()).write_text("20261225T09")
     new = quiet()
     new.path.unlink()
     assert [each["session"] for each in listed(audit)] == [old.session, new.session]

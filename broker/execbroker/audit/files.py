@@ -2,6 +2,10 @@
 
 The logs folder has an entry for every session, named after its starting time and its id: the log
 itself, or a symbolic link to a log that was written elsewhere.
+
+That folder cannot show that a log was deleted, and its names sort by a clock that may have been
+wrong. So each session also appends its entry's name to the index, a file beside the folder.
+Retention appends the name again, after `removed`.
 """
 
 from __future__ import annotations
@@ -17,7 +21,8 @@ from typing import BinaryIO
 
 from ..base import locations
 from ..errors import AuditError
-from . import index
+
+ENTRY = r"\d{8}T\d{6}\.\d{6}Z-([0-9a-f]{16})\.jsonl"
 
 
 def logs_dir() -> Path:
@@ -83,17 +88,44 @@ def _claim(path: Path) -> int | None:
     return fd if claimed else None
 
 
+def index_path(logs: Path) -> Path:
+    return logs.with_name("sessions.txt")
+
+
+def _note_in_index(logs: Path, name: str, *, removed: bool = False) -> None:
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(os.open(index_path(logs), flags, 0o600), "wb") as file:
+        file.write(f"{'removed ' if removed else ''}{name}\n".encode())
+
+
+def indexed(logs: Path) -> list[str]:
+    """The entries that the folder should hold, oldest first."""
+    path = index_path(logs)
+    try:
+        text = path.read_text("latin-1") if path.is_file() else ""
+    except OSError as error:
+        raise AuditError(f"cannot read {path}: {error.strerror}") from error
+    expected: dict[str, None] = {}
+    # A search, unlike a split into lines, also finds the name that follows a failed write.
+    for removed, name, _ in re.findall(f"(removed )?({ENTRY})", text):
+        if removed:
+            expected.pop(name, None)
+        else:
+            expected[name] = None
+    return list(expected)
+
+
 def register(path: Path, name: str) -> None:
     """List a session in the index. If its log lives elsewhere, link to it in the logs folder."""
     entry = logs_dir() / name
     if not os.path.lexists(entry):
         entry.symlink_to(path)
-    index.note(logs_dir(), name)
+    _note_in_index(logs_dir(), name)
 
 
 def discard(path: Path) -> None:
     """Remove a log from the logs folder, so that the index does not report it as missing."""
-    index.note(path.parent, path.name, removed=True)
+    _note_in_index(path.parent, path.name, removed=True)
     path.unlink(missing_ok=True)
 
 
@@ -119,7 +151,7 @@ def open_regular(path: Path) -> BinaryIO:
 def entries() -> list[Path]:
     """Each session's entry in the logs folder, oldest first, including any that were deleted."""
     folder = logs_dir()
-    expected = index.names(folder)
+    expected = indexed(folder)
     try:
         names = os.listdir(folder)
     except FileNotFoundError:
@@ -127,7 +159,7 @@ def entries() -> list[Path]:
     except OSError as error:
         raise AuditError(f"cannot list {folder}: {error.strerror}") from error
     # Those that the index lacks were written before there was one, or were copied here.
-    others = filter(re.compile(index.ENTRY).fullmatch, set(names).difference(expected))
+    others = filter(re.compile(ENTRY).fullmatch, set(names).difference(expected))
     return [folder / name for name in (*sorted(others), *expected)]
 
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import AuditError
-from . import files, index, reader
+from . import files, reader
 
-_NAMED = re.compile(index.ENTRY)
+_NAMED = re.compile(files.ENTRY)
 
 
 def named_session(path: Path) -> str | None:
@@ -44,11 +44,11 @@ def find(paths: Sequence[Path], sessions: Sequence[str] = (), *, every: bool = F
 
 
 def _inside(folder: Path) -> list[Path]:
-    if folder.resolve().name == "logs" and index.path_for(folder.resolve()).exists():
+    if folder.resolve().name == "logs" and files.index_path(folder.resolve()).exists():
         found = _of_state(folder)
     else:
         found = sorted(_listed(folder) + _deleted_from(folder))
-        if (folder / "logs").is_dir() or index.path_for(folder / "logs").exists():
+        if (folder / "logs").is_dir() or files.index_path(folder / "logs").exists():
             found += _of_state(folder / "logs")
     if not found:
         raise AuditError(f"{folder} holds no audit log (*.jsonl)")
@@ -57,7 +57,7 @@ def _inside(folder: Path) -> list[Path]:
 
 def _of_state(logs: Path) -> list[Path]:
     """The logs of a state folder, in the order in which their sessions started."""
-    expected = [logs / name for name in index.names(logs.resolve())]
+    expected = [logs / name for name in files.indexed(logs.resolve())]
     others = set(_listed(logs)).difference(expected) if logs.is_dir() else set()
     return sorted(others) + list(filter(_readable_or_gone, expected))
 

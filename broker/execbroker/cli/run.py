@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
+import select
 import signal
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,7 +23,6 @@ from ..runtime.owner import Lease, Owner
 from ..setup import Setup
 from .main import REFUSED, describe
 from .options import add_approval_options, add_server_options, load_setup, seconds
-from .stdio.stall import PATIENCE, exit_if_stalled
 from .stdio.streams import Streams
 
 PASSED_ON = (
@@ -32,6 +33,7 @@ PASSED_ON = (
     signal.SIGUSR1,
     signal.SIGUSR2,
 )
+PATIENCE = 1.0  # seconds that a reader gets to take the last output of a command that was killed
 
 Start = Callable[[Owner, launch.LaunchSpec], Awaitable[Job]]
 
@@ -96,10 +98,32 @@ def _bounded_failure(timeout: float | None, last_output: ExitStack) -> Iterator[
         yield received
     except Exception:
         if received:
-            last_output.enter_context(exit_if_stalled(PATIENCE, REFUSED))
+            last_output.enter_context(_exit_if_stalled(PATIENCE, REFUSED))
         elif timeout is not None:
-            last_output.enter_context(exit_if_stalled(began + timeout - time.monotonic(), REFUSED))
+            last_output.enter_context(_exit_if_stalled(began + timeout - time.monotonic(), REFUSED))
         raise
+
+
+@contextmanager
+def _exit_if_stalled(seconds: float, status: int) -> Iterator[None]:
+    """Exit with `status` if the block is not done after `seconds` and stdout or stderr is full.
+
+    The command may be over while `run` still has output or a message to write. If the reader has
+    stopped, that write blocks forever, and no timeout or signal would seem to have worked.
+    No cleanup runs at this exit, so enter this only after the session has ended.
+    """
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(min(max(seconds, PATIENCE), threading.TIMEOUT_MAX)):
+            if len(select.select([], [1, 2], [], 0)[1]) < 2:
+                os._exit(status)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def not_ignored(numbers: Sequence[signal.Signals]) -> list[signal.Signals]:
@@ -149,9 +173,9 @@ async def _run(
                 status = await race(job.status, pass_on, relay.run)
                 relay.drain()
     if job.timed_out or status - 128 in received:
-        last_output.enter_context(exit_if_stalled(PATIENCE, status))
+        last_output.enter_context(_exit_if_stalled(PATIENCE, status))
     elif args.timeout is not None:  # without our relay, the command would still be writing
-        last_output.enter_context(exit_if_stalled(args.timeout, TIMED_OUT))
+        last_output.enter_context(_exit_if_stalled(args.timeout, TIMED_OUT))
     if job.failure:
         say(job.failure)
     if job.timed_out:

@@ -31,7 +31,7 @@ from ..base.text import printable, quote, say
 from ..dropin.listener import VARIABLE, DropInShell, default_socket
 from ..dropin.served import ServedAgent
 from ..errors import BrokerError
-from ..question import Answer, Question
+from ..question import Question
 from ..runtime.collect import collect
 from ..runtime.launch import LaunchSpec
 from ..runtime.owner import Lease, Owner
@@ -50,9 +50,8 @@ class _RingingInbox(Inbox):
 
     answered_in = "`execbroker approvals`"
 
-    async def __call__(self, question: Question) -> Answer:
+    def _announce(self, question: Question) -> None:
         ring()
-        return await super().__call__(question)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

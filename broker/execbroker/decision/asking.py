@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn, get_args
+from typing import Any, NoReturn, get_args
 
 import anyio
 
@@ -15,18 +16,19 @@ from ..approval.open_questions import OpenQuestions
 from ..approval.outcome import Outcome
 from ..approval.scopes import Scope, scope_of
 from ..approval.shared import Settle, SharedOutcomes
-from ..audit.question_fields import answer_fields, question_fields
+from ..audit.fields import mask_prose
+from ..audit.masking import mask_arguments
+from ..audit.writer import user_name
 from ..base.application_call import ApplicationCall
 from ..base.tasks import Starter, race
 from ..model import Connection, ExecRequest, Verdict
 from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
-from ..question import AnswerRecord, Choice, Question, is_person, topic
+from ..question import AnswerRecord, Choice, Question, connection_json, is_person, topic, way_of
 from ..sandbox.session_writable import SessionWritable
 from ..setup import Setup
 from .plan import needs_a_person
-from .proposal import Proposal
-from .recorder import Recorder
+from .recorder import Proposal, Recorder
 from .remembered import RememberedAnswers
 from .routing import Route
 
@@ -221,12 +223,46 @@ class Asking:
             return await race(ask, partial(_beat, app_call, self._setup.heartbeat))
 
     def _opened(self, question: Question) -> None:
-        self._recorder.note("question", **question_fields(question))
+        request = question.request
+        argv = mask_arguments(request.argv)[0]
+        fields = {
+            "question": question.id,
+            **connection_json(question),
+            "pid": request.pid,
+            "program": request.program,
+            "argv": argv,
+            "cwd": request.cwd,
+            "rule": question.rule,
+            "reason": mask_prose(question.reason, request),
+            "where": question.where,
+            "grant": question.grant and question.grant.to_json(),
+            "choices": question.choices,
+            "prefix": None if question.prefix is None else argv[1 : 1 + len(question.prefix)],
+        }
+        if question.rules is not None:
+            fields["rules"] = True
+        if question.files:
+            fields["files"] = list(question.files)
+        if question.source is not None:
+            source = question.source.encode(errors="surrogatepass")
+            fields["source_sha256"] = hashlib.sha256(source).hexdigest()
+        self._recorder.note("question", **fields)
 
     def _closed(self, question: Question, outcome: Outcome) -> AnswerRecord | None:
-        fields = answer_fields(question, outcome.answer, outcome.approval, outcome.decided_by)
+        answer = outcome.answer
+        fields: dict[str, Any] = {
+            "question": question.id,
+            **connection_json(question),
+            "approval": outcome.approval,
+            "decided_by": outcome.decided_by,
+            "user": answer and user_name(),
+            "via": answer and way_of(answer),
+            "choice": answer and answer.choice,
+            "prefix": answer and answer.prefix,
+            "note": answer and mask_prose(answer.note, question.request),
+        }
         seq = self._recorder.note("answer", **fields)
-        if seq is None or outcome.answer is None:
+        if seq is None or answer is None:
             return None
         return AnswerRecord(session=self._session, seq=seq, user=fields["user"], via=fields["via"])
 

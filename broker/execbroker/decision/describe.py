@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
 from ..base.programs import read_shebang
 from ..model import ExecRequest, Gate, Where
@@ -18,16 +17,6 @@ from ..wire.protocol import Frame
 CanWrite = Callable[[str], bool]
 
 _MOST_INTERPRETERS = 5  # Linux follows no longer a chain of scripts
-
-
-class View(Protocol):
-    """What the broker knows of a sandbox that does not have the machine's programs."""
-
-    def resolve(self, request: ExecRequest) -> ExecRequest | None:
-        """What to judge in place of `request`, or None if that names one of the machine's files."""
-
-    def holds(self, request: ExecRequest) -> bool:
-        """Whether the request names a file that only the sandbox has."""
 
 
 def is_writable(can_write: CanWrite, request: ExecRequest) -> bool:
@@ -63,12 +52,7 @@ def _absolute(path: str, cwd: str) -> str:
 
 
 def from_frame(
-    frame: Frame,
-    gate: Gate,
-    where: Where,
-    parent: ExecRequest | None,
-    can_write: CanWrite,
-    image: View | None,
+    frame: Frame, gate: Gate, where: Where, parent: ExecRequest | None, can_write: CanWrite
 ) -> ExecRequest:
     pid, _, words = frame.numbers
     path, program, cwd, interpreter, *rest = frame.strings
@@ -76,7 +60,7 @@ def from_frame(
         rest[words] = path  # the kernel gives a script this in place of argv[0]
     if path.startswith(("/dev/fd/", "/proc/")):
         path = program  # such a name means something only to the caller
-    request = ExecRequest(
+    return ExecRequest(
         program=program,
         argv=tuple(rest[words:]),
         cwd=cwd,
@@ -89,16 +73,13 @@ def from_frame(
         parent=parent,
         _writable=partial(is_writable, can_write),
     )
-    if image and where != "host" and (seen := image.resolve(request)):
-        return seen
-    return _as_read_outside(request, can_write) if gate == "shell" else request
 
 
 def _interpreter(shebang: tuple[str, ...], cwd: str) -> str | None:
     return os.path.realpath(os.path.join(cwd, shebang[0])) if shebang else None
 
 
-def _as_read_outside(claim: ExecRequest, can_write: CanWrite) -> ExecRequest:
+def as_read_outside(claim: ExecRequest, can_write: CanWrite) -> ExecRequest:
     """The file outside is what would escalate, so its `#!` line overrides what a wrapper claims."""
     shebang = read_shebang(claim.path)
     interpreter = _interpreter(shebang, claim.cwd)

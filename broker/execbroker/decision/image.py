@@ -42,6 +42,7 @@ class ImageView:
         container.stand_ins = [name for name in self._named if name not in ("", ".", "..")]
 
     def resolve(self, request: ExecRequest) -> ExecRequest | None:
+        """What to judge in place of `request`, or None if that names one of the machine's files."""
         if within_any(request.path, self._shared):
             return None
         if os.path.dirname(request.path) == STAND_INS:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+
+from msgspec import Struct, structs
 
 from ..approval.outcome import Outcome
 from ..audit import AuditLog, exec_fields
@@ -19,10 +20,23 @@ from .connections import ConnectRuling, host_refusal
 from .judge import refusal
 from .routing import Route, Ruling
 
-if TYPE_CHECKING:
-    from .proposal import Proposal
-
 _MOST_PROGRAMS = 1024
+
+
+class ProposedFile(Struct, frozen=True):
+    path: str
+    change: str
+    sha256: str | None
+
+
+class Proposal(Struct, frozen=True):
+    """Changes to protected files, as a request."""
+
+    files: tuple[ProposedFile, ...]
+    diff: str
+    """What the question shows. It is empty if the changes are harmless, and need none."""
+    pid: int
+    parent: Ruling | None
 
 
 class Recorder:
@@ -40,7 +54,7 @@ class Recorder:
     def policy(self, files: list[dict[str, object]], failure: str = "") -> bool:
         """Record the rules files in force, and why a reload failed. Returns whether it could."""
         fields = {"files": files} | ({"failure": mask_text(failure)} if failure else {})
-        return self._note("policy", fields) is not None
+        return self.note("policy", **fields) is not None
 
     def in_fact(self, where: Where) -> Where:
         """Where a command really runs. With no sandbox, every place is outside it."""
@@ -87,7 +101,7 @@ class Recorder:
         }
         try:
             for file in proposal.files:
-                self._log.write("protected", common | file._asdict())
+                self._log.write("protected", common | structs.asdict(file))
         except AuditError as error:
             return Outcome("error", reason=str(error))
         return outcome
@@ -117,7 +131,7 @@ class Recorder:
         }
         if ending.failure:
             fields["failure"] = mask_text(ending.failure)
-        self._note("exit", fields)
+        self.note("exit", **fields)
 
     def connect(
         self,
@@ -163,7 +177,7 @@ class Recorder:
         }
         if failure:
             fields["failure"] = mask_text(failure)
-        self._note("disconnect", fields)
+        self.note("disconnect", **fields)
 
     def files(self, changes: Sequence[Mapping[str, object]]) -> Sequence[int]:
         """Record changes to files. Returns each `seq`, or zeros if they could not be written."""
@@ -175,9 +189,6 @@ class Recorder:
 
     def note(self, event: str, **fields: object) -> int | None:
         """Record what has already happened, so that a failure here has nothing to prevent."""
-        return self._note(event, fields)
-
-    def _note(self, event: str, fields: Mapping[str, object]) -> int | None:
         try:
             return self._log.write(event, fields)
         except AuditError:

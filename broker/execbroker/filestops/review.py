@@ -17,7 +17,7 @@ from ..base.content import MISSING
 from ..base.paths import within, within_any
 from ..base.text import printable, quote
 from ..base.threads import off_loop
-from ..decision.proposal import Proposal, ProposedFile
+from ..decision.recorder import Proposal, ProposedFile
 from ..keeper.refusals import program_name
 from ..keeper.tree import Tree
 from ..sandbox.gitfiles import git_dir_of

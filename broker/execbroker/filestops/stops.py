@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..approval.outcome import Outcome
 from ..base.ending import Ending
-from ..decision.proposal import Proposal
+from ..decision.recorder import Proposal
 from ..escalation.context import Context
 from ..keeper.held import HeldCall
 from ..keeper.tree import Tree

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
@@ -18,11 +19,14 @@ from .job import Job
 from .places import Place
 from .refusals import Refusals
 
+if TYPE_CHECKING:
+    from ..decision.image import ImageView
+
 
 class Tree(Struct, kw_only=True):
     place: Place
     can_write: describe.CanWrite
-    image: describe.View | None = None
+    image: ImageView | None = None
     """Set if the tree began in a container."""
     env: Mapping[str, str]
     """The variables that the tree began with."""
@@ -54,7 +58,10 @@ class Tree(Struct, kw_only=True):
     def read(self, frame: Frame, gate: Gate, parent: Ruling | None) -> ExecRequest:
         """The request in an EXEC frame from this tree."""
         above = parent.request if parent else None
-        return describe.from_frame(frame, gate, self.place.where, above, self.can_write, self.image)
+        request = describe.from_frame(frame, gate, self.place.where, above, self.can_write)
+        if self.image and request.where != "host" and (seen := self.image.resolve(request)):
+            return seen
+        return describe.as_read_outside(request, self.can_write) if gate == "shell" else request
 
     def file_of(self, request: ExecRequest, where: Where | None) -> str | None:
         """The path by which the broker can read the program that runs in `where`, if any."""

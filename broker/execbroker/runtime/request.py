@@ -29,7 +29,7 @@ from ..wire.protocol import Kind
 
 if TYPE_CHECKING:
     from ..decision.asking import Asking
-    from ..decision.proposal import Proposal
+    from ..decision.recorder import Proposal
 
 _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 7  # A sandbox that is made for one command costs the broker so many.

@@ -268,16 +268,16 @@ void trace_verdict(pid_t pid, int64_t ticket, bool run)
     }
 }
 
-/* Frames need a stream socket, so the wrapper's connection is used only to pass it one end of a new
- * line. If that fails, the wrapper finds the connection closed and denies the exec. */
+/* A frame with a body needs a stream socket, so the wrapper's connection only passes it one end
+ * of a new line. If that fails, the wrapper finds the connection closed and denies the exec. */
 static void hand_out_line(struct tracee *tracee, int call)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return;
-    int sent = wire_send(call, &(uint8_t){FRAME_VERSION}, 1, &ends[1], 1);
+    int sent = frame_send(call, &(struct frame){.kind = FRAME_CALL, .fds = &ends[1], .fd_count = 1});
     close(ends[1]);
-    if (sent >= 0) {
+    if (sent == FRAME_OK) {
         struct frame *frame = FRAME_OF(FRAME_CALL, tracee->pid);
         frame->fds = ends;
         frame->fd_count = 1;

@@ -9,7 +9,6 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable
 
 from ..encoding import to_json
 from ..reader import Record
@@ -17,6 +16,7 @@ from .destination import Destination
 
 _AUTHPRIV, _WARNING, _NOTICE, _INFO = 10, 4, 5, 6
 _HEAD = 1000  # even with every byte escaped, this fits the 8 KiB that collectors commonly take
+_UNIX_KINDS = (socket.SOCK_DGRAM, socket.SOCK_STREAM)
 _HOST = re.sub(r"[^!-~]", "_", os.uname().nodename) or "-"
 
 
@@ -27,31 +27,26 @@ def _severity(record: Record) -> int:
     return _NOTICE if action == "escalate" else _INFO
 
 
-def _rfc_5424(record: Record, body: bytes) -> bytes:
+def _journal_socket(address: str) -> str | None:
+    """journald is known by its sockets' names, to one of which /dev/log is usually a link."""
+    pattern = r"/systemd/journal(?:\.[^/]+)?/(dev-log|socket)\Z"
+    found = re.search(pattern, os.path.realpath(address)) if address.startswith("/") else None
+    return found[1] if found else None
+
+
+def _message(record: Record, body: bytes, journal_socket: str | None) -> bytes:
+    """journald does not parse RFC 5424, and would file such a message under no name."""
+    if journal_socket == "socket":
+        fields = b"SYSLOG_IDENTIFIER=execbroker\nSYSLOG_FACILITY=%d\nPRIORITY=%d\nMESSAGE=%b\n"
+        return fields % (_AUTHPRIV, _severity(record), body)
     priority = _AUTHPRIV * 8 + _severity(record)
+    if journal_socket == "dev-log":
+        return b"<%d>execbroker: %b" % (priority, body)
     header = (
         f"<{priority}>1 {record['time']} {_HOST} execbroker {record['session']} "
         f'{record["event"]} [meta sequenceId="{record["seq"]}"] '
     )
     return header.encode() + body
-
-
-def _journal_syslog(record: Record, body: bytes) -> bytes:
-    """journald does not parse RFC 5424, and would file such a message under no name."""
-    return b"<%d>execbroker: %b" % (_AUTHPRIV * 8 + _severity(record), body)
-
-
-def _journal_native(record: Record, body: bytes) -> bytes:
-    fields = b"SYSLOG_IDENTIFIER=execbroker\nSYSLOG_FACILITY=%d\nPRIORITY=%d\nMESSAGE=%b\n"
-    return fields % (_AUTHPRIV, _severity(record), body)
-
-
-def _format(address: str) -> Callable[[Record, bytes], bytes]:
-    """journald is known by its sockets' names, to one of which /dev/log is usually a link."""
-    pattern = r"/systemd/journal(?:\.[^/]+)?/(dev-log|socket)\Z"
-    if address.startswith("/") and (found := re.search(pattern, os.path.realpath(address))):
-        return _journal_syslog if found[1] == "dev-log" else _journal_native
-    return _rfc_5424
 
 
 def _cut(record: Record, line: bytes) -> bytes:
@@ -65,7 +60,7 @@ class Collector:
 
     def __init__(self, to: Destination, stop: threading.Event) -> None:
         address, self._stop = to.address, stop
-        self._message = _format(address)
+        self._journal = _journal_socket(address)
         self._scheme = "unix" if address.startswith("/") else address[:3]
         self._socket = self._open(to)
         self._socket.settimeout(0.05)
@@ -73,10 +68,30 @@ class Collector:
         self._poll.register(self._socket, select.POLLRDHUP)
 
     def _open(self, to: Destination) -> socket.socket:
-        return _connect(to.address, self._scheme)
+        choices: list[tuple[int, int, object]]
+        if self._scheme == "unix":
+            choices = [(socket.AF_UNIX, kind, to.address) for kind in _UNIX_KINDS]
+        else:
+            host, port = host_and_port(to.address)
+            wanted = socket.SOCK_DGRAM if self._scheme == "udp" else socket.SOCK_STREAM
+            # As bytes, since the idna codec raises no OSError for a bad name.
+            found = socket.getaddrinfo(host.encode(), port, type=wanted)
+            choices = [(family, kind, place) for family, kind, _, _, place in found]
+        failure = OSError(errno.EPROTOTYPE, os.strerror(errno.EPROTOTYPE))
+        for family, kind, place in choices:
+            connection = socket.socket(family, kind)
+            try:
+                connection.settimeout(5)
+                connection.connect(place)  # type: ignore[arg-type]
+            except OSError as error:
+                connection.close()
+                failure = failure if error.errno == errno.EPROTOTYPE else error
+            else:
+                return connection
+        raise failure
 
     def send(self, record: Record, line: bytes) -> None:
-        data = self._message(record, line)
+        data = _message(record, line, self._journal)
         if self._socket.type == socket.SOCK_STREAM:
             # Over TCP, a message is prefixed with its length (RFC 6587). On a Unix stream it ends
             # with a newline, which no record contains.
@@ -87,7 +102,7 @@ class Collector:
         except OSError as error:
             if error.errno not in (errno.EMSGSIZE, errno.ENOBUFS):
                 raise
-            self._put(self._message(record, _cut(record, line)))
+            self._put(_message(record, _cut(record, line), self._journal))
         if self._scheme == "udp":
             time.sleep(0.0002)  # UDP has no flow control, and a backlog would swamp the receiver
 
@@ -116,27 +131,3 @@ class Collector:
 def host_and_port(address: str) -> tuple[str, str]:
     host, _, port = address.partition("://")[2].rpartition(":")
     return host.strip("[]"), port
-
-
-def _connect(address: str, scheme: str) -> socket.socket:
-    choices: list[tuple[int, int, object]]
-    if scheme == "unix":
-        choices = [(socket.AF_UNIX, k, address) for k in (socket.SOCK_DGRAM, socket.SOCK_STREAM)]
-    else:
-        host, port = host_and_port(address)
-        wanted = socket.SOCK_DGRAM if scheme == "udp" else socket.SOCK_STREAM
-        # As bytes, since the idna codec raises no OSError for a bad name.
-        found = socket.getaddrinfo(host.encode(), port, type=wanted)
-        choices = [(family, kind, place) for family, kind, _, _, place in found]
-    failure = OSError(errno.EPROTOTYPE, os.strerror(errno.EPROTOTYPE))
-    for family, kind, place in choices:
-        connection = socket.socket(family, kind)
-        try:
-            connection.settimeout(5)
-            connection.connect(place)  # type: ignore[arg-type]
-        except OSError as error:
-            connection.close()
-            failure = failure if error.errno == errno.EPROTOTYPE else error
-        else:
-            return connection
-    raise failure

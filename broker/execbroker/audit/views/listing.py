@@ -22,22 +22,30 @@ _WINDOW = 1 << 20
 class Row:
     """A record, together with the later records that complete it."""
 
+    head: str
+    """The columns before its exit status."""
     record: Record
     words: Words
+    awaits_end: bool
+    awaits_hash: bool
     end: Record | None = None
     """Its `exit` or `disconnect`."""
 
     @classmethod
-    def of(cls, record: Record) -> Row:
+    def of(cls, record: Record, head: str) -> Row:
         # Only a writable program's words change when its hash comes, so the rest keep little.
         kept = record if record.get("writable") else {"seq": record["seq"]}
-        return cls(kept, wording.describe(record))
+        awaits_end = record["event"] in ("exec", "connect") and not refused(record)
+        return cls(head, kept, wording.describe(record), awaits_end, awaits_hash(record))
 
     def complete(self, sequel: Record) -> None:
         if sequel["event"] != "program":
             kept = ("event", "status", "duration", "sent", "received", "failure")
             self.end = {name: sequel[name] for name in kept if name in sequel}
-        elif self.record.get("writable"):
+            self.awaits_end = False
+            return
+        self.awaits_hash = False
+        if self.record.get("writable"):
             late = {name: sequel[name] for name in ("sha256", "_written") if name in sequel}
             self.words = wording.describe(self.record | late)
 
@@ -63,59 +71,47 @@ def _json_escape(char: str) -> str:
     return "\\u007f" if char == "\x7f" else json.dumps(char)[1:-1]
 
 
-@dataclass(slots=True)
-class _Held:
-    head: str
-    row: Row
-    awaits_end: bool
-    awaits_hash: bool
-    size: int
-
-    @property
-    def is_complete(self) -> bool:
-        return not self.awaits_hash and (not self.awaits_end or self.row.end is not None)
-
-
 def text_lines(records: Iterable[Record], layout: Layout, *, hold: bool = True) -> Iterator[str]:
     """Yield a line for each record.
 
     An exit, a disconnect or a hash is shown on the line that it completes, if that is still
     buffered.
     """
-    held: deque[_Held] = deque()
-    by_seq: dict[int | None, _Held] = {}
+    held: deque[tuple[Row, int]] = deque()  # each with its size
+    by_seq: dict[int | None, Row] = {}
     size = 0
     for count, record in enumerate(records):
         if not count:
             time = "" if layout.narrow else f"{'TIME (UTC)':13}"
             yield layout.line(f"  SEQ {time}{'VERDICT':8} {'WHERE':7} {'DECIDED':10} END  COMMAND")
         if earlier := by_seq.get(sequel_of(record)):
-            earlier.row.complete(record)
-            earlier.awaits_hash &= record["event"] != "program"
+            earlier.complete(record)
         else:
-            held.append(_hold(record, layout))
-            size += held[-1].size
+            row = _row(record, layout)
+            held.append((row, length := len(row.head) + sum(map(len, row.words))))
+            size += length
             if record["event"] in ("exec", "connect"):
-                by_seq[record["seq"]] = held[-1]
-        while held and (held[0].is_complete or size > _WINDOW or not hold):
-            first = held.popleft()
-            size -= first.size
-            by_seq.pop(first.row.record["seq"], None)
+                by_seq[record["seq"]] = row
+        while held:
+            first, length = held[0]
+            if hold and size <= _WINDOW and (first.awaits_end or first.awaits_hash):
+                break
+            held.popleft()
+            size -= length
+            by_seq.pop(first.record["seq"], None)
             yield from _lines(first, layout)
-    for each in held:
-        yield from _lines(each, layout)
+    for row, _ in held:
+        yield from _lines(row, layout)
 
 
-def _hold(record: Record, layout: Layout) -> _Held:
+def _row(record: Record, layout: Layout) -> Row:
     time = "" if layout.narrow else f"{cell(record.get('time'))[11:23]:13}"
-    head, row = f"{record['seq']:5} {time}{layout.verdict_columns(record)}", Row.of(record)
+    row = Row.of(record, f"{record['seq']:5} {time}{layout.verdict_columns(record)}")
     if record["event"] in EFFECTS:
         notes = filter(None, [f"from {wording.author(record)}", row.words.notes])
         row.words = Words(row.words.what, ", ".join(notes))
-    awaits_end = record["event"] in ("exec", "connect") and not refused(record)
-    size = len(head) + sum(map(len, row.words))
-    return _Held(head, row, awaits_end, awaits_hash(record), size)
+    return row
 
 
-def _lines(held: _Held, layout: Layout) -> Iterator[str]:
-    return layout.lines(f"{held.head} {held.row.status:>3}  ", held.row.final_words)
+def _lines(row: Row, layout: Layout) -> Iterator[str]:
+    return layout.lines(f"{row.head} {row.status:>3}  ", row.final_words)

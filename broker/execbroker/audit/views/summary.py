@@ -1,17 +1,21 @@
-"""One session in brief, with what needs attention. A record may hold anything. No I/O."""
+"""One session in brief, with what needs attention. A record may hold anything."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from ...base.text import command_line
+from ...base.text import command_line, printable
+from ...errors import AuditError
+from .. import keys, reader, sources, verifier
 from ..fields import was_confined
 from ..reader import Record
 from ..verifier import Finding
 from . import wording
-from .context import link, refused
+from .context import Context, link, refused
 from .layout import Layout
 from .wording import cell
 
@@ -32,6 +36,7 @@ FLAGS = {
 _FLAG_OF_STATE = {"tampered": "damaged", "unreadable": "damaged", "wrong key": "unverified"}
 _COUNTS = ("execs", "escalated", "denied", "connections", "files")
 _EXAMPLES = 3
+_MAX_PROBLEMS = 10
 _LONGEST = 1000
 
 
@@ -48,6 +53,8 @@ class Summary:
     flags: Counter[str] = field(default_factory=Counter)
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each flag, the first few distinct causes, each with the `seq` of its record or ""."""
+    problems: list[str] = field(default_factory=list)
+    """The first few that were met in reading the log."""
 
     def follow(self, records: Iterable[Record]) -> Iterator[Record]:
         """Take note of records that a `Context` has been through, and yield them."""
@@ -109,14 +116,18 @@ class Summary:
         if len(examples := self.examples.setdefault(name, {})) < _EXAMPLES:
             examples.setdefault(cause[:_LONGEST], cell(seq))
 
-    def finish(self, finding: Finding, problems: Iterable[str]) -> None:
+    def warn(self, problem: str) -> None:
+        if len(self.problems) <= _MAX_PROBLEMS:
+            self.problems.append(problem if len(self.problems) < _MAX_PROBLEMS else "and more")
+
+    def finish(self, finding: Finding) -> None:
         """Add what verifying the log found, and the problems that reading it met."""
         self.state, self.detail = finding.state, cell(finding.detail)
         name = _FLAG_OF_STATE.get(finding.state, finding.state)
         if name in FLAGS and not finding.live:
             self.flag(name, self.detail)
         if name == "unverified":  # with a key, the finding has already named the damage
-            for problem in problems:
+            for problem in self.problems:
                 self.flag("damaged", problem)
         if not was_confined(self.facts):
             self.flag("no-sandbox", self.command)
@@ -143,6 +154,57 @@ def _own_program(record: Record) -> tuple[str, str]:
     digest = cell(record.get("sha256"))[:12]
     cause = cell(record.get("program")) + (f", sha256 {digest}" if digest else "")
     return "written" if record.get("_written") else "writable", cause
+
+
+class Overview:
+    """Summarises logs. One that cannot be read or verified still gets a summary, which says so."""
+
+    def __init__(self, key: Path) -> None:
+        self._key: bytes | AuditError
+        try:
+            self._key = keys.read_key(key)
+        except AuditError as error:
+            self._key = error
+
+    def read(
+        self, log: Path, consume: Callable[[Iterator[Record]], object] | None = None
+    ) -> Summary:
+        """`consume` is given the log's records too."""
+        summary = Summary(printable(str(log)))
+        if session := sources.named_session(log):  # all that is known of a missing log
+            day, time = log.name[:8], log.name[9:15]
+            summary.session = session
+            summary.started = f"{day[:4]}-{day[4:6]}-{day[6:]}T{time[:2]}:{time[2:4]}:{time[4:]}Z"
+        try:
+            before = _stamp(log)
+            finding = self._verify(log)
+            if finding.state != "missing":
+                records = summary.follow(Context().follow(reader.records(log, summary.warn)))
+                if consume:
+                    consume(records)
+                deque(records, maxlen=0)
+            if _stamp(log) != before and finding.state == "intact":
+                # The log is read twice, and lines that were not checked must not pass for intact.
+                finding = Finding("unverified", "the log changed while it was read; try again")
+        except AuditError as error:
+            finding = Finding("unreadable", str(error))
+        summary.finish(finding)
+        return summary
+
+    def _verify(self, log: Path) -> Finding:
+        if os.path.exists(log) and not log.is_file():
+            raise AuditError(f"the audit log {log} is not a regular file")
+        if isinstance(self._key, bytes):
+            return verifier.verify(log, self._key)
+        return verifier.absence(log) or Finding("unverified", str(self._key))
+
+
+def _stamp(log: Path) -> tuple[int, int, int] | None:
+    try:
+        status = log.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def table(summaries: Iterable[Summary], layout: Layout) -> Iterator[str]:

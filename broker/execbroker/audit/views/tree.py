@@ -21,7 +21,6 @@ _MAX_INDENT = 20
 
 @dataclass(slots=True)
 class _Node:
-    head: str
     row: Row
     parent: _Node | None
     shown: bool = False
@@ -38,7 +37,7 @@ def lines(records: Iterable[Record], wanted: Filter, layout: Layout) -> Iterator
         if event == "exec" or (event in EFFECTS and matches):
             parent = by_seq.get(link(record, "parent" if event == "exec" else "exec"))
             head = f"{record['seq']:5} {layout.verdict_columns(record)}"
-            nodes.append(_Node(head, Row.of(record), parent))
+            nodes.append(_Node(Row.of(record, head), parent))
             by_seq[record["seq"]] = nodes[-1]
             node = nodes[-1] if matches else None
             while node and not node.shown:
@@ -77,7 +76,7 @@ def _draw(roots: list[_Node], layout: Layout, margin: int) -> Iterator[str]:
             branch += f"({depth}) "
         row = node.row
         took = "" if layout.narrow else f"{duration((row.end or {}).get('duration')):>8}"
-        head = f"{node.head} {row.status:>3}{took}  {indent}{branch}"
+        head = f"{row.head} {row.status:>3}{took}  {indent}{branch}"
         if 0 < depth <= deepest:
             indent += "   " if last else stem
         stems = " " * margin + indent + (stem if node.children else "   ")

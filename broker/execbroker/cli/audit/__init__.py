@@ -6,24 +6,24 @@ import argparse
 import io
 import sys
 
-from . import export, listing, report, show, tree, verify
+from . import export, records, summaries, verify
 
 _COMMANDS = {
-    "list": (listing, "list the sessions, with what needs attention"),
-    "show": (show, "list what a session ran, reached and changed"),
-    "tree": (tree, "draw which program started which"),
-    "verify": (verify, "check that logs are intact and sealed"),
-    "report": (report, "write sessions as one self-contained HTML page"),
-    "export": (export, "print logs in a format that other tools read"),
+    "list": (summaries.add_list_arguments, summaries.list_sessions, "list and flag the sessions"),
+    "show": (records.add_show_arguments, records.show, "list what ran, connected and changed"),
+    "tree": (records.add_filters, records.draw_tree, "draw which program started which"),
+    "verify": (verify.add_arguments, verify.main, "check that logs are intact and sealed"),
+    "report": (summaries.add_report_arguments, summaries.report, "write sessions as an HTML page"),
+    "export": (export.add_arguments, export.main, "print logs in a format that other tools read"),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (module, summary) in _COMMANDS.items():
+    for name, (add_options, run, summary) in _COMMANDS.items():
         command = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        module.add_arguments(command)
-        command.set_defaults(audit_command=module.main)
+        add_options(command)
+        command.set_defaults(audit_command=run)
 
 
 def main(args: argparse.Namespace) -> int:

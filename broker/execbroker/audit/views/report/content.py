@@ -77,9 +77,9 @@ class Content:
                 row = str(record["seq"]), printable(event), _pairs(fields), len(self._sessions)
                 self._events.append(row)
 
-    def add_session(self, summary: Summary, problems: list[str]) -> None:
+    def add_session(self, summary: Summary) -> None:
         causes = {name: list(found.items()) for name, found in summary.examples.items()}
-        more = {"facts": summary.facts, "detail": summary.detail, "problems": problems}
+        more = {"facts": summary.facts, "detail": summary.detail, "problems": summary.problems}
         self._sessions.append(summary.to_json() | more | {"causes": causes, "tally": summary.flags})
 
     def to_json(self) -> dict[str, Any]:

@@ -14,8 +14,7 @@ import msgspec
 
 from ....base import atomic
 from ....errors import AuditError
-from ..overview import Overview
-from ..summary import Summary
+from ..summary import Overview, Summary
 from .content import Content
 
 
@@ -24,12 +23,16 @@ def write_report(logs: Sequence[Path], output: Path, key: Path) -> list[Summary]
     _check_output(output, [*(("audit log", log) for log in logs), ("audit key", key)])
     overview, content, summaries = Overview(key), Content(), []
     for log in logs:
-        summary, problems = overview.read(log, content.add_records)
+        summary = overview.read(log, content.add_records)
         if len(logs) == 1 and not (os.path.isfile(log) and os.access(log, os.R_OK)):
             raise AuditError(f"{summary.log}: {summary.state}: {summary.detail}")
-        content.add_session(summary, problems)
+        content.add_session(summary)
         summaries.append(summary)
-    _replace(output, _render(content.to_json()))
+    page = _render(content.to_json())
+    try:
+        atomic.write(output, page, sync=True)
+    except OSError as error:
+        raise AuditError(f"cannot write the report {output}: {error.strerror}") from error
     return summaries
 
 
@@ -71,10 +74,3 @@ def _render(content: dict[str, object]) -> bytes:
 
 def _hash(source: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-
-
-def _replace(output: Path, page: bytes) -> None:
-    try:
-        atomic.write(output, page, sync=True)
-    except OSError as error:
-        raise AuditError(f"cannot write the report {output}: {error.strerror}") from error

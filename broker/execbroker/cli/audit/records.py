@@ -1,4 +1,4 @@
-"""What `audit show` and `audit tree` share: the filters, and reading each log in turn."""
+"""`audit show` and `audit tree`: the records that match some filters, from each log in turn."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ...audit import reader, sources
-from ...audit.views import selection
+from ...audit.views import listing, selection, tree
+from ...audit.views.context import Context
 from ...base.hostnames import canonical, split_port
 from ...errors import AuditError
 from ..main import REFUSED
@@ -18,7 +19,7 @@ from . import logs as audit_logs
 from .logs import print_lines, warn
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_filters(parser: argparse.ArgumentParser) -> None:
     audit_logs.add_choice(parser)
     audit_logs.add_wide(parser)
     add = parser.add_argument_group(
@@ -38,7 +39,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--until", metavar="TIME", help="likewise")
 
 
-def wanted(args: argparse.Namespace) -> selection.Filter:
+def add_show_arguments(parser: argparse.ArgumentParser) -> None:
+    add_filters(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the session ends")
+    parser.add_argument("--json", action="store_true", help="print the records as JSON Lines")
+
+
+def show(args: argparse.Namespace) -> int:
+    wanted, layout = _wanted(args), audit_logs.layout(args)
+
+    def render(records: Iterator[reader.Record]) -> Iterable[str]:
+        if args.json:
+            return map(listing.json_line, selection.select(records, wanted, heading=False))
+        chosen = selection.select(Context().follow(records), wanted, heading=True)
+        return listing.text_lines(chosen, layout, hold=not args.follow)
+
+    return _view(args, render, follow=args.follow)
+
+
+def draw_tree(args: argparse.Namespace) -> int:
+    wanted, layout = _wanted(args), audit_logs.layout(args)
+    return _view(args, lambda log: tree.lines(Context().follow(log), wanted, layout))
+
+
+def _wanted(args: argparse.Namespace) -> selection.Filter:
     now = datetime.now(UTC)
     since, until = (
         None if text is None else selection.parse_time(text, now)
@@ -71,7 +95,7 @@ def _forms(path: str) -> set[str]:
     return {path, os.path.abspath(path), os.path.realpath(path)}
 
 
-def view(
+def _view(
     args: argparse.Namespace,
     render: Callable[[Iterator[reader.Record]], Iterable[str]],
     *,
