@@ -10,7 +10,7 @@ import pytest
 from execbroker.audit import AuditLog, files, keys, to_json
 from execbroker.audit.chain import Signer
 from execbroker.audit.syslog import events, forwarder
-from execbroker.audit.syslog.destination import Destination
+from execbroker.audit.syslog.collector import Destination
 from execbroker.base import locations
 from execbroker.settings import AuditSettings
 from support import execbroker, records, wait_until

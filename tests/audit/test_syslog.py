@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from execbroker.audit import AuditLog
-from execbroker.audit.syslog.destination import Destination
+from execbroker.audit.syslog.collector import Destination
 from execbroker.audit.syslog.forwarder import Forwarder
 from execbroker.base import locations
 from execbroker.errors import SettingsError

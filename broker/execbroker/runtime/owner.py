@@ -86,8 +86,7 @@ def _open(setup: Setup, stack: ExitStack, feed: EventFeed | None) -> _Resources:
 
         prune(log, audit.keep_days, audit.keep_megabytes)
     if audit.syslog or audit.ocsf_syslog or audit.ocsf_file:
-        from ..audit.syslog.destination import destinations
-        from ..audit.syslog.forwarder import Forwarder
+        from ..audit.syslog.forwarder import Forwarder, destinations
 
         wanted = destinations(audit, setup.session_writable().folders)
         stack.callback(Forwarder(log, wanted).seal)

@@ -16,7 +16,7 @@ from ...base import locations
 from .. import files, reader
 from ..chain import MAX_LINE, Signer
 from ..encoding import from_json, to_json
-from .destination import Destination
+from .collector import Destination
 
 _IN_FLIGHT = 16 << 20  # more than Linux's socket buffers hold by default, at both ends together
 

@@ -1,23 +1,37 @@
-"""Talking to a syslog collector: RFC 5424 messages, and the socket that carries them."""
+"""What collects a session's records: a syslog server, or a file of events in its place."""
 
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import re
 import select
 import socket
+import stat
 import threading
 import time
+from contextlib import suppress
+from typing import NamedTuple
 
+from ...settings import AuditSettings
 from ..encoding import to_json
 from ..reader import Record
-from .destination import Destination
 
 _AUTHPRIV, _WARNING, _NOTICE, _INFO = 10, 4, 5, 6
 _HEAD = 1000  # even with every byte escaped, this fits the 8 KiB that collectors commonly take
 _UNIX_KINDS = (socket.SOCK_DGRAM, socket.SOCK_STREAM)
 _HOST = re.sub(r"[^!-~]", "_", os.uname().nodename) or "-"
+
+
+class Destination(NamedTuple):
+    address: str
+    setting: str = "syslog"
+    """The key under `[audit]` that names it: `syslog`, `ocsf_syslog` or `ocsf_file`."""
+    tls: AuditSettings = AuditSettings()
+
+    def __str__(self) -> str:
+        return self.address if self.setting == "ocsf_file" else f"syslog at {self.address}"
 
 
 def _severity(record: Record) -> int:
@@ -131,3 +145,41 @@ class Collector:
 def host_and_port(address: str) -> tuple[str, str]:
     host, _, port = address.partition("://")[2].rpartition(":")
     return host.strip("[]"), port
+
+
+class EventFile:
+    """A file of OCSF events, to which any number of sessions append. Every failure is an `OSError`."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._fd = self._open()
+
+    def _open(self) -> int:
+        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+        fd = os.open(self._path, flags, 0o600)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.close(fd)
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        return fd
+
+    def send(self, record: Record, line: bytes) -> None:
+        # The lock keeps another session's line from following a partial one that is taken back.
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        try:
+            if (written := os.write(self._fd, line + b"\n")) <= len(line):
+                os.ftruncate(self._fd, os.fstat(self._fd).st_size - written)
+                raise OSError(errno.ENOSPC, "there is no room for a whole event")
+        finally:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def check(self) -> None:
+        """Move to a new file if this one was rotated away."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.stat(self._path), os.fstat(self._fd)):
+                return
+        old, self._fd = self._fd, self._open()
+        os.close(old)
+
+    def close(self) -> None:
+        os.close(self._fd)

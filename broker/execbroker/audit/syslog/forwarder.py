@@ -6,25 +6,41 @@ the file is the only queue.
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
+from ...base.paths import within_any
 from ...base.text import printable, say
 from ...errors import AuditError
+from ...settings import AuditSettings
 from ..chain import Signer
 from ..keys import own_key
 from ..writer import AuditLog
 from .backlog import Backlog
-from .collector import Collector
-from .destination import Destination
-from .eventfile import EventFile
+from .collector import Collector, Destination, EventFile
 
 _POLL = 0.1
 _LONGEST_RETRY = 5.0
 _MOMENT = 0.4
+
+
+def destinations(settings: AuditSettings, writable: Sequence[str]) -> list[Destination]:
+    """`writable` is the folders that the session's sandboxes can write."""
+    for name in ("ocsf_file", "tls_ca", "tls_cert", "tls_key"):
+        path = os.path.expanduser(getattr(settings, name))
+        if path and any(within_any(each, writable) for each in (path, os.path.realpath(path))):
+            raise AuditError(f"audit.{name} is {path}, which the sandbox can write: move it")
+    if settings.tls_key and not settings.tls_cert:
+        raise AuditError("audit.tls_key needs audit.tls_cert")
+    return [
+        Destination(os.path.expanduser(address), name, settings)
+        for name in ("syslog", "ocsf_syslog", "ocsf_file")
+        if (address := getattr(settings, name))
+    ]
 
 
 class Forwarder:

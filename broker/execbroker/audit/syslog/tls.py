@@ -11,8 +11,7 @@ import time
 from contextlib import suppress
 
 from ...settings import AuditSettings
-from .collector import Collector, host_and_port
-from .destination import Destination
+from .collector import Collector, Destination, host_and_port
 
 _VERDICT = 0.1  # seconds that a collector gets to refuse us, beyond the time of the handshake
 

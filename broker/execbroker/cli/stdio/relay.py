@@ -28,9 +28,8 @@ from ...base.tasks import race
 from ...keeper.job import Job
 from ...runtime.launch import Pty
 from ...sandbox.hints import TAIL
-from .palette import may_recolour
 from .screen import Screen
-from .tty import CHARACTERS, LOCAL, Tty
+from .tty import CHARACTERS, LOCAL, Tty, may_recolour
 
 _FOREGROUND_POLL = 0.1  # seconds; `fg` sends no signal to a job that is running
 _LAST_CHUNKS = 64  # bounds a drain, since something in the background may never stop writing

@@ -16,8 +16,7 @@ import anyio
 
 from ...base.text import say, say_without_waiting
 from ...sandbox.hints import TAIL
-from .palette import may_recolour
-from .tty import streams_on_terminal
+from .tty import may_recolour, streams_on_terminal
 
 if TYPE_CHECKING:
     from .relay import Relay

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import marshal
 import os
+import re
 import signal
 import termios
 from collections.abc import Iterator
@@ -14,6 +15,9 @@ from typing import Any, NoReturn
 Modes = list[Any]
 _INPUT, _OUTPUT, LOCAL, CHARACTERS = 0, 1, 3, 6
 _NEWLINES = termios.OPOST | termios.ONLCR
+# This matches any OSC escape sequence except those for titles, folders, links and prompt marks. It
+# allows control characters inside the sequence, because terminals skip them.
+_RECOLOURING = rb"\x1b[\x00-\x1a\x1c-\x1f\x7f]*(?:\](?!(?:[01278]|133);)|\Z)|\xc2\x9d"
 
 
 @contextmanager
@@ -42,6 +46,11 @@ def streams_on_terminal() -> list[int]:
     found = [fd for fd in (0, 1, 2) if os.isatty(fd)]
     controlling = [fd for fd in found if _is_controlling(fd)]
     return controlling or [fd for fd in found if os.path.sameopenfile(fd, found[0])]
+
+
+def may_recolour(output: bytes) -> bool:
+    """Whether the output may change the palette. A sequence that is cut off at the end counts."""
+    return (b"\x1b" in output or b"\x9d" in output) and re.search(_RECOLOURING, output) is not None
 
 
 def _raw(modes: Modes) -> Modes:
