@@ -17,7 +17,7 @@
  */
 #include "kernel.h"
 
-#include <errno.h>
+#include <err.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
@@ -30,23 +30,14 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static _Noreturn void fail(const char *what)
-{
-    fprintf(stderr, "execbroker-overlays: %s: %s\n", what, strerror(errno));
-    exit(125);
-}
-
-static _Noreturn void usage(void)
-{
-    fputs("usage: execbroker-overlays mount|enter|refresh ARG...\n", stderr);
-    exit(125);
-}
+#define FAILED 125
+#define USAGE "usage: mount|enter|refresh ARG..."
 
 static void put(const char *path, const char *text)
 {
     int fd = open(path, O_WRONLY | O_CLOEXEC);
     if (fd < 0 || write(fd, text, strlen(text)) < 0)
-        fail(path);
+        err(FAILED, "%s", path);
     close(fd);
 }
 
@@ -94,7 +85,7 @@ static int mount_all(char **words)
 {
     unsigned user = geteuid(), group = getegid();
     if (unshare(CLONE_NEWUSER | CLONE_NEWNS) < 0)
-        fail("cannot make a namespace");
+        err(FAILED, "cannot make a namespace");
     put("/proc/self/setgroups", "deny");
     map_to_itself("/proc/self/uid_map", user);
     map_to_itself("/proc/self/gid_map", group);
@@ -102,12 +93,12 @@ static int mount_all(char **words)
         if (strcmp(*end, "/"))
             continue;
         if (end - words < 2)
-            usage();
+            errx(FAILED, USAGE);
         putchar(overlay(words[0], words[1], words + 2) ? '1' : '0');
         words = end + 1;
     }
     if (puts("") < 0 || fflush(stdout) < 0)
-        fail("cannot report");
+        err(FAILED, "cannot report");
     while (getchar() != EOF) {
     }
     return 0;
@@ -119,25 +110,25 @@ static int enter(int shared, char **folders)
     while (*program != NULL && strcmp(*program, "--"))
         program++;
     if (program[0] == NULL || program[1] == NULL)
-        usage();
+        errx(FAILED, USAGE);
     int owner = ioctl(shared, GET_USERNS);
     if (owner < 0 || setns(owner, CLONE_NEWUSER) < 0 || unshare(CLONE_NEWNS) < 0)
-        fail("cannot join the workspace's caches");
+        err(FAILED, "cannot join the workspace's caches");
     int own = open("/proc/self/ns/mnt", O_RDONLY | O_CLOEXEC);
     for (; folders < program; folders++) {
         /* A mount can be copied only from inside its namespace. */
         if (setns(shared, CLONE_NEWNS) < 0 || chdir(*folders) < 0)
-            fail(*folders);
+            err(FAILED, "%s", *folders);
         int view = (int)syscall(OPEN_TREE, AT_FDCWD, "view", TREE_CLONE | O_CLOEXEC);
         if (view < 0 || setns(own, CLONE_NEWNS) < 0 || chdir(*folders) < 0 ||
             syscall(MOVE_MOUNT, view, "", AT_FDCWD, "view", FROM_FD) < 0)
-            fail(*folders);
+            err(FAILED, "%s", *folders);
     }
     close(shared);
     close(owner);
     if (chdir("/") == 0)
         execv(program[1], program + 1);
-    fail(program[1]);
+    err(FAILED, "%s", program[1]);
 }
 
 /* An overlay remembers each name that it has looked up, found or not. A remount drops all those
@@ -146,11 +137,11 @@ static int refresh(int shared, char **folders)
 {
     int owner = ioctl(shared, GET_USERNS);
     if (owner < 0 || setns(owner, CLONE_NEWUSER) < 0 || setns(shared, CLONE_NEWNS) < 0)
-        fail("cannot join the workspace's caches");
+        err(FAILED, "cannot join the workspace's caches");
     for (; *folders != NULL; folders++)
         if (chdir(*folders) < 0 ||
             mount(NULL, "view", NULL, MS_REMOUNT | MS_NOSUID | MS_NODEV, NULL) < 0)
-            fail(*folders);
+            err(FAILED, "%s", *folders);
     return 0;
 }
 
@@ -162,5 +153,5 @@ int main(int argc, char **argv)
         return enter(atoi(argv[2]), argv + 3);
     if (argc >= 3 && !strcmp(argv[1], "refresh"))
         return refresh(atoi(argv[2]), argv + 3);
-    usage();
+    errx(FAILED, USAGE);
 }

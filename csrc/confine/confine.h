@@ -1,7 +1,10 @@
 /* The parts of execbroker-confine. main.c describes the options. */
 #pragma once
 
+#include <err.h>
 #include <stdbool.h>
+
+#define FAILED 125
 
 /* The Landlock version that brought each right. */
 enum { ABI_REFER = 2, ABI_TRUNCATE = 3, ABI_IOCTL = 5, ABI_SCOPES = 6, ABI_RESOLVE_UNIX = 9 };
@@ -12,8 +15,6 @@ struct options {
     bool scope, sandbox, network;
     char **read, **write, **device, **hide, **socket;
 };
-
-_Noreturn void fail(const char *what);
 
 long landlock_abi(void);
 void landlock_apply(const struct options *options);

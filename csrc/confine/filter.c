@@ -27,8 +27,7 @@
 void filter_apply(const struct options *options)
 {
     (void)options;
-    errno = ENOTSUP;
-    fail("there is no seccomp filter for this processor");
+    errx(FAILED, "there is no seccomp filter for this processor");
 }
 #else
 
@@ -202,6 +201,6 @@ void filter_apply(const struct options *options)
     refuse(EPERM, LIST(SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_open_by_handle_at));
     emit(BPF_RET | BPF_K, ALLOW, 0, 0);
     if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}, 0, 0) < 0)
-        fail("cannot install the seccomp filter");
+        err(FAILED, "cannot install the seccomp filter");
 }
 #endif

@@ -47,7 +47,7 @@ long landlock_abi(void)
     long abi = syscall(CREATE_RULESET, NULL, 0, ASK_VERSION);
     /* Not built in, switched off at boot, or refused by a container's seccomp filter. */
     if (abi < 0 && errno != ENOSYS && errno != EOPNOTSUPP && errno != EPERM)
-        fail("cannot ask for Landlock's version");
+        err(FAILED, "cannot ask for Landlock's version");
     return abi < 0 ? 0 : abi;
 }
 
@@ -69,7 +69,7 @@ static bool try_allow(const char *path, uint64_t access)
 static void allow(const char *path, uint64_t access)
 {
     if (!try_allow(path, access))
-        fail(path);
+        err(FAILED, "%s", path);
 }
 
 /* A Landlock rule cannot take a right away. So a folder that contains a hidden path gets no rule,
@@ -95,7 +95,7 @@ static void allow_reading(const char *path, char **hide, bool named)
         if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, ".."))
             continue;
         if (asprintf(&inner, "%.*s/%s", (int)length, path, entry->d_name) < 0)
-            fail("asprintf");
+            err(FAILED, "asprintf");
         allow_reading(inner, hide, false);
         free(inner);
     }
@@ -127,7 +127,7 @@ void landlock_apply(const struct options *options)
                               (abi >= ABI_TRUNCATE ? FS_TRUNCATE : 0) |
                               (abi >= ABI_IOCTL ? FS_IOCTL_DEV : 0);
     if ((ruleset = (int)syscall(CREATE_RULESET, &handled, sizeof handled, 0)) < 0)
-        fail("cannot make a Landlock ruleset");
+        err(FAILED, "cannot make a Landlock ruleset");
     if (options->sandbox)
         allow_files(options);
     else /* handling any file right forbids renames and links between folders, unless allowed */
@@ -135,6 +135,6 @@ void landlock_apply(const struct options *options)
     for (char **path = options->socket; *path != NULL; path++)
         allow(*path, FS_RESOLVE_UNIX);
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0 || syscall(RESTRICT_SELF, ruleset, 0) < 0)
-        fail("cannot apply the Landlock ruleset");
+        err(FAILED, "cannot apply the Landlock ruleset");
     close(ruleset);
 }

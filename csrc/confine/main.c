@@ -22,7 +22,6 @@
 #include "../keeper/base/base.h"
 
 #include <dirent.h>
-#include <errno.h>
 #include <linux/capability.h>
 #include <signal.h>
 #include <stdio.h>
@@ -33,17 +32,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-_Noreturn void fail(const char *what)
-{
-    fprintf(stderr, "execbroker-confine: %s: %s\n", what, strerror(errno));
-    exit(125);
-}
-
-static _Noreturn void usage(void)
-{
-    fputs("usage: execbroker-confine [OPTION]... -- PROGRAM [ARG]...\n", stderr);
-    exit(125);
-}
+#define USAGE "usage: [OPTION]... -- PROGRAM [ARG]..."
 
 /* The broker learns of the keeper's death when its line closes, so no copy may stay open here. */
 static void close_inherited(void)
@@ -68,10 +57,10 @@ static void stand_guard(void)
     sigprocmask(SIG_SETMASK, NULL, &mask);
     /* /proc is needed for the list of children, and for all that the keeper reads of a command. */
     if (access("/proc/self/fd", R_OK) < 0)
-        fail("/proc is needed");
+        err(FAILED, "/proc is needed");
     pid_t child = reap_prepare() < 0 ? -1 : fork();
     if (child < 0)
-        fail("cannot start the sandbox");
+        err(FAILED, "cannot start the sandbox");
     if (child == 0) {
         sigprocmask(SIG_SETMASK, &mask, NULL);
         return;
@@ -92,14 +81,14 @@ static void drop_capabilities(void)
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {{0}};
     if (syscall(SYS_capset, &header, none) < 0)
-        fail("cannot drop capabilities");
+        err(FAILED, "cannot drop capabilities");
 }
 
 static char **new_list(int room)
 {
     char **list = calloc((size_t)room, sizeof *list);
     if (list == NULL)
-        fail("calloc");
+        err(FAILED, "calloc");
     return list;
 }
 
@@ -115,7 +104,7 @@ static long capped(long abi, const char *text)
     char *end;
     long most = strtol(text, &end, 10);
     if (end == text || *end != '\0' || most < 0)
-        usage();
+        errx(FAILED, USAGE);
     return most < abi ? most : abi;
 }
 
@@ -141,7 +130,7 @@ int main(int argc, char **argv)
         else if (!strcmp(option, "--network"))
             options.network = true;
         else if (++at == argc)
-            usage();
+            errx(FAILED, USAGE);
         else if (!strcmp(option, "--max-abi"))
             options.abi = capped(options.abi, argv[at]);
         else if (!strcmp(option, "--read"))
@@ -155,14 +144,13 @@ int main(int argc, char **argv)
         else if (!strcmp(option, "--socket"))
             append(options.socket, argv[at]);
         else
-            usage();
+            errx(FAILED, USAGE);
     }
     if (at + 1 >= argc)
-        usage();
+        errx(FAILED, USAGE);
     if (options.sandbox) {
-        errno = ENOSYS;
         if (options.abi == 0)
-            fail("this kernel has no Landlock");
+            errx(FAILED, "this kernel has no Landlock");
         stand_guard();
         landlock_apply(&options);
         drop_capabilities();
@@ -171,5 +159,5 @@ int main(int argc, char **argv)
         landlock_apply(&options);
     }
     execv(argv[at + 1], argv + at + 1);
-    fail(argv[at + 1]);
+    err(FAILED, "%s", argv[at + 1]);
 }

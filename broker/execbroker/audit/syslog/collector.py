@@ -148,7 +148,7 @@ def host_and_port(address: str) -> tuple[str, str]:
 
 
 class EventFile:
-    """A file of OCSF events, to which any number of sessions append. Every failure is an `OSError`."""
+    """A file of OCSF events, to which many sessions may append. Every failure is an `OSError`."""
 
     def __init__(self, path: str) -> None:
         self._path = path
