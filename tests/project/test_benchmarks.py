@@ -105,7 +105,7 @@ def test_processor_time_counts_other_processes(harness):
 
 
 UNUSED_BY_RUN = """
-    approval.inbox approval.open_questions approval.program approval.prompt approval.store
+    api approval.inbox approval.open_questions approval.program approval.prompt approval.store
     cli.stdio.relay decision.asking dropin.listener escalation.command escalation.standin
     execcode.run policy.execs.explanation policy.rule_key question result runtime.collect
     sandbox.backends.container
