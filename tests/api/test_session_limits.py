@@ -110,7 +110,7 @@ def test_a_late_report_does_not_end_a_command_that_hardly_grew(monkeypatch):
     limits = Limits(Mock(settings=Settings.parse(LIMITS), view="executor"))
     old, caller, forker = jobs = [Mock() for _ in range(3)]
     for job in jobs:
-        Meter(limits, Mock(), Mock(), None).attach(job)
+        Meter(limits, job, Mock(), None)
     for now, job, count in ((0, old, 12), (1, forker, 7), (1.05, forker, 8), (1.06, caller, 2)):
         clock.monotonic.return_value = now
         job.on_usage(count, 0)

@@ -49,7 +49,7 @@ async def test_refusals_are_kept_at_any_depth(make_server, outside):
     async with make_server(rules).start_session() as session:
         process = await session.spawn(f"echo | xargs id; echo {outside}/a | xargs touch; true")
         assert await process.wait() == 0
-    kept = [(each.kind, each.program, each.rule) for each in process._job.refusals.all]
+    kept = [(each.kind, each.program, each.rule) for each in process._job.tree.refusals.all]
     assert kept == [("exec", "id", "<rules>:1"), ("write", "touch", None)]
 
 

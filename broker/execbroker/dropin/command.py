@@ -43,7 +43,7 @@ class DropInCommand(StandIn):
         variables: Callable[[Sequence[str]], Mapping[str, str]],
         agent: ServedAgent | None = None,
     ) -> None:
-        super().__init__(owner.context, client)
+        super().__init__(owner, client)
         self._owner = owner
         _, _, self._cwd, _, name, *arguments = request.strings
         if agent is not None:

@@ -46,11 +46,6 @@ def _pin(path: str, callers: int, cwd: str) -> int:
     )
 
 
-def _forget(job: Job, tree: Tree) -> None:
-    for moved in tree.above:
-        moved.discard(job)
-
-
 class Escalation(StandIn):
     def __init__(self, context: Context, wrapper: Line, ruling: Ruling, tree: Tree) -> None:
         super().__init__(context, wrapper)
@@ -120,10 +115,6 @@ class Escalation(StandIn):
             if of_agent:
                 job.on_end.append(tree.explain_failure)
             job.on_end.append(partial(self._context.recorder.exit, ruling))
-            job.moved = tree.moved
-            for moved in tree.above:
-                moved.add(job)
-            job.on_gone = partial(_forget, job, tree)
             return job
 
     def _open_directory(self, place: Place, callers: int) -> int:

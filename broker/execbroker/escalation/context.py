@@ -1,10 +1,9 @@
-"""The parts of a session that an escalation needs."""
+"""The parts of a live session that its requests, escalations and network may use."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-
-from msgspec import Struct
+from typing import TYPE_CHECKING, Protocol
 
 from ..base.tasks import Starter
 from ..decision.recorder import Recorder
@@ -16,15 +15,22 @@ from ..setup import Setup
 from ..wire.line import Line
 from .variables import Variables
 
+if TYPE_CHECKING:
+    from ..decision.asking import Asking
+
 WatchHalts = Callable[[Callable[[], None]], None]
 """Takes a function to call whenever the wrapper gets SIGSTOP."""
 
 
-class Context(Struct, frozen=True, kw_only=True):
+class Context(Protocol):
+    """A session's `Owner`, as the modules below `runtime` see it."""
+
     setup: Setup
     places: Places
     variables: Variables
     recorder: Recorder
     start: Starter
-    start_job: Callable[[Line, Spawn, Tree, bool], Job]
-    """Starts a command, traced or not. This is how an escalated command gets a gate of its own."""
+    asking: Callable[[], Asking]
+
+    def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
+        """This is how an escalated command gets a gate of its own."""

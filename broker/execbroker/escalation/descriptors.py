@@ -140,11 +140,13 @@ class DescriptorFilter:
         self._outlets: list[_Outlet] = []
         self._file_feed: _FileFeed | None = None
         self._feeding = anyio.CancelScope()
+        self.is_used = False
 
     def apply(
         self, fds: Mapping[int, int], terminal: os.stat_result | None, stack: ExitStack
     ) -> dict[int, int]:
         """`terminal` is the command's own pty. `stack` closes the new descriptors returned."""
+        self.is_used = True
         safe: dict[int, int] = {}
         for number, fd in sorted(fds.items()):
             status = os.fstat(fd)

@@ -33,15 +33,9 @@ class StandIn(ABC):
     def __init__(self, context: Context, wrapper: Line) -> None:
         self._context = context
         self._wrapper = wrapper
-        self._used_filter: DescriptorFilter | None = None
+        self._filter = DescriptorFilter(context.start)
         self._terminal: os.stat_result | None = None
         self._told = False
-
-    @property
-    def _filter(self) -> DescriptorFilter:
-        """Most commands need none, and so need no tasks to flush it."""
-        self._used_filter = self._used_filter or DescriptorFilter(self._context.start)
-        return self._used_filter
 
     @abstractmethod
     async def _place(self) -> Place:
@@ -74,8 +68,7 @@ class StandIn(ABC):
         except (BrokerError, OSError, ValueError) as error:
             ending = self._failure(printable(str(error)))
         finally:
-            if self._used_filter is not None:
-                self._used_filter.stop_feeding()
+            self._filter.stop_feeding()
             if job is None:
                 self._never_started(ending)
             elif job.ending is None:
@@ -91,7 +84,7 @@ class StandIn(ABC):
             self._wrapper.send(Kind.EXITED, (ending.code, ending.signal))
 
     async def _stand_in(self, job: Job, watch_halts: WatchHalts | None) -> Ending:
-        if self._used_filter is not None:
+        if self._filter.is_used:  # Most commands need none, and so need no tasks to flush it.
             return await race(partial(self._finish, job), partial(self._relay, job, watch_halts))
         if job.ending is not None:
             return await self._finish(job)
@@ -113,8 +106,7 @@ class StandIn(ABC):
     async def _finish(self, job: Job) -> Ending:
         ending = job.ending or await job.wait()
         await self._context.places.upkeep.run()  # The command may have replaced a protected file.
-        if self._used_filter is not None:
-            await self._used_filter.flush()
+        await self._filter.flush()
         return ending
 
     async def _start(self) -> Job:

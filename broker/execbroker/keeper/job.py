@@ -10,7 +10,6 @@ from typing import Protocol
 
 import anyio
 
-from ..base.clock import Clock
 from ..base.ending import KILLED, Ending
 from ..base.tasks import race
 from ..base.text import printable
@@ -18,8 +17,8 @@ from ..errors import BrokerError, ExpiredError
 from ..model import Command
 from ..wire.line import Line, LineClosed
 from ..wire.protocol import Frame, Kind, ProtocolError, Step
-from .refusals import Refusals
 from .root import PATIENCE
+from .tree import Tree
 
 TIMED_OUT = 124
 GRACE = 0.2  # seconds for what the command left behind, as in `prog > >(tee log)`, to finish
@@ -58,9 +57,15 @@ class Job:
     """`attend` must run as a worker: it owns the line, and the tree ends when it does."""
 
     def __init__(
-        self, line: Line, command: Command, gate: Gate | None, explain: Callable[[Ending], Ending]
+        self,
+        line: Line,
+        command: Command,
+        tree: Tree,
+        gate: Gate | None,
+        explain: Callable[[Ending], Ending],
     ) -> None:
         self.line = line
+        self.tree = tree
         self._gate = gate
         self._command = command
         self.explain = explain
@@ -74,17 +79,12 @@ class Job:
         """Set once no process of the tree is left."""
         self.survivors = 0
         """Children that now run as another user, and could not be killed."""
-        self.moved: set[Job] = set()
-        """The live jobs that were started for this tree's execs, and for theirs."""
-        self.refusals = Refusals()
-        """Those of the command that the application started, if this job is that."""
-        self.clock = Clock()
-        """Measures the timeout, and stops while one of the command's questions is open."""
         self.on_stop: Callable[[int, int], None] = lambda _signal, _continues: None
         self.on_usage: Callable[[int, int], None] = lambda _processes, _memory: None
         self.on_end: list[Callable[[Ending], None]] = []
         """Called in order."""
-        self.on_gone: Callable[[], None] = lambda: None
+        for moved in tree.above:
+            moved.add(self._hang_up)
 
     async def wait(self) -> Ending:
         """Until the command itself ends. What it left in the background may go on."""
@@ -129,8 +129,8 @@ class Job:
 
     def kill(self) -> None:
         """End the tree and the commands that it escalated, with any daemons that those left."""
-        for job in (self, *self.moved):
-            job._hang_up()  # noqa: SLF001
+        for hang_up in (self._hang_up, *self.tree.moved):
+            hang_up()
 
     def _hang_up(self) -> None:
         if not self._killed and not self._line_ended and not self.gone.is_set():
@@ -156,7 +156,8 @@ class Job:
                     self._gate.close()
                 self._end(KILLED)
                 self.gone.set()
-                self.on_gone()
+                for moved in self.tree.above:
+                    moved.discard(self._hang_up)
 
     async def _follow(self) -> None:
         kinds = _REPORTS if self._gate is None else (*self._gate.kinds, *_REPORTS)

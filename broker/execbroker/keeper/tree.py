@@ -15,7 +15,6 @@ from ..decision.routing import Ruling
 from ..model import ExecRequest, Gate, Verdict, Where
 from ..sandbox.table import PRIVATE
 from ..wire.protocol import Frame
-from .job import Job
 from .places import Place
 from .refusals import Refusals
 
@@ -45,9 +44,9 @@ class Tree(Struct, kw_only=True):
     """The first exec. It is set from the start if the tree is a command that the broker moved."""
     leader: Ruling | None = None
     """The first exec that the trace gate asked about."""
-    moved: set[Job] = field(default_factory=set)
-    """The live jobs that were started for this tree's execs. The tree's job shares the set."""
-    above: tuple[set[Job], ...] = ()
+    moved: set[Callable[[], None]] = field(default_factory=set)
+    """What ends each live job that was started for this tree's execs, or for theirs."""
+    above: tuple[set[Callable[[], None]], ...] = ()
     """The `moved` of each tree that this one was moved out of."""
 
     @property

@@ -20,7 +20,6 @@ from ..base.ending import KILLED, Ending
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..keeper.job import Job
-from ..keeper.tree import Tree
 from ..setup import Setup
 from ..wire.line import Line
 from ..wire.protocol import Kind
@@ -53,15 +52,18 @@ class Limits:
             where = f"{error.filename}: " if error.filename else ""
             self.why_no_cgroup = where + (error.strerror or str(error))
 
-    def meter(self, line: Line, tree: Tree, recorder: Recorder) -> Meter:
-        """Tell a new job keeper the limits. Call `Meter.attach` once the job exists."""
+    def impose(self, line: Line) -> Cgroup | None:
+        """Tell a new job keeper the limits. Hand the result to `meter` once the job exists."""
         cgroup = self.cgroup and self.cgroup.for_job()
         with ExitStack() as stack:
             paths = cgroup.entrances if cgroup else []
             fds = [stack.enter_context(open(path, "wb", 0)).fileno() for path in paths]
             memory = 0 if cgroup else self.settings.memory_bytes
             line.send(Kind.LIMITS, [self.settings.processes, memory], fds=fds)
-        return Meter(self, tree, recorder, cgroup)
+        return cgroup
+
+    def meter(self, job: Job, cgroup: Cgroup | None, recorder: Recorder) -> Meter:
+        return Meter(self, job, recorder, cgroup)
 
     def check(self) -> None:
         """As in the kernel, the one that forks pays for processes, and the largest for memory.
@@ -82,22 +84,15 @@ class Limits:
 class Meter:
     """What one job uses."""
 
-    _job: Job
-
-    def __init__(
-        self, limits: Limits, tree: Tree, recorder: Recorder, cgroup: Cgroup | None
-    ) -> None:
+    def __init__(self, limits: Limits, job: Job, recorder: Recorder, cgroup: Cgroup | None) -> None:
         self._limits = limits
-        self._tree = tree
+        self._job = job
         self._recorder = recorder
         self._cgroup = cgroup
         self._message = ""
         self._rises: deque[tuple[float, int]] = deque(maxlen=16)
         """For each of the latest rises in the count of processes, its time and the count before."""
         self.processes = self.memory = 0
-
-    def attach(self, job: Job) -> None:
-        self._job = job
         job.on_usage = self._take
         job.explain = partial(self._explain, job.explain)
         self._limits.meters.add(self)
@@ -135,7 +130,7 @@ class Meter:
         if self._message:
             return
         self._limits.meters.discard(self)
-        settings, root = self._limits.settings, self._tree.root or self._tree.leader
+        settings, root = self._limits.settings, self._job.tree.root or self._job.tree.leader
         amount = f"{settings.memory} of memory"
         most = settings.memory_bytes
         if limit == "processes":

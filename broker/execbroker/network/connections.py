@@ -22,15 +22,13 @@ from msgspec import Struct, field
 
 from ..audit.masking import mask_text
 from ..base.hostnames import canonical, join_port
-from ..base.tasks import Starter
 from ..base.text import printable
 from ..decision.connections import ConnectRuling
-from ..decision.recorder import Recorder
 from ..errors import BrokerError
+from ..escalation.context import Context
 from ..model import Connection
 from ..policy.hosts.rules import LOCALHOST
 from ..policy.source import PolicySource
-from ..setup import Setup
 from ..wire.budget import OverLimit, Share, require_reserve
 from .accepting import reset
 from .caller import Caller, Requests
@@ -75,14 +73,12 @@ class _Open(Struct, eq=False):
 class Connections:
     """The open connections of one session."""
 
-    def __init__(
-        self, setup: Setup, requests: Requests, recorder: Recorder, start: Starter
-    ) -> None:
-        self._setup = setup
+    def __init__(self, context: Context, requests: Requests) -> None:
+        self._setup = context.setup
         self._requests = requests
-        self._recorder = recorder
-        self._start = start
-        self._relay = Relay(start, self._link_changed)
+        self._recorder = context.recorder
+        self._start = context.start
+        self._relay = Relay(context.start, self._link_changed)
         self._open: set[_Open] = set()
         self._linked: dict[Link, _Open] = {}
 

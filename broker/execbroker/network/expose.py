@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 
-from ..decision.recorder import Recorder
+from ..escalation.context import Context
 from ..wire.budget import OverLimit
 from .accepting import Listener
 from .clients import Accepted
@@ -25,18 +25,13 @@ ADDRESS = "127.0.0.1"
 
 class Exposed:
     def __init__(
-        self,
-        ports: Collection[int],
-        inside: Inside,
-        connections: Callable[[], Connections],
-        recorder: Recorder,
-        notify: Callable[[str], None],
+        self, context: Context, inside: Inside, connections: Callable[[], Connections]
     ) -> None:
-        self._ports = ports
+        self._ports = context.setup.expose
+        self._notify = context.setup.notify
+        self._recorder = context.recorder
         self._inside = inside
         self._connections = connections
-        self._recorder = recorder
-        self._notify = notify
         self.open: dict[int, Listener] = {}
         self._busy: set[int] = set()
         self._targets: dict[int, str] = {}

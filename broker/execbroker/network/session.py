@@ -7,14 +7,12 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from ..base.tasks import Starter
-from ..decision.recorder import Recorder
 from ..errors import BrokerError, SandboxError
+from ..escalation.context import Context
 from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Place
 from ..keeper.tree import Tree
 from ..sandbox import Backend
-from ..setup import Setup
 from ..wire.protocol import Calls, Kind
 from .caller import Caller, Requests
 from .sandbox_side import Inside
@@ -28,13 +26,10 @@ _MOST_NOTICES = 32  # for one session. The log has every refusal.
 
 
 class Network:
-    def __init__(
-        self, setup: Setup, requests: Requests, recorder: Recorder, start: Starter
-    ) -> None:
-        self._setup = setup
+    def __init__(self, context: Context, requests: Requests) -> None:
+        self._context = context
+        self._setup = context.setup
         self._requests = requests
-        self._recorder = recorder
-        self._start = start
         self._said: set[str] = set()
         self._insides: dict[Place, Inside] = {}
         self._exposed: Exposed | None = None
@@ -51,7 +46,7 @@ class Network:
         if self._opened is None:
             from .connections import Connections
 
-            self._opened = Connections(self._setup, self._requests, self._recorder, self._start)
+            self._opened = Connections(self._context, self._requests)
         return self._opened
 
     def _notify(self, notice: str) -> None:
@@ -73,7 +68,7 @@ class Network:
                 if not backend.follows_table:  # A command could reach a denied host.
                     self.tell_unenforced()
             return
-        inside = Inside(place, self._start, self._notify)
+        inside = Inside(place, self._context.start, self._notify)
         try:
             await self._set_up(inside, gives)
         except (OSError, BrokerError) as error:
@@ -81,7 +76,7 @@ class Network:
             if gives or expose:
                 cause = getattr(error, "strerror", None) or error
                 message = f"the sandbox has no network, as the relay cannot be set up: {cause}"
-                self._recorder.note("fault", reason=message)
+                self._context.recorder.note("fault", reason=message)
                 self._notify(message)
         except BaseException:
             inside.close()
@@ -116,9 +111,7 @@ class Network:
     def _expose(self, inside: Inside) -> None:
         from .expose import Exposed
 
-        self._exposed = Exposed(
-            self._setup.expose, inside, self._connections, self._recorder, self._setup.notify
-        )
+        self._exposed = Exposed(self._context, inside, self._connections)
         if not inside.place.traced:
             self._exposed.watch()
 

@@ -107,7 +107,7 @@ class _Output:
             timed_out=job.timed_out,
             truncated=self._both.dropped > 0,
             hint="\n".join(lines) or None,
-            denials=tuple(map(_denial, job.refusals.all)),
+            denials=tuple(map(_denial, job.tree.refusals.all)),
         )
 
 
@@ -185,6 +185,6 @@ async def _run(
 
 def explanation(setup: Setup, job: Job, output: bytes) -> list[str]:
     """A line for each thing that a failed command was refused. `output` is the end of its own."""
-    is_known = any(each.kind != "exec" for each in job.refusals.all)
+    is_known = any(each.kind != "exec" for each in job.tree.refusals.all)
     guess = None if is_known else sandbox_hint(output, setup.builtin_backend, setup.gate)
-    return [*([guess] if guess else []), *job.refusals.explain()]
+    return [*([guess] if guess else []), *job.tree.refusals.explain()]

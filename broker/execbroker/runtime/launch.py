@@ -55,7 +55,7 @@ class LaunchSpec(Struct, frozen=True):
     """Gets the notices about this command, in place of the session's own function."""
     explains: bool = True
     """Whether `notify` also gets the refusals of a failed command. Otherwise the caller shows
-    those, from `job.refusals`."""
+    those, from `job.tree.refusals`."""
     watched_live: bool = True
     """False if nobody sees the output before the end, so that even a shell is one command."""
     pty: Pty | None = None
@@ -104,7 +104,7 @@ async def start(owner: Owner, spec: LaunchSpec, begin: Begin | None = None) -> J
     if starting.cancelled_caught:
         raise SandboxError("the sandbox did not start within the command's timeout")
     if spec.timeout is not None:
-        owner.start(job.enforce_timeout, job.clock.limit(spec.timeout))
+        owner.start(job.enforce_timeout, app_call.clock.limit(spec.timeout))
     return job
 
 
@@ -172,9 +172,7 @@ def sandbox_tree(
 def behind_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     """`line` leads to a new job keeper in the sandbox. If this returns, the job owns it."""
     launch = _behind_trace_gate if owner.setup.gate == "trace" else _behind_shell_gate
-    job = launch(owner, line, tree, first)
-    job.moved, job.clock, job.refusals = tree.moved, tree.app_call.clock, tree.refusals
-    return job
+    return launch(owner, line, tree, first)
 
 
 def check(spec: LaunchSpec) -> None:
@@ -260,7 +258,7 @@ def _behind_shell_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Jo
         gate.close()
         raise
     job.on_end.append(partial(_record_exit, owner, tree))
-    serve = partial(gate.serve, owner.requests, owner.recorder, owner.workers, tree)
+    serve = partial(gate.serve, owner.requests, owner.workers, tree)
     owner.start(race, serve, job.gone.wait)
     return job
 

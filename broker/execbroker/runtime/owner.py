@@ -11,17 +11,16 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import anyio
-from msgspec import Struct
 
 from ..audit import AuditLog
 from ..audit.digests import Digests
 from ..base.application_call import ApplicationCall
-from ..base.tasks import start_beside
+from ..base.tasks import Starter, start_beside
 from ..base.threads import off_loop
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
-from ..escalation.context import Context
 from ..escalation.variables import Variables
+from ..filestops.change import Listener
 from ..filestops.refused import RefusedFiles
 from ..filestops.stops import FileStops, JobFiles
 from ..keeper.job import Job
@@ -49,56 +48,50 @@ if TYPE_CHECKING:
     from .event_feed import EventFeed
 
 
-class _Resources(Struct, frozen=True):
-    scratch: Scratch
-    gate: ShellGate
-    log: AuditLog
-    digests: Digests
-    limits: Limits | None
+class _Resources:
+    """Opening these can be slow, since it clears away what earlier sessions left. So can closing
+    `stack`, which owns them."""
 
+    def __init__(self, setup: Setup, stack: ExitStack, feed: EventFeed | None) -> None:
+        if feed is not None:
+            stack.callback(feed.close)
+        self.scratch = Scratch()
+        stack.callback(self.scratch.remove)
+        if setup.isolated:
+            from ..sandbox.isolation import claim
 
-def _open(setup: Setup, stack: ExitStack, feed: EventFeed | None) -> _Resources:
-    """This can be slow, since it clears away what earlier sessions left. So can closing `stack`."""
-    if feed is not None:
-        stack.callback(feed.close)
-    scratch = Scratch()
-    stack.callback(scratch.remove)
-    if setup.isolated:
-        from ..sandbox.isolation import claim
+            claim(setup.workspace, self.scratch)
+        self.gate = ShellGate()
+        stack.callback(self.gate.close)
+        log = self.log = AuditLog.create(
+            setup.audit,
+            feed.hear if feed else None,
+            workspace=setup.workspace.root,
+            surface=setup.surface,
+            approvals=setup.settings.approvals.mode,
+            **({"agent": setup.agent.name} if setup.agent else {}),
+            **({"isolated": True} if setup.isolated else {}),
+            **({"labels": dict(setup.labels)} if setup.labels else {}),
+        )
+        stack.callback(log.seal)
+        audit = setup.settings.audit
+        if audit.keep_days or audit.keep_megabytes:
+            from ..audit.retention import prune
 
-        claim(setup.workspace, scratch)
-    gate = ShellGate()
-    stack.callback(gate.close)
-    log = AuditLog.create(
-        setup.audit,
-        feed.hear if feed else None,
-        workspace=setup.workspace.root,
-        surface=setup.surface,
-        approvals=setup.settings.approvals.mode,
-        **({"agent": setup.agent.name} if setup.agent else {}),
-        **({"isolated": True} if setup.isolated else {}),
-        **({"labels": dict(setup.labels)} if setup.labels else {}),
-    )
-    stack.callback(log.seal)
-    audit = setup.settings.audit
-    if audit.keep_days or audit.keep_megabytes:
-        from ..audit.retention import prune
+            prune(log, audit.keep_days, audit.keep_megabytes)
+        if audit.syslog or audit.ocsf_syslog or audit.ocsf_file:
+            from ..audit.syslog.forwarder import Forwarder, destinations
 
-        prune(log, audit.keep_days, audit.keep_megabytes)
-    if audit.syslog or audit.ocsf_syslog or audit.ocsf_file:
-        from ..audit.syslog.forwarder import Forwarder, destinations
+            wanted = destinations(audit, setup.session_writable().folders)
+            stack.callback(Forwarder(log, wanted).seal)
+        self.digests = Digests(log)
+        stack.callback(self.digests.close)
+        self.limits: Limits | None = None
+        if setup.settings.limits.any:
+            from ..limits.session import Limits
 
-        wanted = destinations(audit, setup.session_writable().folders)
-        stack.callback(Forwarder(log, wanted).seal)
-    digests = Digests(log)
-    stack.callback(digests.close)
-    limits = None
-    if setup.settings.limits.any:
-        from ..limits.session import Limits
-
-        limits = Limits(setup)
-        stack.callback(limits.close)
-    return _Resources(scratch, gate, log, digests, limits)
+            self.limits = Limits(setup)
+            stack.callback(self.limits.close)
 
 
 class Owner:
@@ -111,39 +104,27 @@ class Owner:
         """The shell gate for a shell that the application spawns itself."""
         self.recorder = Recorder(self.log, resources.digests, confined=setup.confines)
         self.workers = Workers(self.recorder)
-        self.start = self.workers.start
+        self.start: Starter = self.workers.start
         self.writable = setup.session_writable()
         self.places = Places(
             setup, self.scratch, self.log.path, self.writable, self.recorder, self.start
         )
         self.variables = Variables(setup, self.places)
-        self.context = Context(
-            setup=setup,
-            places=self.places,
-            variables=self.variables,
-            recorder=self.recorder,
-            start=self.start,
-            start_job=self.start_job,
-        )
-        self.asking = cache(self._make_asking)
+        self.asking: Callable[[], Asking] = cache(self._make_asking)
         """Most sessions ask nothing, so this is imported and made at the first call."""
-        self.requests = RequestPath(self.context, self.asking)
+        self.requests = RequestPath(self)
         self.changes = Changes(setup, self.log.session, self.places, self.recorder)
         self._refused = RefusedFiles(self.places, self.recorder)
-        self.files = FileStops(
-            self.context,
-            self.requests.change_files,
-            [self.changes, self._refused],
-            self.changes.watched,
-        )
-        self.network = Network(setup, self.requests, self.recorder, self.start)
+        listeners: list[Listener] = [self.changes, self._refused]
+        self.files = FileStops(self, self.requests.change_files, listeners, self.changes.watched)
+        self.network = Network(self, self.requests)
         self.places.on_start = self.network.enter
         self.places.sandbox.keeper.meanwhile = self._prepare_for_commands
         self._limits = resources.limits
         self._jobs: set[Job] = set()
         self.collected: set[Job] = set()
         """The commands whose results the application is waiting for."""
-        self.reloader = Reloader(self.context, self.asking, self._rules_changed)
+        self.reloader = Reloader(self, self._rules_changed)
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
@@ -172,7 +153,7 @@ class Owner:
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         self.workers.require_open()
-        meter = self._limits and self._limits.meter(line, tree, self.recorder)
+        cgroup = self._limits.impose(line) if self._limits else None
         # These are the system calls that the job stops at besides exec, and who answers for each.
         calls, handlers = self.network.stops(tree, traced)
         handlers = {**handlers, **self.changes.job_began(tree)}
@@ -182,32 +163,29 @@ class Owner:
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:
-            gate = TraceGate(
-                self.requests, self.recorder, self.start, tree, line, handlers, self._refused.failed
-            )
-        job = Job(line, spawn.command, gate, files.explain)
-        if meter:
-            meter.attach(job)
-            self.start(meter.watch)
+            gate = TraceGate(self, self.requests, tree, line, handlers, self._refused.failed)
+        job = Job(line, spawn.command, tree, gate, files.explain)
+        if self._limits:
+            self.start(self._limits.meter(job, cgroup, self.recorder).watch)
         if share := self.requests.share_of(tree.root):
             share.hold()  # A daemon keeps the job's line open after its wrapper has gone.
-        self.start(self._attend, job, tree, share, files)
+        self.start(self._attend, job, share, files)
         return job
 
-    async def _attend(self, job: Job, tree: Tree, share: Share | None, files: JobFiles) -> None:
+    async def _attend(self, job: Job, share: Share | None, files: JobFiles) -> None:
         self._jobs.add(job)
         try:
             await job.attend()
         finally:
             self._jobs.discard(job)
             files.close()
-            self.changes.job_ended(tree)
+            self.changes.job_ended(job.tree)
             if share is not None:
                 share.release()
             if job.survivors:
                 self.recorder.note("survivors", count=job.survivors)
-            self.network.job_ended(tree)
-            await self.places.release(tree.place)
+            self.network.job_ended(job.tree)
+            await self.places.release(job.tree.place)
 
     def _kill_jobs(self) -> None:
         for job in self._jobs:
@@ -244,7 +222,7 @@ class Owner:
     async def _serve(self, tree: Tree, leash: socket.socket) -> None:
         try:
             async with self.workers.running():
-                self.start(self.gate.serve, self.requests, self.recorder, self.workers, tree)
+                self.start(self.gate.serve, self.requests, self.workers, tree)
                 self.reloader.begin(tree.app_call)
                 self.started.set()
                 await anyio.wait_readable(leash)
@@ -322,7 +300,7 @@ class Lease:
 
                 self._feed = EventFeed(self._on_event, setup, app_call)
                 undo.callback(self._feed.delivery.abandon)
-            self._owner = owner = Owner(setup, await off_loop(_open, setup, owned, self._feed))
+            self._owner = owner = Owner(setup, await off_loop(_Resources, setup, owned, self._feed))
             tree = owner.applications_tree(self._writable, app_call)
             start_beside(partial(owner.run, tree, far_end, owned.pop_all()))
             undo.pop_all()

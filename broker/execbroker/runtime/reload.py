@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 import anyio
 
@@ -17,9 +16,6 @@ from ..model import LayerName
 from ..policy.layers.layer import Layer, changed_files, difference
 from ..policy.loading.files import Stamp
 
-if TYPE_CHECKING:
-    from ..decision.asking import Asking
-
 INTERVAL = 1.0  # seconds between two looks at the files
 _SETTLE = 0.1  # An editor may take so long between removing a file and writing its successor.
 _MOST_WAITS = 10
@@ -31,15 +27,12 @@ class Reloader:
     `on_swap` is called as soon as new rules are in force.
     """
 
-    def __init__(
-        self, context: Context, asking: Callable[[], Asking], on_swap: Callable[[], Awaitable[None]]
-    ) -> None:
+    def __init__(self, context: Context, on_swap: Callable[[], Awaitable[None]]) -> None:
+        self._context = context
         self._setup = context.setup
         self._policy = context.setup.policy
         self._writable = context.places.writable
         self._recorder = context.recorder
-        self._start = context.start
-        self._asking = asking
         self._on_swap = on_swap
         self._seen: dict[LayerName, Stamp] = {
             name: layer.origin.stamp for name, layer in self._policy.layers.items()
@@ -55,7 +48,7 @@ class Reloader:
             self._recorder.policy(self._policy.loaded)
         self._app_call = app_call
         if self._setup.watch_rules:
-            self._start(self._watch)
+            self._context.start(self._watch)
 
     async def before_command(self, app_call: ApplicationCall) -> None:
         """A command that starts just after an edit gets the new rules. It waits for no question.
@@ -100,7 +93,7 @@ class Reloader:
                         continue
                     if self._needs_a_yes(new):
                         self._questions[name] = scope = anyio.CancelScope()
-                        self._start(self._adopt_after_yes, new, scope)
+                        self._context.start(self._adopt_after_yes, new, scope)
                     else:
                         await self._adopt(new)
                 except BrokerError as error:
@@ -139,7 +132,7 @@ class Reloader:
 
     async def _ask(self, new: Layer, app_call: ApplicationCall) -> None:
         shown = difference(self._policy.layers[new.name], new)
-        outcome = await self._asking().about_rules(app_call, shown)
+        outcome = await self._context.asking().about_rules(app_call, shown)
         if not outcome.allowed:
             paths = ", ".join(changed_files(self._policy.layers[new.name], new))
             raise RulesError(f"the sandbox could have written {printable(paths)}: {outcome.reason}")

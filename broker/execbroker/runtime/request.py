@@ -28,7 +28,6 @@ from ..wire.line import Line
 from ..wire.protocol import Kind
 
 if TYPE_CHECKING:
-    from ..decision.asking import Asking
     from ..decision.recorder import Proposal
 
 _LONGEST_REASON = 2000
@@ -88,11 +87,11 @@ class _Decision(Generic[P, R]):
 
 
 class RequestPath:
-    def __init__(self, context: Context, asking: Callable[[], Asking]) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._policy = context.setup.policy
         self._recorder = context.recorder
-        self._asking = asking
+        self._asking = context.asking
         self._mode = Mode(context.setup.gate, context.setup.approvals_off)
         self.budget = Budget()
         self._shares: dict[int, Share] = {}  # The key is the id of a ruling that is under way.
@@ -197,6 +196,10 @@ class RequestPath:
             if asks:
                 await decision.ask(self._asking().about_exec(tree.app_call, request, route, policy))
         return decision.ruling
+
+    def refuse(self, request: ExecRequest, parent: Ruling | None, cause: str) -> None:
+        """Record the denial of a request that its gate has no room to keep waiting."""
+        self._recorder.ruling(request, refused(cause).route, parent)
 
     def share_of(self, ruling: Ruling | None) -> Share | None:
         """The part of the budget that a moved command holds, while its wrapper lives."""

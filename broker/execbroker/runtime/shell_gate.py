@@ -14,8 +14,6 @@ from msgspec import Struct
 
 from ..base.locations import native
 from ..base.tasks import race, whenever_readable
-from ..decision.plan import refused
-from ..decision.recorder import Recorder
 from ..decision.routing import Ruling
 from ..errors import BrokerError
 from ..keeper.tree import Tree
@@ -54,7 +52,6 @@ class _Wrapper(Struct):
     line: Line
     tree: Tree
     requests: RequestPath
-    recorder: Recorder
     workers: Workers
     request: ExecRequest | None = None
     deferred: bool = False
@@ -84,7 +81,7 @@ class _Wrapper(Struct):
                 if self.request is None:
                     self.workers.note_fault(error)
                 else:
-                    self.recorder.ruling(self.request, refused(str(error)).route, self.tree.root)
+                    self.requests.refuse(self.request, self.tree.root, str(error))
                 self.line.send(Kind.DENY, strings=[str(error)])
             return False
         return True
@@ -152,14 +149,12 @@ class ShellGate:
         """The end for the tree to inherit. Close it once the tree has it."""
         self.number = number
 
-    async def serve(
-        self, requests: RequestPath, recorder: Recorder, workers: Workers, tree: Tree
-    ) -> None:
+    async def serve(self, requests: RequestPath, workers: Workers, tree: Tree) -> None:
         """Take the requests of `tree`, until cancelled."""
 
         def accept() -> None:
             if sock := self._accept():
-                _Wrapper(Line(sock, workers.start), tree, requests, recorder, workers).take()
+                _Wrapper(Line(sock, workers.start), tree, requests, workers).take()
 
         try:
             await whenever_readable(self._socket, accept)

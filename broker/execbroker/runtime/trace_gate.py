@@ -15,8 +15,8 @@ from msgspec import Struct, field
 from ..base.ending import KILLED, Ending
 from ..base.tasks import Starter
 from ..base.text import printable
-from ..decision.recorder import Recorder
 from ..decision.routing import Ruling
+from ..escalation.context import Context
 from ..keeper.held import Handlers, HeldCalls
 from ..keeper.tree import Tree
 from ..model import ExecRequest
@@ -89,9 +89,8 @@ class TraceGate:
 
     def __init__(
         self,
+        context: Context,
         requests: RequestPath,
-        recorder: Recorder,
-        start: Starter,
         tree: Tree,
         line: Line,
         handlers: Handlers,
@@ -99,11 +98,11 @@ class TraceGate:
     ) -> None:
         self._on_failure = on_failure
         self._requests = requests
-        self._recorder = recorder
-        self._start = start
+        self._recorder = context.recorder
+        self._start = context.start
         self._tree = tree
         self._line = line
-        self._held = HeldCalls(line, start, handlers)
+        self._held = HeldCalls(line, context.start, handlers)
         self.kinds = (*self._KINDS, *self._held.kinds)
         self._tickets = 0
         self._rulings: dict[int, Ruling] = {}  # These are the execs that still have descendants.
