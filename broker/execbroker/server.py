@@ -11,27 +11,22 @@ from typing import TYPE_CHECKING, Unpack
 import anyio.from_thread
 from msgspec.structs import replace
 
-from .base.application_call import ApplicationCall, Carry
-from .base.text import say
+from .base.application_call import ApplicationCall
 from .blocking import BlockingSession, CodeOptions, ExecOptions
 from .decision.preview import preview
 from .errors import BrokerError
-from .executor import CommandExecutor
-from .model import ExecRequest, Surface, Verdict
-from .policy.source import AnyPolicy, ConnectPolicy
-from .question import Approver
+from .model import ExecRequest, Verdict
 from .result import ExecResult
 from .runtime.owner import Lease
 from .sandbox import Writable
 from .session import EscalationSession
-from .settings import GateName, SandboxName, Settings
-from .setup import make_setup
+from .setup import Configured
 
 if TYPE_CHECKING:
     from .events import Event
 
 
-class EscalateServer:
+class EscalateServer(Configured):
     """Holds no process or descriptor of its own, and may be shared between threads and loops.
 
     `policy` is a `Policy`, or any callable from `ExecRequest` to `Verdict`, sync or async.
@@ -50,51 +45,6 @@ class EscalateServer:
     With `watch_rules`, a session reloads the rules when their files change.
     `on_notice` gets each warning as a line of text; by default they go to stderr.
     """
-
-    def __init__(
-        self,
-        policy: AnyPolicy | None = None,
-        *,
-        approver: Approver | None = None,
-        approval_timeout: float | None = None,
-        heartbeat: Callable[[], object] | None = None,
-        carry: Carry | None = None,
-        workspace: str | os.PathLike[str] | None = None,
-        audit: str | os.PathLike[str] | None = None,
-        sockets: Iterable[str | os.PathLike[str]] = (),
-        write: Iterable[str | os.PathLike[str]] = (),
-        connect_policy: ConnectPolicy | None = None,
-        allow_hosts: Iterable[str] = (),
-        expose: Iterable[int] = (),
-        settings: Settings | None = None,
-        surface: Surface = "cli",
-        gate: GateName | None = None,
-        sandbox: SandboxName | None = None,
-        executor: CommandExecutor | None = None,
-        watch_rules: bool = False,
-        on_notice: Callable[[str], None] = say,
-    ) -> None:
-        self._setup = make_setup(
-            policy,
-            approver=approver,
-            approval_timeout=approval_timeout,
-            heartbeat=heartbeat,
-            carry=carry,
-            workspace=workspace,
-            audit=audit,
-            sockets=sockets,
-            write=write,
-            connect_policy=connect_policy,
-            allow_hosts=allow_hosts,
-            expose=expose,
-            settings=settings,
-            surface=surface,
-            gate=gate,
-            sandbox=sandbox,
-            executor=executor,
-            watch_rules=watch_rules,
-            on_notice=on_notice,
-        )
 
     @property
     def workspace(self) -> Path:

@@ -28,7 +28,7 @@ from .sandbox.build import fit_to_backend
 from .sandbox.entries import Effect, Entry, Origin
 from .sandbox.patterns import matching, with_writable
 from .sandbox.session_writable import SessionWritable
-from .settings import GATES, SANDBOXES, PathSettings, Settings
+from .settings import GATES, SANDBOXES, GateName, PathSettings, SandboxName, Settings
 
 if TYPE_CHECKING:
     from .question import Approver
@@ -49,7 +49,7 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """Made by `make_setup`. `EscalateServer` describes the fields that it shares with this."""
+    """Made by `Configured`. `EscalateServer` describes the fields that it shares with this."""
 
     policy: PolicySource
     workspace: Workspace
@@ -185,127 +185,139 @@ class Setup(Struct, frozen=True, kw_only=True):
         return self.builtin_backend.writable(profile)
 
 
-def make_setup(
-    policy: AnyPolicy | None = None,
-    *,
-    approver: Approver | None = None,
-    approval_timeout: float | None = None,
-    heartbeat: Callable[[], object] | None = None,
-    carry: Carry | None = None,
-    workspace: str | os.PathLike[str] | None = None,
-    audit: str | os.PathLike[str] | None = None,
-    sockets: Iterable[str | os.PathLike[str]] = (),
-    write: Iterable[str | os.PathLike[str]] = (),
-    connect_policy: ConnectPolicy | None = None,
-    allow_hosts: Iterable[str] = (),
-    expose: Iterable[int] = (),
-    settings: Settings | None = None,
-    surface: Surface = "cli",
-    gate: str | None = None,
-    sandbox: str | None = None,
-    executor: CommandExecutor | None = None,
-    watch_rules: bool = False,
-    on_notice: Callable[[str], None] = say,
-) -> Setup:
-    """Check the arguments of `EscalateServer`, and warn about risky ones."""
-    if not isinstance(settings, Settings | None):
-        raise BrokerError("settings must be a Settings: load a file with Settings.load")
-    settings = _for_surface(settings or Settings(), surface)
-    administrator = Administrator.load(surface)
-    settings = _under(administrator.settings, settings)
-    flags: dict[str, Any] = {
-        "gate": gate,
-        "sandbox": sandbox,
-        "approvals.timeout": approval_timeout,
-    }
-    gate, sandbox = gate or settings.gate, sandbox or settings.sandbox
-    for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
-        if name not in names:
-            raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
-    kind = backend_named(sandbox)
-    if kind.has_image:
-        require_image(settings, surface)
-    if policy is not None and not callable(policy):
-        raise BrokerError("a policy must be callable: load a rules file with Policy.load")
-    hooks = {"approver": approver, "heartbeat": heartbeat, "carry": carry}
-    for what, hook in (*hooks.items(), ("connect_policy", connect_policy)):
-        if hook is not None and not callable(hook):
-            raise BrokerError(f"{what} must be callable, not {type(hook).__name__}")
-    if approval_timeout is not None:
-        settings = _with_approval_timeout(settings, approval_timeout)
-    hosts, ports = _host_list(allow_hosts), _port_list(expose)
-    found = find_workspace(workspace)
-    flags["paths.write"] = written = tuple(_path_list(write))
-    found = with_writable(found, settings.paths.write, written, on_notice)
-    project, socket_paths = Project(found.root), _socket_paths(sockets)
-    source = PolicySource(
-        policy,
-        connect=connect_policy,
-        allow_hosts=hosts,
-        codex_rules=settings.network.codex_rules,
-        others=(administrator, project),
-    )
-    flags["network.expose"] = ports
-    may_fall_back = sandbox == "auto" and surface == "cli"
-    if not administrator.is_empty:
-        from .policy.layers import allowed_setup
-        from .question import is_person
+class Configured:
+    """The constructor of `EscalateServer`, which describes the arguments. It checks them, and warns
+    about risky ones. It is here so that the command line can use it without loading the server."""
 
-        may_fall_back &= not allowed_setup.needs_namespaces(administrator)
-        gate = "trace" if gate == "auto" and allowed_setup.needs_trace_gate(administrator) else gate
-        if administrator.settings.get("approvals.approve_with") and is_person(approver):
-            approver = None
-    chosen_gate, given_approver = choose_gate(gate, kind.confines, surface, on_notice), approver
-    fallback = Fallback(on_notice) if may_fall_back else None
-
-    def require_allowed(administrator: Administrator) -> None:
-        from .policy.layers.allowed_setup import Choices, is_own_folder
-
-        backend = backend_named(sandbox, fallback)
-        name: Any = backend.name if fallback and fallback.taken else sandbox
-        Choices(
-            settings=replace(settings, gate=chosen_gate, sandbox=name),
-            flags=flags,
+    def __init__(
+        self,
+        policy: AnyPolicy | None = None,
+        *,
+        approver: Approver | None = None,
+        approval_timeout: float | None = None,
+        heartbeat: Callable[[], object] | None = None,
+        carry: Carry | None = None,
+        workspace: str | os.PathLike[str] | None = None,
+        audit: str | os.PathLike[str] | None = None,
+        sockets: Iterable[str | os.PathLike[str]] = (),
+        write: Iterable[str | os.PathLike[str]] = (),
+        connect_policy: ConnectPolicy | None = None,
+        allow_hosts: Iterable[str] = (),
+        expose: Iterable[int] = (),
+        settings: Settings | None = None,
+        surface: Surface = "cli",
+        gate: GateName | None = None,
+        sandbox: SandboxName | None = None,
+        executor: CommandExecutor | None = None,
+        watch_rules: bool = False,
+        on_notice: Callable[[str], None] = say,
+    ) -> None:
+        if not isinstance(settings, Settings | None):
+            raise BrokerError("settings must be a Settings: load a file with Settings.load")
+        settings = _for_surface(settings or Settings(), surface)
+        administrator = Administrator.load(surface)
+        settings = _under(administrator.settings, settings)
+        flags: dict[str, Any] = {
+            "gate": gate,
+            "sandbox": sandbox,
+            "approvals.timeout": approval_timeout,
+        }
+        gate, sandbox = gate or settings.gate, sandbox or settings.sandbox
+        for what, name, names in (("gate", gate, GATES), ("sandbox", sandbox, SANDBOXES)):
+            if name not in names:
+                raise BrokerError(f"unknown {what} {name!r}: choose from {', '.join(names)}")
+        kind = backend_named(sandbox)
+        if kind.has_image:
+            require_image(settings, surface)
+        if policy is not None and not callable(policy):
+            raise BrokerError("a policy must be callable: load a rules file with Policy.load")
+        hooks = {"approver": approver, "heartbeat": heartbeat, "carry": carry}
+        for what, hook in (*hooks.items(), ("connect_policy", connect_policy)):
+            if hook is not None and not callable(hook):
+                raise BrokerError(f"{what} must be callable, not {type(hook).__name__}")
+        if approval_timeout is not None:
+            settings = _with_approval_timeout(settings, approval_timeout)
+        hosts, ports = _host_list(allow_hosts), _port_list(expose)
+        found = find_workspace(workspace)
+        flags["paths.write"] = written = tuple(_path_list(write))
+        found = with_writable(found, settings.paths.write, written, on_notice)
+        project, socket_paths = Project(found.root), _socket_paths(sockets)
+        source = PolicySource(
+            policy,
+            connect=connect_policy,
             allow_hosts=hosts,
-            sockets=tuple(path for path in socket_paths if not is_own_folder(path)),
-            approver=given_approver,
-            executor=executor,
-            confines=backend.confines,
-            mounts=backend.mounts,
-        ).require_allowed(administrator)
+            codex_rules=settings.network.codex_rules,
+            others=(administrator, project),
+        )
+        flags["network.expose"] = ports
+        may_fall_back = sandbox == "auto" and surface == "cli"
+        if not administrator.is_empty:
+            from .policy.layers import allowed_setup
+            from .question import is_person
 
-    source.require_allowed = require_allowed
-    if not administrator.is_empty:
-        require_allowed(administrator)
-        _require_open(administrator, found, socket_paths)
-    for notice in project.notices:
-        on_notice(notice)
-    if approver is None and settings.approvals.approve_with:
-        approver = program_approver(settings.approvals.approve_with, source, found)
-    setup = Setup(
-        policy=source,
-        workspace=found,
-        audit=None if audit is None else os.path.join(os.getcwd(), audit),
-        gate=chosen_gate,
-        sandbox=sandbox,
-        executor=executor or CommandExecutor(),
-        notify=on_notice,
-        surface=surface,
-        settings=settings,
-        approver=approver,
-        heartbeat=heartbeat,
-        carry=carry,
-        sockets=socket_paths,
-        expose=tuple(sorted({*settings.network.expose, *ports})),
-        requires_network=bool(hosts or ports),
-        watch_rules=bool(watch_rules),
-        fallback=fallback,
-        write=tuple(os.path.join(os.getcwd(), os.path.expanduser(path)) for path in written),
-    )
-    if setup.requires_network and kind.no_network:
-        raise SandboxError(kind.cannot_enforce_hosts())
-    _warn(setup)
-    return setup
+            may_fall_back &= not allowed_setup.needs_namespaces(administrator)
+            gate = (
+                "trace"
+                if gate == "auto" and allowed_setup.needs_trace_gate(administrator)
+                else gate
+            )
+            if administrator.settings.get("approvals.approve_with") and is_person(approver):
+                approver = None
+        chosen_gate, given_approver = choose_gate(gate, kind.confines, surface, on_notice), approver
+        fallback = Fallback(on_notice) if may_fall_back else None
+
+        def require_allowed(administrator: Administrator) -> None:
+            from .policy.layers.allowed_setup import Choices, is_own_folder
+
+            backend = backend_named(sandbox, fallback)
+            name: Any = backend.name if fallback and fallback.taken else sandbox
+            Choices(
+                settings=replace(settings, gate=chosen_gate, sandbox=name),
+                flags=flags,
+                allow_hosts=hosts,
+                sockets=tuple(path for path in socket_paths if not is_own_folder(path)),
+                approver=given_approver,
+                executor=executor,
+                confines=backend.confines,
+                mounts=backend.mounts,
+            ).require_allowed(administrator)
+
+        source.require_allowed = require_allowed
+        if not administrator.is_empty:
+            require_allowed(administrator)
+            _require_open(administrator, found, socket_paths)
+        for notice in project.notices:
+            on_notice(notice)
+        if approver is None and settings.approvals.approve_with:
+            approver = program_approver(settings.approvals.approve_with, source, found)
+        setup = self._setup = Setup(
+            policy=source,
+            workspace=found,
+            audit=None if audit is None else os.path.join(os.getcwd(), audit),
+            gate=chosen_gate,
+            sandbox=sandbox,
+            executor=executor or CommandExecutor(),
+            notify=on_notice,
+            surface=surface,
+            settings=settings,
+            approver=approver,
+            heartbeat=heartbeat,
+            carry=carry,
+            sockets=socket_paths,
+            expose=tuple(sorted({*settings.network.expose, *ports})),
+            requires_network=bool(hosts or ports),
+            watch_rules=bool(watch_rules),
+            fallback=fallback,
+            write=tuple(os.path.join(os.getcwd(), os.path.expanduser(path)) for path in written),
+        )
+        if setup.requires_network and kind.no_network:
+            raise SandboxError(kind.cannot_enforce_hosts())
+        _warn(setup)
+
+
+def make_setup(policy: AnyPolicy | None = None, **options: Any) -> Setup:
+    """The setup that `EscalateServer` would have with these arguments."""
+    return Configured(policy, **options)._setup  # noqa: SLF001
 
 
 def _isolated(setup: Setup) -> Setup:
