@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import signal
 from collections.abc import Mapping, Sequence
 
@@ -66,9 +65,5 @@ def own_attributes() -> list[int]:
     )
     row = [_umask(), os.getpriority(os.PRIO_PROCESS, 0), ignored, 0]
     for number in range(protocol.LIMIT_COUNT):
-        try:
-            limits = callers_limit(number)
-        except (ValueError, OSError):
-            limits = (resource.RLIM_INFINITY, resource.RLIM_INFINITY)
-        row += (limit if 0 <= limit < 2**63 - 1 else -1 for limit in limits)
+        row += (limit if 0 <= limit < 2**63 - 1 else -1 for limit in callers_limit(number))
     return row

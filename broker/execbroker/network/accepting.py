@@ -1,19 +1,24 @@
-"""Listening sockets that the broker owns, inside a sandbox or outside it."""
+"""Listening sockets that the broker owns, inside a sandbox or outside it, and their clients."""
 
 from __future__ import annotations
 
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
+from msgspec import Struct
 
 from ..base.tasks import Starter, whenever_readable
 
 _BACKLOG = 4096
 _IDLE_SECONDS = 60
 _PAUSE = 0.05  # seconds between tries while the broker has no descriptor to accept with
+
+Take = Callable[[socket.socket | Exception], None]
+"""Gets the broker's end of a client's connection, which it then owns, or why there is none."""
+Work = Callable[[], Awaitable[None]]
 
 
 def reset(sock: socket.socket) -> None:
@@ -76,3 +81,20 @@ class Listener:
                 with suppress(OSError):
                     await whenever_readable(self._socket, self._accept_if_any)
                 await anyio.sleep(_PAUSE)
+
+
+class Accepted(Struct):
+    """A client that has connected to one of the broker's listeners."""
+
+    sock: socket.socket
+    start: Starter
+    waits = False
+
+    def fetch(self, take: Take) -> None:
+        take(self.sock)
+
+    def defer(self, work: Work) -> None:
+        self.start(work)
+
+    def refuse(self, error: int = 0) -> None:
+        """It is too late for an errno. The reset of its socket will tell it."""

@@ -30,17 +30,19 @@ from ..model import Connection
 from ..policy.hosts.rules import LOCALHOST
 from ..policy.source import PolicySource
 from ..wire.budget import OverLimit, Share, require_reserve
-from .accepting import reset
+from .accepting import Accepted, Work, reset
 from .caller import Caller, Requests
-from .clients import GIVEN_UP, Accepted, Client, Work
 from .dial import DialError, Dialler, Opener, denying_rule, opened
 from .proxy import Proxy
+from .redirect import GIVEN_UP, Held
 from .relay import Link, Relay
 
 DRAIN_SECONDS = 5
 """How long the end of a session waits for what its commands sent to be passed on."""
 _THIS_MACHINE = {*LOCALHOST, "0.0.0.0", "::"}
 _WITHDRAWN = "the rules no longer allow it"
+
+Client = Accepted | Held
 
 
 class _Refused(Exception):

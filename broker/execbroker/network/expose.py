@@ -11,8 +11,7 @@ import anyio
 
 from ..escalation.context import Context
 from ..wire.budget import OverLimit
-from .accepting import Listener
-from .clients import Accepted
+from .accepting import Accepted, Listener
 from .sandbox_side import Inside
 
 if TYPE_CHECKING:

@@ -19,11 +19,12 @@ from ..model import Grant
 from ..policy.hosts.rules import LOCALHOST
 from ..setup import Setup
 from ..wire.budget import OverLimit
-from . import dns, listening
+from . import dns
+from .accepting import Accepted
 from .caller import Caller, Requests
-from .clients import Accepted, Held
-from .listening import Endpoint, is_loopback
+from .redirect import Held
 from .sandbox_side import Inside
+from .sockets import Endpoint, is_loopback, listening_on_machine
 
 if TYPE_CHECKING:
     from .connections import Connections
@@ -167,7 +168,7 @@ class Outbound:
 
     async def _on_machine(self) -> dict[int, str]:
         if anyio.current_time() > self._machine[0] + _FRESH:
-            found = listening.on_loopback(await off_loop(listening.on_machine))
+            found = await off_loop(listening_on_machine)
             # An exposed port stays bound for a moment after its server has gone.
             ports = {port: at for port, at in found.items() if port not in self._setup.expose}
             self._machine = anyio.current_time(), ports

@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import anyio
@@ -36,7 +37,6 @@ class Inside:
         self._notify_session = notify
         self._commands: dict[int, Tree] = {}  # the untraced ones that run, by their tree's id
         self._last: Tree | None = None
-        self._steering: Steering | None = None
         self.untraced: Untraced | None = None
         self._scope = anyio.CancelScope()
         self._waiting: set[anyio.CancelScope] = set()
@@ -58,13 +58,11 @@ class Inside:
                         if reply := await answer(query):
                             sock.sendto(reply, client)
 
-    @property
+    @cached_property
     def steering(self) -> Steering:
-        if self._steering is None:
-            from .redirect import Steering
+        from .redirect import Steering
 
-            self._steering = Steering(self.sockets)
-        return self._steering
+        return Steering(self.sockets)
 
     def begin(self, tree: Tree) -> None:
         """An untraced command starts."""
@@ -113,13 +111,13 @@ class Inside:
                 self._waiting.discard(scope)
 
     def accept_waiting(self) -> None:
-        for part in (self._steering, self.untraced):
-            if part is not None:
-                part.accept_waiting()
+        for listener in self.sockets.listeners.values():
+            listener.accept_waiting()
 
     def close(self) -> None:
         """Stop listening. Open connections go on until they have delivered their last bytes."""
         self._scope.cancel()
-        for part in (self._steering, self.untraced):
-            if part is not None:
-                part.close()
+        while self.sockets.listeners:
+            self.sockets.listeners.popitem()[1].close()
+        if self.untraced is not None:
+            self.untraced.release()

@@ -11,10 +11,8 @@ import anyio
 from ..policy.hosts.rules import Range
 from ..wire.budget import Budget, Share
 from ..wire.protocol import Lent
-from .accepting import Listener
-from .listening import Endpoint
 from .routes import add_route
-from .sockets import Sockets
+from .sockets import Endpoint, Sockets
 
 MOST_LISTENERS = 192
 """For names. Beyond it, the listener that has gone unused the longest is closed."""
@@ -31,7 +29,7 @@ class Untraced:
         self._sockets = sockets
         self._take = take
         self._share = Share(budget, 0, 0)
-        self._listeners: dict[Endpoint, Listener] = {}
+        self._listeners = sockets.listeners
         self._used: OrderedDict[Endpoint, float] = OrderedDict()  # those for names, oldest first
         self._sweeping = False
 
@@ -45,9 +43,7 @@ class Untraced:
         sock.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
         if ":" in address:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-        listener = Listener(sock, address, port, self._accept, self._sockets.start)
-        self._listeners[address, port] = listener
-        self._sockets.own.add((address, port))
+        self._sockets.listen(sock, address, port, self._accept)
 
     async def listen_in(self, addresses: Range, ports: Iterable[int]) -> None:
         """Listen for literal addresses. A socket is bound to one address, or else to all."""
@@ -70,13 +66,10 @@ class Untraced:
             self._sweeping = True
             self._sockets.start(self._sweep)
 
-    def accept_waiting(self) -> None:
-        for listener in self._listeners.values():
-            listener.accept_waiting()
-
-    def close(self) -> None:
-        for endpoint in list(self._listeners):
-            self._drop(endpoint)
+    def release(self) -> None:
+        """The sandbox's listeners have all been closed."""
+        self._used.clear()
+        self._share.resize(0, 0)
 
     def _accept(self, sock: socket.socket) -> None:
         endpoint = sock.getsockname()[:2]
@@ -91,7 +84,6 @@ class Untraced:
     def _drop(self, endpoint: Endpoint) -> None:
         self._listeners.pop(endpoint).close()
         self._used.pop(endpoint, None)
-        self._sockets.own.discard(endpoint)
         self._share.resize(len(self._listeners), 0)
 
     async def _sweep(self) -> None:

@@ -6,7 +6,6 @@ import array
 import errno
 import os
 import socket
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -20,11 +19,11 @@ from .budget import Budget, OverLimit, Share, require_reserve
 from .protocol import Frame, Kind, ProtocolError
 
 _CONTROL_SIZE = socket.CMSG_SPACE(protocol.MAX_FDS * 4)
-_CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_CLOEXEC = int(socket.MSG_CMSG_CLOEXEC)
 # This flag is passed on every call, since a peer with a copy of the socket can make it blocking.
 _NO_WAIT = int(socket.MSG_DONTWAIT)
 _SENDING = int(socket.MSG_NOSIGNAL) | _NO_WAIT
-_PIDFD = (socket.SOL_SOCKET, 4)  # Linux's SCM_PIDFD, which such a peer can also turn on
+_PIDFD = (socket.SOL_SOCKET, 4)  # SCM_PIDFD, which such a peer can also turn on
 _CUT_SHORT = int(socket.MSG_CTRUNC)
 _MAX_BACKLOG = 65536  # frames; only a peer that never reads gets there
 _MAX_WRAPPER_BACKLOG = 256
@@ -48,7 +47,7 @@ def receive_with_fds(sock: socket.socket, size: int) -> tuple[bytes, Sequence[in
     for level, kind, payload in control:
         if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
             fds += array.array("i", payload)
-        elif (level, kind) == _PIDFD and sys.platform == "linux":
+        elif (level, kind) == _PIDFD:
             close_all(fd for fd in array.array("i", payload) if fd >= 0)  # else an errno
     return data, fds, bool(flags & _CUT_SHORT)
 
