@@ -9,7 +9,7 @@ import anyio
 
 from ..base.tasks import Starter
 from ..decision.routing import Ruling
-from ..wire.line import Line
+from ..wire.line import Line, Takers
 from ..wire.protocol import Frame, Kind
 
 
@@ -78,12 +78,15 @@ class HeldCalls:
         self.waiting: dict[int, anyio.CancelScope] = {}
         self.tied: dict[anyio.CancelScope, int] = {}
         self._handlers = handlers
-        self.kinds = (Kind.ABANDONED, *handlers)
 
-    def take(self, frame: Frame, ruling_of: Callable[[int], Ruling | None]) -> None:
-        if frame.kind is not Kind.ABANDONED:
+    def takers(self, ruling_of: Callable[[int], Ruling | None]) -> Takers:
+        def hold(frame: Frame) -> None:
             self._handlers[frame.kind](HeldCall(self, frame, ruling_of(frame.numbers[2])))
-        elif scope := self.waiting.pop(frame.numbers[0], None):
+
+        return {Kind.ABANDONED: self._abandon, **dict.fromkeys(self._handlers, hold)}
+
+    def _abandon(self, frame: Frame) -> None:
+        if scope := self.waiting.pop(frame.numbers[0], None):
             scope.cancel()
 
     def ended(self, pid: int) -> None:

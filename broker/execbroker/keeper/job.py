@@ -15,16 +15,13 @@ from ..base.tasks import race
 from ..base.text import printable
 from ..errors import BrokerError, ExpiredError
 from ..model import Command
-from ..wire.line import Line, LineClosed
+from ..wire.line import Line, LineClosed, Takers
 from ..wire.protocol import Frame, Kind, ProtocolError, Step
 from .root import PATIENCE
 from .tree import Tree
 
 TIMED_OUT = 124
 GRACE = 0.2  # seconds for what the command left behind, as in `prog > >(tee log)`, to finish
-
-_REPORTS = (Kind.STOPPED, Kind.EXITED, Kind.FAILED, Kind.SURVIVORS, Kind.USAGE)
-
 
 _LOST = KILLED._replace(failure="the keeper died, and the command was ended with it", lost=True)
 
@@ -44,10 +41,7 @@ def _failure(command: Command, step: int, number: int) -> Ending:
 class Gate(Protocol):
     """Takes the frames of a traced job that concern its execs."""
 
-    @property
-    def kinds(self) -> tuple[Kind, ...]: ...
-
-    def take(self, frame: Frame) -> None: ...
+    def takers(self) -> Takers: ...
 
     def close(self) -> None:
         """The keeper is gone."""
@@ -160,26 +154,22 @@ class Job:
                     moved.discard(self._hang_up)
 
     async def _follow(self) -> None:
-        kinds = _REPORTS if self._gate is None else (*self._gate.kinds, *_REPORTS)
+        takers: Takers = {
+            **(self._gate.takers() if self._gate else {}),
+            Kind.EXITED: lambda frame: self._end(Ending(frame.numbers[0], frame.numbers[1])),
+            Kind.FAILED: lambda frame: self._end(_failure(self._command, *frame.numbers)),
+            Kind.STOPPED: lambda frame: self.on_stop(*frame.numbers),
+            Kind.USAGE: lambda frame: self.on_usage(*frame.numbers),
+            Kind.SURVIVORS: self._count_survivors,
+        }
         with suppress(ProtocolError):
             try:
-                await self.line.pump(self._take, kinds)
+                await self.line.pump(takers)
             except LineClosed:
                 self._line_ended = True
 
-    def _take(self, frame: Frame) -> None:
-        if self._gate is not None and frame.kind not in _REPORTS:
-            self._gate.take(frame)
-        elif frame.kind is Kind.EXITED:
-            self._end(Ending(frame.numbers[0], frame.numbers[1]))
-        elif frame.kind is Kind.FAILED:
-            self._end(_failure(self._command, *frame.numbers))
-        elif frame.kind is Kind.STOPPED:
-            self.on_stop(*frame.numbers)
-        elif frame.kind is Kind.USAGE:
-            self.on_usage(*frame.numbers)
-        elif frame.kind is Kind.SURVIVORS:
-            self.survivors = frame.numbers[0]
+    def _count_survivors(self, frame: Frame) -> None:
+        self.survivors = frame.numbers[0]
 
     def _end(self, ending: Ending) -> None:
         if self.ending is None:

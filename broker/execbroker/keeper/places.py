@@ -74,8 +74,8 @@ class Places:
         self._preparing = anyio.Lock(fast_acquire=True)
         self._fresh: dict[Place, Scratch | None] = {}
         """The sandboxes for one command, each with its private folder if it has one."""
-        self.on_start: Callable[[Place, type[Backend]], Awaitable[None]] | None = None
-        """Is awaited for each new sandbox before its first job."""
+        self.on_start: Callable[[Place, type[Backend]], Awaitable[None]]
+        """Is awaited for each new sandbox before its first job. The owner sets it."""
         self._warned: set[str] = set()
         self._profiles: dict[type[Backend], Profile] = {}
         self.upkeep = SessionUpkeep(start)
@@ -221,12 +221,8 @@ class Places:
         place = Place(
             "sandbox" if grant is None else "grant", keeper, fresh, grant, traced, granted
         )
-        keeper.prepare = partial(self._prepare_sandbox, place)
+        keeper.prepare = lambda: self.on_start(place, self.backend)
         return place
-
-    async def _prepare_sandbox(self, place: Place) -> None:
-        if self.on_start is not None:
-            await self.on_start(place, self.backend)
 
     async def _fall_back(self) -> bool:
         """After a failed start: whether `auto` has another backend to try."""

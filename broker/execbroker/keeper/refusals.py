@@ -101,7 +101,6 @@ class Refusals:
             program=program_name(request),
             target=ruling.target,
             reason=verdict.reason,
-            remedy=verdict.remedy or "",
             rule=verdict.rule,
             request=request,
         )

@@ -61,7 +61,7 @@ def answer(query: bytes, address_of: Callable[[str], str | None]) -> bytes | Non
     """
     if (request := _read(query[2:_LONGEST_QUERY])) is None:
         return None
-    reply = request.reply(request.name and address_of(request.name))
+    reply = _reply(request, request.name and address_of(request.name))
     return reply and query[:2] + reply
 
 
@@ -71,40 +71,35 @@ class _Request:
     def __init__(self, record: DNSRecord) -> None:
         from dnslib import CLASS, QTYPE
 
-        self._record = record
-        self._last: tuple[str | None, bytes | None] | None = None
+        self.record = record
         question = record.q
-        self._is_plain = not record.header.opcode and len(record.questions) == 1
-        self._spelled = _name(question.qname.label) if self._is_plain else None
+        self.is_plain = not record.header.opcode and len(record.questions) == 1
+        self.spelled = _name(question.qname.label) if self.is_plain else None
         wants_address = (question.qtype, question.qclass) == (QTYPE.A, CLASS.IN)
-        self.name = self._spelled if wants_address else None
+        self.name = self.spelled if wants_address else None
         """The name whose address is asked for, if any."""
 
-    def reply(self, address: str | None) -> bytes | None:
-        """The reply without its id."""
-        last = self._last
-        if last is None or last[0] != address:
-            last = self._last = address, self._pack(address)
-        return last[1]
 
-    def _pack(self, address: str | None) -> bytes | None:
-        from dnslib import QTYPE, RCODE, RR, A, DNSError, DNSHeader, DNSRecord
+@lru_cache(maxsize=128)
+def _reply(request: _Request, address: str | None) -> bytes | None:
+    """The reply without its id."""
+    from dnslib import QTYPE, RCODE, RR, A, DNSError, DNSHeader, DNSRecord
 
-        asked, question = self._record.header, self._record.q
-        reply = DNSRecord(DNSHeader(0, 0, qr=1, aa=1, ra=1, rd=asked.rd, opcode=asked.opcode))
-        if not self._is_plain:
-            reply.header.rcode = RCODE.NOTIMP if asked.opcode else RCODE.FORMERR
-        else:
-            reply.add_question(question)
-            if address:
-                # Nothing may be cached, since the rules can change and the table forgets.
-                reply.add_answer(RR(question.qname, QTYPE.A, rdata=A(address), ttl=0))
-            elif self.name or not self._spelled:
-                reply.header.rcode = RCODE.NXDOMAIN
-        try:
-            return bytes(reply.pack()[2:])
-        except DNSError:  # The name is too long to be repeated.
-            return None
+    asked, question = request.record.header, request.record.q
+    reply = DNSRecord(DNSHeader(0, 0, qr=1, aa=1, ra=1, rd=asked.rd, opcode=asked.opcode))
+    if not request.is_plain:
+        reply.header.rcode = RCODE.NOTIMP if asked.opcode else RCODE.FORMERR
+    else:
+        reply.add_question(question)
+        if address:
+            # Nothing may be cached, since the rules can change and the table forgets.
+            reply.add_answer(RR(question.qname, QTYPE.A, rdata=A(address), ttl=0))
+        elif request.name or not request.spelled:
+            reply.header.rcode = RCODE.NXDOMAIN
+    try:
+        return bytes(reply.pack()[2:])
+    except DNSError:  # The name is too long to be repeated.
+        return None
 
 
 @lru_cache(maxsize=128)

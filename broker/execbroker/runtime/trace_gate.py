@@ -20,7 +20,7 @@ from ..escalation.context import Context
 from ..keeper.held import Handlers, HeldCalls
 from ..keeper.tree import Tree
 from ..model import ExecRequest
-from ..wire.line import Line
+from ..wire.line import Line, Takers
 from ..wire.protocol import Frame, Kind, Trouble
 from .request import RequestPath, WithWrapper
 
@@ -77,16 +77,6 @@ class _Stop(Struct):
 
 
 class TraceGate:
-    _KINDS = (
-        Kind.EXEC,
-        Kind.ENDED,
-        Kind.FORGET,
-        Kind.CALL,
-        Kind.HALTED,
-        Kind.DETACHED,
-        Kind.TROUBLE,
-    )
-
     def __init__(
         self,
         context: Context,
@@ -103,7 +93,6 @@ class TraceGate:
         self._tree = tree
         self._line = line
         self._held = HeldCalls(line, context.start, handlers)
-        self.kinds = (*self._KINDS, *self._held.kinds)
         self._tickets = 0
         self._rulings: dict[int, Ruling] = {}  # These are the execs that still have descendants.
         if tree.root is not None:  # the moved command has its record, so the keeper does not ask
@@ -111,27 +100,17 @@ class TraceGate:
         self._processes: dict[int, _Process] = {}
         self._debuggers: set[str] = set()
 
-    def take(self, frame: Frame) -> None:
-        kind, numbers = frame.kind, frame.numbers
-        if kind is Kind.EXEC:
-            self._exec(frame)
-        elif kind is Kind.ENDED:
-            pid, code, signal, nanoseconds, spent = numbers
-            self._ended(pid, Ending(code, signal) if code or signal else _WELL, nanoseconds / 1e9)
-            self._rulings.pop(spent, None)
-        elif kind is Kind.FORGET:
-            self._rulings.pop(numbers[0], None)
-        elif kind is Kind.CALL:
-            self._call(numbers[0], socket.socket(fileno=frame.fds[0]))
-        elif kind is Kind.HALTED:
-            if (process := self._processes.get(numbers[0])) and process.on_halt:
-                process.on_halt()
-        elif kind is Kind.DETACHED:
-            self._detached(numbers[0], self._rulings.get(numbers[1]))
-        elif kind is Kind.TROUBLE:
-            self._trouble(numbers[0], self._rulings.get(numbers[1]), Trouble(numbers[2]))
-        else:
-            self._held.take(frame, lambda ticket: self._rulings.get(ticket, self._tree.root))
+    def takers(self) -> Takers:
+        return {
+            Kind.EXEC: self._exec,
+            Kind.ENDED: self._exited,
+            Kind.FORGET: lambda frame: self._rulings.pop(frame.numbers[0], None),
+            Kind.CALL: lambda frame: self._call(*frame.numbers, *frame.fds),
+            Kind.HALTED: lambda frame: self._halted(*frame.numbers),
+            Kind.DETACHED: lambda frame: self._detached(*frame.numbers),
+            Kind.TROUBLE: lambda frame: self._trouble(*frame.numbers),
+            **self._held.takers(lambda ticket: self._rulings.get(ticket, self._tree.root)),
+        }
 
     def close(self) -> None:
         """The keeper is gone, and has killed whatever it had not reported."""
@@ -149,8 +128,8 @@ class TraceGate:
         stop = _Stop(process, ticket, self._line, self._rulings, self._start, tree)
         self._requests.submit(request, parent, tree, stop)
 
-    def _call(self, pid: int, sock: socket.socket) -> None:
-        process = self._processes.get(pid)
+    def _call(self, pid: int, fd: int) -> None:
+        sock, process = socket.socket(fileno=fd), self._processes.get(pid)
         if process is None or process.diverted is None:
             sock.close()  # With no verdict, the wrapper denies.
             return
@@ -160,6 +139,15 @@ class TraceGate:
     async def _serve_wrapper(self, line: Line, process: _Process, then: WithWrapper) -> None:
         with line:
             await then(line, lambda halt: setattr(process, "on_halt", halt))
+
+    def _halted(self, pid: int) -> None:
+        if (process := self._processes.get(pid)) and process.on_halt:
+            process.on_halt()
+
+    def _exited(self, frame: Frame) -> None:
+        pid, code, signal, nanoseconds, spent = frame.numbers
+        self._ended(pid, Ending(code, signal) if code or signal else _WELL, nanoseconds / 1e9)
+        self._rulings.pop(spent, None)
 
     def _ended(self, pid: int, ending: Ending, when: float | None) -> None:
         if (process := self._processes.pop(pid, None)) is None:
@@ -176,12 +164,14 @@ class TraceGate:
         if not self._tree.above:  # Another tree may number its processes differently.
             self._tree.refusals.process_ended(pid, failed=ending.status != 0)
 
-    def _detached(self, pid: int, ruling: Ruling | None) -> None:
+    def _detached(self, pid: int, ticket: int) -> None:
         """Its end will not be seen."""
+        ruling = self._rulings.get(ticket)
         self._recorder.note("detach", exec=ruling.seq if ruling else None, pid=pid)
         self._processes.pop(pid, None)
 
-    def _trouble(self, pid: int, ruling: Ruling | None, trouble: Trouble) -> None:
+    def _trouble(self, pid: int, ticket: int, number: int) -> None:
+        ruling, trouble = self._rulings.get(ticket), Trouble(number)
         name = printable(os.path.basename(ruling.request.path)) if ruling else "the command"
         if trouble is Trouble.DEBUGGER:
             if name in self._debuggers:

@@ -7,7 +7,7 @@ import errno
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn, Self
 
@@ -29,6 +29,8 @@ _MAX_BACKLOG = 65536  # frames; only a peer that never reads gets there
 _MAX_WRAPPER_BACKLOG = 256
 _CROWDED_PAUSE = 0.01  # seconds
 _CROWDED_TRIES = 1000
+
+Takers = Mapping[Kind, Callable[[Frame], object]]
 
 
 class LineClosed(Exception):
@@ -144,13 +146,14 @@ class Line:
             await anyio.wait_readable(self.socket)
         return frame
 
-    async def pump(self, take: Callable[[Frame], None], kinds: Sequence[Kind]) -> NoReturn:
-        """Hand every frame to `take`, until the line closes or faults."""
+    async def pump(self, takers: Takers) -> NoReturn:
+        """Hand every frame to the function for its kind, until the line closes or faults."""
+        kinds = tuple(takers)
 
         def take_ready() -> None:
             frame = self.poll(*kinds)
             while frame is not None:
-                take(frame)
+                takers[frame.kind](frame)
                 frame = self._accept(self._decoder.next(), kinds)
 
         take_ready()
