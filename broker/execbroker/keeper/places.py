@@ -25,7 +25,6 @@ from ..sandbox.backends.application import ApplicationSandbox
 from ..sandbox.build import fit_to_grant, holds_credential, open_caches
 from ..sandbox.home.overlays import Refresher
 from ..sandbox.profile import Overlay
-from ..sandbox.session_writable import SessionWritable
 from ..sandbox.temporary import unanchored
 from ..setup import Setup
 from .root import RootKeeper
@@ -53,19 +52,13 @@ class Places:
     """The session's sandbox, the machine outside it, and a sandbox for each granted command."""
 
     def __init__(
-        self,
-        setup: Setup,
-        scratch: Scratch,
-        log: Path,
-        writable: SessionWritable,
-        recorder: Recorder,
-        start: Starter,
+        self, setup: Setup, scratch: Scratch, log: Path, recorder: Recorder, start: Starter
     ) -> None:
         self._setup = setup
         self._scratch = scratch
         self.tmpdir = scratch.tmpdir
         self._log = log
-        self.writable = writable
+        self.writable = setup.session_writable()
         self._recorder = recorder
         self._start = start
         self._chosen: Backend | None = None

@@ -105,10 +105,8 @@ class Owner:
         self.recorder = Recorder(self.log, resources.digests, confined=setup.confines)
         self.workers = Workers(self.recorder)
         self.start: Starter = self.workers.start
-        self.writable = setup.session_writable()
-        self.places = Places(
-            setup, self.scratch, self.log.path, self.writable, self.recorder, self.start
-        )
+        self.places = Places(setup, self.scratch, self.log.path, self.recorder, self.start)
+        self.writable = self.places.writable
         self.variables = Variables(setup, self.places)
         self.asking: Callable[[], Asking] = cache(self._make_asking)
         """Most sessions ask nothing, so this is imported and made at the first call."""
