@@ -12,7 +12,8 @@ import pytest
 from execbroker import Grant, Verdict
 from execbroker.base import locations
 from execbroker.errors import SandboxError
-from execbroker.sandbox import Workspace, Writable, default_profile, granted_writable, widen
+from execbroker.sandbox import Workspace, Writable, default_profile, widen
+from execbroker.sandbox.grants import granted_writable
 from support import PYTHON, require, script
 
 CONNECT = """import socket

@@ -52,18 +52,15 @@ class Limits:
             where = f"{error.filename}: " if error.filename else ""
             self.why_no_cgroup = where + (error.strerror or str(error))
 
-    def impose(self, line: Line) -> Cgroup | None:
-        """Tell a new job keeper the limits. Hand the result to `meter` once the job exists."""
+    def impose(self, line: Line, recorder: Recorder) -> Callable[[Job], Meter]:
+        """Tell a new job keeper the limits. Call the result once the job exists."""
         cgroup = self.cgroup and self.cgroup.for_job()
         with ExitStack() as stack:
             paths = cgroup.entrances if cgroup else []
             fds = [stack.enter_context(open(path, "wb", 0)).fileno() for path in paths]
             memory = 0 if cgroup else self.settings.memory_bytes
             line.send(Kind.LIMITS, [self.settings.processes, memory], fds=fds)
-        return cgroup
-
-    def meter(self, job: Job, cgroup: Cgroup | None, recorder: Recorder) -> Meter:
-        return Meter(self, job, recorder, cgroup)
+        return lambda job: Meter(self, job, recorder, cgroup)
 
     def check(self) -> None:
         """As in the kernel, the one that forks pays for processes, and the largest for memory.

@@ -151,7 +151,7 @@ class Owner:
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         self.workers.require_open()
-        cgroup = self._limits.impose(line) if self._limits else None
+        make_meter = self._limits and self._limits.impose(line, self.recorder)
         # These are the system calls that the job stops at besides exec, and who answers for each.
         calls, handlers = self.network.stops(tree, traced)
         handlers = {**handlers, **self.changes.job_began(tree)}
@@ -163,8 +163,8 @@ class Owner:
         if traced:
             gate = TraceGate(self, self.requests, tree, line, handlers, self._refused.failed)
         job = Job(line, spawn.command, tree, gate, files.explain)
-        if self._limits:
-            self.start(self._limits.meter(job, cgroup, self.recorder).watch)
+        if make_meter:
+            self.start(make_meter(job).watch)
         if share := self.requests.share_of(tree.root):
             share.hold()  # A daemon keeps the job's line open after its wrapper has gone.
         self.start(self._attend, job, share, files)

@@ -5,7 +5,6 @@ from .backend import Launch as Launch
 from .backend import Upkeep as Upkeep
 from .backends.choose import choose_backend as choose_backend
 from .build import default_profile as default_profile
-from .grants import granted_writable as granted_writable
 from .grants import widen as widen
 from .profile import Profile as Profile
 from .scratch import Scratch as Scratch
