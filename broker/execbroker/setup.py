@@ -22,8 +22,8 @@ from .policy.layers.administrator import Administrator, settings_for
 from .policy.layers.project import Project
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
 from .sandbox import Backend, Profile, Scratch, Workspace, Writable, default_profile, find_workspace
-from .sandbox.backends.application import ApplicationSandbox
 from .sandbox.backends.choose import Fallback, UndecidedWritable, backend_named, choose_backend
+from .sandbox.backends.unmanaged import ApplicationSandbox
 from .sandbox.build import fit_to_backend
 from .sandbox.entries import Effect, Entry, Origin
 from .sandbox.patterns import matching, with_writable

@@ -34,7 +34,7 @@ def ear(monkeypatch):
 
     def listening(self, context, decide, listeners, wanted):
         more = [(Watch.REPORTED, folder) for folder in ear.reported]
-        begin(self, context, decide, [*listeners, ear], [*wanted, *more])
+        begin(self, context, decide, [*listeners, ear.hear], [*wanted, *more])
 
     monkeypatch.setattr(FileStops, "__init__", listening)
     return ear

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ..base.paths import within
 from ..base.text import quote
 from ..decision.recorder import Recorder
-from ..sandbox.protect.projects import settings_of
+from ..sandbox.protected_names import settings_of
 
 
 class Arrivals:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
-from typing import Protocol
 
 from msgspec import Struct
 
@@ -80,10 +80,10 @@ class FileChange(Struct, frozen=True):
         )
 
 
-class Listener(Protocol):
-    def hear(self, change: FileChange, tree: Tree) -> None:
-        """Called on the event loop, in order for one job, and before the end of the process.
+Tell = Callable[[FileChange], None]
+Listener = Callable[[FileChange, Tree], None]
+"""It is called on the event loop, in order for one job, and before the end of the process.
 
-        It hears of the changes that the keeper holds or reports, which include every refused one.
-        A change that the broker makes for a process is heard of just before it is made.
-        """
+It hears of every refused change, and may hear of more than it asked the keeper for. It hears of a
+change that the broker makes for a process just before that is made.
+"""

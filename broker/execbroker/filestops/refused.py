@@ -50,7 +50,7 @@ def _is_incidental(path: str) -> bool:
 
 
 class RefusedFiles:
-    """One for each session. This is a `Listener`."""
+    """One for each session. `hear` is a `Listener`."""
 
     def __init__(self, places: Places, recorder: Recorder) -> None:
         self._places = places

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
 import stat
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ..approval.outcome import Outcome
@@ -18,33 +18,34 @@ from ..base.paths import within, within_any
 from ..base.text import printable, quote
 from ..base.threads import off_loop
 from ..decision.recorder import Proposal, ProposedFile
+from ..escalation.context import Context
 from ..keeper.refusals import program_name
 from ..keeper.tree import Tree
 from ..sandbox.gitfiles import git_dir_of
 from ..sandbox.protected_names import has_protected_name
 from .arrivals import Arrivals
-from .change import Action, FileChange
+from .change import Action, FileChange, Tell
 from .edits import Edit
 from .scope import Scope
 
 _MOST_NAMES = 3
 
-
-class Services(Struct, frozen=True):
-    """What the session does for the protected files of all its jobs."""
-
-    decide: Callable[[Proposal, Tree], Awaitable[Outcome]]
-    find_git: Callable[[], str | None]
-    arrivals: Arrivals
-    renew_mounts: Callable[[], Awaitable[None]]
-    tmpdir: str
+Decide = Callable[[Proposal, Tree], Awaitable[Outcome]]
 
 
 class Review:
     def __init__(
-        self, services: Services, scope: Scope, tree: Tree, tell: Callable[[FileChange], None]
+        self,
+        context: Context,
+        decide: Decide,
+        arrivals: Arrivals,
+        scope: Scope,
+        tree: Tree,
+        tell: Tell,
     ) -> None:
-        self._services = services
+        self._context = context
+        self._decide = decide
+        self.arrivals = arrivals
         self._scope = scope
         self._tree = tree
         self._tell = tell
@@ -58,7 +59,7 @@ class Review:
         try:
             if edits:
                 proposal = await off_loop(self._propose, edits, by)
-                outcome = await self._services.decide(proposal, self._tree)
+                outcome = await self._decide(proposal, self._tree)
                 if not outcome.allowed:
                     self.refuse([_as_change(edit, by) for edit in edits], outcome.reason)
                     return False
@@ -67,10 +68,10 @@ class Review:
         except OSError as error:
             self.refuse([_as_change(edit, by) for edit in edits] or [by], str(error.strerror))
             return False
-        self._services.arrivals.expect([edit.path for edit in edits])
+        self.arrivals.expect([edit.path for edit in edits])
         if any(edit.change == "create" for edit in edits):
             await self._scope.refresh()
-            await self._services.renew_mounts()
+            await self._context.places.upkeep.run()
         return True
 
     def refuse(self, changes: Sequence[FileChange], why: str) -> None:
@@ -98,7 +99,7 @@ class Review:
             if not (edit.after == MISSING and self.goes_with(edit.path, gone))
             and not (edit.change == "mode" and self._was_approved(edit))
             and not self._scope.is_being_made(edit.path, by.ruling)
-            and not edit.is_harmless(self._services.find_git)
+            and not edit.is_harmless(self._find_git)
         ]
         # The question shows all that its answer decides.
         shown = edits if asked else ()
@@ -108,6 +109,11 @@ class Review:
             pid=by.pid,
             parent=by.ruling,
         )
+
+    def _find_git(self) -> str | None:
+        can_write = self._context.places.writable.can_write
+        git = shutil.which("git", path=self._context.variables.safe_path(can_write))
+        return None if git is None or can_write(git) else git
 
     def _was_approved(self, edit: Edit) -> bool:
         """A hook is often written first and made executable next, and one yes covers both."""

@@ -11,7 +11,6 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
@@ -24,13 +23,12 @@ from ..base.content import MISSING, Content
 from ..base.paths import within
 from ..base.threads import off_loop
 from ..keeper.held import HeldCall
-from ..keeper.tree import Tree
 from ..sandbox.protect.stubs import is_stub
 from . import moves
-from .change import Action, FileChange
+from .change import Action, FileChange, Tell
 from .drafts import Draft, Drafts
 from .edits import Edit
-from .review import Review, Services
+from .review import Review
 from .scope import Scope
 
 _NO_REPLACE = 1  # RENAME_NOREPLACE
@@ -69,14 +67,11 @@ def _failing(number: int) -> _Reply:
 
 
 class Staging:
-    def __init__(
-        self, services: Services, scope: Scope, tree: Tree, tell: Callable[[FileChange], None]
-    ) -> None:
-        self._services = services
+    def __init__(self, review: Review, scope: Scope, tell: Tell, tmpdir: str) -> None:
         self._scope = scope
         self._tell = tell
-        self._drafts = Drafts(services.tmpdir)
-        self._review = Review(services, scope, tree, tell)
+        self._drafts = Drafts(tmpdir)
+        self._review = review
         self._turn = anyio.Lock(fast_acquire=True)
         self._must_fail: set[int] = set()
         self._movers: dict[int, str] = {}
@@ -144,7 +139,7 @@ class Staging:
         made = [each for each in protected if scope.is_being_made(each, change.ruling)]
         is_staged = any(each in self._drafts.staged for each in paths)
         if made and made == protected and not change.refused and not is_staged:
-            self._services.arrivals.expect(made)
+            self._review.arrivals.expect(made)
             return _GO_ON
         if action is Action.RMDIR:
             return await self._remove_folder(change)

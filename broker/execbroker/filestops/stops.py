@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import errno
 import os
-import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from ..approval.outcome import Outcome
 from ..base.ending import Ending
-from ..decision.recorder import Proposal
 from ..escalation.context import Context
 from ..keeper.held import HeldCall
 from ..keeper.tree import Tree
 from ..wire.line import Line
 from ..wire.protocol import Kind, Watch, Watched
 from .arrivals import Arrivals
-from .change import Action, FileChange, Listener
+from .change import Action, FileChange, Listener, Tell
 from .scope import Scope
 
 if TYPE_CHECKING:
+    from .review import Decide
     from .staging import Staging
-
-Decide = Callable[[Proposal, Tree], Awaitable[Outcome]]
 
 
 class FileStops:
@@ -43,7 +39,7 @@ class FileStops:
 
     def watch(self, line: Line, tree: Tree, traced: bool) -> JobFiles:
         """Call this just before a job's SPAWN."""
-        files, places = JobFiles(self._listeners, tree), self._places
+        files, places = JobFiles([*self._listeners, self._note_outside], tree), self._places
         wanted = list(self._wanted)
         if tree.place.where != "host" and places.backend.follows_table:
             scope = Scope(places.profile.paths, tree.place.grant, self._made)
@@ -52,8 +48,7 @@ class FileStops:
             wanted += scope.watched()
         if tree.place.where == "host":
             files.stops, quiet = traced and bool(wanted), [""]
-            wanted += [(Watch.REPORTED, overlay.real) for overlay in places.installs]
-            files.also_tell = self._note_outside
+            wanted += [(Watch.REPORTED, each.real) for each in places.upkeep.overlays.installs]
         else:
             files.stops, quiet = traced, ["/dev", "/proc", *places.profile.paths.writable]
             if not places.backend.denies_access:  # Otherwise writes there are refused.
@@ -63,34 +58,23 @@ class FileStops:
             line.send(Kind.WATCH, strings=[letter + text for letter, text in wanted])
         return files
 
-    def _note_outside(self, change: FileChange) -> None:
+    def _note_outside(self, change: FileChange, tree: Tree) -> None:
         """An overlay would go on showing what it saw before this change."""
-        if overlays := self._places.upkeep.overlays:
-            overlays.note(change.path)
-            overlays.note(change.other)
+        if tree.place.where == "host":
+            self._places.upkeep.overlays.note(change.path)
+            self._places.upkeep.overlays.note(change.other)
 
     @cached_property
     def _arrivals(self) -> Arrivals:
         root = self._context.setup.workspace.root
         return Arrivals(root, self._context.recorder, self._places.upkeep.run_soon)
 
-    def _staging(self, scope: Scope, tree: Tree, tell: Callable[[FileChange], None]) -> Staging:
-        from .review import Services  # Most sessions never touch a protected file.
+    def _staging(self, scope: Scope, tree: Tree, tell: Tell) -> Staging:
+        from .review import Review  # Most sessions never touch a protected file.
         from .staging import Staging
 
-        path = self._context.variables.safe_path(self._places.writable.can_write)
-        services = Services(
-            decide=self._decide,
-            find_git=partial(self._find_git, path),
-            arrivals=self._arrivals,
-            renew_mounts=self._places.upkeep.run,
-            tmpdir=os.path.realpath(self._places.tmpdir),
-        )
-        return Staging(services, scope, tree, tell)
-
-    def _find_git(self, path: str) -> str | None:
-        git = shutil.which("git", path=path)
-        return None if git is None or self._places.writable.can_write(git) else git
+        review = Review(self._context, self._decide, self._arrivals, scope, tree, tell)
+        return Staging(review, scope, tell, os.path.realpath(self._places.tmpdir))
 
 
 class JobFiles:
@@ -102,9 +86,8 @@ class JobFiles:
         self._staging: Staging | None = None
         self.stops = False
         """Whether the job is to stop at file changes."""
-        self.guard: Callable[[Callable[[FileChange], None]], Staging] | None = None
+        self.guard: Callable[[Tell], Staging] | None = None
         self.arrivals: Arrivals | None = None
-        self.also_tell: Callable[[FileChange], None] = lambda change: None
 
     def take(self, call: HeldCall) -> None:
         change = FileChange.of(call)
@@ -119,7 +102,7 @@ class JobFiles:
         """The command has ended. If it lost a change on the way, it has failed."""
         if self.arrivals is not None:
             self.arrivals.check(self._tree.notify)
-        ending = self._tree.place.keeper.explain_ending(ending)
+        ending = self._tree.place.keeper.launch.explain(ending)
         lost = self._staging is not None and self._staging.lost_a_change
         return ending._replace(code=1) if lost and ending.status == 0 else ending
 
@@ -130,6 +113,5 @@ class JobFiles:
 
     def _tell(self, change: FileChange) -> None:
         if change.action < Action.LOOK and not change.futile:
-            self.also_tell(change)
             for listener in self._listeners:
-                listener.hear(change, self._tree)
+                listener(change, self._tree)

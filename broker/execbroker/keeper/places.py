@@ -21,10 +21,9 @@ from ..decision.recorder import Recorder
 from ..errors import SandboxError
 from ..model import Grant, Where
 from ..sandbox import Backend, Launch, Profile, Scratch, widen
-from ..sandbox.backends.application import ApplicationSandbox
+from ..sandbox.backends.unmanaged import ApplicationSandbox
 from ..sandbox.build import fit_to_grant, holds_credential, open_caches
 from ..sandbox.home.overlays import Refresher
-from ..sandbox.profile import Overlay
 from ..sandbox.temporary import unanchored
 from ..setup import Setup
 from .root import RootKeeper
@@ -94,19 +93,14 @@ class Places:
         if backend not in self._profiles:
             fitted = setup.fit(self._default_profile, self._scratch)
             profile = open_caches(fitted, backend, setup.policy.grants, self._scratch.held)
-            self._profiles[backend], self.upkeep.overlays = profile, Refresher(profile)
+            self.upkeep.overlays = Refresher(profile.installs, profile.namespace)
+            self._profiles[backend] = profile
         return self._profiles[backend]
 
     @property
     def backend(self) -> type[Backend]:
         """That of the latest sandbox, or else the one that the first is expected to have."""
         return type(self._started) if self._started else self._setup.backend
-
-    @property
-    def installs(self) -> list[Overlay]:
-        """The overlays for installs. There are none until a sandbox has needed the profile."""
-        profile = self._profiles.get(self._setup.backend)
-        return profile.installs if profile else []
 
     @cached_property
     def _default_profile(self) -> Profile:

@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 
 import anyio
 
-from ..base.ending import Ending
 from ..base.locations import native
 from ..base.tasks import Starter
 from ..base.threads import off_loop
@@ -66,7 +65,7 @@ class RootKeeper:
         self._retry = retry
         self._upkeep = upkeep
         self._failure: str | None = None
-        self._launch = Launch([])
+        self.launch = Launch([])
         self._lines = ExitStack()
         self._connected = self._greeted = False
         self._unanswered = 0
@@ -86,8 +85,8 @@ class RootKeeper:
                 if self.prepare is not None:
                     await self.prepare()
                     self.prepare = None
-        if self._launch.upkeep:
-            await self._upkeep.run(self._launch.upkeep)
+        if self.launch.upkeep:
+            await self._upkeep.run(self.launch.upkeep)
         self._require_open()
         assert self._line is not None
         ours, theirs = socket.socketpair()
@@ -121,22 +120,10 @@ class RootKeeper:
         return frame.fds[0]
 
     @property
-    def has_own_network(self) -> bool:
-        return self._launch.own_network
-
-    @property
     def root(self) -> str:
         """A path under which the broker sees this place's own files, or "" if it has none."""
-        upkeep = self._launch.upkeep
+        upkeep = self.launch.upkeep
         return upkeep.root if upkeep and self._ready and not self._failure else ""
-
-    @property
-    def shell(self) -> str | None:
-        """The shell of this place, if it does not have the machine's."""
-        return self._launch.shell
-
-    def explain_ending(self, ending: Ending) -> Ending:
-        return self._launch.explain(ending)
 
     def _give_up(self, cause: Exception) -> None:
         self._failure = (
@@ -148,7 +135,7 @@ class RootKeeper:
         self._notify(self._failure)
 
     def _require_open(self) -> None:
-        if self._ready and (expiry := self._launch.expiry()):
+        if self._ready and (expiry := self.launch.expiry()):
             raise ExpiredError(expiry)
         if self._failure is not None:
             raise SandboxError(self._failure)
@@ -163,14 +150,14 @@ class RootKeeper:
         try:
             line = self._line or await self._start_process()
             if not self._connected:
-                if sock := await self._launch.connect(line.socket):
+                if sock := await self.launch.connect(line.socket):
                     line = self._line = self._lines.enter_context(Line(sock, self._start))
                 self._connected = True
             if not self._greeted:
                 self.meanwhile()
                 await line.receive(Kind.READY)
                 self._greeted = True
-            if upkeep := self._launch.upkeep:
+            if upkeep := self.launch.upkeep:
                 self._upkeep.add(upkeep, await off_loop(upkeep.attach), self._give_up)
         except SandboxError:
             await self._stop()
@@ -208,7 +195,7 @@ class RootKeeper:
             except OSError as error:
                 raise SandboxError(f"cannot start {launch.argv[0]}: {error.strerror}") from error
             stack.callback(lambda: launch.close(_reap(process)))
-            self._launch, self._connected, self._greeted = launch, False, False
+            self.launch, self._connected, self._greeted = launch, False, False
             self._stack, self._lines, self._line = stack.pop_all(), lines.pop_all(), line
         return line
 
@@ -227,15 +214,15 @@ class RootKeeper:
         process, line = self._process, self._line
         self._process = self._line = None
         self._ready = False
-        if self._launch.upkeep:
-            self._upkeep.remove(self._launch.upkeep)
+        if self.launch.upkeep:
+            self._upkeep.remove(self.launch.upkeep)
         if process is None or process.stderr is None or line is None:
             return ""
         said = b""
         try:
             with self._lines, process.stderr:
                 line.hang_up()
-                self._launch.abandon()
+                self.launch.abandon()
                 with anyio.move_on_after(PATIENCE, shield=True):
                     while True:  # Every keeper below holds this pipe until its tree is gone.
                         await anyio.wait_readable(process.stderr)

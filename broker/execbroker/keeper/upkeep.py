@@ -26,7 +26,8 @@ class SessionUpkeep:
         self._start = start
         self._turn = anyio.Lock(fast_acquire=True)
         self._kept: dict[Upkeep, tuple[GiveUp, anyio.CancelScope]] = {}
-        self.overlays: Refresher | None = None
+        self.overlays = Refresher()
+        """It has none until a sandbox has needed the profile."""
 
     def add(self, sandbox: Upkeep, changes: int, give_up: GiveUp) -> None:
         """`changes` is what `attach` returned. `give_up` must end a sandbox that stays exposed."""
@@ -42,7 +43,7 @@ class SessionUpkeep:
 
     def is_due(self, only: Upkeep | None = None, settled: bool = True) -> bool:
         """Whether `run` may have something to do or to wait for."""
-        if self._turn.locked() or (self.overlays and self.overlays.stale()):
+        if self._turn.locked() or self.overlays.stale():
             return True
         return any(sandbox.is_due(settled) for sandbox in self._chosen(only))
 
@@ -70,8 +71,7 @@ class SessionUpkeep:
     def _renew(
         self, sandboxes: list[Upkeep], settled: bool, failures: dict[Upkeep, Exception]
     ) -> None:
-        if self.overlays:
-            self.overlays.refresh()
+        self.overlays.refresh()
         for sandbox in sandboxes:
             try:
                 sandbox.renew(settled)

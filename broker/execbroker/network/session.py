@@ -60,7 +60,7 @@ class Network:
         if place.grant is not None and place.grant.network:
             return
         gives, expose = self._gives_hosts(place), self._setup.expose
-        if not place.keeper.has_own_network:
+        if not place.keeper.launch.own_network:
             if self._setup.requires_network:
                 raise SandboxError(backend.cannot_enforce_hosts())
             if gives or expose:

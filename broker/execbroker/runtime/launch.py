@@ -203,7 +203,7 @@ def _script(script: str) -> tuple[str, ...]:
 
 def _past_overlays(owner: Owner, shell: str) -> str:
     """A sandbox can replace a link in an overlay for installs, so the broker follows it."""
-    overlaid = [overlay.real for overlay in owner.places.installs]
+    overlaid = [overlay.real for overlay in owner.places.profile.installs]
     return os.path.realpath(shell) if overlaid and touches(shell, overlaid) else shell
 
 
@@ -214,7 +214,9 @@ def _own_shell(owner: Owner, tree: Tree) -> str:
     """
     for folder in owner.variables.safe_path(tree.can_write).split(os.pathsep):
         shell = shutil.which("bash", path=folder)
-        if shell and not any(each.takes(os.path.realpath(shell)) for each in owner.places.installs):
+        if shell and not any(
+            each.takes(os.path.realpath(shell)) for each in owner.places.profile.installs
+        ):
             return shell
     return "/bin/sh"
 
@@ -222,7 +224,7 @@ def _own_shell(owner: Owner, tree: Tree) -> str:
 def _behind_trace_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     program, argv = first.argv[0], first.argv
     if first.is_shell:
-        program = tree.place.keeper.shell or _own_shell(owner, tree)
+        program = tree.place.keeper.launch.shell or _own_shell(owner, tree)
         if argv[0] == "bash":
             argv = (os.path.basename(program), *argv[1:])  # BusyBox goes by this name.
         program = _past_overlays(owner, program)

@@ -113,7 +113,7 @@ class Owner:
         self.requests = RequestPath(self)
         self.changes = Changes(setup, self.log.session, self.places, self.recorder)
         self._refused = RefusedFiles(self.places, self.recorder)
-        listeners: list[Listener] = [self.changes, self._refused]
+        listeners: list[Listener] = [self.changes.hear, self._refused.hear]
         self.files = FileStops(self, self.requests.change_files, listeners, self.changes.watched)
         self.network = Network(self, self.requests)
         self.places.on_start = self.network.enter

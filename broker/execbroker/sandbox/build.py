@@ -72,10 +72,7 @@ def default_profile(
     patterns: dict[Pattern, Origin] = {}
     later: dict[Pattern, Origin] = {}
     chosen: dict[str, Origin] = {}
-    for origin, settings in (
-        (Origin.SETTINGS, _without(paths, administrators)),
-        (Origin.ADMINISTRATOR, administrators),
-    ):
+    for origin, settings in ((Origin.SETTINGS, paths), (Origin.ADMINISTRATOR, administrators)):
         patterns |= dict.fromkeys(as_patterns(settings.protect, workspace), origin)
         later |= dict.fromkeys(as_patterns(settings.hide, workspace), origin)
         keeper = protection.on_behalf_of(origin)
@@ -103,11 +100,6 @@ def default_profile(
         env["XDG_RUNTIME_DIR"] = tmpdir  # The real one is hidden.
     devices = _devices(paths.devices, workspace)
     return Profile(table, env=env, cache=cache, routes=routes, devices=devices)
-
-
-def _without(paths: PathSettings, others: PathSettings) -> PathSettings:
-    protect = tuple(glob for glob in paths.protect if glob not in others.protect)
-    return PathSettings(protect=protect, hide=tuple(g for g in paths.hide if g not in others.hide))
 
 
 def _protect_own(protection: Protection, files: list[str]) -> tuple[str, ...]:

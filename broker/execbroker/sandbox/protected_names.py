@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ..base.paths import within
+
 # Each stands for a file, or for a folder with all that is in it.
 SETTINGS = (
     *(f".claude/{name}" for name in ("settings.json", "settings.local.json", "hooks")),
@@ -22,6 +24,18 @@ GIT_CONFIGS = ("config", "config.worktree")
 
 _GIT_FILES = (*GIT_CONFIGS, "commondir", "gitdir", "hooks")
 _GIT_DATA = ("objects", "refs", "logs", "lfs")
+
+
+def settings_of(root: str) -> dict[str, str]:
+    """The real path of each of the project's settings, present or not, by its usual path."""
+    found = {}
+    for name in SETTINGS:
+        path = f"{root}/{name}"
+        is_linked = os.path.islink(path) or os.path.islink(os.path.dirname(path))
+        real = os.path.realpath(path) if is_linked else path
+        if not within(root, real):  # Otherwise there would be nothing left to work on.
+            found[path] = real
+    return found
 
 
 def has_protected_name(path: str, root: str) -> bool:

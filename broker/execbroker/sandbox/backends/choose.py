@@ -15,7 +15,7 @@ from ..workspace import Workspace
 from ..writable import Writable
 from .bwrap import Bubblewrap
 from .landlock import Landlock
-from .none import NoSandbox
+from .unmanaged import NoSandbox
 
 
 def backend_named(name: str, fallback: Fallback | None = None) -> type[Backend]:

@@ -79,11 +79,10 @@ class Refresher:
     It learns of that from the times of the real folders, and from the commands that escalate.
     """
 
-    def __init__(self, profile: Profile) -> None:
-        self._namespace = profile.namespace
-        self._seen: dict[Overlay, list[int]] = {
-            overlay: _stamps(overlay.real) for overlay in profile.installs
-        }
+    def __init__(self, installs: Sequence[Overlay] = (), namespace: int = -1) -> None:
+        self.installs = installs
+        self._namespace = namespace
+        self._seen = {overlay: _stamps(overlay.real) for overlay in installs}
 
     def note(self, path: str) -> None:
         """A command outside the sandbox changes `path`."""

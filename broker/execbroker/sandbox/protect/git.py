@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Container
+from collections import deque
+from collections.abc import Container, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from ...base.paths import homes, within_any
 from ...base.text import quote
@@ -20,15 +22,18 @@ from ..gitfiles import (
     read_config,
     read_pointer,
 )
+from ..protected_names import DEPENDENCIES, settings_of
 from ..workspace import Workspace
-from .projects import nested_git_files, settings_of
 from .protection import Protection
 from .stubs import is_stub
 
 _MAX_INCLUDE_DEPTH = 10  # git's own limit
 _MOST_FOR_A_QUICK_LOOK = 400  # files, which take about a millisecond
 _INTERNAL = ("objects", "refs", "logs", "lfs", "modules", "worktrees")
-
+# The start of a session must not get slower as the workspace grows.
+_MOST_ENTRIES = 1000
+_MOST_IN_ONE_FOLDER = 200
+_DEEPEST = 3
 
 _Stamp = tuple[int, ...] | None
 
@@ -49,7 +54,7 @@ class GitProtection:
         # A repository that the session itself creates gets no mounts, since behind the shell gate
         # they would close it to `git config`.
         self._with_git = bool(self._walk.configs)
-        for path in filter(protection.exposed, nested_git_files(self._root)):
+        for path in filter(protection.exposed, _nested_git_files(self._root)):
             protection.add(Entry(path, Effect.PROTECT, Origin.GIT, loose=True))
         self._entries = tuple(protection.entries)
 
@@ -69,6 +74,25 @@ class GitProtection:
         stamps = self._walk.stamps
         is_doubtful = len(stamps) > _MOST_FOR_A_QUICK_LOOK or any(map(_has_changed, stamps.items()))
         return None if is_doubtful else self._entries
+
+
+def _nested_git_files(root: str) -> Iterator[str]:
+    """The config and hooks of the repositories near the top of the workspace."""
+    left, folders = _MOST_ENTRIES, deque([(root, 0)])
+    while folders and left > 0:
+        folder, depth = folders.popleft()
+        for path in (f"{folder}/.git/config", f"{folder}/.git/hooks") if depth else ():
+            if os.path.exists(path) and os.path.realpath(path) == path:
+                yield path
+        if depth == _DEEPEST:
+            left -= 1
+            continue
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in islice(entries, _MOST_IN_ONE_FOLDER):
+                left -= 1
+                is_wanted = entry.name not in DEPENDENCIES and not entry.name.startswith(".")
+                if is_wanted and entry.is_dir(follow_symlinks=False):
+                    folders.append((entry.path, depth + 1))
 
 
 def _has_changed(seen: tuple[str, _Stamp]) -> bool:

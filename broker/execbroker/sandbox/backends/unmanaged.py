@@ -1,4 +1,4 @@
-"""The sandbox that an application brings, through `CommandExecutor.sandbox_argv`."""
+"""The two backends under which execbroker itself confines nothing."""
 
 from __future__ import annotations
 
@@ -9,8 +9,25 @@ from ..backend import Backend, Launch, own_words
 from ..profile import Profile
 
 
+class NoSandbox(Backend):
+    """It is for a machine that is a sandbox already."""
+
+    name = "none"
+    confines = follows_table = False
+    no_network = "with no sandbox, commands have the machine's whole network"
+
+    def launch(self, profile: Profile, command: Sequence[str]) -> AbstractContextManager[Launch]:
+        return nullcontext(Launch(list(command)))
+
+    def explain(self, stderr: str) -> str:
+        return f"the keeper did not start: {own_words(stderr)}"
+
+    def gaps(self) -> list[str]:
+        return ["nothing is isolated: commands have all your files, sockets and the network"]
+
+
 class ApplicationSandbox(Backend):
-    """It is made for one launch, from the command that the application has given for that."""
+    """It is made for one launch, from the command that `CommandExecutor.sandbox_argv` gave."""
 
     name = "executor"
     follows_table = False
