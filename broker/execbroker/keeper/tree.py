@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
@@ -14,15 +15,17 @@ from ..decision.routing import Ruling
 from ..model import ExecRequest, Gate, Verdict, Where
 from ..sandbox.table import PRIVATE
 from ..wire.protocol import Frame
-from .job import Job
 from .places import Place
 from .refusals import Refusals
+
+if TYPE_CHECKING:
+    from ..decision.image import ImageView
 
 
 class Tree(Struct, kw_only=True):
     place: Place
     can_write: describe.CanWrite
-    image: describe.View | None = None
+    image: ImageView | None = None
     """Set if the tree began in a container."""
     env: Mapping[str, str]
     """The variables that the tree began with."""
@@ -41,9 +44,9 @@ class Tree(Struct, kw_only=True):
     """The first exec. It is set from the start if the tree is a command that the broker moved."""
     leader: Ruling | None = None
     """The first exec that the trace gate asked about."""
-    moved: set[Job] = field(default_factory=set)
-    """The live jobs that were started for this tree's execs. The tree's job shares the set."""
-    above: tuple[set[Job], ...] = ()
+    moved: set[Callable[[], None]] = field(default_factory=set)
+    """What ends each live job that was started for this tree's execs, or for theirs."""
+    above: tuple[set[Callable[[], None]], ...] = ()
     """The `moved` of each tree that this one was moved out of."""
     on_exec: Callable[[Ruling], None] | None = None
     """Is told of each exec before its verdict takes effect."""
@@ -59,7 +62,10 @@ class Tree(Struct, kw_only=True):
     def read(self, frame: Frame, gate: Gate, parent: Ruling | None) -> ExecRequest:
         """The request in an EXEC frame from this tree."""
         above = parent.request if parent else None
-        return describe.from_frame(frame, gate, self.place.where, above, self.can_write, self.image)
+        request = describe.from_frame(frame, gate, self.place.where, above, self.can_write)
+        if self.image and request.where != "host" and (seen := self.image.resolve(request)):
+            return seen
+        return describe.as_read_outside(request, self.can_write) if gate == "shell" else request
 
     def file_of(self, request: ExecRequest, where: Where | None) -> str | None:
         """The path by which the broker can read the program that runs in `where`, if any."""

@@ -6,7 +6,9 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from typing import get_args
+from typing import TypeVar, get_args
+
+from msgspec import Struct
 
 from ...model import Action, Grant, Verdict
 from ..execs.rules import Draft, Prefix, Rule
@@ -20,8 +22,9 @@ _PARAMETERS = (
 )
 _GRANT = ("write", "read", "network", "sockets", "secrets", "hosts")
 _GRANT_KEY = "<grant>"
+_Word = TypeVar("_Word", bound=str)
 _ACTIONS: tuple[Action, ...] = get_args(Action)
-_SYNONYMS = {"allow": "run", "block": "deny", "forbid": "deny", "forbidden": "deny"}
+_SYNONYMS = {"allow": "run", "run": "allow", "block": "deny", "forbid": "deny", "forbidden": "deny"}
 _TYPES = {str: "a string", list: "a list", dict: "a dict", int: "a number", float: "a number"}
 
 
@@ -29,10 +32,38 @@ class Mistake(Exception):
     """What is wrong with a call. The caller adds the file and line."""
 
 
-def make_rule(positional: list[object], named: dict[str, object], source: str) -> Rule:
-    if len(positional) > len(_POSITIONAL):
+class Call(Struct, eq=False):
+    """One call of a builtin."""
+
+    name: str
+    positional: list[object]
+    named: dict[str, object]
+    source: str = ""
+    """`file:line`."""
+    rule: Rule | None = None
+    """The rule about execs that it made."""
+
+    def bind(self, parameters: Sequence[str], required: int = 0) -> dict[str, object]:
+        """The arguments by name. The first `required` parameters must be given."""
+        function = f"{self.name}()"
+        if len(self.positional) > len(parameters):
+            raise Mistake(f"too many arguments; {function} takes {', '.join(parameters)}")
+        given = dict(zip(parameters, self.positional, strict=False))
+        for name, value in self.named.items():
+            if name not in parameters:
+                raise Mistake(f"{function} has no argument {name!r}; {_suggest(name, parameters)}")
+            if name in given:
+                raise Mistake(f"{function} got {name!r} twice, by position and by name")
+            given[name] = value
+        if missing := [name for name in parameters[:required] if name not in given]:
+            raise Mistake(f"{function} needs {' and '.join(missing)}")
+        return given
+
+
+def make_rule(call: Call) -> Rule:
+    if len(call.positional) > len(_POSITIONAL):
         raise Mistake('too many arguments; a command\'s go in one list: rule("git", ["push"])')
-    given = bind("rule", _PARAMETERS, positional, named)
+    given = call.bind(_PARAMETERS)
     if "program" not in given:
         raise Mistake('rule() needs a program, as in rule("curl", action="deny")')
 
@@ -42,7 +73,7 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
     rule = Rule(
         programs=tuple(map(as_program, any_of("program"))),
         args=as_prefix(given.get("args", []), "args"),
-        action=_action(given.get("action", "run")),
+        action=one_of(given.get("action", "run"), "action", _ACTIONS),
         reason=as_string(given.get("reason", ""), "reason"),
         env=_variables(given.get("env", []), "env"),
         watch=as_boolean(given.get("watch", True), "watch"),
@@ -58,7 +89,7 @@ def make_rule(positional: list[object], named: dict[str, object], source: str) -
         grant=_given_grant(given.get("grant")),
         match=examples(given.get("match", []), "match"),
         not_match=examples(given.get("not_match", []), "not_match"),
-        source=source,
+        source=call.source,
     )
     _check_combination(rule)
     return rule
@@ -85,27 +116,28 @@ def _check_combination(rule: Rule) -> None:
             raise Mistake("unless exempts all that the rule matches")
 
 
-def default(draft: Draft, positional: list[object], named: dict[str, object], source: str) -> None:
+def default(draft: Draft, call: Call) -> None:
     if draft.default is not None:
         raise Mistake(f"there can be one default(), and {draft.default.rule} has it")
-    given = bind("default", ("action", "ask", "reason"), positional, named)
-    action, ask = _action(given.get("action", "run")), as_boolean(given.get("ask", False), "ask")
+    given = call.bind(("action", "ask", "reason"))
+    action = one_of(given.get("action", "run"), "action", _ACTIONS)
+    ask = as_boolean(given.get("ask", False), "ask")
     if action == "escalate":
         raise Mistake("the default cannot escalate; name each program in a rule")
     if action == "deny" and ask:
         raise Mistake('ask=True does not apply with action="deny", since nothing runs')
     reason = as_string(given.get("reason", ""), "reason")
     draft.default = Verdict(
-        action=action, ask=ask, reason=reason, rule=source, decided_by="default"
+        action=action, ask=ask, reason=reason, rule=call.source, decided_by="default"
     )
 
 
-def grant(_: Draft, positional: list[object], named: dict[str, object], _source: str) -> object:
+def grant(_: Draft, call: Call) -> object:
     """A grant as Starlark holds it. Checked here too, so that a mistake has the line of grant()."""
-    if positional:
+    if call.positional:
         raise Mistake('grant() takes arguments by name, as in grant(write=["~/.npm"])')
-    _grant(named)
-    return {_GRANT_KEY: named}
+    _grant(call.named)
+    return {_GRANT_KEY: call.named}
 
 
 def _given_grant(value: object) -> Grant | None:
@@ -117,7 +149,7 @@ def _given_grant(value: object) -> Grant | None:
 
 
 def _grant(named: dict[str, object]) -> Grant:
-    given = bind("grant", _GRANT, [], named)
+    given = Call("grant", [], named).bind(_GRANT)
     return Grant(
         write=_paths(given.get("write", []), "write"),
         read=_paths(given.get("read", []), "read"),
@@ -186,28 +218,6 @@ def examples(value: object, what: str) -> tuple[tuple[str, ...], ...]:
     return tuple(found)
 
 
-def bind(
-    function: str,
-    parameters: Sequence[str],
-    positional: list[object],
-    named: dict[str, object],
-    required: int = 0,
-) -> dict[str, object]:
-    """A call's arguments by name. The first `required` parameters must be given."""
-    if len(positional) > len(parameters):
-        raise Mistake(f"too many arguments; {function}() takes {', '.join(parameters)}")
-    given = dict(zip(parameters, positional, strict=False))
-    for name, value in named.items():
-        if name not in parameters:
-            raise Mistake(f"{function}() has no argument {name!r}; {suggest(name, parameters)}")
-        if name in given:
-            raise Mistake(f"{function}() got {name!r} twice, by position and by name")
-        given[name] = value
-    if missing := [name for name in parameters[:required] if name not in given]:
-        raise Mistake(f"{function}() needs {' and '.join(missing)}")
-    return given
-
-
 def as_program(program: str) -> str:
     if "*" in program or "?" in program:
         raise Mistake(f"program {program!r} is not matched as a pattern; list each name")
@@ -232,12 +242,12 @@ def as_prefix(value: object, what: str) -> Prefix:
     )
 
 
-def _action(value: object) -> Action:
-    word = as_string(value, "action")
-    for action in _ACTIONS:
-        if word == action:
-            return action
-    raise Mistake(f"unknown action {word!r}; {suggest(_SYNONYMS.get(word, word), _ACTIONS)}")
+def one_of(value: object, what: str, known: Sequence[_Word]) -> _Word:
+    word = as_string(value, what)
+    if word in known:
+        return known[known.index(word)]
+    meant = _SYNONYMS.get(word, word)
+    raise Mistake(f"unknown {what} {word!r}; {_suggest(meant if meant in known else word, known)}")
 
 
 def _variables(value: object, what: str) -> tuple[str, ...]:
@@ -289,7 +299,7 @@ def _describe(value: object) -> str:
     return f"{kind}; put it in quotes" if kind == "a number" else kind
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def _suggest(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     if close := get_close_matches(word.lower(), known, n=1):
