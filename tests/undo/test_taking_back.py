@@ -353,6 +353,12 @@ def test_a_new_command_puts_no_undone_work_out_of_reach(run, undo, refused, proj
     assert (project / "a").read_text() == "precious\n"
 
 
+def test_a_change_through_a_link_that_goes_is_taken_back(run, undo, project):
+    before = snapshot(project)
+    run("ln a twin; chmod 700 twin; echo more >>twin")
+    assert (undo(), snapshot(project)) == (0, before)
+
+
 def test_some_paths_can_be_redone(run, undo, project):
     run("echo 2 | tee a b")
     texts = lambda: [(project / name).read_text() for name in "ab"]  # noqa: E731

@@ -73,12 +73,14 @@ class Plan:
         """Leave alone what is as it should be already, and find all the names of the rest."""
         for _, entry in list(self.model.walk()):
             old, new = entry.disk, entry.now
-            if new is not None and new.disk is not None and not new.state.is_folder:
-                if new.source and same_content(self._on_disk(new, new), new.state):
-                    new.source = None
-                if new.source or mode_differs(new):
-                    self.model.load_names(new)
-            elif old and new and old.disk and not new.disk and (old.names, new.names) == (0, 1):
+            # A file that loses this name may keep another, which no step mentions.
+            for node in {old, new}:
+                if node and node.disk and node.names and not node.state.is_folder:
+                    if node.source and same_content(self._on_disk(node, node), node.state):
+                        node.source = None
+                    if node.source or mode_differs(node):
+                        self.model.load_names(node)
+            if old and new and old.disk and not new.disk and (old.names, new.names) == (0, 1):
                 alone = old.disk.links == 1 and old.disk.has_content
                 if alone and same(self._on_disk(old, new), new.state):
                     old.state, old.source = old.disk, None
