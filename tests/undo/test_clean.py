@@ -63,6 +63,7 @@ def test_only_the_caches_of_deleted_workspaces_are_freed(project, clean, outside
     shown = clean("--dry-run")
     assert f"to free  {gone.parent}/gone\\e  (it is gone)" in shown and f"  {kept}\n" in shown
     assert "\x1b" not in shown and held(gone)
+    assert shown.count("may have been renamed: --undo frees it") == 1
     clean()
     assert held(kept) and not held(gone)
     assert set(locations.state_dir().rglob("*")) == state

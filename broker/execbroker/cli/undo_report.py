@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
+from ..base.paths import within
 from ..base.text import printable
 from ..undo.choice import Choice, Request, folders_of
 from ..undo.history import History
@@ -31,8 +33,27 @@ def _brief(left: Mapping[str, Reason], root: str) -> Iterator[str]:
         yield f"{more:,} more for other reasons"
 
 
-def _advice(obstacles: Mapping[str, Reason], chosen: Choice, request: Request) -> Iterator[str]:
-    kinds = {why.kind for why in obstacles.values()}
+def _git_folder(path: str) -> str:
+    """The outermost one that is or holds `path`, or ""."""
+    above, name, _ = f"{path}/".partition("/.git/")
+    return name and f"{above}/.git"
+
+
+def _listed(actions: Sequence[tuple[str, str]], root: str) -> Iterator[str]:
+    """What is inside a git folder takes one line, as it does in `changes`."""
+    folded: dict[str, Counter[str]] = {}
+    for action, path in actions:
+        if _git_folder(path) in ("", path) or within(root, _git_folder(path)):
+            yield f"  {action:<7}  {shown(path, root)}"
+        else:
+            folded.setdefault(_git_folder(path), Counter())[action] += 1
+    for folder, counts in sorted(folded.items()):
+        text = ", ".join(f"{action} {count:,}" for action, count in sorted(counts.items()))
+        yield f"  {'git':<7}  {shown(folder, root)}/: {text}"
+
+
+def _advice(report: Report, chosen: Choice, request: Request) -> Iterator[str]:
+    kinds = {why.kind for why in report.left.values()}
     again = f"`execbroker {request} --partial`"
     if not chosen.steps:
         yield f"{again} goes past it, and the undo after that takes back the command before"
@@ -41,8 +62,10 @@ def _advice(obstacles: Mapping[str, Reason], chosen: Choice, request: Request) -
         yield "run it on a terminal to be asked about the protected files"
     if Kind.PASSING in kinds:
         yield "stop the process or mend what is named, and run it again"
-    if Kind.LASTING in kinds and request.redo:
+    if report.can_move and request.redo:
         yield "move a changed file away, and the redo puts the older one in its place"
+    elif report.can_move:
+        yield "for a changed file's older version, move it away and run `execbroker undo PATH`"
     yield f"{again} does what it safely can, and leaves the rest"
 
 
@@ -57,9 +80,11 @@ def tell(
         gaps.append(f"{more:,} more commands were not recorded")
     if report.refused:
         verb = "redo" if request.redo else "take back"
-        lines = [f"nothing was changed, as undo cannot {verb} all of: {title}"]
+        lines = [
+            f"nothing was changed, as undo cannot {verb} all of: {title.removeprefix('all of ')}"
+        ]
         lines += (f"  {line}" for line in (*gaps, *_brief(obstacles or report.left, root)))
-        for line in (*lines, *_advice(obstacles, chosen, request)):
+        for line in (*lines, *_advice(report, chosen, request)):
             audit_logs.warn(line)
         return 1
     if not chosen.steps and chosen.gaps:
@@ -69,9 +94,10 @@ def tell(
     if any(undo.header.redoes for undo in chosen.redoes):
         done, planned = "Reversed", "Would reverse"
         title = f"the redo of {title}"
-    verb = "Nothing to do for" if not report.actions else planned if dry_run else done
-    lines = [f"{verb}: {title}"]
-    lines += (f"  {action:<7}  {shown(path, root)}" for action, path in report.actions)
+    verb = (planned if dry_run else done) + " a part of" * bool(obstacles or gaps or chosen.others)
+    if not report.actions:
+        verb = "Nothing can be done for" if obstacles else "Nothing to do for"
+    lines = [f"{verb}: {title}", *_listed(report.actions, root)]
     if report.actions and report.name:
         lines.append(f"To reverse this: execbroker undo --redo --session {report.name}")
     audit_logs.print_lines(lines)
@@ -79,6 +105,12 @@ def tell(
         work for work in history.running() if work not in chosen.works and any(work.changed())
     ]
     notes = [*gaps, *(f"left {line}" for line in _brief(report.left, root))]
+    if files := report.long_open:
+        which = shown(files[0], root) + f" and {len(files) - 1:,} more" * bool(files[1:])
+        notes.append(
+            f"the command kept {which} open for a while. Any edit that you made there in that"
+            " time goes too, and --redo returns it"
+        )
     if not request.to and not request.redo:
         notes += (f"still running: {printable(work.text)}" for work in running[:_MOST_OF_A_KIND])
     if obstacles and chosen.works:

@@ -11,12 +11,12 @@ from .holders import Holders
 from .journal import Event
 from .layout import store_dir
 from .model import Entry, Node, differs, is_dirty, is_rewritten, mode_differs, steps_of
-from .obstacle import CHANGED, Kind, Reason
+from .obstacle import CHANGED, Kind, Reason, unkept
 from .plan import Obstacle, Plan
-from .records import UNSAVED, Seen
+from .records import UNSAVED, Seen, State
 from .recreate import original_on
 from .restore import PREFIX
-from .room import ballast_to_free
+from .room import ballast_to_free, room_for_undo
 
 _CALL = 100_000_000  # A call is made within this many nanoseconds of the line that announces it.
 _BLOCK = 4096
@@ -39,6 +39,10 @@ class Checks:
                 self._known_until[state.inode] = event.time + (0 if is_result else _CALL)
                 if isinstance(event, Seen) and state.digest:
                     self._hashed.add(state.entries or state.digest)
+
+    def account_for(self, files: Sequence[os.stat_result]) -> None:
+        """Their ctimes come from this undo, which has tried to keep them."""
+        self._known_until.update((State.of(each).inode, each.st_ctime_ns) for each in files)
 
     def files(self, plan: Plan) -> Iterator[Obstacle]:
         model, moved = plan.model, plan.moved()
@@ -72,7 +76,8 @@ class Checks:
                 key = next(keys, "full")
                 # A deleted build folder that gave way must not hold back the files that stayed.
                 kind = Kind.NAMED if key == "ignored" and entry.disk is None else Kind.LASTING
-                return Reason(UNSAVED.get(key, "it was not saved"), kind)
+                lead = "its old content was not saved, as " * (key == "full")
+                return Reason(lead + UNSAVED.get(key, "it was not saved"), kind)
             return self._damage(node)
         if node.disk and mode_differs(node):
             if not node.state.is_folder and plan.model.load_names(node) < node.disk.links:
@@ -145,6 +150,20 @@ class Checks:
             free[device] -= _size_on_disk(node)
             if free[device] < 0:
                 yield path, steps_of(entry), Reason("the disk has no room for it", Kind.PASSING)
+
+    def store(self, plan: Plan) -> Iterator[Obstacle]:
+        """The files that the store has no room to keep. A real undo finds that out by trying."""
+        beneath, device = plan.model.beneath, store_dir().stat().st_dev
+        in_store, on_disk = room_for_undo(beneath.folders[0], self._largest)
+        for path, entry, node in plan.losses():
+            if not node.state.has_content or (status := beneath.status(path)) is None:
+                continue
+            size = min(status.st_size, status.st_blocks * 512)
+            written = 0 if status.st_dev == device else size  # A link takes no room on the disk.
+            if size > in_store or written > on_disk:
+                yield path, steps_of(entry), unkept(UNSAVED["full"])
+            else:
+                in_store, on_disk = in_store - size, on_disk - written
 
 
 def _size_on_disk(node: Node) -> int:

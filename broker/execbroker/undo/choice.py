@@ -14,7 +14,7 @@ from .history import History
 from .journal import Journal, journals
 from .records import UNRECORDED, Step, unescape
 from .stack import Undo
-from .summary import Work, turns
+from .summary import NO_TURNS, Work, turns
 
 
 class NothingToChooseError(Exception):
@@ -54,6 +54,8 @@ class Choice(Struct):
     """Each says what is missing from the record."""
     redoes: list[Undo] = []
     finishes: Undo | None = None
+    paths: Sequence[str] = ()
+    """Those that the user named."""
 
 
 def folders_of(journal: Journal) -> list[str]:
@@ -150,7 +152,7 @@ def _to_redo(history: History, request: Request) -> list[Undo]:
         own = [w for j in history.sessions if j.session == session for w in history.works(j)]
         if request.to:
             steps = (step for work in own for step in work.steps if step.seq >= request.to)
-            times = {min((step.time for step in steps), default=0)}
+            times = {step.time for step in steps}
             undos = [undo for undo in undos if times.intersection(undo.header.selected)]
         elif request.turn:
             turn_of = {step.time: work.turn for work in own for step in work.steps}
@@ -237,11 +239,12 @@ def _turn_or_session(history: History, request: Request) -> Choice:
     if request.all:
         return _of_works(history, found, f"all of session {journal.session}", request)
     turn = max(work.turn for work in found if history.is_due(work))
+    if not turns(journal):
+        raise NothingToChooseError(NO_TURNS)
     if not turn:
-        has = "no turn left to take back" if turns(journal) else "no turns"
         raise NothingToChooseError(
-            f"session {journal.session} has {has}. `execbroker undo` takes back its last"
-            " command, and `execbroker undo --all` all of it"
+            f"session {journal.session} has no turn left to take back. `execbroker undo` takes"
+            " back its last command, and `execbroker undo --all` all of it"
         )
     label = line.label if (line := turns(journal).get(turn)) else ""
     title = f"turn {turn}" + (f" ({label})" if label else "")
@@ -298,7 +301,7 @@ def _narrowed(choice: Choice, paths: Sequence[str]) -> Choice:
         times = {step.time for step in choice.steps}
         choice.others = [step for step in every if step.time not in times]
         choice.skipped = [path for path in choice.skipped if within_any(path, paths)]
-        choice.works, choice.gaps = [], []
+        choice.works, choice.gaps, choice.paths = [], [], paths
     return choice
 
 

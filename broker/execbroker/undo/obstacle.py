@@ -30,3 +30,7 @@ SKIPPED = Reason("undo.skip names it", Kind.NAMED)
 HOLDS_NAMED = Reason("it holds what is left", Kind.NAMED, follows=True)
 DECLINED = Reason("it is protected, and restoring it was not approved")
 UNASKED = Reason("it is protected, and there is no terminal to ask on", Kind.UNASKED)
+
+
+def unkept(why: str) -> Reason:
+    return Reason(f"what is there now cannot be kept for a redo: {why}", Kind.PASSING)

@@ -18,7 +18,7 @@ Check = Callable[["Plan"], Iterable[Obstacle]]
 class Plan:
     """The model, rewound until no check finds anything in it that cannot or may not be done.
 
-    `named` has the paths that stay and are no obstacle.
+    `named` and `may_fill` are as for `Rewind`.
     """
 
     def __init__(
@@ -28,9 +28,9 @@ class Plan:
         chosen: Sequence[Step],
         named: Mapping[str, Reason],
         *,
-        redo: bool,
+        may_fill: Callable[[str], bool],
     ) -> None:
-        self.model, self._events, self._named, self._redo = model, events, named, redo
+        self.model, self._events, self._named, self._may_fill = model, events, named, may_fill
         self._chosen = {step.time for step in chosen}
         self._causes = dict(named)
         self._blocked = {
@@ -40,7 +40,9 @@ class Plan:
 
     def _rewind(self) -> None:
         self.model.reset()
-        rewind = Rewind(self.model, self._chosen, self._blocked, self._named, redo=self._redo)
+        rewind = Rewind(
+            self.model, self._chosen, self._blocked, self._named, may_fill=self._may_fill
+        )
         rewind.run(self._events)
         self._simplify()
         self.taken = rewind.taken

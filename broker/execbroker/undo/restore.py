@@ -25,7 +25,7 @@ from .plan import Plan
 from .records import PERMISSIONS, UNSAVED, Change, Seen, State, Step, Temporary, escape
 from .recreate import make_folder, recreate
 from .sharing import SIDE_FILES
-from .store import JournalWriter
+from .store import SMALL, JournalWriter
 
 PREFIX = ".execbroker-undo-"
 _OBJECT = re.compile(r"/objects/(?:[0-9a-f]{2}(?:/[0-9a-f]+)?|pack/pack-[^/]+)$")
@@ -62,8 +62,18 @@ class Restore:
                 failed[path] = UNSAVED[why]
             elif node.disk.links == 1:
                 self._ctimes[path] = self._ctime(path)
+            # A link changes the ctime, which a later undo must not take for an edit.
+            if state.size > SMALL:
+                self._latest = time.time_ns()
+                self._journal.write(Seen(self._latest, escape(path), replace(state, extents=None)))
         self._journal.sync()
         return failed
+
+    def give_up(self) -> list[os.stat_result]:
+        """Close the journal, which drops its links. Returns the files that only it has touched."""
+        steady = [path for path, ctime in self._ctimes.items() if ctime == self._ctime(path)]
+        self._journal.close()
+        return [status for path in steady if (status := self._beneath.status(path))]
 
     def _ctime(self, path: str) -> int:
         return status.st_ctime_ns if (status := self._beneath.status(path)) else 0

@@ -12,7 +12,8 @@ from ..base.text import printable, quote
 from .diff import Contents, count_lines, difference
 from .folding import Fold, Folding
 from .journal import Journal
-from .records import PERMISSIONS, UNRECORDED, UNSAVED
+from .obstacle import SHARED
+from .records import PERMISSIONS, UNKNOWN_SIZE, UNRECORDED, UNSAVED
 from .stack import Stack
 from .summary import Outcome, Work, net_result, turns
 
@@ -36,9 +37,15 @@ def _is_folder(outcome: Outcome) -> bool:
     return state is not None and state.is_folder
 
 
+def _is_shared(outcome: Outcome) -> bool:
+    return outcome.after is not None and outcome.after.size == UNKNOWN_SIZE
+
+
 def _obstacle(outcome: Outcome, is_running: bool) -> str:
     if outcome.unsaved:
         return f"cannot be undone: {UNSAVED.get(outcome.unsaved, 'it was not saved')}"
+    if _is_shared(outcome):
+        return f"cannot be undone: {SHARED.text}"
     if outcome.known or outcome.change == "delete":
         return ""
     return "still being changed" if is_running else "cannot be undone: its result is not on record"
@@ -137,14 +144,14 @@ class Review:
 
     def _size(self, outcome: Outcome) -> tuple[str, int, int]:
         """How much changed in words, and the numbers of lines that were added and removed."""
-        if (versions := self._versions(outcome)) is None:
+        if _is_shared(outcome) or (versions := self._versions(outcome)) is None:
             return "", 0, 0
         old, new = versions
         if old is not None and new is not None and b"\0" not in old and b"\0" not in new:
             plus, minus = count_lines(old, new)
             words = [f"+{plus}"] * bool(plus) + [f"-{minus}"] * bool(minus)
             return " ".join(words) or "0", plus, minus
-        sizes = [max(state.size, 0) if state else 0 for state in (outcome.before, outcome.after)]
+        sizes = [state.size if state else 0 for state in (outcome.before, outcome.after)]
         known = outcome.known or outcome.change == "delete"
         return f"{sizes[0]:,} -> {sizes[1]:,} bytes" * known, 0, 0
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import stat
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -20,8 +20,8 @@ class _Left(Exception):
 class Rewind:
     """`chosen` and `blocked` have the times of steps. `blocked` gives each a reason.
 
-    `named` has the paths that stay and are no obstacle. In a `redo`, a file that is missing is no
-    obstacle either, so that moving a newer file away always brings the older one within reach.
+    `named` has the paths that stay and are no obstacle. At a path that `may_fill`, a missing
+    file is none either, so that moving a newer file away brings the older one within reach.
     """
 
     def __init__(
@@ -31,10 +31,10 @@ class Rewind:
         blocked: Mapping[int, Reason],
         named: Iterable[str],
         *,
-        redo: bool,
+        may_fill: Callable[[str], bool],
     ) -> None:
         self._model, self._chosen, self._blocked = model, chosen, blocked
-        self._named, self._redo = set(named), redo
+        self._named, self._may_fill = set(named), may_fill
         self._inodes: dict[int, Node] = {}
         """What each inode of the journals stands for, at the moment that has been reached."""
         self._digests: dict[tuple[int, ...], str] = {}
@@ -102,8 +102,10 @@ class Rewind:
                 self._move_back(journal, step, entry)
             elif step.operation == "put" or step.before is None:
                 self._put_back(journal, step, entry)
-            else:
+            elif entry.now is not None or not self._may_fill(step.path):
                 self._change_back(journal, step, entry)
+            elif step.operation == "write":
+                self._put_back(journal, step, entry)
             self.taken.append(step)
         except _Left as left:
             if not self._pass_over(journal, step) and not self._is_restored(step):
@@ -135,7 +137,7 @@ class Rewind:
     def _put_back(self, journal: Journal, step: Step, entry: Entry) -> None:
         now, before = entry.now, step.before
         # To fill an empty place loses nothing.
-        if now is not None or not (step.change == "delete" or self._redo):
+        if now is not None or not (step.change == "delete" or self._may_fill(step.path)):
             self._require_vouched(journal, entry)
         if now is not None and now.state.is_folder:
             if before is not None and before.is_folder:  # The call failed.
@@ -171,7 +173,7 @@ class Rewind:
             raise _Left(NO_FOLDER)
         if source.now is not None and step.operation == "rename":  # It failed, or was reused.
             raise _Left(Reason("its old name is taken"))
-        if self._redo and target.now is None and step.replaced is not None:
+        if target.now is None and step.replaced is not None and self._may_fill(step.to):
             self._set(journal, step, target, self._revive(journal, step, step.replaced))
             return
         self._require_vouched(journal, target)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..audit.files import in_use
 from .identity import Label, label_of
-from .layout import NAME, holds_ignored, store_dir
+from .layout import NAME, holds_ignored, store_dir, workspace_key
 
 MOST_JOURNALS = 1000
 FLOOR = 8 << 20  # No session takes the disk's free space below this.
@@ -149,6 +149,15 @@ def lend_ballast() -> bool:
             os.truncate(path, size - LAST_LINES)
             return True
     return False
+
+
+def room_for_undo(root: str, limit: int) -> tuple[int, int]:
+    """The bytes that the limit, and that the disk, would let an undo in that workspace keep."""
+    every, key = holdings(), workspace_key(root)
+    others = (each for each in every if each.key != key and not each.is_live)
+    old = sum(each.size for each in others if not _is_latest(each, every))
+    used = sum(each.size for each in every)
+    return max(0, 2 * limit - used + old), disk_space()[0] + ballast_to_free() + old
 
 
 class Room:

@@ -16,11 +16,12 @@ from .plan import Plan
 from .records import UNKNOWN_SIZE, Seen, State, Step, same
 
 _LARGEST = 256 << 20
+_LONG = 2 * 10**9
 
 
 class Span:
     def __init__(self, beneath: Beneath, events: Sequence[Event]) -> None:
-        self.beneath = beneath
+        self.beneath, self._events = beneath, events
         self.names = cache(self._names)
         self._since = events[0][1].time if events else 0
         self._states: dict[str, list[tuple[Journal, State | None]]] = {}
@@ -92,6 +93,18 @@ class Span:
     def program(self, step: Step) -> str:
         text = self._journals[step.time].texts.get(step.exec, "")
         return os.path.basename(text.partition(" ")[0])
+
+    def long_open(self, steps: Sequence[Step]) -> set[str]:
+        """The files that these steps opened and that stayed open long enough to be edited too."""
+        opened: dict[str, int] = {}
+        found, times = set(), {step.time for step in steps if step.operation == "write"}
+        for _, event in self._events:
+            if isinstance(event, Seen):
+                if event.time - opened.pop(event.path, event.time) > _LONG:
+                    found.add(event.path)
+            elif event.time in times:
+                opened.setdefault(event.path, event.time)
+        return found
 
     def lasts(self, path: str) -> bool:
         """Whether the file is still there after a short while."""

@@ -43,6 +43,10 @@ class Together:
         has_sides = any(span.exists(path + side) for side in SIDE_FILES)
         return path if has_sides or span.start_of(path).startswith(SQLITE) else ""
 
+    def is_loose(self, path: str) -> bool:
+        """Whether it is neither in a git folder nor a part of a database."""
+        return not (self._repositories.unit_of(path) or self._database(path))
+
     def widen(self, steps: list[Step], others: Sequence[Step]) -> list[Step]:
         """`steps`, and those of `others` that their git folders and databases cannot go without."""
         if not others:

@@ -19,7 +19,7 @@ from .history import History
 from .holders import Holders
 from .layout import store_dir
 from .model import Model, differs, steps_of
-from .obstacle import RUNNING, SKIPPED, Kind, Reason
+from .obstacle import CHANGED, RUNNING, SKIPPED, Kind, Reason, unkept
 from .plan import Obstacle, Plan
 from .records import Command, End, Header, Temporary, escape
 from .restore import PREFIX, HalfwayError, Restore
@@ -51,6 +51,10 @@ class Report(Struct):
     """Whether the next undo comes back to what was left."""
     name: str = ""
     """The id of this undo."""
+    can_move: bool = False
+    """Whether a changed file is in the way that can be moved without harm to git or a database."""
+    long_open: list[str] = []
+    """The files in which an edit by the user cannot be told from the command's."""
 
 
 @contextmanager
@@ -75,7 +79,8 @@ class Undoing:
         self._events = history.events(self._since)
         holders = Holders(self._beneath)
         self._checks = Checks(self._events, holders, largest_file(options.megabytes))
-        self._together = Together(Span(self._beneath, self._events), holders)
+        self._span = Span(self._beneath, self._events)
+        self._together = Together(self._span, holders)
         self._steps = self._together.widen(choice.steps, choice.others)
 
     def run(self) -> Report:
@@ -94,10 +99,14 @@ class Undoing:
             self._block(plan, [(path, steps, why) for path, steps in protected])
         for _ in range(_TRIES):
             if self._is_refused(plan):
-                return Report([], plan.left, refused=True)
+                changed = (path for path, why in plan.left.items() if why == CHANGED)
+                can_move = any(map(self._together.is_loose, changed))
+                return Report([], plan.left, refused=True, can_move=can_move)
             header, actions = self._header(plan), plan.actions()
             is_idle = not (actions or header.selected or header.passed or header.finishes)
             report = Report(actions, plan.left, held=bool(self._held(plan)))
+            long_open = self._span.long_open(plan.taken) & {path for _, path in actions}
+            report.long_open = sorted(filter(self._together.is_loose, long_open))
             if options.dry_run or (is_idle and not (header.redoes and header.revived is None)):
                 return report
             if not (failed := self._apply(plan, header)):
@@ -121,13 +130,16 @@ class Undoing:
                     if isinstance(line, Temporary) and f"/{PREFIX}" in line.path
                 )
         redo = bool(choice.redoes or (choice.finishes and choice.finishes.header.redoes))
-        plan = Plan(model, self._events, self._steps, named, redo=redo)
+        plan = Plan(
+            model, self._events, self._steps, named, may_fill=lambda x: redo or x in choice.paths
+        )
         self._block(plan, list(self._together.gather(plan, self._steps)))
         return plan
 
     def _block(self, plan: Plan, obstacles: list[Obstacle]) -> None:
         plan.block(obstacles)
-        plan.settle(self._together.obstacles, self._checks.files, self._checks.room)
+        foreseen = [self._checks.store] if self._options.dry_run else []
+        plan.settle(self._together.obstacles, self._checks.files, self._checks.room, *foreseen)
 
     def _is_refused(self, plan: Plan) -> bool:
         obstacles = any(why.kind is not Kind.NAMED for why in plan.left.values())
@@ -177,9 +189,9 @@ class Undoing:
             restore = Restore(plan, journal)
             try:
                 if failed := restore.keep():
-                    text = "what is there now cannot be kept: {}".format
+                    self._checks.account_for(restore.give_up())
                     return [
-                        (path, steps_of(entry), Reason(text(failed[path]), Kind.PASSING))
+                        (path, steps_of(entry), unkept(failed[path]))
                         for path, entry, _ in plan.losses()
                         if path in failed
                     ]

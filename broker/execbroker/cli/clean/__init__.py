@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -99,6 +100,8 @@ def _undo(days: float, *, everything: bool) -> Iterator[Item]:
         for (root, note), group in sorted(groups.items()):
             is_freed = note == "expired" or (everything and not note)
             free = partial(_remove_holdings, group) if is_freed else None
+            if not (free or note or os.path.lexists(root)):
+                note = "it is missing, but may have been renamed: --undo frees it"
             yield Item(sum(each.size for each in group), root, note, free)
 
 
