@@ -67,6 +67,7 @@ def test_a_server_s_database_is_not_to_be_moved(run, undo, workspace, capsys):
     out, err = capsys.readouterr()
     assert "app.db  (cannot be undone: another program" in out and "-> 0 bytes" not in out
     assert "app.db-wal: it has changed since" in err and "move it away" not in err
+    assert "has this database open" in err and "stop the process" not in err
 
 
 def test_a_redo_to_a_record_brings_back_all_after_it(run, undo, workspace, capsys):

@@ -119,7 +119,10 @@ class Together:
         members = [base + side for side in ("", *SIDE_FILES)]
         for path in members:
             if who := self._holders.of(path, readers=True):
-                yield base, (), _held_by(who)
+                why = _held_by(who)
+                if base in self._span.shared:  # To stop the process would not help.
+                    why = Reason(f"{why.text}, and may have written to it while the command ran")
+                yield base, (), why
                 return
         written = _paths(self._groups[base])
         for path in members:
