@@ -14,7 +14,7 @@ import pytest
 from execbroker import Connection, ExecRequest, Policy, Question, RulesError, starter
 from execbroker.base import atomic, locations
 from execbroker.policy.source import PolicySource
-from support import ROOT
+from support import EXECBROKER, ROOT
 
 RELEASED = ROOT / "tests/fixtures/released"
 FIRST = (RELEASED / "f1210e2/starter.rules").read_text()
@@ -213,6 +213,7 @@ def untried(monkeypatch):
     monkeypatch.setattr("execbroker.policy.loading.limits.excess", lambda *_: None)
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("untried")
 def test_no_single_edit_changes_a_verdict(folder):
     texts = [SECOND.replace(*change) for change in CHANGES]
@@ -223,6 +224,7 @@ def test_no_single_edit_changes_a_verdict(folder):
         assert text != SECOND and check_same(folder, text), text
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("untried")
 def test_no_mix_of_edits_changes_a_verdict(folder):
     rng = random.Random(1)
@@ -305,12 +307,15 @@ def test_a_named_file_is_not_rewritten(folder):
     assert (folder / "starter.rules").read_text() == SECOND
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root can write any folder")
-def test_a_read_only_folder_loads_as_it_is(folder, capfd):
+def test_a_read_only_folder_loads_as_it_is(folder, workspace):
     (folder / "starter.rules").write_text(SECOND)
     folder.chmod(0o555)
-    assert Policy.load_user()(request("git push")).rule == "starter.rules:31"
-    assert capfd.readouterr().err == ""
+    # Without its capabilities, root too obeys a folder's mode.
+    plain = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    check = [*plain, *EXECBROKER, "check", "--", "git", "push"]
+    done = subprocess.run(check, cwd=workspace, capture_output=True, text=True, check=True)
+    assert "rule     starter.rules:31\n" in done.stdout and done.stderr == ""
+    assert (folder / "starter.rules").read_text() == SECOND
 
 
 def test_a_failed_write_leaves_everything_as_it_was(folder, monkeypatch):

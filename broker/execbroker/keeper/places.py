@@ -18,7 +18,7 @@ from ..base.text import quote
 from ..base.threads import off_loop
 from ..bash import find_bash
 from ..decision.recorder import Recorder
-from ..errors import SandboxError
+from ..errors import BrokerError, SandboxError
 from ..model import Grant, Where
 from ..sandbox import Backend, Launch, Profile, Scratch, cache_owners, widen
 from ..sandbox.backends.unmanaged import ApplicationSandbox
@@ -62,7 +62,7 @@ class Places:
         self._start = start
         self._chosen: Backend | None = None
         self._started: Backend | None = None
-        self._prepared = False
+        self._prepared = self._closed = False
         self._preparing = anyio.Lock(fast_acquire=True)
         self._fresh: dict[Place, Scratch | None] = {}
         """The sandboxes for one command, each with its private folder if it has one."""
@@ -82,6 +82,8 @@ class Places:
         """
         if not self._prepared:
             async with self._preparing:
+                if self._closed:
+                    raise BrokerError("the session is closed")
                 if not self._prepared:
                     await off_loop(lambda: (self.profile.paths.layout, self.environment({})))
                     self._prepared = True
@@ -195,6 +197,10 @@ class Places:
         async with AsyncExitStack() as stack:
             for place in (self.sandbox, *self._fresh, self.host):
                 stack.push_async_callback(place.keeper.aclose)
+            self._closed = True
+            with anyio.CancelScope(shield=True):
+                async with self._preparing:  # What that opens must still close with the session.
+                    pass
 
     def _enclosed(
         self,
