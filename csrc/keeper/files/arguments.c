@@ -126,7 +126,7 @@ bool change_read(const struct call *call, struct change *change)
     place->mode = other->mode = 0;
     place_clear(place);
     place_clear(other);
-    change->is_futile = false;
+    change->is_futile = change->is_blind = false;
     place->read_only = place->is_mount = other->read_only = other->is_mount = false;
     if (!read_flags(call, form, change))
         return false;
@@ -143,7 +143,14 @@ bool change_read(const struct call *call, struct change *change)
     if (change->action == FILE_SYMLINK)
         return memory_read_string(call->pid, call->arguments[0], other->path, PATH_MAX);
     bool is_link = change->action == FILE_LINK;
-    return form->other == 0 ||
-           find(call, form->other_folder, form->other, is_link && change->flags & AT_SYMLINK_FOLLOW,
-                is_link && change->flags & AT_EMPTY_PATH, other);
+    bool follows = is_link && change->flags & AT_SYMLINK_FOLLOW;
+    bool may_be_empty = is_link && change->flags & AT_EMPTY_PATH;
+    if (form->other == 0 || find(call, form->other_folder, form->other, follows, may_be_empty, other))
+        return true;
+    if (!follows && !may_be_empty)
+        return false;
+    /* A descriptor reaches a file even once its folder is gone. */
+    other->path[0] = '\0';
+    other->mode = 0;
+    return change->is_blind = true;
 }

@@ -116,12 +116,10 @@ static bool describe(const struct place *place, bool is_lost, int64_t *row)
     row[SPOOLED_AT] = -1;
     if (place->mode == 0 || row[ZONE] != ZONE_SAVED)
         return true;
-    if (watch_is_hidden(place->path))
-        return false;
     bool is_read = is_lost && S_ISREG(place->mode);
     int file = open_real(place->path, O_NOFOLLOW | (is_read ? O_NONBLOCK | O_NOCTTY : O_PATH));
     struct stat status;
-    bool done = file >= 0 && fstat(file, &status) == 0;
+    bool done = file >= 0 && fstat(file, &status) == 0 && !watch_may_be_hidden(place->path, &status);
     if (done) {
         row[MODE] = status.st_mode;
         row[INODE] = (int64_t)(status.st_ino & INT64_MAX);
@@ -191,11 +189,6 @@ static struct frame make_frame(void)
                           .string_count = 2};
 }
 
-static char *whole_path(const struct place *place)
-{
-    return place->deep != NULL ? place->deep : (char *)place->path;
-}
-
 bool capture_change(struct call *call, const struct change *change)
 {
     int64_t *first = numbers + FIRST_PLACE, *second = first + PLACE_NUMBERS;
@@ -203,8 +196,8 @@ bool capture_change(struct call *call, const struct change *change)
     if (change->action >= FILE_LOOK || change->is_futile)
         return false;
     memset(numbers, 0, sizeof numbers);
-    paths[0] = whole_path(&change->place);
-    paths[1] = renames ? whole_path(&change->other) : "";
+    paths[0] = place_path(&change->place);
+    paths[1] = renames ? place_path(&change->other) : "";
     first[ZONE] = watch_zone(paths[0]);
     second[ZONE] = renames ? watch_zone(paths[1]) : ZONE_OUTSIDE;
     bool is_deep = change->place.deep != NULL || change->other.deep != NULL;

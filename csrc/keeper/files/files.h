@@ -46,6 +46,7 @@ struct place {
     bool denied;    /* its folder may not be written */
     bool is_mount;  /* known only for a folder */
     bool is_vague;  /* some names in `deep` could not be found */
+    bool is_nameless; /* it was not found, only because its path is too long to spell */
     char *deep;     /* the whole path if it is too long for `path`, and otherwise NULL */
 };
 
@@ -54,6 +55,7 @@ struct change {
     uint64_t flags, mode;
     unsigned path_argument;
     bool is_futile; /* it would fail or change nothing */
+    bool is_blind;  /* it links to a file that could not be found, as one with no name cannot */
     /* `other` is where a rename goes or what a hard link is made from. For a symbolic link, its
      * `path` is the link's text. */
     struct place place, other;
@@ -75,6 +77,8 @@ bool change_read(const struct call *call, struct change *change);
 bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place);
 /* Free its long path, if it has one. */
 void place_clear(struct place *place);
+/* Its path, however long. */
+char *place_path(const struct place *place);
 
 /* watch.c */
 
@@ -84,7 +88,8 @@ void watch_set(const struct frame *frame);
 enum interest watch_interest(const struct change *change);
 enum zone { ZONE_OUTSIDE, ZONE_SAVED, ZONE_SKIPPED };
 enum zone watch_zone(const char *path);
-bool watch_is_hidden(const char *path);
+/* Whether the file is hidden, or has another name that could be. */
+bool watch_may_be_hidden(const char *path, const struct stat *status);
 
 /* spool.c: a file in the undo store, which has each change before its call goes on. */
 

@@ -137,6 +137,7 @@ static bool name_deep(int parent, const char *name, struct place *place)
         place->deep = job_allocate(NULL, strlen(place->path) + strlen(start) + 1);
         strcpy(stpcpy(place->deep, place->path), start);
     }
+    place->is_nameless = !found;
     return found;
 }
 
@@ -144,7 +145,12 @@ void place_clear(struct place *place)
 {
     free(place->deep);
     place->deep = NULL;
-    place->is_vague = false;
+    place->is_vague = place->is_nameless = false;
+}
+
+char *place_path(const struct place *place)
+{
+    return place->deep != NULL ? place->deep : (char *)place->path;
 }
 
 /* Fill in all but the path. */
@@ -194,6 +200,7 @@ bool place_find(pid_t pid, int folder, const char *path, bool follow, struct pla
         /* The link's text goes after its folder, which counts only if the text is relative. */
         size_t at = place->deep != NULL ? 0 : strlen(strcpy(target, place->path)) - strlen(name);
         ssize_t size = readlinkat(parent, name, target + at, PATH_MAX - 1);
+        place->is_nameless = size < 0 && errno == ENAMETOOLONG; /* as for a link in /proc */
         if (size > 0 && at == 0 && target[0] != '/' && links < MOST_LINKS)
             from = parent;
         else

@@ -60,6 +60,18 @@ static void on_reply(struct call *call, const struct frame *reply)
     }
 }
 
+/* The broker can be asked only about paths that fit. A change that may need its word is refused. */
+static int unaskable(const struct call *call, const struct change *change, bool is_read, bool fits)
+{
+    if (change->action >= FILE_LOOK || fits)
+        return 0;
+    if (change->place.is_nameless || change->other.is_nameless)
+        return call->kind->detail == FORM_FCHMOD ? 0 : ENAMETOOLONG;
+    if (!is_read || change->is_futile || watch_interest(change) != INTEREST_GUARD)
+        return 0;
+    return change->is_blind ? ENOENT : ENAMETOOLONG;
+}
+
 void files_stop(struct call *call)
 {
     static struct change change;
@@ -68,8 +80,12 @@ void files_stop(struct call *call)
         return;
     }
     bool is_read = change_read(call, &change);
-    /* Only undo can deal with a path that is longer than PATH_MAX. */
-    bool fits = is_read && change.place.deep == NULL && change.other.deep == NULL;
+    bool fits = is_read && !change.is_blind && change.place.deep == NULL && change.other.deep == NULL;
+    int error = unaskable(call, &change, is_read, fits);
+    if (error != 0) {
+        call_fail(call, error);
+        return;
+    }
     enum interest interest = fits ? watch_interest(&change) : INTEREST_NONE;
     if (fits && holds_removals && (change.action == FILE_UNLINK || change.action == FILE_RMDIR))
         interest = INTEREST_GUARD;

@@ -93,19 +93,19 @@ static bool is_gits_own(const char *path, bool moves_folder)
 
 static bool may_be_protected(const struct change *change, const struct place *place)
 {
-    const char *rest = below(GUARDED, place->path);
+    const char *path = place_path(place), *rest = below(GUARDED, path);
     if (rest == NULL)
         return false;
     enum file_action action = change->action;
-    if (place->read_only || (place->is_mount && action == FILE_RMDIR) || below(PATH, place->path))
+    if (place->read_only || (place->is_mount && action == FILE_RMDIR) || below(PATH, path))
         return true;
-    if (fits_glob(place->path))
+    if (place->is_vague || fits_glob(path))
         return true;
     if (calls_stepping && action == FILE_RMDIR) /* its last files may be staged for removal */
         return true;
     bool moves_folder = action == FILE_SYMLINK || (action == FILE_RENAME && change->place.mode != 0 &&
                                                    !S_ISREG(change->place.mode));
-    return (has_name(NAME, rest) || has_name(ENTRY, rest) || is_gits_own(place->path, moves_folder)) &&
+    return (has_name(NAME, rest) || has_name(ENTRY, rest) || is_gits_own(path, moves_folder)) &&
            !has_name(EXEMPT, rest);
 }
 
@@ -133,8 +133,8 @@ enum interest watch_interest(const struct change *change)
     if (change->action == FILE_RENAME) {
         second = interest_in(change, &change->other);
         /* Nobody has looked at the names in a folder that comes from elsewhere. */
-        if (S_ISDIR(change->place.mode) && is_guarded(change->other.path) &&
-            !is_guarded(change->place.path))
+        if (S_ISDIR(change->place.mode) && is_guarded(place_path(&change->other)) &&
+            !is_guarded(place_path(&change->place)))
             return INTEREST_GUARD;
     }
     /* A second name would be a way to write to a protected file. */
@@ -143,9 +143,10 @@ enum interest watch_interest(const struct change *change)
     return first > second ? first : second;
 }
 
-bool watch_is_hidden(const char *path)
+bool watch_may_be_hidden(const char *path, const struct stat *status)
 {
-    return below(HIDDEN, path) != NULL;
+    bool has_other_names = S_ISREG(status->st_mode) && status->st_nlink > 1;
+    return items[HIDDEN] != NULL && (has_other_names || below(HIDDEN, path) != NULL);
 }
 
 enum zone watch_zone(const char *path)
