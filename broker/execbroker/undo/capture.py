@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -44,6 +46,7 @@ from .trials import Trial
 
 _USED_UP = 10  # A held change has the count of spools here, and no place in one.
 _KEEPING = os.O_TRUNC | os.O_APPEND  # Without these flags, an open often changes nothing.
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Capture:
@@ -184,7 +187,7 @@ class Capture:
 
     def _is_to_be_saved(self, step: Step, path: str, lost: State) -> bool:
         """Whether there is content to save. If something cannot be saved, the step says why."""
-        if self._is_hidden(path):
+        if self._is_hidden(path) or self._has_hidden_name(lost):
             step.unsaved = "hidden"
         elif lost.has_content:
             return True
@@ -195,15 +198,43 @@ class Capture:
     def _is_hidden(self, path: str) -> bool:
         return bool(self._hidden) and within_any(path, self._hidden)
 
+    def _has_hidden_name(self, state: State) -> bool:
+        """Whether it is a hard link to a hidden file. The keeper holds each call that may be."""
+        if state.links < 2 or not stat.S_ISREG(state.mode):
+            return False
+        for path in self._hidden:
+            with suppress(OSError):
+                if (top := self._beneath.state(path)) is not None:
+                    found = self._beneath.walk(path) if top.is_folder else [(path, top)]
+                    if any(each.inode == state.inode for _, each in found):
+                        return True
+        return False
+
     async def _take_held(self, origin: Origin, call: HeldCall) -> None:
         _, action, flags, *_ = call.numbers
-        steps = await off_loop(self._look, origin, action, flags, *call.strings)
-        self._record_held(origin, call.ruling, steps)
+        try:
+            steps = await off_loop(self._look, origin, action, flags, *call.strings)
+        except OSError as error:
+            self._miss(origin, call.ruling, call.strings[0], error)
+        else:
+            self._record_held(origin, call.ruling, steps)
 
     def hear(self, origin: Origin, change: FileChange) -> None:
         to = change.other if change.action is Action.RENAME else ""
-        steps = self._look(origin, change.action, change.flags, change.path, to)
-        self._record_held(origin, change.ruling, steps)
+        try:
+            steps = self._look(origin, change.action, change.flags, change.path, to)
+        except OSError as error:
+            self._miss(origin, change.ruling, change.path, error)
+        else:
+            self._record_held(origin, change.ruling, steps)
+
+    def _miss(self, origin: Origin, ruling: Ruling | None, path: str, error: OSError) -> None:
+        """A change goes on unseen. The journal ends here, so that no undo takes it for whole."""
+        fields = {"exec": seq_of(ruling) or None, "path": path, "change": "modify"}
+        self._recorder.files([{**fields, "unsaved": "unreadable"}])
+        self.write(*self._naming.introduce(origin, ruling), End(cut=True))
+        if self._journal is not None:
+            self._give_up(error)
 
     def _record_held(self, origin: Origin, ruling: Ruling | None, steps: list[Step]) -> None:
         for step in steps:
@@ -220,8 +251,10 @@ class Capture:
         saved = [each for each in (path, to) if each and self._is_saved(origin, each)]
         try:
             states = {each: self._beneath.state(each) for each in saved}
-        except OSError:  # The call has no more rights than the broker.
-            return []
+        except OSError as error:  # The call has no more rights than the broker.
+            if error.errno not in _SHORTAGES:
+                return []
+            raise
         if is_simple := not to or len(saved) == 2:
             step = step_for(0, action, flags, path, states.get(path), to, states.get(to))
             steps = [step] if saved and step else []

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..base.paths import open_folder, within
+from .reading import reading
 from .records import State, escape
 
 CHUNK = 16 << 10
@@ -110,13 +111,10 @@ def read_at(folder: int, name: str, state: State) -> Iterator[bytes]:
 
 @contextmanager
 def _opened(folder: int, name: str, state: State) -> Iterator[int]:
-    fd = os.open(name, _READING, dir_fd=folder)
-    try:
+    with reading(folder, name) as fd:
         if State.of(os.fstat(fd)).inode != state.inode:
             raise OSError(errno.ESTALE, "it has just been replaced")
         yield fd
-    finally:
-        os.close(fd)
 
 
 def blocks_of(fd: int, state: State) -> Iterator[bytes]:
@@ -147,12 +145,15 @@ def attributes_of(fd: int) -> dict[str, bytes] | None:
     return found or None
 
 
-def is_open_for_writing(fd: int) -> bool | None:
-    """Whether any process has the file open or mapped so. None if the kernel will not say."""
+def is_held(fd: int, *, readers: bool = False) -> bool | None:
+    """Whether the file is open or mapped for writing, or with `readers` at all, apart from `fd`.
+
+    None if the kernel will not say.
+    """
     try:
         # An open in the next moment sends a signal, and SIGIO would end this process.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK if readers else fcntl.F_RDLCK)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except OSError as error:
         return error.errno == errno.EAGAIN or None

@@ -6,9 +6,7 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
-import signal
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,9 +14,9 @@ from functools import cache, cached_property
 
 from ..base.paths import within_any
 from ..base.text import printable
-from .content import Beneath
+from .content import Beneath, is_held
+from .reading import reading
 
-_READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _REMOTE = (b"nfs", b"cifs", b"smb")  # These refuse a lease that the server has not granted.
 
 
@@ -40,15 +38,10 @@ def is_open(beneath: Beneath, path: str, *, readers: bool = False) -> bool:
             status = os.lstat(name, dir_fd=folder)
             if not stat.S_ISREG(status.st_mode) or status.st_dev in _remote_devices():
                 return False
-            fd = os.open(name, _READING, dir_fd=folder)
-        try:
-            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # An open meanwhile would send SIGIO.
-            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK if readers else fcntl.F_RDLCK)
-        finally:
-            os.close(fd)
+            with reading(folder, name) as fd:
+                return bool(is_held(fd, readers=readers))
     except OSError as error:
         return error.errno == errno.EAGAIN
-    return False
 
 
 def descriptors() -> Iterator[tuple[int, tuple[int, int], bool]]:

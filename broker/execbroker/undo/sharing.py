@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from .content import Beneath
 from .holders import descriptors, is_open
+from .reading import reading
 from .records import Step
 
 SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -94,8 +95,8 @@ class Sharing:
                 status = os.fstat(fd)
                 if not stat.S_ISREG(status.st_mode):
                     return None
-                with open(f"/proc/self/fd/{fd}", "rb", buffering=0) as file:
-                    if not is_known and file.read(len(SQLITE)) != SQLITE:
+                with reading(folder, name) as file:
+                    if not is_known and os.pread(file, len(SQLITE), 0) != SQLITE:
                         return None
                 self._events = self._events or _Inotify()
                 # The kernel merges equal events that are adjacent, and the folder's part them.

@@ -23,12 +23,13 @@ from .content import (
     chunks,
     digest_of,
     has_holes,
-    is_open_for_writing,
+    is_held,
     noting_index,
 )
 from .identity import identity_of
 from .layout import PART_SHIFT, store_dir, workspace_key
 from .parts import Full, Part, Parts, extend
+from .reading import reading
 from .records import End, Header, Line, State, Unchanged
 from .room import FLOOR, LAST_LINES, Room, disk_space, drop_ballast, fill_ballast, lend_ballast
 from .trials import Trial, Trials
@@ -179,9 +180,10 @@ class JournalWriter:
         size = min(state.size, status.st_blocks * 512) if state.sparse else state.size
         if size > self._largest or state.size > max(self._largest, _LONGEST_SPARSE):
             return "ignored" if ignored else "large"
-        # A link is a true snapshot only if nothing else can write to the file.
+        # A link is a true snapshot only if nothing else can write to the file. A reader could open
+        # it again through /proc, and would also see that it still has a name.
         is_alone = leaves and status.st_nlink == 1 and size > SMALL
-        if is_alone and is_open_for_writing(fd) is False and self._link(fd, trial, size, ignored):
+        if is_alone and is_held(fd, readers=True) is False and self._link(fd, trial, size, ignored):
             return ""
         on_trial = trial if trial.job is not None and not leaves else None
         if on_trial and size > SMALL:
@@ -237,10 +239,10 @@ class JournalWriter:
 def _describe_whole(part: Part, file: Trial) -> list[bytes]:
     """Fill in the state of a file from its link or its clone. Returns the hashes of its chunks."""
     state = file.state
-    with part.path.open("rb") as whole:
-        if os.fstat(whole.fileno()).st_size != state.size:
+    with reading(None, str(part.path)) as whole:
+        if os.fstat(whole).st_size != state.size:
             raise OSError(errno.ESTALE, "it has just changed")
-        blocks = noting_index(file.path, state, blocks_of(whole.fileno(), state))
+        blocks = noting_index(file.path, state, blocks_of(whole, state))
         keys = [key for block in blocks for key, _ in chunks(block)]
     state.digest, state.extents = digest_of(keys), [part.number << PART_SHIFT, state.size]
     return keys

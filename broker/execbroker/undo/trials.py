@@ -12,7 +12,7 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .content import Beneath, identify, is_open_for_writing
+from .content import Beneath, identify, is_held
 from .layout import parts_of
 from .parts import Parts
 from .records import State
@@ -75,7 +75,7 @@ class Trials:
             is_untouched = (now.stamp, status.st_ctime_ns) == (state.stamp, trial.ctime)
             if not is_untouched and (now.size != state.size or now.size > _LARGEST_COMPARED):
                 return False
-            if not over or (not is_last and is_open_for_writing(fd)):
+            if not over or (not is_last and is_held(fd)):
                 return None
             if not is_untouched:
                 identify("", now, trial.beneath.read(trial.path, now))
