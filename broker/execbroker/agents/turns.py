@@ -61,6 +61,9 @@ class TurnHook:
                 state.add_file(expand(path), self._fill(content))
             else:
                 state.add_settings(expand(path), self._filled(content))
+        if not any(os.path.lexists(expand(path)) for path in self._turns.no_fillers):
+            for path, text in self._turns.fillers.items():
+                state.add_file(expand(path), text)
 
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """What to add to `env`. A variable of the user's that is not JSON is left as it is."""

@@ -1,10 +1,11 @@
 """Two prompts to each real agent in its full-screen interface, and undo by turn."""
 
 import json
+import os
 import subprocess
 
 import pytest
-from drivers import DRIVERS, PORT
+from drivers import DRIVERS, PORT, Opencode
 from scripted_model import DONE, scripted_model
 from tmux import window
 
@@ -82,3 +83,18 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
     for tree in (trees[1], trees[0]):
         own(agent, "undo", "--turn")
         assert files() == tree
+
+
+@isolated
+def test_the_plugin_makes_opencode_wait_for_no_registry(home, workspace, logs):
+    agent = Opencode(home, workspace)
+    agent.interactive()
+    scripts = {"SCRIPT-ONE": [agent.shell("env >seen")]}
+    with scripted_model(scripts, PORT):
+        done = agent.run(*agent.headless("SCRIPT-ONE"), options=["--audit", logs])
+    assert done.returncode == 0, done.stderr
+    assert len(records(logs, "turn")) == 1
+    assert {each["port"] for each in records(logs, "connect")} == {PORT}
+    seen = (workspace / "seen").read_text()
+    assert "fetch_retries" not in seen and "execbroker-turn" not in seen
+    assert os.listdir(home / ".config/opencode") == ["opencode.json"]
