@@ -111,9 +111,8 @@ def test_a_hard_link_takes_nothing_hidden_to_the_store(make_server, workspace):
 
 def test_a_broker_without_descriptors_says_what_it_missed(make_server, workspace):
     (workspace / "large").write_bytes(os.urandom(300_000))
-    script = (
-        "echo >first; until test -e go; do :; done; exec 3>large; until test -e end; do :; done"
-    )
+    script = """at() { until test -e "$1" || ((SECONDS > 30)); do :; done; }
+        echo >first; at go; exec 3>large; at end"""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     async def until(condition):
