@@ -7,10 +7,10 @@ import pytest
 
 from execbroker import BrokerError, Settings, TurnEvent
 from execbroker.cli.main import main
-from execbroker.undo import store
 from execbroker.undo.git_rules import IgnoreRules, tracked_names
-from execbroker.undo.journal import journals
-from execbroker.undo.summary import works
+from execbroker.undo.history.summary import works
+from execbroker.undo.store import layout
+from execbroker.undo.store.journal import journals
 from support import records, wait_until
 
 WHO = "-c user.name=A -c user.email=a@example.com"
@@ -118,7 +118,7 @@ def test_turns_group_the_review_and_only_the_store_has_the_prompt(
     review = changes()
     assert "Before the first turn" in review and "Turn 1: Use \\e[2J --token=" in review
     assert f"Turn 2: {'x' * 200}...\n" in review
-    kept = b"".join(path.read_bytes() for path in store.store_dir().glob("*.jsonl"))
+    kept = b"".join(path.read_bytes() for path in layout.store_dir().glob("*.jsonl"))
     assert not any(text in kept for text in (b"dummy-0123", b"second line", b"only a question"))
     assert "Use " not in json.dumps(records(logs))
     heard = [(event.turn, event.ids) for event in events if isinstance(event, TurnEvent)]
@@ -151,7 +151,7 @@ def test_every_live_session_is_shown(make_server, session, changes):
 
 def test_a_command_has_ended_while_its_background_job_lives(session, workspace):
     session.exec("true")
-    assert not store.store_dir().exists()
+    assert not layout.store_dir().exists()
     shell_path = session.open_shell().path
     script = "touch first; read"
     with subprocess.Popen([shell_path, "-c", script], cwd=workspace, stdin=subprocess.PIPE):

@@ -10,7 +10,7 @@ import pytest
 from execbroker.base import locations
 from execbroker.cli.main import main
 from execbroker.sandbox import cache_owners
-from execbroker.undo.layout import store_dir
+from execbroker.undo.store.layout import store_dir
 from support.undoing import undo
 
 FILL = "mkdir -p $XDG_CACHE_HOME/a; head -c 2000000 /dev/urandom >$XDG_CACHE_HOME/a/b; echo >file"

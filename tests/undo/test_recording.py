@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 from execbroker import Settings, Verdict
-from execbroker.undo.layout import store_dir
+from execbroker.undo.store.layout import store_dir
 from support import PYTHON, wait_until
 from support.undoing import SQL, sql, undo
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from execbroker.undo.content import Beneath
+from execbroker.undo.recording.results import Results
 from execbroker.undo.records import Seen, State, Step
-from execbroker.undo.results import Results
 
 SECOND = 10**9
 

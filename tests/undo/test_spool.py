@@ -11,8 +11,8 @@ import anyio
 import pytest
 
 from execbroker import Settings, Verdict
-from execbroker.undo import spool
-from execbroker.undo.layout import store_dir
+from execbroker.undo.store import spool
+from execbroker.undo.store.layout import store_dir
 from support import EXECBROKER, PYTHON
 from support.undoing import snapshot, undo
 

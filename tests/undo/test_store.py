@@ -12,9 +12,9 @@ import pytest
 
 from execbroker import Settings, SettingsError
 from execbroker.cli.main import main
-from execbroker.undo import results
-from execbroker.undo.journal import journals
-from execbroker.undo.layout import store_dir
+from execbroker.undo.recording import results
+from execbroker.undo.store.journal import journals
+from execbroker.undo.store.layout import store_dir
 from support import EXECBROKER, PYTHON, records
 from support.undoing import snapshot, undo
 

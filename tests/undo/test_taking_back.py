@@ -11,7 +11,9 @@ from functools import partial
 
 import pytest
 
-from execbroker.undo import holders, restore, store
+from execbroker.undo import holders
+from execbroker.undo.store import layout
+from execbroker.undo.taking_back import restore
 from support import EXECBROKER, PYTHON, execbroker, undoing, wait_until
 from support.terminals import Screen
 from support.undoing import GIT, SQL, database_server, git, snapshot, sql
@@ -384,7 +386,7 @@ def test_many_obstacles_are_listed_briefly(run, undo, refused, project):
 def test_a_damaged_copy_stops_everything(run, refused):
     run("echo 2 >a; touch new")
     assert undoing.undo(".", "--dry-run") == 0
-    for path in store.store_dir().glob("*.data"):
+    for path in layout.store_dir().glob("*.data"):
         path.write_bytes(path.read_bytes().replace(b"first", b"wrong"))
     assert "a: its copy in the undo store is damaged" in refused()
 

@@ -12,8 +12,9 @@ import pytest
 
 from execbroker import Settings, SettingsError, Verdict
 from execbroker.cli.main import main
-from execbroker.undo import results, store
+from execbroker.undo.recording import results
 from execbroker.undo.records import End
+from execbroker.undo.store import layout, writer
 from support import EXECBROKER, PYTHON, execbroker, records, undoing
 from support.terminals import Screen
 from support.undoing import git, snapshot
@@ -173,7 +174,7 @@ async def test_a_running_command_s_files_are_told_from_the_user_s(
     """It stands for an agent, which edits with no exec and stays alive."""
 
     def journal():
-        return b"".join(path.read_bytes() for path in store.store_dir().glob("*.jsonl"))
+        return b"".join(path.read_bytes() for path in layout.store_dir().glob("*.jsonl"))
 
     async with make_server().start_session() as session, anyio.create_task_group() as tasks:
         script = (
@@ -227,7 +228,7 @@ def test_what_is_hidden_is_never_saved(run, undo, project, logs, capsys):
     assert undo("--partial") == 1
     shown = capsys.readouterr()
     assert "left .env: the sandbox hides it" in shown.err and "dummy-secret" not in shown.out
-    assert not any(b"dummy-secret" in path.read_bytes() for path in store.store_dir().iterdir())
+    assert not any(b"dummy-secret" in path.read_bytes() for path in layout.store_dir().iterdir())
     assert (project / ".env").read_text() == "dummy-secret\n" * 2
     assert (project / "a.pem").read_text() == "notes\n" and (project / "src/main.c").exists()
 
@@ -300,7 +301,7 @@ def test_an_undo_that_is_killed_at_any_point_can_be_finished(run, undo, project)
             break
         assert undo() == 0
         assert snapshot(project) == before
-        shutil.rmtree(store.store_dir())
+        shutil.rmtree(layout.store_dir())
         run("mv src lib; echo >notes; rm -r lib/deep; mkdir src; mv lib/main.c src; chmod 500 lib")
         assert snapshot(project) == after
     assert count > 10
@@ -309,7 +310,7 @@ def test_an_undo_that_is_killed_at_any_point_can_be_finished(run, undo, project)
 
 def _die_at(count):
     """Kill this process just before or after one of its writes to the journal."""
-    write, left = store.JournalWriter.write, iter(range(count - 1))
+    write, left = writer.JournalWriter.write, iter(range(count - 1))
 
     def dying(*arguments):
         for act in (lambda: write(*arguments), lambda: None):
@@ -317,7 +318,7 @@ def _die_at(count):
                 os.kill(os.getpid(), signal.SIGKILL)
             act()
 
-    store.JournalWriter.write = dying
+    writer.JournalWriter.write = dying
 
 
 def test_work_goes_on_when_files_cannot_be_saved(run, undo, project, logs, capsys):
@@ -329,7 +330,7 @@ def test_work_goes_on_when_files_cannot_be_saved(run, undo, project, logs, capsy
     assert run(script, settings="[undo]\nkeep_megabytes = 1").exit_code == 0
     unsaved = [record.get("unsaved") for record in records(logs, "file")]
     assert unsaved == [None, "large", *[None] * 4, "full", "full", "skipped"]
-    assert sum(path.stat().st_size for path in store.store_dir().iterdir()) < 1_010_000
+    assert sum(path.stat().st_size for path in layout.store_dir().iterdir()) < 1_010_000
     main(["changes"])
     shown = capsys.readouterr().out
     assert "large  (cannot be undone: it was too large" in shown
@@ -353,14 +354,14 @@ def test_old_sessions_make_room(run, undo, project):
     for _ in range(6):
         (project / "data").write_bytes(data := os.urandom(240_000))
         run("rm data", settings="[undo]\nkeep_megabytes = 1")
-    assert len(list(store.store_dir().glob("*.data"))) == 4
+    assert len(list(layout.store_dir().glob("*.data"))) == 4
     assert undo() == 0
     assert (project / "data").read_bytes() == data
 
 
 def test_a_damaged_store_restores_nothing_wrong(run, undo, project, capfd):
     run("echo new >notes")
-    (data,), (journal,) = (store.store_dir().glob(name) for name in ("*.data", "*.jsonl"))
+    (data,), (journal,) = (layout.store_dir().glob(name) for name in ("*.data", "*.jsonl"))
     data.write_bytes(b"wrong\n")
     assert undo() == 1
     journal.write_bytes(journal.read_bytes().replace(b'"version":2', b'"version":3'))
@@ -373,7 +374,7 @@ def test_a_damaged_store_restores_nothing_wrong(run, undo, project, capfd):
 
 def test_undo_can_be_turned_off(run, undo, project, logs):
     run("rm notes", settings="[undo]\nenabled = false")
-    assert not records(logs, "file") and not store.store_dir().exists()
+    assert not records(logs, "file") and not layout.store_dir().exists()
     assert undo() == 125
 
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from execbroker.undo import restore, together, undo
+from execbroker.undo.taking_back import restore, together
+from execbroker.undo.taking_back import run as undo
 from support.undo_stories import check_story, stories
 from support.undoing import COMMANDS, check_random_commands
 

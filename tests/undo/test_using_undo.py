@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 
-from execbroker.undo import span, store
+from execbroker.undo.store import writer
+from execbroker.undo.taking_back import span
 from support import PYTHON, undoing
 from support.undoing import GIT, SQL, database_server, git, snapshot, sql
 
@@ -117,13 +118,13 @@ def test_a_dry_run_foresees_a_full_store(run, undo, workspace, scratch, capsys):
 @pytest.mark.parametrize("words", [[], ["--partial"]])
 def test_an_undo_s_own_link_is_no_change(run, undo, workspace, monkeypatch, words):
     run("head -c 2000000 /dev/urandom >large; echo 1 >small")
-    keep = store.JournalWriter.keep
+    keep = writer.JournalWriter.keep
 
     def failing(self, beneath, path, state):
         return "full" if path.endswith("small") else keep(self, beneath, path, state)
 
     with monkeypatch.context() as patch:
-        patch.setattr(store.JournalWriter, "keep", failing)
+        patch.setattr(writer.JournalWriter, "keep", failing)
         assert undo(*words) == 1
     assert (workspace / "large").exists() == (not words)
     assert undo() == 0

@@ -21,7 +21,7 @@ import anyio
 
 from ..escalation.context import WatchHalts
 from ..model import ExecRequest
-from ..undo.session import Changes
+from ..undo.recording.session import Changes
 from ..wire import protocol
 from ..wire.line import Line, close_all
 from ..wire.protocol import Kind

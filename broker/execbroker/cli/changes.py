@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ..errors import BrokerError
 from ..sandbox import Workspace, default_profile, find_workspace
 from ..settings import Settings
-from ..undo import choice
 from ..undo.content import Beneath
-from ..undo.diff import Contents
-from ..undo.folding import Folding
-from ..undo.history import History
-from ..undo.journal import Journal, journals
-from ..undo.review import Review
-from ..undo.summary import NO_TURNS, Work, net_result
+from ..undo.history.commands import History
+from ..undo.history.diff import Contents
+from ..undo.history.folding import Folding
+from ..undo.history.review import Review
+from ..undo.history.summary import NO_TURNS, Work, net_result
+from ..undo.store.journal import Journal, journals
+from ..undo.taking_back import choice
 from . import options
 from .audit import logs as audit_logs
 

@@ -13,16 +13,16 @@ from ..base.paths import within, within_any
 from ..base.text import quote
 from ..errors import BrokerError
 from ..sandbox import find_workspace
-from ..undo import choice
-from ..undo.diff import LARGEST, difference
-from ..undo.history import History
-from ..undo.journal import journals
-from ..undo.model import Node
+from ..undo.history.commands import History
+from ..undo.history.diff import LARGEST, difference
+from ..undo.history.review import shown
 from ..undo.obstacle import DECLINED, UNASKED, Reason
-from ..undo.plan import Plan
-from ..undo.restore import HalfwayError
-from ..undo.review import shown
-from ..undo.undo import Options, Undoing, only_undo
+from ..undo.store.journal import journals
+from ..undo.taking_back import choice
+from ..undo.taking_back.model import Node
+from ..undo.taking_back.plan import Plan
+from ..undo.taking_back.restore import HalfwayError
+from ..undo.taking_back.run import Options, Undoing, only_undo
 from . import changes, options
 from .audit import logs as audit_logs
 from .undo_report import tell

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..base.paths import within
 from ..base.text import printable
-from ..undo.choice import Choice, Request, folders_of
-from ..undo.history import History
+from ..undo.history.commands import History
+from ..undo.history.review import shown
 from ..undo.obstacle import Kind, Reason
-from ..undo.review import shown
-from ..undo.undo import Report
+from ..undo.taking_back.choice import Choice, Request, folders_of
+from ..undo.taking_back.run import Report
 from .audit import logs as audit_logs
 
 _MOST_OF_A_KIND = 5

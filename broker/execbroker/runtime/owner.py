@@ -31,7 +31,8 @@ from ..keeper.tree import Tree
 from ..network.session import Network
 from ..sandbox import Scratch, Writable
 from ..setup import Setup
-from ..undo.session import Changes
+from ..undo.recording.session import Changes
+from ..undo.store.expiry import expire_if_due
 from ..wire.budget import Share
 from ..wire.line import Line
 from ..wire.protocol import Calls, Kind
@@ -74,6 +75,7 @@ class _Resources:
             **({"labels": dict(setup.labels)} if setup.labels else {}),
         )
         stack.callback(log.seal)
+        expire_if_due(setup.settings.undo.keep_days)
         audit = setup.settings.audit
         if audit.keep_days or audit.keep_megabytes:
             from ..audit.retention import prune

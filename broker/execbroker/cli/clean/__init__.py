@@ -16,9 +16,9 @@ from ...base.locks import lock
 from ...base.text import printable, say
 from ...sandbox import scratch
 from ...sandbox.cache_owners import record_path
-from ...undo.layout import store_dir
 from ...undo.records import unescape
-from ...undo.room import Holding, holdings
+from ...undo.store.layout import store_dir
+from ...undo.store.room import Holding, holdings
 from .. import options
 from .folders import claim, remove, size_of
 from .workspaces import Held, held_for_workspaces, presence_of

@@ -1,0 +1,1 @@
+"""Reading the store as commands, turns and undos, and showing what they changed."""

@@ -1,0 +1,1 @@
+"""Choosing what to take back, checking all of it, and applying it."""
