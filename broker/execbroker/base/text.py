@@ -56,3 +56,12 @@ def say_without_waiting(message: str) -> None:
             say(message)
         else:
             threading.Thread(target=say, args=[message], daemon=True).start()
+
+
+def cells(text: str) -> int:
+    """How many columns printable text takes on a terminal."""
+    if text.isascii():
+        return len(text)
+    from wcwidth import wcswidth  # Its tables are slow to load.
+
+    return wcswidth(text)

@@ -7,8 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from wcwidth import wcswidth
-
+from ...base.text import cells
 from ..reader import Record
 from . import wording
 
@@ -44,12 +43,12 @@ class Layout:
         mark = "..." if self.ascii else "…"
         if self.ascii:
             text = text.encode("ascii", "backslashreplace").decode()
-        if _cells(text) <= room:
+        if cells(text) <= room:
             return text
         if (room := room - len(mark)) < 0:
             return ""
-        kept = text[: bisect_right(range(len(text)), room, key=lambda i: _cells(text[: i + 1]))]
-        return kept + " " * (room - _cells(kept)) + mark  # The space is for half a wide character.
+        kept = text[: bisect_right(range(len(text)), room, key=lambda i: cells(text[: i + 1]))]
+        return kept + " " * (room - cells(kept)) + mark  # The space is for half a wide character.
 
     def lines(self, head: str, words: wording.Words, stems: str = "") -> Iterator[str]:
         """One line, or two if the notes do not fit, so that a long command cannot hide them.
@@ -58,7 +57,7 @@ class Layout:
         """
         what, notes = words
         whole = f"{what}  # {notes}" if notes else what
-        if self.width is None or not notes or _width(head) + _cells(whole) <= self.width:
+        if self.width is None or not notes or _width(head) + cells(whole) <= self.width:
             yield self.line(head, whole)
         else:
             yield self.line(head, what)
@@ -79,8 +78,4 @@ class Layout:
 
 
 def _width(head: str) -> int:
-    return _cells(_COLOUR_CODE.sub("", head))
-
-
-def _cells(text: str) -> int:
-    return len(text) if text.isascii() else wcswidth(text)
+    return cells(_COLOUR_CODE.sub("", head))

@@ -6,9 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from wcwidth import wcswidth
-
-from ...base.text import printable, quote
+from ...base.text import cells, printable, quote
 from ..obstacle import SHARED
 from ..records import PERMISSIONS, UNKNOWN_SIZE, UNRECORDED, UNSAVED
 from ..store.journal import Journal
@@ -107,11 +105,11 @@ class Review:
         self, works: Sequence[Work], listed: list[Outcome], folded: dict[Fold, list[Outcome]]
     ) -> Iterator[str]:
         names = [self._name(outcome) for outcome in listed]
-        width, added, removed = min(max(map(wcswidth, names), default=0), _WIDEST), 0, 0
+        width, added, removed = min(max(map(cells, names), default=0), _WIDEST), 0, 0
         for outcome, name in zip(listed, names, strict=True):
             size, plus, minus = self._size(outcome)
             added, removed = added + plus, removed + minus
-            padding = " " * (width - wcswidth(name))
+            padding = " " * (width - cells(name))
             size = f"{padding} | {size}" if size else ""
             yield f"  {outcome.change:<6}  {name}{size}{self._notes(outcome)}"
         for fold in sorted(folded):
