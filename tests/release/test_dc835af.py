@@ -28,7 +28,8 @@ def example(scratch):
     example = Example(scratch / "example")
     example.add_init_files()
     example.add_users_files()
-    shutil.copytree(FIXTURES / "state", example.state)
+    # A copy with the checkout's times would expire once that is two weeks old.
+    shutil.copytree(FIXTURES / "state", example.state, copy_function=shutil.copy)
     recreate(example.project, PROJECT["now"])
     script(example.folder / "bin/refuse", "echo deny")
     return example
