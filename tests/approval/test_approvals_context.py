@@ -35,6 +35,7 @@ def carry():
 
 
 @pytest.mark.promise("No session gets another's questions or context.", under="needs approval")
+@pytest.mark.heavy
 async def test_fifty_sessions_each_get_only_their_own_questions(make_server, workspace):
     seen, everyone = [], anyio.Event()
 

@@ -333,6 +333,7 @@ assert execbroker.Policy.load_user().grants
 print("execbroker.policy.loading.migration" in sys.modules)"""
 
 
+@pytest.mark.heavy
 def test_sessions_that_start_together_migrate_once_and_later_ones_import_nothing(folder):
     (folder / "starter.rules").write_text(SECOND)
     (folder / "registries.rules").write_text(REGISTRIES)

@@ -48,14 +48,15 @@ GIT = "git -c user.name=A -c user.email=a@example.com"
 _DYING = """
 import os, sys
 from execbroker.cli.main import main
-from execbroker.undo import records, store
-write, left = store.JournalWriter.write, iter(range(int(sys.argv[1])))
+from execbroker.undo import records
+from execbroker.undo.store import writer
+write, left = writer.JournalWriter.write, iter(range(int(sys.argv[1])))
 def dying(*arguments):
     for act in (lambda: write(*arguments), lambda: None):
         if next(left, None) is None and not isinstance(arguments[-1], records.End):
             os.kill(os.getpid(), 9)
         act()
-store.JournalWriter.write = dying
+writer.JournalWriter.write = dying
 main(["undo", *sys.argv[2:]])
 """
 

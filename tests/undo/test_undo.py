@@ -285,6 +285,7 @@ def test_undo_writes_nothing_outside(run, undo, project, outside):
     assert (project / "notes").stat().st_mode & 0o7777 == 0o755
 
 
+@pytest.mark.heavy
 def test_an_undo_that_is_killed_at_any_point_can_be_finished(run, undo, project):
     os.link(project / "notes", project / "twin")
     before = snapshot(project)

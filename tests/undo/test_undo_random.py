@@ -10,6 +10,7 @@ from support.undo_stories import check_story, stories
 from support.undoing import COMMANDS, check_random_commands
 
 
+@pytest.mark.heavy
 @settings(max_examples=10, suppress_health_check=list(HealthCheck))
 @given(COMMANDS, st.data())
 def test_undo_to_each_point_gives_the_tree_of_then(scratch, commands, data):
