@@ -116,7 +116,8 @@ BASELINE = {shell_gate: no_gate, trace_gate: sandbox_alone}
 COPROCESS_RACE = {"run-nameref": r"[-+]([\d,]+[acd][\d,]+|---|[<>] .*\bRO_PID\b.*)"}
 EXPLAINED = {shell_gate: COPROCESS_RACE, trace_gate: COPROCESS_RACE}
 # These compare two readings of the clock, and fail in any shell if a second ends between them.
-READ_THE_CLOCK = {"run-printf", "run-dynvar"}
+# `run-read` gives `read` a tenth of a millisecond, which any shell can miss.
+READ_THE_CLOCK = {"run-printf", "run-dynvar", "run-read"}
 
 
 async def run_part(gate, folder):
