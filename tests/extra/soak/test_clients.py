@@ -44,7 +44,8 @@ def test_a_bad_client_holds_only_its_share(make_server, workspace, outside, logs
                 assert peak_mib() < memory + 160  # `stall` offers 320 MiB
                 await client.stdin.aclose()
                 assert await client.wait() == 0
-            await until(lambda: open_fds() <= descriptors + 2)  # the host's keeper stays
+            # The keeper outside stays, and so does the journal that says undo saw nothing.
+            await until(lambda: open_fds() <= descriptors + 3)
 
     in_a_host(scenario)
     assert not any("unread" in path for path in check_markers(logs, workspace, outside))
