@@ -7,7 +7,8 @@ import pytest
 
 from execbroker import BrokerError, Settings, TurnEvent
 from execbroker.cli.main import main
-from execbroker.undo.git_rules import IgnoreRules, tracked_names
+from execbroker.undo.git_rules import IgnoreRules
+from execbroker.undo.gitfiles import tracked_names
 from execbroker.undo.history.summary import works
 from execbroker.undo.store import layout
 from execbroker.undo.store.journal import journals

@@ -1,4 +1,4 @@
-"""What git ignores and tracks, worked out without running it. No I/O.
+"""What git ignores, worked out without running it. No I/O.
 
 The user's global list of ignored names is left out, so a file that only it names is not ignored.
 """
@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-import struct
 from collections.abc import Callable
-from contextlib import suppress
 from fnmatch import translate
 from typing import NamedTuple
 
@@ -102,32 +100,3 @@ class IgnoreRules:
             if self._folders[folder]:
                 return folder
         return path if not is_folder and self._names_it(names, False) else None
-
-
-def tracked_names(index: bytes) -> list[str]:
-    """The paths in git's index, whichever hash it uses. See gitformat-index(5)."""
-    for width in (20, 32) if index.startswith(b"DIRC") else ():
-        with suppress(struct.error, IndexError, ValueError):
-            return _names(index, width)
-    return []
-
-
-def _names(data: bytes, width: int) -> list[str]:
-    version, count = struct.unpack_from(">II", data, 4)
-    names, name, at = [], b"", 12
-    for _ in range(count):
-        (flags,) = struct.unpack_from(">H", data, at + 40 + width)
-        start, kept = at + 42 + width + (2 if flags & 0x4000 else 0), b""
-        if version == 4:  # It says how much of the last name to drop.
-            drop = data[start] & 0x7F
-            while data[start] & 0x80 and drop < len(name):
-                start += 1
-                drop = (drop + 1) << 7 | data[start] & 0x7F
-            start, kept = start + 1, name[: len(name) - drop]
-        end = data.index(0, start)
-        name = kept + data[start:end]
-        if len(name) != flags & 0xFFF and not 0xFFF == flags & 0xFFF <= len(name) <= 0xFFFF:
-            raise ValueError("the index has another kind of hash")
-        names.append(os.fsdecode(name))
-        at = end + 1 if version == 4 else at + (end - at + 8) // 8 * 8
-    return names

@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 
 from ...sandbox.protected_names import has_protected_name
 from ..content import Beneath
-from ..git_rules import IgnoreRules, is_rules_file, tracked_names
+from ..git_rules import IgnoreRules, is_rules_file
+from ..gitfiles import tracked_names
 from .diff import Contents
 from .summary import Outcome
 

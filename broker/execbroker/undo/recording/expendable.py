@@ -6,7 +6,8 @@ import time
 from contextlib import suppress
 
 from ..content import Beneath
-from ..git_rules import IgnoreRules, tracked_names
+from ..git_rules import IgnoreRules
+from ..gitfiles import tracked_names
 
 _FRESH = 30  # The rules and the index are read again after this many seconds.
 _LARGEST_RULES, _LARGEST_INDEX = 1 << 20, 64 << 20
