@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
-import signal
 from contextlib import suppress
 
 from msgspec import Struct
 
 from ..base import content
 from ..base.content import MISSING, Content
+from ..base.leases import is_held
 from .change import Action, FileChange
 
 
@@ -43,20 +42,16 @@ class Draft(Struct, eq=False):
         return FileChange(action, self.path, before=before, pid=by.pid, ruling=by.ruling)
 
     def is_open(self) -> bool:
-        """Whether any process can still write to it. Linux then refuses a lease for reading."""
+        """Whether any process can still write to it."""
         try:
             fd = os.open(self.file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
             return False
         try:
-            # A lease that is broken sends a signal, and the usual one would end the application.
-            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        except OSError:  # With no leases here, it is settled when its writer exits.
-            return True
+            # With no leases here, it is settled when its writer exits.
+            return is_held(fd) is not False
         finally:
             os.close(fd)
-        return False
 
 
 class Drafts:

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 
+from ..base.leases import is_held
 from ..base.paths import within_any
 from ..base.text import printable
-from .content import Beneath, is_held
+from .content import Beneath
 from .reading import reading
 
 _REMOTE = (b"nfs", b"cifs", b"smb")  # These refuse a lease that the server has not granted.

@@ -12,7 +12,8 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..content import Beneath, identify, is_held
+from ...base.leases import is_held
+from ..content import Beneath, identify
 from ..records import State
 from .layout import parts_of
 from .parts import Parts

@@ -16,6 +16,7 @@ from itertools import chain
 
 import msgspec
 
+from ...base.leases import is_held
 from ..content import (
     Beneath,
     attributes_of,
@@ -23,7 +24,6 @@ from ..content import (
     chunks,
     digest_of,
     has_holes,
-    is_held,
     noting_index,
 )
 from ..reading import reading
