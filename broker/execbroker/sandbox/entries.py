@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum, IntEnum, auto
 
 from msgspec import Struct
@@ -34,6 +35,7 @@ class Origin(IntEnum):
     TEMPORARY = auto()  # /tmp and /var/tmp
     OVERLAY = auto()
     SYSTEM = auto()
+    TOOL = auto()  # a toolchain, a tool's settings, or a folder on PATH
     GIT = auto()  # config and hooks
     PROJECT = auto()  # the settings of agents and editors
 
@@ -45,7 +47,7 @@ class Origin(IntEnum):
     @property
     def is_incidental(self) -> bool:
         """Whether it shows paths that nobody has named, which must not uncover a hidden one."""
-        return self in (Origin.TEMPORARY, Origin.OVERLAY, Origin.SYSTEM)
+        return self in (Origin.TEMPORARY, Origin.OVERLAY, Origin.SYSTEM, Origin.TOOL)
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -58,6 +60,10 @@ class Entry(Struct, frozen=True, gc=False):
     """What is mounted in the place of `path`. For RESTORE, it is the link's text, if any."""
     text: bytes | None = None
     """What a hidden file appears to hold, or what a stub holds. A stub with none is a folder."""
+    clean: Callable[[str], str] | None = None
+    """For a hidden settings file, what takes the secrets out of it, and so gives `text` anew."""
+    why: str = ""
+    """What `doctor` gives as the reason for an open path, such as "pyenv" or "on PATH"."""
     stub: bool = False
     """Whether a missing path is created, so that it can be mounted."""
     loose: bool = False

@@ -76,6 +76,11 @@ class PathStatus(Struct, frozen=True):
     """What protects it, apart from its name."""
 
     @property
+    def is_unopened(self) -> bool:
+        """Whether it is closed only because nothing opens it, so that `--read` would."""
+        return self.access is Access.HIDDEN and self.hidden_by is None
+
+    @property
     def protected_by(self) -> Entry | None:
         return firmest(self.listed_by, self.names.guard(self.path))
 
