@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ..base.content import MISSING, Content
 from ..base.text import quote
-from ..sandbox.protected_names import GIT_CONFIGS, git_folder_of
+from ..sandbox.gitnames import GIT_CONFIGS, git_folder_of
 from . import gitkeys
 
 

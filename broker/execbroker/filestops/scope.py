@@ -10,8 +10,9 @@ from ..base.threads import off_loop
 from ..decision.routing import Ruling
 from ..model import ExecRequest, Grant
 from ..sandbox.entries import Effect
+from ..sandbox.gitnames import git_folder_of
 from ..sandbox.grants import granted_writable
-from ..sandbox.protected_names import DEPENDENCIES, ENTRIES, SETTINGS, git_folder_of
+from ..sandbox.protected_names import DEPENDENCIES, ENTRIES, SETTINGS
 from ..sandbox.table import Access, PathTable
 from ..wire.protocol import Watch, Watched
 

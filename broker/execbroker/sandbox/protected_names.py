@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ..base.paths import within
+from .gitnames import git_folder_of
 
 # Each stands for a file, or for a folder with all that is in it.
 SETTINGS = (
@@ -20,10 +21,6 @@ SETTINGS = (
 ENTRIES = (".git", *dict.fromkeys(name.partition("/")[0] for name in SETTINGS if "/" in name))
 # Packages ship their authors' settings, and nobody works in these folders.
 DEPENDENCIES = ("node_modules", "site-packages", "vendor")
-GIT_CONFIGS = ("config", "config.worktree")
-
-_GIT_FILES = (*GIT_CONFIGS, "commondir", "gitdir", "hooks")
-_GIT_DATA = ("objects", "refs", "logs", "lfs")
 
 
 def settings_of(root: str) -> dict[str, str]:
@@ -47,22 +44,3 @@ def has_protected_name(path: str, root: str) -> bool:
     if parts[-1] in ENTRIES or any(f"/{name}/" in f"{below}/" for name in SETTINGS):
         return True
     return ".git" in parts and git_folder_of(path) is not None
-
-
-def git_folder_of(path: str) -> str | None:
-    """The git folder in which `path` is the config, a hook or a pointer to another folder."""
-    top, found, rest = path.rpartition("/.git/")
-    if not found:
-        return None
-    folder = top = f"{top}/.git"
-    for part in rest.split("/"):
-        # A submodule's or a worktree's name can be `hooks` too, and so can a branch's.
-        is_git_folder = folder == top or any(
-            os.path.isfile(f"{folder}/{sign}") for sign in ("HEAD", "config")
-        )
-        if is_git_folder and part in _GIT_FILES:
-            return folder
-        if is_git_folder and part in _GIT_DATA:
-            return None
-        folder = f"{folder}/{part}"
-    return None
