@@ -132,3 +132,24 @@ def holds_more(path: str, text: bytes) -> bool:
             return re.sub(rb"(?m)^[ \t]*[#;!].*", b"", whole).split() != text.split()
     except OSError:
         return True
+
+
+def shell(text: str) -> str:
+    """For the start-up files of shells. The result has the same line numbers."""
+
+    def assignment(match: re.Match[str]) -> str:
+        name, value = match[1], match[3]
+        if not ((name.isupper() and is_secret_name(name)) or is_secret_value(value)):
+            return match[0]
+        return f"_withheld{match.start()}{match[2]}''"
+
+    word = r"""((?:'[^'\n]*'|"[^"\n]*"|[^\s'"`;&|<>()\\])+)(?=[\s;]|\Z)"""
+    text = re.sub(rf"(?<!\S)(\w+)(=){word}", assignment, text)
+    return re.sub(_LOGIN, "", text)
+
+
+def gitconfig(text: str) -> str:
+    """For git's config."""
+    secret = r"(?i)\s*(?:[#;]|(?:\w*(?:token|password|smtppass)|extraheader)\s*=)"
+    rows = re.sub(_LOGIN, "", text).split("\n")
+    return "\n".join(row for row in rows if not (re.match(secret, row) or is_secret_value(row)))
