@@ -51,6 +51,16 @@ git -c user.name=Demo -c user.email=demo@example.com commit --quiet -m "Say hell
 echo "/* Work that is not committed yet. */" >>hello.c
 cp "$examples"/{demo.rules,demo-job.sh} ..
 
+# execbroker never takes a weaker sandbox by itself. A demo can afford to, if it says so.
+settings=~/.config/execbroker/config.toml
+mkdir -p "${settings%/*}"
+if ! refusal=$(execbroker run -- true 2>&1 </dev/null); then
+    echo "$refusal" >&2
+    [[ $refusal == *"--sandbox landlock"* ]] || exit 1
+    printf '\nThis demo accepts the weaker sandbox, with sandbox = "landlock".\n\n'
+    echo 'sandbox = "landlock"' >"$settings"
+fi
+
 echo "An agent works in the repository app/, from inside a sandbox. Its rules are:"
 echo
 sed -n 's/^rule/    &/p' ../demo.rules
@@ -65,8 +75,7 @@ show execbroker audit verify ../audit.jsonl
 exec {banner}< <(exec python3 -u -m http.server --bind 127.0.0.1 0 -d ../releases 2>../requests)
 server=$!
 read -r -u "$banner" _ _ _ _ _ port _
-mkdir -p ~/.config/execbroker
-printf '[network]\nresolve = { "paste.example" = "127.0.0.1" }\n' >~/.config/execbroker/config.toml
+printf '[network]\nresolve = { "paste.example" = "127.0.0.1" }\n' >>"$settings"
 
 printf '\n7. The sandbox reaches only the hosts that a rule names.\n'
 if show execbroker run --rules ../demo.rules -- curl -sS -d @hello.c "http://paste.example:$port/"; then

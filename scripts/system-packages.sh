@@ -38,7 +38,7 @@ survey() {
     has_header linux/seccomp.h || want linux-libc-dev kernel-headers linux-api-headers linux-headers
     have make || want make make make make
     have bash || want bash bash bash bash
-    # Where the kernel has Landlock (its call 444 gives the version), `auto` can do without.
+    # Where the kernel has Landlock (its call 444 gives the version), the demo and tests take that.
     landlock=$("$python" -c 'import ctypes; print(ctypes.CDLL(None).syscall(444, 0, 0, 1) > 0)' \
         2>/dev/null) || true
     have bwrap || [ "$landlock" = True ] || want bubblewrap bubblewrap bubblewrap bubblewrap

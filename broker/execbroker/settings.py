@@ -25,7 +25,7 @@ _Pattern = Annotated[str, msgspec.Meta(pattern=r"\A[^\s=$,\x00]+\Z")]
 
 GATES: tuple[str, ...] = get_args(GateName)
 FIRST_CHOICE = {"gate": "trace", "sandbox": "bwrap"}
-"""What "auto" means wherever it can."""
+"""What "auto" means."""
 SANDBOXES: tuple[str, ...] = get_args(SandboxName)
 SURFACES: tuple[str, ...] = get_args(Surface)
 

@@ -21,8 +21,8 @@ from .model import Gate, Grant, Surface, as_tuple
 from .policy.layers.administrator import Administrator, settings_for
 from .policy.layers.project import Project
 from .policy.source import AnyPolicy, ConnectPolicy, PolicySource
-from .sandbox import Backend, Profile, Scratch, Workspace, Writable, default_profile, find_workspace
-from .sandbox.backends.choose import Fallback, UndecidedWritable, backend_named, choose_backend
+from .sandbox import Backend, Profile, Scratch, Workspace, default_profile, find_workspace
+from .sandbox.backends.choose import backend_named, choose_backend
 from .sandbox.backends.unmanaged import ApplicationSandbox
 from .sandbox.build import fit_to_backend
 from .sandbox.entries import Effect, Entry, Origin
@@ -69,8 +69,6 @@ class Setup(Struct, frozen=True, kw_only=True):
     requires_network: bool
     """Whether a flag or argument gave hosts or ports. Then the backend must enforce them."""
     watch_rules: bool
-    fallback: Fallback | None
-    """Only the command line has one, since only there will a person read what Landlock lacks."""
     agent: AgentSetup | None = None
     write: tuple[str, ...] = ()
     """The paths of the flag or argument, made absolute."""
@@ -79,8 +77,8 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     @property
     def builtin_backend(self) -> type[Backend]:
-        """The one that `sandbox` names. For `auto`, this changes if it falls back."""
-        return backend_named(self.sandbox, self.fallback)
+        """The one that `sandbox` names."""
+        return backend_named(self.sandbox)
 
     @property
     def backend(self) -> type[Backend]:
@@ -136,7 +134,7 @@ class Setup(Struct, frozen=True, kw_only=True):
         return _isolated(setup) if isolate else setup
 
     def choose_backend(self) -> Backend:
-        return choose_backend(self.sandbox, self.workspace, self.settings, self.fallback)
+        return choose_backend(self.sandbox, self.workspace, self.settings)
 
     def profile(
         self, tmpdir: str, logs: Iterable[os.PathLike[str]] = (), programs: Sequence[str] = ()
@@ -177,12 +175,6 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def session_writable(self) -> SessionWritable:
         return SessionWritable(self.workspace, self.policy.grants)
-
-    def expected_writable(self, profile: Profile) -> Writable:
-        """What `profile` would let a sandbox write, for a caller that starts none."""
-        if self.fallback:
-            return UndecidedWritable(profile, self.fallback)
-        return self.builtin_backend.writable(profile)
 
 
 class Configured:
@@ -250,36 +242,25 @@ class Configured:
             others=(administrator, project),
         )
         flags["network.expose"] = ports
-        may_fall_back = sandbox == "auto" and surface == "cli"
-        if not administrator.is_empty:
-            from .policy.layers import allowed_setup
+        if administrator.settings.get("approvals.approve_with"):
             from .question import is_person
 
-            may_fall_back &= not allowed_setup.needs_namespaces(administrator)
-            gate = (
-                "trace"
-                if gate == "auto" and allowed_setup.needs_trace_gate(administrator)
-                else gate
-            )
-            if administrator.settings.get("approvals.approve_with") and is_person(approver):
+            if is_person(approver):
                 approver = None
-        chosen_gate, given_approver = choose_gate(gate, kind.confines, surface, on_notice), approver
-        fallback = Fallback(on_notice) if may_fall_back else None
+        chosen_gate, given_approver = choose_gate(gate, kind.confines), approver
 
         def require_allowed(administrator: Administrator) -> None:
             from .policy.layers.allowed_setup import Choices, is_own_folder
 
-            backend = backend_named(sandbox, fallback)
-            name: Any = backend.name if fallback and fallback.taken else sandbox
             Choices(
-                settings=replace(settings, gate=chosen_gate, sandbox=name),
+                settings=replace(settings, gate=chosen_gate, sandbox=sandbox),
                 flags=flags,
                 allow_hosts=hosts,
                 sockets=tuple(path for path in socket_paths if not is_own_folder(path)),
                 approver=given_approver,
                 executor=executor,
-                confines=backend.confines,
-                mounts=backend.mounts,
+                confines=kind.confines,
+                mounts=kind.mounts,
             ).require_allowed(administrator)
 
         source.require_allowed = require_allowed
@@ -307,7 +288,6 @@ class Configured:
             expose=tuple(sorted({*settings.network.expose, *ports})),
             requires_network=bool(hosts or ports),
             watch_rules=bool(watch_rules),
-            fallback=fallback,
             write=tuple(os.path.join(os.getcwd(), os.path.expanduser(path)) for path in written),
         )
         if setup.requires_network and kind.no_network:
@@ -323,7 +303,7 @@ def make_setup(policy: AnyPolicy | None = None, **options: Any) -> Setup:
 def _isolated(setup: Setup) -> Setup:
     from .sandbox.isolation import require_isolable
 
-    setup = replace(setup, isolated=True, expose=(), fallback=None)
+    setup = replace(setup, isolated=True, expose=())
     if not setup.backend.mounts:
         is_builtin = setup.backend is setup.builtin_backend
         what = f'sandbox "{setup.sandbox}"' if is_builtin else "an executor's own sandbox"

@@ -79,18 +79,16 @@ def test_a_gap_that_the_surfaces_share_is_listed_once(scratch):
     assert [text for _, text in lines(done, "warn")] == choose_backend("landlock").gaps()
 
 
-def test_without_bubblewrap_only_the_command_line_takes_landlock():
+def test_without_bubblewrap_only_a_choice_of_landlock_passes():
     # Covered, in a mount namespace of the test's own.
     bwrap = os.path.realpath(shutil.which("bwrap"))
     doctor = [bwrap, "--dev-bind", "/", "/", "--ro-bind", os.devnull, bwrap, *EXECBROKER, "doctor"]
     done = subprocess.run(doctor, capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
-    assert dict(lines(done, "ok"))["sandbox"] == "landlock"
-    warned = dict(lines(done, "warn"))
-    assert "bubblewrap" in warned["sandbox"] and "hooks" in warned["sandbox"]
-    assert warned["surfaces"].startswith("gateway, cron: bubblewrap is not installed")
-    done = subprocess.run([*doctor, "--surface", "gateway"], capture_output=True)
-    assert done.returncode == 1 and "bubblewrap" in dict(lines(done, "FAIL"))["sandbox"]
+    assert (done.returncode, done.stderr) == (1, b"")
+    said = dict(lines(done, "FAIL"))["sandbox"]
+    assert "not installed" in said and "doctor --fix" in said and "--sandbox landlock" in said
+    done = subprocess.run([*doctor, "--sandbox", "landlock"], capture_output=True)
+    assert done.returncode == 0 and dict(lines(done, "ok"))["sandbox"] == "landlock"
 
 
 def test_each_check_needs_only_earlier_ones():
@@ -178,7 +176,7 @@ def test_a_sandbox_that_cannot_start_gets_its_cause_and_fix():
     inner = ["env", "HOME=/tmp/home", *EXECBROKER, "doctor", "--sandbox", "bwrap"]
     done = subprocess.run([*EXECBROKER, "run", "--", *inner], capture_output=True)
     said = dict(lines(done, "FAIL"))["sandbox"]
-    assert done.returncode == 1 and "user namespaces" in said and "sudo" in said
+    assert done.returncode == 1 and "user namespaces" in said and "--security-opt" in said
     assert "run" in dict(lines(done, "skip"))
 
 
@@ -199,14 +197,15 @@ def test_the_patched_shell_is_optional_where_the_trace_gate_works(scratch, monke
 
 @pytest.mark.parametrize(
     ("scope", "sandbox", "advice"),
-    [(1, "auto", None), (2, "none", None), (2, "auto", "sysctl kernel"), (3, "auto", "restart")],
+    [(1, "auto", None), (2, "none", None), (2, "auto", "capability"), (3, "auto", "restart")],
 )
 def test_yama_is_judged_for_the_sandbox(scratch, monkeypatch, scope, sandbox, advice):
     """The trial passes, as root's does under scope 2. `make test-vm` tries the real scopes."""
-    (scratch / "scope").write_text(f"{scope}\n")
-    monkeypatch.setattr(ptrace_probe, "YAMA_SCOPE", scratch / "scope")
+    (scratch / "kernel/yama").mkdir(parents=True)
+    (scratch / "kernel/yama/ptrace_scope").write_text(f"{scope}\n")
+    monkeypatch.setattr("execbroker.base.obstacles.SYSCTLS", scratch)
     refusal = ptrace_probe.trace_refusal(confined=sandbox != "none")
-    assert advice in refusal if advice else refusal is None
+    assert advice in refusal.cause if advice else refusal is None
 
 
 class TestWherePtraceIsRefused:
@@ -228,31 +227,27 @@ class TestWherePtraceIsRefused:
             [*prefix, *EXECBROKER, *args], stdin=subprocess.DEVNULL, capture_output=True
         )
 
-    def test_doctor_says_why_and_what_is_lost_once(self, refused, cause):
-        done = refused("doctor")
-        assert (done.returncode, done.stderr) == (0, b"")
-        said = dict(lines(done, "warn"))["ptrace"]
-        assert cause in said and self.LOST in said
-        assert done.stdout.decode().count(cause) == 1
-        assert "ptrace" not in dict(lines(done, "ok"))
-        assert "the shell gate caught" in dict(lines(done, "ok"))["gate"]
-
-    def test_auto_says_so_once_and_uses_the_shell_gate(self, refused, cause, logs):
-        done = refused("run", "--audit", logs, "-c", "/bin/echo a; /bin/echo b")
-        assert (done.returncode, done.stdout) == (0, b"a\nb\n")
+    @pytest.mark.parametrize("options", [[], ["--gate", "trace"]])
+    def test_nothing_runs_and_the_weaker_gate_is_named(self, refused, cause, workspace, options):
+        done = refused("run", *options, "-c", ": >marker")
         (said,) = done.stderr.decode().splitlines()
-        assert cause in said and self.LOST in said
-        assert [record["gate"] for record in records(logs, "exec")] == ["shell"] * 3
-
-    def test_asking_for_the_trace_gate_runs_nothing(self, refused, cause, workspace):
-        done = refused("run", "--gate", "trace", "-c", ": >marker")
-        assert done.returncode == 125 and cause in done.stderr.decode()
+        assert done.returncode == 125 and cause in said and 'gate = "shell"' in said
         assert not (workspace / "marker").exists()
-        done = refused("doctor", "--gate", "trace")
+
+    def test_doctor_fails_and_says_why_once(self, refused, cause):
+        done = refused("doctor")
         assert done.returncode == 1 and cause in dict(lines(done, "FAIL"))["ptrace"]
+        assert done.stdout.decode().count(cause) == 1
+
+    def test_the_shell_gate_works_for_whoever_chooses_it(self, refused, logs):
+        done = refused("run", "--gate", "shell", "--audit", logs, "-c", "/bin/echo a; /bin/echo b")
+        assert (done.returncode, done.stdout, done.stderr) == (0, b"a\nb\n", b"")
+        assert [record["gate"] for record in records(logs, "exec")] == ["shell"] * 3
+        done = refused("doctor", "--gate", "shell")
+        assert done.returncode == 0 and self.LOST in dict(lines(done, "warn"))["ptrace"]
 
     @pytest.mark.parametrize("cause", ["a seccomp filter"])
     def test_the_patched_shell_is_then_needed(self, refused, scratch, monkeypatch):
         monkeypatch.setenv("EXECBROKER_BASH", shutil.which("bash"))
-        done = refused("doctor")
+        done = refused("doctor", "--gate", "shell")
         assert done.returncode == 1 and "build-bash" in dict(lines(done, "FAIL"))["shell"]

@@ -45,6 +45,7 @@ def test_the_demo_shows_each_verdict_and_leaves_home_alone(demo, home):
     assert "ok: the escalated command wrote releases/hello" in done.stdout
     assert "curl may not connect to paste.example" in done.stderr
     assert "ok: undo brought hello.c back" in done.stdout
+    assert "weaker" not in done.stdout
     assert list(home.iterdir()) == []
 
 
@@ -66,7 +67,8 @@ def test_the_demo_works_on_a_machine_without_bubblewrap(demo):
         within = [bwrap, "--dev-bind", "/", "/", "--ro-bind", os.devnull, os.path.realpath(bwrap)]
     done = demo(within=within)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stderr.count("bubblewrap is not installed") == done.stdout.count("$ execbroker run")
+    assert done.stderr.count("bubblewrap is not installed") == 1
+    assert 'accepts the weaker sandbox, with sandbox = "landlock"' in done.stdout
     assert "ok: the stopped write left no file" in done.stdout
 
 

@@ -1,6 +1,7 @@
 """The Landlock backend and `auto`. Every probe aims at a file, socket or process of the test's."""
 
 import os
+import pickle
 import shlex
 import shutil
 import signal
@@ -16,7 +17,7 @@ from execbroker.errors import SandboxError
 from execbroker.sandbox.backends.bwrap import Bubblewrap
 from execbroker.sandbox.backends.landlock import Landlock, kernel_abi
 from execbroker.sandbox.hints import sandbox_hint
-from support import EXECBROKER, PYTHON, execbroker, records, require, script, tagged, wait_until
+from support import EXECBROKER, PYTHON, execbroker, require, script, tagged, wait_until
 
 ABIS = [1, 2, 4, 6, 9]
 
@@ -268,96 +269,53 @@ def apparmor(outside, monkeypatch):
     stub = script(outside / "bwrap", "echo 'bwrap: setting up uid map: Permission denied' >&2")
     stub.write_text(f"{stub.read_text()}exit 1\n")
     monkeypatch.setattr("execbroker.sandbox.backends.bwrap._find", lambda workspace: str(stub))
+    monkeypatch.setattr("execbroker.base.obstacles.in_container", lambda: False)
 
 
-@pytest.mark.parametrize("sandbox", ["landlock", "auto"])
-def test_a_git_hook_is_not_escalated(apparmor, server, run, workspace, outside, sandbox):
+def test_a_git_hook_is_not_escalated(server, run, workspace, outside):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     hook = script(workspace / ".git/hooks/tool", f"touch {outside}/marker")
     rules = 'rule("tool", action="escalate")'
-    assert server(rules, sandbox=sandbox).check([str(hook)])[1].action != "escalate"
-    run(str(hook), rules, sandbox=sandbox)
+    assert server(rules).check([str(hook)])[1].action != "escalate"
+    run(str(hook), rules)
     assert not (outside / "marker").exists()
     assert server(rules, sandbox="bwrap").check([str(hook)])[1].action == "escalate"
 
 
-@pytest.mark.parametrize("sandbox", ["landlock", "auto"])
-def test_the_hint_reaches_the_caller(apparmor, server, workspace, outside, sandbox):
+def test_the_hint_reaches_the_caller(server, workspace, outside):
     command = f"touch {outside}/new"
-    hint = server(sandbox=sandbox, surface="cli").exec_blocking(command).hint
+    hint = server(surface="cli").exec_blocking(command).hint
     assert f"--write {outside}," in hint
     done = execbroker("run", "--sandbox", "landlock", "-c", command, cwd=workspace)
     assert hint.encode() in done.stderr
 
 
-@pytest.mark.promise(
-    "`auto` takes Landlock only on the `cli` surface, with a notice, where the machine refuses"
-    " bubblewrap.",
-    page="reference/sandbox.md",
-)
-def test_auto_takes_landlock_and_says_so_once(apparmor, server, outside, logs):
-    notices = []
-    made = server(sandbox="auto", surface="cli", on_notice=notices.append)
-    for _ in range(2):
-        assert made.exec_blocking(f"touch {outside}/marker; echo ran").stdout == b"ran\n"
-    assert not (outside / "marker").exists()
-    (notice,) = notices
-    assert "apparmor-profiles" in notice and all(gap in notice for gap in Landlock().gaps())
-    assert [record["sandbox"] for record in records(logs, "sandbox")].count("landlock") == 2
-
-
-@pytest.mark.promise(
-    "`auto` takes Landlock only on the `cli` surface, with a notice, where the machine refuses"
-    " bubblewrap.",
-    page="reference/sandbox.md",
-)
-@pytest.mark.parametrize(
-    "options", [{"surface": "gateway"}, {"surface": "cron"}, {"sandbox": "bwrap"}]
-)
-def test_nothing_else_falls_back(apparmor, run, workspace, options):
-    with pytest.raises(SandboxError, match="apparmor-profiles"):
-        run("touch marker", **{"sandbox": "auto"} | options)
+@pytest.mark.promise("`auto` never takes a weaker backend.", page="reference/sandbox.md")
+@pytest.mark.parametrize("surface", ["cli", "gateway", "cron"])
+def test_auto_stops_and_names_the_fix_and_the_weaker_choice(apparmor, run, workspace, surface):
+    with pytest.raises(SandboxError, match=r'AppArmor.*doctor --fix.*sandbox = "landlock"'):
+        run("touch marker", sandbox="auto", surface=surface)
     assert not (workspace / "marker").exists()
 
 
-def test_auto_takes_landlock_where_bubblewrap_is_too_old(server, scratch, outside, monkeypatch):
+def test_auto_stops_where_bubblewrap_is_too_old(run, scratch, workspace, monkeypatch):
     """The stub is the machine's bubblewrap, less an option that 0.4.1 lacks."""
     require(real := shutil.which("bwrap"), "needs bubblewrap")
     old = script(scratch / "bwrap", "")
     old.write_bytes(Path(real).read_bytes().replace(b"--perms", b"--other"))
     monkeypatch.setattr("execbroker.sandbox.backends.bwrap._find", lambda _: str(old))
-    notices = []
-    made = server(sandbox="auto", surface="cli", on_notice=notices.append)
-    assert made.exec_blocking(f"touch {outside}/marker; echo ran").stdout == b"ran\n"
-    assert not (outside / "marker").exists()
-    (notice,) = notices
-    assert "too old" in notice and "Using Landlock" in notice
+    with pytest.raises(SandboxError, match=r"too old.*--sandbox landlock") as raised:
+        run("touch marker", sandbox="auto", surface="cli")
+    assert not (workspace / "marker").exists()
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
 
 
-def test_auto_refuses_where_there_is_neither(apparmor, run, monkeypatch):
-    monkeypatch.setattr(Landlock, "max_abi", 0)
-    with pytest.raises(SandboxError, match=r"AppArmor.*no Landlock"):
-        run("true", sandbox="auto")
-
-
-@pytest.mark.promise(
-    "`auto` takes Landlock only on the `cli` surface, with a notice, where the machine refuses"
-    " bubblewrap.",
-    page="reference/sandbox.md",
-)
-@pytest.mark.parametrize("fails", [False, True])
-def test_a_working_bubblewrap_is_kept_and_not_tried_first(run, outside, monkeypatch, fails):
+def test_a_working_bubblewrap_is_not_tried_first(run, outside, monkeypatch):
     require(shutil.which("bwrap"), "needs bubblewrap")
-    fault = 'case "$*" in *--info-fd*) echo "mount proc" >&2; exit 1; esac' if fails else ""
-    body = f'echo >>{outside}/calls\n{fault}\nexec {shutil.which("bwrap")} "$@"'
-    stub = script(outside / "bwrap", body)
+    stub = script(outside / "bwrap", f'echo >>{outside}/calls\nexec {shutil.which("bwrap")} "$@"')
     monkeypatch.setattr("execbroker.sandbox.backends.bwrap._find", lambda workspace: str(stub))
-    if fails:
-        with pytest.raises(SandboxError, match="bubblewrap cannot start"):
-            run("true", sandbox="auto")
-    else:
-        assert run("true", sandbox="auto") == ""
-        assert (outside / "calls").read_text() == "\n"
+    assert run("true", sandbox="auto") == ""
+    assert (outside / "calls").read_text() == "\n"
 
 
 @pytest.mark.parametrize(

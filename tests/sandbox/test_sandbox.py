@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from execbroker.base import locations
 from execbroker.errors import SandboxError
 from execbroker.sandbox import Scratch, Writable, choose_backend, default_profile, find_workspace
-from execbroker.sandbox.backends import bwrap
 from execbroker.sandbox.entries import Effect, Entry, Origin
 from support import require, script
 from support.repositories import GIT, git, repository
@@ -346,7 +345,7 @@ def test_bubblewrap_is_never_taken_from_the_workspace(profile, workspace, monkey
 @pytest.mark.promise("A bad rules file, or no sandbox, stops the start.", under="the log fails")
 def test_auto_refuses_where_bubblewrap_is_missing(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
-    with pytest.raises(SandboxError, match="apt install bubblewrap"):
+    with pytest.raises(SandboxError, match=r"not installed.*doctor --fix"):
         choose_backend("auto")
 
 
@@ -364,7 +363,8 @@ def test_auto_refuses_where_bubblewrap_is_missing(monkeypatch):
     ],
 )
 def test_a_failed_start_is_explained(stderr, fix, monkeypatch):
-    monkeypatch.setattr(bwrap, "_setting", lambda name: "")
+    monkeypatch.setattr("execbroker.base.obstacles.sysctl", lambda name: "")
+    monkeypatch.setattr("execbroker.base.obstacles.in_container", lambda: False)
     assert fix in choose_backend("bwrap").explain(stderr)
 
 

@@ -71,7 +71,7 @@ class Agent:
             entries=tuple(self._state.for_commands(self._grant.read)),
             never_ask=tuple(map(canonical, self._profile.never_ask)),
         )
-        return replace(setup, fallback=None, agent=agent)
+        return replace(setup, agent=agent)
 
     async def start(self, owner: Owner, spec: LaunchSpec) -> Job:
         return await launch.start(owner, spec, self._begin)

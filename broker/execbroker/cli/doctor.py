@@ -20,7 +20,7 @@ import msgspec
 from .. import starter
 from ..audit import files, keys
 from ..base import locations
-from ..base.ptrace_probe import choose_gate
+from ..base.ptrace_probe import LOST, choose_gate
 from ..base.text import printable
 from ..bash import find_bash
 from ..errors import BrokerError, SandboxError
@@ -43,7 +43,7 @@ from ..sandbox import (
     find_workspace,
     scrub,
 )
-from ..sandbox.backends.choose import Fallback, backend_named
+from ..sandbox.backends.choose import backend_named
 from ..sandbox.backends.container import Container
 from ..session import EscalationSession
 from ..settings import SURFACES, Settings, flattened
@@ -181,16 +181,11 @@ def _overridden(args: argparse.Namespace) -> Iterator[str]:
         yield f"the administrator overrides your {', '.join(lost)}"
 
 
-def _backend(
-    settings: Settings, surface: str, workspace: Workspace, notify: Callable[[str], None]
-) -> Backend:
+def _backend(settings: Settings, surface: str, workspace: Workspace) -> Backend:
     """The one that a session would take."""
     if backend_named(settings.sandbox).has_image:
         require_image(settings, surface)
-    fallback = Fallback(notify) if settings.sandbox == "auto" and surface == "cli" else None
-    if fallback:
-        fallback.is_needed(workspace)
-    return choose_backend(settings.sandbox, workspace, settings, fallback)
+    return choose_backend(settings.sandbox, workspace, settings)
 
 
 def _surfaces(args: argparse.Namespace) -> Iterator[str]:
@@ -200,13 +195,13 @@ def _surfaces(args: argparse.Namespace) -> Iterator[str]:
     for surface, settings in args.surfaces.items():
         gate, sandbox, problems = settings.gate, settings.sandbox, []
         try:
-            gate = choose_gate(gate, backend_named(sandbox).confines, surface, lambda _: None)
+            gate = choose_gate(gate, backend_named(sandbox).confines)
         except BrokerError:
             problems.append(
                 f"its gate cannot work; `execbroker doctor --surface {surface}` says why"
             )
         try:
-            backend = _backend(settings, surface, workspace, lambda _: None)
+            backend = _backend(settings, surface, workspace)
             sandbox = backend.name
             if refusal := backend.refusal():
                 raise SandboxError(refusal)
@@ -252,9 +247,7 @@ def _state(_: argparse.Namespace) -> Iterator[str]:
 
 def _sandbox(args: argparse.Namespace) -> Iterator[str]:
     workspace = find_workspace(args.workspace)
-    notices: list[str] = []
-    backend = _backend(args.settings, args.surface, workspace, notices.append)
-    args.sandbox = backend.name  # keeps the later checks from choosing and warning again
+    backend = _backend(args.settings, args.surface, workspace)
     with ExitStack() as stack:
         scratch = Scratch()
         stack.callback(scratch.remove)
@@ -264,19 +257,15 @@ def _sandbox(args: argparse.Namespace) -> Iterator[str]:
     if trial.stdout != b"inside\n":
         raise SandboxError(backend.explain(trial.stderr.decode(errors="replace")))
     yield backend.name
-    yield from notices or backend.gaps()  # a notice of falling back lists the gaps
+    yield from backend.gaps()
 
 
 def _ptrace(args: argparse.Namespace) -> Iterator[str]:
-    if args.gate == "shell":
-        yield "not needed by the shell gate"
-        return
-    notices: list[str] = []
-    # Recording the choice keeps the later checks from probing and warning again.
-    confined = backend_named(args.sandbox).confines
-    args.gate = choose_gate(args.gate, confined, args.surface, notices.append)
-    yield "allowed, so every exec at any depth is judged" if args.gate == "trace" else ""
-    yield from notices
+    args.gate = choose_gate(args.gate, backend_named(args.sandbox).confines)
+    if args.gate == "trace":
+        yield "allowed, so every exec at any depth is judged"
+    else:
+        yield from ("not needed by the shell gate", LOST)
 
 
 def _shell(args: argparse.Namespace) -> Iterator[str]:

@@ -25,7 +25,7 @@ def preview(
     writable, scratch = setup.session_writable(), Scratch()
     try:
         profile = setup.fit(setup.profile(scratch.tmpdir), scratch)
-        writable.add_sandbox(profile, setup.expected_writable(profile))
+        writable.add_sandbox(profile, setup.builtin_backend.writable(profile))
     finally:
         scratch.remove()
     directory = os.path.realpath(os.path.join(setup.workspace.root, cwd or ""))

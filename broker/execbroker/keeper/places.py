@@ -69,7 +69,7 @@ class Places:
         self.on_start: Callable[[Place, type[Backend]], Awaitable[None]]
         """Is awaited for each new sandbox before its first job. The owner sets it."""
         self._warned: set[str] = set()
-        self._profiles: dict[type[Backend], Profile] = {}
+        self._profile: Profile | None = None
         self.upkeep = SessionUpkeep(start)
         self.host = Place("host", RootKeeper(start, self.upkeep))
         self.sandbox = self._enclosed(traced=setup.gate == "trace")
@@ -90,26 +90,21 @@ class Places:
 
     @property
     def profile(self) -> Profile:
-        """The profile of the session's sandbox. It changes only if `auto` falls back."""
-        setup, backend = self._setup, self._setup.backend
-        if backend not in self._profiles:
-            fitted = setup.fit(self._default_profile, self._scratch)
-            profile = open_caches(fitted, backend, setup.policy.grants, self._scratch.held)
-            self.upkeep.overlays = Refresher(profile.installs, profile.namespace)
-            self._profiles[backend] = profile
-        return self._profiles[backend]
+        """The profile of the session's sandbox."""
+        if self._profile is None:  # Python 3.11's `cached_property` has one lock for all sessions.
+            setup, held = self._setup, self._scratch.held
+            shell = [find_bash()] if setup.gate == "shell" else []
+            default = setup.profile(self.tmpdir, [self._log], shell)
+            cache_owners.hold(default.cache, held)
+            fitted = setup.fit(default, self._scratch)
+            self._profile = open_caches(fitted, setup.backend, setup.policy.grants, held)
+            self.upkeep.overlays = Refresher(self._profile.installs, self._profile.namespace)
+        return self._profile
 
     @property
     def backend(self) -> type[Backend]:
         """That of the latest sandbox, or else the one that the first is expected to have."""
         return type(self._started) if self._started else self._setup.backend
-
-    @cached_property
-    def _default_profile(self) -> Profile:
-        shell = [find_bash()] if self._setup.gate == "shell" else []
-        profile = self._setup.profile(self.tmpdir, [self._log], shell)
-        cache_owners.hold(profile.cache, self._scratch.held)
-        return profile
 
     @cached_property
     def image(self) -> ImageView | None:
@@ -210,26 +205,12 @@ class Places:
         granted: Profile | None = None,
     ) -> Place:
         enclose, notify = partial(self._enclose, granted, traced), self._setup.notify
-        keeper = RootKeeper(
-            self._start, self.upkeep, enclose, self._explain, notify, self._fall_back
-        )
+        keeper = RootKeeper(self._start, self.upkeep, enclose, self._explain, notify)
         place = Place(
             "sandbox" if grant is None else "grant", keeper, fresh, grant, traced, granted
         )
         keeper.prepare = lambda: self.on_start(place, self.backend)
         return place
-
-    async def _fall_back(self) -> bool:
-        """After a failed start: whether `auto` has another backend to try."""
-        fallback, workspace = self._setup.fallback, self._setup.workspace
-        if self._chosen is None or fallback is None:
-            return False
-        if not await off_loop(fallback.is_needed, workspace):
-            return False
-        if self._chosen and type(self._chosen) is not self._setup.builtin_backend:
-            self._chosen = None
-            self.writable.forget_sandbox()
-        return True
 
     def _enclose(
         self, granted: Profile | None, traced: bool, argv: list[str]
@@ -247,7 +228,6 @@ class Places:
         if not self.writable.has_sandbox:
             self.writable.add_sandbox(self.profile, backend.writable(self.profile))
             self._recorder.sandbox(backend.name, setup.gate, confined=backend.confines)
-        # Choosing may have fallen back, and so changed `self.profile`.
         return backend.launch(replace(granted or self.profile, stops=traced), argv)
 
     def _explain(self, said: str) -> str:

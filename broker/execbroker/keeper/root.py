@@ -50,7 +50,6 @@ class RootKeeper:
         enclose: Enclosure | None = None,
         explain: Callable[[str], str] = "the keeper did not start: {}".format,
         notify: Callable[[str], None] = lambda message: None,
-        retry: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
         self._start = start
         self._enclose = enclose
@@ -62,7 +61,6 @@ class RootKeeper:
         self._ready = False
         self._closed = False
         self._notify = notify
-        self._retry = retry
         self._upkeep = upkeep
         self._failure: str | None = None
         self.launch = Launch([])
@@ -142,7 +140,7 @@ class RootKeeper:
         if self._closed:
             raise BrokerError("the session is closed")
 
-    async def _boot(self, first: bool = True) -> None:
+    async def _boot(self) -> None:
         """If a boot is cancelled, the next one takes it up where it stopped."""
         self._require_open()
         if self._ready:
@@ -168,8 +166,6 @@ class RootKeeper:
                 raise
             said = await self._stop()
             self._require_open()
-            if first and self._retry and await self._retry():
-                return await self._boot(first=False)
             raise SandboxError(self._explain(said)) from None
         self._ready = True
 

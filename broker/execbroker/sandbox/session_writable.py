@@ -36,11 +36,6 @@ class SessionWritable:
         self._sandbox, self._own_folders = writable, profile.paths.writable
         self.version += 1
 
-    def forget_sandbox(self) -> None:
-        """The sandbox never started, and another backend will be tried."""
-        self._sandbox = None
-        self.version += 1
-
     def add_grant(self, grant: Grant) -> None:
         if grant not in self._grants:
             self._grants.add(grant)

@@ -13,11 +13,9 @@ from msgspec.structs import replace
 
 from ...base import locations
 from ...base.paths import homes
-from ...base.text import quote
-from ...errors import SandboxError
 from ...settings import Settings
 from .. import system_files
-from ..backend import Backend, Launch, own_words, reach_of, trusted_program
+from ..backend import Backend, Launch, reach_of, trusted_program
 from ..entries import Effect
 from ..helpers import keep_to_pass, run_helper
 from ..home.tools import blank_text
@@ -25,12 +23,11 @@ from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..table import Access
 from ..workspace import Workspace
+from . import bwrap_causes
 from .landlock import socket_gaps
 from .layout import Layout, present_layout, without_protection
 from .upkeep import Mounts
 
-_INSTALL = "install it with `sudo apt install bubblewrap` (or dnf, pacman, apk)"
-_TOO_OLD = "this bubblewrap is too old. Install version 0.8 or later"
 _PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
 # execbroker-reprotect takes a settings file's text from here, if it must mount that again.
 _SPARES = "/run/.execbroker"
@@ -49,7 +46,7 @@ class Bubblewrap(Backend):
         text, setuid = _read(self.program)
         # Only some launches use --perms, which came with 0.5, so one that works proves nothing.
         if b"--unshare-all" in text and b"--perms" not in text:
-            raise SandboxError(_TOO_OLD)
+            raise bwrap_causes.too_old()
         self._bars_userns = not setuid and b"--disable-userns" in text
 
     @contextmanager
@@ -106,9 +103,7 @@ class Bubblewrap(Backend):
         return self.explain(trial.stderr) if trial.returncode else None
 
     def explain(self, stderr: str) -> str:
-        said = own_words(stderr)
-        cause = _cause(stderr.lower())
-        return f"bubblewrap cannot start the sandbox: {f'{cause} ({said})' if cause else said}"
+        return str(bwrap_causes.failed(stderr))
 
     def gaps(self) -> list[str]:
         gaps = socket_gaps("host sockets outside /run and /tmp accept connections from the sandbox")
@@ -129,9 +124,7 @@ def _find(workspace: Workspace | None) -> str:
     folders = [*filter(os.path.isabs, os.get_exec_path()), "/usr/bin", "/usr/local/bin"]
     if found := trusted_program("bwrap", folders, reach_of(workspace)):
         return os.path.realpath(found)
-    if found := shutil.which("bwrap", path=os.pathsep.join(folders)):
-        raise SandboxError(f"the sandbox could replace {quote(found)}: {_INSTALL}")
-    raise SandboxError(f"bubblewrap is not installed: {_INSTALL}")
+    raise bwrap_causes.missing(shutil.which("bwrap", path=os.pathsep.join(folders)))
 
 
 def _read(program: str) -> tuple[bytes, bool]:
@@ -197,41 +190,3 @@ def _mounts(
     elif table.lookup(real := os.path.realpath(system_files.RESOLV_CONF)).access is Access.HIDDEN:
         argv += ["--ro-bind-try", real, real]
     return argv + last, tuple(fds)
-
-
-def _setting(name: str) -> str:
-    try:
-        with open(f"/proc/sys/{name}") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
-
-
-def _cause(said: str) -> str | None:
-    if re.search("mount proc|mounting proc|max_user_namespaces: read-only", said):
-        return (
-            "this container allows no fresh /proc. Start it with `--security-opt "
-            "systempaths=unconfined` (Docker) or `--security-opt unmask=ALL` (Podman)"
-        )
-    if "unknown option" in said:
-        return _TOO_OLD
-    refused = re.search("new namespace|uid map|rtm_newaddr|make / slave|pivot_root", said)
-    apparmor = _setting("kernel/apparmor_restrict_unprivileged_userns") == "1"
-    if re.search("rtm_newaddr|uid map: permission denied", said) or (refused and apparmor):
-        return (
-            "AppArmor keeps user namespaces from it, as on Ubuntu 24.04. Run `sudo apt install "
-            "apparmor-profiles && sudo install -m 644 /usr/share/apparmor/extra-profiles/"
-            "bwrap-userns-restrict /etc/apparmor.d/ && sudo systemctl reload apparmor`"
-        )
-    if refused and _setting("kernel/unprivileged_userns_clone") == "0":
-        return "user namespaces are off. Run `sudo sysctl kernel.unprivileged_userns_clone=1`"
-    if refused:
-        return (
-            "user namespaces are off or refused. Outside a container, run `sudo sysctl "
-            "user.max_user_namespaces=15000`. Start a container with `--security-opt "
-            "seccomp=unconfined --security-opt apparmor=unconfined`, or if it is isolation "
-            "enough, pass `--sandbox none`"
-        )
-    if re.search("bwrap: not found|bwrap: command not found|bwrap'", said):
-        return f"it is not installed: {_INSTALL}"
-    return None
