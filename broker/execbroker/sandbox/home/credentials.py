@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -13,35 +12,29 @@ from ...base.paths import homes, touches
 from ..entries import Effect, Entry, Origin
 from ..profile import Profile
 from ..table import PRIVATE
+from .record import Places
 from .redaction import holds_more, redacted
-from .tools import Settings, Tool, tools
-
-
-def _files(tool: Tool, settings: Settings) -> Iterator[str]:
-    variables = (settings.variable, settings.variable.upper()) if settings.variable else ()
-    named = (os.path.expanduser(os.environ.get(variable, "")) for variable in variables)
-    paths = (*tool.everywhere(settings.places), *filter(os.path.isabs, named))
-    return filter(os.path.isfile, paths)
+from .tools import tools
 
 
 def credential_entries(writable: tuple[str, ...]) -> list[Entry]:
     """An entry for each credential that this user could read, and each file with a token in it."""
-    texts: dict[str, bytes | None] = {}
+    entries: dict[str, Entry] = {}
+    places = Places(homes())
     for tool in tools():
-        found = [path for path in tool.everywhere(tool.credentials) if os.access(path, os.R_OK)]
-        texts = dict.fromkeys(map(os.path.realpath, found)) | texts
+        for path in map(os.path.realpath, places.existing(tool, tool.credentials)):
+            if os.access(path, os.R_OK):
+                entries.setdefault(path, Entry(path, Effect.HIDE, Origin.CREDENTIAL, why=tool.name))
         for settings in tool.settings:
-            for path in map(os.path.realpath, _files(tool, settings)):
-                text = None if touches(path, writable) else redacted(path, settings.clean)
-                if text is not None and (path in texts or holds_more(path, text)):
-                    texts[path] = text
+            for path in map(os.path.realpath, places.of_settings(tool, settings)):
+                is_usable = os.path.isfile(path) and not touches(path, writable)
+                text = redacted(path, settings.clean) if is_usable else None
+                if text is not None and (path in entries or holds_more(path, text)):
+                    entry = Entry(path, Effect.HIDE, Origin.CREDENTIAL, why=tool.name)
+                    entries[path] = replace(entry, text=text, clean=settings.clean)
     # A variable such as GNUPGHOME may name one of these, which must not be hidden whole.
     ordinary = {"/", *PRIVATE, *homes()}
-    return [
-        Entry(path, Effect.HIDE, Origin.CREDENTIAL, text=text)
-        for path, text in texts.items()
-        if path not in ordinary
-    ]
+    return [entry for path, entry in entries.items() if path not in ordinary]
 
 
 def copy_settings(profile: Profile) -> Profile:

@@ -1,105 +1,19 @@
-"""What is known about each tool: where it keeps its secrets, settings, caches and installs.
-
-A place is absolute, or starts with `~` or a variable, or counts from the tool's own folder.
-"""
+"""One record for each tool: where it keeps its programs, settings, caches and secrets."""
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
-from msgspec import Struct
-
-from ...base.locations import XDG_FOLDERS
+from ...base.locations import xdg_folder
 from ...base.paths import homes
-from . import redaction
+from .record import Cache, Install, Settings, Tool
 from .redaction import docker, lines, properties, toml, xml
 
-
-class Cache(Struct, frozen=True):
-    variable: str
-    """It moves the cache."""
-    usual: str = ""
-    """Where the cache is otherwise. One with no such place lies in another cache."""
-    name: str = ""
-    """Its place in the workspace's plain folder. The default is the variable's name."""
-    links: str = ""
-    """Globs for what a redirected cache links to in the user's."""
-    kept: str = ""
-    """A pattern for the entries that stay read-only in an overlay, such as programs."""
-    part: str = ""
-    """The subfolder that is written, if the rest is not a cache."""
-    overlaid: bool = True
-    fixed: bool = False
-    """Whether the variable moves only a side store, so that the cache stays at `usual`."""
-    also: Callable[[str, str], dict[str, str]] | None = None
-    """Further variables for a redirected cache, given the user's folder and the new one."""
-
-
-class Install(Struct, frozen=True):
-    place: str
-    parts: str = ""
-    """The subfolders that installs write, if the others are to stay read-only."""
-    needed_by: str = ""
-    """A program that complains if it cannot create the folder."""
-
-
-class Settings(Struct, frozen=True):
-    """Files that may also hold a token. The sandbox gets them without it."""
-
-    places: str
-    clean: redaction.Format
-    variable: str = ""
-    """It names one more such file, in either case of letters."""
-
-
-class Tool(Struct, frozen=True):
-    name: str
-    credentials: str = ""
-    """The places to hide. They may hold `*`."""
-    folder: str = ""
-    """Its own folder: the variable that moves it, then the usual place."""
-    programs: str = ""
-    """Those that are known to look for their login in the first of `credentials`."""
-    settings: tuple[Settings, ...] = ()
-    caches: tuple[Cache, ...] = ()
-    installs: tuple[Install, ...] = ()
-
-    def everywhere(self, places: str) -> Iterator[str]:
-        """Each path that these places can mean, whichever home folder or variable a tool takes."""
-        known = homes() if places else []
-        for place in places.split():
-            for folder, rest in self._starts(place, known):
-                found = glob.glob(rest, root_dir=folder) if "*" in rest else [rest]
-                yield from (f"{folder}/{each}" if each else folder for each in found)
-
-    def in_use(self, place: str) -> str:
-        """The one path that a place means with the present variables, or "" if it means none."""
-        for folder, rest in self._starts(place, [os.path.expanduser("~")]):
-            return os.path.join(folder, rest).removesuffix("/.").rstrip("/")
-        return ""
-
-    def _starts(self, place: str, home_folders: list[str]) -> Iterator[tuple[str, str]]:
-        first, _, rest = place.partition("/")
-        if first == "~":
-            yield from ((home, rest) for home in home_folders)
-        elif first.startswith("$"):
-            whole = os.environ.get(first[1:], "")
-            # Some variables, such as KUBECONFIG, hold a list. Go writes only in the first of its.
-            values = dict.fromkeys([whole] * (first != "$GOPATH") + whole.split(os.pathsep))
-            yield from ((value, rest) for value in values if os.path.isabs(value))
-            if usual := XDG_FOLDERS.get(first[1:]):
-                yield from ((f"{home}/{usual}", rest) for home in home_folders)
-        elif first:
-            for folder in self.folder.split():
-                yield from self._starts(f"{folder}/{place}", home_folders)
-        elif place:
-            yield "/", rest
-
+__all__ = ["Cache", "Install", "blank_text", "login_of", "package_tools", "tools"]
 
 _PREFIX = "bin lib lib64 include etc man share state pipx"
 _CARGO_KEPT = "bin config config.toml credentials credentials.toml env"
@@ -119,16 +33,26 @@ def _in(folder: str, names: str) -> str:
     return "".join(f" {folder}/{name}" for name in names.split())
 
 
-def _npm_prefix() -> str:
+def _cached(variable: str, name: str) -> Cache:
+    """A cache in ~/.cache. Until it exists, its tool needs no variable to find another."""
+    exists = os.access(f"{xdg_folder('XDG_CACHE_HOME')}/{name}", os.F_OK)
+    return Cache(variable, f"$XDG_CACHE_HOME/{name}", name) if exists else Cache(variable)
+
+
+def _npm_installs() -> tuple[Install, ...]:
     if named := os.environ.get("npm_config_prefix") or os.environ.get("NPM_CONFIG_PREFIX"):  # noqa: SIM112
-        return os.path.expanduser(named)
+        return (Install(os.path.expanduser(named), _PREFIX),)
     npmrc = os.path.expanduser("~/.npmrc")
     with suppress(OSError), open(npmrc, encoding="utf-8-sig", errors="replace") as file:
         if found := re.findall(r"(?m)^\s*prefix\s*=\s*[\"']?([^\"';#\n]+)", file.read()):
-            return os.path.expanduser(os.path.expandvars(str(found[-1]).strip()))
+            named = os.path.expanduser(os.path.expandvars(str(found[-1]).strip()))
+            return (Install(named, _PREFIX, named_in=npmrc),)
     # Otherwise it is where Node itself is, which nvm and its like put in the home folder.
     prefix = os.path.dirname(os.path.dirname(os.path.realpath(shutil.which("node") or "/")))
-    return prefix if os.path.isdir(f"{prefix}/lib/node_modules") else ""
+    if not os.path.isdir(f"{prefix}/lib/node_modules"):
+        return ()
+    parts = (Install(f"{prefix}/{part}", opens=False) for part in ("bin", "lib", "share"))
+    return (Install(prefix, _PREFIX, opens=False), *parts)
 
 
 def _gradles_second_cache(users: str, _: str) -> dict[str, str]:
@@ -151,9 +75,10 @@ def package_tools() -> Iterator[Tool]:
         "XDG",
         caches=(Cache("XDG_CACHE_HOME", "~/.cache", links=_DOWNLOADS),),
         installs=(
-            Install("~/.local", _PREFIX),
+            Install("~/.local", _PREFIX, opens=False),
+            *map(Install, _in("~/.local", "bin lib lib64 libexec include share/man").split()),
             Install("$XDG_BIN_HOME"),
-            Install(env.get("XDG_DATA_HOME", "")),
+            Install(env.get("XDG_DATA_HOME", ""), opens=False),
         ),
     )
     yield Tool(
@@ -161,10 +86,15 @@ def package_tools() -> Iterator[Tool]:
         settings=(
             Settings("~/.pip/pip.conf $XDG_CONFIG_HOME/pip/pip.conf", lines, "PIP_CONFIG_FILE"),
         ),
-        caches=(Cache("PIP_CACHE_DIR"),),
+        caches=(_cached("PIP_CACHE_DIR", "pip"),),
         installs=(Install("$PYTHONUSERBASE", _PREFIX),),
     )
-    yield Tool("pipx", installs=(Install("$PIPX_HOME"), Install("$PIPX_BIN_DIR")))
+    yield Tool(
+        "pipx",
+        installs=tuple(
+            map(Install, ("$PIPX_HOME", "$PIPX_BIN_DIR", "$XDG_DATA_HOME/pipx", "~/.local/pipx"))
+        ),
+    )
     uv = Tool("uv", folder="$XDG_DATA_HOME/uv")
     has_pythons = os.path.isdir(uv.in_use("$UV_PYTHON_INSTALL_DIR") or uv.in_use("python"))
     yield Tool(
@@ -173,22 +103,23 @@ def package_tools() -> Iterator[Tool]:
         uv.folder,
         settings=(Settings("$XDG_CONFIG_HOME/uv/uv.toml", toml, "UV_CONFIG_FILE"),),
         caches=(
-            Cache("UV_CACHE_DIR"),
+            _cached("UV_CACHE_DIR", "uv"),
             # These two hold programs. They are redirected unless an overlay for installs has them.
             Cache("UV_TOOL_DIR", "tools", "uv-tools", overlaid=False),
             *([] if has_pythons else [Cache("UV_PYTHON_INSTALL_DIR", "python", "uv-pythons")]),
         ),
-        installs=(Install("$UV_TOOL_BIN_DIR"),),
+        installs=(Install("$UV_TOOL_BIN_DIR"), Install("tools"), Install("python")),
+        shown="$UV_PYTHON_INSTALL_DIR",
     )
     yield Tool(
         "Poetry",
         "auth.toml",
         "$XDG_CONFIG_HOME/pypoetry",
         settings=(Settings("config.toml", toml),),
-        caches=(Cache("POETRY_CACHE_DIR"),),
+        caches=(_cached("POETRY_CACHE_DIR", "pypoetry"),),
     )
     yield Tool("conda", settings=(Settings("~/.condarc", lines),))
-    yield Tool("pre-commit", caches=(Cache("PRE_COMMIT_HOME"),))
+    yield Tool("pre-commit", caches=(_cached("PRE_COMMIT_HOME", "pre-commit"),))
     npm_cache = Cache("npm_config_cache", "~/.npm", "npm")
     yield Tool(
         "npm",
@@ -196,9 +127,9 @@ def package_tools() -> Iterator[Tool]:
         settings=(Settings("~/.npmrc", lines, "npm_config_userconfig"),),
         caches=(
             Cache("NPM_CONFIG_CACHE") if "NPM_CONFIG_CACHE" in env else npm_cache,
-            Cache("COREPACK_HOME"),
+            _cached("COREPACK_HOME", "node/corepack"),
         ),
-        installs=(Install(_npm_prefix(), _PREFIX),),
+        installs=_npm_installs(),
     )
     yield Tool(
         "pnpm",
@@ -211,7 +142,10 @@ def package_tools() -> Iterator[Tool]:
         "Yarn",
         folder="$XDG_DATA_HOME/yarn" if "XDG_DATA_HOME" in env else "~/.yarn",
         settings=(Settings("~/.yarnrc ~/.yarnrc.yml", lines),),
-        caches=(Cache("YARN_GLOBAL_FOLDER", "berry", "yarn-berry"), Cache("YARN_CACHE_FOLDER")),
+        caches=(
+            Cache("YARN_GLOBAL_FOLDER", "berry", "yarn-berry"),
+            _cached("YARN_CACHE_FOLDER", "yarn"),
+        ),
         installs=(Install("~/.yarn", needed_by="yarn"),),
     )
     yield Tool("Bun", settings=(Settings("~/.bunfig.toml", toml),))
@@ -229,8 +163,12 @@ def package_tools() -> Iterator[Tool]:
         "Go",
         folder="$GOPATH ~/go",
         settings=(Settings("$XDG_CONFIG_HOME/go/env", lines),),
-        caches=(Cache("GOPATH", "~/go", "go", part="pkg"), Cache("GOCACHE"), Cache("GOMODCACHE")),
-        installs=(Install(".", "bin pkg"), Install("$GOBIN")),
+        caches=(
+            Cache("GOPATH", "~/go", "go", part="pkg"),
+            _cached("GOCACHE", "go-build"),
+            Cache("GOMODCACHE"),
+        ),
+        installs=(Install(".", "bin pkg", opens=False), Install("bin"), Install("$GOBIN")),
     )
     gradle = Cache(
         *("GRADLE_USER_HOME", "~/.gradle", "gradle", _GRADLE_KEPT, _GRADLE_KEPT.replace(" ", "|")),
@@ -288,6 +226,9 @@ _OTHER_TOOLS = (
     Tool("1Password", "$XDG_CONFIG_HOME/op"),
     Tool("SOPS", "$XDG_CONFIG_HOME/sops/age"),
     Tool("Vault", "~/.vault-token"),
+    Tool("pyenv", folder="$PYENV_ROOT ~/.pyenv", shown="."),
+    Tool("nvm", folder="$NVM_DIR ~/.nvm $XDG_CONFIG_HOME/nvm", shown="."),
+    Tool("rustup", folder="$RUSTUP_HOME ~/.rustup", shown="."),
     Tool(
         "git",
         "~/.git-credentials ~/.git-credential-cache $XDG_CONFIG_HOME/git/credentials"

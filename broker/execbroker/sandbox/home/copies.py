@@ -1,0 +1,121 @@
+"""Copying settings and shell start-up files less their secrets, along with what they name."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+
+from ...errors import SandboxError
+from ..entries import Effect, Entry, Origin
+from ..gitfiles import read_config, read_text
+from .opening import Opening
+from .programs import Programs
+from .redaction import Format, gitconfig, holds_more, redacted, shell
+
+_GIT_FILES = """core.excludesfile core.attributesfile commit.template mailmap.file diff.orderfile
+    blame.ignorerevsfile gpg.ssh.allowedsignersfile"""
+_GIT_COMMANDS = ("alias.", "core.editor", "core.pager", "diff.", "filter.", "merge.", "sequence.")
+_CERTIFICATES = (
+    r"(?im)^[ \t-]*(?:cert|ca_?cert(?:ificate)?|(?:ssl)?ca(?:file|info|path)|(?:https)?caFilePath"
+    r"""|ssl_verify|:ssl_ca_cert)[ \t=:"']+([~/$][^"'\n]*)"""
+)
+_SOURCED = r"""(?m)(?:^|[;&|{]|\bthen|\bdo)[ \t]*\\?(?:\.|source)[ \t]+([^\s;&|)]+)"""
+_ASSIGNED = r"""(?m)^[ \t]*(?:export[ \t]+)?(\w+)=([^\s;&|()`]+)[ \t]*$"""
+_VARIABLE = r"\$(\w+)|\$\{(\w+)(?::?-([^{}]*))?\}"
+
+
+class Copies:
+    def __init__(self, opening: Opening, programs: Programs) -> None:
+        self._opening = opening
+        self._programs = programs
+        self._seen: set[str] = set()
+
+    def copy(self, path: str, clean: Format, why: str, *, awaited: bool = False) -> None:
+        """With `awaited`, a file that is missing gets an entry too, as it may yet appear."""
+        opening = self._opening
+        real = opening.reach(path)
+        if not real or real in self._seen:
+            return
+        self._seen.add(real)
+        status = opening.table.lookup(real)
+        text = opening.table.texts.get(real)
+        if text is None and not status.hidden_by:
+            is_closed = opening.is_closed(real)
+            if os.path.isfile(real):
+                text = redacted(real, clean)
+                if text is None or is_closed or holds_more(real, text):
+                    opening.hidden[real] = _entry(real, text, clean, why)
+            elif awaited and is_closed and not os.path.lexists(real):
+                opening.hidden[real] = _entry(real, None, clean, why, masked=True)
+        if text:
+            self._follow(path, os.fsdecode(text), clean)
+
+    def _follow(self, path: str, text: str, clean: Format) -> None:
+        why = f"named in {self._opening.short(path)}"
+        if clean is gitconfig:
+            with suppress(SandboxError):
+                self._follow_git(path, why)
+        if clean is shell:
+            for name in _sourced(text):
+                # A toolchain's own scripts, such as nvm.sh, are long and open already.
+                if (real := self._opening.reach(name)) and self._opening.is_closed(real):
+                    self.copy(name, shell, why)
+        elif clean is not str and "/" in text:
+            for name in re.findall(_CERTIFICATES, text):
+                self.certificates(_expanded(name.strip(), {}), why)
+
+    def _follow_git(self, path: str, why: str) -> None:
+        for key, values in read_config(path).items():
+            for value in filter(None, values):
+                named = os.path.expanduser(value.removeprefix(":(optional)"))
+                if key in ("include.path", "includeif.path"):
+                    included = os.path.join(os.path.dirname(path), named)
+                    self.copy(included, gitconfig, why, awaited=True)
+                elif key in _GIT_FILES.split():
+                    self.copy(named, str, why, awaited=True)
+                elif key == "core.hookspath":
+                    self._programs.folder(named, why)
+                elif key == "init.templatedir":
+                    self._opening.show(named, why)
+                    self._programs.folder(f"{named}/hooks", why)
+                    self.copy(f"{named}/config", gitconfig, why)
+                elif key.startswith(_GIT_COMMANDS) and (words := value.lstrip("!").split()):
+                    self._programs.program(_expanded(words[0], {}), why)
+
+    def certificates(self, path: str, why: str) -> None:
+        """Open the certificates of authorities, but no file that also holds a key."""
+        if (real := self._opening.reach(path)) and self._opening.is_closed(real):
+            names = self._opening.places.names(real) or ()
+            # OpenSSL looks in a folder only for names that are hashes.
+            hashed = [f"{real}/{n}" for n in names if re.fullmatch(r"[0-9a-f]{8}\.\d+", n)]
+            for file in filter(None, map(self._opening.reach, hashed or [real])):
+                text = read_text(file) if self._opening.is_closed(file) else ""
+                if "CERTIFICATE-----" in text and "PRIVATE KEY-----" not in text:
+                    self._opening.show(file, why)
+
+
+def _entry(path: str, text: bytes | None, clean: Format, why: str, masked: bool = False) -> Entry:
+    return Entry(
+        path, Effect.HIDE, Origin.CREDENTIAL, text=text, clean=clean, why=why, masked=masked
+    )
+
+
+def _sourced(text: str) -> list[str]:
+    """The files that a script reads, as far as that can be told without running it."""
+    known: dict[str, str] = {}
+    words = re.findall(_SOURCED, text := re.sub(r"(?m)^[ \t]*#.*", "", text))
+    for name, value in re.findall(_ASSIGNED, text) if words else ():
+        known[name] = _expanded(value, known)
+    return [_expanded(word, known) for word in words]
+
+
+def _expanded(word: str, known: dict[str, str]) -> str:
+    def value(found: re.Match[str]) -> str:
+        name = found[1] or found[2]
+        usual = _expanded(found[3], known) if found[3] else "\0"  # No path holds a NUL.
+        return known.get(name) or os.environ.get(name) or usual
+
+    word = word.replace('"', "").replace("'", "")
+    word = os.path.expanduser(word) if word.startswith("~/") else word
+    return re.sub(_VARIABLE, value, word) if "$" in word else word

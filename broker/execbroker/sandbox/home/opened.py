@@ -1,0 +1,64 @@
+"""What a sandbox sees beyond the system's folders and its own: toolchains, caches and settings."""
+
+from __future__ import annotations
+
+import os
+
+from ..entries import Entry
+from ..table import PathTable
+from .copies import Copies
+from .opening import Opening
+from .programs import Programs
+from .record import Tool
+from .redaction import gitconfig, shell
+from .tools import tools
+
+_INSTALLATIONS = """VIRTUAL_ENV CONDA_PREFIX PYTHONHOME JAVA_HOME JDK_HOME GRAALVM_HOME GOROOT
+    MAVEN_HOME M2_HOME GRADLE_HOME ANT_HOME KOTLIN_HOME SCALA_HOME CUDA_HOME CUDA_PATH
+    CMAKE_PREFIX_PATH"""
+_LIBRARIES = """PYTHONPATH LD_LIBRARY_PATH LD_PRELOAD LIBRARY_PATH CPATH C_INCLUDE_PATH
+    CPLUS_INCLUDE_PATH PKG_CONFIG_PATH NODE_PATH PERL5LIB RUBYLIB CLASSPATH MANPATH LOCPATH"""
+_CERTIFICATES = """SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE CURL_CA_BUNDLE
+    PIP_CERT GIT_SSL_CAINFO GIT_SSL_CAPATH CARGO_HTTP_CAINFO AWS_CA_BUNDLE NIX_SSL_CERT_FILE
+    DENO_CERT npm_config_cafile NPM_CONFIG_CAFILE CONDA_SSL_VERIFY"""
+
+
+def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
+    """The entries to add to `table`, and the text of each link on the way to them."""
+    opening = Opening(table)
+    programs = Programs(opening)
+    copies = Copies(opening, programs)
+    records = tools()
+    for tool in records:
+        _open_folders(opening, tool)
+    for folder in os.get_exec_path():
+        programs.folder(folder)
+    for variables, open_path in (
+        (_INSTALLATIONS, programs.installation),
+        (_LIBRARIES, programs.libraries),
+        (_CERTIFICATES, copies.certificates),
+    ):
+        for variable in variables.split():
+            for path in filter(None, os.environ.get(variable, "").split(os.pathsep)):
+                open_path(path, f"named in {variable}")
+    for tool in records:
+        for settings in tool.settings:
+            for path in opening.places.of_settings(tool, settings):
+                copies.copy(path, settings.clean, tool.name)
+    for place in ("~/.gitconfig", "$XDG_CONFIG_HOME/git/config"):
+        copies.copy(Tool("git").in_use(place), gitconfig, "git", awaited=True)
+    for path in opening.places.existing(Tool(""), "~/.bashrc ~/.profile ~/.bash_profile"):
+        copies.copy(path, shell, "shell")
+    return opening.entries(), opening.links
+
+
+def _open_folders(opening: Opening, tool: Tool) -> None:
+    for path in opening.places.existing(tool, tool.shown):
+        opening.show(path, tool.name)
+    for cache in tool.caches:
+        moved = "" if cache.fixed else tool.in_use(f"${cache.variable}")
+        if folder := moved or tool.in_use(cache.usual):
+            opening.show(f"{folder}/{cache.part}", tool.name)
+    for install in tool.installs:
+        if install.opens and (not install.named_in or opening.resolve(install.named_in)):
+            opening.show(tool.in_use(install.place), tool.name)

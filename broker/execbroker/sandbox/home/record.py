@@ -1,0 +1,147 @@
+"""What a record can say about a tool. The records themselves are in tools.py.
+
+A place is absolute, or starts with `~` or a variable, or counts from the tool's own folder.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+
+from ...base.locations import XDG_FOLDERS
+from .redaction import Format
+
+
+class Cache(Struct, frozen=True):
+    variable: str
+    """It moves the cache."""
+    usual: str = ""
+    """Where the cache is otherwise. One with no such place lies in another cache."""
+    name: str = ""
+    """Its place in the workspace's plain folder. The default is the variable's name."""
+    links: str = ""
+    """Globs for what a redirected cache links to in the user's."""
+    kept: str = ""
+    """A pattern for the entries that stay read-only in an overlay, such as programs."""
+    part: str = ""
+    """The subfolder that is written, if the rest is not a cache."""
+    overlaid: bool = True
+    fixed: bool = False
+    """Whether the variable moves only a side store, so that the cache stays at `usual`."""
+    also: Callable[[str, str], dict[str, str]] | None = None
+    """Further variables for a redirected cache, given the user's folder and the new one."""
+    holds: str = ""
+    """The names that are open in it, if the tool also keeps logins or logs there."""
+
+
+class Install(Struct, frozen=True):
+    place: str
+    parts: str = ""
+    """The subfolders that installs write, if the others are to stay read-only."""
+    needed_by: str = ""
+    """A program that complains if it cannot create the folder."""
+    opens: bool = True
+    """Whether the record opens it. Otherwise it counts only where something else does."""
+    named_in: str = ""
+    """The settings file that gave the place, which opens nothing if a sandbox can write it."""
+
+
+class Settings(Struct, frozen=True):
+    """Files of which the sandbox gets a copy, less any token."""
+
+    places: str
+    clean: Format
+    variable: str = ""
+    """It names one more such file, in either case of letters."""
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    credentials: str = ""
+    """The places to hide. They may hold `*`."""
+    folder: str = ""
+    """Its own folder: the variable that moves it, then the usual place."""
+    programs: str = ""
+    """Those that are known to look for their login in the first of `credentials`."""
+    shown: str = ""
+    """The places to open read-only. None of them may hold a login, a history or a transcript."""
+    settings: tuple[Settings, ...] = ()
+    caches: tuple[Cache, ...] = ()
+    installs: tuple[Install, ...] = ()
+
+    def in_use(self, place: str) -> str:
+        """The one path that a place means with the present variables, or "" if it means none."""
+        first, _, rest = place.partition("/")
+        if first and first[0] not in "~$":
+            return next(
+                filter(None, (self.in_use(f"{f}/{place}") for f in self.folder.split())), ""
+            )
+        for folder in _starts(first, [os.path.expanduser("~")]) if place else ():
+            return os.path.join(folder, rest).removesuffix("/.").rstrip("/")
+        return ""
+
+
+def _starts(first: str, homes: list[str]) -> list[str]:
+    """The folders that the first name of a place can mean, the one that counts most first."""
+    if not first.startswith("$"):
+        return homes if first else ["/"]
+    whole = os.environ.get(first[1:], "")
+    # Some variables, such as KUBECONFIG, hold a list. Go writes only in the first of its.
+    values = dict.fromkeys([whole] * (first != "$GOPATH") + whole.split(os.pathsep))
+    usual = XDG_FOLDERS.get(first[1:])
+    return [*(v for v in values if v[:1] == "/"), *(f"{home}/{usual}" for home in homes if usual)]
+
+
+class Places:
+    """Finds what exists of the records' places. Most are missing, so it lists each folder once."""
+
+    def __init__(self, homes: list[str]) -> None:
+        self._homes = homes
+        self._starts: dict[str, list[str]] = {}
+        self._names: dict[str, frozenset[str] | None] = {}
+
+    def existing(self, tool: Tool, places: str) -> Iterator[str]:
+        """Each path that these places mean, whichever home folder or variable the tool takes."""
+        own: list[str] | None = None
+        for place in places.split():
+            if place[0] in "~$/":
+                first, _, place = place.partition("/")
+                if (folders := self._starts.get(first)) is None:
+                    folders = self._starts[first] = _starts(first, self._homes)
+            else:
+                folders = own = list(self.existing(tool, tool.folder)) if own is None else own
+            for folder in folders:
+                yield from self._below(folder, place)
+
+    def of_settings(self, tool: Tool, settings: Settings) -> Iterator[str]:
+        yield from self.existing(tool, settings.places)
+        for variable in {settings.variable, settings.variable.upper()} if settings.variable else ():
+            if os.path.isabs(path := os.path.expanduser(os.environ.get(variable, ""))):
+                yield path
+
+    def _below(self, folder: str, rest: str) -> list[str]:
+        if rest in ("", "."):
+            return [folder] if os.access(folder, os.F_OK) else []
+        first, star, _ = rest.partition("/")[0].partition("*")
+        names = self.names(folder)
+        if names is not None and not (
+            any(name.startswith(first) for name in names) if star else first in names
+        ):
+            return []
+        found = glob.glob(rest, root_dir=folder) if "*" in rest else [rest]
+        paths = (f"{folder.rstrip('/')}/{each}" for each in found)
+        return [path for path in paths if os.access(path, os.F_OK)]
+
+    def names(self, folder: str) -> frozenset[str] | None:
+        """What a folder holds, or None if it cannot be listed."""
+        if folder not in self._names:
+            try:
+                self._names[folder] = frozenset(os.listdir(folder))
+            except (FileNotFoundError, NotADirectoryError):
+                self._names[folder] = frozenset()
+            except OSError:
+                self._names[folder] = None
+        return self._names[folder]
