@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from execbroker import Settings
-from execbroker.sandbox.protected_names import ENTRIES, SETTINGS
+from execbroker.sandbox.protected_names import ENTRIES, HARMLESS, SETTINGS
 from execbroker.setup import make_setup
 from support.repositories import git, repository
 
@@ -14,12 +14,18 @@ pytestmark = pytest.mark.anyio
 
 OPTIONS = {"settings": Settings.parse('[paths]\nprotect = ["**/*.lock", "deploy/[ab]*"]')}
 IN_GIT = ("config.worktree", "commondir", "gitdir", "hooks/pre-push", "hooks/lib/a", "info/a")
+SOME = (".envrc", ".ENVRC", ".envrc~", ".github/hooks", ".github/hook", ".code-workspace")
+SOME += ("a.code-workspace.b", "mise..toml", "mise.a.b.toml", "misetoml", "lefthook.yml")
 
 
 def candidates():
+    names = [name.replace("*", "x") for name in SETTINGS]
+    yield from (name for name in names if not any(x.startswith(f"{name}/") for x in names))
     for folder in ("", "app/", "a/b/c/d/e/", "node_modules/x/"):
-        yield from (f"{folder}{name}" for name in (*SETTINGS, "new.lock", "plain.txt"))
-    yield from (f"folders/{name}/inner/file" for name in SETTINGS)
+        yield from (f"{folder}{name}" for name in (*SOME, "new.lock", "plain.txt"))
+    yield from (f"folders/{name}/inner/file" for name in SOME)
+    for name in (name.replace("*", "x") for name in HARMLESS):
+        yield from (f"harmless/{name}", f"harmless/{name}~", f"below/{name}/.envrc")
     yield from (f"entries/{name}" for name in ENTRIES)
     for folder in (".git", "nested/.git", ".git/modules/lib", ".git/worktrees/tree"):
         yield from (f"{folder}/{name}" for name in IN_GIT)

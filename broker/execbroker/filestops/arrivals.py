@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ..base.paths import within
 from ..base.text import quote
 from ..decision.recorder import Recorder
-from ..sandbox.protected_names import settings_of
+from ..sandbox.protect.project import settings_of
 
 
 class Arrivals:
@@ -18,20 +18,21 @@ class Arrivals:
         self._recorder = recorder
         self._renew_mounts = renew_mounts
         self._root = root
-        self._absent = [path for path in settings_of(root).values() if not os.path.lexists(path)]
+        self._known = {path for path in settings_of(root) if os.path.exists(path)}
+        self._expected: set[str] = set()
 
     def expect(self, paths: list[str]) -> None:
         """These have come through the broker."""
-        self._absent = [
-            each
-            for each in self._absent
-            if not any(within(path, each) or within(each, path) for path in paths)
-        ]
+        self._expected.update(paths)
 
     def check(self, notify: Callable[[str], None]) -> None:
         """One that is new may be the user's own, so it stays."""
-        for path in [path for path in self._absent if _holds_anything(path)]:
-            self._absent.remove(path)
+        for path, real in settings_of(self._root).items():
+            if path in self._known or not _holds_anything(real):
+                continue
+            self._known.add(path)
+            if any(within(x, y) or within(y, x) for x in (path, real) for y in self._expected):
+                continue
             self._renew_mounts()
             self._recorder.note("protected", path=path, change="create", action="found")
             notify(

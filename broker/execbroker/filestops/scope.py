@@ -12,7 +12,7 @@ from ..model import ExecRequest, Grant
 from ..sandbox.entries import Effect
 from ..sandbox.gitnames import git_folder_of
 from ..sandbox.grants import granted_writable
-from ..sandbox.protected_names import DEPENDENCIES, ENTRIES, SETTINGS
+from ..sandbox.protected_names import DEPENDENCIES, ENTRIES, HARMLESS, PARENTS, SETTINGS
 from ..sandbox.table import Access, PathTable
 from ..wire.protocol import Watch, Watched
 
@@ -39,6 +39,8 @@ class Scope:
         """What makes the keeper hold all that may be protected."""
         yield from ((Watch.GUARDED, folder) for folder in self._folders)
         yield from ((Watch.NAME, f"/{name}") for name in SETTINGS)
+        yield from ((Watch.HARMLESS, f"/{name}") for name in HARMLESS)
+        yield from ((Watch.PARENT, f"/{name}") for name in PARENTS)
         yield from ((Watch.ENTRY, f"/{name}") for name in ENTRIES)
         yield from ((Watch.EXEMPT, f"/{name}") for name in DEPENDENCIES)
         names, guarded = self._table.names, self._table.latest.paths(Effect.GUARD)

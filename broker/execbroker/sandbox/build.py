@@ -28,6 +28,7 @@ from .home.overlays import mount_overlays
 from .patterns import Pattern, as_patterns, matching
 from .profile import Profile
 from .protect.git import GitProtection
+from .protect.project import ProjectProtection, Together
 from .protect.protection import Protection
 from .scratch import Scratch, session_folders
 from .table import PRIVATE, Names, PathTable
@@ -92,7 +93,9 @@ def default_profile(
     system = filter(os.path.exists, _SYSTEM_PROGRAMS)
     entries += (Entry(path, Effect.SHOW, Origin.SYSTEM) for path in system)
 
-    git = GitProtection(workspace, protection)
+    git = Together(
+        ProjectProtection(workspace.root, protection), GitProtection(workspace, protection)
+    )
     entries += protection.entries
     names = Names(workspace, patterns)
     table = PathTable(names, tuple(entries), hide=later, git=git, rules_files=reloaded)

@@ -123,7 +123,9 @@ class Watch(StrEnum):
 
     GUARDED = "g"  # a folder in which changes to what may be protected are held
     NAME = "n"  # such as /.envrc: this may be protected, with all below it
-    ENTRY = "e"  # such as /.vscode: this may be, but what is below it is not
+    HARMLESS = "a"  # such as /.claude/rules: the name that this begins with does not count here
+    PARENT = "l"  # such as /.github: a link or a folder that takes this name may be protected
+    ENTRY = "e"  # such as /.git: this may be, but what is below it is not
     EXEMPT = "x"  # such as /node_modules: no name below this counts
     PATH = "p"  # a whole path that may be protected, with all below it
     MATCH = "m"  # a glob for such paths, in which * takes slashes too

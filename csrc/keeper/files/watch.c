@@ -9,7 +9,9 @@
 enum {
     GUARDED = 'g',  /* a folder in which changes to what may be protected are held */
     NAME = 'n',     /* such as /.envrc: this may be protected, with all below it */
-    ENTRY = 'e',    /* such as /.vscode: this may be, but what is below it is not */
+    HARMLESS = 'a', /* such as /.claude/rules: the name that this begins with does not count here */
+    PARENT = 'l',   /* such as /.github: a link or a folder that takes this name may be protected */
+    ENTRY = 'e',    /* such as /.git: this may be, but what is below it is not */
     EXEMPT = 'x',   /* such as /node_modules: no name below this counts */
     PATH = 'p',     /* a whole path that may be protected, with all below it */
     MATCH = 'm',    /* a glob for such paths, in which * takes slashes too */
@@ -57,16 +59,45 @@ static const char *below(char kind, const char *path)
     return NULL;
 }
 
-static bool has_name(char kind, const char *path)
+/* The rest of `path` after `name`, or NULL. A * in the name fits any letters of one part. */
+static const char *after(const char *name, const char *path, bool any_case)
 {
-    for (const char *part = path; part != NULL; part = strchr(part + 1, '/')) {
-        const char *rest = below(kind, part);
-        if (rest != NULL && (kind != ENTRY || *rest == '\0'))
+    for (; *name != '\0' && *name != '*'; name++, path++)
+        if (*name != (any_case && *path >= 'A' && *path <= 'Z' ? *path - 'A' + 'a' : *path))
+            return NULL;
+    if (*name == '\0')
+        return ends_part(*path) ? path : NULL;
+    const char *rest;
+    while ((rest = after(name + 1, path, any_case)) == NULL && !ends_part(*path))
+        path++;
+    return rest;
+}
+
+static bool begins_with_name(char kind, const char *path)
+{
+    for (const struct item *item = items[(unsigned char)kind]; item != NULL; item = item->next) {
+        const char *rest = after(item->text, path, kind == NAME || kind == PARENT);
+        if (rest != NULL && ((kind != ENTRY && kind != PARENT) || *rest == '\0'))
             return true;
-        if (*part == '\0')
-            break;
     }
     return false;
+}
+
+static bool has_name(char kind, const char *path)
+{
+    for (const char *part = path; part != NULL && *part != '\0'; part = strchr(part + 1, '/'))
+        if (begins_with_name(kind, part) && (kind != NAME || !begins_with_name(HARMLESS, part)))
+            return true;
+    return false;
+}
+
+/* Whether the call gives a name to a link or a folder, through which other files can be reached. */
+static bool names_a_way(const struct change *change)
+{
+    mode_t first = change->place.mode, second = change->other.mode;
+    if (change->action != FILE_RENAME && change->action != FILE_LINK)
+        return change->action == FILE_SYMLINK;
+    return S_ISLNK(first) || S_ISDIR(first) || S_ISLNK(second) || S_ISDIR(second);
 }
 
 static bool fits_glob(const char *path)
@@ -102,6 +133,8 @@ static bool may_be_protected(const struct change *change, const struct place *pl
     if (place->is_vague || fits_glob(path))
         return true;
     if (calls_stepping && action == FILE_RMDIR) /* its last files may be staged for removal */
+        return true;
+    if (names_a_way(change) && has_name(PARENT, rest) && !has_name(EXEMPT, rest))
         return true;
     bool moves_folder = action == FILE_SYMLINK || (action == FILE_RENAME && change->place.mode != 0 &&
                                                    !S_ISREG(change->place.mode));

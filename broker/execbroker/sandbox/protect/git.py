@@ -22,7 +22,7 @@ from ..gitfiles import (
     read_config,
     read_pointer,
 )
-from ..protected_names import DEPENDENCIES, settings_of
+from ..protected_names import DEPENDENCIES
 from ..workspace import Workspace
 from .protection import Protection
 from .stubs import is_stub
@@ -41,7 +41,7 @@ _Stamp = tuple[int, ...] | None
 class GitProtection:
     """What to protect in the workspace's repository, its worktrees and its submodules.
 
-    The project's settings and nested repositories are found along the way.
+    Nested repositories are found along the way.
 
     Paths are only ever added, so a sandbox gains nothing by editing `.gitmodules`.
     """
@@ -143,7 +143,6 @@ class _Walk:
         self.user_config: Config = {}
 
     def run(self, root: str, with_git: bool = True) -> _Walk:
-        self.settings(root)
         if not with_git:
             return self
         files = ["/etc/gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", "")]
@@ -157,15 +156,6 @@ class _Walk:
         if is_repository(root):
             self.repository(root)
         return self
-
-    def settings(self, root: str) -> None:
-        for usual, real in settings_of(root).items():
-            if (folder := os.path.dirname(self.watch(usual))) != root:
-                self.watch(folder)  # It could become a link.
-            if os.path.exists(self.watch(real)) and self.protection.exposed(real):
-                self.protection.add(Entry(real, Effect.PROTECT, Origin.PROJECT))
-            if real != usual and within_any(real, self.protection.writable):
-                self.protection.add(Entry(real, Effect.GUARD, Origin.PROJECT))
 
     def watch(self, path: str) -> str:
         """Call this before reading `path`, so that a change during the walk is noticed."""
