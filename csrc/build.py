@@ -26,7 +26,7 @@ PROGRAMS = {
     "execve-wrapper": ["csrc/wrapper/*.c", "csrc/standin/*.c", "csrc/common/*.c"],
     "execbroker-keeper": ["csrc/keeper/**/*.c", "csrc/common/*.c"],
     "execbroker-confine": ["csrc/confine/*.c", "csrc/keeper/base/reap.c"],
-    "execbroker-reprotect": ["csrc/reprotect.c"],
+    "execbroker-reprotect": ["csrc/reprotect.c", "csrc/common/*.c"],
     "execbroker-overlays": ["csrc/overlays.c"],
     "execbroker-file": ["csrc/file.c"],
     CLIENT: ["csrc/client/*.c", "csrc/standin/*.c", "csrc/common/*.c"],

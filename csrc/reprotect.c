@@ -1,14 +1,21 @@
 /* execbroker-reprotect: mount protected paths in a running sandbox.
  *
- *   execbroker-reprotect [read|hide|pin PATH]... < /proc/PID/ns/mnt
+ *   execbroker-reprotect STEP... < /proc/PID/ns/mnt
  *
- * "read" makes a path read-only, "hide" covers it with an empty one, and "pin" keeps a folder from
- * being renamed. The broker uses this before the first command, and again when a mount is lost:
- * Linux drops a mount when its file is replaced from another mount namespace. This runs outside
- * the sandbox and needs no privilege: the user who made a user namespace has all rights in it.
- * It only ever takes access away. A path that is missing, or is a mount point, is passed over.
+ *   read PATH          make it read-only
+ *   hide PATH          cover it with something that nobody may open
+ *   pin PATH           keep a folder from being renamed
+ *   show SOURCE PATH   mount the machine's SOURCE there, read-only
+ *   share SOURCE PATH  the same, but writable
+ *   lend FD PATH       send a writable view of that mount to the socket FD
+ *
+ * The broker uses this before the first command, and again when a mount is lost: Linux drops a
+ * mount when its file is replaced from another mount namespace. This runs outside the sandbox and
+ * needs no privilege: the user who made a user namespace has all rights in it. A path that is
+ * missing, or is a mount point, is passed over.
  * Any failure ends with status 125.
  */
+#include "frame.h"
 #include "kernel.h"
 
 #include <errno.h>
@@ -20,6 +27,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -32,7 +40,7 @@ static _Noreturn void fail(const char *what)
 
 static _Noreturn void usage(void)
 {
-    fputs("usage: execbroker-reprotect [read|hide|pin PATH]... < /proc/PID/ns/mnt\n", stderr);
+    fputs("usage: execbroker-reprotect STEP... < /proc/PID/ns/mnt\n", stderr);
     exit(125);
 }
 
@@ -47,12 +55,15 @@ static int copy_of(int fd)
     return (int)syscall(OPEN_TREE, fd, "", TREE_CLONE | RECURSIVE | AT_EMPTY_PATH);
 }
 
-/* A settings file that is shown without its secrets has a spare copy, which bwrap.py mounts. */
+/* A settings file that is shown without its secrets has a spare copy, which bwrap.py makes. A
+ * container has no spares, and there a device serves, as its mount allows none. */
 static int blank_file(const char *path)
 {
     char spare[PATH_MAX + 32];
-    snprintf(spare, sizeof spare, "/run/.execbroker%s", path);
+    snprintf(spare, sizeof spare, "/run/.execbroker/texts%s", path);
     int found = open_real(spare, O_PATH);
+    if (found < 0)
+        found = open_real("/run/.execbroker/closed", O_PATH);
     return found >= 0 ? found : open_real("/dev/null", O_PATH);
 }
 
@@ -67,47 +78,105 @@ static int empty_like(int target, const char *path)
         fail("cannot make an empty mount");
     if (!folder)
         made = copy_of(source);
-    else if (syscall(FSCONFIG, source, CREATE, NULL, NULL, 0) == 0)
+    else if (syscall(FSCONFIG, source, SET_STRING, "mode", "0", 0) == 0 &&
+             syscall(FSCONFIG, source, CREATE, NULL, NULL, 0) == 0)
         made = (int)syscall(FSMOUNT, source, 0, 0);
     close(source);
     return made;
 }
 
-static int cover(const char *how, int target, const char *path)
+static int restrict_to(int tree, uint64_t set, uint64_t clear)
 {
-    uint64_t attributes[4] = {READ_ONLY};
-    int tree = strcmp(how, "hide") ? copy_of(target) : empty_like(target, path);
-    if (tree < 0)
-        return -1;
-    if (strcmp(how, "pin") && syscall(MOUNT_SETATTR, tree, "", AT_EMPTY_PATH | RECURSIVE,
-                                      attributes, sizeof attributes) < 0)
-        return -1;
-    if (syscall(MOVE_MOUNT, tree, "", target, "", FROM_FD | TO_FD) < 0)
+    uint64_t attributes[4] = {set, clear, MS_PRIVATE};
+    return (int)syscall(MOUNT_SETATTR, tree, "", AT_EMPTY_PATH | RECURSIVE, attributes,
+                        sizeof attributes);
+}
+
+struct step {
+    enum { READ, HIDE, PIN, SHOW, SHARE, LEND, KINDS } kind;
+    const char *source, *path;
+    int tree;
+};
+
+static int cover(const struct step *step, int target)
+{
+    int tree = step->kind == HIDE  ? empty_like(target, step->path)
+               : step->kind <= PIN ? copy_of(target)
+                                   : step->tree;
+    uint64_t limits = NO_SETUID | NO_DEVICES | (step->kind == SHARE ? 0 : READ_ONLY);
+    if (tree < 0 || (step->kind != PIN && restrict_to(tree, limits, 0) < 0) ||
+        syscall(MOVE_MOUNT, tree, "", target, "", FROM_FD | TO_FD) < 0)
         return -1;
     return close(tree);
 }
 
+static int lend(const struct step *step, int target)
+{
+    int view = (int)syscall(OPEN_TREE, target, "", TREE_CLONE | AT_EMPTY_PATH);
+    if (view < 0 || restrict_to(view, 0, READ_ONLY) < 0)
+        return -1;
+    return wire_send(atoi(step->source), (const unsigned char *)"", 1, &view, 1);
+}
+
+static size_t read_steps(char **words, struct step *steps)
+{
+    static const char *const names[] = {"read", "hide", "pin", "show", "share", "lend"};
+    struct step *step = steps;
+    for (; *words != NULL; step++) {
+        while (step->kind < KINDS && strcmp(*words, names[step->kind]))
+            step->kind++;
+        if (step->kind == KINDS || *++words == NULL)
+            usage();
+        step->source = step->kind >= SHOW ? *words++ : NULL;
+        if ((step->path = *words++) == NULL)
+            usage();
+    }
+    return (size_t)(step - steps);
+}
+
+/* A mount can be copied only from a namespace that is ours. */
+static void copy_sources(struct step *steps, size_t count)
+{
+    int has_own = 0;
+    for (struct step *step = steps; step < steps + count; step++) {
+        if (step->kind != SHOW && step->kind != SHARE)
+            continue;
+        if (!has_own++ && unshare(CLONE_NEWNS) < 0)
+            fail("cannot make a namespace");
+        int source = open_real(step->source, O_PATH);
+        step->tree = source < 0 ? -1 : copy_of(source);
+        close(source);
+    }
+}
+
 int main(int argc, char **argv)
 {
-    if (argc < 3 || argc % 2 == 0)
+    struct step *steps = calloc((size_t)argc, sizeof *steps);
+    if (argc < 3 || steps == NULL)
         usage();
-    for (int at = 1; at < argc; at += 2)
-        if (strcmp(argv[at], "read") && strcmp(argv[at], "hide") && strcmp(argv[at], "pin"))
-            usage();
+    size_t count = read_steps(argv + 1, steps);
     /* The owner, not the sandbox's own user namespace, which is nested in it and has no rights.
      * EINVAL means that it is ours already, as under a rootful container engine. */
     int owner = ioctl(STDIN_FILENO, GET_USERNS);
-    if (owner < 0 || (setns(owner, CLONE_NEWUSER) < 0 && errno != EINVAL) ||
-        setns(STDIN_FILENO, CLONE_NEWNS) < 0)
+    if (owner < 0 || (setns(owner, CLONE_NEWUSER) < 0 && errno != EINVAL))
         fail("cannot join the sandbox");
-    for (int at = 1; at < argc; at += 2) {
-        int target = open_real(argv[at + 1], O_PATH);
-        int done =
-            target >= 0 && (is_mount_point(target) || cover(argv[at], target, argv[at + 1]) == 0);
-        if (!done && errno != ENOENT) /* replaced yet again: the caller looks once more */
-            fail(argv[at + 1]);
+    copy_sources(steps, count);
+    if (setns(STDIN_FILENO, CLONE_NEWNS) < 0)
+        fail("cannot join the sandbox");
+    for (struct step *step = steps; step < steps + count; step++) {
+        int target = open_real(step->path, O_PATH);
+        if (step->kind == LEND) {
+            if (target < 0 || lend(step, target) < 0)
+                fail(step->path);
+        } else if (target < 0 || (!is_mount_point(target) && cover(step, target) < 0)) {
+            /* If it was replaced yet again, the caller looks once more. A path that cannot be
+             * opened up merely stays closed. */
+            if (errno != ENOENT && step->kind <= PIN)
+                fail(step->path);
+        }
         if (target >= 0)
             close(target);
     }
+    free(steps);
     return 0;
 }

@@ -25,7 +25,7 @@ for name in ("MAKEFLAGS", "MFLAGS", "GNUMAKEFLAGS", "MAKELEVEL", "MAKEOVERRIDES"
 
 @pytest.fixture
 def scratch():
-    """A folder that a sandbox can see, which one under /tmp is not."""
+    """A folder that is closed to a sandbox, where one under /tmp would be replaced."""
     path = Path(tempfile.mkdtemp(prefix="execbroker-test-", dir="/var/tmp")).resolve()
     yield path
     shutil.rmtree(path, ignore_errors=True)
@@ -58,10 +58,11 @@ def workspace(scratch):
 
 
 @pytest.fixture
-def outside(scratch):
-    """A folder that the sandbox can read and cannot write."""
+def outside(scratch, monkeypatch):
+    """A folder that the sandbox can read, because it is on PATH, and cannot write."""
     path = scratch / "outside"
     path.mkdir()
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{path}")
     return path
 
 

@@ -36,7 +36,7 @@ class EscalateServer(Configured):
     context manager, which is entered around the policy, the approver and the heartbeat.
     `audit` is a file or a folder; by default logs go to the user's state folder.
     `sockets` names sockets outside, or folders of them, that the sandbox may read and connect to.
-    `write` names further folders or files that the sandbox may write.
+    `read` and `write` name further folders or files that the sandbox may read, or write too.
     `allow_hosts` names hosts that commands may reach, each as `HOST[:PORT]`.
     `connect_policy` decides each `Connection` that no rule is about, sync or async. It returns
     `Verdict.run()` to allow it. `expose` names ports of the sandbox to open at 127.0.0.1 outside.

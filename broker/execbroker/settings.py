@@ -109,6 +109,7 @@ class NetworkSettings(_Table, frozen=True, kw_only=True):
 
 
 class PathSettings(_Table, frozen=True, kw_only=True):
+    read: _Paths = ()
     write: _Paths = ()
     protect: _Paths = ()
     hide: _Paths = ()

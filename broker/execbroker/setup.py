@@ -26,7 +26,7 @@ from .sandbox.backends.choose import backend_named, choose_backend
 from .sandbox.backends.unmanaged import ApplicationSandbox
 from .sandbox.build import fit_to_backend
 from .sandbox.entries import Effect, Entry, Origin
-from .sandbox.patterns import matching, with_writable
+from .sandbox.patterns import matching, with_readable, with_writable
 from .sandbox.session_writable import SessionWritable
 from .settings import GATES, SANDBOXES, GateName, PathSettings, SandboxName, Settings
 
@@ -70,8 +70,9 @@ class Setup(Struct, frozen=True, kw_only=True):
     """Whether a flag or argument gave hosts or ports. Then the backend must enforce them."""
     watch_rules: bool
     agent: AgentSetup | None = None
+    read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
-    """The paths of the flag or argument, made absolute."""
+    """The paths of the flags or arguments, made absolute."""
     isolated: bool = False
     labels: Mapping[str, str] = {}
 
@@ -121,6 +122,7 @@ class Setup(Struct, frozen=True, kw_only=True):
         found = find_workspace(self.workspace.root if workspace is None else workspace)
         if not isolate:  # A further writable folder would be common ground.
             found = with_writable(found, self.settings.paths.write, self.write, self.notify)
+        found = with_readable(found, self.settings.paths.read, self.read, self.notify)
         _require_open(self.administrator, found, self.sockets)
         if self.approver is not None:
             from .approval.program import ProgramApprover, require_out_of_reach
@@ -160,18 +162,15 @@ class Setup(Struct, frozen=True, kw_only=True):
             administrators=PathSettings(
                 protect=fixed.get("paths.protect", ()), hide=fixed.get("paths.hide", ())
             ),
-            keeps_cache=not self.isolated,
+            isolated=self.isolated,
         )
-        if self.isolated:
-            from .sandbox.isolation import isolated
-
-            profile = isolated(profile, programs)
         sockets = (Entry(path, Effect.SOCKET, Origin.SETTINGS) for path in self.sockets)
         return profile.changed([*sockets, *(self.agent.entries if self.agent else ())])
 
     def fit(self, profile: Profile, scratch: Scratch) -> Profile:
         grants, programs = self.policy.grants, self.policy.escalated_names
-        return fit_to_backend(profile, self.backend, scratch.path, grants, programs)
+        stops = self.gate == "trace"
+        return fit_to_backend(profile, self.backend, scratch.path, grants, programs, stops)
 
     def session_writable(self) -> SessionWritable:
         return SessionWritable(self.workspace, self.policy.grants)
@@ -192,6 +191,7 @@ class Configured:
         workspace: str | os.PathLike[str] | None = None,
         audit: str | os.PathLike[str] | None = None,
         sockets: Iterable[str | os.PathLike[str]] = (),
+        read: Iterable[str | os.PathLike[str]] = (),
         write: Iterable[str | os.PathLike[str]] = (),
         connect_policy: ConnectPolicy | None = None,
         allow_hosts: Iterable[str] = (),
@@ -231,8 +231,10 @@ class Configured:
             settings = _with_approval_timeout(settings, approval_timeout)
         hosts, ports = _host_list(allow_hosts), _port_list(expose)
         found = find_workspace(workspace)
-        flags["paths.write"] = written = tuple(_path_list(write))
+        flags["paths.write"] = written = _path_list("write", write)
+        flags["paths.read"] = opened = _path_list("read", read)
         found = with_writable(found, settings.paths.write, written, on_notice)
+        found = with_readable(found, settings.paths.read, opened, on_notice)
         project, socket_paths = Project(found.root), _socket_paths(sockets)
         source = PolicySource(
             policy,
@@ -288,7 +290,8 @@ class Configured:
             expose=tuple(sorted({*settings.network.expose, *ports})),
             requires_network=bool(hosts or ports),
             watch_rules=bool(watch_rules),
-            write=tuple(os.path.join(os.getcwd(), os.path.expanduser(path)) for path in written),
+            read=opened,
+            write=written,
         )
         if setup.requires_network and kind.no_network:
             raise SandboxError(kind.cannot_enforce_hosts())
@@ -323,7 +326,8 @@ def _require_open(
 ) -> None:
     """The nearest entry of a profile decides, so a path inside a closed one would open it."""
     writable = workspace.folders
-    for key, paths in (("paths.hide", (*writable, *sockets)), ("paths.protect", writable)):
+    shown = (*writable, *workspace.read, *sockets)
+    for key, paths in (("paths.hide", shown), ("paths.protect", writable)):
         closed = [*map(os.path.realpath, matching(administrator.settings.get(key, ()), workspace))]
         for path in paths:
             if within_any(path, closed):
@@ -389,11 +393,11 @@ def _port_list(given: Iterable[int]) -> tuple[int, ...]:
         raise BrokerError(f"cannot expose a port: {error}") from None
 
 
-def _path_list(given: Iterable[str | os.PathLike[str]]) -> list[str]:
+def _path_list(name: str, given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
     paths = as_tuple(given) if isinstance(given, Iterable | os.PathLike) else (given,)
     if not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
-        raise BrokerError('write takes paths, such as ["../shared"]')
-    return list(map(os.fspath, paths))
+        raise BrokerError(f'{name} takes paths, such as ["../shared"]')
+    return tuple(os.path.join(os.getcwd(), os.path.expanduser(path)) for path in paths)
 
 
 def _socket_paths(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ enum { OPEN_TREE = 428, MOVE_MOUNT = 429, FSOPEN = 430, FSCONFIG = 431, FSMOUNT 
 enum { OPENAT2 = 437, MOUNT_SETATTR = 442 };
 enum { NO_SYMLINKS = 4, TREE_CLONE = 1, RECURSIVE = 0x8000, READ_ONLY = 1, CREATE = 6 };
 enum { FROM_FD = 0x04, TO_FD = 0x40, MOUNT_ROOT = 0x2000 };
+enum { NO_SETUID = 2, NO_DEVICES = 4, SET_STRING = 1 };
 #define GET_USERNS _IO(0xb7, 1)
 
 /* Open a path that had no symbolic link in it. One that a sandbox has planted since gives ELOOP. */

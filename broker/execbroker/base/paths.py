@@ -40,6 +40,12 @@ def homes() -> list[str]:
     return list(dict.fromkeys(os.path.realpath(home) for home in found if os.path.isabs(home)))
 
 
+def short(path: str) -> str:
+    """`path` as a person would type it, from `~` if it lies in the home folder."""
+    home = os.path.realpath(os.path.expanduser("~"))
+    return f"~{path.removeprefix(home)}" if home != "/" and within(path, home) else path
+
+
 def open_folder(start: str, names: Iterable[str], *, create: bool = False) -> int:
     """A descriptor of the folder that `names` lead to from `start`. None of them may be a link.
 
@@ -86,6 +92,16 @@ def visited(path: str) -> Iterator[tuple[str, os.stat_result | None]]:
             pending += target.split("/")[::-1]
             if target.startswith("/"):
                 here = ""
+
+
+def links_to(path: str) -> dict[str, str]:
+    """The links that opening `path` goes through, with their texts."""
+    links = {}
+    with suppress(OSError):
+        for entry, status in visited(path):
+            if status and stat.S_ISLNK(status.st_mode):
+                links[entry] = os.readlink(entry)
+    return links
 
 
 def touches(path: str, folders: Iterable[str]) -> bool:

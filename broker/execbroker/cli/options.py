@@ -58,6 +58,7 @@ def add_rule_options(parser: argparse.ArgumentParser) -> None:
     add("--rules", action="append", type=path, metavar="FILE", help="replaces yours; repeatable")
     add("--config", type=path, metavar="FILE", help="a settings file; replaces yours")
     add("--workspace", type=path, metavar="DIR", help="the writable folder (default: this repo)")
+    add("--read", action="append", type=path, metavar="DIR", help="also readable; repeatable")
     add("--write", action="append", type=path, metavar="DIR", help="also writable; repeatable")
     add("--surface", choices=SURFACES, default="cli", help="whose settings apply (default: cli)")
     add("--gate", choices=GATES, help="how execs are caught")
@@ -133,6 +134,7 @@ def server_options(
         "approver": approver,
         "approval_timeout": args.approval_timeout,
         "workspace": args.workspace,
+        "read": args.read or (),
         "write": args.write or (),
         "audit": args.audit,
         "allow_hosts": args.allow_host or (),

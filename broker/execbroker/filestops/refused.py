@@ -6,7 +6,7 @@ import json
 import os
 import stat
 
-from ..base.paths import within, within_any
+from ..base.paths import short, within, within_any
 from ..base.text import quote
 from ..decision.recorder import Recorder
 from ..keeper.places import Places
@@ -34,13 +34,8 @@ _HIDDEN_BY = {
 _MOVES = (Action.UNLINK, Action.RMDIR, Action.RENAME)
 
 
-def _short(path: str) -> str:
-    home = os.path.realpath(os.path.expanduser("~"))
-    return f"~{path.removeprefix(home)}" if home != "/" and within(path, home) else path
-
-
 def _listed(path: str) -> str:
-    return json.dumps([_short(path)], ensure_ascii=False)
+    return json.dumps([short(path)], ensure_ascii=False)
 
 
 def _is_incidental(path: str) -> bool:

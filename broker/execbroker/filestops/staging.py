@@ -24,6 +24,7 @@ from ..base.paths import within
 from ..base.threads import off_loop
 from ..keeper.held import HeldCall
 from ..sandbox.protect.stubs import is_stub
+from ..wire.protocol import Outcome
 from . import moves
 from .change import Action, FileChange, Tell
 from .drafts import Draft, Drafts
@@ -36,15 +37,6 @@ _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 _PLAIN = (stat.S_IFREG, stat.S_IFLNK)
 
 
-class _Then(IntEnum):
-    """These are in the order of `enum outcome` in csrc/keeper/files/stops.c."""
-
-    GO_ON = 0
-    DONE = 1
-    REDIRECT = 2
-    EXIT_FAILING = 3
-
-
 class _Step(IntEnum):
     """These are in the order of `enum stepping` in csrc/keeper/files/stops.c."""
 
@@ -54,12 +46,12 @@ class _Step(IntEnum):
 
 
 class _Reply(NamedTuple):
-    then: _Then = _Then.GO_ON
+    then: Outcome = Outcome.GO_ON
     error: int = 0
     path: str | None = None
 
 
-_GO_ON, _DONE = _Reply(), _Reply(_Then.DONE)
+_GO_ON, _DONE = _Reply(), _Reply(Outcome.DONE)
 
 
 def _failing(number: int) -> _Reply:
@@ -126,7 +118,7 @@ class Staging:
             return await self._pause(change)
         if action is Action.LOOK:
             draft = self._drafts.staged.get(path)
-            return _Reply(_Then.REDIRECT, path=draft.file) if draft else _GO_ON
+            return _Reply(Outcome.REDIRECT, path=draft.file) if draft else _GO_ON
         if action in (Action.UNLINK, Action.RMDIR) and await self._would_lose_original(change):
             return _failing(errno.EACCES)
         paths = [path, change.other] if action in (Action.RENAME, Action.LINK) else [path]
@@ -164,7 +156,7 @@ class Staging:
         if now == MISSING and not (creates or (action is Action.WRITE and _may_create(change))):
             return _failing(errno.ENOENT)
         if action is Action.WRITE:
-            return _Reply(_Then.REDIRECT, path=drafts.stage(path, change).file)
+            return _Reply(Outcome.REDIRECT, path=drafts.stage(path, change).file)
         if action is Action.UNLINK:
             if path not in drafts.staged and is_stub(os.lstat(path)):
                 return _DONE
@@ -172,7 +164,7 @@ class Staging:
         elif action is Action.CHMOD and now.kind == stat.S_IFREG:
             new = now._replace(mode=change.mode & 0o777)
             if draft := drafts.staged.get(path):  # It may be open, so it must not be replaced.
-                return _Reply(_Then.REDIRECT, path=draft.file)
+                return _Reply(Outcome.REDIRECT, path=draft.file)
         elif action is Action.SYMLINK:
             new = Content(stat.S_IFLNK, 0, os.fsencode(change.other))
         elif action is Action.LINK:
@@ -290,7 +282,7 @@ class Staging:
         if leaving not in self._must_fail:
             return _GO_ON
         self._must_fail.remove(leaving)
-        return _GO_ON if change.flags & 0xFF else _Reply(_Then.EXIT_FAILING)
+        return _GO_ON if change.flags & 0xFF else _Reply(Outcome.EXIT_FAILING)
 
     async def _settle(self, batch: list[Draft], by: FileChange) -> bool:
         seen: dict[Draft, Content] = {}

@@ -9,9 +9,11 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from ..base.ending import Ending
+from ..base.paths import within_any
 from ..escalation.context import Context
 from ..keeper.held import HeldCall
 from ..keeper.tree import Tree
+from ..sandbox.dot_folders import DotFolders
 from ..wire.line import Line
 from ..wire.protocol import Kind, Watch, Watched
 from .arrivals import Arrivals
@@ -46,6 +48,9 @@ class FileStops:
             files.guard = partial(self._staging, scope, tree)
             files.arrivals = self._arrivals
             wanted += scope.watched()
+            if dots := (tree.place.granted or places.profile).dot_folders:
+                wanted += [(Watch.HOME, folder) for folder in (dots.home, *dots.parents)]
+                files.at_home = partial(self._at_home, dots, tree)
         if tree.place.where == "host":
             files.stops, quiet = traced and bool(wanted), [""]
             wanted += [(Watch.REPORTED, each.real) for each in places.upkeep.overlays.installs]
@@ -63,6 +68,19 @@ class FileStops:
         if tree.place.where == "host":
             self._places.upkeep.overlays.note(change.path)
             self._places.upkeep.overlays.note(change.other)
+
+    def _at_home(
+        self, dots: DotFolders, tree: Tree, call: HeldCall, change: FileChange, tell: Tell
+    ) -> bool:
+        """Take a call that is held only because a tool may be making a folder of its own."""
+        is_at_home = within_any(change.path, (dots.home, *dots.parents))
+        is_at_home &= change.refused or change.action is Action.RMDIR
+        if not is_at_home or self._places.profile.paths.lookup(change.path).opened_by:
+            return False
+        from .dot_folders import answer
+
+        call.defer(partial(answer, self._places, tree, call, change, tell), otherwise=errno.EROFS)
+        return True
 
     @cached_property
     def _arrivals(self) -> Arrivals:
@@ -88,13 +106,14 @@ class JobFiles:
         """Whether the job is to stop at file changes."""
         self.guard: Callable[[Tell], Staging] | None = None
         self.arrivals: Arrivals | None = None
+        self.at_home: Callable[[HeldCall, FileChange, Tell], bool] | None = None
 
     def take(self, call: HeldCall) -> None:
         change = FileChange.of(call)
         if call.replied or self.guard is None or not change.guarded:
             self._tell(change)
             call.reply()
-        else:
+        elif not (self.at_home and self.at_home(call, change, self._tell)):
             self._staging = self._staging or self.guard(self._tell)
             call.defer(partial(self._staging.answer, call, change), otherwise=errno.EACCES)
 

@@ -39,6 +39,9 @@ class Upkeep(Protocol):
     def renew(self, settled: bool) -> None:
         """Protect again what has lapsed, or raise. If `settled`, protect what was deleted too."""
 
+    def dot_folder_for(self, path: str) -> str | None:
+        """The folder at or above the closed `path` that could be a tool's own, if there is one."""
+
 
 class Launch(Struct):
     """A command to spawn once, in a new session, with these descriptors besides the caller's."""

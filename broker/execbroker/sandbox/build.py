@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import site
-import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -12,34 +11,33 @@ from contextlib import ExitStack, suppress
 from msgspec.structs import replace
 
 from ..base import locations
-from ..base.paths import homes, touches, visited, within_any
+from ..base.paths import homes, links_to, touches, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from ..model import Grant
 from ..settings import PathSettings
 from . import cache_owners
 from .backend import Backend
+from .dot_folders import DotFolders
 from .entries import Effect, Entry, Origin
 from .grants import granted_paths, granted_writable
 from .home.caches import plan_overlays, redirect_caches
 from .home.credentials import copy_settings, credential_entries
 from .home.installs import plan_installs
-from .home.overlays import mount_overlays
+from .home.opened import opened
+from .home.overlays import mount_overlays, overlays_folder, store_of
 from .patterns import Pattern, as_patterns, matching
 from .profile import Profile
 from .protect.git import GitProtection
 from .protect.project import ProjectProtection, Together
 from .protect.protection import Protection
 from .scratch import Scratch, session_folders
+from .system import base_entries, system_folders
 from .table import PRIVATE, Names, PathTable
 from .temporary import keep_if_anchored, share_temporary
-from .workspace import Workspace
+from .workspace import Workspace, too_wide
 
 _NO_PATHS = PathSettings()
-# The machine's services listen here.
-_RUNTIME = ("/run", "/var/run")
-# NixOS and Guix keep the system's programs under /run.
-_SYSTEM_PROGRAMS = ("/run/current-system", "/run/opengl-driver")
 
 
 def default_profile(
@@ -52,17 +50,18 @@ def default_profile(
     reloaded: Callable[[], tuple[str, ...]] = tuple,
     paths: PathSettings = _NO_PATHS,
     administrators: PathSettings = _NO_PATHS,
-    keeps_cache: bool = True,
+    isolated: bool = False,
 ) -> Profile:
     """`protect` and `programs` name execbroker's own files. The latter stay visible anywhere.
 
-    `reloaded` returns the rules files that reloads have read by now. Without `keeps_cache`, the
-    caches are in `tmpdir`, and so end with the session.
+    `reloaded` returns the rules files that reloads have read by now. An `isolated` session's
+    caches are in `tmpdir`, and so end with it.
     """
     tmpdir = os.path.realpath(tmpdir)
-    cache = _cache(workspace, tmpdir) if keeps_cache else tmpdir
+    cache = tmpdir if isolated else _cache(workspace, tmpdir)
     writable = (*workspace.folders, tmpdir, cache)
-    entries = [Entry(path, Effect.PRIVATE, Origin.SYSTEM) for path in PRIVATE]
+    system, links = system_folders(isolated)
+    entries = base_entries(system, workspace.read)
     entries += (Entry(path, Effect.WRITE, Origin.SESSION) for path in writable)
 
     protection = Protection(writable, Origin.EXECBROKER)
@@ -83,27 +82,32 @@ def default_profile(
             keeper.keep(path)
     entries += (_hide(path, origin) for path, origin in chosen.items() if os.path.exists(path))
     entries += (each for each in credential_entries(writable) if each.path not in chosen)
-    entries += _hide_state_and_services()
+    entries += _hide_own(isolated)
     _require_in_view(workspace, {entry.path for entry in entries if entry.effect is Effect.HIDE})
 
-    covered = [path for path in map(os.path.realpath, installation) if os.path.exists(path)]
-    covered = [path for path in covered if within_any(path, (*PRIVATE, *chosen))]
-    shown = map(os.path.realpath, (f"{locations.PACKAGE}/bin", *programs, *covered))
-    entries += (Entry(path, Effect.SHOW, Origin.EXECBROKER) for path in shown)
-    system = filter(os.path.exists, _SYSTEM_PROGRAMS)
-    entries += (Entry(path, Effect.SHOW, Origin.SYSTEM) for path in system)
+    shown = [f"{locations.PACKAGE}/bin", *programs]
+    if not isolated:
+        present = [path for path in map(os.path.realpath, installation) if os.path.exists(path)]
+        shown += (path for path in present if within_any(path, (*PRIVATE, *chosen)))
+        # After `python -m venv ~`, one of these is the home folder.
+        present = [path for path in present if not (too_wide(path) or within_any(path, writable))]
+        entries += (Entry(path, Effect.SHOW, Origin.TOOL, why="execbroker") for path in present)
+    entries += (
+        Entry(path, Effect.SHOW, Origin.EXECBROKER, why="execbroker")
+        for path in map(os.path.realpath, shown)
+    )
 
     git = Together(
         ProjectProtection(workspace.root, protection), GitProtection(workspace, protection)
     )
     entries += protection.entries
     names = Names(workspace, patterns)
-    table = PathTable(names, tuple(entries), hide=later, git=git, rules_files=reloaded)
+    table = PathTable(names, tuple(entries), isolated, later, git, reloaded)
     env = {"TMPDIR": tmpdir, "XDG_CACHE_HOME": cache}
     if "XDG_RUNTIME_DIR" in os.environ:
-        env["XDG_RUNTIME_DIR"] = tmpdir  # The real one is hidden.
+        env["XDG_RUNTIME_DIR"] = tmpdir  # The real one is closed.
     devices = _devices(paths.devices, workspace)
-    return Profile(table, env=env, cache=cache, routes=routes, devices=devices)
+    return Profile(table, env=env, cache=cache, links=links, routes=routes, devices=devices)
 
 
 def _protect_own(protection: Protection, files: list[str]) -> tuple[str, ...]:
@@ -123,21 +127,27 @@ def _hide(path: str, origin: Origin) -> Entry:
     return Entry(path, Effect.HIDE, origin, masked=is_absent)
 
 
-def _hide_state_and_services() -> Iterator[Entry]:
+def _hide_own(isolated: bool) -> Iterator[Entry]:
+    """These stay hidden in a folder that `--read` or a grant opens."""
     # Only what exists can be hidden, and another session may put a key there at any time.
-    with suppress(OSError):
-        os.makedirs(locations.state_dir(), 0o700, exist_ok=True)
-    states = (str(locations.state_dir()), *(f"{home}/.local/state/execbroker" for home in homes()))
-    for path in (*map(os.path.realpath, states), *session_folders()):
+    own = [str(locations.state_dir()), overlays_folder()]
+    for folder in own:
+        with suppress(OSError):
+            os.makedirs(folder, 0o700, exist_ok=True)
+    own += (f"{home}/.local/state/execbroker" for home in homes())
+    own += [str(locations.config_dir()), str(locations.cache_dir())] if isolated else []
+    for path in (*map(os.path.realpath, own), *session_folders()):
         yield _hide(path, Origin.EXECBROKER)
-    for path in _runtime_folders():
-        if os.path.isdir(path) and path not in ("/", *PRIVATE, *homes()):
-            yield _hide(path, Origin.SYSTEM)
 
 
 def _require_in_view(workspace: Workspace, hidden: set[str]) -> None:
     if clash := [path for path in workspace.extra if path in hidden]:
         raise SandboxError(f"cannot make {quote(clash[0])} writable, as the sandbox hides it")
+    if clash := [path for path in workspace.read if path in hidden]:
+        raise SandboxError(
+            f"cannot make {quote(clash[0])} readable, as the sandbox hides it: give it to one"
+            " program with a rule's grant(read=[…])"
+        )
     if workspace.root in hidden:
         raise SandboxError(
             f"{quote(workspace.root)} cannot be the workspace, as the sandbox hides it: "
@@ -153,11 +163,6 @@ def _devices(patterns: Iterable[str], workspace: Workspace) -> tuple[str, ...]:
     # Each sandbox has these of its own.
     own = ("/dev/pts", "/dev/ptmx", "/dev/shm", "/dev/mqueue")
     return tuple(path for path in found if not within_any(os.path.realpath(path), own))
-
-
-def _runtime_folders() -> list[str]:
-    folders = [*_RUNTIME, os.environ.get("XDG_RUNTIME_DIR", "")]
-    return [os.path.realpath(path) for path in folders if os.path.isabs(path)]
 
 
 def _installation(workspace: Workspace) -> list[str]:
@@ -195,19 +200,24 @@ def fit_to_backend(
     store: str,
     grants: Sequence[Grant],
     programs: Iterable[str],
+    stops: bool = False,
 ) -> Profile:
     """Add all else that decides what a sandbox can write. This makes folders only in `store`.
 
-    `grants` and `programs` are those that the rules name.
+    `grants` and `programs` are those that the rules name. `stops` is true behind the trace gate.
     """
-    if backend.follows_table and not backend.has_image and not profile.paths.isolated:
-        profile = _keep_path(profile)
+    programs = [path for path in programs if os.path.isabs(path)]
+    if backend.follows_table and not backend.has_image:
+        profile = _open_tools(profile, programs)
     if backend.shares_tmp:
-        named = [*granted_paths(grants, profile.workspace), *filter(os.path.isabs, programs)]
+        named = [*granted_paths(grants, profile.workspace), *programs]
         profile = share_temporary(profile, store, named)
     if backend.overlays:
         granted = granted_writable(grants, profile.workspace).folders
         profile = plan_installs(plan_overlays(profile, granted), granted)
+        if stops and within(profile.cache, os.path.realpath(locations.cache_dir())):
+            dots = DotFolders.of_user(f"{store_of(profile.cache)}/home")
+            profile = replace(profile, dot_folders=dots)
     return profile
 
 
@@ -230,7 +240,7 @@ def fit_to_grant(profile: Profile, grants: Sequence[Grant], private: Scratch | N
     A command that holds a credential has a `private` folder. That takes the place of the caches, in
     which other commands could leave it settings or code, and of the folder for its sockets.
     """
-    profile = keep_if_anchored(profile)
+    profile = replace(keep_if_anchored(profile), dot_folders=None)
     if not profile.cache_env:  # There is no sandbox.
         return profile
     granted = granted_writable(grants, profile.workspace).folders
@@ -250,22 +260,13 @@ def holds_credential(grant: Grant, usual: Profile, widened: Profile) -> bool:
     return bool(grant.read or grant.sockets or grant.secrets or uncovers)
 
 
-def _keep_path(profile: Profile) -> Profile:
-    """Keep the parts of PATH that lie in a runtime folder, where fnm links to the chosen Node."""
-    runtime, links, entries = _runtime_folders(), dict(profile.links), []
-    barred = [
-        path for path in profile.paths.paths(Effect.HIDE, Effect.WRITE) if path not in runtime
-    ]
-    for folder in os.get_exec_path():
-        if not (os.path.isabs(folder) and os.path.isdir(folder)):
-            continue
-        with suppress(OSError):
-            way = [(path, status) for path, status in visited(folder) if status]
-            if not way or any(within_any(path, barred) for path, _ in way):
-                continue
-            for path, status in way:
-                if stat.S_ISLNK(status.st_mode) and within_any(path, (*runtime, "/tmp")):
-                    links[path] = os.readlink(path)
-            if within_any(os.path.dirname(real := os.path.realpath(folder)), runtime):
-                entries.append(Entry(real, Effect.SHOW, Origin.SYSTEM))
-    return replace(profile.changed(entries), links=links)
+def _open_tools(profile: Profile, programs: Iterable[str]) -> Profile:
+    """Open the toolchains, and what the user names. A program must be seen to be escalated."""
+    table, links = profile.paths, dict(profile.links)
+    entries, more = ([], {}) if table.isolated else opened(table)
+    for path in (*programs, *profile.workspace.spelled):
+        if os.path.exists(path) and not touches(path, table.writable):
+            links |= links_to(path)
+            if path in programs and table.lookup(real := os.path.realpath(path)).is_unopened:
+                entries.append(Entry(real, Effect.SHOW, Origin.TOOL, why="a rule names it"))
+    return replace(profile.changed(entries), links=links | more)

@@ -12,7 +12,8 @@ class Effect(Enum):
     WRITE = auto()
     SHOW = auto()  # It can be read even inside a hidden or private folder.
     SOCKET = auto()  # It is shown, and accepts connections from the sandbox.
-    HIDE = auto()
+    CLOSE = auto()  # Nothing in it is open, unless a nearer entry says so.
+    HIDE = auto()  # It is closed, and only an entry that names a path in it opens that.
     PRIVATE = auto()  # The sandbox has something else in its place, which it can write.
     OVERLAY = auto()  # The sandbox reads the machine's files, and its changes go elsewhere.
     # The last three protect a path, and never uncover one.

@@ -16,6 +16,7 @@ from ..base.text import quote
 from ..errors import SandboxError
 from ..model import Grant
 from .entries import Effect, Entry, Origin
+from .home.credentials import holds_no_secret
 from .profile import Profile
 from .protect.protection import Protection
 from .table import PRIVATE, PathTable
@@ -56,7 +57,8 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
 
     def is_lifted(entry: Entry) -> bool:
         if entry.effect is Effect.HIDE:
-            return entry.path in (*write, *read, *sockets)
+            is_inside = within_any(entry.path, (*write, *read)) and holds_no_secret(entry)
+            return is_inside or entry.path in (*write, *read, *sockets)
         # A grant unprotects a path only by naming it or its git folder, not a folder above.
         is_named = entry.path in write or within_any(entry.path, git_folders)
         protects = entry.effect in (Effect.PROTECT, Effect.GUARD, Effect.RESTORE)

@@ -1,4 +1,4 @@
-"""What `[paths]` and `--write` name: the paths that fit now, and those that appear later."""
+"""What `[paths]`, `--read` and `--write` name: the paths that fit now, and those that follow."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ..base.paths import visited, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from .protected_names import DEPENDENCIES
+from .scratch import session_folders
 from .workspace import Workspace, too_wide
 
 
@@ -88,27 +89,69 @@ def with_writable(
     notify: Callable[[str], None],
 ) -> Workspace:
     """The workspace with further writable paths. Those `given` count from the current folder."""
+    paths = _named(workspace, "write", settings, given, notify)
+    real = list(map(os.path.realpath, paths))
+    for path in paths:
+        if why := _objection(path, (*workspace.folders, *real)):
+            raise SandboxError(f"cannot make {quote(path)} writable, as it {why}")
+    extra = [path for path in dict.fromkeys(real) if not within_any(path, workspace.folders)]
+    return replace(workspace, extra=tuple(extra), spelled=tuple(paths))
+
+
+def with_readable(
+    workspace: Workspace,
+    settings: Iterable[str],
+    given: Iterable[str],
+    notify: Callable[[str], None],
+) -> Workspace:
+    """The workspace with further readable paths. Add the writable ones first."""
+    read: dict[str, None] = {}
+    writable = (*workspace.folders, os.path.realpath(locations.cache_dir()))
+    for path in (paths := _named(workspace, "read", settings, given, notify)):
+        real = os.path.realpath(path)
+        why = _unsure(path, writable)
+        if within_any(real, (os.path.realpath(locations.state_dir()), *session_folders())):
+            why = "belongs to execbroker"
+        if real == os.path.realpath("/tmp") or within_any(real, ("/proc", "/dev")):
+            why = "is each sandbox's own"
+        if os.path.exists(real) and within_any(real, workspace.folders):
+            continue
+        if why:
+            raise SandboxError(f"cannot make {quote(path)} readable, as it {why}")
+        read[real] = None
+    return replace(workspace, read=tuple(read), spelled=(*workspace.spelled, *paths))
+
+
+def _named(
+    workspace: Workspace,
+    key: str,
+    settings: Iterable[str],
+    given: Iterable[str],
+    notify: Callable[[str], None],
+) -> list[str]:
     paths = [os.path.join(os.getcwd(), os.path.expanduser(path)) for path in given]
     for entry in settings:
         if parts := _absolute(entry, workspace):
             if os.path.exists(path := os.path.join(*parts)):
                 paths.append(path)
             else:  # One file of settings serves every workspace.
-                notify(f"paths.write names {quote(entry)}, but {quote(path)} does not exist")
-    real = list(map(os.path.realpath, paths))
-    for path in paths:
-        if why := _objection(path, (*workspace.folders, *real)):
-            raise SandboxError(f"cannot make {quote(path)} writable, as it {why}")
-    extra = [path for path in dict.fromkeys(real) if not within_any(path, workspace.folders)]
-    return replace(workspace, extra=tuple(extra))
+                notify(f"paths.{key} names {quote(entry)}, but {quote(path)} does not exist")
+    return paths
 
 
-def _objection(path: str, writable: tuple[str, ...]) -> str | None:
+def _unsure(path: str, writable: tuple[str, ...]) -> str | None:
+    """Why nobody can be sure that `path` leads where the user means."""
     if not os.path.exists(path):
         return "does not exist"
     for entry, status in visited(path):
         if status and stat.S_ISLNK(status.st_mode) and within_any(entry, writable):
             return f"leads through {quote(entry)}, a link that a sandbox could re-point"
+    return None
+
+
+def _objection(path: str, writable: tuple[str, ...]) -> str | None:
+    if why := _unsure(path, writable):
+        return why
     real = os.path.realpath(path)
     own = (locations.config_dir(), locations.state_dir(), locations.cache_dir())
     if within_any(real, map(os.path.realpath, (*own, locations.data_dir(), locations.PACKAGE))):

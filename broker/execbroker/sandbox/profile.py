@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..base.paths import within, within_any
+from .dot_folders import DotFolders
 from .entries import Effect, Entry, Origin
 from .table import PathTable
 from .workspace import Workspace
@@ -64,6 +65,8 @@ class Profile(Struct, frozen=True):
     overlays: tuple[Overlay, ...] = ()
     namespace: int = -1
     """A descriptor of the namespace in which the overlays are mounted."""
+    dot_folders: DotFolders | None = None
+    """Where tools may make folders of their own in the home folder, if they may."""
     stops: bool = False
     """Whether the keeper stops every command of the sandbox at its file changes."""
 

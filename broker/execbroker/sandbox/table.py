@@ -26,7 +26,7 @@ PRIVATE = ("/tmp", "/proc", "/dev")
 class Access(Enum):
     READ = "read"
     WRITE = "write"
-    HIDDEN = "hidden"
+    HIDDEN = "hidden"  # It is closed or hidden, and gives "Permission denied".
     PRIVATE = "private"  # The sandbox has one of its own.
     OVERLAID = "overlaid"  # It reads the machine's files, and its changes go elsewhere.
 
@@ -111,12 +111,12 @@ _Found = tuple[tuple[Entry, ...] | None, tuple[str, ...]]
 
 @dataclasses.dataclass(eq=False)
 class PathTable:
-    """The nearest entries decide, and a path with none is read-only. A table never changes."""
+    """The nearest entries decide. A table never changes."""
 
     names: Names
     entries: tuple[Entry, ...] = ()
     isolated: bool = False
-    """Whether a path with no entry is hidden instead."""
+    """Whether a closed path may be the workspace of a session that must stay unknown."""
     # The next three yield the entries that `current` adds.
     hide: Mapping[Pattern, Origin] = dataclasses.field(default_factory=dict)
     git: Finder | None = None
@@ -147,8 +147,7 @@ class PathTable:
         by_path: dict[str, list[Entry]] = {}
         for entry in self.entries:
             by_path.setdefault(entry.path, []).append(entry)
-        access = Access.HIDDEN if self.isolated else Access.READ
-        statuses = {"/": PathStatus("/", access, "/", self.names)}
+        statuses = {"/": PathStatus("/", Access.READ, "/", self.names)}
         for path in sorted(by_path):
             statuses[path] = _resolve(_nearest(statuses, path), path, by_path[path])
         return statuses
@@ -243,6 +242,12 @@ def _nearest(statuses: Mapping[str, PathStatus], path: str) -> PathStatus:
     return statuses[path]
 
 
+def _uncovers(show: Entry, above: PathStatus) -> bool:
+    if above.access is Access.OVERLAID:  # It is readable already, and is to stay writable.
+        return show.origin is not Origin.TOOL
+    return not (show.origin.is_incidental and above.hidden_by)
+
+
 def _resolve(above: PathStatus, path: str, entries: list[Entry]) -> PathStatus:
     """The status of `path`, from its own entries and the status of the folder above it."""
     here: dict[Effect, Entry | None] = {}
@@ -260,8 +265,10 @@ def _resolve(above: PathStatus, path: str, entries: list[Entry]) -> PathStatus:
     elif write or access is Access.WRITE:
         access = Access.READ if protect else Access.WRITE
         source = show.source if show and protect else ""
-    elif show:
+    elif show and _uncovers(show, above):
         access, source = Access.READ, show.source
+    elif Effect.CLOSE in here:
+        access = Access.HIDDEN
     is_mount = access is not above.access or bool(source)
     hidden_by, listed_by = (None, None) if write else (above.hidden_by, above.listed_by)
     return PathStatus(

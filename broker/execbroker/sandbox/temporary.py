@@ -19,7 +19,7 @@ from ..base.paths import homes, visited, within, within_any
 from ..errors import SandboxError
 from .entries import Effect, Entry, Origin
 from .profile import Profile
-from .table import Access, PathStatus, PathTable
+from .table import Access, PathTable
 
 VAR_TMP = "/var/tmp"
 
@@ -29,19 +29,20 @@ def _top(path: str, folder: str) -> str:
 
 
 def _mounted(profile: Profile) -> list[str]:
-    return [*profile.paths.paths(Effect.WRITE, Effect.SHOW, Effect.SOCKET), *profile.links]
+    effects = (Effect.WRITE, Effect.SHOW, Effect.SOCKET, Effect.CLOSE)
+    return [*profile.paths.paths(*effects), *profile.links]
 
 
 def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profile:
     """The profile with the session's own folders, which are made in `store`.
 
-    `named` has the paths that rules name. An entry of the machine's /var/tmp stays readable if the
-    session has a use for it: if the profile, a rule or a variable names a path in it.
+    `named` has the paths that rules name. An entry of the machine's /var/tmp is closed, and not
+    missing, if the profile, a rule or a variable names a path in it.
     """
     folders = [path for path in ("/tmp", VAR_TMP) if os.path.realpath(path) == path]
     folders = [path for path in folders if os.path.isdir(path)]
     table = profile.paths
-    folders = [path for path in folders if _is_free(table.lookup(path))]
+    folders = [path for path in folders if _is_free(path, table)]
     mounted, named = _mounted(profile), list(named)
     values = [path for value in os.environ.values() for path in value.split(os.pathsep)]
     used = [*mounted, *named, *profile.routes, *table.paths(Effect.PROTECT), *homes()]
@@ -63,20 +64,22 @@ def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profi
         raise SandboxError(f"cannot make the session's /tmp: {error.strerror}") from None
     links = {link: to for link, to in profile.links.items() if os.path.dirname(link) not in folders}
     entries = [Entry(path, Effect.PRIVATE, Origin.TEMPORARY, temporary[path]) for path in folders]
-    entries += (
-        Entry(top, Effect.SHOW, Origin.TEMPORARY) for top in anchors if _is_kept(top, table)
-    )
+    for top in (top for top in anchors if _is_kept(top, table)):
+        is_open = table.lookup(top).access is Access.READ
+        entries.append(Entry(top, Effect.SHOW if is_open else Effect.CLOSE, Origin.TEMPORARY))
     return replace(profile.changed(entries), anchors=tuple(anchors), links=links)
 
 
-def _is_free(folder: PathStatus) -> bool:
+def _is_free(folder: str, table: PathTable) -> bool:
     """Whether the user has neither opened nor hidden the machine's folder."""
-    return folder.access is Access.PRIVATE or not (folder.opened_by or folder.hidden_by)
+    status = table.lookup(folder)
+    is_named = status.opened_by or status.hidden_by or folder in table.names.workspace.read
+    return status.access is Access.PRIVATE or not is_named
 
 
 def _is_kept(top: str, table: PathTable) -> bool:
-    """Whether the machine's entry stays readable."""
-    return within(top, VAR_TMP) and not table.isolated and not table.lookup(top).hidden_by
+    """Whether the machine's entry is treated like any other folder, and not replaced."""
+    return within(top, VAR_TMP) and not table.isolated
 
 
 def _passed(paths: Iterable[str], folder: str) -> set[str]:

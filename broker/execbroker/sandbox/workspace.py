@@ -21,6 +21,10 @@ class Workspace(Struct, frozen=True):
     git_common_dir: str | None = None
     # Further writable paths, from the settings or `--write`.
     extra: tuple[str, ...] = ()
+    # Further readable paths, from the settings or `--read`.
+    read: tuple[str, ...] = ()
+    # These paths as the user has spelled them, which may be through links.
+    spelled: tuple[str, ...] = ()
 
     @property
     def folders(self) -> tuple[str, ...]:

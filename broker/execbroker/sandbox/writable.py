@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterable
 
 from ..base.paths import visited, within, within_any
+from .dot_folders import DotFolders
 from .home.overlays import is_replaced
 from .profile import Profile
 from .table import PRIVATE, Access, PathTable
@@ -39,6 +40,7 @@ class Writable:
         self._known = known
         self._table = table = profile.paths
         self._links = profile.links
+        self._dots = profile.dot_folders
         self._installs = {overlay.real: overlay for overlay in profile.installs}
         self.folders = tuple(path for path in table.writable if self._is(path, Access.WRITE))
         self._own = tuple(p for p in table.layout if self._is(p, Access.PRIVATE, Access.OVERLAID))
@@ -72,6 +74,8 @@ class Writable:
             return True
         if self._table.isolated and self._is_out_of_view(visits):
             return True
+        if self._dots and any(self._may_be_own(self._dots, each) for each, _ in visits[-1:]):
+            return True
         if not self._known:
             return any(_shared(status) for _, status in [("/", os.stat("/")), *visits] if status)
         if not _any_within(visits, self.folders):
@@ -95,6 +99,9 @@ class Writable:
             path not in self._links and self._is(path, Access.HIDDEN)
             for path in (*links, *(path for path, _ in visits[-1:]))
         )
+
+    def _may_be_own(self, dots: DotFolders, path: str) -> bool:
+        return dots.covers(path) and self._table.lookup(path).is_unopened and dots.may_hold(path)
 
     def _may_differ(self, path: str, status: os.stat_result | None) -> bool:
         """Whether a sandbox can put a file of its own there, while the machine's stays the same.

@@ -133,7 +133,17 @@ class Watch(StrEnum):
     QUIET = "q"  # a folder in which nothing else is reported
     SAVED = "s"  # a folder in which changes are captured for undo
     SKIPPED = "k"  # such as /node_modules: changes there are only counted
+    HOME = "o"  # a folder in which refused changes are held, since tools make their own there
     HIDDEN = "h"  # a path whose contents must not be written to the spool
+
+
+class Outcome(IntEnum):
+    """What a held file change comes to, as the third number of a REPLY."""
+
+    GO_ON = 0
+    DONE = 1
+    REDIRECT = 2
+    EXIT_FAILING = 3
 
 
 Watched = tuple[Watch, str]

@@ -97,14 +97,17 @@ static bool follows_link(const struct change *change)
 static bool has_effect(const struct change *change)
 {
     mode_t there = change->place.mode;
+    if (change->place.denied && change->place.read_only) /* nobody can see into a closed folder */
+        return true;
     switch (change->action) {
     case FILE_WRITE:
         if (there == 0)
             return change->flags & O_CREAT;
         return S_ISREG(there) && (change->flags & (O_CREAT | O_EXCL)) != (O_CREAT | O_EXCL);
+    case FILE_MKDIR: /* a closed folder may give way to one of the sandbox's own */
+        return there == 0 || (there == S_IFDIR && change->place.read_only);
     case FILE_LINK:
     case FILE_SYMLINK:
-    case FILE_MKDIR:
     case FILE_MKNOD:
         return there == 0;
     case FILE_UNLINK:

@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -53,7 +55,8 @@ static int open_folder(int from, const char *path)
     return openat(from, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
 }
 
-/* Open the folder that holds `path`, and point `name` at the last part. This cuts `path` in two. */
+/* Open the folder that holds `path`, and point `name` at the last part. This cuts `path` in two.
+ * If a folder on the way is closed, that one is opened, and `name` has all the rest. */
 static int open_parent(int from, char *path, const char **name)
 {
     size_t size = strlen(path);
@@ -67,8 +70,16 @@ static int open_parent(int from, char *path, const char **name)
         *name = ".";
         return open_folder(from, path);
     }
-    *slash = '\0';
-    return open_folder(from, slash == path ? "/" : path);
+    for (;;) {
+        *slash = '\0';
+        int folder = open_folder(from, slash == path ? "/" : path);
+        char *before = strrchr(path, '/');
+        if (folder >= 0 || errno != EACCES || before == NULL)
+            return folder;
+        *slash = '/';
+        slash = before;
+        *name = slash + 1;
+    }
 }
 
 /* On failure, errno is ENAMETOOLONG if the path does not fit. */
@@ -167,11 +178,15 @@ static void describe(int parent, const char *name, struct place *place)
     int error = faccessat(parent, ".", W_OK, 0) < 0 ? errno : 0;
     place->denied = error == EACCES;
     /* For a file that the user may not write, the kernel reports that and not the mount. */
-    bool is_plain = S_ISDIR(place->mode) || (S_ISREG(place->mode) && place->mode & S_IWUSR);
+    bool is_plain = (S_ISDIR(place->mode) && place->mode != S_IFDIR) ||
+                    (S_ISREG(place->mode) && place->mode & S_IWUSR);
     bool may_be_mount = (status.attributes | ~status.known_attributes) & MOUNT_ROOT;
     if (is_plain && (error != 0 || may_be_mount))
         error = faccessat(parent, name, W_OK, 0) < 0 ? errno : 0;
-    place->read_only = error == EROFS;
+    struct statfs mount;
+    bool is_closed = error == EACCES && faccessat(parent, ".", X_OK, 0) < 0;
+    place->read_only =
+        error == EROFS || (is_closed && fstatfs(parent, &mount) == 0 && mount.f_flags & ST_RDONLY);
 }
 
 bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place)
@@ -193,6 +208,7 @@ bool place_find(pid_t pid, int folder, const char *path, bool follow, struct pla
         bool found = name_in(parent, name, place->path) ||
                      (errno == ENAMETOOLONG && name_deep(parent, name, place));
         describe(parent, name, place);
+        found &= place->read_only || strchr(name, '/') == NULL;
         if (!found || !follow || !S_ISLNK(place->mode)) {
             close(parent);
             return found;

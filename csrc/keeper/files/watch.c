@@ -19,6 +19,7 @@ enum {
     QUIET = 'q',    /* a folder in which nothing else is reported */
     SAVED = 's',    /* a folder in which changes are captured for undo */
     SKIPPED = 'k',  /* such as /node_modules: changes there are only counted */
+    HOME = 'o',     /* a folder in which refused changes are held, since tools make their own there */
     HIDDEN = 'h',   /* a path whose contents must not be written to the spool */
 };
 
@@ -150,7 +151,8 @@ static bool is_guarded(const char *path)
 
 static enum interest interest_in(const struct change *change, const struct place *place)
 {
-    if (may_be_protected(change, place))
+    bool is_refused = place->read_only || (place->is_mount && change->action == FILE_RMDIR);
+    if (may_be_protected(change, place) || (is_refused && below(HOME, place->path)))
         return INTEREST_GUARD;
     if (change->is_futile || change->action == FILE_LOOK)
         return INTEREST_NONE;

@@ -114,6 +114,7 @@ class Choices(Struct, frozen=True, kw_only=True):
             given = {
                 "--allow-host": self.allow_hosts,
                 "--expose": self.flags.get("network.expose"),
+                "--read": self.flags.get("paths.read"),
                 "--write": self.flags.get("paths.write"),
                 "sockets": self.sockets,
             }

@@ -12,13 +12,11 @@ from contextlib import ExitStack, contextmanager
 from msgspec.structs import replace
 
 from ...base import locations
-from ...base.paths import homes
 from ...settings import Settings
 from .. import system_files
 from ..backend import Backend, Launch, reach_of, trusted_program
 from ..entries import Effect
 from ..helpers import keep_to_pass, run_helper
-from ..home.tools import blank_text
 from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..table import Access
@@ -26,10 +24,11 @@ from ..workspace import Workspace
 from . import bwrap_causes
 from .landlock import socket_gaps
 from .layout import Layout, present_layout, without_protection
+from .scaffold import FILE_STUB_MODE, PASSAGE_MODE, Scaffold
 from .upkeep import Mounts
 
 _PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
-# execbroker-reprotect takes a settings file's text from here, if it must mount that again.
+# execbroker-reprotect takes from here what it mounts over a hidden file.
 _SPARES = "/run/.execbroker"
 # Root may write these by ownership alone, with no capability. bubblewrap itself covers
 # sysrq-trigger, irq and bus, but passes over /proc/sys, whose top folder is not writable.
@@ -48,6 +47,8 @@ class Bubblewrap(Backend):
         if b"--unshare-all" in text and b"--perms" not in text:
             raise bwrap_causes.too_old()
         self._bars_userns = not setuid and b"--disable-userns" in text
+        kernel = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+        self._mounts_from_outside = not setuid and kernel >= [5, 12]
 
     @contextmanager
     def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
@@ -61,8 +62,9 @@ class Bubblewrap(Backend):
             stubs.add(table)
             layout = present_layout(table)
             first = without_protection(table, layout) if self._mounts_later(command) else layout
-            mounts, fds = _mounts(replace(profile, paths=table), first, stack)
-            upkeep = stack.enter_context(Mounts(profile.paths, table, layout, stubs))
+            mounts, fds, scaffold = _mounts(replace(profile, paths=table), first, stack)
+            kept = scaffold if self._mounts_from_outside else None
+            upkeep = stack.enter_context(Mounts(profile.paths, table, layout, stubs, scaffold=kept))
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
             if profile.overlays:
                 enter = [locations.native("execbroker-overlays"), "enter", str(profile.namespace)]
@@ -76,11 +78,10 @@ class Bubblewrap(Backend):
 
         bubblewrap reads the whole mount table for each bind, takes at most 9,000 arguments, and
         fails if a file is replaced while it binds it. Waiting is safe only with the keeper, which
-        runs nothing until it is told to. Mounting from outside needs Linux 5.12.
+        runs nothing until it is told to.
         """
-        kernel = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
         is_keeper = list(command[:1]) == [locations.native("execbroker-keeper")]
-        return is_keeper and self._bars_userns and kernel >= [5, 12]
+        return is_keeper and self._bars_userns and self._mounts_from_outside
 
     def _namespaces(self, network: bool = False) -> list[str]:
         # In a cgroup namespace, a program cannot find its limits under the machine's /sys. Java 17
@@ -138,55 +139,56 @@ def _read(program: str) -> tuple[bytes, bool]:
 
 def _mounts(
     profile: Profile, layout: Layout, stack: ExitStack
-) -> tuple[list[str], tuple[int, ...]]:
-    argv: list[str] = []
-    last: list[str] = []
-    fds = []
+) -> tuple[list[str], tuple[int, ...], Scaffold]:
+    """bubblewrap's options, the descriptors that they name, and what they leave to the broker."""
+    table, fds = profile.paths, []
+    steps: dict[str, list[str]] = {}  # the option for each path, less the path itself
 
-    def cover(path: str, text: bytes, how: str = "--ro-bind-data") -> list[str]:
+    def data(text: bytes | None, how: str = "--ro-bind-data") -> list[str]:
         fds.append(keep_to_pass(os.memfd_create("text"), stack))
-        os.pwrite(fds[-1], text, 0)
-        return [how, str(fds[-1]), path]
+        os.pwrite(fds[-1], text or b"", 0)
+        return ["--perms", f"{FILE_STUB_MODE if text is None else 0o600:o}", how, str(fds[-1])]
 
-    table = profile.paths
     # An anchor that has no mount must be a mount point all the same.
-    anchors = {path: Access.PRIVATE for path in profile.anchors if path not in layout}
-    for path, access in sorted((layout | anchors).items()):
-        status = table.lookup(path)
-        if path in anchors:
-            argv += ["--tmpfs", path] if os.path.isdir(status.on_machine) else cover(path, b"")
-        elif status.source:
-            argv += ["--ro-bind" if access is Access.READ else "--bind", status.source, path]
-        elif access is Access.PRIVATE:
-            argv += [*_PRIVATE[path], path]
-        elif access is not Access.HIDDEN:
-            argv += ["--bind" if access is Access.WRITE else "--ro-bind", path, path]
-        elif os.path.isdir(path):
-            argv += ["--tmpfs", path]
-            last += ["--remount-ro", path]  # once the mount points under it are made
-        else:
-            # A blank file, since programs give up on a settings file that they cannot open.
-            argv += cover(path, table.texts.get(path, blank_text(path)))
-    for path, text in table.texts.items():
-        if layout.get(path) is Access.HIDDEN and layout.get("/run") is Access.HIDDEN:
-            argv += cover(f"{_SPARES}{path}", text, "--file")
-    for path, text in system_files.included_by_ssh().items():
-        if table.lookup(path).access is Access.READ:
-            argv += cover(path, text)
-    for home in homes() if table.isolated else ():
-        if table.lookup(home).access is Access.HIDDEN:
-            argv += ["--dir", home]  # Programs expect it to exist.
-    for path in profile.devices:
-        argv += ["--dev-bind-try", path, path]
+    for path in set(profile.anchors).difference(layout):
+        steps[path] = ["--tmpfs"] if os.path.isdir(table.lookup(path).on_machine) else data(b"")
     for link, target in profile.links.items():
         if table.lookup(link).access in (Access.HIDDEN, Access.PRIVATE):
-            argv += ["--symlink", target, link]
-    if os.getuid() == 0:
-        for name in _KERNEL_CONTROLS:
-            argv += ["--ro-bind-try", f"/proc/{name}", f"/proc/{name}"]
+            steps[link] = ["--symlink", target]
+    if table.lookup(_SPARES).access is Access.HIDDEN:
+        steps[f"{_SPARES}/closed"] = data(None, "--file")
+        for path, text in table.texts.items():
+            if table.layout.get(path) is Access.HIDDEN:
+                steps[f"{_SPARES}/texts{path}"] = data(text, "--file")
+    closed_folders = []
+    for path, access in layout.items():
+        if source := table.lookup(path).source:
+            steps[path] = ["--ro-bind" if access is Access.READ else "--bind", source]
+        elif access is Access.PRIVATE:
+            steps[path] = _PRIVATE[path]
+        elif access is not Access.HIDDEN:
+            steps[path] = ["--bind" if access is Access.WRITE else "--ro-bind", path]
+        elif os.path.isdir(path):
+            closed_folders.append(path)
+        else:
+            steps[path] = data(table.texts.get(path))
+    replaced = system_files.included_by_ssh()
+    replaced = {p: text for p, text in replaced.items() if table.lookup(p).access is Access.READ}
     if not profile.network:
-        for path, text in system_files.replacements().items():
-            argv += cover(path, text)
+        replaced |= system_files.replacements()
     elif table.lookup(real := os.path.realpath(system_files.RESOLV_CONF)).access is Access.HIDDEN:
-        argv += ["--ro-bind-try", real, real]
-    return argv + last, tuple(fds)
+        steps[real] = ["--ro-bind-try", real]
+    steps |= {path: data(text) for path, text in replaced.items()}
+    steps |= {path: ["--dev-bind-try", path] for path in profile.devices}
+    for name in _KERNEL_CONTROLS if os.getuid() == 0 else ():
+        steps[f"/proc/{name}"] = ["--ro-bind-try", f"/proc/{name}"]
+
+    scaffold = Scaffold(profile, layout, steps)
+    steps |= {path: data(text, "--file") for path, text in scaffold.copies.items()}
+    steps |= {path: ["--perms", f"{PASSAGE_MODE:o}", "--dir"] for path in scaffold.passages}
+    for path in closed_folders:
+        mode = 0o755 if path == "/" else PASSAGE_MODE if path in scaffold.passages else 0
+        steps[path] = ["--perms", f"{mode:o}", "--tmpfs"]
+    argv = [word for path in sorted(steps) for word in (*steps[path], path)]
+    argv += (word for path in closed_folders for word in ("--remount-ro", path))
+    return argv, tuple(fds), scaffold

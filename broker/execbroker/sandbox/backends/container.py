@@ -22,7 +22,6 @@ from .. import system_files
 from ..backend import Backend, Launch, own_words, reach_of, trusted_program
 from ..entries import Effect, Origin
 from ..helpers import run_helper
-from ..home.tools import blank_text
 from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..scratch import Scratch
@@ -31,6 +30,7 @@ from ..workspace import Workspace
 from .container_launch import ContainerLaunch
 from .landlock import socket_gaps
 from .layout import Layout, present_layout
+from .scaffold import FILE_STUB_MODE, PASSAGE_MODE
 from .upkeep import Mounts
 
 STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
@@ -303,12 +303,16 @@ def _mounts(table: PathTable, layout: Layout, scratch: str) -> Iterator[str]:
         if access is Access.HIDDEN:
             # Not a tmpfs, into which Podman would copy what it covers.
             source = f"{scratch}/empty-{number}"
-            for inner in [each for each in layout if within(each, path)]:
+            inside = [each for each in layout if within(each, path)]
+            for inner in inside:
                 point = source + inner.removeprefix(path)
                 os.makedirs(point if os.path.isdir(inner) else os.path.dirname(point), 0o700, True)
                 if not os.path.isdir(inner):
                     with open(point, "wb") as blank:
-                        blank.write(table.texts.get(inner, blank_text(inner)))
+                        blank.write(table.texts.get(inner, b""))
+            if path not in table.texts:
+                closed = 0 if os.path.isdir(path) else FILE_STUB_MODE
+                os.chmod(source, PASSAGE_MODE if inside[1:] else closed)
         yield _mount(source, path, writable=access is Access.WRITE)
 
 

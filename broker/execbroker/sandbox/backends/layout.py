@@ -43,17 +43,17 @@ def with_pins(table: PathTable, layout: Mapping[str, Access]) -> Layout:
 
 def protective(table: PathTable, layout: Layout) -> Layout:
     """The mounts that only take access away, which are those that can be made from outside."""
-
-    def is_hole(path: str) -> bool:
-        above, own = table.lookup(os.path.dirname(path)), table.lookup(path)
-        return above.access is Access.WRITE and not own.source and own.access is not Access.PRIVATE
-
-    return {p: access for p, access in layout.items() if access is Access.HIDDEN or is_hole(p)}
+    return {p: how for p, how in layout.items() if how is Access.HIDDEN or _is_hole(table, p)}
 
 
 def without_protection(table: PathTable, layout: Layout) -> Layout:
-    """The layout less the read-only paths and pins that can be mounted after the start."""
-    later = {path for path, how in protective(table, layout).items() if how is not Access.HIDDEN}
+    """The layout less the holes and pins in writable folders, which can be mounted later."""
+    later = {path for path in layout if _is_hole(table, path)}
     first = layout.keys() - later.difference(table.writable)
     first.update([folder for path in first for folder in ancestors(path)])
     return {path: access for path, access in layout.items() if path in first}
+
+
+def _is_hole(table: PathTable, path: str) -> bool:
+    above, own = table.lookup(os.path.dirname(path)), table.lookup(path)
+    return above.access is Access.WRITE and not own.source and own.access is not Access.PRIVATE

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import socket
 import subprocess
 import threading
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from ..helpers import keep_to_pass, run_helper
 from ..protect.stubs import Stubs
 from ..table import Access, PathTable
 from .layout import Layout, protective, with_pins
+from .scaffold import Scaffold
 
 _HOW = {Access.READ: "read", Access.HIDDEN: "hide", Access.WRITE: "pin"}
 
@@ -45,10 +47,12 @@ class Mounts:
         layout: Layout,
         stubs: Stubs,
         shared: Sequence[str] = ("/",),
+        scaffold: Scaffold | None = None,
     ) -> None:
         self._table, self._followed = table, followed
         self._stubs = stubs
         self._shared = shared
+        self._scaffold = scaffold
         self._wanted = protective(followed, layout)
         self._lock = threading.Lock()
         self._ended = False
@@ -81,11 +85,16 @@ class Mounts:
             except (OSError, ValueError, KeyError) as error:
                 raise SandboxError(f"cannot watch the sandbox's mounts: {error}") from None
             self.root = f"/proc/{pid}/root"
+            if self._scaffold and (mounts := self._scaffold.mounts):
+                self._scaffold.attach(dict(zip(mounts, self._borrow(mounts), strict=True)))
+        self._renew_scaffold()
         self._cover(settled=True, running=False)
         return self._mountinfo
 
     def is_due(self, settled: bool) -> bool:
         if not self._table.is_current() or self._table.latest is not self._followed:
+            return True
+        if self._scaffold and self._scaffold.is_due():
             return True
         with suppress(OSError):
             return self._stubs.needs_sweep or bool(
@@ -101,6 +110,22 @@ class Mounts:
             if (table := self._table.current()) is not self._followed:
                 self._follow(table)
             self._cover(settled, running=True)
+            self._renew_scaffold()
+
+    def dot_folder_for(self, path: str) -> str | None:
+        return self._scaffold.dot_folder_for(path) if self._scaffold else None
+
+    def _renew_scaffold(self) -> None:
+        if self._scaffold and (words := self._scaffold.renew(self._followed)):
+            self._reprotect(words)
+
+    def _borrow(self, mounts: list[str]) -> list[int]:
+        """A writable view of each of these read-only mounts."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        with ours, theirs, ExitStack() as held:
+            line = keep_to_pass(os.dup(theirs.fileno()), held)
+            self._reprotect([word for path in mounts for word in ("lend", str(line), path)], line)
+            return [self._own(socket.recv_fds(ours, 1, 1)[1][0]) for _ in mounts]
 
     def _follow(self, table: PathTable) -> None:
         """Add the paths that the repository, the rules or `paths.hide` have gained."""
@@ -137,7 +162,7 @@ class Mounts:
                 paths = sorted(lapsed, reverse=running)
                 for start in range(0, len(paths), _BATCH):
                     self._mount(paths[start : start + _BATCH])
-        except (OSError, subprocess.TimeoutExpired) as error:
+        except OSError as error:
             raise SandboxError(printable(str(error))) from None
         # Any other path is being replaced over and over, and each time brings another call.
         if stuck and (left := [path for path in stuck if self._lapsed().get(path) == before[path]]):
@@ -173,10 +198,15 @@ class Mounts:
         ]
 
     def _mount(self, paths: list[str]) -> None:
-        argv = [locations.native("execbroker-reprotect")]
-        argv += [word for path in paths for word in (_HOW[self._wanted[path]], path)]
-        with open(os.open("ns/mnt", os.O_RDONLY, dir_fd=self._process), "rb") as namespace:
-            done = run_helper(argv, _PATIENCE, stdin=namespace.fileno())
+        self._reprotect([word for path in paths for word in (_HOW[self._wanted[path]], path)])
+
+    def _reprotect(self, words: list[str], *fds: int) -> None:
+        argv = [locations.native("execbroker-reprotect"), *words]
+        try:
+            with open(os.open("ns/mnt", os.O_RDONLY, dir_fd=self._process), "rb") as namespace:
+                done = run_helper(argv, _PATIENCE, stdin=namespace.fileno(), pass_fds=fds)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise SandboxError(printable(str(error))) from None
         if done.returncode:
             said = printable(done.stderr.strip())
             raise SandboxError(said or f"{argv[0]} ended with status {done.returncode}")

@@ -86,15 +86,17 @@ def redirect_caches(profile: Profile, granted: Sequence[str], folder: str) -> Pr
         for overlay in profile.overlays
         if overlay.installs or not _is_written(overlay.real, granted)
     ]
-    given = profile.workspace.folders
+    given, xdg = profile.workspace.folders, os.path.realpath(locations.xdg_folder(_XDG))
     env = {"UV_LINK_MODE": os.environ.get("UV_LINK_MODE", "copy")}  # Mounts part uv's hard links.
     for real, usual, cache in _known():
         if cache.variable == _XDG:
-            stays = within_any(real, profile.workspace.extra)
+            has_own = profile.dot_folders is not None and profile.paths.lookup(real).is_unopened
+            stays = has_own or within_any(real, profile.workspace.extra)
         else:
             stays = _is_written(real, (*given, *granted))
         if stays or any(overlay.takes(real) for overlay in overlays):
-            if cache.variable in os.environ or cache.variable == _XDG:
+            is_led_away = within(real, xdg) and env.get(_XDG) == folder
+            if cache.variable in os.environ or cache.variable == _XDG or is_led_away:
                 env[cache.variable] = os.environ.get(cache.variable) or usual
         elif profile.paths.isolated:  # It learns nothing of the user's cache, not even a name.
             env |= _redirect(cache, "/nonexistent", folder, {})

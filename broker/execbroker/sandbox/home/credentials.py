@@ -37,8 +37,19 @@ def credential_entries(writable: tuple[str, ...]) -> list[Entry]:
     return [entry for path, entry in entries.items() if path not in ordinary]
 
 
+def holds_no_secret(entry: Entry) -> bool:
+    """Whether this is a settings file that is copied only because its folder is closed."""
+    if entry.effect is not Effect.HIDE or entry.clean is None:
+        return False
+    text = redacted(entry.path, entry.clean)
+    return entry.masked if text is None else not holds_more(entry.path, text)
+
+
 def copy_settings(profile: Profile) -> Profile:
     """Lead the tools to copies of their settings, where the files themselves are denied."""
+    plain = {entry for entry in profile.paths.entries if holds_no_secret(entry)}
+    shown = (Entry(each.path, Effect.SHOW, Origin.TOOL, why=each.why) for each in plain)
+    profile = profile.changed(shown, drop=plain.__contains__)
     copies, env = {}, dict(profile.env)
     store = f"{os.path.realpath(locations.cache_dir())}/settings"
     for path, text in profile.paths.texts.items():
@@ -54,4 +65,5 @@ def copy_settings(profile: Profile) -> Profile:
             for path in [os.path.expanduser(os.environ[name])] if name in os.environ else usual:
                 if (real := os.path.realpath(path)) in copies:
                     env[name] = copies[real]
-    return replace(profile, copies=copies, env=env)
+    shown = (Entry(copy, Effect.SHOW, Origin.TOOL) for copy in copies.values())
+    return replace(profile.changed(shown), copies=copies, env=env)

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from ...base import locations
 from ...base.locks import lock
 from ...errors import SandboxError
-from ..entries import Effect, Entry, Origin
+from ..entries import Effect
 from ..helpers import keep_to_pass, run_helper
 from ..profile import Overlay, Profile
 from ..protect.stubs import Stubs
@@ -34,17 +34,25 @@ def overlays_folder() -> str:
     return f"{os.path.realpath(locations.cache_dir())}/layers"
 
 
+def store_of(cache: str) -> str:
+    """Where the workspace whose own cache is `cache` keeps what it changes in the home folder."""
+    return f"{overlays_folder()}/{os.path.basename(cache)}"
+
+
 def overlay_folder(cache: str, real: str) -> str:
     """Where the workspace whose own cache is `cache` keeps its changes to the folder `real`."""
     name = os.path.basename(real).lstrip(".")
-    store = f"{overlays_folder()}/{os.path.basename(cache)}"
-    return f"{store}/{name}-{locations.path_key(real, 8)}"
+    return f"{store_of(cache)}/{name}-{locations.path_key(real, 8)}"
 
 
 def needed_paths(profile: Profile) -> list[str]:
     """The protected and shown paths, whose view no overlay may let a sandbox change."""
     entries = profile.paths.select(Effect.PROTECT, Effect.SHOW, Effect.SOCKET)
-    return [each.path for each in entries if each.origin not in (Origin.TEMPORARY, Origin.OVERLAY)]
+    return [
+        each.path
+        for each in entries
+        if not (each.origin.is_incidental or each.path in profile.workspace.read)
+    ]
 
 
 def is_replaced(overlay: Overlay, path: str, real: os.stat_result) -> bool:
@@ -67,9 +75,7 @@ def mount_overlays(profile: Profile, stack: ExitStack) -> Profile:
             namespace, mounted = _open(profile.overlays, held)
             if overlays := [overlay for overlay in profile.overlays if _key(overlay) in mounted]:
                 stack.push(held.pop_all())
-                store = Entry(overlays_folder(), Effect.HIDE, Origin.EXECBROKER)
-                profile = profile.with_overlays(overlays).changed([store])
-                return replace(profile, namespace=namespace)
+                return replace(profile.with_overlays(overlays), namespace=namespace)
     return profile.with_overlays(())
 
 
