@@ -12,10 +12,11 @@ enum { ABI_REFER = 2, ABI_TRUNCATE = 3, ABI_IOCTL = 5, ABI_SCOPES = 6, ABI_RESOL
 /* A list ends with NULL. */
 struct options {
     long abi;
-    bool scope, sandbox, network;
+    bool scope, sandbox, network, traced;
     char **read, **write, **device, **hide, **socket;
 };
 
 long landlock_abi(void);
 void landlock_apply(const struct options *options);
 void filter_apply(const struct options *options);
+void machine_filter_apply(const struct options *options);

@@ -1,27 +1,15 @@
-/* The seccomp filter. It refuses the ways out of the sandbox that Landlock does not control. */
+/* The seccomp filter for --sandbox. It refuses the ways out that Landlock does not control. */
+#include "bpf.h"
 #include "confine.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/audit.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
+#include <linux/netlink.h>
 #include <sched.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <sys/ioctl.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-
-#if defined __x86_64__
-#define ARCH AUDIT_ARCH_X86_64
-#elif defined __aarch64__
-#define ARCH AUDIT_ARCH_AARCH64
-#elif defined __riscv && __riscv_xlen == 64
-#define ARCH AUDIT_ARCH_RISCV64
-#endif
 
 #ifndef ARCH
 void filter_apply(const struct options *options)
@@ -32,59 +20,10 @@ void filter_apply(const struct options *options)
 #else
 
 /* Newer than many C libraries. They have one number on every processor. */
-enum { IO_URING_SETUP = 425, IO_URING_ENTER, IO_URING_REGISTER, CLONE3 = 435, OPENAT2 = 437 };
+enum { CLONE3 = 435, OPENAT2 = 437 };
 enum { FCHMODAT2 = 452, SETXATTRAT = 463, REMOVEXATTRAT = 466, FILE_SETATTR = 469 };
-enum { X32 = 0x40000000, ROUTE = 0 /* NETLINK_ROUTE */ };
 enum { KEEPER_ADDRESS = 8 }; /* the family, a zero byte and five digits */
 enum { SOCKET_KIND = 0xf };  /* the rest of a type is flags */
-
-#define ALL UINT32_MAX
-#define ALLOW SECCOMP_RET_ALLOW
-#define ERROR(number) (SECCOMP_RET_ERRNO | (number))
-#define LIST(...) \
-    (const uint32_t[]){__VA_ARGS__}, sizeof (const uint32_t[]){__VA_ARGS__} / sizeof(uint32_t)
-
-static struct sock_filter program[1024];
-static unsigned short length;
-
-static void emit(unsigned short code, uint32_t operand, uint8_t if_true, uint8_t if_false)
-{
-    program[length++] = (struct sock_filter){code, if_true, if_false, operand};
-}
-
-static void load(size_t offset)
-{
-    emit(BPF_LD | BPF_W | BPF_ABS, (uint32_t)offset, 0, 0);
-}
-
-/* The low half of an argument, which is all that the kernel reads of those tested here. */
-struct test {
-    uint32_t argument, mask, value;
-};
-
-/* Answer `call` with `action` if every test holds. The first rule that answers wins. */
-static void rule(uint32_t call, uint32_t action, const struct test *tests, size_t count)
-{
-    load(offsetof(struct seccomp_data, nr));
-    emit(BPF_JMP | BPF_JEQ | BPF_K, call, 0, (uint8_t)(3 * count + 1));
-    for (; count > 0; count--, tests++) {
-        load(offsetof(struct seccomp_data, args) + 8 * tests->argument);
-        emit(BPF_ALU | BPF_AND | BPF_K, tests->mask, 0, 0);
-        emit(BPF_JMP | BPF_JEQ | BPF_K, tests->value, 0, (uint8_t)(3 * count - 2));
-    }
-    emit(BPF_RET | BPF_K, action, 0, 0);
-}
-
-static void when(uint32_t call, uint32_t argument, uint32_t mask, uint32_t value, uint32_t action)
-{
-    rule(call, action, &(struct test){argument, mask, value}, 1);
-}
-
-static void refuse(int error, const uint32_t *calls, size_t count)
-{
-    while (count-- > 0)
-        rule(*calls++, ERROR(error), NULL, 0);
-}
 
 static void refuse_ioctls(int error, const uint32_t *requests, size_t count)
 {
@@ -126,7 +65,7 @@ static void filter_sockets(const struct options *options)
     when(SYS_socket, 0, ALL, AF_INET, ip);
     when(SYS_socket, 0, ALL, AF_INET6, ip);
     /* getifaddrs needs this socket. Changing anything through it takes a capability. */
-    rule(SYS_socket, ALLOW, (struct test[]){{0, ALL, AF_NETLINK}, {2, ALL, ROUTE}}, 2);
+    rule(SYS_socket, ALLOW, (struct test[]){{0, ALL, AF_NETLINK}, {2, ALL, NETLINK_ROUTE}}, 2);
     when(SYS_socketpair, 0, ALL, AF_UNIX, ALLOW);
     refuse(EAFNOSUPPORT, LIST(SYS_socket, SYS_socketpair));
 }
@@ -179,28 +118,20 @@ static void filter_processes(const struct options *options)
 
 void filter_apply(const struct options *options)
 {
-    /* Another system call ABI has other numbers, and would get past every rule. */
-    load(offsetof(struct seccomp_data, arch));
-    emit(BPF_JMP | BPF_JEQ | BPF_K, ARCH, 1, 0);
-    emit(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS, 0, 0);
-    load(offsetof(struct seccomp_data, nr));
-    emit(BPF_JMP | BPF_JGE | BPF_K, X32, 0, 1);
-    emit(BPF_RET | BPF_K, ERROR(ENOSYS), 0, 0);
-
+    abi_begin(ARCH);
     refuse_ioctls(EPERM, LIST(TIOCSTI, TIOCLINUX, TIOCSETD));
     filter_sockets(options);
     filter_files(options);
     filter_processes(options);
-    /* io_uring makes system calls that no filter sees. */
-    refuse(ENOSYS, LIST(IO_URING_SETUP, IO_URING_ENTER, IO_URING_REGISTER));
+    refuse(ENOSYS, LIST(IO_URING_CALLS));
     refuse(ENOSYS, LIST(SYS_add_key, SYS_request_key, SYS_keyctl));
     /* There is no IPC namespace, so these calls would reach objects outside the sandbox. */
     refuse(ENOSYS, LIST(SYS_shmget, SYS_shmat, SYS_shmctl, SYS_mq_open, SYS_mq_unlink));
     refuse(ENOSYS, LIST(SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl));
     refuse(ENOSYS, LIST(SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl));
     refuse(EPERM, LIST(SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_open_by_handle_at));
-    emit(BPF_RET | BPF_K, ALLOW, 0, 0);
-    if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}, 0, 0) < 0)
-        err(FAILED, "cannot install the seccomp filter");
+    refuse(EPERM, LIST(SYS_syslog));
+    abi_end();
+    install();
 }
 #endif

@@ -1,9 +1,11 @@
-/* execbroker-confine: apply Landlock rules, then become a program.
+/* execbroker-confine: apply Landlock rules and a seccomp filter, then become a program.
  *
  *   execbroker-confine [OPTION]... -- PROGRAM [ARG]...
  *   execbroker-confine [--max-abi N] --abi
  *
- * --scope        Signals and Unix sockets reach only the processes that descend from this one.
+ * --scope        Signals and Unix sockets reach only the processes that descend from this one, and
+ *                the system calls that reach the machine from inside namespaces are refused.
+ * --traced       PROGRAM is a keeper that traces every command.
  * --socket PATH  The socket at PATH, or those under it, can be reached all the same.
  * --abi          Print the kernel's Landlock version, or 0 if it has none.
  * --max-abi N    Act as on a kernel whose version is at most N.
@@ -127,6 +129,8 @@ int main(int argc, char **argv)
             options.scope = true;
         else if (!strcmp(option, "--sandbox"))
             options.sandbox = true;
+        else if (!strcmp(option, "--traced"))
+            options.traced = true;
         else if (!strcmp(option, "--network"))
             options.network = true;
         else if (++at == argc)
@@ -155,8 +159,10 @@ int main(int argc, char **argv)
         landlock_apply(&options);
         drop_capabilities();
         filter_apply(&options);
-    } else if (options.scope && options.abi >= ABI_SCOPES) {
-        landlock_apply(&options);
+    } else if (options.scope) {
+        if (options.abi >= ABI_SCOPES)
+            landlock_apply(&options);
+        machine_filter_apply(&options);
     }
     execv(argv[at + 1], argv + at + 1);
     err(FAILED, "%s", argv[at + 1]);

@@ -160,6 +160,8 @@ class Owner:
         files = self.files.watch(line, tree, traced)
         if files.stops:
             calls, handlers = calls | Calls.FILES, {**handlers, Kind.FILE: files.take}
+        if tree.place.where != "host" and self.places.backend.confines:
+            calls |= Calls.SANDBOX
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:

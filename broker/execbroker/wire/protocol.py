@@ -116,6 +116,7 @@ class Calls(IntFlag):
     PEER = 2
     LISTEN = 4
     FILES = 8
+    SANDBOX = 32
 
 
 class Watch(StrEnum):

@@ -8,6 +8,7 @@ const struct call_kind call_table[] = {
     {CALLS_CONNECT, {42, 362, 203, 283}, .handle = network_connect, .socketcall = 3},
     {CALLS_PEER, {52, 368, 205, 287}, .handle = network_peer, .socketcall = 7},
     {CALLS_LISTEN, {50, 363, 201, 284}, .handle = network_listen, .socketcall = 4},
+    {CALLS_SANDBOX, {NO_CALL, NO_CALL, NO_CALL, NO_CALL}, network_unpack_socket, .socketcall = 1},
 
     {CALLS_FILES, {257, 295, 56, 322}, files_stop, 2, OPEN_WRITING, .detail = FORM_OPENAT},
     {CALLS_FILES, {2, 5, NO_CALL, 5}, files_stop, 1, OPEN_WRITING, .detail = FORM_OPEN},

@@ -1,6 +1,8 @@
 /* Finding the handler for a stopped system call. */
 #include "gate.h"
 
+#include <string.h>
+
 #define SOCKETCALL_ARGUMENTS 3 /* no call in the table has more */
 #define AFTER_CALL 2           /* PTRACE_SYSCALL_INFO_EXIT */
 
@@ -18,7 +20,7 @@ static const struct call_kind *identify(struct call *call, unsigned groups)
             uint32_t words[SOCKETCALL_ARGUMENTS];
             call->packed = call->arguments[1];
             if (!memory_read(call->pid, call->packed, words, sizeof words))
-                return NULL;
+                memset(words, 0, sizeof words); /* its handler must see it all the same */
             for (size_t i = 0; i < SOCKETCALL_ARGUMENTS; i++)
                 call->arguments[i] = words[i];
             return kind;

@@ -17,6 +17,9 @@ void network_connect(struct call *call);
 void network_peer(struct call *call);
 void network_listen(struct call *call);
 
+/* socketcall.c */
+void network_unpack_socket(struct call *call);
+
 /* sockets.c */
 
 /* The answers are 1 and 0, or -1 if this kernel cannot tell. */

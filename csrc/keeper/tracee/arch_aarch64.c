@@ -86,12 +86,16 @@ int arch_set_argument(const struct call *call, unsigned index, uint64_t value)
     return store_registers(call, &regs);
 }
 
+int arch_set_number(const struct call *call, int number)
+{
+    return (int)ptrace(PTRACE_SETREGSET, call->pid, (void *)SYSTEM_CALL_SET,
+                       &(struct iovec){&number, sizeof number});
+}
+
 /* The kernel skips a call whose number is -1, and returns the first argument's register. */
 int arch_skip_call(const struct call *call, int64_t result)
 {
-    int none = -1;
-    if (ptrace(PTRACE_SETREGSET, call->pid, (void *)SYSTEM_CALL_SET,
-               &(struct iovec){&none, sizeof none}) < 0)
+    if (arch_set_number(call, -1) < 0)
         return -1;
     return arch_set_argument(call, 0, (uint64_t)result);
 }

@@ -23,6 +23,12 @@ int arch_set_argument(const struct call *call, unsigned index, uint64_t value)
     return -1;
 }
 
+int arch_set_number(const struct call *call, int number)
+{
+    (void)call, (void)number;
+    return -1;
+}
+
 int arch_skip_call(const struct call *call, int64_t result)
 {
     (void)call, (void)result;

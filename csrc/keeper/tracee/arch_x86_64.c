@@ -60,10 +60,15 @@ int arch_set_argument(const struct call *call, unsigned index, uint64_t value)
                        (void *)value);
 }
 
+int arch_set_number(const struct call *call, int number)
+{
+    return (int)ptrace(PTRACE_POKEUSER, call->pid, (void *)REGISTER(orig_rax), (void *)(long)number);
+}
+
 /* The kernel skips a call whose number is -1, and leaves rax as it is. */
 int arch_skip_call(const struct call *call, int64_t result)
 {
-    if (ptrace(PTRACE_POKEUSER, call->pid, (void *)REGISTER(orig_rax), (void *)-1L) < 0)
+    if (arch_set_number(call, -1) < 0)
         return -1;
     return (int)ptrace(PTRACE_POKEUSER, call->pid, (void *)REGISTER(rax), (void *)result);
 }

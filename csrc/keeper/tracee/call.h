@@ -12,7 +12,8 @@ enum call_group {
     CALLS_PEER = 2,
     CALLS_LISTEN = 4,
     CALLS_FILES = 8,
-    CALLS_STEPPED = 16 /* in no filter: these are seen only while the job is stepped */
+    CALLS_STEPPED = 16, /* in no filter: these are seen only while the job is stepped */
+    CALLS_SANDBOX = 32  /* the job runs in a sandbox */
 };
 
 /* x32 uses the column of x86-64, which is right for every call that has no number from 512 up. */
@@ -118,6 +119,7 @@ int arch_stack(pid_t pid, uintptr_t *pointer, size_t *word_size);
 int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp);
 /* These are for a thread that is stopped at a call. All return -1 on failure. */
 int arch_set_argument(const struct call *call, unsigned index, uint64_t value);
+int arch_set_number(const struct call *call, int number);
 int arch_skip_call(const struct call *call, int64_t result);
 /* Skip the call, and go back to the instruction that made it. */
 int arch_repeat_call(const struct call *call);

@@ -33,6 +33,8 @@ _SPARES = "/run/.execbroker"
 # Root may write these by ownership alone, with no capability. bubblewrap itself covers
 # sysrq-trigger, irq and bus, but passes over /proc/sys, whose top folder is not writable.
 _KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "mtrr", "scsi")
+# These name the machine's keys and processes, whatever the reader's namespaces.
+_KERNEL_LISTS = ("/proc/keys", "/proc/key-users", "/proc/sched_debug", "/proc/timer_list")
 
 
 class Bubblewrap(Backend):
@@ -53,6 +55,7 @@ class Bubblewrap(Backend):
     @contextmanager
     def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
         confine = [locations.native("execbroker-confine"), "--scope"]
+        confine += ["--traced"] if profile.stops else []
         for socket in profile.paths.paths(Effect.SOCKET):
             confine += ["--socket", socket]
         argv = self._namespaces(profile.network)
@@ -182,6 +185,8 @@ def _mounts(
     steps |= {path: ["--dev-bind-try", path] for path in profile.devices}
     for name in _KERNEL_CONTROLS if os.getuid() == 0 else ():
         steps[f"/proc/{name}"] = ["--ro-bind-try", f"/proc/{name}"]
+    # Without --dev-bind, opening a device is denied.
+    steps |= {path: ["--ro-bind", os.devnull] for path in _KERNEL_LISTS if os.path.exists(path)}
 
     scaffold = Scaffold(profile, layout, steps)
     steps |= {path: data(text, "--file") for path, text in scaffold.copies.items()}

@@ -177,6 +177,7 @@ class Container(Backend):
 
             # Landlock, for the machine's sockets in the workspace or on its network.
             argv += [f"--entrypoint={locations.native('execbroker-confine')}", image.id, "--scope"]
+            argv += ["--traced"] if profile.stops else []
             for path in (_OWN, *table.paths(Effect.SOCKET)):
                 argv += ["--socket", path]
             argv += ["--", *command]
