@@ -28,6 +28,7 @@ from .home.opened import opened
 from .home.overlays import mount_overlays, overlays_folder, store_of
 from .patterns import Pattern, as_patterns, matching
 from .profile import Profile
+from .protect.dotfiles import protect_dotfiles
 from .protect.git import GitProtection
 from .protect.project import ProjectProtection, Together
 from .protect.protection import Protection
@@ -100,6 +101,7 @@ def default_profile(
     git = Together(
         ProjectProtection(workspace.root, protection), GitProtection(workspace, protection)
     )
+    protect_dotfiles(workspace, protection)
     entries += protection.entries
     names = Names(workspace, patterns)
     table = PathTable(names, tuple(entries), isolated, later, git, reloaded)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from ..base.paths import visited, within, within_any
 from .dot_folders import DotFolders
+from .entries import Effect
 from .home.overlays import is_replaced
 from .profile import Profile
 from .table import PRIVATE, Access, PathTable
@@ -44,10 +45,12 @@ class Writable:
         self._installs = {overlay.real: overlay for overlay in profile.installs}
         self.folders = tuple(path for path in table.writable if self._is(path, Access.WRITE))
         self._own = tuple(p for p in table.layout if self._is(p, Access.PRIVATE, Access.OVERLAID))
+        # A guarded path, such as a folder on PATH, may have been open to an earlier session.
+        doubted = {*table.loose, *table.paths(Effect.GUARD)}
         self._holes = {
             path: stamp
             for path, access in table.layout.items()
-            if access in (Access.READ, Access.HIDDEN) and path not in table.loose
+            if access in (Access.READ, Access.HIDDEN) and path not in doubted
             if table.lookup(path).opened_by and (stamp := _stamp(path))
         }
 

@@ -1,0 +1,142 @@
+"""The workspace's files that the user's own programs obey, wherever those are started.
+
+They are what the home folder links to, what its start-up files read, and the folders on PATH. The
+usual case is a repository of dotfiles.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+
+from ...base.locations import xdg_folder
+from ...base.paths import homes, visited, within_any
+from ..entries import Effect, Entry, Origin
+from ..protected_names import DEPENDENCIES
+from ..workspace import Workspace
+from .protection import Protection
+from .sourced import Sourced
+
+_LIKELY = ".local/bin .ssh .claude .claude/skills .local/share .local/share/applications"
+_LIKELY_IN_CONFIG = "git fish fish/conf.d autostart systemd/user"
+# These hold data or installed tools, and they are large.
+_PASSED = frozenset((".cache", ".git", ".npm", ".nvm", ".rustup", "state", "Trash", *DEPENDENCIES))
+# The look goes on to the second number of folders once a link has led into the workspace.
+_FEW_FOLDERS, _MANY_FOLDERS = 32, 1500
+_MOST_LISTED = 1000
+_MOST_MOUNTS = 64
+
+
+def protect_dotfiles(workspace: Workspace, protection: Protection) -> None:
+    folders, config = workspace.folders, xdg_folder("XDG_CONFIG_HOME")
+    on_path = [os.path.join(workspace.root, folder) for folder in os.get_exec_path()]
+    found = [path for path in on_path if _leads_into(path, folders[:1])]
+    linked = [config] if _leads_into(config, folders) else []
+    for home in homes():
+        linked += _links(home, config, folders)
+        found += (x for x in Sourced(home, config, folders).paths if _leads_into(x, folders))
+    # What lies in an environment is the package manager's to change, and `changes` tells of others.
+    ways = {path: _way(path, folders) for path in (*found, *linked)}
+    exempt = {*on_path, *linked}
+    kept = [way for x, way in ways.items() if not (x in exempt and _is_installed(way, folders[0]))]
+    for path in _few({path for way in kept for path in way}, folders):
+        if protection.exposed(path):
+            protection.add(Entry(path, Effect.GUARD, Origin.PROJECT))
+            if os.path.exists(path) and not os.path.islink(path):
+                protection.add(Entry(path, Effect.PROTECT, Origin.PROJECT))
+
+
+def _leads_into(path: str, folders: tuple[str, ...]) -> bool:
+    """A quick test, as most paths lead elsewhere. It costs far less than `realpath`."""
+    while path != "/" and not os.access(path, os.F_OK, follow_symlinks=False):
+        path = path.rpartition("/")[0] or "/"
+    try:
+        fd = os.open(path, os.O_PATH)
+        try:
+            real = os.readlink(f"/proc/self/fd/{fd}")
+        finally:
+            os.close(fd)
+    except OSError:  # It is a link that leads nowhere yet.
+        real = os.path.realpath(path)
+    if within_any(real, folders) or within_any(path, folders):
+        return True
+    if real == path:
+        return False
+    with suppress(OSError):  # It may pass through the workspace, and leave by a link there.
+        step = os.path.join(os.path.dirname(path), os.readlink(path))
+        return within_any(os.path.normpath(step), folders)
+    return False
+
+
+def _links(home: str, config: str, folders: tuple[str, ...]) -> list[str]:
+    """The links among the home folder's settings that lead into `folders`."""
+    pending = deque([config, home, *(f"{home}/{name}" for name in _LIKELY.split())])
+    pending += (f"{config}/{name}" for name in _LIKELY_IN_CONFIG.split())
+    # A repository of dotfiles usually has a folder with each program's name.
+    for place in (folders[0], f"{folders[0]}/.config", f"{folders[0]}/config"):
+        names = (each.name for each in islice(_entries(place), _FEW_FOLDERS) if each.is_dir())
+        pending += filter(os.path.isdir, (f"{config}/{name}" for name in names))
+    found: list[str] = []
+    seen: set[str] = set()
+    while pending and len(seen) < (_MANY_FOLDERS if found else _FEW_FOLDERS):
+        if (folder := pending.popleft()) in seen or within_any(folder, folders):
+            continue
+        seen.add(folder)
+        for entry in _entries(folder):
+            if entry.name in _PASSED or (folder == home and entry.name[0] != "."):
+                continue
+            if entry.is_symlink():
+                if _leads_into(entry.path, folders) and _way(entry.path, folders):
+                    found.append(entry.path)
+            elif entry.is_dir():
+                pending.append(entry.path)
+    return found
+
+
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from islice(entries, _MOST_LISTED)
+
+
+def _way(path: str, folders: tuple[str, ...]) -> list[str]:
+    """The links in `folders` that `path` follows, and its end or first missing part there."""
+    way = []
+    with suppress(OSError):
+        for step, status in visited(path):
+            if status is None:
+                way.append(step)
+                break
+            if os.path.islink(step):
+                way.append(step)
+        else:
+            way.append(os.path.realpath(path))
+    # With the whole folder protected, there would be nothing left to work on.
+    return [step for step in way if within_any(step, folders) and step not in folders]
+
+
+def _is_installed(way: list[str], root: str) -> bool:
+    """Whether it goes through a virtual environment or a folder of packages."""
+    for path in way:
+        names = path.removeprefix(root).split("/")
+        if not {*names}.isdisjoint((".venv", "venv", ".direnv", *DEPENDENCIES)):
+            return True
+        top = f"{path}/".rpartition("/bin/")[0]
+        if top and any(os.path.lexists(f"{top}/{sign}") for sign in ("pyvenv.cfg", "conda-meta")):
+            return True
+    return False
+
+
+def _few(paths: Iterable[str], folders: tuple[str, ...]) -> list[str]:
+    """Each mount slows the start, so if there are many, the deepest give way to their folders."""
+    kept = set(paths)
+    while len(kept) > _MOST_MOUNTS:
+        movable = [path for path in kept if os.path.dirname(path) not in folders]
+        if not movable:
+            break
+        deepest = max(path.count("/") for path in movable)
+        moved = {path for path in movable if path.count("/") == deepest}
+        kept = (kept - moved) | {os.path.dirname(path) for path in moved}
+    return sorted(kept)
