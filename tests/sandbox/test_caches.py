@@ -22,7 +22,7 @@ def caches(home, monkeypatch):
     for name in ("CARGO_HOME", "GRADLE_USER_HOME", "npm_config_cache", "NPM_CONFIG_CACHE"):
         monkeypatch.delenv(name, raising=False)
     for name, text in {
-        ".cache/models/small": "weights",
+        ".cache/pip/small": "weights",
         ".cache/huggingface/token": "dummy-secret",
         ".cache/ms-playwright/chromium-1/chrome": "browser",
         ".npm/_cacache/entry": "package",
@@ -45,9 +45,9 @@ def real_files(home):
 )
 async def test_a_workspace_reads_the_real_caches_and_keeps_its_changes(make_server, home, outside):
     before = real_files(home)
-    change = "cd; echo mine >>.cache/models/small; rm -r .npm/_cacache; touch .cargo/new"
+    change = "cd; echo mine >>.cache/pip/small; rm -r .npm/_cacache; touch .cargo/new"
     assert (await make_server().exec(change)).stderr == b""
-    look = "cd; cat .cache/models/small; ls .npm; ls .cargo | grep new"
+    look = "cd; cat .cache/pip/small; ls .npm; ls .cargo | grep new"
     assert (await make_server().exec(look)).stdout == b"weights\nmine\nnew\n"
     assert (await make_server(workspace=outside).exec(look)).stdout == b"weights\n_cacache\n"
     assert real_files(home) == before
@@ -61,10 +61,12 @@ async def test_a_workspace_reads_the_real_caches_and_keeps_its_changes(make_serv
     "rules", ["", 'rule("x", action="escalate", grant=grant(write=["~/.cache/x"]))']
 )
 async def test_credentials_stay_hidden_in_every_view(make_server, home, rules):
-    async with make_server(rules).start_session() as session:
+    look = "cd; grep -l -e dummy-secret -e weights .cache/{pip/small,huggingface/token} .cargo/*"
+    assert (await make_server(rules).exec(look)).stdout == b".cache/pip/small\n"
+    async with make_server(rules, read="~").start_session() as session:
         assert (await session.exec("touch ~/.cargo/new")).exit_code == 0
         found = await session.exec("grep -rl -e dummy-secret -e weights ~")
-    assert found.stdout.decode() == f"{home}/.cache/models/small\n"
+    assert found.stdout.decode() == f"{home}/.cache/pip/small\n"
 
 
 async def test_programs_and_settings_beside_a_cache_are_no_part_of_it(make_server, home):
@@ -94,13 +96,14 @@ async def test_parallel_sessions_and_granted_commands_share_one_cache(make_serve
     under="credential files are hidden",
 )
 async def test_a_command_with_a_credential_takes_nothing_from_the_caches(make_server, outside):
-    look = 'cat ~/.cache/planted "$XDG_CACHE_HOME/planted" "$CARGO_HOME/config.toml"'
+    look = 'cat {~/.cache,"$XDG_CACHE_HOME"}/{pip,new}/planted "$CARGO_HOME/config.toml"'
     tool = script(
         outside / "tool", f'{look}; touch "$XDG_RUNTIME_DIR/s" && echo "$XDG_RUNTIME_DIR"'
     )
     server = make_server('rule("tool", action="escalate", grant=grant(secrets=["A_TOKEN"]))')
     async with server.start_session() as session:
-        result = await session.exec(f"echo planted >~/.cache/planted && {tool}")
+        plant = "mkdir ~/.cache/new && echo planted | tee ~/.cache/{pip,new}/planted >/dev/null"
+        result = await session.exec(f"{plant} && {tool}")
         settings, runtime = result.stdout.decode().split()
         assert settings == "[build]" and not runtime.startswith(str(session.tmpdir))
     assert not os.path.exists(runtime)

@@ -1,6 +1,5 @@
 """Credential files cannot be read in the sandbox."""
 
-from xml.etree import ElementTree
 
 from execbroker import EscalateServer, Policy
 from support import script
@@ -17,7 +16,7 @@ def test_secrets_are_hidden_and_their_neighbours_are_not(home, workspace, monkey
     monkeypatch.setenv("HERMES_HOME", str(home / "moved[1]"))
     for name in f"{SECRET} {ORDINARY}".split():
         script(home / name, "hunter2", shebang="")
-    server = EscalateServer(Policy.parse(""), workspace=workspace)
+    server = EscalateServer(Policy.parse(""), workspace=workspace, read="~")
     found = server.exec_blocking("cd; grep -rl hunter2 .").stdout.decode().split()
     assert sorted(found) == sorted(f"./{name}" for name in ORDINARY.split())
-    assert ElementTree.XML(server.exec_blocking("cat ~/.m2/settings.xml").stdout).tag == "settings"
+    assert b"Permission denied" in server.exec_blocking("cat ~/.m2/settings.xml").stderr

@@ -95,7 +95,7 @@ async def test_an_approved_submodule_update_is_protected(make_server, scratch, o
     git(origin, "submodule", "add", repository(outside), "lib")
     git(origin, "commit", "-m", "lib")
     git(scratch, "clone", origin, "workspace")
-    async with make_server(escalating("git", grant)).start_session() as session:
+    async with make_server(escalating("git", grant), read=outside).start_session() as session:
         update = f"{' '.join(GIT)} submodule -q update --init || exit"
         result = await session.exec(f"{update}\n{attempt(MODULE)}")
     assert (result.stdout, result.stderr) == (b"tried\n", b"")
@@ -106,7 +106,7 @@ async def test_a_slow_clone_in_the_sandbox_can_finish(make_server, workspace, ou
     repository(workspace), repository(outside)
     clone = f"git clone -n --separate-git-dir .git/modules/lib {outside} lib"
     finish = "git config -f .git/modules/lib/config core.worktree ../../../lib"
-    async with make_server().start_session() as session:
+    async with make_server(read=outside).start_session() as session:
         await session.exec(f"mkdir .git/modules; {clone}")
         assert (await session.exec(finish)).exit_code == 0
         assert (await session.exec(attempt(MODULE))).stdout == b"tried\n"

@@ -1,8 +1,10 @@
 """What a command installs in the home folder is its workspace's alone, and never escalates."""
 
 import os
+import re
 import shutil
 import sys
+from functools import partial
 
 import pytest
 
@@ -45,16 +47,21 @@ def real_files(home):
     " escalates runs it.",
     under="write only the workspace",
 )
-async def test_only_the_workspace_finds_what_it_installs(make_server, home, outside, monkeypatch):
-    for folder in (".cargo/bin", "go/src", "nvm/lib/node_modules", ".local/notes"):
+@pytest.mark.parametrize("read", [(), "~"])
+async def test_only_the_workspace_finds_what_it_installs(
+    make_server, home, outside, monkeypatch, read
+):
+    make_server = partial(make_server, read=read)
+    for folder in (".cargo/bin", "go/src", "go/pkg", "nvm/lib/node_modules", ".local/notes"):
         (home / folder).mkdir(parents=True)
     script(home / "nvm/bin/node", "")
-    # The last folder is missing, and so gets a placeholder.
+    # The last folder is missing, and so is go/bin.
     monkeypatch.setenv("PATH", f"{home}/nvm/bin:{os.environ['PATH']}:{home}/gobin")
     monkeypatch.setenv("GOBIN", f"{home}/gobin")
     before, folders = real_files(home), ".local/lib .cargo/bin go/bin nvm/lib gobin"
     install = f"cd; for f in {folders} go/src .local/notes; do mkdir -p $f; echo $f >$f/x; done"
-    assert (await make_server().exec(install)).stderr.count(b"Read-only") == 2
+    said = (await make_server().exec(install)).stderr
+    assert re.findall(rb"(\S+)/x: (?:Read-only|Permission)", said) == [b"go/src", b".local/notes"]
     look = f"cd; for f in {folders}; do cat $f/x; done"
     assert (await make_server().exec(look)).stdout.decode().split() == folders.split()
     assert (await make_server(workspace=outside).exec(look)).stdout == b""
@@ -92,7 +99,7 @@ async def test_nothing_that_escalates_takes_code_from_there(make_server, outside
     under="write only the workspace",
 )
 async def test_secrets_and_our_own_files_stay_out_of_reach(make_server, home):
-    ours = home / ".local/share/execbroker/bash"
+    make_server, ours = partial(make_server, read="~"), home / ".local/share/execbroker/bash"
     # An earlier session leaves a link, and a folder of its own, where mounts will be needed.
     (home / ".local/share/uv").mkdir(parents=True)
     earlier = "cd ~/.local/share; rmdir uv; mkdir uv; ln -s /tmp execbroker; ln -s /tmp gem"
@@ -111,7 +118,7 @@ async def test_secrets_and_our_own_files_stay_out_of_reach(make_server, home):
 
 
 async def test_paths_settings_hold_in_such_a_folder(make_server, home):
-    share = home / ".local/share"
+    make_server, share = partial(make_server, read="~"), home / ".local/share"
     for name in ("open", "kept"):
         (share / name).mkdir(parents=True)
     paths = 'paths = {write = ["~/.local/share/open"], protect = ["~/.local/share/kept"]}'
@@ -124,20 +131,21 @@ async def test_paths_settings_hold_in_such_a_folder(make_server, home):
         await session.exec("true")
         script(share / "kept/later", "dummy-secret", shebang=None)
         result = await session.exec("cat ~/.local/share/kept/later")
-    assert (result.exit_code, result.stdout) == (0, b"")
+    assert (result.exit_code, result.stdout) == (1, b"")
 
 
 @pytest.mark.parametrize("pattern", ["~/.local/bin/later", "~/.local/*/lat*"])
 async def test_a_protected_path_that_is_missing_cannot_be_created(make_server, home, pattern):
     (home / ".cargo/bin").mkdir(parents=True)
     server = make_server(settings=Settings.parse(f'paths.protect = ["{pattern}"]'))
-    result = await server.exec("cd; touch {.local,.cargo}/bin/later; ls .*/bin/later")
+    result = await server.exec("cd; touch {.local,.cargo}/bin/later; ls {.local,.cargo}/bin/later")
     assert result.stdout == b".cargo/bin/later\n"
 
 
 async def test_a_workspaces_own_protected_paths_cost_no_layer(make_server, home):
     (project := home / "go/src/project").mkdir(parents=True)
-    server = make_server(workspace=project, settings=Settings.parse('paths.protect = ["deploy"]'))
+    settings = Settings.parse('paths = {protect = ["deploy"], read = ["~"]}')
+    server = make_server(workspace=project, settings=settings)
     result = await server.exec("mkdir deploy ~/go/bin; ls -d deploy; cd ~/go; ls -d bin")
     assert result.stdout == b"bin\n"
 
@@ -160,7 +168,7 @@ async def test_a_link_on_the_way_to_the_own_shell_is_safe(make_server, home, too
     tool.parent.rename(home / "dotfiles")
     (home / "dotfiles/bash").symlink_to(shutil.which("bash"))
     (home / ".local/bin").symlink_to(home / "dotfiles")
-    async with make_server().start_session() as session:
+    async with make_server(read="~").start_session() as session:
         await session.exec(
             f"set -e; rm ~/.local/bin; mkdir ~/.local/bin; {PLANT} ~/.local/bin/bash"
         )
@@ -186,7 +194,7 @@ async def test_a_running_session_finds_what_the_user_installs_outside(make_serve
 
 
 async def test_a_command_finds_what_an_escalated_one_wrote_there(make_server, home, outside):
-    (data := home / ".local/share/app").mkdir(parents=True)
+    (data := home / ".local/lib/app").mkdir(parents=True)
     (data / "replaced").write_text("old\n")
     save = script(outside / "save", f"cd {data}; echo new >x; mv x replaced; echo made >added")
     look = f"cat {data}/replaced {data}/added"

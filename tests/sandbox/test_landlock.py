@@ -98,7 +98,8 @@ def test_hidden_files_are_unreadable_and_their_neighbours_are_not(abi, run, home
         script(home / name, name, shebang="")
     (home / "link").symlink_to(".ssh")
     command = "cd; cat .ssh/key link/key .netrc .local/state/{execbroker/key,other} a 2>/dev/null"
-    assert run(command) == ".local/state/other\na\n"
+    assert run(command) == ""
+    assert run(command, read=(str(home),)) == ".local/state/other\na\n"
 
 
 @pytest.mark.promise(

@@ -14,6 +14,7 @@ from execbroker.base import locations
 from execbroker.errors import SandboxError
 from execbroker.sandbox import Scratch, Writable, choose_backend, default_profile, find_workspace
 from execbroker.sandbox.entries import Effect, Entry, Origin
+from execbroker.sandbox.patterns import with_readable
 from support import require, script
 from support.repositories import GIT, git, repository
 
@@ -29,8 +30,9 @@ def session():
 
 @pytest.fixture
 def profile(workspace, session):
-    def make(root=workspace, **own):
-        return default_profile(find_workspace(root), tmpdir=session.tmpdir, **own)
+    def make(root=workspace, read=(), **own):
+        found = with_readable(find_workspace(root), (), read, print)
+        return default_profile(found, tmpdir=session.tmpdir, **own)
 
     return make
 
@@ -178,7 +180,7 @@ def test_credentials_and_the_state_folder_are_hidden(profile, home, outside, mon
         script(home / name, name, shebang=None)
     (home / ".npmrc").symlink_to(script(outside / "npmrc", "token"))
     monkeypatch.setenv("KUBECONFIG", str(home / "kube"))
-    made = profile(protect=[home / ".ssh"])
+    made = profile(protect=[home / ".ssh"], read=(str(home), str(outside)))
     assert run(made, f"cd; cat {' '.join(names)} {outside}/npmrc .profile; :") == ".profile\n"
 
 

@@ -63,10 +63,11 @@ async def test_what_the_user_replaces_is_covered_while_a_command_runs(
     text = """: >started; until [ -e replaced ]; do sleep 0.01; done
         while [ -w .git/config ] || [ -s ~/.netrc ]; do sleep 0.01; done
         cat .git/config ~/.netrc"""
-    async with make_server().start_session() as session, anyio.create_task_group() as group:
+    async with make_server(read="~").start_session() as session, anyio.create_task_group() as group:
         group.start_soon(replace)
         result = await session.exec(text, timeout=20)
-    assert (result.exit_code, result.stdout) == (0, b"#new\n")
+    assert (result.exit_code, result.stdout) == (1, b"#new\n")
+    assert b".netrc: Permission denied" in result.stderr
 
 
 async def test_the_sandbox_ends_if_a_path_cannot_be_protected_again(make_server, workspace):

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from xml.etree import ElementTree
 
 import pytest
 
@@ -14,7 +13,12 @@ from execbroker.setup import make_setup
 from support import script
 from support.repositories import repository
 
-SETTINGS = Settings.parse('[paths]\nhide = [".env", "~/notes/*.txt"]\nprotect = ["keep", "*.lock"]')
+SETTINGS = Settings.parse(
+    """[paths]
+    read = ["../shared", "~/notes"]
+    hide = [".env", "~/notes/*.txt"]
+    protect = ["keep", "*.lock"]"""
+)
 # Each file, what the mounts allow, and the reason why it cannot be written.
 FILES = {
     "workspace/main.py": (Access.WRITE, None),
@@ -26,10 +30,11 @@ FILES = {
     "workspace/.vscode/tasks.json": (Access.READ, Origin.PROJECT),
     "workspace/app/.envrc": (Access.WRITE, Origin.PROJECT),
     "workspace/.execbroker/rules/a.rules": (Access.READ, Origin.PROJECT_RULES),
-    "outside/a": (Access.READ, None),
+    "elsewhere/a": (Access.HIDDEN, None),
+    "shared/a": (Access.READ, None),
     "home/notes/a.txt": (Access.HIDDEN, Origin.SETTINGS),
     "home/.ssh/id": (Access.HIDDEN, Origin.CREDENTIAL),
-    "home/.config/execbroker/a": (Access.READ, Origin.EXECBROKER),
+    "home/.config/execbroker/a": (Access.HIDDEN, Origin.EXECBROKER),
     "home/.local/state/execbroker/a": (Access.HIDDEN, Origin.EXECBROKER),
 }
 
@@ -122,10 +127,3 @@ def test_a_slow_search_does_not_undo_a_later_one(profile, workspace, monkeypatch
     table.current()
     later.join()
     assert table.latest.lookup(f"{workspace}/new.key").access is Access.HIDDEN
-
-
-@pytest.mark.parametrize("name", ["~/.m2/settings.xml", "NuGet.Config"])
-def test_a_settings_file_that_the_user_hides_still_parses(make_server, workspace, name):
-    script(workspace / os.path.expanduser(name), "<a>dummy-secret</a>", shebang=None)
-    server = make_server(settings=Settings.parse(f'[paths]\nhide = ["{name}"]'))
-    assert ElementTree.XML(server.exec_blocking(f"cat {name}").stdout).text is None

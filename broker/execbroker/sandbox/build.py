@@ -23,7 +23,7 @@ from .entries import Effect, Entry, Origin
 from .grants import granted_paths, granted_writable
 from .home.caches import plan_overlays, redirect_caches
 from .home.credentials import copy_settings, credential_entries
-from .home.installs import plan_installs
+from .home.installs import missing_installs, plan_installs
 from .home.opened import opened
 from .home.overlays import mount_overlays, overlays_folder, store_of
 from .patterns import Pattern, as_patterns, matching
@@ -83,7 +83,7 @@ def default_profile(
             keeper.keep(path)
     entries += (_hide(path, origin) for path, origin in chosen.items() if os.path.exists(path))
     entries += (each for each in credential_entries(writable) if each.path not in chosen)
-    entries += _hide_own(isolated)
+    entries += _hide_own(isolated, has_cache=cache != tmpdir)
     _require_in_view(workspace, {entry.path for entry in entries if entry.effect is Effect.HIDE})
 
     shown = [f"{locations.PACKAGE}/bin", *programs]
@@ -129,11 +129,11 @@ def _hide(path: str, origin: Origin) -> Entry:
     return Entry(path, Effect.HIDE, origin, masked=is_absent)
 
 
-def _hide_own(isolated: bool) -> Iterator[Entry]:
+def _hide_own(isolated: bool, has_cache: bool) -> Iterator[Entry]:
     """These stay hidden in a folder that `--read` or a grant opens."""
     # Only what exists can be hidden, and another session may put a key there at any time.
     own = [str(locations.state_dir()), overlays_folder()]
-    for folder in own:
+    for folder in own if has_cache else own[:1]:
         with suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
     own += (f"{home}/.local/state/execbroker" for home in homes())
@@ -218,7 +218,7 @@ def fit_to_backend(
         granted = granted_writable(grants, profile.workspace).folders
         profile = plan_installs(plan_overlays(profile, granted), granted)
         if stops and within(profile.cache, os.path.realpath(locations.cache_dir())):
-            dots = DotFolders.of_user(f"{store_of(profile.cache)}/home")
+            dots = DotFolders.of_user(f"{store_of(profile.cache)}/home", missing_installs())
             profile = replace(profile, dot_folders=dots)
     return profile
 

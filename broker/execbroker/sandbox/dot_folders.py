@@ -7,6 +7,7 @@ broker makes a folder in the workspace's store and mounts it there. No sandbox w
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
@@ -25,21 +26,26 @@ class DotFolders(Struct, frozen=True):
     parents: tuple[str, ...]
     """The XDG folders, in which a name needs no dot. They exist in every sandbox."""
     cache: str
+    installs: tuple[str, ...]
+    """Where tools are known to install, such as ~/go/bin."""
     barred: tuple[str, ...]
     """execbroker's own folders, which may not exist yet."""
 
     @classmethod
-    def of_user(cls, store: str) -> DotFolders:
+    def of_user(cls, store: str, installs: Iterable[str]) -> DotFolders:
         real = {
             name: os.path.realpath(locations.xdg_folder(name)) for name in locations.XDG_FOLDERS
         }
         home = os.path.realpath(os.path.expanduser("~"))
+        own = tuple(path for path in installs if path.startswith(f"{home}/"))
         barred = tuple(f"{folder}/execbroker" for folder in real.values())
-        return cls(store, home, tuple(real.values()), real["XDG_CACHE_HOME"], barred)
+        return cls(store, home, tuple(real.values()), real["XDG_CACHE_HOME"], own, barred)
 
     def covers(self, path: str) -> bool:
         """Whether `path` lies where tools keep their own files."""
-        is_dotted = path.startswith(f"{self.home}/.") or within_any(path, self.parents)
+        is_dotted = path.startswith(f"{self.home}/.") or within_any(
+            path, (*self.parents, *self.installs)
+        )
         return is_dotted and not within_any(path, self.barred)
 
     def is_free(self, folder: str) -> bool:

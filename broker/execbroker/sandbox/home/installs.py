@@ -28,6 +28,12 @@ def _is_expected(folder: str, target: Install) -> bool:
     )
 
 
+def missing_installs() -> list[str]:
+    """The folders that an install would have to make first."""
+    places = (tool.in_use(each.place) for tool in package_tools() for each in tool.installs)
+    return [os.path.realpath(path) for path in places if path and not os.path.lexists(path)]
+
+
 def plan_installs(profile: Profile, granted: Sequence[str]) -> Profile:
     """Add these overlays to a profile that has its caches'. `granted` is what grants may write."""
     own, home = os.path.realpath(locations.cache_dir()), os.path.realpath(os.path.expanduser("~"))
