@@ -129,6 +129,11 @@ class UndoSettings(_Table, frozen=True, kw_only=True):
     keep_days: Annotated[float, _must_be("a number of days above 0", gt=0, le=1e6)] = 14
 
 
+class TmpSettings(_Table, frozen=True, kw_only=True):
+    keep_megabytes: Annotated[float, _must_be("a number of megabytes, or 0", ge=0, le=1e9)] = 200
+    keep_days: Annotated[float, _must_be("a number of days, or 0", ge=0, le=1e6)] = 7
+
+
 class LimitSettings(_Table, frozen=True, kw_only=True):
     memory: Annotated[
         str, _must_be('a size in quotes, such as "512M" or "4G", or "" for no limit', f"|{_SIZE}")
@@ -175,6 +180,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     audit: AuditSettings = AuditSettings()
     paths: PathSettings = PathSettings()
     undo: UndoSettings = UndoSettings()
+    tmp: TmpSettings = TmpSettings()
     limits: LimitSettings = LimitSettings()
     network: NetworkSettings = msgspec.field(default_factory=NetworkSettings)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import BrokerError
-from ..sandbox import Workspace, default_profile, find_workspace
+from ..sandbox import Workspace, default_profile, find_workspace, kept_tmp, scratch
 from ..settings import Settings
 from ..undo.content import Beneath
 from ..undo.history.commands import History
@@ -18,6 +19,8 @@ from ..undo.store.journal import Journal, journals
 from ..undo.taking_back import choice
 from . import options
 from .audit import logs as audit_logs
+
+_MOST_KEPT = 3
 
 
 def add_choice(parser: argparse.ArgumentParser) -> None:
@@ -52,9 +55,16 @@ def candidates(args: argparse.Namespace) -> list[Journal]:
 
 
 def main(args: argparse.Namespace) -> int:
-    history = History(candidates(args))
+    kept = _kept(args)
+    try:
+        history = History(candidates(args))
+    except BrokerError:
+        if not kept:
+            raise
+        history = History([])  # The session has left files only in /tmp.
     if (last := history.last(_is_shown)) is None:
         audit_logs.warn("no change to this workspace is on record")
+        audit_logs.print_lines(kept)
         return 0
     # With --turn, the first session is the one that `undo --turn` would go to.
     first = (history.last(history.is_due) if args.turn else None) or last
@@ -65,7 +75,21 @@ def main(args: argparse.Namespace) -> int:
         if not any(sessions.values()):
             raise BrokerError(NO_TURNS)
     audit_logs.print_lines(_lines(sessions, history, last.journal, args))
+    audit_logs.print_lines([""] * bool(kept) + kept)
     return 0
+
+
+def _kept(args: argparse.Namespace) -> list[str]:
+    """Where the files are that the chosen session, or the workspace's last ones, left in /tmp."""
+    scratch.salvage_abandoned()
+    if args.session:
+        found = [each for each in kept_tmp.every() if each.path.name.startswith(args.session)]
+    else:
+        root = os.fsencode(find_workspace(args.workspace).root)
+        found = [each for each in kept_tmp.every() if each.workspace == root]
+    shown = found if args.all else found[:_MOST_KEPT]
+    lines = [f"Session {each.path.name} {each.describe()}" for each in shown]
+    return lines + ["--all shows what earlier sessions left."] * (len(shown) < len(found))
 
 
 def _is_shown(work: Work) -> bool:

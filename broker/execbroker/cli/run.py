@@ -24,6 +24,7 @@ from ..setup import Setup
 from .main import REFUSED, describe
 from .options import add_approval_options, add_server_options, load_setup, seconds
 from .stdio.streams import Streams
+from .summary import sum_up
 
 PASSED_ON = (
     signal.SIGHUP,
@@ -67,7 +68,7 @@ def execute(
         try:
             with Streams() as streams, _bounded_failure(args.timeout, last_output) as received:
                 setup = load(streams)
-                status, job = anyio.run(
+                status, job, owner = anyio.run(
                     _run, setup, command, start, args, streams, last_output, received
                 )
         except BrokenPipeError:
@@ -81,6 +82,8 @@ def execute(
 
             for line in explanation(setup, job, streams.errors()):
                 say(line)
+        # A script that reads the output of `run` gets that of its command, and no more.
+        sum_up(owner, with_tmp=owner.setup.agent is not None or os.isatty(2))
     if streams.terminal is not None:
         streams.terminal.end_likewise()
     return status
@@ -148,7 +151,7 @@ async def _run(
     streams: Streams,
     last_output: ExitStack,
     received: set[int],
-) -> tuple[int, Job]:
+) -> tuple[int, Job, Owner]:
     cwd = os.getcwd()
     relay = streams.terminal
     wanted = (*PASSED_ON, *relay.SIGNALS) if relay else PASSED_ON
@@ -180,7 +183,7 @@ async def _run(
         say(job.failure)
     if job.timed_out:
         say(f"timed out after {args.timeout:g} s")
-    return status, job
+    return status, job, owner
 
 
 async def _pass_on(

@@ -37,6 +37,7 @@ from ..runtime.launch import LaunchSpec
 from ..runtime.owner import Lease, Owner
 from .options import add_approval_options, add_server_options, load_setup
 from .run import PASSED_ON, not_ignored, restore_locale
+from .summary import sum_up
 
 _SHELL_VARIABLES = ("SHELL", "CLAUDE_CODE_SHELL")
 _TMPDIR_VARIABLE = "CLAUDE_CODE_TMPDIR"
@@ -68,7 +69,12 @@ def main(args: argparse.Namespace) -> int:
     if argv and isinstance(setup.approver, Inbox):
         setup = replace(setup, approver=_RingingInbox())
     lease = Lease(setup)
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(lease) as owner:
+    with (
+        ExitStack() as afterwards,
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(lease) as owner,
+    ):
+        afterwards.callback(sum_up, owner)
         # A sandbox that cannot start is reported now, and not to the agent.
         if (first := portal.call(collect, owner, LaunchSpec(":"))).exit_code:
             raise BrokerError(f"the shell does not start: {printable(os.fsdecode(first.output))}")

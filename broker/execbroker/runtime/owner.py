@@ -75,6 +75,8 @@ class _Resources:
             **({"labels": dict(setup.labels)} if setup.labels else {}),
         )
         stack.callback(log.seal)
+        root = setup.workspace.root
+        self.scratch.keep_files(log.session, root, setup.settings.tmp, isolated=setup.isolated)
         expire_if_due(setup.settings.undo.keep_days)
         audit = setup.settings.audit
         if audit.keep_days or audit.keep_megabytes:

@@ -9,10 +9,14 @@ import weakref
 from contextlib import ExitStack, suppress
 
 from ..errors import SandboxError
+from ..settings import TmpSettings
+from . import kept_tmp
+from .salvage import salvage
 
 # Never $TMPDIR: every sandbox has a /tmp of its own, so none sees another session's folder here.
 _SHARED = "/tmp"
 _PREFIX = "execbroker-session-"
+_RECORD = "kept.json"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -39,6 +43,17 @@ class Scratch:
         except OSError as error:
             raise SandboxError(f"cannot make a folder in {_SHARED}: {error.strerror}") from None
 
+    def keep_files(
+        self, session: str, workspace: str, settings: TmpSettings, *, isolated: bool
+    ) -> None:
+        """Have what commands leave in the temporary folders kept, however the session ends."""
+        kept_tmp.expire_if_due()
+        if settings.keep_days and (room := int(settings.keep_megabytes * 1e6)):
+            folder, root = os.fsencode(kept_tmp.store() / session), os.fsencode(workspace)
+            kept = kept_tmp.Kept(folder, root, settings.keep_days, room, isolated)
+            with open(f"{self.path}/{_RECORD}", "xb") as file:
+                file.write(kept.encoded())
+
     def remove(self) -> None:
         with self.held:
             # Calling a finalizer does nothing in a late exit handler, which may close a session.
@@ -53,6 +68,11 @@ def sessions_folder() -> str:
 def session_folders() -> tuple[str, str]:
     """The folders that hold this user's sessions: that of each `path`, and of each `tmpdir`."""
     return sessions_folder(), f"{os.path.realpath(_SHARED)}/eb{os.getuid()}"
+
+
+def stand_in(path: str, folder: str) -> str:
+    """Where the session with this `path` has its own `folder`, such as /tmp."""
+    return f"{path}/{folder.replace('/', '-')[1:]}.shared"
 
 
 def _own_folder(path: str) -> str | None:
@@ -113,6 +133,13 @@ def abandoned() -> list[tuple[str, str]]:
     return found
 
 
+def salvage_abandoned() -> None:
+    """Keep the files of the sessions that were killed, as the start of a session would."""
+    for path, _ in abandoned():
+        with suppress(OSError):
+            discard(path)
+
+
 def discard(path: str) -> None:
     """Remove a session's folder. Raises `OSError` if it is in use."""
     _release(path, _lock(path), os.getpid())
@@ -125,10 +152,19 @@ def _release(path: str, lock: int, owner: int) -> None:
                 if (tmpdir := _short(path)) and os.path.isdir(tmpdir):
                     os.chmod(tmpdir, 0o700)
                     os.rename(tmpdir, f"{path}/tmp")
+                _keep(path)
                 _empty(lock)
                 os.rmdir(path)
     finally:
         os.close(lock)
+
+
+def _keep(path: str) -> None:
+    if kept := kept_tmp.read(f"{path}/{_RECORD}"):
+        folders = {"": stand_in(path, "/tmp"), "var-tmp": stand_in(path, "/var/tmp")}
+        with suppress(OSError):
+            salvage(kept, folders | {"TMPDIR": f"{path}/tmp"})
+        os.unlink(f"{path}/{_RECORD}")
 
 
 def empty_folder(path: str) -> None:

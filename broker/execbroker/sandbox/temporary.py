@@ -19,6 +19,7 @@ from ..base.paths import homes, visited, within, within_any
 from ..errors import SandboxError
 from .entries import Effect, Entry, Origin
 from .profile import Profile
+from .scratch import stand_in
 from .table import Access, PathTable
 
 VAR_TMP = "/var/tmp"
@@ -47,7 +48,7 @@ def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profi
     values = [path for value in os.environ.values() for path in value.split(os.pathsep)]
     used = [*mounted, *named, *profile.routes, *table.paths(Effect.PROTECT), *homes()]
     used += [path for path in values if path.startswith(f"{VAR_TMP}/")]
-    temporary = {folder: f"{store}/{folder.replace('/', '-')[1:]}.shared" for folder in folders}
+    temporary = {folder: stand_in(store, folder) for folder in folders}
     anchors: dict[str, None] = {}
     try:
         for folder, own in temporary.items():

@@ -198,6 +198,14 @@ class Skipped(_Line):
     command: int
 
 
+class Launcher(_Line):
+    """A program that is no package manager has changed a file such as `.venv/bin/activate`."""
+
+    path: str
+    exec: int
+    command: int
+
+
 class Unchanged(_Line):
     """A copy with this digest was dropped, because its file ended as it began."""
 
@@ -227,6 +235,7 @@ Line = (
     | Seen
     | Void
     | Skipped
+    | Launcher
     | Unchanged
     | Temporary
     | End

@@ -14,7 +14,7 @@ from ...audit.files import logs_dir
 from ...base import locations
 from ...base.locks import lock
 from ...base.text import printable, say
-from ...sandbox import scratch
+from ...sandbox import kept_tmp, scratch
 from ...sandbox.cache_owners import record_path
 from ...undo.records import unescape
 from ...undo.store.layout import store_dir
@@ -44,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--undo", action="store_true", help="also free all old contents of files, however recent"
     )
     parser.add_argument(
+        "--tmp",
+        action="store_true",
+        help="also free all that sessions left in /tmp, however recent",
+    )
+    parser.add_argument(
         "--missing",
         action="store_true",
         help="also free the caches of workspaces that cannot be found, and may not be gone",
@@ -61,6 +66,7 @@ def main(args: argparse.Namespace) -> int:
         "Agents' own state, which is kept": _agents(workspaces),
         "Logs, keys and approvals, which are kept": _kept(),
         "Leftovers of sessions that were killed": _leftovers(),
+        f"What sessions left in /tmp, in {kept_tmp.store()}": _tmp(everything=args.tmp),
     }
     for title, items in sections.items():
         for number, item in enumerate(items):
@@ -148,7 +154,7 @@ def _kept() -> Iterator[Item]:
     state = locations.state_dir()
     if logs_dir().exists():
         yield Item(size_of(logs_dir()), str(logs_dir()), "audit.keep_days limits these")
-    apart = (logs_dir(), store_dir(), state / "agents")
+    apart = (logs_dir(), store_dir(), state / "agents", kept_tmp.store())
     if rest := [path for path in state.glob("*") if path not in apart]:
         yield Item(size_of(*rest), f"the rest of {state}")
 
@@ -156,6 +162,14 @@ def _kept() -> Iterator[Item]:
 def _leftovers() -> Iterator[Item]:
     for path, tmpdir in scratch.abandoned():
         yield Item(size_of(Path(path), Path(tmpdir)), path, "", partial(_discard, path))
+
+
+def _tmp(*, everything: bool) -> Iterator[Item]:
+    for kept in kept_tmp.every():
+        name = f"{kept.path.name} of {os.fsdecode(kept.workspace)}"
+        note = "expired" if kept.is_expired else "" if everything else "--tmp frees it"
+        free = partial(kept_tmp.remove, kept) if everything or kept.is_expired else None
+        yield Item(size_of(kept.path), name, note, free)
 
 
 def _discard(path: str) -> None:

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from ...base.paths import ancestors
 from ...base.text import cells, printable, quote
 from ..obstacle import SHARED
-from ..records import PERMISSIONS, UNKNOWN_SIZE, UNRECORDED, UNSAVED
+from ..records import PERMISSIONS, UNKNOWN_SIZE, UNRECORDED, UNSAVED, Launcher
 from ..store.journal import Journal
 from .diff import Contents, count_lines, difference
 from .folding import Fold, Folding
+from .launchers import describe
 from .stack import Stack
 from .summary import Outcome, Work, net_result, turns
 
@@ -65,7 +67,9 @@ class Review:
         yield f"Session {self._journal.session} in {quote(self._root)}{state}"
         yield ""
         times = {step.time for work in works for step in work.steps} - self._stack.taken
-        listed, folded = self._split(list(net_result(self._journal, times).changed()))
+        net = list(net_result(self._journal, times).changed())
+        yield from (f"  {line}" for line in describe(self._launchers(works, net), self._root))
+        listed, folded = self._split(net)
         listed = _without_implied_folders(listed)
         yield from self._net(works, listed, folded)
         labels = turns(self._journal)
@@ -90,6 +94,18 @@ class Review:
                     yield from ("", f"{name}: {next(difference(name, *versions))}")
                 elif lines := list(difference(name, *versions, old_name=old)):
                     yield from ("", *lines)
+
+    def _launchers(self, works: Sequence[Work], net: list[Outcome]) -> dict[str, str]:
+        """Those that these commands changed, less what is known to be as it was."""
+        commands, texts = {work.command for work in works}, self._journal.texts
+        lines = [
+            x for x in self._journal.lines if isinstance(x, Launcher) and x.command in commands
+        ]
+        if not lines:
+            return {}
+        restored = {step.to or step.path for work in works for step in work.steps}
+        restored -= {x for outcome in net for x in (outcome.path, *ancestors(outcome.path))}
+        return {x.path: texts.get(x.exec, "a program") for x in lines if x.path not in restored}
 
     def _split(self, outcomes: list[Outcome]) -> tuple[list[Outcome], dict[Fold, list[Outcome]]]:
         listed: list[Outcome] = []

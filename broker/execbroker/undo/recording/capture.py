@@ -40,6 +40,7 @@ from ..store.spool import (
 from ..store.trials import Trial
 from ..store.writer import SMALL, JournalWriter
 from .expendable import Expendable
+from .launchers import Launchers
 from .naming import Naming, seq_of
 from .origin import Origin
 from .results import Results
@@ -63,6 +64,7 @@ class Capture:
         self._boot = records.boot_time()
         self._latest = 0
         self._naming = Naming()
+        self.launchers = Launchers(setup.workspace.root)
         self._journal: JournalWriter | None = None
         header = Header(records.VERSION, session, list(map(escape, self._beneath.folders)))
         try:
@@ -138,6 +140,7 @@ class Capture:
         spooled: list[tuple[Step, Sequence[int]]] = []
         for row, path, to in changes:
             again, zone = row[3:5]
+            self._note_launcher(origin, ruling, row[1], path, to)
             if zone == SKIPPED:
                 self._count(origin, path)
                 continue
@@ -152,6 +155,13 @@ class Capture:
             steps.append(step)
         self._save_spooled(origin, spooled)
         self._record(origin, ruling, steps)
+
+    def _note_launcher(
+        self, origin: Origin, ruling: Ruling | None, action: int, path: str, to: str
+    ) -> None:
+        if found := self.launchers.note(ruling, action, path, to):
+            names = self._naming.introduce(origin, ruling)
+            self.write(*names, records.Launcher(escape(found), seq_of(ruling), origin.command))
 
     def _save_spooled(self, origin: Origin, steps: Sequence[tuple[Step, Sequence[int]]]) -> None:
         journal, spool = self._journal, self._spools.get(origin)
@@ -212,6 +222,7 @@ class Capture:
 
     async def _take_held(self, origin: Origin, call: HeldCall) -> None:
         _, action, flags, *_ = call.numbers
+        self._note_launcher(origin, call.ruling, action, *call.strings)
         try:
             steps = await off_loop(self._look, origin, action, flags, *call.strings)
         except OSError as error:
@@ -221,6 +232,7 @@ class Capture:
 
     def hear(self, origin: Origin, change: FileChange) -> None:
         to = change.other if change.action is Action.RENAME else ""
+        self._note_launcher(origin, change.ruling, change.action, change.path, to)
         try:
             steps = self._look(origin, change.action, change.flags, change.path, to)
         except OSError as error:

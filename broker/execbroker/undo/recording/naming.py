@@ -19,7 +19,7 @@ def seq_of(ruling: Ruling | None) -> int:
     return (ruling and ruling.seq) or 0
 
 
-def _text(ruling: Ruling | None) -> str:
+def text_of(ruling: Ruling | None) -> str:
     text = shown(mask_arguments(ruling.request.argv)[0]) if ruling else "(unknown)"
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
 
@@ -35,7 +35,7 @@ def command_lines(live: LiveCommand, ruling: Ruling | None = None) -> list[Line]
         turn.written = True
         lines.append(Turn(turn.number, turn.time, turn.label))
     root = ruling or live.tree.root or live.tree.leader
-    text = _edit(root) if root and root.relaunch else _text(root)
+    text = _edit(root) if root and root.relaunch else text_of(root)
     number = turn.number if turn else 0
     lines.append(Command(live.number, seq_of(root), text, live.started, number, live.unrecorded))
     if live.ended:
@@ -56,5 +56,5 @@ class Naming:
                 self._named.clear()
             self._named.add(seq)
             agent = origin.tree.root if origin.is_agent else None
-            lines.append(Program(seq, _edit(agent) if agent else _text(ruling)))
+            lines.append(Program(seq, _edit(agent) if agent else text_of(ruling)))
         return lines

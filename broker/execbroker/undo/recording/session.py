@@ -57,6 +57,14 @@ class Changes:
             self._capture = Capture(*self._parts)
         return self._capture
 
+    def launchers(self) -> dict[str, str]:
+        """The launchers that other programs than package managers changed, and by what."""
+        if self._capture is None:
+            return {}
+        from .naming import text_of
+
+        return {path: text_of(by) for path, by in self._capture.launchers.changed.items()}
+
     def begin_turn(self, prompt: str, ids: Mapping[str, str]) -> int:
         """The prompt stays out of the log. The journal gets a line of it, if the turn needs one."""
         first = prompt.lstrip().partition("\n")[0].rstrip()

@@ -62,7 +62,7 @@ class Journal:
             raise BrokerError(printable(f"{self.path}:{number} is damaged: {error}")) from None
         if isinstance(line, Step):
             line.to = self._now_at(records.unescape(line.to))
-        if isinstance(line, Step | Seen | Skipped | Temporary):
+        if isinstance(line, Step | Seen | Skipped | Temporary | records.Launcher):
             line.path = self._now_at(records.unescape(line.path))
         elif isinstance(line, Header) and self._moved:
             folders = map(self._now_at, map(records.unescape, line.folders))
