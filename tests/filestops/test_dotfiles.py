@@ -76,7 +76,8 @@ async def test_what_the_home_folder_obeys_needs_a_yes(dotfiles, run, workspace, 
         subprocess.run(["bash", "-c", ". ~/.bashrc"], check=True)
         return (home / "planted").exists()
 
-    await run(f"{planting([*OBEYED, *MISSING, *FREE])}; mv bash moved; rm aliases")
+    swap = f"mkdir y; {planting(['y/not-yet'])}; mv x z; mv -T y x; mv bash moved; rm aliases"
+    await run(f"{planting([*OBEYED, *MISSING, *FREE])}; {swap}")
     assert (planted(workspace), (workspace / "aliases").exists(), is_run()) == (FREE, True, False)
     person.says = True
     await run(planting([*OBEYED, *MISSING]))

@@ -1,6 +1,5 @@
 """Credential files cannot be read in the sandbox."""
 
-
 from execbroker import EscalateServer, Policy
 from support import script
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import islice
 
 from ...base.locations import xdg_folder
-from ...base.paths import homes, visited, within_any
+from ...base.paths import ancestors, homes, visited, within_any
 from ..entries import Effect, Entry, Origin
 from ..protected_names import DEPENDENCIES
 from ..workspace import Workspace
@@ -42,10 +42,10 @@ def protect_dotfiles(workspace: Workspace, protection: Protection) -> None:
     ways = {path: _way(path, folders) for path in (*found, *linked)}
     exempt = {*on_path, *linked}
     kept = [way for x, way in ways.items() if not (x in exempt and _is_installed(way, folders[0]))]
-    for path in _few({path for way in kept for path in way}, folders):
+    for path in _few(_pinned({path for way in kept for path in way}, folders), folders):
         if protection.exposed(path):
             protection.add(Entry(path, Effect.GUARD, Origin.PROJECT))
-            if os.path.exists(path) and not os.path.islink(path):
+            if _can_mount(path):
                 protection.add(Entry(path, Effect.PROTECT, Origin.PROJECT))
 
 
@@ -127,6 +127,16 @@ def _is_installed(way: list[str], root: str) -> bool:
         if top and any(os.path.lexists(f"{top}/{sign}") for sign in ("pyvenv.cfg", "conda-meta")):
             return True
     return False
+
+
+def _can_mount(path: str) -> bool:
+    return os.path.exists(path) and not os.path.islink(path)
+
+
+def _pinned(paths: set[str], folders: tuple[str, ...]) -> Iterator[str]:
+    """A folder with no mount in it could be swapped for another, so it is protected whole."""
+    fixed = {*folders, *(up for path in filter(_can_mount, paths) for up in ancestors(path))}
+    return (x if os.path.dirname(x) in fixed else os.path.dirname(x) for x in paths)
 
 
 def _few(paths: Iterable[str], folders: tuple[str, ...]) -> list[str]:
