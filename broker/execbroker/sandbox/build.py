@@ -22,9 +22,11 @@ from .dot_folders import DotFolders
 from .entries import Effect, Entry, Origin
 from .grants import granted_paths, granted_writable
 from .home.caches import plan_overlays, redirect_caches
-from .home.credentials import copy_settings, credential_entries
+from .home.credentials import credential_entries
 from .home.installs import missing_installs, plan_installs
+from .home.lent_settings import copy_settings
 from .home.opened import opened
+from .home.other_names import under_other_names
 from .home.overlays import mount_overlays, overlays_folder, store_of
 from .patterns import Pattern, as_patterns, matching
 from .profile import Profile
@@ -82,7 +84,7 @@ def default_profile(
         for path in matching(settings.protect, workspace):
             keeper.keep(path)
     entries += (_hide(path, origin) for path, origin in chosen.items() if os.path.exists(path))
-    entries += (each for each in credential_entries(writable) if each.path not in chosen)
+    entries += (each for each in credential_entries(writable, workspace) if each.path not in chosen)
     entries += _hide_own(isolated, has_cache=cache != tmpdir)
     _require_in_view(workspace, {entry.path for entry in entries if entry.effect is Effect.HIDE})
 
@@ -271,4 +273,5 @@ def _open_tools(profile: Profile, programs: Iterable[str]) -> Profile:
             links |= links_to(path)
             if path in programs and table.lookup(real := os.path.realpath(path)).is_unopened:
                 entries.append(Entry(real, Effect.SHOW, Origin.TOOL, why="a rule names it"))
+    entries += under_other_names(table.changed(entries))
     return replace(profile.changed(entries), links=links | more)

@@ -20,7 +20,8 @@ from ..entries import Effect, Origin
 from ..profile import Overlay, Profile
 from ..table import Access
 from .overlays import needed_paths, overlay_folder
-from .tools import Cache, package_tools
+from .record import Cache
+from .tools import package_tools
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _XDG = "XDG_CACHE_HOME"
@@ -70,7 +71,8 @@ def plan_overlays(profile: Profile, granted: Sequence[str]) -> Profile:
 def _overlay(cache: Cache, real: str, profile: Profile, own: str) -> Overlay:
     closed = (*profile.paths.paths(Effect.HIDE), own)
     hidden = {os.path.relpath(path, real) for path in closed if within(path, real)}
-    covered = {name for name in hidden if "/" not in name}
+    remade = profile.paths.paths(Effect.HIDE, origin=Origin.TOOL)  # such as the tool's logs
+    covered = {name for name in hidden if "/" not in name and f"{real}/{name}" not in remade}
     if cache.kept:
         names = [name for name in os.listdir(real) if re.fullmatch(cache.kept, name)]
         covered.update(name for name in names if not os.path.islink(f"{real}/{name}"))

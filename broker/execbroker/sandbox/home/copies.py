@@ -6,22 +6,23 @@ import os
 import re
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from ...errors import SandboxError
 from ..entries import Effect, Entry, Origin
 from ..gitfiles import read_config, read_text
+from .credentials import cleaned, has_secret
 from .opening import Opening
 from .programs import Programs
-from .redaction import Format, gitconfig, holds_more, redacted, shell
+from .redaction import Format, gitconfig, shell
 
 _GIT_FILES = """core.excludesfile core.attributesfile commit.template mailmap.file diff.orderfile
     blame.ignorerevsfile gpg.ssh.allowedsignersfile"""
 _GIT_COMMANDS = ("alias.", "core.editor", "core.pager", "diff.", "filter.", "merge.", "sequence.")
-_CERTIFICATES = (
-    r"(?im)^[ \t-]*(?:cert|ca_?cert(?:ificate)?|(?:ssl)?ca(?:file|info|path)|(?:https)?caFilePath"
-    r"""|ssl_verify|:ssl_ca_cert)[ \t=:"']+([~/$][^"'\n]*)"""
+_CERTIFICATE_KEYS = (
+    *("cert", "cacert", "cafile", "cainfo", "capath", "ca_certificate", "cafilepath"),
+    *("httpscafilepath", "sslcainfo", "sslcapath", "ssl_ca_cert", "ssl_verify"),
 )
-_SOURCED = r"""(?m)(?:^|[;&|{]|\bthen|\bdo)[ \t]*\\?(?:\.|source)[ \t]+([^\s;&|)]+)"""
-_ASSIGNED = r"""(?m)^[ \t]*(?:export[ \t]+)?(\w+)=([^\s;&|()`]+)[ \t]*$"""
 _VARIABLE = r"\$(\w+)|\$\{(\w+)(?::?-([^{}]*))?\}"
 
 
@@ -38,16 +39,17 @@ class Copies:
         if not real or real in self._seen:
             return
         self._seen.add(real)
-        status = opening.table.lookup(real)
         text = opening.table.texts.get(real)
-        if text is None and not status.hidden_by:
+        if text is None and not opening.table.lookup(real).hidden_by:
             is_closed = opening.is_closed(real)
-            if os.path.isfile(real):
-                text = redacted(real, clean)
-                if text is None or is_closed or holds_more(real, text):
-                    opening.hidden[real] = _entry(real, text, clean, why)
+            if os.path.isfile(real) and os.access(real, os.R_OK):
+                entry = cleaned(real, clean, why)
+                text = entry.text
+                if is_closed or has_secret(entry):
+                    opening.hidden[real] = entry
             elif awaited and is_closed and not os.path.lexists(real):
-                opening.hidden[real] = _entry(real, None, clean, why, masked=True)
+                entry = Entry(real, Effect.HIDE, Origin.CREDENTIAL, clean=clean, why=why)
+                opening.hidden[real] = replace(entry, masked=True)
         if text:
             self._follow(path, os.fsdecode(text), clean)
 
@@ -61,9 +63,11 @@ class Copies:
                 # A toolchain's own scripts, such as nvm.sh, are long and open already.
                 if (real := self._opening.reach(name)) and self._opening.is_closed(real):
                     self.copy(name, shell, why)
-        elif clean is not str and "/" in text:
-            for name in re.findall(_CERTIFICATES, text):
-                self.certificates(_expanded(name.strip(), {}), why)
+        elif clean is not str:
+            for line in text.splitlines():
+                words = line.replace("=", " ").replace(": ", " ").split(None, 1)
+                if len(words) == 2 and words[0].strip('-:"').lower() in _CERTIFICATE_KEYS:
+                    self.certificates(_expanded(words[1].strip(), {}), why)
 
     def _follow_git(self, path: str, why: str) -> None:
         for key, values in read_config(path).items():
@@ -95,19 +99,21 @@ class Copies:
                     self._opening.show(file, why)
 
 
-def _entry(path: str, text: bytes | None, clean: Format, why: str, masked: bool = False) -> Entry:
-    return Entry(
-        path, Effect.HIDE, Origin.CREDENTIAL, text=text, clean=clean, why=why, masked=masked
-    )
-
-
 def _sourced(text: str) -> list[str]:
     """The files that a script reads, as far as that can be told without running it."""
     known: dict[str, str] = {}
-    words = re.findall(_SOURCED, text := re.sub(r"(?m)^[ \t]*#.*", "", text))
-    for name, value in re.findall(_ASSIGNED, text) if words else ():
-        known[name] = _expanded(value, known)
-    return [_expanded(word, known) for word in words]
+    found = []
+    for line in text.splitlines():
+        words = line.partition(" #")[0].replace(";", " ; ").split()
+        if not words or words[0].startswith("#"):
+            continue
+        name, equals, value = words[-1].partition("=")
+        if equals and words[:-1] in ([], ["export"]):
+            known[name] = _expanded(value, known)
+        for before, word, after in zip([";", *words], words, words[1:], strict=False):
+            if word in (".", "\\.", "source") and before in (";", "&&", "||", "{", "then", "else"):
+                found.append(_expanded(after, known))
+    return found
 
 
 def _expanded(word: str, known: dict[str, str]) -> str:
@@ -117,5 +123,6 @@ def _expanded(word: str, known: dict[str, str]) -> str:
         return known.get(name) or os.environ.get(name) or usual
 
     word = word.replace('"', "").replace("'", "")
-    word = os.path.expanduser(word) if word.startswith("~/") else word
+    if word.startswith(("~/", "$HOME/")):
+        word = os.path.expanduser(f"~/{word.partition('/')[2]}")
     return re.sub(_VARIABLE, value, word) if "$" in word else word

@@ -3,67 +3,103 @@
 from __future__ import annotations
 
 import os
+import stat
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 
-from msgspec.structs import replace
-
-from ...base import atomic, locations
-from ...base.paths import homes, touches
+from ...base.paths import homes, touches, within, within_any
 from ..entries import Effect, Entry, Origin
-from ..profile import Profile
+from ..gitfiles import read_text
 from ..table import PRIVATE
+from ..workspace import Workspace
 from .record import Places
-from .redaction import holds_more, redacted
+from .redaction import Format, holds_more, redacted
 from .tools import tools
 
+_SYSTEM_SETTINGS = "/etc"
+_FIRST_USER = 1000  # Lower ids are those of the system's own accounts and groups.
+# These are large, and hold only links and what packages ship.
+_PUBLIC = frozenset(
+    ("alternatives", "apparmor.d", "fonts", "grub.d", "init.d", "sane.d", "selinux")
+)
 
-def credential_entries(writable: tuple[str, ...]) -> list[Entry]:
+
+def credential_entries(
+    writable: tuple[str, ...], workspace: Workspace | None = None
+) -> list[Entry]:
     """An entry for each credential that this user could read, and each file with a token in it."""
-    entries: dict[str, Entry] = {}
-    places = Places(homes())
-    for tool in tools():
-        for path in map(os.path.realpath, places.existing(tool, tool.credentials)):
-            if os.access(path, os.R_OK):
-                entries.setdefault(path, Entry(path, Effect.HIDE, Origin.CREDENTIAL, why=tool.name))
-        for settings in tool.settings:
-            for path in map(os.path.realpath, places.of_settings(tool, settings)):
-                is_usable = os.path.isfile(path) and not touches(path, writable)
-                text = redacted(path, settings.clean) if is_usable else None
-                if text is not None and (path in entries or holds_more(path, text)):
-                    entry = Entry(path, Effect.HIDE, Origin.CREDENTIAL, why=tool.name)
-                    entries[path] = replace(entry, text=text, clean=settings.clean)
+    places, records = Places(homes()), tools()
+    found = [(path, "the system") for path in _not_for_others(_SYSTEM_SETTINGS, writable)]
+    for tool in records:
+        paths = map(os.path.realpath, places.existing(tool, tool.credentials))
+        found += ((path, tool.name) for path in paths if os.access(path, os.R_OK))
+    entries = {path: Entry(path, Effect.HIDE, Origin.CREDENTIAL, why=why) for path, why in found}
+    for tool in records:
+        for settings in (each for each in tool.settings if each.clean is not str):
+            for path in filter(os.path.isfile, places.of_settings(tool, settings)):
+                real = os.path.realpath(path)
+                # A link that a sandbox has made must not get it a copy of any file.
+                if os.access(real, os.R_OK) and not touches(path, writable):
+                    entry = cleaned(real, settings.clean, tool.name)
+                    if real in entries or has_secret(entry):
+                        entries[real] = entry
     # A variable such as GNUPGHOME may name one of these, which must not be hidden whole.
     ordinary = {"/", *PRIVATE, *homes()}
-    return [entry for path, entry in entries.items() if path not in ordinary]
+    kept = [entry for path, entry in entries.items() if path not in ordinary]
+    if workspace and any(within(entry.path, workspace.root) for entry in kept):
+        from .committed import less_committed
+
+        return less_committed(kept, workspace)
+    return kept
+
+
+def cleaned(path: str, clean: Format, why: str) -> Entry:
+    """The entry for a copy of a settings file. One that cannot be parsed is hidden whole."""
+    text = _redacted(path, clean, read_text(path))
+    return Entry(path, Effect.HIDE, Origin.CREDENTIAL, text=text, clean=clean, why=why)
+
+
+@lru_cache(maxsize=64)
+def _redacted(path: str, clean: Format, present_text: str) -> bytes | None:
+    """One start asks about each file several times."""
+    return redacted(path, clean)
+
+
+def has_secret(copy: Entry) -> bool:
+    """Whether the file itself must be kept from a sandbox."""
+    if copy.text is None:
+        return True
+    return os.fsdecode(copy.text) != read_text(copy.path) and holds_more(copy.path, copy.text)
+
+
+def _not_for_others(top: str, writable: tuple[str, ...]) -> Iterator[str]:
+    """What only this user's identity or groups let it read, such as /etc/shadow for root."""
+    is_privileged = min(os.geteuid(), os.getegid(), *os.getgroups()) < _FIRST_USER
+    folders = [os.path.realpath(top)] * is_privileged
+    while folders:
+        with suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                if entry.is_symlink():
+                    continue
+                try:
+                    status = entry.stat()
+                except OSError:
+                    continue
+                is_folder = stat.S_ISDIR(status.st_mode)
+                if status.st_mode & (stat.S_IXOTH if is_folder else stat.S_IROTH):
+                    folders += [entry.path] * (is_folder and entry.name not in _PUBLIC)
+                elif (
+                    (is_folder or status.st_size)
+                    and os.access(entry.path, os.X_OK if is_folder else os.R_OK)
+                    and not within_any(entry.path, writable)
+                ):
+                    yield entry.path
 
 
 def holds_no_secret(entry: Entry) -> bool:
     """Whether this is a settings file that is copied only because its folder is closed."""
     if entry.effect is not Effect.HIDE or entry.clean is None:
         return False
-    text = redacted(entry.path, entry.clean)
-    return entry.masked if text is None else not holds_more(entry.path, text)
-
-
-def copy_settings(profile: Profile) -> Profile:
-    """Lead the tools to copies of their settings, where the files themselves are denied."""
-    plain = {entry for entry in profile.paths.entries if holds_no_secret(entry)}
-    shown = (Entry(each.path, Effect.SHOW, Origin.TOOL, why=each.why) for each in plain)
-    profile = profile.changed(shown, drop=plain.__contains__)
-    copies, env = {}, dict(profile.env)
-    store = f"{os.path.realpath(locations.cache_dir())}/settings"
-    for path, text in profile.paths.texts.items():
-        with suppress(OSError):
-            os.makedirs(folder := f"{store}/{locations.path_key(path, 16)}", 0o700, exist_ok=True)
-            atomic.write(copy := f"{folder}/{os.path.basename(path)}", text)
-            copies[path] = copy
-    for tool in tools():
-        for settings in (each for each in tool.settings if each.variable):
-            name = settings.variable
-            name = name.upper() if name.upper() in os.environ else name
-            usual = map(tool.in_use, settings.places.split())
-            for path in [os.path.expanduser(os.environ[name])] if name in os.environ else usual:
-                if (real := os.path.realpath(path)) in copies:
-                    env[name] = copies[real]
-    shown = (Entry(copy, Effect.SHOW, Origin.TOOL) for copy in copies.values())
-    return replace(profile.changed(shown), copies=copies, env=env)
+    copy = cleaned(entry.path, entry.clean, entry.why)
+    return entry.masked if copy.text is None else not has_secret(copy)

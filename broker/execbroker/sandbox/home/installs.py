@@ -17,7 +17,8 @@ from ..entries import Effect, Origin
 from ..profile import Overlay, Profile
 from ..table import Access
 from .overlays import needed_paths, overlay_folder
-from .tools import Install, package_tools
+from .record import Install
+from .tools import package_tools
 
 
 def _is_expected(folder: str, target: Install) -> bool:

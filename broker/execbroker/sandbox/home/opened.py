@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Iterator
 
+from ...base.paths import ancestors
 from ..entries import Entry
 from ..table import PathTable
+from .catalogue import GIT_CONFIGS, INHERITED, OF_AN_INSTALLATION
 from .copies import Copies
 from .opening import Opening
 from .programs import Programs
-from .record import Tool
-from .redaction import gitconfig, shell
+from .record import Cache, Settings, Tool
+from .redaction import Format, gitconfig
 from .tools import tools
 
 _INSTALLATIONS = """VIRTUAL_ENV CONDA_PREFIX PYTHONHOME JAVA_HOME JDK_HOME GRAALVM_HOME GOROOT
@@ -45,11 +48,31 @@ def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
         for settings in tool.settings:
             for path in opening.places.of_settings(tool, settings):
                 copies.copy(path, settings.clean, tool.name)
-    for place in ("~/.gitconfig", "$XDG_CONFIG_HOME/git/config"):
+    for place in GIT_CONFIGS.split():
         copies.copy(Tool("git").in_use(place), gitconfig, "git", awaited=True)
-    for path in opening.places.existing(Tool(""), "~/.bashrc ~/.profile ~/.bash_profile"):
-        copies.copy(path, shell, "shell")
+    for folder in ancestors(table.names.workspace.root or "/"):
+        for path, clean in _found(opening, folder, INHERITED):
+            # A folder above may have been a workspace, where a sandbox could leave any link.
+            is_namesake = _bare_name(opening.resolve(path) or "") == _bare_name(path)
+            if folder in opening.homes or is_namesake:
+                copies.copy(path, clean, "above the workspace")
+    for root, why in list(programs.installations.items()):
+        for path, clean in _found(opening, root, OF_AN_INSTALLATION):
+            if opening.resolve(path) == path:
+                copies.copy(path, clean, why)
     return opening.entries(), opening.links
+
+
+def _found(
+    opening: Opening, folder: str, kinds: Iterable[Settings]
+) -> Iterator[tuple[str, Format]]:
+    for settings in kinds:
+        for place in settings.places.split():
+            yield from ((path, settings.clean) for path in opening.places.below(folder, place))
+
+
+def _bare_name(path: str) -> str:
+    return os.path.basename(path).lstrip(".")
 
 
 def _open_folders(opening: Opening, tool: Tool) -> None:
@@ -57,8 +80,19 @@ def _open_folders(opening: Opening, tool: Tool) -> None:
         opening.show(path, tool.name)
     for cache in tool.caches:
         moved = "" if cache.fixed else tool.in_use(f"${cache.variable}")
-        if folder := moved or tool.in_use(cache.usual):
-            opening.show(f"{folder}/{cache.part}", tool.name)
+        folder = moved or tool.in_use(cache.usual)
+        if folder and (real := opening.show(f"{folder}/{cache.part}", tool.name)) and cache.holds:
+            _hide_the_rest(opening, tool, cache, real)
     for install in tool.installs:
         if install.opens and (not install.named_in or opening.resolve(install.named_in)):
             opening.show(tool.in_use(install.place), tool.name)
+
+
+def _hide_the_rest(opening: Opening, tool: Tool, cache: Cache, real: str) -> None:
+    """A tool must find its cache whole in order to write there, so the rest is taken out of it."""
+    if opening.reason(real):
+        # The user may log in while the session runs.
+        logins = (name for name in tool.credentials.split() if name[0] not in "~$/")
+        names = {*(opening.places.names(real) or ()), *logins}
+        for name in sorted(names - set(cache.holds.split())):
+            opening.hide(f"{real}/{name}", tool.name)

@@ -102,9 +102,10 @@ class Opening:
         return real
 
     def hide(self, real: str, why: str) -> None:
-        """Take something out of an open folder."""
+        """Take a name out of an open folder. In an overlay, the tool can make its own there."""
         if not self.table.lookup(real).hidden_by and self.resolve(real) == real:
-            self.hidden.setdefault(real, Entry(real, Effect.HIDE, Origin.CREDENTIAL, why=why))
+            is_absent = not os.path.exists(real)
+            self.hidden[real] = Entry(real, Effect.HIDE, Origin.TOOL, why=why, masked=is_absent)
 
     def short(self, path: str) -> str:
         """The path as a reason gives it."""

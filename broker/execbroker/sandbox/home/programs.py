@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from contextlib import suppress
 from itertools import islice
 
@@ -22,6 +21,7 @@ _KINDS = (
     "release conf jmods jre",  # a JDK
     "go.env VERSION api misc pkg src",
     "boot conf/logging",  # Maven
+    ".install VERSION data platform",  # Google Cloud's SDK
 )
 _SIGNS_OF_A_PROJECT = frozenset(
     """.git .hg .jj .svn package.json pyproject.toml setup.py Cargo.toml go.mod Gemfile pom.xml
@@ -37,6 +37,8 @@ class Programs:
     def __init__(self, opening: Opening) -> None:
         self._opening = opening
         self._seen: set[tuple[str, str]] = set()
+        self.installations: dict[str, str] = {}
+        """Those whose parts were opened here, each with the reason."""
 
     def _is_new(self, job: str, real: str) -> bool:
         is_new = (job, real) not in self._seen
@@ -96,7 +98,7 @@ class Programs:
 
     def _follow(self, real: str, scripts: bool) -> None:
         """Open what the programs in an open folder link to, and their interpreters."""
-        if re.match(r"/mnt/[a-z]/", real):  # On WSL these are Windows's, and slow to list.
+        if real.startswith("/mnt/") and real[6:7] == "/":  # WSL's drives are slow to list.
             return
         with suppress(OSError), os.scandir(real) as entries:
             for entry in islice(entries, _MOST_PROGRAMS):
@@ -128,9 +130,12 @@ class Programs:
                 os.close(fd)
         except OSError:
             return
-        # pip and uv write the second form if the interpreter's path is long or holds a space.
-        found = re.match(rb"""#!/bin/sh\n'''exec' ["']?(/[^"'\n]+?)["']? "\$0|#!\s*(/\S+)""", start)
-        if found and self._is_new("interpreter", path := os.fsdecode(found[1] or found[2])):
+        first, _, rest = os.fsdecode(start).partition("\n")
+        path = "".join(first[2:].split()[:1]) if first.startswith("#!") else ""
+        # pip and uv write this if the interpreter's path is long or holds a space.
+        if path == "/bin/sh" and rest.startswith("'''exec' "):
+            path = rest.removeprefix("'''exec' ").partition(' "$0"')[0].strip("\"'")
+        if path.startswith("/") and self._is_new("interpreter", path):
             why = f"runs {self._opening.short(script)}"
             # A virtual environment's interpreter is a link, and belongs to both installations.
             if _is_program(path) and (folder := self._opening.reach(os.path.dirname(path))):
@@ -156,23 +161,28 @@ class Programs:
             return
         if opening.is_closed(root):
             names = self._names(root)
+            if "packages" in names and _is_program(f"{root}/bin/flutter"):
+                opening.show(root, why)  # Flutter is a clone, and asks git for its own version.
+                return
             parts = [part for kind in map(str.split, _KINDS) if kind[0] in names for part in kind]
             if names.isdisjoint(("pyvenv.cfg", "conda-meta")) and self._is_in_project(root):
                 return
+            self.installations[root] = why
             for part in (*_PARTS.split(), *parts):
                 # A part that is a link must not lead out, as one named `share` well may.
                 real = part.partition("/")[0] in names and opening.resolve(f"{root}/{part}")
                 if real and real.startswith(f"{root}/"):
                     opening.show(f"{root}/{part}", why)
         if opening.reason(config := f"{root}/pyvenv.cfg") and opening.resolve(config) == config:
-            for folder in re.findall(r"(?m)^home\s*=\s*(.*\S)", read_text(config)):
-                self.program(f"{folder}/python3", why)
+            for key, _, folder in (row.partition("=") for row in read_text(config).splitlines()):
+                if key.strip() == "home":
+                    self.program(f"{folder.strip()}/python3", why)
             self.program(f"{root}/bin/python", why)
 
     def _is_in_project(self, root: str) -> bool:
         """Many tools are installed by cloning them into a dot folder, which makes no project."""
         if self._is_in_dot_folder(root):
-            return False
+            return "dotfiles" in root
         above = (folder for folder in ancestors(root) if folder not in self._opening.shared)
         return not self._names(root).isdisjoint(_SIGNS_OF_A_PROJECT) or any(
             os.path.lexists(f"{folder}/.git") for folder in above

@@ -1,4 +1,4 @@
-"""What a record can say about a tool. The records themselves are in tools.py.
+"""What a record can say about a tool. The records themselves are in tools.py and catalogue.py.
 
 A place is absolute, or starts with `~` or a variable, or counts from the tool's own folder.
 """
@@ -84,6 +84,11 @@ class Tool(Struct, frozen=True):
         return ""
 
 
+def inside(folder: str, names: str) -> str:
+    """The places of these names in a folder."""
+    return "".join(f" {folder}/{name}" for name in names.split())
+
+
 def _starts(first: str, homes: list[str]) -> list[str]:
     """The folders that the first name of a place can mean, the one that counts most first."""
     if not first.startswith("$"):
@@ -114,7 +119,7 @@ class Places:
             else:
                 folders = own = list(self.existing(tool, tool.folder)) if own is None else own
             for folder in folders:
-                yield from self._below(folder, place)
+                yield from self.below(folder, place)
 
     def of_settings(self, tool: Tool, settings: Settings) -> Iterator[str]:
         yield from self.existing(tool, settings.places)
@@ -122,7 +127,7 @@ class Places:
             if os.path.isabs(path := os.path.expanduser(os.environ.get(variable, ""))):
                 yield path
 
-    def _below(self, folder: str, rest: str) -> list[str]:
+    def below(self, folder: str, rest: str) -> list[str]:
         if rest in ("", "."):
             return [folder] if os.access(folder, os.F_OK) else []
         first, star, _ = rest.partition("/")[0].partition("*")

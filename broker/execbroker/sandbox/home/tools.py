@@ -1,4 +1,4 @@
-"""One record for each tool: where it keeps its programs, settings, caches and secrets."""
+"""The records of the tools that have caches or install for one user. catalogue.py has the rest."""
 
 from __future__ import annotations
 
@@ -10,33 +10,39 @@ from contextlib import suppress
 
 from ...base.locations import xdg_folder
 from ...base.paths import homes
-from .record import Cache, Install, Settings, Tool
-from .redaction import docker, lines, properties, toml, xml
-
-__all__ = ["Cache", "Install", "blank_text", "login_of", "package_tools", "tools"]
+from .catalogue import CATALOGUE, CONDA_ROOTS
+from .formats import json_text, maven, nothing
+from .record import Cache, Install, Settings, Tool, inside
+from .redaction import lines, properties, shell, toml, xml
 
 _PREFIX = "bin lib lib64 include etc man share state pipx"
 _CARGO_KEPT = "bin config config.toml credentials credentials.toml env"
+_CARGO_HOLDS = """bin config config.toml env env.fish git registry advisory-db .crates.toml
+    .crates2.json .global-cache .package-cache .package-cache-mutate"""
 _GRADLE_KEPT = "gradle.properties init.d init.gradle init.gradle.kts"
+# The logs of Gradle's daemon list the variables of every build.
+_GRADLE_HOLDS = f"{_GRADLE_KEPT} caches jdks native nodejs notifications wrapper yarn"
+_PUB_HOLDS = "active_roots bin git global_packages hosted hosted-hashes"
+_NPM_HOLDS = "_cacache _libvips _npx _prebuilds _update-notifier-last-checked"
 # Large downloads that their tools only read.
 _DOWNLOADS = (
     "ms-playwright/*-* puppeteer/*/* Cypress/* huggingface/hub/*--* torch/hub/checkpoints/*"
 )
-# Hermes keeps these in its own folder, and again in each of its profiles.
-_HERMES = """
-    .env .op.env auth.json auth .anthropic_oauth.json google_token.json google_client_secret.json
-    google_oauth_pending.json slack_tokens.json webhook_subscriptions.json mcp-tokens pairing
-    credentials cache/bws_cache.json cache/bws_cache.enc.json whatsapp/session"""
 
 
-def _in(folder: str, names: str) -> str:
-    return "".join(f" {folder}/{name}" for name in names.split())
-
-
-def _cached(variable: str, name: str) -> Cache:
+def _cached(variable: str, name: str, holds: str = "") -> Cache:
     """A cache in ~/.cache. Until it exists, its tool needs no variable to find another."""
-    exists = os.access(f"{xdg_folder('XDG_CACHE_HOME')}/{name}", os.F_OK)
-    return Cache(variable, f"$XDG_CACHE_HOME/{name}", name) if exists else Cache(variable)
+    return _if_there(variable, f"{xdg_folder('XDG_CACHE_HOME')}/{name}", name, holds)
+
+
+def _if_there(variable: str, usual: str, name: str = "", holds: str = "") -> Cache:
+    if os.access(os.path.expanduser(usual), os.F_OK):
+        return Cache(variable, usual, name, holds=holds)
+    return Cache(variable, holds=holds)
+
+
+def _installs(places: str) -> tuple[Install, ...]:
+    return tuple(map(Install, places.split()))
 
 
 def _npm_installs() -> tuple[Install, ...]:
@@ -67,7 +73,7 @@ def _mavens_second_cache(users: str, own: str) -> dict[str, str]:
 
 
 def package_tools() -> Iterator[Tool]:
-    """The tools that have caches or install for one user. Some depend on the present variables."""
+    """These records depend on the present variables, and on what exists."""
     env = os.environ
     # Java takes the home folder from the user database, whatever HOME says.
     one_home = len(homes()) == 1
@@ -76,7 +82,7 @@ def package_tools() -> Iterator[Tool]:
         caches=(Cache("XDG_CACHE_HOME", "~/.cache", links=_DOWNLOADS),),
         installs=(
             Install("~/.local", _PREFIX, opens=False),
-            *map(Install, _in("~/.local", "bin lib lib64 libexec include share/man").split()),
+            *_installs(inside("~/.local", "bin lib lib64 libexec include share/man")),
             Install("$XDG_BIN_HOME"),
             Install(env.get("XDG_DATA_HOME", ""), opens=False),
         ),
@@ -84,16 +90,15 @@ def package_tools() -> Iterator[Tool]:
     yield Tool(
         "pip",
         settings=(
+            Settings("/etc/pip.conf /etc/xdg/pip/pip.conf", lines),
             Settings("~/.pip/pip.conf $XDG_CONFIG_HOME/pip/pip.conf", lines, "PIP_CONFIG_FILE"),
         ),
-        caches=(_cached("PIP_CACHE_DIR", "pip"),),
+        # pip warns if it may not write the folder above a cache that is missing.
+        caches=(Cache("PIP_CACHE_DIR", "$XDG_CACHE_HOME/pip", "pip"),),
         installs=(Install("$PYTHONUSERBASE", _PREFIX),),
     )
     yield Tool(
-        "pipx",
-        installs=tuple(
-            map(Install, ("$PIPX_HOME", "$PIPX_BIN_DIR", "$XDG_DATA_HOME/pipx", "~/.local/pipx"))
-        ),
+        "pipx", installs=_installs("$PIPX_HOME $PIPX_BIN_DIR $XDG_DATA_HOME/pipx ~/.local/pipx")
     )
     uv = Tool("uv", folder="$XDG_DATA_HOME/uv")
     has_pythons = os.path.isdir(uv.in_use("$UV_PYTHON_INSTALL_DIR") or uv.in_use("python"))
@@ -101,39 +106,75 @@ def package_tools() -> Iterator[Tool]:
         "uv",
         "credentials",
         uv.folder,
-        settings=(Settings("$XDG_CONFIG_HOME/uv/uv.toml", toml, "UV_CONFIG_FILE"),),
+        shown="$UV_PYTHON_INSTALL_DIR",
+        settings=(
+            Settings("/etc/uv/uv.toml", toml),
+            Settings("$XDG_CONFIG_HOME/uv/uv.toml", toml, "UV_CONFIG_FILE"),
+            Settings("$XDG_CONFIG_HOME/uv/.python-version", str),
+        ),
         caches=(
             _cached("UV_CACHE_DIR", "uv"),
             # These two hold programs. They are redirected unless an overlay for installs has them.
             Cache("UV_TOOL_DIR", "tools", "uv-tools", overlaid=False),
             *([] if has_pythons else [Cache("UV_PYTHON_INSTALL_DIR", "python", "uv-pythons")]),
         ),
-        installs=(Install("$UV_TOOL_BIN_DIR"), Install("tools"), Install("python")),
-        shown="$UV_PYTHON_INSTALL_DIR",
+        installs=_installs("$UV_TOOL_BIN_DIR tools python"),
     )
     yield Tool(
         "Poetry",
         "auth.toml",
         "$XDG_CONFIG_HOME/pypoetry",
-        settings=(Settings("config.toml", toml),),
+        shown="$POETRY_HOME/bin $POETRY_HOME/venv $XDG_DATA_HOME/pypoetry",
+        settings=(Settings("config.toml", toml), Settings("auth.toml", nothing)),
         caches=(_cached("POETRY_CACHE_DIR", "pypoetry"),),
     )
-    yield Tool("conda", settings=(Settings("~/.condarc", lines),))
+    yield Tool(
+        "conda",
+        "~/.mamba/auth ~/.continuum/anaconda-client $XDG_CONFIG_HOME/binstar",
+        CONDA_ROOTS,
+        shown=". ~/.conda/envs ~/.conda/pkgs ~/.mamba/pkgs $CONDA_ENVS_PATH $CONDA_ENVS_DIRS",
+        settings=(
+            Settings(".condarc .mambarc envs/*/.condarc /etc/conda/.condarc", lines),
+            Settings("~/.condarc ~/.mambarc ~/.conda/.condarc", lines, "CONDARC"),
+            Settings("$XDG_CONFIG_HOME/conda/.condarc $XDG_CONFIG_HOME/conda/condarc", lines),
+            Settings("~/.conda/environments.txt", str),
+            # This is where `conda env config vars set` keeps its values.
+            Settings("conda-meta/state envs/*/conda-meta/state", json_text),
+            Settings("~/.conda/envs/*/conda-meta/state", json_text),
+        ),
+    )
+    yield Tool(
+        "pixi",
+        "~/.rattler/credentials.json",
+        "$PIXI_HOME ~/.pixi",
+        shown="bin envs manifests",
+        settings=(Settings("config.toml $XDG_CONFIG_HOME/pixi/config.toml", toml),),
+        caches=(_cached("PIXI_CACHE_DIR", "rattler/cache"),),
+    )
     yield Tool("pre-commit", caches=(_cached("PRE_COMMIT_HOME", "pre-commit"),))
-    npm_cache = Cache("npm_config_cache", "~/.npm", "npm")
+    npm_installs = _npm_installs()
+    npm_cache = Cache("npm_config_cache", "~/.npm", "npm", holds=_NPM_HOLDS)
     yield Tool(
         "npm",
         "~/.npmrc",
-        settings=(Settings("~/.npmrc", lines, "npm_config_userconfig"),),
-        caches=(
-            Cache("NPM_CONFIG_CACHE") if "NPM_CONFIG_CACHE" in env else npm_cache,
-            _cached("COREPACK_HOME", "node/corepack"),
+        settings=(
+            Settings("/etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc", lines),
+            Settings("", lines, "npm_config_globalconfig"),
+            *(Settings(f"{each.place}/etc/npmrc", lines) for each in npm_installs[:1]),
+            Settings("~/.npmrc", lines, "npm_config_userconfig"),
         ),
-        installs=_npm_installs(),
+        caches=(
+            Cache("NPM_CONFIG_CACHE", holds=_NPM_HOLDS) if "NPM_CONFIG_CACHE" in env else npm_cache,
+            _cached("COREPACK_HOME", "node/corepack"),
+            _cached("npm_config_devdir", "node-gyp"),
+        ),
+        installs=npm_installs,
     )
     yield Tool(
         "pnpm",
-        settings=(Settings("$XDG_CONFIG_HOME/pnpm/rc", lines),),
+        "auth.ini",
+        "$XDG_CONFIG_HOME/pnpm",
+        settings=(Settings("rc config.yaml", lines),),
         caches=(
             Cache("PNPM_HOME", "$XDG_DATA_HOME/pnpm", "pnpm-home", kept=r"(?!store$|\.tools$).+"),
         ),
@@ -141,6 +182,7 @@ def package_tools() -> Iterator[Tool]:
     yield Tool(
         "Yarn",
         folder="$XDG_DATA_HOME/yarn" if "XDG_DATA_HOME" in env else "~/.yarn",
+        shown="$XDG_CONFIG_HOME/yarn/global",
         settings=(Settings("~/.yarnrc ~/.yarnrc.yml", lines),),
         caches=(
             Cache("YARN_GLOBAL_FOLDER", "berry", "yarn-berry"),
@@ -148,21 +190,37 @@ def package_tools() -> Iterator[Tool]:
         ),
         installs=(Install("~/.yarn", needed_by="yarn"),),
     )
-    yield Tool("Bun", settings=(Settings("~/.bunfig.toml", toml),))
+    yield Tool(
+        "Bun",
+        folder="$BUN_INSTALL ~/.bun",
+        shown="bin install/global",
+        settings=(Settings("~/.bunfig.toml $XDG_CONFIG_HOME/.bunfig.toml", toml),),
+        caches=(_if_there("BUN_INSTALL_CACHE_DIR", "~/.bun/install/cache"),),
+    )
+    yield Tool(
+        "Deno",
+        folder="$DENO_INSTALL $DENO_INSTALL_ROOT ~/.deno",
+        shown="bin",
+        caches=(_cached("DENO_DIR", "deno", holds="deps dl gen npm registries remote"),),
+    )
     yield Tool(
         "Cargo",
         "credentials credentials.toml",
         "$CARGO_HOME ~/.cargo",
         settings=(Settings("config.toml config", toml),),
         caches=(
-            Cache("CARGO_HOME", "~/.cargo", "cargo", _CARGO_KEPT, _CARGO_KEPT.replace(" ", "|")),
+            Cache(
+                *("CARGO_HOME", "~/.cargo", "cargo", _CARGO_KEPT, _CARGO_KEPT.replace(" ", "|")),
+                holds=_CARGO_HOLDS,
+            ),
         ),
         installs=(Install("bin"),),
     )
     yield Tool(
         "Go",
         folder="$GOPATH ~/go",
-        settings=(Settings("$XDG_CONFIG_HOME/go/env", lines),),
+        shown="~/sdk/go1* ~/sdk/gotip ~/.goenv ~/.gvm/gos",
+        settings=(Settings("$XDG_CONFIG_HOME/go/env", lines, "GOENV"),),
         caches=(
             Cache("GOPATH", "~/go", "go", part="pkg"),
             _cached("GOCACHE", "go-build"),
@@ -174,6 +232,7 @@ def package_tools() -> Iterator[Tool]:
         *("GRADLE_USER_HOME", "~/.gradle", "gradle", _GRADLE_KEPT, _GRADLE_KEPT.replace(" ", "|")),
         overlaid=one_home or "GRADLE_USER_HOME" in env,
         also=_gradles_second_cache,
+        holds=_GRADLE_HOLDS,
     )
     yield Tool(
         "Gradle",
@@ -182,115 +241,66 @@ def package_tools() -> Iterator[Tool]:
         settings=(Settings("gradle.properties", properties),),
         caches=(gradle,),
     )
-    maven = Cache(
+    repository = Cache(
         *("MAVEN_USER_HOME", "~/.m2", "maven"),
         kept=r".+\.xml",
         overlaid=one_home,
         fixed=True,
         also=_mavens_second_cache,
+        holds="jdks repository toolchains.xml wrapper",
     )
     yield Tool(
         "Maven",
         "settings.xml settings-security.xml",
         "~/.m2",
-        settings=(Settings("settings.xml", xml),),
-        caches=(maven,),
+        settings=(
+            Settings("settings.xml", xml),
+            Settings("/etc/maven/settings.xml $MAVEN_HOME/conf/settings.xml", maven),
+            Settings("~/.mavenrc", shell),
+        ),
+        caches=(repository,),
+    )
+    yield Tool(
+        "Coursier",
+        "$XDG_CONFIG_HOME/coursier/credentials.properties",
+        shown="$XDG_DATA_HOME/coursier/bin $XDG_CACHE_HOME/coursier/arc",
+        caches=(_cached("COURSIER_CACHE", "coursier/v1"),),
+    )
+    yield Tool(
+        "NuGet",
+        "NuGet.Config",
+        "~/.nuget/NuGet",
+        settings=(Settings("NuGet.Config", xml),),
+        caches=(_if_there("NUGET_PACKAGES", "~/.nuget/packages"),),
+    )
+    yield Tool(
+        "Dart",
+        "$XDG_CONFIG_HOME/dart/pub-*.json ~/.pub-cache/credentials.json",
+        caches=(_if_there("PUB_CACHE", "~/.pub-cache", holds=_PUB_HOLDS),),
+    )
+    yield Tool("ccache", caches=(_cached("CCACHE_DIR", "ccache"),))
+    yield Tool("sccache", caches=(_cached("SCCACHE_DIR", "sccache"),))
+    yield Tool("Playwright", caches=(_cached("PLAYWRIGHT_BROWSERS_PATH", "ms-playwright"),))
+    yield Tool("Puppeteer", caches=(_cached("PUPPETEER_CACHE_DIR", "puppeteer"),))
+    yield Tool("Cypress", caches=(_cached("CYPRESS_CACHE_FOLDER", "Cypress"),))
+    yield Tool("PyTorch", caches=(_cached("TORCH_HOME", "torch"),))
+    hub = os.environ.get("HF_HOME")
+    yield Tool(
+        "Hugging Face",
+        "token stored_tokens $HF_TOKEN_PATH",
+        "$HF_HOME $XDG_CACHE_HOME/huggingface ~/.huggingface",
+        settings=(Settings("token", nothing),),  # Its library gives up on one that it cannot read.
+        caches=tuple(
+            _if_there(variable, f"{hub}/{name}")
+            if hub
+            else _cached(variable, f"huggingface/{name}")
+            for variable, name in (("HF_HUB_CACHE", "hub"), ("HF_DATASETS_CACHE", "datasets"))
+        ),
     )
 
 
-_BROWSERS = (
-    _in("~", ".mozilla .thunderbird .librewolf .waterfox .zen")
-    + _in("~/snap", "firefox chromium brave opera vivaldi thunderbird")
-    + _in("~/.var/app", "org.mozilla.* org.chromium.Chromium com.google.Chrome com.brave.Browser")
-    + _in("~/.var/app", "com.microsoft.Edge com.opera.Opera com.vivaldi.Vivaldi")
-    + _in("~/.var/app", "io.gitlab.librewolf-community")
-    + _in("$XDG_CONFIG_HOME", "google-chrome google-chrome-beta google-chrome-unstable chromium")
-    + _in("$XDG_CONFIG_HOME", "microsoft-edge microsoft-edge-beta microsoft-edge-dev")
-    + _in("$XDG_CONFIG_HOME", "BraveSoftware opera vivaldi mozilla")
-)
-_SYSTEM = """
-    shadow shadow- gshadow gshadow- security/opasswd krb5.keytab ssh/ssh_host_rsa_key
-    ssh/ssh_host_ecdsa_key ssh/ssh_host_ed25519_key ssh/ssh_host_dsa_key ssl/private
-    pki/tls/private letsencrypt/archive wireguard NetworkManager/system-connections kubernetes
-    rancher apt/auth.conf apt/auth.conf.d"""
-
-_OTHER_TOOLS = (
-    Tool("the system", _SYSTEM, "/etc"),
-    Tool("browsers", _BROWSERS),
-    Tool("keyrings", "keyrings kwalletd python_keyring ~/.pki", "$XDG_DATA_HOME"),
-    Tool("X11", "~/.Xauthority $XAUTHORITY"),
-    Tool("netrc", "~/.netrc ~/.authinfo $NETRC"),
-    Tool("SSH", "~/.ssh $SSH_AUTH_SOCK", programs="ssh sftp"),
-    Tool("GnuPG", "~/.gnupg $GNUPGHOME", programs="gpg"),
-    Tool("pass", "~/.password-store $PASSWORD_STORE_DIR"),
-    Tool("1Password", "$XDG_CONFIG_HOME/op"),
-    Tool("SOPS", "$XDG_CONFIG_HOME/sops/age"),
-    Tool("Vault", "~/.vault-token"),
-    Tool("pyenv", folder="$PYENV_ROOT ~/.pyenv", shown="."),
-    Tool("nvm", folder="$NVM_DIR ~/.nvm $XDG_CONFIG_HOME/nvm", shown="."),
-    Tool("rustup", folder="$RUSTUP_HOME ~/.rustup", shown="."),
-    Tool(
-        "git",
-        "~/.git-credentials ~/.git-credential-cache $XDG_CONFIG_HOME/git/credentials"
-        " $XDG_CACHE_HOME/git/credential",
-    ),
-    Tool("GitHub", "gh hub github-copilot $GH_CONFIG_DIR", "$XDG_CONFIG_HOME", "gh"),
-    Tool("GitLab", "$XDG_CONFIG_HOME/glab-cli", programs="glab"),
-    Tool(
-        "AWS",
-        "~/.aws ~/.boto ~/.s3cfg $AWS_SHARED_CREDENTIALS_FILE $AWS_WEB_IDENTITY_TOKEN_FILE",
-        programs="aws",
-    ),
-    Tool("Azure", "~/.azure $AZURE_CONFIG_DIR", programs="az"),
-    Tool(
-        "Google Cloud",
-        "$XDG_CONFIG_HOME/gcloud $CLOUDSDK_CONFIG $GOOGLE_APPLICATION_CREDENTIALS",
-        programs="gcloud",
-    ),
-    Tool("Oracle Cloud", "~/.oci"),
-    Tool("DigitalOcean", "$XDG_CONFIG_HOME/doctl"),
-    Tool("Fly", "~/.fly/config.yml"),
-    Tool("Databricks", "~/.databrickscfg"),
-    Tool("rclone", "$XDG_CONFIG_HOME/rclone"),
-    Tool("Terraform", "~/.terraformrc ~/.terraform.d/credentials.tfrc.json"),
-    Tool("Pulumi", "~/.pulumi/credentials.json"),
-    Tool("Kubernetes", "~/.kube $KUBECONFIG", programs="kubectl helm"),
-    Tool("Helm", "$XDG_CONFIG_HOME/helm/registry"),
-    Tool(
-        "Docker",
-        "config.json",
-        "$DOCKER_CONFIG ~/.docker",
-        settings=(Settings("config.json", docker),),
-    ),
-    Tool("Podman", "$XDG_CONFIG_HOME/containers/auth.json $REGISTRY_AUTH_FILE"),
-    Tool("PostgreSQL", "~/.pgpass $PGPASSFILE", programs="psql"),
-    Tool("MySQL", "~/.my.cnf ~/.mylogin.cnf", programs="mysql"),
-    Tool("twine", "~/.pypirc", programs="twine"),
-    Tool("RubyGems", "credentials", "~/.gem $XDG_DATA_HOME/gem"),
-    Tool("Composer", "auth.json", "~/.composer $XDG_CONFIG_HOME/composer"),
-    Tool("sbt", "~/.sbt/.credentials ~/.sbt/*/credentials.sbt ~/.ivy2/.credentials"),
-    Tool("Leiningen", "~/.lein/credentials.clj"),
-    Tool("NuGet", "NuGet.Config", "~/.nuget/NuGet", settings=(Settings("NuGet.Config", xml),)),
-    Tool("Kaggle", "~/.kaggle"),
-    Tool(
-        "Hugging Face", "token stored_tokens", "$HF_HOME $XDG_CACHE_HOME/huggingface ~/.huggingface"
-    ),
-    Tool(
-        "Claude Code",
-        ".credentials.json .claude.json ~/.claude.json ~/.claude.json.backup* ~/.claude/backups",
-        "$CLAUDE_CONFIG_DIR ~/.claude",
-    ),
-    Tool("Codex", "auth.json .credentials.json .env", "$CODEX_HOME ~/.codex"),
-    Tool("Gemini CLI", "oauth_creds.json mcp-oauth-tokens.json .env", "~/.gemini"),
-    Tool("Qwen Code", "oauth_creds.json .env", "~/.qwen"),
-    Tool("opencode", "auth.json mcp-auth.json", "$XDG_DATA_HOME/opencode"),
-    Tool("OpenClaw", "credentials .env agents/*/agent/auth-profiles.json", "~/.openclaw"),
-    Tool("Hermes", _HERMES + _in("profiles/*", _HERMES), "$HERMES_HOME ~/.hermes"),
-)
-
-
 def tools() -> list[Tool]:
-    return [*package_tools(), *_OTHER_TOOLS]
+    return [*package_tools(), *CATALOGUE]
 
 
 def blank_text(path: str) -> bytes:
@@ -301,7 +311,7 @@ def blank_text(path: str) -> bytes:
 
 def login_of(program: str) -> str | None:
     """The real path at which a program is known to look for its login."""
-    for tool in _OTHER_TOOLS:
+    for tool in CATALOGUE:
         if program in tool.programs.split():
             return os.path.realpath(tool.in_use(tool.credentials.split()[0]))
     return None
