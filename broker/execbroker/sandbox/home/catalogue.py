@@ -103,7 +103,7 @@ _TOOLCHAINS = (
         shown="programs snapshots",
         settings=(Settings("config.yaml", lines),),
     ),
-    Tool("opam", shown="$OPAMROOT ~/.opam"),
+    Tool("opam", "log", "$OPAMROOT ~/.opam", shown="."),  # Its logs list all variables.
     Tool("elan", shown="$ELAN_HOME ~/.elan"),
     Tool(
         "Julia",
@@ -189,7 +189,8 @@ _SETTINGS = (
             Settings("/etc/gitconfig", gitconfig, "GIT_CONFIG_SYSTEM"),
             Settings(GIT_CONFIGS, gitconfig, "GIT_CONFIG_GLOBAL"),
             # A config that lies in the workspace opens nothing, but git needs what it includes.
-            Settings("~/.gitconfig.local $XDG_CONFIG_HOME/git/config.local", gitconfig),
+            Settings("~/.gitconfig* $XDG_CONFIG_HOME/git/config*", gitconfig),
+            Settings("~/.gitignore ~/.gitignore_global ~/.gitattributes ~/.gitmessage", str),
             Settings("$XDG_CONFIG_HOME/git/ignore $XDG_CONFIG_HOME/git/attributes", str),
         ),
     ),

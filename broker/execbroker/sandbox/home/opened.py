@@ -29,11 +29,14 @@ _CERTIFICATES = """SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS REQUESTS_CA_BU
 def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
     """The entries to add to `table`, and the text of each link on the way to them."""
     opening = Opening(table)
-    programs = Programs(opening)
-    copies = Copies(opening, programs)
     records = tools()
+    toolchains: list[str] = []
     for tool in records:
-        _open_folders(opening, tool)
+        for path in opening.places.existing(tool, tool.shown):
+            toolchains += filter(None, [opening.show(path, tool.name)])
+        _open_caches_and_installs(opening, tool)
+    programs = Programs(opening, toolchains)
+    copies = Copies(opening, programs)
     for folder in os.get_exec_path():
         programs.folder(folder)
     for variables, open_path in (
@@ -75,9 +78,7 @@ def _bare_name(path: str) -> str:
     return os.path.basename(path).lstrip(".")
 
 
-def _open_folders(opening: Opening, tool: Tool) -> None:
-    for path in opening.places.existing(tool, tool.shown):
-        opening.show(path, tool.name)
+def _open_caches_and_installs(opening: Opening, tool: Tool) -> None:
     for cache in tool.caches:
         moved = "" if cache.fixed else tool.in_use(f"${cache.variable}")
         folder = moved or tool.in_use(cache.usual)

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from itertools import islice
 
-from ...base.paths import ancestors
+from ...base.paths import ancestors, within_any
 from ..gitfiles import read_text
 from .opening import Opening
 
@@ -34,8 +34,9 @@ _ON_PATH = "on PATH"
 
 
 class Programs:
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: Opening, toolchains: list[str]) -> None:
         self._opening = opening
+        self._toolchains = toolchains
         self._seen: set[tuple[str, str]] = set()
         self.installations: dict[str, str] = {}
         """Those whose parts were opened here, each with the reason."""
@@ -54,13 +55,12 @@ class Programs:
         real = opening.reach(path)
         if not real or not self._is_new("folder", real) or opening.table.lookup(real).hidden_by:
             return
-        is_toolchain = opening.reason(real) not in (None, why, "XDG")
         if not opening.is_closed(real):
-            # The system's own programs are many, and need nothing but the system.
-            if opening.reason(real) or not real.startswith(
-                ("/usr/bin", "/usr/sbin", "/nix", "/gnu")
-            ):
-                self._follow(real, scripts=not is_toolchain)
+            # Toolchains and the system have many programs, which seldom need anything else.
+            if real == "/usr/local/bin" or opening.reason(real):
+                self._follow(real, scripts=not within_any(real, self._toolchains))
+            elif not within_any(real, ("/usr/bin", "/usr/sbin", "/nix", "/gnu")):
+                self._follow(real, scripts=False)
         elif self._holds_more(real):
             programs = [path for name in self._names(real) if _is_program(path := f"{real}/{name}")]
             for program in sorted(programs)[:_MOST_SINGLE_FILES]:
@@ -86,7 +86,7 @@ class Programs:
     def _holds_more(self, real: str) -> bool:
         """Whether it is the home folder or its like, a project, or a tool's own folder."""
         parent, _, name = real.rpartition("/")
-        if real in self._opening.shared:
+        if real in self._opening.shared or parent == "/home":
             return True
         if name.lstrip(".") in _PROGRAM_FOLDERS:
             return False
@@ -97,7 +97,7 @@ class Programs:
         return any(real.startswith(f"{home}/.") for home in self._opening.homes)
 
     def _follow(self, real: str, scripts: bool) -> None:
-        """Open what the programs in an open folder link to, and their interpreters."""
+        """Open what its programs link to. Without `scripts`, only absolute links count."""
         if real.startswith("/mnt/") and real[6:7] == "/":  # WSL's drives are slow to list.
             return
         with suppress(OSError), os.scandir(real) as entries:
@@ -105,7 +105,7 @@ class Programs:
                 if not entry.is_symlink():
                     if scripts and entry.is_file():
                         self._interpreter(entry.path)
-                elif scripts or os.readlink(entry.path).startswith("/"):
+                elif (text := os.readlink(entry.path))[0] == "/" or (scripts and "/" in text):
                     self.program(entry.path, f"linked from {self._opening.short(entry.path)}")
 
     def program(self, path: str, why: str) -> None:
