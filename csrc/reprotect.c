@@ -5,6 +5,7 @@
  *   read PATH          make it read-only
  *   hide PATH          cover it with something that nobody may open
  *   pin PATH           keep a folder from being renamed
+ *   freeze PATH        keep what the machine mounts later from appearing in that mount
  *   show SOURCE PATH   mount the machine's SOURCE there, read-only
  *   share SOURCE PATH  the same, but writable
  *   lend FD PATH       send a writable view of that mount to the socket FD
@@ -93,7 +94,7 @@ static int restrict_to(int tree, uint64_t set, uint64_t clear)
 }
 
 struct step {
-    enum { READ, HIDE, PIN, SHOW, SHARE, LEND, KINDS } kind;
+    enum { READ, HIDE, PIN, FREEZE, SHOW, SHARE, LEND, KINDS } kind;
     const char *source, *path;
     int tree;
 };
@@ -110,6 +111,12 @@ static int cover(const struct step *step, int target)
     return close(tree);
 }
 
+static int freeze(int target)
+{
+    uint64_t attributes[4] = {0, 0, MS_PRIVATE};
+    return (int)syscall(MOUNT_SETATTR, target, "", AT_EMPTY_PATH, attributes, sizeof attributes);
+}
+
 static int lend(const struct step *step, int target)
 {
     int view = (int)syscall(OPEN_TREE, target, "", TREE_CLONE | AT_EMPTY_PATH);
@@ -120,7 +127,7 @@ static int lend(const struct step *step, int target)
 
 static size_t read_steps(char **words, struct step *steps)
 {
-    static const char *const names[] = {"read", "hide", "pin", "show", "share", "lend"};
+    static const char *const names[] = {"read", "hide", "pin", "freeze", "show", "share", "lend"};
     struct step *step = steps;
     for (; *words != NULL; step++) {
         while (step->kind < KINDS && strcmp(*words, names[step->kind]))
@@ -167,6 +174,9 @@ int main(int argc, char **argv)
         int target = open_real(step->path, O_PATH);
         if (step->kind == LEND) {
             if (target < 0 || lend(step, target) < 0)
+                fail(step->path);
+        } else if (step->kind == FREEZE) { /* one that is covered cannot be reached, nor seen */
+            if (target >= 0 && is_mount_point(target) && freeze(target) < 0)
                 fail(step->path);
         } else if (target < 0 || (!is_mount_point(target) && cover(step, target) < 0)) {
             /* If it was replaced yet again, the caller looks once more. A path that cannot be

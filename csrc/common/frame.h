@@ -61,6 +61,8 @@ enum frame_kind {
     FRAME_LIMITS,     /* B>K, before WATCH: most processes and bytes; cgroup.procs files to join */
     FRAME_USAGE,      /* K>B: the job's processes and bytes */
     FRAME_SPOOL,      /* B>K: the mark, where to start and to stop; as in WATCH; the spool */
+    FRAME_LINKS,      /* K>B: serial, pid, ticket; a file with several names that is to change.
+                       * With the serial 0, both names of a link that is being made. */
     FRAME_KIND_END
 };
 

@@ -49,7 +49,8 @@ static void filter_sockets(const struct numbers *calls, bool traced)
     /* socketcall has the family in memory, which a filter cannot read. The keeper turns it into a
      * plain call of socket, and that meets the rules above. */
     if (calls->socketcall != 0)
-        when(calls->socketcall, 0, ALL, SOCKETCALL_SOCKET, traced ? SECCOMP_RET_TRACE : ERROR(ENOSYS));
+        when(calls->socketcall, 0, ALL, SOCKETCALL_SOCKET,
+             traced ? SECCOMP_RET_TRACE : ERROR(ENOSYS));
 }
 
 void machine_filter_apply(const struct options *options)

@@ -86,6 +86,17 @@ static void drop_capabilities(void)
         err(FAILED, "cannot drop capabilities");
 }
 
+/* Without Landlock's help, the keeper checks each connect: see keeper/files/connect.c. */
+static void leave_sockets_to_keeper(char **granted)
+{
+    char *lines = "";
+    for (; *granted != NULL; granted++)
+        if (strchr(*granted, '\n') == NULL && asprintf(&lines, "%s%s\n", lines, *granted) < 0)
+            err(FAILED, "asprintf");
+    if (setenv("EXECBROKER_SOCKETS", lines, 1) < 0)
+        err(FAILED, "setenv");
+}
+
 static char **new_list(int room)
 {
     char **list = calloc((size_t)room, sizeof *list);
@@ -162,6 +173,8 @@ int main(int argc, char **argv)
     } else if (options.scope) {
         if (options.abi >= ABI_SCOPES)
             landlock_apply(&options);
+        if (options.abi < ABI_RESOLVE_UNIX && options.traced)
+            leave_sockets_to_keeper(options.socket);
         machine_filter_apply(&options);
     }
     execv(argv[at + 1], argv + at + 1);

@@ -129,6 +129,9 @@ static void start(void)
         job_finish();
     traced = frame.numbers[SPAWN_FLAGS] & SPAWN_TRACED;
     call_groups = (unsigned)(frame.numbers[SPAWN_FLAGS] >> SPAWN_CALLS_SHIFT);
+    files_in_sandbox = call_groups & CALLS_SANDBOX;
+    if (files_in_sandbox && connect_is_checked())
+        call_groups |= CALLS_UNIX;
     if (spawn_start(&frame, foreground, &job_leader) < 0)
         fail(job_leader.pid > 0 ? STEP_TRACE : STEP_SETUP);
     if (traced)

@@ -75,6 +75,9 @@ def overwrite(path: str, content: Content) -> None:
     with parent_of(path) as (folder, name):
         fd = os.open(name, os.O_WRONLY | _FILE, dir_fd=folder)
     with open(fd, "wb") as file:
+        if os.fstat(fd).st_nlink > 1:  # Its other names must keep what they have.
+            write(path, content)
+            return
         # A reader that comes before the truncation sees blank lines, and not the old text's end.
         file.write(content.data.ljust(os.fstat(fd).st_size, b"\n"))
         file.truncate(len(content.data))

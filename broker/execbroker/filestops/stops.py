@@ -21,6 +21,7 @@ from .change import Action, FileChange, Listener, Tell
 from .scope import Scope
 
 if TYPE_CHECKING:
+    from .hard_links import HardLinks
     from .review import Decide
     from .staging import Staging
 
@@ -62,6 +63,15 @@ class FileStops:
             wanted += [(Watch.QUIET, folder) for folder in quiet]
             line.send(Kind.WATCH, strings=[letter + text for letter, text in wanted])
         return files
+
+    def take_links(self, tree: Tree, call: HeldCall) -> None:
+        self._links.take((tree.place.granted or self._places.profile).paths, tree.notify, call)
+
+    @cached_property
+    def _links(self) -> HardLinks:
+        from .hard_links import HardLinks
+
+        return HardLinks()
 
     def _note_outside(self, change: FileChange, tree: Tree) -> None:
         """An overlay would go on showing what it saw before this change."""

@@ -164,6 +164,7 @@ class Owner:
             calls, handlers = calls | Calls.FILES, {**handlers, Kind.FILE: files.take}
         if tree.place.where != "host" and self.places.backend.confines:
             calls |= Calls.SANDBOX
+            handlers = {**handlers, Kind.LINKS: partial(self.files.take_links, tree)}
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:

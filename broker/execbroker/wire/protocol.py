@@ -78,6 +78,7 @@ class Kind(IntEnum):
     LIMITS = 34
     USAGE = 35
     SPOOL = 36
+    LINKS = 37
 
 
 class Step(IntEnum):
@@ -202,6 +203,8 @@ def well_formed(frame: Frame) -> bool:
         shaped = count > 0 and not rest and len(strings) == 2 * count and not fds
         actions = numbers[4::CHANGE_NUMBERS]
         return shaped and min(actions) >= 0 and max(actions) < FILE_ACTIONS
+    if kind is Kind.LINKS:
+        return len(numbers) == 3 and len(strings) == (1 if numbers[0] else 2) and not fds
     if kind is Kind.WRITERS:
         return len(numbers) >= 5 and not strings and not fds
     if kind is Kind.CONNECT:

@@ -60,7 +60,8 @@ static bool find(const struct call *call, uint8_t folder, uint8_t path, bool fol
         snprintf(text, sizeof text, "/dev/fd/%d", from);
         return may_be_empty && place_find(call->pid, from, text, true, place);
     }
-    return strcmp(text, "/dev/null") != 0 && place_find(call->pid, from, text, follow, place);
+    bool discards = forms[call->kind->detail].action != FILE_CHMOD && strcmp(text, "/dev/null") == 0;
+    return !discards && place_find(call->pid, from, text, follow, place);
 }
 
 static bool read_flags(const struct call *call, const struct form *form, struct change *change)

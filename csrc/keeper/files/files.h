@@ -42,6 +42,7 @@ enum file_form {
 struct place {
     char path[PATH_MAX];
     mode_t mode;    /* of what is there now, or 0 */
+    uint32_t links; /* how many names that has */
     bool read_only; /* a read-only mount keeps it from being changed */
     bool denied;    /* its folder may not be written */
     bool is_mount;  /* known only for a folder */
@@ -65,6 +66,27 @@ struct change {
 
 void files_stop(struct call *call);
 void files_refuse(struct call *call);
+
+/* setters.c */
+
+/* How such a call takes its arguments. This is the `detail` of its row. */
+enum file_setter {
+    SET_PATH, SET_LINK, SET_DESCRIPTOR, SET_OWNER_AT, SET_EXTENDED_AT,
+    SET_TIMES, SET_TIMES_IN, SET_TIMES_AT
+};
+void setters_stop(struct call *call);
+
+/* outside.c */
+
+extern bool files_in_sandbox;
+/* True if the call has been failed or held. Once it is let go, its handler starts afresh. */
+bool outside_stop(struct call *call, struct change *change);
+bool outside_stop_setter(struct call *call, const struct change *change, bool sets_times);
+
+/* connect.c */
+
+bool connect_is_checked(void);
+void connect_stop(struct call *call);
 
 /* arguments.c */
 

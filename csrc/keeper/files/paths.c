@@ -15,14 +15,14 @@
 #include <unistd.h>
 
 #define MOST_LINKS 40   /* the kernel's limit */
-#define TYPE_AND_MODE 3 /* STATX_TYPE and STATX_MODE */
+#define TYPE_AND_MODE 7 /* STATX_TYPE, STATX_MODE and STATX_NLINK */
 #define DEEPEST (1 << 20) /* bytes of a path */
 #define ROOM (2 * PATH_MAX + 64)
 
 /* The kernel's struct statx, with names for what is used here. */
 struct brief_status {
     uint64_t before, attributes;
-    uint32_t owners[3];
+    uint32_t links, owners[2];
     uint16_t mode;
     uint64_t sizes[3], known_attributes, after[24];
 };
@@ -172,8 +172,9 @@ static void describe(int parent, const char *name, struct place *place)
     /* A container may refuse statx, and a file must not then pass for a missing one. */
     if (syscall(SYS_statx, parent, name, AT_SYMLINK_NOFOLLOW, TYPE_AND_MODE, &status) < 0 &&
         errno != ENOENT && fstatat(parent, name, &plain, AT_SYMLINK_NOFOLLOW) == 0)
-        status.mode = (uint16_t)plain.st_mode;
+        status.mode = (uint16_t)plain.st_mode, status.links = (uint32_t)plain.st_nlink;
     place->mode = status.mode;
+    place->links = status.links;
     place->is_mount = S_ISDIR(place->mode) && status.attributes & MOUNT_ROOT;
     int error = faccessat(parent, ".", W_OK, 0) < 0 ? errno : 0;
     place->denied = error == EACCES;

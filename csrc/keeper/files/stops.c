@@ -80,6 +80,8 @@ void files_stop(struct call *call)
         return;
     }
     bool is_read = change_read(call, &change);
+    if (outside_stop(call, &change))
+        return;
     bool fits = is_read && !change.is_blind && change.place.deep == NULL && change.other.deep == NULL;
     int error = unaskable(call, &change, is_read, fits);
     if (error != 0) {

@@ -5,7 +5,8 @@
 
 /* The numbers are those of x86-64, i386, aarch64 and arm. */
 const struct call_kind call_table[] = {
-    {CALLS_CONNECT, {42, 362, 203, 283}, .handle = network_connect, .socketcall = 3},
+    {CALLS_CONNECT, {42, 362, 203, 283}, .handle = connect_stop, .socketcall = 3},
+    {CALLS_UNIX, {42, 362, 203, 283}, .handle = connect_stop, .socketcall = 3},
     {CALLS_PEER, {52, 368, 205, 287}, .handle = network_peer, .socketcall = 7},
     {CALLS_LISTEN, {50, 363, 201, 284}, .handle = network_listen, .socketcall = 4},
     {CALLS_SANDBOX, {NO_CALL, NO_CALL, NO_CALL, NO_CALL}, network_unpack_socket, .socketcall = 1},
@@ -36,6 +37,27 @@ const struct call_kind call_table[] = {
     {CALLS_FILES, {452, 452, 452, 452}, files_stop, .detail = FORM_FCHMODAT2},
     {CALLS_FILES, {425, 425, 425, 425}, .handle = files_refuse}, /* io_uring_setup */
 
+    {CALLS_SANDBOX, {92, 182, NO_CALL, 182}, setters_stop, .detail = SET_PATH}, /* chown */
+    {CALLS_SANDBOX, {NO_CALL, 212, NO_CALL, 212}, setters_stop, .detail = SET_PATH}, /* chown32 */
+    {CALLS_SANDBOX, {94, 16, NO_CALL, 16}, setters_stop, .detail = SET_LINK}, /* lchown */
+    {CALLS_SANDBOX, {NO_CALL, 198, NO_CALL, 198}, setters_stop, .detail = SET_LINK}, /* lchown32 */
+    {CALLS_SANDBOX, {93, 95, 55, 95}, setters_stop, .detail = SET_DESCRIPTOR}, /* fchown */
+    {CALLS_SANDBOX, {NO_CALL, 207, NO_CALL, 207}, setters_stop, .detail = SET_DESCRIPTOR}, /* fchown32 */
+    {CALLS_SANDBOX, {260, 298, 54, 325}, setters_stop, .detail = SET_OWNER_AT}, /* fchownat */
+    {CALLS_SANDBOX, {132, 30, NO_CALL, NO_CALL}, setters_stop, .detail = SET_TIMES}, /* utime */
+    {CALLS_SANDBOX, {235, 271, NO_CALL, 269}, setters_stop, .detail = SET_TIMES}, /* utimes */
+    {CALLS_SANDBOX, {261, 299, NO_CALL, 326}, setters_stop, .detail = SET_TIMES_IN}, /* futimesat */
+    {CALLS_SANDBOX, {280, 320, 88, 348}, setters_stop, .detail = SET_TIMES_AT}, /* utimensat */
+    {CALLS_SANDBOX, {NO_CALL, 412, NO_CALL, 412}, setters_stop, .detail = SET_TIMES_AT}, /* utimensat_time64 */
+    {CALLS_SANDBOX, {188, 226, 5, 226}, setters_stop, .detail = SET_PATH}, /* setxattr */
+    {CALLS_SANDBOX, {189, 227, 6, 227}, setters_stop, .detail = SET_LINK}, /* lsetxattr */
+    {CALLS_SANDBOX, {190, 228, 7, 228}, setters_stop, .detail = SET_DESCRIPTOR}, /* fsetxattr */
+    {CALLS_SANDBOX, {463, 463, 463, 463}, setters_stop, .detail = SET_EXTENDED_AT}, /* setxattrat */
+    {CALLS_SANDBOX, {197, 235, 14, 235}, setters_stop, .detail = SET_PATH}, /* removexattr */
+    {CALLS_SANDBOX, {198, 236, 15, 236}, setters_stop, .detail = SET_LINK}, /* lremovexattr */
+    {CALLS_SANDBOX, {199, 237, 16, 237}, setters_stop, .detail = SET_DESCRIPTOR}, /* fremovexattr */
+    {CALLS_SANDBOX, {466, 466, 466, 466}, setters_stop, .detail = SET_EXTENDED_AT}, /* removexattrat */
+
     {CALLS_STEPPED, {2, 5, NO_CALL, 5}, files_stop, .detail = FORM_READ}, /* open */
     {CALLS_STEPPED, {257, 295, 56, 322}, files_stop, .detail = FORM_READAT}, /* openat */
     {CALLS_STEPPED, {4, 106, NO_CALL, 106}, files_stop, .detail = FORM_LOOK}, /* stat */
@@ -44,19 +66,12 @@ const struct call_kind call_table[] = {
     {CALLS_STEPPED, {NO_CALL, 196, NO_CALL, 196}, files_stop, .detail = FORM_LOOK}, /* lstat64 */
     {CALLS_STEPPED, {21, 33, NO_CALL, 33}, files_stop, .detail = FORM_LOOK}, /* access */
     {CALLS_STEPPED, {89, 85, NO_CALL, 85}, files_stop, .detail = FORM_LOOK}, /* readlink */
-    {CALLS_STEPPED, {92, 182, NO_CALL, 182}, files_stop, .detail = FORM_LOOK}, /* chown */
-    {CALLS_STEPPED, {94, 16, NO_CALL, 16}, files_stop, .detail = FORM_LOOK}, /* lchown */
-    {CALLS_STEPPED, {NO_CALL, 212, NO_CALL, 212}, files_stop, .detail = FORM_LOOK}, /* chown32 */
-    {CALLS_STEPPED, {NO_CALL, 198, NO_CALL, 198}, files_stop, .detail = FORM_LOOK}, /* lchown32 */
     {CALLS_STEPPED, {262, NO_CALL, 79, NO_CALL}, files_stop, .detail = FORM_LOOKAT}, /* newfstatat */
     {CALLS_STEPPED, {NO_CALL, 300, NO_CALL, 327}, files_stop, .detail = FORM_LOOKAT}, /* fstatat64 */
     {CALLS_STEPPED, {332, 383, 291, 397}, files_stop, .detail = FORM_LOOKAT}, /* statx */
     {CALLS_STEPPED, {269, 307, 48, 334}, files_stop, .detail = FORM_LOOKAT}, /* faccessat */
     {CALLS_STEPPED, {439, 439, 439, 439}, files_stop, .detail = FORM_LOOKAT}, /* faccessat2 */
     {CALLS_STEPPED, {267, 305, 78, 332}, files_stop, .detail = FORM_LOOKAT}, /* readlinkat */
-    {CALLS_STEPPED, {260, 298, 54, 325}, files_stop, .detail = FORM_LOOKAT}, /* fchownat */
-    {CALLS_STEPPED, {280, 320, 88, 348}, files_stop, .detail = FORM_LOOKAT}, /* utimensat */
-    {CALLS_STEPPED, {NO_CALL, 412, NO_CALL, 412}, files_stop, .detail = FORM_LOOKAT}, /* utimensat_time64 */
     {CALLS_STEPPED, {59, 11, 221, 11}, files_stop, .detail = FORM_EXEC}, /* execve */
     {CALLS_STEPPED, {322, 358, 281, 387}, files_stop, .detail = FORM_EXEC}, /* execveat */
     {CALLS_STEPPED, {231, 252, 94, 248}, files_stop, .detail = FORM_EXIT}, /* exit_group */

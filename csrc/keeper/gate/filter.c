@@ -9,6 +9,7 @@
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <stddef.h>
+#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 
@@ -51,6 +52,8 @@ static unsigned short when_any(const uint32_t *values, uint8_t count)
 
 static void end(unsigned short when)
 {
+    if (length - when - 1 > UINT8_MAX) /* a jump that wrapped round would let calls past */
+        abort();
     program[when].jf = (uint8_t)(length - when - 1);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <netinet/in.h>
+#include <sys/un.h>
 
 #include "../tracee/call.h"
 
@@ -19,6 +20,10 @@ void network_listen(struct call *call);
 
 /* socketcall.c */
 void network_unpack_socket(struct call *call);
+
+/* unix.c: whether a server outside the sandbox has this address. False if there is no telling. */
+bool unix_file_is_foreign(const char *path, bool own_network);
+bool unix_name_is_foreign(const char *name, size_t size);
 
 /* sockets.c */
 

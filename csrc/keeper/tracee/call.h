@@ -13,7 +13,8 @@ enum call_group {
     CALLS_LISTEN = 4,
     CALLS_FILES = 8,
     CALLS_STEPPED = 16, /* in no filter: these are seen only while the job is stepped */
-    CALLS_SANDBOX = 32  /* the job runs in a sandbox */
+    CALLS_SANDBOX = 32, /* the job runs in a sandbox */
+    CALLS_UNIX = 64     /* the keeper adds this itself: see files/connect.c */
 };
 
 /* x32 uses the column of x86-64, which is right for every call that has no number from 512 up. */

@@ -85,6 +85,8 @@ class Mounts:
             except (OSError, ValueError, KeyError) as error:
                 raise SandboxError(f"cannot watch the sandbox's mounts: {error}") from None
             self.root = f"/proc/{pid}/root"
+            if self._scaffold:
+                self._freeze()
             if self._scaffold and (mounts := self._scaffold.mounts):
                 self._scaffold.attach(dict(zip(mounts, self._borrow(mounts), strict=True)))
         self._renew_scaffold()
@@ -118,6 +120,18 @@ class Mounts:
     def _renew_scaffold(self) -> None:
         if self._scaffold and (words := self._scaffold.renew(self._followed)):
             self._reprotect(words)
+
+    def _freeze(self) -> None:
+        """What the machine mounts later below a read-only folder would arrive writable."""
+        mounts = [line.partition(b" - ")[0].split(b" ") for line in self._read().splitlines()]
+        following = (each for each in mounts if b"master:" in b"".join(each[6:]))
+        points = [_unescape(each[4]) for each in following if each[5].startswith(b"ro")]
+        if points:
+            self._reprotect([word for path in points for word in ("freeze", path)])
+
+    def _read(self) -> bytes:
+        os.lseek(self._mountinfo, 0, os.SEEK_SET)
+        return b"".join(iter(lambda: os.read(self._mountinfo, 65536), b""))
 
     def _borrow(self, mounts: list[str]) -> list[int]:
         """A writable view of each of these read-only mounts."""
@@ -174,9 +188,7 @@ class Mounts:
     def _lapsed(self) -> dict[str, tuple[int, int]]:
         """The wanted paths that exist and have no mount, each with its inode and change time."""
         # No event marks the renaming of a mount point, so the table must be read each time.
-        os.lseek(self._mountinfo, 0, os.SEEK_SET)
-        table = b"".join(iter(lambda: os.read(self._mountinfo, 65536), b""))
-        if not table:  # The sandbox has ended.
+        if not (table := self._read()):  # The sandbox has ended.
             self._unmounted = []
             return {}
         if table != self._last_read:

@@ -1,0 +1,57 @@
+/* The stops at the calls that set a file's owner, times or extended attributes. */
+#include "files.h"
+
+/* Each field counts the call's arguments from 1, as in arguments.c. */
+static const struct setter {
+    uint8_t folder, path, flags;
+    bool keeps_link, sets_times;
+} setters[] = {
+    [SET_PATH] = {.path = 1},
+    [SET_LINK] = {.path = 1, .keeps_link = true},
+    [SET_DESCRIPTOR] = {.folder = 1},
+    [SET_OWNER_AT] = {.folder = 1, .path = 2, .flags = 5},
+    [SET_EXTENDED_AT] = {.folder = 1, .path = 2, .flags = 3},
+    [SET_TIMES] = {.path = 1, .sets_times = true},
+    [SET_TIMES_IN] = {.folder = 1, .path = 2, .sets_times = true},
+    [SET_TIMES_AT] = {.folder = 1, .path = 2, .flags = 4, .sets_times = true},
+};
+
+static bool find_target(const struct call *call, const struct setter *setter, struct place *place)
+{
+    static char text[PATH_MAX];
+    struct stat file;
+    int folder = setter->folder != 0 ? (int)call->arguments[setter->folder - 1] : AT_FDCWD;
+    uint64_t path = setter->path != 0 ? call->arguments[setter->path - 1] : 0;
+    uint64_t flags = setter->flags != 0 ? call->arguments[setter->flags - 1] : 0;
+    bool follows = !setter->keeps_link && !(flags & AT_SYMLINK_NOFOLLOW);
+    text[0] = '\0';
+    if (path != 0 && !memory_read_string(call->pid, path, text, sizeof text))
+        return false;
+    if (text[0] != '\0')
+        return place_find(call->pid, folder, text, follows, place);
+    /* tar comes here for each file, and a descriptor that can write needs no further check. */
+    proc_spell(text, "fd/", folder);
+    if (setter->sets_times &&
+        fstatat(proc_folder(call->pid), text, &file, AT_SYMLINK_NOFOLLOW) == 0 &&
+        file.st_mode & S_IWUSR)
+        return false;
+    proc_spell(text, "/dev/fd/", folder);
+    return place_find(call->pid, folder, text, true, place);
+}
+
+void setters_stop(struct call *call)
+{
+    static const struct call_kind looks[] = {{.handle = files_stop, .detail = FORM_LOOK},
+                                             {.handle = files_stop, .detail = FORM_LOOKAT}};
+    static struct change change = {.action = FILE_LOOK};
+    const struct setter *setter = &setters[call->kind->detail];
+    if (find_target(call, setter, &change.place) &&
+        outside_stop_setter(call, &change, setter->sets_times))
+        return;
+    if (calls_stepping && setter->path != 0) { /* the file may have a draft */
+        call->kind = &looks[setter->folder != 0];
+        files_stop(call);
+    } else {
+        call_resume(call);
+    }
+}
