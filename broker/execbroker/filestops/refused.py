@@ -1,4 +1,4 @@
-"""Turning what the keeper saw into refusals of writes, and of reads of hidden files."""
+"""Turning what the keeper saw into refusals of writes."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from ..decision.recorder import Recorder
 from ..keeper.places import Places
 from ..keeper.refusals import MOST_KEPT, Refusal, program_name
 from ..keeper.tree import Tree
-from ..model import ExecRequest
 from ..sandbox.entries import Effect, Origin
-from ..sandbox.home.tools import login_of
+from ..sandbox.home.credentials import holds_no_secret
 from ..sandbox.table import Access, PathTable
 from ..sandbox.workspace import too_wide
 from .change import Action, FileChange
@@ -25,16 +24,11 @@ _CHANGES = {
     Action.RENAME: "rename",
     Action.CHMOD: "mode",
 }
-_MOST_ARGUMENTS = 64
 _CLOSED = (Access.READ, Access.HIDDEN)
-_HIDDEN_BY = {
-    Origin.EXECBROKER: "it belongs to execbroker",
-    Origin.ADMINISTRATOR: "the administrator has closed it",
-}
 _MOVES = (Action.UNLINK, Action.RMDIR, Action.RENAME)
 
 
-def _listed(path: str) -> str:
+def listed(path: str) -> str:
     return json.dumps([short(path)], ensure_ascii=False)
 
 
@@ -59,7 +53,7 @@ class RefusedFiles:
             return
         if not (change.refused or self._is_denied(change, tree)):
             return
-        table, path = self._table(tree), change.path
+        table, path = self._table(tree), os.path.normpath(change.path)
         if change.action is Action.RENAME and table.lookup(path).access not in _CLOSED:
             path = change.other
         if _is_incidental(path):
@@ -81,7 +75,7 @@ class RefusedFiles:
         if change.explained:
             tree.refusals.keep(refusal)
         else:
-            _note(tree, refusal, cause)
+            note(tree, refusal, cause)
 
     def _is_denied(self, change: FileChange, tree: Tree) -> bool:
         """The keeper marks only what a mount refuses."""
@@ -120,10 +114,11 @@ class RefusedFiles:
             return entry.path, "it is protected", remedy
         if change.explained:
             return path, "it is protected, and the change was not approved", ""
-        if entry:
+        if entry and not holds_no_secret(entry):
             reason = "the sandbox hides it" if entry.effect is Effect.HIDE else "it is protected"
-            return entry.path, reason, _grant(program, "write", entry.path, tree)
-        folder = os.path.dirname(path)
+            return entry.path, reason, grant_remedy(program, "write", entry.path, tree)
+        while not os.path.exists(folder := os.path.dirname(path)):  # A closed folder hid that.
+            path = folder
         if within(path, "/tmp") and self._places.backend.denies_access:
             return "/tmp", "under Landlock, /tmp is read-only", "use $TMPDIR"
         is_new = not change.before or path != change.path
@@ -135,48 +130,24 @@ class RefusedFiles:
         needs_folder = path.endswith(".lock") if is_new else change.action in _MOVES
         if too_wide(wanted) or (wanted == path and needs_folder):
             return folder, reason, "run that command yourself, outside the sandbox"
-        remedy = f"--write {quote(wanted)}, or write = {_listed(wanted)} under [paths]"
+        remedy = f"--write {quote(wanted)}, or write = {listed(wanted)} under [paths]"
         if wanted == path and is_new:
             remedy = f"create it yourself, then use {remedy}"
         return wanted if wanted == path and is_new else folder, reason, remedy
-
-    def failed(self, request: ExecRequest, tree: Tree) -> None:
-        """A program has failed. Note any hidden file that it was given, or is known to need."""
-        if tree.place.where == "host" or not self._places.backend.follows_table:
-            return
-        table, program = self._table(tree), program_name(request)
-        words = [word.rpartition("=")[2] for word in request.argv[1:_MOST_ARGUMENTS]]
-        words.append(login_of(program) or "")  # The keeper does not stop at reads.
-        for path in (os.path.normpath(os.path.join("/", request.cwd, w)) for w in words if w):
-            status = table.lookup(path)
-            if (
-                (entry := status.hidden_by)
-                and status.access is Access.HIDDEN
-                and os.path.exists(path)
-            ):
-                refusal = Refusal(
-                    kind="read",
-                    program=program,
-                    target=path,
-                    reason=_HIDDEN_BY.get(entry.origin, "the sandbox hides it"),
-                    remedy=_grant(program, "read", path, tree) if entry.origin.grant_lifts else "",
-                    request=request,
-                )
-                _note(tree, refusal, entry.path)
 
 
 def _edits(change: FileChange) -> bool:
     return change.action is Action.WRITE and stat.S_ISREG(change.before)
 
 
-def _grant(program: str, access: str, path: str, tree: Tree) -> str:
+def grant_remedy(program: str, access: str, path: str, tree: Tree) -> str:
     if tree.place.grant is not None:
-        return f"add {access}={_listed(path)} to its rule's grant"
+        return f"add {access}={listed(path)} to its rule's grant"
     name = json.dumps(program or "PROGRAM", ensure_ascii=False)
-    return f'rule({name}, action="escalate", ask=True, grant=grant({access}={_listed(path)}))'
+    return f'rule({name}, action="escalate", ask=True, grant=grant({access}={listed(path)}))'
 
 
-def _note(tree: Tree, refusal: Refusal, cause: str) -> None:
+def note(tree: Tree, refusal: Refusal, cause: str) -> None:
     tree.refusals.keep(refusal)
     line = f"{refusal.program or 'a program'} may not {refusal.kind} {quote(refusal.target)}"
     remedy = f"; to allow it: {refusal.remedy}" if refusal.remedy else ""

@@ -68,6 +68,8 @@ class Refusals:
         """Set for a long-lived shell whose commands' ends cannot be seen."""
         self.last_word: Callable[[Callable[[str], None]], None] | None = None
         """May add a line of its own to any failure."""
+        self.read_output: Callable[[bytes], None] | None = None
+        """May find further refusals in the last output of a command that has failed."""
         self._kept: dict[tuple[str, str, str], Refusal] = {}
         self._waiting: dict[int, dict[Hashable, str]] = {}  # by the pid of the shell's child
 

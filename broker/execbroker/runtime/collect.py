@@ -185,6 +185,8 @@ async def _run(
 
 def explanation(setup: Setup, job: Job, output: bytes) -> list[str]:
     """A line for each thing that a failed command was refused. `output` is the end of its own."""
+    if job.tree.refusals.read_output:
+        job.tree.refusals.read_output(output)
     is_known = any(each.kind != "exec" for each in job.tree.refusals.all)
     guess = None if is_known else sandbox_hint(output, setup.builtin_backend, setup.gate)
     return [*([guess] if guess else []), *job.tree.refusals.explain()]

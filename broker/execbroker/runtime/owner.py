@@ -7,7 +7,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 import anyio
@@ -44,7 +44,9 @@ from .workers import Workers
 
 if TYPE_CHECKING:
     from ..decision.asking import Asking
+    from ..decision.routing import Ruling
     from ..events import Event
+    from ..filestops.refused_reads import RefusedReads
     from ..limits.session import Limits
     from .event_feed import EventFeed
 
@@ -147,6 +149,18 @@ class Owner:
         await self.places.upkeep.run()
         await self.network.follow_rules()
 
+    @cached_property
+    def _refused_reads(self) -> RefusedReads:
+        from ..filestops.refused_reads import RefusedReads  # Only a failure needs it.
+
+        return RefusedReads(self.places, self.recorder)
+
+    def _failed(self, ruling: Ruling, tree: Tree) -> None:
+        self._refused_reads.failed(ruling, tree)
+
+    def _read_output(self, tree: Tree, output: bytes) -> None:
+        self._refused_reads.in_output(tree, output)
+
     def last_word(self, notify: Callable[[str], None]) -> None:
         """A command has failed. Name what the whole session lacks, which may be the cause."""
         self.variables.tell_withheld(notify)
@@ -168,8 +182,9 @@ class Owner:
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:
-            gate = TraceGate(self, self.requests, tree, line, handlers, self._refused.failed)
+            gate = TraceGate(self, self.requests, tree, line, handlers, self._failed)
         job = Job(line, spawn.command, tree, gate, files.explain)
+        tree.refusals.read_output = tree.refusals.read_output or partial(self._read_output, tree)
         job.on_end.append(partial(self.changes.command_ended, tree))
         if make_meter:
             self.start(make_meter(job).watch)

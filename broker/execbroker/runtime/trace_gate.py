@@ -19,7 +19,6 @@ from ..decision.routing import Ruling
 from ..escalation.context import Context
 from ..keeper.held import Handlers, HeldCalls
 from ..keeper.tree import Tree
-from ..model import ExecRequest
 from ..wire.line import Line, Takers
 from ..wire.protocol import Frame, Kind, Trouble
 from .request import RequestPath, WithWrapper
@@ -84,7 +83,7 @@ class TraceGate:
         tree: Tree,
         line: Line,
         handlers: Handlers,
-        on_failure: Callable[[ExecRequest, Tree], None],
+        on_failure: Callable[[Ruling, Tree], None],
     ) -> None:
         self._on_failure = on_failure
         self._requests = requests
@@ -160,7 +159,7 @@ class TraceGate:
         for ruling in reversed(process.ran):
             self._recorder.exit(ruling, ending, when)
         if ending.code and process.ran:
-            self._on_failure(process.ran[-1].request, self._tree)
+            self._on_failure(process.ran[-1], self._tree)
         if not self._tree.above:  # Another tree may number its processes differently.
             self._tree.refusals.process_ended(pid, failed=ending.status != 0)
 

@@ -45,6 +45,7 @@ _BASE: Event = {
 }
 _CHANGES = {
     "create": (1, "Create"),
+    "read": (2, "Read"),
     "modify": (3, "Update"),
     "delete": (4, "Delete"),
     "rename": (5, "Rename"),

@@ -1,0 +1,151 @@
+"""Explaining a failure that a closed or hidden path has probably caused."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ..base.locations import XDG_FOLDERS, xdg_folder
+from ..base.paths import within
+from ..base.text import quote
+from ..decision.recorder import Recorder
+from ..decision.routing import Ruling
+from ..keeper.places import Places
+from ..keeper.refusals import MOST_KEPT, Refusal, program_name
+from ..keeper.tree import Tree
+from ..sandbox import references
+from ..sandbox.entries import Origin
+from ..sandbox.home.credentials import holds_no_secret
+from ..sandbox.home.tools import login_of
+from ..sandbox.table import Access, PathStatus, PathTable
+from ..sandbox.workspace import too_wide
+from .refused import grant_remedy, listed, note
+
+_HIDDEN_BY = {
+    Origin.EXECBROKER: "it belongs to execbroker",
+    Origin.ADMINISTRATOR: "the administrator has closed it",
+}
+_FRESH = 1  # seconds for which a look at the project's files holds; a test suite fails often
+
+
+class RefusedReads:
+    """One for each session."""
+
+    def __init__(self, places: Places, recorder: Recorder) -> None:
+        self._places = places
+        self._recorder = recorder
+        self._needs: dict[object, list[tuple[str, str]]] = {}
+        self._expires = 0.0
+        self._links_told = False
+
+    def failed(self, ruling: Ruling, tree: Tree) -> None:
+        """A program has failed. Note each closed path that it was given, or is known to need."""
+        if (table := self._table(tree)) is None:
+            return
+        request, program = ruling.request, program_name(ruling.request)
+        for status in _closed(table, references.in_arguments(request.argv, request.cwd)):
+            self._refuse(status, ruling, tree, is_certain=True)
+        login = login_of(program)
+        for status in _closed(table, [login] if login else references.own_folders(program)):
+            self._refuse(status, ruling, tree, is_certain=False)
+        if table.isolated:
+            return
+        needs = self._project_needs(table, ruling)
+        if not self._links_told and (request.parent is None or ruling is tree.root):
+            links = _unopened(table, references.links_in(table.names.workspace.root))
+            needs, self._links_told = needs + links, bool(links)
+        for path, file in _outermost(needs):
+            line = f"{quote(os.path.relpath(file, table.names.workspace.root))} refers to"
+            line += f" {quote(path)}, which is closed; to allow it: {_flag(path)}"
+            tree.refusals.hold(line, request, cause=_to_open(path))
+
+    def in_output(self, tree: Tree, output: bytes) -> None:
+        """A whole command has failed, and `output` is the end of what it said."""
+        if (table := self._table(tree)) is not None:
+            cwd = tree.env.get("PWD") or table.names.workspace.root
+            for status in _closed(table, references.in_output(os.fsdecode(output), cwd)):
+                if not any(each.target == status.path for each in tree.refusals.all):
+                    self._refuse(status, None, tree, is_certain=False)
+
+    def _table(self, tree: Tree) -> PathTable | None:
+        if tree.place.where == "host" or not self._places.backend.follows_table:
+            return None
+        return (tree.place.granted or self._places.profile).paths.latest
+
+    def _project_needs(self, table: PathTable, ruling: Ruling) -> list[tuple[str, str]]:
+        if (now := time.monotonic()) > self._expires:
+            self._needs, self._expires = {}, now + _FRESH
+        request, workspace = ruling.request, table.names.workspace
+        key = (request.path, request.cwd, request.argv[1:2])
+        if key not in self._needs:
+            project = references.Project(workspace.root, workspace.git_common_dir)
+            self._needs[key] = _unopened(table, project.needs(*key[:2], request.argv))
+        return self._needs[key]
+
+    def _refuse(
+        self, status: PathStatus, ruling: Ruling | None, tree: Tree, is_certain: bool
+    ) -> None:
+        path, request = status.path, ruling.request if ruling else None
+        program, earlier = program_name(request), tree.refusals.all
+        if any(each.kind == "write" and within(each.target, path) for each in earlier):
+            return
+        if entry := status.hidden_by:
+            reason, cause = _HIDDEN_BY.get(entry.origin, "the sandbox hides it"), entry.path
+            remedy = grant_remedy(program, "read", path, tree) if entry.origin.grant_lifts else ""
+        else:
+            reason, cause, remedy = "it is outside the workspace", _to_open(path), _flag(path)
+        is_new = not any((each.program, each.target) == (program, path) for each in earlier)
+        if is_certain and is_new and len(earlier) < MOST_KEPT:
+            seq = ruling.seq if ruling else None
+            self._recorder.note("file", exec=seq, path=path, change="read", refused=True)
+        refusal = Refusal(
+            kind="read", program=program, target=path, reason=reason, remedy=remedy, request=request
+        )
+        note(tree, refusal, cause)
+
+
+def _closed(table: PathTable, paths: Iterable[str]) -> list[PathStatus]:
+    """Those of the paths that the machine has, and the sandbox cannot read."""
+    found = []
+    for path in paths:
+        if not os.path.exists(path):
+            continue
+        status = table.lookup(os.path.realpath(path))
+        if status.access is Access.HIDDEN and status.path != "/":
+            entry = status.hidden_by
+            # No flag opens a path to an isolated session, which must not learn what exists.
+            if not holds_no_secret(entry) if entry else not table.isolated:
+                found.append(status)
+    return found
+
+
+def _unopened(table: PathTable, needs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    found = []
+    with suppress(OSError, ValueError):
+        for path, file in needs:
+            for status in _closed(table, [path]):
+                if status.is_unopened and not too_wide(status.path):
+                    found.append((status.path, file))
+    return found
+
+
+def _outermost(needs: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [
+        (path, file)
+        for path, file in needs
+        if not any(path != other and within(path, other) for other, _ in needs)
+    ]
+
+
+def _to_open(path: str) -> str:
+    """A file's neighbours are likely to be needed too, unless many programs share its folder."""
+    folder = os.path.dirname(path)
+    is_shared = too_wide(folder) or folder in map(os.path.realpath, map(xdg_folder, XDG_FOLDERS))
+    return path if os.path.isdir(path) or is_shared else folder
+
+
+def _flag(path: str) -> str:
+    wanted = _to_open(path)
+    return f"--read {quote(wanted)}, or read = {listed(wanted)} under [paths]"
