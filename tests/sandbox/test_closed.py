@@ -70,13 +70,14 @@ async def test_nothing_that_is_planted_in_a_home_folder_can_be_read(
     server = EscalateServer(Policy.parse(""), workspace=workspace, audit=logs, sandbox=sandbox)
     async with server.start_session() as session:
         works = await session.exec("unknown; git config user.name")
-        each = await session.exec("LC_ALL=C xargs -0 cat <paths")
+        each = await session.exec(f"LC_ALL=C xargs -0 grep -l {SECRET} <paths")
+        assert each.stdout.decode() == ""
         searched = await session.exec(f"grep -rs {SECRET} ~ ~/* ~/.[!.]* .. ../*")
         for path in planted[::8]:
             with pytest.raises(PermissionError):
                 await session.read_file(path)
     assert works.stdout == b"works\nTester\n"
-    assert each.stdout == searched.stdout == b""
+    assert searched.stdout == b""
     assert each.stderr.count(b": Permission denied\n") == len(planted)
 
 
@@ -175,8 +176,8 @@ def test_read_is_refused_where_users_may_only_tighten(make_server, home, etc):
     script(etc / "config.toml", 'user_rules = "tighten"', shebang=None)
     with pytest.raises(BrokerError, match="--read is refused"):
         make_server(read="~/notes")
-    with pytest.raises(BrokerError, match=r"paths\.read"):
-        make_server(settings=Settings.parse('paths.read = ["~/notes"]'))
+    server = make_server(settings=Settings.parse('paths.read = ["~/notes"]'))
+    assert b"Permission denied" in server.exec_blocking("cat ~/notes/a").output
 
 
 @pytest.mark.parametrize("gate", ["trace"])

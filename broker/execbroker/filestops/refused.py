@@ -122,7 +122,8 @@ class RefusedFiles:
         if within(path, "/tmp") and self._places.backend.denies_access:
             return "/tmp", "under Landlock, /tmp is read-only", "use $TMPDIR"
         is_new = not change.before or path != change.path
-        itself = _edits(change) or change.action is Action.CHMOD or too_wide(folder)
+        is_entered = change.action is Action.MKDIR and not is_new  # This is `mkdir -p`.
+        itself = _edits(change) or change.action is Action.CHMOD or is_entered or too_wide(folder)
         wanted, reason = path if itself else folder, "it is outside the workspace"
         if table.isolated:  # No flag or setting would help.
             return folder, reason, ""

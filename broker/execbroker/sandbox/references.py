@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 
 from ..base.locations import xdg_folder
 from ..base.paths import ancestors, within
@@ -18,7 +18,7 @@ from .gitfiles import read_text
 
 _MOST = 64  # arguments, or paths in one text
 _MOST_ENTRIES = 3000  # in one folder
-_START = r"(?:~|\$HOME|\$\{HOME\}|\.\.)?/|\.\.(?![^\s\"'])"
+_START = r"(?:~|\$HOME|\$\{HOME\}|\.\.)?/"
 _BARE = rf"(?<![\w./:~$}}-])(?:{_START})[^\s\"'`;:,|&<>(){{}}*?]*"
 _QUOTED = rf"""(?<=["'])(?:{_START})[^"'\n*?]*(?=["'])"""
 # Other words of a shell's script go to programs, which fail or succeed by themselves.
@@ -55,13 +55,14 @@ def _in_text(text: str, cwd: str, pattern: str = f"{_QUOTED}|{_BARE}") -> list[s
 def in_arguments(argv: Sequence[str], cwd: str) -> Iterator[str]:
     """The paths that a program was given, in its own words or in a script among them."""
     is_shell = os.path.basename(argv[0] if argv else "") in _SHELLS
-    for before, word in zip(argv, argv[1:_MOST], strict=False):
+    for before, word in pairwise(argv[:_MOST]):
         if is_shell and re.fullmatch(r"-\w*c", before):
             yield from _in_text(word[:4096], cwd, _SHELL_WORD)
         elif before in ("-c", "-e", "-p") and re.search(r"[\s(]", word):
             yield from _in_text(word[:4096], cwd, _QUOTED)
-        elif (word := word.rpartition("=")[2].partition("*")[0]) and len(word) < 4096:
-            yield _expanded(word, cwd)
+        elif (word := word.rpartition("=")[2]) and len(word) < 4096:
+            # A shell passes a glob on as it is if it cannot list the folder.
+            yield _expanded(os.path.dirname(word.partition("*")[0]) if "*" in word else word, cwd)
 
 
 def in_output(text: str, cwd: str) -> Iterator[str]:
