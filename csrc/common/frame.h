@@ -51,7 +51,7 @@ enum frame_kind {
     FRAME_CONNECT,    /* K>B: serial, pid, ticket, port, blocking, surely no listener; address */
     FRAME_LISTEN,     /* K>B: serial, pid, ticket. The thread waits until the port is exposed. */
     FRAME_SOCKET,     /* B>K: what to open. K>B: errno or 0; the descriptor */
-    FRAME_WATCH,      /* B>K, before SPAWN: strings that each begin with a letter */
+    FRAME_WATCH,      /* B>K, before SPAWN and later: strings that each begin with a letter */
     FRAME_FILE,       /* K>B: serial or 0, pid, ticket, action, flags, mode, each path's st_mode,
                        * refused by a mount, futile, maybe protected; path, other path */
     FRAME_CHANGE,     /* K>B: serial or 0, pid, ticket, and for each change its time, action, flags,

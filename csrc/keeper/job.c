@@ -89,6 +89,8 @@ static void obey(void)
         pass_on(frame.numbers[0], frame.numbers[1]);
     else if (frame.kind == FRAME_SPOOL && frame.number_count == 3 && frame.fd_count == 1)
         spool_take(&frame);
+    else if (frame.kind == FRAME_WATCH)
+        watch_set(&frame);
     else if (frame.kind == FRAME_FOREGROUND)
         terminal_give(job_leader.pid);
     else

@@ -138,3 +138,25 @@ def test_a_broker_without_descriptors_says_what_it_missed(make_server, workspace
     anyio.run(both)
     assert undo(workspace) == 1
     assert (workspace / "first").exists()
+
+
+def test_a_hidden_file_is_not_saved_under_a_new_name(make_server, workspace):
+    for name in ("a/.env", "b/.env", "c/.env", "d/.env"):
+        (workspace / name).parent.mkdir()
+        (workspace / name).write_text("dummy-secret")
+    (workspace / "first").touch()
+    server = make_server(
+        lambda request: Verdict.escalate() if "dash" in request.argv else Verdict.run(),
+        settings=Settings.parse('[paths]\nhide = ["[a-d]/.env", "*.key"]'),
+    )
+    # The last command looks into the spools as well, which are gone afterwards.
+    script = f"""set -e; rm first
+        dash -c 'mv a/.env old; rm old; mv b moved; mv moved again; rm -r again'
+        dash -c 'mv c/.env kept; mv d/.env reused; mv reused d/.env'
+        echo >kept; echo dummy-plain >reused; /bin/rm reused
+        dash -c 'cp d/.env new.key; /bin/rm new.key; cat {store_dir()}/*.spool >spools'"""
+    result = anyio.run(server.exec, script)
+    assert result.exit_code == 0, result.stderr
+    data = b"".join(path.read_bytes() for path in store_dir().glob("*.data"))
+    assert b"dummy-plain" in data
+    assert b"dummy-secret" not in data + (workspace / "spools").read_bytes()

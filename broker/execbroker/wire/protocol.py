@@ -137,6 +137,7 @@ class Watch(StrEnum):
     SKIPPED = "k"  # such as /node_modules: changes there are only counted
     HOME = "o"  # a folder in which refused changes are held, since tools make their own there
     HIDDEN = "h"  # a path whose contents must not be written to the spool
+    HIDDEN_MATCH = "H"  # a glob for such paths
 
 
 class Outcome(IntEnum):

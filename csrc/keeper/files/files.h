@@ -110,7 +110,7 @@ void watch_set(const struct frame *frame);
 enum interest watch_interest(const struct change *change);
 enum zone { ZONE_OUTSIDE, ZONE_SAVED, ZONE_SKIPPED };
 enum zone watch_zone(const char *path);
-/* Whether the file is hidden, or has another name that could be. */
+/* Whether the file is hidden, holds one that is, or has another name that could be. */
 bool watch_may_be_hidden(const char *path, const struct stat *status);
 
 /* spool.c: a file in the undo store, which has each change before its call goes on. */

@@ -21,6 +21,7 @@ enum {
     SKIPPED = 'k',  /* such as /node_modules: changes there are only counted */
     HOME = 'o',     /* a folder in which refused changes are held, since tools make their own there */
     HIDDEN = 'h',   /* a path whose contents must not be written to the spool */
+    HIDDEN_MATCH = 'H', /* a glob for such paths */
 };
 
 /* Each change is compared with these many times, so they are listed by their letters. */
@@ -101,9 +102,9 @@ static bool names_a_way(const struct change *change)
     return S_ISLNK(first) || S_ISDIR(first) || S_ISLNK(second) || S_ISDIR(second);
 }
 
-static bool fits_glob(const char *path)
+static bool fits_glob(char kind, const char *path)
 {
-    for (const struct item *item = items[MATCH]; item != NULL; item = item->next)
+    for (const struct item *item = items[(unsigned char)kind]; item != NULL; item = item->next)
         if (fnmatch(item->text, path, FNM_NOESCAPE | FNM_LEADING_DIR) == 0)
             return true;
     return false;
@@ -131,7 +132,7 @@ static bool may_be_protected(const struct change *change, const struct place *pl
     enum file_action action = change->action;
     if (place->read_only || (place->is_mount && action == FILE_RMDIR) || below(PATH, path))
         return true;
-    if (place->is_vague || fits_glob(path))
+    if (place->is_vague || fits_glob(MATCH, path))
         return true;
     if (calls_stepping && action == FILE_RMDIR) /* its last files may be staged for removal */
         return true;
@@ -181,7 +182,11 @@ enum interest watch_interest(const struct change *change)
 bool watch_may_be_hidden(const char *path, const struct stat *status)
 {
     bool has_other_names = S_ISREG(status->st_mode) && status->st_nlink > 1;
-    return items[HIDDEN] != NULL && (has_other_names || below(HIDDEN, path) != NULL);
+    size_t size = strlen(path);
+    for (const struct item *item = items[HIDDEN]; item != NULL; item = item->next)
+        if (has_other_names || (strncmp(item->text, path, size) == 0 && item->text[size] == '/'))
+            return true;
+    return below(HIDDEN, path) != NULL || fits_glob(HIDDEN_MATCH, path);
 }
 
 enum zone watch_zone(const char *path)

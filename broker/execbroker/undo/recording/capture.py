@@ -18,9 +18,8 @@ from ...decision.routing import Ruling
 from ...filestops.change import Action, FileChange
 from ...keeper.held import HeldCall
 from ...keeper.places import Places
-from ...sandbox.entries import Effect
 from ...setup import Setup
-from ...wire.protocol import CHANGE_NUMBERS, Kind, Watch
+from ...wire.protocol import CHANGE_NUMBERS, Kind
 from .. import records
 from ..content import Beneath, identify, is_index
 from ..records import End, Header, Skipped, State, Step, Unchanged, escape
@@ -40,6 +39,7 @@ from ..store.spool import (
 from ..store.trials import Trial
 from ..store.writer import SMALL, JournalWriter
 from .expendable import Expendable
+from .hidden import Hidden
 from .launchers import Launchers
 from .naming import Naming, seq_of
 from .origin import Origin
@@ -61,6 +61,8 @@ class Capture:
         self._skip = [f"/{name.rstrip('/')}/" for name in setup.settings.undo.skip]
         self._expendable = Expendable(self._beneath)
         self._spools: dict[Origin, Spool] = {}
+        self._keepers: dict[Origin, HeldCall] = {}
+        """A call of each job that has a spool, through which its keeper can be reached."""
         self._boot = records.boot_time()
         self._latest = 0
         self._naming = Naming()
@@ -74,14 +76,13 @@ class Capture:
             self._give_up(error)
 
     @cached_property
-    def _hidden(self) -> tuple[str, ...]:
+    def _hidden(self) -> Hidden:
         """Working out the profile is slow, and a session that records no change needs none."""
-        paths = self._places.profile.paths.paths(Effect.HIDE)
-        return tuple(path for path in paths if within_any(path, self._beneath.folders))
+        return Hidden(self._places.profile.paths, self._beneath.folders)
 
     @cached_property
     def _results(self) -> Results:
-        return Results(self._beneath, self._hidden, self.write, self._now)
+        return Results(self._beneath, self._hidden.paths, self.write, self._now)
 
     def _now(self) -> int:
         """The time names a line, so no two are the same."""
@@ -103,8 +104,8 @@ class Capture:
     def take(self, origin: Origin, call: HeldCall) -> None:
         """Deal with a CHANGE frame."""
         if not call.replied:
+            self._follow_hidden(call)
             self._renew_spool(origin, call)
-            _ = self._hidden  # The thread that looks must not be the one to work this out.
             call.defer(partial(self._take_held, origin, call), otherwise=0)
             return
         rows = zip(*[iter(call.numbers)] * CHANGE_NUMBERS, strict=True)
@@ -112,6 +113,14 @@ class Capture:
         self._take_spooled(origin, call.ruling, changes)
         if spool := self._spools.get(origin):
             spool.taken = call.numbers[-CHANGE_NUMBERS]
+
+    def _follow_hidden(self, call: HeldCall) -> None:
+        hidden = self._hidden  # The thread that looks must not be the one to work this out.
+        (_, action, flags, *_), (path, to) = call.numbers, call.strings[:2]
+        if action == Action.RENAME:
+            news = hidden.follow(path, to) + (hidden.follow(to, path) if flags & EXCHANGE else [])
+            for keeper in self._keepers.values() if news else ():
+                keeper.send(Kind.WATCH, (), news, ())
 
     def _renew_spool(self, origin: Origin, call: HeldCall) -> None:
         """A keeper without a spool holds each call, and says how many spools it has used up.
@@ -127,13 +136,14 @@ class Capture:
             if spool is None:
                 path = self._journal.parts.new("spool").path
                 spool = self._spools[origin] = Spool(path, self._boot)
-            hidden = [] if spool.given else [Watch.HIDDEN + path for path in self._hidden]
+            hidden = [] if spool.given else self._hidden.watched()
             origin.changes_between(now := self._now(), now)
             numbers, fd = spool.renew(origin.command)
             # What is recovered from the spool needs a command to belong to.
             self.write(*self._naming.introduce(origin, call.ruling))
             if origin in self._spools:
                 call.send(Kind.SPOOL, numbers, hidden, [fd])
+                self._keepers[origin] = call
 
     def _take_spooled(self, origin: Origin, ruling: Ruling | None, changes: Iterable[Row]) -> None:
         steps: list[Step] = []
@@ -150,6 +160,7 @@ class Capture:
                 self._results.expect(step, origin, again=bool(again))
             if again:
                 continue
+            self._note_arrival(step)
             if step.before or step.replaced:
                 spooled.append((step, row))
             steps.append(step)
@@ -197,7 +208,7 @@ class Capture:
 
     def _is_to_be_saved(self, step: Step, path: str, lost: State) -> bool:
         """Whether there is content to save. If something cannot be saved, the step says why."""
-        if self._is_hidden(path) or self._has_hidden_name(lost):
+        if path in self._hidden or self._has_hidden_name(lost):
             step.unsaved = "hidden"
         elif lost.has_content:
             return True
@@ -205,14 +216,18 @@ class Capture:
             step.unsaved = "special"
         return False
 
-    def _is_hidden(self, path: str) -> bool:
-        return bool(self._hidden) and within_any(path, self._hidden)
+    def _note_arrival(self, step: Step) -> None:
+        """A name that a hidden file has left is an ordinary one again, once a new file has it."""
+        if step.operation == "write" and step.before is None:
+            self._hidden.release(step.path)
+        elif step.operation == "rename" and step.replaced is None and step.path not in self._hidden:
+            self._hidden.release(step.to)
 
     def _has_hidden_name(self, state: State) -> bool:
         """Whether it is a hard link to a hidden file. The keeper holds each call that may be."""
         if state.links < 2 or not stat.S_ISREG(state.mode):
             return False
-        for path in self._hidden:
+        for path in self._hidden.paths:
             with suppress(OSError):
                 if (top := self._beneath.state(path)) is not None:
                     found = self._beneath.walk(path) if top.is_folder else [(path, top)]
@@ -251,6 +266,7 @@ class Capture:
     def _record_held(self, origin: Origin, ruling: Ruling | None, steps: list[Step]) -> None:
         for step in steps:
             step.time = self._now()
+            self._note_arrival(step)
             if self._journal is not None:
                 self._results.expect(step, origin)
         self._record(origin, ruling, steps)
@@ -316,7 +332,7 @@ class Capture:
         program, changes = seq_of(ruling), []
         for step in steps:
             path, to = step.path, step.to
-            if self._is_hidden(path) or self._is_hidden(to):
+            if path in self._hidden or to in self._hidden:
                 step.unsaved = "hidden"
             fields = {"exec": program or None, "path": path, "change": step.change}
             if to:
@@ -353,6 +369,7 @@ class Capture:
             self.write(Skipped(self._now(), escape(folder), count, seq, origin.command))
 
     def job_ended(self, origin: Origin) -> None:
+        self._keepers.pop(origin, None)
         if spool := self._spools.get(origin):
             self._take_spooled(origin, None, spool.untaken(self._beneath.folders))
             spool.remove()
