@@ -37,6 +37,7 @@ def home(scratch, monkeypatch):
     path = scratch / "home"
     path.mkdir()
     monkeypatch.setenv("HOME", str(path))
+    monkeypatch.setattr("execbroker.secrets.known._values", set())  # nor another test's secrets
     for name in [name for name in os.environ if name.startswith("XDG_")]:
         monkeypatch.delenv(name)
     return path

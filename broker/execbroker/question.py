@@ -11,6 +11,7 @@ from .base.agent_scripts import unwrapped
 from .base.hostnames import join_port
 from .base.text import command_line, printable, quote
 from .model import Connection, ExecRequest, Grant, Surface, Where, freeze_lists, json_value
+from .secrets.masking import mask_arguments, mask_prose, mask_text
 
 Choice = Literal["once", "session", "always", "deny"]
 Via = Literal["terminal", "inbox", "program", "application"]
@@ -62,24 +63,16 @@ class Question:
         freeze_lists(self, "env", "children", "choices", "prefix", "files")
 
     def __str__(self) -> str:
-        """All that a person needs to answer, as plain lines with control characters escaped."""
-        lines = [f"{label + ':' if label else '':12}{text}" for label, text in _rows(self)]
-        if self.source is not None:
-            # The margin keeps a line of the script from passing for a line of the question.
-            lines += ["Script:", *(f"  | {printable(line)}" for line in self.source.split("\n"))]
-        if self.rules is not None:
-            lines += [f"  | {printable(line)}" for line in self.rules.split("\n")]
-        if self.files:
-            lines += ["Difference:", *(f"  | {printable(line)}" for line in self.diff.split("\n"))]
-        return "\n".join(lines)
+        """All that a person needs to answer, with control characters escaped and secrets masked."""
+        return as_text(masked(self))
 
     def to_json(self) -> dict[str, Any]:
-        """The question for a program, ready for `json.dumps`. Only its `text` is escaped."""
-        request = self.request
+        """The question for `json.dumps`, with secrets masked. Only its `text` is escaped."""
+        request = (shown := masked(self)).request
         return {
             "id": self.id,
             **connection_json(self),
-            **({"files": list(self.files), "diff": self.diff} if self.files else {}),
+            **({"files": list(self.files), "diff": shown.diff} if self.files else {}),
             "program": request.program,
             "path": request.path,
             "argv": list(request.argv),
@@ -87,22 +80,53 @@ class Question:
             "cwd": request.cwd,
             "chain": [{"program": up.program, "argv": list(up.argv)} for up in _chain(request)],
             "rule": self.rule,
-            "reason": self.reason,
+            "reason": shown.reason,
             "where": self.where,
             "grant": self.grant and self.grant.to_json(),
             "env": list(self.env),
             "children": json_value(self.children),
             "watch": self.watch,
             "choices": list(self.choices),
-            "prefix": json_value(self.prefix),
-            "source": self.source,
-            **({} if self.rules is None else {"rules": self.rules}),
+            "prefix": json_value(shown.prefix),
+            "source": shown.source,
+            **({} if self.rules is None else {"rules": shown.rules}),
             "workspace": self.workspace,
             "session": self.session,
             **({"labels": dict(self.labels)} if self.labels else {}),
             "surface": self.surface,
-            "text": str(self),
+            "text": as_text(shown),
         }
+
+
+def masked(question: Question) -> Question:
+    """The question with its secrets masked, as it may leave the user's own terminal."""
+    request = None
+    for each in reversed([question.request, *_chain(question.request)]):
+        argv, shebang = (tuple(mask_arguments(words)[0]) for words in (each.argv, each.shebang))
+        request = replace(each, argv=argv, shebang=shebang, parent=request)
+    assert request is not None
+    return replace(
+        question,
+        request=request,
+        reason=mask_prose(question.reason, question.request.argv),
+        prefix=question.prefix and tuple(mask_arguments((request.path, *question.prefix))[0][1:]),
+        source=question.source and mask_text(question.source),
+        rules=question.rules and mask_text(question.rules),
+        diff=mask_text(question.diff),
+    )
+
+
+def as_text(question: Question) -> str:
+    """As `str(question)`, but with nothing masked."""
+    lines = [f"{label + ':' if label else '':12}{text}" for label, text in _rows(question)]
+    if question.source is not None:
+        # The margin keeps a line of the script from passing for a line of the question.
+        lines += ["Script:", *(f"  | {printable(line)}" for line in question.source.split("\n"))]
+    if question.rules is not None:
+        lines += [f"  | {printable(line)}" for line in question.rules.split("\n")]
+    if question.files:
+        lines += ["Difference:", *(f"  | {printable(line)}" for line in question.diff.split("\n"))]
+    return "\n".join(lines)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ import pytest
 
 from execbroker import Grant
 from execbroker.approval.store import Remembered, Store, StoreError
-from execbroker.audit.masking import mask_arguments
+from execbroker.secrets.masking import mask_arguments
 from support import ROOT, execbroker
 
 V1 = (ROOT / "tests/fixtures/released/f1210e2/approvals.json").read_text()

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execbroker.audit import exec_fields
-from execbroker.audit.masking import mask_arguments, mask_text
 from execbroker.model import ExecRequest, Verdict
+from execbroker.secrets.files import mask_file
+from execbroker.secrets.masking import mask_arguments, mask_text
 
 
 @pytest.mark.promise("Recognised secrets in arguments are masked.", page="reference/audit-log.md")
@@ -25,6 +26,29 @@ from execbroker.model import ExecRequest, Verdict
         "git -c 'http.extraHeader=AUTHORIZATION: basic %s' fetch",
         "curl -u me:%s 'https://example.com/?access_token=%s&page=2'",
         """curl -d '{"password": "%s", "user": "me"}' example.com""",
+        "mysql -u root -p%s shop",
+        "/usr/bin/mysqldump -h db -p'%s' shop",
+        "docker exec db mysql -e 'select 1; select 2' -p%s",
+        "sshpass -p %s ssh -p 2222 me@example.com",
+        "sshpass -v -p%s mysql -p%s",
+        "docker login -u me -p %s example.com",
+        "redis-cli -h cache -a %s ping",
+        "unzip -P %s a.zip",
+        "7z x -p%s a.7z",
+        "ldapsearch -D cn=me -w %s",
+        "openssl rsa -passin pass:%s",
+        "keytool -storepass %s -list",
+        "http -a me:%s example.com",
+        "curl -d 'a=1&b=2' -sSu me:%s example.com",
+        "env STRIPE_KEY=%s GH_PAT=%s SENTRY_DSN=%s SECRET_KEY_BASE=%s DB_PW=%s make",
+        "tool --stripe-key %s --signing-key=%s",
+        "curl -H 'Cookie: id=%s; theme=%s' -b 'id=%s' example.com",
+        "aws configure set aws_secret_access_key %s",
+        "npm config set //registry.example/:_authToken %s",
+        "git config --global github.token %s",
+        "gh secret set DEPLOY --body %s",
+        "kubectl create secret generic db --from-literal=password=%s",
+        """python -c 'connect(password = "%s")'""" + " x",
     ],
 )
 def test_a_secret_is_masked_as_an_argument_and_inside_a_script(command):
@@ -47,6 +71,23 @@ def test_other_well_known_shapes_are_masked():
     assert mask_text(text) == "AKIA*** xoxb-*** eyJ***"
 
 
+RANDOM = "q7Zk2VbN9xTf4LmW8cRj3HsD6yGp1AeU"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "curl https://hooks.example/services/T01/B02/%s",
+        "curl 'https://api.example/v2/%s/items?sig=%s'",
+        "git clone https://%s@git.example/a",
+        "echo '-----BEGIN PRIVATE KEY-----\n%s\n%s\n-----END PRIVATE KEY-----'",
+        "echo Bearer %s",
+    ],
+)
+def test_a_random_word_is_masked_where_a_secret_is_expected(text):
+    assert mask_text(text.replace("%s", RANDOM)) == text.replace("%s", "***")
+
+
 @pytest.mark.parametrize(
     "command",
     [
@@ -61,6 +102,19 @@ def test_other_well_known_shapes_are_masked():
         "tool --token --force --password /etc/shadow --secret=https://example.com",
         "pip install sk-learn-with-a-rather-long-name-of-a-package",
         "python -c 'token=os.system(1)'",
+        "mysql -p shop",
+        "mkdir -p mysql data; cp -p a b",
+        "sshpass -e ssh -p 2222 example.com",
+        "docker run --name mongo -p 27017:27017 mongo",
+        "curl -b cookies.txt -c cookies.txt example.com",
+        "env MAX_TOKENS=4096 AUTH_ENABLED=true AUTH_MODE=oidc SSH_KEY=~/.ssh/id CACHE_KEY=v2 make",
+        "jq --arg key name --sort-keys .key",
+        "gh auth token --hostname example.com",
+        "git checkout 0b96d86aa5c1e9a05ac4a5ae219e5b15111b240a",
+        "curl https://example.com/a/commit/0b96d86aa5c1e9a05ac4a5ae219e5b15111b240a",
+        "curl https://example.com/docs/GettingStartedWithTheApiGateway2024",
+        "npm run npm_config_registry_of_a_rather_long_name",
+        "python -c 'login(token=args.token, key=name)'",
         "sh -c 'A_TOKEN=$(cat x) B_TOKEN=`id` tool --password\nreboot'",
     ],
 )
@@ -100,6 +154,37 @@ def test_masking_never_changes_a_commands_shape(argv):
 def test_a_long_repetitive_argument_is_handled(unit):
     text = unit * (300_000 // len(unit))  # quadratic work would take many minutes
     assert mask_arguments(["curl", text, text])[1] == []
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "unit",
+    [
+        *(
+            "mysql ' ",
+            "mysql -p/",
+            "sshpass -v ",
+            "cookie:a=/; ",
+            "cookie:",
+            "key=key=",
+            "a.",
+            "://",
+        ),
+        *(
+            "set -x key ",
+            "PRIVATE KEY-----",
+            "hf_.",
+            "://a/aaaaaaaaaaaaaaaaaaaaaaaaa",
+            'a="',
+            "a: ",
+        ),
+        *("KEY='\n", "aaB", "<token>", "a\n", " ", "TOKEN=a$"),
+    ],
+)
+def test_hostile_text_takes_linear_time(unit):
+    text = "KEY=" + unit * (200_000 // len(unit))  # quadratic work would take many minutes
+    assert len(mask_arguments(["x", text])[0]) == 2
+    assert mask_file(".env", text).count("\n") == text.count("\n")
 
 
 def test_a_reason_that_quotes_a_secret_is_masked():

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from execbroker.sandbox.home.credentials import credential_entries
-from execbroker.sandbox.home.redaction import holds_more
+from execbroker.sandbox.home.redaction import holds_more, lines, toml
 from support import script
 
 FILES = {
@@ -49,6 +49,43 @@ def test_a_file_with_no_secret_is_left_alone(home):
     text = '# mine\n[net]\nretry = 2 # tries\n\n[source.a]\ngit = "ssh://git@a.example/b"'
     path = str(script(home / ".cargo/config.toml", text, shebang=None))
     assert path not in [entry.path for entry in credential_entries(())]
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        (".config/pip/pip.conf", "[global]\nindex-url = https://kept.example/"),
+        (".config/uv/uv.toml", 'index-url = "https://kept.example/#a"'),
+        (".npmrc", "registry=https://kept.example/"),
+        (".yarnrc.yml", 'npmRegistryServer: "https://kept.example/"'),
+    ],
+)
+@pytest.mark.parametrize(
+    "comment",
+    [
+        "\n# password: swordfish",
+        " # the password is swordfish",
+        "\t# me / swordfish42",
+        "\n#swordfish42",
+    ],
+)
+def test_a_password_in_a_comment_goes(home, name, setting, comment):
+    path = str(script(home / name, setting + comment, shebang=None))
+    shown = {entry.path: entry.text for entry in credential_entries(())}[path]
+    assert shown.decode().strip() == setting
+
+
+def test_harmless_settings_mean_what_they_did():
+    text = 'a = """\n# no comment\n""" # one\nb = \'#\'\n[keyring]\nkey-file = "a"\nauth = false\n'
+    assert tomllib.loads(toml(text)) == tomllib.loads(text)
+    text = (
+        "always-auth=true\nauth-type=web\nkeyfile=/a/b.pem\ncolor = #1a2b3c\nurl=a#egg=b2c3d4e5\n"
+    )
+    assert lines(text) == text
+
+
+def test_a_file_that_does_not_parse_still_loses_its_secret():
+    assert toml('a = {\n b = 1,\n}\ntoken = "SECRET"\n') == "a = {\n b = 1,\n}\n"
 
 
 @pytest.mark.anyio

@@ -68,6 +68,31 @@ def test_a_value_with_a_password_is_dropped_under_any_name(allowlist, value, kep
     assert stays("PATH", value, allowlist=allowlist) == kept
 
 
+RANDOM = "q7Zk2VbN9xTf4LmW8cRj3HsD6yGp1AeU"
+COMMIT = "0b96d86aa5c1e9a05ac4a5ae219e5b15111b240a"
+
+
+def test_a_secret_is_dropped_under_an_ordinary_name():
+    entries = f"""GH=ghp_{RANDOM} AI=sk-ant-api03-{RANDOM} MAPS={RANDOM} AUTH_MODE={RANDOM}
+        ALERTS=https://hooks.example/services/T01/{RANDOM} RPC=https://rpc.example/v3/{COMMIT[:32]}
+        JAVA_OPTS=-Ddb.password=x DB_PASSWORD=1234 AWS_SECRET_ACCESS_KEY=/{RANDOM}/Ab3d5F
+        CHANNEL=https://conda.example/t/ab-{COMMIT[:30]}/main DB=Server=db;Pwd=x9
+        URL=postgres://me:a#b;c@db/x CONNECT=Server=db;Password=@dm1n2024x""".split()
+    assert [entry for entry in entries if stays(*entry.split("=", 1))] == []
+
+
+def test_a_harmless_value_stays_under_any_name():
+    entries = f"""MAX_TOKENS=4096 CLAUDE_CODE_MAX_OUTPUT_TOKENS=32000 AUTH_ENABLED=true USE_AUTH=1
+        AUTH_MODE=oidc TOKEN_TTL=15m NEXTAUTH_URL=http://localhost:3000 SORT_KEY=name API_KEY=
+        GIT_COMMIT={COMMIT} TOKEN_FILE=token.txt SSL_KEY=/etc/ssl/a.key KEYS=~/keys/dev
+        PASSWORD_STORE_DIR=store SHEET_ID={RANDOM} NEXT_PUBLIC_MAPS={RANDOM} PUBLIC_KEY=abc
+        SOURCE=https://git.example/a/archive/{COMMIT} LS_COLORS=*.key=01;33:*passwd=0;38
+        BRANCH=feature/AddOAuth2SupportToTheLoginPage TOOL=/nix/store/{COMMIT[:32]}-go-1.22/bin
+        RUN=123e4567-e89b-12d3-a456-426614174000 MODEL=Meta-Llama-3.1-70B-Instruct-GGUF-Q4_K_M
+        TEST=TestHTTPServerHandlesIPv6AndTLS13 OUT=/tmp/tmp.aB3xK9qLm2/Zk8Qw""".split()
+    assert [entry for entry in entries if not stays(*entry.split("=", 1))] == []
+
+
 @pytest.mark.promise("The allowlist admits no broad prefix.", under="credential files are hidden")
 def test_the_allowlist_has_no_broad_prefix():
     assert all(stays(name, allowlist=True) for name in ("PATH", "LC_ALL", "PYTHONPATH", "TZ"))

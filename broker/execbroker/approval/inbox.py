@@ -24,7 +24,7 @@ from msgspec import Struct
 from ..base import atomic, locations
 from ..base.text import printable, say_without_waiting
 from ..errors import BrokerError
-from ..question import Answer, Question, came_by, topic
+from ..question import Answer, Question, came_by, masked, topic
 from .prompt import Prompt
 
 POLL = 0.1  # seconds
@@ -49,7 +49,7 @@ class Inbox:
         self._on_first = on_first
 
     async def __call__(self, question: Question) -> Answer:
-        prompt = msgspec.structs.asdict(Prompt.of(question))
+        prompt = msgspec.structs.asdict(Prompt.of(masked(question)))
         letter = {"question": question.to_json(), "prompt": prompt}
         with ExitStack() as stack:
             # The folder has a hidden name until it is locked and complete.

@@ -19,7 +19,7 @@ from msgspec import Struct
 from ..base.tasks import race
 from ..base.text import command_line, printable
 from ..errors import BrokerError
-from ..question import Answer, Choice, Question, came_by, subject
+from ..question import Answer, Choice, Question, as_text, came_by, subject
 from .own_terminal import in_foreground, open_terminal
 
 _SETTLE = 0.3  # seconds: keys that come this soon after a question were not meant for it
@@ -55,7 +55,7 @@ class Prompt(Struct, frozen=True):
         prefix = None
         if question.prefix is not None:
             prefix = command_line([question.request.program, *question.prefix])
-        return cls(question.id, str(question), question.choices, prefix, subject(question))
+        return cls(question.id, as_text(question), question.choices, prefix, subject(question))
 
     def keys(self) -> dict[str, Answer]:
         keys = {"y": Answer("once"), "yes": Answer("once"), "once": Answer("once")}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..model import Connection, ExecRequest, Verdict, Where
-from .masking import mask_arguments, mask_text
+from ..secrets.masking import mask_arguments, mask_prose
 
 
 def was_confined(record: Mapping[str, object]) -> bool:
@@ -37,7 +37,7 @@ def exec_fields(
         "rule": verdict.rule,
         "decided_by": verdict.decided_by,
         "approval": approval,
-        "reason": verdict.reason and mask_prose(verdict.reason, request),
+        "reason": verdict.reason and mask_prose(verdict.reason, request.argv),
     }
     if verdict.layer:
         fields["layer"] = verdict.layer
@@ -65,18 +65,5 @@ def connection_fields(connection: Connection, reason: str) -> dict[str, Any]:
         "program": request and request.program,
         "host": connection.host,
         "port": connection.port,
-        "reason": reason and (mask_prose(reason, request) if request else mask_text(reason)),
+        "reason": reason and mask_prose(reason, request.argv if request else ()),
     }
-
-
-def mask_prose(text: str, request: ExecRequest) -> str:
-    """Mask the secrets in a reason or a note.
-
-    Such text may quote a secret argument without the option, such as `--token`, that gives it
-    away. So the arguments that were masked in the command are replaced here too.
-    """
-    argv, masked = mask_arguments(request.argv)
-    for index in masked[:16]:
-        if len(request.argv[index]) >= 6:
-            text = text.replace(request.argv[index], argv[index])
-    return mask_text(text)

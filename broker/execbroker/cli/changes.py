@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import BrokerError
 from ..sandbox import Workspace, default_profile, find_workspace, kept_tmp, scratch
+from ..secrets import known
+from ..secrets.dotenv import EnvFiles
 from ..settings import Settings
 from ..undo.content import Beneath
 from ..undo.history.commands import History
@@ -119,7 +121,8 @@ def _lines(
         folding = Folding(beneath, contents, net, protected(folders, settings))
         review = Review(journal, history.stack, contents, folding, whole=args.all)
         yield from [""] * bool(number)
-        yield from review.lines(sessions[journal], diff=args.diff)
+        with known.in_session(os.environ, EnvFiles(folding.root)):
+            yield from review.lines(sessions[journal], diff=args.diff)
         if journal is not last and any(work.steps for work in sessions[journal]):
             yield f"\nWith these numbers, `undo --to` needs `--session {journal.session}`."
 

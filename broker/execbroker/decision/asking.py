@@ -16,8 +16,6 @@ from ..approval.open_questions import OpenQuestions
 from ..approval.outcome import Outcome
 from ..approval.scopes import Scope, scope_of
 from ..approval.shared import Settle, SharedOutcomes
-from ..audit.fields import mask_prose
-from ..audit.masking import mask_arguments
 from ..audit.writer import user_name
 from ..base.application_call import ApplicationCall
 from ..base.tasks import Starter, race
@@ -26,6 +24,7 @@ from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
 from ..question import AnswerRecord, Choice, Question, connection_json, is_person, topic, way_of
 from ..sandbox.session_writable import SessionWritable
+from ..secrets.masking import mask_arguments, mask_prose
 from ..setup import Setup
 from .plan import needs_a_person
 from .recorder import Proposal, Recorder
@@ -233,7 +232,7 @@ class Asking:
             "argv": argv,
             "cwd": request.cwd,
             "rule": question.rule,
-            "reason": mask_prose(question.reason, request),
+            "reason": mask_prose(question.reason, request.argv),
             "where": question.where,
             "grant": question.grant and question.grant.to_json(),
             "choices": question.choices,
@@ -259,7 +258,7 @@ class Asking:
             "via": answer and way_of(answer),
             "choice": answer and answer.choice,
             "prefix": answer and answer.prefix,
-            "note": answer and mask_prose(answer.note, question.request),
+            "note": answer and mask_prose(answer.note, question.request.argv),
         }
         seq = self._recorder.note("answer", **fields)
         if seq is None or answer is None:

@@ -11,11 +11,11 @@ from ..approval.outcome import Outcome
 from ..audit import AuditLog, exec_fields
 from ..audit.digests import Digests
 from ..audit.fields import connection_fields
-from ..audit.masking import mask_text
 from ..base.ending import Ending
 from ..errors import AuditError
 from ..model import Connection, ExecRequest, Gate, Grant, Where
 from ..policy.hosts.judge import HostVerdict
+from ..secrets.masking import mask_text
 from .connections import ConnectRuling, host_refusal
 from .judge import refusal
 from .routing import Route, Ruling

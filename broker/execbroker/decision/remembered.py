@@ -14,8 +14,8 @@ import anyio
 from ..approval.outcome import Outcome
 from ..approval.scopes import Scope
 from ..approval.store import Remembered, Store, StoreError
-from ..audit.masking import mask_arguments
 from ..question import Question
+from ..secrets.masking import mask_arguments
 
 
 class RememberedAnswers:

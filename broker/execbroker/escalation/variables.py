@@ -14,7 +14,8 @@ from ..keeper.places import Place, Places
 from ..keeper.tree import Tree
 from ..model import Grant, Verdict
 from ..sandbox import environment, scrub
-from ..sandbox.secret_variables import is_secret_name, is_secret_value
+from ..secrets.names import is_secret_name
+from ..secrets.search import is_secret
 from ..setup import Setup
 
 
@@ -64,7 +65,7 @@ class Variables:
         names = sorted(
             name
             for name, value in self.own.items()
-            if name not in self._scrubbed and not is_secret_name(name) and is_secret_value(value)
+            if name not in self._scrubbed and not is_secret_name(name) and is_secret(name, value)
         )
         if names := environment.not_yet_told(names, self._setup.workspace.root):
             notify(environment.describe_withheld(names))

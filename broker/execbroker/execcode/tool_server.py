@@ -16,9 +16,9 @@ from typing import Any
 import anyio
 
 from ..audit import AuditLog
-from ..audit.masking import mask_text
 from ..base.application_call import ApplicationCall
 from ..errors import BrokerError
+from ..secrets.masking import mask_text
 from ..wire.protocol import ProtocolError
 
 Tools = Mapping[str, Callable[..., object]]

@@ -13,11 +13,11 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
-from ..audit.masking import MASK
 from ..base.paths import within
 from ..model import ExecRequest, Grant
 from ..policy.arguments.argv import Arguments, tool_of
 from ..policy.called_as import basename, is_own_interpreter
+from ..secrets.masking import MASK
 from .log import Connect, Exec, Log
 
 Words = tuple[str, ...]

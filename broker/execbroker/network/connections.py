@@ -20,7 +20,6 @@ from functools import cached_property, partial
 import anyio
 from msgspec import Struct, field
 
-from ..audit.masking import mask_text
 from ..base.hostnames import canonical, join_port
 from ..base.text import printable
 from ..decision.connections import ConnectRuling
@@ -29,6 +28,7 @@ from ..escalation.context import Context
 from ..model import Connection
 from ..policy.hosts.rules import LOCALHOST
 from ..policy.source import PolicySource
+from ..secrets.masking import mask_text
 from ..wire.budget import OverLimit, Share, require_reserve
 from .accepting import Accepted, Work, reset
 from .caller import Caller, Requests

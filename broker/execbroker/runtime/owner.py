@@ -30,6 +30,8 @@ from ..keeper.spawn import Spawn
 from ..keeper.tree import Tree
 from ..network.session import Network
 from ..sandbox import Scratch, Writable
+from ..secrets import known
+from ..secrets.dotenv import EnvFiles
 from ..setup import Setup
 from ..undo.recording.session import Changes
 from ..undo.store.expiry import expire_if_due
@@ -79,6 +81,7 @@ class _Resources:
         stack.callback(log.seal)
         root = setup.workspace.root
         self.scratch.keep_files(log.session, root, setup.settings.tmp, isolated=setup.isolated)
+        stack.enter_context(known.in_session(os.environ, EnvFiles(root)))
         expire_if_due(setup.settings.undo.keep_days)
         audit = setup.settings.audit
         if audit.keep_days or audit.keep_megabytes:

@@ -9,9 +9,9 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from ..audit.masking import mask_text
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
+from ..secrets.masking import mask_text
 from ..wire.budget import OverLimit
 from ..wire.line import LineClosed
 from ..wire.protocol import ProtocolError

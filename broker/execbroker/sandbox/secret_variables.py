@@ -8,45 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-# Words that no ordinary word ends in, so whatever is run together with them counts: PGPASSWORD.
-_ENDINGS = """TOKEN SECRET PASSWORD PASSWD PASSPHRASE PASSCODE CREDENTIAL WEBHOOK AUTH DSN JWT
-    AUTHORIZATION COOKIE BEARER MNEMONIC CONNECTIONSTRING CONNSTR"""
-# These do end ordinary words (MONKEY, BYPASS, OLDPWD), so they count alone or after an owner.
-_SHORT = "KEY PASS PWD PW PAT PSK CRED OTP TOTP SALT"
-_OWNERS = """API APP ACCESS ACCOUNT ADMIN AUTH AWS CLIENT DB DEPLOY ENC ENCRYPTION FTP GPG HOST LDAP
-    LICENSE LICENCE MAIL MASTER MYSQL PASS PG PRIV PRIVATE PROXY REDIS ROOT SECRET SESSION SIGN
-    SIGNING SMTP SQL SSH SSL STORE TLS USER VNC"""
-# What may follow in the same word: SECRETKEY, TOKENFILE, WEBHOOKURL.
-_TAILS = "KEY ID FILE PATH URL URI VALUE DATA JSON HASH BASE HEADER STRING"
-
-
-def _any(words: str) -> str:
-    return f"(?:{'|'.join(words.split())})"
-
-
-_SECRET_WORD = (
-    rf"(?:.*{_any(_ENDINGS)}|(?:.*{_any(_OWNERS)})?{_any(_SHORT)})S?{_any(_TAILS)}?"
-    r"|.*(?:PASSWORD|PASSWD).*"
-)
-# Each secret word holds one of these. Looking first often saves compiling that long pattern.
-_STEMS = f"{_ENDINGS} {_SHORT}".split()
-# Secrets by name alone, and names that only look like one.
-_SECRET_NAME = (
-    r"(?:.*_)?(?:CONNECTION_STRING|CONN_STR)(?:_.*)?|BW_SESSION|OP_SESSION(?:_.*)?"
-    r"|OTEL_EXPORTER_\w*HEADERS"  # each vendor has its own name for the header with the key
-)
-_HARMLESS = r"PWD|GIT_CONFIG_KEY_\d+|PYTHON_KEYRING_BACKEND"
-_SECRET_VALUE = (
-    r"(?i)://[^\s/:]*:[^\s/]+@"  # a URL with a password
-    r"|https?://[\w-]{20,}@"  # or with a token for its user
-    r"|(?:^|[?&;\s])(?:password|pwd|(?:access_|auth_|private_)?token|api_?key|secret)=[^\s&;]"
-    # An HTTP header that carries a credential, as `Name: value`, `Name=value` or JSON.
-    r"|(?:authorization|api[-_]?key|(?:auth|access|private|security|vault)-token|\bcookie)"
-    r"""["']? *(?:=|: |:["']|%3[ad]) *["']?[^\s"',;]"""
-    r"|authorization:(?:basic|bearer|token) "
-    r"|\bbearer(?: |%20)[\w.~+/-]{16}"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
-)
+from ..secrets.search import holds_a_secret, is_secret
 
 # Whole names only: a prefix such as PYTHON or LC_ would let PYTHON_API_KEY through.
 _OPERATIONAL = frozenset(
@@ -68,22 +30,6 @@ _OPERATIONAL = frozenset(
 )
 
 
-def is_secret_value(value: str) -> bool:
-    return re.search(_SECRET_VALUE, value) is not None
-
-
-def is_secret_name(name: str) -> bool:
-    if re.fullmatch(_HARMLESS, name):
-        return False
-    # Both as written and split at its humps: "apiKeyProd" needs the one, "PassWord" the other.
-    humps = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
-    words = re.findall("[A-Z]+", f"{name} {humps}".upper())
-    suspects = {word for stem in _STEMS for word in words if stem in word}
-    return bool(re.fullmatch(_SECRET_NAME, humps.upper())) or any(
-        re.fullmatch(_SECRET_WORD, word) for word in suspects
-    )
-
-
 def _mend_git_config(kept: dict[str, str], env: Mapping[str, str]) -> None:
     """git will not start if one of the pairs that GIT_CONFIG_COUNT counts has lost its value."""
     if "GIT_CONFIG_COUNT" in kept:
@@ -103,8 +49,10 @@ def scrub(env: Mapping[str, str], *, allowlist: bool, passthrough: Sequence[str]
     def stays(name: str, value: str) -> bool:
         if any(fnmatchcase(name, pattern) for pattern in passthrough):
             return True
-        by_name = name in _OPERATIONAL or not (allowlist or is_secret_name(name))
-        return by_name and not is_secret_value(value)
+        if name in _OPERATIONAL:
+            return not holds_a_secret(value)
+        # A socket is no secret, but it is hidden, and ssh would complain of it.
+        return not (allowlist or name == "SSH_AUTH_SOCK" or is_secret(name, value))
 
     kept = {name: value for name, value in env.items() if stays(name, value)}
     _mend_git_config(kept, env)

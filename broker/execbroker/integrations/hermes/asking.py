@@ -17,7 +17,7 @@ import anyio
 from ...approval.open_questions import Unanswered
 from ...base.hostnames import join_port
 from ...base.text import command_line
-from ...question import Answer, Question
+from ...question import Answer, Question, masked
 from . import host
 
 _POLL = 0.05
@@ -88,7 +88,7 @@ class ChatApprover:
 
     def _show(self, question: Question, prompt: Callable[..., str] | None) -> Answer:
         approval = host.module("tools.approval")
-        command = _for_chat(_headline(question))
+        command = _for_chat(_headline(masked(question)))
         # Chats cut the command short, so the description has all of it again.
         description = _for_chat(f"execbroker asks:\n{question}")
         permanent = "always" in question.choices

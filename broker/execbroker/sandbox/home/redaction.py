@@ -8,34 +8,54 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ..secret_variables import is_secret_name, is_secret_value
+from ...secrets import known
+from ...secrets.files import entries, is_plain_comment
+from ...secrets.names import is_secret_name, names_a_secret
+from ...secrets.search import find, holds_a_secret
+from ...secrets.shapes import is_like_a_password
+from .git_secrets import gitconfig as gitconfig
+from .shell_secrets import shell as shell
 
 Format = Callable[[str], str]
 
-_MAX_BYTES = 1 << 20
+_MAX_BYTES = 4 << 20
 _LOGIN = r"(?<=://)[^\s/:]*:[^\s/]*@|(?:(?<=http://)|(?<=https://))[^\s/]+@"
 _ENTRY = r"""\s*("[^"]*"|'[^']*'|(?://[^=\s]*|[^=:\s]+)(?::[^=\s]*(?=\s*=))?)\s*[=:]?\s*(.*)"""
-# These say how or where to log in, and give nothing away.
-_HARMLESS = (
-    r"(?i)always-auth|npmAlwaysAuth|auth-type|keyring-provider|(global-)?credential-providers?"
-)
+_BEFORE_COMMENT = r"""(?:"[^"]*+"|'[^']*+'|\\.|[^#;])*+"""
+# A string in any of its four forms, which stays, or else a comment.
+_TOML = r"""(?s)("{3}(?:[^\\]|\\.)*?"{3,5}|'{3}.*?'{3,5}|"(?:[^"\\]|\\.)*+"|'[^']*+')|#[^\r\n]*"""
 # Builds make up their own properties, so a name says little. These values are never a secret.
 _PLAIN = r"(?i)|true|false|[\d.]{1,5}|(?:https?\\?://|file:)\S*|(?:/[\w.-]+)+/?"
 _GRADLE = r"(?:org\.gradle|systemProp\.(?:https?\.|socks|jav)|android\.|kotlin\.).*"
 
 
-def _is_secret(key: str, value: str = "") -> bool:
+def _is_secret(key: str, value: str) -> bool:
     # In an npmrc, the key of a login starts with the registry's address.
     name = key.strip("\"'").rpartition(":")[2]
-    return (is_secret_name(name) and not re.fullmatch(_HARMLESS, name)) or is_secret_value(value)
+    # With no value here, it may follow on the next lines.
+    return names_a_secret(name, value.strip("\"' \t") or "x") or holds_a_secret(value)
 
 
 def _is_doubtful(key: str, value: str) -> bool:
     return not (re.fullmatch(_GRADLE, key) or re.fullmatch(_PLAIN, value.strip()))
 
 
+def _without_login(text: str) -> str:
+    return re.sub(_LOGIN, "", text) if "@" in text else text
+
+
+def _without_doubtful_comment(line: str) -> str:
+    """Formats differ on where a comment can start, so one that is plain stays."""
+    before = re.match(_BEFORE_COMMENT, line) if "#" in line or ";" in line else None
+    if before is None or is_plain_comment(comment := line[before.end() :]):
+        return line
+    # With no space before it, it may be part of the value, such as the fragment of a URL.
+    apart = before[0][-1:].isspace() or " " in comment or is_secret_name(comment[:64])
+    return before[0].rstrip() if apart or "=" not in comment else line
+
+
 def properties(text: str) -> str:
-    return lines(text, _is_doubtful)
+    return lines(re.sub(r"(?m)(?<!\\\n)^[ \t]*!.*", "#", text), _is_doubtful)
 
 
 def lines(text: str, doubt: Callable[[str, str], bool] | None = None) -> str:
@@ -46,19 +66,19 @@ def lines(text: str, doubt: Callable[[str, str], bool] | None = None) -> str:
         indent = len(line) - len(line.lstrip())
         if dropped_at is None or not (continued or indent > dropped_at or not line.strip()):
             dropped_at = None
-            if line.lstrip().startswith(("#", ";", "!")):  # An old token is often commented out.
+            if line.lstrip().startswith(("#", ";")):  # An old token is often commented out.
                 continue
-            line = re.sub(_LOGIN, "", line)
-            entry = re.fullmatch(_ENTRY, line)
+            shown = _without_doubtful_comment(_without_login(line))
+            entry = re.fullmatch(_ENTRY, shown)
             # A line may hold further entries, in YAML's braces or a JVM's arguments.
-            inner = re.findall(r"""(?:[{,]\s*["']?|-D)([\w.-]+)["']?\s*[:=]""", line)
+            inner = re.findall(r"""(?:[{,]\s*["']?|-D)([\w.-]+)["']?\s*[:=]([^,}]*)""", shown)
             if entry and (
-                any(_is_secret(key, line) for key in (entry[1], *inner))
+                any(_is_secret(*each) for each in (entry.groups(), ("", shown), *inner))
                 or (doubt and not continued and doubt(entry[1], entry[2] if "=" in line else line))
             ):
                 dropped_at = indent
             else:
-                kept.append(line)
+                kept.append(shown)
         continued = line.endswith("\\")
     return "\n".join(kept).rstrip("\n") + "\n" if any(kept) else ""
 
@@ -74,7 +94,7 @@ def _pruned(value: Any) -> Any:
         }
     if isinstance(value, list):
         return list(map(_pruned, value))
-    return re.sub(_LOGIN, "", value) if isinstance(value, str) else value
+    return _without_login(value) if isinstance(value, str) else value
 
 
 def docker(text: str) -> str:
@@ -87,9 +107,12 @@ def docker(text: str) -> str:
 def toml(text: str) -> str:
     import tomllib
 
-    document = tomllib.loads(text)
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:  # The tool may know a later version of the language.
+        return lines(text)
     if (kept := _pruned(document)) == document:
-        return re.sub(r"(?m)^[ \t]*#.*\n?", "", text)
+        return re.sub(_TOML, r"\1", text)
     import tomli_w
 
     return tomli_w.dumps(kept)
@@ -102,54 +125,54 @@ def xml(text: str) -> str:
     for parent in list(root.iter()):
         if parent.tag.startswith("{"):
             parent.tag = parent.tag.partition("}")[2]
-        parent.text = parent.text and re.sub(_LOGIN, "", parent.text)
-        parent.attrib = {k: re.sub(_LOGIN, "", v) for k, v in parent.items() if k[0] != "{"}
+        parent.text = parent.text and _without_login(parent.text)
+        parent.attrib = {k: _without_login(v) for k, v in parent.items() if k[0] != "{"}
     for parent in list(root.iter()):
         for child in list(parent):
             # NuGet has <add key="…" value="…"/> where Maven has <key>value</key>.
             name = child.get("key", "") if parent.tag == "config" else child.tag
             value = child.get("value") or child.text or ""
             doubtful = parent.tag == "properties" and _is_doubtful(name, value)
-            if child.tag in ("servers", "apikeys") or doubtful or _is_secret(name, value):
+            if child.tag in ("servers", "apikeys") or doubtful or _is_secret(name, value.strip()):
                 parent.remove(child)
     return ElementTree.tostring(root).decode() + "\n"
 
 
+def _read(path: str) -> str:
+    with open(path, "rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise ValueError("a part of the file would mean something else")
+    return data.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape")
+
+
 def redacted(path: str, clean: Format) -> bytes | None:
-    """The file's text without its secrets, or None if it cannot be parsed."""
+    """The file's text without its secrets, or None if it cannot be parsed.
+
+    What is taken out is masked from now on, in the log and elsewhere.
+    """
     try:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            return clean(file.read(_MAX_BYTES)).encode(errors="surrogateescape")
+        kept = clean(text := _read(path))
     except (OSError, ValueError, TypeError, SyntaxError, RecursionError):
         return None
+    if kept != text:
+        same = {*kept.splitlines()}
+        gone = "\n".join(line for line in text.splitlines() if line not in same)
+        found = [gone[start:end] for start, end in find(gone, trusted=True)]
+        found += (value for _, value, _ in entries(gone) if is_like_a_password(value))
+        known.add(*(value for value in found if value not in kept))
+    return kept.encode(errors="surrogateescape")
 
 
 def holds_more(path: str, text: bytes) -> bool:
-    """Whether the file has more in it than its redacted `text`, apart from comments and spaces."""
+    """Whether the file has more in it than its redacted `text`, but for plain comments."""
+
+    def words(whole: str) -> list[str]:
+        comment = r"(?m)(?<!\S)[#;!].*"
+        return re.sub(comment, lambda m: "" if is_plain_comment(m[0]) else m[0], whole).split()
+
     try:
-        with open(path, "rb") as file:
-            whole = file.read(_MAX_BYTES).removeprefix(codecs.BOM_UTF8)
-            return re.sub(rb"(?m)^[ \t]*[#;!].*", b"", whole).split() != text.split()
-    except OSError:
+        whole, kept = _read(path), text.decode(errors="surrogateescape")
+    except (OSError, ValueError):
         return True
-
-
-def shell(text: str) -> str:
-    """For the start-up files of shells. The result has the same line numbers."""
-
-    def assignment(match: re.Match[str]) -> str:
-        name, value = match[1], match[3]
-        if not ((name.isupper() and is_secret_name(name)) or is_secret_value(value)):
-            return match[0]
-        return f"_withheld{match.start()}{match[2]}''"
-
-    word = r"""((?:'[^'\n]*'|"[^"\n]*"|[^\s'"`;&|<>()\\])+)(?=[\s;]|\Z)"""
-    text = re.sub(rf"(?<!\S)(\w+)(=){word}", assignment, text)
-    return re.sub(_LOGIN, "", text)
-
-
-def gitconfig(text: str) -> str:
-    """For git's config."""
-    secret = r"(?i)\s*(?:[#;]|(?:\w*(?:token|password|smtppass)|extraheader)\s*=)"
-    rows = re.sub(_LOGIN, "", text).split("\n")
-    return "\n".join(row for row in rows if not (re.match(secret, row) or is_secret_value(row)))
+    return whole != kept and words(whole) != words(kept)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 
 from ...base.text import printable
+from ...secrets.files import mask_file
 from ..content import Beneath, identify
 from ..records import State, Step
 from ..store.journal import Journal
@@ -65,10 +68,23 @@ def difference(
         yield f"(binary: {len(old)} bytes, then {len(new)})"
     else:
         names = f"a/{old_name or name}", f"b/{name}"
-        for line in difflib.unified_diff(_lines(old), _lines(new), *names):
+        for line in _masked_diff(_lines(old), _lines(new), names):
             yield "\t".join(map(printable, line.removesuffix("\n").split("\t")))
             if not line.endswith("\n"):
                 yield "\\ No newline at end of file"
+
+
+def _masked_diff(old: list[str], new: list[str], names: tuple[str, str]) -> Iterator[str]:
+    """The real lines are compared, so that a secret that has changed still shows as a change."""
+    shown: dict[str, str] = {}
+    # A file that was renamed is masked as what it was, too.
+    for name, lines in product({os.path.basename(name.rstrip("'")) for name in names}, (old, new)):
+        masked = mask_file(name, "".join(lines)).split("\n")
+        for line, text in zip(lines, masked, strict=False):
+            if text != line.removesuffix("\n"):
+                shown[line] = text + "\n" * line.endswith("\n")
+    for number, line in enumerate(difflib.unified_diff(old, new, *names)):
+        yield line if number < 2 or line[0] == "@" else line[0] + shown.get(line[1:], line[1:])
 
 
 def _lines(data: bytes) -> list[str]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
-from ...audit.masking import mask_arguments
 from ...base.agent_scripts import shown
 from ...base.text import quote
 from ...decision.routing import Ruling
+from ...secrets.masking import mask_arguments
 from ..records import Command, Ended, Line, Program, Turn
 from .origin import LiveCommand, Origin
 

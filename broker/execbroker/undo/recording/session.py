@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...audit.masking import mask_text
 from ...base.ending import Ending
 from ...base.text import printable
 from ...decision.recorder import Recorder
@@ -16,6 +15,7 @@ from ...filestops.change import FileChange
 from ...keeper.held import Handlers, HeldCall
 from ...keeper.places import Places
 from ...keeper.tree import Tree
+from ...secrets.masking import mask_text
 from ...setup import Setup
 from ...wire.protocol import Kind, Watch, Watched
 from .origin import Counter, LiveCommand, Origin
