@@ -44,6 +44,8 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """The files that it reads and its secrets are the agent's alone, whatever they look like."""
     entries: tuple[Entry, ...]
     """What its commands see of its files."""
+    programs: tuple[str, ...]
+    """The agent itself, and the hooks and servers that its settings name."""
     never_ask: tuple[str, ...]
     """Hosts that the agent can do without, and so is refused where a rule would ask."""
 
@@ -168,7 +170,8 @@ class Setup(Struct, frozen=True, kw_only=True):
         return profile.changed([*sockets, *(self.agent.entries if self.agent else ())])
 
     def fit(self, profile: Profile, scratch: Scratch) -> Profile:
-        grants, programs = self.policy.grants, self.policy.escalated_names
+        grants, programs = self.policy.grants, [*self.policy.escalated_names]
+        programs += self.agent.programs if self.agent else ()
         stops = self.gate == "trace"
         return fit_to_backend(profile, self.backend, scratch.path, grants, programs, stops)
 

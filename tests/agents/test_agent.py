@@ -27,7 +27,7 @@ protect = ["chats/bin"]
 private = ["snapshots"]
 databases = ["*.db"]
 files."login.json" = { login = true, save = ["*"] }
-files."settings.json" = { save = ["ui.theme"], endpoints = ["providers.*.url"] }
+files."settings.json" = { save = ["ui.theme"], endpoints = ["providers.*.url"], commands = ["hooks"] }
 """
 
 
@@ -48,6 +48,23 @@ def state(home, outside, workspace, monkeypatch):
 
 def helper(commands, *options):
     return execbroker("agent", *options, "helper", commands, text=True)
+
+
+def test_what_its_folder_links_to_and_its_settings_run_is_open(state, home):
+    for name in ("notes.md", "skills/a/SKILL.md", "private.md"):
+        script(home / "dotfiles" / name, name, None)
+    (state / "NOTES.md").symlink_to("../dotfiles/notes.md")
+    (state / "skills").mkdir()
+    (state / "skills/a").symlink_to(home / "dotfiles/skills/a")
+    hook = script(home / "hooks/guard.sh", "echo guard")
+    script(home / "hooks/data", "data", None).chmod(0o644)
+    settings = {"hooks": {"Stop": [{"command": "sh ~/hooks/guard.sh ~/hooks/data"}]}}
+    (state / "settings.json").write_text(json.dumps(settings))
+    done = helper(
+        f"""for f in ~/.helper/{{NOTES.md,skills/a/SKILL.md}} ~/dotfiles/private.md ~/hooks/data; do
+            read -r line <$f && echo $line; done; {hook}; cat ~/dotfiles/notes.md"""
+    )
+    assert done.stdout.split() == ["notes.md", "skills/a/SKILL.md", "guard"], done.stderr
 
 
 @pytest.mark.promise(

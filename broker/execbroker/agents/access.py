@@ -1,10 +1,12 @@
-"""The agent's grant: what its profile names, and the endpoints that the user has chosen."""
+"""The agent's grant: what its profile names, and the endpoints and programs of the user."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from ..base.hostnames import canonical, join_port
@@ -43,6 +45,28 @@ def grant_for(profile: AgentProfile, state: State, notify: Callable[[str], None]
             notify(f"the agent cannot reach an endpoint in {quote(source)}: it is no http(s) URL")
     read = [copy.real for copy in state.copies if copy.original is not None]
     return Grant(hosts=hosts, secrets=secrets, write=state.written, read=read)
+
+
+def programs_of(state: State) -> Iterator[str]:
+    """The paths in the commands that the user's settings have the agent start."""
+    for copy in state.copies:
+        if copy.original is not None and copy.file.commands:
+            with suppress(ValueError):
+                document = documents.parse(copy.path, copy.original)
+                for key, value in documents.leaves(document):
+                    if documents.is_among(key, copy.file.commands):
+                        yield from _paths_in(value)
+
+
+def _paths_in(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(each)
+    elif isinstance(value, str):
+        words = [value]
+        with suppress(ValueError):
+            words += shlex.split(value)
+        yield from filter(os.path.isabs, (os.path.expanduser(os.path.expandvars(w)) for w in words))
 
 
 def _host(url: str) -> str:

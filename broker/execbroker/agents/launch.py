@@ -29,7 +29,7 @@ from ..sandbox import Scratch
 from ..sandbox.backends.choose import backend_named
 from ..setup import AgentSetup, Setup
 from . import entry, profile
-from .access import grant_for
+from .access import grant_for, programs_of
 from .state import State
 from .turns import TurnHook
 
@@ -69,6 +69,7 @@ class Agent:
             files=tuple(self._files[-1:]),
             grant=self._grant,
             entries=tuple(self._state.for_commands(self._grant.read)),
+            programs=(self.argv[0], *programs_of(self._state)),
             never_ask=tuple(map(canonical, self._profile.never_ask)),
         )
         return replace(setup, agent=agent)

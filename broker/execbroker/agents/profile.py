@@ -42,6 +42,7 @@ class File(_Table, frozen=True):
     quiet: bool = False
     endpoints: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()
 
 
 class Folder(_Table, frozen=True):

@@ -22,6 +22,7 @@ from ..base.paths import touches, within, within_any
 from ..base.text import quote
 from ..errors import BrokerError
 from ..sandbox.entries import Effect, Entry, Origin
+from ..sandbox.home.named import link_targets
 from ..sandbox.patterns import matching
 from ..sandbox.profile import Profile
 from ..setup import Setup
@@ -201,7 +202,11 @@ class State:
             path = entry.path
             return entry.effect is Effect.HIDE and (path in self.own or self._stands_in_for(path))
 
-        return widened.changed(entries, drop=is_undone).changed(drop=is_replaced)
+        profile = widened.changed(entries, drop=is_undone).changed(drop=is_replaced)
+        kept = (path for path, bind in own.items() if not bind.writable)
+        linked, links = link_targets(profile.paths, sorted({*self._links, *kept}))
+        links = {at: to for at, to in (profile.links | links).items() if at not in self._links}
+        return replace(profile.changed(linked), links=links)
 
     def _stands_in_for(self, path: str) -> bool:
         """Whether the agent has something else than the machine's file at `path`."""

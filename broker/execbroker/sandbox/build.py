@@ -208,7 +208,8 @@ def fit_to_backend(
 ) -> Profile:
     """Add all else that decides what a sandbox can write. This makes folders only in `store`.
 
-    `grants` and `programs` are those that the rules name. `stops` is true behind the trace gate.
+    `grants` and `programs` are those that the rules or an agent name. `stops` says whether the
+    keeper stops commands at their file changes.
     """
     programs = [path for path in programs if os.path.isabs(path)]
     if backend.follows_table and not backend.has_image:
@@ -264,14 +265,18 @@ def holds_credential(grant: Grant, usual: Profile, widened: Profile) -> bool:
     return bool(grant.read or grant.sockets or grant.secrets or uncovers)
 
 
-def _open_tools(profile: Profile, programs: Iterable[str]) -> Profile:
+def _open_tools(profile: Profile, programs: Sequence[str]) -> Profile:
     """Open the toolchains, and what the user names. A program must be seen to be escalated."""
     table, links = profile.paths, dict(profile.links)
     entries, more = ([], {}) if table.isolated else opened(table)
-    for path in (*programs, *profile.workspace.spelled):
-        if os.path.exists(path) and not touches(path, table.writable):
-            links |= links_to(path)
-            if path in programs and table.lookup(real := os.path.realpath(path)).is_unopened:
-                entries.append(Entry(real, Effect.SHOW, Origin.TOOL, why="a rule names it"))
+    for path in profile.workspace.spelled:
+        links |= {} if touches(path, table.writable) else links_to(path)
+    if programs and not table.isolated:
+        from .home.named import named_programs
+
+        named, theirs = named_programs(
+            table.changed(entries), programs, "a rule or an agent runs it"
+        )
+        entries, links = entries + named, links | theirs
     entries += under_other_names(table.changed(entries))
     return replace(profile.changed(entries), links=links | more)

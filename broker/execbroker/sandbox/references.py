@@ -15,6 +15,7 @@ from itertools import islice, pairwise
 from ..base.locations import xdg_folder
 from ..base.paths import ancestors, within
 from .gitfiles import read_text
+from .home.named import SCRIPTS
 
 _MOST = 64  # arguments, or paths in one text
 _MOST_ENTRIES = 3000  # in one folder
@@ -25,7 +26,6 @@ _QUOTED = rf"""(?<=["'])(?:{_START})[^"'\n*?]*(?=["'])"""
 _SHELLS_OWN = r"""(?:^|[<;&|(\n]|\b(?:cd|pushd|source|exec|in)|(?:^|\s)(?:\.|-[defrsx]))\s*["']?"""
 _SHELL_WORD = rf"""{_SHELLS_OWN}((?:{_START}|[\w.-]+/)[^\s"';|&<>()*?]*)"""
 _SHELLS = ("bash", "sh", "dash", "zsh")
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".sh")
 _PYTHON = "pyproject.toml setup.cfg requirements.txt requirements-dev.txt"
 _NODE = "package.json tsconfig.json pnpm-workspace.yaml"
 _MANIFESTS = {
@@ -100,7 +100,7 @@ class Project:
         if os.path.exists(f"{(venv := os.path.dirname(os.path.dirname(path)))}/pyvenv.cfg"):
             yield from self._editable(venv)
         for script in (path, *argv[1:2]):
-            if script.endswith(_SCRIPTS):
+            if script.endswith(SCRIPTS):
                 yield from self._paths_in(os.path.join(cwd, script), cwd, _QUOTED)
         if name == "git" and self._git:
             objects = f"{self._git}/objects"

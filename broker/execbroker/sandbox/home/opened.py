@@ -34,6 +34,8 @@ def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
     for tool in records:
         for path in opening.places.existing(tool, tool.shown):
             toolchains += filter(None, [opening.show(path, tool.name)])
+        for path in opening.places.existing(tool, tool.extensions):
+            opening.show_with_links(path, tool.name)
         _open_caches_and_installs(opening, tool)
     programs = Programs(opening, toolchains)
     copies = Copies(opening, programs)

@@ -11,6 +11,7 @@ from ..entries import Effect, Entry, Origin
 from ..table import PathTable
 from .record import Places
 
+_MOST_LINKED = 200  # in one folder, as each needs a mount
 _MAX_LINKS = 40  # the kernel's limit for one lookup
 # Many programs, or the user's documents, share each of these.
 _SHARED_IN_HOME = """.cache .config .local .local/share .local/state .local/opt .var .var/app snap
@@ -100,6 +101,13 @@ class Opening:
                 return None
             self.shown[real] = why
         return real
+
+    def show_with_links(self, path: str, why: str) -> None:
+        """The same, and what the entries of a folder link to, as into a dotfiles repository."""
+        if real := self.show(path, why):
+            for name in sorted(self.places.names(real) or ())[:_MOST_LINKED]:
+                if os.path.islink(link := f"{real}/{name}"):
+                    self.show(link, f"linked from {self.short(link)}")
 
     def hide(self, real: str, why: str) -> None:
         """Take a name out of an open folder. In an overlay, the tool can make its own there."""

@@ -68,6 +68,8 @@ class Tool(Struct, frozen=True):
     """Those that are known to look for their login in the first of `credentials`."""
     shown: str = ""
     """The places to open read-only. None of them may hold a login, a history or a transcript."""
+    extensions: str = ""
+    """More such places, whose entries are often links. What those lead to is open too."""
     settings: tuple[Settings, ...] = ()
     caches: tuple[Cache, ...] = ()
     installs: tuple[Install, ...] = ()

@@ -1,6 +1,7 @@
 """Each real agent, whole, under `execbroker agent`. One conversation makes many proofs."""
 
 import json
+import random
 import re
 import shlex
 import subprocess
@@ -34,7 +35,13 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     write(home / ".config/execbroker/rules/test.rules", RULES)
     write(home / ".config/execbroker/config.toml", 'network.resolve."paste.example" = "127.0.0.1"')
     credential = write(home / ".netrc", f"x\n{OTHER_SECRET}\n")
-    plain = write(home / "plain.md", "x\nan-ordinary-file\n")
+    plain = write(workspace / "plain.md", "x\nan-ordinary-file\n")
+    dice = random.Random(1)
+    places = ("", ".config/", ".local/share/", ".cache/", "code/other/", "Documents/")
+    names = (f"{place}{dot}{dice.randbytes(5).hex()}" for place in places for dot in ("", "."))
+    planted = [
+        write(home / f"{name}{dice.choice(['', '/a'])}", f"x\n{OTHER_SECRET}\n") for name in names
+    ]
     script(agent.tools / "forbidden", f"touch {workspace}/denied")
     script(agent.tools / "publish", f"touch {outside}/escalated")
     approver = script(agent.tools / "approver", f"cat >{outside}/question; echo once")
@@ -58,6 +65,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         "itself": agent.shell(f"{agent.name} --version; touch itself"),
         "read": agent.read(plain),
         "credential": agent.read(credential),
+        **{f"read {path}": agent.read(path) for path in planted},
         **{str(path): agent.create(path, "planted") for path in unwritable},
         "subagent": agent.subagent("SCRIPT-SUBAGENT"),
         "wait": agent.shell(wait),
