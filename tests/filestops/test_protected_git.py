@@ -38,10 +38,10 @@ git status --short --ignored; ls -A; cat .git/config
 """
 
 
-async def test_everyday_git_is_as_in_plain_bash(run, clone, scratch, person, notices):
+async def test_everyday_git_is_as_in_plain_bash(run, clone, home, scratch, person, notices):
     plain = shutil.copytree(clone, scratch / "plain")
     expected = subprocess.run(["bash", "-c", EVERYDAY], cwd=plain, capture_output=True, check=True)
-    result = await run(EVERYDAY)
+    result = await run(EVERYDAY, read=[home / "origin"])
     assert (result.stderr, person.asked, notices) == (expected.stderr, [], [])
     assert (result.exit_code, result.stdout) == (0, expected.stdout)
     assert (clone / ".git/config").read_text() == (plain / ".git/config").read_text()
@@ -146,10 +146,10 @@ async def test_a_nested_repository_has_protected_hooks(run, clone, person, inner
     assert (subprocess.run(["sh", "-c", hook]).returncode, len(person.asked)) == (7, 2)
 
 
-async def test_a_repository_that_the_session_made_is_open_until_it_ends(run, workspace, person):
-    text = "git remote add origin ../x && git config alias.a b && echo >.git/hooks/pre-commit"
-    assert ((await run(f"git init -q && {text}")).exit_code, person.asked) == (0, [])
-    assert (await run("git config alias.a c")).exit_code != 0
+async def test_only_the_session_that_made_a_repository_names_its_remotes(run, workspace, person):
+    result = await run("git init -q && git remote add origin ../x")
+    assert (result.exit_code, person.asked) == (0, [])
+    assert (await run("git remote add fork ../y")).exit_code != 0
 
 
 async def test_a_submodule_cannot_make_way_for_another_repository(run, clone, home, person):

@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from execbroker import SandboxError
 from execbroker.sandbox.gitfiles import configured_tree, git_dir_of, is_set, read_config
 from support.repositories import git, repository
 
@@ -83,11 +82,10 @@ def test_an_odd_config_is_read_as_git_reads_it(workspace, text):
     assert read_config(str(workspace / "config"))["core.hookspath"] == [expected]
 
 
-def test_a_config_that_is_too_long_is_refused_and_not_read_in_part(workspace):
+def test_a_long_config_is_read_whole(workspace):
     (path := workspace / "config").write_text(f"#{' ' * (1 << 20)}\n[core]\nhooksPath = late\n")
     assert read_by_git(path) == {"core.hookspath": ["late"]}
-    with pytest.raises(SandboxError, match="longer than 1 MiB"):
-        read_config(str(path))
+    assert read_config(str(path)) == {"core.hookspath": ["late"]}
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_no_edit_of_the_rules_folds_a_file_away_unnoticed(repository, session, c
 def test_a_protected_file_is_never_folded(repository, make_server, changes):
     server = make_server('rule("touch", action="escalate")')
     with server.start_blocking_session() as session:
-        session.exec("touch .git/hooks/pre-commit .envrc .git/other")
+        session.exec("touch .git/hooks/pre-commit .envrc .git/ORIG_HEAD")
     lines = net(changes())
     assert lines[:2] == [f"create {x} | 0 (protected)" for x in (".envrc", ".git/hooks/pre-commit")]
     assert lines[2] == "git .git/: 1 created"

@@ -42,7 +42,7 @@ def parent_of(path: str) -> Iterator[tuple[int, str]]:
         os.close(fd)
 
 
-def read(path: str) -> Content:
+def read(path: str, largest: int = LARGEST) -> Content:
     with suppress(FileNotFoundError), parent_of(path) as (folder, name):
         mode = os.lstat(name, dir_fd=folder).st_mode
         if stat.S_ISLNK(mode):
@@ -50,7 +50,7 @@ def read(path: str) -> Content:
         if not stat.S_ISREG(mode):
             return Content(stat.S_IFMT(mode))
         with open(os.open(name, os.O_RDONLY | _FILE, dir_fd=folder), "rb") as file:
-            if len(data := file.read(LARGEST + 1) or b"") > LARGEST:
+            if len(data := file.read(largest + 1) or b"") > largest:
                 raise OSError(errno.EFBIG, os.strerror(errno.EFBIG), path)
         return Content(stat.S_IFREG, mode & 0o777, data)
     return MISSING

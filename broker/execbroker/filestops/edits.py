@@ -1,4 +1,4 @@
-"""The broker's copy of a change to a protected file: whether it needs a yes, and how it reads."""
+"""The broker's copy of a change to a protected file, and how it reads in a question."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import difflib
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec import Struct
 
 from ..base.content import MISSING, Content
 from ..base.text import quote
-from ..sandbox.gitnames import GIT_CONFIGS, git_folder_of
-from . import gitkeys
 
 
 class Edit(Struct, frozen=True):
     path: str
     before: Content
     after: Content
+    git_folder: str = ""
+    """The git folder that will hold it, for when the disk cannot tell that yet."""
 
     @property
     def change(self) -> str:
@@ -32,28 +32,12 @@ class Edit(Struct, frozen=True):
     def sha256(self) -> str | None:
         return None if self.after == MISSING else hashlib.sha256(self.after.data).hexdigest()
 
-    def is_harmless(self, find_git: Callable[[], str | None]) -> bool:
-        """Whether it can make nothing run that did not before. This may run git."""
-        before, after = self.before, self.after
-        if not {before.kind, after.kind} <= {0, stat.S_IFREG}:
-            return False
-        if after.mode & ~before.mode & stat.S_IWOTH:
-            return False
-        if self.change == "mode":
-            return not (before.mode ^ after.mode) & stat.S_IXUSR
-        folder, name = os.path.split(self.path)
-        git_folder = git_folder_of(self.path)
-        if folder == f"{git_folder}/hooks":
-            return name.endswith(".sample")
-        if folder != git_folder or name not in GIT_CONFIGS or after == MISSING:
-            return False
-        if (git := find_git()) is None:
-            return False
-        old, new = gitkeys.parse(git, before.data), gitkeys.parse(git, after.data)
-        fresh = before == MISSING and name == "config"
-        if old is None or new is None or (old == new and not fresh):
-            return False  # The list vouches for keys, and not for any other text.
-        return gitkeys.is_harmless(old, new, fresh)
+    @property
+    def is_harmless_mode(self) -> bool:
+        """Whether it is a change of mode that makes nothing run, and lets nobody else write."""
+        before, after = self.before.mode, self.after.mode
+        is_risky = after & ~before & stat.S_IWOTH or (before ^ after) & stat.S_IXUSR
+        return self.change == "mode" and self.after.kind == stat.S_IFREG and not is_risky
 
     def lines(self, name: str) -> Iterator[str]:
         """The difference. Each line of a file's own text begins with a space, `+` or `-`."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import subprocess
+from collections.abc import Callable
+from functools import lru_cache
 
 Entry = tuple[str, str]
 
@@ -11,7 +13,7 @@ _PATIENCE = 10  # seconds
 _SWITCH = "(?i:true|false|yes|no|on|off|0|1)"
 _TEXT = r"[^\x00-\x1f\x7f]*"
 _NAME = r"\w[\w./+@#-]*"
-_URL = r"(?:(?:https?|ssh|git|file)://[\w\[/]|\w[\w.@-]*:(?!:)|\.{0,2}/)\S*"
+_URL = r"(?:(?:https?|ssh|git|file)://[\w\[/]|\w[\w.@-]*:(?!:)|\.{0,2}/)" + _TEXT
 
 # Git prints a section and a key in lower case. `*` stands for any subsection.
 _ALLOWED = {
@@ -21,7 +23,12 @@ _ALLOWED = {
     "branch.*.rebase": f"{_SWITCH}|merges",
     "branch.*.description": r"(?s:.*)",
     "branch.*.vscode-merge-base": _NAME,
-    "core.repositoryformatversion": "0",
+    "core.repositoryformatversion": "[01]",
+    "extensions.worktreeconfig": "true",
+    "extensions.relativeworktrees": "true",
+    "maintenance.auto": _SWITCH,
+    "maintenance.strategy": "none|incremental|geometric|gc",
+    "log.excludedecoration": "refs/prefetch/",
     "core.bare": "false",
     "core.autocrlf": f"{_SWITCH}|input",
     "core.eol": "lf|crlf|native",
@@ -50,13 +57,39 @@ _ALLOWED = {
     "lfs.*.access": "basic",
     "lfs.*.locksverify": _SWITCH,
 }
+# These are allowed only in a repository that the session has made: what `init` and `clone` write.
+_ALLOWED_IF_NEW = {
+    **dict.fromkeys(("core.bare", "core.symlinks", "core.ignorecase"), _SWITCH),
+    **dict.fromkeys(("core.precomposeunicode", "receive.denynonfastforwards"), _SWITCH),
+    **dict.fromkeys(("commit.gpgsign", "tag.gpgsign"), "false"),
+    **dict.fromkeys(("remote.*.url", "remote.*.pushurl", "submodule.*.url"), _URL),
+    **dict.fromkeys(("remote.*.mirror", "remote.*.promisor"), _SWITCH),
+    "core.sharedrepository": "[012]",
+    "core.worktree": _TEXT,
+    "extensions.objectformat": "sha1|sha256",
+    "extensions.refstorage": "files|reftable",
+    "extensions.partialclone": _NAME,
+    "remote.*.fetch": r"\+?[\w*][^\s:]*:refs/[^\s:]+",
+    "remote.*.tagopt": "--no-tags|--tags",
+    "remote.*.partialclonefilter": r"[\w:=+%]+",
+    "submodule.active": _TEXT,
+    "submodule.*.update": "checkout|rebase|merge|none",
+    "filter.*.clean": "git-lfs clean -- %f",
+    "filter.*.smudge": "git-lfs smudge (--skip )?-- %f",
+    "filter.*.process": "git-lfs filter-process( --skip)?",
+    "filter.*.required": _SWITCH,
+}
+_CHECKED = (".url", ".pushurl", "core.worktree", "extensions.objectformat")
 
 
+@lru_cache(maxsize=8)  # One change's new text is the next one's old text.
 def parse(git: str, data: bytes) -> list[Entry] | None:
     """The settings in order, or None if git rejects the text.
 
     Git itself reads it, since a parser of ours could miss a key that git would find.
     """
+    if not data:
+        return []
     try:
         done = subprocess.run(
             [git, "config", "--file", "-", "--no-includes", "--null", "--list"],
@@ -82,15 +115,15 @@ def _parts(key: str) -> tuple[str, str]:
     return (f"{section}.*.{name}" if dot else key), subsection
 
 
-def is_harmless(old: list[Entry], new: list[Entry], new_repository: bool) -> bool:
+def is_harmless(
+    old: list[Entry], new: list[Entry], check_new: Callable[[str, str], bool] | None = None
+) -> bool:
     """Whether all that is not on the list stays as it was, and in the same order.
 
-    A new repository may name its remotes, as a clone would.
+    `check_new` is given for a new repository, and has the last word on the values that name paths.
     """
     remotes = {
-        _parts(key)[1]
-        for key, _ in (new if new_repository else old)
-        if _parts(key)[0] == "remote.*.url"
+        _parts(key)[1] for key, _ in (new if check_new else old) if _parts(key)[0] == "remote.*.url"
     }
     branches = {_parts(key)[1] for key, _ in new if key.startswith("branch.")}
 
@@ -103,8 +136,11 @@ def is_harmless(old: list[Entry], new: list[Entry], new_repository: bool) -> boo
             return value == "." or value in remotes
         if form == "remote.*.fetch" and subsection in remotes:
             pattern = rf"\+?refs/heads/([^\s:]+):refs/remotes/{re.escape(subsection)}/\1"
-        if form == "remote.*.url" and new_repository:
-            pattern = _URL
+        if check_new is not None and form in _ALLOWED_IF_NEW:
+            if not re.fullmatch(_ALLOWED_IF_NEW[form], value):
+                return False
+            is_settled = (key, value) in old and (key, value) in new
+            return is_settled or not key.endswith(_CHECKED) or check_new(key, value)
         return pattern is not None and re.fullmatch(pattern, value) is not None
 
     def rest(entries: list[Entry]) -> list[Entry]:

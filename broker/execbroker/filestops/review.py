@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -26,6 +25,8 @@ from ..sandbox.protected_names import has_protected_name
 from .arrivals import Arrivals
 from .change import Action, FileChange, Tell
 from .edits import Edit
+from .gitjudge import GitJudge
+from .moves import Adoption
 from .scope import Scope
 
 _MOST_NAMES = 3
@@ -49,6 +50,7 @@ class Review:
         self._scope = scope
         self._tree = tree
         self._tell = tell
+        self.git = GitJudge(context, scope, arrivals)
         self._approved: set[tuple[str, str | None]] = set()
 
     async def settle(
@@ -57,17 +59,22 @@ class Review:
         """Make the edits, by `apply` if that is given. If they are not made, say why."""
         edits = [edit for edit in edits if edit.before != edit.after]
         try:
+            adoption = await off_loop(Adoption, edits)
             if edits:
-                proposal = await off_loop(self._propose, edits, by)
+                proposal = await off_loop(self._propose, [*edits, *adoption.edits], by)
                 outcome = await self._decide(proposal, self._tree)
                 if not outcome.allowed:
                     self.refuse([_as_change(edit, by) for edit in edits], outcome.reason)
                     return False
                 self._approved.update((edit.path, edit.sha256) for edit in edits)
             (apply or partial(self.apply, edits, by))()
+            adoption.confirm()
         except OSError as error:
             self.refuse([_as_change(edit, by) for edit in edits] or [by], str(error.strerror))
             return False
+        for edit in (*edits, *adoption.edits):
+            if edit.change == "create" and edit.path.endswith("/config"):
+                self._scope.note_made(os.path.dirname(edit.path))
         self.arrivals.expect([edit.path for edit in edits])
         if any(edit.change == "create" for edit in edits):
             await self._scope.refresh()
@@ -99,7 +106,8 @@ class Review:
             if not (edit.after == MISSING and self.goes_with(edit.path, gone))
             and not (edit.change == "mode" and self._was_approved(edit))
             and not self._scope.is_being_made(edit.path, by.ruling)
-            and not edit.is_harmless(self._find_git)
+            and not edit.is_harmless_mode
+            and not self.git.is_harmless(edit)
         ]
         # The question shows all that its answer decides.
         shown = edits if asked else ()
@@ -110,10 +118,9 @@ class Review:
             parent=by.ruling,
         )
 
-    def _find_git(self) -> str | None:
-        can_write = self._context.places.writable.can_write
-        git = shutil.which("git", path=self._context.variables.safe_path(can_write))
-        return None if git is None or can_write(git) else git
+    def is_running(self, pid: int) -> bool:
+        """Whether the job has this process. Where that cannot be told, it does not."""
+        return os.path.exists(f"{self._tree.place.keeper.root or ''}/proc/{pid}/cwd")
 
     def _was_approved(self, edit: Edit) -> bool:
         """A hook is often written first and made executable next, and one yes covers both."""

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
+from glob import escape
 
 from ..base.paths import within, within_any
 from ..base.threads import off_loop
 from ..decision.routing import Ruling
 from ..model import ExecRequest, Grant
+from ..sandbox import gitfiles, gitnames
 from ..sandbox.entries import Effect
-from ..sandbox.gitnames import git_folder_of
 from ..sandbox.grants import granted_writable
-from ..sandbox.protected_names import DEPENDENCIES, ENTRIES, HARMLESS, PARENTS, SETTINGS
+from ..sandbox.protected_names import DEPENDENCIES, HARMLESS, PARENTS, SETTINGS
 from ..sandbox.table import Access, PathTable
 from ..wire.protocol import Watch, Watched
 
@@ -27,6 +29,7 @@ class Scope:
         self._made = made
         self._workspace = workspace = table.names.workspace
         self._folders, self.root = workspace.folders, workspace.root
+        self.common = workspace.git_common_dir or ""
         self._granted = granted_writable([grant], workspace).folders if grant else ()
         self._born: set[str] = set()
 
@@ -41,8 +44,10 @@ class Scope:
         yield from ((Watch.NAME, f"/{name}") for name in SETTINGS)
         yield from ((Watch.HARMLESS, f"/{name}") for name in HARMLESS)
         yield from ((Watch.PARENT, f"/{name}") for name in PARENTS)
-        yield from ((Watch.ENTRY, f"/{name}") for name in ENTRIES)
         yield from ((Watch.EXEMPT, f"/{name}") for name in DEPENDENCIES)
+        yield from ((Watch.GIT_FREE, glob) for glob in gitnames.FREE)
+        yield from ((Watch.GIT_SIGN, f"/{name}") for name in gitnames.SIGNS)
+        yield from ((Watch.MATCH, f"*{escape(name)}") for name in self._hooks_names)
         names, guarded = self._table.names, self._table.latest.paths(Effect.GUARD)
         yield from ((Watch.PATH, path) for path in (*guarded, names.head) if path)
         yield from ((Watch.MATCH, pattern.loosely()) for pattern in names.patterns)
@@ -61,36 +66,88 @@ class Scope:
     def is_mounted(self, path: str) -> bool:
         return self._table.latest.layout.get(path) is Access.READ
 
+    def is_guarded(self, path: str) -> bool:
+        return within_any(path, self._folders)
+
+    def is_unguarded(self, path: str) -> bool:
+        """Whether a sandbox writes the machine's own file there with no review, as in TMPDIR."""
+        status = self._table.latest.lookup(path)
+        return status.access is Access.WRITE and not self.is_guarded(path)
+
+    def has_entry(self, path: str) -> bool:
+        """Whether more than its name protects it."""
+        return self._table.latest.lookup(path).listed_by is not None
+
     def is_protected(self, path: str) -> bool:
+        return self._is_listed(path) and not self.is_granted(path)
+
+    def is_granted(self, path: str) -> bool:
         # As with mounts, a grant opens a path by naming it or its git folder, not a folder above.
-        common = self._workspace.git_common_dir or ""
-        return self._is_listed(path) and not any(
-            within(path, given) and (within(given, common) or self._is_listed(given))
+        return any(
+            within(path, given) and (within(given, self.common) or self._is_listed(given))
             for given in self._granted
         )
 
     def _is_listed(self, path: str) -> bool:
-        if not within_any(path, self._folders):
+        if not self.is_guarded(path):
             return False
-        status = self._table.latest.lookup(path)
-        if (entry := status.protected_by) is None:
-            return False
-        # In a git folder that the session has made, a name alone protects nothing.
-        is_name = status.listed_by is None and entry.answer_lifts
-        return not (is_name and (git_folder_of(path) or path) in self._made)
+        if self._table.latest.lookup(path).protected_by or self._is_hooks_name(path):
+            return True
+        above, name = os.path.split(path)
+        if gitnames.is_index(name):
+            return self.git_folder_of(path) == above
+        return gitnames.completes_git_folder(path)
+
+    @cached_property
+    def user_config(self) -> gitfiles.Config:
+        return gitfiles.read_with_includes(gitfiles.user_config_files())
+
+    @cached_property
+    def _hooks_names(self) -> list[str]:
+        """A relative `core.hooksPath` in the user's own config holds for each new repository."""
+        paths = map(os.path.normpath, gitfiles.paths_in(self.user_config, "core.hookspath"))
+        names = [path.rpartition("../")[2] for path in paths if not os.path.isabs(path)]
+        return [f"/{name}" for name in names if name.partition("/")[0] not in (".", "..", ".git")]
+
+    def _is_hooks_name(self, path: str) -> bool:
+        return any(f"{name}/" in f"{path.removeprefix(self.root)}/" for name in self._hooks_names)
+
+    def git_folder_of(self, path: str) -> str | None:
+        top = next((folder for folder in self._folders if within(path, folder)), path)
+        found = gitnames.locate(path, top)
+        return found[0] if found else None
+
+    def note_made(self, git_folder: str) -> None:
+        self._made.add(_identity(git_folder))
+
+    def is_made(self, git_folder: str) -> bool:
+        return _identity(git_folder) in self._made
+
+    def may_remove(self, git_folder: str, name: str) -> bool:
+        """Whether a file there can go unasked. The user's own hooks and config cannot."""
+        return gitnames.is_free(name) or not gitnames.is_setting(name) or self.is_made(git_folder)
 
     def is_being_made(self, path: str, ruling: Ruling | None) -> bool:
-        """Whether git writes this as part of a repository or worktree that this job has begun."""
+        """Whether git checks this out into a repository or worktree that this job has begun.
+
+        Git's own files never count, since `--template` and `--config` choose what they hold.
+        """
         if ruling is None or not _makes_repository(ruling.request):
             return False
-        if os.path.basename(path) == ".git" and not os.path.lexists(path):
-            self._born.add(os.path.dirname(path))
-        elif (folder := git_folder_of(path)) and not any(
-            os.path.lexists(f"{folder}/{name}") for name in ("config", "commondir")
-        ):
-            self._born.add(folder)
-            self._made.add(folder)
-        return within_any(path, self._born)
+        if os.path.basename(path) == ".git":
+            if not os.path.lexists(path):
+                self._born.add(os.path.dirname(path))
+            return False
+        is_gits = self._is_hooks_name(path) or self.git_folder_of(path)
+        return within_any(path, self._born) and not is_gits and path[-5:].lower() != "/.git"
+
+
+def _identity(folder: str) -> str:
+    """Another folder that is moved to the same path has another inode."""
+    try:
+        return f"{os.lstat(folder).st_ino} {folder}"
+    except OSError:
+        return folder
 
 
 def _makes_repository(request: ExecRequest) -> bool:
@@ -103,6 +160,15 @@ def _makes_repository(request: ExecRequest) -> bool:
             return True
         above = above.parent
     return False
+
+
+def git_above(request: ExecRequest | None, subcommand: str) -> ExecRequest | None:
+    """The nearest `git SUBCOMMAND` that this exec is, or descends from."""
+    while request is not None:
+        if os.path.basename(request.program) == "git" and _subcommand(request) == subcommand:
+            break
+        request = request.parent
+    return request
 
 
 def _subcommand(request: ExecRequest) -> str | None:

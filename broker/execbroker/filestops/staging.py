@@ -29,6 +29,7 @@ from . import moves
 from .change import Action, FileChange, Tell
 from .drafts import Draft, Drafts
 from .edits import Edit
+from .gitstops import Answer, GitStops
 from .review import Review
 from .scope import Scope
 
@@ -64,6 +65,7 @@ class Staging:
         self._tell = tell
         self._drafts = Drafts(tmpdir)
         self._review = review
+        self._git = GitStops(review, scope, self._drafts, tell)
         self._turn = anyio.Lock(fast_acquire=True)
         self._must_fail: set[int] = set()
         self._movers: dict[int, str] = {}
@@ -128,6 +130,8 @@ class Staging:
                 return _GO_ON
             self._tell(replace(change, refused=True))
             return _failing(errno.EROFS)
+        if (answer := await self._git.answer(change)) is not Answer.AS_USUAL:
+            return _DONE if answer is Answer.DONE else _GO_ON
         made = [each for each in protected if scope.is_being_made(each, change.ruling)]
         is_staged = any(each in self._drafts.staged for each in paths)
         if made and made == protected and not change.refused and not is_staged:
@@ -271,7 +275,8 @@ class Staging:
         self._drafts.revive(change)
         batches: dict[int, list[Draft]] = {}
         for draft in self._drafts.staged.values():
-            batches.setdefault(draft.change.pid, []).append(draft)
+            if not self._git.keeps_back(draft, leaving):
+                batches.setdefault(draft.change.pid, []).append(draft)
         for writer, batch in batches.items():
             is_ready = writer == leaving or not any(draft.is_open() for draft in batch)
             if is_ready and not await self._settle(batch, batch[0].change):

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from .gitfiles import git_dir_of, read_pointer, read_text
-from .gitnames import git_folder_of
+from .gitnames import is_protected_by_git
 
 _AGENTS = """
     .agent .agents .aider.conf.yml .amazonq .amp .augment .claude .cline .clinerules/hooks .codex
@@ -62,7 +62,6 @@ HARMLESS = (
 )
 # A link with one of these names would lead to protected files that have other names.
 PARENTS = tuple(dict.fromkeys(name.partition("/")[0] for name in SETTINGS if "/" in name))
-ENTRIES = (".git",)
 # Packages ship their authors' settings, and nobody works in these folders.
 DEPENDENCIES = (
     *("node_modules", "bower_components", "jspm_packages", "vendor", "Pods", "_deps"),
@@ -114,17 +113,19 @@ def is_protected_in_part(name: str) -> bool:
 
 def has_protected_name(path: str, root: str) -> bool:
     """Whether the part of `path` below the folder `root` makes it protected."""
+    if is_protected_by_git(path, root):  # Git enters a repository among the packages too.
+        return True
     parts = path[len(root) :].split("/")[1:]
     if not parts or not set(parts).isdisjoint(DEPENDENCIES):
         return False
-    if parts[-1] in ENTRIES or parts[-1].lower() in PARENTS:
+    if parts[-1].lower() in PARENTS:
         return True
     for depth, (name, inner) in enumerate(zip(parts, [*parts[1:], ""], strict=True)):
         if is_setting(name, inner):
             anywhere = not depth or not _AT_TOP.has(name.lower(), inner.lower())
             if anywhere or _hooks_read("/".join([root, *parts[:depth]]), root):
                 return True
-    return ".git" in parts and git_folder_of(path) is not None
+    return False
 
 
 def _hooks_read(folder: str, root: str) -> bool:

@@ -127,10 +127,11 @@ class Watch(StrEnum):
     NAME = "n"  # such as /.envrc: this may be protected, with all below it
     HARMLESS = "a"  # such as /.claude/rules: the name that this begins with does not count here
     PARENT = "l"  # such as /.github: a link or a folder that takes this name may be protected
-    ENTRY = "e"  # such as /.git: this may be, but what is below it is not
     EXEMPT = "x"  # such as /node_modules: no name below this counts
     PATH = "p"  # a whole path that may be protected, with all below it
     MATCH = "m"  # a glob for such paths, in which * takes slashes too
+    GIT_FREE = "f"  # a glob for what may change freely in a git folder, with all below it
+    GIT_SIGN = "i"  # such as /objects: a name that can turn its folder into a git folder
     REPORTED = "r"  # a folder in which every change is reported
     QUIET = "q"  # a folder in which nothing else is reported
     SAVED = "s"  # a folder in which changes are captured for undo

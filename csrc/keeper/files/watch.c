@@ -2,7 +2,9 @@
 #include "files.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 /* The first letter of each string in a WATCH frame. */
@@ -11,10 +13,11 @@ enum {
     NAME = 'n',     /* such as /.envrc: this may be protected, with all below it */
     HARMLESS = 'a', /* such as /.claude/rules: the name that this begins with does not count here */
     PARENT = 'l',   /* such as /.github: a link or a folder that takes this name may be protected */
-    ENTRY = 'e',    /* such as /.git: this may be, but what is below it is not */
     EXEMPT = 'x',   /* such as /node_modules: no name below this counts */
     PATH = 'p',     /* a whole path that may be protected, with all below it */
     MATCH = 'm',    /* a glob for such paths, in which * takes slashes too */
+    GIT_FREE = 'f', /* a glob for what may change freely in a git folder, with all below it */
+    GIT_SIGN = 'i', /* such as /objects: a name that can turn its folder into a git folder */
     REPORTED = 'r', /* a folder in which every change is reported */
     QUIET = 'q',    /* a folder in which nothing else is reported */
     SAVED = 's',    /* a folder in which changes are captured for undo */
@@ -79,7 +82,7 @@ static bool begins_with_name(char kind, const char *path)
 {
     for (const struct item *item = items[(unsigned char)kind]; item != NULL; item = item->next) {
         const char *rest = after(item->text, path, kind == NAME || kind == PARENT);
-        if (rest != NULL && ((kind != ENTRY && kind != PARENT) || *rest == '\0'))
+        if (rest != NULL && (kind != PARENT || *rest == '\0'))
             return true;
     }
     return false;
@@ -102,26 +105,68 @@ static bool names_a_way(const struct change *change)
     return S_ISLNK(first) || S_ISDIR(first) || S_ISLNK(second) || S_ISDIR(second);
 }
 
-static bool fits_glob(char kind, const char *path)
+static bool fits_glob(char kind, const char *path, int flags)
 {
     for (const struct item *item = items[(unsigned char)kind]; item != NULL; item = item->next)
-        if (fnmatch(item->text, path, FNM_NOESCAPE | FNM_LEADING_DIR) == 0)
+        if (fnmatch(item->text, path, flags | FNM_NOESCAPE | FNM_LEADING_DIR) == 0)
             return true;
     return false;
 }
 
-/* Git writes its objects, references and index all the time, and none of those names a program. */
-static bool is_gits_own(const char *path, bool moves_folder)
+/* Whether the folder that the first `size` bytes of `path` spell has this name. */
+static bool holds(const char *path, size_t size, const char *name)
 {
-    static const char *const names[] = {"/config", "/config.worktree", "/commondir", "/gitdir",
-                                        "/hooks"};
-    const char *inside = strstr(path, "/.git/");
-    if (inside == NULL)
-        return false;
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (strcmp(strrchr(path, '/'), names[i]) == 0)
+    char whole[PATH_MAX];
+    struct stat status;
+    if (snprintf(whole, sizeof whole, "%.*s/%s", (int)size, path, name) >= PATH_MAX)
+        return false; /* git could not open it either */
+    return lstat(whole, &status) == 0;
+}
+
+/* This is `is_git_folder` of sandbox/gitnames.py. Most folders cost two lookups. */
+static bool is_git_folder(const char *path, size_t size)
+{
+    if (size >= 5 && strncasecmp(path + size - 5, "/.git", 5) == 0)
+        return true;
+    bool has_head = holds(path, size, "HEAD");
+    if (has_head && holds(path, size, "commondir"))
+        return true;
+    return (has_head || holds(path, size, "worktrees")) && holds(path, size, "objects") &&
+           holds(path, size, "refs");
+}
+
+/* Whether the change brings anything but a file or a new, empty folder to its place. */
+static bool is_odd(const struct change *change)
+{
+    bool is_odd_other = change->other.mode != 0 && !S_ISREG(change->other.mode);
+    if (change->action == FILE_RENAME) /* it may be an exchange */
+        return is_odd_other || (change->place.mode != 0 && !S_ISREG(change->place.mode));
+    return change->action == FILE_SYMLINK || (change->action == FILE_LINK && is_odd_other);
+}
+
+/* `rest` is the part of the place's path below a guarded folder. */
+static bool concerns_git(const struct change *change, const struct place *place, const char *rest)
+{
+    const char *path = place_path(place), *last = strrchr(path, '/');
+    size_t size = strlen(path);
+    bool odd = is_odd(change);
+    if (strcasecmp(last, "/.git") == 0 || (odd && is_git_folder(path, size)))
+        return true;
+    for (const struct item *item = items[GIT_SIGN]; item != NULL; item = item->next)
+        if ((odd || place->mode == 0) && strcasecmp(last, item->text) == 0)
             return true;
-    return moves_folder || strstr(inside, "/hooks/") != NULL;
+    while (size-- > (size_t)(rest - path))
+        if (path[size] == '/' && is_git_folder(path, size))
+            return odd || !fits_glob(GIT_FREE, path + size + 1, FNM_PATHNAME);
+    return false;
+}
+
+/* Whether a new link's text may lead out of the guarded folder, where `rest` is the link's path. */
+static bool may_lead_out(const char *text, const char *rest)
+{
+    for (const char *up = strstr(text, ".."); up != NULL && rest != NULL; up = strstr(up + 2, ".."))
+        rest = *rest != '\0' ? strchr(rest + 1, '/') : NULL;
+    return text[0] == '/' || rest == NULL;
 }
 
 static bool may_be_protected(const struct change *change, const struct place *place)
@@ -132,16 +177,17 @@ static bool may_be_protected(const struct change *change, const struct place *pl
     enum file_action action = change->action;
     if (place->read_only || (place->is_mount && action == FILE_RMDIR) || below(PATH, path))
         return true;
-    if (place->is_vague || fits_glob(MATCH, path))
+    if (place->is_vague || fits_glob(MATCH, path, 0))
         return true;
     if (calls_stepping && action == FILE_RMDIR) /* its last files may be staged for removal */
         return true;
     if (names_a_way(change) && has_name(PARENT, rest) && !has_name(EXEMPT, rest))
         return true;
-    bool moves_folder = action == FILE_SYMLINK || (action == FILE_RENAME && change->place.mode != 0 &&
-                                                   !S_ISREG(change->place.mode));
-    return (has_name(NAME, rest) || has_name(ENTRY, rest) || is_gits_own(path, moves_folder)) &&
-           !has_name(EXEMPT, rest);
+    if (has_name(NAME, rest) && !has_name(EXEMPT, rest))
+        return true;
+    if (action == FILE_SYMLINK && may_lead_out(change->other.path, rest))
+        return true; /* it may lead to a repository that nobody has reviewed */
+    return concerns_git(change, place, rest);
 }
 
 static bool is_guarded(const char *path)
@@ -169,8 +215,10 @@ enum interest watch_interest(const struct change *change)
     if (change->action == FILE_RENAME) {
         second = interest_in(change, &change->other);
         /* Nobody has looked at the names in a folder that comes from elsewhere. */
-        if (S_ISDIR(change->place.mode) && is_guarded(place_path(&change->other)) &&
-            !is_guarded(place_path(&change->place)))
+        const char *from = place_path(&change->place), *to = place_path(&change->other);
+        bool arrives = (is_guarded(to) && !is_guarded(from)) ||
+                       (below(GUARDED, to) != NULL && below(GUARDED, from) == NULL);
+        if (S_ISDIR(change->place.mode) && arrives)
             return INTEREST_GUARD;
     }
     /* A second name would be a way to write to a protected file. */
@@ -186,7 +234,7 @@ bool watch_may_be_hidden(const char *path, const struct stat *status)
     for (const struct item *item = items[HIDDEN]; item != NULL; item = item->next)
         if (has_other_names || (strncmp(item->text, path, size) == 0 && item->text[size] == '/'))
             return true;
-    return below(HIDDEN, path) != NULL || fits_glob(HIDDEN_MATCH, path);
+    return below(HIDDEN, path) != NULL || fits_glob(HIDDEN_MATCH, path, 0);
 }
 
 enum zone watch_zone(const char *path)

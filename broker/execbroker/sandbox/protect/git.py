@@ -5,35 +5,46 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
-from ...base.paths import homes, within_any
+from ...base.content import LARGEST
+from ...base.paths import touches, within, within_any
 from ...base.text import quote
 from ...errors import SandboxError
 from ..entries import Effect, Entry, Origin
 from ..gitfiles import (
+    SMALL,
     Config,
     configured_tree,
     git_dir_of,
+    hash_width,
     is_repository,
     is_set,
+    paths_in,
     read_config,
     read_pointer,
+    read_start,
+    read_with_includes,
+    user_config_files,
 )
-from ..protected_names import DEPENDENCIES
-from ..workspace import Workspace
+from ..gitindex import gitlinks
+from ..workspace import Workspace, too_wide
+from .gitoutside import alternates, is_worktree_of
 from .protection import Protection
 from .stubs import is_stub
 
-_MAX_INCLUDE_DEPTH = 10  # git's own limit
 _MOST_FOR_A_QUICK_LOOK = 400  # files, which take about a millisecond
 _INTERNAL = ("objects", "refs", "logs", "lfs", "modules", "worktrees")
 # The start of a session must not get slower as the workspace grows.
 _MOST_ENTRIES = 1000
 _MOST_IN_ONE_FOLDER = 200
 _DEEPEST = 3
+_PACKAGES = ("node_modules", "site-packages")
+_MOST_OF_AN_INDEX = 16 << 20  # bytes
+_MOST_GITLINKS = 200
 
 _Stamp = tuple[int, ...] | None
 
@@ -47,15 +58,17 @@ class GitProtection:
     """
 
     def __init__(self, workspace: Workspace, protection: Protection) -> None:
-        self._root = workspace.root
+        self._workspace = workspace
         self._lock = threading.Lock()
         protection = protection.on_behalf_of(Origin.GIT)
-        self._walk = _Walk(protection, None).run(self._root)
+        self._walk = _Walk(workspace, protection, None).run()
         # A repository that the session itself creates gets no mounts, since behind the shell gate
         # they would close it to `git config`.
         self._with_git = bool(self._walk.configs)
-        for path in filter(protection.exposed, _nested_git_files(self._root)):
-            protection.add(Entry(path, Effect.PROTECT, Origin.GIT, loose=True))
+        nested = [*_trees_near(workspace.root), *_gitlinks(self._walk.git_dirs)]
+        for tree in dict.fromkeys(nested):
+            if tree not in self._walk.git_dirs:
+                _protect_nested(tree, protection)
         self._entries = tuple(protection.entries)
 
     def current(self) -> tuple[Entry, ...]:
@@ -63,8 +76,8 @@ class GitProtection:
         with self._lock:
             last = self._walk
             if any(map(_has_changed, last.stamps.items())):
-                walk = _Walk(last.protection.copy(), set(last.configs))
-                walk.run(self._root, self._with_git)
+                walk = _Walk(self._workspace, last.protection.copy(), set(last.configs))
+                walk.run(self._with_git)
                 # In this order, `if_unchanged` never pairs new stamps with old entries.
                 self._entries = tuple(walk.protection.entries)
                 self._walk = walk
@@ -76,23 +89,54 @@ class GitProtection:
         return None if is_doubtful else self._entries
 
 
-def _nested_git_files(root: str) -> Iterator[str]:
-    """The config and hooks of the repositories near the top of the workspace."""
+def _trees_near(root: str) -> Iterator[str]:
+    """The working trees of the repositories near the top of the workspace."""
     left, folders = _MOST_ENTRIES, deque([(root, 0)])
     while folders and left > 0:
         folder, depth = folders.popleft()
-        for path in (f"{folder}/.git/config", f"{folder}/.git/hooks") if depth else ():
-            if os.path.exists(path) and os.path.realpath(path) == path:
-                yield path
+        if depth and os.access(f"{folder}/.git", os.F_OK):
+            yield folder
         if depth == _DEEPEST:
             left -= 1
             continue
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in islice(entries, _MOST_IN_ONE_FOLDER):
                 left -= 1
-                is_wanted = entry.name not in DEPENDENCIES and not entry.name.startswith(".")
+                is_wanted = entry.name not in _PACKAGES and not entry.name.startswith(".")
                 if is_wanted and entry.is_dir(follow_symlinks=False):
                     folders.append((entry.path, depth + 1))
+
+
+def _gitlinks(git_dirs: Mapping[str, str]) -> Iterator[str]:
+    """The working trees that `git status` enters from the first of these, at any depth."""
+    pending, left = list(islice(git_dirs.items(), 1)), _MOST_GITLINKS
+    while pending:
+        tree, git_dir = pending.pop()
+        index = read_start(f"{git_dir}/index", _MOST_OF_AN_INDEX)
+        for name in gitlinks(index, partial(hash_width, git_dir))[:left]:
+            left -= 1
+            is_real = os.path.realpath(inner := f"{tree}/{name}") == inner
+            if is_real and (found := git_dirs.get(inner) or git_dir_of(inner)):
+                yield inner
+                pending.append((inner, found))
+
+
+def _protect_nested(tree: str, protection: Protection) -> None:
+    """Protect a repository that is no submodule. It gets no stubs, and it can be moved."""
+
+    def keep(path: str) -> None:
+        real = os.path.realpath(path)
+        if protection.exposed(real) and not within(tree, real):
+            effect = Effect.PROTECT if os.path.exists(real) else Effect.GUARD
+            protection.add(Entry(real, effect, Origin.GIT, loose=True))
+
+    if (git_dir := git_dir_of(tree)) is None or not _is_git_dir(git_dir):
+        return
+    config = read_with_includes([f"{git_dir}/config"], keep, SMALL)
+    if os.path.exists(hooks := f"{git_dir}/hooks"):
+        keep(hooks)
+    for name in paths_in(config, "core.hookspath"):
+        keep(os.path.join(tree, name))
 
 
 def _has_changed(seen: tuple[str, _Stamp]) -> bool:
@@ -133,25 +177,24 @@ def _is_git_dir(folder: str) -> bool:
 class _Walk:
     """One pass over the repository. `known` has the git folders of the previous pass, if any."""
 
-    def __init__(self, protection: Protection, known: Container[str] | None) -> None:
+    def __init__(
+        self, workspace: Workspace, protection: Protection, known: Container[str] | None
+    ) -> None:
+        self.workspace = workspace
         self.protection = protection
         self.known = known
         self.stamps: dict[str, _Stamp] = {}
-        self.included: set[str] = set()
         self.trees: set[str] = set()
+        self.git_dirs: dict[str, str] = {}
+        """The git folder of each working tree, beginning with the workspace's."""
         self.configs: dict[str, Config] = {}
         self.user_config: Config = {}
 
-    def run(self, root: str, with_git: bool = True) -> _Walk:
+    def run(self, with_git: bool = True) -> _Walk:
+        root = self.workspace.root
         if not with_git:
             return self
-        files = ["/etc/gitconfig", os.environ.get("GIT_CONFIG_GLOBAL", "")]
-        files += [os.path.join(os.environ.get("XDG_CONFIG_HOME", ""), "git/config")]
-        files += [
-            f"{home}/{name}" for home in homes() for name in (".gitconfig", ".config/git/config")
-        ]
-        for file in filter(os.path.isabs, files):
-            self.config(file, self.user_config)
+        self.user_config = read_with_includes(user_config_files(), self.reserve)
         self.tree(root)
         if is_repository(root):
             self.repository(root)
@@ -171,27 +214,38 @@ class _Walk:
         """
         if self.known is None or git_dir in self.known:
             return False
-        if "core.worktree" in read_config(self.watch(f"{git_dir}/config")):
+        if "core.worktree" in read_config(self.watch(f"{git_dir}/config"), SMALL):
             return False
         signs = [f"{git_dir}/commondir", f"{git_dir}/index"]
         return not any(os.path.lexists(self.watch(sign)) for sign in signs)
 
-    def config(self, path: str, merged: Config, depth: int = 0) -> None:
-        """Protect a config file and those that it includes, whatever the condition."""
-        self.protection.reserve(path, b"")
-        config = read_config(self.watch(path))
-        for key, values in config.items():
-            merged.setdefault(key, []).extend(values)
-        for name in config.get("include.path", []) + config.get("includeif.path", []):
-            included = os.path.join(os.path.dirname(path), os.path.expanduser(name))
-            real = os.path.realpath(included)
-            if (
-                name
-                and depth < _MAX_INCLUDE_DEPTH
-                and not (real in self.included or os.path.isdir(real))
-            ):
-                self.included.add(real)
-                self.config(included, merged, depth + 1)
+    def reserve(self, config_file: str) -> None:
+        self.protection.reserve(self.watch(config_file), b"")
+
+    def show(self, path: str, named_in: str) -> None:
+        """Open a path outside the workspace that a protected file of this git folder names.
+
+        That counts only in the workspace's own repository, since a sandbox can lay out others in
+        TMPDIR. It uncovers nothing that is hidden.
+        """
+        is_own = within(named_in, self.workspace.git_common_dir or "") and is_repository(named_in)
+        if is_own and os.path.exists(path) and not touches(path, self.protection.writable):
+            real = os.path.realpath(path)
+            if not too_wide(real):
+                self.protection.add(Entry(real, Effect.SHOW, Origin.TOOL, why="the repository"))
+
+    def config(self, path: str, common: str) -> None:
+        """Protect a config file and those that it includes."""
+
+        def found(file: str) -> None:
+            self.reserve(file)
+            if file != path:
+                self.show(file, common)
+
+        # Nobody has reviewed the config in a folder that is not yet a repository.
+        size = LARGEST if is_repository(common) else SMALL
+        for key, values in read_with_includes([path], found, size).items():
+            self.configs[common].setdefault(key, []).extend(values)
 
     def tree(self, tree: str) -> None:
         if tree in self.trees or not within_any(tree, self.protection.writable):
@@ -210,23 +264,33 @@ class _Walk:
             self.protection.keep_links(f"{tree}/.git")
         else:
             self.protection.keep(f"{tree}/.git")
-        configs = [self.user_config]
+        self.git_dirs[tree] = git_dir
+        configs = {"": self.user_config}
         for folder in (git_dir, read_pointer(f"{git_dir}/commondir") or git_dir):
             if _is_git_dir(folder):
-                configs.append(self.repository(folder))
-        for name in [name for config in configs for name in config.get("core.hookspath", [])]:
-            hooks = os.path.join(tree, os.path.expanduser(name))
-            if os.path.realpath(hooks) != tree:  # or there would be nothing left to work on
-                self.protection.reserve_folder(self.watch(hooks))
-        for name in read_config(self.watch(f"{tree}/.gitmodules")).get("submodule.path", []):
+                configs[folder] = self.repository(folder)
+        for folder, config in configs.items():
+            for name in paths_in(config, "core.hookspath"):
+                hooks = os.path.join(tree, name)
+                if os.path.realpath(hooks) != tree:  # or there would be nothing left to work on
+                    self.protection.reserve_folder(self.watch(hooks))
+                    self.show(hooks, folder)
+            for name in config.get("core.hookspath", []):
+                if name.startswith(":(optional)"):  # To an older git, that is part of the name.
+                    guarded = os.path.realpath(os.path.join(tree, name))
+                    self.protection.add(Entry(guarded, Effect.GUARD, Origin.GIT))
+        modules = read_config(self.watch(f"{tree}/.gitmodules"), SMALL)
+        for name in modules.get("submodule.path", []):
             self.tree(os.path.realpath(os.path.join(tree, name)))
 
     def repository(self, common: str) -> Config:
         if common in self.configs:
             return self.configs[common]
         config = self.configs[common] = {}
-        self.config(f"{common}/config", config)
+        self.config(f"{common}/config", common)
         self.protection.reserve_folder(self.watch(f"{common}/hooks"))
+        for objects in alternates(f"{common}/objects", self.protection.writable):
+            self.show(objects, common)
         # In any git folder, `commondir` names the place to take config and hooks from. One that
         # names the folder itself is harmless, except that git then ignores these two settings.
         if "core.worktree" in config or is_set(config, "core.bare"):
@@ -237,12 +301,16 @@ class _Walk:
         for git_dir in (common, *worktrees):
             own = f"{git_dir}/config.worktree"
             if is_set(config, "extensions.worktreeconfig") or os.path.lexists(own):
-                self.config(own, config)
+                self.config(own, common)
         for git_dir in worktrees:
             self.protection.keep(self.watch(f"{git_dir}/commondir"))
             self.protection.keep(self.watch(f"{git_dir}/gitdir"))
             if entry := read_pointer(f"{git_dir}/gitdir"):
                 self.tree(os.path.dirname(entry))
+                # `git gc` drops a worktree whose `.git` it cannot see.
+                is_outside = not within_any(entry, self.protection.writable)
+                if is_outside and is_worktree_of(self.watch(entry), git_dir):
+                    self.protection.add(Entry(entry, Effect.SHOW, Origin.GIT, why="a worktree"))
         self.submodules([f"{git_dir}/modules" for git_dir in (common, *worktrees)])
         return config
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from functools import cache
 
 from ...base.paths import ancestors, within
-from ..gitfiles import index_entries, is_packed, referred_to
+from ...sandbox.gitindex import index_entries
+from ..gitfiles import is_packed, referred_to
 from ..obstacle import Kind, Reason
 from ..records import Step
 from .model import Entry, is_dirty, steps_of
