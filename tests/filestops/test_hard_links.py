@@ -120,6 +120,7 @@ async def test_an_approved_change_to_a_protected_file_stays_here(run, person, wo
     assert state(scratch / "cache/.envrc") == before[".envrc"]
 
 
+@pytest.mark.heavy
 def test_output_that_the_caller_opened_arrives_and_undo_takes_an_edit_back(workspace, scratch):
     before = plant(scratch / "cache", workspace, ["log", "a"])
     with open(workspace / "log", "a") as log:

@@ -41,10 +41,10 @@ def test_no_pipe_outside_is_written(make_server, workspace, outside, home, logs)
         echo x >{outside}/pipe; echo x 1<>{outside}/pipe
         ln -sf {outside}/pipe link; echo x >link
         exec 3<{outside}/pipe; echo x >/dev/fd/3
-        test -p ~/.npm/a/pipe && echo x 1<>~/.npm/a/pipe && echo overlay
+        test -p ~/.npm/_cacache/pipe && echo x 1<>~/.npm/_cacache/pipe && echo overlay
         for own in pipe /tmp/pipe; do mkfifo $own; cat $own & echo own >$own; wait; rm $own; done
         echo substituted > >(cat); wait $!""")
-    with reader(outside / "pipe") as pipe, reader(home / ".npm/a/pipe") as cached:
+    with reader(outside / "pipe") as pipe, reader(home / ".npm/_cacache/pipe") as cached:
         server = make_server(granting(network=True))
         result = server.exec_blocking("bash write; env GRANTED=1 bash write", timeout=60)
         assert (pipe.read(), cached.read()) == (None, None)
