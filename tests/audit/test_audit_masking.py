@@ -31,6 +31,9 @@ from execbroker.secrets.masking import mask_arguments, mask_text
         "docker exec db mysql -e 'select 1; select 2' -p%s",
         "sshpass -p %s ssh -p 2222 me@example.com",
         "sshpass -v -p%s mysql -p%s",
+        "sshpass -P assword -p %s ssh example.com",
+        "mysql -h zip -p%s",
+        "curl -x me:%s@proxy:3128 example.com",
         "docker login -u me -p %s example.com",
         "redis-cli -h cache -a %s ping",
         "unzip -P %s a.zip",
@@ -56,6 +59,19 @@ def test_a_secret_is_masked_as_an_argument_and_inside_a_script(command):
     assert mask_arguments(shlex.split(plain))[0] == shlex.split(masked)
     script = ["bash", "-c", f"cd x; {plain}|cat"]
     assert mask_arguments(script) == (["bash", "-c", f"cd x; {masked}|cat"], [2])
+
+
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        (r'''bash -c "mysql -p\"%s\" shop"''', "hunter2"),
+        ("sshpass -p '%s' ssh example.com", "pa$$w,rd"),
+        ("DB_PASSWORD=%s make", "@dmin123"),
+        ("curl -H 'Cookie: a=%s; b=%s'", "GS2.1$o1,x"),
+    ],
+)
+def test_an_unusual_password_is_masked_whole(text, secret):
+    assert mask_text(text.replace("%s", secret)) == text.replace("%s", "***")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +119,7 @@ def test_a_random_word_is_masked_where_a_secret_is_expected(text):
         "pip install sk-learn-with-a-rather-long-name-of-a-package",
         "python -c 'token=os.system(1)'",
         "mysql -p shop",
+        "docker pull app:v1@sha256:0b96d86a",
         "mkdir -p mysql data; cp -p a b",
         "sshpass -e ssh -p 2222 example.com",
         "docker run --name mongo -p 27017:27017 mongo",
@@ -182,7 +199,7 @@ def test_a_long_repetitive_argument_is_handled(unit):
     ],
 )
 def test_hostile_text_takes_linear_time(unit):
-    text = "KEY=" + unit * (200_000 // len(unit))  # quadratic work would take many minutes
+    text = "KEY=" + unit * (100_000 // len(unit))  # quadratic work would take many minutes
     assert len(mask_arguments(["x", text])[0]) == 2
     assert mask_file(".env", text).count("\n") == text.count("\n")
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from execbroker.sandbox.home.credentials import credential_entries
-from execbroker.sandbox.home.redaction import holds_more, lines, toml
+from execbroker.sandbox.home.redaction import gitconfig, holds_more, lines, toml
 from support import script
 
 FILES = {
@@ -77,11 +77,17 @@ def test_a_password_in_a_comment_goes(home, name, setting, comment):
 
 def test_harmless_settings_mean_what_they_did():
     text = 'a = """\n# no comment\n""" # one\nb = \'#\'\n[keyring]\nkey-file = "a"\nauth = false\n'
+    text += '[alias]\npass = "test"\n'
     assert tomllib.loads(toml(text)) == tomllib.loads(text)
     text = (
         "always-auth=true\nauth-type=web\nkeyfile=/a/b.pem\ncolor = #1a2b3c\nurl=a#egg=b2c3d4e5\n"
     )
     assert lines(text) == text
+
+
+def test_a_random_value_goes_under_any_name():
+    entry = 'maps = "q7Zk2VbN9xTf4LmW8cRj3HsD6yGp1AeU"\n'
+    assert [clean(entry).strip() for clean in (lines, toml, gitconfig)] == ["", "", ""]
 
 
 def test_a_file_that_does_not_parse_still_loses_its_secret():

@@ -77,6 +77,7 @@ def test_a_secret_is_dropped_under_an_ordinary_name():
         ALERTS=https://hooks.example/services/T01/{RANDOM} RPC=https://rpc.example/v3/{COMMIT[:32]}
         JAVA_OPTS=-Ddb.password=x DB_PASSWORD=1234 AWS_SECRET_ACCESS_KEY=/{RANDOM}/Ab3d5F
         CHANNEL=https://conda.example/t/ab-{COMMIT[:30]}/main DB=Server=db;Pwd=x9
+        http_proxy=me:x@proxy:80 PASSWORD_USER=x DB_PASSWORD=/a/b TOKEN_NAME=abc123def456
         URL=postgres://me:a#b;c@db/x CONNECT=Server=db;Password=@dm1n2024x""".split()
     assert [entry for entry in entries if stays(*entry.split("=", 1))] == []
 

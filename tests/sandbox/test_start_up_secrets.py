@@ -100,6 +100,14 @@ def test_the_assignments_of_other_shells_go(line):
     assert "SECRET" not in cleaned and cleaned.endswith(rest)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [f"GH={TOKEN}", "MAPS=q7Zk2VbN9xTf4LmW8cRj3HsD6SECRET1", "ls # SECRET42", "mysql -pSECRET"],
+)
+def test_a_secret_goes_when_nothing_else_in_the_file_hints_at_one(line):
+    assert "SECRET" not in shell(line)
+
+
 def test_the_systems_own_start_up_files_mean_what_they_did():
     def parsed(text):
         return subprocess.check_output(["bash", "-c", f"f() {{\n{text}\n}}; declare -f f"])

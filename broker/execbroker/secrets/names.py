@@ -7,7 +7,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from .shapes import is_path, is_random
+from .shapes import is_like_a_password, is_path
 
 # No ordinary word ends in these, so whatever is run together with them counts: PGPASSWORD.
 _ENDINGS = tuple(
@@ -26,11 +26,12 @@ _TAILS = ("", *"KEY ID FILE PATH URL URI VALUE DATA JSON HASH BASE HEADER STRING
 # A name that ends in one of these says something about a secret, and holds none: AUTH_MODE.
 _SETTINGS = frozenset(
     """ENABLED DISABLED REQUIRED MODE TYPE METHOD PROVIDER BACKEND SCHEME STRATEGY STORE HELPER
-    COMMAND CMD ALGORITHM FORMAT NAME USER USERNAME EMAIL DOMAIN HOST PORT REGION REALM ISSUER
-    AUDIENCE SCOPE ENDPOINT URL URI FILE PATH DIR TTL TIMEOUT EXPIRY LIFETIME LIMIT LENGTH SIZE
-    COUNT BUDGET ROUND VERSION POLICY PROMPT STDIN BINDING""".split()
+    COMMAND CMD ALGORITHM FORMAT NAME DOMAIN PORT REGION REALM ISSUER AUDIENCE SCOPE FILE PATH DIR
+    TTL TIMEOUT EXPIRY LIFETIME LIMIT LENGTH SIZE COUNT BUDGET ROUND VERSION POLICY PROMPT STDIN
+    BINDING""".split()
 )
-# The address at which one logs in is public, but a webhook's address is its secret.
+# Who logs in, and where, is public: AUTH_URL. But WEBHOOK_URL and PASSWORD_USER are secrets.
+_PARTIES = ("URL", "URI", "ENDPOINT", "HOST", "USER", "USERNAME", "EMAIL")
 _LOGINS = ("AUTH", "AUTHORIZATION", "TOKEN", "JWT", "VAULT")
 _AMOUNTS = frozenset("MAX MIN NUM TOKENS".split())
 _BOOLEANS = frozenset(("", *"0 1 true false yes no on off none null".split()))
@@ -80,18 +81,22 @@ def is_secret_name(name: str) -> bool:
 
 def names_a_secret(name: str, value: str) -> bool:
     """Whether the name is a secret's, and the value is no switch, amount, path or setting."""
-    if not is_secret_name(name) or value.lower() in _BOOLEANS or is_path(value):
+    if not is_secret_name(name) or value.lower() in _BOOLEANS:
         return False
     if len(value) < 4 and not re.search(r"[\w|>]", value):  # YAML's `>` announces a long value.
         return False
     *before, last = _words(name)
+    if is_path(value) and not last.endswith(("PASSWORD", "PASS", "SECRET")):
+        return False
     if last == "KEY" and before and before[-1] in _PUBLIC:
         return False
     if not _AMOUNTS.isdisjoint([*before, last]) and re.fullmatch(r"-?[\d_.]{1,9}[kKM]?", value):
         return False
-    if last in ("URL", "URI", "ENDPOINT") and not any(w.endswith(_LOGINS) for w in before):
-        return True
-    return is_random(value) or _SETTINGS.isdisjoint((last, last.removesuffix("S")))
+    if last in _PARTIES:
+        is_setting = any(word.endswith(_LOGINS) for word in before)
+    else:
+        is_setting = not _SETTINGS.isdisjoint((last, last.removesuffix("S")))
+    return not is_setting or (is_like_a_password(value) and re.search(r"\d", value) is not None)
 
 
 def names_an_identifier(name: str) -> bool:

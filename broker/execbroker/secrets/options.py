@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 
 # Each pattern is tried at the start of each argument, and ends where the password starts. A space
 # in it stands for the gap between two arguments.
@@ -38,16 +37,16 @@ def password_starts(text: str) -> Iterator[int]:
     """Where each such password starts, or its quote. A NUL in `text` parts two arguments."""
     words = re.finditer(r"(?<![\w.-])[\w-]++(?=[ \t\0])", text)
     programs = [word for word in words if word[0] in _BY_PROGRAM]
-    # A program's arguments end at the next program, so that no text is read twice.
-    limits = [*(program.start() for program in programs), len(text)]
-    for program, (_, limit) in zip(programs, pairwise(limits), strict=True):
+    # An argument may be a program's name too. Stopping at the fourth such keeps the time linear.
+    limits = [*(program.start() for program in programs[4:]), *[len(text)] * 4]
+    for program, limit in zip(programs, limits, strict=False):
         option = re.compile(_BY_PROGRAM[program[0]].replace(" ", f"(?:{_GAP})"))
-        at = program.end()
+        at, previous = program.end(), ""
         argument = re.compile(r"\0([^\0]*+)" if text[at] == "\0" else f"{_GAP}({_SCRIPT_WORD})")
         while word := argument.match(text, at, limit):
             if found := option.match(text, word.start(1)):
                 yield found.end()
             # What follows the options of sshpass belongs to ssh, where -p gives the port.
-            if program[0] == "sshpass" and (found or not word[1].startswith("-")):
+            if program[0] == "sshpass" and (found or (word[1][:1] != "-" and previous != "-P")):
                 break
-            at = word.end()
+            at, previous = word.end(), word[1]

@@ -44,6 +44,10 @@ _SWITCH = r"--?(?:no|ask|with|without|use|show|skip|prompt|reset)-"
 _SETS = r"(?:\bset|setenv|config)(?:[ \t\0]+-[\w-]+)*[ \t\0]+(?:\S*:)?\Z"
 _ORDINARY = r"[-/~$@=*]|\.\.?/|(?:id|type|src|source)=|%s\Z|\d+:\d+\Z"
 _URL = r"""://([^\s\0/?#'"]*+)([^\s\0'"`;|<>()\\]*+)"""
+# A proxy's address, or a database's in Go, with no scheme. An image's digest looks much the same.
+_BARE_LOGIN = (
+    rf"""(?<![^\s\0='"])[\w.-]++:([^{ENDS_WORD}/@:$={{]++)@(?!sha\d)(?:[\w.-]++:\d|tcp\()"""
+)
 _COOKIES = r"""(?ai)(?:cookie["']?:[ \t]*|(?:--cookie|(?<![^\s\0])-b)[ \t\0=])\\?["']?(?=\w)"""
 _KEY_BLOCK = r"PRIVATE KEY(?: BLOCK)?-----((?:(?:[\s-]|\\n)++(?=[a-z0-9+/]*+[A-Z])[\w+/=]{4,}+)++)"
 
@@ -68,6 +72,8 @@ def find(text: str, *, trusted: bool = False) -> list[Span]:
         spans += _tokens(text)
     if "://" in text:
         spans += _in_urls(text, trusted)
+    if "@" in text:
+        spans += (login.span(1) for login in re.finditer(_BARE_LOGIN, text))
     if stem := has_stem(lower):
         spans += _named(text, trusted)
     if "cookie" in lower or "curl" in lower:
@@ -78,8 +84,9 @@ def find(text: str, *, trusted: bool = False) -> list[Span]:
             spans += (line.span() for line in lines if line[1])
     if ("-" in text or stem) and (stem or _has_any(lower, options.HINTS)):
         for start in options.password_starts(text):
-            quoted = text.startswith(("'", '"'), start)
-            span = _value(text, start + quoted, trusted, whole=_is_argument(text, start))
+            span = _value(
+                text, _end(r"""\\?["']""", text, start), trusted, whole=_is_argument(text, start)
+            )
             spans += [span] if span else []
     return spans
 
@@ -152,7 +159,8 @@ def _value(text: str, start: int, trusted: bool, *, whole: bool = False) -> Span
     if not value or call or "://" in value or value.endswith("["):
         return None
     if re.match(_ORDINARY, value) and not (value[0] == "/" and is_random(value)):
-        assigned = trusted and text.endswith(f"={quote}", 0, start)
+        before = text[max(0, start - 3) : start].removesuffix(quote)
+        assigned = (trusted or before[-2:-1].isupper()) and before.endswith("=")
         if not (assigned and re.match(r"[-@](?!-)|\$\w*+[!#%^*+]", value)):
             return None
     if trusted and quote:
@@ -179,12 +187,15 @@ def _sureness(name: str, marker: re.Match[str], before: str) -> bool | None:
         if lower == "bearer":
             return False
         option = name.startswith("-") and not re.match(_SWITCH, name)
-        return sure if option or re.search(_SETS, before) else None
+        sets = ("set" in before or "config" in before) and re.search(_SETS, before)
+        return sure if option or sets else None
     if "cookie" in lower or (before.endswith(("/", "$", "${")) and not name.startswith("env.")):
         return None
     # A header or a literal is sure. Prose, as in "bad token: foo", and code are not.
     header = "-" in name or lower == "authorization"
-    return sure and bool(marker[3] or marker[4] or header or (upper and "=" not in separator))
+    return sure and bool(
+        marker[3] or marker[4] or header or (upper and "_" in name and "=" not in separator)
+    )
 
 
 def _named(text: str, trusted: bool) -> Iterator[Span]:
@@ -213,7 +224,7 @@ def _named(text: str, trusted: bool) -> Iterator[Span]:
 
 
 def _cookies(text: str) -> Iterator[Span]:
-    pair = re.compile(rf"([\w.-]++=)?({_SCRIPT_WORD})(; ?(?=[\w.-]++=))?")
+    pair = re.compile(rf"([\w.-]++=)?((?:(?!\$\{{|\$IFS)[^{ENDS_WORD}])*+)(; ?(?=[\w.-]++=))?")
     at = 0
     while header := re.compile(_COOKIES).search(text, at):
         at, more = header.end(), True

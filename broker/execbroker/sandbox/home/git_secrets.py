@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 
 from ...secrets.files import is_plain_comment
-from ...secrets.names import names_a_secret
-from ...secrets.search import holds_a_secret
+from ...secrets.search import holds_a_secret, is_secret
 
 _QUOTED = r'"(?:[^"\\\n]|\\\r?\n|\\.)*+"'
 _PART = (
@@ -26,7 +25,8 @@ def _without_login(text: str) -> str:
 def _entry(section: str, part: re.Match[str]) -> str:
     key = part["key"].lower()
     value = re.sub(r'\\\r?\n|(?<!\\)"', "", part["value"]).strip()
-    if names_a_secret(part["key"], value) and not f"{section}.{key}".startswith(_HARMLESS):
+    harmless = f"{section}.{key}".startswith(_HARMLESS)
+    if not harmless and is_secret(part["key"], _without_login(value)):
         return ""
     if key == "extraheader" and not is_plain_comment(value):
         return ""

@@ -10,8 +10,8 @@ from typing import Any
 
 from ...secrets import known
 from ...secrets.files import entries, is_plain_comment
-from ...secrets.names import is_secret_name, names_a_secret
-from ...secrets.search import find, holds_a_secret
+from ...secrets.names import is_secret_name
+from ...secrets.search import find, holds_a_secret, is_secret
 from ...secrets.shapes import is_like_a_password
 from .git_secrets import gitconfig as gitconfig
 from .shell_secrets import shell as shell
@@ -33,7 +33,7 @@ def _is_secret(key: str, value: str) -> bool:
     # In an npmrc, the key of a login starts with the registry's address.
     name = key.strip("\"'").rpartition(":")[2]
     # With no value here, it may follow on the next lines.
-    return names_a_secret(name, value.strip("\"' \t") or "x") or holds_a_secret(value)
+    return is_secret(name, value.strip("\"' \t") or "x")
 
 
 def _is_doubtful(key: str, value: str) -> bool:
@@ -73,7 +73,8 @@ def lines(text: str, doubt: Callable[[str, str], bool] | None = None) -> str:
             # A line may hold further entries, in YAML's braces or a JVM's arguments.
             inner = re.findall(r"""(?:[{,]\s*["']?|-D)([\w.-]+)["']?\s*[:=]([^,}]*)""", shown)
             if entry and (
-                any(_is_secret(*each) for each in (entry.groups(), ("", shown), *inner))
+                holds_a_secret(shown)
+                or any(_is_secret(*each) for each in (entry.groups(), *inner))
                 or (doubt and not continued and doubt(entry[1], entry[2] if "=" in line else line))
             ):
                 dropped_at = indent
@@ -83,14 +84,15 @@ def lines(text: str, doubt: Callable[[str, str], bool] | None = None) -> str:
     return "\n".join(kept).rstrip("\n") + "\n" if any(kept) else ""
 
 
-def _pruned(value: Any) -> Any:
+def _pruned(value: Any, named: bool = True) -> Any:
+    """Without `named`, the keys are the user's own words, as those of Cargo's aliases are."""
     if isinstance(value, dict):
-        kept = {key: _pruned(each) for key, each in value.items()}
+        kept = {key: _pruned(each, key != "alias") for key, each in value.items()}
         # A table may have any name, such as that of a registry.
         return {
             key: each
             for key, each in kept.items()
-            if isinstance(each, dict) or not _is_secret(key, str(each))
+            if isinstance(each, dict) or not _is_secret(key * named, str(each))
         }
     if isinstance(value, list):
         return list(map(_pruned, value))

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from ...secrets.files import is_plain_comment
 from ...secrets.masking import covered
 from ...secrets.names import is_secret_name, names_a_secret
-from ...secrets.search import Span, find, is_secret
+from ...secrets.search import Span, find, has_stem, is_secret
+from ...secrets.shapes import is_random
 
 _TOKEN = (
     r"""(?P<comment>(?<![^\s;&|])#.*)|(?P<end>[\n;&|()])|<<<|[ \t\r]+|\\\n"""
@@ -121,8 +122,20 @@ def _edited(text: str, edits: list[Edit]) -> str:
     return "".join(pieces) + text[copied:]
 
 
+def _is_plain(text: str) -> bool:
+    """A quick test, which saves splitting most files into words."""
+    lower = text.lower()
+    if has_stem(lower) or re.search(r"pat(?!h)", lower):
+        return False
+    if any(map(is_random, re.findall(r"[\w+/.~-]{28,}", text))) or find(text, trusted=True):
+        return False
+    return is_plain_comment("\n".join(re.findall(r"(?<![^\s;&|])#.*", text)))
+
+
 def shell(text: str) -> str:
     """For the start-up files of bash, zsh, fish and the like."""
+    if _is_plain(text):
+        return text
     edits, aliases = list[Edit](), list[Edit]()
     for words in filter(None, _commands(text)):
         edits += _edits(text, words)
