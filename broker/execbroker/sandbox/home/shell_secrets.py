@@ -125,7 +125,7 @@ def _edited(text: str, edits: list[Edit]) -> str:
 def _is_plain(text: str) -> bool:
     """A quick test, which saves splitting most files into words."""
     lower = text.lower()
-    if has_stem(lower) or re.search(r"pat(?!h)", lower):
+    if has_stem(lower) or re.search(r"pat(?![a-z])", lower):
         return False
     if any(map(is_random, re.findall(r"[\w+/.~-]{28,}", text))) or find(text, trusted=True):
         return False
