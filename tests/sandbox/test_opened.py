@@ -179,12 +179,13 @@ def test_odd_files_are_passed_over(home, workspace, monkeypatch):
 def dotfiles(home):
     """Settings that are links into a repository, with what they include."""
     folder = home / "src/dotfiles"
-    config = f"""[include]\npath = .git-me\npath = ~/src/absent
+    config = f"""[include]\npath = .git-me\npath = ~/archive/absent
         [includeIf "gitdir:/"]\npath = ~/src/work/gitconfig
         [core]\nexcludesFile = ~/src/dotfiles/ignore\nhooksPath = ~/src/dotfiles/hooks
         [github]\ntoken = {SECRET}"""
     link(home / ".gitconfig", write(folder / "gitconfig", config))
     write(folder / ".git/HEAD")
+    plant(home, ".config/git/notes archive/notes")  # Git looks for missing files in these.
     write(home / ".git-me", "[user]\nname = Me")
     write(home / "src/work/gitconfig", f"[user]\nemail = me@work.example\n[a]\ntoken = {SECRET}")
     write(folder / "ignore", "*.key\n!kept.key")
@@ -216,6 +217,7 @@ def test_tools_work_in_a_lived_in_home(home, workspace, dotfiles, monkeypatch):
     write(venv / "bin/activate", f"export DEPLOY_TOKEN={SECRET}")
     closed = plant(home, ".tool/token .tool/credentials.json src/other/.env", SECRET)
     closed += plant(dotfiles, "private bin/other", SECRET)
+    closed += [home / ".config/git/notes", home / "archive/notes"]
     (home / ".cache").mkdir()
     on_path(monkeypatch, tool / "bin", home / ".local/bin")
     git(workspace, "init", "-q")
@@ -227,7 +229,7 @@ def test_tools_work_in_a_lived_in_home(home, workspace, dotfiles, monkeypatch):
         {COMMIT}; git ls-files; cd; grep silent .curlrc; grep dummy0 {copies}
         cat {" ".join(map(str, closed))} 2>&1 | grep -c 'Permission denied'""",
     )
-    expected = "unknown linked stowed venv sourced Me me@work.example kept.key silent 5"
+    expected = "unknown linked stowed venv sourced Me me@work.example kept.key silent 7"
     assert (out.split(), errors) == (expected.split(), "hooked\n")
 
 

@@ -183,6 +183,9 @@ class Scaffold:
     def _passages(self, openings: Iterable[str]) -> set[str]:
         lookup = self._table.lookup
         folders = {each for path in (*self._fixed, *openings) for each in ancestors(path)}
+        # A settings file that is missing must not seem to be denied, or its tool may give up.
+        awaited = (each.path for each in self._table.select(Effect.HIDE) if each.clean)
+        folders.update(filter(os.path.isdir, {up for path in awaited for up in ancestors(path)}))
         folders.update(each for path in self._empty for each in (path, *ancestors(path)))
         return {path for path in folders if lookup(path).access is Access.HIDDEN}
 

@@ -13,7 +13,7 @@ from .copies import Copies
 from .opening import Opening
 from .programs import Programs
 from .record import Cache, Settings, Tool
-from .redaction import Format, gitconfig
+from .redaction import Format, gitconfig, shell
 from .tools import tools
 
 _INSTALLATIONS = """VIRTUAL_ENV CONDA_PREFIX PYTHONHOME JAVA_HOME JDK_HOME GRAALVM_HOME GOROOT
@@ -51,8 +51,14 @@ def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
                 open_path(path, f"named in {variable}")
     for tool in records:
         for settings in tool.settings:
-            for path in opening.places.of_settings(tool, settings):
-                copies.copy(path, settings.clean, tool.name)
+            for path in opening.places.of_settings(tool, settings, missing=True):
+                folder, _, name = path.rpartition("/")
+                if name in (opening.places.names(folder) or ()):
+                    if settings.clean is not shell or not path.startswith("/etc/"):
+                        copies.copy(path, settings.clean, tool.name)
+                # In a closed folder of the tool's own, a missing file would seem to be denied.
+                elif folder not in opening.shared and not folder.startswith("/etc"):
+                    copies.copy(path, settings.clean, tool.name, awaited=True)
     for place in GIT_CONFIGS.split():
         copies.copy(Tool("git").in_use(place), gitconfig, "git", awaited=True)
     for folder in ancestors(table.names.workspace.root or "/"):

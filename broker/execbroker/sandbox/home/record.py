@@ -5,9 +5,8 @@ A place is absolute, or starts with `~` or a variable, or counts from the tool's
 
 from __future__ import annotations
 
-import glob
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -102,43 +101,71 @@ def _starts(first: str, homes: list[str]) -> list[str]:
     return [*(v for v in values if v[:1] == "/"), *(f"{home}/{usual}" for home in homes if usual)]
 
 
+def _matches(folder: str, pattern: str) -> list[str]:
+    """Each name in the pattern may have one `*`. `glob` would compile an expression for each."""
+    above, star, rest = pattern.partition("*")
+    if not star:
+        return [pattern]
+    above, slash, start = above.rpartition("/")
+    end, further, rest = rest.partition("/")
+    try:
+        names = sorted(os.listdir(f"{folder}/{above}"))
+    except OSError:
+        return []
+    fitting = (name for name in names if name.startswith(start) and name.endswith(end))
+    heads = [f"{above}{slash}{name}{further}" for name in fitting]
+    return [head + tail for head in heads for tail in _matches(f"{folder}/{head}", rest)]
+
+
 class Places:
     """Finds what exists of the records' places. Most are missing, so it lists each folder once."""
 
     def __init__(self, homes: list[str]) -> None:
         self._homes = homes
+        self._variables = set(os.environ)
         self._starts: dict[str, list[str]] = {}
         self._names: dict[str, frozenset[str] | None] = {}
 
-    def existing(self, tool: Tool, places: str) -> Iterator[str]:
-        """Each path that these places mean, whichever home folder or variable the tool takes."""
-        own: list[str] | None = None
+    def existing(self, tool: Tool, places: str, *, missing: bool = False) -> list[str]:
+        """Each path that these places mean, whichever home folder or variable the tool takes.
+
+        With `missing`, a path also counts if only its last name does not exist.
+        """
+        found: list[str] = []
         for place in places.split():
             if place[0] in "~$/":
                 first, _, place = place.partition("/")
                 if (folders := self._starts.get(first)) is None:
                     folders = self._starts[first] = _starts(first, self._homes)
-            else:
-                folders = own = list(self.existing(tool, tool.folder)) if own is None else own
+            elif (folders := self._starts.get(f" {tool.folder}")) is None:
+                folders = self._starts[f" {tool.folder}"] = self.existing(tool, tool.folder)
             for folder in folders:
-                yield from self.below(folder, place)
+                if missing and place and "*" not in place:
+                    above, _, name = place.rpartition("/")
+                    found += (f"{each}/{name}" for each in self.below(folder, above))
+                else:
+                    found += self.below(folder, place)
+        return found
 
-    def of_settings(self, tool: Tool, settings: Settings) -> Iterator[str]:
-        yield from self.existing(tool, settings.places)
+    def of_settings(self, tool: Tool, settings: Settings, *, missing: bool = False) -> list[str]:
+        found = self.existing(tool, settings.places, missing=missing)
         for variable in {settings.variable, settings.variable.upper()} if settings.variable else ():
-            if os.path.isabs(path := os.path.expanduser(os.environ.get(variable, ""))):
-                yield path
+            if variable in self._variables:
+                found += filter(os.path.isabs, [os.path.expanduser(os.environ[variable])])
+        return found
 
     def below(self, folder: str, rest: str) -> list[str]:
+        """What exists of a path or a glob that counts from `folder`."""
         if rest in ("", "."):
-            return [folder] if os.access(folder, os.F_OK) else []
-        first, star, _ = rest.partition("/")[0].partition("*")
-        names = self.names(folder)
-        if names is not None and not (
-            any(name.startswith(first) for name in names) if star else first in names
-        ):
+            return [folder] if folder in self._homes or os.access(folder, os.F_OK) else []
+        first, names = rest.partition("/")[0], self.names(folder)
+        if "*" in first:
+            start = first.partition("*")[0]
+            if names is not None and not any(name.startswith(start) for name in names):
+                return []
+        elif names is not None and first not in names:
             return []
-        found = glob.glob(rest, root_dir=folder) if "*" in rest else [rest]
+        found = _matches(folder, rest) if "*" in rest else [rest]
         paths = (f"{folder.rstrip('/')}/{each}" for each in found)
         return [path for path in paths if os.access(path, os.F_OK)]
 
