@@ -49,7 +49,7 @@ async def test_a_deleted_hooks_folder_cannot_be_filled_anew(make_server, workspa
 async def test_what_the_user_replaces_is_covered_while_a_command_runs(
     make_server, workspace, home, keep_backup
 ):
-    files = [workspace / ".git/config", script(home / ".netrc", "old")]
+    files = [workspace / ".git/config", script(home / ".pgpass", "old")]
 
     async def replace():
         while not (workspace / "started").exists():
@@ -61,13 +61,13 @@ async def test_what_the_user_replaces_is_covered_while_a_command_runs(
         (workspace / "replaced").touch()
 
     text = """: >started; until [ -e replaced ]; do sleep 0.01; done
-        while [ -w .git/config ] || [ -s ~/.netrc ]; do sleep 0.01; done
-        cat .git/config ~/.netrc"""
+        while [ -w .git/config ] || [ -s ~/.pgpass ]; do sleep 0.01; done
+        cat .git/config ~/.pgpass"""
     async with make_server(read="~").start_session() as session, anyio.create_task_group() as group:
         group.start_soon(replace)
         result = await session.exec(text, timeout=20)
     assert (result.exit_code, result.stdout) == (1, b"#new\n")
-    assert b".netrc: Permission denied" in result.stderr
+    assert b".pgpass: Permission denied" in result.stderr
 
 
 async def test_the_sandbox_ends_if_a_path_cannot_be_protected_again(make_server, workspace):
