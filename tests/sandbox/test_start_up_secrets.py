@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from execbroker.sandbox.environment import lost
 from execbroker.sandbox.home.redaction import gitconfig, shell
 
 TOKEN = f"ghp_{'SECRET12' * 5}"
@@ -106,6 +107,11 @@ def test_the_assignments_of_other_shells_go(line):
 )
 def test_a_secret_goes_when_nothing_else_in_the_file_hints_at_one(line):
     assert "SECRET" not in shell(line)
+
+
+def test_what_replaces_an_assignment_causes_no_notice():
+    name = shell("A_TOKEN=SECRET").partition("=")[0]
+    assert lost({name: "", "MINE": "x"}, {}, {}) == ["MINE"]
 
 
 def test_the_systems_own_start_up_files_mean_what_they_did():

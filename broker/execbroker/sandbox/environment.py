@@ -16,7 +16,7 @@ OVERLAY = ("EXEC_WRAPPER", "ESCALATE_SOCKET")
 _is_locale = re.compile(r"LANG|LC_\w+|TERM|COLORTERM").fullmatch
 # Set by shells, build tools and execbroker themselves, so their loss is no news to the caller.
 _ROUTINE = r"""(?x)
-    _|PWD|OLDPWD|SHLVL|PS1|PS2|LINES|COLUMNS|EXEC_WRAPPER|ESCALATE_SOCKET
+    _|PWD|OLDPWD|SHLVL|PS1|PS2|LINES|COLUMNS|EXEC_WRAPPER|ESCALATE_SOCKET|withheld\d+
     |MAKEFLAGS|MAKELEVEL|MAKEOVERRIDES|MFLAGS|MAKE_TERM(OUT|ERR)|COLLECT_\w+
     |npm_(package|lifecycle)_\w+|npm_(command|execpath|node_execpath)|INIT_CWD|NODE|COLOR
     |npm_config_(cache|global_prefix|globalconfig|init_module|local_prefix|node_gyp|noproxy)
