@@ -27,7 +27,9 @@ protect = ["chats/bin"]
 private = ["snapshots"]
 databases = ["*.db"]
 files."login.json" = { login = true, save = ["*"] }
-files."settings.json" = { save = ["ui.theme"], endpoints = ["providers.*.url"], commands = ["hooks"] }
+files."settings.json".save = ["ui.theme"]
+files."settings.json".endpoints = ["providers.*.url"]
+files."settings.json".commands = ["hooks"]
 """
 
 
