@@ -40,8 +40,8 @@ class EscalateServer(Configured):
     `allow_hosts` names hosts that commands may reach, each as `HOST[:PORT]`.
     `connect_policy` decides each `Connection` that no rule is about, sync or async. It returns
     `Verdict.run()` to allow it. `expose` names ports of the sandbox to open at 127.0.0.1 outside.
-    `gate`, `sandbox` and `approval_timeout` override `settings`; the user's own are not read
-    unless they are passed.
+    `gate`, `sandbox`, `isolate` and `approval_timeout` override `settings`; the user's own are not
+    read unless they are passed.
     With `watch_rules`, a session reloads the rules when their files change.
     `on_notice` gets each warning as a line of text; by default they go to stderr.
     """
@@ -54,7 +54,7 @@ class EscalateServer(Configured):
         self,
         *,
         workspace: str | os.PathLike[str] | None = None,
-        isolate: bool = False,
+        isolate: bool | None = None,
         labels: Mapping[str, str] | None = None,
         on_event: Callable[[Event], object] | None = None,
         keep_shell: bool = False,
@@ -63,7 +63,8 @@ class EscalateServer(Configured):
         """A session, for `async with`.
 
         `workspace` takes the place of the server's. With `isolate`, the session sees only that and
-        the system's programs, and shares no port, cache or approval with another.
+        the system's programs, and shares no port, cache or approval with another. That is the
+        default on the gateway surface, wherever the backend can isolate.
         `labels` go into the log, events and questions. `on_event`, sync or async, gets each record.
         With `keep_shell`, each script of `exec` has the directory and variables that the last left.
 
@@ -76,20 +77,37 @@ class EscalateServer(Configured):
             raise BrokerError(f"on_event must be callable, not {type(on_event).__name__}")
         if not isinstance(workspace, str | os.PathLike | None) or workspace == "":
             raise BrokerError(f"a workspace must be a folder's path, not {workspace!r}")
+        setup = replace(self._setup, labels=_checked(labels))
+        if isolate is None and writable is not None:
+            isolate = bool(setup.settings.isolate)  # The sandbox is the caller's.
+        if isolate is None and workspace is None:
+            self._occupy(setup.labels)
         lease = Lease(
-            replace(self._setup, labels=_checked(labels)),
+            setup,
             None if writable is None else Writable.of(writable),
             workspace=None if workspace is None else str(Path(workspace).absolute()),
-            isolate=bool(isolate),
+            isolate=None if isolate is None else bool(isolate),
             on_event=on_event,
         )
         return EscalationSession(lease, keep_shell)
+
+    def _occupy(self, labels: Mapping[str, str]) -> None:
+        """Keep the server's workspace for one chat, since the next could read what that left."""
+        root = self._setup.workspace.root
+        if self._setup.isolates() and self._occupant.setdefault(root, labels) != labels:
+            from .sandbox.isolation import taken_error
+
+            raise taken_error(root, "a session with other labels has had it")
+
+    def _session_for_call(self) -> EscalationSession:
+        self._occupy({})
+        return EscalationSession(Lease(replace(self._setup, one_call=True)))
 
     def start_blocking_session(
         self,
         *,
         workspace: str | os.PathLike[str] | None = None,
-        isolate: bool = False,
+        isolate: bool | None = None,
         labels: Mapping[str, str] | None = None,
         on_event: Callable[[Event], object] | None = None,
         keep_shell: bool = False,
@@ -108,7 +126,7 @@ class EscalateServer(Configured):
         self, command: str | Sequence[str], **options: Unpack[ExecOptions]
     ) -> ExecResult:
         """`EscalationSession.exec`, in a session of its own that ends with the command."""
-        async with self.start_session() as session:
+        async with self._session_for_call() as session:
             return await session.exec(command, **options)
 
     def exec_blocking(
@@ -122,12 +140,12 @@ class EscalateServer(Configured):
 
     async def exec_code(self, source: str, **options: Unpack[CodeOptions]) -> ExecResult:
         """`EscalationSession.exec_code`, in a session of its own that ends with the script."""
-        async with self.start_session() as session:
+        async with self._session_for_call() as session:
             return await session.exec_code(source, **options)
 
     def exec_code_blocking(self, source: str, **options: Unpack[CodeOptions]) -> ExecResult:
         """`exec_code` for an application with no event loop."""
-        with self.start_blocking_session() as session:
+        with BlockingSession(self._session_for_call(), self._setup.carry) as session:
             return session.exec_code(source, **options)
 
     def check(

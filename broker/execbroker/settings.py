@@ -173,6 +173,8 @@ class Settings(_Table, frozen=True, kw_only=True):
         float, _must_be("a number of seconds up to 1e9, or 0 for no limit", ge=0, le=1e9)
     ] = 0
     engine: Literal["auto", "docker", "podman"] = "auto"
+    isolate: bool | None = None
+    """None means on the gateway surface, wherever the backend can."""
     user_rules: Literal["full", "tighten"] = "full"
     """Only the administrator's file may set this."""
     env: EnvSettings = EnvSettings()

@@ -76,6 +76,9 @@ class Setup(Struct, frozen=True, kw_only=True):
     write: tuple[str, ...] = ()
     """The paths of the flags or arguments, made absolute."""
     isolated: bool = False
+    one_call: bool = False
+    """Whether the session is for a single call, which can leave files for the next only in the
+    workspace. Such sessions may share one even if they are isolated."""
     labels: Mapping[str, str] = {}
 
     @property
@@ -112,6 +115,15 @@ class Setup(Struct, frozen=True, kw_only=True):
                 "a shell that the application spawns itself is refused: it could get round the "
                 f"administrator (see {locations.ADMINISTRATOR})"
             )
+
+    def isolates(self, asked: bool | None = None) -> bool:
+        """Whether a session is isolated, given what its caller has asked for, if anything."""
+        if asked is False:
+            _require_free_to_share(self.administrator)
+        chosen = self.settings.isolate if asked is None else asked
+        if chosen is None:
+            return self.surface == "gateway" and self.backend.mounts and self.agent is None
+        return chosen
 
     def for_session(self, workspace: str | None = None, isolate: bool = False) -> Setup:
         """A copy whose rules change only when that session reloads them.
@@ -203,6 +215,7 @@ class Configured:
         surface: Surface = "cli",
         gate: GateName | None = None,
         sandbox: SandboxName | None = None,
+        isolate: bool | None = None,
         executor: CommandExecutor | None = None,
         watch_rules: bool = False,
         on_notice: Callable[[str], None] = say,
@@ -212,6 +225,10 @@ class Configured:
         settings = _for_surface(settings or Settings(), surface)
         administrator = Administrator.load(surface)
         settings = _under(administrator.settings, settings)
+        if isolate is not None:
+            if not isolate:
+                _require_free_to_share(administrator)
+            settings = replace(settings, isolate=bool(isolate))
         flags: dict[str, Any] = {
             "gate": gate,
             "sandbox": sandbox,
@@ -298,6 +315,8 @@ class Configured:
         )
         if setup.requires_network and kind.no_network:
             raise SandboxError(kind.cannot_enforce_hosts())
+        self._occupant: dict[str, Mapping[str, str]] = {}
+        """Under the workspace's path, the labels of the chat that has had it."""
         _warn(setup)
 
 
@@ -310,6 +329,8 @@ def _isolated(setup: Setup) -> Setup:
     from .sandbox.isolation import require_isolable
 
     setup = replace(setup, isolated=True, expose=())
+    if setup.agent:
+        raise SandboxError("a whole agent cannot be isolated, as its sessions share its own files")
     if not setup.backend.mounts:
         is_builtin = setup.backend is setup.builtin_backend
         what = f'sandbox "{setup.sandbox}"' if is_builtin else "an executor's own sandbox"
@@ -317,6 +338,12 @@ def _isolated(setup: Setup) -> Setup:
     require_isolable(setup.workspace, setup.sockets, setup.audit)
     setup.policy.isolated = True
     return setup
+
+
+def _require_free_to_share(administrator: Administrator) -> None:
+    if administrator.settings.get("isolate"):
+        where = locations.ADMINISTRATOR
+        raise BrokerError(f"isolate=False is refused: the administrator has set it (see {where})")
 
 
 def settings_in_force(settings: Settings, surface: str) -> Settings:
@@ -359,6 +386,17 @@ def _warn(setup: Setup) -> None:
             "this gateway has no isolation: whoever can message it can reach your files and "
             'network. Set sandbox = "container" or "bwrap" under [surface.gateway].'
         )
+    elif setup.surface == "gateway" and setup.settings.isolate is None:
+        if not setup.backend.mounts:
+            setup.notify(
+                "this gateway's sandbox cannot keep chats apart: use bubblewrap or a container, or"
+                " accept that with isolate = false"
+            )
+        elif setup.workspace.extra or setup.expose:
+            setup.notify(
+                "a gateway's sessions are isolated, so they get no further writable folder and no"
+                " exposed port: if every sender is you, set isolate = false"
+            )
     if setup.approvals_off:
         setup.notify('approvals.mode is "off": what a rule would ask about runs unasked')
     elif setup.surface == "gateway" and setup.approver is None and setup.policy.asks:

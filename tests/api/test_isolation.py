@@ -8,12 +8,12 @@ import sys
 import anyio
 import pytest
 
-from execbroker import CommandExecutor, EscalateServer, Policy, SandboxError, Settings
+from execbroker import BrokerError, CommandExecutor, EscalateServer, Policy, SandboxError, Settings
 from execbroker.sandbox.build import default_profile
 from execbroker.sandbox.isolation import isolated
 from execbroker.sandbox.workspace import Workspace
 from execbroker.sandbox.writable import Writable
-from support import ROOT, records, script
+from support import ROOT, execbroker, records, script
 
 pytestmark = pytest.mark.anyio
 
@@ -250,3 +250,84 @@ def test_the_example_gateway_serves_two_chats(scratch, workspace):
             assert gateway.returncode == 0
         finally:
             gateway.kill()
+
+
+class TestTheGatewaySurface:
+    @pytest.fixture
+    def gate(self):
+        return "trace"
+
+    def test_two_chats_cannot_read_each_other(self, make_server, scratch, logs):
+        ann, bob = folders(scratch, "ann", "bob")
+        start = make_server(surface="gateway").start_blocking_session
+        with start(workspace=ann) as first, start(workspace=bob) as second:
+            assert first.exec("echo private >note; cat note").stdout == b"private\n"
+            assert second.exec(f"cat {ann}/note || echo refused").stdout == b"refused\n"
+        assert [record["isolated"] for record in records(logs, "start")] == [True, True]
+
+    def test_the_servers_workspace_is_for_one_chat(self, make_server):
+        server = make_server(surface="gateway")
+        start, advice = server.start_blocking_session, "a workspace of its own.*isolate=False"
+        with start(labels={"chat": "ann"}) as session:
+            session.write_file("note", b"private")
+        for other in (lambda: start(labels={"chat": "bob"}), lambda: server.exec_blocking("ls")):
+            with pytest.raises(SandboxError, match=f"other labels.*{advice}"):
+                other()
+        with start(labels={"chat": "ann"}) as session:
+            assert session.read_file("note") == b"private"
+        server = make_server(surface="gateway")
+        with server.start_blocking_session():
+            for other in (
+                server.start_blocking_session().__enter__,
+                lambda: server.exec_blocking(":"),
+            ):
+                with pytest.raises(SandboxError, match=f"another isolated session.*{advice}"):
+                    other()
+
+    async def test_single_calls_still_run_side_by_side(self, make_server, logs):
+        server = make_server(surface="gateway")
+
+        async def meet(me):
+            script = f": >{me}; until [ -e {1 - me} ]; do sleep 0.02; done"
+            assert (await server.exec(script, timeout=60)).exit_code == 0
+
+        await each_at_once(meet, 2)
+        assert [record["isolated"] for record in records(logs, "start")] == [True, True]
+
+    @pytest.mark.parametrize(
+        ("for_server", "for_session"),
+        [
+            ({}, {"isolate": False}),
+            ({"isolate": False}, {}),
+            ({"settings": Settings.parse("[surface.gateway]\nisolate = false")}, {}),
+        ],
+    )
+    def test_chats_share_the_workspace_if_told_to(self, make_server, for_server, for_session):
+        start = make_server(surface="gateway", **for_server).start_blocking_session
+        with start(labels={"chat": "a"}, **for_session) as first, start(**for_session) as second:
+            first.write_file("note", b"ours")
+            assert second.read_file("note") == b"ours"
+
+    def test_the_administrator_can_insist(self, make_server, etc):
+        script(etc / "config.toml", "[surface.gateway]\nisolate = true", shebang="")
+        server = make_server(surface="gateway", settings=Settings(isolate=False))
+        with pytest.raises(BrokerError, match="administrator"):
+            server.start_session(isolate=False)
+        with pytest.raises(BrokerError, match="administrator"):
+            make_server(surface="gateway", isolate=False)
+
+    def test_what_isolation_ignores_or_lacks_is_said(self, make_server, outside):
+        for options, words in (
+            ({"write": [outside]}, "no further writable folder"),
+            ({"expose": [8000]}, "no exposed port"),
+            ({"sandbox": "landlock"}, "cannot keep chats apart"),
+        ):
+            said = []
+            for isolate in (None, False):
+                make_server(surface="gateway", isolate=isolate, on_notice=said.append, **options)
+            assert len(said) == 1 and words in said[0]
+
+    def test_the_command_line_is_isolated_too(self, workspace, logs):
+        done = execbroker("run", "--surface", "gateway", "--audit", logs, "-c", ":", cwd=workspace)
+        assert (done.returncode, done.stderr) == (0, b"")
+        assert [record["isolated"] for record in records(logs, "start")] == [True]

@@ -30,7 +30,11 @@ def test_a_program_prints_the_same(name, workspace):
 
 def test_every_documented_name_signature_and_flag_is_still_there():
     new = json.loads(python(interface.__file__))
-    assert list(breaks(DOCUMENTED, new)) == []
+    # This default changed on purpose. It still means False on every surface but the gateway.
+    assert sorted(breaks(DOCUMENTED, new)) == [
+        f"/library/EscalateServer/members/{name}/parameters/isolate/default: was False, is None"
+        for name in ("start_blocking_session", "start_session")
+    ]
 
 
 SERVER = "library/EscalateServer/parameters"

@@ -322,21 +322,17 @@ def test_a_working_bubblewrap_is_not_tried_first(run, outside, monkeypatch):
 @pytest.mark.parametrize(
     ("host", "fix"),
     [
-        (["--disable-userns"], b"user.max_user_namespaces"),
+        (["--disable-userns"], b"seccomp=unconfined"),
         (["--ro-bind", os.devnull, "/proc/uptime"], b"systempaths=unconfined"),
     ],
 )
-@pytest.mark.parametrize(("surface", "status"), [("cli", 1), ("gateway", 125)])
-def test_a_real_refusal_is_named_and_never_unconfined(
-    workspace, outside, host, fix, surface, status
-):
+def test_a_real_refusal_is_named_and_never_unconfined(workspace, outside, host, fix):
     require(shutil.which("bwrap"), "needs bubblewrap")
     argv = ["bwrap", "--unshare-user", "--uid", "1000", "--dev-bind", "/", "/", *host, *EXECBROKER]
-    argv += ["run", "--surface", surface, "-c", f"touch ran {outside}/marker"]
+    argv += ["run", "-c", f"touch ran {outside}/marker"]
     done = subprocess.run(argv, cwd=workspace, stdin=subprocess.DEVNULL, capture_output=True)
-    assert done.returncode == status and fix in done.stderr, done.stderr
-    assert (workspace / "ran").exists() == (b"--write " in done.stderr) == (surface == "cli")
-    assert not (outside / "marker").exists()
+    assert done.returncode == 125 and fix in done.stderr, done.stderr
+    assert not (workspace / "ran").exists() and not (outside / "marker").exists()
 
 
 @pytest.mark.parametrize("policy", [Policy.parse(""), lambda request: Verdict.run()])

@@ -59,6 +59,8 @@ class Agent:
             )
         if self._profile.folder and setup.administrator.tightens:  # No grant lists its mounts.
             raise BrokerError(f"the profile of {self._name} is refused, since {TIGHTEN}")
+        if setup.settings.isolate is None and setup.isolates():
+            setup.notify("a whole agent is not isolated, so use it only if every sender is you")
         self._store = Scratch(sweep=False)
         self._state = State(self._name, self._profile, setup, self._store.path)
         self._hook.install(self._state)

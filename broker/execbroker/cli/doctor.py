@@ -281,7 +281,9 @@ def _shell(args: argparse.Namespace) -> Iterator[str]:
 
 async def _trial(setup: Setup, script: str) -> ExecResult:
     with ExitStack() as stack:
-        async with EscalationSession(Lease(setup)) as session:
+        async with EscalationSession(
+            Lease(msgspec.structs.replace(setup, one_call=True))
+        ) as session:
             # A log that stayed would be the user's latest session to `audit show`.
             stack.callback(files.discard, session.audit_path)
             return await session.exec(script, timeout=_PATIENCE)

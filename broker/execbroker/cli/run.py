@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import anyio
+from msgspec.structs import replace
 
 from ..base.tasks import race
 from ..base.text import printable, say, say_without_waiting
@@ -156,7 +157,7 @@ async def _run(
     relay = streams.terminal
     wanted = (*PASSED_ON, *relay.SIGNALS) if relay else PASSED_ON
     with anyio.open_signal_receiver(*not_ignored(wanted)) as signals:
-        async with Lease(setup) as owner:
+        async with Lease(replace(setup, one_call=True)) as owner:
             named = args.audit and not os.path.isdir(args.audit)
             if named and str(owner.log.path) != os.path.realpath(args.audit):
                 actual = printable(str(owner.log.path))

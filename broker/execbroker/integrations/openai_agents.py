@@ -101,7 +101,7 @@ class _Shell:
         timeout = min(timeout_ms or math.inf, self.timeout * 1000) / 1000
         length = self.length if length is None else max(0, min(length, self.length))
         if isinstance(self.broker, EscalateServer):
-            async with self.broker.start_session() as session:
+            async with self.broker._session_for_call() as session:  # noqa: SLF001
                 return await _run_all(session, commands, timeout, length)
         return await _run_all(self.broker, commands, timeout, length)
 

@@ -65,7 +65,7 @@ class _Resources:
         if setup.isolated:
             from ..sandbox.isolation import claim
 
-            claim(setup.workspace, self.scratch)
+            claim(setup.workspace, self.scratch, setup.one_call)
         self.gate = ShellGate()
         stack.callback(self.gate.close)
         log = self.log = AuditLog.create(
@@ -273,11 +273,12 @@ class Lease:
         writable: Writable | None = None,
         *,
         workspace: str | None = None,
-        isolate: bool = False,
+        isolate: bool | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
         self._setup = setup
-        self._workspace, self._isolate, self._on_event = workspace, isolate, on_event
+        self._workspace, self._on_event = workspace, on_event
+        self._isolate = setup.isolates(isolate)
         self._feed: EventFeed | None = None
         self._writable = writable or Writable.unknown()
         self._entered = False

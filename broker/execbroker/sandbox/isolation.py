@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import product
 
 from ..base.locks import locked_folder
 from ..base.paths import within, within_any
@@ -18,7 +19,7 @@ from .scratch import Scratch
 from .system import system_folders
 from .workspace import Workspace
 
-_CLAIM = "isolated"
+_CLAIM, _SHARED_CLAIM = "isolated", "isolated-call"
 
 
 def require_isolable(workspace: Workspace, sockets: Iterable[str], audit: str | None) -> None:
@@ -32,20 +33,30 @@ def require_isolable(workspace: Workspace, sockets: Iterable[str], audit: str | 
         raise _refusal(root, f"it could read the logs in {quote(audit)}")
 
 
-def claim(workspace: Workspace, scratch: Scratch) -> None:
+def claim(workspace: Workspace, scratch: Scratch, shared: bool = False) -> None:
     """Reserve the workspace for as long as `scratch` lasts, against the user's other processes too.
 
-    Making `scratch` has swept away the folders of dead sessions, and their claims with them.
+    Two `shared` claims may be on the very same folder. Making `scratch` has swept away the folders
+    of dead sessions, and their claims with them.
     """
-    sessions = os.path.dirname(scratch.path)
+    sessions, root = os.path.dirname(scratch.path), workspace.root
+    mine = _SHARED_CLAIM if shared else _CLAIM
     with locked_folder(sessions):
-        for name in os.listdir(sessions):
-            with suppress(OSError):  # That session is not isolated, or has just ended.
-                taken = os.readlink(f"{sessions}/{name}/{_CLAIM}")
-                if within(taken, workspace.root) or within(workspace.root, taken):
-                    raise _refusal(workspace.root, f"another isolated session has {quote(taken)}")
-        os.symlink(workspace.root, f"{scratch.path}/{_CLAIM}")
+        for name, kind in product(os.listdir(sessions), (_CLAIM, _SHARED_CLAIM)):
+            with suppress(OSError):  # That session has no such claim, or has just ended.
+                taken = os.readlink(f"{sessions}/{name}/{kind}")
+                is_shared = shared and (kind, taken) == (mine, root)
+                if not is_shared and (within(taken, root) or within(root, taken)):
+                    raise taken_error(root, f"another isolated session has {quote(taken)}")
+        os.symlink(root, f"{scratch.path}/{mine}")
+
+
+def taken_error(root: str, why: str) -> SandboxError:
+    return _refusal(root, f"{why}: give each chat a workspace of its own")
 
 
 def _refusal(root: str, why: str) -> SandboxError:
-    return SandboxError(f"cannot isolate the workspace {quote(root)}, as {why}")
+    return SandboxError(
+        f"cannot isolate the workspace {quote(root)}, as {why}. If every sender is you, pass"
+        " isolate=False or set isolate = false"
+    )

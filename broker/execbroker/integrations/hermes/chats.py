@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ... import EscalateServer, Policy, Settings
 from ...model import Surface
-from . import asking, host
+from . import asking, folders, host
 from .staging import Staging
 
 _MOST_PROMPTS = 256
@@ -52,7 +52,20 @@ class Chat:
                 watch_rules=True,
                 on_notice=lambda text: _log.warning("execbroker: %s", text),
             )
-            self._session = stack.enter_context(server.start_blocking_session())
+            setup = server._setup
+            # By default, only a stranger's chat is isolated.
+            isolate = setup.isolates() and bool(setup.settings.isolate or not host.is_own_window())
+            folder = None
+            if isolate and surface == "gateway":
+                folder = folders.folder_of(key, setup.workspace.root)
+            session = server.start_blocking_session(workspace=folder, isolate=isolate)
+            self._session = stack.enter_context(session)
+            if folder not in (None, setup.workspace.root):
+                _log.warning("execbroker: the workspace is another chat's: %r has %s", key, folder)
+                # Hermes' function for this would ask for the current chat, which is being made.
+                overrides = host.find("tools.terminal_tool", "_task_env_overrides")
+                overrides[self.task_id] = {"cwd": folder}
+                stack.callback(overrides.pop, self.task_id, None)
             self.tmpdir = str(self._session.tmpdir)
             # For what Hermes runs between tool calls, such as storing a long result.
             self.shell = self._open_shell(stack)

@@ -102,6 +102,13 @@ def surface() -> Surface:
     return "gateway" if _enabled(os.environ.get("HERMES_GATEWAY_SESSION")) else "cli"
 
 
+def is_own_window() -> bool:
+    """Whether this is the TUI or the desktop app, in which the user is the only sender."""
+    variable = module("gateway.session_context").get_session_env
+    is_ui = _enabled(os.environ.get("HERMES_GATEWAY_SESSION"))
+    return is_ui and not variable("HERMES_SESSION_PLATFORM")
+
+
 def _enabled(value: str | None) -> bool:
     return (value or "").strip().lower() in ("1", "true", "yes", "on")
 

@@ -29,7 +29,9 @@ class Staging:
     def launcher(self, shell: str, python: str) -> str:
         """A program that Hermes can start in place of `python`."""
         # Hermes' strict mode starts a script in its own folder, and expects to write there.
-        inside = 'if [[ . -ef ${2%/*} ]]; then cd "$TMPDIR" || exit 126; fi; exec "$@"'
+        inside = 'if [[ . -ef ${2%/*} ]]; then cd "$TMPDIR" || exit 126; fi; '
+        # An isolated chat does not see Hermes' own Python.
+        inside += '[[ -x $1 ]] || set -- python3 "${@:2}"; exec "$@"'
         path = f"{self.mkdtemp()}/python"
         command = shlex.join([shell, "-c", inside, "bash", python])
         with open(path, "x") as file:

@@ -3,6 +3,7 @@
 import contextvars
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -145,7 +146,7 @@ open("{marker}", "w")"""
     result = hermes.run("execute_code", "alice", code=code)
     assert "nested\nExecution denied: No pipes." in result["output"]
     assert "staged: False" in result["output"]
-    assert f"Read-only file system: '{marker}'" in result["error"]
+    assert re.search(rf"Error: \[Errno \d+\] [\w -]+: '{marker}'", result["error"])
     assert not marker.exists()
 
 
@@ -159,6 +160,35 @@ def test_terminal_is_sandboxed_and_keeps_its_state_for_each_chat(hermes, gate, m
     assert not marker.exists() and not (hermes.workspace / "a").exists()
     assert hermes.run("terminal", "alice", command="/bin/echo x$MINE")["output"] == "x1"
     assert hermes.run("terminal", "bob", command="/bin/echo x$MINE")["output"] == "x"
+
+
+def test_chats_cannot_read_each_other_even_after_a_restart(hermes):
+    note = hermes.workspace / "note"
+    hermes.run("terminal", "alice", command="echo hers >note")
+    for _ in range(2):
+        own = hermes.run("terminal", "bob", command="echo his >note && pwd")["output"]
+        assert note.read_text() == "hers\n" and os.listdir(own) == ["note"]
+        assert "his" in hermes.run("read_file", "bob", path="note")["content"]
+        code = "print(open('note').read())"
+        assert hermes.run("execute_code", "bob", code=code)["output"].strip() == "his"
+        assert "hers" not in str(hermes.run("read_file", "bob", path=str(note)))
+        assert hermes.run("terminal", "bob", command=f"cat {note}")["exit_code"] == 1
+        assert hermes.run("terminal", "alice", command=f"cat {own}/note")["exit_code"] == 1
+        import_module("execbroker.integrations.hermes.chats").close_all()
+
+
+def test_chats_share_the_workspace_if_told_to(hermes):
+    (hermes.config / "config.toml").write_text("[surface.gateway]\nisolate = false")
+    hermes.run("terminal", "alice", command="echo ours >note")
+    assert hermes.run("terminal", "bob", command="cat note")["output"] == "ours"
+
+
+def test_the_tui_is_not_isolated(hermes, monkeypatch):
+    hermes.run("terminal", "alice", command="echo hers >note")
+    monkeypatch.setenv("HERMES_GATEWAY_SESSION", "1")
+    assert hermes.run("terminal", command="cat note")["output"] == "hers"
+    starts = sorted((r["surface"], "isolated" in r) for r in hermes.logged("start"))
+    assert starts == [("gateway", False), ("gateway", True)]
 
 
 def test_the_log_shows_the_models_command(hermes):
