@@ -49,10 +49,10 @@ demo: setup packages-demo
 	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: bash packages-test
-	$(SUITE) -m 'not heavy'
+	$(SUITE) -m 'not heavy' --or-landlock
 
 test-user: bash packages-test
-	bash scripts/as-user.sh $(SUITE) -m 'not heavy'
+	bash scripts/as-user.sh $(SUITE) -m 'not heavy' --or-landlock
 
 test-heavy: bash packages-test
 	$(SUITE) -m heavy

@@ -23,6 +23,16 @@ for name in ("MAKEFLAGS", "MFLAGS", "GNUMAKEFLAGS", "MAKELEVEL", "MAKEOVERRIDES"
     os.environ.pop(name, None)
 
 
+def pytest_addoption(parser):
+    words = "where bubblewrap cannot start, run the tests that hold under Landlock"
+    parser.addoption("--or-landlock", action="store_true", help=words)
+
+
+def pytest_configure(config):
+    if config.getoption("--or-landlock"):
+        config.pluginmanager.import_plugin("support.without_namespaces")
+
+
 @pytest.fixture
 def scratch():
     """A folder that is closed to a sandbox, where one under /tmp would be replaced."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...base.text import quote
 from ...errors import SandboxError
-from ...settings import SANDBOXES, Settings
+from ...settings import FIRST_CHOICE, SANDBOXES, Settings
 from ..backend import Backend
 from ..workspace import Workspace
 from .bwrap import Bubblewrap
@@ -18,7 +18,8 @@ def backend_named(name: str) -> type[Backend]:
         from .container import Container  # Most sessions never need this module.
 
         return Container
-    kinds = {"auto": Bubblewrap} | {kind.name: kind for kind in (Bubblewrap, Landlock, NoSandbox)}
+    kinds = {kind.name: kind for kind in (Bubblewrap, Landlock, NoSandbox)}
+    kinds["auto"] = kinds[FIRST_CHOICE["sandbox"]]
     if name not in kinds:
         raise SandboxError(f"unknown sandbox {quote(name)}: choose from {', '.join(SANDBOXES)}")
     return kinds[name]
