@@ -1,7 +1,8 @@
 """The Hermes plugin. Hermes finds it through the entry point group `hermes_agent.plugins`.
 
 If `register` or a middleware raises, Hermes runs the tool with no sandbox. So neither does: a
-failure becomes the tool's result.
+failure becomes the tool's result. The same goes for a failed import of this module, so it imports
+nothing at its top that needs another package.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ from functools import partial
 from typing import Any
 
 from ...errors import BrokerError
-from . import chats, host, redirect
 
 __all__ = ["register"]
 
@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 def register(ctx: Any) -> None:
     """Called by Hermes when the plugin is enabled."""
     try:
+        from . import chats, host, redirect
+
         host.check()
         redirect.separate_chats()
         if host.has_backend_api():
@@ -60,6 +62,8 @@ def _around_tool(
 ) -> Any:
     with ExitStack() as stack:
         try:
+            from . import chats
+
             if tool_name in _TOOLS and (chat := chats.current(start=True)):
                 stack.enter_context(chat.call(session_id, turn_id))
         except Exception as error:

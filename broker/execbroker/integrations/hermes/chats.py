@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ... import EscalateServer, Policy, Settings
+from ...base.paths import within
 from ...model import Surface
 from . import asking, folders, host
 from .staging import Staging
@@ -52,25 +53,36 @@ class Chat:
                 watch_rules=True,
                 on_notice=lambda text: _log.warning("execbroker: %s", text),
             )
-            setup = server._setup
+            setup, root = server._setup, str(server.workspace)
             # By default, only a stranger's chat is isolated.
             isolate = setup.isolates() and bool(setup.settings.isolate or not host.is_own_window())
             folder = None
             if isolate and surface == "gateway":
-                folder = folders.folder_of(key, setup.workspace.root)
+                folder = folders.folder_of(key, root)
             session = server.start_blocking_session(workspace=folder, isolate=isolate)
             self._session = stack.enter_context(session)
-            if folder not in (None, setup.workspace.root):
+            self.start: str | None = None
+            """Where commands start, if they cannot in Hermes' `terminal.cwd`."""
+            if folder and folder != root:
                 _log.warning("execbroker: the workspace is another chat's: %r has %s", key, folder)
-                # Hermes' function for this would ask for the current chat, which is being made.
-                overrides = host.find("tools.terminal_tool", "_task_env_overrides")
-                overrides[self.task_id] = {"cwd": folder}
-                stack.callback(overrides.pop, self.task_id, None)
+                self._start_in(folder, stack)
+            elif surface != "cron" and not self._can_enter(host.local_folder(), root):
+                self._start_in(root, stack)
             self.tmpdir = str(self._session.tmpdir)
             # For what Hermes runs between tool calls, such as storing a long result.
             self.shell = self._open_shell(stack)
             stack.callback(host.find("tools.terminal_tool", "cleanup_vm"), self.task_id)
             self.close = stack.pop_all().close
+
+    def _can_enter(self, folder: str, workspace: str) -> bool:
+        is_inside = within(os.path.realpath(folder), workspace)
+        return is_inside or self._session.exec(":", cwd=folder).exit_code == 0
+
+    def _start_in(self, folder: str, stack: ExitStack) -> None:
+        # Hermes' function for this would ask for the current chat, which is still being made.
+        overrides = host.find("tools.terminal_tool", "_task_env_overrides")
+        overrides[self.task_id], self.start = {"cwd": folder}, folder
+        stack.callback(overrides.pop, self.task_id, None)
 
     def _open_shell(self, stack: ExitStack) -> str:
         shell = self._session.open_shell(passthrough=["HERMES_RPC_SOCKET", "HERMES_RPC_TOKEN"])

@@ -28,7 +28,8 @@ _NEEDED = {
 }
 # What `redirect.install` replaces, in a Hermes that has no API for a backend.
 _REDIRECTED = {
-    "tools.code_execution_tool": "_is_usable_python _resolve_child_python tempfile",
+    "tools.code_execution_tool": "_is_usable_python _resolve_child_cwd _resolve_child_python "
+    "tempfile",
     "tools.environments.local": "_find_bash LocalEnvironment",
     "tools.file_operations": "ShellFileOperations",
     "tools.process_registry": "_find_shell",

@@ -23,6 +23,7 @@ def install() -> None:
     _wrap(local, "_find_bash", _shell)
     _wrap(host.module("tools.process_registry"), "_find_shell", _shell)
     _wrap(code, "_resolve_child_python", _python)
+    _wrap(code, "_resolve_child_cwd", _cwd)
     _wrap(local.LocalEnvironment, "get_temp_dir", _temp_dir)
     code.tempfile = _Tempfile()
     # Hermes would run the project's Python outside the sandbox, though the sandbox can replace it.
@@ -69,6 +70,12 @@ def _python(original: Callable[[], str]) -> str:
     if chats.current(start=True):
         raise RuntimeError("execbroker blocked a script that did not come through a tool call")
     return original()
+
+
+def _cwd(original: Callable[[], str]) -> str:
+    """Hermes heeds a chat's own folder only for a script whose call names a task."""
+    folder, call = original(), chats.active.get()
+    return (call.chat.start or folder) if call and folder == host.local_folder() else folder
 
 
 def _temp_dir(original: Callable[[], str]) -> str:

@@ -445,6 +445,16 @@ def test_a_bad_rules_file_blocks_until_it_is_mended(hermes):
     assert hermes.run("terminal", command="echo hi")["output"] == "hi"
 
 
+def test_a_missing_dependency_blocks(hermes):
+    code = """import sys
+sys.modules["msgspec"] = None
+import model_tools
+print(model_tools.handle_function_call("terminal", dict(command="echo >made")))"""
+    done = subprocess.run([sys.executable], input=code, text=True, capture_output=True, timeout=100)
+    assert "execbroker blocked" in done.stdout and "msgspec" in done.stdout, done.stderr
+    assert not (hermes.workspace / "made").exists()
+
+
 @pytest.mark.parametrize("options", [{"surfaces": ["gatway"]}, {"surface": ["gateway"]}])
 def test_a_bad_option_blocks(hermes, options):
     hermes.configure(**options)
@@ -475,6 +485,7 @@ run("terminal", dict(command="until [ -e started ]; do sleep 0.05; done"))"""
 @pytest.mark.parametrize("choice", ["deny", "once"])
 def test_a_connection_asks_in_its_own_chat(hermes, greeter, choice):  # noqa: F811
     (hermes.config / "rules/hosts.rules").write_text(greeter.rule)
+    (hermes.config / "config.toml").write_text("isolate = false")  # The greeter is on loopback.
     hermes.run("terminal", "bob", command="true")
     call = hermes.start("terminal", "alice", command=greeter.command)
     assert hermes.question("alice")["command"] == f"connect to {greeter.target}"
