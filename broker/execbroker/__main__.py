@@ -1,13 +1,13 @@
 import os
 import sys
 
-from .cli.main import main
-
-# `python -m` puts the current folder first, and a running sandbox can leave modules there.
+# `python -m` puts the current folder first, and a sandbox can leave modules there.
 try:
     if not sys.flags.safe_path and sys.path[0] == os.getcwd():
-        del sys.path[0]
+        sys.path[0] = os.devnull
 except FileNotFoundError:
     pass
+
+from .cli.main import main
 
 sys.exit(main())

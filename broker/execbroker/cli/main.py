@@ -14,6 +14,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..base import import_path
 from ..base.rlimits import raise_descriptor_limit
 from ..base.text import printable, say
 from ..errors import BrokerError
@@ -81,6 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv`, the process is taken to be execbroker's own, and to end after this."""
     if argv is not None:
         return _run(_parser(argv), argv)
+    import_path.trim()
     raise_descriptor_limit()
     words = sys.argv[1:]
     ending: list[int] = []

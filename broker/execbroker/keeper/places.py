@@ -13,6 +13,8 @@ import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..base import import_path
+from ..base.paths import within_any
 from ..base.tasks import Starter
 from ..base.text import quote
 from ..base.threads import off_loop
@@ -228,7 +230,14 @@ class Places:
         if not self.writable.has_sandbox:
             self.writable.add_sandbox(self.profile, backend.writable(self.profile))
             self._recorder.sandbox(backend.name, setup.gate, confined=backend.confines)
+        if backend.confines:
+            import_path.freeze(self._can_write_for_all)
         return backend.launch(replace(granted or self.profile, stops=traced), argv)
+
+    def _can_write_for_all(self, path: str) -> bool:
+        """`can_write` alone counts /tmp too, where a sandbox changes only what it sees itself."""
+        is_near = within_any(os.path.realpath(path), self.writable.folders)
+        return is_near and self.writable.can_write(path)
 
     def _explain(self, said: str) -> str:
         assert self._started is not None

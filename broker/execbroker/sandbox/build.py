@@ -34,6 +34,7 @@ from .protect.dotfiles import protect_dotfiles
 from .protect.git import GitProtection
 from .protect.project import ProjectProtection, Together
 from .protect.protection import Protection
+from .protect.start_up import start_up_patterns
 from .scratch import Scratch, session_folders
 from .system import base_entries, system_folders
 from .table import PRIVATE, Names, PathTable
@@ -73,7 +74,7 @@ def default_profile(
     for path in project_rules:
         protection.on_behalf_of(Origin.PROJECT_RULES).keep(path)
 
-    patterns: dict[Pattern, Origin] = {}
+    patterns = dict.fromkeys(start_up_patterns(workspace, installation), Origin.PROJECT)
     later: dict[Pattern, Origin] = {}
     chosen: dict[str, Origin] = {}
     for origin, settings in ((Origin.SETTINGS, paths), (Origin.ADMINISTRATOR, administrators)):
