@@ -10,7 +10,6 @@ import pytest
 
 from execbroker import BrokerError, CommandExecutor, EscalateServer, Policy, SandboxError, Settings
 from execbroker.sandbox.build import default_profile
-from execbroker.sandbox.isolation import isolated
 from execbroker.sandbox.workspace import Workspace
 from execbroker.sandbox.writable import Writable
 from support import ROOT, execbroker, records, script
@@ -170,7 +169,7 @@ def test_a_granted_command_is_isolated_too(make_server, home, outside):
 
 def test_a_program_out_of_view_counts_as_writable(workspace, outside, home):
     """It may be in another chat's workspace, so no rule may escalate it by its name."""
-    profile = isolated(default_profile(Workspace(str(workspace)), tmpdir=str(home / "tmp")), ())
+    profile = default_profile(Workspace(str(workspace)), tmpdir=str(home / "tmp"), isolated=True)
     (outside / "git").symlink_to("/usr/bin/env")
     paths = (script(outside / "tool", ""), outside / "git", "/bin/sh", "/usr/bin/env")
     assert list(map(Writable(profile).can_write, paths)) == [True, True, False, False]
