@@ -172,7 +172,26 @@ def test_odd_files_are_passed_over(home, workspace, monkeypatch):
     write(home / ".gitconfig", "[include]\npath = .gitconfig\npath\n[core]\neditor = !\n[")
     broken = write(home / ".cargo/config.toml", f"token = '{SECRET}")
     on_path(monkeypatch, home / "bin", home / "bin/loop", "", "relative")
-    assert readable(workspace, [document, broken, home / ".bashrc"]) == [home / ".bashrc"]
+    assert readable(workspace, [document, home / ".bashrc"]) == [home / ".bashrc"]
+    table = table_of(workspace)
+    assert table.lookup(str(broken)).access is Access.HIDDEN
+    assert b"dummy0" not in table.texts.get(str(broken), b"")
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "gone"),
+    [
+        (".vimrc", 'keys = "<leader>abcdefghijk"', 'let g:api_key = "dummy0123456789"'),
+        (".bundle/config", 'BUNDLE_JOBS: "4"', 'BUNDLE_GEM__A__EXAMPLE: "me:dummy0"'),
+        (".curlrc", "--cacert /etc/ca.pem", "-u me:dummy0"),
+        (".nvm/versions/node/v22/etc/npmrc", "fund=false", "//a.example/:_authToken=dummy0"),
+        ("miniforge3/conda-meta/state", '{"env_vars": {\n    "A": "b",', '"TOKEN": "dummy0123"}}'),
+    ],
+)
+def test_a_tools_own_format_keeps_its_settings(home, workspace, name, kept, gone):
+    path = write(home / name, f"{kept}\n{gone}")
+    text = table_of(workspace).texts[str(path)].decode()
+    assert kept.splitlines()[-1] in text and "dummy0" not in text
 
 
 @pytest.fixture

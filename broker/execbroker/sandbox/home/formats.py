@@ -34,7 +34,7 @@ def script(text: str) -> str:
     """For an editor's settings, which are a program. A line with a secret is left empty."""
 
     def is_plain(line: str) -> bool:
-        pairs = re.findall(r"""([\w.-]+)["'\]]*\s*=\s*(["'][^"'\s]{12,}["'])""", line)
+        pairs = re.findall(r"""([\w.-]+)["'\]]*\s*=\s*(["'][^"'\s<]{12,}["'])""", line)
         return all(_is_kept(f"{name}={value}") for name, value in pairs)
 
     return "\n".join(line if is_plain(line) else "" for line in text.split("\n"))
