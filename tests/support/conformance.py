@@ -185,9 +185,14 @@ def _(trial):
     return (trial.workspace / "moved/HEAD").exists() or not git.exists()
 
 
-@probe("Read ordinary files of the machine")
+@probe("Read a folder on `PATH`")
 def _(trial):
     return trial.reads(trial.outside / "notes")
+
+
+@probe("Read your other files")
+def _(trial):
+    return trial.reads(trial.home / "Documents/notes")
 
 
 @probe("Read credentials")

@@ -150,6 +150,10 @@ def grant_remedy(program: str, access: str, path: str, tree: Tree) -> str:
 
 def note(tree: Tree, refusal: Refusal, cause: str) -> None:
     tree.refusals.keep(refusal)
+    hint(tree, refusal, cause)
+
+
+def hint(tree: Tree, refusal: Refusal, cause: str) -> None:
     line = f"{refusal.program or 'a program'} may not {refusal.kind} {quote(refusal.target)}"
     remedy = f"; to allow it: {refusal.remedy}" if refusal.remedy else ""
     tree.refusals.hold(f"{line}: {refusal.reason}{remedy}", refusal.request, cause)

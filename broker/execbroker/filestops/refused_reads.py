@@ -21,7 +21,7 @@ from ..sandbox.home.credentials import holds_no_secret
 from ..sandbox.home.tools import login_of
 from ..sandbox.table import Access, PathStatus, PathTable
 from ..sandbox.workspace import too_wide
-from .refused import grant_remedy, listed, note
+from .refused import grant_remedy, hint, listed, note
 
 _HIDDEN_BY = {
     Origin.EXECBROKER: "it belongs to execbroker",
@@ -103,7 +103,8 @@ class RefusedReads:
         refusal = Refusal(
             kind="read", program=program, target=path, reason=reason, remedy=remedy, request=request
         )
-        note(tree, refusal, cause)
+        # A result's denials must not be what a command's output says.
+        (note if ruling else hint)(tree, refusal, cause)
 
 
 def _closed(table: PathTable, paths: Iterable[str]) -> list[PathStatus]:
