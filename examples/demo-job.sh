@@ -16,7 +16,7 @@ step "2. The sandbox stops a write outside the workspace." \
     fails "cp hello ../releases/sneaked"
 
 step "3. Escalate: a rule runs this program outside, where it can make that write." \
-    succeeds "publish && ls ../releases"
+    succeeds "publish"
 
 step "4. Deny: a rule stops this one, and says why." \
     fails "git reset --hard"

@@ -65,7 +65,8 @@ echo "An agent works in the repository app/, from inside a sandbox. Its rules ar
 echo
 sed -n 's/^rule/    &/p' ../demo.rules
 echo
-show execbroker run --rules ../demo.rules --audit ../audit.jsonl -c '. ../demo-job.sh' </dev/null
+show execbroker run --rules ../demo.rules --audit ../audit.jsonl --read ../demo-job.sh \
+    -c '. ../demo-job.sh' </dev/null
 
 printf '\n6. Every verdict is in the audit log, which shows any later change.\n'
 show execbroker audit show ../audit.jsonl
