@@ -122,6 +122,16 @@ SIBLINGS = {
         "echo a/b >.git/rebase-merge/strategy",
         GO_ON,
     ),
+    "strategy's option": (
+        "stop -s resolve --onto $(git commit-tree -m other HEAD~^{tree})\n"
+        'echo " --index-output=$RAN" >.git/rebase-merge/strategy_opts',
+        GO_ON,
+    ),
+    "sequencer": (
+        "git switch -qc o HEAD~; echo >file; git add .; git commit -qm o; script git-merge-a/b\n"
+        "git cherry-pick @{-1} @{-1}~; git config -f .git/sequencer/opts options.strategy a/b",
+        "git cherry-pick --skip",
+    ),
     "edited todo": (
         "GIT_SEQUENCE_EDITOR=\"sed -i -e 1ibreak -e '1ax touch $RAN'\" git rebase -qi HEAD~",
         GO_ON,

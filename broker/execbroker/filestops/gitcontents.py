@@ -20,21 +20,31 @@ _STEP = (
 )
 # For any other name, git runs `git-merge-NAME`, which is a relative path if it has a slash.
 _STRATEGY = "(?:ort|recursive|resolve|octopus|ours|subtree)"
+# `git merge-resolve` passes any other option on to `git read-tree`, which can write any file.
+_STRATEGY_OPTION = (
+    r"(?:ours|theirs|patience|histogram|(?:no-)?renormalize|no-renames|ignore-[\w-]++"
+    r"|(?:diff-algorithm|find-renames|rename-threshold|subtree)(?:=[\w./%-]++)?)"
+)
 _SEQUENCER_KEY = (
     "no-commit|edit|allow-empty|allow-empty-message|(?:keep|drop)-redundant-commits|signoff"
-    "|record-origin|allow-ff|mainline|gpg-sign|strategy-option|allow-rerere-auto|default-msg-cleanup"
+    "|record-origin|allow-ff|mainline|gpg-sign|allow-rerere-auto|default-msg-cleanup"
 )
 _APPLY_OPTION = (
     r"--whitespace=[\w-]+|--ignore-whitespace|--ignore-space-change|--reject|-[Cp]\d+|-q|--quiet"
     r"|--(?:exclude|include)=[^'\n]*|--directory=\w[\w/-]*"
 )
+_OPTION_LINE = (
+    rf"strategy = {_STRATEGY}|strategy-option = {_STRATEGY_OPTION}|(?:{_SEQUENCER_KEY}) = [^\\\n]*"
+)
+_REBASE_FOLDERS = ("rebase-merge", "rebase-apply")
 _PATTERNS = {
-    "rebase-merge/strategy": rf"(?:{_STRATEGY}\n?)?",
-    "rebase-apply/strategy": rf"(?:{_STRATEGY}\n?)?",
+    **{f"{folder}/strategy": rf"(?:{_STRATEGY}\n?)?" for folder in _REBASE_FOLDERS},
+    **{
+        f"{folder}/strategy_opts": rf"""(?:[ '"-]*+{_STRATEGY_OPTION})*+[ '"\n]*"""
+        for folder in _REBASE_FOLDERS
+    },
     "rebase-apply/apply-opt": rf"(?: ?'(?:{_APPLY_OPTION})')*\n?",
-    "sequencer/opts": (
-        rf"(?:\[options\]\n(?:\t(?:strategy = {_STRATEGY}|(?:{_SEQUENCER_KEY}) = [^\\\n]*)\n)*)?"
-    ),
+    "sequencer/opts": rf"(?:\[options\]\n(?:\t(?:{_OPTION_LINE})\n)*)?",
 }
 _LFS_MESSAGE = r'"(?:\\n|[\w .,;:()/' + "'-])*" + '"'
 STATE = (TODO, "sequencer/todo", *_PATTERNS)

@@ -14,6 +14,7 @@ from ..base import content
 from ..base.content import MISSING, Content
 from ..base.threads import off_loop
 from ..sandbox import gitnames
+from ..sandbox.gitindex import LARGEST_INDEX
 from .change import Action, FileChange, Tell
 from .drafts import Draft, Drafts
 from .edits import Edit
@@ -22,7 +23,6 @@ from .review import Review
 from .scope import Scope, git_above
 
 _NO_REPLACE = 1  # RENAME_NOREPLACE
-_LARGEST_INDEX = 1 << 30  # bytes
 
 
 class Answer(Enum):
@@ -126,7 +126,7 @@ class GitStops:
         is_plain = stat.S_ISREG(change.before) and not change.flags
         if not is_plain or self._scope.is_fixed(source) or self._scope.is_protected(source):
             return Answer.AS_USUAL
-        times, new = os.lstat(source), content.read(source, _LARGEST_INDEX)
+        times, new = os.lstat(source), content.read(source, LARGEST_INDEX)
         old = b"" if gitnames.is_index(name) else content.read(target).data
         if new.kind != stat.S_IFREG:
             return Answer.AS_USUAL

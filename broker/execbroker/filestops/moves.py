@@ -13,13 +13,12 @@ from ..base.content import MISSING, Content
 from ..base.leases import is_held
 from ..sandbox import gitnames
 from ..sandbox.gitfiles import hash_width, read_start
-from ..sandbox.gitindex import stays_in_tree
+from ..sandbox.gitindex import LARGEST_INDEX, stays_in_tree
 from ..sandbox.protected_names import DEPENDENCIES
 from .edits import Edit
 from .scope import Scope
 
 _MOST_IN_GIT_FOLDERS = 5000  # protected files in one change
-_LARGEST_INDEX = 1 << 30  # bytes
 
 
 def edits_of_move(source: str, target: str, scope: Scope, now_at: str) -> list[Edit]:
@@ -84,7 +83,7 @@ def _is_obeyed(entry: os.DirEntry[str], name: str) -> bool:
         return True
     if gitnames.is_index(name) and not _has_other_writers(entry.path):  # It may be very large.
         width = hash_width(os.path.dirname(entry.path))
-        return not stays_in_tree(read_start(entry.path, _LARGEST_INDEX), width)
+        return not stays_in_tree(read_start(entry.path, LARGEST_INDEX), width)
     return not gitnames.is_free(name)
 
 

@@ -8,6 +8,8 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+LARGEST_INDEX = 256 << 20
+"""How many bytes of one are read, which is enough for two million files."""
 _GITLINK = 0o160000
 
 

@@ -16,7 +16,7 @@ SIGNS = ("HEAD", "objects", "refs", "worktrees", "commondir")
 CONFIGS = ("config", "config.worktree")
 
 _SCRATCH = "*.lock *.new *.tmp *.bak *.backup *.orig *~ .*.sw? sed??????"  # git's, and editors'
-_REBASE = """head-name onto orig-head quiet verbose autostash signoff strategy_opts gpg_sign_opt
+_REBASE = """head-name onto orig-head quiet verbose autostash signoff gpg_sign_opt
     allow_rerere_autoupdate author-script patch"""
 _FREE_IN = {
     "": f"""objects/[!i]* objects/incoming* refs logs reftable lfs rr-cache lost-found modules
@@ -77,13 +77,14 @@ def completes_git_folder(path: str) -> bool:
 
 def locate(path: str, top: str) -> tuple[str, str] | None:
     """The innermost git folder that holds `path`, and the name in it. None is above `top`."""
-    folder, is_in_tree = path, False
+    folder, passed = path, list[Callable[[str], bool]]()
     while len(folder) > len(top):
         folder, _, child = folder.rpartition("/")
         if is_git_folder(folder, has := names_in(folder, child)):
             name = path[len(folder) + 1 :]
-            return None if is_in_tree and may_be_tree(name) else (folder, name)
-        is_in_tree = is_in_tree or has(".git")
+            is_in_tree = may_be_tree(name) and any(each(".git") for each in passed)
+            return None if is_in_tree else (folder, name)
+        passed.append(has)
     return None
 
 
