@@ -19,8 +19,7 @@ pytestmark = pytest.mark.anyio
 SECRET = "dummy-secret"
 # Some of these lie next to what is open, or on the way to the workspace.
 PLACES = """. . . code code/other Documents .config .config/git .cache .cache/huggingface .local
-    .local/share .local/state .local/share/uv .local/share/pnpm .nvm .pyenv .rustup .sdkman .claude
-    .codex dotfiles .unknown .bun .deno .gradle .m2 .cargo go"""
+    .local/share .local/state .local/share/uv .claude .codex dotfiles .unknown .bun .deno go"""
 TOOLCHAINS = """.cache/pip .cache/huggingface/hub .local/bin .local/share/uv/python .nvm/versions
     .pyenv/versions .rustup/toolchains .sdkman/candidates .unknown/bin .bun/bin .deno/bin go/pkg
     .gradle/caches .m2/repository .cargo/registry .cargo/bin .local/share/pnpm/store"""
@@ -40,7 +39,7 @@ def live_in(home, monkeypatch):
     for name in TOOLCHAINS.split():
         (home / name).mkdir(parents=True, exist_ok=True)
     script(home / ".unknown/bin/unknown", "echo works")
-    script(home / "dotfiles/gitconfig", "[user]\nname = Tester", shebang=None)
+    script(home / "dotfiles/gitconfig", "[user]\nname = Tester", shebang=None).chmod(0o644)
     (home / ".gitconfig").symlink_to("dotfiles/gitconfig")
     monkeypatch.setenv("PATH", f"{home}/.unknown/bin:{home}/.local/bin:{home}:{os.environ['PATH']}")
     dice, planted = random.Random(7), []
@@ -197,6 +196,17 @@ def test_git_keeps_a_worktree_that_the_sandbox_cannot_read(workspace, home):
     done = subprocess.run(argv, cwd=workspace, capture_output=True, stdin=subprocess.DEVNULL)
     assert done.stdout == b"" and f"--read {other}".encode() in done.stderr
     assert git(other, "status", "--short").stdout == "?? .env\n"
+
+
+def test_doctor_says_what_is_open_and_why(workspace, home, monkeypatch):
+    live_in(home, monkeypatch)
+    argv = [*EXECBROKER, "doctor", "--read", "~/Documents"]
+    lines = subprocess.run(argv, cwd=workspace, capture_output=True, text=True).stdout.splitlines()
+    reasons = dict(line.strip().split(": ", 1) for line in lines if line[0] == " " and ": " in line)
+    assert reasons["--read"] == "~/Documents" and "/usr" in reasons["the system"]
+    assert "~/.pyenv" in reasons["pyenv"] and "~/.unknown/bin" in reasons["on PATH"]
+    assert "~/.cache/pip (an overlay)" in reasons["pip"]
+    assert "~/dotfiles/gitconfig (a copy)" in reasons["git"]
 
 
 @pytest.mark.heavy

@@ -15,7 +15,7 @@ from ...base.text import printable
 from ...errors import BrokerError
 from ..main import describe
 from ..options import add_server_options
-from . import configuration, fix, machine, sessions
+from . import configuration, fix, machine, paths, sessions
 
 
 class Check(NamedTuple):
@@ -40,6 +40,7 @@ CHECKS = (
     Check("shell", machine.check_shell, ("ptrace",)),
     Check("gate", sessions.check_gate, ("state", "sandbox", "shell")),
     Check("run", sessions.check_run, ("rules", "gate")),
+    Check("paths", paths.check_paths, ("run",)),
     Check("limits", sessions.check_limits, ("run",)),
     Check("network", sessions.check_network, ("run",)),
 )

@@ -110,16 +110,21 @@ class Bubblewrap(Backend):
         return str(bwrap_causes.failed(stderr))
 
     def gaps(self) -> list[str]:
-        gaps = socket_gaps("host sockets outside /run and /tmp accept connections from the sandbox")
+        gaps = socket_gaps("only the keeper refuses the machine's sockets in open folders")
         if not self._bars_userns:
             gaps.append(
                 "a command can use a user namespace to rename protected paths in the workspace: "
                 "stopping that takes bubblewrap 0.8 or later, not setuid"
             )
+        if not self._mounts_from_outside:
+            gaps.append(
+                "a closed path seems to be missing, and a tool cannot make a dot folder: mending "
+                "that takes Linux 5.12 or later, and a bubblewrap that is not setuid"
+            )
         if os.getuid() == 0:
             gaps.append(
-                "as root, commands can read root's files and change the modes of /dev/null and "
-                "its like: run execbroker as an ordinary user"
+                "as root, commands can read what root owns in open folders such as /opt: run "
+                "execbroker as an ordinary user"
             )
         return gaps
 

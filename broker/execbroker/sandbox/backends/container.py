@@ -243,7 +243,7 @@ class Container(Backend):
         return f"{engine} cannot start the container: {fix} ({words})"
 
     def gaps(self) -> list[str]:
-        gaps = socket_gaps("host sockets in the workspace accept connections from the container")
+        gaps = socket_gaps("only the keeper refuses the machine's sockets in the workspace")
         if self.image.engine == "docker" and self.image.volumes:
             gaps.append(f"the image's volumes are writable: {quote(' '.join(self.image.volumes))}")
         if self.image.engine == "podman":

@@ -303,12 +303,6 @@ def tools() -> list[Tool]:
     return [*package_tools(), *CATALOGUE]
 
 
-def blank_text(path: str) -> bytes:
-    """What a hidden file appears to hold. Maven and NuGet refuse to start with an empty one."""
-    blanks = {"settings.xml": b"<settings/>\n", "NuGet.Config": b"<configuration/>\n"}
-    return blanks.get(os.path.basename(path), b"")
-
-
 def login_of(program: str) -> str | None:
     """The real path at which a program is known to look for its login."""
     for tool in CATALOGUE:
