@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import ROOT, script
+from support import ROOT, script, without_namespaces
 
 MAIN = '#include "status.h"\nint main(void) { return STATUS; }\n'
 
@@ -130,3 +130,9 @@ def test_the_demo_asks_for_none_of_the_tests_tools(machine, tmp_path):
     assert asked("") == set()
     assert asked("demo") == {"curl", "git"}
     assert asked("test") >= {"gdb", "jq", "nodejs", "strace"}
+
+
+def test_each_test_that_is_listed_for_landlock_exists():
+    for name in without_namespaces.LISTED | without_namespaces.EXCEPTED:
+        file, _, test = name.partition("::")
+        assert f"def {test or 'test_'}" in (ROOT / file).read_text(), name
