@@ -134,6 +134,8 @@ static void start(void)
     files_in_sandbox = call_groups & CALLS_SANDBOX;
     if (files_in_sandbox && connect_is_checked())
         call_groups |= CALLS_UNIX;
+    if (!ARCH_NOTIFIES)
+        call_groups &= ~(unsigned)CALLS_MADE;
     if (spawn_start(&frame, foreground, &job_leader) < 0)
         fail(job_leader.pid > 0 ? STEP_TRACE : STEP_SETUP);
     if (traced)
@@ -147,7 +149,7 @@ void job_serve(int line, pid_t root)
     /* This process leads the session, so the command's group is not orphaned: the kernel would
      * discard a SIGTSTP to one that is. */
     int events = reap_prepare();
-    if (events < 0 || setsid() < 0)
+    if (events < 0 || setsid() < 0 || turns_join() < 0)
         fail(STEP_SETUP);
     /* Without the root keeper, nothing would end the tree if this process were killed. */
     if (prctl(PR_SET_PDEATHSIG, SIGCHLD, 0, 0, 0) < 0)
@@ -156,13 +158,15 @@ void job_serve(int line, pid_t root)
         job_finish();
     start();
 
-    for (bool busy = false;;) {
-        struct pollfd watch[] = {
-            {line, POLLIN, 0}, {events, POLLIN, 0}, {divert_listener, POLLIN, 0}};
+    for (bool busy = false, is_listening = true;;) {
+        struct pollfd watch[] = {{line, POLLIN, 0},
+                                 {events, POLLIN, 0},
+                                 {divert_listener, POLLIN, 0},
+                                 {is_listening ? listener : -1, POLLIN, 0}};
         int trace_wait = trace_tick(), report_wait = report_tick();
         int timeout = busy ? 0 : report_wait >= 0 ? report_wait : trace_wait;
         timeout = statuses_tick(usage_tick(writers_tick(timeout)));
-        if (poll(watch, 3, timeout) < 0 && errno != EINTR)
+        if (poll(watch, 4, timeout) < 0 && errno != EINTR)
             job_finish();
         if (watch[1].revents)
             statuses_expect(reap_acknowledge(events));
@@ -172,6 +176,9 @@ void job_serve(int line, pid_t root)
             obey();
         if (watch[2].revents)
             trace_answer_call();
+        if (watch[3].revents & POLLIN)
+            calls_notified();
+        is_listening &= !(watch[3].revents & POLLHUP);
         if (watch[1].revents || busy || statuses_due())
             busy = reap();
     }

@@ -8,7 +8,7 @@
  *
  *   .         the root keeper, a job keeper, and the start of a command
  *   gate/     the tracer: its seccomp filter, and what it does at each stop
- *   files/    the stops at file changes, for protected files and for undo
+ *   files/    file changes, which the keeper checks, saves for undo, and makes
  *   network/  the stops at connect and listen
  *   tracee/   one traced thread: its state, memory, registers and stopped system call
  *   base/     reports to the broker, waiting, measuring, and the end of a job */

@@ -1,4 +1,5 @@
 /* The root keeper: forks a job keeper for each line that the broker sends. */
+#include "files/files.h"
 #include "keeper.h"
 #include "network/network.h"
 
@@ -168,6 +169,8 @@ int main(int argc, char **argv)
     int events = reap_prepare();
     if (events < 0)
         die("subreaper");
+    if (turns_prepare() < 0)
+        die("start");
     wake_by(line);
     if (calls)
         limit_lifetime((unsigned)atoi(argv[4]));

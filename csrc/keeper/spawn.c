@@ -78,15 +78,42 @@ static int place_descriptors(int *sources, const int64_t *targets, size_t count,
     return 0;
 }
 
+/* Install the filter, and send its listener. An older kernel gives none, and nor does a container
+ * that has one of its own. The frame then has no descriptor, and the job goes on with stops. */
+static int send_listener(int outcome)
+{
+    int fd = filter_install();
+    if (fd < 0)
+        call_groups &= ~(unsigned)CALLS_MADE;
+    struct frame frame = {.kind = FRAME_READY, .fds = &fd, .fd_count = fd >= 0};
+    bool is_sent = frame_send(outcome, &frame) == FRAME_OK;
+    return (fd < 0 || close(fd) == 0) && is_sent ? 0 : -1;
+}
+
+static int receive_listener(int outcome)
+{
+    struct frame frame;
+    if (frame_receive(outcome, &frame) != FRAME_OK)
+        return -1;
+    if (frame.fd_count == 1)
+        listener_take(frame.fds[0]);
+    else
+        call_groups &= ~(unsigned)CALLS_MADE;
+    frame_free(&frame);
+    return 0;
+}
+
 /* The child's side of PTRACE_SEIZE. Only a dumpable process can be seized, and other processes can
  * then take its descriptors. So the child must hold none of the keeper's by now. */
 static int submit(int outcome)
 {
     char byte = 0;
+    if (call_groups & CALLS_MADE && send_listener(outcome) < 0)
+        return -1;
     if (prctl(PR_SET_DUMPABLE, 1, 0, 0, 0) < 0 || write(outcome, &byte, 1) != 1)
         return -1;
     /* The filter is slow to install, so that is done while the parent seizes this process. */
-    int installed = filter_install(), error = errno;
+    int installed = call_groups & CALLS_MADE ? 0 : filter_install(), error = errno;
     if (read(outcome, &byte, 1) != 1)
         return -1;
     errno = error;
@@ -96,6 +123,8 @@ static int submit(int outcome)
 static int seize(const struct child *child)
 {
     char byte;
+    if (call_groups & CALLS_MADE && receive_listener(child->outcome) < 0)
+        return -1;
     if (read(child->outcome, &byte, 1) != 1 || trace_seize(child->pid) < 0)
         return -1;
     return write(child->outcome, &byte, 1) == 1 ? 0 : -1;

@@ -74,7 +74,8 @@ RAW = r"""
 #include <unistd.h>
 int main(void) {
     unsigned long long how[3] = {O_WRONLY | O_CREAT, 0600, 0}, parameters[32] = {0};
-    syscall(437, AT_FDCWD, "by-openat2", how, sizeof how);
+    if (syscall(437, AT_FDCWD, "by-openat2", how, sizeof how) < 0 && errno == ENOSYS)
+        creat("by-openat2", 0600); /* as programs fall back */
 #ifdef __x86_64__
     char *low = mmap(0, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
     int creat = 8;

@@ -34,6 +34,7 @@ from .review import Review
 from .scope import Scope
 
 _NO_REPLACE = 1  # RENAME_NOREPLACE
+_EXCHANGE = 2  # RENAME_EXCHANGE
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 _PLAIN = (stat.S_IFREG, stat.S_IFLNK)
 
@@ -139,7 +140,7 @@ class Staging:
             return _GO_ON
         if action is Action.RMDIR:
             return await self._remove_folder(change)
-        if action is Action.RENAME and stat.S_ISDIR(change.before):
+        if action is Action.RENAME and _moves_folder(change):
             return await self._move_folder(change)
         if not protected:
             return _GO_ON
@@ -152,8 +153,8 @@ class Staging:
         if action is Action.LINK and not self._scope.is_protected(path):
             return _failing(errno.EXDEV)  # This is what a mount would make of it.
         now = drafts.read(path)
-        if now.kind not in (0, *_PLAIN):
-            return _GO_ON
+        if now.kind not in (0, *_PLAIN):  # The keeper goes by what it saw, so that must agree.
+            return _GO_ON if now.kind == stat.S_IFMT(change.before) else _failing(errno.EACCES)
         creates = action in (Action.LINK, Action.SYMLINK, Action.MKNOD)
         if now != MISSING and (creates or (action is Action.WRITE and _is_exclusive(change))):
             return _failing(errno.EEXIST)
@@ -308,6 +309,11 @@ class Staging:
         if not done and by.pid in self._movers:
             self._must_fail.add(by.pid)
         return done
+
+
+def _moves_folder(change: FileChange) -> bool:
+    is_exchange = bool(change.flags & _EXCHANGE)
+    return stat.S_ISDIR(change.before) or (is_exchange and stat.S_ISDIR(change.other_before))
 
 
 def _may_create(change: FileChange) -> bool:

@@ -15,7 +15,7 @@ from ..keeper.held import HeldCall
 from ..keeper.tree import Tree
 from ..sandbox.dot_folders import DotFolders
 from ..wire.line import Line
-from ..wire.protocol import Kind, Watch, Watched
+from ..wire.protocol import Calls, Kind, Watch, Watched
 from .arrivals import Arrivals
 from .change import Action, FileChange, Listener, Tell
 from .scope import Scope
@@ -44,22 +44,26 @@ class FileStops:
         """Call this just before a job's SPAWN."""
         files, places = JobFiles([*self._listeners, self._note_outside], tree), self._places
         wanted = list(self._wanted)
+        calls = Calls.FILES
         if tree.place.where != "host" and places.backend.follows_table:
             scope = Scope(places.profile.paths, tree.place.grant, self._made)
             files.guard = partial(self._staging, scope, tree)
             files.arrivals = self._arrivals
             wanted += scope.watched()
+            if tree.place.keeper.launch.bars_user_namespaces:
+                calls |= Calls.MADE
             if dots := (tree.place.granted or places.profile).dot_folders:
                 wanted += [(Watch.HOME, folder) for folder in (dots.home, *dots.parents)]
                 files.at_home = partial(self._at_home, dots, tree)
         if tree.place.where == "host":
-            files.stops, quiet = traced and bool(wanted), [""]
+            stops, quiet = traced and bool(wanted), [""]
             wanted += [(Watch.REPORTED, each.real) for each in places.upkeep.overlays.installs]
         else:
-            files.stops, quiet = traced, ["/dev", "/proc", *places.profile.paths.writable]
+            stops, quiet = traced, ["/dev", "/proc", *places.profile.paths.writable]
             if not places.backend.denies_access:  # Otherwise writes there are refused.
                 quiet.append("/tmp")
-        if files.stops:
+        if stops:
+            files.stops = calls
             wanted += [(Watch.QUIET, folder) for folder in quiet]
             line.send(Kind.WATCH, strings=[letter + text for letter, text in wanted])
         return files
@@ -112,8 +116,8 @@ class JobFiles:
         self._listeners = listeners
         self._tree = tree
         self._staging: Staging | None = None
-        self.stops = False
-        """Whether the job is to stop at file changes."""
+        self.stops = Calls.NONE
+        """How the job is to stop at file changes."""
         self.guard: Callable[[Tell], Staging] | None = None
         self.arrivals: Arrivals | None = None
         self.at_home: Callable[[HeldCall, FileChange, Tell], bool] | None = None

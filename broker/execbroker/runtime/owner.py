@@ -178,7 +178,7 @@ class Owner:
         handlers = {**handlers, **self.changes.job_began(tree, traced)}
         files = self.files.watch(line, tree, traced)
         if files.stops:
-            calls, handlers = calls | Calls.FILES, {**handlers, Kind.FILE: files.take}
+            calls, handlers = calls | files.stops, {**handlers, Kind.FILE: files.take}
         if tree.place.where != "host" and self.places.backend.confines:
             calls |= Calls.SANDBOX
             handlers = {**handlers, Kind.LINKS: partial(self.files.take_links, tree)}

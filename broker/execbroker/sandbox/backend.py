@@ -53,6 +53,8 @@ class Launch(Struct):
     """The sandbox's shell, if it does not have the machine's. It is known after `connect`."""
     own_network: bool = False
     """Whether it has a network of its own, with only loopback, whose lookups go to the broker."""
+    bars_user_namespaces: bool = False
+    """Whether no command can get other mounts or rights than its keeper has."""
 
     async def connect(self, inherited: socket.socket) -> socket.socket | None:
         """Wait for the keeper to connect, if it cannot inherit the other end of `inherited`.

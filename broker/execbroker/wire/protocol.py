@@ -118,6 +118,8 @@ class Calls(IntFlag):
     LISTEN = 4
     FILES = 8
     SANDBOX = 32
+    MADE = 128
+    """The keeper makes those of FILES itself, if the kernel gives it a seccomp listener."""
 
 
 class Watch(StrEnum):

@@ -1,8 +1,8 @@
 /* From the arguments of a system call to the change that it is about to make. */
 #include "files.h"
 
+#include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -48,20 +48,28 @@ static uint64_t argument(const struct call *call, uint8_t which)
     return which != 0 ? (uint32_t)call->arguments[which - 1] : 0;
 }
 
-static bool find(const struct call *call, uint8_t folder, uint8_t path, bool follow,
-                 bool may_be_empty, struct place *place)
+static int read_path(const struct call *call, uint8_t which, char text[PATH_MAX])
+{
+    text[0] = text[PATH_MAX - 1] = '\0';
+    if (which == 0 || memory_read_string(call->pid, call->arguments[which - 1], text, PATH_MAX))
+        return 0;
+    int error = text[PATH_MAX - 1] != '\0' ? ENAMETOOLONG : EFAULT;
+    text[0] = '\0';
+    return error;
+}
+
+static int find(const struct call *call, uint8_t folder, uint8_t path, enum want want,
+                bool may_be_empty, struct place *place)
 {
     static char text[PATH_MAX];
     int from = folder != 0 ? (int)argument(call, folder) : AT_FDCWD;
-    text[0] = '\0';
-    if (path != 0 && !memory_read_string(call->pid, call->arguments[path - 1], text, sizeof text))
-        return false;
-    if (text[0] == '\0') { /* the call is about the descriptor itself */
-        snprintf(text, sizeof text, "/dev/fd/%d", from);
-        return may_be_empty && place_find(call->pid, from, text, true, place);
-    }
+    int error = read_path(call, path, text);
+    if (error != 0)
+        return error;
+    if (text[0] == '\0') /* the call is about the descriptor itself */
+        return may_be_empty ? place_find(call->pid, from, NULL, want, place) : ENOENT;
     bool discards = forms[call->kind->detail].action != FILE_CHMOD && strcmp(text, "/dev/null") == 0;
-    return !discards && place_find(call->pid, from, text, follow, place);
+    return discards && !call->is_notified ? -1 : place_find(call->pid, from, text, want, place);
 }
 
 static bool read_flags(const struct call *call, const struct form *form, struct change *change)
@@ -71,8 +79,15 @@ static bool read_flags(const struct call *call, const struct form *form, struct 
     change->mode = argument(call, form->mode);
     if (form == &forms[FORM_CREAT])
         change->flags = O_WRONLY | O_CREAT | O_TRUNC;
-    if (form == &forms[FORM_TRUNCATE])
+    if (form == &forms[FORM_TRUNCATE]) {
         change->flags = O_WRONLY;
+        change->extra = call->arguments[1];
+        if (call->abi == ABI_I386) /* truncate64 has the length in two halves */
+            change->extra = call->number == 193 ? change->extra | call->arguments[2] << 32
+                                                : (uint64_t)(int32_t)change->extra;
+    }
+    if (change->action == FILE_MKNOD)
+        change->extra = argument(call, form->mode + 1);
     if (form == &forms[FORM_OPENAT2]) {
         if (!memory_read(call->pid, call->arguments[2], how, sizeof how))
             return false;
@@ -85,13 +100,14 @@ static bool read_flags(const struct call *call, const struct form *form, struct 
     return change->action != FILE_LOOK || !(change->flags & OPEN_WRITING);
 }
 
-static bool follows_link(const struct change *change)
+static enum want want_of(const struct change *change)
 {
     uint64_t flags = change->flags;
     if (change->action == FILE_CHMOD)
-        return !(flags & AT_SYMLINK_NOFOLLOW);
-    return change->action == FILE_WRITE && !(flags & O_NOFOLLOW) &&
-           (flags & (O_CREAT | O_EXCL)) != (O_CREAT | O_EXCL);
+        return flags & AT_SYMLINK_NOFOLLOW ? WANT_FILE : WANT_TARGET;
+    if (change->action != FILE_WRITE || (flags & (O_CREAT | O_EXCL)) == (O_CREAT | O_EXCL))
+        return WANT_NAME;
+    return flags & O_NOFOLLOW ? WANT_FILE : WANT_TARGET;
 }
 
 /* Whether the call would change anything, given what is there now. */
@@ -120,41 +136,42 @@ static bool has_effect(const struct change *change)
     }
 }
 
-bool change_read(const struct call *call, struct change *change)
+int change_read(const struct call *call, struct change *change)
 {
-    const struct form *form = &forms[call->kind->detail];
+    change->form = (enum file_form)call->kind->detail;
+    const struct form *form = &forms[change->form];
     struct place *place = &change->place, *other = &change->other;
     change->action = form->action;
     change->path_argument = form->path - 1u;
-    place->path[0] = other->path[0] = '\0';
-    place->mode = other->mode = 0;
     place_clear(place);
     place_clear(other);
     change->is_futile = change->is_blind = false;
-    place->read_only = place->is_mount = other->read_only = other->is_mount = false;
+    /* The keeper can hand over no O_PATH descriptor, and these flags could change once it had read
+     * them. Programs fall back to openat. */
+    if (change->form == FORM_OPENAT2 && call->is_notified)
+        return ENOSYS;
     if (!read_flags(call, form, change))
-        return false;
+        return -1;
     if (change->action == FILE_EXEC || change->action == FILE_EXIT)
-        return true;
+        return 0;
 
-    bool by_descriptor = change->action == FILE_CHMOD && (!form->path || change->flags & AT_EMPTY_PATH);
-    if (!find(call, form->folder, form->path, follows_link(change), by_descriptor, place))
-        return false;
-    /* In a stepped job, the broker may have staged the creation or removal of what is there. */
+    bool may_be_empty = change->flags & AT_EMPTY_PATH;
+    bool by_descriptor = change->action == FILE_CHMOD && (!form->path || may_be_empty);
+    int error = find(call, form->folder, form->path, want_of(change), by_descriptor, place);
+    if (change->action == FILE_WRITE && change->flags & O_CREAT && place->has_slash &&
+        place->path[0] != '\0')
+        return EISDIR;
+    if (error != 0 && !(change->form == FORM_FCHMOD && place->is_stray))
+        return error;
     change->is_futile = !has_effect(change);
-    if (change->is_futile && !calls_stepping)
-        return false;
+    enum want want = change->flags & AT_SYMLINK_FOLLOW ? WANT_TARGET : WANT_FILE;
+    error = 0;
     if (change->action == FILE_SYMLINK)
-        return memory_read_string(call->pid, call->arguments[0], other->path, PATH_MAX);
-    bool is_link = change->action == FILE_LINK;
-    bool follows = is_link && change->flags & AT_SYMLINK_FOLLOW;
-    bool may_be_empty = is_link && change->flags & AT_EMPTY_PATH;
-    if (form->other == 0 || find(call, form->other_folder, form->other, follows, may_be_empty, other))
-        return true;
-    if (!follows && !may_be_empty)
-        return false;
-    /* A descriptor reaches a file even once its folder is gone. */
-    other->path[0] = '\0';
-    other->mode = 0;
-    return change->is_blind = true;
+        error = read_path(call, form->other, other->path);
+    else if (change->action == FILE_LINK)
+        error = find(call, form->other_folder, form->other, want, may_be_empty, other);
+    else if (change->action == FILE_RENAME)
+        error = find(call, form->other_folder, form->other, WANT_NAME, false, other);
+    change->is_blind = place->is_stray || other->is_stray;
+    return error;
 }

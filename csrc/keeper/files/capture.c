@@ -16,7 +16,6 @@
 #define AGAIN_NS 10000000 /* well below the quiet time in open_writers.c */
 
 enum { SEEK_TO_HOLE = 4 };
-enum { NO_REPLACE = 1, EXCHANGE = 2 }; /* the flags of renameat2 */
 /* The numbers of a CHANGE frame. Those from ZONE on come once for each of the two paths. */
 enum { THREAD = 1, TICKET, TIME, ACTION, FLAGS, AGAIN, FIRST_PLACE };
 enum { ZONE, MODE, INODE, LINKS, SIZE, MTIME, SPOOLED_AT, PLACE_NUMBERS };
@@ -163,16 +162,10 @@ static bool is_again(const struct call *call, const struct change *change, int64
     return again;
 }
 
-bool capture_covers(const struct call *call)
+bool capture_covers(const struct call *call, const struct change *change)
 {
-    static char path[PATH_MAX];
-    char link[16];
-    if (call->kind->detail != FORM_FCHMOD || !is_soon(call, capture_clock()))
-        return false;
-    proc_spell(link, "fd/", (int)call->arguments[0]);
-    ssize_t size = readlinkat(proc_folder(call->pid), link, path, sizeof path - 1);
-    path[size > 0 ? size : 0] = '\0';
-    return strcmp(path, opened.path) == 0;
+    return change->form == FORM_FCHMOD && is_soon(call, capture_clock()) &&
+           strcmp(change->place.path, opened.path) == 0;
 }
 
 void capture_interrupt(void)
@@ -189,11 +182,12 @@ static struct frame make_frame(void)
                           .string_count = 2};
 }
 
-bool capture_change(struct call *call, const struct change *change)
+bool capture_change(struct call *call, const struct change *change,
+                    void (*hold)(struct call *, struct frame *))
 {
     int64_t *first = numbers + FIRST_PLACE, *second = first + PLACE_NUMBERS;
     bool renames = change->action == FILE_RENAME;
-    if (change->action >= FILE_LOOK || change->is_futile)
+    if (change->action >= FILE_LOOK || change->is_futile || change->place.is_stray)
         return false;
     memset(numbers, 0, sizeof numbers);
     paths[0] = place_path(&change->place);
@@ -231,7 +225,7 @@ bool capture_change(struct call *call, const struct change *change)
         return false;
     first[SPOOLED_AT] = spool_used_up();
     struct frame question = make_frame();
-    call_hold(call, &question, NULL);
+    hold(call, &question);
     return true;
 }
 

@@ -31,7 +31,7 @@ static bool is_granted(const char *path)
 /* The errnos are those that Landlock would give. */
 static int refusal(const struct call *call, bool own_network)
 {
-    static struct place place;
+    static struct place place = NO_PLACE;
     const size_t head = offsetof(struct sockaddr_un, sun_path);
     size_t size = (uint32_t)call->arguments[2];
     struct {
@@ -45,7 +45,7 @@ static int refusal(const struct call *call, bool own_network)
         return 0;
     if (name[0] == '\0') /* an abstract name belongs to a network */
         return !own_network && unix_name_is_foreign(name, size - head) ? EPERM : 0;
-    if (!place_find(call->pid, AT_FDCWD, name, true, &place) || !S_ISSOCK(place.mode) ||
+    if (place_find(call->pid, AT_FDCWD, name, WANT_TARGET, &place) != 0 || !S_ISSOCK(place.mode) ||
         is_granted(place.path))
         return 0;
     return place.deep != NULL || unix_file_is_foreign(place.path, own_network) ? EACCES : 0;

@@ -1,5 +1,8 @@
 /* Stops at the system calls that change files. Writes to an open file make no stop.
  *
+ * With CALLS_MADE the keeper makes each of these calls itself, on the very folder and name that it
+ * has checked. Otherwise it lets the thread go on, and a hostile program can race the check.
+ *
  * While the broker has staged changes for a job, the job is stepped: every call stops, so that
  * execs, exits and looks at a protected path can be held too. */
 #pragma once
@@ -12,6 +15,7 @@
 
 /* These flags have the same values in every ABI of the table. */
 #define OPEN_WRITING (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC)
+enum { NO_REPLACE = 1, EXCHANGE = 2 }; /* the flags of renameat2 */
 
 /* What a call does, as a FILE frame names it. The last three occur only while a job is stepped. */
 enum file_action {
@@ -48,15 +52,23 @@ struct place {
     bool is_mount;  /* known only for a folder */
     bool is_vague;  /* some names in `deep` could not be found */
     bool is_nameless; /* it was not found, only because its path is too long to spell */
+    bool is_stray;  /* a descriptor has led to a file that is not at `path`, which may be "" */
+    int error;      /* why `mode` is 0 */
+    int parent;     /* its folder, opened with O_PATH, or -1 */
+    int file;       /* what is there, opened likewise unless only the name was wanted, or -1 */
+    bool has_slash; /* the path ended with one, which `name` then keeps */
+    char name[PATH_MAX + 1]; /* if a folder on the way is closed, this is all that follows it */
     char *deep;     /* the whole path if it is too long for `path`, and otherwise NULL */
 };
 
 struct change {
     enum file_action action;
     uint64_t flags, mode;
+    uint64_t extra; /* the length for truncate, or the device for mknod */
+    enum file_form form;
     unsigned path_argument;
     bool is_futile; /* it would fail or change nothing */
-    bool is_blind;  /* it links to a file that could not be found, as one with no name cannot */
+    bool is_blind;  /* one of its places is stray */
     /* `other` is where a rename goes or what a hard link is made from. For a symbolic link, its
      * `path` is the link's text. */
     struct place place, other;
@@ -90,17 +102,66 @@ void connect_stop(struct call *call);
 
 /* arguments.c */
 
-/* False if the call can change no file, or is about to fail for a reason of its own. */
-bool change_read(const struct call *call, struct change *change);
+/* Returns 0, or the errno with which the call must fail, or -1 if it can change no file. */
+int change_read(const struct call *call, struct change *change);
 
 /* paths.c */
 
-/* Resolve `path` as the thread would, from its descriptor `folder` or AT_FDCWD. */
-bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place);
-/* Free its long path, if it has one. */
+/* What a call wants of the last part of its path. */
+enum want { WANT_NAME, WANT_FILE, WANT_TARGET /* it follows a link */ };
+/* Resolve `path` as the thread would, from its descriptor `folder` or AT_FDCWD. A NULL path stands
+ * for that descriptor itself. Returns 0 or an errno. */
+int place_find(pid_t pid, int folder, const char *path, enum want want, struct place *place);
+/* Close and free what it holds. */
 void place_clear(struct place *place);
+#define NO_PLACE {.parent = -1, .file = -1}
 /* Its path, however long. */
 char *place_path(const struct place *place);
+
+/* walk.c: following a thread's path, in which /proc/self is not the keeper's. */
+
+#define MOST_LINKS 40 /* the kernel's limit */
+int open_folder(int from, const char *path);
+/* The path of what the keeper has open. Returns its size, or -1. */
+ssize_t walk_spell(int fd, char into[PATH_MAX]);
+/* Whether it is the keeper's own part of /proc, to which the keeper has rights that no thread has. */
+bool walk_is_barred(int fd);
+enum link { LINK_FAILED = -1, LINK_NONE, LINK_TEXT, LINK_MAGIC /* as in /proc/PID/fd */ };
+enum link walk_link(pid_t pid, int folder, const char *name, char text[PATH_MAX]);
+/* Open a folder. This spoils `path`, and counts the links on the way. */
+int walk_to(pid_t pid, int from, char *path, int *links);
+
+/* perform.c */
+
+/* Make a notified call for its thread, and answer it. */
+void perform(struct call *call, const struct change *change);
+/* A child of the keeper's has ended, which may be a deputy. */
+void perform_deputy_ended(pid_t pid, int status);
+
+/* deputy.c */
+
+/* Run `work` in a child that shares the keeper's descriptors, and has the thread's Landlock rules.
+ * The descriptor that it opens, if `slot` is not -1, replaces that one. Returns the child, or -1. */
+pid_t deputy_start(const struct call *call, int (*work)(const struct change *),
+                   const struct change *change, int slot);
+/* The errno of its work, or 0, given its wait status. */
+int deputy_error(int status);
+void deputy_interrupt(pid_t deputy);
+void deputy_learn_rules(struct call *call);
+
+/* turns.c */
+
+/* These two are for the root keeper and for a job keeper. They return -1 on failure. */
+int turns_prepare(void);
+int turns_join(void);
+void turn_begin(void);
+void turn_end(void);
+/* The rest need the turn. The broker is about to look into a folder, for a rename. */
+int64_t turns_watch(const char *folder);
+/* This path is about to change. */
+void turns_note(const char *path);
+/* Whether nothing in that folder or above it has changed since. */
+bool turns_untouched(int64_t watch);
 
 /* watch.c */
 
@@ -135,11 +196,12 @@ int64_t spool_used_up(void);
 #define capture_clock() clock_read(CLOCK_BOOTTIME)
 /* Copy what a change is about to destroy. True if the call is now held, so that the broker can,
  * or has been failed. */
-bool capture_change(struct call *call, const struct change *change);
+bool capture_change(struct call *call, const struct change *change,
+                    void (*hold)(struct call *, struct frame *));
 /* Tell the broker of that change, if there was one. The thread need not wait for this. */
 void capture_finish(void);
 /* Whether the call only sets the mode of an open file, and the last capture stands for it too. */
-bool capture_covers(const struct call *call);
+bool capture_covers(const struct call *call, const struct change *change);
 /* The broker is to hear of a change in another way, so the last capture stands for no more. */
 void capture_interrupt(void);
 

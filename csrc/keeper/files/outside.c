@@ -116,7 +116,7 @@ static bool stop_linked(struct call *call, const struct change *change)
 {
     const struct place *place = &change->place;
     struct stat file;
-    if (place->mode == 0)
+    if (place->is_stray)
         return stop_nameless(call, change);
     /* A copy would not get what is written to a descriptor that the command was given. */
     if (!S_ISREG(place->mode) || place->links < 2 || place->read_only || call->notes[NOTE_ASKED] ||
@@ -136,7 +136,7 @@ bool outside_stop(struct call *call, struct change *change)
     uint64_t flags = change->flags;
     if (!files_in_sandbox)
         return false;
-    if (change->action == FILE_LINK && S_ISREG(change->other.mode)) /* it saves a search */
+    if (change->action == FILE_LINK && S_ISREG(change->other.mode) && !change->is_blind) /* it saves a search */
         report_later(links_frame(call, (char *[]){change->place.path, change->other.path}, 2));
     if (change->action == FILE_CHMOD && is_kernels(place)) {
         call_fail(call, EPERM);

@@ -14,10 +14,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define MOST_LINKS 40   /* the kernel's limit */
 #define TYPE_AND_MODE 7 /* STATX_TYPE, STATX_MODE and STATX_NLINK */
 #define DEEPEST (1 << 20) /* bytes of a path */
-#define ROOM (2 * PATH_MAX + 64)
 
 /* The kernel's struct statx, with names for what is used here. */
 struct brief_status {
@@ -28,69 +26,10 @@ struct brief_status {
 };
 _Static_assert(sizeof(struct brief_status) == 256, "the kernel fills in this much");
 
-static bool skip(const char **text, const char *prefix)
-{
-    size_t size = strlen(prefix);
-    bool found = strncmp(*text, prefix, size) == 0;
-    *text += found ? size : 0;
-    return found;
-}
-
-/* Spell the thread's path so that it means the same to the keeper, from the thread's folder in
- * /proc. */
-static void respell(int folder, const char *path, char *into)
-{
-    if (path[0] != '/')
-        into = folder == AT_FDCWD ? stpcpy(into, "cwd/") : stpcpy(proc_spell(into, "fd/", folder), "/");
-    else if (skip(&path, "/proc/self/") || skip(&path, "/proc/thread-self/"))
-        into = stpcpy(into, "./");
-    else if (skip(&path, "/dev/fd/"))
-        into = stpcpy(into, "fd/");
-    strcpy(into, path);
-}
-
-/* musl's open would make a second system call for O_CLOEXEC. */
-static int open_folder(int from, const char *path)
-{
-    return openat(from, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-}
-
-/* Open the folder that holds `path`, and point `name` at the last part. This cuts `path` in two.
- * If a folder on the way is closed, that one is opened, and `name` has all the rest. */
-static int open_parent(int from, char *path, const char **name)
-{
-    size_t size = strlen(path);
-    while (size > 1 && path[size - 1] == '/')
-        path[--size] = '\0';
-    char *slash = strrchr(path, '/');
-    if (slash == NULL) /* it is "cwd", "fd" or ".", which no call can change */
-        return -1;
-    *name = slash + 1;
-    if (strcmp(*name, ".") == 0 || strcmp(*name, "..") == 0 || **name == '\0') {
-        *name = ".";
-        return open_folder(from, path);
-    }
-    for (;;) {
-        *slash = '\0';
-        int folder = open_folder(from, slash == path ? "/" : path);
-        char *before = strrchr(path, '/');
-        if (folder >= 0 || errno != EACCES || before == NULL)
-            return folder;
-        *slash = '/';
-        slash = before;
-        *name = slash + 1;
-    }
-}
-
 /* On failure, errno is ENAMETOOLONG if the path does not fit. */
 static bool name_in(int parent, const char *name, char *into)
 {
-    static int own = -1; /* it stays open, which saves most of a slow lookup each time */
-    char link[16];
-    if (own < 0)
-        own = open_folder(AT_FDCWD, "/proc/self/fd");
-    proc_spell(link, "", parent);
-    ssize_t size = readlinkat(own, link, into, PATH_MAX);
+    ssize_t size = walk_spell(parent, into);
     if (size >= 0)
         errno = (size_t)size + strlen(name) + 2 > PATH_MAX ? ENAMETOOLONG : ENOENT;
     if (size <= 0 || (size_t)size + strlen(name) + 2 > PATH_MAX)
@@ -156,7 +95,15 @@ void place_clear(struct place *place)
 {
     free(place->deep);
     place->deep = NULL;
-    place->is_vague = place->is_nameless = false;
+    if (place->parent >= 0)
+        close(place->parent);
+    if (place->file >= 0)
+        close(place->file);
+    place->parent = place->file = -1;
+    place->path[0] = '\0';
+    place->mode = place->links = 0;
+    place->is_vague = place->is_nameless = place->is_stray = place->has_slash = false;
+    place->read_only = place->denied = place->is_mount = false;
 }
 
 char *place_path(const struct place *place)
@@ -173,6 +120,7 @@ static void describe(int parent, const char *name, struct place *place)
     if (syscall(SYS_statx, parent, name, AT_SYMLINK_NOFOLLOW, TYPE_AND_MODE, &status) < 0 &&
         errno != ENOENT && fstatat(parent, name, &plain, AT_SYMLINK_NOFOLLOW) == 0)
         status.mode = (uint16_t)plain.st_mode, status.links = (uint32_t)plain.st_nlink;
+    place->error = errno;
     place->mode = status.mode;
     place->links = status.links;
     place->is_mount = S_ISDIR(place->mode) && status.attributes & MOUNT_ROOT;
@@ -190,42 +138,134 @@ static void describe(int parent, const char *name, struct place *place)
         error == EROFS || (is_closed && fstatfs(parent, &mount) == 0 && mount.f_flags & ST_RDONLY);
 }
 
-bool place_find(pid_t pid, int folder, const char *path, bool follow, struct place *place)
+static int open_entry(pid_t pid, int fd, int flags)
 {
-    static char spelled[ROOM], target[2 * PATH_MAX];
-    int from = -1; /* the folder of a link whose path is too long to spell */
-    for (int links = 0; links <= MOST_LINKS; links++) {
-        const char *name;
-        respell(folder, path, spelled);
-        if (from >= 0)
-            strcpy(stpcpy(spelled, "./"), path);
-        int parent = open_parent(from >= 0 ? from : proc_folder(pid), spelled, &name);
-        if (from >= 0)
-            close(from);
-        from = -1;
-        if (parent < 0)
-            return false;
-        place_clear(place);
-        bool found = name_in(parent, name, place->path) ||
-                     (errno == ENAMETOOLONG && name_deep(parent, name, place));
-        describe(parent, name, place);
-        found &= place->read_only || strchr(name, '/') == NULL;
-        if (!found || !follow || !S_ISLNK(place->mode)) {
-            close(parent);
-            return found;
-        }
-        /* The link's text goes after its folder, which counts only if the text is relative. */
-        size_t at = place->deep != NULL ? 0 : strlen(strcpy(target, place->path)) - strlen(name);
-        ssize_t size = readlinkat(parent, name, target + at, PATH_MAX - 1);
-        place->is_nameless = size < 0 && errno == ENAMETOOLONG; /* as for a link in /proc */
-        if (size > 0 && at == 0 && target[0] != '/' && links < MOST_LINKS)
-            from = parent;
-        else
-            close(parent);
-        if (size <= 0)
-            return false;
-        target[at + (size_t)size] = '\0';
-        path = target[at] == '/' ? target + at : target;
+    char link[16] = "cwd";
+    if (fd != AT_FDCWD)
+        proc_spell(link, "fd/", fd);
+    int found = openat(proc_folder(pid), link, O_PATH | O_CLOEXEC | flags);
+    if (found < 0 && errno == ENOENT)
+        errno = EBADF;
+    return found;
+}
+
+/* Move `parent` to the folder that holds `path`, and set `name`. If a folder on the way is closed,
+ * that one is taken, so that the refusal can be reported. */
+static int step_to(pid_t pid, char *path, int *links, struct place *place)
+{
+    static char way[PATH_MAX];
+    size_t size = strlen(path);
+    for (; size > 1 && path[size - 1] == '/'; place->has_slash = true)
+        path[--size] = '\0';
+    char *slash = strrchr(path, '/'), *name = slash != NULL ? slash + 1 : path;
+    if (strcmp(name, ".") == 0 || strcmp(name, "..") == 0)
+        name = path + size;
+    int folder = place->parent;
+    for (int before = *links; name > path; *links = before) {
+        strcpy(way, path)[name - path] = '\0';
+        if ((folder = walk_to(pid, place->parent, way, links)) >= 0)
+            break;
+        if (errno != EACCES || (slash = memrchr(path, '/', (size_t)(name - path) - 1)) == NULL)
+            return errno;
+        name = slash + 1;
     }
-    return false;
+    if (place->parent >= 0 && folder != place->parent)
+        close(place->parent);
+    place->parent = folder;
+    strcpy(place->name, *name != '\0' ? name : ".");
+    return 0;
+}
+
+static int name_place(struct place *place)
+{
+    if (!name_in(place->parent, place->name, place->path) &&
+        (errno != ENAMETOOLONG || !name_deep(place->parent, place->name, place)))
+        return place->is_nameless ? ENAMETOOLONG : ENOENT;
+    describe(place->parent, place->name, place);
+    if (strchr(place->name, '/') == NULL && strcmp(place->name, "..") != 0)
+        return 0;
+    place->mode = 0;
+    place->error = EACCES;
+    return place->read_only ? 0 : EACCES;
+}
+
+/* The file is open already, through a descriptor of the thread's. Find its name, if it has one. */
+static int name_file(pid_t pid, struct place *place)
+{
+    static char text[PATH_MAX];
+    struct stat status, named;
+    int links = 0;
+    if (fstat(place->file, &status) < 0)
+        return errno;
+    ssize_t size = walk_spell(place->file, text);
+    place->is_nameless = size < 0 || size == PATH_MAX;
+    text[!place->is_nameless && status.st_nlink > 0 && text[0] == '/' ? size : 0] = '\0';
+    place->is_stray = text[0] == '\0' || step_to(pid, text, &links, place) != 0 ||
+                      fstatat(place->parent, place->name, &named, AT_SYMLINK_NOFOLLOW) < 0 ||
+                      named.st_ino != status.st_ino || named.st_dev != status.st_dev;
+    place->read_only = place->denied = false;
+    if (!place->is_stray)
+        describe(place->parent, place->name, place);
+    strcpy(place->path, text);
+    place->mode = status.st_mode;
+    return place->is_nameless ? ENAMETOOLONG : 0;
+}
+
+static int pin(struct place *place)
+{
+    struct stat status;
+    if (place->mode == 0)
+        return 0;
+    place->file = openat(place->parent, place->name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    place->mode = place->file >= 0 && fstat(place->file, &status) == 0 ? status.st_mode : 0;
+    place->error = errno;
+    return 0;
+}
+
+static int resolve(pid_t pid, char *path, enum want want, struct place *place)
+{
+    for (int links = 0, error; links <= MOST_LINKS; links++) {
+        free(place->deep);
+        place->deep = NULL;
+        place->is_vague = false;
+        if ((error = step_to(pid, path, &links, place)) != 0 || (error = name_place(place)) != 0)
+            return error;
+        if (want == WANT_NAME)
+            return 0;
+        if (!S_ISLNK(place->mode) || (want == WANT_FILE && !place->has_slash))
+            return pin(place);
+        enum link kind = walk_link(pid, place->parent, place->name, path);
+        if (kind == LINK_MAGIC)
+            place->file = openat(place->parent, place->name, O_PATH | O_CLOEXEC);
+        if (kind == LINK_NONE) /* It has just been replaced. */
+            strcpy(path, place->name);
+        else if (kind != LINK_TEXT)
+            return place->file < 0 ? errno : name_file(pid, place);
+    }
+    return ELOOP;
+}
+
+int place_find(pid_t pid, int folder, const char *path, enum want want, struct place *place)
+{
+    static char rest[PATH_MAX];
+    int error;
+    place_clear(place);
+    if (path == NULL)
+        error = (place->file = open_entry(pid, folder, 0)) < 0 ? errno : name_file(pid, place);
+    else if (path[0] != '/' && (place->parent = open_entry(pid, folder, O_DIRECTORY)) < 0)
+        error = errno;
+    else
+        error = resolve(pid, strcpy(rest, path), want, place);
+    /* The file may have been opened before its mount was made, or just after that was lost. */
+    struct statfs mount;
+    if (place->read_only && place->file >= 0 && fstatfs(place->file, &mount) == 0)
+        place->read_only = mount.f_flags & ST_RDONLY;
+    if (place->has_slash)
+        strcat(place->name, "/");
+    if (place->file >= 0 && walk_is_barred(place->file)) {
+        place_clear(place);
+        return EACCES;
+    }
+    bool is_no_folder = place->file >= 0 && place->has_slash && !S_ISDIR(place->mode);
+    return error == 0 && is_no_folder ? ENOTDIR : error;
 }

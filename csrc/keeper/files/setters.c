@@ -28,25 +28,26 @@ static bool find_target(const struct call *call, const struct setter *setter, st
     if (path != 0 && !memory_read_string(call->pid, path, text, sizeof text))
         return false;
     if (text[0] != '\0')
-        return place_find(call->pid, folder, text, follows, place);
+        return place_find(call->pid, folder, text, follows ? WANT_TARGET : WANT_NAME, place) == 0;
     /* tar comes here for each file, and a descriptor that can write needs no further check. */
     proc_spell(text, "fd/", folder);
     if (setter->sets_times &&
         fstatat(proc_folder(call->pid), text, &file, AT_SYMLINK_NOFOLLOW) == 0 &&
         file.st_mode & S_IWUSR)
         return false;
-    proc_spell(text, "/dev/fd/", folder);
-    return place_find(call->pid, folder, text, true, place);
+    return place_find(call->pid, folder, NULL, WANT_TARGET, place) == 0;
 }
 
 void setters_stop(struct call *call)
 {
     static const struct call_kind looks[] = {{.handle = files_stop, .detail = FORM_LOOK},
                                              {.handle = files_stop, .detail = FORM_LOOKAT}};
-    static struct change change = {.action = FILE_LOOK};
+    static struct change change = {.action = FILE_LOOK, .place = NO_PLACE};
     const struct setter *setter = &setters[call->kind->detail];
-    if (find_target(call, setter, &change.place) &&
-        outside_stop_setter(call, &change, setter->sets_times))
+    bool is_stopped = find_target(call, setter, &change.place) &&
+                      outside_stop_setter(call, &change, setter->sets_times);
+    place_clear(&change.place);
+    if (is_stopped)
         return;
     if (calls_stepping && setter->path != 0) { /* the file may have a draft */
         call->kind = &looks[setter->folder != 0];

@@ -3,16 +3,19 @@
 #include "files.h"
 
 #include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* The third number of a REPLY. */
 enum outcome { GO_ON, DONE, REDIRECT, EXIT_FAILING };
 /* The fourth. */
 enum stepping { STEP_OFF, STEP_ON, STEP_REMOVALS_TOO };
-enum { NOTE_ARGUMENT, NOTE_SIZE };
+enum { NOTE_ARGUMENT, NOTE_SIZE, NOTE_WATCH };
 
 /* A move from another mount must not remove its source while the copy may yet be refused. */
 static bool holds_removals;
+static struct change change = {.place = NO_PLACE, .other = NO_PLACE};
 
 static uint64_t borrowed_at(const struct call *call)
 {
@@ -41,6 +44,51 @@ static void redirect(struct call *call, const char *path)
         call_fail(call, EROFS);
 }
 
+/* All that the broker's answer rests on. The caller frees it. */
+static char *summary(void)
+{
+    const struct place *place = &change.place, *other = &change.other;
+    size_t size = strlen(place_path(place)), room = size + strlen(place_path(other)) + 64;
+    char *text = job_allocate(NULL, room);
+    snprintf(text, room, "%o %o %d%d%d %zu %s%s", place->mode & S_IFMT, other->mode & S_IFMT,
+             place->read_only, other->read_only, change.is_blind, size, place_path(place),
+             place_path(other));
+    return text;
+}
+
+static void leave(void)
+{
+    turn_end();
+    place_clear(&change.place);
+    place_clear(&change.other);
+}
+
+/* False if a link on the way leads elsewhere. */
+static bool turn_to_draft(const struct call *call, const char *draft)
+{
+    return strlen(draft) < PATH_MAX &&
+           place_find(call->pid, AT_FDCWD, draft, WANT_FILE, &change.place) == 0 &&
+           strcmp(change.place.path, draft) == 0;
+}
+
+/* The broker has let a notified call go on, on `draft` unless that is NULL. The call is read again,
+ * and starts afresh unless it is still what the broker was asked about. */
+static void perform_as_asked(struct call *call, const char *draft)
+{
+    turn_begin();
+    char *now = change_read(call, &change) == 0 ? summary() : NULL;
+    bool is_same = now != NULL && strcmp(now, call->saved) == 0 &&
+                   (call->notes[NOTE_WATCH] == 0 || turns_untouched(call->notes[NOTE_WATCH]));
+    free(now);
+    if (!is_same)
+        call_restart(call, RESTART_ALWAYS);
+    else if (draft != NULL && !turn_to_draft(call, draft))
+        call_fail(call, EROFS);
+    else
+        perform(call, &change);
+    leave();
+}
+
 static void on_reply(struct call *call, const struct frame *reply)
 {
     int64_t outcome = reply->number_count > 2 ? reply->numbers[2] : GO_ON;
@@ -50,6 +98,8 @@ static void on_reply(struct call *call, const struct frame *reply)
     }
     if (reply->numbers[1] != 0 || outcome == DONE) {
         call_fail(call, (int)reply->numbers[1]);
+    } else if (call->is_notified) {
+        perform_as_asked(call, outcome == REDIRECT && reply->string_count ? reply->strings[0] : NULL);
     } else if (outcome == REDIRECT && reply->string_count == 1 &&
                call->notes[NOTE_ARGUMENT] < CALL_ARGUMENTS) {
         redirect(call, reply->strings[0]);
@@ -60,32 +110,29 @@ static void on_reply(struct call *call, const struct frame *reply)
     }
 }
 
-/* The broker can be asked only about paths that fit. A change that may need its word is refused. */
-static int unaskable(const struct call *call, const struct change *change, bool is_read, bool fits)
+static void hold(struct call *call, struct frame *question)
 {
-    if (change->action >= FILE_LOOK || fits)
-        return 0;
-    if (change->place.is_nameless || change->other.is_nameless)
-        return call->kind->detail == FORM_FCHMOD ? 0 : ENAMETOOLONG;
-    if (!is_read || change->is_futile || watch_interest(change) != INTEREST_GUARD)
-        return 0;
-    return change->is_blind ? ENOENT : ENAMETOOLONG;
+    call->notes[NOTE_ARGUMENT] = change.path_argument;
+    if (call->is_notified)
+        call->saved = summary();
+    call_hold(call, question, on_reply);
 }
 
-void files_stop(struct call *call)
+static void go_on(struct call *call)
 {
-    static struct change change;
-    if (!calls_stepping && capture_covers(call)) {
+    if (call->is_notified)
+        perform(call, &change);
+    else
         call_resume(call);
-        return;
-    }
-    bool is_read = change_read(call, &change);
-    if (outside_stop(call, &change))
-        return;
-    bool fits = is_read && !change.is_blind && change.place.deep == NULL && change.other.deep == NULL;
-    int error = unaskable(call, &change, is_read, fits);
-    if (error != 0) {
-        call_fail(call, error);
+}
+
+static void judge(struct call *call)
+{
+    bool fits = !change.is_blind && change.place.deep == NULL && change.other.deep == NULL;
+    /* The broker can be asked only about paths that fit. A change that may need it is refused. */
+    if (!fits && change.action < FILE_LOOK && !change.is_futile &&
+        watch_interest(&change) == INTEREST_GUARD) {
+        call_fail(call, change.is_blind ? ENOENT : ENAMETOOLONG);
         return;
     }
     enum interest interest = fits ? watch_interest(&change) : INTEREST_NONE;
@@ -93,9 +140,14 @@ void files_stop(struct call *call)
         interest = INTEREST_GUARD;
     if (interest == INTEREST_GUARD && watch_zone(change.place.path) == ZONE_SAVED)
         writers_expect(); /* the broker captures this one itself */
-    bool is_held = is_read && interest != INTEREST_GUARD && capture_change(call, &change);
-    if (interest != INTEREST_GUARD && !is_held) {
-        call_resume(call);
+    if (interest != INTEREST_GUARD && !calls_stepping && capture_covers(call, &change)) {
+        go_on(call);
+        return;
+    }
+    pid_t pid = call->pid;
+    int64_t ticket = call->ticket;
+    if (interest != INTEREST_GUARD && !capture_change(call, &change, hold)) {
+        go_on(call);
         capture_finish();
     }
     if (interest == INTEREST_NONE)
@@ -103,17 +155,37 @@ void files_stop(struct call *call)
     capture_interrupt();
     bool read_only = change.place.read_only || (change.action == FILE_RENAME && change.other.read_only);
     struct frame *frame =
-        FRAME_OF(FRAME_FILE, 0, call->pid, call->ticket, change.action, (uint32_t)change.flags,
+        FRAME_OF(FRAME_FILE, 0, pid, ticket, change.action, (uint32_t)change.flags,
                  (uint32_t)change.mode, change.place.mode, change.other.mode, read_only,
                  change.is_futile, interest == INTEREST_GUARD);
     frame->strings = (char *[]){change.place.path, change.other.path};
     frame->string_count = 2;
-    if (interest == INTEREST_GUARD) {
-        call->notes[NOTE_ARGUMENT] = change.path_argument;
-        call_hold(call, frame, on_reply);
-    } else {
+    if (interest != INTEREST_GUARD) {
         report_later(frame);
+        return;
     }
+    if (call->is_notified && change.action == FILE_RENAME && S_ISDIR(change.place.mode))
+        call->notes[NOTE_WATCH] = turns_watch(change.place.path);
+    hold(call, frame);
+}
+
+void files_stop(struct call *call)
+{
+    if (call->is_notified)
+        turn_begin();
+    int error = change_read(call, &change);
+    bool is_nameless = change.place.is_nameless || change.other.is_nameless;
+    if (error > 0 && (call->is_notified || (is_nameless && change.action < FILE_LOOK)))
+        call_fail(call, error);
+    else if (error != 0) /* For a notified call, its registers show that it changes nothing. */
+        call_resume(call);
+    else if (outside_stop(call, &change))
+        capture_interrupt();
+    else if (change.is_futile && !calls_stepping) /* Otherwise a draft may give it an effect. */
+        go_on(call);
+    else
+        judge(call);
+    leave();
 }
 
 /* io_uring changes files with no system call for each. Programs fall back when it is missing. */

@@ -207,6 +207,14 @@ static enum interest interest_in(const struct change *change, const struct place
     return is_reported ? INTEREST_REPORT : INTEREST_NONE;
 }
 
+/* Nobody has looked at the names in a folder that comes from elsewhere. */
+static bool brings_folder(const struct place *source, const struct place *target)
+{
+    const char *from = place_path(source), *to = place_path(target);
+    return S_ISDIR(source->mode) && ((is_guarded(to) && !is_guarded(from)) ||
+                                     (below(GUARDED, to) != NULL && below(GUARDED, from) == NULL));
+}
+
 enum interest watch_interest(const struct change *change)
 {
     if (change->action == FILE_EXEC || change->action == FILE_EXIT)
@@ -214,11 +222,8 @@ enum interest watch_interest(const struct change *change)
     enum interest first = interest_in(change, &change->place), second = INTEREST_NONE;
     if (change->action == FILE_RENAME) {
         second = interest_in(change, &change->other);
-        /* Nobody has looked at the names in a folder that comes from elsewhere. */
-        const char *from = place_path(&change->place), *to = place_path(&change->other);
-        bool arrives = (is_guarded(to) && !is_guarded(from)) ||
-                       (below(GUARDED, to) != NULL && below(GUARDED, from) == NULL);
-        if (S_ISDIR(change->place.mode) && arrives)
+        if (brings_folder(&change->place, &change->other) ||
+            (change->flags & EXCHANGE && brings_folder(&change->other, &change->place)))
             return INTEREST_GUARD;
     }
     /* A second name would be a way to write to a protected file. */

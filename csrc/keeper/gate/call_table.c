@@ -3,6 +3,19 @@
 #include "../network/network.h"
 #include "gate.h"
 
+#include <sys/prctl.h>
+
+/* The keeper could not read the paths of a process that is not dumpable, which could then change no
+ * file. The wrapper changes none, and must leave no core dump. */
+static void keep_readable(struct call *call)
+{
+    if (call->arguments[0] == PR_SET_DUMPABLE && call->arguments[1] == 0 &&
+        !inspect_is_running(call->pid, divert_wrapper))
+        call_fail(call, 0);
+    else
+        call_resume(call);
+}
+
 /* The numbers are those of x86-64, i386, aarch64 and arm. */
 const struct call_kind call_table[] = {
     {CALLS_CONNECT, {42, 362, 203, 283}, .handle = connect_stop, .socketcall = 3},
@@ -36,6 +49,8 @@ const struct call_kind call_table[] = {
     {CALLS_FILES, {268, 306, 53, 333}, files_stop, .detail = FORM_FCHMODAT},
     {CALLS_FILES, {452, 452, 452, 452}, files_stop, .detail = FORM_FCHMODAT2},
     {CALLS_FILES, {425, 425, 425, 425}, .handle = files_refuse}, /* io_uring_setup */
+    {CALLS_MADE, {157, 172, 167, 172}, .handle = keep_readable, .detail = KEEPS_READABLE}, /* prctl */
+    {CALLS_MADE, {446, 446, 446, 446}, .handle = deputy_learn_rules}, /* landlock_restrict_self */
 
     {CALLS_SANDBOX, {92, 182, NO_CALL, 182}, setters_stop, .detail = SET_PATH}, /* chown */
     {CALLS_SANDBOX, {NO_CALL, 212, NO_CALL, 212}, setters_stop, .detail = SET_PATH}, /* chown32 */

@@ -1,10 +1,10 @@
 /* Finding the handler for a stopped system call. */
 #include "gate.h"
 
+#include <errno.h>
 #include <string.h>
 
 #define SOCKETCALL_ARGUMENTS 3 /* no call in the table has more */
-#define AFTER_CALL 2           /* PTRACE_SYSCALL_INFO_EXIT */
 
 unsigned call_groups;
 
@@ -34,17 +34,10 @@ static const struct call_kind *identify(struct call *call, unsigned groups)
 static bool begin(struct tracee *tracee, unsigned groups)
 {
     struct syscall_info info;
-    const struct abi *abi = groups != 0 ? call_stopped_at(tracee->pid, &info) : NULL;
-    if (abi == NULL || (uint8_t)info.operation == AFTER_CALL)
+    struct call call = {.pid = tracee->pid, .ticket = tracee_ticket(tracee)};
+    if (groups == 0 || call_stopped_at(tracee->pid, &info) == NULL ||
+        (uint8_t)info.operation == AFTER_CALL || !call_describe(&call, &info))
         return false;
-    struct call call = {.pid = tracee->pid,
-                        .ticket = tracee_ticket(tracee),
-                        .abi = abi->column,
-                        .number = info.number & abi->number_mask,
-                        .stack = info.stack};
-    bool is_narrow = call.abi == ABI_I386 || call.abi == ABI_ARM;
-    for (size_t i = 0; i < CALL_ARGUMENTS; i++)
-        call.arguments[i] = is_narrow ? (uint32_t)info.arguments[i] : info.arguments[i];
     if ((call.kind = identify(&call, groups)) == NULL)
         return false;
     call.kind->handle(call_keep(tracee, &call));
@@ -62,4 +55,33 @@ void calls_returned(struct tracee *tracee)
         call_returned(tracee->call);
     else if (!calls_stepping || tracee->state != RUNNING || !begin(tracee, CALLS_STEPPED))
         trace_resume(tracee);
+}
+
+void calls_notified(void)
+{
+    struct call call;
+    struct syscall_info info;
+    if (!listener_receive(&call, &info))
+        return;
+    struct tracee *tracee = tracee_find(call.pid);
+    if (tracee == NULL || !call_describe(&call, &info) ||
+        (call.kind = identify(&call, CALLS_FILES)) == NULL) {
+        listener_answer(&call, -ENOSYS); /* as a stop does that has no tracer */
+        return;
+    }
+    tracee->gave_up = false;
+    call.ticket = tracee_ticket(tracee);
+    call.kind->handle(call_keep(tracee, &call));
+}
+
+/* A signal interrupts a notification that the keeper has yet to receive. Programs expect no EINTR
+ * from a change to a file. */
+void calls_signalled(struct tracee *tracee)
+{
+    struct syscall_info info = {0};
+    struct call call = {.pid = tracee->pid};
+    if (listener >= 0 && !tracee->gave_up && arch_was_interrupted(tracee->pid, &info) &&
+        call_describe(&call, &info) && identify(&call, CALLS_FILES) != NULL)
+        arch_restart_always(tracee->pid);
+    tracee->gave_up = false;
 }

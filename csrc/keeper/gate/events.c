@@ -2,6 +2,7 @@
  *
  * A tracee can be killed at any stop. ptrace then fails with ESRCH, which needs no handling: its
  * death is reported like any other. */
+#include "../files/files.h"
 #include "gate.h"
 
 #include <errno.h>
@@ -104,6 +105,7 @@ static void on_exec(struct tracee *tracee)
     struct tracee *former = tracee_find(event_message(tracee->pid));
     if (former != NULL && former != tracee) {
         tracee_set_lineage(tracee, former->lineage);
+        tracee_set_domain(tracee, former->domain);
         drop(former);
     }
     tracee->let_go_for = 0;
@@ -143,6 +145,8 @@ static void on_fork(struct tracee *parent)
         child = tracee_add(pid);
     if (child != NULL && child->lineage == NULL)
         tracee_set_lineage(child, parent->lineage);
+    if (child != NULL && child->domain == NULL)
+        tracee_set_domain(child, parent->domain);
     if (child != NULL && child->state == NEWBORN)
         release_newborn(child);
     trace_resume(parent);
@@ -179,6 +183,8 @@ static int on_stop(struct tracee *tracee, int status)
 {
     int event = status >> 16, signal_number = WSTOPSIG(status);
     pid_t parting = tracee->let_go_for;
+    if (tracee->adoption != NULL)
+        adoption_step(tracee, event == 0 && signal_number == CALL_RETURNED);
     if (event == 0 && signal_number == CALL_RETURNED && tracee->state == CLONING) {
         on_cloned(tracee);
     } else if (event == 0 && signal_number == CALL_RETURNED) {
@@ -206,6 +212,7 @@ static int on_stop(struct tracee *tracee, int status)
     } else if (tracee->state == DIVERTING && signal_number == SIGILL) {
         abort_exec(tracee, TROUBLE_NO_WRAPPER);
     } else {
+        calls_signalled(tracee);
         trace_continue(tracee, signal_number);
     }
     return 0;
@@ -228,6 +235,8 @@ int trace_event(pid_t pid, int status)
     if (!WIFSTOPPED(status)) {
         if (tracee != NULL)
             on_death(tracee, status);
+        else if (listener >= 0)
+            perform_deputy_ended(pid, status);
         return 0;
     }
     if (tracee != NULL)
@@ -313,6 +322,8 @@ static void tick(struct tracee *tracee)
         turn_into_wrapper(tracee); /* only SIGKILL reaches a stopped tracee; this lets it die */
     else if (tracee->state == HELD && inspect_fatal_signal_waits(tracee->pid))
         calls_interrupt(tracee);
+    else if (tracee->state == BLOCKED && inspect_signal_waits(tracee->pid))
+        deputy_interrupt(tracee->call->deputy);
 }
 
 int trace_tick(void)

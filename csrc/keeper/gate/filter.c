@@ -12,9 +12,13 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define OLD_SETOPTIONS 21
 #define SECCOMP_OPTIONS (PTRACE_O_TRACESECCOMP | 1 << 21 /* PTRACE_O_SUSPEND_SECCOMP */)
+/* With WAIT_KILLABLE_RECV (Linux 5.19), no signal interrupts a call that the keeper is making. */
+#define LISTENING (SECCOMP_FILTER_FLAG_NEW_LISTENER | 1 << 5)
 #define REFUSE (SECCOMP_RET_ERRNO | EPERM)
 
 static struct sock_filter program[512];
@@ -85,9 +89,15 @@ static void filter_calls(enum call_abi abi)
         if (!(kind->group & call_groups) || kind->numbers[abi] == NO_CALL)
             continue;
         unsigned short when = when_any(&(uint32_t){(uint32_t)kind->numbers[abi]}, 1);
+        if (kind->detail == KEEPS_READABLE) { /* It stops only for PR_SET_DUMPABLE with 0. */
+            answer_if_set(0, ~(uint32_t)PR_SET_DUMPABLE, SECCOMP_RET_ALLOW);
+            answer_if_set(1, UINT32_MAX, SECCOMP_RET_ALLOW);
+        }
+        bool notifies = kind->group == CALLS_FILES && call_groups & CALLS_MADE;
+        uint32_t stop = notifies ? SECCOMP_RET_USER_NOTIF : SECCOMP_RET_TRACE | TRAP_CALL;
         if (kind->bits != 0)
-            answer_if_set(kind->argument, kind->bits, SECCOMP_RET_TRACE | TRAP_CALL);
-        answer(kind->bits != 0 ? SECCOMP_RET_ALLOW : SECCOMP_RET_TRACE | TRAP_CALL);
+            answer_if_set(kind->argument, kind->bits, stop);
+        answer(kind->bits != 0 ? SECCOMP_RET_ALLOW : stop);
         end(when);
     }
     if (abi != ABI_I386)
@@ -139,6 +149,7 @@ int filter_install(void)
         errno = ENOTSUP;
         return -1;
     }
+    length = 0;
     load(offsetof(struct seccomp_data, arch));
     for (size_t i = 0; i != arch_abi_count; i++) {
         unsigned short when = when_any(&arch_abis[i].audit_arch, 1);
@@ -148,5 +159,8 @@ int filter_install(void)
     answer(SECCOMP_RET_KILL_PROCESS);
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
         return -1;
+    if (call_groups & CALLS_MADE)
+        return (int)syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, LISTENING,
+                            &(struct sock_fprog){length, program});
     return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){length, program}, 0, 0);
 }

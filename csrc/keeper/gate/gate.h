@@ -23,6 +23,7 @@ int trace_tick(void);
 extern const struct call_kind call_table[];
 extern const size_t call_table_size;
 #define I386_SOCKETCALL 102
+#define KEEPS_READABLE (-1) /* the `detail` of prctl's row */
 
 /* dispatch.c */
 
@@ -31,6 +32,10 @@ extern unsigned call_groups;
 /* At a seccomp stop. False if it is none of these calls, and the thread is still stopped. */
 bool calls_begin(struct tracee *tracee);
 void calls_returned(struct tracee *tracee);
+/* The listener has a call. */
+void calls_notified(void);
+/* The thread is stopped for a signal. */
+void calls_signalled(struct tracee *tracee);
 
 /* leak_sanitizer.c */
 
@@ -50,4 +55,5 @@ int divert(pid_t pid);
 /* filter.c */
 
 enum trap { TRAP_EXEC, TRAP_UNTRACED_CLONE, TRAP_PTRACE, TRAP_CALL };
+/* Returns -1 on failure. Otherwise it returns the listener, if the job has CALLS_MADE. */
 int filter_install(void);

@@ -83,4 +83,22 @@ int arch_repeat_call(const struct call *call)
     regs.rip -= CALL_INSTRUCTION_SIZE;
     return (int)ptrace(PTRACE_SETREGS, call->pid, NULL, &regs);
 }
+
+bool arch_was_interrupted(pid_t pid, struct syscall_info *info)
+{
+    struct user_regs_struct regs;
+    if (ptrace(PTRACE_GETREGS, pid, NULL, &regs) < 0 || (int)regs.rax != -RESTART ||
+        ptrace(GET_SYSCALL_INFO, pid, (void *)sizeof *info, info) < 0)
+        return false;
+    bool is_narrow = info->audit_arch == AUDIT_ARCH_I386;
+    info->number = regs.orig_rax;
+    info->arguments[1] = is_narrow ? regs.rcx : regs.rsi; /* An open has its flags in these. */
+    info->arguments[2] = regs.rdx;
+    return true;
+}
+
+void arch_restart_always(pid_t pid)
+{
+    ptrace(PTRACE_POKEUSER, pid, (void *)REGISTER(rax), (void *)(long)-RESTART_ALWAYS);
+}
 #endif

@@ -4,8 +4,9 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/ptrace.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
-#define GET_SYSCALL_INFO 0x420e /* not every C library names it */
 #define THREAD_BITS 22 /* Linux has no higher thread id */
 
 static struct call *spare; /* musl would map and unmap memory for each call */
@@ -23,6 +24,11 @@ static void discard(struct call *call)
 {
     if (call == NULL)
         return;
+    if (call->deputy > 0) {
+        kill(call->deputy, SIGKILL);
+        waitpid(call->deputy, NULL, 0);
+        close(call->slot);
+    }
     free(call->saved);
     free(spare);
     spare = call;
@@ -34,21 +40,40 @@ void calls_step(const struct call *call, bool on)
     DIR *threads = on ? proc_threads(call->pid) : NULL;
     for (pid_t id; (id = proc_next_thread(threads)) != 0;) {
         struct tracee *thread = tracee_find(id);
-        if (thread != NULL && thread->call == NULL && !thread->stepped)
+        if (thread != NULL && !thread->stepped && (thread->call == NULL || thread->call->is_notified))
             ptrace(PTRACE_INTERRUPT, thread->pid, NULL, NULL);
     }
 }
 
+void call_end(struct call *call)
+{
+    tracee_find(call->pid)->call = NULL;
+    discard(call);
+}
+
 void call_resume(struct call *call)
 {
-    struct tracee *tracee = tracee_find(call->pid);
-    tracee->call = NULL;
-    discard(call);
-    trace_resume(tracee);
+    if (call->is_notified)
+        listener_continue(call);
+    else
+        trace_resume(tracee_find(call->pid));
+    call_end(call);
+}
+
+/* The kernel acts on these results only on the way to a signal or a stop. */
+void call_restart(struct call *call, int how)
+{
+    ptrace(PTRACE_INTERRUPT, call->pid, NULL, NULL);
+    call_fail(call, how);
 }
 
 void call_fail(struct call *call, int error)
 {
+    if (call->is_notified) {
+        listener_answer(call, -error);
+        call_end(call);
+        return;
+    }
     if (arch_skip_call(call, -error) < 0) /* a refused call must not run */
         kill(call->pid, SIGKILL);
     call_resume(call);
@@ -74,15 +99,32 @@ bool call_set_argument(struct call *call, unsigned index, uint64_t value)
     return put_argument(call, index, value);
 }
 
-const struct abi *call_stopped_at(pid_t pid, struct syscall_info *info)
+static const struct abi *abi_of(const struct syscall_info *info)
 {
-    long size = ptrace(GET_SYSCALL_INFO, pid, (void *)sizeof *info, info);
-    if (size < (long)offsetof(struct syscall_info, arguments))
-        return NULL;
     for (size_t i = 0; i != arch_abi_count; i++)
         if (arch_abis[i].audit_arch == info->audit_arch)
             return &arch_abis[i];
     return NULL;
+}
+
+const struct abi *call_stopped_at(pid_t pid, struct syscall_info *info)
+{
+    long size = ptrace(GET_SYSCALL_INFO, pid, (void *)sizeof *info, info);
+    return size < (long)offsetof(struct syscall_info, arguments) ? NULL : abi_of(info);
+}
+
+bool call_describe(struct call *call, const struct syscall_info *info)
+{
+    const struct abi *abi = abi_of(info);
+    if (abi == NULL)
+        return false;
+    call->abi = abi->column;
+    call->number = info->number & abi->number_mask;
+    call->stack = info->stack;
+    bool is_narrow = call->abi == ABI_I386 || call->abi == ABI_ARM;
+    for (size_t i = 0; i < CALL_ARGUMENTS; i++)
+        call->arguments[i] = is_narrow ? (uint32_t)info->arguments[i] : info->arguments[i];
+    return true;
 }
 
 void call_returned(struct call *call)
@@ -144,6 +186,10 @@ static void abandon(struct tracee *tracee)
 void calls_interrupt(struct tracee *tracee)
 {
     abandon(tracee);
+    if (tracee->call->is_notified) {
+        call_restart(tracee->call, RESTART_ALWAYS);
+        return;
+    }
     if (!tracee->call->returned && arch_repeat_call(tracee->call) < 0)
         kill(tracee->pid, SIGKILL);
     call_resume(tracee->call);
@@ -153,6 +199,8 @@ void calls_forget(struct tracee *tracee)
 {
     if (tracee->state == HELD)
         abandon(tracee);
+    if (tracee->state == BLOCKED)
+        trace_enter(tracee, RUNNING);
     discard(tracee->call);
     tracee->call = NULL;
 }

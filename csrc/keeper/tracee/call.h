@@ -1,8 +1,8 @@
 /* Stops at system calls other than exec. A job asks for groups of them in its SPAWN frame.
  *
  * The call has yet to run when its handler sees it, so another thread can still change what its
- * arguments point to. What is read here may explain, record or refuse a call. It must never be
- * what makes a call safe. */
+ * arguments point to. What is read here may explain, record or refuse a call. It makes a call safe
+ * only if the keeper then makes that call itself, from what it has read. */
 #pragma once
 
 #include "tracee.h"
@@ -14,13 +14,18 @@ enum call_group {
     CALLS_FILES = 8,
     CALLS_STEPPED = 16, /* in no filter: these are seen only while the job is stepped */
     CALLS_SANDBOX = 32, /* the job runs in a sandbox */
-    CALLS_UNIX = 64     /* the keeper adds this itself: see files/connect.c */
+    CALLS_UNIX = 64,    /* the keeper adds this itself: see files/connect.c */
+    CALLS_MADE = 128    /* CALLS_FILES arrive as notifications, and the keeper makes them */
 };
 
 /* x32 uses the column of x86-64, which is right for every call that has no number from 512 up. */
 enum call_abi { ABI_X86_64, ABI_I386, ABI_AARCH64, ABI_ARM, ABI_COUNT };
 #define NO_CALL (-1)
 #define CALL_ARGUMENTS 6
+#define GET_SYSCALL_INFO 0x420e /* not every C library names it */
+#define AFTER_CALL 2            /* PTRACE_SYSCALL_INFO_EXIT */
+/* The kernel's results for a call that starts afresh: unless a handler wants EINTR, and always. */
+enum { RESTART = 512, RESTART_ALWAYS = 513 };
 #define RED_ZONE 128 /* x86-64 lets a function keep data this far below its stack pointer */
 
 struct call;
@@ -45,10 +50,14 @@ struct call {
     int64_t ticket; /* the exec that the thread descends from */
     enum call_abi abi;
     uint64_t number, arguments[CALL_ARGUMENTS], stack;
+    bool is_notified; /* the thread waits in the kernel, and is not stopped for ptrace */
+    pid_t deputy;     /* while the thread is BLOCKED */
+    int slot;         /* the descriptor in which the deputy leaves its result */
     int64_t notes[5]; /* the handler's own */
     void *saved;      /* also the handler's, and freed with the call */
 
     /* The rest belongs to call.c and gate/dispatch.c. */
+    uint64_t notice;  /* the kernel's id of the notification */
     uint64_t packed;  /* where socketcall has the arguments, or 0 */
     unsigned changed; /* a bit for each argument that is to be put back */
     int64_t serial;
@@ -63,6 +72,10 @@ struct call {
 void call_resume(struct call *call);
 /* Skip the call, and make it return this errno. Only for a call that has not run. */
 void call_fail(struct call *call, int error);
+/* A notified call has had its answer. */
+void call_end(struct call *call);
+/* Have the thread make a notified call again, after any signal. `how` is a RESTART value. */
+void call_restart(struct call *call, int how);
 /* Run the call, and stop again when it returns. `on_result` gets its value, or minus its errno,
  * and must end with call_resume or call_hold. */
 void call_follow(struct call *call, void (*on_result)(struct call *, int64_t));
@@ -95,6 +108,8 @@ struct syscall_info {
 };
 /* Describe the call that a thread is stopped at, and return its ABI. NULL before Linux 5.3. */
 const struct abi *call_stopped_at(pid_t pid, struct syscall_info *info);
+/* Fill in the ABI, number and arguments. False for an unknown ABI. */
+bool call_describe(struct call *call, const struct syscall_info *info);
 /* Give the thread a copy of `call`, in the place of any that it had. */
 struct call *call_keep(struct tracee *tracee, const struct call *call);
 void call_returned(struct call *call);
@@ -103,6 +118,25 @@ void calls_reply(const struct frame *reply);
 void calls_interrupt(struct tracee *tracee);
 /* The thread is gone. */
 void calls_forget(struct tracee *tracee);
+
+/* listener.c */
+
+extern int listener; /* -1 unless the job has CALLS_MADE */
+void listener_take(int fd);
+/* False if the call has been withdrawn. */
+bool listener_receive(struct call *call, struct syscall_info *info);
+/* `result` is the call's value, or minus its errno. */
+void listener_answer(const struct call *call, int64_t result);
+void listener_continue(const struct call *call);
+/* Copy a descriptor to the thread, and return its number there, or -1. */
+int listener_give(const struct call *call, int fd, bool closes_on_exec, bool answers);
+
+/* adoption.c */
+
+/* Call this just before the answer to an open, whose result is `fd`. */
+void adoption_begin(const struct call *call, int fd);
+/* At each stop of a thread that has an adoption. */
+void adoption_step(struct tracee *tracee, bool is_at_call);
 
 /* arch_*.c */
 
@@ -124,3 +158,16 @@ int arch_set_number(const struct call *call, int number);
 int arch_skip_call(const struct call *call, int64_t result);
 /* Skip the call, and go back to the instruction that made it. */
 int arch_repeat_call(const struct call *call);
+
+/* Notifications need these two, which only x86-64 has. */
+#ifdef __x86_64__
+#define ARCH_NOTIFIES true
+/* At the stop for a signal: whether that has interrupted a call which may then fail with EINTR. */
+bool arch_was_interrupted(pid_t pid, struct syscall_info *info);
+/* Have that call start afresh instead. */
+void arch_restart_always(pid_t pid);
+#else
+#define ARCH_NOTIFIES false
+#define arch_was_interrupted(pid, info) false
+#define arch_restart_always(pid) ((void)0)
+#endif

@@ -205,18 +205,46 @@ static uint64_t signal_mask(const char *status, const char *label)
     return at != NULL ? strtoull(at + strlen(label), NULL, 16) : 0;
 }
 
+static uint64_t waiting_signals(pid_t pid)
+{
+    size_t size;
+    const char *status = read_entry(pid, "status", &size);
+    if (status == NULL)
+        return 0;
+    uint64_t waiting = signal_mask(status, "\nSigPnd:") | signal_mask(status, "\nShdPnd:");
+    return waiting & ~signal_mask(status, "\nSigBlk:") & ~signal_mask(status, "\nSigIgn:");
+}
+
+bool inspect_signal_waits(pid_t pid)
+{
+    return waiting_signals(pid) != 0;
+}
+
 /* Straight after an exec no signal has a handler. */
 bool inspect_fatal_signal_waits(pid_t pid)
 {
     static const int harmless[] = {SIGCHLD, SIGCONT, SIGURG,  SIGWINCH,
                                    SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU};
-    size_t size;
-    const char *status = read_entry(pid, "status", &size);
-    if (status == NULL)
-        return false;
-    uint64_t waiting = signal_mask(status, "\nSigPnd:") | signal_mask(status, "\nShdPnd:");
-    waiting &= ~signal_mask(status, "\nSigBlk:") & ~signal_mask(status, "\nSigIgn:");
+    uint64_t waiting = waiting_signals(pid);
     for (size_t i = 0; i < sizeof harmless / sizeof *harmless; i++)
         waiting &= ~((uint64_t)1 << (harmless[i] - 1));
     return waiting != 0;
+}
+
+mode_t inspect_umask(pid_t pid)
+{
+    size_t size;
+    const char *status = read_entry(pid, "status", &size);
+    const char *at = status != NULL ? strstr(status, "\nUmask:") : NULL;
+    return at != NULL ? (mode_t)strtoul(at + strlen("\nUmask:"), NULL, 8) : 077;
+}
+
+dev_t inspect_terminal(pid_t pid)
+{
+    size_t size;
+    unsigned device = 0;
+    const char *fields = read_entry(pid, "stat", &size);
+    if (fields != NULL && (fields = strrchr(fields, ')')) != NULL)
+        sscanf(fields, ") %*c %*d %*d %*d %u", &device);
+    return device;
 }

@@ -3,12 +3,13 @@
 
 #include <stdlib.h>
 #include <sys/ptrace.h>
+#include <unistd.h>
 
 #define BUCKETS 2048
 
 static struct tracee *table[BUCKETS];
 static size_t count;
-static size_t waiting; /* those that are NEWBORN, ASKING, HELD or PARTING */
+static size_t waiting; /* those that are NEWBORN, ASKING, HELD, BLOCKED or PARTING */
 static int64_t tickets;
 bool calls_stepping;
 
@@ -61,8 +62,22 @@ void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage)
         report_later(FRAME_OF(FRAME_FORGET, spent));
 }
 
+void tracee_set_domain(struct tracee *tracee, struct domain *domain)
+{
+    if (domain != NULL)
+        domain->holders++;
+    for (struct domain *old = tracee->domain, *outer; old && --old->holders == 0; old = outer) {
+        outer = old->outer;
+        close(old->rules);
+        free(old);
+    }
+    tracee->domain = domain;
+}
+
 void tracee_remove(struct tracee *tracee)
 {
+    tracee_set_domain(tracee, NULL);
+    free(tracee->adoption);
     tracee_set_lineage(tracee, NULL);
     proc_forget(tracee->pid);
     *slot(tracee->pid) = tracee->next;
@@ -88,7 +103,8 @@ void tracees_visit(void (*visit)(struct tracee *))
 
 bool state_waits(enum state state)
 {
-    return state == NEWBORN || state == ASKING || state == HELD || state == PARTING;
+    return state == NEWBORN || state == ASKING || state == HELD || state == BLOCKED ||
+           state == PARTING;
 }
 
 void trace_enter(struct tracee *tracee, enum state state)
@@ -123,7 +139,7 @@ void tracee_begin_lineage(struct tracee *tracee)
 void trace_continue(struct tracee *tracee, int signal_number)
 {
     tracee->stepped = calls_stepping;
-    ptrace(calls_stepping ? PTRACE_SYSCALL : PTRACE_CONT, tracee->pid, NULL,
+    ptrace(calls_stepping || tracee->adoption != NULL ? PTRACE_SYSCALL : PTRACE_CONT, tracee->pid, NULL,
            (void *)(intptr_t)signal_number);
 }
 

@@ -12,6 +12,7 @@ enum state {
     DIVERTING, /* about to exec the wrapper */
     CALLING,   /* is the wrapper, and has yet to connect */
     HELD,      /* stopped at another system call until the broker's reply */
+    BLOCKED,   /* waits for a deputy's open, as that of a named pipe can */
     CLONING,   /* is making an untraced child */
     PARTING,   /* stopped until the other threads of its process are let go */
 };
@@ -22,6 +23,13 @@ struct lineage {
     size_t holders;
 };
 
+/* The Landlock rules that a thread has put on itself, shared by all that descend from it. */
+struct domain {
+    int rules;
+    size_t holders;
+    struct domain *outer;
+};
+
 struct tracee {
     pid_t pid;
     enum state state;
@@ -30,10 +38,13 @@ struct tracee {
     unsigned visited; /* the last round of tracees_visit that reached it */
     bool execed;      /* the broker has a record of this process */
     bool stepped;     /* it stops at every system call */
+    bool gave_up;     /* a signal has ended its BLOCKED state */
     pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
     pid_t process;    /* the id of its process, or 0 until that is needed */
     pid_t checks;     /* for LeakSanitizer's helper, the process that was let go for it */
     struct lineage *lineage;
+    struct domain *domain;
+    struct adoption *adoption;
     struct call *call; /* the system call that it is stopped at or followed through */
     struct tracee *next;
 };
@@ -64,6 +75,7 @@ void tracee_begin_lineage(struct tracee *tracee);
 void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage);
 /* Returns the ticket that the caller must tell the broker to forget, or 0. */
 int64_t tracee_leave_lineage(struct tracee *tracee);
+void tracee_set_domain(struct tracee *tracee, struct domain *domain);
 /* `visit` may remove any tracee. */
 void tracees_visit(void (*visit)(struct tracee *));
 
@@ -74,7 +86,11 @@ void inspect_prepare(pid_t pid);
 /* Send the EXEC frame. False if the process cannot be read. */
 bool inspect_and_ask(pid_t pid, int64_t parent_ticket);
 bool inspect_is_running(pid_t pid, const char *file);
+bool inspect_signal_waits(pid_t pid);
 bool inspect_fatal_signal_waits(pid_t pid);
+mode_t inspect_umask(pid_t pid);
+/* The device of its controlling terminal, or 0. */
+dev_t inspect_terminal(pid_t pid);
 /* The id of the thread's process. */
 pid_t inspect_process(struct tracee *tracee);
 /* 0 if it is not known. */

@@ -74,7 +74,13 @@ class Bubblewrap(Backend):
                 argv = [*enter, *(overlay.folder for overlay in profile.overlays), "--", *argv]
                 fds += (profile.namespace,)
             argv += ["--", *confine, "--", *command]
-            yield Launch(argv, (*fds, upkeep.info_fd), upkeep, own_network=not profile.network)
+            yield Launch(
+                argv,
+                (*fds, upkeep.info_fd),
+                upkeep,
+                own_network=not profile.network,
+                bars_user_namespaces=self._bars_userns,
+            )
 
     def _mounts_later(self, command: Sequence[str]) -> bool:
         """Whether to leave the protected paths to `Mounts.attach`.

@@ -94,7 +94,7 @@ class Landlock(Backend):
         # A stub would hold nothing here, but links can still be put back at the end.
         with Stubs(profile.workspace) as stubs:
             stubs.restore_later(profile.paths)
-            yield Launch([*argv, "--", *command])
+            yield Launch([*argv, "--", *command], bars_user_namespaces=True)
 
     def explain(self, stderr: str) -> str:
         said = own_words(stderr)
