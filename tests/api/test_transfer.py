@@ -29,7 +29,7 @@ def test_a_planted_link_leads_nowhere(make_server, workspace, outside, home):
     (workspace / "in").symlink_to(home / ".ssh/key")
     (workspace / "out").symlink_to(outside / "marker")
     with make_server().start_blocking_session() as session:
-        with pytest.raises(FileNotFoundError):
+        with pytest.raises(PermissionError):
             session.read_file("in")
         with pytest.raises(PermissionError):
             session.write_file("out", b"x")

@@ -46,7 +46,8 @@ def test_a_sessions_live_events_are_those_of_its_export(workspace, outside, home
         "-c",
         "cp /bin/true x; ./x; until [ -s ~/siem/events.jsonl ]; do sleep .1; done",
     ]
-    done = execbroker("run", "--config", config, "--", *command, cwd=workspace)
+    (home / "siem").mkdir()
+    done = execbroker("run", "--config", config, "--read", "~/siem", "--", *command, cwd=workspace)
     assert done.returncode == 0, done.stderr
     live = lines(home / "siem/events.jsonl")
     assert live and live == execbroker("audit", "export").stdout.splitlines()[: len(live)]

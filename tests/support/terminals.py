@@ -52,7 +52,8 @@ class Screen:
 
 
 @pytest.fixture
-def start(workspace):
+def start(workspace, outside):
+    """`outside` comes first, since it changes PATH."""
     screens = []
 
     def start(*argv):
