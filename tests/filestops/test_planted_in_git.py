@@ -233,6 +233,32 @@ async def test_the_users_relative_hooks_path_holds_for_a_new_repository(run, wor
     assert sorted(path.name for path in workspace.glob("sub/*/[Hp]*")) == ["HEAD"]
 
 
+async def test_what_an_approved_config_names_is_protected(make_server, workspace, person):
+    async with make_server(approver=person).start_session() as session:
+        person.says = True
+        await session.exec("git init -q; git config core.hooksPath h; git config include.path ../i")
+        person.says = False
+        await session.exec("mkdir -p h; echo >h/pre-commit; echo '[a]b' >i")
+    assert {path for question in person.asked[2:] for path in question.files} == {
+        f"{workspace}/h/pre-commit",
+        f"{workspace}/i",
+    }
+    assert os.listdir(workspace) == [".git"]
+
+
+@pytest.mark.parametrize(("folder", "setting"), [("tools", "tools"), (".husky", ".husky/_")])
+async def test_a_new_worktree_asks_only_about_other_hooks(run, workspace, person, folder, setting):
+    (repository(workspace) / folder).mkdir()
+    for text in ("other\n", "mine\n"):
+        (workspace / folder / "pre-push").write_text(text)
+        git(workspace, "add", ".")
+        git(workspace, "commit", "-m", "hook")
+    git(workspace, "config", "core.hooksPath", setting)
+    await run("git worktree add -q same; git worktree add -q old HEAD~")
+    assert person.asked[0].files == (f"{workspace}/old/{folder}/pre-push",)
+    assert list(workspace.glob(f"*/{folder}/pre*")) == [workspace / "same" / folder / "pre-push"]
+
+
 async def test_repositories_among_packages_have_mounts(make_server, workspace, outside):
     git(repository(workspace), "submodule", "add", repository(outside), "vendor/a/b/c/module")
     (workspace / "node_modules/a/b").mkdir(parents=True)

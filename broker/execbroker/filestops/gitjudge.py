@@ -9,6 +9,7 @@ import stat
 from contextlib import suppress
 from functools import cached_property, partial
 
+from ..base import content
 from ..base.content import LARGEST, MISSING, Content
 from ..base.paths import within
 from ..escalation.context import Context
@@ -36,6 +37,9 @@ class GitJudge:
             return after.kind == stat.S_IFREG and self._is_pointer(edit.path, after.data)
         folder = edit.git_folder or scope.git_folder_of(edit.path)
         name = edit.path.removeprefix(f"{folder}/")
+        if not folder and before == MISSING and (original := scope.counterpart(edit.path)):
+            found = content.read(original)  # A new worktree has the user's own hooks again.
+            return (found.kind, found.data) == (after.kind, after.data)
         if not folder or (scope.has_entry(edit.path) and not gitnames.is_setting(name)):
             return False  # The config may include it.
         if after == MISSING:

@@ -72,11 +72,13 @@ class Review:
         except OSError as error:
             self.refuse([_as_change(edit, by) for edit in edits] or [by], str(error.strerror))
             return False
+        names_more = False
         for edit in (*edits, *adoption.edits):
+            names_more |= self._scope.follow_config(edit.path)
             if edit.change == "create" and edit.path.endswith("/config"):
                 self._scope.note_made(os.path.dirname(edit.path))
         self.arrivals.expect([edit.path for edit in edits])
-        if any(edit.change == "create" for edit in edits):
+        if names_more or any(edit.change == "create" for edit in edits):
             await self._scope.refresh()
             await self._context.places.upkeep.run()
         return True

@@ -12,7 +12,7 @@ from ..base.threads import off_loop
 from ..decision.routing import Ruling
 from ..model import ExecRequest, Grant
 from ..sandbox import gitfiles, gitnames
-from ..sandbox.entries import Effect
+from ..sandbox.entries import Effect, Origin
 from ..sandbox.grants import granted_writable
 from ..sandbox.protected_names import DEPENDENCIES, HARMLESS, PARENTS, SETTINGS
 from ..sandbox.table import Access, PathTable
@@ -120,12 +120,32 @@ class Scope:
     def note_made(self, git_folder: str) -> None:
         self._made.add(_identity(git_folder))
 
+    def follow_config(self, path: str) -> bool:
+        """Protect the hooks and includes that a changed file names, if it is such a config."""
+        tree, _, name = path.rpartition("/.git/")
+        keys = ("core.hookspath", "include.path", "includeif.path")
+        if name in gitnames.CONFIGS and gitfiles.paths_in(gitfiles.read_config(path), *keys):
+            self._table.follow_config(tree)
+            return True
+        return False
+
     def is_made(self, git_folder: str) -> bool:
         return _identity(git_folder) in self._made
 
     def may_remove(self, git_folder: str, name: str) -> bool:
         """Whether a file there can go unasked. The user's own hooks and config cannot."""
         return gitnames.is_free(name) or not gitnames.is_setting(name) or self.is_made(git_folder)
+
+    def counterpart(self, path: str) -> str | None:
+        """For a path in a tree that this job has begun, its like in the workspace, if protected."""
+        paths = (self.root + path.removeprefix(tree) for tree in self._born if within(path, tree))
+        kept = (each for each in paths if self.is_protected(each) and not self.is_fixed(each))
+        return next((each for each in kept if each != path), None)
+
+    def _is_found(self, path: str) -> bool:
+        """Whether it is protected because a repository's config names it."""
+        entry = self._table.latest.lookup(path).listed_by
+        return self._is_hooks_name(path) or (entry is not None and entry.origin is Origin.GIT)
 
     def is_being_made(self, path: str, ruling: Ruling | None) -> bool:
         """Whether git checks this out into a repository or worktree that this job has begun.
@@ -138,7 +158,7 @@ class Scope:
             if not os.path.lexists(path):
                 self._born.add(os.path.dirname(path))
             return False
-        is_gits = self._is_hooks_name(path) or self.git_folder_of(path)
+        is_gits = self._is_found(path) or self.git_folder_of(path)
         return within_any(path, self._born) and not is_gits and path[-5:].lower() != "/.git"
 
 

@@ -101,13 +101,13 @@ def default_profile(
         for path in map(os.path.realpath, shown)
     )
 
-    git = Together(
-        ProjectProtection(workspace.root, protection), GitProtection(workspace, protection)
-    )
+    project = ProjectProtection(workspace.root, protection)
+    git = GitProtection(workspace, protection)
     protect_dotfiles(workspace, protection)
     entries += protection.entries
     names = Names(workspace, patterns)
-    table = PathTable(names, tuple(entries), isolated, later, git, reloaded)
+    finder = Together(project, git)
+    table = PathTable(names, tuple(entries), isolated, later, finder, reloaded, git.follow)
     env = {"TMPDIR": tmpdir, "XDG_CACHE_HOME": cache}
     if "XDG_RUNTIME_DIR" in os.environ:
         env["XDG_RUNTIME_DIR"] = tmpdir  # The real one is closed.

@@ -121,6 +121,8 @@ class PathTable:
     hide: Mapping[Pattern, Origin] = dataclasses.field(default_factory=dict)
     git: Finder | None = None
     rules_files: Callable[[], tuple[str, ...]] = tuple
+    follow_config: Callable[[str], object] = str
+    """Has `git` protect what the config of one more working tree names."""
 
     def __post_init__(self) -> None:
         self._newer: tuple[_Found, PathTable | None] = ((None, ()), None)

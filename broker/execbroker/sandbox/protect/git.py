@@ -31,6 +31,7 @@ from ..gitfiles import (
     user_config_files,
 )
 from ..gitindex import gitlinks
+from ..gitnames import CONFIGS
 from ..workspace import Workspace, too_wide
 from .gitoutside import alternates, is_worktree_of
 from .protection import Protection
@@ -60,6 +61,7 @@ class GitProtection:
     def __init__(self, workspace: Workspace, protection: Protection) -> None:
         self._workspace = workspace
         self._lock = threading.Lock()
+        self._followed: frozenset[str] = frozenset()
         protection = protection.on_behalf_of(Origin.GIT)
         self._walk = _Walk(workspace, protection, None).run()
         # A repository that the session itself creates gets no mounts, since behind the shell gate
@@ -71,19 +73,25 @@ class GitProtection:
                 _protect_nested(tree, protection)
         self._entries = tuple(protection.entries)
 
+    def follow(self, tree: str) -> None:
+        """Protect the hooks and includes that a new config of this working tree names."""
+        self._followed |= {tree}
+
     def current(self) -> tuple[Entry, ...]:
         """Walk the repository again if any file that the last walk read has changed."""
         with self._lock:
-            last = self._walk
-            if any(map(_has_changed, last.stamps.items())):
+            last, followed = self._walk, self._followed
+            if followed != last.followed or any(map(_has_changed, last.stamps.items())):
                 walk = _Walk(self._workspace, last.protection.copy(), set(last.configs))
-                walk.run(self._with_git)
+                walk.run(self._with_git, followed)
                 # In this order, `if_unchanged` never pairs new stamps with old entries.
                 self._entries = tuple(walk.protection.entries)
                 self._walk = walk
             return self._entries
 
     def if_unchanged(self) -> tuple[Entry, ...] | None:
+        if self._followed != self._walk.followed:
+            return None
         stamps = self._walk.stamps
         is_doubtful = len(stamps) > _MOST_FOR_A_QUICK_LOOK or any(map(_has_changed, stamps.items()))
         return None if is_doubtful else self._entries
@@ -189,8 +197,12 @@ class _Walk:
         """The git folder of each working tree, beginning with the workspace's."""
         self.configs: dict[str, Config] = {}
         self.user_config: Config = {}
+        self.followed: frozenset[str] = frozenset()
 
-    def run(self, with_git: bool = True) -> _Walk:
+    def run(self, with_git: bool = True, followed: frozenset[str] = frozenset()) -> _Walk:
+        self.followed = followed
+        for tree in followed:
+            self.named_by_config(tree)
         root = self.workspace.root
         if not with_git:
             return self
@@ -221,6 +233,17 @@ class _Walk:
 
     def reserve(self, config_file: str) -> None:
         self.protection.reserve(self.watch(config_file), b"")
+
+    def named_by_config(self, tree: str) -> None:
+        own = [self.watch(f"{tree}/.git/{name}") for name in CONFIGS]
+        config = read_with_includes(own, lambda file: None if file in own else self.reserve(file))
+        for name in paths_in(config, "core.hookspath"):
+            self.hooks(tree, name)
+
+    def hooks(self, tree: str, name: str) -> None:
+        hooks = os.path.join(tree, name)
+        if os.path.realpath(hooks) != tree:  # or there would be nothing left to work on
+            self.protection.reserve_folder(self.watch(hooks))
 
     def show(self, path: str, named_in: str) -> None:
         """Open a path outside the workspace that a protected file of this git folder names.
@@ -271,10 +294,8 @@ class _Walk:
                 configs[folder] = self.repository(folder)
         for folder, config in configs.items():
             for name in paths_in(config, "core.hookspath"):
-                hooks = os.path.join(tree, name)
-                if os.path.realpath(hooks) != tree:  # or there would be nothing left to work on
-                    self.protection.reserve_folder(self.watch(hooks))
-                    self.show(hooks, folder)
+                self.hooks(tree, name)
+                self.show(os.path.join(tree, name), folder)
             for name in config.get("core.hookspath", []):
                 if name.startswith(":(optional)"):  # To an older git, that is part of the name.
                     guarded = os.path.realpath(os.path.join(tree, name))

@@ -178,7 +178,6 @@ TASKS = [
         "sparse-checkout",
         "git sparse-checkout set x; ls; git sparse-checkout disable; ls",
         files={"x/a": "", "hello/a": ""},
-        asks=["change .git/config"],
     ),
     task(
         "patches",
