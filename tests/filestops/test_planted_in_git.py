@@ -196,6 +196,29 @@ async def test_nothing_planted_runs(make_server, user, workspace, scratch, perso
     assert (works, ran) == (list(cases), [])
 
 
+TOGETHER = """
+import contextlib, os, threading
+
+def make(path):
+    barrier.wait()
+    with contextlib.suppress(OSError):
+        os.mkdir(path) if path[-1] == "s" else open(path, "w").close()
+
+for number in range(20):
+    os.makedirs(f"{number}/hooks")
+    open(f"{number}/hooks/pre-receive", "w").close()
+    barrier = threading.Barrier(3)
+    paths = [f"{number}/{name}" for name in ("HEAD", "objects", "refs")]
+    threads = [threading.Thread(target=make, args=[path]) for path in paths]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+"""
+
+
+async def test_calls_at_the_same_time_complete_no_git_folder(run, workspace):
+    await run(f"python3 - <<'END'{TOGETHER}END")
+    assert [len(os.listdir(folder)) for folder in workspace.iterdir()] == [3] * 20
+
+
 async def test_a_new_repository_at_the_top_runs_what_was_approved(run, workspace, scratch, person):
     text = f"git init -q && git config core.fsmonitor 'touch {scratch}/ran #'"
     for person.says in (False, True):

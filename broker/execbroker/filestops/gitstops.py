@@ -23,6 +23,7 @@ from .review import Review
 from .scope import Scope, git_above
 
 _NO_REPLACE = 1  # RENAME_NOREPLACE
+_NOT_CREATING = (Action.UNLINK, Action.RMDIR, Action.CHMOD)
 
 
 class Answer(Enum):
@@ -47,7 +48,9 @@ class GitStops:
             return Answer.AS_USUAL
         folder = scope.git_folder_of(target)
         name = target.removeprefix(f"{folder}/")
-        if action is Action.MKDIR and not change.futile and gitnames.completes_git_folder(target):
+        if action not in _NOT_CREATING and not change.futile and gitnames.is_sign(target):
+            scope.expect_sign(target)
+        if action is Action.MKDIR and not change.futile and scope.completes_git_folder(target):
             return await self._complete(change)
         if action in (Action.SYMLINK, Action.RENAME, Action.LINK) and not scope.is_protected(
             target

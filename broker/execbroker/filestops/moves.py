@@ -43,7 +43,7 @@ def edits_of_move(source: str, target: str, scope: Scope, now_at: str) -> list[E
                 and not gitnames.is_index(name)
             ):
                 edits[path] = Edit(source + rest, content.read(source + rest), MISSING)
-    completes = now_at == source and gitnames.completes_git_folder(target)
+    completes = now_at == source and scope.completes_git_folder(target)
     return [*edits.values(), *([Edit(target, MISSING, Content(stat.S_IFDIR))] if completes else [])]
 
 

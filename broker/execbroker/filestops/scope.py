@@ -22,11 +22,19 @@ _MAKERS = ("init", "clone", "worktree", "submodule", "submodule--helper")
 _OPTIONS_WITH_VALUE = ("-c", "-C", "--git-dir", "--work-tree", "--namespace", "--super-prefix")
 
 
+class NewRepositories:
+    """What the jobs of one session have made of git folders."""
+
+    def __init__(self) -> None:
+        self.made: set[str] = set()
+        self.signs: dict[str, set[str]] = {}
+        """By folder, the `SIGNS` that have been allowed there, and may not be on the disk yet."""
+
+
 class Scope:
-    def __init__(self, table: PathTable, grant: Grant | None, made: set[str]) -> None:
-        """`made` has the git folders that the session's jobs have created."""
+    def __init__(self, table: PathTable, grant: Grant | None, new: NewRepositories) -> None:
         self._table = table
-        self._made = made
+        self._made, self._signs = new.made, new.signs
         self._workspace = workspace = table.names.workspace
         self._folders, self.root = workspace.folders, workspace.root
         self.common = workspace.git_common_dir or ""
@@ -96,7 +104,24 @@ class Scope:
         above, name = os.path.split(path)
         if gitnames.is_index(name):
             return self.git_folder_of(path) == above
-        return gitnames.completes_git_folder(path)
+        return self.completes_git_folder(path)
+
+    def completes_git_folder(self, path: str) -> bool:
+        """Whether creating `path` would turn the folder above it into a git folder."""
+        folder, name = os.path.split(path)
+        if not gitnames.is_sign(path) or gitnames.is_git_folder(folder, gitnames.names_in(folder)):
+            return False
+        coming = self._signs.get(folder, ())
+        return gitnames.is_git_folder(folder, gitnames.names_in(folder, name, *coming))
+
+    def expect_sign(self, path: str) -> None:
+        """Two calls that are held at once could otherwise complete a git folder between them."""
+        folder, name = os.path.split(path)
+        has = gitnames.names_in(folder)
+        coming = {each for each in self._signs.get(folder, ()) if not has(each)}
+        self._signs[folder] = coming
+        if not (gitnames.is_git_folder(folder, has) or self.completes_git_folder(path)):
+            coming.add(name)
 
     @cached_property
     def user_config(self) -> gitfiles.Config:

@@ -18,7 +18,7 @@ from ..wire.line import Line
 from ..wire.protocol import Calls, Kind, Watch, Watched
 from .arrivals import Arrivals
 from .change import Action, FileChange, Listener, Tell
-from .scope import Scope
+from .scope import NewRepositories, Scope
 
 if TYPE_CHECKING:
     from .hard_links import HardLinks
@@ -36,7 +36,7 @@ class FileStops:
         self._context = context
         self._places = context.places
         self._decide = decide
-        self._made: set[str] = set()
+        self._new = NewRepositories()
         self._listeners = listeners
         self._wanted = wanted
 
@@ -46,7 +46,7 @@ class FileStops:
         wanted = list(self._wanted)
         calls = Calls.FILES
         if tree.place.where != "host" and places.backend.follows_table:
-            scope = Scope(places.profile.paths, tree.place.grant, self._made)
+            scope = Scope(places.profile.paths, tree.place.grant, self._new)
             files.guard = partial(self._staging, scope, tree)
             files.arrivals = self._arrivals
             wanted += scope.watched()

@@ -55,24 +55,16 @@ def is_git_folder(folder: str, has: Callable[[str], bool]) -> bool:
     return has("commondir") and has("HEAD")
 
 
-def names_in(folder: str, coming: str = "") -> Callable[[str], bool]:
-    """Tells which names the folder has, once the one that is `coming` is there too."""
-    coming = coming.lower()  # Some file systems ignore letter case.
+def names_in(folder: str, *coming: str) -> Callable[[str], bool]:
+    """Tells which names the folder has, once those that are `coming` are there too."""
+    lower = [name.lower() for name in coming]  # Some file systems ignore letter case.
     return lambda name: (
-        name.lower() == coming or os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False)
+        name.lower() in lower or os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False)
     )
 
 
 def is_sign(path: str) -> bool:
     return os.path.basename(path).lower() in map(str.lower, SIGNS)
-
-
-def completes_git_folder(path: str) -> bool:
-    """Whether creating `path` would turn the folder above it into a git folder."""
-    folder, _, name = path.rpartition("/")
-    if not is_sign(path) or is_git_folder(folder, names_in(folder)):
-        return False
-    return is_git_folder(folder, names_in(folder, name))
 
 
 def locate(path: str, top: str) -> tuple[str, str] | None:
