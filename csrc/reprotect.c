@@ -173,7 +173,7 @@ int main(int argc, char **argv)
     for (struct step *step = steps; step < steps + count; step++) {
         int target = open_real(step->path, O_PATH);
         if (step->kind == LEND) {
-            if (target < 0 || lend(step, target) < 0)
+            if (target < 0 || !is_mount_point(target) || lend(step, target) < 0)
                 fail(step->path);
         } else if (step->kind == FREEZE) { /* one that is covered cannot be reached, nor seen */
             if (target >= 0 && is_mount_point(target) && freeze(target) < 0)

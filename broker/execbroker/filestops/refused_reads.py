@@ -65,9 +65,22 @@ class RefusedReads:
         """A whole command has failed, and `output` is the end of what it said."""
         if (table := self._table(tree)) is not None:
             cwd = tree.env.get("PWD") or table.names.workspace.root
-            for status in _closed(table, references.in_output(os.fsdecode(output), cwd)):
+            paths = list(references.in_output(os.fsdecode(output), cwd))
+            for status in _closed(table, paths):
                 if not any(each.target == status.path for each in tree.refusals.all):
                     self._refuse(status, None, tree, is_certain=False)
+            if not tree.place.traced and not self._places.backend.denies_access:
+                self._guess_writes(table, paths, tree)
+
+    def _guess_writes(self, table: PathTable, paths: list[str], tree: Tree) -> None:
+        """The shell gate sees no write, and in a closed folder one fails just as a read does."""
+        folders = (os.path.dirname(path) for path in paths if not os.path.isdir(path))
+        for status in _closed(table, folders):
+            if status.is_unopened and not too_wide(status.path):
+                line = (
+                    f"to let commands write in {quote(status.path)}: --write {quote(status.path)}"
+                )
+                tree.refusals.hold(line)
 
     def _table(self, tree: Tree) -> PathTable | None:
         if tree.place.where == "host" or not self._places.backend.follows_table:

@@ -30,6 +30,7 @@ from ..keeper.spawn import Spawn
 from ..keeper.tree import Tree
 from ..network.session import Network
 from ..sandbox import Scratch, Writable
+from ..sandbox.home.overlays import empty_trash
 from ..secrets import known
 from ..secrets.dotenv import EnvFiles
 from ..setup import Setup
@@ -145,6 +146,10 @@ class Owner:
         """Do ahead of time what the first command needs. A failure shows again when it does."""
         with suppress(Exception):
             _ = self.variables.sandbox  # The search for secrets is slow the first time.
+            if self.places.profile.overlays:
+                self.start(off_loop, empty_trash, self.places.profile)
+            from ..network import dns, routes  # noqa: F401
+
             if self.setup.expose:
                 from ..network import expose  # noqa: F401
 

@@ -28,6 +28,7 @@ from .home.lent_settings import copy_settings
 from .home.opened import opened
 from .home.other_names import under_other_names
 from .home.overlays import mount_overlays, overlays_folder, store_of
+from .home.tools import package_tools
 from .patterns import Pattern, as_patterns, matching
 from .profile import Profile
 from .protect.dotfiles import protect_dotfiles
@@ -219,10 +220,10 @@ def fit_to_backend(
         named = [*granted_paths(grants, profile.workspace), *programs]
         profile = share_temporary(profile, store, named)
     if backend.overlays:
-        granted = granted_writable(grants, profile.workspace).folders
-        profile = plan_installs(plan_overlays(profile, granted), granted)
+        granted, tools = granted_writable(grants, profile.workspace).folders, [*package_tools()]
+        profile = plan_installs(plan_overlays(profile, granted, tools), granted, tools)
         if stops and within(profile.cache, os.path.realpath(locations.cache_dir())):
-            dots = DotFolders.of_user(f"{store_of(profile.cache)}/home", missing_installs())
+            dots = DotFolders.of_user(f"{store_of(profile.cache)}/home", missing_installs(tools))
             profile = replace(profile, dot_folders=dots)
     return profile
 

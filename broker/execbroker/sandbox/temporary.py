@@ -46,7 +46,8 @@ def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profi
     folders = [path for path in folders if _is_free(path, table)]
     mounted, named = _mounted(profile), list(named)
     values = [path for value in os.environ.values() for path in value.split(os.pathsep)]
-    used = [*mounted, *named, *profile.routes, *table.paths(Effect.PROTECT), *homes()]
+    real = {*mounted, *table.paths(Effect.PROTECT), *homes()}
+    used = [*named, *profile.routes]
     used += [path for path in values if path.startswith(f"{VAR_TMP}/")]
     temporary = {folder: stand_in(store, folder) for folder in folders}
     anchors: dict[str, None] = {}
@@ -54,7 +55,7 @@ def share_temporary(profile: Profile, store: str, named: Iterable[str]) -> Profi
         for folder, own in temporary.items():
             os.makedirs(own, exist_ok=True)
             os.chmod(own, 0o1777)
-            paths = _passed(used, folder) if folder == VAR_TMP else {*mounted, *named}
+            paths = real | _passed(used, folder) if folder == VAR_TMP else {*mounted, *named}
             for path in sorted(path for path in paths if path.startswith(f"{folder}/")):
                 top = _top(path, folder)
                 if top not in anchors and _reserve(

@@ -23,7 +23,7 @@ from ..table import Access
 from ..workspace import Workspace
 from . import bwrap_causes
 from .landlock import socket_gaps
-from .layout import Layout, present_layout, without_protection
+from .layout import Layout, at_start, present_layout
 from .scaffold import FILE_STUB_MODE, PASSAGE_MODE, Scaffold
 from .upkeep import Mounts
 
@@ -64,7 +64,7 @@ class Bubblewrap(Backend):
             stubs = stack.enter_context(Stubs(profile.workspace, sweeps=profile.stops))
             stubs.add(table)
             layout = present_layout(table)
-            first = without_protection(table, layout) if self._mounts_later(command) else layout
+            first = at_start(table, layout) if self._mounts_later(command) else layout
             mounts, fds, scaffold = _mounts(replace(profile, paths=table), first, stack)
             kept = scaffold if self._mounts_from_outside else None
             upkeep = stack.enter_context(Mounts(profile.paths, table, layout, stubs, scaffold=kept))
@@ -83,7 +83,7 @@ class Bubblewrap(Backend):
             )
 
     def _mounts_later(self, command: Sequence[str]) -> bool:
-        """Whether to leave the protected paths to `Mounts.attach`.
+        """Whether to leave most mounts to `Mounts.attach`.
 
         bubblewrap reads the whole mount table for each bind, takes at most 9,000 arguments, and
         fails if a file is replaced while it binds it. Waiting is safe only with the keeper, which

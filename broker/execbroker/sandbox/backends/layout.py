@@ -6,9 +6,11 @@ import os
 import stat
 from collections.abc import Mapping
 
-from ...base.paths import ancestors
+from ...base.locations import PACKAGE
+from ...base.paths import ancestors, within
 from ...base.text import quote
 from ...errors import SandboxError
+from ..entries import Effect, Origin
 from ..table import Access, PathTable
 
 Layout = dict[str, Access]
@@ -46,9 +48,22 @@ def protective(table: PathTable, layout: Layout) -> Layout:
     return {p: how for p, how in layout.items() if how is Access.HIDDEN or _is_hole(table, p)}
 
 
-def without_protection(table: PathTable, layout: Layout) -> Layout:
-    """The layout less the holes and pins in writable folders, which can be mounted later."""
-    later = {path for path in layout if _is_hole(table, path)}
+def at_start(table: PathTable, layout: Layout) -> Layout:
+    """The layout less what can be mounted from outside before the first command.
+
+    That is the holes and pins in writable folders, what is hidden, and the toolchains.
+    """
+    holders = {folder for entry in table.entries for folder in ancestors(entry.path)}
+    hidden = (
+        path for path in layout if layout[path] is Access.HIDDEN and table.lookup(path).hidden_by
+    )
+    tools = (
+        entry.path
+        for entry in table.select(Effect.SHOW, origin=Origin.TOOL)
+        if layout.get(entry.path) is Access.READ and not within(str(PACKAGE), entry.path)
+        if table.lookup(os.path.dirname(entry.path)).is_unopened
+    )
+    later = {path for path in layout if _is_hole(table, path)} | ({*hidden, *tools} - holders)
     first = layout.keys() - later.difference(table.writable)
     first.update([folder for path in first for folder in ancestors(path)])
     return {path: access for path, access in layout.items() if path in first}

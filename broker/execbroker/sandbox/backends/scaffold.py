@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from ...base.paths import ancestors, homes
 from ..entries import Effect, Entry
-from ..home.redaction import redacted
+from ..home.credentials import cleaned
 from ..profile import Profile
 from ..table import Access, PathTable
 from .layout import Layout
@@ -65,6 +65,7 @@ class Scaffold:
         self._table = table = profile.paths
         self._dots = profile.dot_folders
         self._views: dict[str, int] = {}
+        self._mount_of: dict[str, str] = {}
         self._texts: dict[str, tuple[object, bytes | None]] = {}
         self._stamps: dict[str, object] = {}
         self._made = self._openings(table, layout)
@@ -97,15 +98,16 @@ class Scaffold:
         """Follow the machine. Returns what execbroker-reprotect must mount, as its arguments."""
         if not self._views or (table is self._table and not self.is_due()):
             return []
-        self._table, self._stamps = table, {}
+        self._table, self._stamps, self._mount_of = table, {}, {}
         wanted = self._openings(table, table.layout)
         wanted = {path: part for path, part in wanted.items() if self._is_new_or_own(path)}
         added = self._passages(wanted) - self.passages
         self.passages |= added
+        stubs: dict[str, _Part] = {}
         for folder in self.passages:
             self._stamps[folder] = _stamp(folder)
-            wanted = dict(_stubs(folder)) | wanted
-        wanted |= self._dot_folders()
+            stubs.update(_stubs(folder))
+        wanted = stubs | wanted | self._dot_folders()
         wanted = {p: part for p, part in wanted.items() if p not in self._fixed}
         wanted |= dict.fromkeys(self.passages, _FOLDER)
         words = []
@@ -177,7 +179,7 @@ class Scaffold:
         self._stamps[entry.path] = stamp = _stamp(path := entry.path)
         if path not in self._texts or self._texts[path][0] != stamp:
             is_plain = os.path.isfile(path) and not os.path.islink(path)
-            self._texts[path] = stamp, redacted(path, entry.clean) if is_plain else None
+            self._texts[path] = stamp, cleaned(path, entry.clean, "").text if is_plain else None
         return self._texts[path][1]
 
     def _passages(self, openings: Iterable[str]) -> set[str]:
@@ -191,8 +193,9 @@ class Scaffold:
 
     def _put(self, path: str, part: _Part | None, mode: int = 0) -> bool:
         """Replace what is at `path`. Removing a mount point from outside ends its mount."""
-        mount = self._table.lookup(os.path.dirname(path)).mount
-        if (view := self._views.get(mount)) is None:
+        if (folder := path.rpartition("/")[0]) not in self._mount_of:
+            self._mount_of[folder] = self._table.lookup(folder or "/").mount
+        if (view := self._views.get(mount := self._mount_of[folder])) is None:
             return False
         name, old = path.removeprefix(mount).lstrip("/"), self._made.pop(path, None)
         try:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
@@ -20,17 +20,17 @@ from ..entries import Effect, Origin
 from ..profile import Overlay, Profile
 from ..table import Access
 from .overlays import needed_paths, overlay_folder
-from .record import Cache
+from .record import Cache, Tool
 from .tools import package_tools
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _XDG = "XDG_CACHE_HOME"
 
 
-def _known() -> list[tuple[str, str, Cache]]:
+def _known(tools: Iterable[Tool]) -> list[tuple[str, str, Cache]]:
     """Each cache's real path and what its variable names for the user, outermost first."""
     found = []
-    for tool in package_tools():
+    for tool in tools:
         for cache in tool.caches:
             moved = "" if cache.fixed else tool.in_use(f"${cache.variable}")
             if folder := moved or tool.in_use(cache.usual):
@@ -43,7 +43,7 @@ def _is_written(real: str, written: Sequence[str]) -> bool:
     return any(within(real, path) or within(path, real) for path in written)
 
 
-def plan_overlays(profile: Profile, granted: Sequence[str]) -> Profile:
+def plan_overlays(profile: Profile, granted: Sequence[str], tools: Iterable[Tool]) -> Profile:
     """The profile with the overlays that it should have. `granted` is what any grant may write."""
     own = os.path.realpath(locations.cache_dir())
     if not within(profile.cache, own):
@@ -53,7 +53,7 @@ def plan_overlays(profile: Profile, granted: Sequence[str]) -> Profile:
     needed = (*needed_paths(profile), *profile.paths.paths(Effect.HIDE, origin=Origin.EXECBROKER))
     needed = tuple(path for path in needed if not within(path, own))
     overlays: list[Overlay] = []
-    for real, usual, cache in _known():
+    for real, usual, cache in _known(tools):
         if (
             cache.overlaid
             and os.path.isdir(real)
@@ -90,7 +90,7 @@ def redirect_caches(profile: Profile, granted: Sequence[str], folder: str) -> Pr
     ]
     given, xdg = profile.workspace.folders, os.path.realpath(locations.xdg_folder(_XDG))
     env = {"UV_LINK_MODE": os.environ.get("UV_LINK_MODE", "copy")}  # Mounts part uv's hard links.
-    for real, usual, cache in _known():
+    for real, usual, cache in _known(package_tools()):
         if cache.variable == _XDG:
             has_own = profile.dot_folders is not None and profile.paths.lookup(real).is_unopened
             stays = has_own or within_any(real, profile.workspace.extra)

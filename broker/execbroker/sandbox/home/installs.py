@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from ...base import locations
@@ -17,8 +17,7 @@ from ..entries import Effect, Origin
 from ..profile import Overlay, Profile
 from ..table import Access
 from .overlays import needed_paths, overlay_folder
-from .record import Install
-from .tools import package_tools
+from .record import Install, Tool
 
 
 def _is_expected(folder: str, target: Install) -> bool:
@@ -29,20 +28,20 @@ def _is_expected(folder: str, target: Install) -> bool:
     )
 
 
-def missing_installs() -> list[str]:
+def missing_installs(tools: Iterable[Tool]) -> list[str]:
     """The folders that an install would have to make first."""
-    places = (tool.in_use(each.place) for tool in package_tools() for each in tool.installs)
+    places = (tool.in_use(each.place) for tool in tools for each in tool.installs)
     return [os.path.realpath(path) for path in places if path and not os.path.lexists(path)]
 
 
-def plan_installs(profile: Profile, granted: Sequence[str]) -> Profile:
+def plan_installs(profile: Profile, granted: Sequence[str], tools: Iterable[Tool]) -> Profile:
     """Add these overlays to a profile that has its caches'. `granted` is what grants may write."""
     own, home = os.path.realpath(locations.cache_dir()), os.path.realpath(os.path.expanduser("~"))
     if profile.paths.isolated or not within(profile.cache, own):
         return profile
     targets = {
         os.path.realpath(folder): (folder, target)
-        for tool in package_tools()
+        for tool in tools
         for target in tool.installs
         if (folder := tool.in_use(target.place))
         and (os.path.isdir(folder) or _is_expected(folder, target))

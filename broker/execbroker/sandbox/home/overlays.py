@@ -27,6 +27,7 @@ from ..protect.stubs import Stubs
 from ..scratch import empty_folder
 
 _PATIENCE = 10  # seconds for another session to finish mounting
+_TRASH = "trash"
 
 
 def overlays_folder() -> str:
@@ -130,7 +131,8 @@ def _key(overlay: Overlay) -> str:
 def _open(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]]:
     store = os.path.dirname(overlays[0].folder)
     users = f"{store}/users"
-    os.makedirs(users, 0o700, exist_ok=True)
+    for folder in (users, f"{store}/{_TRASH}"):
+        os.makedirs(folder, 0o700, exist_ok=True)
     with open(f"{store}/mounted", "a+") as record:
         lock(record.fileno(), _PATIENCE)
         in_use = keep_to_pass(os.open(users, os.O_RDONLY | os.O_DIRECTORY), held)
@@ -199,14 +201,27 @@ def _mount(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]
 
 def _prepare(overlay: Overlay) -> None:
     """No sandbox of the workspace has the overlay now, so its folders are safe to change."""
+    trash = f"{os.path.dirname(overlay.folder)}/{_TRASH}"
     for name in ("upper", "work", "mask", "view"):
-        os.makedirs(f"{overlay.folder}/{name}", 0o700, exist_ok=True)
+        if not os.path.isdir(f"{overlay.folder}/{name}"):
+            os.makedirs(f"{overlay.folder}/{name}", 0o700)
     os.chmod(f"{overlay.folder}/upper", 0o700)
     for name in overlay.covered:
         with suppress(FileNotFoundError):
             found = _in_the_way(f"{overlay.folder}/upper", name)
-            os.rename(found, f"{overlay.folder}/work/{os.urandom(8).hex()}")
-    empty_folder(f"{overlay.folder}/work")
+            os.rename(found, f"{trash}/{os.urandom(8).hex()}")
+    # The kernel refuses a work folder that a volatile overlay has used.
+    for name in os.listdir(work := f"{overlay.folder}/work"):
+        with suppress(OSError):  # Moving a folder writes in it.
+            os.chmod(f"{work}/{name}", 0o700)
+        os.rename(f"{work}/{name}", f"{trash}/{os.urandom(8).hex()}")
+
+
+def empty_trash(profile: Profile) -> None:
+    """Remove what mounting the overlays has set aside. No command needs to wait for this."""
+    if profile.overlays:
+        with suppress(OSError):  # Another session is at it too.
+            empty_folder(f"{store_of(profile.cache)}/{_TRASH}")
 
 
 def _in_the_way(upper: str, name: str) -> str:
