@@ -126,14 +126,14 @@ def listener():
 
 
 @pytest.fixture
-def run(workspace, logs, monkeypatch):
+def run(workspace, outside, logs, monkeypatch):
     for name in list(os.environ):
         if name.lower().startswith(("git_", "npm_", "cargo_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
 
     def run(command, rules=None):
         policy = Policy.parse(rules) if rules else Policy.load(RELEASED)
-        server = EscalateServer(policy, workspace=workspace, audit=logs)
+        server = EscalateServer(policy, workspace=workspace, audit=logs, read=outside)
         return server.exec_blocking(command, timeout=120)
 
     return run

@@ -217,3 +217,15 @@ async def test_thousands_of_files_can_be_hidden(make_server, workspace):
     server = make_server(settings=Settings.parse('paths.hide = ["**/.env"]'))
     result = await server.exec(f"LC_ALL=C {shutil.which('cat')} */.env")
     assert result.stdout == b"" and result.stderr.count(b"Permission denied") == 4000
+
+
+def test_a_hidden_or_protected_path_that_is_a_mount_point_is_covered(workspace, home):
+    secret, hooks = script(home / "volume/env", SECRET), home / "volume/hooks"
+    hooks.mkdir()
+    (repository(workspace) / ".env").touch()
+    script(home / ".config/execbroker/config.toml", 'paths.hide = [".env"]', shebang=None)
+    binds = ["--bind", secret, workspace / ".env", "--bind", hooks, workspace / ".git/hooks"]
+    run = [*EXECBROKER, "run", "-c", "echo started; cat .env; test -w .git/hooks && echo writable"]
+    argv = ["bwrap", "--dev-bind", "/", "/", *binds, *run]
+    done = subprocess.run(argv, cwd=workspace, capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.stdout == b"started\n", done.stderr

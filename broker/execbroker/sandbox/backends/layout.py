@@ -11,6 +11,7 @@ from ...base.paths import ancestors, within
 from ...base.text import quote
 from ...errors import SandboxError
 from ..entries import Effect, Origin
+from ..home.other_names import machines_mounts
 from ..table import Access, PathTable
 
 Layout = dict[str, Access]
@@ -64,7 +65,8 @@ def at_start(table: PathTable, layout: Layout) -> Layout:
         if table.lookup(os.path.dirname(entry.path)).is_unopened
     )
     later = {path for path in layout if _is_hole(table, path)} | ({*hidden, *tools} - holders)
-    first = layout.keys() - later.difference(table.writable)
+    # From outside, one of the machine's own mount points would pass for being covered already.
+    first = layout.keys() - later.difference(table.writable, machines_mounts())
     first.update([folder for path in first for folder in ancestors(path)])
     return {path: access for path, access in layout.items() if path in first}
 

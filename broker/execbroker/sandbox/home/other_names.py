@@ -24,7 +24,7 @@ class _Mount(Struct, frozen=True, gc=False):
 
 def under_other_names(table: PathTable) -> list[Entry]:
     """The entries that hide each hidden path, and close the home folder, under its other names."""
-    mounts = _mounts()
+    mounts = machines_mounts()
     by_device: dict[str, list[_Mount]] = {}
     for mount in mounts.values():
         by_device.setdefault(mount.device, []).append(mount)
@@ -68,7 +68,7 @@ def _names(path: str, holder: _Mount, mounts: list[_Mount]) -> Iterator[str]:
                 yield name
 
 
-def _mounts() -> dict[str, _Mount]:
+def machines_mounts() -> dict[str, _Mount]:
     """The uppermost mount at each point. See proc_pid_mountinfo(5)."""
     with open("/proc/self/mountinfo", "rb") as file:
         rows = [row.split(" ", 5)[2:5] for row in os.fsdecode(file.read()).split("\n")[:-1]]
