@@ -296,9 +296,12 @@ def test_a_push_writes_the_granted_repository_and_nothing_else(
     rules = f"""rule("git", ["push"], action="escalate", children=["git", "git-*", "sh"],
                      grant=grant(write=["{bare}"]))"""
     apart = (workspace, bare, logs, home / ".cache", home / ".local")
+    # In the sandbox, the hook and the config would need a yes.
+    setting_up = f"git init -q -b main app; cd app; {prepare}"
+    subprocess.run(["sh", "-ec", setting_up], cwd=workspace, check=True)
     before = files(scratch, *apart)
     result = run(
-        f"""set -e; git init -q -b main app; cd app; {prepare}
+        """set -e; cd app
         git -c user.name=A -c user.email=a@example.invalid commit -q --allow-empty -m one
         git push -q origin main; git rev-parse main""",
         rules,

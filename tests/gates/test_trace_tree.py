@@ -58,7 +58,12 @@ async def test_the_log_lists_what_an_independent_tracer_sees(
     command = ["/bin/sh", "-ec", f"mkdir w; cd w; {WORK[work]}\ncd {workspace}; rm -rf w"]
     witness = [sys.executable, ROOT / "tests/support/trace_witness.py", scratch / "seen", *command]
     await anyio.run_process(witness, cwd=workspace)
-    result = await make_server().exec(command, cwd=workspace)
+
+    async def allow_the_hook(question):
+        return question.files == (f"{workspace}/w/a/{HOOK}",)
+
+    allow_the_hook.review_files = True
+    result = await make_server(approver=allow_the_hook).exec(command, cwd=workspace)
     assert result.exit_code == 0, result
     seen = json.loads((scratch / "seen").read_text())
     # The log has a script where the kernel has its interpreter.
