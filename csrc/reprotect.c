@@ -3,6 +3,7 @@
  *   execbroker-reprotect STEP... < /proc/PID/ns/mnt
  *
  *   read PATH          make it read-only
+ *   link PATH          the same for a symbolic link itself, which then cannot be replaced
  *   hide PATH          cover it with something that nobody may open
  *   pin PATH           keep a folder from being renamed
  *   freeze PATH        keep what the machine mounts later from appearing in that mount
@@ -94,7 +95,7 @@ static int restrict_to(int tree, uint64_t set, uint64_t clear)
 }
 
 struct step {
-    enum { READ, HIDE, PIN, FREEZE, SHOW, SHARE, LEND, KINDS } kind;
+    enum { READ, LINK, HIDE, PIN, FREEZE, SHOW, SHARE, LEND, KINDS } kind;
     const char *source, *path;
     int tree;
 };
@@ -127,7 +128,8 @@ static int lend(const struct step *step, int target)
 
 static size_t read_steps(char **words, struct step *steps)
 {
-    static const char *const names[] = {"read", "hide", "pin", "freeze", "show", "share", "lend"};
+    static const char *const names[] = {"read",   "link", "hide",  "pin",
+                                        "freeze", "show", "share", "lend"};
     struct step *step = steps;
     for (; *words != NULL; step++) {
         while (step->kind < KINDS && strcmp(*words, names[step->kind]))
@@ -171,7 +173,7 @@ int main(int argc, char **argv)
     if (setns(STDIN_FILENO, CLONE_NEWNS) < 0)
         fail("cannot join the sandbox");
     for (struct step *step = steps; step < steps + count; step++) {
-        int target = open_real(step->path, O_PATH);
+        int target = open_real(step->path, O_PATH | (step->kind == LINK ? O_NOFOLLOW : 0));
         if (step->kind == LEND) {
             if (target < 0 || !is_mount_point(target) || lend(step, target) < 0)
                 fail(step->path);

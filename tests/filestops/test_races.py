@@ -8,7 +8,11 @@ import sys
 
 import pytest
 
+from execbroker import Settings
+from execbroker.keeper.spawn import Spawn
+from execbroker.wire.protocol import Calls
 from support import ROOT
+from support.repositories import repository
 
 pytestmark = [
     pytest.mark.anyio,
@@ -73,3 +77,69 @@ async def test_calls_come_to_the_same_as_without_a_keeper(run, workspace, outsid
     kept = await run(f"cd calls; {os.path.realpath(sys.executable)} {script}")
     assert b"failures under signals 0" in plain.stdout
     assert kept.stdout.decode().splitlines() == plain.stdout.decode().splitlines()
+
+
+@pytest.mark.parametrize("gate", ["trace", "shell"])
+async def test_only_the_user_can_replace_a_protected_link(make_server, workspace):
+    repository(workspace)
+    for name in ("first", "second"):
+        (workspace / name).mkdir()
+    link = workspace / "tools/hooks"
+    link.parent.mkdir()
+    link.symlink_to("../first")
+    subprocess.run(["git", "config", "core.hooksPath", "tools/hooks"], cwd=workspace, check=True)
+    text = "rm tools/hooks || ln -sfT own tools/hooks || mv tools own || readlink -f tools/hooks"
+    async with make_server().start_session() as session:
+        assert (await session.exec(text)).stdout == f"{workspace}/first\n".encode()
+        link.unlink()
+        link.symlink_to("../second")
+        assert (await session.exec(text)).stdout == f"{workspace}/second\n".encode()
+    assert os.listdir(link.parent) == ["hooks"] and os.readlink(link) == "../second"
+
+
+async def test_a_file_that_has_lost_its_mount_stays_closed(make_server, workspace, racer):
+    repository(workspace)
+    config, lock = workspace / ".git/config", workspace / ".git/config.lock"
+    text = """for name in config config.lock; do
+        TRIES=25 ./racer memory .git/$name; (exec 3<.git/$name; echo planted >>/dev/fd/3); done
+        echo planted >own; ln .git/config.lock alias && echo planted >>alias
+        mv own .git/config.lock; rm .git/config.lock; echo planted >.git/config.lock"""
+    async with make_server().start_session() as session:
+        await session.exec("true")
+        shutil.copy(config, lock)
+        lock.replace(config)
+        shutil.copy(config, lock)  # The user's git is at work.
+        refusals = (await session.exec(text)).denials
+    assert any("another git has made it" in each.reason for each in refusals)
+    assert "planted" not in config.read_text() + lock.read_text()
+
+
+async def test_moving_a_nested_repository_opens_nothing(run, workspace):
+    (workspace / "a/b").mkdir(parents=True)
+    repository(workspace / "a/b")
+    text = """mv a c; cp -r c a; for top in a c; do
+        (echo '[core] fsmonitor = planted' >>$top/b/.git/config); done"""
+    await run(text)
+    configs = [path.read_text() for path in workspace.glob("*/b/.git/config")]
+    assert configs and "planted" not in "".join(configs)
+
+
+async def test_no_folder_or_link_brings_in_a_missing_protected_path(run, workspace):
+    text = """mkdir -p x/b; echo planted >x/b/rules; ln -s x a; mv x a; mkdir -p c d
+        ln -s ../x/b c/b; mv x/b d/b"""
+    settings = Settings.parse('[paths]\nprotect = ["a/b/rules", "c/*/rules", "**/d/b/rules"]')
+    await run(text, settings=settings)
+    assert [top for top in "acd" if (workspace / top / "b/rules").exists()] == []
+
+
+async def test_without_a_listener_a_write_still_needs_a_yes(run, workspace, person, monkeypatch):
+    send = Spawn.send
+
+    def with_stops(self, line, traced, judged, calls=Calls.NONE):
+        send(self, line, traced, judged, calls & ~Calls.MADE)
+
+    monkeypatch.setattr(Spawn, "send", with_stops)
+    text = "echo a >plain; echo b >/dev/null; (echo new >.envrc); cat plain .envrc"
+    assert (await run(text)).stdout == b"a\n"
+    person.says = True
+    assert (await run(text)).stdout == b"a\nnew\n"

@@ -89,6 +89,10 @@ def every_call_on_every_kind_of_path():
 def descriptors():
     os.umask(0o027)
     show("umask", opened, "masked", NEW)
+    setter = threading.Thread(target=os.umask, args=(0o077,))
+    setter.start()
+    setter.join()
+    show("another thread's umask", opened, "masked-more", NEW)
     show("read-only", opened, "fixed", NEW | os.O_EXCL, 0o444)
     show("bad folder", opened, "x", NEW, dir_fd=99)
     show("bad address", lambda: (libc.open(8, NEW, 0), ctypes.get_errno()))

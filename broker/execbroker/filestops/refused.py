@@ -112,6 +112,8 @@ class RefusedFiles:
         if entry and entry.origin is Origin.SETTINGS and entry.effect is not Effect.HIDE:
             remedy = "take it out of protect under [paths] in config.toml"
             return entry.path, "it is protected", remedy
+        if path.endswith(("/config.lock", "/config.worktree.lock")) and not entry:
+            return path, "another git has made it, and may be about to use it", ""
         if change.explained:
             return path, "it is protected, and the change was not approved", ""
         if entry and not holds_no_secret(entry):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from glob import escape
 
-from ..base.paths import within, within_any
+from ..base.paths import ancestors, within, within_any
 from ..base.threads import off_loop
 from ..decision.routing import Ruling
 from ..model import ExecRequest, Grant
@@ -40,6 +40,7 @@ class Scope:
         self.common = workspace.git_common_dir or ""
         self._granted = granted_writable([grant], workspace).folders if grant else ()
         self._born: set[str] = set()
+        self._fixed = [each for each, origin in table.names.patterns.items() if origin < Origin.GIT]
 
     async def refresh(self) -> None:
         """Have the other methods know of the paths that have appeared by now."""
@@ -56,9 +57,11 @@ class Scope:
         yield from ((Watch.GIT_FREE, glob) for glob in gitnames.FREE)
         yield from ((Watch.GIT_SIGN, f"/{name}") for name in gitnames.SIGNS)
         yield from ((Watch.MATCH, f"*{escape(name)}") for name in self._hooks_names)
-        names, guarded = self._table.names, self._table.latest.paths(Effect.GUARD)
+        names, guarded = self._table.names, self._table.latest.paths(Effect.GUARD, Effect.RESTORE)
         yield from ((Watch.PATH, path) for path in (*guarded, names.head) if path)
         yield from ((Watch.MATCH, pattern.loosely()) for pattern in names.patterns)
+        yield from ((Watch.WAY, way.loosely()) for each in self._fixed for way in each.ways())
+        yield from ((Watch.WAY, escape(folder)) for folder in self._ways())
 
     def is_fixed(self, path: str) -> bool:
         """Whether the broker must neither read nor change it for a sandbox, whatever the answer."""
@@ -66,6 +69,15 @@ class Scope:
             return True
         entry = self._table.latest.lookup(path).closed_by
         return entry is not None and not entry.answer_lifts
+
+    def is_way(self, path: str) -> bool:
+        """Whether it leads to what `paths.protect` names, so that it must not become a link."""
+        is_way = path in self._ways() or any(pattern.is_way(path) for pattern in self._fixed)
+        return is_way and not self.is_granted(path)
+
+    def _ways(self) -> set[str]:
+        folders = {up for each in self._fixed for up in (each.folder, *ancestors(each.folder))}
+        return set(filter(self.is_guarded, folders))
 
     def holds_mount(self, folder: str) -> bool:
         closed = self._table.latest.select(Effect.PROTECT, Effect.HIDE)

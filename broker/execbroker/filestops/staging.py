@@ -126,7 +126,7 @@ class Staging:
             return _failing(errno.EACCES)
         paths = [path, change.other] if action in (Action.RENAME, Action.LINK) else [path]
         protected = [each for each in paths if scope.is_protected(each)]
-        if any(map(scope.is_fixed, protected)):
+        if any(map(scope.is_fixed, protected)) or any(map(scope.is_way, _new_links(change))):
             if change.refused or change.futile:
                 return _GO_ON
             self._tell(replace(change, refused=True))
@@ -309,6 +309,14 @@ class Staging:
         if not done and by.pid in self._movers:
             self._must_fail.add(by.pid)
         return done
+
+
+def _new_links(change: FileChange) -> list[str]:
+    """The paths at which the change puts a symbolic link."""
+    renames, other_is_link = change.action is Action.RENAME, stat.S_ISLNK(change.other_before)
+    takes_other = change.action is Action.LINK or (renames and change.flags & _EXCHANGE)
+    at_path = change.action is Action.SYMLINK or bool(takes_other and other_is_link)
+    return [change.path] * at_path + [change.other] * (renames and stat.S_ISLNK(change.before))
 
 
 def _moves_folder(change: FileChange) -> bool:

@@ -33,6 +33,16 @@ class Pattern(Struct, frozen=True):
         is_package = any(name in DEPENDENCIES and name not in self.parts for name in names)
         return within(path, self.folder) and not is_package and _begins(names, self.parts)
 
+    def ways(self) -> Iterator[Pattern]:
+        """The patterns of the folders that lead to what it fits."""
+        ends = (end for end in range(1, len(self.parts)) if self.parts[end - 1] != "**")
+        return (Pattern(self.folder, self.parts[:end]) for end in ends)
+
+    def is_way(self, path: str) -> bool:
+        """Whether a link at `path` could give another file a path that this fits."""
+        above = os.path.dirname(path)
+        return any(way.covers(path) and not way.covers(above) for way in self.ways())
+
     def may_gain(self, folder: str, known: Sequence[str]) -> bool:
         """Whether `existing` could come to yield a path in `folder` that is not `known` yet."""
         if "**" in self.parts or os.path.join(self.folder, *self.parts) in known:

@@ -134,6 +134,7 @@ class Watch(StrEnum):
     MATCH = "m"  # a glob for such paths, in which * takes slashes too
     GIT_FREE = "f"  # a glob for what may change freely in a git folder, with all below it
     GIT_SIGN = "i"  # such as /objects: a name that can turn its folder into a git folder
+    WAY = "w"  # such a glob for the folders above those, whose place a link or a folder may take
     REPORTED = "r"  # a folder in which every change is reported
     QUIET = "q"  # a folder in which nothing else is reported
     SAVED = "s"  # a folder in which changes are captured for undo

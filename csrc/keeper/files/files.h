@@ -149,6 +149,13 @@ int deputy_error(int status);
 void deputy_interrupt(pid_t deputy);
 void deputy_learn_rules(struct call *call);
 
+/* locks.c */
+
+/* The keeper has created this file. */
+void locks_note(const struct place *place);
+/* The lock of another git's that the change would touch, or NULL. */
+const struct place *locks_foreign(const struct change *change);
+
 /* turns.c */
 
 /* These two are for the root keeper and for a job keeper. They return -1 on failure. */
@@ -162,6 +169,8 @@ int64_t turns_watch(const char *folder);
 void turns_note(const char *path);
 /* Whether nothing in that folder or above it has changed since. */
 bool turns_untouched(int64_t watch);
+/* How many names have been made with the broker's leave. */
+int64_t *turns_arrivals(void);
 
 /* watch.c */
 

@@ -180,6 +180,8 @@ static bool gains_terminal(const struct call *call, int flags, const struct stat
 static void create(struct call *call, const struct change *change)
 {
     int fd = act_for(call, change), error = -fd;
+    if (fd >= 0)
+        locks_note(&change->place);
     turn_end();
     if (error == EEXIST && !(change->flags & O_EXCL)) { /* It has just come from outside. */
         call_restart(call, RESTART_ALWAYS);
@@ -246,7 +248,7 @@ void perform(struct call *call, const struct change *change)
     /* Opening a folder for writing makes a file with no name. */
     if (opens(change) ? place->mode == 0 || S_ISDIR(place->mode)
                       : change->action == FILE_MKDIR || change->action == FILE_MKNOD)
-        umask(inspect_umask(call->pid));
+        umask(inspect_umask(tracee_find(call->pid)));
     open_flags = (int)change->flags | O_NOCTTY | O_CLOEXEC;
     if (!opens(change)) {
         error = -act_for(call, change);

@@ -11,7 +11,7 @@
 enum outcome { GO_ON, DONE, REDIRECT, EXIT_FAILING };
 /* The fourth. */
 enum stepping { STEP_OFF, STEP_ON, STEP_REMOVALS_TOO };
-enum { NOTE_ARGUMENT, NOTE_SIZE, NOTE_WATCH };
+enum { NOTE_ARGUMENT, NOTE_SIZE, NOTE_WATCH, NOTE_ARRIVALS };
 
 /* A move from another mount must not remove its source while the copy may yet be refused. */
 static bool holds_removals;
@@ -77,9 +77,14 @@ static void perform_as_asked(struct call *call, const char *draft)
 {
     turn_begin();
     char *now = change_read(call, &change) == 0 ? summary() : NULL;
-    bool is_same = now != NULL && strcmp(now, call->saved) == 0 &&
+    bool is_same = now != NULL && strcmp(now, call->saved) == 0 && !locks_foreign(&change) &&
                    (call->notes[NOTE_WATCH] == 0 || turns_untouched(call->notes[NOTE_WATCH]));
     free(now);
+    /* Two new names can each be harmless alone, as are those that make a folder a repository. */
+    if (is_same && draft == NULL && call->notes[NOTE_ARRIVALS] != 0) {
+        is_same = call->notes[NOTE_ARRIVALS] == *turns_arrivals() + 1;
+        *turns_arrivals() += is_same;
+    }
     if (!is_same)
         call_restart(call, RESTART_ALWAYS);
     else if (draft != NULL && !turn_to_draft(call, draft))
@@ -112,9 +117,13 @@ static void on_reply(struct call *call, const struct frame *reply)
 
 static void hold(struct call *call, struct frame *question)
 {
+    bool adds_name = change.place.mode == 0 || change.action == FILE_RENAME;
     call->notes[NOTE_ARGUMENT] = change.path_argument;
-    if (call->is_notified)
+    if (call->is_notified) {
         call->saved = summary();
+        bool counts = adds_name && question->kind == FRAME_FILE;
+        call->notes[NOTE_ARRIVALS] = counts ? *turns_arrivals() + 1 : 0;
+    }
     call_hold(call, question, on_reply);
 }
 
@@ -169,6 +178,20 @@ static void judge(struct call *call)
     hold(call, frame);
 }
 
+static bool stop_at_lock(struct call *call)
+{
+    const struct place *lock = call->is_notified ? locks_foreign(&change) : NULL;
+    if (lock == NULL)
+        return false;
+    struct frame *refusal = FRAME_OF(FRAME_FILE, 0, call->pid, call->ticket, FILE_WRITE, O_WRONLY, 0,
+                                     lock->mode, 0, true, false, false);
+    refusal->strings = (char *[]){(char *)lock->path, ""};
+    refusal->string_count = 2;
+    report_later(refusal);
+    call_fail(call, EACCES);
+    return true;
+}
+
 void files_stop(struct call *call)
 {
     if (call->is_notified)
@@ -179,7 +202,7 @@ void files_stop(struct call *call)
         call_fail(call, error);
     else if (error != 0) /* For a notified call, its registers show that it changes nothing. */
         call_resume(call);
-    else if (outside_stop(call, &change))
+    else if (stop_at_lock(call) || outside_stop(call, &change))
         capture_interrupt();
     else if (change.is_futile && !calls_stepping) /* Otherwise a draft may give it an effect. */
         go_on(call);

@@ -11,7 +11,7 @@
 
 static struct {
     pthread_mutex_t turn;
-    int64_t count;
+    int64_t count, arrivals;
     char moves[MOVES][PATH_MAX]; /* the folders that the broker looks at, or "" once changed */
 } *shared;
 static bool has_turn;
@@ -69,4 +69,9 @@ void turns_note(const char *path)
 bool turns_untouched(int64_t watch)
 {
     return shared->count - watch < MOVES && shared->moves[watch % MOVES][0] != '\0';
+}
+
+int64_t *turns_arrivals(void)
+{
+    return &shared->arrivals;
 }

@@ -18,6 +18,7 @@ enum {
     MATCH = 'm',    /* a glob for such paths, in which * takes slashes too */
     GIT_FREE = 'f', /* a glob for what may change freely in a git folder, with all below it */
     GIT_SIGN = 'i', /* such as /objects: a name that can turn its folder into a git folder */
+    WAY = 'w',      /* such a glob for the folders above those */
     REPORTED = 'r', /* a folder in which every change is reported */
     QUIET = 'q',    /* a folder in which nothing else is reported */
     SAVED = 's',    /* a folder in which changes are captured for undo */
@@ -179,6 +180,9 @@ static bool may_be_protected(const struct change *change, const struct place *pl
         return true;
     if (place->is_vague || fits_glob(MATCH, path, 0))
         return true;
+    for (const struct item *item = items[WAY]; item != NULL; item = item->next)
+        if (names_a_way(change) && fnmatch(item->text, path, FNM_NOESCAPE) == 0)
+            return true;
     if (calls_stepping && action == FILE_RMDIR) /* its last files may be staged for removal */
         return true;
     if (names_a_way(change) && has_name(PARENT, rest) && !has_name(EXEMPT, rest))

@@ -16,6 +16,12 @@ static void keep_readable(struct call *call)
         call_resume(call);
 }
 
+static void note_umask(struct call *call)
+{
+    tracee_sets_umask(tracee_find(call->pid), true);
+    call_resume(call);
+}
+
 /* The numbers are those of x86-64, i386, aarch64 and arm. */
 const struct call_kind call_table[] = {
     {CALLS_CONNECT, {42, 362, 203, 283}, .handle = connect_stop, .socketcall = 3},
@@ -50,6 +56,7 @@ const struct call_kind call_table[] = {
     {CALLS_FILES, {452, 452, 452, 452}, files_stop, .detail = FORM_FCHMODAT2},
     {CALLS_FILES, {425, 425, 425, 425}, .handle = files_refuse}, /* io_uring_setup */
     {CALLS_MADE, {157, 172, 167, 172}, .handle = keep_readable, .detail = KEEPS_READABLE}, /* prctl */
+    {CALLS_MADE, {95, 60, 166, 60}, .handle = note_umask, .detail = NOTIFIES},
     {CALLS_MADE, {446, 446, 446, 446}, .handle = deputy_learn_rules}, /* landlock_restrict_self */
 
     {CALLS_SANDBOX, {92, 182, NO_CALL, 182}, setters_stop, .detail = SET_PATH}, /* chown */

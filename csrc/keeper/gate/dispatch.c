@@ -65,11 +65,12 @@ void calls_notified(void)
         return;
     struct tracee *tracee = tracee_find(call.pid);
     if (tracee == NULL || !call_describe(&call, &info) ||
-        (call.kind = identify(&call, CALLS_FILES)) == NULL) {
+        (call.kind = identify(&call, CALLS_FILES | CALLS_MADE)) == NULL) {
         listener_answer(&call, -ENOSYS); /* as a stop does that has no tracer */
         return;
     }
     tracee->gave_up = false;
+    tracee_sets_umask(tracee, false);
     call.ticket = tracee_ticket(tracee);
     call.kind->handle(call_keep(tracee, &call));
 }
@@ -81,7 +82,7 @@ void calls_signalled(struct tracee *tracee)
     struct syscall_info info = {0};
     struct call call = {.pid = tracee->pid};
     if (listener >= 0 && !tracee->gave_up && arch_was_interrupted(tracee->pid, &info) &&
-        call_describe(&call, &info) && identify(&call, CALLS_FILES) != NULL)
+        call_describe(&call, &info) && identify(&call, CALLS_FILES | CALLS_MADE) != NULL)
         arch_restart_always(tracee->pid);
     tracee->gave_up = false;
 }

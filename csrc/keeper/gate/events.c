@@ -106,6 +106,7 @@ static void on_exec(struct tracee *tracee)
     if (former != NULL && former != tracee) {
         tracee_set_lineage(tracee, former->lineage);
         tracee_set_domain(tracee, former->domain);
+        tracee->umask_at = 0;
         drop(former);
     }
     tracee->let_go_for = 0;
@@ -183,6 +184,7 @@ static int on_stop(struct tracee *tracee, int status)
 {
     int event = status >> 16, signal_number = WSTOPSIG(status);
     pid_t parting = tracee->let_go_for;
+    tracee_sets_umask(tracee, false);
     if (tracee->adoption != NULL)
         adoption_step(tracee, event == 0 && signal_number == CALL_RETURNED);
     if (event == 0 && signal_number == CALL_RETURNED && tracee->state == CLONING) {

@@ -93,7 +93,8 @@ static void filter_calls(enum call_abi abi)
             answer_if_set(0, ~(uint32_t)PR_SET_DUMPABLE, SECCOMP_RET_ALLOW);
             answer_if_set(1, UINT32_MAX, SECCOMP_RET_ALLOW);
         }
-        bool notifies = kind->group == CALLS_FILES && call_groups & CALLS_MADE;
+        bool notifies = call_groups & CALLS_MADE &&
+                        (kind->group == CALLS_FILES || kind->detail == NOTIFIES);
         uint32_t stop = notifies ? SECCOMP_RET_USER_NOTIF : SECCOMP_RET_TRACE | TRAP_CALL;
         if (kind->bits != 0)
             answer_if_set(kind->argument, kind->bits, stop);

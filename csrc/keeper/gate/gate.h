@@ -23,7 +23,7 @@ int trace_tick(void);
 extern const struct call_kind call_table[];
 extern const size_t call_table_size;
 #define I386_SOCKETCALL 102
-#define KEEPS_READABLE (-1) /* the `detail` of prctl's row */
+enum { KEEPS_READABLE = -1, NOTIFIES = -2 }; /* the `detail` of prctl's row, and of umask's */
 
 /* dispatch.c */
 

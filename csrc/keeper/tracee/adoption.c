@@ -8,7 +8,8 @@
 #include <sys/syscall.h>
 
 #define I386_IOCTL 54
-enum { GET_MASK = 0x420a, SET_MASK = 0x420b }; /* PTRACE_GETSIGMASK and PTRACE_SETSIGMASK */
+#define GET_MASK 0x420a /* PTRACE_GETSIGMASK, which not every C library names */
+#define SET_MASK 0x420b
 
 struct adoption {
     struct call open;

@@ -231,12 +231,16 @@ bool inspect_fatal_signal_waits(pid_t pid)
     return waiting != 0;
 }
 
-mode_t inspect_umask(pid_t pid)
+/* Reading it for each new file would take a fifth of the keeper's time. */
+mode_t inspect_umask(struct tracee *tracee)
 {
     size_t size;
-    const char *status = read_entry(pid, "status", &size);
+    if (tracee->umask_at != 0 && tracee->umask_at == tracees_umask_age())
+        return tracee->umask;
+    const char *status = read_entry(tracee->pid, "status", &size);
     const char *at = status != NULL ? strstr(status, "\nUmask:") : NULL;
-    return at != NULL ? (mode_t)strtoul(at + strlen("\nUmask:"), NULL, 8) : 077;
+    tracee->umask_at = at != NULL ? tracees_umask_age() : 0;
+    return tracee->umask = at != NULL ? (mode_t)strtoul(at + strlen("\nUmask:"), NULL, 8) : 077;
 }
 
 dev_t inspect_terminal(pid_t pid)

@@ -10,7 +10,7 @@
 static struct tracee *table[BUCKETS];
 static size_t count;
 static size_t waiting; /* those that are NEWBORN, ASKING, HELD, BLOCKED or PARTING */
-static int64_t tickets;
+static int64_t tickets, umask_age = 1, umask_setters;
 bool calls_stepping;
 
 static struct tracee **slot(pid_t pid)
@@ -74,8 +74,21 @@ void tracee_set_domain(struct tracee *tracee, struct domain *domain)
     tracee->domain = domain;
 }
 
+void tracee_sets_umask(struct tracee *tracee, bool sets)
+{
+    umask_setters += sets - tracee->sets_umask;
+    umask_age += sets;
+    tracee->sets_umask = sets;
+}
+
+int64_t tracees_umask_age(void)
+{
+    return umask_setters > 0 ? 0 : umask_age;
+}
+
 void tracee_remove(struct tracee *tracee)
 {
+    tracee_sets_umask(tracee, false);
     tracee_set_domain(tracee, NULL);
     free(tracee->adoption);
     tracee_set_lineage(tracee, NULL);

@@ -43,6 +43,9 @@ struct tracee {
     pid_t process;    /* the id of its process, or 0 until that is needed */
     pid_t checks;     /* for LeakSanitizer's helper, the process that was let go for it */
     struct lineage *lineage;
+    bool sets_umask;  /* it has been let into umask, and has not been seen since */
+    mode_t umask;
+    int64_t umask_at; /* the result of tracees_umask_age when that was read */
     struct domain *domain;
     struct adoption *adoption;
     struct call *call; /* the system call that it is stopped at or followed through */
@@ -76,6 +79,9 @@ void tracee_set_lineage(struct tracee *tracee, struct lineage *lineage);
 /* Returns the ticket that the caller must tell the broker to forget, or 0. */
 int64_t tracee_leave_lineage(struct tracee *tracee);
 void tracee_set_domain(struct tracee *tracee, struct domain *domain);
+void tracee_sets_umask(struct tracee *tracee, bool sets);
+/* A number that changes with any thread's umask. It is 0 while one may be changing. */
+int64_t tracees_umask_age(void);
 /* `visit` may remove any tracee. */
 void tracees_visit(void (*visit)(struct tracee *));
 
@@ -88,7 +94,7 @@ bool inspect_and_ask(pid_t pid, int64_t parent_ticket);
 bool inspect_is_running(pid_t pid, const char *file);
 bool inspect_signal_waits(pid_t pid);
 bool inspect_fatal_signal_waits(pid_t pid);
-mode_t inspect_umask(pid_t pid);
+mode_t inspect_umask(struct tracee *tracee);
 /* The device of its controlling terminal, or 0. */
 dev_t inspect_terminal(pid_t pid);
 /* The id of the thread's process. */

@@ -61,10 +61,12 @@ class Bubblewrap(Backend):
         argv = self._namespaces(profile.network)
         with ExitStack() as stack:
             table = profile.paths.current()
-            stubs = stack.enter_context(Stubs(profile.workspace, sweeps=profile.stops))
+            later = self._mounts_later(command)
+            stubs = Stubs(profile.workspace, sweeps=profile.stops, restores_links=not later)
+            stack.enter_context(stubs)
             stubs.add(table)
             layout = present_layout(table)
-            first = at_start(table, layout) if self._mounts_later(command) else layout
+            first = at_start(table, layout) if later else layout
             mounts, fds, scaffold = _mounts(replace(profile, paths=table), first, stack)
             kept = scaffold if self._mounts_from_outside else None
             upkeep = stack.enter_context(Mounts(profile.paths, table, layout, stubs, scaffold=kept))

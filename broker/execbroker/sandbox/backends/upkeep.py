@@ -20,6 +20,7 @@ from ...base.paths import within_any
 from ...base.pipes import pipe
 from ...base.text import printable, quote
 from ...errors import SandboxError
+from ..entries import Effect
 from ..helpers import keep_to_pass, run_helper
 from ..protect.stubs import Stubs
 from ..table import Access, PathTable
@@ -54,6 +55,8 @@ class Mounts:
         self._shared = shared
         self._scaffold = scaffold
         self._wanted = protective(followed, layout)
+        self._links: set[str] = set()
+        self._add_links(followed)
         self._lock = threading.Lock()
         self._ended = False
         # bubblewrap names the sandbox's first process on this pipe.
@@ -152,7 +155,15 @@ class Mounts:
         }
         added = protective(table, with_pins(table, layout))
         self._wanted = dict(sorted((self._wanted | added).items()))
+        self._add_links(table)
         self._followed, self._last_read = table, b""
+
+    def _add_links(self, table: PathTable) -> None:
+        """The links on the way to protected paths, unless they are put back at the end."""
+        if not self._stubs.restores_links:
+            self._links.update(each.path for each in table.select(Effect.RESTORE) if each.source)
+            added = protective(table, with_pins(table, dict.fromkeys(self._links, Access.READ)))
+            self._wanted = dict(sorted((added | self._wanted).items()))
 
     def _is_awaited(self, path: str, how: Access) -> bool:
         """Whether a protected path had no mount at the start, because it was missing."""
@@ -210,7 +221,8 @@ class Mounts:
         ]
 
     def _mount(self, paths: list[str]) -> None:
-        self._reprotect([word for path in paths for word in (_HOW[self._wanted[path]], path)])
+        steps = ("link" if path in self._links else _HOW[self._wanted[path]] for path in paths)
+        self._reprotect([word for step in zip(steps, paths, strict=True) for word in step])
 
     def _reprotect(self, words: list[str], *fds: int) -> None:
         argv = [locations.native("execbroker-reprotect"), *words]

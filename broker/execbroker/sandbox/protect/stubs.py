@@ -41,11 +41,14 @@ class Stubs(ExitStack):
     """The stubs that one sandbox relies on, and the paths to restore after it.
 
     Leave the context when the sandbox has ended. With `sweeps`, the keeper stops at file changes,
-    and the caller calls `sweep` now and then.
+    and the caller calls `sweep` now and then. Without `restores_links`, the caller mounts links.
     """
 
-    def __init__(self, workspace: Workspace, sweeps: bool = False) -> None:
+    def __init__(
+        self, workspace: Workspace, sweeps: bool = False, restores_links: bool = True
+    ) -> None:
         super().__init__()
+        self.restores_links = restores_links
         self._sweeps = sweeps
         self._absent: dict[str, bytes] = {}
         self._workspace = workspace
@@ -68,7 +71,7 @@ class Stubs(ExitStack):
 
     def restore_later(self, table: PathTable) -> None:
         for entry in table.select(Effect.RESTORE):
-            if entry.path not in self._restored:
+            if entry.path not in self._restored and (self.restores_links or not entry.source):
                 self._restored.add(entry.path)
                 self.callback(_restore, entry.path, entry.source or None)
 
