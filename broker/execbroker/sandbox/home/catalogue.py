@@ -7,15 +7,24 @@ are named. The format `str` copies a file as it is, and is for files with no pla
 from __future__ import annotations
 
 from .formats import bundler, curlrc, json_text, maven, no_keys, nothing, script
-from .record import Settings, Tool, inside
+from .record import Install, Settings, Tool, inside, installs
 from .redaction import docker, gitconfig, lines, shell, toml
 
 CONDA_ROOTS = "$CONDA_ROOT $MAMBA_ROOT_PREFIX $XDG_DATA_HOME/mamba" + inside(
     "~", "anaconda3 miniconda miniconda3 miniforge3 mambaforge micromamba .miniconda3 .miniforge3"
 )
 
+# Packages are installed into a version manager's own folder, and it writes shims for them there.
+_ITS_FOLDER = (Install(".", opens=False),)
+
 _TOOLCHAINS = (
-    Tool("pyenv", shown="$PYENV_ROOT ~/.pyenv"),
+    Tool(
+        "pyenv",
+        folder="$PYENV_ROOT ~/.pyenv",
+        shown=".",
+        versions="versions/*",
+        installs=_ITS_FOLDER,
+    ),
     Tool("Pipenv", shown="$XDG_DATA_HOME/virtualenvs"),
     Tool("Hatch", shown="$XDG_DATA_HOME/hatch/pythons"),
     Tool(
@@ -35,16 +44,18 @@ _TOOLCHAINS = (
         folder="$NVM_DIR ~/.nvm $XDG_CONFIG_HOME/nvm",
         shown=".",
         settings=(Settings("versions/node/*/etc/npmrc", lines),),
+        installs=_ITS_FOLDER,
     ),
     Tool(
         "fnm",
         folder="$FNM_DIR ~/.fnm $XDG_DATA_HOME/fnm",
         shown=".",
         settings=(Settings("node-versions/*/installation/etc/npmrc", lines),),
+        installs=_ITS_FOLDER,
     ),
-    Tool("Volta", folder="$VOLTA_HOME ~/.volta", shown="."),
+    Tool("Volta", folder="$VOLTA_HOME ~/.volta", shown=".", installs=_ITS_FOLDER),
     Tool("n", folder="$N_PREFIX ~/n", shown="n/versions"),
-    Tool("nodenv", shown="$NODENV_ROOT ~/.nodenv"),
+    Tool("nodenv", folder="$NODENV_ROOT ~/.nodenv", shown=".", installs=_ITS_FOLDER),
     Tool(
         "mise",
         "age.txt",
@@ -56,22 +67,34 @@ _TOOLCHAINS = (
             Settings("/etc/mise/config.toml", toml),
             Settings("config.toml", toml, "MISE_GLOBAL_CONFIG_FILE"),
         ),
+        installs=installs(
+            "$MISE_DATA_DIR $XDG_DATA_HOME/mise"
+            " $MISE_STATE_DIR/tracked-configs $XDG_STATE_HOME/mise/tracked-configs"
+        ),
     ),
     Tool(
         "asdf",
         shown="$ASDF_DIR $ASDF_DATA_DIR ~/.asdf",
         settings=(Settings("~/.asdfrc", lines, "ASDF_CONFIG_FILE"),),
+        installs=installs("$ASDF_DATA_DIR ~/.asdf"),
     ),
     Tool("proto", folder="$PROTO_HOME ~/.proto", shown="bin plugins shims tools"),
-    Tool("rustup", shown="$RUSTUP_HOME ~/.rustup"),
+    Tool("rustup", folder="$RUSTUP_HOME ~/.rustup", shown=".", versions="toolchains/*"),
     Tool(
         "SDKMAN",
         folder="$SDKMAN_DIR ~/.sdkman",
         shown=".",
         settings=(Settings("candidates/maven/*/conf/settings.xml", maven),),
+        versions="candidates/*/*",
     ),
-    Tool("JDKs", shown="~/.jdks ~/.jenv ~/.jabba/jdk"),
-    Tool("rbenv", shown="$RBENV_ROOT ~/.rbenv"),
+    Tool("JDKs", shown="~/.jdks ~/.jenv ~/.jabba/jdk", versions="~/.jenv/versions/*"),
+    Tool(
+        "rbenv",
+        folder="$RBENV_ROOT ~/.rbenv",
+        shown=".",
+        versions="versions/*",
+        installs=_ITS_FOLDER,
+    ),
     Tool("RVM", shown="$rvm_path ~/.rvm", settings=(Settings("~/.rvmrc", shell),)),
     Tool("chruby", shown="~/.rubies"),
     Tool(

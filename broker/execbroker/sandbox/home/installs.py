@@ -16,6 +16,7 @@ from ...base.paths import touches, within, within_any
 from ..entries import Effect, Origin
 from ..profile import Overlay, Profile
 from ..table import Access
+from .catalogue import CATALOGUE
 from .overlays import needed_paths, overlay_folder
 from .record import Install, Tool
 
@@ -41,7 +42,7 @@ def plan_installs(profile: Profile, granted: Sequence[str], tools: Iterable[Tool
         return profile
     targets = {
         os.path.realpath(folder): (folder, target)
-        for tool in tools
+        for tool in (*tools, *CATALOGUE)
         for target in tool.installs
         if (folder := tool.in_use(target.place))
         and (os.path.isdir(folder) or _is_expected(folder, target))

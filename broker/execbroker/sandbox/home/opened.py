@@ -12,7 +12,7 @@ from .catalogue import GIT_CONFIGS, INHERITED, OF_AN_INSTALLATION
 from .copies import Copies
 from .opening import Opening
 from .programs import Programs
-from .record import Cache, Settings, Tool
+from .record import Settings, Tool
 from .redaction import Format, gitconfig, shell
 from .tools import tools
 
@@ -50,6 +50,8 @@ def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
             for path in filter(None, os.environ.get(variable, "").split(os.pathsep)):
                 open_path(path, f"named in {variable}")
     for tool in records:
+        for path in filter(os.path.islink, opening.places.existing(tool, tool.versions)):
+            programs.toolchain(path, f"linked from {opening.short(path)}")
         for settings in tool.settings:
             for path in opening.places.of_settings(tool, settings, missing=True):
                 folder, _, name = path.rpartition("/")
@@ -91,17 +93,19 @@ def _open_caches_and_installs(opening: Opening, tool: Tool) -> None:
         moved = "" if cache.fixed else tool.in_use(f"${cache.variable}")
         folder = moved or tool.in_use(cache.usual)
         if folder and (real := opening.show(f"{folder}/{cache.part}", tool.name)) and cache.holds:
-            _hide_the_rest(opening, tool, cache, real)
+            _hide_the_rest(opening, tool, cache.holds, real)
     for install in tool.installs:
         if install.opens and (not install.named_in or opening.resolve(install.named_in)):
-            opening.show(tool.in_use(install.place), tool.name)
+            real = opening.show(tool.in_use(install.place), tool.name)
+            if real and install.holds:
+                _hide_the_rest(opening, tool, install.holds, real)
 
 
-def _hide_the_rest(opening: Opening, tool: Tool, cache: Cache, real: str) -> None:
-    """A tool must find its cache whole in order to write there, so the rest is taken out of it."""
+def _hide_the_rest(opening: Opening, tool: Tool, holds: str, real: str) -> None:
+    """A tool must find its folder whole in order to write there, so the rest is taken out of it."""
     if opening.reason(real):
         # The user may log in while the session runs.
         logins = (name for name in tool.credentials.split() if name[0] not in "~$/")
         names = {*(opening.places.names(real) or ()), *logins}
-        for name in sorted(names - set(cache.holds.split())):
+        for name in sorted(names - set(holds.split())):
             opening.hide(f"{real}/{name}", tool.name)

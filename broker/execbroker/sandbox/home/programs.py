@@ -19,7 +19,7 @@ _KINDS = (
     "pyvenv.cfg etc",
     "conda-meta condabin etc ssl envs pkgs x86_64-conda-linux-gnu aarch64-conda-linux-gnu",
     "release conf jmods jre",  # a JDK
-    "go.env VERSION api misc pkg src",
+    "pkg/tool go.env VERSION api misc pkg src",  # Go
     "boot conf/logging",  # Maven
     ".install VERSION data platform",  # Google Cloud's SDK
 )
@@ -164,7 +164,8 @@ class Programs:
             if "packages" in names and _is_program(f"{root}/bin/flutter"):
                 opening.show(root, why)  # Flutter is a clone, and asks git for its own version.
                 return
-            parts = [part for kind in map(str.split, _KINDS) if kind[0] in names for part in kind]
+            kinds = (k for k in map(str.split, _KINDS) if opening.places.below(root, k[0]))
+            parts = [part for kind in kinds for part in kind]
             if names.isdisjoint(("pyvenv.cfg", "conda-meta")) and self._is_in_project(root):
                 return
             self.installations[root] = why
@@ -178,6 +179,13 @@ class Programs:
                 if key.strip() == "home":
                     self.program(f"{folder.strip()}/python3", why)
             self.program(f"{root}/bin/python", why)
+
+    def toolchain(self, link: str, why: str) -> None:
+        """Open what a version manager links to. rustup must be able to list that folder."""
+        self.installation(link, why)
+        root = self._opening.resolve(link) or ""
+        if root in self.installations and self._names(root) <= set(_PARTS.split()):
+            self._opening.show(root, why)
 
     def _is_in_project(self, root: str) -> bool:
         """Many tools are installed by cloning them into a dot folder, which makes no project."""

@@ -46,6 +46,8 @@ class Install(Struct, frozen=True):
     """Whether the record opens it. Otherwise it counts only where something else does."""
     named_in: str = ""
     """The settings file that gave the place, which opens nothing if a sandbox can write it."""
+    holds: str = ""
+    """The names that are open in it, if not all are."""
 
 
 class Settings(Struct, frozen=True):
@@ -72,6 +74,8 @@ class Tool(Struct, frozen=True):
     settings: tuple[Settings, ...] = ()
     caches: tuple[Cache, ...] = ()
     installs: tuple[Install, ...] = ()
+    versions: str = ""
+    """The places of its toolchains, each of which may be a link to an installation elsewhere."""
 
     def in_use(self, place: str) -> str:
         """The one path that a place means with the present variables, or "" if it means none."""
@@ -88,6 +92,10 @@ class Tool(Struct, frozen=True):
 def inside(folder: str, names: str) -> str:
     """The places of these names in a folder."""
     return "".join(f" {folder}/{name}" for name in names.split())
+
+
+def installs(places: str) -> tuple[Install, ...]:
+    return tuple(map(Install, places.split()))
 
 
 def _starts(first: str, homes: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ from ...base.locations import xdg_folder
 from ...base.paths import homes
 from .catalogue import CATALOGUE, CONDA_ROOTS
 from .formats import json_text, maven, nothing
-from .record import Cache, Install, Settings, Tool, inside
+from .record import Cache, Install, Settings, Tool, inside, installs
 from .redaction import lines, properties, shell, toml, xml
 
 _PREFIX = "bin lib lib64 include etc man share state pipx"
@@ -39,10 +39,6 @@ def _if_there(variable: str, usual: str, name: str = "", holds: str = "") -> Cac
     if os.access(os.path.expanduser(usual), os.F_OK):
         return Cache(variable, usual, name, holds=holds)
     return Cache(variable, holds=holds)
-
-
-def _installs(places: str) -> tuple[Install, ...]:
-    return tuple(map(Install, places.split()))
 
 
 def _npm_installs() -> tuple[Install, ...]:
@@ -82,7 +78,7 @@ def package_tools() -> Iterator[Tool]:
         caches=(Cache("XDG_CACHE_HOME", "~/.cache", links=_DOWNLOADS),),
         installs=(
             Install("~/.local", _PREFIX, opens=False),
-            *_installs(inside("~/.local", "bin lib lib64 libexec include share/man")),
+            *installs(inside("~/.local", "bin lib lib64 libexec include share/man")),
             Install("$XDG_BIN_HOME"),
             Install(env.get("XDG_DATA_HOME", ""), opens=False),
         ),
@@ -98,7 +94,7 @@ def package_tools() -> Iterator[Tool]:
         installs=(Install("$PYTHONUSERBASE", _PREFIX),),
     )
     yield Tool(
-        "pipx", installs=_installs("$PIPX_HOME $PIPX_BIN_DIR $XDG_DATA_HOME/pipx ~/.local/pipx")
+        "pipx", installs=installs("$PIPX_HOME $PIPX_BIN_DIR $XDG_DATA_HOME/pipx ~/.local/pipx")
     )
     uv = Tool("uv", folder="$XDG_DATA_HOME/uv")
     has_pythons = os.path.isdir(uv.in_use("$UV_PYTHON_INSTALL_DIR") or uv.in_use("python"))
@@ -118,7 +114,7 @@ def package_tools() -> Iterator[Tool]:
             Cache("UV_TOOL_DIR", "tools", "uv-tools", overlaid=False),
             *([] if has_pythons else [Cache("UV_PYTHON_INSTALL_DIR", "python", "uv-pythons")]),
         ),
-        installs=_installs("$UV_TOOL_BIN_DIR tools python"),
+        installs=installs("$UV_TOOL_BIN_DIR tools python"),
     )
     yield Tool(
         "Poetry",
@@ -137,10 +133,14 @@ def package_tools() -> Iterator[Tool]:
             Settings(".condarc .mambarc envs/*/.condarc /etc/conda/.condarc", lines),
             Settings("~/.condarc ~/.mambarc ~/.conda/.condarc", lines, "CONDARC"),
             Settings("$XDG_CONFIG_HOME/conda/.condarc $XDG_CONFIG_HOME/conda/condarc", lines),
-            Settings("~/.conda/environments.txt", str),
             # This is where `conda env config vars set` keeps its values.
             Settings("conda-meta/state envs/*/conda-meta/state", json_text),
             Settings("~/.conda/envs/*/conda-meta/state", json_text),
+        ),
+        installs=(
+            Install(env.get("CONDA_EXE", "").rpartition("/bin/")[0], opens=False),
+            Install("$MAMBA_ROOT_PREFIX", opens=False),
+            Install("~/.conda", holds="envs pkgs environments.txt .condarc"),
         ),
     )
     yield Tool(
@@ -196,6 +196,7 @@ def package_tools() -> Iterator[Tool]:
         shown="bin install/global",
         settings=(Settings("~/.bunfig.toml $XDG_CONFIG_HOME/.bunfig.toml", toml),),
         caches=(_if_there("BUN_INSTALL_CACHE_DIR", "~/.bun/install/cache"),),
+        installs=installs("bin install/global"),
     )
     yield Tool(
         "Deno",
