@@ -18,7 +18,7 @@ from ..keeper.tree import Tree
 from ..sandbox import references
 from ..sandbox.entries import Origin
 from ..sandbox.home.credentials import holds_no_secret
-from ..sandbox.home.tools import login_of
+from ..sandbox.home.tools import has_its_settings, login_of
 from ..sandbox.table import Access, PathStatus, PathTable
 from ..sandbox.workspace import too_wide
 from .refused import grant_remedy, hint, listed, note
@@ -48,7 +48,8 @@ class RefusedReads:
         for status in _closed(table, references.in_arguments(request.argv, request.cwd)):
             self._refuse(status, ruling, tree, is_certain=True)
         login = login_of(program)
-        for status in _closed(table, [login] if login else references.own_folders(program)):
+        guessed = [] if has_its_settings(program) else references.own_folders(program)
+        for status in _closed(table, [login] if login else guessed):
             self._refuse(status, ruling, tree, is_certain=False)
         if table.isolated:
             return

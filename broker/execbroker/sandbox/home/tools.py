@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 
 from ...base.locations import xdg_folder
 from ...base.paths import homes
@@ -302,6 +303,13 @@ def package_tools() -> Iterator[Tool]:
 
 def tools() -> list[Tool]:
     return [*package_tools(), *CATALOGUE]
+
+
+@cache
+def has_its_settings(program: str) -> bool:
+    """Whether a record gives a program its settings, so that they are no reason for it to fail."""
+    described = (tool.name.lower() for tool in tools() if tool.settings)
+    return program in ("bash", "zsh", *described)
 
 
 def login_of(program: str) -> str | None:
