@@ -51,6 +51,7 @@ class Bubblewrap(Backend):
         self._bars_userns = not setuid and b"--disable-userns" in text
         kernel = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
         self._mounts_from_outside = not setuid and kernel >= [5, 12]
+        self._keeper_acts = kernel >= [5, 19] and os.uname().machine == "x86_64"
 
     @contextmanager
     def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
@@ -119,6 +120,11 @@ class Bubblewrap(Backend):
 
     def gaps(self) -> list[str]:
         gaps = socket_gaps("only the keeper refuses the machine's sockets in open folders")
+        if not self._keeper_acts:
+            gaps.append(
+                "a hostile program can race the check on a protected path that has no mount: "
+                "stopping that takes Linux 5.19 or later on x86-64"
+            )
         if not self._bars_userns:
             gaps.append(
                 "a command can use a user namespace to rename protected paths in the workspace: "
