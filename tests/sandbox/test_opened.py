@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from execbroker import EscalateServer, Policy
+from execbroker import BrokerError, EscalateServer, Policy
 from execbroker.sandbox.build import default_profile
 from execbroker.sandbox.entries import Effect
 from execbroker.sandbox.home import credentials
@@ -345,3 +345,21 @@ def test_a_second_mount_of_the_home_folder_shows_no_more(home, workspace, scratc
         text=True,
     )
     assert found.stdout == f"{chosen}/notes\n", found.stderr
+
+
+def test_what_another_workspace_could_have_left_opens_nothing_beyond_it(
+    workspace, home, monkeypatch
+):
+    (other := home / "other").mkdir()
+    closed = [write(home / "taxes/return"), *(script(home / f"{n}/bin/python3", "") for n in "abc")]
+    own = script(other / "packages/tool", "")
+    leave = """ln -s ~/taxes src; ln -s ~/taxes scripts; mkdir -p env/bin; cd env
+        ln -s ~/a/bin/python3 bin/linked; echo "#!$HOME/b/bin/python3" >bin/script
+        echo "home = $HOME/c/bin" >pyvenv.cfg; ln -s ../../packages/tool bin/tool"""
+    assert run(other, leave)[0] == "" and (other / "env/bin/tool").exists()
+    on_path(monkeypatch, other / "scripts", other / "env/bin")
+    monkeypatch.setenv("PYTHONPATH", str(other / "src"))
+    assert readable(workspace, [*closed, own]) == [own]
+    for access in ("read", "write"):
+        with pytest.raises(BrokerError, match="a sandbox could re-point"):
+            run(workspace, "true", **{access: [other / "src"]})

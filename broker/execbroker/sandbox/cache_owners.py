@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..base import atomic, locations
+from ..base.paths import within
 
 
 class CacheOwner(NamedTuple):
@@ -47,6 +48,28 @@ def record(root: str) -> None:
             os.makedirs(locations.state_dir(), 0o700, exist_ok=True)
             record_path(key).parent.mkdir(0o700, exist_ok=True)
             atomic.write(record_path(key), os.fsencode(f"{owner.file_system} {root}"))
+
+
+class EarlierWorkspaces:
+    """The folders that have been workspaces, and so may hold whatever a sandbox has left."""
+
+    def __init__(self) -> None:
+        self._keys: set[str] = set()
+        with suppress(OSError):
+            self._keys.update(os.listdir(record_path("")))
+        self._around: dict[str, str | None] = {"": None, "/": None}
+
+    def _nearest(self, folder: str) -> str | None:
+        """The nearest one that is the real `folder`, or holds it."""
+        if folder not in self._around:
+            is_one = key_of(folder) in self._keys
+            self._around[folder] = folder if is_one else self._nearest(folder.rpartition("/")[0])
+        return self._around[folder]
+
+    def may_lead(self, folder: str, real: str | None) -> bool:
+        """What a sandbox could have left in `folder` must open nothing beyond its workspace."""
+        workspace = self._nearest(folder)
+        return workspace is None or (real is not None and within(real, workspace))
 
 
 def hold(cache: str, stack: ExitStack) -> None:

@@ -17,6 +17,7 @@ from ..base import locations
 from ..base.paths import visited, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
+from .cache_owners import EarlierWorkspaces
 from .protected_names import DEPENDENCIES
 from .scratch import session_folders
 from .workspace import Workspace, too_wide
@@ -153,9 +154,14 @@ def _unsure(path: str, writable: tuple[str, ...]) -> str | None:
     """Why nobody can be sure that `path` leads where the user means."""
     if not os.path.exists(path):
         return "does not exist"
-    for entry, status in visited(path):
-        if status and stat.S_ISLNK(status.st_mode) and within_any(entry, writable):
-            return f"leads through {quote(entry)}, a link that a sandbox could re-point"
+    earlier = EarlierWorkspaces()
+    for link in (each for each, status in visited(path) if status and stat.S_ISLNK(status.st_mode)):
+        is_left = not earlier.may_lead(os.path.dirname(link), os.path.realpath(link))
+        if is_left or within_any(link, writable):
+            return (
+                f"leads through {quote(link)}, a link that a sandbox could re-point: name the"
+                " real path"
+            )
     return None
 
 

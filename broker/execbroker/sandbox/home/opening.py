@@ -7,6 +7,7 @@ import stat
 
 from ...base import locations
 from ...base.paths import ancestors, homes
+from ..cache_owners import EarlierWorkspaces
 from ..entries import Effect, Entry, Origin
 from ..table import PathTable
 from .record import Places
@@ -32,6 +33,7 @@ class Opening:
         self.hidden: dict[str, Entry] = {}
         own = os.path.realpath(locations.cache_dir())
         self._writable = tuple(f"{path}/" for path in (*table.writable, own))
+        self._earlier = EarlierWorkspaces()
         self._folders: dict[str, tuple[str | None, dict[str, str]]] = {"": ("", {})}
         shared = [f"{home}/{name}" for home in self.homes for name in _SHARED_IN_HOME.split()]
         shared += map(locations.xdg_folder, locations.XDG_FOLDERS)
@@ -71,11 +73,18 @@ class Opening:
         except OSError:
             pass
         else:
-            link = {real: text}
+            links = links | {real: text}
             real, further = self._walk(text if text[0] == "/" else f"{folder}/{text}", depth + 1)
-            links = links | link | further
+            if self._earlier.may_lead(folder, real):
+                links |= further
+            else:
+                real = None
         self._folders[path] = real, links
         return real, links
+
+    def may_name(self, file: str, path: str) -> bool:
+        """Whether the text of the real `file` can be a reason to open `path`."""
+        return self._earlier.may_lead(os.path.dirname(file), self.resolve(path))
 
     def reason(self, real: str) -> str | None:
         """Why a path has been opened here, by itself or with a folder above it."""

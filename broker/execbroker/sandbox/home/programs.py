@@ -135,7 +135,9 @@ class Programs:
         # pip and uv write this if the interpreter's path is long or holds a space.
         if path == "/bin/sh" and rest.startswith("'''exec' "):
             path = rest.removeprefix("'''exec' ").partition(' "$0"')[0].strip("\"'")
-        if path.startswith("/") and self._is_new("interpreter", path):
+        if not (path.startswith("/") and self._opening.may_name(script, os.path.dirname(path))):
+            return
+        if self._is_new("interpreter", path):
             why = f"runs {self._opening.short(script)}"
             # A virtual environment's interpreter is a link, and belongs to both installations.
             if _is_program(path) and (folder := self._opening.reach(os.path.dirname(path))):
@@ -176,7 +178,7 @@ class Programs:
                     opening.show(f"{root}/{part}", why)
         if opening.reason(config := f"{root}/pyvenv.cfg") and opening.resolve(config) == config:
             for key, _, folder in (row.partition("=") for row in read_text(config).splitlines()):
-                if key.strip() == "home":
+                if key.strip() == "home" and opening.may_name(config, folder.strip()):
                     self.program(f"{folder.strip()}/python3", why)
             self.program(f"{root}/bin/python", why)
 
