@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -98,3 +99,26 @@ def test_many_links_need_few_mounts(workspace, home):
         (home / ".vim/plugin" / name).symlink_to(folder / name)
     table = make_setup(workspace=workspace).profile(str(home / "tmp")).paths
     assert table.paths(Effect.PROTECT, origin=Origin.PROJECT) == (str(folder),)
+
+
+async def test_a_build_may_replace_the_programs_that_it_made(
+    run, workspace, home, monkeypatch, person
+):
+    built = ["target/release/tool", "compiled", "build/bin/tool", "dist/not-yet"]
+    (home / ".local/bin").mkdir(parents=True)
+    for name in built:
+        (workspace / name).parent.mkdir(parents=True, exist_ok=True)
+    for name in built[:3]:
+        shutil.copy("/bin/true", workspace / name)
+    for number, name in enumerate((*built[:2], built[3])):
+        (home / f".local/bin/{number}").symlink_to(workspace / name)
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{workspace}/build/bin")
+    result = await run(f"rm -r target build; mkdir -p target/release build/bin; {planting(built)}")
+    assert (result.exit_code, person.asked) == (0, [])
+    assert all(b"planted" in (workspace / name).read_bytes() for name in built)
+
+
+async def test_a_folder_of_scripts_cannot_be_passed_off_as_an_environment(dotfiles, run, workspace):
+    await run("touch pyvenv.cfg; mkdir pyvenv.cfg conda-meta; touch conda-meta/history")
+    await run(planting(["bin/ls", "bin/tool"]))
+    assert planted(workspace) == []

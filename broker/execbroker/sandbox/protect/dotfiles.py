@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
 from ...base.locations import xdg_folder
 from ...base.paths import ancestors, homes, visited, within_any
 from ..entries import Effect, Entry, Origin
+from ..gitfiles import read_start
 from ..protected_names import DEPENDENCIES
 from ..workspace import Workspace
 from .protection import Protection
@@ -28,21 +29,37 @@ _PASSED = frozenset((".cache", ".git", ".npm", ".nvm", ".rustup", "state", "Tras
 _FEW_FOLDERS, _MANY_FOLDERS = 32, 1500
 _MOST_LISTED = 1000
 _MOST_MOUNTS = 64
+_ENVIRONMENTS = (".venv", "venv", ".direnv", *DEPENDENCIES)
+_SIGNS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta/history")
+_BUILDS = """target build builddir _build .build dist dist-newstyle .stack-work out zig-out
+    bazel-bin cmake-build-debug cmake-build-release"""
 
 
 def protect_dotfiles(workspace: Workspace, protection: Protection) -> None:
     folders, config = workspace.folders, xdg_folder("XDG_CONFIG_HOME")
+    root = folders[0]
+    read: list[str] = []
     on_path = [os.path.join(workspace.root, folder) for folder in os.get_exec_path()]
     found = [path for path in on_path if _leads_into(path, folders[:1])]
     linked = [config] if _leads_into(config, folders) else []
     for home in homes():
         linked += _links(home, config, folders)
-        found += (x for x in Sourced(home, config, folders).paths if _leads_into(x, folders))
+        read += (x for x in Sourced(home, config, folders).paths if _leads_into(x, folders))
     # What lies in an environment is the package manager's to change, and `changes` tells of others.
-    ways = {path: _way(path, folders) for path in (*found, *linked)}
+    ways = {path: _way(path, folders) for path in (*found, *read, *linked)}
     exempt = {*on_path, *linked}
-    kept = [way for x, way in ways.items() if not (x in exempt and _is_installed(way, folders[0]))]
-    for path in _few(_pinned({path for way in kept for path in way}, folders), folders):
+    ways = {x: way for x, way in ways.items() if not (x in exempt and _is_installed(way, root))}
+    # Whoever runs what the project builds has chosen to run the project's code.
+    bins = {*on_path, *(f"{home}/.local/bin" for home in homes())}
+    programs = {*on_path, *(x for x in linked if os.path.dirname(x) in bins)}.difference(read)
+    kept = {
+        p for x, way in ways.items() if not (x in programs and _is_built(way, root)) for p in way
+    }
+    # With one of these, a folder of scripts would pass for an environment in the next session.
+    for sign in sorted({sign for path in kept for sign in _signs(path)}):
+        if protection.exposed(guarded := sign.removesuffix("/history")):
+            protection.add(Entry(guarded, Effect.GUARD, Origin.PROJECT))
+    for path in _few(_pinned(kept, folders), folders):
         if protection.exposed(path):
             protection.add(Entry(path, Effect.GUARD, Origin.PROJECT))
             if _can_mount(path):
@@ -119,14 +136,24 @@ def _way(path: str, folders: tuple[str, ...]) -> list[str]:
 
 def _is_installed(way: list[str], root: str) -> bool:
     """Whether it goes through a virtual environment or a folder of packages."""
-    for path in way:
-        names = path.removeprefix(root).split("/")
-        if not {*names}.isdisjoint((".venv", "venv", ".direnv", *DEPENDENCIES)):
-            return True
-        top = f"{path}/".rpartition("/bin/")[0]
-        if top and any(os.path.lexists(f"{top}/{sign}") for sign in ("pyvenv.cfg", "conda-meta")):
-            return True
-    return False
+    signs = (sign for path in way for sign in _signs(path))
+    return _goes_through(way, root, _ENVIRONMENTS) or any(map(os.path.isfile, signs))
+
+
+def _signs(path: str) -> list[str]:
+    """The files that would show `path` to be among the programs of an environment."""
+    top = f"{path}/".rpartition("/bin/")[0]
+    return [f"{top}/{sign}" for sign in _SIGNS_OF_AN_ENVIRONMENT if top]
+
+
+def _is_built(way: list[str], root: str) -> bool:
+    """Whether it goes through a build's folder, or ends at a compiled program."""
+    is_compiled = bool(way) and read_start(way[-1], 4) == b"\x7fELF"
+    return is_compiled or _goes_through(way, root, _BUILDS.split())
+
+
+def _goes_through(way: list[str], root: str, names: Sequence[str]) -> bool:
+    return any(name in names for path in way for name in path.removeprefix(root).split("/"))
 
 
 def _can_mount(path: str) -> bool:
