@@ -93,3 +93,14 @@ async def test_a_known_cache_can_be_cleaned(make_server, home):
 async def test_behind_the_shell_gate_the_home_folder_stays_read_only(make_server):
     result = await make_server().exec('mkdir ~/.tool || mkdir "$XDG_CACHE_HOME/tool" && echo cache')
     assert result.stdout == b"cache\n" and b"Read-only" in result.stderr
+
+
+async def test_an_untraced_command_has_a_cache_too(make_server, home, outside):
+    script(home / ".cache/uv/a", "users", shebang=None)
+    body = """cache=${XDG_CACHE_HOME:-~/.cache}; mkdir -p $cache/new && echo run >>$cache/new/runs
+        cat $cache/new/runs ${UV_CACHE_DIR:-$cache/uv}/a"""
+    script(outside / "debugger", body)
+    server = make_server('rule("debugger", watch=False)')
+    result = await server.exec("debugger; debugger; XDG_CACHE_HOME=$PWD/own debugger; ls own")
+    assert result.stdout.split() == b"run users run run users run new".split()
+    assert not (home / ".cache/new").exists()

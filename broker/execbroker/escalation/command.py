@@ -82,6 +82,9 @@ class Escalation(StandIn):
             directory = self._open_directory(place, callers_directory)
             stack.callback(os.close, directory)
             command = await self._command(environment.parse(frame.strings), place)
+            if place.where == "sandbox" and place.fresh:
+                env = await self._context.places.untraced_environment(dict(command.env))
+                command = replace(command, env=env)
             given = dict(zip(frame.numbers[protocol.ATTRIBUTE_COUNT :], fds, strict=True))
             if request.where != "sandbox" and place.where != "host":
                 # The command has less access than its caller, so it must not inherit any.

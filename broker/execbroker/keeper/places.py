@@ -24,7 +24,7 @@ from ..errors import BrokerError, SandboxError
 from ..model import Grant, Where
 from ..sandbox import Backend, Launch, Profile, Scratch, cache_owners, widen
 from ..sandbox.backends.unmanaged import ApplicationSandbox
-from ..sandbox.build import fit_to_grant, holds_credential, open_caches
+from ..sandbox.build import caches_without_stops, fit_to_grant, holds_credential, open_caches
 from ..sandbox.home.overlays import Refresher
 from ..sandbox.temporary import unanchored
 from ..setup import Setup
@@ -132,6 +132,10 @@ class Places:
                 if name.lower() not in _PROXY_VARIABLES or name in kept
             }
         return profile.environment(variables)
+
+    async def untraced_environment(self, env: dict[str, str]) -> dict[str, str]:
+        """`env`, with caches that work under `watch=False`."""
+        return await off_loop(caches_without_stops, self.profile, self._setup.policy.grants, env)
 
     async def fresh(
         self, grant: Grant | None, traced: bool, adjust: Callable[[Profile], Profile] | None = None

@@ -262,6 +262,18 @@ def fit_to_grant(profile: Profile, grants: Sequence[Grant], private: Scratch | N
     return redirect_caches(keep_if_anchored(profile), granted, private.tmpdir)
 
 
+def caches_without_stops(
+    profile: Profile, grants: Sequence[Grant], env: dict[str, str]
+) -> dict[str, str]:
+    """An untraced command cannot make a folder in ~/.cache. A cache that `env` has moved stays."""
+    usual = profile.cache_env
+    if profile.dot_folders is None or env.get("XDG_CACHE_HOME") != usual.get("XDG_CACHE_HOME"):
+        return env
+    granted = granted_writable(grants, profile.workspace).folders
+    moved = redirect_caches(replace(profile, dot_folders=None), granted, profile.cache).cache_env
+    return env | {name: path for name, path in moved.items() if env.get(name) == usual.get(name)}
+
+
 def holds_credential(grant: Grant, usual: Profile, widened: Profile) -> bool:
     uncovers = set(usual.paths.latest.paths(Effect.HIDE)) - set(widened.paths.paths(Effect.HIDE))
     return bool(grant.read or grant.sockets or grant.secrets or uncovers)
