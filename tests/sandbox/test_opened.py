@@ -363,3 +363,13 @@ def test_what_another_workspace_could_have_left_opens_nothing_beyond_it(
     for access in ("read", "write"):
         with pytest.raises(BrokerError, match="a sandbox could re-point"):
             run(workspace, "true", **{access: [other / "src"]})
+
+
+def test_a_file_that_its_tool_would_have_to_create_appears_empty(workspace, home):
+    write(home / ".config/pypoetry/auth.toml", SECRET)
+    server = EscalateServer(Policy.parse(""), workspace=workspace)
+    with server.start_blocking_session() as session:
+        result = session.exec("cat ~/.config/pypoetry/config.toml")
+        assert (result.exit_code, result.stdout) == (0, b"")
+        write(home / ".config/pypoetry/config.toml", "a = 1")
+        assert session.exec("cat ~/.config/pypoetry/config.toml").stdout == b"a = 1\n"

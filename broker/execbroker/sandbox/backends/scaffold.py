@@ -179,7 +179,8 @@ class Scaffold:
         self._stamps[entry.path] = stamp = _stamp(path := entry.path)
         if path not in self._texts or self._texts[path][0] != stamp:
             is_plain = os.path.isfile(path) and not os.path.islink(path)
-            self._texts[path] = stamp, cleaned(path, entry.clean, "").text if is_plain else None
+            blank = entry.text if entry.masked and stamp is None else None
+            self._texts[path] = stamp, cleaned(path, entry.clean, "").text if is_plain else blank
         return self._texts[path][1]
 
     def _passages(self, openings: Iterable[str]) -> set[str]:

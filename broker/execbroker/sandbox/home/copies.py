@@ -32,8 +32,16 @@ class Copies:
         self._programs = programs
         self._seen: set[str] = set()
 
-    def copy(self, path: str, clean: Format, why: str, *, awaited: bool = False) -> None:
-        """With `awaited`, a file that is missing gets an entry too, as it may yet appear."""
+    def copy(
+        self,
+        path: str,
+        clean: Format,
+        why: str,
+        *,
+        awaited: bool = False,
+        meanwhile: bytes | None = None,
+    ) -> None:
+        """With `awaited`, a missing file gets an entry too, and holds `meanwhile` for now."""
         opening = self._opening
         real = opening.reach(path)
         if not real or real in self._seen:
@@ -49,7 +57,7 @@ class Copies:
                     opening.hidden[real] = entry
             elif awaited and is_closed and not os.path.lexists(real):
                 entry = Entry(real, Effect.HIDE, Origin.CREDENTIAL, clean=clean, why=why)
-                opening.hidden[real] = replace(entry, masked=True)
+                opening.hidden[real] = replace(entry, masked=True, text=meanwhile)
         if text:
             self._follow(path, os.fsdecode(text), clean)
 

@@ -60,7 +60,8 @@ def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
                         copies.copy(path, settings.clean, tool.name)
                 # In a closed folder of the tool's own, a missing file would seem to be denied.
                 elif folder not in opening.shared and not folder.startswith("/etc"):
-                    copies.copy(path, settings.clean, tool.name, awaited=True)
+                    blank = b"" if settings.is_needed else None
+                    copies.copy(path, settings.clean, tool.name, awaited=True, meanwhile=blank)
     for place in GIT_CONFIGS.split():
         copies.copy(Tool("git").in_use(place), gitconfig, "git", awaited=True)
     for folder in ancestors(table.names.workspace.root or "/"):

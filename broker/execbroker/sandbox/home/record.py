@@ -57,6 +57,8 @@ class Settings(Struct, frozen=True):
     clean: Format
     variable: str = ""
     """It names one more such file, in either case of letters."""
+    is_needed: bool = False
+    """Whether its tool fails unless it can create a missing one, which therefore appears empty."""
 
 
 class Tool(Struct, frozen=True):

@@ -122,7 +122,7 @@ def package_tools() -> Iterator[Tool]:
         "auth.toml",
         "$XDG_CONFIG_HOME/pypoetry",
         shown="$POETRY_HOME/bin $POETRY_HOME/venv $XDG_DATA_HOME/pypoetry",
-        settings=(Settings("config.toml", toml), Settings("auth.toml", nothing)),
+        settings=(Settings("config.toml", toml, is_needed=True), Settings("auth.toml", nothing)),
         caches=(_cached("POETRY_CACHE_DIR", "pypoetry"),),
     )
     yield Tool(
