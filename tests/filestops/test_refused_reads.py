@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from execbroker import Settings
 from support import require, script
 from support.repositories import git, repository
 
@@ -128,3 +129,15 @@ async def test_the_hint_for_a_write_in_a_closed_folder_works(make_server, lib):
     hint = (await make_server().exec(command)).hint
     assert re.findall(r"--(\w+) (\S+),", hint) == [("write", str(lib))]
     assert (await make_server(write=lib).exec(command)).exit_code == 0
+
+
+async def test_a_closed_current_folder_is_explained(make_server, lib):
+    result = await make_server().exec("true", cwd=lib)
+    assert result.exit_code == 126 and b"open it with --read" in result.stderr
+    assert (await make_server(read=[lib]).exec("true", cwd=lib)).exit_code == 0
+
+
+async def test_no_hint_sends_the_user_astray(make_server):
+    server = make_server(settings=Settings.parse('paths.protect = ["a/b"]'))
+    result = await server.exec("touch ~/_tmp_15_1a0b82b4; ln -s x a")
+    assert "would change a protected path" in result.hint and "--write" not in result.hint

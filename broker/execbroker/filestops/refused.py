@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import stat
 
 from ..base.paths import short, within, within_any
@@ -35,7 +36,8 @@ def listed(path: str) -> str:
 def _is_incidental(path: str) -> bool:
     """Programs write these on the side, and go on if they cannot."""
     name = os.path.basename(path)
-    return "/__pycache__" in path or (name.startswith(".") and "_history" in name)
+    is_probe = re.fullmatch(r"_tmp_\d+_[0-9a-f]+", name)  # pnpm looks for a place for its store.
+    return bool(is_probe) or "/__pycache__" in path or (name.startswith(".") and "_history" in name)
 
 
 class RefusedFiles:
@@ -114,6 +116,8 @@ class RefusedFiles:
             return entry.path, "it is protected", remedy
         if path.endswith(("/config.lock", "/config.worktree.lock")) and not entry:
             return path, "another git has made it, and may be about to use it", ""
+        if not (entry or change.explained) and table.lookup(path).access is Access.WRITE:
+            return path, "that would change a protected path", ""
         if change.explained:
             return path, "it is protected, and the change was not approved", ""
         if entry and not holds_no_secret(entry):

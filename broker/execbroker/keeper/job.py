@@ -32,6 +32,10 @@ def _failure(command: Command, step: int, number: int) -> Ending:
         code = 127 if number == errno.ENOENT else 126
         return Ending(code, failure=f"{printable(command.program)}: {cause}")
     if step == Step.DIRECTORY:
+        if number == errno.EACCES and os.access(command.cwd, os.X_OK):
+            cause += (
+                ", as the sandbox has it closed: start in the workspace, or open it with --read"
+            )
         return Ending(126, failure=f"cannot enter {printable(command.cwd)}: {cause}")
     if step == Step.TRACE:
         return Ending(126, failure=f"cannot trace here ({cause}): try --gate shell", lost=True)
