@@ -60,7 +60,7 @@ def unpack(bench: Bench, rounds: int) -> Iterator[Line]:
 def _unpack(
     bench: Bench, rounds: int, what: str, name: str, contents: Iterator[bytes], options: str
 ) -> Line:
-    count, archive = bench.sized(3000), bench.folder / name
+    count, archive = bench.sized(3000), bench.workspace / name
     _fill(bench.folder / "files", count, contents)
     bench.run(["tar", "-C", bench.folder, "-caf", archive, "files"])
     shutil.rmtree(bench.folder / "files")
