@@ -95,7 +95,8 @@ def redirect_caches(profile: Profile, granted: Sequence[str], folder: str) -> Pr
             has_own = profile.dot_folders is not None and profile.paths.lookup(real).is_unopened
             stays = has_own or within_any(real, profile.workspace.extra)
         else:
-            stays = _is_written(real, (*given, *granted))
+            dots = profile.dot_folders if cache.recorded else None
+            stays = _is_written(real, (*given, *granted)) or bool(dots and dots.is_free(real))
         if stays or any(overlay.takes(real) for overlay in overlays):
             is_led_away = within(real, xdg) and env.get(_XDG) == folder
             if cache.variable in os.environ or cache.variable == _XDG or is_led_away:

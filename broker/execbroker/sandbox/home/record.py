@@ -34,6 +34,8 @@ class Cache(Struct, frozen=True):
     """Further variables for a redirected cache, given the user's folder and the new one."""
     holds: str = ""
     """The names that are open in it, if the tool also keeps logins or logs there."""
+    recorded: bool = False
+    """Whether projects record its path, so that a missing one must be made at the usual place."""
 
 
 class Install(Struct, frozen=True):

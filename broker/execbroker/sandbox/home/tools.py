@@ -177,7 +177,11 @@ def package_tools() -> Iterator[Tool]:
         "$XDG_CONFIG_HOME/pnpm",
         settings=(Settings("rc config.yaml", lines),),
         caches=(
-            Cache("PNPM_HOME", "$XDG_DATA_HOME/pnpm", "pnpm-home", kept=r"(?!store$|\.tools$).+"),
+            Cache(
+                *("PNPM_HOME", "$XDG_DATA_HOME/pnpm", "pnpm-home"),
+                kept=r"(?!store$|\.tools$).+",
+                recorded=True,
+            ),
         ),
     )
     yield Tool(
