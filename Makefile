@@ -84,7 +84,7 @@ test-workday: setup build/workday/installed
 
 build/workday/installed: tests/extra/workday/fetch.sh tests/extra/workday/requirements.txt \
 		| setup packages-workday
-	sh $< "$(PYTHON)" $(@D)
+	bash $< $(@D)
 	@touch $@
 
 .PHONY: test-vm

@@ -104,10 +104,11 @@ survey() {
     if in_group workday && [ "$manager" = apt-get ]; then
         for pair in go:golang-go javac:default-jdk-headless mvn:maven gradle:gradle cmake:cmake \
             sqlite3:sqlite3 script:bsdutils patch:patch strace:strace docker:docker.io \
-            /usr/sbin/sshd:openssh-server; do
+            /usr/sbin/sshd:openssh-server nix-env:nix-bin patchelf:patchelf; do
             have "${pair%:*}" || want "${pair#*:}"
         done
         ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || want postgresql
+        /usr/bin/python3 -c 'import ensurepip' 2>/dev/null || want python3-venv
         plugins=/usr/share/maven-repo/org/apache/maven/plugins
         for name in compiler install jar resources; do
             [ -d $plugins/maven-$name-plugin ] || want libmaven-$name-plugin-java

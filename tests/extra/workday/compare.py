@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,13 +12,21 @@ from typing import NamedTuple
 
 from support import EXECBROKER, script
 
-from . import machine, servers
+from . import home, machine, servers
 
 # Bytecode holds the time at which its source was installed, so only its name and mode are compared.
 _UNSTABLE = ["*.pyc"]
 _PNPM_TIME = re.compile(rb".*(prunedAt|lastValidatedTimestamp).*")
 _DURATION = re.compile(r"\b\d+(\.\d+)? ?(m?s|seconds?|secs)\b")
-_OURS = [".cache/execbroker", ".local/state/execbroker"]
+_MADE = re.compile(r"execbroker: a command made '(.*)', which only this workspace's .*\n")
+_NOT_COMPARED = [".cache/execbroker", ".local/state/execbroker", "code/project", "code/remote"]
+
+
+class Base(NamedTuple):
+    """What all tasks start from: the folder that holds the home folder, and the variables."""
+
+    saved: home.Saved
+    env: dict
 
 
 class Result(NamedTuple):
@@ -93,17 +100,17 @@ def _topic(question):
 
 
 class Day:
-    """The machine as it is before a task. `starter` is the folder that `execbroker init` wrote."""
+    """The machine as it is before a task."""
 
-    def __init__(self, task, scratch, starter):
-        self.task, self.scratch = task, scratch
-        self.user = scratch / "user"
-        self.home, self.project = self.user / "home", self.user / "project"
-        self.env = machine.furnish(scratch, task.caches)
-        self.env |= {name: value.format(**self.env) for name, value in task.env.items()}
-        for folder in (self.project, self.user / "remote"):
+    def __init__(self, task, scratch, base):
+        self.task, self.scratch, self.base = task, scratch, base
+        self.home = base.saved.top / "home"
+        self.project, self.remote = self.home / "code/project", self.home / "code/remote"
+        base.saved.restore()
+        for folder in (self.project, self.remote):
             folder.mkdir()
-        shutil.copytree(starter, self.home / ".config/execbroker")
+        for name in home.CACHES if task.caches else ():
+            (self.home / name).mkdir(parents=True)
         # The test's servers are on loopback, and a program stands in for the person who says yes.
         addresses = ", ".join(f'"{host}" = "127.0.0.1"' for host in servers.HOSTS)
         approver = script(scratch / "approver", f"cat >>{scratch}/questions; echo session")
@@ -113,17 +120,29 @@ class Day:
             + f'[approvals]\napprove_with = "{approver}"\nreview_files = true\n'
         )
 
+    def enter(self):
+        """Move into the test's namespaces."""
+        added = {path: self.base.saved.top / path[1:] for path in self.task.system_folders}
+        for folder in added.values():
+            folder.mkdir(parents=True)
+        machine.enter(self.scratch, self.home, added)
+
     def prepare(self):
         for name, text in self.task.files.items():
             (self.project / name).parent.mkdir(parents=True, exist_ok=True)
             (self.project / name).write_text(text)
+        env = self.base.env
+        if self.task.installs:
+            must(home.with_installers(self.task.installs), self.home, env)
+            env = home.terminal(self.home, self.project)
+        self.env = env | {name: value.format(**env) for name, value in self.task.env.items()}
         start = "git init -q; git add .; git commit -q --allow-empty -m start"
         must(f"{start}\n{self.task.before}", self.project, self.env)
-        subprocess.run(["cp", "-a", self.user, self.scratch / "morning"], check=True)
+        self.morning = home.Saved(self.base.saved.top, self.scratch / "morning", self.base.saved)
 
     def _begin(self):
-        machine.remove(self.user)
-        subprocess.run(["cp", "-a", self.scratch / "morning", self.user], check=True)
+        # Both runs get new copies, since git notices inodes, and pnpm links its store to a project.
+        self.morning.restore(anew=("home/code/project", "home/.local/share/pnpm"))
 
     def _end(self, status, out, err):
         afterwards = must(self.task.after, self.project, self.env) if status == 0 else ""
@@ -140,17 +159,27 @@ class Day:
         self._begin()
         log = self.scratch / "questions"
         log.write_text("")
-        before = self._home()
         run = [*EXECBROKER, "run", *(flag.format(**self.env) for flag in flags), "-c"]
         status, out, err = 0, "", ""
         for step in self.task.steps:
             if status == 0:
                 status, more_out, more_err = bash(step, self.project, self.env, run)
                 out, err = out + more_out, err + more_err
-        changed = differences(before, self._home())
+        # The user is told once of each folder that a tool makes at home. Nothing else may be said.
+        self.made, err = _MADE.findall(err), _MADE.sub("", err)
+        assert len(set(self.made)) == len(self.made), self.made
+        changed = self._changes()
         asked = [_topic(json.loads(line)) for line in log.read_text().splitlines()]
         return self._end(status, out, err), asked, changed
 
-    def _home(self):
-        found = snapshot(self.home, skipped=[*_OURS, *self.task.opens])
-        return {key: found[key] for key in found.keys() - {".cache", ".local/state"}}
+    def _changes(self):
+        """What differs from the morning, outside the project and what the task opens."""
+        before, now = self.morning.entries, home.listing(self.morning.top)
+        tops = [os.path.normpath(f"home/{glob}") for glob in (*_NOT_COMPARED, *self.task.opens)]
+        globs = ["home/.local/state", *tops, *(f"{top}/*" for top in tops)]
+        changed = [
+            key
+            for key in before.keys() | now.keys()
+            if before.get(key) != now.get(key) and not any(fnmatch.fnmatch(key, g) for g in globs)
+        ]
+        return "\n".join(sorted(changed)[:20])

@@ -1,5 +1,4 @@
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -9,25 +8,28 @@ from support import EXECBROKER, require
 from support.network import isolated
 
 from . import compare, machine, servers
+from .home import CACHES, Saved, create, terminal
 
 
 @pytest.fixture(scope="session")
-def starter():
-    """What `execbroker init` writes on the test's machine."""
+def base():
+    """The home folder, after `execbroker init`."""
     require(os.getuid() != 0, "needs an ordinary user: run `make test-workday`")
     require((machine.FETCHED / "installed").exists(), "needs the tools of `make test-workday`")
     scratch = Path(tempfile.mkdtemp(prefix="execbroker-test-", dir="/var/tmp")).resolve()
-    folder = scratch / "user/home/.config/execbroker"
+    folder = scratch / "user/home"
 
     @isolated
-    def init():
-        machine.enter(scratch)
-        env = machine.furnish(scratch)
+    def init(env):
+        machine.enter(scratch, folder)
         with servers.serving(scratch):
-            print(compare.must(f"{' '.join(EXECBROKER)} init", env["HOME"], env))
+            print(compare.must(f"{' '.join(EXECBROKER)} init", folder, env))
+        # The tools that it asked have made caches, which some tasks must do without.
+        compare.must(f"rm -rf {' '.join(CACHES)} .cache/[!t]* go", folder, env)
 
     try:
-        init()
-        yield folder
+        create(folder)
+        init(env := terminal(folder, folder))
+        yield compare.Base(Saved(scratch / "user", scratch / "saved"), env)
     finally:
-        shutil.rmtree(scratch)
+        machine.remove(scratch)

@@ -1,10 +1,12 @@
 """The pages of each registry: a package named greet, and what `fetch.sh` brought."""
 
 import base64
+import bz2
 import gzip
 import hashlib
 import io
 import json
+import platform
 import re
 import tarfile
 import zipfile
@@ -25,7 +27,7 @@ def _zip(files):
 def _tar(folder, files):
     with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
         for name, text in files.items():
-            entry = tarfile.TarInfo(f"{folder}/{name}")
+            entry = tarfile.TarInfo(str(Path(folder, name)))
             entry.size, entry.mode = len(text), 0o755
             archive.addfile(entry, io.BytesIO(text.encode()))
     return gzip.compress(data.getvalue(), mtime=0)
@@ -103,6 +105,46 @@ def java(path):
         return None
     data = file.read_bytes()
     return hashlib.sha1(data).hexdigest().encode() if path.endswith(".sha1") else data
+
+
+def conda(path):
+    """One file of a channel that has what `fetch.sh` brought, and greet."""
+    greet = {"name": "greet", "version": "1.0", "build": "0", "build_number": 0, "depends": []}
+    greet |= {"subdir": "noarch", "noarch": "generic"}
+    program = "#!/bin/sh\necho hello\n"
+    entry = {"_path": "bin/greet", "path_type": "hardlink", "size_in_bytes": len(program)}
+    entry["sha256"] = hashlib.sha256(program.encode()).hexdigest()
+    files = {
+        "bin/greet": program,
+        "info/index.json": json.dumps(greet),
+        "info/paths.json": json.dumps({"paths": [entry], "paths_version": 1}),
+    }
+    data = bz2.compress(gzip.decompress(_tar("", files)))
+    greet |= {"fn": "greet-1.0-0.tar.bz2", "size": len(data), "md5": hashlib.md5(data).hexdigest()}
+    greet["sha256"] = hashlib.sha256(data).hexdigest()
+    *_, subdir, name = path.split("/")
+    if name != "repodata.json":
+        file = FETCHED / "channel" / name
+        return data if name == greet["fn"] else file.read_bytes() if file.is_file() else None
+    page = {"info": {"subdir": subdir}, "packages": {}, "packages.conda": {}}
+    for record in [greet, *map(json.loads, (FETCHED / "channel/records").read_text().splitlines())]:
+        if record["subdir"] == subdir:
+            kind = "packages.conda" if record["fn"].endswith(".conda") else "packages"
+            page[kind][record["fn"]] = {k: record[k] for k in record.keys() - {"url", "channel"}}
+    return json.dumps(page).encode()
+
+
+def runtimes(path):
+    """One file of a mirror of Node's releases. Each of them is the system's Node."""
+    arch = platform.machine().replace("x86_64", "x64").replace("aarch64", "arm64")
+    if path.endswith(".tar.gz"):
+        return (FETCHED / "node.tar.gz").read_bytes()
+    if path.endswith("/SHASUMS256.txt"):
+        digest = hashlib.sha256(runtimes(".tar.gz")).hexdigest()
+        return f"{digest}  node-{path.split('/')[-2]}-linux-{arch}.tar.gz\n".encode()
+    usual = {"date": "2025-01-01", "files": [f"linux-{arch}"], "lts": False}
+    releases = [{"version": version} | usual for version in ("v20.2.0", "v20.1.0")]
+    return json.dumps(releases).encode() if path == "/index.json" else None
 
 
 def maven_plugins():

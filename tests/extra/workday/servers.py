@@ -1,4 +1,4 @@
-"""The servers that a working day talks to: five registries, and git over HTTP and SSH."""
+"""A working day's servers: registries, Node's releases, and git over HTTP and SSH."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from . import packages
 from .machine import TOKEN
 
 REGISTRIES = [f"{name}.example" for name in ("python", "node", "rust", "go", "java")]
-HOSTS = [*REGISTRIES, "git.example"]
+HOSTS = [*REGISTRIES, "conda.example", "git.example", "runtimes.example"]
 
 
 def _send(request, page, kind="application/json", status=200):
@@ -39,8 +39,9 @@ class _Sites:
     def answer(self, request, path):
         host = request.headers["Host"]
         body = request.rfile.read(int(request.headers["Content-Length"] or 0))
-        if host == "java.example":
-            _send(request, packages.java(path), "application/octet-stream")
+        if host in ("java.example", "conda.example", "runtimes.example"):
+            page = getattr(packages, host.removesuffix(".example"))(path)
+            _send(request, page, "application/octet-stream")
         elif host == "git.example":
             (self.lfs if "/lfs/" in path else self.git)(request, path, body)
         elif request.command != "PUT":

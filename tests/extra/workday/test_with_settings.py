@@ -11,7 +11,7 @@ from execbroker.sandbox import system_files
 from support import ROOT, execbroker, require
 from support.network import isolated
 
-from . import compare, machine, servers
+from . import compare, servers
 from .tasks.git import SSH
 from .tasks.task import area
 
@@ -58,16 +58,13 @@ CASES = [
 
 @pytest.mark.parametrize("task", CASES, ids=lambda task: task.name)
 @isolated
-def test_as_in_plain_bash(task, scratch, starter):
-    machine.enter(scratch)
-    day = compare.Day(task, scratch, starter)
-    try:
-        with servers.serving(day.user / "remote"):
-            day.prepare()
-            plain = day.plain()
-            brokered, asked, _ = day.brokered(task.needs)
-    finally:
-        machine.remove(day.user)
+def test_as_in_plain_bash(task, scratch, base):
+    day = compare.Day(task, scratch, base)
+    day.enter()
+    with servers.serving(day.remote):
+        day.prepare()
+        plain = day.plain()
+        brokered, asked, _ = day.brokered(task.needs)
     assert plain.status == 0 and task.shows in plain.stdout + plain.afterwards, plain[:4]
     assert brokered == plain, f"\nplain:    {plain[:4]}\nbrokered: {brokered[:4]}\n{asked}"
     assert [topic.rstrip("0123456789.") for topic in asked] == task.asks
@@ -89,7 +86,7 @@ def test_npm_and_docker_keep_their_settings_and_lose_their_logins(workspace, hom
     assert (done.returncode, done.stdout) == (1, b"http://node.example/\nfar\n"), done.stderr
 
 
-@pytest.mark.usefixtures("starter")
+@pytest.mark.usefixtures("base")
 def test_a_push_works_when_ssh_includes_a_file_of_roots(workspace, outside, home, monkeypatch):
     """Only root could add to ssh_config.d, so ssh is given settings that include root's own."""
     sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")

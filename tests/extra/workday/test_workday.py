@@ -2,45 +2,64 @@
 
 import re
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from support import ROOT, require
 from support.network import isolated
 
-from . import compare, machine, servers
+from . import compare, home, machine, servers
 from .tasks import TASKS
+from .tasks.task import area
 
 
-def test_init_finds_each_registry(starter):
-    rules = (starter / "rules/registries.rules").read_text()
+def test_init_finds_each_registry(base):
+    rules = (base.saved.store / "home/.config/execbroker/rules/registries.rules").read_text()
     assert sorted(re.findall(r'registry\("(.*)", port=80\)', rules)) == sorted(servers.REGISTRIES)
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.area}-{task.name}")
-def test_task(task, scratch, starter):
-    (check if task.offline else isolated(check))(task, scratch, starter)
+def test_task(task, scratch, base):
+    for name in task.managers.split():
+        missing = f"needs {name}: install it, then remove build/workday"
+        require((machine.FETCHED / "managers" / name).exists(), missing)
+    (check if task.offline else isolated(check))(task, scratch, base)
 
 
-def check(task, scratch, starter):
-    (machine.stay if task.offline else machine.enter)(scratch)
-    day = compare.Day(task, scratch, starter)
-    try:
-        with nullcontext() if task.offline else servers.serving(day.user / "remote"):
-            day.prepare()
-            plain = day.plain()
-            said = plain.stdout + plain.stderr + plain.afterwards
-            assert plain.status == task.status and task.shows in said, f"plain bash:\n{said}"
-            if task.needs:
-                refused, _, changed = day.brokered()
-                assert refused.status != 0 and not changed, f"it needs no flag: {refused[:3]}"
-            brokered, asked, changed = day.brokered(task.needs)
-    finally:
-        machine.remove(day.user)
+def check(task, scratch, base):
+    day = compare.Day(task, scratch, base)
+    if not task.offline:
+        day.enter()
+    with nullcontext() if task.offline else servers.serving(day.remote):
+        day.prepare()
+        plain = day.plain()
+        said = plain.stdout + plain.stderr + plain.afterwards
+        assert plain.status == task.status and task.shows in said, f"plain bash:\n{said}"
+        if task.needs:
+            refused, _, changed = day.brokered()
+            assert refused.status != 0 and not changed, f"it needs no flag: {refused[:3]}"
+            assert task.hint.format(**day.env) in refused.stderr, refused.stderr
+        brokered, asked, changed = day.brokered(task.needs)
     assert brokered[:4] == plain[:4], f"\nplain:    {plain[:4]}\nbrokered: {brokered[:4]}\n{asked}"
     assert brokered.files == plain.files, compare.differences(plain.files, brokered.files)
     assert not changed, f"the home folder changed:\n{changed}"
     assert asked == task.asks, asked
+    assert set(task.makes) <= set(day.made), day.made
+
+
+@isolated
+def test_the_home_folder_is_closed_but_for_its_toolchains(scratch, base):
+    """Otherwise the tasks would pass with the system's toolchains, or with everything open."""
+    folders = """python3 -c 'import os; print(os.__file__)'; node -p process.execPath
+    rustc --print sysroot; go env GOROOT; mvn -v | sed -n 's/.*runtime: //p'"""
+    look = f"(cd; cat {' '.join(home.PRIVATE)} .bashrc .profile .npmrc || true; env) | grep -c "
+    day = compare.Day(area("Home")("closed", folders, look + machine.TOKEN), scratch, base)
+    day.enter()
+    day.prepare()
+    *paths, found = day.plain().stdout.split()
+    assert len(paths) == 5 and all(Path(path).resolve().is_relative_to(day.home) for path in paths)
+    assert int(found) > 1 and day.brokered()[0].stdout.split() == [*paths, "0"]
 
 
 def test_the_manual_has_the_tally():

@@ -76,7 +76,6 @@ TASKS = [
         "install",
         "cargo install -q greet",
         "~/.cargo/bin/greet; cargo install --list",
-        before="mkdir ~/.cargo/bin",
     ),
     go("build", "go mod tidy; go mod download", "GOPROXY=off go build; ./app"),
     go("first-use", "go get go.example/greet", "GOPROXY=off go run .", caches=False),

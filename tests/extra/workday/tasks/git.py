@@ -20,7 +20,7 @@ LARGE = "echo hello >a.bin; git add .; git commit -qm large\n"
 GPG = "gpg -q --batch --passphrase '' --quick-gen-key 'Test <test@git.example>' ed25519"
 SIGNERS = """git config gpg.format ssh; git config user.signingKey ~/.ssh/id_ed25519.pub
 echo "test@git.example $(cat ~/.ssh/id_ed25519.pub)" >~/signers
-git config gpg.ssh.allowedSignersFile ~/signers"""
+git config {} gpg.ssh.allowedSignersFile ~/signers"""
 TOPIC = "git switch -qc topic; echo two >a; git commit -qam two; git switch -q main\n"
 HISTORY = "for n in 1 2 3 4; do echo $n >a; git commit -qam $n; done\n"
 HOST = ["host git.example"]
@@ -51,10 +51,10 @@ TASKS = [
     task(
         "config-global",
         "git config --global pull.rebase true; git config pull.rebase",
-        before="mkdir ~/.config/git; mv ~/.gitconfig ~/.config/git/config",
+        before="mkdir ~/.config/git; cp ~/dotfiles/identity $_/config; rm ~/.gitconfig",
         shows="true",
         needs=("--write={HOME}/.config/git",),
-        asks=["change ../home/.config/git/config"],
+        asks=["change ../../.config/git/config"],
         opens=(".config/git",),
     ),
     task("stash", "echo x >a; echo y >b; git stash -u; cat a; git stash pop; git clean -fd"),
@@ -92,6 +92,7 @@ TASKS = [
         "git worktree add ../trees/x; cat ../trees/x/a",
         before="mkdir ../trees",
         needs=("--write=../trees",),
+        opens=("code/trees",),
     ),
     task(
         "gc",
@@ -170,9 +171,18 @@ TASKS = [
     task(
         "ssh-signing",
         "git commit -qS --allow-empty -m two; git log -1 --format=%G?%s",
-        before=KEY + SIGNERS,
+        before=KEY + SIGNERS.format("--global"),
         shows="Gtwo",
         asks=["run ssh-keygen"],
+    ),
+    # A repository's config opens nothing.
+    task(
+        "ssh-signers-of-one-repository",
+        "git log -1 --format=%G?%s; git verify-commit HEAD",
+        before=KEY + SIGNERS.format("--local") + "; git commit -qS --allow-empty -m two",
+        shows="Gtwo",
+        needs=("--read={HOME}/signers",),
+        hint="--read {HOME}/signers,",
     ),
     task(
         "sparse-checkout",

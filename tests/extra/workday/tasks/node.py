@@ -123,10 +123,7 @@ TASKS = [
     task(
         "version-manager",
         "node",
-        env={
-            "XDG_RUNTIME_DIR": "{HOME}/../run",
-            "PATH": "{HOME}/../run/fnm_multishells/1/bin:{PATH}",
-        },
+        env={"PATH": "{XDG_RUNTIME_DIR}/fnm_multishells/1/bin:{PATH}"},
         before=FNM,
         shows="the chosen one",
     ),

@@ -1,5 +1,6 @@
 """Python: venv, pip, uv, Poetry, tox and pre-commit."""
 
+from ..machine import FETCHED
 from .task import area
 
 PROJECT = """[project]
@@ -13,6 +14,11 @@ requires = ["setuptools"]
 build-backend = "setuptools.build_meta"
 [tool.setuptools]
 py-modules = ["app"]
+"""
+# Unlike setuptools, this writes nothing beside the source.
+POETRY_CORE = """[build-system]
+requires = ["poetry-core"]
+build-backend = "poetry.core.masonry.api"
 """
 APP = {"pyproject.toml": PROJECT + SETUPTOOLS, "app.py": "import greet\ngreet.main()\n"}
 POETRY = """[tool.poetry]
@@ -45,6 +51,10 @@ if __name__ == "__main__":
 UV_VENV = "uv venv -q; "
 # uv records when it installed from a folder, and RECORD has the hash of that record.
 UV = ("*/uv_cache.json", "*/app-1.0.dist-info/RECORD")
+SIBLING = """mkdir ../sibling; mv app.py pyproject.toml ../sibling
+uv venv -q; pip --python .venv/bin/python install -q -e ../sibling"""
+PIPX = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(FETCHED / "wheels")}
+PIPX |= {"UV_OFFLINE": "1", "PIPX_DEFAULT_BACKEND": "pip"}
 
 task = area("Python", files=APP)
 
@@ -58,6 +68,23 @@ TASKS = [
     task(
         "pip-editable",
         UV_VENV + "pip --python .venv/bin/python install -q -e .; .venv/bin/python -m app",
+        noise=r"\S*/pip-build-env-\w+",
+    ),
+    task(
+        "editable-sibling",
+        ".venv/bin/python -m app",
+        before=SIBLING,
+        needs=("--read={HOME}/code/sibling",),
+        hint="--read {HOME}/code/sibling,",
+    ),
+    task(
+        "install-a-sibling",
+        UV_VENV + "uv pip install -q -e ../sibling; .venv/bin/python -m app",
+        before="mkdir ../sibling; mv app.py pyproject.toml ../sibling",
+        files=APP | {"pyproject.toml": PROJECT + POETRY_CORE},
+        needs=("--read={HOME}/code/sibling",),
+        hint="--read {HOME}/code/sibling,",
+        unstable=UV,
     ),
     task(
         "pip-first-use",
@@ -71,13 +98,10 @@ TASKS = [
         "pipx",
         "pipx install -q wheel",
         "wheel version",
-        files={"pipx.rules": 'rule("pipx", action="escalate", children=["*"])\n'},
-        env={"PIP_NO_INDEX": "1", "UV_OFFLINE": "1", "PIPX_DEFAULT_BACKEND": "pip"}
-        | {"PIP_FIND_LINKS": "{HOME}/../../tools/wheels"},
+        env=PIPX,
+        installs="install_python_app pipx",
         offline=True,
         shows="wheel 0.",
-        needs=("--rules=pipx.rules",),
-        opens=(".local/*", ".cache/*"),
     ),
     task("pip-missing-package", "pip download absent", status=1, shows="No matching distribution"),
     task(
@@ -107,11 +131,13 @@ TASKS = [
         "poetry",
         "poetry install",
         "poetry run greet",
+        installs="install_python_app poetry",
         files={"pyproject.toml": PROJECT + POETRY},
     ),
     task(
         "tox",
         "tox -q",
+        installs="install_python_app tox",
         files=APP | {"tox.ini": "[testenv]\nskip_install = true\ndeps = greet\ncommands = greet\n"},
         unstable=("*.log", *(f"*/{name}-*/RECORD" for name in ("pip", "setuptools", "wheel"))),
     ),
@@ -120,6 +146,7 @@ TASKS = [
         "pre-commit install",
         "echo >>app.py; git commit -qam more",
         files=APP | {".pre-commit-config.yaml": HOOKS},
+        installs="install_python_app pre-commit",
         before=HOOK_REPOSITORY,
         asks=["change .git/hooks/pre-commit", "host git.example"],
     ),

@@ -9,6 +9,16 @@ STOP = "pg_ctl -D data stop >/dev/null"
 SERVER = """python3 -m http.server -b 127.0.0.1 8000 >/dev/null 2>&1 &
 curl -s --retry 60 --retry-delay 1 --retry-connrefused 127.0.0.1:8000/a; kill $!"""
 
+UNKNOWN = """mkdir -p ~/apps/tally/{bin,share}; echo visits: >~/apps/tally/share/label
+cat >~/apps/tally/bin/tally <<'END'
+#!/bin/sh -e
+for folder in ~/.tally ~/.config/tally ~/.cache/tally; do
+    mkdir -p "$folder"; echo >>"$folder/visits"
+    echo "$(cat "${0%/bin/*}/share/label") $(wc -l <"$folder/visits")"
+done
+END
+chmod +x ~/apps/tally/bin/tally; bashrc 'export PATH="$HOME/apps/tally/bin:$PATH"'"""
+
 POSTGRES_STATE = ("/data/log", "*/pgstat.stat", "*/pg_control", "*/pg_internal.init", "*/pg_wal/0*")
 
 database = area("Databases", unstable=POSTGRES_STATE)
@@ -62,6 +72,14 @@ TASKS = [
         "model-in-the-cache",
         "cat ~/.cache/huggingface/hub/models--a/weights",
         before="mkdir -p ~/.cache/huggingface/hub/models--a; cp a $_/weights",
+    ),
+    task(
+        "unknown-tool",
+        "tally",
+        "tally",
+        installs=UNKNOWN,
+        shows="visits: 2\n" * 3,
+        makes=("~/.tally", "~/.config/tally", "~/.cache/tally"),
     ),
     task("env-file", "cp a .env; cat .env"),
     task(

@@ -13,6 +13,12 @@ class Task:
     """Text in the output that proves that the work was done."""
     files: dict = field(default_factory=dict)
     """The project's first commit."""
+    installs: str = ""
+    """What the user ran at home, with the functions of `installers.sh`, before a new terminal."""
+    managers: str = ""
+    """Those that it needs and that `fetch.sh` may have had to leave out."""
+    system_folders: tuple = ()
+    """Folders that root made for the user, such as /nix."""
     before: str = ""
     after: str = ""
     """These two run in plain bash. The output of `after` is compared too."""
@@ -25,8 +31,12 @@ class Task:
     asks: list = field(default_factory=list)
     needs: tuple = ()
     """The flags without which it must fail. Such a task counts as one that needs a rule."""
+    hint: str = ""
+    """What it must be told without them."""
     opens: tuple = ()
     """What a grant or those flags let it change in the home folder."""
+    makes: tuple = ()
+    """Folders of its own at home, of which the user must be told."""
     noise: str = ""
     """A pattern for output that differs between two runs in plain bash."""
     unstable: tuple = ()
