@@ -11,7 +11,7 @@ import pytest
 from execbroker import EscalateServer, Verdict
 from execbroker.wire import budget, line, protocol
 from execbroker.wire.protocol import Decoder, Kind
-from support import ROOT, records
+from support import ROOT, open_fds, records
 from support.frames import connect, exec_frame, header
 
 pytestmark = pytest.mark.anyio
@@ -122,6 +122,18 @@ async def test_an_escalated_daemon_counts_until_it_ends(make_server, monkeypatch
         with anyio.fail_after(20):
             while not marker.exists():
                 await session.exec(f"touch {marker}")
+
+
+async def test_a_sandbox_holds_no_descriptor_for_its_copies_of_settings(workspace, logs, home):
+    async def held():
+        async with EscalateServer(workspace=workspace, audit=logs).start_session() as session:
+            assert (await session.exec("true")).exit_code == 0
+            return open_fds()
+
+    bare = await held()
+    for name in (".bashrc", ".profile", ".zshrc"):
+        (home / name).write_text("export API_TOKEN=dummy-0123456789abcdef\n")
+    assert await held() == bare
 
 
 async def test_a_frame_waits_while_too_many_descriptors_are_in_flight():

@@ -191,6 +191,8 @@ class RootKeeper:
             except OSError as error:
                 raise SandboxError(f"cannot start {launch.argv[0]}: {error.strerror}") from error
             stack.callback(lambda: launch.close(_reap(process)))
+            if launch.after_spawn:
+                launch.after_spawn()
             self.launch, self._connected, self._greeted = launch, False, False
             self._stack, self._lines, self._line = stack.pop_all(), lines.pop_all(), line
         return line

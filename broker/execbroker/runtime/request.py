@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ..decision.recorder import Proposal
 
 _LONGEST_REASON = 2000
-_SANDBOX_DESCRIPTORS = 7  # A sandbox that is made for one command costs the broker so many.
+_SANDBOX_DESCRIPTORS = 10  # A sandbox that is made for one command costs the broker about so many.
 _CALLER_GONE = "the caller ended before the verdict"
 
 WithWrapper = Callable[[Line, WatchHalts | None], Awaitable[None]]

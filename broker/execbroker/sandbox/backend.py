@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import ClassVar, Protocol
 
@@ -55,6 +55,8 @@ class Launch(Struct):
     """Whether it has a network of its own, with only loopback, whose lookups go to the broker."""
     bars_user_namespaces: bool = False
     """Whether no command can get other mounts or rights than its keeper has."""
+    after_spawn: Callable[[], object] | None = None
+    """Closes the descriptors that only the command needs. Leaving the context does so too."""
 
     async def connect(self, inherited: socket.socket) -> socket.socket | None:
         """Wait for the keeper to connect, if it cannot inherit the other end of `inherited`.

@@ -68,7 +68,8 @@ class Bubblewrap(Backend):
             stubs.add(table)
             layout = present_layout(table)
             first = at_start(table, layout) if later else layout
-            mounts, fds, scaffold = _mounts(replace(profile, paths=table), first, stack)
+            texts = stack.enter_context(ExitStack())
+            mounts, fds, scaffold = _mounts(replace(profile, paths=table), first, texts)
             kept = scaffold if self._mounts_from_outside else None
             upkeep = stack.enter_context(Mounts(profile.paths, table, layout, stubs, scaffold=kept))
             argv += [*mounts, "--info-fd", str(upkeep.info_fd), "--chdir", "/"]
@@ -83,6 +84,7 @@ class Bubblewrap(Backend):
                 upkeep,
                 own_network=not profile.network,
                 bars_user_namespaces=self._bars_userns,
+                after_spawn=texts.close,
             )
 
     def _mounts_later(self, command: Sequence[str]) -> bool:
