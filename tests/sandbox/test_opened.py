@@ -363,6 +363,9 @@ def test_what_another_workspace_could_have_left_opens_nothing_beyond_it(
     for access in ("read", "write"):
         with pytest.raises(BrokerError, match="a sandbox could re-point"):
             run(workspace, "true", **{access: [other / "src"]})
+    rules = Policy.parse('rule("head", action="escalate", grant=grant(read=["~/other/src"]))')
+    result = EscalateServer(rules, workspace=workspace).exec_blocking("head ~/taxes/return")
+    assert result.stdout == b"" and b"a sandbox could re-point" in result.stderr
 
 
 def test_a_file_that_its_tool_would_have_to_create_appears_empty(workspace, home):

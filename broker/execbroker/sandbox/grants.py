@@ -15,6 +15,7 @@ from ..base.paths import open_folder, visited, within, within_any
 from ..base.text import quote
 from ..errors import SandboxError
 from ..model import Grant
+from .cache_owners import EarlierWorkspaces
 from .entries import Effect, Entry, Origin
 from .home.credentials import holds_no_secret
 from .profile import Profile
@@ -37,7 +38,8 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
 
     def movable(link: str) -> bool:
         folder = os.path.dirname(link)
-        return within_any(folder, (*table.writable, *own)) or can_write(folder)
+        is_left = not EarlierWorkspaces().may_lead(folder, os.path.realpath(link))
+        return is_left or within_any(folder, (*table.writable, *own)) or can_write(folder)
 
     def resolve(given: Iterable[str], writes: bool = False) -> list[str]:
         paths = [_follow(path, movable, links) for path in _expand(given, workspace)]
