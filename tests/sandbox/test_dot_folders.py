@@ -1,6 +1,8 @@
 """A tool can make a folder of its own in the home folder, which only its workspace has."""
 
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -104,3 +106,10 @@ async def test_an_untraced_command_has_a_cache_too(make_server, home, outside):
     result = await server.exec("debugger; debugger; XDG_CACHE_HOME=$PWD/own debugger; ls own")
     assert result.stdout.split() == b"run users run run users run new".split()
     assert not (home / ".cache/new").exists()
+
+
+async def test_the_limit_is_explained(make_server, monkeypatch):
+    monkeypatch.setattr("execbroker.filestops.dot_folders.MOST", 2)
+    result = await make_server().exec("mkdir ~/.a ~/.b ~/.c")
+    shutil.rmtree(next(Path(result.hint.rpartition("delete some from ")[2].strip()).iterdir()))
+    assert (await make_server().exec("mkdir ~/.c")).exit_code == 0

@@ -20,6 +20,10 @@ from .change import Action, FileChange, Tell
 _NO_REPLACE = 1  # RENAME_NOREPLACE
 
 
+class _TooManyError(Exception):
+    pass
+
+
 async def answer(
     places: Places, tree: Tree, call: HeldCall, change: FileChange, tell: Tell
 ) -> None:
@@ -30,6 +34,12 @@ async def answer(
         had_one = os.path.lexists(dots.source(folder))
         try:
             outcome = await off_loop(_change, dots, upkeep, folder, change)
+        except _TooManyError:
+            tree.refusals.hold(
+                f"this workspace's commands have made {MOST} folders in the home folder, which is"
+                f" the limit: delete some from {quote(dots.store)}"
+            )
+            return call.reply(errno.EDQUOT)
         except OSError as error:
             return call.reply(error.errno or errno.EROFS)
         if outcome is not None:
@@ -71,8 +81,8 @@ def _change(dots: DotFolders, upkeep: Upkeep, folder: str, change: FileChange) -
     creates_file = change.action is Action.WRITE and change.flags & os.O_CREAT and not is_itself
     if not ((change.action is Action.MKDIR or creates_file) and dots.is_free(folder)):
         return None
-    if len(dots.existing()) >= MOST:
-        return None
+    if len(dots.existing()) >= MOST and not os.path.lexists(source):
+        raise _TooManyError
     os.makedirs(dots.store, 0o700, exist_ok=True)
     try:
         os.mkdir(source, 0o700 | change.mode & 0o055 if is_itself else 0o700)
