@@ -21,6 +21,8 @@ class Effect(Enum):
     GUARD = auto()  # It has no mount, but the keeper stops each change to it.
     RESTORE = auto()  # It cannot be mounted, so it is put back when the sandbox ends.
 
+    __hash__ = object.__hash__  # Enum's own is slow, and each start needs thousands.
+
 
 class Origin(IntEnum):
     """Where several entries close one path, the one that comes first here is the reason."""
