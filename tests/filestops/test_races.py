@@ -70,6 +70,23 @@ async def test_the_keeper_lends_no_right_to_itself(run):
     assert (await run(text)).stdout == b"own\n"
 
 
+async def test_dev_tty_reaches_a_terminal_that_was_made_outside(make_server):
+    master, terminal = os.openpty()
+    text = "echo own >/dev/tty; sh -c 'echo leader >/dev/tty' </dev/null &>/dev/null; echo end"
+    try:
+        async with make_server().start_session() as session:
+            argv = ["setsid", "--ctty", "--wait", "bash", "-c", text]
+            process = await session.spawn(argv, fds=dict.fromkeys(range(3), terminal))
+            assert await process.wait() == 0
+        shown = b""
+        while b"end" not in shown:
+            shown += os.read(master, 4096)
+        assert shown.split() == [b"own", b"leader", b"end"]
+    finally:
+        os.close(master)
+        os.close(terminal)
+
+
 async def test_calls_come_to_the_same_as_without_a_keeper(run, workspace, outside):
     script = shutil.copy(ROOT / "tests/support/file_calls.py", workspace)
     (workspace / "calls").mkdir()

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
@@ -159,15 +160,42 @@ void perform_deputy_ended(pid_t pid, int status)
         tracees_visit(answer_if_ended);
 }
 
-/* /dev/tty stands for the terminal of whoever opens it. False if the thread has none. */
-static bool find_terminal(pid_t pid)
+/* Put the terminal `device` at the descriptor `slot`, if the process has it open. */
+static bool borrow_terminal(pid_t pid, dev_t device, int slot)
+{
+    char path[32];
+    strcpy(proc_spell(path, "/proc/", pid), "/fd");
+    DIR *folder = opendir(path);
+    bool found = false;
+    for (struct dirent *entry; folder != NULL && !found && (entry = readdir(folder)) != NULL;) {
+        struct stat status;
+        int file = openat(dirfd(folder), entry->d_name, O_PATH | O_CLOEXEC);
+        if (file < 0)
+            continue;
+        found = fstat(file, &status) == 0 && S_ISCHR(status.st_mode) && status.st_rdev == device &&
+                dup3(file, slot, O_CLOEXEC) >= 0;
+        close(file);
+    }
+    if (folder != NULL)
+        closedir(folder);
+    return found;
+}
+
+/* /dev/tty, which is open at `slot`, stands for the terminal of whoever opens it. False if the
+ * thread has none. A terminal that was made outside has no name in the sandbox. */
+static bool find_terminal(pid_t pid, int slot)
 {
     dev_t device = inspect_terminal(pid);
     if (device != 0 && getsid(pid) == getpid())
         return true;
-    proc_spell(subject, "/dev/pts/", (int)minor(device));
+    if (major(device) != PTY_MAJOR)
+        return false;
     open_flags &= ~O_CREAT;
-    return major(device) == PTY_MAJOR;
+    proc_spell(subject, "/dev/pts/", (int)minor(device));
+    if (access(subject, F_OK) == 0)
+        return true;
+    proc_spell(subject, "/proc/self/fd/", slot);
+    return borrow_terminal(pid, device, slot) || borrow_terminal(getsid(pid), device, slot);
 }
 
 static bool gains_terminal(const struct call *call, int flags, const struct stat *status)
@@ -203,7 +231,8 @@ static void reopen(struct call *call, const struct change *change, const struct 
     open_flags = (open_flags | O_NONBLOCK) & ~(empties ? O_TRUNC : 0);
     turn_end();
     int fd = -EAGAIN;
-    if (S_ISCHR(status->st_mode) && status->st_rdev == makedev(5, 0) && !find_terminal(call->pid))
+    if (S_ISCHR(status->st_mode) && status->st_rdev == makedev(5, 0) &&
+        !find_terminal(call->pid, change->place.file))
         fd = -ENXIO;
     else if (!(is_pipe && may_wait && (flags & O_ACCMODE) == O_RDONLY))
         fd = act_for(call, change);
