@@ -17,6 +17,8 @@ from . import home, machine, servers
 # Bytecode holds the time at which its source was installed, so only its name and mode are compared.
 _UNSTABLE = ["*.pyc"]
 _PNPM_TIME = re.compile(rb".*(prunedAt|lastValidatedTimestamp).*")
+# No hard link leads from a cache to the project in a sandbox, so pixi copies, and records that.
+_LINK_TYPE = re.compile(rb'"type": [13]\n')
 _DURATION = re.compile(r"\b\d+(\.\d+)? ?(m?s|seconds?|secs)\b")
 _MADE = re.compile(r"execbroker: a command made '(.*)', which only this workspace's .*\n")
 _NOT_COMPARED = [".cache/execbroker", ".local/state/execbroker", "code/project", "code/remote"]
@@ -64,6 +66,8 @@ def _content(path):
         return subprocess.check_output(listing, cwd=top, env=os.environ | {"GIT_INDEX_FILE": path})
     if path.name.startswith((".modules.yaml", ".pnpm-workspace-")):
         return _PNPM_TIME.sub(b"", path.read_bytes())
+    if path.parent.name == "conda-meta":
+        return _LINK_TYPE.sub(b"", path.read_bytes())
     return path.read_bytes()
 
 

@@ -58,7 +58,7 @@ def by_spawn(command, rules, workspace):
 # Where the keeper does not see the call, the line says less. The manual lists these.
 UNSEEN = {
     (by_landlock, "connect"): ["under Landlock the sandbox has no network", "network=True"],
-    (by_shell_gate, "write"): ["the sandbox forbids writes", "--write DIR"],
+    (by_shell_gate, "write"): ["to let commands write in", "/data: --write /"],
     (by_shell_gate, "connect"): ["a program may not connect", 'host("a.example")'],
 }
 # The shell gate sees no read, and refuses no new file.

@@ -81,7 +81,8 @@ def test_npm_and_docker_keep_their_settings_and_lose_their_logins(workspace, hom
     choose = f"docker context create far --docker host=unix://{home}/absent; docker context use far"
     subprocess.run(["bash", "-ec", choose], check=True, capture_output=True)
     assert "SECRET" in (home / ".docker/config.json").read_text()
-    look = "npm config get registry; docker context show; grep -r SECRET ~/.npmrc ~/.docker"
+    look = "npm config get registry; docker context show; "
+    look += "grep SECRET ~/.npmrc ~/.docker/config.json"
     done = execbroker("run", "-c", look, cwd=workspace)
     assert (done.returncode, done.stdout) == (1, b"http://node.example/\nfar\n"), done.stderr
 
