@@ -122,3 +122,12 @@ async def test_a_folder_of_scripts_cannot_be_passed_off_as_an_environment(dotfil
     await run("touch pyvenv.cfg; mkdir pyvenv.cfg conda-meta; touch conda-meta/history")
     await run(planting(["bin/ls", "bin/tool"]))
     assert planted(workspace) == []
+
+
+async def test_a_link_that_cannot_be_followed_stops_no_session(make_server, workspace):
+    (workspace / "file").touch()
+    (workspace / "loop").symlink_to("loop")
+    (workspace / "through").symlink_to("file/below")
+    async with make_server().start_session() as session:
+        assert (await session.exec("rm loop through")).exit_code == 0
+    assert os.listdir(workspace) == ["file"]

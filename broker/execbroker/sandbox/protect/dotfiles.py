@@ -94,7 +94,8 @@ def _links(home: str, config: str, folders: tuple[str, ...]) -> list[str]:
     pending += (f"{config}/{name}" for name in _LIKELY_IN_CONFIG.split())
     # A repository of dotfiles usually has a folder with each program's name.
     for place in (folders[0], f"{folders[0]}/.config", f"{folders[0]}/config"):
-        names = (each.name for each in islice(_entries(place), _FEW_FOLDERS) if each.is_dir())
+        # An entry's own `is_dir` raises for a link that cannot be followed.
+        names = (x.name for x in islice(_entries(place), _FEW_FOLDERS) if os.path.isdir(x))
         pending += filter(os.path.isdir, (f"{config}/{name}" for name in names))
     found: list[str] = []
     seen: set[str] = set()
