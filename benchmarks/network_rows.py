@@ -151,10 +151,10 @@ def download(bench: Bench, rounds: int) -> Iterator[Line]:
 
 
 def _memory(bench: Bench, size: int) -> Line:
-    """A first short request loads what any connection needs, so that only the bytes count."""
+    """A first request and file change load what any later one needs, so only the bytes count."""
     log = bench.new_log()
     first, second = _Fetch(bench, 1, 1).script(), _Fetch(bench, 1, size).script()
-    script = f"set -e; {first}; echo; read; {second}; : >done; read"
+    script = f"set -e; {first}; : >began; /bin/true; echo; read; {second}; : >done; read"
     argv = [EXECBROKER, "run", "--gate=trace", "--audit", log, "--allow-host", HOST, "-c", script]
     with bench.start(argv) as broker:
         assert broker.stdin and broker.stdout
