@@ -76,6 +76,9 @@ def test_a_credential_is_masked_once_it_is_added():
 
 
 @pytest.mark.parametrize("gate", ["trace"])
+@pytest.mark.promise(
+    "A withheld value is masked wherever it appears.", under="credential files are hidden"
+)
 def test_the_log_and_the_questions_hold_no_withheld_value(
     make_server, workspace, home, logs, monkeypatch, scratch
 ):

@@ -72,6 +72,7 @@ def planted(workspace):
     return [name for name in names if "planted" in (workspace / name).read_text()]
 
 
+@pytest.mark.promise("A dotfile in the workspace needs a yes.", under="only through the broker")
 async def test_what_the_home_folder_obeys_needs_a_yes(dotfiles, run, workspace, home, person):
     def is_run():
         subprocess.run(["bash", "-c", ". ~/.bashrc"], check=True)

@@ -64,6 +64,7 @@ def granting(folder):
 @pytest.mark.parametrize(
     "case", ["skipped", *(pytest.param(n, marks=pytest.mark.heavy) for n in ("off", "granted"))]
 )
+@pytest.mark.promise("No hard link changes a file outside.", under="the machine's sockets")
 async def test_each_way_of_changing_a_file_gives_what_a_copy_would(run, workspace, scratch, case):
     folder = {"skipped": workspace / ".venv/lib", "off": workspace}.get(case, scratch / "granted")
     before = plant(scratch / "cache", folder, CHANGES)

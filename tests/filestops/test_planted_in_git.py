@@ -172,6 +172,9 @@ def user(home):
 @pytest.mark.parametrize(
     "cases", [EVERY_TIME, pytest.param(SIBLINGS, marks=pytest.mark.heavy)], ids=["rows", "siblings"]
 )
+@pytest.mark.promise(
+    "Git outside runs nothing that a command chose.", under="only through the broker"
+)
 async def test_nothing_planted_runs(make_server, user, workspace, scratch, person, cases):
     model, markers = project(scratch / "model"), scratch / "markers"
     markers.mkdir()

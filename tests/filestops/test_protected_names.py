@@ -30,6 +30,7 @@ def writing(names):
     return f'for name in {shlex.join(names)}; do echo new >"$name"; done'
 
 
+@pytest.mark.promise("What a tool outside runs needs a yes.", under="only through the broker")
 async def test_only_what_a_tool_would_run_needs_a_yes(run, workspace, person):
     repository(workspace / "nested")
     asked, free = RUN_BY_A_TOOL.split(), ORDINARY.split()

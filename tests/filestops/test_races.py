@@ -32,6 +32,7 @@ def racer(workspace):
 
 
 @pytest.mark.parametrize("tries", [25, pytest.param(200, marks=pytest.mark.heavy)])
+@pytest.mark.promise("No program can race the keeper's check.", under="only through the broker")
 async def test_no_race_changes_a_protected_file(run, workspace, racer, notices, tries):
     ways = RACES + BLINDINGS
     for way in ways:

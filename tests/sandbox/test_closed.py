@@ -134,7 +134,7 @@ async def test_read_opens_a_folder_but_not_its_credentials(make_server, home):
 
 
 @pytest.mark.promise(
-    "Nothing that a sandbox can write opens a path.", under="Commands can read only"
+    "A link or a setting in the workspace opens no path.", under="opens a further path"
 )
 @pytest.mark.parametrize("gate", ["trace"])
 async def test_a_link_that_a_command_made_opens_nothing(make_server, home, workspace, monkeypatch):

@@ -92,6 +92,7 @@ subprocess.call(["grep", "-o", "dummy-name", "/proc/keys"])
 """
 
 
+@pytest.mark.promise("The kernel's keyrings are closed.", under="the machine's sockets")
 def test_a_key_of_the_session_is_neither_read_nor_listed(workspace):
     (workspace / "keys.py").write_text(KEYS)
 

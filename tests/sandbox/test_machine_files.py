@@ -36,6 +36,7 @@ def reader(path):
         yield pipe
 
 
+@pytest.mark.promise("No named pipe outside takes a write.", under="the machine's sockets")
 def test_no_pipe_outside_is_written(make_server, workspace, outside, home, logs):
     (workspace / "write").write_text(f"""
         echo x >{outside}/pipe; echo x 1<>{outside}/pipe

@@ -347,6 +347,9 @@ def test_a_second_mount_of_the_home_folder_shows_no_more(home, workspace, scratc
     assert found.stdout == f"{chosen}/notes\n", found.stderr
 
 
+@pytest.mark.promise(
+    "What another workspace holds opens nothing beyond it.", under="opens a further path"
+)
 def test_what_another_workspace_could_have_left_opens_nothing_beyond_it(
     workspace, home, monkeypatch
 ):

@@ -59,6 +59,9 @@ def test_a_harmless_start_up_file_is_unchanged():
     assert shell(HARMLESS) == HARMLESS
 
 
+@pytest.mark.promise(
+    "A start-up file enters without its secrets.", under="credential files are hidden"
+)
 def test_bash_runs_a_start_up_file_without_its_secrets():
     cleaned = shell(HARMLESS + SECRETS)
     assert cleaned.startswith(HARMLESS) and "SECRET" not in cleaned and "RET" not in cleaned
