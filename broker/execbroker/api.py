@@ -67,6 +67,7 @@ from .settings import (
     PathSettings as PathSettings,
     SandboxName as SandboxName,
     Settings as Settings,
+    TmpSettings as TmpSettings,
     UndoSettings as UndoSettings,
 )
 from .terminal import Terminal as Terminal

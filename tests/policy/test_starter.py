@@ -167,7 +167,7 @@ def work(workspace, home):
     (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@a.example\n")
     plain("git init -q -b main; git commit -q --allow-empty -m one", workspace)
 
-    def run(command, rules=TEXT):
+    def run(command, rules=TEXT, read=()):
         asked = []
 
         def approver(question):
@@ -176,7 +176,9 @@ def work(workspace, home):
             )
             return Answer("session", prefix=True)
 
-        server = EscalateServer(Policy.parse(rules), workspace=workspace, approver=approver)
+        server = EscalateServer(
+            Policy.parse(rules), workspace=workspace, approver=approver, read=read
+        )
         result = server.exec_blocking(f"set -e; {command}", timeout=90)
         assert result.exit_code == 0, result.output.decode()
         return asked
@@ -204,7 +206,7 @@ def test_commits_are_signed_with_ssh_after_one_question(work, workspace, home):
         """mkdir ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id
         echo "ada@a.example $(cat ~/.ssh/id.pub)" >~/signers
         git config gpg.format ssh; git config user.signingKey ~/.ssh/id.pub
-        git config gpg.ssh.allowedSignersFile ~/signers""",
+        git config --global gpg.ssh.allowedSignersFile ~/signers""",
         workspace,
     )
     commit = "git commit -S --allow-empty -m more"
@@ -251,7 +253,7 @@ def test_a_pull_brings_lfs_files_with_no_question_but_for_the_host(work, workspa
         url = f"http://127.0.0.1:{server.port}"
         plain(f"git config lfs.url {url}; git remote add origin {outside}", workspace)
         rules = f'{TEXT}\nhost("localhost", port={server.port})'
-        assert work("git pull origin main", rules) == []
+        assert work("git pull origin main", rules, read=outside) == []
     assert (workspace / "a.bin").read_text() == "large\n"
 
 

@@ -17,8 +17,11 @@ from ..options import load_setup
 def check_paths(args: argparse.Namespace) -> Iterator[str]:
     setup, scratch = load_setup(args), Scratch()
     try:
-        if not setup.backend.follows_table or setup.backend.has_image:
-            yield ""
+        if not setup.backend.follows_table:
+            yield "all your files are open"
+            return
+        if setup.backend.has_image:
+            yield "a container has its image, the workspace, and what --read and --write name"
             return
         profile = setup.fit(setup.profile(scratch.tmpdir), scratch)
     finally:
