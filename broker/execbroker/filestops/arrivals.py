@@ -10,6 +10,8 @@ from ..base.paths import within
 from ..base.text import quote
 from ..decision.recorder import Recorder
 from ..sandbox.protect.project import settings_of
+from ..sandbox.table import PathTable
+from . import gitrerere
 
 
 class Arrivals:
@@ -31,7 +33,7 @@ class Arrivals:
         """These have come through the broker."""
         self._expected.update(paths)
 
-    def check(self, notify: Callable[[str], None]) -> None:
+    def check(self, notify: Callable[[str], None], table: PathTable) -> None:
         """One that is new may be the user's own, so it stays."""
         for path, real in settings_of(self._root).items():
             if path in self._known or not _holds_anything(real):
@@ -50,6 +52,8 @@ class Arrivals:
                 del self._doubts[path, about]
             elif is_bad():
                 self._set_aside(path, notify)
+        for path in gitrerere.strayed(table):
+            self._set_aside(path, notify)
 
     def _set_aside(self, path: str, notify: Callable[[str], None]) -> None:
         aside = f".untrusted-{os.urandom(4).hex()}"

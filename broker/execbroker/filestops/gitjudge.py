@@ -15,7 +15,7 @@ from ..base.paths import within
 from ..escalation.context import Context
 from ..sandbox import gitfiles, gitnames
 from ..sandbox.gitindex import stays_in_tree
-from . import gitcontents, gitkeys
+from . import gitcontents, gitkeys, gitrerere
 from .arrivals import Arrivals
 from .edits import Edit
 from .moves import git_files
@@ -56,6 +56,8 @@ class GitJudge:
         """Whether a file in a git folder, other than its config, may hold `new`."""
         if gitnames.is_index(name):
             return stays_in_tree(new, gitfiles.hash_width(folder))
+        if name == gitrerere.MERGE_RR:
+            return self._are_plain_conflicts(folder, new)
         if name in gitcontents.STATE:
             return gitcontents.is_plain_state(name, old, new)
         if name == "commondir":  # The folder that this names counts as a git folder: see SIGNS.
@@ -76,6 +78,20 @@ class GitJudge:
             return False
         with suppress(OSError):
             return not all(map(self.is_harmless, git_files(folder, folder)))
+        return True
+
+    def _are_plain_conflicts(self, folder: str, data: bytes) -> bool:
+        scope, table = self._scope, self._context.places.profile.paths
+        tree = gitrerere.tree_of(folder, scope.root)
+
+        def is_ordinary(path: str) -> bool:
+            is_closed = scope.is_fixed(path) or scope.is_protected(path)
+            return not (is_closed or scope.git_folder_of(path))
+
+        if not gitrerere.names_only(data, tree, is_ordinary):
+            return False
+        path = f"{folder}/{gitrerere.MERGE_RR}"
+        self._arrivals.doubt(path, "", lambda: gitrerere.has_strayed(folder, table.latest))
         return True
 
     def _is_ours(self, path: str) -> bool:

@@ -19,6 +19,7 @@ from .change import Action, FileChange, Tell
 from .drafts import Draft, Drafts
 from .edits import Edit
 from .gitcontents import STATE, TODO, without_new_commands
+from .gitrerere import MERGE_RR
 from .review import Review
 from .scope import Scope, git_above
 
@@ -66,7 +67,7 @@ class GitStops:
         if action is Action.CHMOD and name == "config" and not change.mode & stat.S_IWOTH:
             # This is how `git init` finds out whether the file system keeps modes.
             return Answer.AS_USUAL if target in self._drafts.staged else Answer.GO_ON
-        if action is Action.RENAME and (name in STATE or gitnames.is_index(name)):
+        if action is Action.RENAME and (name in (*STATE, MERGE_RR) or gitnames.is_index(name)):
             return await self._replace(change, folder, name)
         if action is Action.WRITE and name in STATE and not change.before and _may_create(change):
             # Git ends by removing what it finds in the folder, where it would not find a draft.

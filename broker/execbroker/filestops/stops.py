@@ -47,8 +47,9 @@ class FileStops:
         calls = Calls.FILES
         if tree.place.where != "host" and places.backend.follows_table:
             scope = Scope(places.profile.paths, tree.place.grant, self._new)
+            arrivals = self._arrivals
             files.guard = partial(self._staging, scope, tree)
-            files.arrivals = self._arrivals
+            files.check = lambda: arrivals.check(tree.notify, places.profile.paths.latest)
             wanted += scope.watched()
             if tree.place.keeper.launch.bars_user_namespaces:
                 calls |= Calls.MADE
@@ -119,7 +120,7 @@ class JobFiles:
         self.stops = Calls.NONE
         """How the job is to stop at file changes."""
         self.guard: Callable[[Tell], Staging] | None = None
-        self.arrivals: Arrivals | None = None
+        self.check: Callable[[], None] | None = None
         self.at_home: Callable[[HeldCall, FileChange, Tell], bool] | None = None
 
     def take(self, call: HeldCall) -> None:
@@ -133,8 +134,8 @@ class JobFiles:
 
     def explain(self, ending: Ending) -> Ending:
         """The command has ended. If it lost a change on the way, it has failed."""
-        if self.arrivals is not None:
-            self.arrivals.check(self._tree.notify)
+        if self.check is not None:
+            self.check()
         ending = self._tree.place.keeper.launch.explain(ending)
         lost = self._staging is not None and self._staging.lost_a_change
         return ending._replace(code=1) if lost and ending.status == 0 else ending

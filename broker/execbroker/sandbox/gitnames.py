@@ -20,10 +20,11 @@ _REBASE = """head-name onto orig-head quiet verbose autostash signoff gpg_sign_o
     allow_rerere_autoupdate author-script patch"""
 _FREE_IN = {
     "": f"""objects/[!i]* objects/incoming* refs logs reftable lfs rr-cache lost-found modules
-        worktrees *HEAD *MSG MERGE_* BISECT_* NOTES_MERGE_* AUTO_MERGE EDIT_DESCRIPTION
-        REPLACE_EDITOBJ packed-refs shallow shallow_* description locked gc.pid gc.log index.*
-        sharedindex_* .tmp* tmp* t?????? _git2_* fsmonitor--daemon* .watchman-cookie-* filter-repo
-        fast_import_crash_* rebased-patches hooks/*.sample *.patch *.diff *.md *.txt {_SCRATCH}""",
+        worktrees *HEAD *MSG MERGE_MODE MERGE_AUTOSTASH BISECT_* NOTES_MERGE_* AUTO_MERGE
+        EDIT_DESCRIPTION REPLACE_EDITOBJ packed-refs shallow shallow_* description locked gc.pid
+        gc.log index.* sharedindex_* .tmp* tmp* t?????? _git2_* fsmonitor--daemon*
+        .watchman-cookie-* filter-repo fast_import_crash_* rebased-patches hooks/*.sample *.patch
+        *.diff *.md *.txt {_SCRATCH}""",
     "objects/info/": "packs* commit-graph*",
     "info/": f"exclude attributes sparse-checkout refs* grafts fast-import {_SCRATCH}",
     "sequencer/": f"head abort-safety {_SCRATCH}",
