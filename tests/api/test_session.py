@@ -252,6 +252,7 @@ async def test_a_build_runs_inside_and_its_push_outside(workspace, outside, logs
     assert sorted(os.listdir(outside)) == ["git", "pushed"]
 
 
+@pytest.mark.heavy
 async def test_the_manuals_examples_run(workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     first, *rest = re.findall(

@@ -138,6 +138,7 @@ def test_a_session_without_limits_loads_none_of_this(workspace):
     assert "execbroker.limits" not in done.stderr
 
 
+@pytest.mark.heavy
 def test_doctor_and_run(workspace, scratch):
     (config := scratch / "config.toml").write_text(LIMITS)
     done = execbroker("doctor", "--config", config, cwd=workspace, text=True)

@@ -286,6 +286,7 @@ async def test_an_env_script_is_asked_about_once(make_server, workspace):
     assert (workspace / "mark").exists() and len(approver.asked) == 1
 
 
+@pytest.mark.heavy
 async def test_a_timeout_stops_while_questions_overlap(make_server, workspace):
     beats = []
 

@@ -264,6 +264,7 @@ def never_read(*args):
 
 
 @pytest.mark.parametrize("script", ["yes", "head -c 100000 /dev/zero"], ids=["killed", "done"])
+@pytest.mark.heavy
 def test_a_timeout_ends_a_run_whose_output_nobody_reads(logs, script):
     with never_read(f"--audit={logs}", "--timeout=2", "-c", script) as process:
         assert process.wait(30) == 124
@@ -278,6 +279,7 @@ def test_a_signal_ends_a_run_whose_output_nobody_reads(logs):
 
 
 @pytest.mark.parametrize("timeout", [["--timeout=2"], []], ids=["timeout", "signal"])
+@pytest.mark.heavy
 def test_a_sessions_error_does_not_hang_a_run_whose_output_nobody_reads(logs, timeout):
     with never_read(f"--audit={logs}", *timeout, "--", "yes") as process:
         for log in logs.iterdir():

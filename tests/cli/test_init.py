@@ -101,6 +101,7 @@ def test_each_tool_and_index_is_asked_and_no_login_is_kept(tools):
 
 
 @isolated
+@pytest.mark.heavy
 def test_the_real_pip_and_npm_name_the_users_mirrors_and_not_the_projects(
     outside, workspace, home, monkeypatch
 ):

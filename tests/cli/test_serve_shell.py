@@ -36,6 +36,7 @@ def call(workspace):
 
 
 @pytest.mark.parametrize(("row", "action"), CASES)
+@pytest.mark.heavy
 def test_a_script_behaves_as_under_plain_bash(
     row, action, gate, make_server, call, scratch, outside, logs, monkeypatch
 ):

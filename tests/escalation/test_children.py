@@ -340,6 +340,7 @@ def index(scratch):
     "A grant lets a command write what it names, and nothing else outside.",
     under="that a rule names",
 )
+@pytest.mark.heavy
 def test_an_install_fills_the_granted_cache_and_nothing_else(
     run, index, workspace, outside, scratch, home, logs, monkeypatch
 ):

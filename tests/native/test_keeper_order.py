@@ -28,6 +28,7 @@ def uses(tmp_path_factory):
     return {name: {homes[each] for each in needs[name] if each in homes} for name in needs}
 
 
+@pytest.mark.heavy
 def test_no_files_call_each_other_in_a_circle_and_folders_call_only_downwards(uses):
     assert "job.c" in uses["main.c"]
     graphlib.TopologicalSorter(uses).prepare()  # A CycleError names the files.

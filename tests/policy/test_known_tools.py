@@ -180,6 +180,7 @@ def test_a_git_download_does_not_lend_its_grant_to_filter_branch(run, listener, 
     assert listener.received == []
 
 
+@pytest.mark.heavy
 def test_git_still_downloads_submodules_and_rebases(run, outside, workspace, home, logs):
     (home / ".gitconfig").write_text('[protocol "file"]\nallow=always\n[user]\nname=a\nemail=a@b')
     shell(f"git init -q -b main; : >inner; {COMMIT}", outside / "lib")
@@ -214,6 +215,7 @@ def crate(workspace, outside, home, monkeypatch):
     return cached
 
 
+@pytest.mark.heavy
 def test_cargo_vendor_does_not_write_into_the_cache(run, crate, workspace):
     result = run(f"""cargo fetch || exit
         cargo vendor --no-delete {crate}
@@ -224,6 +226,7 @@ def test_cargo_vendor_does_not_write_into_the_cache(run, crate, workspace):
     assert (workspace / "vendor/src/lib.rs").read_text() == "// planted\n"
 
 
+@pytest.mark.heavy
 def test_cargos_config_does_not_lend_the_grant_to_cargo_vendor(
     run, crate, workspace, scratch, logs, monkeypatch
 ):

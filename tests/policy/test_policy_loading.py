@@ -195,6 +195,7 @@ def test_a_rule_that_cannot_mean_what_it_says_is_refused(source, hint):
     ],
     ids=["loop", "rules", "memory", "recursion", "nesting"],
 )
+@pytest.mark.heavy
 def test_a_file_that_would_hang_or_crash_the_broker_is_refused(source, hint):
     with pytest.raises(RulesError, match=hint):
         Policy.parse(source)
@@ -214,6 +215,7 @@ def test_a_port_is_a_literal_and_arithmetic_is_not():
     assert not limits.is_plain('host("a" * 443)', ["host"])
 
 
+@pytest.mark.heavy
 def test_a_slow_start_does_not_count_as_the_files_time():
     """The process has used the whole allowance before the trial begins."""
     burn = f"while time.process_time() < {trial.MAX_SECONDS + 0.1}: pass"

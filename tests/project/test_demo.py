@@ -53,6 +53,7 @@ def test_the_demo_shows_each_verdict_and_leaves_home_alone(demo, home):
     ("action", "complaint"), [("escalate", "this command fails"), ("deny", "this command succeeds")]
 )
 @isolated
+@pytest.mark.heavy
 def test_the_demo_fails_when_a_verdict_is_not_the_one_it_announces(demo, action, complaint):
     done = demo(f'action="{action}"', 'action="run"')
     assert done.returncode != 0
@@ -60,6 +61,7 @@ def test_the_demo_fails_when_a_verdict_is_not_the_one_it_announces(demo, action,
 
 
 @isolated
+@pytest.mark.heavy
 def test_the_demo_works_on_a_machine_without_bubblewrap(demo):
     require(kernel_abi(), "needs Landlock")
     within = []

@@ -96,6 +96,7 @@ def test_the_manuals_settings_load():
         execbroker.Settings.parse(example)
 
 
+@pytest.mark.heavy
 def test_the_librarys_examples_run_under_plain_asyncio(scratch):
     """Not through anyio's runner, which tells callbacks what `asyncio.run` does not."""
     runner = (

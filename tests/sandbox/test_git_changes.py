@@ -125,6 +125,7 @@ def run_with_few_descriptors(workspace, text):
     return done.stdout
 
 
+@pytest.mark.heavy
 def test_a_session_starts_with_1200_fake_modules(workspace):
     modules = repository(workspace) / ".git/modules"
     for n in range(1200):
@@ -135,6 +136,7 @@ def test_a_session_starts_with_1200_fake_modules(workspace):
     assert {name for module in modules.iterdir() for name in os.listdir(module)} == {"config"}
 
 
+@pytest.mark.heavy
 def test_a_session_starts_with_600_submodules(workspace, outside):
     git(repository(workspace), "submodule", "add", repository(outside), "lib")
     first = workspace / ".git/modules/lib"
@@ -153,6 +155,7 @@ def test_a_session_starts_with_600_submodules(workspace, outside):
 
 
 @pytest.mark.parametrize("command", ["git status", "git config a.b $n"])
+@pytest.mark.heavy
 async def test_git_outside_and_sessions_do_not_disturb_each_other(make_server, workspace, command):
     server = make_server(workspace=repository(workspace))
     with repeating(command, workspace):
