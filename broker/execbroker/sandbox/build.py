@@ -33,6 +33,7 @@ from .patterns import Pattern, as_patterns, matching
 from .profile import Profile
 from .protect.dotfiles import protect_dotfiles
 from .protect.git import GitProtection
+from .protect.githooks import links_to_hooks
 from .protect.project import ProjectProtection, Together
 from .protect.protection import Protection
 from .protect.start_up import start_up_patterns
@@ -225,6 +226,8 @@ def fit_to_backend(
         if stops and within(profile.cache, os.path.realpath(locations.cache_dir())):
             dots = DotFolders.of_user(f"{store_of(profile.cache)}/home", missing_installs(tools))
             profile = replace(profile, dot_folders=dots)
+    if backend.follows_table:
+        profile = replace(profile, links=links_to_hooks(profile.paths) | profile.links)
     return profile
 
 

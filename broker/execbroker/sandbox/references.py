@@ -14,8 +14,9 @@ from itertools import islice, pairwise
 
 from ..base.locations import xdg_folder
 from ..base.paths import ancestors, within
-from .gitfiles import read_text
+from .gitfiles import paths_in, read_config, read_text
 from .home.named import SCRIPTS
+from .protect.gitoutside import alternates
 
 _MOST = 64  # arguments, or paths in one text
 _MOST_ENTRIES = 3000  # in one folder
@@ -103,11 +104,15 @@ class Project:
             if script.endswith(SCRIPTS):
                 yield from self._paths_in(os.path.join(cwd, script), cwd, _QUOTED)
         if name == "git" and self._git:
-            objects = f"{self._git}/objects"
-            yield from self._paths_in(f"{objects}/info/alternates", objects)
+            objects, config = f"{self._git}/objects", f"{self._git}/config"
+            for borrowed in alternates(objects, [self._root]):
+                yield borrowed, f"{objects}/info/alternates"
+            if os.path.realpath(config) == config:
+                for file in paths_in(read_config(config), "include.path", "includeif.path")[:_MOST]:
+                    yield os.path.join(self._git, file), config
             if _GIT_REMOTE.intersection(argv):
                 remotes = r"(?m)^\s*(?:push)?url\s*=\s*([/.~].*)"
-                yield from self._paths_in(f"{self._git}/config", self._root, remotes)
+                yield from self._paths_in(config, self._root, remotes)
 
     def _paths_in(
         self, file: str, cwd: str, pattern: str = f"{_QUOTED}|{_BARE}"

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 
 from ...base.content import LARGEST
-from ...base.paths import touches, within, within_any
+from ...base.paths import within, within_any
 from ...base.text import quote
 from ...errors import SandboxError
 from ..entries import Effect, Entry, Origin
@@ -32,8 +32,9 @@ from ..gitfiles import (
 )
 from ..gitindex import gitlinks
 from ..gitnames import CONFIGS
-from ..workspace import Workspace, too_wide
-from .gitoutside import alternates, is_worktree_of
+from ..workspace import Workspace
+from .githooks import hooks_to_open
+from .gitoutside import is_worktree_of
 from .protection import Protection
 from .stubs import is_stub
 
@@ -143,8 +144,15 @@ def _protect_nested(tree: str, protection: Protection) -> None:
     config = read_with_includes([f"{git_dir}/config"], keep, SMALL)
     if os.path.exists(hooks := f"{git_dir}/hooks"):
         keep(hooks)
+        _show_hooks(hooks, protection)
     for name in paths_in(config, "core.hookspath"):
         keep(os.path.join(tree, name))
+        _show_hooks(os.path.join(tree, name), protection)
+
+
+def _show_hooks(folder: str, protection: Protection) -> None:
+    for hook in hooks_to_open(folder, protection.writable):
+        protection.add(Entry(hook, Effect.SHOW, Origin.TOOL, why="a git hook"))
 
 
 def _has_changed(seen: tuple[str, _Stamp]) -> bool:
@@ -244,30 +252,13 @@ class _Walk:
         hooks = os.path.join(tree, name)
         if os.path.realpath(hooks) != tree:  # or there would be nothing left to work on
             self.protection.reserve_folder(self.watch(hooks))
-
-    def show(self, path: str, named_in: str) -> None:
-        """Open a path outside the workspace that a protected file of this git folder names.
-
-        That counts only in the workspace's own repository, since a sandbox can lay out others in
-        TMPDIR. It uncovers nothing that is hidden.
-        """
-        is_own = within(named_in, self.workspace.git_common_dir or "") and is_repository(named_in)
-        if is_own and os.path.exists(path) and not touches(path, self.protection.writable):
-            real = os.path.realpath(path)
-            if not too_wide(real):
-                self.protection.add(Entry(real, Effect.SHOW, Origin.TOOL, why="the repository"))
+            _show_hooks(hooks, self.protection)
 
     def config(self, path: str, common: str) -> None:
         """Protect a config file and those that it includes."""
-
-        def found(file: str) -> None:
-            self.reserve(file)
-            if file != path:
-                self.show(file, common)
-
         # Nobody has reviewed the config in a folder that is not yet a repository.
         size = LARGEST if is_repository(common) else SMALL
-        for key, values in read_with_includes([path], found, size).items():
+        for key, values in read_with_includes([path], self.reserve, size).items():
             self.configs[common].setdefault(key, []).extend(values)
 
     def tree(self, tree: str) -> None:
@@ -292,10 +283,9 @@ class _Walk:
         for folder in (git_dir, read_pointer(f"{git_dir}/commondir") or git_dir):
             if _is_git_dir(folder):
                 configs[folder] = self.repository(folder)
-        for folder, config in configs.items():
+        for config in configs.values():
             for name in paths_in(config, "core.hookspath"):
                 self.hooks(tree, name)
-                self.show(os.path.join(tree, name), folder)
             for name in config.get("core.hookspath", []):
                 if name.startswith(":(optional)"):  # To an older git, that is part of the name.
                     guarded = os.path.realpath(os.path.join(tree, name))
@@ -310,8 +300,7 @@ class _Walk:
         config = self.configs[common] = {}
         self.config(f"{common}/config", common)
         self.protection.reserve_folder(self.watch(f"{common}/hooks"))
-        for objects in alternates(f"{common}/objects", self.protection.writable):
-            self.show(objects, common)
+        _show_hooks(f"{common}/hooks", self.protection)
         # In any git folder, `commondir` names the place to take config and hooks from. One that
         # names the folder itself is harmless, except that git then ignores these two settings.
         if "core.worktree" in config or is_set(config, "core.bare"):

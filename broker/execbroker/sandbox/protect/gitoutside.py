@@ -25,6 +25,7 @@ def is_worktree_of(entry: str, git_dir: str) -> bool:
 def alternates(objects: str, writable: Sequence[str]) -> Iterator[str]:
     """The other repositories' folders of objects that this one borrows, as after `clone --shared`.
 
+    A sandbox can name any repository there, so this is only for hints.
     None counts that is reached through a `writable` folder, where a link could lead anywhere.
     """
     pending, seen = [objects], set[str]()
