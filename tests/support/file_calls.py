@@ -118,6 +118,16 @@ def descriptors():
     show("named", opened, "named", W)
 
 
+def locks():
+    stale = 0
+    for _ in range(50):
+        for flags in (NEW, os.O_RDONLY):
+            fd = os.open("locked", flags)
+            stale += libc.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB) != 0
+            os.close(fd)
+    print("locks that outlasted their close", stale, flush=True)
+
+
 def limits():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
     show("too large", os.truncate, "named", 200)
@@ -182,6 +192,6 @@ def landlock():
 TOP = os.getcwd()
 every_call_on_every_kind_of_path()
 descriptors()
-for part in (limits, pipes, signals, terminals, landlock):
+for part in (locks, limits, pipes, signals, terminals, landlock):
     sys.stdout.flush()
     in_child(part)

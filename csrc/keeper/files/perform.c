@@ -103,11 +103,14 @@ static bool exceeds_limit(const struct call *call, const struct change *change, 
     return true;
 }
 
-/* Returns 0, or the errno if the thread could not take the descriptor. */
+/* Returns 0, or the errno if the thread could not take the descriptor. The keeper's copy is closed
+ * before the thread goes on, or else a lock on the file could outlast the thread's own close. */
 static int give(const struct call *call, int fd, bool closes_on_exec)
 {
-    int error = listener_give(call, fd, closes_on_exec, true) < 0 ? errno : 0;
+    int given = listener_give(call, fd, closes_on_exec), error = given < 0 ? errno : 0;
     close(fd);
+    if (given >= 0)
+        listener_answer(call, given);
     return error;
 }
 
@@ -247,7 +250,7 @@ static void reopen(struct call *call, const struct change *change, const struct 
         finish(call, fd < 0 ? -fd : give(call, fd, flags & O_CLOEXEC));
         return;
     }
-    int given = listener_give(call, fd, flags & O_CLOEXEC, false);
+    int given = listener_give(call, fd, flags & O_CLOEXEC);
     if (given < 0 || (empties && ftruncate(fd, 0) < 0))
         given = -errno;
     else if (adopts)

@@ -129,7 +129,7 @@ bool listener_receive(struct call *call, struct syscall_info *info);
 void listener_answer(const struct call *call, int64_t result);
 void listener_continue(const struct call *call);
 /* Copy a descriptor to the thread, and return its number there, or -1. */
-int listener_give(const struct call *call, int fd, bool closes_on_exec, bool answers);
+int listener_give(const struct call *call, int fd, bool closes_on_exec);
 
 /* adoption.c */
 

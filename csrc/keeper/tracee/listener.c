@@ -30,7 +30,7 @@ struct gift {
 #define ANSWER _IOWR('!', 1, struct answer)
 #define GIVE _IOW('!', 3, struct gift)
 #define SET_FLAGS _IOW('!', 4, uint64_t)
-enum { CONTINUE = 1, GIVE_AT = 1, GIVE_AND_ANSWER = 2, SAME_PROCESSOR = 1 };
+enum { CONTINUE = 1, GIVE_AT = 1, SAME_PROCESSOR = 1 };
 
 int listener = -1;
 static bool loses_answers;
@@ -77,8 +77,7 @@ void listener_continue(const struct call *call)
     request(ANSWER, &(struct answer){.id = call->notice, .flags = CONTINUE});
 }
 
-int listener_give(const struct call *call, int fd, bool closes_on_exec, bool answers)
+int listener_give(const struct call *call, int fd, bool closes_on_exec)
 {
-    return request(GIVE, &(struct gift){call->notice, answers ? GIVE_AND_ANSWER : 0, (uint32_t)fd, 0,
-                                        closes_on_exec ? O_CLOEXEC : 0});
+    return request(GIVE, &(struct gift){call->notice, 0, (uint32_t)fd, 0, closes_on_exec ? O_CLOEXEC : 0});
 }
