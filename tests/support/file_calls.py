@@ -149,6 +149,22 @@ def pipes():
     show("interrupted", lambda: (libc.open(b"pipe", W), ctypes.get_errno()))
 
 
+def leases():
+    """A holder that gets no turn keeps its lease until the kernel takes it, and then says so."""
+    os.close(os.open("leased", NEW))
+    held = os.open("leased", os.O_RDONLY)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+    for change in (lambda: os.truncate("leased", 3), lambda: opened("leased", W | os.O_TRUNC)):
+        fcntl.fcntl(held, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        changer = threading.Thread(target=change)
+        changer.start()
+        signal.sigtimedwait([signal.SIGIO], 60)
+        os.chmod("leased", 0o600)
+        show("released", fcntl.fcntl, held, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        changer.join()
+        print("leased", os.path.getsize("leased"), flush=True)
+
+
 def signals():
     signal.signal(signal.SIGALRM, lambda *_: None)
     signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
@@ -192,6 +208,6 @@ def landlock():
 TOP = os.getcwd()
 every_call_on_every_kind_of_path()
 descriptors()
-for part in (locks, limits, pipes, signals, terminals, landlock):
+for part in (locks, limits, pipes, leases, signals, terminals, landlock):
     sys.stdout.flush()
     in_child(part)

@@ -17,6 +17,8 @@
 
 #define PTY_MAJOR 136
 
+enum { NOTE_OPENS, NOTE_CLOSES_ON_EXEC };
+
 static char subject[32]; /* a path to the existing file that is to be opened, changed or linked */
 static int open_flags;
 
@@ -125,10 +127,12 @@ static void finish(struct call *call, int error)
 static void leave_to_deputy(struct call *call, const struct change *change)
 {
     open_flags = (int)change->flags | O_NOCTTY | O_CLOEXEC;
-    call->notes[0] = change->flags & O_CLOEXEC;
+    call->notes[NOTE_OPENS] = opens(change);
+    call->notes[NOTE_CLOSES_ON_EXEC] = change->flags & O_CLOEXEC;
     call->slot = fcntl(change->place.file, F_DUPFD_CLOEXEC, 0);
     proc_spell(subject, "/proc/self/fd/", call->slot);
-    if (call->slot >= 0 && (call->deputy = deputy_start(call, act, change, call->slot)) > 0) {
+    if (call->slot >= 0 &&
+        (call->deputy = deputy_start(call, act, change, opens(change) ? call->slot : -1)) > 0) {
         trace_enter(tracee_find(call->pid), BLOCKED);
         return;
     }
@@ -147,12 +151,15 @@ static void answer_if_ended(struct tracee *tracee)
         return;
     call->deputy = 0;
     trace_enter(tracee, RUNNING);
-    if (ended_error != 0)
+    bool gives = ended_error == 0 && call->notes[NOTE_OPENS];
+    if (!gives)
         close(call->slot);
     if ((tracee->gave_up = ended_error == EINTR))
         call_restart(call, RESTART);
+    else if (gives)
+        finish(call, give(call, call->slot, call->notes[NOTE_CLOSES_ON_EXEC]));
     else
-        finish(call, ended_error != 0 ? ended_error : give(call, call->slot, call->notes[0]));
+        call_fail(call, ended_error);
 }
 
 void perform_deputy_ended(pid_t pid, int status)
@@ -282,7 +289,10 @@ void perform(struct call *call, const struct change *change)
                       : change->action == FILE_MKDIR || change->action == FILE_MKNOD)
         umask(inspect_umask(tracee_find(call->pid)));
     open_flags = (int)change->flags | O_NOCTTY | O_CLOEXEC;
-    if (!opens(change)) {
+    if (change->form == FORM_TRUNCATE) { /* It waits for a lease, and no flag prevents that. */
+        turn_end();
+        leave_to_deputy(call, change);
+    } else if (!opens(change)) {
         error = -act_for(call, change);
         turn_end();
         call_fail(call, error);
