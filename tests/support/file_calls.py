@@ -190,6 +190,7 @@ def terminals():
 
 def landlock():
     os.mkdir("allowed")
+    owners = {"free": os.getppid(), "confined": os.getpid(), "own": "self"}
     rights = (1 << 1 | 1 << 7 | 1 << 8).to_bytes(8, sys.byteorder)  # write, mkdir and create
     rules = libc.syscall(444, rights, 8, 0)
     folder = os.open("allowed", os.O_PATH).to_bytes(4, sys.byteorder)
@@ -201,6 +202,9 @@ def landlock():
         for path in ("allowed/x", "allowed/x", "refused", "masked"):
             show("landlock", opened, path, NEW)
             show("landlock", os.mkdir, f"{path}.d")
+        for name, owner in owners.items():
+            for link in (f"fd/{PIPE}", "cwd/allowed/x"):
+                show(f"{name} {link}", lambda path=f"/proc/{owner}/{link}": opened(path, W))
 
     in_child(attempts)
 
@@ -208,6 +212,7 @@ def landlock():
 TOP = os.getcwd()
 every_call_on_every_kind_of_path()
 descriptors()
+PIPE = os.pipe()[1]
 for part in (locks, limits, pipes, leases, signals, terminals, landlock):
     sys.stdout.flush()
     in_child(part)

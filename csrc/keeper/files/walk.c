@@ -4,10 +4,12 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/vfs.h>
 
 #define PROC_MAGIC 0x9fa0
+#define PROC_ROOT 1 /* the inode of /proc itself */
 
 /* musl's open would make a second system call for O_CLOEXEC. */
 int open_folder(int from, const char *path)
@@ -43,6 +45,23 @@ bool walk_is_barred(int fd)
     return strncmp(path, "/proc/", 6) != 0 || strncmp(path, own, strlen(own)) == 0;
 }
 
+/* Landlock lets a thread follow the links of its own process, and of those that are confined at
+ * least as far. `folder` is in /proc/PID. */
+static bool may_follow(struct tracee *tracee, int folder)
+{
+    char path[PATH_MAX + 1] = "";
+    if (tracee->domain == NULL)
+        return true;
+    walk_spell(folder, path);
+    struct tracee *owner = tracee_find(atoi(path + strlen("/proc/")));
+    if (owner == NULL)
+        return false;
+    const struct domain *domain = owner->domain;
+    while (domain != NULL && domain != tracee->domain)
+        domain = domain->outer;
+    return domain != NULL || inspect_process(owner) == inspect_process(tracee);
+}
+
 enum link walk_link(pid_t pid, int folder, const char *name, char text[PATH_MAX])
 {
     struct stat status;
@@ -53,11 +72,12 @@ enum link walk_link(pid_t pid, int folder, const char *name, char text[PATH_MAX]
     if (!is_in_proc(folder))
         return size > 0 ? LINK_TEXT : LINK_FAILED;
     struct tracee *tracee = tracee_find(pid);
-    if (tracee == NULL || walk_is_barred(folder) || fstat(folder, &status) < 0) {
+    if (tracee == NULL || walk_is_barred(folder) || fstat(folder, &status) < 0 ||
+        (status.st_ino != PROC_ROOT && !may_follow(tracee, folder))) {
         errno = EACCES;
         return LINK_FAILED;
     }
-    if (status.st_ino != 1) /* That is /proc itself. */
+    if (status.st_ino != PROC_ROOT)
         return LINK_MAGIC;
     if (strcmp(name, "self") == 0)
         sprintf(text, "%d", inspect_process(tracee));
