@@ -10,6 +10,7 @@ import socket
 import stat
 import sys
 import threading
+import time
 
 libc = ctypes.CDLL(None, use_errno=True)
 W, NEW = os.O_WRONLY, os.O_WRONLY | os.O_CREAT
@@ -149,6 +150,24 @@ def pipes():
     show("interrupted", lambda: (libc.open(b"pipe", W), ctypes.get_errno()))
 
 
+def job_control():
+    os.mkfifo("waited")
+    if (child := os.fork()) == 0:
+        writer = threading.Thread(target=libc.open, args=(b"waited", W))
+        writer.start()
+        time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        writer.join()
+        os._exit(0)
+    for _ in range(200):
+        if stopped := os.waitpid(child, os.WUNTRACED | os.WNOHANG)[0] == child:
+            break
+        time.sleep(0.05)
+    os.kill(child, signal.SIGCONT)
+    os.open("waited", os.O_RDONLY)
+    print("stopped", stopped, os.waitpid(child, 0)[1], flush=True)
+
+
 def leases():
     """A holder that gets no turn keeps its lease until the kernel takes it, and then says so."""
     os.close(os.open("leased", NEW))
@@ -213,6 +232,6 @@ TOP = os.getcwd()
 every_call_on_every_kind_of_path()
 descriptors()
 PIPE = os.pipe()[1]
-for part in (locks, limits, pipes, leases, signals, terminals, landlock):
+for part in (locks, limits, pipes, job_control, leases, signals, terminals, landlock):
     sys.stdout.flush()
     in_child(part)

@@ -180,6 +180,17 @@ static void on_trap(struct tracee *tracee)
     }
 }
 
+/* A process has stopped only once all its threads have, and no signal shows on those that wait. */
+static void stop_blocked_threads(pid_t pid)
+{
+    DIR *threads = trace_is_waiting() ? proc_threads(pid) : NULL;
+    for (pid_t id; (id = proc_next_thread(threads)) != 0;) {
+        struct tracee *thread = tracee_find(id);
+        if (thread != NULL && thread->state == BLOCKED)
+            thread->call->must_stop = true;
+    }
+}
+
 static int on_stop(struct tracee *tracee, int status)
 {
     int event = status >> 16, signal_number = WSTOPSIG(status);
@@ -204,6 +215,7 @@ static int on_stop(struct tracee *tracee, int status)
     } else if (event == EVENT_STOP && signal_number != SIGTRAP) {
         /* Job control: it stays stopped, and a SIGCONT still gets through. */
         ptrace(PTRACE_LISTEN, tracee->pid, NULL, NULL);
+        stop_blocked_threads(tracee->pid);
         if (tracee->state == RUNNING && tracee->execed && signal_number == SIGSTOP)
             report(FRAME_OF(FRAME_HALTED, tracee->pid));
         return signal_number;
@@ -324,7 +336,7 @@ static void tick(struct tracee *tracee)
         turn_into_wrapper(tracee); /* only SIGKILL reaches a stopped tracee; this lets it die */
     else if (tracee->state == HELD && inspect_fatal_signal_waits(tracee->pid))
         calls_interrupt(tracee);
-    else if (tracee->state == BLOCKED && inspect_signal_waits(tracee->pid))
+    else if (tracee->state == BLOCKED && (tracee->call->must_stop || inspect_signal_waits(tracee->pid)))
         deputy_interrupt(tracee->call->deputy);
 }
 

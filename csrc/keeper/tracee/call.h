@@ -53,6 +53,7 @@ struct call {
     bool is_notified; /* the thread waits in the kernel, and is not stopped for ptrace */
     pid_t deputy;     /* while the thread is BLOCKED */
     int slot;         /* the descriptor in which the deputy leaves its result */
+    bool must_stop; /* job control has stopped another thread while the deputy waits */
     int64_t notes[5]; /* the handler's own */
     void *saved;      /* also the handler's, and freed with the call */
 
