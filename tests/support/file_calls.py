@@ -117,6 +117,12 @@ def descriptors():
     show("device", opened, "/dev/null", NEW | os.O_TRUNC)
     show("own name", opened, "/proc/self/comm", W)
     show("named", opened, "named", W)
+    show("parent", os.rmdir, "0-0/folder/..")
+    show("no descriptor", libc.fchmod, -100, 0o700)
+    show("unknown flag", libc.linkat, -100, b"named", -100, b"flagged", 1)
+    show("unknown flag", libc.syscall, 452, -100, b"named", 0o600, 1)  # fchmodat2
+    os.truncate("masked", 1)
+    show("neither read nor written", opened, "masked", os.O_ACCMODE | os.O_TRUNC)
 
 
 def locks():

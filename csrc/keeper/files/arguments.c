@@ -155,6 +155,13 @@ int change_read(const struct call *call, struct change *change)
     if (change->action == FILE_EXEC || change->action == FILE_EXIT)
         return 0;
 
+    /* The keeper makes these calls in another form, so the kernel would not see what is wrong. */
+    if ((change->action == FILE_LINK && change->flags & ~(uint64_t)(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH)) ||
+        (change->action == FILE_CHMOD && change->flags & ~(uint64_t)(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)))
+        return EINVAL;
+    if (change->form == FORM_FCHMOD && (int)argument(call, form->folder) < 0)
+        return EBADF;
+
     bool may_be_empty = change->flags & AT_EMPTY_PATH;
     bool by_descriptor = change->action == FILE_CHMOD && (!form->path || may_be_empty);
     int error = find(call, form->folder, form->path, want_of(change), by_descriptor, place);

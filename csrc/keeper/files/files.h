@@ -56,6 +56,7 @@ struct place {
     int error;      /* why `mode` is 0 */
     int parent;     /* its folder, opened with O_PATH, or -1 */
     int file;       /* what is there, opened likewise unless only the name was wanted, or -1 */
+    bool has_dots;  /* the path ended with "..", for which `name` is "." */
     bool has_slash; /* the path ended with one, which `name` then keeps */
     char name[PATH_MAX + 1]; /* if a folder on the way is closed, this is all that follows it */
     char *deep;     /* the whole path if it is too long for `path`, and otherwise NULL */

@@ -103,7 +103,7 @@ void place_clear(struct place *place)
     place->path[0] = '\0';
     place->mode = place->links = 0;
     place->is_vague = place->is_nameless = place->is_stray = place->has_slash = false;
-    place->read_only = place->denied = place->is_mount = false;
+    place->read_only = place->denied = place->is_mount = place->has_dots = false;
 }
 
 char *place_path(const struct place *place)
@@ -158,7 +158,8 @@ static int step_to(pid_t pid, char *path, int *links, struct place *place)
     for (; size > 1 && path[size - 1] == '/'; place->has_slash = true)
         path[--size] = '\0';
     char *slash = strrchr(path, '/'), *name = slash != NULL ? slash + 1 : path;
-    if (strcmp(name, ".") == 0 || strcmp(name, "..") == 0)
+    place->has_dots = strcmp(name, "..") == 0;
+    if (strcmp(name, ".") == 0 || place->has_dots)
         name = path + size;
     int folder = place->parent;
     for (int before = *links; name > path; *links = before) {

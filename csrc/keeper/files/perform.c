@@ -78,6 +78,8 @@ static int foreseen_error(const struct change *change)
         return EISDIR;
     if (change->action == FILE_RMDIR && !S_ISDIR(place->mode))
         return ENOTDIR;
+    if (change->action == FILE_RMDIR && place->has_dots)
+        return ENOTEMPTY;
     return change->action == FILE_CHMOD && S_ISLNK(place->mode) ? EOPNOTSUPP : 0;
 }
 
@@ -236,7 +238,8 @@ static void reopen(struct call *call, const struct change *change, const struct 
 {
     int flags = (int)change->flags;
     bool may_wait = !(flags & O_NONBLOCK), is_pipe = S_ISFIFO(status->st_mode);
-    bool empties = flags & O_TRUNC && flags & O_ACCMODE && S_ISREG(status->st_mode) &&
+    bool writes = (flags & O_ACCMODE) == O_WRONLY || (flags & O_ACCMODE) == O_RDWR;
+    bool empties = flags & O_TRUNC && writes && S_ISREG(status->st_mode) &&
                    status->st_size > 0 && tracee_find(call->pid)->domain == NULL;
     open_flags = (open_flags | O_NONBLOCK) & ~(empties ? O_TRUNC : 0);
     turn_end();
