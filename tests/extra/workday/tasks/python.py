@@ -96,8 +96,9 @@ TASKS = [
     # pipx wants root or the user to own each folder above its own, which a user namespace hides.
     task(
         "pipx",
-        "pipx install -q wheel",
+        "PIP_FIND_LINKS=$PWD/wheels pipx install -q wheel",
         "wheel version",
+        before=f"cp -r {FETCHED}/wheels .",
         env=PIPX,
         installs="install_python_app pipx",
         offline=True,
