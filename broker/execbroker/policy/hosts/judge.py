@@ -36,6 +36,8 @@ class HostVerdict(Struct, frozen=True, kw_only=True):
     granted: bool = False
     """Whether the hosts of the command's grant are what permits it."""
     layer: LayerName | None = None
+    opened: bool = False
+    """Whether the connection ends at the broker, which then judges each request on it."""
 
 
 class _Match(NamedTuple):
