@@ -29,6 +29,7 @@ from .sandbox.entries import Effect, Entry, Origin
 from .sandbox.patterns import matching, with_readable, with_writable
 from .sandbox.session_writable import SessionWritable
 from .settings import GATES, SANDBOXES, GateName, PathSettings, SandboxName, Settings
+from .traffic import Credential
 
 if TYPE_CHECKING:
     from .question import Approver
@@ -48,6 +49,8 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """The agent itself, and the hooks and servers that its settings name."""
     never_ask: tuple[str, ...]
     """Hosts that the agent can do without, and so is refused where a rule would ask."""
+    keys: tuple[tuple[Credential, str], ...] = ()
+    """Its API keys, each with the placeholder that the agent alone has, and alone can spend."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -80,6 +83,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     """Whether the session is for a single call, which can leave files for the next only in the
     workspace. Such sessions may share one even if they are isolated."""
     labels: Mapping[str, str] = {}
+    credentials: tuple[Credential, ...] = ()
+    """The application's. Each takes the place of the rules' credentials of the same name."""
 
     @property
     def builtin_backend(self) -> type[Backend]:

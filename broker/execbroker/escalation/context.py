@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from ..base.tasks import Starter
+from ..credentials.keyring import Keyring
 from ..decision.recorder import Recorder
 from ..keeper.job import Job
 from ..keeper.places import Places
@@ -27,6 +28,7 @@ class Context(Protocol):
 
     setup: Setup
     places: Places
+    keyring: Keyring
     variables: Variables
     recorder: Recorder
     start: Starter

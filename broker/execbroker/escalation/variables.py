@@ -62,10 +62,12 @@ class Variables:
         if self._told or self._setup.surface != "cli" or self._setup.isolated:
             return
         self._told = True
+        given = self.sandbox
         names = sorted(
             name
             for name, value in self.own.items()
-            if name not in self._scrubbed and not is_secret_name(name) and is_secret(name, value)
+            if name not in self._scrubbed and name not in given
+            if not is_secret_name(name) and is_secret(name, value)
         )
         if names := environment.not_yet_told(names, self._setup.workspace.root):
             notify(environment.describe_withheld(names))
@@ -86,7 +88,10 @@ class Variables:
 
     def granted(self, grant: Grant, place: Place) -> dict[str, str]:
         env = self._places.environment(self._scrubbed, place)
-        return env | _secrets(self.own, grant) | _sockets(self.own, grant)
+        secrets, keyring = _secrets(self.own, grant), self._places.keyring
+        if keyring.is_brokered(grant):
+            secrets = {k: v for k, v in secrets.items() if not keyring.is_declared(k, grant)}
+        return env | secrets | _sockets(self.own, grant)
 
     def escalated(
         self, caller: Mapping[str, str], verdict: Verdict, tree: Tree, place: Place
@@ -96,6 +101,10 @@ class Variables:
         else:
             env = self.granted(verdict.grant, place)
         given = environment.from_caller(caller, verdict.env)
+        keyring = self._places.keyring
+        if verdict.grant is None or not keyring.is_brokered(verdict.grant):
+            # Nothing would swap a placeholder there, so a server would get it as it is.
+            given = {k: v for k, v in given.items() if not keyring.has_placeholder(v)}
         if "PATH" in given:
             given["PATH"] = environment.safe_path(given["PATH"], tree.can_write)
         if verdict.grant is None or self._places.image is None:  # A container keeps its PATH.
@@ -126,12 +135,15 @@ class Variables:
         if self._places.image and held is None:
             changed.pop("PATH", None)  # It lists the machine's folders, not the image's.
         kept = {k: usual[k] for k in caller if k in usual}
+        keyring = self._places.keyring
+        if held is None or not keyring.is_brokered(held):  # It had no placeholder to hand down.
+            kept |= keyring.variables(None)
+        changed = keyring.concealed(changed)
+        placeholders = keyring.variables(None).values()
+        passed = self._scrub(changed, allowlist=False)
+        passed |= {name: value for name, value in changed.items() if value in placeholders}
         return (
             kept
-            | {
-                name: value
-                for name, value in self._scrub(changed, allowlist=False).items()
-                if not any(secret in value for secret in values)
-            }
+            | {k: v for k, v in passed.items() if not any(secret in v for secret in values)}
             | {name: usual[name] for name in profile.env | profile.cache_env}
         )

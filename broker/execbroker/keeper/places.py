@@ -19,6 +19,7 @@ from ..base.tasks import Starter
 from ..base.text import quote
 from ..base.threads import off_loop
 from ..bash import find_bash
+from ..credentials.keyring import Keyring
 from ..decision.recorder import Recorder
 from ..errors import BrokerError, SandboxError
 from ..model import Grant, Where
@@ -60,6 +61,7 @@ class Places:
         self.tmpdir = scratch.tmpdir
         self._log = log
         self.writable = setup.session_writable()
+        self.keyring = Keyring(setup, self.writable)
         self._recorder = recorder
         self._start = start
         self._chosen: Backend | None = None
@@ -96,10 +98,12 @@ class Places:
         if self._profile is None:  # Python 3.11's `cached_property` has one lock for all sessions.
             setup, held = self._setup, self._scratch.held
             shell = [find_bash()] if setup.gate == "shell" else []
-            default = setup.profile(self.tmpdir, [self._log], shell)
+            self.keyring.discover()
+            default = self.keyring.hide_files(setup.profile(self.tmpdir, [self._log], shell))
             cache_owners.hold(default.cache, held)
             fitted = setup.fit(default, self._scratch)
             self._profile = open_caches(fitted, setup.backend, setup.policy.grants, held)
+            self.keyring.paths = self._profile.paths
             self.upkeep.overlays = Refresher(self._profile.installs, self._profile.namespace)
         return self._profile
 
@@ -131,7 +135,7 @@ class Places:
                 for name, value in variables.items()
                 if name.lower() not in _PROXY_VARIABLES or name in kept
             }
-        return profile.environment(variables)
+        return profile.environment(self.keyring.environment(variables, place and place.grant))
 
     async def untraced_environment(self, env: dict[str, str]) -> dict[str, str]:
         """`env`, with caches that work under `watch=False`."""

@@ -111,7 +111,7 @@ async def start(owner: Owner, spec: LaunchSpec, begin: Begin | None = None) -> J
 async def _begin(owner: Owner, spec: LaunchSpec, app_call: ApplicationCall) -> Job:
     directory = os.path.abspath(os.path.join(owner.setup.workspace.root, spec.cwd or ""))
     variables = owner.variables.allowlisted if spec.allowlist else owner.variables
-    env, command = spec.env or {}, spec.command
+    env, command = owner.keyring.concealed(spec.env or {}), spec.command
     tree = sandbox_tree(owner, {}, spec.notify or owner.setup.notify, app_call)
     if not spec.watched_live:
         tree.refusals.tell = None

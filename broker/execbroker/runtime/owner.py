@@ -117,6 +117,7 @@ class Owner:
         self.start: Starter = self.workers.start
         self.places = Places(setup, self.scratch, self.log.path, self.recorder, self.start)
         self.writable = self.places.writable
+        self.keyring = self.places.keyring
         self.variables = Variables(setup, self.places)
         self.asking: Callable[[], Asking] = cache(self._make_asking)
         """Most sessions ask nothing, so this is imported and made at the first call."""
@@ -154,6 +155,7 @@ class Owner:
                 from ..network import expose  # noqa: F401
 
     async def _rules_changed(self) -> None:
+        self.keyring.follow_rules()
         await self.places.upkeep.run()
         await self.network.follow_rules()
 
@@ -172,6 +174,7 @@ class Owner:
     def last_word(self, notify: Callable[[str], None]) -> None:
         """A command has failed. Name what the whole session lacks, which may be the cause."""
         self.variables.tell_withheld(notify)
+        self.keyring.tell_missing(notify)
         self.network.tell_unenforced()
 
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:

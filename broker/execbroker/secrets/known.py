@@ -34,9 +34,14 @@ def add(*values: str) -> None:
     A value such as `postgres` or `1234` is left out, since it appears for other reasons too.
     """
     for part in (part for value in values for part in parts_of(value)):
-        common = len(part) < 12 and (part.isdigit() or (part.isalpha() and part[1:].islower()))
-        if len(part) >= 6 and not common and not is_path(part):
+        if is_distinctive(part):
             _values.update((part, unquote(part), quote(part, "", errors="surrogateescape")))
+
+
+def is_distinctive(value: str) -> bool:
+    """Whether text that holds this secret is unlikely to hold it by chance."""
+    common = len(value) < 12 and (value.isdigit() or (value.isalpha() and value[1:].islower()))
+    return len(value) >= 6 and not common and not is_path(value)
 
 
 @contextmanager

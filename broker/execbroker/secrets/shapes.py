@@ -27,6 +27,11 @@ _OTHERS = (
     r"(AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b|(LTAI)[A-Za-z0-9]{20}\b|(SK)[0-9a-f]{32}\b"
     r"|(eyJ)[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]{8,}|(EAA[ACM])[A-Za-z0-9]{60,}"
 )
+# These prefixes say more than the vendor's. The last is the form that most other vendors follow.
+_KINDS = (
+    r"sk-ant-(?:api|oat|ort|admin)\d\d-|sk-(?:proj|svcacct|admin|or-v\d)-"
+    r"|[a-z]{2,8}_(?:live_|test_)?(?=[A-Za-z]*\d)(?=[A-Za-z0-9]{24,}\Z)"
+)
 
 LONG_WORD = r"(?a)(?<![\w-])[\w-][\w.~-]{14,}+"
 """Any token that has a prefix starts such a word."""
@@ -45,6 +50,13 @@ def token_in(word: str) -> tuple[int, int] | None:
     elif word.startswith(_OTHER_PREFIXES) and (found := re.match(_OTHERS, word)):
         return found.end(found.lastindex or 0), found.end()
     return None
+
+
+def public_prefix(token: str) -> str:
+    """The start of a token that only says what kind it is, such as `ghp_`. It may be empty."""
+    found = re.match(_KINDS, token)
+    vendors = (prefix for prefix in _PREFIXES if token.startswith(prefix))
+    return max((found[0] if found else "", *vendors), key=len)
 
 
 def is_random(word: str) -> bool:

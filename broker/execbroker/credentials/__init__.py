@@ -1,0 +1,1 @@
+"""What stays in the broker: real tokens, and the key with which it ends TLS."""

@@ -1,0 +1,60 @@
+"""What the search for the user's own logins hands to the keyring. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+from ..traffic import Credential, Remote
+
+
+class Secret(Struct, frozen=True):
+    """A credential's real value."""
+
+    value: str
+    user: str | None = None
+    """If the value goes as the password of Basic, this takes the place of the client's user."""
+
+    def __repr__(self) -> str:
+        return "Secret()"
+
+
+class Login(Struct, frozen=True, kw_only=True):
+    """One of the user's own logins, and the placeholder that the sandbox has for it.
+
+    Logins may share a placeholder. Of those that fit a request, the longest `prefix` wins.
+    """
+
+    credential: Credential
+    """Its name, hosts, header, source and `ask`. Its value, file and command are not used."""
+    placeholder: str
+    """From `Placeholders.of`."""
+    value: str | Callable[[], Secret]
+    """A function is called in a thread at the first use, and again after a 401. It must limit its
+    own time, and raises `BrokerError` with a message for the user if there is no value."""
+    tool: str = ""
+    """As `login()` names it. The login is not swapped once a reload has removed that rule."""
+    variables: tuple[str, ...] = ()
+    """The variables in which the sandbox gets the placeholder."""
+    prefix: str = "/"
+    """It is sent only to this path and those below it."""
+    plain_http: bool = False
+    """Whether the user's own setting names the host with `http://`."""
+    in_path: bool = False
+    """Whether it is part of the URL's path, and of no header. Then `prefix` holds the placeholder,
+    which is swapped only there."""
+    authorities: tuple[str, ...] = ()
+    """Files of further CAs that the user's own settings trust for its hosts."""
+
+    def __repr__(self) -> str:
+        return f"Login({self.credential!r})"
+
+
+class Found(Struct, frozen=True, kw_only=True):
+    """The result of `logins.find`."""
+
+    logins: tuple[Login, ...] = ()
+    remotes: tuple[Remote, ...] = ()
+    variables: Mapping[str, str] = {}
+    """Further variables for each sandbox whose connections go through the broker."""
