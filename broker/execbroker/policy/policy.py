@@ -103,6 +103,7 @@ class Policy:
         return (
             (draft.default or _DEFAULT).ask
             or any(rule.ask for rule in draft.rules)
+            or any(each.ask for each in draft.credentials)
             or any(each and each.action == "ask" for each in hosts)
         )
 

@@ -17,7 +17,7 @@ import msgspec
 from .. import starter
 from ..model import Grant
 from .execs.rules import Rule
-from .hosts.rules import HostRule
+from .hosts.rules import HostRule, PushRule
 from .policy import Policy
 
 if TYPE_CHECKING:
@@ -73,6 +73,25 @@ def host_key(asking: list[HostRule], question: Question, *, by_function: bool) -
     if not asking:
         terms = ["function", question.rule or question.reason] if by_function else ["default"]
     return _key(question, json.dumps(["connect", terms]))
+
+
+def request_key(
+    asking: list[HostRule], credentials: list[str], question: Question, *, by_function: bool
+) -> str:
+    """The key for a request or a push. `credentials` names those that it spends and that ask.
+
+    So an answer that was given with no login never spends one.
+    """
+    terms = sorted({json.dumps(_limits(rule), default=_encode) for rule in asking})
+    if not asking:
+        terms = ["function", question.rule or question.reason] if by_function else ["default"]
+    return _key(question, json.dumps(["request", terms, sorted(set(credentials))]))
+
+
+def _limits(rule: HostRule) -> list[object]:
+    if isinstance(rule, PushRule):
+        return ["git_push", rule.repository, rule.branches and sorted(rule.branches)]
+    return ["host", rule.programs, rule.methods, rule.paths and sorted(rule.paths)]
 
 
 def _key(question: Question, text: str) -> str:

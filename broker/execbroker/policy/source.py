@@ -5,15 +5,18 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ..base.hostnames import canonical
 from ..errors import BrokerError
 from ..model import Connection, ExecRequest, Grant, LayerName, Verdict
+from ..traffic import Credential, HostRequest, Remote
 from .floor import floor
-from .hosts.judge import Hosts, HostVerdict
-from .hosts.rules import Range, allowing, is_loopback
+from .hosts.judge import AnyRequest, Hosts, HostVerdict
+from .hosts.opened import CredentialRule, Opened, remote_rules
+from .hosts.rules import HostRule, Range, RemoteRule, allowing, is_loopback
 from .layers.administrator import Administrator
 from .layers.layer import Layer
 from .layers.project import Project
@@ -22,6 +25,7 @@ from .policy import Policy, draft_of, host_rules, loaded_files
 if TYPE_CHECKING:
     from ..question import Question
     from .layers.hosts import LayeredHosts
+    from .layers.requests import RequestJudge
     from .layers.stack import Stack
 
 AnyPolicy = Callable[[ExecRequest], Verdict | Awaitable[Verdict]]
@@ -70,9 +74,28 @@ class PolicySource:
         """The layers that can be reloaded. The user's is absent if it is a function."""
         if type(self.call) is Policy:
             self.layers["user"] = Layer(self.call)
+        self._found: tuple[tuple[Credential, ...], tuple[Remote, ...]] = ((), ())
         self._assemble()
 
     def _assemble(self) -> None:
+        self._stack_layers()
+        drafts = [draft_of(policy) for policy in self._giving]
+        declared: dict[str, Credential] = {}
+        for each in (credential for draft in drafts for credential in draft.credentials):
+            declared.setdefault(each.name, each)
+        self.credentials: tuple[Credential, ...] = tuple(declared.values())
+        """Those that the layers which may give declare. The highest layer's has a shared name."""
+        self.logins: Mapping[str, str] = {
+            tool: source for draft in reversed(drafts) for tool, source in draft.logins.items()
+        }
+        """The tools whose logins those layers let the broker use, each with its rule."""
+        layers = self._stack.hosts.layers if self._stack else ()
+        self._all_hosts = [each.hosts for each in layers] or [self._own]
+        self._giving_hosts = [each.hosts for each in layers if each.gives] or [self._own]
+        self._opened = Opened(self._all_hosts, (*self.credentials, *self._found[0]))
+        self._request_judge: RequestJudge | None = None
+
+    def _stack_layers(self) -> None:
         if user := self.layers.get("user"):
             self.call = user.policy
         self.rules = self.call if isinstance(self.call, Policy) else None
@@ -81,17 +104,21 @@ class PolicySource:
         self.decide_at_once: Callable[[ExecRequest], Verdict | None] = plain or floor
         """The verdict, if it takes no waiting. Rules and the floor are pure and quick."""
         rules, default = host_rules(self.rules or Policy(), codex_rules=self._codex_rules)
+        administrator, project = self.layers.get("administrator"), self.layers.get("project")
+        remotes = self._found[1]
+        if self.rules and not (isinstance(administrator, Administrator) and administrator.tightens):
+            rules += remote_rules(draft_of(self.rules).logins, remotes)
         own = Hosts(rules + self._allowed, default, has_function=self.connect is not None)
+        self._own = own
         self._hosts: Hosts | LayeredHosts = own
         self._giving = [self.rules] if self.rules else []
         self._stack: Stack | None = None
-        administrator, project = self.layers.get("administrator"), self.layers.get("project")
         if not isinstance(administrator, Administrator) or not isinstance(project, Project):
             return
         if not administrator.is_empty or project.origin.files:
             from .layers.stack import Stack  # Most sessions have only the user's layer.
 
-            stack = Stack(administrator, self.rules, own, project, self._codex_rules)
+            stack = Stack(administrator, self.rules, own, project, self._codex_rules, remotes)
             self._stack, self._hosts, self._giving = stack, stack.hosts, stack.giving
             if plain:
                 self.decide_at_once = lambda request: stack.combine(request, plain(request))
@@ -107,6 +134,22 @@ class PolicySource:
     ) -> HostVerdict:
         """The same for a connection."""
         return (self._stack and self._stack.hosts.judge(connection, grant, verdict)) or verdict
+
+    def request_with_others(
+        self, request: HostRequest, grant: Grant | None, verdict: HostVerdict
+    ) -> HostVerdict:
+        """The same for a request, given what the function said of its connection."""
+        return self._requests().judge(request, grant, verdict) or verdict
+
+    def add_found(self, credentials: Sequence[Credential], remotes: Sequence[Remote]) -> None:
+        """Set what was found for this session, in place of what the last call gave."""
+        other = self.pinned()
+        other._found = tuple(credentials), tuple(remotes)  # noqa: SLF001
+        try:
+            other._assemble()  # noqa: SLF001
+        except ValueError as error:
+            raise BrokerError(f"a credential has a bad host: {error}") from None
+        self.__dict__ = vars(other)
 
     def administrator_restricts(self, request: ExecRequest) -> bool:
         """Whether one of the administrator's rules denies this exec or asks about it."""
@@ -132,6 +175,8 @@ class PolicySource:
 
     def swap(self, other: PolicySource, changed: Layer) -> None:
         """Take on the rules that `with_layer(changed)` gave."""
+        if other._found is not self._found:
+            other.add_found(*self._found)  # It was found while the reload waited for an answer.
         read = (os.path.realpath(file.path) for file in changed.origin.files)
         # One assignment, so that another thread never copies a mixture of old and new.
         self.__dict__ = vars(other) | {"gained": tuple(dict.fromkeys((*self.gained, *read)))}
@@ -181,8 +226,15 @@ class PolicySource:
 
     def key(self, question: Question) -> str:
         """What ties a remembered answer to the rules that asked the question."""
-        from .rule_key import host_key, rule_key
+        from .rule_key import host_key, request_key, rule_key
 
+        if (traffic := getattr(question, "traffic", None)) is not None:
+            judge = self._requests()
+            rules, layers = judge.askers(traffic)
+            spent = [each.name for each in judge.asking_credentials(traffic)]
+            by_function = self.connect is not None and traffic.push is None
+            key = request_key(rules, spent, question, by_function=by_function)
+            return "+".join((key, *layers))
         others = self._stack.key(question) if self._stack else ""
         if question.connection is None:
             return rule_key(self.call, question) + others
@@ -192,18 +244,80 @@ class PolicySource:
     @property
     def gives_hosts(self) -> bool:
         """Whether any connection could be allowed, by the session's hosts or a known grant's."""
-        return self._hosts.gives or any(grant.hosts for grant in self.grants)
+        by_rules = self._hosts.gives or "git" in self.logins
+        return by_rules or any(grant.hosts for grant in self.grants)
+
+    @property
+    def opens_hosts(self) -> bool:
+        """Whether any host is opened, or could be once the user's logins are found."""
+        return self._opened.any or bool(self.logins)
+
+    def opens(self, host: str, port: int) -> str | None:
+        """The rule for whose sake each request to this canonical host and port is judged."""
+        return next((rule.source for rule in self._opened.rules(host, port)), None)
+
+    def limits(self, host: str, port: int) -> bool:
+        """Whether the verdict there may depend on a request's method, path or refs."""
+        if not (rules := self._opened.rules(host, port)):
+            return False
+        if any(not isinstance(rule, CredentialRule) or rule.credential.ask for rule in rules):
+            return True
+        # A yes to a read covers further reads, so where a request asks, its method counts too.
+        plain = self._hosts.judge(Connection(host, port), None)
+        return plain is None or plain.action == "ask"
+
+    def judge_request(self, request: HostRequest, grant: Grant | None) -> HostVerdict | None:
+        """The verdict, or None if `connect` must speak about the request's connection."""
+        if self.isolated and is_loopback(request.connection.host):
+            return _NOT_LOCAL
+        return self._requests().judge(request, grant)
+
+    def rules_about(self, host: str) -> list[HostRule]:
+        """Every layer's rules about this canonical host, with the highest layer's first."""
+        return [rule for hosts in self._all_hosts for rule in hosts.about(host)]
+
+    def credentials_for(self, host: str, port: int) -> list[Credential]:
+        """Those that a request there could spend, whether they were declared or found."""
+        return self._opened.credentials(host, port)
+
+    def _requests(self) -> RequestJudge:
+        if self._request_judge is None:
+            from .layers.hosts import HostLayer
+            from .layers.requests import RequestJudge  # Many sessions never make a request.
+
+            stack = self._stack
+            layers = stack.hosts.layers if stack else [HostLayer("user", self._own, gives=True)]
+            his = draft_of(stack.administrator.policy).credentials if stack else []
+            self._request_judge = RequestJudge(layers, self._opened, his)
+        return self._request_judge
 
     def judge_host(self, connection: Connection, grant: Grant | None) -> HostVerdict | None:
         """The verdict, or None if `connect` must give it. The host must be canonical."""
         if self.isolated and is_loopback(connection.host):
             return _NOT_LOCAL
-        return self._hosts.judge(connection, grant)
+        if (opener := self.opens(connection.host, connection.port)) is None:
+            return self._hosts.judge(connection, grant)
+        verdict = self._hosts.judge(connection, grant, scope=AnyRequest(connection))
+        if verdict is not None and verdict.action == "deny":
+            return verdict
+        return HostVerdict(action="allow", rule=opener, opened=True)
 
-    def names_address(self, address: str, port: int, grant: Grant | None) -> bool:
-        """Whether rules allow this address itself, for every program and with no question."""
+    def names_address(
+        self, address: str, port: int, grant: Grant | None, *, host: str | None = None
+    ) -> bool:
+        """Whether rules allow this address itself, for every program and with no question.
+
+        A limited rule names it only if it is also `host`, the host whose requests were judged. Any
+        other name for the address would get round the limit.
+        """
         if self.isolated and is_loopback(address):
             return False
+        if host == canonical(address) and self.opens(host, port):
+            scope = AnyRequest(Connection(host, port))
+            rules = (rule for hosts in self._giving_hosts for rule in hosts.about(host))
+            written = (rule for rule in rules if not isinstance(rule, RemoteRule))
+            if any(rule.action == "allow" and scope.is_permitted_by(rule) for rule in written):
+                return True
         return self._hosts.names_address(address, port, grant)
 
     def denies_address(self, address: str, port: int) -> str | None:

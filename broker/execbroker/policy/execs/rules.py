@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from ...model import Action, Grant, Verdict
+from ...traffic import Credential
 from ..arguments.argv import Arguments
 from ..hosts.judge import HostVerdict
 from ..hosts.rules import HostRule
@@ -59,6 +60,9 @@ class Draft(Struct):
     default: Verdict | None = None
     hosts: list[HostRule] = field(default_factory=list)
     default_host: HostVerdict | None = None
+    credentials: list[Credential] = field(default_factory=list)
+    logins: dict[str, str] = field(default_factory=dict)
+    """The `file:line` that called `login()`, by tool."""
     host_executables: dict[str, tuple[str, ...]] = field(default_factory=dict)
     starter: str | None = None
     """The `file:line` that called `starter()`."""

@@ -16,6 +16,7 @@ from .rules import (
     WEB_PORTS,
     HostAction,
     HostRule,
+    PushRule,
     Range,
     allowing,
     as_range,
@@ -46,7 +47,7 @@ class _Match(NamedTuple):
     exact: bool
 
 
-class _Index:
+class HostIndex:
     """Rules by pattern, so that a connection pays only for those about its host."""
 
     def __init__(self, rules: Iterable[HostRule]) -> None:
@@ -75,8 +76,42 @@ class _Index:
 
 
 @lru_cache(maxsize=256)
-def _granted(hosts: tuple[str, ...]) -> _Index:
-    return _Index(allowing(each, None) for each in hosts)
+def _granted(hosts: tuple[str, ...]) -> HostIndex:
+    return HostIndex(allowing(each, None) for each in hosts)
+
+
+class Scope:
+    """What is being judged, and so which rules about its host count.
+
+    This one is a connection that is passed through, which only plain rules are about.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def restricts(self, rule: HostRule) -> bool:
+        return not rule.limited and rule.has_port(self.connection.port)
+
+    def permits(self, rule: HostRule) -> bool:
+        return not rule.limited and rule.has_port(self.connection.port)
+
+    def is_by_program_of(self, rule: HostRule) -> bool:
+        return _is(rule, self.connection.request)
+
+    def is_restricted_by(self, rule: HostRule) -> bool:
+        request = self.connection.request
+        return rule.action != "allow" and self.restricts(rule) and _may_be(rule, request)
+
+    def is_permitted_by(self, rule: HostRule) -> bool:
+        """A rule that asks permits narrowly, or a false argv[0] could turn a no into a question."""
+        return rule.action != "deny" and self.permits(rule) and self.is_by_program_of(rule)
+
+
+class AnyRequest(Scope):
+    """A connection to an opened host. It is denied only if every request on it would be."""
+
+    def permits(self, rule: HostRule) -> bool:
+        return rule.has_port(self.connection.port) and rule.reaches(self.connection.host)
 
 
 class Hosts:
@@ -88,8 +123,8 @@ class Hosts:
     def __init__(
         self, rules: Sequence[HostRule], default: HostVerdict | None, *, has_function: bool
     ) -> None:
-        self._rules = rules
-        self._index = _Index(rules)
+        self.rules = rules
+        self._index = HostIndex(rules)
         self.default = default or HostVerdict(action="deny", decided_by="default")
         self._has_function = has_function
         self.asks = self.default.action == "ask" or any(rule.action == "ask" for rule in rules)
@@ -99,42 +134,50 @@ class Hosts:
         found = self._index.find(host)
         return found + _granted(tuple(grant.hosts)).find(host) if grant and grant.hosts else found
 
-    def judge(self, connection: Connection, grant: Grant | None) -> HostVerdict | None:
+    def about(self, host: str) -> list[HostRule]:
+        return [match.rule for match in self._index.find(host)]
+
+    def git_names_in_full(self, host: str, port: int) -> bool:
+        return any(
+            exact and rule.is_about_git and rule.has_port(port) and rule.reaches(host)
+            for _, rule, exact in self._index.find(host)
+        )
+
+    def judge(
+        self, connection: Connection, grant: Grant | None, *, scope: Scope | None = None
+    ) -> HostVerdict | None:
         """The verdict, or None if it is the function's to give. Deny beats ask, and ask allow."""
-        host, port, request = connection.host, connection.port, connection.request
+        host, port, scope = connection.host, connection.port, scope or Scope(connection)
         if canonical(host) != host or port_number(port) != port:
             raise ValueError(f"{host!r} is not in its canonical form")
-        found = [match for match in self._find(host, grant) if _has_port(match.rule, port)]
-        restricting = [
-            rule for _, rule, _ in found if rule.action != "allow" and _may_be(rule, request)
-        ]
+        found = self._find(host, grant)
+        restricting = [rule for _, rule, _ in found if scope.is_restricted_by(rule)]
         for rule in restricting:
             if rule.action == "deny":
                 reason = rule.reason or f"it is denied by {rule.source}"
                 return HostVerdict(action="deny", rule=rule.source, reason=reason)
-        # A rule that asks permits narrowly, or a false argv[0] could turn a denial into a question.
-        permitting = [
-            match for match in found if match.rule.action != "deny" and _is(match.rule, request)
-        ]
+        permitting = [match for match in found if scope.is_permitted_by(match.rule)]
         if not permitting:
-            return None if self._has_function else self._unmatched(connection, found)
+            return None if self._has_function else self._unmatched(scope, found)
         rule = restricting[0] if restricting else permitting[0].rule
+        # A git_push() that asks does so at the refs, and lets the steps before them through.
+        lets_through = isinstance(rule, PushRule) and not restricting
         return HostVerdict(
-            action=rule.action,
+            action="allow" if lets_through else rule.action,
             rule=rule.source,
-            reason=rule.reason,
+            reason="" if lets_through else rule.reason,
             exact=any(match.exact for match in permitting),
             granted=permitting[0].rule.source is None,
         )
 
-    def _unmatched(self, connection: Connection, found: list[_Match]) -> HostVerdict:
-        default, host = self.default, connection.host
+    def _unmatched(self, scope: Scope, found: list[_Match]) -> HostVerdict:
+        default, host = self.default, scope.connection.host
         if self._asks_by_default(host):
             action: HostAction = "ask"
             reason, remedy = default.reason, None
         else:
-            action, remedy = "deny", rule_text(host, connection.port)
-            reason = (default.action == "deny" and default.reason) or _why_not(connection, found)
+            action, remedy = "deny", rule_text(host, scope.connection.port)
+            reason = (default.action == "deny" and default.reason) or _why_not(scope, found)
         return HostVerdict(
             action=action,
             rule=default.rule if action == default.action else None,
@@ -148,24 +191,19 @@ class Hosts:
         """Only a rule with a port opens this machine's own services."""
         return self.default.action == "ask" and not is_loopback(host)
 
-    def asking(self, connection: Connection) -> list[HostRule]:
+    def asking(self, connection: Connection, scope: Scope | None = None) -> list[HostRule]:
         """The rules that ask about this connection."""
-        return [
-            rule
-            for _, rule, _ in self._index.find(connection.host)
-            if rule.action == "ask"
-            and _has_port(rule, connection.port)
-            and _may_be(rule, connection.request)
-        ]
+        scope, rules = scope or Scope(connection), self.about(connection.host)
+        return [rule for rule in rules if rule.action == "ask" and scope.is_restricted_by(rule)]
 
     def names_address(self, address: str, port: int, grant: Grant | None) -> bool:
         rules = [match.rule for match in self._find(canonical(address), grant)]
-        actions = {rule.action for rule in rules if _has_port(rule, port) and not rule.programs}
+        actions = {rule.action for rule in rules if _is_whole(rule) and rule.has_port(port)}
         return actions == {"allow"}
 
     def denies_address(self, address: str, port: int) -> str | None:
         for _, rule, _ in self._index.find(canonical(address)):
-            if rule.action == "deny" and _has_port(rule, port) and not rule.programs:
+            if rule.action == "deny" and _is_whole(rule) and rule.has_port(port):
                 return rule.source
         return None
 
@@ -173,32 +211,33 @@ class Hosts:
         rules = [match.rule for match in self._find(host, grant)]
         ports = set(WEB_PORTS if self._has_function or self._asks_by_default(host) else ())
         for rule in rules:
-            if rule.action != "deny":
+            if rule.reaches(host):
                 ports |= rule.ports or WEB_PORTS
         for rule in rules:
-            if rule.action == "deny" and not rule.programs:
+            if rule.action == "deny" and _is_whole(rule):
                 ports -= rule.ports or set(ports)
         return frozenset(ports)
 
     def local_ports(self, grant: Grant | None) -> frozenset[int]:
         rules = [match.rule for match in self._find("localhost", grant)]
-        return frozenset(port for r in rules if r.action != "deny" for port in r.ports or ())
+        return frozenset(port for r in rules if r.reaches("localhost") for port in r.ports or ())
 
     def addresses(self, grant: Grant | None) -> list[tuple[Range, frozenset[int]]]:
-        rules = [*self._rules, *(allowing(each, None) for each in (grant.hosts if grant else ()))]
+        rules = [*self.rules, *(allowing(each, None) for each in (grant.hosts if grant else ()))]
         found = [
             (addresses, rule.ports or WEB_PORTS)
             for rule in rules
             for pattern in rule.patterns
-            if rule.action != "deny"
-            and pattern not in LOCALHOST
+            if pattern not in LOCALHOST
             and (addresses := as_range(pattern))
+            and rule.reaches(str(addresses.network_address))
         ]
         return sorted(found, key=lambda each: -each[0].num_addresses)
 
 
-def _has_port(rule: HostRule, port: int) -> bool:
-    return rule.ports is None or port in rule.ports
+def _is_whole(rule: HostRule) -> bool:
+    """Whether it is about all that any program sends."""
+    return not rule.programs and not rule.limited
 
 
 def _with_script(request: ExecRequest) -> Iterator[ExecRequest]:
@@ -227,9 +266,9 @@ def _may_be(rule: HostRule, request: ExecRequest | None) -> bool:
     )
 
 
-def _why_not(connection: Connection, found: list[_Match]) -> str:
+def _why_not(scope: Scope, found: list[_Match]) -> str:
     for _, rule, _ in found:
-        if rule.action != "deny":
-            unknown = "" if connection.request else ", and the program is not known"
+        if rule.action != "deny" and scope.permits(rule):
+            unknown = "" if scope.connection.request else ", and the program is not known"
             return f"{rule.source} is only for {', '.join(sorted(rule.programs))}{unknown}"
     return "no rule allows it"

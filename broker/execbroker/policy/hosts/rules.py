@@ -14,6 +14,7 @@ HostAction = Literal["allow", "ask", "deny"]
 Range = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 WEB_PORTS = frozenset({80, 443})
+SSH_PORT = 22
 LOCALHOST = ("localhost", "127.0.0.1", "::1")
 """A rule for one of these is a rule for all three."""
 
@@ -29,12 +30,54 @@ class HostRule(Struct, frozen=True, kw_only=True, eq=False):
     """Each is as `pattern` returns it."""
     source: str | None
     ports: frozenset[int] | None = WEB_PORTS
-    """None stands for every port."""
+    """None stands for every port. In a limited rule it leaves out SSH's, which has no requests."""
     action: HostAction = "allow"
     programs: frozenset[str] = frozenset()
     reason: str = ""
     codex: bool = False
     """Unless it denies, such a rule counts only if the settings say so."""
+    methods: frozenset[str] | None = None
+    paths: tuple[str, ...] | None = None
+    """For these two, None stands for any."""
+
+    @property
+    def limited(self) -> bool:
+        """Whether it is about only some requests. A rule that is not is *plain*."""
+        return self.methods is not None or self.paths is not None or self.is_about_git
+
+    @property
+    def is_about_git(self) -> bool:
+        return isinstance(self, PushRule | RemoteRule)
+
+    def has_port(self, port: int) -> bool:
+        if self.ports is None:
+            return port != SSH_PORT or not self.limited
+        return port in self.ports
+
+    def reaches(self, host: str) -> bool:
+        """Whether it can let the sandbox connect there. This machine needs a rule with a port."""
+        return self.action != "deny" and (self.ports is not None or not is_loopback(host))
+
+
+class PushRule(HostRule, frozen=True, kw_only=True, eq=False):
+    """One repository of a call of `git_push()`."""
+
+    repository: str
+    """A pattern for its path, with no `.git` and no slash at either end."""
+    branches: tuple[str, ...] | None = None
+
+
+class RemoteRule(HostRule, frozen=True, kw_only=True, eq=False):
+    """What `login()` says about one remote of the workspace."""
+
+    scheme: str
+    path: str
+
+    def reaches(self, host: str) -> bool:
+        """The repository's config chose the host, so it must not lead to this machine or link."""
+        address = as_address(host)
+        local = address and (address.is_link_local or address.is_unspecified)
+        return self.scheme != "ssh" and not (local or is_loopback(host))
 
 
 def pattern(text: str) -> str:

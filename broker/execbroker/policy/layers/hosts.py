@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ...base.hostnames import canonical
 from ...model import Connection, Grant, LayerName
-from ..hosts.judge import Hosts, HostVerdict
+from ..hosts.judge import Hosts, HostVerdict, Scope
 from ..hosts.rules import HostRule, Range
 from .administrator import TIGHTEN, is_administrators
 
@@ -29,14 +29,16 @@ class HostLayer(NamedTuple):
             return grant if is_administrators(grant) else None
         return grant if self.gives or self.name == "user" else None
 
-    def restriction(self, connection: Connection, own: HostVerdict) -> HostVerdict | None:
+    def restriction(
+        self, connection: Connection, own: HostVerdict, scope: Scope | None
+    ) -> HostVerdict | None:
         """How the layer restricts the connection, given its own verdict."""
         if own.action != "allow" and (
             own.decided_by != "default" or (own.action == "deny" and own.rule)
         ):
             return own
         # Alone, the layer would not open this host. Its questions hold if another layer does.
-        for rule in self.hosts.asking(connection):
+        for rule in self.hosts.asking(connection, scope):
             return HostVerdict(action="ask", rule=rule.source, reason=rule.reason)
         default = self.hosts.default
         return default if own.decided_by == "default" and default.action == "ask" else None
@@ -46,25 +48,29 @@ class LayeredHosts:
     """It answers as `Hosts` does. `layers` has the highest first."""
 
     def __init__(self, layers: Sequence[HostLayer]) -> None:
-        self._layers = layers
+        self.layers = layers
         self._user = next(layer for layer in layers if layer.name == "user")
         self._giving = [layer for layer in layers if layer.gives]
         self.asks = any(layer.hosts.asks for layer in layers)
         self.gives = any(layer.hosts.gives for layer in self._giving)
 
     def judge(
-        self, connection: Connection, grant: Grant | None, function: HostVerdict | None = None
+        self,
+        connection: Connection,
+        grant: Grant | None,
+        function: HostVerdict | None = None,
+        scope: Scope | None = None,
     ) -> HostVerdict | None:
         """None if the application's function must speak. Then call again with what it said."""
         said = {
-            layer: layer.hosts.judge(connection, layer.counted(grant)) or function
-            for layer in self._layers
+            layer: layer.hosts.judge(connection, layer.counted(grant), scope=scope) or function
+            for layer in self.layers
         }
         own = {layer: verdict for layer, verdict in said.items() if verdict}
         limits = {
             layer: replace(limit, layer=layer.name)
             for layer, verdict in own.items()
-            if (limit := layer.restriction(connection, verdict))
+            if (limit := layer.restriction(connection, verdict, scope))
         }
         for limit in limits.values():
             if limit.action == "deny":
@@ -93,16 +99,16 @@ class LayeredHosts:
         return replace((named or gifts)[0], exact=exact)
 
     def asking(self, connection: Connection) -> list[HostRule]:
-        return [rule for layer in self._layers for rule in layer.hosts.asking(connection)]
+        return [rule for layer in self.layers for rule in layer.hosts.asking(connection)]
 
-    def others_asking(self, connection: Connection) -> list[LayerName]:
+    def others_asking(self, connection: Connection, scope: Scope | None = None) -> list[LayerName]:
         """The layers besides the user's that would ask about this connection."""
         return [
             layer.name
-            for layer in self._layers
+            for layer in self.layers
             if layer is not self._user
-            and (own := layer.hosts.judge(connection, None))
-            and layer.restriction(connection, own)
+            and (own := layer.hosts.judge(connection, None, scope=scope))
+            and layer.restriction(connection, own, scope)
         ]
 
     def names_address(self, address: str, port: int, grant: Grant | None) -> bool:
@@ -112,7 +118,7 @@ class LayeredHosts:
         )
 
     def denies_address(self, address: str, port: int) -> str | None:
-        rules = (layer.hosts.denies_address(address, port) for layer in self._layers)
+        rules = (layer.hosts.denies_address(address, port) for layer in self.layers)
         return next(filter(None, rules), None)
 
     def ports(self, host: str, grant: Grant | None) -> frozenset[int]:

@@ -10,9 +10,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...model import ExecRequest, LayerName, Verdict
+from ...traffic import Remote
 from ..called_as import is_own_interpreter
 from ..hosts.judge import Hosts
-from ..policy import Policy, host_rules
+from ..hosts.opened import remote_rules
+from ..policy import Policy, draft_of, host_rules
 from ..rule_key import rule_key
 from .administrator import TIGHTEN, Administrator, as_administrators, is_administrators
 from .hosts import HostLayer, LayeredHosts
@@ -33,6 +35,7 @@ class Stack:
         user_hosts: Hosts,
         project: Project,
         codex_rules: bool,
+        remotes: Sequence[Remote],
     ) -> None:
         self.administrator, self._project = administrator, project
         self._user_gives = not administrator.tightens
@@ -43,8 +46,9 @@ class Stack:
         self.giving += [project.policy] if self._project_gives else []
 
         def hosts(layer: Layer, gives: bool) -> HostLayer:
-            rules = host_rules(layer.policy, codex_rules=codex_rules)
-            return HostLayer(layer.name, Hosts(*rules, has_function=False), gives)
+            rules, default = host_rules(layer.policy, codex_rules=codex_rules)
+            rules += remote_rules(draft_of(layer.policy).logins, remotes if gives else ())
+            return HostLayer(layer.name, Hosts(rules, default, has_function=False), gives)
 
         own = HostLayer("user", user_hosts, self._user_gives)
         self.hosts = LayeredHosts(

@@ -14,7 +14,7 @@ from ..arguments.known_options import Tool
 from ..called_as import basename
 from ..execs.conditions import narrow_miss, wide_miss
 from ..execs.rules import Draft, Rule
-from . import codex, hosts
+from . import codex, hosts, requests
 from .builtins import Call, Mistake, as_boolean, as_list, as_string, default, grant, make_rule
 
 
@@ -83,6 +83,7 @@ BUILTINS: Mapping[str, Callable[[Draft, Call], object]] = {
     "starter": _starter,
     "grant": grant,
     **hosts.BUILTINS,
+    **requests.BUILTINS,
     **codex.BUILTINS,
 }
 
