@@ -1,0 +1,1 @@
+"""The broker's certificate authority, and which authorities it and its sandboxes trust."""
