@@ -23,7 +23,8 @@ class Credential(Struct, frozen=True):
 
     name: str
     hosts: Sequence[str]
-    """Each is HOST[:PORT], where HOST may start with `*.`."""
+    """Each is HOST[:PORT], where HOST may start with `*.`. After `http://`, it is sent over plain
+    HTTP too."""
     header: str = "Authorization"
     value: str | None = None
     file: str | None = None

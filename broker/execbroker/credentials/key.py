@@ -8,7 +8,7 @@ from ..base.hostnames import split_port
 from ..base.text import printable
 from ..base.urlpaths import readings
 from ..model import Grant
-from ..policy.hosts.rules import LOCALHOST, WEB_PORTS, is_loopback, pattern
+from ..policy.hosts.rules import LOCALHOST, is_loopback, pattern
 from ..traffic import Credential, HostRequest
 from .login import Login
 from .values import Value, fetched_by
@@ -59,7 +59,7 @@ class Key:
     def _plain_at(self, host: str, port: int) -> Iterator[bool]:
         """For each entry that names this host and port, whether it allows plain HTTP."""
         for name, own, plain in self._hosts:
-            if _matches(name, host) and (port == own if own else port in WEB_PORTS):
+            if _matches(name, host) and own in (None, port):
                 yield plain
 
     def _covers(self, path: str) -> bool:

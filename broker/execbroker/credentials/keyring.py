@@ -66,11 +66,7 @@ class Keyring:
         setup = self._setup
         if self._is_ready:
             return
-        if (
-            getattr(self._policy, "logins", ())
-            and not setup.isolated
-            and not setup.backend.no_network
-        ):
+        if self._policy.logins and not setup.isolated and not setup.backend.no_network:
             from . import key, logins
 
             self.found = logins.find(setup, self._env, self.placeholders, self._writable)
@@ -90,7 +86,7 @@ class Keyring:
         names = {each.name for each in own}
         wanted = [
             *own,
-            *(each for each in getattr(self._policy, "credentials", ()) if each.name not in names),
+            *(each for each in self._policy.credentials if each.name not in names),
         ]
         self._declared = [self._key_for(credential) for credential in wanted]
         logins = [key for tool, key in self._logins if not tool or tool in self._policy.logins]

@@ -27,7 +27,8 @@ class Login(Struct, frozen=True, kw_only=True):
     """
 
     credential: Credential
-    """Its name, hosts, header, source and `ask`. Its value, file and command are not used."""
+    """Its name, hosts, header, source and `ask`. Its value, file and command are not used.
+    A host with no port stands for every port."""
     placeholder: str
     """From `Placeholders.of`."""
     value: str | Callable[[], Secret]

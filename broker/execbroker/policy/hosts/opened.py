@@ -24,7 +24,7 @@ class CredentialRule(HostRule, frozen=True, kw_only=True, eq=False):
 def credential_rules(credential: Credential) -> Iterator[CredentialRule]:
     """Raises `ValueError` if one of its hosts is no HOST[:PORT]."""
     for entry in credential.hosts:
-        host, port = split_port(entry)
+        host, port = split_port(entry.removeprefix("http://"))
         yield CredentialRule(
             patterns=(pattern(host),),
             ports=frozenset({port}) if port else None,

@@ -59,7 +59,8 @@ def _host_and_port(text: str) -> tuple[str, int | None]:
 
 
 def _entry(text: str) -> str:
-    return join_port(*_host_and_port(text))
+    scheme = "http://" if text.startswith("http://") else ""
+    return scheme + join_port(*_host_and_port(text.removeprefix(scheme)))
 
 
 def _header(value: object) -> str:
