@@ -14,6 +14,7 @@ from ..keeper.places import Place, Places
 from ..keeper.tree import Tree
 from ..model import Grant, Verdict
 from ..sandbox import environment, scrub
+from ..sandbox.system_files import CERTIFICATES
 from ..secrets.names import is_secret_name
 from ..secrets.search import is_secret
 from ..setup import Setup
@@ -105,6 +106,7 @@ class Variables:
         if verdict.grant is None or not keyring.is_brokered(verdict.grant):
             # Nothing would swap a placeholder there, so a server would get it as it is.
             given = {k: v for k, v in given.items() if not keyring.has_placeholder(v)}
+            given = self._places.certificates.removed(given)
         if "PATH" in given:
             given["PATH"] = environment.safe_path(given["PATH"], tree.can_write)
         if verdict.grant is None or self._places.image is None:  # A container keeps its PATH.
@@ -138,6 +140,7 @@ class Variables:
         keyring = self._places.keyring
         if held is None or not keyring.is_brokered(held):  # It had no placeholder to hand down.
             kept |= keyring.variables(None)
+            kept |= {k: v for k, v in usual.items() if CERTIFICATES in v}
         changed = keyring.concealed(changed)
         placeholders = keyring.variables(None).values()
         passed = self._scrub(changed, allowlist=False)

@@ -19,6 +19,7 @@ from ..base.tasks import Starter
 from ..base.text import quote
 from ..base.threads import off_loop
 from ..bash import find_bash
+from ..credentials.certificates.session import Certificates
 from ..credentials.keyring import Keyring
 from ..decision.recorder import Recorder
 from ..errors import BrokerError, SandboxError
@@ -62,6 +63,7 @@ class Places:
         self._log = log
         self.writable = setup.session_writable()
         self.keyring = Keyring(setup, self.writable)
+        self.certificates = Certificates(setup, scratch.path)
         self._recorder = recorder
         self._start = start
         self._chosen: Backend | None = None
@@ -89,8 +91,23 @@ class Places:
                 if self._closed:
                     raise BrokerError("the session is closed")
                 if not self._prepared:
-                    await off_loop(lambda: (self.profile.paths.layout, self.environment({})))
+                    await off_loop(self._prepare)
                     self._prepared = True
+
+    def _prepare(self) -> None:
+        _ = self.profile.paths.layout
+        image = self._chosen if self.image else None
+        self.certificates.prepare(self.profile, self.writable.folders, image)
+        self.environment({})
+
+    async def follow_rules(self) -> None:
+        """After a reload, which may have opened the first host."""
+        async with self._preparing:
+            if self._prepared and not self._closed:
+                try:
+                    await off_loop(self._prepare)
+                except SandboxError as error:
+                    self._setup.notify(f"commands cannot use opened hosts: {error}")
 
     @property
     def profile(self) -> Profile:
@@ -135,6 +152,8 @@ class Places:
                 for name, value in variables.items()
                 if name.lower() not in _PROXY_VARIABLES or name in kept
             }
+        if not profile.network and not self.backend.no_network:
+            variables = self.certificates.environment(variables)
         return profile.environment(self.keyring.environment(variables, place and place.grant))
 
     async def untraced_environment(self, env: dict[str, str]) -> dict[str, str]:
@@ -240,7 +259,8 @@ class Places:
             self._recorder.sandbox(backend.name, setup.gate, confined=backend.confines)
         if backend.confines:
             import_path.freeze(self._can_write_for_all)
-        return backend.launch(replace(granted or self.profile, stops=traced), argv)
+        profile = self.certificates.mounted(granted or self.profile)
+        return backend.launch(replace(profile, stops=traced), argv)
 
     def _can_write_for_all(self, path: str) -> bool:
         """`can_write` alone counts /tmp too, where a sandbox changes only what it sees itself."""

@@ -156,6 +156,7 @@ class Owner:
 
     async def _rules_changed(self) -> None:
         self.keyring.follow_rules()
+        await self.places.follow_rules()
         await self.places.upkeep.run()
         await self.network.follow_rules()
 

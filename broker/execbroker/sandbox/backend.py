@@ -129,6 +129,10 @@ class Backend(ABC):
         """A command's variables inside, given those that it would have on the machine."""
         return variables
 
+    def image_files(self, patterns: Sequence[str]) -> dict[str, tuple[str, bytes]]:
+        """The real path and the content of each of its image's files that these globs match."""
+        return {}
+
     @classmethod
     def cannot_enforce_hosts(cls) -> str:
         return f"hosts and exposed ports need bubblewrap or a container, and {cls.no_network}"

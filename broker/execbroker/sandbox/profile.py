@@ -67,6 +67,8 @@ class Profile(Struct, frozen=True):
     """A descriptor of the namespace in which the overlays are mounted."""
     dot_folders: DotFolders | None = None
     """Where tools may make folders of their own in the home folder, if they may."""
+    certificates: dict[str, str] = {}
+    """The paths at which it finds the broker's authority, each with what is mounted there."""
     stops: bool = False
     """Whether the keeper stops every command of the sandbox at its file changes."""
 

@@ -1,4 +1,4 @@
-"""The files in /etc that a sandbox gets in place of the machine's."""
+"""The system's files that a sandbox gets in place of the machine's."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ NAME_SERVER = "127.0.0.1"
 RESOLV_CONF = "/etc/resolv.conf"
 # With no search list, the name that a client asks for is the name that is judged.
 RESOLVER_TEXT = f"nameserver {NAME_SERVER}\nsearch .\noptions ndots:0\n".encode()
+
+CERTIFICATES = "/dev/execbroker"
+"""The folder of bundles that hold the broker's authority. Every sandbox has a /dev of its own."""
 
 _LOCAL = (b"127.", b"0.0.0.0", b"::", b"fe00:", b"ff0", b"#")
 SYSTEM_CONFIG = "/etc/ssh/ssh_config"

@@ -19,7 +19,7 @@ from ..entries import Effect
 from ..helpers import keep_to_pass, run_helper
 from ..profile import Profile
 from ..protect.stubs import Stubs
-from ..table import Access
+from ..table import Access, PathTable
 from ..workspace import Workspace
 from . import bwrap_causes
 from .landlock import socket_gaps
@@ -67,7 +67,8 @@ class Bubblewrap(Backend):
             stack.enter_context(stubs)
             stubs.add(table)
             layout = present_layout(table)
-            first = at_start(table, layout) if later else layout
+            profile = replace(profile, certificates=_certificates(profile, table))
+            first = at_start(table, layout, profile.certificates) if later else layout
             texts = stack.enter_context(ExitStack())
             mounts, fds, scaffold = _mounts(replace(profile, paths=table), first, texts)
             kept = scaffold if self._mounts_from_outside else None
@@ -161,6 +162,16 @@ def _read(program: str) -> tuple[bytes, bool]:
         return b"", False
 
 
+def _certificates(profile: Profile, table: PathTable) -> dict[str, str]:
+    """Less the files that have since been deleted or hidden, or that a grant makes writable."""
+    return {
+        path: source
+        for path, source in profile.certificates.items()
+        if path == system_files.CERTIFICATES
+        or (table.lookup(path).access is Access.READ and os.path.isfile(path))
+    }
+
+
 def _mounts(
     profile: Profile, layout: Layout, stack: ExitStack
 ) -> tuple[list[str], tuple[int, ...], Scaffold]:
@@ -203,6 +214,7 @@ def _mounts(
     elif table.lookup(real := os.path.realpath(system_files.RESOLV_CONF)).access is Access.HIDDEN:
         steps[real] = ["--ro-bind-try", real]
     steps |= {path: data(text) for path, text in replaced.items()}
+    steps |= {path: ["--ro-bind", source] for path, source in profile.certificates.items()}
     steps |= {path: ["--dev-bind-try", path] for path in profile.devices}
     for name in _KERNEL_CONTROLS if os.getuid() == 0 else ():
         steps[f"/proc/{name}"] = ["--ro-bind-try", f"/proc/{name}"]

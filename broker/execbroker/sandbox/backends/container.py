@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import json
 import math
 import os
@@ -13,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...base import locations
+from ...base import derived, locations
 from ...base.paths import within, within_any
 from ...base.text import printable, quote
 from ...errors import SandboxError
@@ -27,7 +28,7 @@ from ..protect.stubs import Stubs
 from ..scratch import Scratch
 from ..table import PRIVATE, Access, PathTable
 from ..workspace import Workspace
-from .container_launch import ContainerLaunch
+from .container_launch import START_PATIENCE, ContainerLaunch
 from .landlock import socket_gaps
 from .layout import Layout, present_layout
 from .scaffold import FILE_STUB_MODE, PASSAGE_MODE
@@ -37,6 +38,7 @@ STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
 _OWN = os.path.dirname(STAND_INS)
 _ENGINES = ("podman", "docker")  # in this order, since `docker` may be Podman under that name
 _PATIENCE = 30  # seconds for the engine to answer a question
+_NOT_FOUND = 127  # an engine's status if the image lacks the program
 _SPARE_MEMORY = 256 << 20
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ENGINE_VARIABLES = ("DOCKER_", "CONTAINER_", "CONTAINERS_", "PODMAN_", "STORAGE_", "DBUS_")
@@ -45,6 +47,17 @@ _CLIENT_VARIABLES = ("HOME", "USER", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_
 _HOST_VARIABLES = frozenset(
     {"SHELL", "BASH_ENV", "ENV", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", "VIRTUAL_ENV"}
 )
+_CONFINED = (
+    *("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"),
+    # SELinux would refuse the mounts, unless the user's own files were relabelled.
+    *("--security-opt=label=disable", "--log-driver=none", "--workdir=/"),
+    # The keeper must be the first process, and the only one until it has called.
+    *("--init=false", "--no-healthcheck"),
+)
+# An image that lacks a shell or either program seems to have none of the files.
+_LIST_FILES = r"""IFS=; for pattern; do for path in $pattern; do
+    [ -f "$path" ] && printf '%s\0%s\0%s\0' "$path" "$(readlink -f "$path")" "$(base64 <"$path")"
+done; done; exit 0"""
 
 
 @dataclass(frozen=True)
@@ -123,6 +136,27 @@ class Container(Backend):
         }
         return env | self.image.env | {"PATH": f"{self.image.env['PATH']}:{STAND_INS}"}
 
+    def image_files(self, patterns: Sequence[str]) -> dict[str, tuple[str, bytes]]:
+        """This takes a container of its own, once for each image."""
+        image = self.image
+
+        def listing() -> bytes:
+            argv = ["run", "--rm", "--pull=never", "--label=execbroker", "--network=none"]
+            argv += [*_CONFINED, *self._engine_flags, "--entrypoint=/bin/sh", image.id]
+            argv += ["-c", _LIST_FILES, "sh", *patterns]
+            done = _ask(image.engine, image.client, *argv, patience=START_PATIENCE)
+            if done.returncode not in (0, _NOT_FOUND):
+                raise SandboxError(self._failure(image.engine, done.stderr))
+            return os.fsencode(done.stdout)
+
+        words = derived.cached((image.id, _LIST_FILES, patterns), listing).split(b"\0")
+        found = {}
+        for path, real, encoded in zip(words[::3], words[1::3], words[2::3], strict=False):
+            with suppress(binascii.Error):
+                if real.startswith(b"/") and (text := binascii.a2b_base64(encoded)):
+                    found[os.fsdecode(path)] = os.fsdecode(real), text
+        return found
+
     @contextmanager
     def launch(self, profile: Profile, command: Sequence[str]) -> Iterator[Launch]:
         image = self.image
@@ -130,11 +164,7 @@ class Container(Backend):
         argv = [*image.client, "run", "--rm", "--pull=never", f"--name={name}"]
         argv += ["--label=execbroker", f"--label=execbroker.pid={os.getpid()}"]
         argv += [f"--label=execbroker.workspace={profile.workspace.root}"]
-        argv += ["--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"]
-        # SELinux would refuse the mounts, unless the user's own files were relabelled.
-        argv += ["--security-opt=label=disable", "--log-driver=none", "--workdir=/"]
-        # The keeper must be the first process, and the only one until it has called.
-        argv += ["--init=false", "--no-healthcheck"]
+        argv += _CONFINED
         argv += [f"--network={'host' if profile.network else 'none'}", *self._engine_flags]
         argv += self.limit_flags
         argv += [f"--device={path}" for path in profile.devices]
@@ -161,6 +191,9 @@ class Container(Backend):
                     with open(f"{scratch.path}/resolv.conf", "wb") as file:
                         file.write(system_files.RESOLVER_TEXT)
                     argv.append(_mount(file.name, system_files.RESOLV_CONF, writable=False))
+                for path, source in profile.certificates.items():
+                    if not within_any(path, shared(table)):  # A grant may bring the machine's.
+                        argv.append(_mount(source, path, writable=False))
                 listener = stack.enter_context(socket.socket(socket.AF_UNIX))
                 listener.bind(f"{own}/line")
                 listener.listen(1)
@@ -259,11 +292,13 @@ def shared(table: PathTable) -> tuple[str, ...]:
     return (*table.writable, *table.named_shown)
 
 
-def _ask(engine: str, client: Sequence[str], *words: str) -> subprocess.CompletedProcess[str]:
+def _ask(
+    engine: str, client: Sequence[str], *words: str, patience: int = _PATIENCE
+) -> subprocess.CompletedProcess[str]:
     try:
-        return run_helper([*client, *words], _PATIENCE)
+        return run_helper([*client, *words], patience)
     except subprocess.TimeoutExpired:
-        raise SandboxError(f"{engine} did not answer in {_PATIENCE} s: restart it") from None
+        raise SandboxError(f"{engine} did not answer in {patience} s: restart it") from None
     except OSError as error:
         raise SandboxError(f"cannot start {engine}: {error.strerror}") from None
 

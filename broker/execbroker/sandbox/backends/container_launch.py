@@ -18,7 +18,7 @@ from ...base.tasks import race
 from ...errors import SandboxError
 from ..backend import Launch
 
-_START_PATIENCE = 120  # seconds for an engine to start a container
+START_PATIENCE = 120  # seconds for an engine to start a container
 _GREETING_PATIENCE = 30  # seconds; the keeper sends its greeting straight after it connects
 _GREETING = 256  # bytes in which the keeper names the image's shell
 
@@ -34,10 +34,10 @@ class ContainerLaunch(Launch, kw_only=True):
 
     async def connect(self, inherited: socket.socket) -> socket.socket:
         """The engine's client holds the other end of `inherited`, which closes when that ends."""
-        with anyio.move_on_after(_START_PATIENCE) as waiting:
+        with anyio.move_on_after(START_PATIENCE) as waiting:
             await race(*(partial(anyio.wait_readable, each) for each in (self.listener, inherited)))
         if waiting.cancelled_caught:
-            raise SandboxError(f"the container did not start in {_START_PATIENCE} s")
+            raise SandboxError(f"the container did not start in {START_PATIENCE} s")
         # Only one connection is ever taken. Nothing else runs in the container before it is made.
         with self.listener:
             path = self.listener.getsockname()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ...base.locations import PACKAGE
 from ...base.paths import ancestors, within
@@ -49,10 +49,11 @@ def protective(table: PathTable, layout: Layout) -> Layout:
     return {p: how for p, how in layout.items() if how is Access.HIDDEN or _is_hole(table, p)}
 
 
-def at_start(table: PathTable, layout: Layout) -> Layout:
+def at_start(table: PathTable, layout: Layout, covered: Iterable[str] = ()) -> Layout:
     """The layout less what can be mounted from outside before the first command.
 
-    That is the holes and pins in writable folders, what is hidden, and the toolchains.
+    That is the holes and pins in writable folders, what is hidden, and the toolchains. A
+    later mount would lie over the `covered` files in it, so what holds one of those stays.
     """
     holders = {folder for entry in table.entries for folder in ancestors(entry.path)}
     hidden = (
@@ -67,6 +68,7 @@ def at_start(table: PathTable, layout: Layout) -> Layout:
     later = {path for path in layout if _is_hole(table, path)} | ({*hidden, *tools} - holders)
     # From outside, one of the machine's own mount points would pass for being covered already.
     first = layout.keys() - later.difference(table.writable, machines_mounts())
+    first.update(covered)
     first.update([folder for path in first for folder in ancestors(path)])
     return {path: access for path, access in layout.items() if path in first}
 
