@@ -7,19 +7,40 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypedDict
 
+from msgspec import structs
+
 from .base.agent_scripts import unwrapped
 from .base.hostnames import join_port
 from .base.text import command_line, printable, quote
 from .model import Connection, ExecRequest, Grant, Surface, Where, freeze_lists, json_value
 from .secrets.masking import mask_arguments, mask_prose, mask_text
+from .traffic import HostRequest, Push, repository_name
+from .traffic_text import (
+    headline,
+    masked_request,
+    only_advances_branches,
+    push_effects,
+    push_json,
+    push_of,
+    ref_lines,
+    shortened,
+)
 
 Choice = Literal["once", "session", "always", "deny"]
 Via = Literal["terminal", "inbox", "program", "application"]
 
 
+@dataclass(frozen=True, slots=True)
+class Http:
+    """The request that a question is about. Over SSH, `method` is git's service."""
+
+    method: str
+    url: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
-    """A request for approval of one exec, or of its `connection` or `files` if it has those.
+    """A request for approval of one exec, or of its `connection`, `http`, `push` or `files`.
 
     Its strings come from the sandbox, so show `str(question)`, or escape them yourself.
     """
@@ -50,6 +71,11 @@ class Question:
     connection: Connection | None = None
     """The host and port, if this is about a connection. `request` is then the program that
     connects, which runs already. If that is not known, its `program` and `argv` are empty."""
+    traffic: HostRequest | None = None
+    """All that is known of the request or push, if this is about one. `request` is then empty and
+    `where` is "host", so that an approver which knows only execs finds nothing to allow."""
+    credentials: tuple[str, ...] = ()
+    """The names of the credentials that a yes to `traffic` lets its command spend."""
     rules: str | None = None
     """A unified diff, if this is about reloading rules files. `request` is then empty."""
     files: tuple[str, ...] = ()
@@ -60,7 +86,24 @@ class Question:
     """Those that the application gave the session."""
 
     def __post_init__(self) -> None:
-        freeze_lists(self, "env", "children", "choices", "prefix", "files")
+        freeze_lists(self, "env", "children", "choices", "prefix", "files", "credentials")
+
+    @property
+    def push(self) -> Push | None:
+        """The repository and the refs, if this is about a push."""
+        return push_of(self.traffic) if self.traffic else None
+
+    @property
+    def http(self) -> Http | None:
+        """The method and the URL, if this is about a request that is no push."""
+        if self.traffic is None or self.push:
+            return None
+        return Http(self.traffic.method, self.traffic.url)
+
+    @property
+    def sender(self) -> ExecRequest | None:
+        """The program that sends the request or the push, if that is known."""
+        return self.traffic.connection.request if self.traffic else None
 
     def __str__(self) -> str:
         """All that a person needs to answer, with control characters escaped and secrets masked."""
@@ -71,14 +114,15 @@ class Question:
         request = (shown := masked(self)).request
         return {
             "id": self.id,
-            **connection_json(self),
+            **subject_json(shown),
+            **(_sender_json(shown) if self.traffic else {}),
             **({"files": list(self.files), "diff": shown.diff} if self.files else {}),
             "program": request.program,
             "path": request.path,
             "argv": list(request.argv),
             "interpreter": request.interpreter,
             "cwd": request.cwd,
-            "chain": [{"program": up.program, "argv": list(up.argv)} for up in _chain(request)],
+            "chain": _chain_json(request),
             "rule": self.rule,
             "reason": shown.reason,
             "where": self.where,
@@ -98,17 +142,38 @@ class Question:
         }
 
 
-def masked(question: Question) -> Question:
-    """The question with its secrets masked, as it may leave the user's own terminal."""
+def _chain_json(request: ExecRequest) -> list[dict[str, Any]]:
+    return [{"program": up.program, "argv": list(up.argv)} for up in _chain(request)]
+
+
+def _sender_json(question: Question) -> dict[str, Any]:
+    if (sender := question.sender) is None:
+        return {"sender": None}
+    own = {"program": sender.program, "argv": list(sender.argv), "cwd": sender.cwd}
+    return {"sender": own | {"chain": _chain_json(sender)}}
+
+
+def _masked_exec(given: ExecRequest) -> ExecRequest:
     request = None
-    for each in reversed([question.request, *_chain(question.request)]):
+    for each in reversed([given, *_chain(given)]):
         argv, shebang = (tuple(mask_arguments(words)[0]) for words in (each.argv, each.shebang))
         request = replace(each, argv=argv, shebang=shebang, parent=request)
     assert request is not None
+    return request
+
+
+def masked(question: Question) -> Question:
+    """The question with its secrets masked, as it may leave the user's own terminal."""
+    request, traffic = _masked_exec(question.request), question.traffic
+    if traffic is not None:
+        sender = question.sender and _masked_exec(question.sender)
+        connection = replace(traffic.connection, request=sender)
+        traffic = structs.replace(masked_request(traffic), connection=connection)
     return replace(
         question,
         request=request,
-        reason=mask_prose(question.reason, question.request.argv),
+        traffic=traffic,
+        reason=mask_prose(question.reason, (question.sender or question.request).argv),
         prefix=question.prefix and tuple(mask_arguments((request.path, *question.prefix))[0][1:]),
         source=question.source and mask_text(question.source),
         rules=question.rules and mask_text(question.rules),
@@ -171,6 +236,7 @@ def is_person(approver: object) -> bool:
 
 _ANCESTORS = 8
 _ANCESTOR_WIDTH = 200
+_URL_WIDTH = 2000
 
 
 def _chain(request: ExecRequest) -> Iterator[ExecRequest]:
@@ -194,17 +260,20 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield "Connect to", printable(join_port(connection.host, connection.port))
     for index, path in enumerate(question.files):
         yield "" if index else "Change", quote(path)
+    if traffic := question.traffic:
+        yield from _leaving(traffic, question.credentials)
+        connection = traffic.connection
     if connection and connection.request is None:
         yield "Command", "not known, since the connection was not traced"
     else:
-        yield from _program(question.request)
+        yield from _program(question.sender or question.request)
     if question.rule:
         yield "Rule", printable(str(question.rule))
     if question.reason:
         yield "Reason", printable(question.reason)
     if not connection and not question.files:
         yield from _powers(question)
-    yield from _scopes(question)
+    yield from _traffic_scopes(question, traffic) if traffic else _scopes(question)
     if "always" in question.choices:
         yield "", f"always holds for the workspace {quote(question.workspace)}"
 
@@ -227,10 +296,7 @@ def _program(request: ExecRequest) -> Iterator[tuple[str, str]]:
     for index, ancestor in enumerate(chain[:_ANCESTORS]):
         argv = (ancestor.program, *ancestor.argv[1:])
         argv, left_out = _unwrapped(ancestor) or (argv, "")
-        text = command_line(argv)
-        if (more := len(text) - _ANCESTOR_WIDTH) > 0:
-            text = f"{text[:_ANCESTOR_WIDTH]}... ({more} more characters)"
-        yield "" if index else "Started by", text
+        yield "" if index else "Started by", shortened(command_line(argv), _ANCESTOR_WIDTH)
         if left_out:
             yield "", f"  {left_out}"
     if len(chain) > _ANCESTORS:
@@ -279,12 +345,63 @@ def _scopes(question: Question) -> Iterator[tuple[str, str]]:
             yield "", f"as a prefix: {start} with any further arguments, if the same rule asks"
 
 
+def _leaving(traffic: HostRequest, credentials: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """The rows that say what would leave, and with which login."""
+    if push := push_of(traffic):
+        yield "Push", headline(traffic)
+        for index, line in enumerate(ref_lines(push)):
+            yield "" if index else "Refs", line
+        yield "Over", printable(shortened(traffic.url, _URL_WIDTH))
+    elif traffic.scheme == "ssh":
+        yield "Request", headline(traffic, _URL_WIDTH)
+        yield "Over", printable(shortened(traffic.url, _URL_WIDTH))
+    else:
+        yield "Request", headline(traffic, _URL_WIDTH).removeprefix("send ")
+        if traffic.reads:
+            yield "", "a read"
+        elif traffic.method == "GET":
+            yield "", "a write, though it is a GET: it can send data, as a WebSocket does"
+        else:
+            yield "", "a write: it sends data, or changes something there"
+    spent = ", ".join(traffic.credentials) or "your SSH key" * (traffic.scheme == "ssh")
+    if others := ", ".join(name for name in credentials if name not in traffic.credentials):
+        spent = f"{spent or 'none yet'}; a yes also lets it use {others}"
+    yield "Login", printable(spent or "none of yours")
+
+
+def _traffic_scopes(question: Question, traffic: HostRequest) -> Iterator[tuple[str, str]]:
+    """As `_scopes`, for a request or a push."""
+    whose = "by this command" if question.sender else "on this connection"
+    if push := question.push:
+        # A long list of refs may have scrolled away by now.
+        if not only_advances_branches(push):
+            yield "Warning", f"this would {push_effects(push)}"
+        once, later = "exactly these changes", "any push to these branches there, forced or not"
+    elif traffic.scheme == "ssh":
+        once = later = f"every read of {repository_name(traffic.connection.host, traffic.path)}"
+    elif traffic.reads:
+        once = later = (
+            f"every read of {join_port(traffic.connection.host, traffic.connection.port)}"
+        )
+    else:
+        once, later = "this method and path", "this method and path, with any body"
+        if question.credentials and not traffic.credentials:
+            later += " but no login"
+    yield "Covers", printable(f"once: {once}, {whose}")
+    if wider := " or ".join(each for each in question.choices if each in ("session", "always")):
+        yield "", printable(f"{wider}: {later}, for any program under the same rule")
+    else:
+        yield "", "it cannot be remembered"
+
+
 def subject(question: Question) -> str:
     """What a prompt's title asks the person to allow."""
     if question.rules is not None:
         return "these rules load"
     if question.files:
         return "these protected files change"
+    if question.traffic:
+        return "this push go ahead" if question.push else "this request be sent"
     return "this connect" if question.connection else "this run"
 
 
@@ -294,14 +411,22 @@ def topic(question: Question) -> str:
         return "the changed rules"
     if connection := question.connection:
         return printable(f"the connection to {join_port(connection.host, connection.port)}")
+    if question.traffic:
+        shown = masked_request(structs.replace(question.traffic, query=""))
+        return f"the request to {headline(shown)}"
     if question.files:
         first, more = question.files[0].removeprefix(f"{question.workspace}/"), question.files[1:]
         return f"the change to {quote(first)}" + (f" and {len(more)} more" if more else "")
     return printable(f"the run of {os.path.basename(question.request.path)}")
 
 
-def connection_json(question: Question) -> dict[str, Any]:
-    """The `connection` key of a question's JSON and records. One about an exec lacks it."""
+def subject_json(question: Question) -> dict[str, Any]:
+    """The keys that say what a question is about, unless that is an exec. Mask it first."""
+    credentials = {"credentials": list(question.credentials)}
+    if push := question.push:
+        return {"push": push_json(push), **credentials}
+    if http := question.http:
+        return {"http": {"method": http.method, "url": http.url}, **credentials}
     if (connection := question.connection) is None:
         return {}
     return {"connection": {"host": connection.host, "port": connection.port}}

@@ -12,7 +12,7 @@ from .model import ExecRequest
 class Denial:
     """Something that a command was refused. It comes from the broker, and never from output."""
 
-    kind: Literal["exec", "connect", "write", "read"]
+    kind: Literal["exec", "connect", "request", "push", "write", "read"]
     target: str
     """A path, or HOST:PORT."""
     reason: str

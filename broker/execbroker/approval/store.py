@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -20,6 +20,7 @@ from ..base.text import printable
 from ..errors import BrokerError
 from ..model import DecidedBy, Grant, Where, stored_form
 from ..question import AnswerRecord
+from ..traffic import Scheme
 
 _VERSION = 1
 _LOCK_TIMEOUT = 10.0  # seconds
@@ -63,7 +64,7 @@ def _digest(args: Sequence[str], salt: str) -> str:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Remembered:
-    """One approval: the command or host, the rules that asked, and the access that it gave."""
+    """One approval: what was asked about, the rules that asked, and the access that it gave."""
 
     rule: str | None
     """The key of the rules that asked, from `policy/rule_key.py`."""
@@ -80,6 +81,15 @@ class Remembered:
     host: str | None = None
     """With `port`, what a connection may reach. Such an entry has no `program`, and no `args`."""
     port: int | None = None
+    traffic: Literal["read", "write", "push"] | None = None
+    """What may be sent to that host and port, if this is about requests and not a connection."""
+    scheme: Scheme | None = None
+    method: str | None = None
+    path: str | None = None
+    """The path of a write, or the repository of a push or of a read over SSH."""
+    branches: tuple[str, ...] = ()
+    credentials: tuple[str, ...] = ()
+    """The names of those that such a request may spend."""
     digest: str | None = None
     """If `args` are masked, a salted hash of the real ones."""
     decided_by: DecidedBy = field(default="person", compare=False)
@@ -102,6 +112,11 @@ class Remembered:
 
     def covers(self, other: Remembered) -> bool:
         """Whether this approves everything that `other` would. `other` must not be masked."""
+        if self.traffic is not None:
+            within = {*other.branches} <= {*self.branches}
+            within &= {*other.credentials} <= {*self.credentials}
+            same = replace(other, branches=self.branches, credentials=self.credentials) == self
+            return within and same
         alike = replace(other, args=self.args, prefix=self.prefix, digest=self.digest) == self
         return alike and (self.prefix or not other.prefix) and self.matches(other.args)
 
@@ -134,16 +149,18 @@ class Store:
         self.path: Path = locations.state_dir() / "approvals" / f"{name}.json"
 
     def entries(self) -> list[Remembered]:
-        """The entries, oldest first. Raises `StoreError` if the file is damaged."""
+        """Oldest first, but with requests last. Raises `StoreError` if the file is damaged."""
         try:
             # msgspec's parser would refuse the surrogates that stand for bytes outside UTF-8.
             document = json.loads(self.path.read_bytes())
             if document["version"] != _VERSION:
                 raise ValueError(f"version {document['version']!r} needs a newer execbroker")
-            if not isinstance(document["approvals"], list):
-                raise ValueError("approvals is not a list")
+            lists = {"approvals": document["approvals"], "requests": document.get("requests", [])}
+            for name, given in lists.items():
+                if not isinstance(given, list):
+                    raise ValueError(f"{name} is not a list")
             answers = msgspec.convert(document.get("answers", {}), dict[str, AnswerRecord])
-            return [_entry(each, answers) for each in document["approvals"]]
+            return [_entry(each, answers) for given in lists.values() for each in given]
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -189,8 +206,11 @@ class Store:
             raise self._error("write", error) from None
 
     def _write(self, entries: list[Remembered]) -> None:
-        approvals = [entry.to_json() for entry in entries]
+        approvals = [entry.to_json() for entry in entries if not entry.traffic]
         document = {"version": _VERSION, "workspace": self._workspace, "approvals": approvals}
+        # An earlier release ignores this list, so it cannot take a request for a connection.
+        if requests := [entry.to_json() for entry in entries if entry.traffic]:
+            document["requests"] = requests
         # These stand beside the entries, since the first release refuses an entry with a new key.
         if answers := {entry.id: entry.answer for entry in entries if entry.answer}:
             document["answers"] = answers

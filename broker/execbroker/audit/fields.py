@@ -1,4 +1,4 @@
-"""The fields of the log's exec and connect records."""
+"""The fields of the log's exec, connect and request records."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 from ..model import Connection, ExecRequest, Verdict, Where
 from ..secrets.masking import mask_arguments, mask_prose
+from ..traffic import HostRequest
+from ..traffic_text import as_logged, push_json, push_of
 
 
 def was_confined(record: Mapping[str, object]) -> bool:
@@ -67,3 +69,23 @@ def connection_fields(connection: Connection, reason: str) -> dict[str, Any]:
         "port": connection.port,
         "reason": reason and mask_prose(reason, request.argv if request else ()),
     }
+
+
+def request_fields(request: HostRequest, reason: str) -> dict[str, Any]:
+    """What a request record says of the request itself, and the reason with secrets masked."""
+    shown, names = as_logged(request), request.credentials
+    fields = {
+        **connection_fields(request.connection, reason),
+        "scheme": request.scheme,
+        "method": request.method,
+        "path": shown.path,
+        "reads": request.reads,
+        "credential": names[0] if names else None,
+    }
+    if len(names) > 1:
+        fields["credentials"] = list(names)
+    if shown.query:
+        fields["query"] = shown.query
+    if push := push_of(shown):
+        fields["push"] = push_json(push)
+    return fields

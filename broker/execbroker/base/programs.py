@@ -3,9 +3,10 @@
 import os
 import re
 
+_SHELLS = r"r?(ba|da|z|k|mk|a|c|tc|ya|fi)?sh|busybox|toybox|pwsh|nu"
 # Programs that do whatever a file or an argument tells them to.
-_INTERPRETERS = r"""(?x)
-    (r?(ba|da|z|k|mk|a|c|tc|ya|fi)?sh|busybox|toybox|pwsh|nu|g?make|bmake|[gmn]?awk|jshell|java
+_INTERPRETERS = rf"""(?x)
+    ({_SHELLS}|g?make|bmake|[gmn]?awk|jshell|java
     |python|pypy|perl|ruby|node|nodejs|deno|bun|php|lua|luajit|tclsh|wish|expect|R|Rscript|julia
     |guile)([-.]?\d[\w.-]*|-static)?|ld(64)?([-.][\w.-]*)?\.so[\d.]*|ld-musl.*"""
 
@@ -14,6 +15,10 @@ _SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*([^\n\0]*)")
 
 def is_interpreter(name: str) -> bool:
     return re.fullmatch(_INTERPRETERS, name) is not None
+
+
+def is_shell(name: str) -> bool:
+    return re.fullmatch(rf"({_SHELLS})([-.]?\d[\w.-]*|-static)?", name) is not None
 
 
 def read_shebang(path: str) -> tuple[str, ...]:

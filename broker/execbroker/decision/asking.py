@@ -11,21 +11,26 @@ from functools import partial
 from typing import Any, NoReturn, get_args
 
 import anyio
+from msgspec import structs
 
 from ..approval.open_questions import OpenQuestions
 from ..approval.outcome import Outcome
 from ..approval.scopes import Scope, scope_of
 from ..approval.shared import Settle, SharedOutcomes
+from ..approval.traffic_scopes import can_be_remembered
 from ..audit.writer import user_name
 from ..base.application_call import ApplicationCall
 from ..base.tasks import Starter, race
 from ..model import Connection, ExecRequest, Verdict
 from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
-from ..question import AnswerRecord, Choice, Question, connection_json, is_person, topic, way_of
+from ..question import AnswerRecord, Choice, Question, is_person, subject_json, topic, way_of
 from ..sandbox.session_writable import SessionWritable
 from ..secrets.masking import mask_arguments, mask_prose
 from ..setup import Setup
+from ..traffic import HostRequest
+from ..traffic_text import as_logged
+from .commands import CommandAnswers
 from .plan import needs_a_person
 from .recorder import Proposal, Recorder
 from .remembered import RememberedAnswers
@@ -61,7 +66,8 @@ class Asking:
         self._choices: tuple[Choice, ...] = tuple(
             choice for choice in get_args(Choice) if choice != "always" or not setup.isolated
         )
-        self._connections = SharedOutcomes(start)
+        self._shared = SharedOutcomes(start)
+        self._commands = CommandAnswers(under_agent=setup.agent is not None)
         self._questions = None
         if setup.approver is not None:
             timeout = setup.settings.approvals.timeout
@@ -99,7 +105,68 @@ class Asking:
         settle = partial(
             self._settle_and_keep, app_call, question, question, rule, Scope(exact=True)
         )
-        return await self._patiently(app_call, partial(self._connections.get, key, settle))
+        return await self._patiently(app_call, partial(self._shared.get, key, settle))
+
+    def covering(self, request: HostRequest, connect: int | None) -> Outcome | None:
+        """The outcome, if a setting or a yes to the same command allows this with no waiting."""
+        if self._setup.approvals_off:
+            return Outcome("auto")
+        outcome = self._commands.recall(self._commands.key(request, connect), request)
+        return outcome if outcome and outcome.allowed else None
+
+    async def about_request(
+        self,
+        app_call: ApplicationCall,
+        request: HostRequest,
+        connect: int | None,
+        verdict: HostVerdict,
+        policy: PolicySource,
+    ) -> Outcome:
+        """The requests of a command that one answer would cover share one question."""
+        if outcome := self.covering(request, connect):
+            return outcome
+        question = self._request_question(request, verdict, policy)
+        # The entry names its credentials, so one key serves requests with a login and without.
+        rule = policy.key(replace(question, traffic=structs.replace(request, credentials=())))
+        spending = replace(question, credentials=request.credentials)
+        stored = question if request.reads or question.push else spending
+        key, scope = self._commands.key(request, connect), Scope(exact=True)
+
+        async def recall(wanted: Question) -> Outcome | None:
+            found = None
+            if "session" in question.choices:
+                found = await self._memory.recall(wanted, rule, scope)
+            return found or self._commands.recall(key, request)
+
+        async def settle() -> Outcome:
+            outcome = await self._settle(app_call, question, partial(recall, question))
+            self._commands.keep(key, question, outcome)
+            if outcome.answer is not None:
+                with app_call.clock.stopped():
+                    await self._memory.keep(stored, rule, outcome)
+            return outcome
+
+        # What was remembered for one request may not cover the next, so each looks for itself.
+        if outcome := await recall(spending):
+            return outcome
+        shared = partial(self._shared.get, (key, question.credentials), settle)
+        return await self._patiently(app_call, shared)
+
+    def _request_question(
+        self, request: HostRequest, verdict: HostVerdict, policy: PolicySource
+    ) -> Question:
+        """A client sends its login only after a 401, so this names each that the host has."""
+        host, port = request.connection.host, request.connection.port
+        known = [] if request.scheme == "ssh" else policy.credentials_for(host, port)
+        freely_spent = {each.name for each in known} - {each.name for each in known if each.ask}
+        lasting = can_be_remembered(request, login=not freely_spent.issuperset(request.credentials))
+        asking = Verdict(action="run", ask=True, rule=verdict.rule, reason=verdict.reason)
+        return replace(
+            self._question(_UNKNOWN_PROGRAM, Route(asking, "host")),
+            traffic=request,
+            credentials=tuple(sorted({*request.credentials, *(each.name for each in known)})),
+            choices=self._choices if lasting else ("once", "deny"),
+        )
 
     async def about_files(self, app_call: ApplicationCall, proposal: Proposal) -> Outcome:
         """Only a person answers this, or an approver that opts in. No setting does."""
@@ -208,8 +275,9 @@ class Asking:
         if tell:
             how = getattr(self._setup.approver, "answered_in", "")
             tell(_WAITING.format(topic(question), how and f" in {how}"))
-        # Each connection that shares a question stops its own clock.
-        outcome = await (ask() if question.connection else self._patiently(app_call, ask))
+        # Each connection or request that shares a question stops its own clock.
+        is_shared = question.connection or question.traffic
+        outcome = await (ask() if is_shared else self._patiently(app_call, ask))
         if tell and outcome.allowed:
             tell(f"the user approved {topic(question)}")
         return outcome
@@ -222,11 +290,11 @@ class Asking:
             return await race(ask, partial(_beat, app_call, self._setup.heartbeat))
 
     def _opened(self, question: Question) -> None:
-        request = question.request
+        request = question.sender or question.request
         argv = mask_arguments(request.argv)[0]
         fields = {
             "question": question.id,
-            **connection_json(question),
+            **_logged_subject(question),
             "pid": request.pid,
             "program": request.program,
             "argv": argv,
@@ -248,17 +316,17 @@ class Asking:
         self._recorder.note("question", **fields)
 
     def _closed(self, question: Question, outcome: Outcome) -> AnswerRecord | None:
-        answer = outcome.answer
+        answer, request = outcome.answer, question.sender or question.request
         fields: dict[str, Any] = {
             "question": question.id,
-            **connection_json(question),
+            **_logged_subject(question),
             "approval": outcome.approval,
             "decided_by": outcome.decided_by,
             "user": answer and user_name(),
             "via": answer and way_of(answer),
             "choice": answer and answer.choice,
             "prefix": answer and answer.prefix,
-            "note": answer and mask_prose(answer.note, question.request.argv),
+            "note": answer and mask_prose(answer.note, request.argv),
         }
         seq = self._recorder.note("answer", **fields)
         if seq is None or answer is None:
@@ -266,8 +334,17 @@ class Asking:
         return AnswerRecord(session=self._session, seq=seq, user=fields["user"], via=fields["via"])
 
 
+def _logged_subject(question: Question) -> dict[str, Any]:
+    if question.traffic is not None:
+        question = replace(question, traffic=as_logged(question.traffic))
+    return subject_json(question)
+
+
 def _identity(question: Question) -> Hashable:
     """All that a question shows, but for which process asks."""
+    if (traffic := question.traffic) and (sender := question.sender):
+        connection = replace(traffic.connection, request=replace(sender, pid=0))
+        question = replace(question, traffic=structs.replace(traffic, connection=connection))
     return replace(question, id="", request=replace(question.request, pid=0))
 
 

@@ -39,13 +39,18 @@ class ConnectRuling(Struct, frozen=True):
         """For a refusal, one line with the program, the host, and the rule that would allow it."""
         if self.allowed:
             return ""
-        request, verdict = self.connection.request, self.verdict
-        if request is not None and is_own_interpreter(request):
-            request = request.parent
-        program = os.path.basename(request.path) if request else "a program"
-        reason = verdict.reason[:_LONGEST_REASON] or "the policy does not allow it"
-        remedy = f"; this rule would allow it: {verdict.remedy}" if verdict.remedy else ""
-        return printable(f"{program} may not connect to {self.target}: {reason}{remedy}")
+        return refusal_notice(self.connection, f"connect to {self.target}", self.verdict)
+
+
+def refusal_notice(connection: Connection, act: str, verdict: HostVerdict) -> str:
+    """One line that says who may not do `act`, why, and which rule would allow it."""
+    request = connection.request
+    if request is not None and is_own_interpreter(request):
+        request = request.parent
+    program = os.path.basename(request.path) if request else "a program"
+    reason = verdict.reason[:_LONGEST_REASON] or "the policy does not allow it"
+    remedy = f"; this rule would allow it: {verdict.remedy}" if verdict.remedy else ""
+    return printable(f"{program} may not {act}: {reason}{remedy}")
 
 
 def host_refusal(reason: str) -> HostVerdict:

@@ -10,6 +10,7 @@ from ..model import Connection, ExecRequest, Grant, Verdict
 from ..policy.hosts.judge import HostVerdict
 from ..policy.hosts.rules import HostAction, allowing
 from ..policy.source import PolicySource
+from ..traffic import HostRequest
 from .connections import host_refusal
 
 OWN_SHELL = Verdict(action="run", reason="the session's own shell", decided_by="host")
@@ -86,6 +87,32 @@ async def judge_host(
 ) -> HostVerdict:
     if found := judge_host_at_once(policy, connection, grant):
         return found
+    said = await _call_connect_policy(policy, connection, app_call)
+    return policy.host_with_others(connection, grant, said)
+
+
+def judge_request_at_once(
+    policy: PolicySource, request: HostRequest, grant: Grant | None
+) -> HostVerdict | None:
+    """The verdict on a request or a push, unless the application's function must speak."""
+    try:
+        return policy.judge_request(request, grant)
+    except Exception as error:
+        return host_refusal(_failed(error).reason)
+
+
+async def judge_request(
+    policy: PolicySource, request: HostRequest, grant: Grant | None, app_call: ApplicationCall
+) -> HostVerdict:
+    if found := judge_request_at_once(policy, request, grant):
+        return found
+    said = await _call_connect_policy(policy, request.connection, app_call)
+    return policy.request_with_others(request, grant, said)
+
+
+async def _call_connect_policy(
+    policy: PolicySource, connection: Connection, app_call: ApplicationCall
+) -> HostVerdict:
     assert policy.connect is not None
     try:
         verdict = _well_formed(await app_call.call(policy.connect, connection))
@@ -94,7 +121,7 @@ async def judge_host(
     if verdict.action == "escalate":
         verdict = refusal("a connection cannot be escalated: return Verdict.run() to allow it")
     permits: HostAction = "ask" if verdict.ask else "allow"
-    said = HostVerdict(
+    return HostVerdict(
         action=permits if verdict.action == "run" else "deny",
         rule=None if verdict.rule is None else str(verdict.rule),
         reason=verdict.reason,
@@ -102,4 +129,3 @@ async def judge_host(
         # The function may have matched only the name's end, as a wildcard does.
         exact=connection.host == "localhost" or as_address(connection.host) is not None,
     )
-    return policy.host_with_others(connection, grant, said)

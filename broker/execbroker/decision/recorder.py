@@ -10,14 +10,16 @@ from msgspec import Struct, structs
 from ..approval.outcome import Outcome
 from ..audit import AuditLog, exec_fields
 from ..audit.digests import Digests
-from ..audit.fields import connection_fields
+from ..audit.fields import connection_fields, request_fields
 from ..base.ending import Ending
 from ..errors import AuditError
 from ..model import Connection, ExecRequest, Gate, Grant, Where
 from ..policy.hosts.judge import HostVerdict
 from ..secrets.masking import mask_text
+from ..traffic import HostRequest
 from .connections import ConnectRuling, host_refusal
 from .judge import refusal
+from .requests import RequestRuling
 from .routing import Route, Ruling
 
 _MOST_PROGRAMS = 1024
@@ -148,22 +150,37 @@ class Recorder:
             "exec": parent.seq if parent else None,
             "pid": pid,
             **connection_fields(connection, verdict.reason),
-            "action": "allow" if verdict.action == "allow" else "deny",
-            "rule": verdict.rule,
-            "decided_by": verdict.decided_by,
-            "approval": approval,
+            **_verdict_fields(verdict, grant, outcome),
         }
-        if verdict.layer:
-            fields["layer"] = verdict.layer
-        if outcome and outcome.record:
-            fields["answer"] = outcome.record
-        if verdict.granted and grant is not None:
-            fields["grant"] = grant.to_json()
+        if verdict.opened:
+            fields["opened"] = True
         try:
             seq = self._log.write("connect", fields)
         except AuditError as error:
             seq, verdict = None, host_refusal(str(error))
         return ConnectRuling(connection, verdict, seq, time.monotonic(), approval)
+
+    def request(
+        self,
+        request: HostRequest,
+        verdict: HostVerdict,
+        connect: int | None,
+        parent: Ruling | None,
+        grant: Grant | None,
+        outcome: Outcome | None = None,
+    ) -> RequestRuling:
+        """`parent` is the exec that sends it. If the record cannot be written, this is a denial."""
+        fields = {
+            "connect": connect,
+            "exec": parent.seq if parent else None,
+            **request_fields(request, verdict.reason),
+            **_verdict_fields(verdict, grant, outcome),
+        }
+        try:
+            seq = self._log.write("request", fields)
+        except AuditError as error:
+            seq, verdict = None, host_refusal(str(error))
+        return RequestRuling(request, verdict, seq, outcome.approval if outcome else None)
 
     def disconnect(
         self, ruling: ConnectRuling, sent: int, received: int, failure: str = "", when: float = 0
@@ -193,6 +210,24 @@ class Recorder:
             return self._log.write(event, fields)
         except AuditError:
             return None
+
+
+def _verdict_fields(
+    verdict: HostVerdict, grant: Grant | None, outcome: Outcome | None
+) -> dict[str, object]:
+    fields: dict[str, object] = {
+        "action": "allow" if verdict.action == "allow" else "deny",
+        "rule": verdict.rule,
+        "decided_by": verdict.decided_by,
+        "approval": outcome.approval if outcome else None,
+    }
+    if verdict.layer:
+        fields["layer"] = verdict.layer
+    if outcome and outcome.record:
+        fields["answer"] = outcome.record
+    if verdict.granted and grant is not None:
+        fields["grant"] = grant.to_json()
+    return fields
 
 
 def _duration(seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""The answers of "session" and "always", and which execs and connections they cover.
+"""The answers of "session" and "always", and which execs, connections and requests they cover.
 
 The approvals file is read, hashed and written in threads. Another process may hold its lock, and
 each masked entry costs a slow hash, neither of which may stall the application's event loop.
@@ -14,6 +14,7 @@ import anyio
 from ..approval.outcome import Outcome
 from ..approval.scopes import Scope
 from ..approval.store import Remembered, Store, StoreError
+from ..approval.traffic_scopes import entry_for
 from ..question import Question
 from ..secrets.masking import mask_arguments
 
@@ -34,6 +35,8 @@ class RememberedAnswers:
         self._reader = anyio.CapacityLimiter(1)
 
     def _entry(self, question: Question, key: str) -> Remembered:
+        if question.traffic is not None:
+            return entry_for(question.traffic, question.credentials, key, question.workspace)
         if connection := question.connection:
             return Remembered(
                 rule=key,

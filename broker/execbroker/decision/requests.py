@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..model import Approval
 from ..policy.hosts.judge import HostVerdict
+from ..secrets.masking import mask_text
 from ..traffic import HostRequest
+from ..traffic_text import as_logged, headline, push_of
+from .connections import refusal_notice
 
 
 class RequestRuling(Struct, frozen=True):
@@ -22,6 +26,24 @@ class RequestRuling(Struct, frozen=True):
         return self.verdict.action == "allow"
 
     @property
+    def target(self) -> str:
+        """`METHOD URL` as the log has it, or the repository of a push."""
+        shown = as_logged(self.request)
+        return push.repository if (push := push_of(shown)) else f"{shown.method} {shown.url}"
+
+    @property
+    def remedy(self) -> str:
+        """The rule that would allow it, unless that would spell out a secret."""
+        remedy = self.verdict.remedy or ""
+        return remedy if as_logged(self.request).path == self.request.path else ""
+
+    @property
     def notice(self) -> str:
-        """For a refusal, one line with the request, the cause and the rule."""
-        return "" if self.allowed else self.verdict.reason
+        """For a refusal, one line with the request, the cause, the rule and the remedy."""
+        if self.allowed:
+            return ""
+        reason, rule = mask_text(self.verdict.reason), self.verdict.rule
+        if rule and rule not in reason:
+            reason = f"{reason or 'the policy does not allow it'} (rule {rule})"
+        verdict = replace(self.verdict, reason=reason, remedy=self.remedy)
+        return refusal_notice(self.request.connection, headline(as_logged(self.request)), verdict)

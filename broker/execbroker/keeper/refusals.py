@@ -16,9 +16,12 @@ from msgspec import Struct
 
 from ..base.text import printable
 from ..decision.connections import ConnectRuling
+from ..decision.requests import RequestRuling
 from ..decision.routing import Ruling
 from ..model import ExecRequest
 from ..policy.called_as import is_own_interpreter
+from ..secrets.masking import mask_text
+from ..traffic_text import push_of
 
 MOST_KEPT = 256
 MOST_SHOWN = 8
@@ -28,11 +31,11 @@ _PROMPT_OPTION = r"-[eilsux]+|--(login|norc|noprofile|noediting|posix)"
 
 
 class Refusal(Struct, frozen=True, kw_only=True):
-    kind: Literal["exec", "connect", "write", "read"]
+    kind: Literal["exec", "connect", "request", "push", "write", "read"]
     program: str
     """The name of the program that was refused, or "" if that is not known."""
     target: str
-    """A path, or HOST:PORT."""
+    """A path, HOST:PORT, the METHOD and URL of a request, or the repository of a push."""
     reason: str
     remedy: str = ""
     """The narrowest rule or setting that would allow it, if there is one."""
@@ -96,7 +99,11 @@ class Refusals:
             )
         )
 
-    def denied_connection(self, ruling: ConnectRuling) -> None:
+    def denied_connection(self, ruling: ConnectRuling | RequestRuling) -> None:
+        """A connection was refused, or a request on one."""
+        if isinstance(ruling, RequestRuling):
+            self._denied_request(ruling)
+            return
         request, verdict = ruling.connection.request, ruling.verdict
         refusal = Refusal(
             kind="connect",
@@ -108,6 +115,23 @@ class Refusals:
         )
         self.keep(refusal)
         self.hold(ruling.notice, request, cause=ruling.target)
+
+    def _denied_request(self, ruling: RequestRuling) -> None:
+        sent, verdict = ruling.request, ruling.verdict
+        request = sent.connection.request
+        refusal = Refusal(
+            kind="push" if push_of(sent) else "request",
+            program=program_name(request),
+            target=ruling.target,
+            reason=mask_text(verdict.reason),
+            remedy=ruling.remedy,
+            rule=verdict.rule,
+            request=request,
+        )
+        self.keep(refusal)
+        # A thousand downloads that are refused for one reason get one line.
+        reads = (sent.connection.host, sent.connection.port, verdict.rule, verdict.reason)
+        self.hold(ruling.notice, request, cause=reads if sent.reads else None)
 
     def hold(self, line: str, by: ExecRequest | None = None, cause: Hashable = None) -> None:
         """Show `line` if the command that `by` belongs to fails. The first for a cause wins."""

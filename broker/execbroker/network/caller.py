@@ -1,4 +1,4 @@
-"""Who makes a connection, and how it gets its ruling."""
+"""Who makes a connection, and how it and its requests get their rulings."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from msgspec import Struct
 
 from ..base.application_call import ApplicationCall
 from ..decision.connections import ConnectRuling
+from ..decision.requests import RequestRuling
 from ..decision.routing import Ruling
 from ..model import Connection, Grant
+from ..traffic import HostRequest
 from ..wire.budget import Budget
 
 
@@ -21,7 +23,7 @@ class Caller(Struct, frozen=True, kw_only=True):
     app_call: ApplicationCall
     notify: Callable[[str], None]
     """Takes a line to show if the command fails."""
-    refused: Callable[[ConnectRuling], None]
+    refused: Callable[[ConnectRuling | RequestRuling], None]
     while_alive: Callable[[], AbstractContextManager[object]]
     """A scope that is cancelled when the caller ends, so that its question is withdrawn."""
     pid: int | None = None
@@ -33,10 +35,22 @@ class Caller(Struct, frozen=True, kw_only=True):
 
 
 class Requests(Protocol):
-    """The part of the session's request path that connections take."""
+    """The part of the session's request path that connections and their requests take."""
 
     budget: Budget
 
     def connect_at_once(self, connection: Connection, caller: Caller) -> ConnectRuling | None: ...
 
     async def connect(self, connection: Connection, caller: Caller) -> ConnectRuling: ...
+
+    def request_at_once(
+        self, request: HostRequest, caller: Caller, connect: int | None
+    ) -> RequestRuling | None: ...
+
+    async def request(
+        self, request: HostRequest, caller: Caller, connect: int | None
+    ) -> RequestRuling: ...
+
+    def refuse_request(
+        self, request: HostRequest, caller: Caller, connect: int | None, reason: str
+    ) -> RequestRuling: ...

@@ -12,6 +12,7 @@ import anyio
 
 from ..base.tasks import Starter
 from ..decision.connections import ConnectRuling
+from ..decision.requests import RequestRuling
 from ..keeper.places import Place
 from ..keeper.tree import Tree
 from ..sandbox.system_files import NAME_SERVER
@@ -82,7 +83,7 @@ class Inside:
         if not self._commands:
             self._notify_session(notice)
 
-    def _refused(self, ruling: ConnectRuling) -> None:
+    def _refused(self, ruling: ConnectRuling | RequestRuling) -> None:
         for tree in self._commands.values():
             tree.refusals.denied_connection(ruling)
         if not self._commands:

@@ -1,4 +1,4 @@
-"""The path of every request: judge, plan, ask, record, act. Execs and connections both take it."""
+"""The path of every request: judge, plan, ask, record, act. Execs and all traffic take it."""
 
 from __future__ import annotations
 
@@ -15,14 +15,24 @@ from ..base.application_call import ApplicationCall
 from ..base.ending import Ending
 from ..base.text import printable
 from ..decision.connections import ConnectRuling, answered, host_refusal
-from ..decision.judge import OWN_SHELL, judge, judge_at_once, judge_host, judge_host_at_once
+from ..decision.judge import (
+    OWN_SHELL,
+    judge,
+    judge_at_once,
+    judge_host,
+    judge_host_at_once,
+    judge_request,
+    judge_request_at_once,
+)
 from ..decision.plan import Mode, Plan, plan, refused
+from ..decision.requests import RequestRuling
 from ..decision.routing import Route, Ruling
 from ..escalation.context import Context, WatchHalts
 from ..keeper.tree import Tree
 from ..model import Connection, ExecRequest, Grant, Verdict
 from ..network.caller import Caller
 from ..policy.hosts.judge import HostVerdict
+from ..traffic import HostRequest
 from ..wire.budget import Budget, OverLimit, Share, weight
 from ..wire.line import Line
 from ..wire.protocol import Kind
@@ -33,10 +43,12 @@ if TYPE_CHECKING:
 _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 10  # A sandbox that is made for one command costs the broker about so many.
 _CALLER_GONE = "the caller ended before the verdict"
+_CAN_DO_WITHOUT = "the agent's profile says that it can do without"
 
 WithWrapper = Callable[[Line, WatchHalts | None], Awaitable[None]]
 P = TypeVar("P")
 R = TypeVar("R")
+T = TypeVar("T", ConnectRuling, RequestRuling)
 
 
 class Asker(Protocol):
@@ -148,11 +160,60 @@ class RequestPath:
             await anyio.lowlevel.checkpoint_if_cancelled()
             decision.plan = verdict
             if verdict.action == "ask" and self._never_asks(connection, grant):
-                decision.plan = host_refusal("the agent's profile says that it can do without")
+                decision.plan = host_refusal(_CAN_DO_WITHOUT)
             elif verdict.action == "ask":
                 question = self._asking().about_connection(app_call, connection, verdict, policy)
                 await decision.ask(question)
         return _announced(decision.ruling, caller)
+
+    def request_at_once(
+        self, request: HostRequest, caller: Caller, connect: int | None
+    ) -> RequestRuling | None:
+        """The recorded ruling on a request if it needs no waiting. Otherwise call `request`.
+
+        `connect` is the `seq` of its connection's record, or None over SSH.
+        """
+        verdict, outcome = judge_request_at_once(self._policy, request, caller.grant), None
+        if verdict is None:
+            return None
+        if verdict.action == "ask" and self._never_asks(request.connection, caller.grant):
+            verdict = host_refusal(_CAN_DO_WITHOUT)
+        elif verdict.action == "ask" and not (outcome := self._asking().covering(request, connect)):
+            return None
+        return _announced(self._record_request(request, caller, connect, verdict, outcome), caller)
+
+    async def request(
+        self, request: HostRequest, caller: Caller, connect: int | None
+    ) -> RequestRuling:
+        """The whole path of a request to an opened host, or of a push."""
+        grant, app_call, connection = caller.grant, caller.app_call, request.connection
+        policy = self._policy.pinned()
+
+        def record(verdict: HostVerdict, outcome: Outcome | None) -> RequestRuling:
+            # The rules may have been reloaded during the wait, and a denial of theirs stands.
+            if answered(verdict, outcome).action == "allow":
+                now = judge_request_at_once(self._policy, request, grant)
+                if now is not None and now.action == "deny":
+                    verdict, outcome = now, None
+            return self._record_request(request, caller, connect, verdict, outcome)
+
+        with _Decision(host_refusal, record) as decision, self.budget.waiting(connection.request):
+            verdict = await judge_request(policy, request, grant, app_call)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            decision.plan = verdict
+            if verdict.action == "ask" and self._never_asks(connection, grant):
+                decision.plan = host_refusal(_CAN_DO_WITHOUT)
+            elif verdict.action == "ask":
+                question = self._asking().about_request(app_call, request, connect, verdict, policy)
+                await decision.ask(question)
+        return _announced(decision.ruling, caller)
+
+    def refuse_request(
+        self, request: HostRequest, caller: Caller, connect: int | None, reason: str
+    ) -> RequestRuling:
+        """Record and announce the broker's own refusal of a request, whatever the rules say."""
+        ruling = self._record_request(request, caller, connect, host_refusal(reason), None)
+        return _announced(ruling, caller)
 
     async def change_files(self, proposal: Proposal, tree: Tree) -> Outcome:
         """The path of a change to protected files. No policy judges it, so only a person can."""
@@ -232,6 +293,19 @@ class RequestPath:
             connection, verdict, caller.pid, caller.ruling, caller.grant, outcome
         )
 
+    def _record_request(
+        self,
+        request: HostRequest,
+        caller: Caller,
+        connect: int | None,
+        verdict: HostVerdict,
+        outcome: Outcome | None,
+    ) -> RequestRuling:
+        verdict = answered(verdict, outcome)
+        return self._recorder.request(
+            request, verdict, connect, caller.ruling, caller.grant, outcome
+        )
+
     def _act(self, ruling: Ruling, tree: Tree, asker: Asker) -> None:
         if tree.on_exec is not None:
             tree.on_exec(ruling)
@@ -265,7 +339,7 @@ class RequestPath:
             self._shares.pop(id(ruling)).release()
 
 
-def _announced(ruling: ConnectRuling, caller: Caller) -> ConnectRuling:
+def _announced(ruling: T, caller: Caller) -> T:
     if not ruling.allowed:
         caller.refused(ruling)
     return ruling

@@ -1,0 +1,152 @@
+"""Requests and pushes in words and as JSON, for questions, notices and the log. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from .base.text import printable
+from .secrets.masking import mask_text
+from .traffic import HostRequest, Push, RefUpdate, repository_name
+
+BRANCHES = "refs/heads/"
+TAGS = "refs/tags/"
+LONGEST_PATH = 1024
+"""In the log, a longer path is cut there and ends in `CUT`."""
+CUT = " ..."  # No request's path has a space.
+
+# These tell a fetch from the start of a push.
+_GIT_QUERIES = ("service=git-upload-pack", "service=git-receive-pack")
+_NAMED_REFS = 3
+_ROW_WIDTH = 64
+# What can destroy the most comes first.
+_KINDS = (
+    ("delete", "branch"),
+    ("delete", "tag"),
+    ("delete", "ref"),
+    ("move", "tag"),
+    ("update", "ref"),
+    ("create", "ref"),
+    ("update", "branch"),
+    ("create", "tag"),
+    ("create", "branch"),
+)
+
+
+def push_of(request: HostRequest) -> Push | None:
+    """The push, unless this is only git's probe, which names no ref."""
+    return request.push if request.push and request.push.refs else None
+
+
+def shortened(text: str, length: int) -> str:
+    more = len(text) - length
+    return f"{text[:length]}... ({more} more characters)" if more > 0 else text
+
+
+def masked_request(request: HostRequest) -> HostRequest:
+    """The request with the secrets in its path, its query and its push masked."""
+    return replace(
+        request,
+        path=masked_path(request.path),
+        query=request.query and masked_path(f"/?{request.query}").partition("?")[2],
+        push=request.push and masked_push(request.push),
+    )
+
+
+def as_logged(request: HostRequest) -> HostRequest:
+    """The request as the log may hold it: masked, bounded, and with no query but git's."""
+    path = masked_path(request.path)
+    return replace(
+        request,
+        path=path if len(path) <= LONGEST_PATH else path[:LONGEST_PATH] + CUT,
+        query=request.query if request.query in _GIT_QUERIES else "",
+        push=request.push and masked_push(request.push),
+    )
+
+
+def masked_path(path: str) -> str:
+    """The detector knows some secrets only by their place in a URL, so it is shown one."""
+    start = "https://host/" if path[:1] != "/" else "https://host"
+    return mask_text(start + path).removeprefix(start)
+
+
+def masked_push(push: Push) -> Push:
+    refs = tuple(replace(ref, name=mask_text(ref.name)) for ref in push.refs)
+    return Push(masked_path(push.repository), refs)
+
+
+def push_json(push: Push) -> dict[str, Any]:
+    return {"repository": push.repository, "refs": [asdict(ref) for ref in push.refs]}
+
+
+def _kind(ref: RefUpdate) -> tuple[str, str]:
+    if ref.name.startswith(TAGS):
+        return "move" if ref.change == "update" else ref.change, "tag"
+    return ref.change, "branch" if ref.name.startswith(BRANCHES) else "ref"
+
+
+def _grouped(refs: Sequence[RefUpdate]) -> list[tuple[str, str, list[str]]]:
+    """Each verb and noun that applies, with the short names of its refs."""
+    groups: dict[tuple[str, str], list[str]] = {kind: [] for kind in _KINDS}
+    for ref in refs:
+        kind = _kind(ref)
+        start = {"branch": BRANCHES, "tag": TAGS}.get(kind[1], "")
+        groups[kind].append(printable(ref.name.removeprefix(start)))
+    return [(verb, noun, names) for (verb, noun), names in groups.items() if names]
+
+
+def _counted(noun: str, names: Sequence[str]) -> str:
+    return f"{len(names)} {noun}{'' if len(names) == 1 else 'es' if noun == 'branch' else 's'}"
+
+
+def only_advances_branches(push: Push) -> bool:
+    """Whether it deletes nothing, and touches no tag or other ref."""
+    return all(ref.change != "delete" and ref.name.startswith(BRANCHES) for ref in push.refs)
+
+
+def push_effects(push: Push) -> str:
+    """Such as `delete branch old, create 200 tags`. No kind of change is ever left out."""
+    return ", ".join(
+        f"{verb} {noun} {shortened(names[0], 100)}"
+        if len(names) == 1
+        else f"{verb} {_counted(noun, names)}"
+        for verb, noun, names in _grouped(push.refs)
+    )
+
+
+def push_headline(push: Push) -> str:
+    """Such as `push agent/fix to forge.example/acme/app`."""
+    repository = printable(shortened(push.repository, 200))
+    if only_advances_branches(push) and 0 < len(push.refs) <= _NAMED_REFS:
+        names = (shortened(ref.name.removeprefix(BRANCHES), 100) for ref in push.refs)
+        return f"push {printable(', '.join(names))} to {repository}"
+    return f"push to {repository} ({push_effects(push)})"
+
+
+def ref_lines(push: Push) -> Iterator[str]:
+    """Every ref by name, with what happens to it."""
+    for verb, noun, names in _grouped(push.refs):
+        if len(names) <= _NAMED_REFS:
+            yield from (f"{verb} {noun} {name}" for name in names)
+            continue
+        yield f"{verb} {_counted(noun, names)}:"
+        line = " "
+        for name in names:
+            if len(line) + len(name) > _ROW_WIDTH and line.strip():
+                yield line
+                line = " "
+            line += f" {name}"
+        yield line
+
+
+def headline(request: HostRequest, length: int = 200) -> str:
+    """What leaves, as one printable phrase that follows "may not". Mask the request first."""
+    if push := push_of(request):
+        return push_headline(push)
+    if request.scheme != "ssh":
+        return printable(f"send {request.method} {shortened(request.url, length)}")
+    repository = shortened(repository_name(request.connection.host, request.path), length)
+    verb = "start a push to" if request.method == "git-receive-pack" else "fetch from"
+    return printable(f"{verb} {repository} over SSH")
