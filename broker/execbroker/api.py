@@ -71,3 +71,4 @@ from .settings import (
     UndoSettings as UndoSettings,
 )
 from .terminal import Terminal as Terminal
+from .traffic import Credential as Credential, Push as Push, RefUpdate as RefUpdate

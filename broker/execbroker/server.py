@@ -24,6 +24,7 @@ from .setup import Configured
 
 if TYPE_CHECKING:
     from .events import Event
+    from .traffic import Credential
 
 
 class EscalateServer(Configured):
@@ -38,6 +39,7 @@ class EscalateServer(Configured):
     `sockets` names sockets outside, or folders of them, that the sandbox may read and connect to.
     `read` and `write` name further folders or files that the sandbox may read, or write too.
     `allow_hosts` names hosts that commands may reach, each as `HOST[:PORT]`.
+    `credentials` are secrets for which commands get placeholders, as with a rule's `credential()`.
     `connect_policy` decides each `Connection` that no rule is about, sync or async. It returns
     `Verdict.run()` to allow it. `expose` names ports of the sandbox to open at 127.0.0.1 outside.
     `gate`, `sandbox`, `isolate` and `approval_timeout` override `settings`; the user's own are not
@@ -56,6 +58,7 @@ class EscalateServer(Configured):
         workspace: str | os.PathLike[str] | None = None,
         isolate: bool | None = None,
         labels: Mapping[str, str] | None = None,
+        credentials: Iterable[Credential] = (),
         on_event: Callable[[Event], object] | None = None,
         keep_shell: bool = False,
         writable: Iterable[str | os.PathLike[str]] | None = None,
@@ -66,6 +69,7 @@ class EscalateServer(Configured):
         the system's programs, and shares no port, cache or approval with another. That is the
         default on the gateway surface, wherever the backend can isolate.
         `labels` go into the log, events and questions. `on_event`, sync or async, gets each record.
+        `credentials` are this session's alone, and replace the server's of the same name.
         With `keep_shell`, each script of `exec` has the directory and variables that the last left.
 
         A caller that spawns the shell for itself names in `writable` all that its sandbox can
@@ -77,7 +81,7 @@ class EscalateServer(Configured):
             raise BrokerError(f"on_event must be callable, not {type(on_event).__name__}")
         if not isinstance(workspace, str | os.PathLike | None) or workspace == "":
             raise BrokerError(f"a workspace must be a folder's path, not {workspace!r}")
-        setup = replace(self._setup, labels=_checked(labels))
+        setup = replace(self._setup, labels=_checked(labels)).with_credentials(credentials)
         if isolate is None and writable is not None:
             isolate = bool(setup.settings.isolate)  # The sandbox is the caller's.
         if isolate is None and workspace is None:
@@ -99,9 +103,10 @@ class EscalateServer(Configured):
 
             raise taken_error(root, "a session with other labels has had it")
 
-    def _session_for_call(self) -> EscalationSession:
+    def _session_for_call(self, credentials: Iterable[Credential] = ()) -> EscalationSession:
+        setup = replace(self._setup, one_call=True).with_credentials(credentials)
         self._occupy({})
-        return EscalationSession(Lease(replace(self._setup, one_call=True)))
+        return EscalationSession(Lease(setup))
 
     def start_blocking_session(
         self,
@@ -109,6 +114,7 @@ class EscalateServer(Configured):
         workspace: str | os.PathLike[str] | None = None,
         isolate: bool | None = None,
         labels: Mapping[str, str] | None = None,
+        credentials: Iterable[Credential] = (),
         on_event: Callable[[Event], object] | None = None,
         keep_shell: bool = False,
     ) -> BlockingSession:
@@ -117,35 +123,48 @@ class EscalateServer(Configured):
             workspace=workspace,
             isolate=isolate,
             labels=labels,
+            credentials=credentials,
             on_event=on_event,
             keep_shell=keep_shell,
         )
         return BlockingSession(session, self._setup.carry)
 
     async def exec(
-        self, command: str | Sequence[str], **options: Unpack[ExecOptions]
+        self,
+        command: str | Sequence[str],
+        *,
+        credentials: Iterable[Credential] = (),
+        **options: Unpack[ExecOptions],
     ) -> ExecResult:
         """`EscalationSession.exec`, in a session of its own that ends with the command."""
-        async with self._session_for_call() as session:
+        async with self._session_for_call(credentials) as session:
             return await session.exec(command, **options)
 
     def exec_blocking(
-        self, command: str | Sequence[str], **options: Unpack[ExecOptions]
+        self,
+        command: str | Sequence[str],
+        *,
+        credentials: Iterable[Credential] = (),
+        **options: Unpack[ExecOptions],
     ) -> ExecResult:
         """`exec` for an application with no event loop."""
         with anyio.from_thread.start_blocking_portal() as portal:
             return ApplicationCall(self._setup.carry).block_on(
-                portal, partial(self.exec, command, **options)
+                portal, partial(self.exec, command, credentials=credentials, **options)
             )
 
-    async def exec_code(self, source: str, **options: Unpack[CodeOptions]) -> ExecResult:
+    async def exec_code(
+        self, source: str, *, credentials: Iterable[Credential] = (), **options: Unpack[CodeOptions]
+    ) -> ExecResult:
         """`EscalationSession.exec_code`, in a session of its own that ends with the script."""
-        async with self._session_for_call() as session:
+        async with self._session_for_call(credentials) as session:
             return await session.exec_code(source, **options)
 
-    def exec_code_blocking(self, source: str, **options: Unpack[CodeOptions]) -> ExecResult:
+    def exec_code_blocking(
+        self, source: str, *, credentials: Iterable[Credential] = (), **options: Unpack[CodeOptions]
+    ) -> ExecResult:
         """`exec_code` for an application with no event loop."""
-        with BlockingSession(self._session_for_call(), self._setup.carry) as session:
+        with BlockingSession(self._session_for_call(credentials), self._setup.carry) as session:
             return session.exec_code(source, **options)
 
     def check(

@@ -130,6 +130,15 @@ class Setup(Struct, frozen=True, kw_only=True):
             return self.surface == "gateway" and self.backend.mounts and self.agent is None
         return chosen
 
+    def with_credentials(self, given: Iterable[Credential] | None) -> Setup:
+        """A copy that has these of the application's too, in place of any of the same name."""
+        if given is None or given == ():
+            return self
+        from .policy.given_credentials import checked
+
+        both = (*self.credentials, *checked(given, self.administrator))
+        return replace(self, credentials=tuple({each.name: each for each in both}.values()))
+
     def for_session(self, workspace: str | None = None, isolate: bool = False) -> Setup:
         """A copy whose rules change only when that session reloads them.
 
@@ -215,6 +224,7 @@ class Configured:
         write: Iterable[str | os.PathLike[str]] = (),
         connect_policy: ConnectPolicy | None = None,
         allow_hosts: Iterable[str] = (),
+        credentials: Iterable[Credential] = (),
         expose: Iterable[int] = (),
         settings: Settings | None = None,
         surface: Surface = "cli",
@@ -298,7 +308,7 @@ class Configured:
             on_notice(notice)
         if approver is None and settings.approvals.approve_with:
             approver = program_approver(settings.approvals.approve_with, source, found)
-        setup = self._setup = Setup(
+        setup = Setup(
             policy=source,
             workspace=found,
             audit=None if audit is None else os.path.join(os.getcwd(), audit),
@@ -318,6 +328,7 @@ class Configured:
             read=opened,
             write=written,
         )
+        self._setup = setup.with_credentials(credentials)
         if setup.requires_network and kind.no_network:
             raise SandboxError(kind.cannot_enforce_hosts())
         self._occupant: dict[str, Mapping[str, str]] = {}

@@ -34,13 +34,13 @@ def grant_for(profile: AgentProfile, state: State, notify: Callable[[str], None]
             notify(f"no endpoint is taken from {quote(copy.real)}: {printable(str(error))}")
             continue
         for text in documents.texts(document, copy.file.endpoints):
-            urls.append((copy.real, _REFERENCE.sub(lambda at: os.environ.get(at[1], ""), text)))
+            urls.append((copy.real, expanded(text)))
         for text in documents.texts(document, copy.file.secrets):
             # A value that is no variable's name may be the key itself, and a grant is logged.
             secrets += (name for name in _REFERENCE.findall(text) or [text] if name in os.environ)
     for source, url in urls:
         try:
-            hosts.append(_host(url))
+            hosts.append(endpoint_host(url))
         except ValueError:  # The URL may hold a password, so it is not shown.
             notify(f"the agent cannot reach an endpoint in {quote(source)}: it is no http(s) URL")
     read = [copy.real for copy in state.copies if copy.original is not None]
@@ -69,7 +69,13 @@ def _paths_in(value: object) -> Iterator[str]:
         yield from filter(os.path.isabs, (os.path.expanduser(os.path.expandvars(w)) for w in words))
 
 
-def _host(url: str) -> str:
+def expanded(text: str) -> str:
+    """`text` with each `{env:NAME}` filled in."""
+    return _REFERENCE.sub(lambda at: os.environ.get(at[1], ""), text)
+
+
+def endpoint_host(url: str) -> str:
+    """Its HOST:PORT. Raises ValueError."""
     parts = urlsplit(url.strip())
     if parts.scheme not in _PORTS or not parts.hostname:
         raise ValueError(url)

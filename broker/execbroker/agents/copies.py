@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import stat
+from collections.abc import Mapping
 from contextlib import suppress
 
 from ..base import atomic
@@ -49,6 +50,12 @@ def _overwrite(path: str, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def _replaced(data: bytes, pairs: Mapping[bytes, bytes]) -> bytes:
+    for old, new in pairs.items():
+        data = data.replace(old, new)
+    return data
+
+
 class Copy:
     """`path` is in a folder that the agent can write, so it may turn into anything."""
 
@@ -59,13 +66,34 @@ class Copy:
         except OSError as error:
             raise BrokerError(f"cannot read {quote(real)}: {error.strerror}") from None
         self._base = self._outside = self.original
+        self._concealed: dict[bytes, bytes] = {}
+        self._restored: dict[bytes, bytes] = {}
         self._give(self.original)
 
     def _give(self, data: bytes | None) -> None:
         if data is not None:
             beside = os.path.dirname(os.path.dirname(self.path))  # The agent cannot see this one.
-            atomic.write(self.path, data, drafts=beside)
-            self._base = self._outside = data
+            given = _replaced(data, self._concealed)
+            atomic.write(self.path, given, drafts=beside)
+            self._base, self._outside = given, data
+
+    def conceal(self, placeholders: Mapping[str, str]) -> None:
+        """Put each placeholder where the copy has its key, or as much of it as the agent keeps.
+
+        What the agent saves as a login, or as a key's ending, has the real text again.
+        """
+        for key in sorted(placeholders, key=len, reverse=True):
+            real, placeholder = key.encode(), placeholders[key].encode()
+            self._concealed[real] = placeholder
+            if self.file.login:
+                self._restored[placeholder] = real
+            if size := self.file.key_ending:
+                real, placeholder = (b'"%s"' % each[-size:] for each in (real, placeholder))
+                self._concealed[real], self._restored[placeholder] = placeholder, real
+        if self._base and _replaced(self._base, self._concealed) != self._base:
+            outside = self._outside
+            self._give(self._base)
+            self._outside = outside
 
     def extend(self, more: documents.Document) -> None:
         """Add settings for the agent alone, unless they could reach the user's file."""
@@ -115,8 +143,8 @@ class Copy:
 
     def _save(self, own: bytes) -> list[str]:
         """Apply the changes that the profile allows to the user's file as it is by now."""
-        before = documents.parse(self.path, self._base or b"")
-        changed = documents.changes(before, documents.parse(self.path, own))
+        texts = (_replaced(each, self._restored) for each in (self._base or b"", own))
+        changed = documents.changes(*(documents.parse(self.path, text) for text in texts))
         allowed = {k: v for k, v in changed.items() if documents.is_among(k, self.file.save)}
         if allowed:
             outside = _read(self.real)

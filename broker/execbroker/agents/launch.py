@@ -30,6 +30,7 @@ from ..sandbox.backends.choose import backend_named
 from ..setup import AgentSetup, Setup
 from . import entry, profile
 from .access import grant_for, programs_of
+from .keys import keys_for
 from .state import State
 from .turns import TurnHook
 
@@ -66,6 +67,9 @@ class Agent:
         self._hook.install(self._state)
         self._grant = grant_for(self._profile, self._state, setup.notify)
         setup.administrator.require_grantable(self._grant, f"the profile of {self._name}")
+        keys = keys_for(self._name, self._profile, self._state.copies, self._grant.secrets)
+        for copy in self._state.copies:
+            copy.conceal({key.value: placeholder for key, placeholder in keys if key.value})
         agent = AgentSetup(
             name=self._name,
             files=tuple(self._files[-1:]),
@@ -73,6 +77,7 @@ class Agent:
             entries=tuple(self._state.for_commands(self._grant.read)),
             programs=(self.argv[0], *programs_of(self._state)),
             never_ask=tuple(map(canonical, self._profile.never_ask)),
+            keys=keys,
         )
         return replace(setup, agent=agent)
 

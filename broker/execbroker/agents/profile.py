@@ -6,16 +6,20 @@ import json
 import os
 import re
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ..base import locations, textfile
 from ..base.hostnames import canonical
 from ..base.text import printable, quote
-from ..errors import SettingsError
+from ..errors import BrokerError, SettingsError
+from ..policy.given_credentials import as_declared
 from ..policy.hosts.rules import canonical_entry
+from ..traffic import Credential
 
 SHIPPED = Path(__file__).resolve().parent / "profiles"
 
@@ -24,6 +28,7 @@ _PLACE = re.compile(r"\$\{(\w+):-([^}]+)\}", re.ASCII)
 
 _Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]*\Z")]
 _Variable = Annotated[str, msgspec.Meta(pattern=r"\A\w+\Z")]
+_Header = Annotated[str, msgspec.Meta(pattern=r"\A([A-Za-z0-9_-]+|\*)\Z")]
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A(?!\.\.?\Z)[^/\x00]+\Z")]
 _Entry = Annotated[str, msgspec.Meta(pattern=r"\A(?!\.\.?/?\Z)[^/\x00]+/?\Z")]
 _Below = Annotated[str, msgspec.Meta(pattern=r"\A[\w-][\w.-]*/[\w-][\w.-]*\Z")]
@@ -43,6 +48,16 @@ class File(_Table, frozen=True):
     endpoints: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     commands: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+    keys: dict[str, tuple[_Header, ...]] = {}
+    key_ending: Annotated[int, msgspec.Meta(ge=8)] | None = None
+
+
+class ApiKey(_Table, frozen=True):
+    """Where the agent sends one of its `secrets`, besides the user's own endpoints."""
+
+    hosts: tuple[str, ...] = ()
+    headers: tuple[_Header, ...] = ("Authorization",)
 
 
 class Folder(_Table, frozen=True):
@@ -86,6 +101,8 @@ class AgentProfile(_Table, frozen=True):
     never_ask: tuple[str, ...] = ()
     endpoints: tuple[_Variable, ...] = ()
     secrets: tuple[_Variable, ...] = ()
+    keys: dict[_Variable, ApiKey] = {}
+    real_keys: tuple[_Variable, ...] = ()
     folder: tuple[Folder, ...] = ()
     turns: Turns = msgspec.field(default_factory=Turns)
 
@@ -112,17 +129,38 @@ def load(name: str) -> tuple[AgentProfile, list[str]]:
     for path in paths:
         text = textfile.read(path, kind="profile", limit=_MAX_BYTES, error=SettingsError)
         try:
-            keys |= tomllib.loads(text.removeprefix("\ufeff"))
+            own, before = tomllib.loads(text.removeprefix("\ufeff")), keys.get("hosts", ())
+            keys |= own
             profile = msgspec.convert(keys, AgentProfile)
+            if "keys" in own:
+                profile = replace(profile, secrets=(*profile.secrets, *profile.keys))
+            else:
+                profile = _with_keys_moved(profile, before)
             _check(profile)
         except (ValueError, msgspec.ValidationError) as error:
             raise SettingsError(textfile.cite(path, str(error))) from None
     return profile, paths
 
 
+def _with_keys_moved(profile: AgentProfile, shipped: Sequence[str]) -> AgentProfile:
+    """A user who replaces `hosts` may have moved the model, so the shipped keys follow."""
+    added = [host for host in profile.hosts if host not in shipped and "/" not in host]
+    keys = {
+        name: replace(key, hosts=(*(host for host in key.hosts if host in profile.hosts), *added))
+        for name, key in profile.keys.items()
+    }
+    return replace(profile, keys=keys)
+
+
 def _check(profile: AgentProfile) -> None:
     for host in profile.hosts:
         canonical_entry(host)
+    for name, key in profile.keys.items():
+        for header in key.headers:
+            try:  # A key with no hosts of its own goes to the user's endpoints.
+                as_declared(Credential(name, key.hosts or ["endpoint.example"], header))
+            except BrokerError as error:
+                raise ValueError(str(error)) from None
     for host in profile.never_ask:
         canonical(host)
     try:

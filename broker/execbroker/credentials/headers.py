@@ -6,7 +6,6 @@ import binascii
 import re
 from collections.abc import Iterator
 
-from ..errors import BrokerError
 from .login import Secret
 
 Headers = list[tuple[bytes, bytes]]
@@ -43,8 +42,6 @@ def swapped(value: bytes, placeholder: bytes, secret: Secret) -> tuple[bytes, di
         user, password = (own if secret.user is None else secret.user.encode()), real
     else:
         user = real
-    if b":" in user and password:
-        raise BrokerError("the user name of Basic authentication cannot hold a colon")
     encoded = binascii.b2a_base64(user + colon + password, newline=False)
     return scheme + encoded, {encoded.rstrip(b"="): token.rstrip(b"=")}
 

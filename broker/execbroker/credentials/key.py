@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 
 from ..base.hostnames import split_port
 from ..base.text import printable
 from ..base.urlpaths import readings
+from ..errors import BrokerError
 from ..model import Grant
 from ..policy.hosts.rules import LOCALHOST, is_loopback, pattern
+from ..setup import Setup
 from ..traffic import Credential, HostRequest
-from .login import Login
+from .login import Login, Secret
 from .values import Value, fetched_by
 
 
@@ -37,6 +40,12 @@ class Key:
         self.prefix, self.in_path = prefix, in_path
         self.header = b"" if in_path else credential.header.lower().encode()
         self._hosts = [_parsed(text, plain_http) for text in credential.hosts]
+
+    async def secret(self) -> Secret:
+        try:
+            return await self.value.get()
+        except BrokerError as error:
+            raise BrokerError(self.unusable(str(error))) from None
 
     def unusable(self, problem: str) -> str:
         source = f" ({self.credential.source})" if self.credential.source else ""
@@ -89,9 +98,19 @@ def of_login(login: Login) -> Key:
     )
 
 
-def of_agent(credential: Credential, placeholder: str, grant: Grant) -> Key:
-    value = Value(credential.value, "its value")
-    return Key(credential, placeholder, value, variables=(credential.name,), holder=grant)
+def of_agent(credential: Credential, placeholder: str, setup: Setup, env: Mapping[str, str]) -> Key:
+    """The agent's commands have it too only if the user has passed its variable through."""
+    assert setup.agent is not None
+    name, passthrough = credential.name, setup.settings.env.passthrough
+    is_shared = any(fnmatchcase(name, each) for each in passthrough)
+    in_variable = env.get(name, "").strip() == credential.value  # or else in a settings file
+    return Key(
+        credential,
+        placeholder,
+        Value(credential.value, "its value"),
+        variables=(name,) if in_variable else (),
+        holder=None if is_shared else setup.agent.grant,
+    )
 
 
 def _parsed(text: str, plain_http: bool) -> tuple[str, int | None, bool]:

@@ -6,7 +6,9 @@ Most sessions have none, so what works with them is imported on first use.
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from .login import Found
     from .placeholders import Placeholders
     from .swap import Swap
+
+_SHORTEST_UNIQUE = 16
 
 
 class Keyring:
@@ -74,7 +78,7 @@ class Keyring:
         if setup.agent and setup.agent.keys:
             from .key import of_agent
 
-            self._agents = [of_agent(*each, setup.agent.grant) for each in setup.agent.keys]
+            self._agents = [of_agent(*each, setup, self._env) for each in setup.agent.keys]
         self._is_ready = True
         self.follow_rules()
 
@@ -83,6 +87,8 @@ class Keyring:
         if not self._is_ready:
             return
         own = self._setup.credentials
+        if own and self._setup.administrator.tightens:  # A reload has made it so.
+            own = ()
         names = {each.name for each in own}
         wanted = [
             *own,
@@ -107,7 +113,8 @@ class Keyring:
             if each.credential == credential:
                 return each
         value = values.declared(credential, self._env, self._writable, self._shows)
-        placeholder = self.placeholders.of(credential.name, value.latest and value.latest.value)
+        text = value.latest.value if value.latest else None
+        placeholder = self.placeholders.of(credential.name, text)
         return key.Key(credential, placeholder, value, variables=(credential.name,))
 
     def _shows(self, path: str) -> bool:
@@ -169,10 +176,11 @@ class Keyring:
             for name, value in list(env.items()):
                 if not isinstance(value, str) or real not in value:
                     continue
-                if known.is_distinctive(real) or (name in key.variables and value.strip() == real):
-                    env[name] = value.replace(real, key.placeholder)
-                    if not self.is_brokered(grant) or key.holder not in (None, grant):
-                        del env[name]
+                is_own = name in key.variables and value.strip() == real
+                env[name] = key.placeholder if is_own else _replaced(value, real, key.placeholder)
+                can_spend = self.is_brokered(grant) and key.holder in (None, grant)
+                if env[name] != value and not can_spend:
+                    del env[name]
         return env
 
     def _real_values(self) -> Iterator[tuple[Key, str]]:
@@ -180,6 +188,14 @@ class Keyring:
         pairs = [(key, key.value.latest.value) for key in self._ever if key.value.latest]
         for key, real in sorted(pairs, key=lambda pair: (-len(pair[1]), bool(pair[0].holder))):
             yield from ((key, each) for each in dict.fromkeys((real, quote(real, ""))))
+
+    async def real_variables(self, grant: Grant | None) -> dict[str, str]:
+        """The real values that a grant's `secrets` name, if nothing would swap a placeholder for
+        its command. Raises `BrokerError` if one cannot be had."""
+        if grant is None or self.is_brokered(grant):
+            return {}
+        named = (k for k in self._declared if any(fnmatchcase(k.name, s) for s in grant.secrets))
+        return {key.name: (await key.secret()).value for key in named if key.value.exists}
 
     def has_placeholder(self, text: str) -> bool:
         return any(key.placeholder in text for key in self._ever)
@@ -222,3 +238,12 @@ class Keyring:
         """The files of further CAs that the user's own settings trust for this host."""
         files = (file for key in self._keys if key.is_for(host) for file in key.authorities)
         return tuple(dict.fromkeys(files))
+
+
+def _replaced(text: str, real: str, placeholder: str) -> str:
+    """A short value may be part of a path or a name by chance, so it must stand alone."""
+    if not known.is_distinctive(real):
+        return text
+    if len(real) >= _SHORTEST_UNIQUE:
+        return text.replace(real, placeholder)
+    return re.sub(rf"(?<![\w/.-]){re.escape(real)}(?![\w/.-])", placeholder, text)

@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 from ..base.hostnames import join_port
 from ..base.text import printable
-from ..errors import BrokerError
 from ..model import Grant
 from ..secrets import known
 from ..traffic import HostRequest
@@ -37,18 +36,14 @@ class Swap:
     ) -> tuple[Headers, bytes]:
         headers = list(headers)
         for at, key in _chosen(_judged(keys, request), request, headers).items():
-            placeholder = key.placeholder.encode()
-            try:
-                secret = await key.value.get()
-                if at == _IN_PATH:
-                    real = quote(secret.value, _PATH_SAFE).encode()
-                    target, forms = _in_prefix(target, key, real), {real: placeholder}
-                else:
-                    name, value = headers[at]
-                    value, forms = swapped(value, placeholder, secret)
-                    headers[at] = name, value
-            except BrokerError as error:
-                raise BrokerError(key.unusable(str(error))) from None
+            placeholder, secret = key.placeholder.encode(), await key.secret()
+            if at == _IN_PATH:
+                real = quote(secret.value, _PATH_SAFE).encode()
+                target, forms = _in_prefix(target, key, real), {real: placeholder}
+            else:
+                name, value = headers[at]
+                value, forms = swapped(value, placeholder, secret)
+                headers[at] = name, value
             forms |= dict.fromkeys(_spellings(secret.value), placeholder)
             self._reveal(request.connection.host, forms)
         return headers, target

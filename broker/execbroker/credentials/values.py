@@ -7,6 +7,7 @@ import re
 import stat
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -18,10 +19,10 @@ from ..base.threads import off_loop
 from ..errors import BrokerError
 from ..sandbox.session_writable import SessionWritable
 from ..secrets import known
+from ..secrets.tokens import MAX_BYTES, as_token
 from ..traffic import Credential
 from .login import Secret
 
-MAX_BYTES = 16 << 10
 COMMAND_SECONDS = 60
 
 _LONGEST_NAME = 255
@@ -30,16 +31,9 @@ _CLOCK_TICK_NS = 50_000_000  # Two changes to a file within this time may get th
 
 def checked(text: str, what: str, user: str | None = None) -> Secret:
     """`text` as a value that a header can hold. `what` is the subject of the error's message."""
-    value = text.removeprefix("\ufeff").strip(" \t\r\n")
-    if not value:
-        raise BrokerError(f"{what} is empty")
-    if len(value) > MAX_BYTES:
-        raise BrokerError(f"{what} is longer than {MAX_BYTES >> 10} KiB")
-    known.add(value)
-    if not (value + (user or "")).isprintable():
-        is_lines = "\n" in value or "\r" in value
-        problem = "more than one line" if is_lines else "a character that no header can hold"
-        raise BrokerError(f"{what} has {problem}")
+    known.add(value := as_token(text, what))
+    if user and not user.isprintable():
+        raise BrokerError("its user name has a character that no header can hold")
     return Secret(value, user)
 
 
@@ -50,7 +44,7 @@ class Value:
         self.latest: Secret | None = None
         """The last value that was seen, even if it has expired since."""
         self.problem = f"{what} is not set"
-        """Why it cannot be used, if that is known at the start."""
+        """Why there is no value, unless it `exists`."""
         if text is not None:
             try:
                 self.latest, self.problem = checked(text, what), ""
@@ -110,10 +104,8 @@ class InFile(Value):
         self._path, self._writable, self._shows = path, writable, shows
         self._what = f"its file {quote(path)}"
         self._seen: object = None
-        try:
+        with suppress(BrokerError):  # Each use says what is wrong.
             self._read()
-        except BrokerError as error:
-            self.problem = str(error)
         self._seen = None  # The profile may not exist yet, so the first use checks again.
 
     async def get(self) -> Secret:
@@ -151,8 +143,8 @@ class InFile(Value):
             raise BrokerError(f"{self._what} is not text") from None
         if self._shows(os.path.realpath(self._path)):
             raise BrokerError(
-                f"the sandbox can read {self._what}, which was no credential's when the session"
-                " began: start a new session"
+                f"the sandbox can read {self._what}, which appeared or was named after the"
+                " session began: start a new session"
             )
         self._seen = stamp
         return secret

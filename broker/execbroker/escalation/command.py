@@ -154,6 +154,7 @@ class Escalation(StandIn):
         if verdict.action != "escalate":
             return command
         env = variables.escalated(caller, verdict, tree, place) | {"PWD": request.cwd}
+        env |= await self._context.keyring.real_variables(verdict.grant)
         name = verdict.name or os.path.basename(request.path)
         argv0 = environment.own_name(name, request.path, env.get("PATH", ""))
         command = replace(command, argv=(argv0, *request.argv[1:]), env=env)

@@ -154,7 +154,9 @@ class Places:
             }
         if not profile.network and not self.backend.no_network:
             variables = self.certificates.environment(variables)
-        return profile.environment(self.keyring.environment(variables, place and place.grant))
+        return profile.environment(
+            self.keyring.environment(variables, place.grant if place else None)
+        )
 
     async def untraced_environment(self, env: dict[str, str]) -> dict[str, str]:
         """`env`, with caches that work under `watch=False`."""
