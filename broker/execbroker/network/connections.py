@@ -2,7 +2,8 @@
 
 A connection has two halves, the client's socket and the server's. They come in either order, and
 the relay takes over once both are there. Only a step that must wait gets a task, which would
-otherwise cost a short connection more than all the rest.
+otherwise cost a short connection more than all the rest. A connection to an opened host has only
+the client's half here, and goes on in `http`.
 """
 
 from __future__ import annotations
@@ -13,15 +14,18 @@ import os
 import socket
 import sys
 import termios
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cached_property, partial
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 import anyio
 from msgspec import Struct, field
 
 from ..base.hostnames import canonical, join_port
 from ..base.text import printable
+from ..base.threads import off_loop
 from ..decision.connections import ConnectRuling
 from ..errors import BrokerError
 from ..escalation.context import Context
@@ -37,16 +41,23 @@ from .proxy import Proxy
 from .redirect import GIVEN_UP, Held
 from .relay import Link, Relay
 
+if TYPE_CHECKING:
+    from .http.link import OpenedLink
+
+MOST_OPENED = 512  # Each has a thread.
 DRAIN_SECONDS = 5
 """How long the end of a session waits for what its commands sent to be passed on."""
 _THIS_MACHINE = {*LOCALHOST, "0.0.0.0", "::"}
 _WITHDRAWN = "the rules no longer allow it"
 
 Client = Accepted | Held
+Server = socket.socket | None
+"""None stands for an opened host, which is dialled only when a request to it is allowed."""
+LateServer = Callable[[], Awaitable[Server]]
 
 
-class _Refused(Exception):
-    """The ruling is a denial, or the caller has ended. Nothing more needs saying."""
+class _Over(Exception):
+    """The ruling is a denial, or the caller or the conversation has ended. No more needs saying."""
 
 
 class _Open(Struct, eq=False):
@@ -65,6 +76,7 @@ class _Open(Struct, eq=False):
     client: socket.socket | None = None
     server: socket.socket | None = None
     link: Link | None = None
+    opened: OpenedLink | None = None
     waiting: anyio.CancelScope | None = None
     """Set while a task works for it."""
     failure: str = ""
@@ -76,6 +88,7 @@ class Connections:
     """The open connections of one session."""
 
     def __init__(self, context: Context, requests: Requests) -> None:
+        self._context = context
         self._setup = context.setup
         self._requests = requests
         self._recorder = context.recorder
@@ -83,6 +96,7 @@ class Connections:
         self._relay = Relay(context.start, self._link_changed)
         self._open: set[_Open] = set()
         self._linked: dict[Link, _Open] = {}
+        self._opened_count = 0
 
     @cached_property
     def _dialler(self) -> Dialler:
@@ -129,7 +143,7 @@ class Connections:
             entry.waiting = None
             self._end(entry)
 
-    def _begin(self, entry: _Open, reach: Callable[[], socket.socket | Opener]) -> None:
+    def _begin(self, entry: _Open, reach: Callable[[], Server | LateServer]) -> None:
         self._open.add(entry)
         if isinstance(entry.source, Accepted):
             entry.client = entry.source.sock
@@ -139,10 +153,10 @@ class Connections:
                 entry.source.fetch(partial(self._take_client, entry))
             if entry not in self._open:
                 return
-            if isinstance(server := reach(), socket.socket):
-                self._take_server(entry, server)
-            else:
+            if callable(server := reach()):
                 self._wait(entry, entry.source.defer, partial(self._await_server, entry, server))
+            else:
+                self._take_server(entry, server)
         except Exception as error:
             self._end(entry, error)
 
@@ -169,7 +183,7 @@ class Connections:
 
     def _rule_and_dial(
         self, entry: _Open, caller: Caller, connection: Connection
-    ) -> socket.socket | Opener:
+    ) -> Server | LateServer:
         if entry.ruling is None:
             entry.ruling = self._requests.connect_at_once(connection, caller)
         if entry.ruling is None:
@@ -178,11 +192,12 @@ class Connections:
 
     async def _ask_and_dial(
         self, entry: _Open, caller: Caller, connection: Connection
-    ) -> socket.socket:
+    ) -> Server:
         entry.ruling = await self._ask(caller, connection)
         if entry.ruling is None:
-            raise _Refused
-        return await opened(self._dial(entry, caller, entry.ruling))
+            raise _Over
+        server = self._dial(entry, caller, entry.ruling)
+        return server and await opened(server)
 
     async def _ask(self, caller: Caller, connection: Connection) -> ConnectRuling | None:
         """None if the caller ended while it waited."""
@@ -191,14 +206,22 @@ class Connections:
             ruling = await self._requests.connect(connection, caller)
         return ruling
 
-    def _dial(self, entry: _Open, caller: Caller, ruling: ConnectRuling) -> socket.socket | Opener:
+    def _dial(self, entry: _Open, caller: Caller, ruling: ConnectRuling) -> Server | Opener:
         if not ruling.allowed:
-            raise _Refused
-        policy, host, port = self._setup.policy, ruling.connection.host, ruling.connection.port
+            raise _Over
+        host = ruling.connection.host
         entry.approved[host] = _took_more_than_a_rule(ruling)
         # The rules may have been reloaded while its question was open.
-        if entry.approved[host] and not _still_allowed(entry, policy):
+        if entry.approved[host] and not _still_allowed(entry, self._setup.policy):
             raise DialError(_WITHDRAWN)
+        if ruling.verdict.opened:
+            return None
+        return self._dial_server(entry, caller, ruling.connection, ruling.verdict.exact)
+
+    def _dial_server(
+        self, entry: _Open, caller: Caller, connection: Connection, exact: bool
+    ) -> socket.socket | Opener:
+        policy, host, port = self._setup.policy, connection.host, connection.port
 
         def denied(address: str) -> str | None:
             entry.checked.add(address)
@@ -207,20 +230,21 @@ class Connections:
         return self._dialler.dial(
             host,
             port,
-            exact=ruling.verdict.exact,
+            exact=exact,
             named=lambda address: policy.names_address(address, port, caller.grant),
             denied=denied,
         )
 
-    async def _await_server(self, entry: _Open, server: Opener) -> None:
+    async def _await_server(self, entry: _Open, server: LateServer) -> None:
         entry.server = await server()
         await anyio.lowlevel.checkpoint_if_cancelled()
         entry.waiting = None
         self._take_server(entry, entry.server)
 
-    def _take_server(self, entry: _Open, server: socket.socket) -> None:
-        entry.server = server
-        require_reserve(server.fileno())
+    def _take_server(self, entry: _Open, server: Server) -> None:
+        if server is not None:
+            entry.server = server
+            require_reserve(server.fileno())
         if entry.source.waits:
             entry.source.fetch(partial(self._take_client, entry))
         else:
@@ -240,11 +264,42 @@ class Connections:
                 self._end(entry, error)
 
     def _link(self, entry: _Open) -> None:
-        if entry.client is not None and entry.server is not None and entry.waiting is None:
+        if entry.client is None or entry.waiting is not None:
+            return
+        if entry.approved and entry.ruling and entry.ruling.verdict.opened:
+            self._wait(entry, self._start, partial(self._converse, entry))
+        elif entry.server is not None:
             host = entry.connection.host if entry.connection else None
             entry.link = Link(entry.client, entry.server, host)
             self._linked[entry.link] = entry
             self._relay.add(entry.link)
+
+    async def _converse(self, entry: _Open) -> None:
+        if "execbroker.network.http.link" not in sys.modules:
+            await off_loop(import_module, "execbroker.network.http.link")
+        from .http.desk import Desk
+        from .http.link import OpenedLink
+
+        caller, ruling = entry.caller, entry.ruling
+        assert caller and ruling and entry.client and entry.share
+        if self._opened_count >= MOST_OPENED:
+            raise OverLimit(f"a session may have {MOST_OPENED} connections to opened hosts at once")
+        entry.share.resize(3, 0)
+
+        async def dial(exact: bool) -> socket.socket:
+            entry.server = await opened(self._dial_server(entry, caller, ruling.connection, exact))
+            return entry.server
+
+        desk = Desk(self._context, self._requests, caller, ruling, dial)
+        entry.opened = link = OpenedLink(entry.client, desk)
+        self._opened_count += 1
+        try:
+            await link.serve()
+        finally:
+            self._opened_count -= 1
+            if link.failure and not entry.failure:
+                entry.failure, entry.explained = link.failure, link.explained
+        raise _Over
 
     def _link_changed(self, link: Link) -> None:
         if (entry := self._linked.get(link)) is None:
@@ -272,6 +327,8 @@ class Connections:
         if ruling is None or not ruling.allowed:
             return False
         self._recorder.disconnect(ruling, 0, 0)  # The bytes count under the first name.
+        if ruling.verdict.opened:
+            raise DialError(f"the client then asked for {name}, whose requests must be judged")
         entry.approved[name] = _took_more_than_a_rule(ruling)
         return True
 
@@ -279,7 +336,7 @@ class Connections:
         """End the connection, or if a task works for it, have that task end it."""
         if entry not in self._open:
             return
-        if error is not None and not isinstance(error, _Refused):
+        if error is not None and not isinstance(error, _Over):
             entry.failure = entry.failure or _cause(error)
             entry.source.refuse(_errno_for(error))
         if link := entry.link:
@@ -300,7 +357,8 @@ class Connections:
         self._report(entry)
 
     def _report(self, entry: _Open) -> None:
-        caller, connection, ruling, link = entry.caller, entry.connection, entry.ruling, entry.link
+        caller, connection, ruling = entry.caller, entry.connection, entry.ruling
+        link = entry.link or entry.opened
         if ruling is not None and ruling.allowed and link:
             self._recorder.disconnect(ruling, link.sent, link.received, entry.failure, link.ended)
         elif ruling is not None and ruling.allowed:
@@ -328,8 +386,11 @@ def _still_allowed(entry: _Open, policy: PolicySource) -> bool:
     for name, approved in entry.approved.items():
         verdict = policy.judge_host(entry.caller.connection(name, port), entry.caller.grant)
         action = verdict.action if verdict else "ask"
-        if action == "deny" or (action == "ask" and not approved):
+        if action == "deny":
             return False
+        if not entry.ruling.verdict.opened:  # Otherwise each request is judged as it comes.
+            if (action == "ask" and not approved) or (verdict and verdict.opened):
+                return False
     with suppress(OSError):  # The server may have gone.
         if entry.server is not None and (peer := entry.server.getpeername()[0]) in entry.checked:
             return not denying_rule(peer, lambda address: policy.denies_address(address, port))
@@ -351,6 +412,8 @@ def _errno_for(error: Exception) -> int:
 
 def _has_more_to_send(entry: _Open) -> bool:
     """Whether the server has yet to get all that the client wrote before it ended."""
+    if entry.opened is not None:
+        return entry.opened.has_more_to_send
     if entry.ruling is None or entry.client is None or (entry.link and entry.link.closed):
         return False
     try:
