@@ -190,9 +190,7 @@ class Connections:
             return partial(self._ask_and_dial, entry, caller, connection)
         return self._dial(entry, caller, entry.ruling)
 
-    async def _ask_and_dial(
-        self, entry: _Open, caller: Caller, connection: Connection
-    ) -> Server:
+    async def _ask_and_dial(self, entry: _Open, caller: Caller, connection: Connection) -> Server:
         entry.ruling = await self._ask(caller, connection)
         if entry.ruling is None:
             raise _Over
@@ -386,11 +384,10 @@ def _still_allowed(entry: _Open, policy: PolicySource) -> bool:
     for name, approved in entry.approved.items():
         verdict = policy.judge_host(entry.caller.connection(name, port), entry.caller.grant)
         action = verdict.action if verdict else "ask"
-        if action == "deny":
+        needs_more = (action == "ask" and not approved) or (verdict and verdict.opened)
+        # On a connection that is opened already, each request is judged as it comes.
+        if action == "deny" or (needs_more and not entry.ruling.verdict.opened):
             return False
-        if not entry.ruling.verdict.opened:  # Otherwise each request is judged as it comes.
-            if (action == "ask" and not approved) or (verdict and verdict.opened):
-                return False
     with suppress(OSError):  # The server may have gone.
         if entry.server is not None and (peer := entry.server.getpeername()[0]) in entry.checked:
             return not denying_rule(peer, lambda address: policy.denies_address(address, port))

@@ -156,7 +156,9 @@ class Conversation:
             self._answer(502, self._fail(str(error)))
 
     async def _decide(self, request: HostRequest, head: Head) -> Permit | RequestRuling:
-        ruling = await self._desk.judge(request, head.headers, self._loop.will_wait)
+        # Without TLS, a client that has only finished sending looks like one that has left.
+        on_wait = self._loop.will_wait if self._secure else lambda: None
+        ruling = await self._desk.judge(request, head.headers, on_wait)
         if not ruling.allowed:
             return ruling
         return await self._desk.permit(ruling, head.headers, head.target.encode())

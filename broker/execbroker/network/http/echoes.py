@@ -5,7 +5,6 @@ This is a second line of defence. It cannot find a value that the server has tra
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections.abc import Mapping
 
@@ -66,7 +65,8 @@ class Replacer:
 
     def _begun(self, real: bytes, stand_in: bytes) -> int:
         """How much of `real` the stream ends with, if that is enough to matter."""
-        start = real[: len(os.path.commonprefix([real, stand_in])) + _HARMLESS]
+        shared = next((at for at, byte in enumerate(real) if byte != stand_in[at]), 0)
+        start = real[: shared + _HARMLESS]
         at = -1
         while (at := self._tail.find(start, at + 1)) >= 0:
             if real.startswith(self._tail[at:]):

@@ -72,9 +72,9 @@ class Passing:
                 self._sent()
             if self._switched:
                 return self._relay()
-            if self._answered and not near.blocked and not far.blocked:
-                if not uploading or far.broken or far.ended:
-                    return None
+            is_over = self._answered and (not uploading or far.broken or far.ended)
+            if is_over and not near.blocked and (far.ended or not far.blocked):
+                return None
             if near.ended and not far.blocked and not far.broken:
                 far.end()  # The server sees what it would have seen without us.
             reading = [near] * (listens and not near.ended and not far.blocked)
