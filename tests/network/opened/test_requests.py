@@ -3,9 +3,11 @@
 import gzip
 import hashlib
 import os
+import socket
 import ssl
 import threading
 from base64 import b64encode
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
@@ -25,6 +27,18 @@ ANY_WITH_TOKEN = 'host("a.example")\ncredential("TOKEN", hosts=["a.example"])\n'
 @pytest.fixture(autouse=True)
 def token(monkeypatch):
     monkeypatch.setenv("TOKEN", REAL)
+
+
+@asynccontextmanager
+async def talking(server, source):
+    """Start a client. Gives its session, and the other end of its stdin and stdout."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ours.makefile("rwb", 0) as line:
+        async with server.session() as session:
+            fds = {0: theirs.fileno(), 1: theirs.fileno(), 2: 2}
+            await session.spawn(python(CLIENT + source), fds=fds)
+            theirs.close()
+            yield session, line
 
 
 def verdicts(logs):
@@ -141,7 +155,7 @@ sys.exit(1)
 
 @traced
 @isolated
-async def test_a_reload_binds_open_connections(make_server, serve, scratch, workspace, outside):
+async def test_a_reload_binds_open_connections(serve, scratch, outside):
     (rules := scratch / "live.rules").write_text('host("a.example")')
     source = """
 sock = connect()
@@ -154,14 +168,13 @@ for line in sys.stdin:
 """
     seen = []
     with site(trusted(outside)) as server:
-        async with serve(Policy.load(rules), watch_rules=True).session() as session:
-            async with await session.start(python(CLIENT + source)) as process:
-                for text in ("", 'host("a.example", methods=["PUT"])', "", READ_ONLY):
-                    if text:
-                        rules.write_text(text)
-                        await session.reload()
-                    await process.stdin.send(b"\n")
-                    seen.append((await process.stdout.receive()).strip())
+        async with talking(serve(Policy.load(rules)), source) as (session, line):
+            for text in ("", 'host("a.example", methods=["PUT"])', "", READ_ONLY):
+                if text:
+                    rules.write_text(text)
+                    assert await session.reload_rules()
+                line.write(b"\n")
+                seen.append((await anyio.to_thread.run_sync(line.readline)).strip())
     assert seen == [b"200", b"cut", b"200", b"403"] and len(server.got) == 2
 
 
@@ -171,7 +184,7 @@ async def test_a_placeholder_is_swapped_only_as_the_whole_value_of_its_header(
     serve, workspace, outside, logs
 ):
     elsewhere = raw(
-        "POST /?t=$TOKEN", "X-Other: $TOKEN", "Content-Length: %d" % len(REAL), body="$TOKEN"
+        "POST /?t=$TOKEN", "X-Other: $TOKEN", f"Content-Length: {len(REAL)}", body="$TOKEN"
     )
     inside = raw("GET /", "Authorization: Bearer x$TOKEN")
     with site(trusted(outside)) as server:
@@ -381,10 +394,9 @@ input()
 """
     rules = READ_ONLY + "default_host(ask=True)"
     with site(trusted(outside)) as server:
-        async with serve(rules, approver=approver).session() as session:
-            async with await session.start(python(CLIENT + source)) as process:
-                await until(asked.is_set)
-                await process.stdin.send(b"\n")
-                await until(lambda: records(logs, "disconnect"))
-                left.set()
+        async with talking(serve(rules, approver=approver), source) as (_, line):
+            await until(asked.is_set)
+            line.write(b"\n")
+            await until(lambda: records(logs, "disconnect"))
+            left.set()
     assert server.connections == 0 and verdicts(logs) == [("PUT", "/late", "deny")]
