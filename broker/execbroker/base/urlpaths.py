@@ -22,6 +22,7 @@ _STEPS: tuple[Callable[[str], str], ...] = (
     lambda path: re.sub(r";[^/]*", "", path),
     lambda path: path.replace("\\", "/"),
     lambda path: re.split(r"[?#\0]", path, maxsplit=1)[0],
+    lambda path: re.sub(r"^//+[^/]*/?", "/", path),  # A parser of URLs takes this for a host.
     _without_dots,
 )
 

@@ -34,7 +34,7 @@ async def talking(server, source):
     """Start a client. Gives its session, and the other end of its stdin and stdout."""
     ours, theirs = socket.socketpair()
     with ours, theirs, ours.makefile("rwb", 0) as line:
-        async with server.session() as session:
+        async with server.start_session() as session:
             fds = {0: theirs.fileno(), 1: theirs.fileno(), 2: 2}
             await session.spawn(python(CLIENT + source), fds=fds)
             theirs.close()
@@ -156,7 +156,9 @@ sys.exit(1)
 @traced
 @isolated
 async def test_a_reload_binds_open_connections(serve, scratch, outside):
-    (rules := scratch / "live.rules").write_text('host("a.example")')
+    (rules := scratch / "live.rules").write_text(
+        'host("a.example")\nhost("b.example", methods=["GET"])'
+    )
     source = """
 sock = connect()
 for line in sys.stdin:

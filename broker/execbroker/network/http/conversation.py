@@ -43,6 +43,14 @@ class Loop(Protocol):
     def will_wait(self) -> None: ...
 
 
+class _Held:
+    """As much of a body as was read to judge its request. It is sent on later."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self.was_read = False
+
+
 class Conversation:
     def __init__(self, client: Channel, desk: Desk, waiter: Waiter, loop: Loop) -> None:
         self._client = Side(client, h11.SERVER)
@@ -112,11 +120,11 @@ class Conversation:
             self.owes = True
             if client.channel in news:
                 client.take_in()
-            elif not self._server_is_usable():
+            elif news and not self._server_is_usable():
                 self._drop_server(reset=False)
 
     def _attend(self, given: h11.Request) -> None:
-        connection, held = self._desk.connection, list[h11.Event]()
+        connection, held = self._desk.connection, _Held()
         path, _, query = given.target.decode().partition("?")
 
         def described(intent: Intent) -> HostRequest:
@@ -163,28 +171,25 @@ class Conversation:
             return ruling
         return await self._desk.permit(ruling, head.headers, head.target.encode())
 
-    def _body(self, held: list[h11.Event]) -> Iterator[bytes]:
-        """The body as it arrives. What is read is added to `held`, to be sent on later."""
-        client, part = self._client, bytearray()
+    def _body(self, held: _Held) -> Iterator[bytes]:
+        """The body as it arrives. What is read is added to `held`."""
+        client, held.was_read = self._client, True
         if client.http.they_are_waiting_for_100_continue:
             client.send(h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue"))
-        held.append(h11.Data(part))
         while client.http.their_state is h11.SEND_BODY:
             event = client.http.next_event()
             if isinstance(event, h11.Data):
-                part += event.data
+                held.data += event.data
                 yield bytes(event.data)
-            elif isinstance(event, h11.EndOfMessage):
-                held.append(h11.EndOfMessage())
-            else:
+            elif event is h11.NEED_DATA:
                 self._waiter.wait([client.channel], [client.channel])
                 client.take_in()
 
-    def _pass_on(self, permit: Permit, head: Head, held: list[h11.Event]) -> None:
+    def _pass_on(self, permit: Permit, head: Head, held: _Held) -> None:
         server, headers = self._reach(permit.ruling, head.name), permit.headers
         if secrets := self._desk.revealed():
             headers = searchable(headers)
-        if held:  # The client has had its 100 already, if it wanted one.
+        if held.was_read:  # The client has had its 100 already, if it wanted one.
             headers = [each for each in headers if each[0].lower() != b"expect"]
         try:
             request = h11.Request(method=head.method, target=permit.target, headers=headers)
@@ -196,7 +201,9 @@ class Conversation:
                 request = permit.ruling.request
                 self._loop.call(partial(self._desk.unauthorized, request, head.headers))
 
-        start = [each for each in held if not isinstance(each, h11.Data) or each.data]
+        start: list[h11.Event] = [h11.Data(bytes(held.data))] if held.data else []
+        if self._client.http.their_state is not h11.SEND_BODY:
+            start.append(h11.EndOfMessage())
         passing = Passing(self._client, server, self._waiter, secrets, heard, self._all_sent)
         try:
             passing.run([request, *start])
