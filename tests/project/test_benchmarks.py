@@ -121,5 +121,5 @@ def test_run_imports_nothing_that_it_does_not_use(workspace, monkeypatch):
     assert "execbroker.runtime.request" in imported
     unused = {f"execbroker.{name}" for name in UNUSED_BY_RUN.split()}
     assert all(map(find_spec, unused))
-    unused |= {"wcwidth", "tomli_w", "tempfile", "difflib", "dnslib", "h11", "idna"}
+    unused |= {"wcwidth", "tomli_w", "tempfile", "difflib", "dnslib", "h11", "idna", "cryptography"}
     assert not imported & unused

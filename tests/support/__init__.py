@@ -1,9 +1,11 @@
 """Small helpers that many tests share."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -44,10 +46,30 @@ GATES = ["trace", "shell"]
 EXECBROKER = [sys.executable, "-m", "execbroker"]
 
 
+@functools.cache
+def _stored_authority():
+    with tempfile.TemporaryDirectory() as state:
+        code = "from execbroker.credentials.certificates import store; store.authority()"
+        subprocess.run([sys.executable, "-c", code], env={"XDG_STATE_HOME": state}, check=True)
+        return Path(state, "execbroker/authority.key").read_bytes()
+
+
+def _lend_authority():
+    """The first session in a home folder makes one, which adds half to the time of its start."""
+    folder = Path.home() / ".local/state/execbroker"
+    if any(part.startswith("execbroker-test-") for part in folder.parts):
+        with suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            (folder / "authority.key").touch(0o600, exist_ok=False)
+            (folder / "authority.key").write_bytes(_stored_authority())
+
+
 def execbroker(*args, **options):
     """Run the command line, and return the completed process with its output as bytes."""
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
+    if args[:1] == ("run",) and "env" not in options and "XDG_STATE_HOME" not in os.environ:
+        _lend_authority()
     return subprocess.run(
         [*EXECBROKER, *args], capture_output=True, timeout=100 * SLOWDOWN, **options
     )

@@ -252,6 +252,11 @@ class PolicySource:
         """Whether any host is opened, or could be once the user's logins are found."""
         return self._opened.any or bool(self.logins)
 
+    @property
+    def opening_rules(self) -> Sequence[HostRule]:
+        """Every rule that opens a host, and one for each host of each credential."""
+        return self._opened.all
+
     def opens(self, host: str, port: int) -> str | None:
         """The rule for whose sake each request to this canonical host and port is judged."""
         return next((rule.source for rule in self._opened.rules(host, port)), None)

@@ -18,7 +18,7 @@ PROGRAMS = """
     bash sh git python3 grep sed find xargs
     [ basename cat chmod chown cp cut date dd dirname echo env false head id ln ls mkdir mkfifo
     mktemp mv nohup printenv printf pwd readlink realpath rm rmdir seq sleep sort stat stty tail
-    tee test timeout touch tr true truncate tty uname wc whoami yes
+    base64 tee test timeout touch tr true truncate tty uname wc whoami yes
 """
 
 # What a virtual machine with no systemd and low hard limits needs. It does no harm elsewhere.

@@ -15,7 +15,7 @@ from ...base.text import printable
 from ...errors import BrokerError
 from ..main import describe
 from ..options import add_server_options
-from . import configuration, fix, machine, paths, sessions
+from . import configuration, fix, machine, opened, paths, sessions
 
 
 class Check(NamedTuple):
@@ -43,6 +43,8 @@ CHECKS = (
     Check("paths", paths.check_paths, ("run",)),
     Check("limits", sessions.check_limits, ("run",)),
     Check("network", sessions.check_network, ("run",)),
+    Check("opened", opened.check_hosts, ("run",)),
+    Check("secrets", opened.check_credentials, ("run",)),
 )
 
 

@@ -48,7 +48,8 @@ class Bundle:
         self.covers: dict[str, str] = {}
         """Each file to cover, with the machine's path of its copy."""
         users = list(settings.named(settings.users))
-        upstream.trust(each.path for each in users if each.is_general)
+        safe = upstream.out_of_reach(each.source for each in users)
+        upstream.trust(each.path for each in users if each.is_general and each.source in safe)
         bundles = files.bundles()
         self._common = self._gather(bundles)
         self._needed = set(_ALWAYS)
@@ -137,7 +138,7 @@ class Bundle:
         texts = (*settings.users.values(), *settings.projects.values())
         options = [os.fsdecode(text) for text in texts if b"trustStore" in text]
         named, passwords = java.named_in([*options, *java.options_in(variables)])
-        named = [os.path.join(settings.root, path) for path in reversed(named)]
+        named = [settings.path(path) for path in reversed(named)]
         in_use, installed = self._files.java_stores(variables)
         stores: dict[str, bytes] = {}
         for real in map(self._files.real, dict.fromkeys((*named, *in_use, *installed))):

@@ -30,7 +30,7 @@ _USERS_JDKS = """.sdkman/candidates/java .jdks .gradle/jdks .jenv/versions .jabb
     .asdf/installs/java .local/share/mise/installs/java"""
 _MOVED = (("SDKMAN_DIR", "candidates/java"), ("GRADLE_USER_HOME", "jdks"))
 _VARIABLES = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS", "JAVA_OPTS", "SBT_OPTS")
-_PROPERTY = re.compile(r"""javax\.net\.ssl\.trustStore(Password)?[ \t]*=[ \t]*["']?([^\s"']+)""")
+_PROPERTY = r"""javax\.net\.ssl\.trustStore(Password)?[ \t]*=[ \t]*["']?([^\s"']+)"""
 _MAGIC = b"\xfe\xed\xfe\xed\0\0\0\2"
 _DIGEST = 20
 
@@ -61,8 +61,8 @@ def options_in(variables: Mapping[str, str]) -> list[str]:
 
 def named_in(texts: Iterable[str]) -> tuple[list[str], list[str]]:
     """The stores and the passwords that these options or properties name."""
-    found = [each for text in texts for each in _PROPERTY.findall(text)]
-    stores = [os.path.expandvars(value) for is_password, value in found if not is_password]
+    found = [each for text in texts if text for each in re.findall(_PROPERTY, text)]
+    stores = [value for is_password, value in found if not is_password]
     return stores, [value for is_password, value in found if is_password]
 
 

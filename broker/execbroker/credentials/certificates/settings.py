@@ -25,8 +25,8 @@ _KEYS = {
     "cacert": (),
     "ca_certificate": (),
 }
-_SETTING = re.compile(rf"(?im)^([ \t]*)[-:]*({'|'.join(map(re.escape, _KEYS))})[ \t=:]+(.+)")
-_INLINE = re.compile(rb"(?m)^[ \t]*ca(?:\[\])?[ \t]*=(.*)")
+_SETTING = rf"(?im)^([ \t]*)[-:]*({'|'.join(map(re.escape, _KEYS))})[ \t=:]+(.+)"
+_INLINE = rb"(?m)^[ \t]*ca(?:\[\])?[ \t]*=(.*)"
 _SYSTEM = ("/etc/gitconfig", "/etc/pip.conf", "/etc/npmrc", "/etc/wgetrc", "/etc/conda/.condarc")
 _PROJECT = """.npmrc .yarnrc .yarnrc.yml .cargo/config.toml .bundle/config .venv/pip.conf
     venv/pip.conf .mvn/jvm.config gradle.properties"""
@@ -35,6 +35,7 @@ _PROJECT = """.npmrc .yarnrc .yarnrc.yml .cargo/config.toml .bundle/config .venv
 class Named(NamedTuple):
     path: str
     variables: tuple[str, ...]
+    source: str
     is_general: bool
     """Whether it is for every host, and not for one URL."""
 
@@ -44,7 +45,7 @@ class ToolSettings:
 
     def __init__(self, profile: Profile) -> None:
         table, workspace = profile.paths, profile.workspace
-        self.root = workspace.root
+        self._root = workspace.root
         self.users: dict[str, bytes] = {}
         """The user's own, and the machine's."""
         self.projects: dict[str, bytes] = {}
@@ -60,25 +61,31 @@ class ToolSettings:
             if table.lookup(os.path.realpath(path)).access is not Access.HIDDEN:
                 self.projects[path] = roots.read(path)
 
+    def path(self, value: str) -> str:
+        """Only HOME is looked up, as a project must learn nothing of the broker's variables."""
+        return os.path.join(self._root, os.path.expanduser(re.sub(r"^\$\{?HOME\b\}?", "~", value)))
+
     def named(self, texts: Mapping[str, bytes]) -> Iterator[Named]:
         for source, raw in texts.items():
             lowered = raw.lower()  # Most files name none, and this is far quicker than the pattern.
             if not any(word in lowered for word in (b"cafile", b"cainfo", b"cert", b"ssl_verify")):
                 continue
-            for found in _SETTING.finditer(text := os.fsdecode(raw)):
+            for found in re.finditer(_SETTING, text := os.fsdecode(raw)):
                 key = found[2].lower()
                 # To any tool but pip, `cert` is the client's own certificate.
                 if key == "cert" and not source.endswith("pip.conf"):
                     continue
                 value = re.split(r"\s[#;]", found[3])[0].strip().strip("\"'")
-                path = os.path.join(self.root, os.path.expanduser(os.path.expandvars(value)))
-                if os.path.exists(path):
-                    yield Named(path, _KEYS[key], _is_general(found, text))
+                value = os.path.expandvars(value) if source in self.users else value
+                if os.path.exists(path := self.path(value)):
+                    yield Named(path, _KEYS[key], source, _is_general(found, text))
 
     def inline(self) -> list[bytes]:
         """The certificates that npm's `ca` setting spells out."""
         texts = (text for path, text in (self.users | self.projects).items() if "npmrc" in path)
-        values = (value for text in texts for value in _INLINE.findall(text))
+        values = (
+            value for text in texts if b"-----" in text for value in re.findall(_INLINE, text)
+        )
         return roots.certificates(value.replace(b"\\n", b"\n") for value in values)
 
 

@@ -9,7 +9,6 @@ from zlib import crc32
 
 from ...base.paths import within_any
 from ...sandbox import Backend, Profile
-from ...sandbox.backends.container import shared
 from ...sandbox.table import PRIVATE, Access
 from . import java, roots
 
@@ -60,6 +59,8 @@ class Image(Machine):
     """The files of a container, which has the machine's only in a few folders."""
 
     def __init__(self, profile: Profile, backend: Backend) -> None:
+        from ...sandbox.backends.container import shared
+
         super().__init__(profile)
         self._shared = shared(profile.paths)
         own = backend.environment({})

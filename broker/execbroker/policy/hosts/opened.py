@@ -56,7 +56,7 @@ class Opened:
     def __init__(self, layers: Sequence[Hosts], credentials: Sequence[Credential]) -> None:
         rules = [rule for hosts in layers for rule in hosts.rules if _opens(rule)]
         rules += [rule for each in credentials for rule in credential_rules(each)]
-        self.any = bool(rules)
+        self.all, self.any = rules, bool(rules)
         self._index = HostIndex(rules)
 
     def rules(self, host: str, port: int) -> list[HostRule]:
