@@ -101,8 +101,8 @@ async def test_another_push_is_one_question_about_what_really_leaves(serve, outs
 
     script = f"""
     {GIT} init -q . && {GIT} commit -qm one --allow-empty
-    git config remote.origin.url {URL} && git config remote.origin.push +HEAD:refs/heads/release
-    {PUSH} -q origin
+    export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=remote.{URL}.push
+    GIT_CONFIG_VALUE_0=+HEAD:refs/heads/release {PUSH} -q {URL}
     """
     with forge(outside) as refs:
         result = await serve(RULES, approver=approver).exec(script, timeout=100)

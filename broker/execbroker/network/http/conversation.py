@@ -90,7 +90,7 @@ class Conversation:
             self._attend(request)
             if self.server and self.server.is_between_requests:
                 self.server.http.start_next_cycle()
-            else:
+            elif self.server and self.server.http.our_state is not h11.IDLE:
                 self._drop_server(reset=False)
             if not client.is_between_requests:
                 return
