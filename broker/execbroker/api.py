@@ -26,6 +26,7 @@ from .events import (
     ExecEvent as ExecEvent,
     ExitEvent as ExitEvent,
     FileEvent as FileEvent,
+    RequestEvent as RequestEvent,
     TurnEvent as TurnEvent,
 )
 from .executor import CommandExecutor as CommandExecutor

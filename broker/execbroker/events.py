@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from .model import Action, Approval, Where, freeze_lists
+from .traffic import Push, RefUpdate, Scheme
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,6 +65,35 @@ class ConnectEvent(Event):
     rule: str | None
     reason: str
     approval: Approval | None
+    opened: bool = False
+    """Whether it ends at the broker, which then judges each request on it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestEvent(Event):
+    """The verdict on a request to an opened host, or on a push."""
+
+    connect: int | None
+    """The `seq` of its `ConnectEvent`, or None over SSH."""
+    exec: int | None
+    method: str
+    scheme: Scheme
+    host: str
+    port: int
+    path: str
+    reads: bool
+    action: Literal["allow", "deny"]
+    rule: str | None
+    reason: str
+    credential: str | None
+    approval: Approval | None
+    push: Push | None = None
+
+    def __post_init__(self) -> None:
+        given: object = self.push
+        if isinstance(given, dict):
+            refs = tuple(RefUpdate(**ref) for ref in given["refs"])
+            object.__setattr__(self, "push", Push(given["repository"], refs))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,6 +119,7 @@ _KINDS: dict[str, type[Event]] = {
     "exec": ExecEvent,
     "exit": ExitEvent,
     "connect": ConnectEvent,
+    "request": RequestEvent,
     "file": FileEvent,
     "turn": TurnEvent,
 }

@@ -14,7 +14,7 @@ class Denial:
 
     kind: Literal["exec", "connect", "request", "push", "write", "read"]
     target: str
-    """A path, or HOST:PORT."""
+    """A path, HOST:PORT, the METHOD and URL of a request, or the repository of a push."""
     reason: str
     rule: str | None = None
     request: ExecRequest | None = None

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from .base.text import printable
-from .secrets.masking import mask_text
+from .secrets.masking import MASK, mask_text
 from .traffic import HostRequest, Push, RefUpdate, repository_name
 
 BRANCHES = "refs/heads/"
 TAGS = "refs/tags/"
-LONGEST_PATH = 1024
-"""In the log, a longer path is cut there and ends in `CUT`."""
-CUT = " ..."  # No request's path has a space.
 
+_LONGEST_PATH = 1024
+_CUT = " ..."  # No request's path has a space.
 # These tell a fetch from the start of a push.
 _GIT_QUERIES = ("service=git-upload-pack", "service=git-receive-pack")
+_LONGEST_METHOD = 32
 _NAMED_REFS = 3
 _ROW_WIDTH = 64
 # What can destroy the most comes first.
@@ -60,7 +61,8 @@ def as_logged(request: HostRequest) -> HostRequest:
     path = masked_path(request.path)
     return replace(
         request,
-        path=path if len(path) <= LONGEST_PATH else path[:LONGEST_PATH] + CUT,
+        method=request.method[:_LONGEST_METHOD],
+        path=path if len(path) <= _LONGEST_PATH else path[:_LONGEST_PATH] + _CUT,
         query=request.query if request.query in _GIT_QUERIES else "",
         push=request.push and masked_push(request.push),
     )
@@ -70,6 +72,15 @@ def masked_path(path: str) -> str:
     """The detector knows some secrets only by their place in a URL, so it is shown one."""
     start = "https://host/" if path[:1] != "/" else "https://host"
     return mask_text(start + path).removeprefix(start)
+
+
+def masked_reason(reason: str, request: HostRequest) -> str:
+    """A reason may quote the path without the rest of the URL, which gave a secret away."""
+    if reason and (shown := masked_path(request.path)) != request.path:
+        for part in re.findall(r"[\w-]{8,}", request.path):
+            if part not in shown:
+                reason = reason.replace(part, MASK)
+    return reason and mask_text(reason)
 
 
 def masked_push(push: Push) -> Push:

@@ -1,6 +1,7 @@
 """Audit logs written record by record, for tests of the commands that read them."""
 
 from execbroker.audit import AuditLog, exec_fields
+from execbroker.audit.fields import request_fields
 from execbroker.model import ExecRequest, Verdict
 
 
@@ -28,6 +29,16 @@ class Story:
             end = {"received": 0, "failure": failure} if failure else {"received": 2_500_000}
             self.note("disconnect", connect=seq, sent=900, duration=0.25, **end)
         return seq
+
+    def open(self, by, host, port=443):
+        """A connection to an opened host, which is left open."""
+        known = {"rule": "a.rules:1", "decided_by": "rule", "approval": None, "opened": True}
+        return self.note("connect", exec=by, pid=7, host=host, port=port, action="allow", **known)
+
+    def request(self, by, request, action="allow", connect=None, **fields):
+        known = {"rule": None, "decided_by": "rule", "approval": None} | fields
+        sent = request_fields(request, "")
+        return self.note("request", connect=connect, exec=by, action=action, **sent | known)
 
     def end(self):
         self.log.seal()

@@ -96,15 +96,21 @@ def _shorten(line: str, cells: int) -> str:
 
 
 def _spare(lines: list[str]) -> list[int]:
-    """The lines that may be left out, least needed first: far ancestors, then a script's end."""
-    ancestors, label = [], ""
+    """The lines that may be left out, least needed first.
+
+    Those are far ancestors, then the end of a script or of a push's refs. The refs that can do
+    most harm come first, and the push's own line counts each kind.
+    """
+    ancestors, refs, label = [], [], ""
     for index, line in enumerate(lines):
         if not line.startswith(" "):
             label = line
         elif label.startswith("Started by:"):
             ancestors.append(index)
+        elif label.startswith("Refs:"):
+            refs.append(index)
     script = [index for index, line in enumerate(lines) if line.startswith("  | ")]
-    return [*reversed(ancestors), *reversed(script[1:])]
+    return [*reversed(ancestors), *reversed(script[1:]), *reversed(refs)]
 
 
 def _fit(lines: list[str], columns: int, rows: int) -> list[str]:

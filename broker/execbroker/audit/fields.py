@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..model import Connection, ExecRequest, Verdict, Where
 from ..secrets.masking import mask_arguments, mask_prose
-from ..traffic import HostRequest
-from ..traffic_text import as_logged, push_json, push_of
+from ..traffic import Credential, HostRequest, Remote
+from ..traffic_text import as_logged, masked_path, masked_reason, push_json, push_of
 
 
 def was_confined(record: Mapping[str, object]) -> bool:
     """Whether a `sandbox` record says that commands had one. The format has only its name."""
     return record.get("sandbox") != "none"
+
+
+def is_about_traffic(record: Mapping[str, object]) -> bool:
+    """Whether a `question` record is about a request or a push."""
+    return bool(record.get("http") or record.get("push"))
 
 
 def exec_fields(
@@ -75,9 +80,9 @@ def request_fields(request: HostRequest, reason: str) -> dict[str, Any]:
     """What a request record says of the request itself, and the reason with secrets masked."""
     shown, names = as_logged(request), request.credentials
     fields = {
-        **connection_fields(request.connection, reason),
+        **connection_fields(request.connection, masked_reason(reason, request)),
         "scheme": request.scheme,
-        "method": request.method,
+        "method": shown.method,
         "path": shown.path,
         "reads": request.reads,
         "credential": names[0] if names else None,
@@ -89,3 +94,16 @@ def request_fields(request: HostRequest, reason: str) -> dict[str, Any]:
     if push := push_of(shown):
         fields["push"] = push_json(push)
     return fields
+
+
+def logins_fields(credentials: Sequence[Credential], remotes: Sequence[Remote]) -> dict[str, Any]:
+    """What a verdict on a request depends on besides the rules. It holds no secret."""
+    return {
+        "credentials": [
+            {"name": each.name, "hosts": list(each.hosts), "ask": each.ask} for each in credentials
+        ],
+        "remotes": [
+            {"scheme": it.scheme, "host": it.host, "port": it.port, "path": masked_path(it.path)}
+            for it in remotes
+        ],
+    }

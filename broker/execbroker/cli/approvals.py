@@ -50,11 +50,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--workspace", type=path, metavar="DIR", help="default: this repo")
 
 
+def _traffic(entry: Remembered) -> str:
+    server = f"{entry.scheme}://{join_port(entry.host or '', entry.port)}"
+    if entry.traffic == "push":
+        return f"push {', '.join(entry.branches)} to {entry.path} over {server}"
+    if entry.traffic == "write":
+        return f"send {entry.method} {server}{entry.path}"
+    return f"read {entry.path} over {server}" if entry.path else f"read from {server}"
+
+
 def _describe(entry: Remembered) -> str:
     command = command_line([entry.program, *entry.args]) + " ..." * entry.prefix
     file = (entry.rule or "").rpartition("#")[0]  # the rest is a hash, which tells a person nothing
     facts = [entry.where, f"asked by {file or 'the policy'}", entry.time]
-    if entry.host is not None:
+    if entry.traffic is not None:
+        command, facts = _traffic(entry), facts[1:]
+        if entry.credentials:
+            facts.insert(0, f"with {', '.join(entry.credentials)}")
+    elif entry.host is not None:
         command, facts = f"connect to {join_port(entry.host, entry.port)}", facts[1:]
     for name, value in entry.grant.to_json().items() if entry.grant else ():
         if value:

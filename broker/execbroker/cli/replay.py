@@ -12,9 +12,10 @@ from ..audit import to_json
 from ..base.hostnames import join_port
 from ..base.text import command_line, printable, say
 from ..errors import AuditError
-from ..history.log import Connect, Log
+from ..history.log import Connect, Log, Request
 from ..history.replay import Change, Effect, Replay
 from ..policy import Policy
+from ..traffic_text import headline, push_json
 from .audit import logs as audit_logs
 
 _EXAMPLES = 3
@@ -81,7 +82,11 @@ def _print_json(changes: Iterable[tuple[Log, Change]]) -> int:
     for log, change in changes:
         seen, new = change.seen, change.verdict
         count += change.reached
-        names = ("exec", "host", "port") if isinstance(seen, Connect) else ("argv", "cwd")
+        names: tuple[str, ...] = ("argv", "cwd")
+        if isinstance(seen, Connect):
+            names = ("exec", "host", "port")
+        if isinstance(seen, Request):
+            names += ("scheme", "method", "path", "credential")
         fields = {
             "log": log.path,
             **{name: getattr(seen, name) for name in ("seq", "program", *names)},
@@ -89,6 +94,8 @@ def _print_json(changes: Iterable[tuple[Log, Change]]) -> int:
             "after": change.after.to_json() | {"rule": new.rule, "reason": new.reason},
             "reached": change.reached,
         }
+        if isinstance(seen, Request) and seen.push:
+            fields["push"] = push_json(seen.push)
         sys.stdout.buffer.write(to_json(fields) + b"\n")
     return count
 
@@ -102,7 +109,10 @@ class _Groups:
 
     def add(self, log: Log, change: Change) -> None:
         seen, new = change.seen, change.verdict
-        if isinstance(seen, Connect):
+        if isinstance(seen, Request):
+            kind = "push to" if seen.push else "read from" if seen.reads else f"{seen.method} to"
+            subject, line = f"{kind} {join_port(seen.host, seen.port)}", headline(seen.sent())
+        elif isinstance(seen, Connect):
             subject = f"connect {join_port(seen.host, seen.port)}"
             line = f"from {seen.program or 'an unknown program'}"
         else:
@@ -124,7 +134,7 @@ class _Groups:
 def _words(effect: Effect) -> Iterator[str]:
     if effect.ask:
         yield "ask, then"
-    yield effect.action
+    yield "judge each request, which the log lacks" if effect.action == "open" else effect.action
     if effect.where == "host":
         yield "on the host"
     if effect.grant is not None:

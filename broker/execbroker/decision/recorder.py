@@ -10,13 +10,13 @@ from msgspec import Struct, structs
 from ..approval.outcome import Outcome
 from ..audit import AuditLog, exec_fields
 from ..audit.digests import Digests
-from ..audit.fields import connection_fields, request_fields
+from ..audit.fields import connection_fields, logins_fields, request_fields
 from ..base.ending import Ending
 from ..errors import AuditError
 from ..model import Connection, ExecRequest, Gate, Grant, Where
 from ..policy.hosts.judge import HostVerdict
 from ..secrets.masking import mask_text
-from ..traffic import HostRequest
+from ..traffic import Credential, HostRequest, Remote
 from .connections import ConnectRuling, host_refusal
 from .judge import refusal
 from .requests import RequestRuling
@@ -47,6 +47,7 @@ class Recorder:
         self._digests = digests
         self._confined = confined
         self._writable: dict[tuple[object, ...], bool] = {}
+        self._found: object = ((), ())
 
     def sandbox(self, backend: str, gate: Gate, confined: bool) -> None:
         """Record which backend the session has, as its first sandbox starts."""
@@ -159,6 +160,12 @@ class Recorder:
         except AuditError as error:
             seq, verdict = None, host_refusal(str(error))
         return ConnectRuling(connection, verdict, seq, time.monotonic(), approval)
+
+    def logins(self, found: tuple[Sequence[Credential], Sequence[Remote]]) -> None:
+        """Record the credentials and remotes that no rules file names, if they have changed."""
+        if found is not self._found and found != self._found:
+            self.note("logins", **logins_fields(*found))
+        self._found = found
 
     def request(
         self,

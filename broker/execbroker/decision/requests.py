@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from ..model import Approval
 from ..policy.hosts.judge import HostVerdict
-from ..secrets.masking import mask_text
 from ..traffic import HostRequest
-from ..traffic_text import as_logged, headline, push_of
+from ..traffic_text import as_logged, headline, masked_reason, push_of
 from .connections import refusal_notice
 
 
@@ -32,6 +31,10 @@ class RequestRuling(Struct, frozen=True):
         return push.repository if (push := push_of(shown)) else f"{shown.method} {shown.url}"
 
     @property
+    def reason(self) -> str:
+        return masked_reason(self.verdict.reason, self.request)
+
+    @property
     def remedy(self) -> str:
         """The rule that would allow it, unless that would spell out a secret."""
         remedy = self.verdict.remedy or ""
@@ -42,7 +45,7 @@ class RequestRuling(Struct, frozen=True):
         """For a refusal, one line with the request, the cause, the rule and the remedy."""
         if self.allowed:
             return ""
-        reason, rule = mask_text(self.verdict.reason), self.verdict.rule
+        reason, rule = self.reason, self.verdict.rule
         if rule and rule not in reason:
             reason = f"{reason or 'the policy does not allow it'} (rule {rule})"
         verdict = replace(self.verdict, reason=reason, remedy=self.remedy)

@@ -1,4 +1,4 @@
-"""A log's execs and connections, checked for shape, in one stream. No program is looked at."""
+"""A log's execs, connections and requests, checked for shape. No program is looked at."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import msgspec
 
 from ..audit import keys, reader, verifier
 from ..audit.chain import FIRST_PREV
-from ..audit.fields import was_confined
+from ..audit.fields import is_about_traffic, was_confined
 from ..base.hostnames import canonical, port_number
 from ..base.paths import within
 from ..base.text import printable
 from ..errors import AuditError
-from ..model import Action, Approval, ExecRequest, Gate, Grant, Where
+from ..model import Action, Approval, Connection, ExecRequest, Gate, Grant, Where
+from ..traffic import Credential, HostRequest, Push, Remote, Scheme
 
 T = TypeVar("T")
 
@@ -102,6 +103,7 @@ class Connect(msgspec.Struct, kw_only=True):
     layer: str | None = None
     failed: bool = False
     """Whether it was allowed, and then failed before anything came back."""
+    opened: bool = False
 
     @property
     def beyond_rules(self) -> bool:
@@ -111,8 +113,51 @@ class Connect(msgspec.Struct, kw_only=True):
         return self.decided_by == "broker" and self.action == "deny" and self.approval is None
 
 
+class Request(Connect, kw_only=True):
+    """A request record. It has `failed` if its connection has."""
+
+    connect: int | None
+    scheme: Scheme
+    method: str
+    path: str
+    reads: bool
+    query: str = ""
+    credential: str | None = None
+    credentials: tuple[str, ...] = ()
+    push: Push | None = None
+
+    @property
+    def beyond_rules(self) -> bool:
+        """The broker also refuses a path that rules judge in two ways, and then names a rule."""
+        by_rule = self.rule is not None and self.layer in (None, "user")
+        return super().beyond_rules and not by_rule
+
+    @property
+    def spent(self) -> tuple[str, ...]:
+        return self.credentials or ((self.credential,) if self.credential else ())
+
+    def sent(self, by: ExecRequest | None = None) -> HostRequest:
+        return HostRequest(
+            connection=Connection(self.host, self.port, by),
+            scheme=self.scheme,
+            method=self.method,
+            path=self.path,
+            query=self.query,
+            reads=self.reads,
+            credentials=self.spent,
+            push=self.push,
+        )
+
+
+class Logins(msgspec.Struct):
+    """A logins record."""
+
+    credentials: tuple[Credential, ...]
+    remotes: tuple[Remote, ...]
+
+
 # The field in which each kind of record names the exec that it comes from.
-_ABOVE = {"exec": "parent", "connect": "exec"}
+_ABOVE = {"exec": "parent", "connect": "exec", "request": "exec"}
 
 
 class Log:
@@ -172,16 +217,23 @@ class Log:
         self,
         visit: Callable[[Exec, T | None], T],
         visit_connection: Callable[[Connect, T | None], T],
+        take_logins: Callable[[Logins], None] | None = None,
     ) -> Iterator[T]:
-        """Visit each exec and connection, with what the visit to the exec above it returned."""
+        """Visit each verdict, with what the visit to the exec above it returned.
+
+        `visit_connection` gets the requests too.
+        """
         parents: dict[int, T] = {}
         asked: dict[str, object] = {}
         for seq, record in enumerate(reader.records(self.path, self._refuse), 1):
             if seq == len(self._last_child):
                 return  # a live session has written more since
             event = record["event"]
-            if event == "question" and self._confined and not record.get("connection"):
-                asked[str(record.get("pid"))] = record.get("where")
+            if event == "question" and self._confined:
+                if not record.get("connection") and not is_about_traffic(record):
+                    asked[str(record.get("pid"))] = record.get("where")
+            elif event == "logins" and take_logins:
+                take_logins(self._logins(record))
             if event not in _ABOVE:
                 continue
             parent = None
@@ -191,7 +243,7 @@ class Log:
                 parent = parents[above]
                 if self._last_child[above] == seq:
                     del parents[above]
-            if event == "connect":
+            if event != "exec":
                 yield visit_connection(self._connect(record), parent)
                 continue
             record["asked_where"] = asked.pop(str(record.get("pid")), None)
@@ -201,13 +253,23 @@ class Log:
             yield result
 
     def _connect(self, record: reader.Record) -> Connect:
+        event = record["event"]
+        connect = record["seq"] if event == "connect" else record.get("connect")
+        failed = type(connect) is int and connect in self._failed
         try:
-            seen = msgspec.convert(record | {"failed": record["seq"] in self._failed}, Connect)
+            kind = Connect if event == "connect" else Request
+            seen = msgspec.convert(record | {"failed": failed}, kind)
             if not seen.beyond_rules:
                 seen.host, seen.port = canonical(seen.host), port_number(seen.port)
         except (msgspec.ValidationError, ValueError) as error:
-            self._refuse(f"line {record['seq']} is not a connect record: {error}")
+            self._refuse(f"line {record['seq']} is not a {event} record: {error}")
         return seen
+
+    def _logins(self, record: reader.Record) -> Logins:
+        try:
+            return msgspec.convert(record, Logins)
+        except (msgspec.ValidationError, ValueError) as error:
+            self._refuse(f"line {record['seq']} is not a logins record: {error}")
 
     def _exec(self, record: reader.Record) -> Exec:
         try:

@@ -178,6 +178,22 @@ def _hosts(usage: Usage) -> Iterator[str]:
         yield _call("host", names if len(names) > 1 else names[0], **named)
 
 
+def _if_it_loads(rule: str) -> str:
+    return rule if _loads(rule) else _comment(f"No rule can say this: {' '.join(rule.split())}")
+
+
+def _requests(usage: Usage) -> Iterator[str]:
+    for terms, paths in usage.traffic.hosts():
+        optional = {"paths": paths, "ask": terms.ask}
+        named = {name: value for name, value in optional.items() if value}
+        yield _call("host", terms.host, port=terms.port, methods=terms.methods, **named)
+
+
+def _pushes(usage: Usage) -> Iterator[str]:
+    for name, branches in usage.traffic.pushes():
+        yield _call("git_push", name, **({"branches": branches} if branches else {"ask": True}))
+
+
 def _section(title: str, lines: Iterable[str]) -> str:
     body = "\n".join(dict.fromkeys(lines))
     return f"\n# {title}\n{body}\n" if body else ""
@@ -192,6 +208,11 @@ def propose(usage: Usage) -> str:
     special = list(_special(usage, left_out))
     installed, built = sorted(usage.plain.keys() - usage.built), sorted(usage.built)
     connections = f" and {usage.hosts.connections} connections" if usage.hosts.connections else ""
+    if usage.traffic.requests:
+        connections = (
+            f", {usage.hosts.connections} connections and {usage.traffic.requests} requests"
+        )
+    requests, pushes = (map(_if_it_loads, rules(usage)) for rules in (_requests, _pushes))
     text = (
         f"# Learned from {usage.execs} execs{connections}. Read it before you use it.\n{_DEFAULT}\n"
         + _section("Installed programs, in the sandbox.", _plain(usage, installed))
@@ -199,9 +220,15 @@ def propose(usage: Usage) -> str:
         + _section("Asked about, or unwatched.", (r for terms, r in special if not terms.escalate))
         + _section("Outside the sandbox.", (rule for terms, rule in special if terms.escalate))
         + _section("Hosts, on the ports that were used. The rest are denied.", _hosts(usage))
+        + _section("Requests to opened hosts. The rest are denied.", requests)
+        + _section("Pushes. Any other push to these repositories asks.", pushes)
     )
+    spent = map(_comment, sorted(usage.traffic.credentials))
+    text += _section("Credentials that were spent. Each needs its credential() or login().", spent)
     exceptions = _exceptions(usage, Policy.parse(text, "the learned rules"))
     text += _section("Denied before. These cover only the commands seen: widen them.", exceptions)
     text += _section("Not proposed, with how each question ended.", left_out)
     tried = (f"# {rule_text(host, port)}  # {why}" for host, port, why in usage.hosts.left_out())
-    return text + _section("Hosts that were tried, and are not proposed.", tried)
+    text += _section("Hosts that were tried, and are not proposed.", tried)
+    sent = (_comment(f"{why}: {what}") for what, why in usage.traffic.left_out.items())
+    return text + _section("Requests that were tried, and are not proposed.", sent)

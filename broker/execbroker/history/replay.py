@@ -1,4 +1,4 @@
-"""Judging logged execs and connections by other rules, with the broker's own routing."""
+"""Judging logged execs, connections and requests by other rules, with the broker's own routing."""
 
 from __future__ import annotations
 
@@ -7,22 +7,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from msgspec import structs
+
 from ..base.paths import within
-from ..decision.judge import judge_at_once, judge_host_at_once
+from ..decision.judge import judge_at_once, judge_host_at_once, judge_request_at_once
 from ..decision.plan import Mode, plan
 from ..decision.routing import Route, Ruling
-from ..model import Action, Connection, Gate, Grant, Verdict, Where, stored_form
+from ..model import Action, Connection, ExecRequest, Gate, Grant, Verdict, Where, stored_form
 from ..policy import Policy
 from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
-from .log import Connect, Exec, Log
+from .log import Connect, Exec, Log, Logins, Request
 
 
 @dataclass(frozen=True, slots=True)
 class Effect:
     """All of a verdict that makes a difference to the command."""
 
-    action: Action | Literal["allow"]
+    action: Action | Literal["allow", "open"]
+    """`open` is for a connection whose requests would now be judged, and were not logged."""
     where: Where | None = None
     ask: bool = False
     grant: Grant | None = None
@@ -34,6 +37,7 @@ class Effect:
 
 
 _DENIED = Effect("deny")
+_UNSEEN = "each request to this host would now be judged, and the log does not have them"
 
 
 class Change(NamedTuple):
@@ -106,10 +110,14 @@ class Replay:
             return self._judge(log, seen, parent, granted or log.writable(seen))
 
         self._regranted.clear()
-        for step in log.walk(visit, self._judge_connection):
+        self._take_logins(Logins((), ()))
+        for step in log.walk(visit, self._judge_connection, self._take_logins):
             self.judged += 1
             if step.change:
                 yield step.change
+
+    def _take_logins(self, logins: Logins) -> None:
+        self._policy.add_found(logins.credentials, logins.remotes)
 
     def _judge(self, log: Log, seen: Exec, above: _Step | None, writable: bool) -> _Step:
         parent, root, reached, _ = above or _Step()
@@ -148,21 +156,37 @@ class Replay:
         unwatched = route is not None and not route.verdict.watch
         reached = above is None or above.reached or unwatched
         self.unreached += not reached
-        if seen.beyond_rules:
+        if seen.beyond_rules or seen.opened:  # An opened connection's requests have the verdicts.
             return _Step()
         before = Effect(seen.action, ask=seen.approval is not None)
         verdict: Verdict | HostVerdict | None
-        if route and (route.where == "host" or (grant and grant.network)):
+        over_ssh = isinstance(seen, Request) and seen.scheme == "ssh"
+        if route and not over_ssh and (route.where == "host" or (grant and grant.network)):
             after = Effect("allow")
             verdict = replace(route.verdict, reason="its command has the whole network")
         else:
             request = ruling.request if ruling and not unwatched else None
-            connection = Connection(host=seen.host, port=seen.port, request=request)
-            verdict = judge_host_at_once(self._policy, connection, grant)
-            assert verdict is not None  # Rules always answer at once.
+            verdict = self._host_verdict(seen, request, grant)
             denied = verdict.action == "deny"
             after = _DENIED if denied else Effect("allow", ask=verdict.action == "ask")
+            if verdict.opened and self._policy.limits(seen.host, seen.port):
+                after, verdict = Effect("open"), structs.replace(verdict, reason=_UNSEEN)
         still_refused = before == Effect("deny", ask=True) and (after == _DENIED or after.ask)
         if after == before or still_refused:
             return _Step()
         return _Step(change=Change(seen, before, after, verdict, reached))
+
+    def _host_verdict(
+        self, seen: Connect, by: ExecRequest | None, grant: Grant | None
+    ) -> HostVerdict:
+        if isinstance(seen, Request):
+            sent = seen.sent(by)
+            if sent.scheme != "ssh":  # A credential that the new rules lack would not be spent.
+                known = {each.name for each in self._policy.credentials_for(seen.host, seen.port)}
+                spent = tuple(name for name in sent.credentials if name in known)
+                sent = structs.replace(sent, credentials=spent)
+            verdict = judge_request_at_once(self._policy, sent, grant)
+        else:
+            verdict = judge_host_at_once(self._policy, Connection(seen.host, seen.port, by), grant)
+        assert verdict is not None  # Rules always answer at once.
+        return verdict

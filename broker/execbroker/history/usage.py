@@ -18,7 +18,8 @@ from ..model import ExecRequest, Grant
 from ..policy.arguments.argv import Arguments, tool_of
 from ..policy.called_as import basename, is_own_interpreter
 from ..secrets.masking import MASK
-from .log import Connect, Exec, Log
+from .log import Connect, Exec, Log, Request
+from .traffic_usage import TrafficUsage
 
 Words = tuple[str, ...]
 
@@ -91,11 +92,14 @@ class HostUsage:
     connections: int = 0
     _asks: dict[tuple[str, int], bool] = field(default_factory=dict)
     _left_out: dict[tuple[str, int], str] = field(default_factory=dict)
+    _opened: set[tuple[str, int]] = field(default_factory=set)
 
     def add(self, seen: Connect) -> None:
         self.connections += 1
         key = seen.host, seen.port
-        if seen.action == "deny":
+        if seen.opened:
+            self._opened.add(key)
+        elif seen.action == "deny":
             self._left_out[key] = seen.approval or "refused"
         elif seen.failed:
             # The address may have been refused, and an exact name could lift that refusal.
@@ -107,7 +111,8 @@ class HostUsage:
         """Hosts that share their ports and whether they ask, with those two."""
         ports: dict[tuple[str, bool], list[int]] = defaultdict(list)
         for (host, port), ask in sorted(self._asks.items()):
-            ports[host, ask].append(port)
+            if (host, port) not in self._opened:
+                ports[host, ask].append(port)
         hosts: dict[tuple[bool, tuple[int, ...]], list[str]] = defaultdict(list)
         for (host, ask), numbers in ports.items():
             hosts[ask, tuple(numbers)].append(host)
@@ -115,7 +120,10 @@ class HostUsage:
 
     def left_out(self) -> list[tuple[str, int, str]]:
         """Each host and port that was tried and gets no rule, with the reason."""
-        return [(*key, why) for key, why in sorted(self._left_out.items()) if key not in self._asks]
+        found = {key: why for key, why in self._left_out.items() if key not in self._asks}
+        # A plain rule would lift every limit that the requests to that host get.
+        found |= dict.fromkeys(self._opened & self._asks.keys(), "opened at other times")
+        return [(*key, why) for key, why in sorted(found.items())]
 
 
 class _Step(NamedTuple):
@@ -138,6 +146,7 @@ class Usage:
     """The programs that the sandbox could write."""
     special: dict[tuple[str, Words, Terms | None, str], Use] = field(default_factory=dict)
     hosts: HostUsage = field(default_factory=HostUsage)
+    traffic: TrafficUsage = field(default_factory=TrafficUsage)
     execs: int = 0
 
     def add(self, log: Log) -> None:
@@ -145,7 +154,11 @@ class Usage:
             pass
 
     def _visit_connection(self, seen: Connect, _: _Step | None) -> None:
-        if not seen.beyond_rules:
+        if seen.beyond_rules:
+            return
+        if isinstance(seen, Request):
+            self.traffic.add(seen)
+        else:
             self.hosts.add(seen)
 
     def _visit(self, log: Log, seen: Exec, parent: _Step | None) -> _Step:

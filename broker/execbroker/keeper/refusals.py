@@ -20,7 +20,6 @@ from ..decision.requests import RequestRuling
 from ..decision.routing import Ruling
 from ..model import ExecRequest
 from ..policy.called_as import is_own_interpreter
-from ..secrets.masking import mask_text
 from ..traffic_text import push_of
 
 MOST_KEPT = 256
@@ -123,7 +122,7 @@ class Refusals:
             kind="push" if push_of(sent) else "request",
             program=program_name(request),
             target=ruling.target,
-            reason=mask_text(verdict.reason),
+            reason=ruling.reason,
             remedy=ruling.remedy,
             rule=verdict.rule,
             request=request,

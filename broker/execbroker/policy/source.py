@@ -141,6 +141,11 @@ class PolicySource:
         """The same for a request, given what the function said of its connection."""
         return self._requests().judge(request, grant, verdict) or verdict
 
+    @property
+    def found(self) -> tuple[tuple[Credential, ...], tuple[Remote, ...]]:
+        """What `add_found` was last given. It is the same object until the next call."""
+        return self._found
+
     def add_found(self, credentials: Sequence[Credential], remotes: Sequence[Remote]) -> None:
         """Set what was found for this session, in place of what the last call gave."""
         other = self.pinned()

@@ -302,6 +302,7 @@ class RequestPath:
         outcome: Outcome | None,
     ) -> RequestRuling:
         verdict = answered(verdict, outcome)
+        self._recorder.logins(self._policy.found)
         return self._recorder.request(
             request, verdict, connect, caller.ruling, caller.grant, outcome
         )

@@ -38,7 +38,8 @@ def _severity(record: Record) -> int:
     action = record.get("action")
     if action == "deny" or record.get("refused") or record["event"] in ("fault", "limit", "syslog"):
         return _WARNING
-    return _NOTICE if action == "escalate" else _INFO
+    is_push = record["event"] == "request" and record.get("push")
+    return _NOTICE if action == "escalate" or is_push else _INFO
 
 
 def _journal_socket(address: str) -> str | None:

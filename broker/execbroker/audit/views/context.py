@@ -7,11 +7,12 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
 from ...base.paths import within
-from ..fields import was_confined
+from ..fields import is_about_traffic, was_confined
 from ..reader import Record
 
 # The events that record something that a program did, and name that program in `exec`.
-EFFECTS = ("connect", "file")
+EFFECTS = ("connect", "request", "file")
+JUDGED = ("exec", "connect", "request")
 _WRITES = ("create", "modify", "rename")
 # Only this many running execs are kept, since the shell gate logs few exits.
 _REMEMBERED = 4096
@@ -39,6 +40,14 @@ def refused(record: Record) -> bool:
     return record.get("action") == "deny" or bool(record.get("refused"))
 
 
+def is_routine_read(record: Record) -> bool:
+    """Whether this is a read that was allowed, and that nobody was asked about."""
+    is_read = record["event"] == "request" and record.get("reads") is True
+    return is_read and not (
+        refused(record) or record.get("push") or record.get("approval") == "approved"
+    )
+
+
 def changed_paths(record: Record, workspace: str) -> list[str]:
     """The absolute path of a `file` record, followed by the new one if it is a rename."""
     given = (record.get("path"), record.get("to"))
@@ -61,13 +70,13 @@ class Context:
     def follow(self, records: Iterable[Record]) -> Iterator[Record]:
         """Yield the records with three fields added where they apply.
 
-        `_by` is the exec record of the program that made a connection or changed a file. `_answer`
-        is the answer that decided an exec or a connection. `_written` is true for an exec of a
+        `_by` is the exec record of the program behind a connection, a request or a changed file.
+        `_answer` is the answer that decided a verdict. `_written` is true for an exec of a
         program that the log shows the sandbox to have written. The `program` record of a
         writable program has `_by` and `_written` too, since its hash may be what shows that.
         """
         for record in records:
-            for name in ("_by", "_answer", "_written"):
+            for name in ("_by", "_answer", "_written", "_more"):
                 record.pop(name, None)
             self._take(record)
             yield record
@@ -84,7 +93,7 @@ class Context:
             self.workspace = str(record.get("workspace") or "")
         elif event == "sandbox":
             self.confined = was_confined(record)
-        elif event == "question":
+        elif event == "question" and not is_about_traffic(record):
             asker = str(record.get("pid")), bool(record.get("connection"))
             self._askers[str(record.get("question"))] = asker
         elif event == "answer":
@@ -94,7 +103,7 @@ class Context:
             self._written.update(changed_paths(record, self.workspace)[-1:])
         if event in EFFECTS and (by := self._recall(link(record, "exec"))):
             record["_by"] = by
-        if event in ("exec", "connect") and isinstance(record.get("answer"), dict):
+        if event in JUDGED and isinstance(record.get("answer"), dict):
             record["_answer"] = record["answer"]
         elif event in ("exec", "connect") and record.get("approval"):
             answer = self._answers.pop((str(record.get("pid")), event == "connect"), None)

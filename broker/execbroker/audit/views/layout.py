@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ...base.text import cells
 from ..reader import Record
 from . import wording
+from .context import JUDGED
 
 _COLOURS = {"run": "32", "allow": "32", "escalate": "1;33", "deny": "1;31", "refused": "1;31"}
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
@@ -65,7 +66,7 @@ class Layout:
 
     def verdict_columns(self, record: Record) -> str:
         kind, where = wording.verdict(record), wording.place(record)
-        judged = record["event"] in ("exec", "connect")
+        judged = record["event"] in JUDGED
         label = self.paint(f"{kind:8}", _COLOURS.get(kind, "0" if judged else "2"))
         place = f"{where:7}"
         if where in ("grant", "host"):

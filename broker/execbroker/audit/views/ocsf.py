@@ -1,4 +1,4 @@
-"""A log's execs, connections and changed files as OCSF events. No I/O."""
+"""A log's execs, connections, requests and changed files as OCSF events. No I/O."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ _NETWORK: Event = {
     "class_uid": 4001,
     "class_name": "Network Activity",
 }
+_HTTP: Event = {**_NETWORK, "class_uid": 4002, "class_name": "HTTP Activity"}
+_SSH: Event = {**_NETWORK, "class_uid": 4007, "class_name": "SSH Activity"}
 _FILE: Event = {**_PROCESS, "class_uid": 1001, "class_name": "File System Activity"}
 _BASE: Event = {
     "category_uid": 0,
@@ -51,6 +53,8 @@ _CHANGES = {
     "rename": (5, "Rename"),
     "mode": (7, "Set Security"),
 }
+# OCSF 1.3 knows no other method, not even PATCH.
+_METHODS = ("CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE")
 _NETWORK_PROFILES = ["host", "security_control"]  # `host` brings `actor` and `device`
 _LONGEST_STRING = 65535  # the schema's limit
 _LONGEST_PATH = 4096
@@ -104,6 +108,13 @@ class _Connect(_Judged, kw_only=True):
     exec: int | None = None
 
 
+class _Request(_Connect, kw_only=True):
+    scheme: Literal["https", "http", "ssh"]
+    method: str
+    path: str
+    connect: int | None = None
+
+
 class _Disconnect(_Record, kw_only=True):
     connect: int
     sent: Annotated[int, msgspec.Meta(ge=0)]
@@ -124,7 +135,7 @@ class _Turn(_Record, kw_only=True):
 
 
 def events(records: Iterable[Record], warn: Callable[[str], None]) -> Iterator[Event]:
-    """An event for each exec, exit, connect, disconnect, changed file and turn.
+    """An event for each exec, exit, connect, request, disconnect, changed file and turn.
 
     `warn` is called for each missing or malformed record.
     """
@@ -250,6 +261,28 @@ class _Session:
         event |= _decision(it, it.action, wording.endpoint(record))
         return _with_connection(event, _uid(it, it.seq), endpoint, process)
 
+    def request(self, record: Record) -> Event:
+        it = msgspec.convert(record, _Request)
+        denied, endpoint = it.action == "deny", _endpoint(_text(it.host)) | {"port": it.port}
+        severity = _DENIED if denied else _NOTABLE if record.get("push") else _ROUTINE
+        if it.scheme == "ssh":
+            activity, name = (5, "Refuse") if denied else (6, "Traffic")
+            event = self._event(record, it, _SSH, activity, name, severity)
+        else:
+            url = {"scheme": it.scheme, "port": it.port, "path": _text(it.path)}
+            url["url_string"] = _text(wording.url(record))
+            if "hostname" in endpoint:
+                url["hostname"] = endpoint["hostname"]
+            known = it.method in _METHODS
+            activity = _METHODS.index(it.method) + 1 if known else 99
+            event = self._event(record, it, _HTTP, activity, _text(it.method.title()), severity)
+            event["http_request"] = {"url": url} | ({"http_method": it.method} if known else {})
+            # The schema requires a code, and the record is written before the server has answered.
+            event["http_response"] = {"code": 403 if denied else 0}
+        event |= _decision(it, it.action, wording.request(record))
+        process = None if it.exec is None else self._recall(it, it.exec)
+        return _with_connection(event, _uid(it, it.connect or it.seq), endpoint, process)
+
     def disconnect(self, record: Record) -> Event:
         it = msgspec.convert(record, _Disconnect)
         uid = _uid(it, it.connect)
@@ -297,6 +330,7 @@ class _Session:
         self, record: Record, it: _Record, kind: Event, activity: int, name: str, severity: int
     ) -> Event:
         session, denied = _text(it.session), severity == _DENIED
+        on_network = kind["category_uid"] == _NETWORK["category_uid"]
         return {
             **kind,
             "activity_id": activity,
@@ -312,7 +346,7 @@ class _Session:
             "status": "Failure" if denied else "Success",
             "metadata": {
                 "version": SCHEMA_VERSION,
-                "profiles": _NETWORK_PROFILES if kind is _NETWORK else ["security_control"],
+                "profiles": _NETWORK_PROFILES if on_network else ["security_control"],
                 "product": self._product,
                 "uid": _uid(it, it.seq),
                 "correlation_uid": session,
@@ -332,6 +366,7 @@ _CONVERTERS: dict[str, Callable[[_Session, Record], Event]] = {
     "exec": _Session.launch,
     "exit": _Session.terminate,
     "connect": _Session.connect,
+    "request": _Session.request,
     "disconnect": _Session.disconnect,
     "file": _Session.change,
     "turn": _Session.turn,

@@ -1,4 +1,4 @@
-"""A few lines on what a session denied, escalated and reached. No I/O."""
+"""A few lines on what a session denied, escalated, reached and sent. No I/O."""
 
 from __future__ import annotations
 
@@ -12,12 +12,22 @@ from .context import link, refused
 
 _MOST_NAMED = 4
 _LONGEST = 60
+_LONGEST_REQUEST = 160
+_ALWAYS = ("denied", "escalated", "reached")
+_REFUSALS = ("refused hosts", "refused requests", "refused writes")
+_HEADINGS = (*_ALWAYS, "pushed", "sent", "unreachable", *_REFUSALS)
 
 
 def _entry(record: Record) -> tuple[str, str] | None:
     event = record["event"]
-    if event == "connect":
-        return "refused hosts" if refused(record) else "reached", wording.endpoint(record)
+    if event == "connect" and refused(record):
+        return "refused hosts", wording.endpoint(record)
+    if event == "request" and refused(record):
+        return "refused requests", wording.request(record)
+    if event == "request" and record.get("push"):
+        return "pushed", wording.request(record).removeprefix("push ")
+    if event == "request" and not record.get("reads"):
+        return "sent", wording.request(record)
     if event == "file" and refused(record):
         path = quote(str(record.get("path")))
         return "refused writes", path if len(path) <= _LONGEST else f"...{path[3 - _LONGEST :]}"
@@ -29,17 +39,35 @@ def _entry(record: Record) -> tuple[str, str] | None:
     return None
 
 
+def _reaching(record: Record) -> int | None:
+    """The `seq` of the connection that this takes to its server, or over SSH that of the exec.
+
+    A connection to an opened host ends at the broker until a request on it is allowed.
+    """
+    if refused(record):
+        return None
+    if record["event"] == "request":
+        return link(record, "connect") or link(record, "exec")
+    return (
+        link(record, "seq") if record["event"] == "connect" and not record.get("opened") else None
+    )
+
+
+def _cut(words: str, longest: int) -> str:
+    return words if len(words) <= longest else f"{words[: longest - 3]}..."
+
+
 def recap(records: Iterable[Record]) -> Iterator[str]:
-    headings = ("denied", "escalated", "reached", "unreachable", "refused hosts", "refused writes")
-    found: dict[str, Counter[str]] = {heading: Counter() for heading in headings}
+    found: dict[str, Counter[str]] = {heading: Counter() for heading in _HEADINGS}
     connections: dict[int | None, str] = {}
     for record in records:
+        if (seq := _reaching(record)) is not None and seq not in connections:
+            connections[seq] = _cut(wording.endpoint(record), _LONGEST)
+            found["reached"][connections[seq]] += 1
         if entry := _entry(record):
             heading, words = entry
-            words = words if len(words) <= _LONGEST else f"{words[: _LONGEST - 3]}..."
-            found[heading][words] += 1
-            if heading == "reached":
-                connections[record["seq"]] = words
+            longest = _LONGEST_REQUEST if record["event"] == "request" else _LONGEST
+            found[heading][_cut(words, longest)] += 1
         elif record["event"] == "disconnect":
             host = connections.pop(link(record, "connect"), None)
             if host and record.get("failure") and not record.get("received"):
@@ -50,5 +78,5 @@ def recap(records: Iterable[Record]) -> Iterator[str]:
         named = [words if n == 1 else f"{words} ({n} times)" for words, n in commonest]
         if len(counts) > _MOST_NAMED:
             named.append(f"and {len(counts) - _MOST_NAMED} more")
-        if named or heading in headings[:3]:
+        if named or heading in _ALWAYS:
             yield f"{heading}: {', '.join(named) or 'nothing'}"

@@ -103,7 +103,7 @@ class Matcher:
         return not programs
 
     def _wanted_effect(self, record: Record) -> bool:
-        if record["event"] == "connect":
+        if record["event"] in ("connect", "request"):
             return any(
                 fnmatchcase(str(record.get("host")), host) and port in (None, record.get("port"))
                 for host, port in self._wanted.hosts
@@ -122,7 +122,7 @@ def select(records: Iterable[Record], wanted: Filter, *, heading: bool) -> Itera
     """Yield one log's matching records, and the later records that complete them.
 
     With `heading`, the log's start record comes before the first match, and a program's exec comes
-    before the first of its connections and changes that match.
+    before the first of its connections, requests and changes that match.
     """
     if wanted == Filter():
         yield from records

@@ -27,6 +27,7 @@ FLAGS = {
     "outside": "A program ran outside the sandbox",
     "written": "The sandbox wrote a program and then ran it",
     "refused-host": "A connection was refused",
+    "refused-request": "A request or a push was refused",
     "refused-write": "A write was refused",
     "failed-host": "An allowed connection was cut, or never made",
     "unsealed": "The session crashed, or the end of its log was cut off",
@@ -34,7 +35,7 @@ FLAGS = {
     "writable": "A program ran that the sandbox could have written",
 }
 _FLAG_OF_STATE = {"tampered": "damaged", "unreadable": "damaged", "wrong key": "unverified"}
-_COUNTS = ("execs", "escalated", "denied", "connections", "files")
+_COUNTS = ("execs", "escalated", "denied", "connections", "requests", "pushes", "files")
 _EXAMPLES = 3
 _MAX_PROBLEMS = 10
 _LONGEST = 1000
@@ -82,6 +83,13 @@ class Summary:
             if refused(record):
                 cause = f"{wording.endpoint(record)}, from {wording.author(record)}"
                 self.flag("refused-host", cause, record["seq"])
+        elif event == "request":
+            self.counts["requests"] += 1
+            if refused(record):
+                cause = f"{wording.request(record)}, from {wording.author(record)}"
+                self.flag("refused-request", cause, record["seq"])
+            elif record.get("push"):
+                self.counts["pushes"] += 1
         elif event == "disconnect" and record.get("failure"):
             self.flag("failed-host", cell(record["failure"]), link(record, "connect"))
         elif event == "file" and refused(record):
@@ -209,7 +217,8 @@ def _stamp(log: Path) -> tuple[int, int, int] | None:
 
 def table(summaries: Iterable[Summary], layout: Layout) -> Iterator[str]:
     """A line for each session. A second one holds its flags if they do not fit in the first."""
-    headings = {"execs": "EXECS", "denied": "DENY", "connections": "CONN", "files": "FILES"}
+    headings = {"execs": "EXECS", "denied": "DENY", "connections": "CONN"}
+    headings |= {"requests": "REQS", "pushes": "PUSH", "files": "FILES"}
     if layout.narrow:
         headings = {"execs": "EXECS"}
     for number, each in enumerate(summaries):

@@ -1,4 +1,4 @@
-"""One log's execs, with their connections and changed files, drawn as a tree.
+"""One log's execs, with their connections, requests and changed files, drawn as a tree.
 
 There is no I/O here, and no recursion, since a chain can be any length.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ..reader import Record
 from .context import EFFECTS, link, sequel_of
+from .folding import folded
 from .layout import Layout
 from .listing import Row
 from .selection import Filter, Matcher
@@ -27,13 +28,24 @@ class _Node:
     children: list[_Node] | None = None
 
 
-def lines(records: Iterable[Record], wanted: Filter, layout: Layout) -> Iterator[str]:
+def _marked(records: Iterable[Record], wanted: Filter) -> Iterator[Record]:
+    """Set `_matches` on each. A request that does not match must not be counted in a fold."""
+    matcher = Matcher(wanted)
+    for record in records:
+        record["_matches"] = matcher.matches(record)
+        if record["_matches"] or record["event"] != "request":
+            yield record
+
+
+def lines(
+    records: Iterable[Record], wanted: Filter, layout: Layout, *, fold: bool = True
+) -> Iterator[str]:
     """The records that match, under their ancestors. One whose parent is lost becomes a root."""
     nodes: list[_Node] = []
     by_seq: dict[int | None, _Node] = {}
-    matcher, title = Matcher(wanted), ""
-    for record in records:
-        event, matches = record["event"], matcher.matches(record)
+    marked, title = _marked(records, wanted), ""
+    for record in folded(marked) if fold else marked:
+        event, matches = record["event"], record.pop("_matches")
         if event == "exec" or (event in (*EFFECTS, "turn") and matches):
             parent = by_seq.get(link(record, "parent" if event == "exec" else "exec"))
             head = f"{record['seq']:5} {layout.verdict_columns(record)}"

@@ -6,12 +6,18 @@ from typing import NamedTuple
 
 from ...base.agent_scripts import shown
 from ...base.text import printable, quote
+from ...traffic import USUAL_PORTS, Push, RefUpdate
+from ...traffic_text import push_headline
 from ..chain import ENVELOPE
 from ..reader import Record
-from .context import link, refused
+from .context import JUDGED, link, refused
 
 # These come first in a line, so that they survive when it is cut to fit.
-_LEADING = {"start": ("workspace",), "answer": ("approval", "user", "via", "connection")}
+_LEADING = {
+    "start": ("workspace",),
+    "question": ("http", "push"),
+    "answer": ("approval", "user", "via", "connection", "http", "push"),
+}
 
 
 class Words(NamedTuple):
@@ -44,8 +50,8 @@ def size(count: object) -> str:
 
 
 def verdict(record: Record) -> str:
-    """The verdict on an exec or a connection, and a name for any other record."""
-    if record["event"] in ("exec", "connect"):
+    """The verdict on an exec, a connection or a request, and a name for any other record."""
+    if record["event"] in JUDGED:
         return cell(record.get("action"))
     if record["event"] == "file":
         return "refused" if refused(record) else "file"
@@ -53,7 +59,7 @@ def verdict(record: Record) -> str:
 
 
 def place(record: Record) -> str:
-    if record["event"] == "connect":
+    if record["event"] in ("connect", "request"):
         return "network"
     return cell(record.get("where")) if record["event"] == "exec" and not refused(record) else ""
 
@@ -64,6 +70,9 @@ def describe(record: Record) -> Words:
         return Words(command(record), _why(record))
     if record["event"] == "connect":
         return Words(f"connect {endpoint(record)}", _why(record))
+    if record["event"] == "request":
+        more = link(record, "_more")
+        return Words(request(record) + (f", and {more} more reads" if more else ""), _why(record))
     if record["event"] == "file":
         return Words(change(record), _why(record))
     return Words(details(record))
@@ -84,13 +93,55 @@ def endpoint(record: Record) -> str:
     return f"{f'[{host}]' if ':' in host else host}:{cell(record.get('port'))}"
 
 
+def url(record: Record) -> str:
+    """That of a request record, which has no query but git's."""
+    scheme, path = cell(record.get("scheme")), cell(record.get("path")).removeprefix("/")
+    query = f"?{cell(record['query'])}" if record.get("query") else ""
+    return (
+        f"{scheme}://{endpoint(record).removesuffix(f':{USUAL_PORTS.get(scheme)}')}/{path}{query}"
+    )
+
+
+def push(record: Record) -> Push | None:
+    """The push that a request or a question is about."""
+    try:
+        given = record["push"]
+        refs = (RefUpdate(str(ref["name"]), ref["change"], "", "") for ref in given["refs"])
+        found = Push(str(given["repository"]), tuple(refs))
+    except (KeyError, TypeError):
+        return None
+    is_sound = all(ref.change in ("create", "update", "delete") for ref in found.refs)
+    return found if is_sound else None
+
+
+def request(record: Record) -> str:
+    if found := push(record):
+        return push_headline(found)
+    return f"{quote(str(record.get('method')))} {url(record)}"
+
+
+def credentials(record: Record) -> str:
+    several = record.get("credentials")
+    names = several if isinstance(several, list) else [record.get("credential")]
+    return ", ".join(filter(None, map(cell, names)))
+
+
+def in_brief(record: Record) -> Record:
+    """The record, with any push or request that it is about put in words."""
+    if found := push(record):
+        return record | {"push": push_headline(found)}
+    if isinstance(http := record.get("http"), dict):
+        return record | {"http": f"{http.get('method')} {http.get('url')}"}
+    return record
+
+
 def change(record: Record) -> str:
     words = f"{cell(record.get('change'))} {quote(str(record.get('path')))}"
     return words if record.get("to") is None else f"{words} -> {quote(str(record['to']))}"
 
 
 def author(record: Record) -> str:
-    """The program that made a connection or changed a file."""
+    """The program that made a connection, sent a request or changed a file."""
     seq = link(record, "exec")
     if by := record.get("_by"):
         name = str(by.get("path") or by.get("program")).rpartition("/")[2]
@@ -108,7 +159,7 @@ def ending(end: Record) -> str:
 
 
 def answerer(record: Record) -> str:
-    """Who answered the question about an exec or a connection, and how."""
+    """Who answered the question behind a verdict, and how."""
     answer = record.get("_answer", {})
     parts = (("by", answer.get("user")), ("via", answer.get("via")))
     words = " ".join(f"{word} {cell(value)}" for word, value in parts if value)
@@ -127,6 +178,10 @@ def _why(record: Record) -> str:
     notes = [origin(record)] if record["event"] == "exec" else []
     if any(notes) and record.get("sha256"):  # installed programs have theirs in the JSON
         notes.append(f"sha256 {cell(record['sha256'])[:12]}")
+    if record["event"] == "connect" and record.get("opened"):
+        notes.append("opened")
+    if record["event"] == "request" and (names := credentials(record)):
+        notes.append(f"with {names}")
     notes += cell(record.get("rule")), f"{cell(record.get('approval'))} {answerer(record)}".strip()
     if grant := record.get("grant"):
         notes.append(f"grant{_value(grant)}")
@@ -138,7 +193,7 @@ def _why(record: Record) -> str:
 
 def details(record: Record) -> str:
     """The fields of an event that has no wording of its own."""
-    fields = dict.fromkeys(_LEADING.get(record["event"], ())) | record
+    fields = dict.fromkeys(_LEADING.get(record["event"], ())) | in_brief(record)
     words = [
         f"{printable(name)}={_value(value)}"
         for name, value in fields.items()

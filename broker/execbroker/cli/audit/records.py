@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ...audit import reader, sources
-from ...audit.views import listing, selection, tree
+from ...audit.views import folding, listing, selection, tree
 from ...audit.views.context import Context
 from ...base.hostnames import canonical, split_port
 from ...errors import AuditError
@@ -22,6 +22,9 @@ from .logs import print_lines, warn
 def add_filters(parser: argparse.ArgumentParser) -> None:
     audit_logs.add_choice(parser)
     audit_logs.add_wide(parser)
+    parser.add_argument(
+        "--every-read", action="store_true", help="list each download, and not only the first few"
+    )
     add = parser.add_argument_group(
         "filters", "All must match. Repeat one, except a time, for alternatives."
     ).add_argument
@@ -33,7 +36,7 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
         choices=["sandbox", "grant", "host", "outside"],
         help="where it ran; outside is grant or host",
     )
-    add("--host", action="append", metavar="HOST[:PORT]", help="connections to this name or glob")
+    add("--host", action="append", metavar="HOST[:PORT]", help="traffic to this name or glob")
     add("--file", action="append", metavar="PATH", help="changes to this file, folder or glob")
     add("--since", metavar="TIME", help="an age (15m, 7d), or an ISO 8601 time, UTC by default")
     add("--until", metavar="TIME", help="likewise")
@@ -52,6 +55,7 @@ def show(args: argparse.Namespace) -> int:
         if args.json:
             return map(listing.json_line, selection.select(records, wanted, heading=False))
         chosen = selection.select(Context().follow(records), wanted, heading=True)
+        chosen = chosen if args.every_read else folding.folded(chosen)
         return listing.text_lines(chosen, layout, hold=not args.follow)
 
     return _view(args, render, follow=args.follow)
@@ -59,7 +63,8 @@ def show(args: argparse.Namespace) -> int:
 
 def draw_tree(args: argparse.Namespace) -> int:
     wanted, layout = _wanted(args), audit_logs.layout(args)
-    return _view(args, lambda log: tree.lines(Context().follow(log), wanted, layout))
+    fold = not args.every_read
+    return _view(args, lambda log: tree.lines(Context().follow(log), wanted, layout, fold=fold))
 
 
 def _wanted(args: argparse.Namespace) -> selection.Filter:

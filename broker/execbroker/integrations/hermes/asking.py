@@ -18,6 +18,7 @@ from ...approval.open_questions import Unanswered
 from ...base.hostnames import join_port
 from ...base.text import command_line
 from ...question import Answer, Question, masked
+from ...traffic_text import headline
 from . import host
 
 _POLL = 0.05
@@ -123,11 +124,13 @@ class ChatApprover:
 
 
 def _headline(question: Question) -> str:
-    """What Hermes shows as the command. A connection must not pass for the exec that makes it."""
+    """What Hermes shows as the command. Traffic must not pass for the exec that makes it."""
     if question.rules is not None:
         return "reload execbroker's rules"
     if question.files:
         return f"change {command_line(question.files)}"
+    if question.traffic:
+        return headline(question.traffic)
     if connection := question.connection:
         return f"connect to {join_port(connection.host, connection.port)}"
     return command_line((question.request.program, *question.request.argv[1:]))

@@ -13,6 +13,7 @@ from ...chain import ENVELOPE
 from ...reader import Record
 from .. import wording
 from ..context import EFFECTS, link, sequel_of
+from ..folding import folded
 from ..summary import FLAGS, Summary
 from ..wording import cell
 
@@ -23,7 +24,7 @@ _DETAILS = (
 
 
 class Node(msgspec.Struct, array_like=True):
-    """An exec, a connection or a changed file. report.js reads these by position."""
+    """An exec, a connection, a request or a changed file. report.js reads these by position."""
 
     seq: str
     parent: int
@@ -58,7 +59,7 @@ class Content:
         """Add one log's records, which a `Context` has been through. `add_session` must follow."""
         nodes: dict[tuple[str, int | None], Node] = {}
         indexes: dict[tuple[str, int | None], int] = {}
-        for record in records:
+        for record in folded(records):
             event, session = record["event"], cell(record.get("session"))
             if (time := _milliseconds(record.get("time"))) is not None:  # the clock may step back
                 self._first = time if self._first is None else min(self._first, time)
@@ -73,7 +74,8 @@ class Content:
             elif earlier := nodes.get((session, sequel_of(record))):
                 self._complete(earlier, record)
             elif event not in ("start", "sandbox", "seal", "exit"):
-                fields = {name: value for name, value in record.items() if name not in ENVELOPE}
+                brief = wording.in_brief(record)
+                fields = {name: value for name, value in brief.items() if name not in ENVELOPE}
                 row = str(record["seq"]), printable(event), _pairs(fields), len(self._sessions)
                 self._events.append(row)
 
@@ -105,6 +107,9 @@ class Content:
             details["origin"] = wording.origin(record)
         elif record["event"] == "connect":
             details["host"] = wording.endpoint(record)
+            details["opened"] = "each request is judged" if record.get("opened") else ""
+        elif record["event"] == "request":
+            details |= _request_details(record)
         return Node(
             seq=str(record["seq"]),
             parent=parent,
@@ -137,6 +142,17 @@ class Content:
         if isinstance(duration := record.get("duration"), int | float) and 0 <= duration < 1e12:
             node.duration = duration
         node.sent, node.received = _bytes(record.get("sent")), _bytes(record.get("received"))
+
+
+def _request_details(record: Record) -> dict[str, str]:
+    push = wording.push(record)
+    return {
+        "path": "",  # The node's own words have it, and details are shared.
+        "host": wording.endpoint(record),
+        "request": "push" if push else "read" if record.get("reads") else "write",
+        "credential": wording.credentials(record),
+        "refs": ", ".join(f"{ref.change} {cell(ref.name)}" for ref in push.refs) if push else "",
+    }
 
 
 def _bytes(value: object) -> int | None:

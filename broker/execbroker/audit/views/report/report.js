@@ -10,7 +10,7 @@ const toNode = ([seq, parent, time, action, command, details, pid, session, kind
   details: content.details[details], children: [], depth: 0, folded: false, match: true, shown: true,
 });
 const execs = content.execs.map(toNode);
-const effects = content.effects.map(toNode); // connections and changed files
+const effects = content.effects.map(toNode); // connections, requests and changed files
 const nodes = execs.concat(effects);
 const roots = [];
 const bySeq = new Map();
@@ -36,7 +36,7 @@ const stamp = (time) => (time === null ? "" : new Date(time).toISOString().repla
 const tone = (action) => (["run", "allow", "escalate", "deny", "refused"].includes(action) ? action : "");
 const failed = (node) => (node.status !== "" && node.status !== "0") || Boolean(node.details.failure);
 const refused = (node) => node.action === "deny" || node.action === "refused";
-const place = (node) => (node.kind === "connect" ? "network" : refused(node) ? "" : node.details.where ?? "");
+const place = (node) => (["connect", "request"].includes(node.kind) ? "network" : refused(node) ? "" : node.details.where ?? "");
 const outside = (node) => ["grant", "host"].includes(place(node));
 const having = (action) => execs.filter((exec) => exec.action === action);
 const ofKind = (kind) => effects.filter((node) => node.kind === kind);
@@ -124,6 +124,8 @@ function drawSummary() {
     count("No sandbox", execs.filter((exec) => place(exec) === "host"), "escalate"),
     count("Denied", having("deny"), "deny"),
     count("Connections", ofKind("connect")),
+    field("Requests", number(sessions.reduce((sum, session) => sum + session.requests, 0))),
+    count("Pushes", ofKind("request").filter((node) => node.details.request === "push" && !refused(node))),
     count("File changes", ofKind("file").filter((node) => !refused(node))),
     count("Failed", execs.filter(failed)),
     count("Faults", content.events.filter(([, event]) => event === "fault"), "deny"),
@@ -182,6 +184,16 @@ function drawTables() {
       code(group[0].details.host), code([...new Set(group.map((node) => programName(node.parent)))].join(", ")),
       tally(group, (node) => !refused(node)), tally(group, refused, "deny"), tally(group, failed, "escalate"),
       sum(group, "sent"), sum(group, "received"), linkTo(group[0]),
+    ]);
+
+  // An allowed read is left to the tree, unless a person was asked about it.
+  const notable = (node) => refused(node) || node.details.request !== "read" || node.details.approval === "approved";
+  const alike = (node) => [node.action, node.command, node.details.credential, programName(node.parent)].join("\n");
+  drawTable("requests", ["Request", "", "Credential", "Program", "#Times", "First"],
+    grouped(ofKind("request").filter(notable), alike).sort((a, b) => refused(b[0]) - refused(a[0])),
+    (group) => [
+      code(group[0].command), refused(group[0]) ? tag("refused", "deny") : "", code(group[0].details.credential ?? ""),
+      code(programName(group[0].parent)), number(group.length), linkTo(group[0]),
     ]);
 
   drawTable("files", ["Change", "", "By", "Record"], ofKind("file").sort((a, b) => refused(b) - refused(a)),
