@@ -18,6 +18,7 @@ from execbroker.decision.commands import command_of
 from execbroker.errors import AuditError
 from execbroker.keeper.refusals import Refusals
 from execbroker.network.caller import Caller
+from execbroker.settings import Settings
 from support import execbroker, records, script
 from support.traffic import http, over_ssh, push
 
@@ -98,7 +99,7 @@ async def test_the_record_names_the_credential_and_holds_no_secret(make_server, 
     wanted = {"connect": opened.seq, "exec": None, "method": "GET", "host": "api.example"}
     wanted |= {"path": "/a", "action": "allow", "credential": "TOKEN", "approval": None}
     assert one.items() >= wanted.items() and one["rule"].endswith(":2")
-    assert long["path"].startswith("/t/***") and len(long["path"]) < 1100
+    assert long["path"].startswith("/t/ghp_***/") and len(long["path"]) < 1100
     assert (hook["action"], odd["decided_by"], len(odd["method"])) == ("deny", "broker", 32)
     text = json.dumps(records(logs))
     assert not any(secret in text for secret in ("plain-secret", TOKEN, HOOK[-12:]))
@@ -331,13 +332,14 @@ async def test_a_question_in_the_inbox_is_withdrawn_with_its_caller(make_server,
     assert (record["action"], record["approval"]) == ("deny", "withdrawn")
 
 
-async def test_settings_and_surfaces_settle_a_request_as_they_do_a_connection(make_server):
+async def test_settings_and_surfaces_settle_a_request_as_they_do_a_connection(make_server, outside):
     async def never(_question):
         await anyio.sleep_forever()
 
-    beat = Mock()
+    beat, off = Mock(), outside / "off.toml"
+    off.write_text('approvals.mode = "off"')
     for options, approval in [
-        ({"settings": {"approvals": {"mode": "off"}}}, "auto"),
+        ({"settings": Settings.load(off)}, "auto"),
         ({"surface": "cron", "approver": answering("once")}, "no_approver"),
         ({"approver": never, "approval_timeout": 0.05, "heartbeat": beat}, "timeout"),
     ]:

@@ -69,7 +69,8 @@ def test_the_list_the_recap_and_the_report(story, audit, outside):
     assert len(audit("show", "--json", "--host", "index.example").splitlines()) == 1001
     assert list(recap(records(log)))[2:] == [
         "reached: index.example:443, api.example:443, forge.example:443, forge.example:22",
-        "pushed: agent/fix to forge.example/acme/app, to forge.example/acme/app (delete branch old)",
+        "pushed: agent/fix to forge.example/acme/app, "
+        "to forge.example/acme/app (delete branch old)",
         "sent: PATCH https://api.example/notes",
         "refused requests: PUT https://paste.example/\\e[2J",
     ]

@@ -109,12 +109,13 @@ class TrafficUsage:
         elif seen.scheme == "ssh":
             self._leave_out(seen, "only a git_push rule could allow it")
         elif step and _is_plain(step.repository) and step.repository.strip("/"):
-            folder = "" if step.kind == "fetch" else seen.path[len(step.repository) :]
-            folder = re.sub(r"/objects/.*", "/objects", folder)  # Git LFS has a path for each.
-            is_whole = folder and not folder.endswith("/objects")
-            self._add_path(seen, seen.path if is_whole else f"{step.repository}{folder}/*")
-        elif (path := _nameable(seen.path)) and (seen.reads or path == seen.path):
-            self._add_path(seen, path if _is_unambiguous(seen.path) or not seen.reads else "/*")
+            # A fetch takes several paths, and Git LFS has one for each object that it uploads.
+            rest = "/*" if step.kind == "fetch" else seen.path.removeprefix(step.repository)
+            self._add_path(seen, step.repository + re.sub(r"/objects/.*", "/objects/*", rest))
+        elif seen.reads and (path := _nameable(seen.path)):
+            self._add_path(seen, path if _is_unambiguous(seen.path) else "/*")
+        elif _is_plain(seen.path):
+            self._add_path(seen, seen.path)
         else:
             self._leave_out(seen, "no rule can name its path")
 
