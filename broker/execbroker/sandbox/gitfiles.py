@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from ..base.content import LARGEST
 from ..base.paths import homes
@@ -82,21 +82,29 @@ def read_config(path: str, size: int = LARGEST) -> Config:
     A command may respell the file along with a harmless change, so every spelling must be read.
     No such change makes it longer than `SMALL`, so none can push a key beyond what is read.
     """
-    data = read_start(path, size)
     config: Config = {}
+    for name, raw in _raw_settings(os.fsdecode(read_start(path, size))):
+        key = re.sub(r"^(submodule|includeif)\..*\.", r"\1.", name)
+        # An older git reads a tab between words as a space, and a newer one keeps it.
+        config.setdefault(key, []).extend(dict.fromkeys([_value(raw, " "), _value(raw, "")]))
+    return config
+
+
+def settings_in(text: str) -> list[tuple[str, str]]:
+    """Each key and value of a config, in their order and with every subsection."""
+    return [(key, _value(raw, "")) for key, raw in _raw_settings(text)]
+
+
+def _raw_settings(text: str) -> Iterator[tuple[str, str]]:
     section = ""
-    for token in _TOKEN.finditer(os.fsdecode(data).replace("\r\n", "\n")):
+    for token in _TOKEN.finditer(text.replace("\r\n", "\n")):
         if token["section"]:
             section = token["section"].lower()
             if token["subsection"] is not None:
                 section += "." + _PIECE.sub(lambda piece: piece[0][-1], token["subsection"])
         elif token["name"]:
             key = f"{section}.{token['name'].lower()}".partition("\0")[0]
-            key = re.sub(r"^(submodule|includeif)\..*\.", r"\1.", key)
-            raw = "true" if token["value"] is None else token["value"]
-            # An older git reads a tab between words as a space, and a newer one keeps it.
-            config.setdefault(key, []).extend(dict.fromkeys([_value(raw, " "), _value(raw, "")]))
-    return config
+            yield key, "true" if token["value"] is None else token["value"]
 
 
 def user_config_files() -> list[str]:

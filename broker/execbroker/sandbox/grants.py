@@ -18,6 +18,7 @@ from ..model import Grant
 from .cache_owners import EarlierWorkspaces
 from .entries import Effect, Entry, Origin
 from .home.credentials import holds_no_secret
+from .home.placeholders import without_placeholders
 from .profile import Profile
 from .protect.protection import Protection
 from .table import PRIVATE, PathTable
@@ -50,6 +51,8 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
     write = resolve(grant.write, writes=True)
     read = list(filter(os.path.exists, resolve(grant.read)))
     sockets = list(filter(os.path.exists, resolve(grant.sockets)))
+    # With the machine's own network, no broker is on the way to swap a placeholder.
+    table = without_placeholders(table, lambda p: grant.network or within_any(p, (*write, *read)))
     git_folders = [path for path in write if _in_git(path, workspace)]
     for path in write:
         # In a git folder, a missing path is more likely a file that the command is to make.

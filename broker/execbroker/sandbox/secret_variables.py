@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from ..secrets.index_urls import names_an_index, without_path_tokens
 from ..secrets.search import holds_a_secret, is_secret
 
 # Whole names only: a prefix such as PYTHON or LC_ would let PYTHON_API_KEY through.
@@ -55,5 +56,8 @@ def scrub(env: Mapping[str, str], *, allowlist: bool, passthrough: Sequence[str]
         return not (allowlist or name == "SSH_AUTH_SOCK" or is_secret(name, value))
 
     kept = {name: value for name, value in env.items() if stays(name, value)}
+    for name in filter(names_an_index, kept):
+        if not any(fnmatchcase(name, pattern) for pattern in passthrough):
+            kept[name] = without_path_tokens(kept[name])
     _mend_git_config(kept, env)
     return kept

@@ -6,7 +6,8 @@ import json
 import re
 from typing import Any
 
-from .redaction import lines, xml
+from ...secrets.index_urls import without_path_tokens
+from .redaction import lines, toml, xml
 
 _CURL_OPTIONS = """cacert capath compressed connect-timeout fail http1.1 insecure ipv4 ipv6 location
     max-time no-progress-meter noproxy progress-bar proxy retry show-error silent user-agent
@@ -24,6 +25,14 @@ def nothing(text: str) -> str:
 def no_keys(text: str) -> str:
     """The same, where the file must be JSON."""
     return "{}\n"
+
+
+def pip_conf(text: str) -> str:
+    return lines(without_path_tokens(text))
+
+
+def uv_toml(text: str) -> str:
+    return toml(without_path_tokens(text))
 
 
 def _is_kept(line: str) -> bool:

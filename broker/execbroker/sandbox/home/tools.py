@@ -12,7 +12,7 @@ from functools import cache
 from ...base.locations import xdg_folder
 from ...base.paths import homes
 from .catalogue import CATALOGUE, CONDA_ROOTS
-from .formats import json_text, maven, nothing
+from .formats import json_text, maven, nothing, pip_conf, uv_toml
 from .record import Cache, Install, Settings, Tool, inside, installs
 from .redaction import lines, properties, shell, toml, xml
 
@@ -87,8 +87,8 @@ def package_tools() -> Iterator[Tool]:
     yield Tool(
         "pip",
         settings=(
-            Settings("/etc/pip.conf /etc/xdg/pip/pip.conf", lines),
-            Settings("~/.pip/pip.conf $XDG_CONFIG_HOME/pip/pip.conf", lines, "PIP_CONFIG_FILE"),
+            Settings("/etc/pip.conf /etc/xdg/pip/pip.conf", pip_conf),
+            Settings("~/.pip/pip.conf $XDG_CONFIG_HOME/pip/pip.conf", pip_conf, "PIP_CONFIG_FILE"),
         ),
         # pip warns if it may not write the folder above a cache that is missing.
         caches=(Cache("PIP_CACHE_DIR", "$XDG_CACHE_HOME/pip", "pip"),),
@@ -105,8 +105,8 @@ def package_tools() -> Iterator[Tool]:
         uv.folder,
         shown="$UV_PYTHON_INSTALL_DIR",
         settings=(
-            Settings("/etc/uv/uv.toml", toml),
-            Settings("$XDG_CONFIG_HOME/uv/uv.toml", toml, "UV_CONFIG_FILE"),
+            Settings("/etc/uv/uv.toml", uv_toml),
+            Settings("$XDG_CONFIG_HOME/uv/uv.toml", uv_toml, "UV_CONFIG_FILE"),
             Settings("$XDG_CONFIG_HOME/uv/.python-version", str),
         ),
         caches=(
