@@ -14,10 +14,14 @@ from .. import starter
 from ..base import locations, textfile
 from ..base.atomic import replace_keeping_old
 from ..base.text import printable
+from ..credentials.logins import search_for
+from ..credentials.logins.search import Surroundings
+from ..credentials.placeholders import Placeholders
 from ..errors import BrokerError
 from ..policy.loading.files import MAX_BYTES, listed
 from ..policy.policy import evaluated, read_user_folder
 from ..starter import registries
+from ..starter.indexes import Endpoint
 
 Say = Callable[[str], object]
 
@@ -102,6 +106,15 @@ def _install_starter(path: Path, say: Say, update: bool) -> bool:
     return _install(path, f"{starter.STARTER_COMMENT}starter()\n", say, replace=update)
 
 
+def _named_in_settings() -> list[tuple[str, Endpoint]]:
+    """The registries that a tool uses only for some packages, as most private ones are used."""
+    around = Surroundings(env=os.environ, placeholders=Placeholders(), writable=registries.projects)
+    tools = dict.fromkeys(("npm", "pip", "uv", "cargo"), starter.LABEL)
+    return [
+        (tool, (each.host, each.port)) for tool, each in search_for(around, tools, {}).registries
+    ]
+
+
 def _install_all(say: Say, update: bool, ask_tools: bool) -> None:
     folder = locations.config_dir()
     settings, shipped = folder / starter.SETTINGS, starter.FOLDER / starter.SETTINGS
@@ -115,7 +128,7 @@ def _install_all(say: Say, update: bool, ask_tools: bool) -> None:
     hosts = folder / "rules" / starter.REGISTRIES
     # Rules that were already there gain no host unless the user asks for that.
     if ask_tools and (update or (new and not os.path.lexists(hosts))):
-        answers = registries.discover()
+        answers = registries.discover(_named_in_settings())
         for tool, found, problem in answers:
             names = ", ".join(dict.fromkeys(name for name, _ in found))
             say(f"asked {tool}: {names or f'{problem}, so its hosts will ask'}")

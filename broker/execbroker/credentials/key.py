@@ -13,8 +13,9 @@ from ..model import Grant
 from ..policy.hosts.rules import LOCALHOST, is_loopback, pattern
 from ..setup import Setup
 from ..traffic import Credential, HostRequest
+from . import values
 from .login import Login, Secret
-from .values import Value, fetched_by
+from .values import Value
 
 
 class Key:
@@ -32,11 +33,10 @@ class Key:
         prefix: str = "/",
         plain_http: bool = False,
         in_path: bool = False,
-        authorities: tuple[str, ...] = (),
     ) -> None:
         self.credential, self.name, self.value = credential, credential.name, value
         self.placeholder = placeholder
-        self.variables, self.holder, self.authorities = variables, holder, authorities
+        self.variables, self.holder = variables, holder
         self.prefix, self.in_path = prefix, in_path
         self.header = b"" if in_path else credential.header.lower().encode()
         self._hosts = [_parsed(text, plain_http) for text in credential.hosts]
@@ -85,16 +85,14 @@ class Key:
 
 
 def of_login(login: Login) -> Key:
-    given = login.value
     return Key(
         login.credential,
         login.placeholder,
-        Value(given, "its value") if isinstance(given, str) else fetched_by(given),
+        values.of_login(login.value),
         variables=login.variables,
         prefix=login.prefix,
         plain_http=login.plain_http,
         in_path=login.in_path,
-        authorities=login.authorities,
     )
 
 

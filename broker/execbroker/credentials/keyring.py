@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ from ..sandbox.table import Access, PathTable
 from ..secrets import known
 from ..setup import Setup
 from ..traffic import Credential, HostRequest
+from .remotes import users_remotes
 
 if TYPE_CHECKING:
     from .headers import Headers
@@ -65,21 +67,34 @@ class Keyring:
 
         return Swap()
 
-    def discover(self) -> None:
-        """Find the session's credentials, and tell the policy of them. This may block."""
+    def discover(self, session: ExitStack) -> None:
+        """Find the session's credentials, and tell the policy of them. This may block.
+
+        `session` must close after the last sandbox has ended.
+        """
         setup = self._setup
         if self._is_ready:
             return
+        remotes = users_remotes(setup.workspace, session) if setup.confines else []
         if self._policy.logins and not setup.isolated and not setup.backend.no_network:
-            from . import key, logins
+            from .logins import Logins, surroundings
 
-            self.found = logins.find(setup, self._env, self.placeholders, self._writable)
-            self._logins = [(each.tool, key.of_login(each)) for each in self.found.logins]
+            around = surroundings(setup, self._env, self.placeholders, self._writable, remotes)
+            self._take(Logins(around, self._policy.logins, self._take).found)
         if setup.agent and setup.agent.keys:
             from .key import of_agent
 
             self._agents = [of_agent(*each, setup, self._env) for each in setup.agent.keys]
         self._is_ready = True
+        self.follow_rules()
+
+    def _take(self, found: Found) -> None:
+        """Take on the result of the first search, or of one after a settings file has changed."""
+        self.found, self._logins = found, []
+        if found.logins:
+            from .key import of_login
+
+            self._logins = [(each.tool, of_login(each)) for each in found.logins]
         self.follow_rules()
 
     def follow_rules(self) -> None:
@@ -132,6 +147,17 @@ class Keyring:
         hidden = [Entry(path, Effect.HIDE, Origin.CREDENTIAL, why="a credential") for path in paths]
         # A copy of a settings file would show a token that its format does not know of.
         return profile.changed(hidden, drop=lambda each: each.path in paths and bool(each.clean))
+
+    def show_placeholders(self, profile: Profile) -> Profile:
+        """The profile, in which the copies of settings files have the logins' placeholders."""
+        if self.found is None:
+            return profile
+        from ..sandbox.home.placeholders import with_placeholders
+
+        files = (key.credential.file for key in self._declared if key.credential.file)
+        hidden = {os.path.realpath(os.path.expanduser(file)) for file in files}
+        copies = {path: fill for path, fill in self.found.copies.items() if path not in hidden}
+        return with_placeholders(profile, copies)
 
     def _tell(self, notify: Callable[[str], None], notice: str) -> None:
         if notice not in self._told:
@@ -236,8 +262,8 @@ class Keyring:
 
     def authorities(self, host: str) -> tuple[str, ...]:
         """The files of further CAs that the user's own settings trust for this host."""
-        files = (file for key in self._keys if key.is_for(host) for file in key.authorities)
-        return tuple(dict.fromkeys(files))
+        pairs = self.found.authorities if self.found else ()
+        return tuple(file for each, file in pairs if each == host)
 
 
 def _replaced(text: str, real: str, placeholder: str) -> str:

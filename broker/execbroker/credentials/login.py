@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from msgspec import Struct
 
@@ -20,6 +20,9 @@ class Secret(Struct, frozen=True):
         return "Secret()"
 
 
+Fetch = Callable[[], Awaitable[Secret]]
+
+
 class Login(Struct, frozen=True, kw_only=True):
     """One of the user's own logins, and the placeholder that the sandbox has for it.
 
@@ -31,9 +34,9 @@ class Login(Struct, frozen=True, kw_only=True):
     A host with no port stands for every port."""
     placeholder: str
     """From `Placeholders.of`."""
-    value: str | Callable[[], Secret]
-    """A function is called in a thread at the first use, and again after a 401. It must limit its
-    own time, and raises `BrokerError` with a message for the user if there is no value."""
+    value: str | Secret | Fetch
+    """A function is awaited at the first use, and again after a 401. It must limit its own time,
+    and raises `BrokerError` with a message for the user if there is no value."""
     tool: str = ""
     """As `login()` names it. The login is not swapped once a reload has removed that rule."""
     variables: tuple[str, ...] = ()
@@ -45,17 +48,21 @@ class Login(Struct, frozen=True, kw_only=True):
     in_path: bool = False
     """Whether it is part of the URL's path, and of no header. Then `prefix` holds the placeholder,
     which is swapped only there."""
-    authorities: tuple[str, ...] = ()
-    """Files of further CAs that the user's own settings trust for its hosts."""
 
     def __repr__(self) -> str:
         return f"Login({self.credential!r})"
 
 
 class Found(Struct, frozen=True, kw_only=True):
-    """The result of `logins.find`."""
+    """The result of a search for logins."""
 
     logins: tuple[Login, ...] = ()
     remotes: tuple[Remote, ...] = ()
     variables: Mapping[str, str] = {}
     """Further variables for each sandbox whose connections go through the broker."""
+    authorities: tuple[tuple[str, str], ...] = ()
+    """Each is a host, and a file of further CAs that the user's own settings trust for it."""
+    copies: Mapping[str, Callable[[str | None], str | None]] = {}
+    """The real path of each settings file that may hold a login. Its function takes the file's
+    text, or None for the last that it saw, and gives the sandbox's copy if that has a placeholder.
+    """

@@ -21,7 +21,7 @@ from ..sandbox.session_writable import SessionWritable
 from ..secrets import known
 from ..secrets.tokens import MAX_BYTES, as_token
 from ..traffic import Credential
-from .login import Secret
+from .login import Fetch, Secret
 
 COMMAND_SECONDS = 60
 
@@ -40,14 +40,14 @@ def checked(text: str, what: str, user: str | None = None) -> Secret:
 class Value:
     """A value that is known from the start. The subclasses fetch theirs."""
 
-    def __init__(self, text: str | None, what: str) -> None:
+    def __init__(self, text: str | None, what: str, user: str | None = None) -> None:
         self.latest: Secret | None = None
         """The last value that was seen, even if it has expired since."""
         self.problem = f"{what} is not set"
         """Why there is no value, unless it `exists`."""
         if text is not None:
             try:
-                self.latest, self.problem = checked(text, what), ""
+                self.latest, self.problem = checked(text, what, user), ""
             except BrokerError as error:
                 self.problem = str(error)
 
@@ -178,9 +178,14 @@ def declared(
     return Value(env.get(credential.name), "execbroker's own variable of that name")
 
 
-def fetched_by(function: Callable[[], Secret]) -> Value:
+def of_login(given: str | Secret | Fetch) -> Value:
+    if isinstance(given, str):
+        return Value(given, "its value")
+    if isinstance(given, Secret):
+        return Value(given.value, "its value", given.user)
+
     async def fetch() -> Secret:
-        secret = await off_loop(function)
+        secret = await given()
         return checked(secret.value, "its value", secret.user)
 
     return Fetched(fetch)
@@ -189,7 +194,7 @@ def fetched_by(function: Callable[[], Secret]) -> Value:
 async def _run(command: Sequence[str], env: Mapping[str, str], writable: SessionWritable) -> Secret:
     from ..base.outside import MAX_OUTPUT, output_of
 
-    argv, env = await off_loop(_out_of_reach, command, env, _folders(writable))
+    argv, env = await off_loop(out_of_reach, command, env, _folders(writable))
     what = f"its command {quote(command[0])}"
     try:
         with anyio.fail_after(COMMAND_SECONDS):
@@ -207,7 +212,7 @@ async def _run(command: Sequence[str], env: Mapping[str, str], writable: Session
     return checked(output.decode(errors="surrogateescape"), f"the output of {what}")
 
 
-def _out_of_reach(
+def out_of_reach(
     command: Sequence[str], env: Mapping[str, str], folders: Sequence[str]
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and variables for a command, with nothing that a sandbox could have chosen."""

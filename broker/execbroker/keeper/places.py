@@ -115,10 +115,10 @@ class Places:
         if self._profile is None:  # Python 3.11's `cached_property` has one lock for all sessions.
             setup, held = self._setup, self._scratch.held
             shell = [find_bash()] if setup.gate == "shell" else []
-            self.keyring.discover()
+            self.keyring.discover(held)
             default = self.keyring.hide_files(setup.profile(self.tmpdir, [self._log], shell))
             cache_owners.hold(default.cache, held)
-            fitted = setup.fit(default, self._scratch)
+            fitted = self.keyring.show_placeholders(setup.fit(default, self._scratch))
             self._profile = open_caches(fitted, setup.backend, setup.policy.grants, held)
             self.keyring.paths = self._profile.paths
             self.upkeep.overlays = Refresher(self._profile.installs, self._profile.namespace)

@@ -18,6 +18,7 @@ SETTINGS = "config.toml"
 LABEL = "starter()"
 """What a verdict cites in place of a file's name."""
 SWITCHES = ("private_https_remotes", "private_npm_registry")
+"""Arguments of `starter()` that users' files may hold. They have no effect."""
 
 # No fix reaches what is written into a user's file, so these say nothing of what the rules allow.
 STARTER_COMMENT = """\

@@ -13,7 +13,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -160,14 +160,44 @@ _KINDS = (
 )
 
 
-def _neutral_path() -> Iterator[str]:
-    """PATH, without the folders that belong to a project, where an agent could have written."""
+def built_in_address(name: str, program: str, env: Mapping[str, str]) -> str:
+    """Where npm, yarn, uv or cargo sends a token if no setting says. This uses no network."""
+    own = ("npm_config_", "yarn_", "uv_")
+    env = {k: v for k, v in env.items() if not k.lower().startswith(own)} | _QUIET
+    with _neutral_folder() as folder, suppress(subprocess.TimeoutExpired):
+        tool = _Tool(program, folder, env | {"PAGER": "cat", "MANPAGER": "cat"})
+        if name == "uv":
+            said = tool.says("help", "publish")
+            urls = _urls(r"Defaults\s+to\s+\S+\s+publish\s+URL\s+\S+", said)
+        elif name == "cargo":
+            urls = _urls(r"https://[^/\s]+/me\b", tool.says("help", "login"))
+        else:
+            unread = {f"npm_config_{each}config": f"{folder}/{each}" for each in ("user", "global")}
+            tool = _Tool(program, folder, env | unread | {"YARN_RC_FILENAME": "none"})
+            urls = _yarn(tool) if name == "yarn" else _pnpm(tool)
+        return next((url.rstrip(">.") for url in urls), "")
+    return ""
+
+
+def _neutral_folder() -> tempfile.TemporaryDirectory[str]:
+    # Tools read settings from the folders above their own, and anyone can write those into /tmp.
+    locations.state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=locations.state_dir(), ignore_cleanup_errors=True)
+
+
+def projects() -> list[str]:
+    """The folders around the current one in which an agent could have written."""
     home = os.path.realpath(Path.home())
-    projects = []
+    found = []
     with suppress(OSError):
         here = Path.cwd()
-        projects = [here, *(folder for folder in here.parents if os.path.exists(folder / ".git"))]
-    roots = [str(folder) for folder in projects if not within(home, str(folder))]
+        found = [here, *(folder for folder in here.parents if os.path.exists(folder / ".git"))]
+    return [str(folder) for folder in found if not within(home, str(folder))]
+
+
+def _neutral_path() -> Iterator[str]:
+    """PATH, without the folders that belong to a project."""
+    roots = projects()
     for entry in filter(os.path.isabs, os.get_exec_path()):
         real = os.path.realpath(entry)
         local = os.path.exists(f"{real}/../pyvenv.cfg") or real.endswith("/node_modules/.bin")
@@ -193,17 +223,16 @@ def _ask(kind: _Kind, parent: str, env: dict[str, str]) -> Found | None:
     return Found(name, tuple(dict.fromkeys(hosts)), "" if hosts else "it named no registry")
 
 
-def discover() -> list[Found]:
-    """Ask all the installed tools at once."""
+def discover(named: Iterable[tuple[str, Endpoint]] = ()) -> list[Found]:
+    """Ask all the installed tools at once. `named` has what the user's settings name for each."""
     env = {k: v for k, v in os.environ.items() if k not in ("VIRTUAL_ENV", "OLDPWD")}
     env |= _QUIET | {"PATH": os.pathsep.join(_neutral_path())}
-    # Tools read settings from the folders above their own, and anyone can write those into /tmp.
-    locations.state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=locations.state_dir(), ignore_cleanup_errors=True) as top,
-        ThreadPoolExecutor(len(_KINDS)) as pool,
-    ):
-        return [found for found in pool.map(lambda kind: _ask(kind, top, env), _KINDS) if found]
+    with _neutral_folder() as top, ThreadPoolExecutor(len(_KINDS)) as pool:
+        answers = {f.tool: f for f in pool.map(lambda kind: _ask(kind, top, env), _KINDS) if f}
+    for tool, host in named:
+        if tool in answers and host not in answers[tool].hosts:
+            answers[tool] = Found(tool, (*answers[tool].hosts, host))
+    return list(answers.values())
 
 
 def as_rules(answers: list[Found], old: str) -> str:

@@ -6,11 +6,16 @@ A tool's module is imported only if the user has a file or a variable of that to
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 
+from ...base import locations
+from ...sandbox.gitfiles import git_dir_of
+from ...sandbox.session_writable import SessionWritable
+from ...setup import Setup
 from ..login import Found
+from ..placeholders import Placeholders
 from . import files
 from .search import Search, Surroundings
 
@@ -24,6 +29,25 @@ _TOOLS = {
 }
 
 
+def surroundings(
+    setup: Setup,
+    env: Mapping[str, str],
+    placeholders: Placeholders,
+    writable: SessionWritable,
+    remote_settings: Sequence[tuple[str, str]],
+) -> Surroundings:
+    cache = os.path.realpath(locations.cache_dir())
+    return Surroundings(
+        env=env,
+        placeholders=placeholders,
+        writable=lambda: (*writable.folders, cache),
+        git_dir=git_dir_of(setup.workspace.root) or f"{setup.workspace.root}/.git",
+        remote_settings=remote_settings,
+        passthrough=setup.settings.env.passthrough,
+        has_copies=not setup.backend.has_image,
+    )
+
+
 def search_for(around: Surroundings, tools: Mapping[str, str], texts: Mapping[str, str]) -> Search:
     search = Search(around, tools, texts)
     if "git" in tools or "ssh" in tools:
@@ -33,7 +57,7 @@ def search_for(around: Surroundings, tools: Mapping[str, str], texts: Mapping[st
         remotes = git_config.remote_addresses(search, settings)
         search.remotes += dict.fromkeys(map(git_config.as_remote, remotes))
         has_signs = any(each.section in ("credential", "http", "url") for each in settings)
-        has_signs |= any(map(search.read, files.GIT_STORES)) or "GIT_SSL_CAINFO" in search.env
+        has_signs |= any(map(search.read, files.GIT_STORES))
         if "git" in tools and has_signs:
             from . import git
 

@@ -64,9 +64,6 @@ def find(search: Search) -> None:
             found_hosts = [index.whole_host, *_named_by(search, home, index)]
             hosts[_variable(name, "TOKEN")] = found_hosts
             search.registries += (("cargo", each) for each in found_hosts)
-    bundle = table(toml_document(settings), "http").get("cainfo", "")
-    everywhere = [each for found_hosts in hosts.values() for each in found_hosts]
-    search.trust(env.get("CARGO_HTTP_CAINFO") or str(bundle), everywhere)
 
     def addresses(variable: str) -> list[Address]:
         if variable != _variable(_DEFAULT, "TOKEN"):

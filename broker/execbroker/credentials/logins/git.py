@@ -52,7 +52,9 @@ def _applies(scope: str, to: Address) -> bool:
     if found[2] and found[2] != to.login.partition(":")[0]:
         return False
     host = found[3].lower()
-    if host and not any(fnmatchcase(each, host) or each == host for each in (to.authority, to.endpoint)):
+    if host and not any(
+        fnmatchcase(each, host) or each == host for each in (to.authority, to.endpoint)
+    ):
         return False
     return f"{to.path}/".startswith((found[4] or "").rstrip("/") + "/")
 
@@ -209,10 +211,9 @@ def _named(search: Search, settings: list[Setting], remotes: list[Address]) -> l
 
 def find(search: Search, settings: list[Setting], remotes: list[Address]) -> None:
     named = _named(search, settings, remotes)
-    search.trust(search.env.get("GIT_SSL_CAINFO", ""), named)
     urls: dict[str, dict[str, str]] = {}
     for each in settings:
-        if (each.section, each.name) == ("http", "sslcainfo"):
+        if (each.section, each.name) == ("http", "sslcainfo") and each.scope:
             search.trust(each.value, [to for to in named if _applies(each.scope, to)])
         elif (each.section, each.name) == ("credential", "helper"):
             _drop_variable(search, each)

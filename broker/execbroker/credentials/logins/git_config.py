@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 
 from ...sandbox.gitfiles import settings_in
 from ...traffic import Remote, Scheme
+from ..remotes import names_a_remote
 from .address import Address, address
-from .remotes import names_a_remote
 from .search import Search
 
 _MAX_INCLUDE_DEPTH = 10  # git's own limit
@@ -77,7 +77,9 @@ def users_settings(search: Search) -> list[Setting]:
     found = [each for file in files(search) for each in _read(search, file)]
     count = search.env.get("GIT_CONFIG_COUNT", "")
     for number in range(min(int(count), len(search.env)) if count.isdecimal() else 0):
-        key, value = (search.env.get(f"GIT_CONFIG_{part}_{number}", "") for part in ("KEY", "VALUE"))
+        key, value = (
+            search.env.get(f"GIT_CONFIG_{part}_{number}", "") for part in ("KEY", "VALUE")
+        )
         found.append(_setting(key, value, str(number)))
     return found
 

@@ -1,4 +1,4 @@
-"""The logins of npm, pnpm and Yarn: in their settings files, and in the variables that those name."""
+"""The logins of npm, pnpm and Yarn: in their settings, and in the variables that those name."""
 
 from __future__ import annotations
 
@@ -100,7 +100,6 @@ def _npm(search: Search, logins: _Logins) -> str:
             to = list(filter(None, [web_address(f"{scheme}:{found[1]}")]))
         else:
             to = logins.default(settings.get("registry", ""))
-        search.trust(settings.get("cafile", ""), to)
         return logins.add(f"{where} {key}", found[2].lower(), to, text, variable)
 
     for place, rows in files.items():
@@ -115,7 +114,6 @@ def _npm(search: Search, logins: _Logins) -> str:
         shown("variable", key, search.env[name], name)
         if key.lower().endswith("registry"):
             search.add_urls_of_variable("npm", name)
-    search.trust(settings.get("cafile", ""), registries)
     return settings.get("registry", "")
 
 
@@ -128,8 +126,6 @@ def _yarn(search: Search, logins: _Logins) -> None:
     servers = (web_address(v) for keys, v in settings.items() if keys[-1] == "npmRegistryServer")
     registries = list(filter(None, servers))
     search.registries += (("yarn", each) for each in registries)
-    for key in ("httpsCaFilePath", "caFilePath"):
-        search.trust(settings.get((key,), ""), registries)
 
     def addresses(above: tuple[str, ...]) -> list[Address]:
         if above[:1] == ("npmRegistries",):

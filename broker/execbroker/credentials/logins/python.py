@@ -14,37 +14,33 @@ from .search import Search, cleaned_but_for
 from .toml_files import table, tables, toml_document
 
 # The value goes on in the lines that are indented further.
-_PIP_INDEXES = r"(?im)^([ \t]*)(?:(?:extra[-_])?index(?:[-_]url)?|find[-_]links)\s*[=:](.*(?:\n\1[ \t]+.*)*)"
+_PIP_INDEXES = (
+    r"(?im)^([ \t]*)(?:(?:extra[-_])?index(?:[-_]url)?|find[-_]links)\s*[=:](.*(?:\n\1[ \t]+.*)*)"
+)
 _UV_INDEXES = ("index-url", "extra-index-url", "find-links")
 
 
-def _name(search: Search, tool: str, text: str) -> list[Address]:
-    found = list(filter(None, map(web_address, re.findall(URL, text))))
+def _name(search: Search, tool: str, text: str) -> None:
+    found = filter(None, map(web_address, re.findall(URL, text)))
     search.registries += ((tool, each) for each in found)
-    return found
 
 
-def _in_variables(search: Search, tool: str) -> list[Address]:
-    found = []
+def _in_variables(search: Search, tool: str) -> None:
     for name in search.env:
         if name.startswith(f"{tool.upper()}_") and names_an_index(name):
-            found += _name(search, tool, search.env[name])
+            _name(search, tool, search.env[name])
             search.add_urls_of_variable(tool, name, in_path=True)
-    return found
 
 
 def find_pip(search: Search) -> None:
-    indexes, bundles = _in_variables(search, "pip"), [search.env.get("PIP_CERT", "")]
+    _in_variables(search, "pip")
     for place in PIP:
         text = search.read(place)
         used = re.sub(r"(?m)^[ \t]*[#;].*\n?", "", text)
         named = " ".join(value for _, value in re.findall(_PIP_INDEXES, used))
-        indexes += _name(search, "pip", named)
-        bundles += re.findall(r"(?m)^[ \t]*cert\s*[=:][ \t]*(.*\S)", used)
+        _name(search, "pip", named)
         if urls := search.urls_in("pip", place, named, in_path=True):
             search.show(place, cleaned_but_for(pip_conf, text, urls))
-    for bundle in bundles:
-        search.trust(bundle, indexes)
 
 
 def find_uv(search: Search) -> None:

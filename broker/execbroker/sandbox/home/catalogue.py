@@ -6,7 +6,7 @@ are named. The format `str` copies a file as it is, and is for files with no pla
 
 from __future__ import annotations
 
-from .formats import bundler, curlrc, json_text, maven, no_keys, nothing, script
+from .formats import bundler, curlrc, json_text, maven, no_keys, nothing, pip_conf, script, uv_toml
 from .record import Install, Settings, Tool, inside, installs
 from .redaction import docker, gitconfig, lines, shell, toml
 
@@ -159,7 +159,11 @@ _TOOLCHAINS = (
         folder="$HOMEBREW_PREFIX /home/linuxbrew/.linuxbrew ~/.linuxbrew",
         # Its `var` holds the data of databases and other services.
         shown="Caskroom Cellar Homebrew Library bin etc include lib opt sbin share var/homebrew",
-        settings=(Settings("etc/npmrc etc/pip.conf", lines), Settings("etc/gitconfig", gitconfig)),
+        settings=(
+            Settings("etc/npmrc", lines),
+            Settings("etc/pip.conf", pip_conf),
+            Settings("etc/gitconfig", gitconfig),
+        ),
     ),
 )
 
@@ -276,16 +280,18 @@ INHERITED = (
     ),
     Settings(
         """mise.toml .mise.toml mise.local.toml .mise.local.toml .cargo/config.toml .cargo/config
-        Cargo.toml uv.toml pyproject.toml""",
+        Cargo.toml pyproject.toml""",
         toml,
     ),
+    Settings("uv.toml", uv_toml),
     Settings(".npmrc .yarnrc .yarnrc.yml setup.cfg tox.ini", lines),
     Settings("package.json", json_text),
 )
 """What tools look for in each folder above the one that they run in."""
 
 OF_AN_INSTALLATION = (
-    Settings("pip.conf .condarc etc/npmrc", lines),
+    Settings("pip.conf", pip_conf),
+    Settings(".condarc etc/npmrc", lines),
     Settings("bin/activate bin/postactivate", shell),
     Settings("conda-meta/state", json_text),
     Settings("conf/settings.xml", maven),

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from types import FunctionType
 
 from ...base.paths import homes, touches, within, within_any
 from ..entries import Effect, Entry, Origin
@@ -56,7 +57,9 @@ def credential_entries(
 
 def cleaned(path: str, clean: Format, why: str) -> Entry:
     """The entry for a copy of a settings file. One that cannot be parsed is hidden whole."""
-    text = _redacted(path, clean, read_text(path))
+    # A format with placeholders belongs to one session, which must hear of each new text.
+    is_shared = isinstance(clean, FunctionType | type)
+    text = _redacted(path, clean, read_text(path)) if is_shared else redacted(path, clean)
     return Entry(path, Effect.HIDE, Origin.CREDENTIAL, text=text, clean=clean, why=why)
 
 

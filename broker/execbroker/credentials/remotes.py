@@ -12,19 +12,19 @@ import os
 import re
 from contextlib import ExitStack, suppress
 
-from ...base import locations
-from ...base.paths import ancestors
-from ...errors import SandboxError
-from ...sandbox import cache_owners
-from ...sandbox.gitfiles import git_dir_of, read_text, settings_in
-from ...sandbox.workspace import Workspace, find_workspace
+from ..base import locations
+from ..base.paths import ancestors
+from ..errors import SandboxError
+from ..sandbox import cache_owners
+from ..sandbox.gitfiles import git_dir_of, read_text, settings_in
+from ..sandbox.workspace import Workspace, find_workspace
 
 Setting = tuple[str, str]
 
 _NAMES_A_REMOTE = r"remote\..+\.(?:push|lfs|lfspush)?url|submodule\..+\.url|lfs\.(?:push)?url"
 _REWRITES = r"url\..+\.(?:push)?insteadof"
 _MOST_FOLDERS = 200
-_RUNNING, _USERS, _DOUBTED = "running-", "user-", "doubted-"
+_USERS, _DOUBTED = "user-", "doubted-"
 
 
 def names_a_remote(key: str) -> bool:
@@ -136,7 +136,8 @@ def users_remotes(workspace: Workspace, session: ExitStack) -> list[Setting]:
         workspace = find_workspace(workspace.root)  # A server may be older than the repository.
         folder, settings = _folder(workspace), _settings(workspace)
         notes = _names(folder)
-        marks = [name for name in notes if name.startswith(_RUNNING)]
+        running, key = f"{os.path.dirname(folder)}/running", os.path.basename(folder)
+        marks = [name for name in _names(running) if name.startswith(key)]
         new = {digest for digest in settings if _USERS + digest not in notes}
         if new and (marks or _was_within_reach(workspace)):
             _doubt_new(workspace)
@@ -145,12 +146,15 @@ def users_remotes(workspace: Workspace, session: ExitStack) -> list[Setting]:
             for digest in new:
                 kind = _DOUBTED if _DOUBTED + digest in doubts else _USERS
                 os.close(_note(folder, kind + digest))
-        lock = _note(folder, mark := _RUNNING + os.urandom(6).hex())
-        session.callback(_end, workspace, f"{folder}/{mark}", lock)
+        lock = _note(running, mark := f"{key}-{os.urandom(6).hex()}")
+        session.callback(_end, workspace, f"{running}/{mark}", lock)
         fcntl.flock(lock, fcntl.LOCK_SH)
         for name in marks:
-            _forget_if_ended(f"{folder}/{name}")
+            _forget_if_ended(f"{running}/{name}")
         notes = _names(folder) if new else notes
-    except OSError:  # With no notes, nothing tells the user's remotes from a sandbox's.
+    except (
+        OSError,
+        SandboxError,
+    ):  # With no notes, nothing tells the user's remotes from a sandbox's.
         return []
     return [each for digest in settings if _USERS + digest in notes for each in settings[digest]]
