@@ -8,7 +8,7 @@ from typing import Any
 from ...sandbox.home.formats import pip_conf, uv_toml
 from ...secrets.index_urls import names_an_index
 from ..login import Secret
-from .address import URL, Address, web_address
+from .address import URL, web_address
 from .files import PIP, UV, UV_STORES
 from .search import Search, cleaned_but_for
 from .toml_files import table, tables, toml_document
