@@ -206,12 +206,31 @@ def test_init_adds_no_second_call_of_the_starter(tools):
     assert not rules("starter.rules").exists()
 
 
+def test_the_private_registries_in_the_users_settings_are_listed(tools, home, workspace):
+    for name in ("yarn", "uv", "cargo"):
+        script(tools / name, "true")
+    files = {
+        ".yarnrc.yml": "npmScopes:\n  acme:\n    npmRegistryServer: https://yarn.example/a\n",
+        ".config/uv/uv.toml": '[[index]]\nurl = "https://a:dummy@uv.example/a"\nexplicit = true',
+        ".cargo/config.toml": '[registries.acme]\nindex = "sparse+https://cargo.example:8443/"',
+        ".cargo/registry/index/cargo.example-1/config.json": '{"dl": "https://files.example/"}',
+    }
+    for name, text in files.items():
+        for folder, written in ((home, text), (workspace, text.replace("example", "invalid"))):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(written)
+    initialize()
+    assert hosts() == {
+        *("yarn.example:443", "uv.example:443", "cargo.example:8443", "files.example:443")
+    }
+
+
 def test_show_prints_the_line_that_check_cites_and_writes_nothing(workspace, scratch):
     shown = execbroker("init", "--show").stdout.decode().splitlines()
     assert not locations.config_dir().exists()
     (scratch / "mine.rules").write_text("starter()")
     check = ("check", "--rules", scratch / "mine.rules")
-    cited = json.loads(execbroker(*check, "--json", "git", "push", cwd=workspace).stdout)["rule"]
-    assert 'rule("git", ["push"]' in shown[int(cited.removeprefix("starter():")) - 1]
-    said = execbroker(*check, "git", "push", cwd=workspace).stdout.decode()
+    cited = json.loads(execbroker(*check, "--json", "docker", "ps", cwd=workspace).stdout)["rule"]
+    assert 'rule("docker"' in shown[int(cited.removeprefix("starter():")) - 1]
+    said = execbroker(*check, "docker", "ps", cwd=workspace).stdout.decode()
     assert f"{cited} (`execbroker init --show`" in said

@@ -24,10 +24,9 @@ TEXT = "starter()"
 VERDICTS = {
     ("run", False): """git status; git fetch; git stash push; git config a.b c; gh --version
         pip install x; python3 -I -m pip install x; uv sync; npm ci; cargo build; docker -v
-        gpg --export-secret-keys; ssh-keygen -y; ssh -V""",
-    ("escalate", True): """git push; git -C a push; git -c core.quotepath=false push; gh pr view 1
-        uv publish; npm publish; cargo publish; docker ps; gpg --status-fd=2 -bsau ada""",
-    ("run", True): "git -c core.sshCommand=x push; git -c color.ui=no -c alias.a=b push",
+        gpg --export-secret-keys; ssh-keygen -y; ssh -V; git push; git-lfs push; gh pr view 1
+        uv publish; npm publish; cargo publish; git -c core.sshCommand=x push""",
+    ("escalate", True): "docker ps; gpg --status-fd=2 -bsau ada; ssh a.example",
 }
 
 
@@ -37,31 +36,31 @@ def request(command):
 
 
 @pytest.mark.parametrize("expected", VERDICTS)
-def test_only_what_spends_credentials_leaves_and_it_asks(expected):
+def test_only_what_needs_a_key_or_a_daemon_leaves_and_it_asks(expected):
     policy = Policy.parse(TEXT)
     for command in re.split(r"\s*[;\n]\s*", VERDICTS[expected]):
         verdict = policy(request(command))
         assert (verdict.action, verdict.ask) == expected, command
         assert (verdict.grant is not None) == (verdict.action == "escalate")
-        assert ("runs it in the sandbox" in verdict.reason) == (expected == ("run", True))
-
-
-def test_the_switches_for_private_sources_bring_a_question():
-    policy = Policy.parse("starter(private_https_remotes=True, private_npm_registry=True)")
-    for command, login in (("git fetch", "~/.netrc"), ("npm ci", "~/.npmrc")):
-        verdict = policy(request(command))
-        assert verdict.ask and login in verdict.grant.read
 
 
 def sources(text):
     policy = Policy.parse(text)
     default = host_rules(policy, codex_rules=False)[1]
-    return {rule.source for rule in draft_of(policy).rules} | ({default.rule} if default else set())
+    rules = {rule.source for rule in draft_of(policy).rules}
+    return rules | {*PolicySource(policy).logins.values()} | ({default.rule} if default else set())
+
+
+def test_the_released_switches_load_and_change_nothing():
+    assert sources("starter(private_https_remotes=True, private_npm_registry=True)") == sources(
+        TEXT
+    )
 
 
 def test_each_part_leaves_out_rules_of_its_own_and_together_they_are_all():
     whole = sources(TEXT)
-    left_out = [whole - sources(f"starter(without=[{part!r}])") for part in starter.parts()]
+    parts = [part for part in starter.parts() if part != "git-lfs"]  # It uses git's logins.
+    left_out = [whole - sources(f"starter(without=[{part!r}])") for part in parts]
     assert all(left_out) and sum(map(len, left_out)) == len(whole)
     assert Policy.parse('starter(without=["docker"])')(request("docker ps")).action == "run"
 
@@ -101,7 +100,7 @@ def test_a_project_that_calls_the_starter_only_restricts_until_it_is_trusted(wor
     (workspace / ".execbroker/rules/team.rules").write_text(TEXT)
 
     def verdict():
-        done = execbroker("check", "--json", "git", "push", cwd=workspace)
+        done = execbroker("check", "--json", "docker", "ps", cwd=workspace)
         return [json.loads(done.stdout)[key] for key in ("action", "ask", "layer")]
 
     assert verdict() == ["run", True, "project"]
@@ -116,8 +115,8 @@ def test_under_tighten_only_the_administrators_starter_gives(etc, workspace):
     (etc / "rules/base.rules").write_text('starter(without=["docker"])')
     others = [Administrator.load("cli"), Project(str(workspace))]
     judge = PolicySource(Policy.parse(TEXT), others=others).decide_at_once
-    push, docker = judge(request("git push")), judge(request("docker ps"))
-    assert (push.action, push.layer) == ("escalate", "administrator")
+    ssh, docker = judge(request("ssh a.example")), judge(request("docker ps"))
+    assert (ssh.action, ssh.layer) == ("escalate", "administrator")
     assert (docker.action, docker.ask, docker.layer) == ("run", True, "user")
 
 
@@ -214,20 +213,6 @@ def test_commits_are_signed_with_ssh_after_one_question(work, workspace, home):
         "ssh-keygen -Y"
     ]
     plain("git verify-commit HEAD HEAD~", workspace)
-
-
-def test_git_over_ssh_is_one_question_and_force_is_another(
-    work, workspace, home, outside, monkeypatch
-):
-    (home / ".ssh").mkdir()
-    (home / ".ssh/id").write_text("dummy")
-    script(outside / "ssh", 'test -s ~/.ssh/id && for last; do :; done && eval "$last"')
-    monkeypatch.setenv("PATH", f"{outside}:{os.environ['PATH']}")
-    plain(f"git init -q --bare far; git remote add origin a.example:{workspace}/far", workspace)
-    assert work("git push origin main; git push origin main:refs/heads/b") == ["git push"]
-    assert work("git push origin main; git push --force origin main") == ["git push"] * 2
-    assert work("git fetch; git rev-parse origin/b") == ["ssh -o"]
-    assert work("GIT_SSH_COMMAND='ssh -4' git fetch") == ["ssh -4"]
 
 
 @isolated

@@ -20,6 +20,7 @@ OPTIONS = (
 PROJECT = json.loads((FIXTURES / "project.json").read_text())
 LOGS = sorted((FIXTURES / "state/logs").iterdir())
 EVERY_EVENT = LOGS[0]
+STAYS_INSIDE = r"git(?:-lfs| .*)? push|gh pr|(?:npm|uv|cargo) publish"
 
 
 @pytest.fixture
@@ -47,6 +48,11 @@ def test_the_init_files_give_the_same_verdicts(scratch):
     done = example.python(Path(__file__).with_name("verdicts.py"))
     assert done.returncode == 0, done.stderr
     old, new = json.loads((FIXTURES / "verdicts.json").read_text()), json.loads(done.stdout)
+    # The starter's tools have stayed in the sandbox since, and it is their requests that ask.
+    for command in [each for each in old if re.match(STAYS_INSIDE, each)]:
+        assert old.pop(command)["action"] == "escalate"
+        now = new.pop(command)
+        assert (now["action"], now["ask"], now["where"]) == ("run", False, "sandbox")
     assert new == old
 
 
@@ -103,13 +109,15 @@ def test_the_remembered_commands_and_host_ask_no_question(example, stored):
     commands = "mark one --token=dummy-value; gh pr list; fetch remembered.example; true"
     with http_server(port=8080):
         done = example.execbroker("run", *OPTIONS, "-c", commands)
-    assert done.stdout == ("token: dummy-token\nhello\n" if stored else "")
+    # gh now stays in the sandbox, with a placeholder, and so needs no approval.
+    placeholder, rest = re.fullmatch(r"token: (\S+)\n(.*)", done.stdout, re.DOTALL).groups()
+    assert placeholder != "dummy-token" and rest == ("hello\n" if stored else "")
     assert (example.folder / "outside/marks").exists() == stored
-    assert len(new_records(example, "question")) == (0 if stored else 3)
+    assert len(new_records(example, "question")) == (0 if stored else 2)
     if stored:
         cited = [r["answer"] for r in new_records(example, None) if r.get("answer")]
         given = [(r["session"], r["seq"]) for r in records(LOGS[1], "answer")]
-        assert [(each["session"], each["seq"]) for each in cited] == given
+        assert [(each["session"], each["seq"]) for each in cited] == [given[0], given[2]]
 
 
 def test_the_remembered_approvals_are_listed(example):
