@@ -377,7 +377,7 @@ async def test_no_real_token_is_anywhere_that_the_sandbox_can_read(
 @isolated
 async def test_a_command_with_the_whole_network_gets_no_placeholder(make_server, home, outside):
     plant(home)
-    command = 'cat ~/.npmrc ~/.netrc ~/.gitconfig ~/.config/gh/hosts.yml; echo "$GH_TOKEN$CORP"'
+    command = 'cat ~/.npmrc ~/.netrc ~/.gitconfig ~/.config/gh/hosts.yml; echo "$GH_TOKEN$NPM_TOKEN"'
     for name in ("look", "read"):
         script(outside / name, command)
     rules = """
@@ -394,10 +394,11 @@ rule("read", action="escalate", children=["*"],
 @traced
 @isolated
 async def test_a_login_that_changes_in_a_session_is_followed(serve, home, outside):
+    (home / ".npmrc").write_text("fund=false\n")
     fetch = 'curl -s https://a.example/ -H "Authorization: Bearer $(cut -d= -f2 ~/.npmrc)"'
     with site(both_hosts(outside)) as server:
         async with serve('starter()\nregistry("a.example")').start_session() as session:
-            assert (await session.exec("cat ~/.npmrc")).exit_code != 0
+            assert (await session.exec("cat ~/.npmrc")).stdout == b"fund=false\n"
             for token in (REAL, f"{REAL}2", REAL):
                 (home / ".npmrc").write_text(f"//a.example/:_authToken={token}\n")
                 await session.exec(fetch)

@@ -21,6 +21,7 @@ from typing import NamedTuple
 from ...base.paths import ancestors, homes
 from ..entries import Effect, Entry
 from ..home.credentials import cleaned
+from ..home.placeholders import WithPlaceholders
 from ..profile import Profile
 from ..table import Access, PathTable
 from .layout import Layout
@@ -168,6 +169,7 @@ class Scaffold:
                         parts[path] = _Part(_Kind.SHOWN, path, status.st_ino, is_folder)
         for entry in table.select(Effect.HIDE):
             is_own = table.lookup(entry.path).hidden_by is entry  # Nothing firmer hides it.
+            is_own |= isinstance(entry.clean, WithPlaceholders)  # Its folder may be hidden too.
             if is_own and _is_in_passage(table, entry.path) and entry.path not in table.layout:
                 text = self._text(entry) if entry.clean else entry.text
                 parts |= {} if text is None else {entry.path: _Part(_Kind.COPY, text)}
