@@ -67,15 +67,16 @@ class Keyring:
 
         return Swap()
 
-    def discover(self, session: ExitStack) -> None:
+    def discover(self, session: ExitStack | None = None) -> None:
         """Find the session's credentials, and tell the policy of them. This may block.
 
-        `session` must close after the last sandbox has ended.
+        `session` must close after the last sandbox has ended. Without it, none may start.
         """
         setup = self._setup
         if self._is_ready:
             return
-        remotes = users_remotes(setup.workspace, session) if setup.confines else []
+        with ExitStack() as now:
+            remotes = users_remotes(setup.workspace, session or now) if setup.confines else []
         if self._policy.logins and not setup.isolated and not setup.backend.no_network:
             from .logins import Logins, surroundings
 

@@ -22,6 +22,11 @@ notices, serve = hosts.notices, hosts.serve
 BASIC = "Basic " + base64.b64encode(f"ada:{REAL}".encode()).decode()
 
 
+@pytest.fixture(autouse=True)
+def no_system_config(monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+
+
 def both_hosts(folder):
     made = certificate(folder, "a.example", "b.example")
     os.environ["SSL_CERT_FILE"] = str(made.path)
@@ -86,7 +91,8 @@ GIT_LOGINS = {
         ".config/git/config": f'[http "https://a.example/"]\nextraHeader = Authorization: {BASIC}\n'
     },
 }
-NEW = """git init -q -b main; git -c user.name=A -c user.email=a@a.example commit -qm 1 --allow-empty
+NEW = """git init -q -b main
+    git -c user.name=A -c user.email=a@a.example commit -qm 1 --allow-empty
     git remote add origin https://a.example/app.git"""
 
 
@@ -132,7 +138,8 @@ async def test_the_users_helper_runs_only_outside_and_only_to_get(serve, workspa
     with forge(outside):
         async with serve("starter()").start_session() as session:
             command = f"""echo url=https://a.example | git credential fill
-                {about} a.example | git credential approve; {about} a.example | git credential reject"""
+                {about} a.example | git credential approve
+                {about} a.example | git credential reject"""
             result = await session.exec(command)
             assert b"password=execbroker_" in result.stdout and result.stderr == b""
             assert not calls.exists()
@@ -370,14 +377,13 @@ async def test_no_real_token_is_anywhere_that_the_sandbox_can_read(
     assert [each for token in tokens for each in spellings(token) if each in seen] == []
     for kept in ("//a.example/:_authToken=", "oauth_token: ", "machine f.example", "npmAuthToken"):
         assert kept.encode() in copies.stdout
-    print(copies.stdout.decode())
 
 
 @traced
 @isolated
 async def test_a_command_with_the_whole_network_gets_no_placeholder(make_server, home, outside):
     plant(home)
-    command = 'cat ~/.npmrc ~/.netrc ~/.gitconfig ~/.config/gh/hosts.yml; echo "$GH_TOKEN$NPM_TOKEN"'
+    command = "cat ~/.npmrc ~/.netrc ~/.gitconfig ~/.config/gh/hosts.yml; echo $GH_TOKEN$NPM_TOKEN"
     for name in ("look", "read"):
         script(outside / name, command)
     rules = """

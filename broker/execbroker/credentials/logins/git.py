@@ -148,9 +148,10 @@ def _helpers(search: Search, settings: list[Setting], named: list[Address]) -> _
         if placeholder:
             helper = _GIVES.replace("PLACEHOLDER", placeholder)
             added.append((f"credential.{host.origin}.helper", helper))
-    if any(own):
-        return [("credential.helper", ""), *added, ("credential.helper", _EXPLAINS)]
-    return added
+    # A helper for every host may know of one that no file names.
+    if _request(search, settings, Address("https", "further.invalid", 443)).helpers:
+        added.append(("credential.helper", _EXPLAINS))
+    return [("credential.helper", ""), *added] if any(own) else added
 
 
 def _headers(search: Search, settings: list[Setting], named: list[Address]) -> _Added:

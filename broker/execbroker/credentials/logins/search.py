@@ -181,13 +181,8 @@ class Search:
     def add_urls_of_variable(self, tool: str, variable: str, in_path: bool = False) -> None:
         value = self.secret_in(variable)
         if urls := self.urls_in(tool, variable, value, in_path):
-            shown = re.sub(URL, lambda url: urls.get(url[0], url[0]), value)
-            if not holds_a_secret(re.sub(URL, _without_login, shown)):
-                self.variables[variable] = shown
-
-
-def _without_login(url: re.Match[str]) -> str:
-    return re.sub(r"://[^/]*@", "://", url[0])
+            shown = cleaned_but_for(lambda rest: "" if holds_a_secret(rest) else rest, value, urls)
+            self.variables |= {variable: shown} if shown else {}
 
 
 def cleaned_but_for(clean: Callable[[str], str], text: str, urls: Mapping[str, str]) -> str:
@@ -197,7 +192,7 @@ def cleaned_but_for(clean: Callable[[str], str], text: str, urls: Mapping[str, s
 
     def set_aside(url: re.Match[str]) -> str:
         # A secret in its query is no placeholder, so such an address is cleaned like any other.
-        if url[0] not in urls or ("?" in url[0] and holds_a_secret(_without_login(url))):
+        if url[0] not in urls or holds_a_secret(f"{mark}?{url[0].partition('?')[2]}"):
             return url[0]
         shown.append(urls[url[0]])
         return f"{mark}{len(shown) - 1}/"
