@@ -13,7 +13,9 @@ import pytest
 
 from execbroker import Connection, ExecRequest, Policy, Question, RulesError, starter
 from execbroker.base import atomic, locations
+from execbroker.policy.loading.migration import released
 from execbroker.policy.source import PolicySource
+from execbroker.traffic import HostRequest
 from support import EXECBROKER, ROOT
 
 RELEASED = ROOT / "tests/fixtures/released"
@@ -25,6 +27,7 @@ COMMANDS = """ls; make; git status; git push; git push --force; git fetch; git p
     gh pr list; gh help; ssh a.example; ssh -V; gpg --status-fd=2 -bsau ada; gpg --verify a; gpg -k
     ssh-keygen -Y sign -n git; npm publish; npm ci; uv publish; cargo publish; gdb a; strace a
     docker ps; docker run a; docker -v; helm push"""
+BY_LOGINS = ("git", "git-lfs", "gh", "ssh", "npm", "uv", "cargo")
 HOSTS = ("python.example", "npm.example", "maven.example", "mine.example", "other.example")
 
 
@@ -53,11 +56,28 @@ def verdicts(policy):
         key = source.key(question(asked, verdict))
         reason = re.sub(r"\.rules:\d+", "", verdict.reason)
         found[command] = dataclasses.replace(verdict, rule=None, reason=reason), verdict.ask and key
-    for host in HOSTS:
-        verdict = source.judge_host(connection := Connection(host, 443, None), None)
-        key = source.key(question(asked, verdict, connection=connection))
-        found[host] = verdict.action, verdict.action == "ask" and key
-    return found
+    return found | {host: to_host(source, "GET", host) for host in HOSTS}
+
+
+def to_host(source, method, host, port=443):
+    verdict = source.judge_host(connection := Connection(host, port), None)
+    if verdict.opened:
+        sent = {"scheme": "https", "method": method, "path": "/a", "reads": method == "GET"}
+        verdict = source.judge_request(HostRequest(connection=connection, **sent), None)
+    return verdict.action
+
+
+def check_nothing_is_gained(before, after, text):
+    """A tool that the starter escalated for its login may now run in the sandbox. Any other verdict
+    is the same, and so is the key of its approvals."""
+    for name, now in after.items():
+        if name.split()[0] not in BY_LOGINS or now == before[name]:
+            assert now == before[name], (name, text)
+            continue
+        old, new = before[name][0], now[0]
+        assert (old.action == "deny") == (new.action == "deny"), (name, text)
+        if new.action == "escalate" and not name.startswith("ssh "):
+            assert new.grant is not None and (new.ask or not old.ask), (name, text)
 
 
 def migrated(folder, text, name="starter.rules"):
@@ -119,7 +139,7 @@ def test_what_the_user_wrote_stays_with_the_variables_that_it_uses(folder):
     text = less(SECOND, 'rule("docker"').replace("Acts on GitHub", "Works on GitHub") + mine
     text = text.replace("REMOTES = False", "REMOTES = True  # for work")
     new = migrated(folder, text.replace('rule("git", ["push"]', '# rule("git", ["push"]'))
-    assert 'starter(without=["git", "gh", "docker"], private_https_remotes=True)' in new
+    assert 'starter(without=["git", "gh", "docker"])' in new
     for kept in (mine, gh, "# for work", '# rule("git", ["push"]', statement(SECOND, "NPM = ")):
         assert kept in new
     assert "GPG" not in new and "cargo" not in new and "Starter revision" not in new
@@ -129,10 +149,26 @@ def test_only_the_registries_that_init_wrote_are_migrated(folder):
     mine = 'host("mine.example", port=443)\nhost("api.example", port=443)  # go away\n'
     text = REGISTRIES.replace('"npm.example", port=443', '"npm.example", port=443, ask=True')
     new = migrated(folder, text + mine, "registries.rules")
-    assert re.findall(r'(?m)^registry\("(\w+)', new) == ["python", "wheels", "maven"]
-    assert new.endswith(mine) and 'host("npm.example", port=443, ask=True)' in new
+    assert re.findall(r'(?m)^registry\("(\w+)', new) == ["python", "wheels", "npm", "maven"]
+    assert new.endswith(mine) and 'registry("npm.example", port=443, ask=True)' in new
     again = new + 'host("upload.example", port=443)  # npm\n'
     assert migrated(folder, again, "registries.rules") == again
+
+
+def test_released_registries_become_download_only(folder, capfd):
+    (folder / "starter.rules").write_text(SECOND)
+    text = REGISTRIES.replace('"npm.example", port=443', '"npm.example", port=443, ask=True')
+    (folder / "registries.rules").write_text(text + 'host("mine.example")\n')
+    source = PolicySource(Policy.load_user())
+    assert "Your registries now allow only downloads." in capfd.readouterr().err
+    for host, port, expected in [
+        ("python.example", 443, ["allow", "ask"]),
+        ("wheels.example", 8443, ["allow", "ask"]),
+        ("npm.example", 443, ["ask", "ask"]),
+        ("mine.example", 443, ["allow", "allow"]),
+    ]:
+        assert [to_host(source, method, host, port) for method in ("GET", "PUT")] == expected
+    assert source.opens("npm.example", 443) and not source.opens("mine.example", 443)
 
 
 # ---- Verdicts
@@ -143,6 +179,7 @@ ADDITIONS = [
     'rule("docker", ["ps"], action="escalate", env=["A"], grant=grant(read=["~/a"]))',
     'rule(["gpg", "npm"], ask=True, reason="Mine.")',
     'rule("helm", ["push"], **GIT)',
+    'rule("git", ["push"], action="escalate", env=["A"])',
     'def mine(name):\n    rule(name, reason="By a function.", **ASK)\nmine("make")\nmine("ssh")',
     'prefix_rule(["cargo", "publish"], "prompt")',
     'GIT["children"].remove("sh")',
@@ -201,7 +238,7 @@ def check_same(folder, text, registries=REGISTRIES):
             Policy.load_user()
         assert (folder / "starter.rules").read_text() == text
         return None
-    assert verdicts(Policy.load_user()) == verdicts(before), text
+    check_nothing_is_gained(verdicts(before), verdicts(Policy.load_user()), text)
     new = (folder / "starter.rules").read_text()
     assert all(each in new for each in ADDITIONS if f"\n{each}\n" in text), text
     return new != text
@@ -215,7 +252,7 @@ def untried(monkeypatch):
 
 @pytest.mark.heavy
 @pytest.mark.usefixtures("untried")
-def test_no_single_edit_changes_a_verdict(folder):
+def test_no_single_edit_is_lost(folder):
     texts = [SECOND.replace(*change) for change in CHANGES]
     texts += [SECOND.replace('**GIT)\nrule("git-lfs"', '**GIT); rule("git-lfs"')]
     texts += [f"{SECOND}{addition}\n" for addition in ADDITIONS]
@@ -226,7 +263,7 @@ def test_no_single_edit_changes_a_verdict(folder):
 
 @pytest.mark.heavy
 @pytest.mark.usefixtures("untried")
-def test_no_mix_of_edits_changes_a_verdict(folder):
+def test_no_mix_of_edits_is_lost(folder):
     rng = random.Random(1)
     lines = [REGISTRIES.replace("443)", "443, ask=True)", 1), REGISTRIES.replace("host", "#", 1)]
     done = [check_same(folder, edited(rng), rng.choice(lines)) for _ in range(60)]
@@ -275,9 +312,25 @@ def test_a_first_release_copy_gains_nothing_where_it_was_narrowed(folder, text, 
     assert [after[each] for each in unchanged] == [before[each] for each in unchanged]
 
 
-def test_the_first_releases_switches_stay_on(folder):
-    new = migrated(folder, FIRST.replace(" = False", " = True"))
-    assert new.endswith("\nstarter(private_https_remotes=True, private_npm_registry=True)\n")
+@pytest.mark.parametrize(
+    "mine", ['rule("git", ["push"], action="escalate", env=["A"])', 'default(action="deny")']
+)
+def test_a_released_rule_stays_if_the_users_rules_count_on_it(folder, mine):
+    before = verdicts(Policy.parse(SECOND + mine, "starter.rules"))["git push"]
+    assert starter.is_called_in(migrated(folder, SECOND + mine))
+    assert verdicts(Policy.load_user())["git push"] == before and before[0].ask
+
+
+@pytest.mark.parametrize("text", [FIRST, SECOND], ids=["f1210e2", "dc835af"])
+def test_a_switch_that_was_on_is_not_needed(folder, text):
+    assert migrated(folder, text.replace(" = False", " = True")) == SHORT
+
+
+def test_every_released_part_and_switch_still_loads():
+    switched = Policy.parse("starter(private_https_remotes=True, private_npm_registry=True)")
+    assert verdicts(switched) == verdicts(Policy.parse("starter()"))
+    parts = [group for group in released()["dc835af"] if group != "retired"]
+    assert not Policy.parse(f"starter(without={parts})").grants
 
 
 # ---- The files

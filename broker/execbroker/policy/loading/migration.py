@@ -38,9 +38,13 @@ from .builtins import Call
 from .files import RulesFile
 
 _LOCK_SECONDS = 5
-_HOST_AND_PORT = r"""\(\s*["'][^"'\n]+["']\s*,\s*port *= *\d+\s*,?\s*\)"""
+_HOST_AND_PORT = r"""\(\s*["'][^"'\n]+["']\s*,\s*port *= *\d+\s*(?:,\s*ask *= *\w+\s*)?,?\s*\)"""
+
+# These groups escalated a tool to give it a login. The starter now leaves the tool in the sandbox.
+_BY_LOGINS = ("git", "git-lfs", "gh", "ssh", "npm", "uv", "cargo", "retired")
 
 _NO_REGISTRIES = " Installs now need your registries, so run `execbroker init --update`."
+_DOWNLOADS_ONLY = " Your registries now allow only downloads."
 
 
 @dataclass(eq=False)
@@ -115,11 +119,13 @@ def _said(calls: list[Call]) -> list[tuple[str, str]]:
 
 
 def _registries(text: str) -> Rewrite | None:
+    """A line with an added `ask` becomes a registry too, or one yes would allow uploads."""
     written = rf"(?m)^host(?={_HOST_AND_PORT} *{starter.TOOLS_COMMENT}$)"
     text, count = re.subn(written, "registry", text)
     comments = released()["comments"].split()
     kept = [line for line in text.split("\n") if digest(line) not in comments]
-    return Rewrite(starter.REGISTRIES_COMMENT + "\n".join(kept), [], "") if count else None
+    new = starter.REGISTRIES_COMMENT + "\n".join(kept)
+    return Rewrite(new, [], _DOWNLOADS_ONLY) if count else None
 
 
 @cache
@@ -164,18 +170,22 @@ def rewrite_starter(text: str, draft: Draft, calls: list[Call]) -> Rewrite | Non
     """None if `starter()` would replace no rule. `draft` and `calls` are the whole folder's."""
     statements = list(statements_of(text, calls))
     switched = released()["switched"]
-    by_digest = {switched.get(s.digest, [s.digest])[0]: s for s in statements if s.digest}
+    by_digest = {switched.get(s.digest, s.digest): s for s in statements if s.digest}
     first, second = _groups("f1210e2", by_digest), _groups("dc835af", by_digest)
     is_first = len(_found(first.values())) > len(_found(second.values()))
     groups = first if is_first else second
     parts = [group for group in second if group != "retired"]
     intact = _found(groups.values())
-    if is_first:
-        # A rule of the user's may count on a released one to ask, or to confine it with a grant.
-        own = [rule for rule in _own_rules(calls, intact) if rule.privileged]
-        intact = [s for s in intact if not any(_overlap(c.rule, r) for c in s.calls for r in own)]
+    by_logins = _found(each for group, each in groups.items() if group in _BY_LOGINS)
+    # A rule of the user's may count on a released one to ask, or to confine it with a grant.
+    own = [rule for rule in _own_rules(calls, intact) if rule.privileged]
+    changing = intact if is_first else by_logins
+    needed = [s for s in changing if any(_overlap(c.rule, r) for c in s.calls for r in own)]
     # Under default(action="deny"), a rule with no successor is what lets its command run.
-    retiring = not (is_first and draft.default and draft.default.action == "deny")
+    denies = draft.default is not None and draft.default.action == "deny"
+    needed += [statement for statement in by_logins if denies and statement.calls]
+    intact = [statement for statement in intact if statement not in needed]
+    retiring = not (is_first and denies)
 
     while True:
         whole = {group for group, each in groups.items() if all(s in intact for s in each)}
@@ -191,9 +201,8 @@ def rewrite_starter(text: str, draft: Draft, calls: list[Call]) -> Rewrite | Non
     if is_first and retiring:
         chosen += _new_parts(whole, _own_rules(calls, _found(groups.values())), draft)
     without = [part for part in parts if part not in chosen]
-    arguments = [f"without={json.dumps(without)}"] if without else []
-    arguments += [f"{switched[s.digest][1]}=True" for s in replaced if s.digest in switched]
-    call = f"{starter.STARTER_COMMENT}starter({', '.join(arguments)})"
+    arguments = f"without={json.dumps(without)}" if without else ""
+    call = f"{starter.STARTER_COMMENT}starter({arguments})"
     new = "\n".join(_lines(text, _remaining(statements, replaced), statements, place, call))
     advice = _NO_REGISTRIES if is_first and not draft.hosts else ""
     return Rewrite(new.strip("\n") + "\n", [call for s in replaced for call in s.calls], advice)
