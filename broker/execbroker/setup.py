@@ -158,7 +158,8 @@ class Setup(Struct, frozen=True, kw_only=True):
             if isinstance(self.approver, ProgramApprover):
                 require_out_of_reach(self.approver, found.folders)
         policy = setup.policy.with_layer(project := Project(found.root))
-        for notice in project.notices:
+        told = setup.policy.ignored_credentials
+        for notice in project.notices + [n for n in policy.ignored_credentials if n not in told]:
             self.notify(notice)
         setup = replace(setup, policy=policy, workspace=found)
         return _isolated(setup) if isolate else setup
@@ -304,7 +305,7 @@ class Configured:
         if not administrator.is_empty:
             require_allowed(administrator)
             _require_open(administrator, found, socket_paths)
-        for notice in project.notices:
+        for notice in project.notices + source.ignored_credentials:
             on_notice(notice)
         if approver is None and settings.approvals.approve_with:
             approver = program_approver(settings.approvals.approve_with, source, found)

@@ -50,6 +50,6 @@ def main(args: argparse.Namespace) -> int:
 def _agrees() -> bool:
     if sys.stdin is None or not sys.stdin.isatty():
         raise BrokerError("there is no terminal to ask on: read the files, then pass --yes")
-    question = "These rules may open hosts and run commands outside the sandbox. Trust them? [y/N] "
-    print(question, end="", flush=True)
+    question = "These rules may open hosts, use your logins and run commands outside the sandbox."
+    print(f"{question} Trust them? [y/N] ", end="", flush=True)
     return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")

@@ -240,6 +240,11 @@ class Keyring:
         """The names of the credentials that `swap` would put in this request."""
         return self._swap.spent_by(self._keys, request, headers, grant) if self._keys else ()
 
+    def could_spend(self, request: HostRequest, grant: Grant | None) -> tuple[str, ...]:
+        """The names of the credentials that a client could send with this request."""
+        keys = (key for key in self._keys if key.holder in (None, grant))
+        return tuple(dict.fromkeys(key.name for key in keys if key.obstacle(request) is None))
+
     async def swap(
         self, request: HostRequest, headers: Headers, target: bytes
     ) -> tuple[Headers, bytes]:

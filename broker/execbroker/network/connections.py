@@ -229,7 +229,7 @@ class Connections:
             host,
             port,
             exact=exact,
-            named=lambda address: policy.names_address(address, port, caller.grant),
+            named=lambda address: policy.names_address(address, port, caller.grant, host=host),
             denied=denied,
         )
 

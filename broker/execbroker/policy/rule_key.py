@@ -75,17 +75,12 @@ def host_key(asking: list[HostRule], question: Question, *, by_function: bool) -
     return _key(question, json.dumps(["connect", terms]))
 
 
-def request_key(
-    asking: list[HostRule], credentials: list[str], question: Question, *, by_function: bool
-) -> str:
-    """The key for a request or a push. `credentials` names those that it spends and that ask.
-
-    So an answer that was given with no login never spends one.
-    """
+def request_key(asking: list[HostRule], question: Question, *, by_function: bool) -> str:
+    """The key for a request or a push. As for a connection, hosts and ports are not hashed."""
     terms = sorted({json.dumps(_limits(rule), default=_encode) for rule in asking})
     if not asking:
         terms = ["function", question.rule or question.reason] if by_function else ["default"]
-    return _key(question, json.dumps(["request", terms, sorted(set(credentials))]))
+    return _key(question, json.dumps(["request", terms]))
 
 
 def _limits(rule: HostRule) -> list[object]:

@@ -218,10 +218,17 @@ class PolicySource:
         return tuple(grant for rules in self._giving for grant in rules.grants)
 
     @property
+    def ignored_credentials(self) -> list[str]:
+        """A notice for each credential that a layer declares though it may give nothing."""
+        return self._stack.ignored_credentials() if self._stack else []
+
+    @property
     def asks(self) -> bool:
         """Whether the policy is known to ask a person about anything."""
         policies = (self.call, *(layer.policy for layer in self.layers.values()))
-        return any(getattr(each, "asks", False) for each in policies) or self._hosts.asks
+        by_credential = bool(self.logins) or any(each.ask for each in self._found[0])
+        by_rule = any(getattr(each, "asks", False) for each in policies) or self._hosts.asks
+        return by_rule or by_credential
 
     @property
     def escalated_names(self) -> tuple[str, ...]:
@@ -233,13 +240,11 @@ class PolicySource:
         """What ties a remembered answer to the rules that asked the question."""
         from .rule_key import host_key, request_key, rule_key
 
-        if (traffic := getattr(question, "traffic", None)) is not None:
-            judge = self._requests()
-            rules, layers = judge.askers(traffic)
-            spent = [each.name for each in judge.asking_credentials(traffic)]
+        if (traffic := question.traffic) is not None:
+            # An approval names the credentials that it covers, which this request may not yet send.
+            rules, layers = self._requests().askers(traffic, question.credentials)
             by_function = self.connect is not None and traffic.push is None
-            key = request_key(rules, spent, question, by_function=by_function)
-            return "+".join((key, *layers))
+            return "+".join((request_key(rules, question, by_function=by_function), *layers))
         others = self._stack.key(question) if self._stack else ""
         if question.connection is None:
             return rule_key(self.call, question) + others

@@ -137,10 +137,12 @@ class Hosts:
     def about(self, host: str) -> list[HostRule]:
         return [match.rule for match in self._index.find(host)]
 
-    def git_names_in_full(self, host: str, port: int) -> bool:
+    def limits_in_full(self, connection: Connection) -> bool:
+        """Whether a rule that lets some requests through spells the host's name in full."""
+        scope = AnyRequest(connection)
         return any(
-            exact and rule.is_about_git and rule.has_port(port) and rule.reaches(host)
-            for _, rule, exact in self._index.find(host)
+            exact and rule.limited and scope.is_permitted_by(rule)
+            for _, rule, exact in self._index.find(connection.host)
         )
 
     def judge(
@@ -172,7 +174,9 @@ class Hosts:
 
     def _unmatched(self, scope: Scope, found: list[_Match]) -> HostVerdict:
         default, host = self.default, scope.connection.host
-        if self._asks_by_default(host):
+        # A rule with a port has already opened that service of this machine to some requests.
+        is_reached = default.action == "ask" and self.limits_in_full(scope.connection)
+        if is_reached or self._asks_by_default(host):
             action: HostAction = "ask"
             reason, remedy = default.reason, None
         else:

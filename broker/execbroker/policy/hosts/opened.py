@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from ...base.hostnames import canonical, split_port
+from ...base.urlpaths import readings
 from ...traffic import Credential, Remote
 from .judge import HostIndex, Hosts
 from .rules import SSH_PORT, HostRule, RemoteRule, pattern
@@ -38,7 +39,8 @@ def remote_rules(logins: Mapping[str, str], remotes: Iterable[Remote]) -> list[H
     rules: list[HostRule] = []
     for remote in remotes:
         source = (remote.scheme == "ssh" and logins.get("ssh")) or logins.get("git")
-        with suppress(ValueError):  # No connection can have a host that is not a name.
+        with suppress(ValueError):  # No request with such a host or path could be allowed.
+            readings(remote.path)
             rule = RemoteRule(
                 patterns=(canonical(remote.host),),
                 ports=frozenset({remote.port}),

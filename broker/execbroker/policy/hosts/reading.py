@@ -47,13 +47,15 @@ class Reading(Scope):
         limited = rule.action == "allow" and rule.methods is not None
         return limited and not self.over_ssh and self._matches(rule)
 
+    def has_method(self, rule: HostRule) -> bool:
+        methods = self._is if rule.action == "allow" else self._may_be
+        return rule.methods is None or not rule.methods.isdisjoint(methods)
+
     def _matches(self, rule: HostRule) -> bool:
-        allows = rule.action == "allow"
-        methods = self._is if allows else self._may_be
-        fits = globs.path_is if allows else globs.path_may_be
+        fits = globs.path_is if rule.action == "allow" else globs.path_may_be
         return (
             rule.has_port(self.connection.port)
-            and (rule.methods is None or not rule.methods.isdisjoint(methods))
+            and self.has_method(rule)
             and (rule.paths is None or any(fits(each, self.path) for each in rule.paths))
         )
 
@@ -101,6 +103,14 @@ class Reading(Scope):
             and self.names(rule)
             and any(globs.matches(BRANCHES + each, ref.name) for each in rule.branches or "*")
         )
+
+
+def readings_of(request: HostRequest) -> list[Reading]:
+    """The path as it was sent comes first. Raises `ValueError` if there are too many."""
+    path = request.path
+    if request.scheme == "ssh" and not path.startswith("/"):
+        path = f"/{path}"
+    return [Reading(request, each) for each in readings(path)]
 
 
 def can_be_covered(ref: RefUpdate) -> bool:

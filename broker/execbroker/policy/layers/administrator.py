@@ -13,7 +13,7 @@ from ...base import locations
 from ...errors import BrokerError
 from ...model import Connection, ExecRequest, Grant, LayerName, Verdict
 from ...settings import given_keys
-from ..hosts.judge import Hosts
+from ..hosts.judge import AnyRequest, Hosts
 from ..hosts.rules import WEB_PORTS, allowing
 from ..loading import files
 from ..policy import Policy, draft_of, evaluated, host_rules
@@ -90,10 +90,8 @@ class Administrator(Layer):
         if "*" in (host := rule.patterns[0]) or "/" in host:
             return None  # Each connection is judged when it is made.
         hosts = Hosts(*host_rules(self.policy, codex_rules=True), has_function=False)
-        verdicts = [
-            hosts.judge(Connection(host, port, _ANY_PROGRAM), None)
-            for port in rule.ports or WEB_PORTS
-        ]
+        connections = [Connection(host, port, _ANY_PROGRAM) for port in rule.ports or WEB_PORTS]
+        verdicts = [hosts.judge(each, None, scope=AnyRequest(each)) for each in connections]
         rules = [
             verdict.rule if verdict and verdict.action == "deny" else None for verdict in verdicts
         ]

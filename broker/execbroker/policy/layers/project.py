@@ -19,6 +19,7 @@ from . import trust
 from .layer import Layer
 
 FOLDER = ".execbroker"
+UNTRUSTED = "the project's rules are not trusted to give"
 _RULES = f"{FOLDER}/rules"
 _MOST_FILES = 16  # Each may take seconds to try.
 _NO_LINKS = "a project's rules cannot be reached through a link"

@@ -10,16 +10,17 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ...base.urlpaths import readings
 from ...model import Grant
 from ...traffic import Credential, HostRequest, RefUpdate
 from ..hosts.git_steps import hides_refs
 from ..hosts.judge import HostVerdict
 from ..hosts.opened import Opened
-from ..hosts.reading import BRANCHES, Reading, can_be_covered
+from ..hosts.reading import BRANCHES, Reading, can_be_covered, readings_of
 from ..hosts.remedies import remedy
 from ..hosts.rules import HostRule, PushRule
+from .administrator import TIGHTEN
 from .hosts import HostLayer, LayeredHosts
+from .project import UNTRUSTED
 
 _Found = list[tuple[HostLayer, HostRule]]
 
@@ -40,7 +41,7 @@ class RequestJudge:
     ) -> HostVerdict | None:
         """None if the application's function must speak. Then call again with what it said."""
         try:
-            found = _readings(request)
+            found = readings_of(request)
         except ValueError as error:
             return _refusal(str(error))
         if any(hides_refs(request, each.path) for each in found):
@@ -63,7 +64,7 @@ class RequestJudge:
     def _judge(
         self, reading: Reading, grant: Grant | None, function: HostVerdict | None
     ) -> HostVerdict | None:
-        rules = self.rules_about(reading)
+        rules = self._rules_about(reading)
         if reading.over_ssh:
             verdict = self._over_ssh(reading, rules)
         elif said := self._hosts.judge(reading.connection, grant, function, reading):
@@ -75,12 +76,12 @@ class RequestJudge:
             verdict = replace(self._narrowed(reading, rules, verdict), exact=exact)
         if verdict.action == "deny" and reading.refs:
             verdict = _about_refs(reading, rules, verdict)
-        if verdict.action == "allow" or verdict.decided_by != "default":
+        if verdict.action == "allow" or not (verdict.decided_by == "default" or verdict.remedy):
             return verdict
         helps = self._user_gives and verdict.layer in (None, "user")
         return replace(verdict, remedy=remedy(reading) if helps else None)
 
-    def rules_about(self, reading: Reading) -> _Found:
+    def _rules_about(self, reading: Reading) -> _Found:
         """Every layer's rules about the request's host."""
         host = reading.connection.host
         return [(layer, rule) for layer in self._layers for rule in layer.hosts.about(host)]
@@ -95,7 +96,7 @@ class RequestJudge:
             is_open = verdict.action == "allow" or (
                 verdict.action == "ask" and _is_users_default(verdict)
             )
-            return _by_refs(reading, rules, verdict) if is_open else verdict
+            return _by_refs(reading, rules, verdict, self._user_gives) if is_open else verdict
         if verdict.action == "allow":
             verdict = self._by_credentials(reading, rules) or verdict
         if verdict.action == "ask" and reading.step and reading.step.kind == "before push":
@@ -135,7 +136,7 @@ class RequestJudge:
                 reason = default.reason or _why_not_covered(reading, own)
                 yield replace(default, reason=reason, layer=layer.name)
 
-    def asking_credentials(self, request: HostRequest) -> list[Credential]:
+    def _asking_credentials(self, request: HostRequest) -> list[Credential]:
         """Those that it spends and that ask. So does one that the rules were never told of."""
         known = self._opened.credentials(request.connection.host, request.connection.port)
         return [
@@ -147,7 +148,7 @@ class RequestJudge:
         ]
 
     def _by_credentials(self, reading: Reading, rules: _Found) -> HostVerdict | None:
-        if reading.over_ssh or not (asking := self.asking_credentials(reading.request)):
+        if reading.over_ssh or not (asking := self._asking_credentials(reading.request)):
             return None
         vouching = {
             layer.name
@@ -161,7 +162,7 @@ class RequestJudge:
                     action="ask",
                     rule=credential.source,
                     reason=f"it uses the credential {credential.name}",
-                    remedy=remedy(reading) if self._user_gives and not is_his else None,
+                    remedy=remedy(reading),
                     layer="administrator" if is_his else None,
                 )
         return None
@@ -169,15 +170,17 @@ class RequestJudge:
     def _is_named_in_full(self, reading: Reading) -> bool:
         host, port = reading.connection.host, reading.connection.port
         return self._opened.credential_names_in_full(host, port) or any(
-            layer.gives and layer.hosts.git_names_in_full(host, port) for layer in self._layers
+            layer.gives and layer.hosts.limits_in_full(reading.connection) for layer in self._layers
         )
 
-    def askers(self, request: HostRequest) -> tuple[list[HostRule], list[str]]:
+    def askers(
+        self, request: HostRequest, credentials: Sequence[str]
+    ) -> tuple[list[HostRule], list[str]]:
         """The rules that ask about it, and the layers besides the user's that would."""
         rules: list[HostRule] = []
         others: set[str] = set()
-        for reading in _readings(request):
-            found = self.rules_about(reading)
+        for reading in readings_of(request):
+            found = self._rules_about(reading)
             for layer, rule in found:
                 if rule.action == "ask" and reading.is_restricted_by(rule):
                     rules.append(rule)
@@ -186,16 +189,9 @@ class RequestJudge:
                 others.update(str(each.layer) for each in self._binding_defaults(reading, found))
             if not reading.over_ssh:
                 others.update(self._hosts.others_asking(reading.connection, reading))
-        if any(each in self._administrators for each in self.asking_credentials(request)):
+        if any(each.ask and each.name in credentials for each in self._administrators):
             others.add("administrator")
         return rules, sorted(others - {"user"})
-
-
-def _readings(request: HostRequest) -> list[Reading]:
-    path = request.path
-    if request.scheme == "ssh" and not path.startswith("/"):
-        path = f"/{path}"
-    return [Reading(request, each) for each in readings(path)]
 
 
 def _refusal(reason: str) -> HostVerdict:
@@ -222,7 +218,9 @@ def _speaks_of(reading: Reading, rules: list[HostRule], ref: RefUpdate) -> bool:
     )
 
 
-def _by_refs(reading: Reading, rules: _Found, verdict: HostVerdict) -> HostVerdict:
+def _by_refs(
+    reading: Reading, rules: _Found, verdict: HostVerdict, user_gives: bool
+) -> HostVerdict:
     """A push is allowed only if the rules that may give cover each of its refs."""
     giving = [(layer, rule) for layer, rule in rules if layer.gives and reading.vouches(rule)]
     covering = [
@@ -232,11 +230,16 @@ def _by_refs(reading: Reading, rules: _Found, verdict: HostVerdict) -> HostVerdi
     if verdict.action == "allow" and all(covering) and covering[0]:
         return _by_rule(*covering[0])
     allowing = [rule for _, rule in giving if isinstance(rule, PushRule) and rule.action == "allow"]
+    reason = _why_not_covered(reading, allowing)
+    for layer, rule in rules:
+        if not layer.gives and all(reading.covers(rule, ref) for ref in reading.refs):
+            reason = f"{rule.source} does not count, since {UNTRUSTED if user_gives else TIGHTEN}"
     return HostVerdict(
         action="ask",
         rule=allowing[0].source if allowing else verdict.rule if verdict.action == "ask" else None,
-        reason=_why_not_covered(reading, allowing),
-        decided_by="default",
+        reason=reason,
+        decided_by="rule" if allowing else "default",
+        remedy=remedy(reading),
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from ...base.text import printable
 from ...model import ExecRequest, LayerName, Verdict
 from ...traffic import Remote
 from ..called_as import is_own_interpreter
@@ -19,7 +20,7 @@ from ..rule_key import rule_key
 from .administrator import TIGHTEN, Administrator, as_administrators, is_administrators
 from .hosts import HostLayer, LayeredHosts
 from .layer import Layer
-from .project import Project
+from .project import UNTRUSTED, Project
 
 if TYPE_CHECKING:
     from ...question import Question
@@ -37,7 +38,7 @@ class Stack:
         codex_rules: bool,
         remotes: Sequence[Remote],
     ) -> None:
-        self.administrator, self._project = administrator, project
+        self.administrator, self._user, self._project = administrator, user, project
         self._user_gives = not administrator.tightens
         # An application that decides by its own function did not expect a file to give more.
         self._project_gives = self._user_gives and project.is_trusted and type(user) is Policy
@@ -54,6 +55,15 @@ class Stack:
         self.hosts = LayeredHosts(
             [hosts(administrator, True), own, hosts(project, self._project_gives)]
         )
+
+    def ignored_credentials(self) -> list[str]:
+        why = TIGHTEN if self.administrator.tightens else UNTRUSTED
+        return [
+            printable(f"the credential {each.name} ({each.source}) is left out, since {why}")
+            for policy in (self._user, self._project.policy)
+            if policy and policy not in self.giving
+            for each in draft_of(policy).credentials
+        ]
 
     def combine(self, request: ExecRequest, user: Verdict) -> Verdict:
         if user.decided_by == "floor" and user.action == "deny":
@@ -136,7 +146,7 @@ def _gives(verdict: Verdict) -> bool:
 def _kept(verdict: Verdict, administrator: Administrator) -> Verdict:
     """The verdict of a layer that may give nothing."""
     outcome = "not escalated" if verdict.action == "escalate" else "still watched"
-    why = TIGHTEN if administrator.tightens else "the project's rules are not trusted to give"
+    why = TIGHTEN if administrator.tightens else UNTRUSTED
     return Verdict(
         action="run",
         reason=f"{outcome}, since {why}",

@@ -104,6 +104,11 @@ def git_push(draft: Draft, call: Call) -> None:
     action, reason = action_of(given, "allow"), as_string(given.get("reason", ""), "reason")
     for text in as_choices(given["repository"], "repository"):
         host, port, path = _repository(text)
+        if not port and re.fullmatch(r"[\w-]+", host) and host != "localhost":
+            advice = "if that is an owner, put the forge's name before it"
+            draft.warnings.append(
+                f"{call.source}: git_push() takes {host!r} for the host; {advice}"
+            )
         draft.hosts.append(
             PushRule(
                 patterns=(host,),
