@@ -52,6 +52,7 @@ from .question import (
     Answer as Answer,
     Approver as Approver,
     Choice as Choice,
+    Http as Http,
     Question as Question,
     Reply as Reply,
 )

@@ -71,6 +71,10 @@ class Driver:
         """The arguments with which its full-screen interface asks nothing."""
         return []
 
+    def use_vendor(self):
+        """Drop the endpoint override. Returns the host that it then calls, and its key's name."""
+        raise NotImplementedError
+
     def check_aids(self):
         """Check the shell snapshot or the undo, after `use_snapshot` and a write to made.txt."""
         raise NotImplementedError
@@ -123,6 +127,10 @@ class Claude(Driver):
                 "projects": {str(self.workspace): {"hasTrustDialogAccepted": True}},
             },
         )
+
+    def use_vendor(self):
+        del self.env["ANTHROPIC_BASE_URL"]
+        return "api.anthropic.com", "ANTHROPIC_API_KEY"
 
     def headless(self, prompt, resume=False):
         self.env["IS_SANDBOX"] = "1"  # Without this, root may not skip the permission checks.
@@ -181,6 +189,11 @@ class Codex(Driver):
         )
         write(self.home / ".codex/hooks.json", {"hooks": {"SessionStart": self.hooks()}})
         write(self.home / self.login, {"OPENAI_API_KEY": LOGIN})
+
+    def use_vendor(self):
+        self.env["CODEX_API_KEY"] = self.env.pop("SCRIPTED_MODEL")
+        write(self.home / self.settings, 'model = "gpt-5.5"\nanalytics.enabled = false\n')
+        return "api.openai.com", "CODEX_API_KEY"
 
     def interactive(self):
         """The user has trusted their own hook, and nothing waives the check for ours."""
@@ -246,6 +259,10 @@ class Gemini(Driver):
         )
         write(self.home / self.login, {"access_token": LOGIN})
 
+    def use_vendor(self):
+        del self.env["GOOGLE_GEMINI_BASE_URL"]
+        return "generativelanguage.googleapis.com", "GEMINI_API_KEY"
+
     def interactive(self):
         settings = json.loads((self.home / self.settings).read_text())
         del settings["context"]  # It would ask whether to trust that folder.
@@ -296,6 +313,10 @@ class Opencode(Driver):
             },
         )
         write(self.home / self.login, {"other": {"type": "api", "key": LOGIN}})
+
+    def use_vendor(self):
+        write(self.home / self.settings, {"model": "anthropic/claude-sonnet-4-5"})
+        return "api.anthropic.com", "ANTHROPIC_API_KEY"
 
     def interactive(self):
         del self.env["npm_config_offline"]  # A registry that is out of reach must not hold it up.

@@ -77,6 +77,9 @@ class Model:
         )
 
     def openai(self, handler):
+        if handler.headers["Upgrade"]:  # This status makes Codex do without its WebSocket.
+            self.requests.append((dict(handler.headers), {}))
+            return handler.send_error(426)
         body, turns = self._read(handler), []
         for item in body["input"]:
             if item.get("type", "").endswith("_output"):
@@ -129,7 +132,7 @@ def _stream(handler, *events):
 
 
 @contextmanager
-def scripted_model(scripts, port):
+def scripted_model(scripts, port, tls=None):
     """Serve on loopback, in the body of an @isolated test."""
     model = Model(scripts)
     pages = {
@@ -137,5 +140,5 @@ def scripted_model(scripts, port):
         "/v1/responses": model.openai,
         "/v1beta/models/gemini-2.5-pro:streamGenerateContent": model.gemini,
     }
-    with http_server(pages, port):
+    with http_server(pages, port, tls=tls):
         yield model
