@@ -52,6 +52,8 @@ class Push(Struct, frozen=True):
     repository: str
     """As `repository_name` gives it, such as `forge.example/acme/app`."""
     refs: tuple[RefUpdate, ...]
+    options: tuple[str, ...] = ()
+    """The values of `git push -o`. A forge may act on them, as by merging a branch."""
 
 
 class Remote(Struct, frozen=True):

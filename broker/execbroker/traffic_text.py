@@ -85,11 +85,12 @@ def masked_reason(reason: str, request: HostRequest) -> str:
 
 def masked_push(push: Push) -> Push:
     refs = tuple(replace(ref, name=mask_text(ref.name)) for ref in push.refs)
-    return Push(masked_path(push.repository), refs)
+    return Push(masked_path(push.repository), refs, tuple(map(mask_text, push.options)))
 
 
 def push_json(push: Push) -> dict[str, Any]:
-    return {"repository": push.repository, "refs": [asdict(ref) for ref in push.refs]}
+    form = {"repository": push.repository, "refs": [asdict(ref) for ref in push.refs]}
+    return form | {"options": list(push.options)} if push.options else form
 
 
 def _kind(ref: RefUpdate) -> tuple[str, str]:
@@ -113,18 +114,23 @@ def _counted(noun: str, names: Sequence[str]) -> str:
 
 
 def only_advances_branches(push: Push) -> bool:
-    """Whether it deletes nothing, and touches no tag or other ref."""
-    return all(ref.change != "delete" and ref.name.startswith(BRANCHES) for ref in push.refs)
+    """Whether it deletes nothing, touches no tag or other ref, and has no option."""
+    return not push.options and all(
+        ref.change != "delete" and ref.name.startswith(BRANCHES) for ref in push.refs
+    )
 
 
 def push_effects(push: Push) -> str:
     """Such as `delete branch old, create 200 tags`. No kind of change is ever left out."""
-    return ", ".join(
+    effects = [
         f"{verb} {noun} {shortened(names[0], 100)}"
         if len(names) == 1
         else f"{verb} {_counted(noun, names)}"
         for verb, noun, names in _grouped(push.refs)
-    )
+    ]
+    if push.options:
+        effects.append(f"send {_counted('push option', push.options)}")
+    return ", ".join(effects)
 
 
 def push_headline(push: Push) -> str:
@@ -137,7 +143,8 @@ def push_headline(push: Push) -> str:
 
 
 def ref_lines(push: Push) -> Iterator[str]:
-    """Every ref by name, with what happens to it."""
+    """Every option, and every ref by name, with what happens to it."""
+    yield from (f"option {printable(option)}" for option in push.options)
     for verb, noun, names in _grouped(push.refs):
         if len(names) <= _NAMED_REFS:
             yield from (f"{verb} {noun} {name}" for name in names)

@@ -72,7 +72,7 @@ class CommandAnswers:
         connection = request.connection
         what: Hashable
         if push := push_of(request):
-            what = request.path, push.repository, frozenset(push.refs)
+            what = request.path, push.repository, frozenset(push.refs), push.options
         elif request.reads:
             what = request.path if request.scheme == "ssh" else None
         else:

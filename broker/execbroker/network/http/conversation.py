@@ -131,7 +131,7 @@ class Conversation:
             push = None
             if commands := intent.commands:
                 repository = repository_name(connection.host, path.removesuffix(RECEIVE_PACK))
-                push = Push(repository, commands.refs)
+                push = Push(repository, commands.refs, commands.options)
             return HostRequest(
                 connection=connection,
                 scheme="https" if self._secure else "http",

@@ -18,6 +18,8 @@ class Reading(Scope):
         self.request, self.path = request, path
         self.step = step_of(request, path)
         self.refs = request.push.refs if request.push else ()
+        self.options = request.push.options if request.push else ()
+        """No rule covers a push that has any, since a forge may move other refs for them."""
         self.over_ssh = request.scheme == "ssh"
         sent = request.method
         posts_to_read = sent == "POST" and request.reads
@@ -100,6 +102,7 @@ class Reading(Scope):
             isinstance(rule, PushRule)
             and rule.action == "allow"
             and can_be_covered(ref)
+            and not self.options
             and self.names(rule)
             and any(globs.matches(BRANCHES + each, ref.name) for each in rule.branches or "*")
         )

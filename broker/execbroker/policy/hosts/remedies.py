@@ -32,7 +32,7 @@ def remedy(reading: Reading) -> str | None:
 
 def _for_push(reading: Reading, repository: str) -> str | None:
     branches = [ref.name.removeprefix(BRANCHES) for ref in reading.refs]
-    if not all(map(can_be_covered, reading.refs)) or len(branches) > 5:
+    if not all(map(can_be_covered, reading.refs)) or len(branches) > 5 or reading.options:
         return None
     if not all(map(_is_plain, (repository, *branches))):
         return None

@@ -254,6 +254,8 @@ def _why_not_covered(reading: Reading, rules: Sequence[HostRule]) -> str:
         return "no git_push rule allows it"
     branches = dict.fromkeys(each for rule in naming for each in rule.branches or "*")
     only = "branches" if "*" in branches else ", ".join(branches)
+    if reading.options:
+        return f"push only to {only}, and with no push option"
     if any(ref.change == "delete" for ref in reading.refs):
         return f"push only to {only}, and delete nothing"
     return f"push only to {only}" + ", and no tag or other ref" * (
