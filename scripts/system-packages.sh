@@ -86,10 +86,12 @@ survey() {
     fi
     if in_group hosts; then
         have javac || want default-jdk-headless java-latest-openjdk-devel jdk-openjdk openjdk17-jdk
-        have sshd || [ -x /usr/sbin/sshd ] || want openssh-server openssh-server openssh openssh
         have psql || want postgresql-client postgresql postgresql postgresql-client
         have initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 ||
             want postgresql postgresql-server postgresql postgresql
+    fi
+    if in_group test hosts; then
+        have sshd || [ -x /usr/sbin/sshd ] || want openssh-server openssh-server openssh openssh
     fi
     if in_group peers; then # sandbox-runtime needs both
         have socat || want socat socat socat socat

@@ -184,6 +184,8 @@ class Verdict:
     """Who decided. "host" stands for the application's own policy."""
     layer: LayerName | None = None
     """Whose rules decided. execbroker sets it if an administrator or the project has any."""
+    reads_git: bool = False
+    """The escalated program is ssh, and the broker judges git's fetches and pushes through it."""
 
     def __post_init__(self) -> None:
         freeze_lists(self, "env", "children")

@@ -55,7 +55,8 @@ def verdicts(policy):
         verdict = policy(asked := request(command))
         key = source.key(question(asked, verdict))
         reason = re.sub(r"\.rules:\d+", "", verdict.reason)
-        found[command] = dataclasses.replace(verdict, rule=None, reason=reason), verdict.ask and key
+        verdict = dataclasses.replace(verdict, rule=None, reason=reason, reads_git=False)
+        found[command] = verdict, verdict.ask and key
     return found | {host: to_host(source, "GET", host) for host in HOSTS}
 
 

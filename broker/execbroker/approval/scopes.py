@@ -11,6 +11,7 @@ import re
 from typing import NamedTuple
 
 from ..base.programs import is_interpreter
+from ..base.ssh_command import SshCommand
 from ..model import ExecRequest
 
 
@@ -63,6 +64,8 @@ class Scope(NamedTuple):
 def scope_of(request: ExecRequest) -> Scope:
     names = {os.path.basename(name) for name in (request.path, request.program, *request.argv[:1])}
     args = request.argv[1:]
+    if "ssh" in names:
+        return Scope(_ssh_says_all(args))
     if any(re.fullmatch(_LAUNCHERS, name) for name in names):
         return Scope(not names & _FED_BY_STDIN and _launches_one_thing(args))
     if any(map(is_interpreter, names)):
@@ -129,6 +132,20 @@ def _launches_one_thing(args: tuple[str, ...]) -> bool:
         if not word.startswith("-") and not before.startswith("-") and "=" not in word
     ]
     return len(operands) >= 2 and not re.fullmatch(_LAUNCHERS, os.path.basename(operands[-1]))
+
+
+def _ssh_says_all(args: tuple[str, ...]) -> bool:
+    """Whether these words say all that the login is used for. A remote shell, a tunnel or a
+    command that the server expands could each carry a push whose refs nobody has read."""
+    command = SshCommand.read(args)
+    if command.objection or not command.only_logs_in:
+        return False
+    if command.service is not None:
+        return True
+    parts = re.split(r"[;&|]+", command.remote)
+    return re.fullmatch(r"[\w@%+=:,./~ ;&|-]+", command.remote) is not None and all(
+        _launches_one_thing((command.destination, *part.split())) for part in parts
+    )
 
 
 def _of_interpreter(names: set[str], args: tuple[str, ...]) -> Scope:

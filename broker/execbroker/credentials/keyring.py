@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from ..base.text import printable
 from ..model import Grant
@@ -22,17 +24,18 @@ from ..sandbox.session_writable import SessionWritable
 from ..sandbox.table import Access, PathTable
 from ..secrets import known
 from ..setup import Setup
-from ..traffic import Credential, HostRequest
+from ..traffic import Credential, HostRequest, Remote
 from .remotes import users_remotes
 
 if TYPE_CHECKING:
     from .headers import Headers
     from .key import Key
-    from .login import Found
+    from .login import Found, Login
     from .placeholders import Placeholders
     from .swap import Swap
 
 _SHORTEST_UNIQUE = 16
+_MOST_GIVEN = 64
 
 
 class Keyring:
@@ -48,6 +51,7 @@ class Keyring:
         self._is_ready = False
         self._declared: list[Key] = []
         self._logins: list[tuple[str, Key]] = []
+        self._given: list[Key] = []
         self._agents: list[Key] = []
         self._keys: tuple[Key, ...] = ()
         """Those in force. Of two that have the same variable, the first has it."""
@@ -112,6 +116,7 @@ class Keyring:
         ]
         self._declared = [self._key_for(credential) for credential in wanted]
         logins = [key for tool, key in self._logins if not tool or tool in self._policy.logins]
+        logins += self._given
         self._keys = (*self._agents, *self._declared, *logins)
         self._ever += [key for key in self._keys if key not in self._ever]
         if self._ever or self.found:
@@ -121,6 +126,19 @@ class Keyring:
             listed = ", ".join(dict.fromkeys(key.name for key in self._declared))
             notice = f"commands do not get {listed}: a credential needs bubblewrap or a container"
             self._tell(self._setup.notify, f"{notice}, and {cause}")
+
+    def add_logins(self, logins: Sequence[Login]) -> None:
+        """Take on short-lived logins that a server has just given. The oldest are dropped."""
+        from .key import of_login
+
+        self._given = [*self._given, *map(of_login, logins)][-_MOST_GIVEN:]
+        self.follow_rules()
+
+    def add_remote(self, remote: Remote) -> None:
+        """Take on the real name of a remote that was found under an alias of ssh's."""
+        if self.found and remote not in self.found.remotes:
+            self.found = replace(self.found, remotes=(*self.found.remotes, remote))
+            self.follow_rules()
 
     def _key_for(self, credential: Credential) -> Key:
         from . import key, values

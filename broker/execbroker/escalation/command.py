@@ -51,6 +51,8 @@ class Escalation(StandIn):
         super().__init__(context, wrapper)
         self._ruling = ruling
         self._tree = tree
+        self._verdict = ruling.route.verdict
+        """What the command is started under."""
 
     async def run(self, watch_halts: WatchHalts | None = None) -> None:
         self._wrapper.send(Kind.ESCALATE)
@@ -71,7 +73,7 @@ class Escalation(StandIn):
         if route.where == "sandbox" and route.verdict.watch:
             return places.sandbox
         return await places.fresh(
-            route.verdict.grant if route.where == "grant" else None, route.verdict.watch
+            self._verdict.grant if route.where == "grant" else None, route.verdict.watch
         )
 
     async def _spawn(self, place: Place, line: Line, frame: Frame) -> Job:
@@ -97,28 +99,33 @@ class Escalation(StandIn):
             else:
                 status = os.fstat(directory)
                 spawn = Spawn(command, given, attributes, identity=(status.st_dev, status.st_ino))
-            tree = Tree(
-                place=place,
-                can_write=self._tree.can_write,
-                image=self._tree.image,
-                env=command.env,
-                notify=self._tree.notify,
-                refusals=self._tree.refusals,
-                app_call=self._tree.app_call,
-                allowlist=self._tree.allowlist,
-                root=ruling,
-                above=(*self._tree.above, self._tree.moved),
-            )
-            of_agent = self._tree.root is not None and self._tree.root.relaunch is not None
-            if of_agent:  # The model reads this command's output, and not the agent's own.
-                tree.notify, tree.refusals = self._notify, Refusals(self._notify)
-                tree.refusals.last_word = self._tree.refusals.last_word
-                tree.app_call = tree.app_call.telling(self._notify)
-            job = self._context.start_job(line, spawn, tree, ruling.route.verdict.watch)
-            if of_agent:
-                job.on_end.append(tree.explain_failure)
+            job = self._start_job(place, line, spawn)
             job.on_end.append(partial(self._context.recorder.exit, ruling))
             return job
+
+    def _start_job(self, place: Place, line: Line, spawn: Spawn) -> Job:
+        """Start a command whose children count as the escalated command's."""
+        tree = Tree(
+            place=place,
+            can_write=self._tree.can_write,
+            image=self._tree.image,
+            env=spawn.command.env,
+            notify=self._tree.notify,
+            refusals=self._tree.refusals,
+            app_call=self._tree.app_call,
+            allowlist=self._tree.allowlist,
+            root=self._ruling,
+            above=(*self._tree.above, self._tree.moved),
+        )
+        of_agent = self._tree.root is not None and self._tree.root.relaunch is not None
+        if of_agent:  # The model reads this command's output, and not the agent's own.
+            tree.notify, tree.refusals = self._notify, Refusals(self._notify)
+            tree.refusals.last_word = self._tree.refusals.last_word
+            tree.app_call = tree.app_call.telling(self._notify)
+        job = self._context.start_job(line, spawn, tree, self._ruling.route.verdict.watch)
+        if of_agent:
+            job.on_end.append(tree.explain_failure)
+        return job
 
     def _open_directory(self, place: Place, callers: int) -> int:
         """Another sandbox has the session's /tmp too, but the machine has it at another path."""
@@ -142,7 +149,7 @@ class Escalation(StandIn):
         return twin
 
     async def _command(self, caller: dict[str, str], place: Place) -> Command:
-        request, verdict, tree = await self._request(), self._ruling.route.verdict, self._tree
+        request, verdict, tree = await self._request(), self._verdict, self._tree
         variables = self._context.variables
         variables = variables.allowlisted if tree.allowlist else variables
         command = Command(program=request.path, argv=request.argv, cwd=request.cwd, env=caller)
@@ -158,12 +165,7 @@ class Escalation(StandIn):
         name = verdict.name or os.path.basename(request.path)
         argv0 = environment.own_name(name, request.path, env.get("PATH", ""))
         command = replace(command, argv=(argv0, *request.argv[1:]), env=env)
-        try:
-            command = await self._context.setup.executor.prepare_escalated(request, command)
-        except Exception as error:
-            raise BrokerError(
-                f"the application refused it: {type(error).__name__}: {error}"
-            ) from error
+        command = await self._prepared(request, command)
         granted = verdict.grant is not None
         expected = environment.expected_losses(request.path, caller, granted)
         changes = environment.lost(caller, tree.env, command.env)
@@ -174,3 +176,12 @@ class Escalation(StandIn):
             else:
                 tree.refusals.hold(notice, request)
         return command
+
+    async def _prepared(self, request: ExecRequest, command: Command) -> Command:
+        """The command as the application wants it."""
+        try:
+            return await self._context.setup.executor.prepare_escalated(request, command)
+        except Exception as error:
+            raise BrokerError(
+                f"the application refused it: {type(error).__name__}: {error}"
+            ) from error

@@ -86,11 +86,10 @@ class Commands:
 
     def refusal(self, reason: str) -> bytes:
         """The server's whole answer, which makes git show `reason` beside each ref."""
-        reason = printable(reason.removeprefix("execbroker: "))[:_LONGEST_REASON]
-        text = f"execbroker: {reason}\n".encode()
+        text = _signed(reason) + b"\n"
         has_bands = b"side-band-64k" in self._capabilities
         if not self._capabilities & {b"report-status", b"report-status-v2"}:
-            return _packet(_ERROR_BAND + text) + _FLUSH if has_bands else _packet(b"ERR " + text)
+            return _packet(_ERROR_BAND + text) + _FLUSH if has_bands else error_line(reason)
         lines = [b"unpack ok\n", *(b"ng %b %b" % (ref.name.encode(), text) for ref in self._refs)]
         report = b"".join(map(_packet, lines)) + _FLUSH
         if not has_bands:
@@ -182,6 +181,16 @@ class Commands:
         if b"\0" in option or b"\n" in option:
             raise _unexpected("a push option", option)
         self._options[_text(option, "push option")] = None
+
+
+def error_line(reason: str) -> bytes:
+    """What a server sends in place of its list of refs, so that git shows `reason` and stops."""
+    return _packet(b"ERR " + _signed(reason))
+
+
+def _signed(reason: str) -> bytes:
+    reason = printable(reason.removeprefix("execbroker: "))[:_LONGEST_REASON]
+    return f"execbroker: {reason}".encode()
 
 
 def _change(old: str, new: str) -> Literal["create", "update", "delete"]:

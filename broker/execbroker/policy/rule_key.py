@@ -45,7 +45,8 @@ _ALWAYS_HASHED = (
     "canonical",
 )
 # A rule can be moved or reworded without losing its approvals.
-_NEVER_HASHED = frozenset({"source", "reason", "match", "not_match", "host_executables"})
+# `ssh_use` only narrows what a yes gives.
+_NEVER_HASHED = frozenset({"source", "reason", "match", "not_match", "host_executables", "ssh_use"})
 
 
 def rule_key(policy: object, question: Question) -> str:

@@ -335,7 +335,12 @@ class RequestPath:
             return
         self._shares[id(ruling)] = share
         try:
-            await Escalation(self._context, wrapper, ruling, tree).run(watch_halts)
+            if ruling.route.verdict.reads_git:
+                from ..network.ssh.choice import escalation_of
+
+                await escalation_of(self._context, wrapper, ruling, tree, self).run(watch_halts)
+            else:
+                await Escalation(self._context, wrapper, ruling, tree).run(watch_halts)
         finally:
             self._shares.pop(id(ruling)).release()
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from .aliases import Phrase
 from .known_options import TOOLS, Tool
 from .spellings import Option, Reader
 
@@ -103,10 +104,54 @@ class Arguments:
 
     def could_start(self, prefix: Sequence[frozenset[str]], *, exact: bool = False) -> bool:
         """The wide reading: any options may stand before each word of the prefix."""
-        positions = {0}
+        return any(
+            self._could_follow(ends, prefix[len(phrase) :], exact)
+            for phrase, ends in self.subcommands.items()
+            if len(phrase) <= len(prefix) and all(map(frozenset.__contains__, prefix, phrase))
+        )
+
+    def _could_follow(
+        self, positions: set[int], prefix: Sequence[frozenset[str]], exact: bool
+    ) -> bool:
         for choices in prefix:
             positions = {p + 1 for p in self.past_options(positions) if self.words[p] in choices}
         return len(self.words) in positions if exact else bool(positions)
+
+    @cached_property
+    def subcommands(self) -> dict[Phrase, set[int]]:
+        """Each name that the subcommand could have, with the positions that could follow it.
+
+        The empty name stands for the words as they are.
+        """
+        found: dict[Phrase, set[int]] = {(): {0}}
+        if (names := self._tool.names) is None:
+            return found
+        firsts = self.past_options({0})
+        firsts |= self.past_options(p + 1 for p in firsts if self.words[p] in names.skips)
+        reached: dict[Phrase, set[int]] = {}
+        for position in firsts:
+            for word in names.first_words(self.words[position]):
+                reached.setdefault((word,), set()).add(position + 1)
+        while reached:
+            longer: dict[Phrase, set[int]] = {}
+            for phrase, ends in reached.items():
+                for same in names.same.get(phrase, (phrase,)):
+                    found.setdefault(same, set()).update(ends)
+                    for at in self.past_options(ends) if same in names.starts else ():
+                        if (more := (*same, self.words[at])) in names.same or more in names.starts:
+                            longer.setdefault(more, set()).add(at + 1)
+            reached = longer
+        return found
+
+    def respelled(self) -> Iterator[Arguments]:
+        """The same command under each other name that its subcommand surely has."""
+        start, names = self.subcommand_position, self._tool.names
+        if names is None or len(firsts := list(names.first_words(self._word(start)))) != 1:
+            return
+        words = (*firsts, *self.words[start + 1 :])
+        for size in (1, 2):
+            for same in names.same.get(words[:size], (words[:size],)):
+                yield Arguments([*self.words[:start], *same, *words[size:]], self.tool)
 
     def starts(self, prefix: Sequence[frozenset[str]], at: int = 0) -> bool:
         """Whether the prefix stands word for word at a position."""
@@ -124,7 +169,7 @@ class Arguments:
 
     def obstacle(self, spelled_out: int = 0) -> str | None:
         """Why the command may not escalate. A rule vouches for its first `spelled_out` words."""
-        if self.tool is None:
+        if self.tool is None or not self.tool.flags:
             return None
         *leading, end = self._globals
         if changing := [position for position in self._changing if position >= spelled_out]:

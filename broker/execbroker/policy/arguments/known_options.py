@@ -11,6 +11,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
+from . import aliases
+from .aliases import Aliases
+
 Syntax = Literal["getopt", "getopt-abbreviated", "pflag", "nopt"]
 """The family of a tool's option parser. spellings.py says what each one accepts."""
 
@@ -39,6 +42,8 @@ class Tool(NamedTuple):
     """The folder of downloads that the tool trusts when the user later runs it."""
     subcommands: Mapping[str, Tool] = MappingProxyType({})
     """Options that have their meaning under one subcommand only."""
+    names: Aliases | None = None
+    """The other names of its subcommands."""
 
 
 def _tool(
@@ -46,17 +51,19 @@ def _tool(
     syntax: Syntax = "getopt",
     cache: str = "",
     subcommands: Mapping[str, Tool] | None = None,
+    names: Aliases | None = None,
     **lists: str,
 ) -> Tool:
     lists["valued"] = f"{lists.get('valued', '')} {lists.get('chdir', '')}"
     sets = {name: frozenset(words.split()) for name, words in lists.items()}
-    return Tool(syntax=syntax, cache=cache, subcommands=subcommands or {}, **sets)
+    return Tool(syntax=syntax, cache=cache, subcommands=subcommands or {}, names=names, **sets)
 
 
 _TERRAFORM = _tool(flags="-help -version", chdir="-chdir")
 
 TOOLS = {
     "git": _tool(
+        names=aliases.GIT,
         flags="""-v --version -h --help -P --no-pager -p --paginate --bare --no-replace-objects
             --no-lazy-fetch --no-optional-locks --no-advice --literal-pathspecs --glob-pathspecs
             --noglob-pathspecs --icase-pathspecs --html-path --man-path --info-path""",
@@ -82,6 +89,7 @@ TOOLS = {
         },
     ),
     "npm": _tool(
+        names=aliases.NPM,
         flags="""-v --version -h --help -g --global -s --silent -q --quiet -d --verbose --json
             -y --yes --offline --prefer-offline --no-audit --no-fund --ignore-scripts
             --workspaces --dry-run""",
@@ -96,6 +104,7 @@ TOOLS = {
         cache="~/.npm",
     ),
     "docker": _tool(
+        names=aliases.DOCKER,
         flags="-v --version --help -D --debug --tls --tlsverify",
         valued="--config -c --context -H --host -l --log-level --tlscacert --tlscert --tlskey",
         # The config names plugins and credential helpers, and an ssh:// host starts ssh.
@@ -116,6 +125,7 @@ TOOLS = {
         syntax="pflag",
     ),
     "cargo": _tool(
+        names=aliases.CARGO,
         flags="""-V --version -h --help --list -v -vv --verbose -q --quiet --locked --offline
             --frozen""",
         valued="--color --explain --config -Z",
@@ -128,6 +138,7 @@ TOOLS = {
         subcommands={"vendor": _tool(others="-s --sync")},
     ),
     "gh": _tool(
+        names=aliases.GH,
         flags="--help --version",
         valued="-R --repo",
         syntax="pflag",
@@ -151,6 +162,7 @@ TOOLS = {
         syntax="getopt-abbreviated",
     ),
     "uv": _tool(
+        names=aliases.UV,
         flags="""-h --help -V --version -q --quiet -v -vv --verbose -n --no-cache --offline
             --native-tls --no-progress --no-config --no-python-downloads --managed-python
             --no-managed-python""",
@@ -164,4 +176,9 @@ TOOLS = {
     ),
     "terraform": _TERRAFORM,
     "tofu": _TERRAFORM,
+    # Nothing is known of these tools' options, so none of those stops an escalation.
+    "pnpm": _tool(names=aliases.PNPM),
+    "yarn": _tool(names=aliases.YARN),
+    "yarnpkg": _tool(names=aliases.YARN),
+    "gem": _tool(names=aliases.GEM),
 }

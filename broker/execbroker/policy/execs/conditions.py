@@ -53,6 +53,8 @@ def wide_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str |
     for prefix in rule.unless:
         if args.surely_starts(prefix):
             return f"unless exempts {_show(prefix)}"
+    if rule.ssh_use and (why := _other_ssh_use(rule, args, request)):
+        return why
     if request is None:
         return None
     if rule.sandboxed and request.where != "sandbox":
@@ -80,8 +82,13 @@ def _descends(request: ExecRequest, programs: frozenset[str]) -> bool:
 def narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
     """For what a rule permits: a doubt counts as a miss."""
     why = _narrow_miss(rule, args, request)
-    if why and rule.ask and (plain := _without_harmless_options(args, rule.programs)) is not args:
-        return _narrow_miss(rule, plain, request)
+    if not why or not rule.ask:
+        return why
+    if (plain := _without_harmless_options(args, rule.programs)) is not args:
+        why = _narrow_miss(rule, plain, request)
+    # It asks about `npm pub` as about `npm publish`, so a yes must give the same.
+    if why and any(not _narrow_miss(rule, other, request) for other in plain.respelled()):
+        return None
     return why
 
 
@@ -110,6 +117,8 @@ def _narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> st
     elif not literal and not args.surely_starts(rule.args):
         if not args.could_start(rule.args):
             return _wrong_arguments(rule)
+        if any(other.surely_starts(rule.args) for other in args.respelled()):
+            return f"only a rule that denies or asks covers another name for {_show(rule.args)}"
         return args.obstacle() or f"an option that is not known precedes {_show(rule.args)}"
     spelled_out = len(rule.args) if literal else 0
     if rule.privileged and (obstacle := args.obstacle(spelled_out)):
@@ -119,6 +128,8 @@ def _narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> st
     for prefix in rule.unless:
         if args.could_start(prefix):
             return f"unless exempts {_show(prefix)}"
+    if rule.ssh_use and (why := _other_ssh_use(rule, args, request) or _ssh_objection(args)):
+        return why
     if request is None:
         return None
     if rule.sandboxed and request.where != "sandbox":
@@ -130,6 +141,26 @@ def _narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> st
     if why := _destination_miss(rule, args, request.cwd, spelled_out):
         return why
     return _parent_miss(rule, request) if rule.parent else None
+
+
+def _other_ssh_use(rule: Rule, args: Arguments, request: ExecRequest | None) -> str | None:
+    """Why this is not the use of ssh that the rule is for."""
+    from ...base.ssh_command import SshCommand
+
+    command = SshCommand.read(args.words)
+    if command.is_probe and request is not None and _descends(request, frozenset({"git"})):
+        return "git only tests whether this is OpenSSH, which needs no key"
+    is_gits = command.is_gits_own and not (request is not None and request.writable)
+    if is_gits == (rule.ssh_use == "git"):
+        return None
+    return "it is git's own call of ssh" if is_gits else "it is not git's own call of ssh"
+
+
+def _ssh_objection(args: Arguments) -> str | None:
+    from ...base.ssh_command import SshCommand
+
+    command = SshCommand.read(args.words)
+    return None if command.is_gits_own else command.objection
 
 
 def _parent_miss(rule: Rule, request: ExecRequest) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -14,6 +15,8 @@ from ..hosts.rules import HostRule
 
 Prefix = tuple[frozenset[str], ...]
 """The words allowed at each position."""
+SshUse = Literal["git", "other"]
+"""git's own call of ssh, or any other."""
 
 
 class Rule(Struct, frozen=True, kw_only=True, eq=False):
@@ -38,6 +41,7 @@ class Rule(Struct, frozen=True, kw_only=True, eq=False):
     writable: bool = False
     children: tuple[str, ...] | None = None
     grant: Grant | None = None
+    ssh_use: SshUse | None = None
     match: tuple[tuple[str, ...], ...] = ()
     """Commands that the rule must match, checked at load."""
     not_match: tuple[tuple[str, ...], ...] = ()
@@ -114,7 +118,12 @@ class Index:
 
     def candidates(self, program: str, args: Arguments) -> Iterator[Match]:
         """Every rule under `program` that the widest reading of `args` could match."""
-        pending = [(self._programs[program], {0})]
+        pending: list[tuple[_Node, set[int]]] = []
+        for phrase, ends in args.subcommands.items():
+            nodes = [self._programs[program]]
+            for word in phrase:
+                nodes = [child for node in nodes for child in node.by_word.get(word, ())]
+            pending += ((node, ends) for node in nodes)
         while pending:
             node, positions = pending.pop()
             yield from node.rules

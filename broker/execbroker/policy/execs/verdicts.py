@@ -76,6 +76,8 @@ def _kept(request: ExecRequest, match: Named, outcome: str) -> Verdict:
 
 
 def _escalate(matches: list[Named], *, may_unwatch: bool) -> Verdict:
+    # A grant that was written for ssh in general may lack what git's traffic needs.
+    matches = [match for match in matches if match[1].ssh_use == "git"] or matches
     # Rules with a grant win, and only the winners decide `watch` and `children`. Otherwise two
     # rules could add up to more access than either gives.
     deciding = [match for match in matches if match[1].grant is not None] or matches
@@ -91,4 +93,5 @@ def _escalate(matches: list[Named], *, may_unwatch: bool) -> Verdict:
         children=tuple(dict.fromkeys(name for each in lists for name in each)) if lists else None,
         writable=all(rule.writable for rule in rules),
         watch=not unwatched,
+        reads_git=any(rule.ssh_use for _, rule, _ in matches),
     )

@@ -11,19 +11,20 @@ from typing import TypeVar, get_args
 from msgspec import Struct
 
 from ...model import Action, Grant, Verdict
-from ..execs.rules import Draft, Prefix, Rule
+from ..execs.rules import Draft, Prefix, Rule, SshUse
 from ..hosts.rules import canonical_entry
 
 _POSITIONAL = ("program", "args", "action", "reason", "env", "watch")
 _PARAMETERS = (
     *_POSITIONAL,
     *("ask", "unless", "exact", "has", "cwd", "parent", "writable", "children", "grant"),
-    *("match", "not_match", "sandboxed"),
+    *("match", "not_match", "sandboxed", "ssh_use"),
 )
 _GRANT = ("write", "read", "network", "sockets", "secrets", "hosts")
 _GRANT_KEY = "<grant>"
 _Word = TypeVar("_Word", bound=str)
 _ACTIONS: tuple[Action, ...] = get_args(Action)
+_SSH_USES: tuple[SshUse, ...] = get_args(SshUse)
 _SYNONYMS = {"allow": "run", "run": "allow", "block": "deny", "forbid": "deny", "forbidden": "deny"}
 _TYPES = {str: "a string", list: "a list", dict: "a dict", int: "a number", float: "a number"}
 
@@ -87,6 +88,7 @@ def make_rule(call: Call) -> Rule:
         writable=as_boolean(given.get("writable", False), "writable"),
         children=_children(given.get("children")),
         grant=_given_grant(given.get("grant")),
+        ssh_use=one_of(given["ssh_use"], "ssh_use", _SSH_USES) if "ssh_use" in given else None,
         match=examples(given.get("match", []), "match"),
         not_match=examples(given.get("not_match", []), "not_match"),
         source=call.source,
@@ -99,12 +101,14 @@ def _check_combination(rule: Rule) -> None:
     if rule.action != "escalate":
         if rule.env:
             raise Mistake('env applies only with action="escalate"; others keep all variables')
-        for name in ("grant", "children", "writable"):
+        for name in ("grant", "children", "writable", "ssh_use"):
             if getattr(rule, name) not in (None, False):
                 raise Mistake(f'{name} applies only with action="escalate"')
     if rule.action == "deny" and (rule.ask or not rule.watch):
         setting = "ask=True" if rule.ask else "watch=False"
         raise Mistake(f'{setting} does not apply with action="deny", since nothing runs')
+    if rule.ssh_use and {os.path.basename(program) for program in rule.programs} != {"ssh"}:
+        raise Mistake("ssh_use applies only to a rule for ssh")
     if rule.writable and rule.grant is None:
         raise Mistake("writable=True needs a grant: the sandbox's own code never gets the host")
     if not rule.watch and rule.children is not None and "*" not in rule.children:
