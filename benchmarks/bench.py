@@ -15,6 +15,7 @@ from pathlib import Path
 
 import changes
 import network_rows
+import opened_rows
 import rows
 import scaling
 from harness import Bench, InvalidRun
@@ -33,6 +34,10 @@ ROWS = {
     "rules": (rows.rules, 21),
     "download": (network_rows.download, 3),
     "requests": (network_rows.requests, 5),
+    "opened-download": (opened_rows.download, 3),
+    "opened-requests": (opened_rows.requests, 5),
+    "opened-npm": (opened_rows.npm, 5),
+    "opened-stream": (opened_rows.stream, 9),
     "unpack": (changes.unpack, 9),
     "edit": (changes.edit, 15),
     "memory": (rows.memory, 1),

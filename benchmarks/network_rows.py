@@ -23,6 +23,7 @@ from harness import (
     InvalidRun,
     Line,
     Ratio,
+    clocked,
     processor_ratios,
     race,
     records,
@@ -64,7 +65,7 @@ class _Ordinary(BaseHTTPRequestHandler):
         pass
 
 
-def _in_namespace(name: str, bench: Bench, rounds: int) -> list[Line]:
+def _in_namespace(module: str, name: str, bench: Bench, rounds: int) -> list[Line]:
     from support.network import enter_namespace
 
     try:
@@ -77,14 +78,14 @@ def _in_namespace(name: str, bench: Bench, rounds: int) -> list[Line]:
     threading.Thread(target=_serve, args=[listener], daemon=True).start()
     ordinary = ThreadingHTTPServer(("127.0.0.1", _ORDINARY_PORT), _Ordinary)
     threading.Thread(target=ordinary.serve_forever, daemon=True).start()
-    return list(globals()[name].__wrapped__(bench, rounds))
+    return list(getattr(sys.modules[module], name).__wrapped__(bench, rounds))
 
 
-def _isolated(row: Callable[[Bench, int], Iterator[Line]]) -> Callable[[Bench, int], list[Line]]:
+def isolated(row: Callable[[Bench, int], Iterator[Line]]) -> Callable[[Bench, int], list[Line]]:
     @functools.wraps(row)
     def forked(bench: Bench, rounds: int) -> list[Line]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-            return child.submit(_in_namespace, row.__name__, bench, rounds).result()
+            return child.submit(_in_namespace, row.__module__, row.__name__, bench, rounds).result()
 
     return forked
 
@@ -126,10 +127,10 @@ class _Fetch:
     def peer(self) -> Contender | str:
         # It cannot pin a name, and its NO_PROXY would send curl to the sandbox's own loopback.
         script = self.script("127.0.0.1", "--noproxy none.example")
-        return peers.sandbox_runtime(self._bench, script, "127.0.0.1")
+        return peers.sandbox_runtime(self._bench, clocked(script), "127.0.0.1")
 
 
-@_isolated
+@isolated
 def download(bench: Bench, rounds: int) -> Iterator[Line]:
     size = bench.sized(2_000_000_000)
     fetch = _Fetch(bench, 1, size)
@@ -147,24 +148,25 @@ def download(bench: Bench, rounds: int) -> Iterator[Line]:
         f"plain curl {rates['plain']}; {PEER} {speeds.get(PEER, peer)}",
         processor=processor_ratios(times, "plain"),
     )
-    yield _memory(bench, size)
+    first, log = _Fetch(bench, 1, 1).script(), bench.new_log()
+    yield memory_during(bench, log, first, fetch.script(), "--allow-host", HOST)
+    _require_relayed(log, 2, 1)
 
 
-def _memory(bench: Bench, size: int) -> Line:
-    """A first request and file change load what any later one needs, so only the bytes count."""
-    log = bench.new_log()
-    first, second = _Fetch(bench, 1, 1).script(), _Fetch(bench, 1, size).script()
+def memory_during(bench: Bench, log: Path, first: str, second: str, *options: str) -> Line:
+    """The `first` request and a file change load what `second` needs, so only its bytes count."""
     script = f"set -e; {first}; : >began; /bin/true; echo; read; {second}; : >done; read"
-    argv = [EXECBROKER, "run", "--gate=trace", "--audit", log, "--allow-host", HOST, "-c", script]
+    argv = [EXECBROKER, "run", "--gate=trace", "--audit", log, *options, "-c", script]
     with bench.start(argv) as broker:
         assert broker.stdin and broker.stdout
         broker.stdout.readline()
         before = peak = resident_megabytes(broker.pid)
         os.write(broker.stdin.fileno(), b"\n")
         while not (bench.workspace / "done").exists():
+            if broker.poll() is not None:
+                raise InvalidRun("the download failed")
             time.sleep(0.02)
             peak = max(peak, resident_megabytes(broker.pid))
-    _require_relayed(log, 2, 1)
     return Line(
         "The broker's memory during that download",
         f"{peak:.1f} MB at most, {peak - before:+.1f} MB",
@@ -174,7 +176,7 @@ def _memory(bench: Bench, size: int) -> Line:
     )
 
 
-@_isolated
+@isolated
 def requests(bench: Bench, rounds: int) -> Iterator[Line]:
     count = bench.sized(500)
     for one_curl, port, client in (

@@ -39,16 +39,22 @@ def sudo(bench: Bench, script: str) -> Contender | str:
     return lambda: bench.bash(script, "sudo", "-n", "--")
 
 
-def sandbox_runtime(bench: Bench, script: str, host: str) -> Contender | str:
-    """`srt`, of the npm package @anthropic-ai/sandbox-runtime, with `host` allowed."""
+def sandbox_runtime(
+    bench: Bench, script: str, host: str, *, opened: bool = False
+) -> Contender | str:
+    """`srt`, of the npm package @anthropic-ai/sandbox-runtime, with `host` allowed.
+
+    `script` times itself. If the host is `opened`, srt ends TLS as execbroker does.
+    """
     if missing := [name for name in ("srt", "socat", "rg") if not shutil.which(name)]:
         return f"not measured, for lack of {' and '.join(missing)}"
     settings, file = bench.folder / "srt.json", bench.workspace / "srt.sh"
-    network = {"allowedDomains": [host], "deniedDomains": []}
+    network: dict[str, object] = {"allowedDomains": [host], "deniedDomains": []}
+    network |= {"tlsTerminate": {}} if opened else {}
     filesystem = {"denyRead": [], "allowWrite": ["."], "denyWrite": []}
     settings.write_text(json.dumps({"network": network, "filesystem": filesystem}))
     # Its proxy's port opens a moment after the command starts.
-    file.write_text(f"sleep 0.2; {clocked(script)}\n")
+    file.write_text(f"sleep 0.2; {script}\n")
     return lambda: read_clock(bench.run(["srt", "--settings", settings, "bash", file]))
 
 
