@@ -59,7 +59,7 @@ class _Site:
         self.files: dict[bytes, bytes] = {}
         now = time.time()
         key, authority = issuing.new_authority(now - 60, now + 86400)
-        leaf = issuing.new_leaf(key, authority, (HOST, ADDRESS), now - 60, now + 86400)
+        leaf = issuing.new_leaf(key, authority, (HOST, ADDRESS, "localhost"), now - 60, now + 86400)
         (own := bench.folder / "server.pem").write_bytes(leaf)
         self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self._context.load_cert_chain(own)
@@ -121,10 +121,10 @@ class _Site:
 
         return run
 
-    def peer(self, script: str) -> Contender | str:
+    def peer(self, script: str, host: str = ADDRESS) -> Contender | str:
         # It cannot pin a name, and its NO_PROXY would send clients to the sandbox's own loopback.
         script = f"unset NO_PROXY no_proxy; {script}"
-        return peers.sandbox_runtime(self._bench, script, ADDRESS, opened=True)
+        return peers.sandbox_runtime(self._bench, script, host, opened=True)
 
 
 def _require_judged(log: Path, rules: str, count: int) -> None:
@@ -224,7 +224,8 @@ def npm(bench: Bench, rounds: int) -> Iterator[Line]:
             raise InvalidRun("npm did not install every package")
         return seconds
 
-    peer = site.peer(script)
+    # Through a proxy, npm checks a certificate for an address against the name localhost.
+    peer = site.peer(script, "localhost")
     yield compare(
         f"`npm ci` of {count} packages from an opened host",
         1.15,
@@ -233,7 +234,7 @@ def npm(bench: Bench, rounds: int) -> Iterator[Line]:
         ("passed through", partial(afresh, HOST, site.brokered(script, PASSED, count))),
         {
             "plain npm": partial(afresh, ADDRESS, site.plain(script)),
-            PEER: peer if isinstance(peer, str) else partial(afresh, ADDRESS, peer),
+            PEER: peer if isinstance(peer, str) else partial(afresh, "localhost", peer),
         },
     )
 

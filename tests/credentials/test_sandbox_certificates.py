@@ -63,14 +63,15 @@ async def test_clients_trust_the_broker_and_the_company(serve, company, monkeypa
     assert set(names.split()) - {"MAVEN_OPTS", "GRADLE_OPTS"} == always
 
 
+@pytest.mark.parametrize("read", [[], ["~"]])
 @isolated
-async def test_a_file_in_the_users_settings_gains_the_authority(serve, company, home):
+async def test_a_file_in_the_users_settings_gains_the_authority(serve, company, home, read):
     (home / ".gitconfig").write_text(f'[http "https://b.example"]\n sslCAInfo = {company.path}\n')
     shutil.copy(company.path, other := home / "certs/npm.pem")
     (home / ".npmrc").write_text(f"cafile={other}\n")
     before = other.read_bytes()
     with both_hosts(company, PAGES):
-        await output(serve(RULES), on_both(GIT, f"{CURL} --cacert {other}"))
+        await output(serve(RULES, read=read), on_both(GIT, f"{CURL} --cacert {other}"))
     assert other.read_bytes() == before
     assert str(other) in upstream.named()
     assert str(company.path) not in upstream.named()  # It is for one host only.
@@ -170,3 +171,18 @@ def test_doctor_names_opened_hosts_and_credentials_and_no_value(scratch, workspa
     assert "warn  secrets    the credential UNSET" in said
     assert f"warn  opened     the broker does not check servers by {inside}" in said
     assert "dummy-value" not in said
+
+
+@pytest.mark.heavy
+@isolated
+async def test_npms_cafile_serves_on_both_sides_of_an_opened_host(serve, company, home, workspace):
+    (home / ".npmrc").write_text(f"cafile={company.path}\n")
+    rules = 'host("b.example", methods=["GET"])'
+    ping = "npm ping --fetch-retries 0 --no-update-notifier --registry https://b.example/"
+    with both_hosts(company, {"/-/ping": b"{}"}) as web:
+        await output(serve(rules), ping)
+        (home / ".npmrc").write_text(f"cafile={shutil.copy(company.path, workspace)}\n")
+        company.path.unlink()
+        result = await serve(rules).exec(f"{ping}; curl -s https://b.example/")
+    assert len(web.requests) == 1
+    assert f"can write {workspace}/b.example.pem, so that does not" in result.output.decode()

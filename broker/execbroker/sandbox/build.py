@@ -285,7 +285,7 @@ def holds_credential(grant: Grant, usual: Profile, widened: Profile) -> bool:
 def _open_tools(profile: Profile, programs: Sequence[str]) -> Profile:
     """Open the toolchains, and what the user names. A program must be seen to be escalated."""
     table, links = profile.paths, dict(profile.links)
-    entries, more = ([], {}) if table.isolated else opened(table)
+    entries, more, files = ([], {}, profile.tool_files) if table.isolated else opened(table)
     for path in profile.workspace.spelled:
         links |= {} if touches(path, table.writable) else links_to(path)
     if programs and not table.isolated:
@@ -296,4 +296,4 @@ def _open_tools(profile: Profile, programs: Sequence[str]) -> Profile:
         )
         entries, links = entries + named, links | theirs
     entries += under_other_names(table.changed(entries))
-    return replace(profile.changed(entries), links=links | more)
+    return replace(profile.changed(entries), links=links | more, tool_files=files)

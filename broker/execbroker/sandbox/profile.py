@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..base.paths import within, within_any
@@ -42,6 +42,14 @@ class Overlay(Struct, frozen=True):
             yield Entry(f"{self.real}/{name}", Effect.HIDE, Origin.OVERLAY, masked=True)
 
 
+class ToolFiles(Struct, frozen=True):
+    """The settings files of the user's tools, as a sandbox reads them when its session starts."""
+
+    texts: dict[str, bytes] = {}
+    above_workspace: frozenset[str] = frozenset()
+    """Those in a folder above the workspace, which may once have been a workspace itself."""
+
+
 class Profile(Struct, frozen=True):
     """The table of paths, and what else a backend needs to start a sandbox."""
 
@@ -55,6 +63,7 @@ class Profile(Struct, frozen=True):
     """The variables that lead tools to their caches."""
     copies: dict[str, str] = {}
     """Where a copy of each hidden settings file's text is, if the backend cannot mount that."""
+    tool_files: ToolFiles = field(default_factory=ToolFiles)
     links: dict[str, str] = {}
     """Links to make again where the sandbox has a folder of its own, with their targets."""
     routes: tuple[str, ...] = ()

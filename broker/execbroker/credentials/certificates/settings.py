@@ -27,7 +27,6 @@ _KEYS = {
 }
 _SETTING = rf"(?im)^([ \t]*)[-:]*({'|'.join(map(re.escape, _KEYS))})[ \t=:]+(.+)"
 _INLINE = rb"(?m)^[ \t]*ca(?:\[\])?[ \t]*=(.*)"
-_SYSTEM = ("/etc/gitconfig", "/etc/pip.conf", "/etc/npmrc", "/etc/wgetrc", "/etc/conda/.condarc")
 _PROJECT = """.npmrc .yarnrc .yarnrc.yml .cargo/config.toml .bundle/config .venv/pip.conf
     venv/pip.conf .mvn/jvm.config gradle.properties"""
 
@@ -50,11 +49,10 @@ class ToolSettings:
         """The user's own, and the machine's."""
         self.projects: dict[str, bytes] = {}
         """Those that a sandbox may have written."""
-        above = {entry.path for entry in table.entries if entry.why == "above the workspace"}
-        for path, text in table.texts.items():
-            is_projects = path in above or table.lookup(path).opened_by
+        files = profile.tool_files
+        for path, text in (table.texts | files.texts).items():
+            is_projects = path in files.above_workspace or table.lookup(path).opened_by
             (self.projects if is_projects else self.users)[path] = text
-        self.users = {path: roots.read(path) for path in _SYSTEM} | self.users
         paths = [f"{workspace.root}/{name}" for name in _PROJECT.split()]
         paths += [f"{workspace.git_common_dir}/config"] if workspace.git_common_dir else []
         for path in filter(os.path.exists, paths):
@@ -73,7 +71,7 @@ class ToolSettings:
             for found in re.finditer(_SETTING, text := os.fsdecode(raw)):
                 key = found[2].lower()
                 # To any tool but pip, `cert` is the client's own certificate.
-                if key == "cert" and not source.endswith("pip.conf"):
+                if key == "cert" and not (source.endswith("pip.conf") or "[global]" in text):
                     continue
                 value = re.split(r"\s[#;]", found[3])[0].strip().strip("\"'")
                 value = os.path.expandvars(value) if source in self.users else value

@@ -6,7 +6,9 @@ import ssl
 import time
 
 from ...base.hostnames import canonical, join_port
+from ...base.text import quote
 from ...credentials.authority import server_context, upstream_context
+from ...credentials.certificates.upstream import passed_over
 from ...policy.hosts.rules import LOCALHOST, rule_text
 from ..dial import DIAL_SECONDS
 from ..greeting import BadGreeting, Greeting
@@ -69,9 +71,11 @@ def greet_server(server: Channel, name: str, desk: Desk, waiter: Waiter) -> None
         server.start_tls(upstream_context(desk.authorities()), name)
         _complete(server, waiter, time.monotonic() + DIAL_SECONDS)
     except ssl.SSLCertVerificationError as error:
+        ignored = ", ".join(map(quote, passed_over(desk.authorities())))
         raise NoHandshake(
             f"the certificate of {name} is not trusted: {error.verify_message.rstrip('.')}. If its"
             " authority is your own, name its file in SSL_CERT_FILE when you start execbroker"
+            + (f". A sandbox can write {ignored}, so that does not count" if ignored else "")
         ) from None
     except OSError as error:
         raise NoHandshake(server_refusal(error, desk)) from None

@@ -31,6 +31,8 @@ class Copies:
         self._opening = opening
         self._programs = programs
         self._seen: set[str] = set()
+        self.texts: dict[str, bytes] = {}
+        """What the sandbox reads in each settings file, whether or not that takes a copy."""
 
     def copy(
         self,
@@ -59,6 +61,7 @@ class Copies:
                 entry = Entry(real, Effect.HIDE, Origin.CREDENTIAL, clean=clean, why=why)
                 opening.hidden[real] = replace(entry, masked=True, text=meanwhile)
         if text:
+            self.texts[real] = text
             self._follow(path, os.fsdecode(text), clean)
 
     def _follow(self, path: str, text: str, clean: Format) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from ...base.paths import ancestors
 from ..entries import Entry
+from ..profile import ToolFiles
 from ..table import PathTable
 from .catalogue import GIT_CONFIGS, INHERITED, OF_AN_INSTALLATION
 from .copies import Copies
@@ -27,8 +28,8 @@ _CERTIFICATES = """SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS REQUESTS_CA_BU
     DENO_CERT npm_config_cafile NPM_CONFIG_CAFILE CONDA_SSL_VERIFY"""
 
 
-def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
-    """The entries to add to `table`, and the text of each link on the way to them."""
+def opened(table: PathTable) -> tuple[list[Entry], dict[str, str], ToolFiles]:
+    """The entries to add to `table`, the text of each link on the way to them, and the settings."""
     opening = Opening(table)
     records = tools()
     toolchains: list[str] = []
@@ -65,17 +66,19 @@ def opened(table: PathTable) -> tuple[list[Entry], dict[str, str]]:
                     copies.copy(path, settings.clean, tool.name, awaited=True, meanwhile=blank)
     for place in GIT_CONFIGS.split():
         copies.copy(Tool("git").in_use(place), gitconfig, "git", awaited=True)
+    own = set(copies.texts)
     for folder in ancestors(table.names.workspace.root or "/"):
         for path, clean in _found(opening, folder, INHERITED):
             # A folder above may have been a workspace, where a sandbox could leave any link.
             is_namesake = _bare_name(opening.resolve(path) or "") == _bare_name(path)
             if folder in opening.homes or is_namesake:
                 copies.copy(path, clean, "above the workspace")
+    above = frozenset(copies.texts.keys() - own)
     for root, why in list(programs.installations.items()):
         for path, clean in _found(opening, root, OF_AN_INSTALLATION):
             if opening.resolve(path) == path:
                 copies.copy(path, clean, why)
-    return opening.entries(), opening.links
+    return opening.entries(), opening.links, ToolFiles(copies.texts, above)
 
 
 def _found(
