@@ -73,4 +73,9 @@ from .settings import (
     UndoSettings as UndoSettings,
 )
 from .terminal import Terminal as Terminal
-from .traffic import Credential as Credential, Push as Push, RefUpdate as RefUpdate
+from .traffic import (
+    Credential as Credential,
+    HostRequest as HostRequest,
+    Push as Push,
+    RefUpdate as RefUpdate,
+)

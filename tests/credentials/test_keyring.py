@@ -135,6 +135,7 @@ async def test_plain_http_needs_the_loopback_or_the_users_word(make):
     keyring = make(hosts=["http://old.example", "localhost:8000"], value=REAL)
     for url in ("http://old.example:80/", "https://old.example:443/", "http://127.0.0.1:8000/"):
         assert await sent(keyring, None, url) == REAL
+    assert REAL.encode() in keyring.revealed("localhost")
 
 
 async def test_only_this_sessions_placeholder_and_only_what_was_judged_is_spent(make):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
@@ -49,6 +50,7 @@ class Keyring:
         self.paths: PathTable | None = None
         """The table of the session's sandbox, once there is one."""
         self._is_ready = False
+        self._following = threading.Lock()  # A reload may come while `discover` runs in its thread.
         self._declared: list[Key] = []
         self._logins: list[tuple[str, Key]] = []
         self._given: list[Key] = []
@@ -104,8 +106,11 @@ class Keyring:
 
     def follow_rules(self) -> None:
         """Take on the credentials that are in force now. A name keeps its placeholder."""
-        if not self._is_ready:
-            return
+        with self._following:
+            if self._is_ready:
+                self._follow_rules()
+
+    def _follow_rules(self) -> None:
         own = self._setup.credentials
         if own and self._setup.administrator.tightens:  # A reload has made it so.
             own = ()

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from ..base.hostnames import join_port
 from ..base.text import printable
 from ..model import Grant
+from ..policy.hosts.rules import LOCALHOST
 from ..secrets import known
 from ..traffic import HostRequest
 from .headers import Headers, swapped, tokens_in
@@ -58,7 +59,9 @@ class Swap:
         }
         if new:
             known.add(*(real.decode(errors="replace") for real in new))
-            self.revealed[host] = {**before, **new}
+            # A server on the loopback could echo under one name what it got under another.
+            names = LOCALHOST if host in LOCALHOST else (host,)
+            self.revealed |= {name: {**before, **new} for name in names}
 
     def unauthorized(
         self, keys: Sequence[Key], request: HostRequest, headers: Headers

@@ -132,7 +132,7 @@ class DropInShell:
         """Scrubbing is slow and an agent's variables seldom change, so the result is kept."""
         if self._last is None or self._last[0] != entries:
             self._last = entries, self._scrubbed(environment.parse(entries))
-        return self._last[1]
+        return self._owner.places.environment(self._last[1])  # A reload may change what this adds.
 
     def _scrubbed(self, env: dict[str, str]) -> dict[str, str]:
         owner, own, path = self._owner, self._owner.variables.own, str(self.path)
@@ -145,5 +145,4 @@ class DropInShell:
         if "PATH" in env:
             kept = [entry for entry in env["PATH"].split(":") if entry != self._folder]
             env["PATH"] = ":".join(kept) if kept else os.defpath
-        env = scrub(env, allowlist=owner.setup.surface != "cli", passthrough=self._passthrough)
-        return owner.places.environment(env)
+        return scrub(env, allowlist=owner.setup.surface != "cli", passthrough=self._passthrough)

@@ -148,13 +148,16 @@ class PolicySource:
 
     def add_found(self, credentials: Sequence[Credential], remotes: Sequence[Remote]) -> None:
         """Set what was found for this session, in place of what the last call gave."""
-        other = self.pinned()
+        before, other = vars(self), self.pinned()
         other._found = tuple(credentials), tuple(remotes)  # noqa: SLF001
         try:
             other._assemble()  # noqa: SLF001
         except ValueError as error:
             raise BrokerError(f"a credential has a bad host: {error}") from None
-        self.__dict__ = vars(other)
+        if vars(self) is before:
+            self.__dict__ = vars(other)
+        else:  # This runs in a thread, and must not undo a reload that has come meanwhile.
+            self.add_found(credentials, remotes)
 
     def administrator_restricts(self, request: ExecRequest) -> bool:
         """Whether one of the administrator's rules denies this exec or asks about it."""
