@@ -393,6 +393,7 @@ def test_one_git_push_is_all_that_its_repositories_need():
         "allow"
     }
     others = [*fetch("/other/app"), *upload("/acme/app/contents/a.git"), *fetch("/acme/../other")]
+    others += fetch("/acme/.git")
     others += map(sent, [f"GET {APP}", f"DELETE {APP}/info/lfs/objects/a", f"POST {APP}/info/refs"])
     others += [sent(f"POST {APP}/git-upload-pack"), sent(f"GET {APP}/info/refs?service=a&b")]
     assert actions(source, others) == {"deny"}

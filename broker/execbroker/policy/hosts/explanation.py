@@ -41,8 +41,12 @@ def _why_not_git(rule: PushRule | RemoteRule, reading: Reading) -> str | None:
     if reading.step is None:
         return "this is no request of git's"
     if not reading.names(rule):
-        return "it is for another repository, port, branch or step of git's"
+        if not reading.refs:
+            return "it is for another repository, port or step of git's"
+        if isinstance(rule, PushRule) and rule.action != "allow" and reading.may_name(rule):
+            return "it is for other branches"
+        return "it is for another repository or port"
     if not reading.over_ssh and not rule.reaches(reading.connection.host):
         return "this machine needs a rule with a port"
     left = [ref for ref in reading.refs if not reading.covers(rule, ref)]
-    return f"it does not cover: {left[0].change} {left[0].name}" if left else None
+    return f"it does not let a push {left[0].change} {left[0].name}" if left else None

@@ -75,7 +75,8 @@ def bare_repository(path: str) -> str:
 def repository_is(pattern: str, path: str) -> bool:
     """Here `*` stays within one part, or `forge/*` would reach the forge's API with its login."""
     name = bare_repository(path)
-    return name.count("/") == pattern.count("/") and path_is(pattern, name)
+    parts = name.split("/")
+    return all(parts) and len(parts) == pattern.count("/") + 1 and path_is(pattern, name)
 
 
 def repository_may_be(pattern: str, path: str) -> bool:

@@ -30,7 +30,7 @@ class Reading(Scope):
     def restricts(self, rule: HostRule) -> bool:
         if isinstance(rule, PushRule):
             if self.refs:
-                return self._may_name(rule) and any(_has_ref(rule, ref) for ref in self.refs)
+                return self.may_name(rule) and any(_has_ref(rule, ref) for ref in self.refs)
             return self.step is not None and self.step.kind == "upload" and self.shuts(rule)
         if self.over_ssh:
             return rule.action == "deny" and super().restricts(rule)
@@ -82,7 +82,7 @@ class Reading(Scope):
             and globs.repository_is(rule.repository, repository)
         )
 
-    def _may_name(self, rule: PushRule) -> bool:
+    def may_name(self, rule: PushRule) -> bool:
         # A repository has one name over HTTPS and SSH, so a rule's port does not exempt SSH.
         return (
             self.step is not None
@@ -92,10 +92,10 @@ class Reading(Scope):
 
     def shuts(self, rule: PushRule) -> bool:
         """Whether this restricting rule is about every push to the repository."""
-        return rule.branches is None and self._may_name(rule)
+        return rule.branches is None and self.may_name(rule)
 
     def restricts_ref(self, rule: PushRule, ref: RefUpdate) -> bool:
-        return _has_ref(rule, ref) and self._may_name(rule)
+        return _has_ref(rule, ref) and self.may_name(rule)
 
     def covers(self, rule: HostRule, ref: RefUpdate) -> bool:
         return (
