@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from execbroker import BrokerError, Connection, Credential, Grant, Policy
-from execbroker.credentials import logins, values
+from execbroker.credentials import values
 from execbroker.credentials.headers import swapped, tokens_in
 from execbroker.credentials.keyring import Keyring
-from execbroker.credentials.login import Found, Login, Secret
+from execbroker.credentials.login import Login, Secret
 from execbroker.credentials.placeholders import placeholder_for
 from execbroker.secrets import known
 from execbroker.setup import make_setup
@@ -286,25 +286,27 @@ def test_a_short_value_does_not_spoil_other_variables(make):
     assert (env["PATH"], env["DSN"]) == ("/opt/my-app1/bin", f"password={held(keyring)}")
 
 
-async def test_logins_keep_to_their_paths(make, monkeypatch):
+async def test_logins_keep_to_their_paths(make):
+    async def from_helper():
+        return Secret("password-1", "ada")
+
     def login(name, placeholder, value, **fields):
         credential = Credential(name, ["api.example:443"], ask=True)
         return Login(credential=credential, placeholder=placeholder, value=value, **fields)
 
     found = (
-        login("wide", "SHARED", "wide-token", prefix="/npm/", authorities=("/ca.pem",)),
+        login("wide", "SHARED", "wide-token", prefix="/npm/"),
         login("near", "SHARED", "near-token", prefix="/npm/a%2Fb/"),
-        login("git", "LAZY", lambda: Secret("password-1", "ada")),
+        login("git", "LAZY", from_helper),
         login("path", "INPATH0123", "path-token", prefix="/t/INPATH0123/", in_path=True),
     )
-    monkeypatch.setattr(logins, "find", lambda *_, **__: Found(logins=found))
-    keyring = make('login("npm")')
+    keyring = make()
+    keyring.add_logins(found)
     paths = {"npm": "wide-token", "npm/x": "wide-token", "npm/a%2Fb/x": "near-token"}
     paths |= dict.fromkeys(("npmx", "npm/../x", "npm/%2e%2e/x", "npm/..;/x"), "SHARED")
     for path, expected in paths.items():
         assert await sent(keyring, "SHARED", f"https://api.example:443/{path}") == expected, path
     assert await sent(keyring, basic("anyone:LAZY")) == basic("ada:password-1")
-    assert (keyring.authorities("api.example"), keyring.authorities("b")) == (("/ca.pem",), ())
 
     request, headers = judged(
         keyring, "INPATH0123", "https://api.example:443/t/INPATH0123/INPATH0123"
