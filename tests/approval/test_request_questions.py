@@ -16,8 +16,12 @@ from execbroker.approval.traffic_scopes import can_be_remembered
 from execbroker.base.application_call import ApplicationCall
 from execbroker.decision.commands import command_of
 from execbroker.errors import AuditError
+from execbroker.integrations.hermes.asking import _headline
 from execbroker.keeper.refusals import Refusals
+from execbroker.model import Grant
 from execbroker.network.caller import Caller
+from execbroker.policy import Policy
+from execbroker.question import subject
 from execbroker.settings import Settings
 from support import execbroker, records, script
 from support.traffic import http, over_ssh, push
@@ -26,6 +30,7 @@ pytestmark = pytest.mark.anyio
 
 ASK = 'default_host(ask=True)\nhost(["api.example", "forge.example"], methods=["OPTIONS"])\n'
 LOGIN = 'credential("TOKEN", hosts=["api.example", "forge.example"], ask=True)\n'
+OFF = Settings.parse('approvals.mode = "off"')
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
 HOOK = "/services/T024BE7LD/B4QGV7ZHE/x9Kq2LmZ8vTr4WbN7cYd1PsH"
 
@@ -332,14 +337,13 @@ async def test_a_question_in_the_inbox_is_withdrawn_with_its_caller(make_server,
     assert (record["action"], record["approval"]) == ("deny", "withdrawn")
 
 
-async def test_settings_and_surfaces_settle_a_request_as_they_do_a_connection(make_server, outside):
+async def test_settings_and_surfaces_settle_a_request_as_they_do_a_connection(make_server):
     async def never(_question):
         await anyio.sleep_forever()
 
-    beat, off = Mock(), outside / "off.toml"
-    off.write_text('approvals.mode = "off"')
+    beat = Mock()
     for options, approval in [
-        ({"settings": Settings.load(off)}, "auto"),
+        ({"settings": OFF}, "auto"),
         ({"surface": "cron", "approver": answering("once")}, "no_approver"),
         ({"approver": never, "approval_timeout": 0.05, "heartbeat": beat}, "timeout"),
     ]:
@@ -363,3 +367,44 @@ async def test_the_applications_function_decides_what_no_rule_does(make_server):
         (False, "broker"),
         (False, "rule"),
     ]
+
+
+async def test_a_denial_that_is_loaded_during_the_question_beats_its_yes(make_server, outside):
+    (rules := outside / "a.rules").write_text(ASK)
+
+    async def approver(_question):
+        rules.write_text(ASK + 'host("api.example", methods=["PUT"], action="deny")')
+        assert await session.reload_rules()
+        return "once"
+
+    async with make_server(Policy.load(rules), approver=approver).start_session() as session:
+        ruling = await send(session, http("PUT", "/a"))
+    assert (ruling.allowed, ruling.verdict.decided_by) == (False, "rule")
+
+
+async def test_an_agent_is_refused_a_host_that_it_can_do_without(make_server, monkeypatch):
+    approver, grant = answering("once"), Grant(hosts=["model.example"])
+    async with make_server(ASK, approver=approver).start_session() as session:
+        path = session._owner.requests
+        context = Mock(setup=Mock(agent=Mock(grant=grant, never_ask=("api.example",))))
+        monkeypatch.setattr(path, "_context", context)
+        at_once = path.request_at_once(http("GET", "/"), caller(grant=grant), 3)
+        waited = await path.request(http("GET", "/"), caller(grant=grant), 3)
+        assert "can do without" in at_once.notice and not waited.allowed and not approver.asked
+        assert (await send(session, http("GET", "/"))).allowed
+
+
+@pytest.mark.parametrize(
+    ("sent", "title", "headline"),
+    [
+        (push("a"), "this push go ahead", "push a to forge.example/acme/app"),
+        (http("PUT", "/a"), "this request be sent", "send PUT https://api.example/a"),
+        (over_ssh(), "this request be sent", "fetch from forge.example/acme/app over SSH"),
+    ],
+)
+async def test_a_chat_shows_what_leaves_and_not_a_command(make_server, sent, title, headline):
+    approver = answering("once")
+    async with make_server(ASK, approver=approver).start_session() as session:
+        await send(session, sent)
+    (question,) = approver.asked
+    assert (subject(question), _headline(question)) == (title, headline)

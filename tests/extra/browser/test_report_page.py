@@ -7,6 +7,7 @@ import pytest
 from execbroker.audit import AuditLog
 from support import execbroker, require
 from support.logs import Story, incident
+from support.traffic import http, push
 
 OFFLINE = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -165,3 +166,21 @@ def test_many_sessions_start_with_their_flags_and_say_where_each_program_ran(sho
     assert page.inner_text("#selected code") == "connect paste.example:443"
     page.click(f"#sessions button:text('{quiet.log.session[:8]}')")
     assert commands(page) == ["ls"]
+
+
+def test_pushes_and_refused_requests_have_a_table_and_downloads_do_not(show):
+    story = Story()
+    git = story.run("git", "push")
+    for n in range(100):
+        story.request(git, http("GET", f"/{n}"))
+    story.request(git, push("agent/fix", login=["TOKEN"]))
+    story.request(git, http("PUT", "/<b>"), "deny")
+    story.end()
+    page = show(story.log)
+    assert page.locator("#requests td:first-child").all_text_contents() == [
+        "PUT https://api.example/<b>",
+        "push agent/fix to forge.example/acme/app",
+    ]
+    assert "102" in page.inner_text("#counts") and len(commands(page)) == 9
+    page.locator("#requests tr", has_text="TOKEN").locator("button").click()
+    assert "update refs/heads/agent/fix" in page.inner_text("#selected")

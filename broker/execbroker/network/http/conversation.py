@@ -62,6 +62,8 @@ class Conversation:
         self.owes = True
         """Whether the client may have sent something that the server has yet to get."""
         self.failure = ""
+        self.reached = False
+        """Whether any request got as far as the server."""
 
     def run(self) -> None:
         """Closes both sides before it returns."""
@@ -235,6 +237,7 @@ class Conversation:
             self.server = Side(Channel(sock), h11.CLIENT)
             if self._secure:
                 greet_server(self.server.channel, name, self._desk, self._waiter)
+            self.reached = True
         return self.server
 
     def _server_is_usable(self) -> bool:

@@ -46,7 +46,8 @@ class OpenedLink:
 
     @property
     def received(self) -> int:
-        return self._client.written
+        """In the log, a failure with nothing received means that the host was never reached."""
+        return self._client.written if self._conversation and self._conversation.reached else 0
 
     @property
     def has_more_to_send(self) -> bool:
