@@ -140,6 +140,7 @@ survey() {
         have jq || want jq jq jq jq # a test reads the audit log with it
         have gpg-agent || want "gnupg gpg-agent" gnupg2 gnupg gnupg # signs commits
         have git-lfs || want git-lfs git-lfs git-lfs git-lfs
+        have gh || want gh gh github-cli github-cli
     fi
     if in_group test collectors; then
         have rsyslogd || [ -x /usr/sbin/rsyslogd ] || [ "$manager" = pacman ] ||

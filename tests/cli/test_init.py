@@ -206,6 +206,7 @@ def test_init_adds_no_second_call_of_the_starter(tools):
     assert not rules("starter.rules").exists()
 
 
+@isolated
 def test_the_private_registries_in_the_users_settings_are_listed(tools, home, workspace):
     for name in ("yarn", "uv", "cargo"):
         script(tools / name, "true")

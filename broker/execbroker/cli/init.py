@@ -108,7 +108,9 @@ def _install_starter(path: Path, say: Say, update: bool) -> bool:
 
 def _named_in_settings() -> list[tuple[str, Endpoint]]:
     """The registries that a tool uses only for some packages, as most private ones are used."""
-    around = Surroundings(env=os.environ, placeholders=Placeholders(), writable=registries.projects)
+    around = Surroundings(
+        env=os.environ, placeholders=Placeholders(), writable=registries.projects, may_connect=True
+    )
     tools = dict.fromkeys(("npm", "pip", "uv", "cargo"), starter.LABEL)
     return [
         (tool, (each.host, each.port)) for tool, each in search_for(around, tools, {}).registries

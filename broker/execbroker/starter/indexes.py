@@ -1,6 +1,7 @@
 """Asking a package index which other host serves its downloads.
 
-No login is sent. If an index does not answer, that host is simply a question later.
+Only a private index of crates is sent a login, its own. If an index does not answer, that host is
+simply a question later.
 """
 
 from __future__ import annotations
@@ -38,13 +39,14 @@ def endpoint(url: str) -> Endpoint | None:
     return None
 
 
-def _read(index: str, page: str) -> str:
+def read(index: str, page: str, token: str = "") -> str:
     """The start of a page, or nothing. A redirect is not followed."""
     parts = urlsplit(index)
     url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/{page}"
     opener = urllib.request.OpenerDirector()
     for handler in ("ProxyHandler", "HTTPHandler", "HTTPSHandler"):
         opener.add_handler(getattr(urllib.request, handler)())
+    opener.addheaders += [("Authorization", token)] if token else []
     answer = [""]
 
     def fetch() -> None:
@@ -64,7 +66,7 @@ def _read(index: str, page: str) -> str:
 
 def downloads(index: str, page: str, pattern: str) -> list[Endpoint]:
     """The hosts of the addresses that `pattern` finds on one of the index's pages."""
-    hosts = dict.fromkeys(filter(None, map(endpoint, re.findall(pattern, _read(index, page)))))
+    hosts = dict.fromkeys(filter(None, map(endpoint, re.findall(pattern, read(index, page)))))
     # An index may not open a service on this machine, or an address on its network.
     named = [
         (host, port)

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import zipfile
@@ -12,6 +13,7 @@ from urllib.parse import quote
 import pytest
 
 from execbroker import Answer
+from execbroker.cli.init import initialize
 from support import PYTHON, hosts, records, require, script
 from support.hosts import traced
 from support.network import certificate, isolated
@@ -284,6 +286,57 @@ async def test_a_token_in_an_indexs_path_is_hidden_with_no_login_rule(
     result = await make_server().exec("tail -1 ~/.pip/pip.conf; echo $UV_INDEX_URL")
     hidden = "https://a.example/hidden/simple/"
     assert result.stdout.decode() == f"index-url = {hidden}\n{hidden}\n"
+
+
+# ---- gh and cargo
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kept", ["in hosts.yml", "in a variable"])
+@traced
+@isolated
+async def test_gh_asks_before_it_uses_its_login(serve, home, outside, kept):
+    require(shutil.which("gh"), "needs gh")
+    os.environ.update(GH_HOST="a.example", GH_NO_UPDATE_NOTIFIER="1", GH_TELEMETRY="0")
+    if kept == "in a variable":
+        os.environ["GH_ENTERPRISE_TOKEN"] = REAL
+    else:
+        write(home, {".config/gh/hosts.yml": f"a.example:\n  oauth_token: {REAL}\n  user: ada\n"})
+    asked = Approver()
+    with site(both_hosts(outside)) as server:
+        command = "gh api user; gh auth token --hostname a.example"
+        result = await serve("starter()", approver=asked).exec(command)
+    assert (result.exit_code, result.stderr) == (0, b"") and REAL.encode() not in result.stdout
+    assert asked == ["GET https://a.example/api/v3/user"]
+    assert [got.headers["authorization"] for got in server.got] == [f"token {REAL}"]
+
+
+@traced
+@isolated
+async def test_a_crate_registrys_token_reaches_the_hosts_that_its_index_names(serve, home, outside):
+    files = {
+        ".cargo/config.toml": '[registries.corp]\nindex = "sparse+http://localhost/i/"\n',
+        ".cargo/credentials.toml": f'[registries.corp]\ntoken = "{REAL}"\n',
+    }
+    write(home, files)
+    script(outside / "cargo", "true")
+    path = os.environ["PATH"]
+
+    def answer(got, sock):
+        described = b'{"dl": "https://b.example/dl", "api": "https://127.0.0.2/"}'
+        return response(described, 200 if got.headers.get("authorization") == REAL else 401)
+
+    with site(None, answer, port=80), site(both_hosts(outside)) as server:
+        os.environ["PATH"] = str(outside)
+        initialize()
+        os.environ["PATH"] = path
+        rules = (home / ".config/execbroker/rules/registries.rules").read_text()
+        assert re.findall(r'(?m)^registry\("(.*)"', rules) == ["localhost", "b.example"]
+        token = "$(grep token ~/.cargo/credentials.toml | cut -d'\"' -f2)"
+        await serve(f"starter()\n{rules}").exec(
+            f'curl -s https://b.example/dl -H "Authorization: {token}"'
+        )
+    assert (server.got[-1].target, server.got[-1].headers["authorization"]) == ("/dl", REAL)
 
 
 # ---- All of them

@@ -5,8 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from ...base import atomic, locations
+from ...base.hostnames import as_address
 from ...sandbox.gitfiles import read_text
 from .address import Address, web_address
 from .search import Search
@@ -34,19 +37,36 @@ def _index(url: str) -> Address | None:
     return web_address(url.removeprefix("sparse+").removeprefix("registry+"))
 
 
-def _named_by(search: Search, home: str, index: Address) -> list[Address]:
-    """The hosts for downloads and for the API, as the user's own cargo has noted them."""
-    found: list[Address | None] = []
-    top = f"{home}/registry/index"
+def _descriptions(search: Search, home: str, index: Address, token: str) -> Iterator[str]:
+    """The index's config.json, as `init` and the user's own cargo have kept it."""
+    key = locations.path_key(index.origin + index.path, 24)
+    kept = locations.state_dir() / f"crate-index-{key}.json"
     with suppress(OSError):
-        for name in sorted(os.listdir(top)):
+        if search.around.may_connect:
+            from ...starter.indexes import read
+
+            url = index.origin + index.path
+            if text := read(url, "config.json") or (token and read(url, "config.json", token)):
+                kept.parent.mkdir(0o700, parents=True, exist_ok=True)
+                atomic.write(kept, text.encode())
+    yield read_text(str(kept))
+    with suppress(OSError):
+        for name in sorted(os.listdir(top := f"{home}/registry/index")):
             is_its = name.rpartition("-")[0] == index.host
             if is_its and (file := search.own(f"{top}/{name}/config.json")):
-                with suppress(ValueError, AttributeError):
-                    said = json.loads(read_text(file))
-                    found += (web_address(said.get(key)) for key in ("dl", "api"))
-    # An index cannot lead a token from TLS to plain HTTP.
-    return [each.whole_host for each in found if each and each.scheme in ("https", index.scheme)]
+                yield read_text(file)
+
+
+def _named_by(index: Address, descriptions: Iterable[str]) -> Iterator[Address]:
+    """Its hosts for downloads and for the API."""
+    for text in filter(None, descriptions):
+        with suppress(ValueError, AttributeError, RecursionError):
+            said = json.loads(text)
+            for each in filter(None, (web_address(said.get(key)) for key in ("dl", "api"))):
+                # It cannot lead a token to plain HTTP, or to a service on this machine.
+                is_far = not (as_address(each.host) or f".{each.host}".endswith(".localhost"))
+                if each.scheme in ("https", index.scheme) and (is_far or each.host == index.host):
+                    yield each.whole_host
 
 
 def find(search: Search) -> None:
@@ -59,9 +79,17 @@ def find(search: Search) -> None:
             same = (name for name in indexes if _variable(name, "INDEX") == variable)
             indexes[next(same, found[1].lower().replace("_", "-"))] = env[variable]
     hosts: dict[str, list[Address]] = {}
+    stores = {
+        place: search.read(place) for place in (f"{home}/credentials{e}" for e in ("", ".toml"))
+    }
+    tokens = {place: _values(text, "token") for place, text in stores.items()}
+    configured = _values(settings, "token")
     for name, url in indexes.items():
         if index := _index(url):
-            found_hosts = [index.whole_host, *_named_by(search, home, index)]
+            known = (env.get(_variable(name, "TOKEN")), *(t.get(name) for t in tokens.values()))
+            token = next(filter(None, known), configured.get(name, ""))
+            described = _descriptions(search, home, index, token) if "sparse+" in url else ()
+            found_hosts = [index.whole_host, *_named_by(index, described)]
             hosts[_variable(name, "TOKEN")] = found_hosts
             search.registries += (("cargo", each) for each in found_hosts)
 
@@ -72,20 +100,18 @@ def find(search: Search) -> None:
 
         return [each.whole_host for each in default_address(search, "cargo")]
 
-    in_files = set()
-    for place in (f"{home}/credentials", f"{home}/credentials.toml"):
+    for place, text in stores.items():
         rows = []
-        for name, token in _values(text := search.read(place), "token").items():
-            in_files.add(name)
+        for name, token in tokens[place].items():
             if to := addresses(_variable(name, "TOKEN")):
                 header = f"registries.{json.dumps(name)}" if name else "registry"
                 placeholder = search.add("cargo", f"{place} {name}", to, token)
                 rows.append(f'[{header}]\ntoken = "{placeholder}"\n')
         if text:  # cargo gives up on one that it cannot read.
             search.show(place, "\n".join(rows))
-    for name, token in _values(settings, "token").items():
+    for name, token in configured.items():
         variable = _variable(name, "TOKEN")
-        if name not in in_files and variable not in env:
+        if variable not in env and not any(name in each for each in tokens.values()):
             search.add("cargo", variable, addresses(variable), token, variable=variable)
     for variable in filter(search.secret_in, (*hosts, _variable(_DEFAULT, "TOKEN"))):
         search.add_variable("cargo", variable, addresses(variable))

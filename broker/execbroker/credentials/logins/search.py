@@ -35,6 +35,8 @@ class Surroundings(Struct, frozen=True, kw_only=True):
     passthrough: Sequence[str] = ()
     has_copies: bool = True
     """Whether the sandbox sees copies of the user's settings files."""
+    may_connect: bool = False
+    """Whether an index may be asked for its other hosts. That is too slow for a session's start."""
 
 
 class Search:
