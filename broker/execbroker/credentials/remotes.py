@@ -24,6 +24,7 @@ Setting = tuple[str, str]
 _NAMES_A_REMOTE = r"remote\..+\.(?:push|lfs|lfspush)?url|submodule\..+\.url|lfs\.(?:push)?url"
 _REWRITES = r"url\..+\.(?:push)?insteadof"
 _MOST_FOLDERS = 200
+_MOST_NEW = 1000
 _USERS, _DOUBTED = "user-", "doubted-"
 
 
@@ -102,11 +103,12 @@ def _was_within_reach(workspace: Workspace) -> bool:
 
 def _doubt_new(workspace: Workspace) -> None:
     folder = _folder(workspace)
-    notes = _names(folder)
-    for digest in _settings(workspace):
-        if _USERS + digest not in notes and _DOUBTED + digest not in notes:
-            for each in (folder, _by_identity(workspace)):
-                os.close(_note(each, _DOUBTED + digest))
+    noted = {name.partition("-")[2] for name in _names(folder)}
+    if len(new := _settings(workspace).keys() - noted) > _MOST_NEW:
+        raise SandboxError("the repository has too many new remotes to note")
+    for digest in new:
+        for each in (_by_identity(workspace), folder):
+            os.close(_note(each, _DOUBTED + digest))
 
 
 def _end(workspace: Workspace, mark: str, lock: int) -> None:

@@ -173,7 +173,7 @@ def built_in_address(name: str, program: str, env: Mapping[str, str]) -> str:
             urls = _urls(r"https://[^/\s]+/me\b", tool.says("help", "login"))
         else:
             unread = {f"npm_config_{each}config": f"{folder}/{each}" for each in ("user", "global")}
-            tool = _Tool(program, folder, env | unread | {"YARN_RC_FILENAME": "none"})
+            tool = _Tool(program, folder, env | unread | {"YARN_RC_FILENAME": "unread.yml"})
             urls = _yarn(tool) if name == "yarn" else _pnpm(tool)
         return next((url.rstrip(">.") for url in urls), "")
     return ""

@@ -36,12 +36,14 @@ def surroundings(
     writable: SessionWritable,
     remote_settings: Sequence[tuple[str, str]],
 ) -> Surroundings:
-    cache = os.path.realpath(locations.cache_dir())
+    workspace, cache = setup.workspace, os.path.realpath(locations.cache_dir())
     return Surroundings(
         env=env,
         placeholders=placeholders,
         writable=lambda: (*writable.folders, cache),
-        git_dir=git_dir_of(setup.workspace.root) or f"{setup.workspace.root}/.git",
+        # A `.git` file that leads to another's repository must not choose that one's settings.
+        git_dir=(workspace.git_common_dir and git_dir_of(workspace.root))
+        or f"{workspace.root}/.git",
         remote_settings=remote_settings,
         passthrough=setup.settings.env.passthrough,
         has_copies=not setup.backend.has_image,

@@ -10,21 +10,40 @@ import tempfile
 from html import escape
 from pathlib import Path
 
-from drivers import INSTALLED, PORT, Claude
+from drivers import INSTALLED, PORT, Claude, write
 from scripted_model import scripted_model
 from tmux import window
 
-from support.network import enter_namespace
+from support.network import certificate, enter_namespace
+from support.opened import response, site
 
 COLUMNS, CELL, LINE, MARGIN, TITLE = 122, 8.4, 19, 16, 32
+FORGE = "forge.example"
+REPOSITORY = f"""git init -q -b main app; git init -q --bare forge.git; cd app
+git -c user.name=You -c user.email=you@example.com commit -q --allow-empty -m Fix
+git remote add origin https://{FORGE}/acme/app.git"""
+
+
+def advertise(home):
+    """What a forge says before a push, which is as far as the picture goes."""
+    command = ["git", "receive-pack", "--stateless-rpc", "--advertise-refs", home / "forge.git"]
+    body = b"001f# service=git-receive-pack\n0000" + subprocess.check_output(command)
+    return response(body, Content_Type="application/x-git-receive-pack-advertisement")
 
 
 def capture(home):
-    workspace = home / "app"
-    subprocess.run(["git", "init", "-q", workspace], check=True)
-    agent = Claude(home, workspace)
+    subprocess.run(["sh", "-ec", REPOSITORY], cwd=home, check=True)
+    settings = f'[network]\nresolve = {{ "{FORGE}" = "127.0.0.1" }}\n'
+    write(home / ".config/execbroker/config.toml", settings)
+    tls = certificate(home, FORGE)
+    agent = Claude(home, home / "app")
+    agent.env["SSL_CERT_FILE"] = str(tls.path)
     scripts = {"Ship it": [agent.shell("git status --short && git push origin main")]}
-    with scripted_model(scripts, PORT), window(agent.command(), agent, columns=200) as screen:
+    with (
+        site(tls, lambda got, sock: advertise(home)),
+        scripted_model(scripts, PORT),
+        window(agent.command(), agent, columns=200) as screen,
+    ):
         screen.expect("accept edits")
         screen.enter("Ship it")
         text = screen.expect("Answer, then Enter:")
