@@ -17,12 +17,6 @@ from ..execs.rules import Draft, Rule
 from . import codex, hosts, requests
 from .builtins import Call, Mistake, as_boolean, as_list, as_string, default, grant, make_rule
 
-# Users' files may name these in `without`, whether or not the starter still has such a part.
-_RELEASED_PARTS = (
-    *("default_host", "git", "git-lfs", "gh", "ssh", "gpg-sign", "gpg-verify", "ssh-keygen"),
-    *("npm", "uv", "cargo", "debuggers", "docker"),
-)
-
 
 def _rule(draft: Draft, call: Call) -> None:
     rule = call.rule = make_rule(call)
@@ -68,7 +62,7 @@ def _starter(draft: Draft, call: Call) -> None:
     given = call.bind(("without", *starter.SWITCHES))
     without = as_list(given.get("without", []), "without")
     for part in without:
-        if as_string(part, "each item of without") not in (*starter.parts(), *_RELEASED_PARTS):
+        if as_string(part, "each item of without") not in starter.parts():
             known = ", ".join(starter.parts())
             raise Mistake(f"the starter has no part {part!r}; its parts are {known}")
     text = starter.text().replace("\nWITHOUT = []", f"\nWITHOUT = {without}")
