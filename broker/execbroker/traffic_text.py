@@ -22,6 +22,7 @@ _GIT_QUERIES = ("service=git-upload-pack", "service=git-receive-pack")
 _LONGEST_METHOD = 32
 _NAMED_REFS = 3
 _ROW_WIDTH = 64
+_TRUNKS = ("main", "master", "trunk", "develop")
 # What can destroy the most comes first.
 _KINDS = (
     ("delete", "branch"),
@@ -102,7 +103,8 @@ def _kind(ref: RefUpdate) -> tuple[str, str]:
 def _grouped(refs: Sequence[RefUpdate]) -> list[tuple[str, str, list[str]]]:
     """Each verb and noun that applies, with the short names of its refs."""
     groups: dict[tuple[str, str], list[str]] = {kind: [] for kind in _KINDS}
-    for ref in refs:
+    # A screen may show only the start of a long list, and `main` must not be lost among the rest.
+    for ref in sorted(refs, key=lambda ref: ref.name.removeprefix(BRANCHES) not in _TRUNKS):
         kind = _kind(ref)
         start = {"branch": BRANCHES, "tag": TAGS}.get(kind[1], "")
         groups[kind].append(printable(ref.name.removeprefix(start)))

@@ -313,11 +313,14 @@ async def test_a_push_of_hundreds_of_refs_hides_no_dangerous_one(make_server):
     async with make_server(ASK + LOGIN, approver=approver).start_session() as session:
         await send(session, push("agent/fix", by=curl(), login=["TOKEN"]))
         await send(session, push(*tags, "-main", "tags/stable", "notes/\u202e", by=curl()))
-    small, large = approver.asked
+        await send(session, push(*(f"agent/{n}" for n in range(400)), "main", by=curl()))
+    small, large, branches = approver.asked
+    assert "update 401 branches:\n              main " in Prompt.of(branches).screen(80, 24)
     assert str(small).startswith("Push:       push agent/fix to forge.example/acme/app\n")
     assert "Login:      TOKEN\n" in str(small) and small.http is None
     assert large.choices == ("once", "deny") and len(large.push.refs) == 403
-    assert all(f" v{n}" in str(large) for n in range(400)) and "\u202e" not in str(large)
+    text = str(large)
+    assert all(f" v{n}" in text for n in range(400)) and "\u202e" not in text
     screen = Prompt.of(large).screen(80, 24)
     assert screen.startswith("execbroker: may this push go ahead?") and screen.count("\n") <= 24
     assert "Refs:       delete branch main\n            move tag stable\n" in screen
