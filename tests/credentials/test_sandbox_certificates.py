@@ -122,6 +122,10 @@ async def test_only_commands_that_connect_through_the_broker_get_it(serve, outsi
         rules += f'rule(["{path}"], action="escalate", grant={grant}, '
         rules += 'env=["SSL_CERT_FILE"])\n'
     assert await output(serve(rules), "relayed; direct; host") == "2 set\n0 \n0 \n"
+    child, parent = script(outside / "child", OURS), script(outside / "parent", "child")
+    rules += f'rule("{parent}", action="escalate", grant=grant(network=True), children=[])\n'
+    back, usual = (await output(serve(rules), f"parent; {child}")).splitlines()
+    assert back == usual != ""
     assert await output(serve('host("a.example")'), f"{look}; {OURS}") == "0\n\n"
     assert await output(serve(RULES, sandbox="none"), f"{look}; {OURS}") == "0\n\n"
 

@@ -55,7 +55,7 @@ def _rows(groups: dict[str, list[str]], row: str) -> Iterator[str]:
 def check_hosts(args: argparse.Namespace) -> Iterator[str]:
     setup, _ = _as_in_a_session(args)
     if setup.backend.no_network:
-        yield ""  # The check of the network has said why.
+        yield "no host: this sandbox's connections do not go through the broker"
         return
     groups: dict[str, list[str]] = {}
     for rule in setup.policy.opening_rules:
