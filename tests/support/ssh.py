@@ -37,7 +37,7 @@ def _enter(scratch, home, forge):
     _mount("none", "/", _ALL_PRIVATE)
     users = [(name, uid, gid, home), ("git", _FORGES_UID, _FORGES_UID, forge)]
     (scratch / "passwd").write_text("".join("{}:x:{}:{}::{}:/bin/sh\n".format(*u) for u in users))
-    (scratch / "hosts").write_text(f"127.0.0.1 localhost {HOST} other.example jump.example\n")
+    (scratch / "hosts").write_text(f"127.0.0.1 localhost {HOST} jump.example\n")
     (scratch / "empty").mkdir()
     for source, target in ("passwd",) * 2, ("hosts",) * 2, ("empty", "ssh/ssh_config.d"):
         if os.path.exists(f"/etc/{target}"):

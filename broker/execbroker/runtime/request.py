@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 10  # A sandbox that is made for one command costs the broker about so many.
+_SSH_DESCRIPTORS = 7  # These are the pipes through which the broker reads a push.
 _CALLER_GONE = "the caller ended before the verdict"
 _CAN_DO_WITHOUT = "the agent's profile says that it can do without"
 
@@ -327,7 +328,8 @@ class RequestPath:
         fresh = where == "grant" or (where == "sandbox" and not watch)
         try:
             wrapper.charge(self.budget)
-            share = Share(self.budget, 1 + fresh * _SANDBOX_DESCRIPTORS, weight(ruling.request))
+            extra = fresh * _SANDBOX_DESCRIPTORS + ruling.route.verdict.reads_git * _SSH_DESCRIPTORS
+            share = Share(self.budget, 1 + extra, weight(ruling.request))
         except OverLimit as error:
             self._recorder.note("fault", exec=ruling.seq, pid=ruling.request.pid, reason=str(error))
             self._recorder.exit(ruling, Ending(1, failure=str(error)))

@@ -93,7 +93,7 @@ async def test_a_push_is_one_question_with_the_real_host_and_the_refs(
             assert person.asked() == []
             person.choice = "deny"
             said = await run(session, "git push origin :agent/fix", fails=True)
-            assert "[remote rejected] agent/fix (execbroker: a person said no" in said
+            assert "[remote rejected] agent/fix (execbroker: the approver said no" in said
             assert [ref.change for ref in person.questions[0].push.refs] == ["delete"]
         assert server.refs() == ["agent/fix"]
 
@@ -176,8 +176,9 @@ async def test_no_code_or_setting_of_the_sandboxs_runs_with_the_key(
             await run(session, f"git clone -q . a; git -C a remote set-url origin {URL}")
             await run(session, "git -C a commit --allow-empty -m b")
             for command in (check, f"ssh -F {workspace}/config", f"ssh -oProxyCommand={check}"):
+                git(workspace / "a", "config", "core.sshCommand", str(command))
                 for push in (
-                    f"git -C a config core.sshCommand '{command}'; cd a; git push origin main",
+                    "cd a; git push origin main",
                     f"GIT_SSH_COMMAND='{command}' git push origin main:b",
                 ):
                     ran.write_text("")

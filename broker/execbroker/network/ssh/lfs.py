@@ -26,6 +26,7 @@ from .streams import CallersPipe, Output, is_pipe
 
 _NAME = "git-lfs"
 _NOT_FOUND = 127  # This is the status from a server that lacks the command.
+_ONLY_HTTPS = "Git LFS's files go only over HTTPS, so git-lfs-transfer cannot be used: set lfs.url"
 _MOST_HEADERS = 8
 _HEADER = r"[A-Za-z][A-Za-z0-9-]*"
 _VALUE = r"((?!(?i:basic) )[A-Za-z]+ )?([!-~][ -~]*)"
@@ -45,10 +46,11 @@ class LfsTransfer(GitOverSsh):
     """Files would pass through this service unseen. When it fails, Git LFS turns to HTTPS."""
 
     async def _prepare(self) -> None:
-        raise BrokerError("the sandbox moves Git LFS's files only over HTTPS")
+        raise BrokerError(_ONLY_HTTPS)
 
     async def _report(self, problem: str, fds: dict[int, int]) -> None:
-        self._caller.notify(f"{problem}, so a server that has only git-lfs-transfer cannot be used")
+        if not is_pipe(fds.get(1)):  # Git LFS expects this failure of most servers.
+            self._notify(problem)
 
     def _failure(self, cause: str) -> Ending:
         return Ending(_NOT_FOUND)
@@ -83,6 +85,8 @@ class LfsLogin(GitOverSsh):
             answer, logins = without_tokens(self._printed.taken(), self._verdict.rule)
             self._context.keyring.add_logins(logins)
             await self._to_git.write(answer)
+        elif ending.status == _NOT_FOUND:
+            self._caller.notify(_ONLY_HTTPS)
         return ending
 
 

@@ -38,7 +38,7 @@ class Settings(NamedTuple):
             sockets.append(self.values.get("controlpath", ""))
             options.append(Option("controlmaster", "no"))
         write = []
-        known_hosts = self.values.get("userknownhostsfile", "").partition(" ")[0]
+        known_hosts = self.values.get("userknownhostsfile", "").partition(" /")[0]
         # A jump host of the caller's choosing could answer with a key of its own.
         saves_key = command.only_logs_in and not command.has("-J", "proxyjump")
         if saves_key and _is_ready(known_hosts, can_write):
