@@ -9,11 +9,12 @@ import pytest
 
 from execbroker import Answer
 from execbroker.traffic_text import headline
-from support import open_fds, records, script, wait_until
+from support import EXECBROKER, execbroker, open_fds, records, script, wait_until
 from support.hosts import traced, until
 from support.network import isolated
 from support.repositories import git
 from support.ssh import HOST, URL, forge
+from support.terminals import Screen
 
 STARTER = "starter()\n"
 NIGHT = STARTER + f'git_push("{HOST}/acme/*", branches=["agent/*"])\n'
@@ -277,3 +278,37 @@ async def test_a_malformed_push_reaches_no_server(place, make_server, logs):
             said = await run(session, f"set -o pipefail; printf 0009wrong | {ssh} | cat", True)
         assert "the push is malformed" in said and (server.folder / "got").read_text() == "0000"
     assert [each["action"] for each in records(logs, "request")] == ["allow", "deny"]
+
+
+@pytest.mark.heavy
+@isolated
+def test_on_a_terminal_ssh_prompts_and_then_the_push_asks(place, scratch, workspace):
+    (rules := scratch / "my.rules").write_text(STARTER)
+    with place() as server:
+        (server.ssh / "known_hosts").unlink()
+        subprocess.run(["ssh-keygen", "-qpN", "open sesame", "-f", server.key], check=True)
+        words = ["run", "--rules", str(rules), "--", "git", "push", "origin", "main:agent/fix"]
+        screen = Screen([*EXECBROKER, *words], workspace)
+        try:
+            for prompt, reply in (("(yes/no", "yes"), ("passphrase", "open sesame")):
+                screen.expect(prompt)
+                screen.expect(" ")
+                screen.type(f"{reply}\n")
+            screen.expect(f"push agent/fix to {HOST}/acme/app")
+            screen.expect("Answer, then Enter: ")
+            screen.type("y\n")
+            screen.expect("[new branch]")
+        finally:
+            screen.close()
+        assert server.refs() == ["agent/fix"]
+
+
+@pytest.mark.heavy
+@isolated
+def test_under_landlock_the_refs_are_read_too(place, scratch, workspace):
+    denial = f'git_push("{HOST}/*", branches=["main"], action="deny")'
+    (rules := scratch / "my.rules").write_text(NIGHT + denial)
+    with place() as server:
+        words = ["run", "--sandbox", "landlock", "--rules", str(rules), "--", "sh", "-c"]
+        done = execbroker(*words, "git push origin main; git push origin @:agent/a", cwd=workspace)
+        assert "[remote rejected] main" in done.stderr and server.refs() == ["agent/a"], done.stderr

@@ -107,7 +107,8 @@ def push(record: Record) -> Push | None:
     try:
         given = record["push"]
         refs = (RefUpdate(str(ref["name"]), ref["change"], "", "") for ref in given["refs"])
-        found = Push(str(given["repository"]), tuple(refs))
+        options = map(str, given.get("options", ()))
+        found = Push(str(given["repository"]), tuple(refs), tuple(options))
     except (KeyError, TypeError):
         return None
     is_sound = all(ref.change in ("create", "update", "delete") for ref in found.refs)
