@@ -31,7 +31,16 @@ USES = {
         "-x -oPermitLocalCommand=no -oRemoteCommand=none '-oForwardX11 no' -- a scp -t .",
     ],
     "asks each time": [
-        *("a", "-T a", "-G a", "a sh", "a 'true; sh'", "a 'git-rece?ve-pac? app'", "a '$X app'"),
+        *(
+            "a",
+            "-T a",
+            "-s a sftp",
+            "-G a",
+            "a sh",
+            "a 'true; sh'",
+            "a 'git-rece?ve-pac? app'",
+            "a '$X app'",
+        ),
         *("-N -L 1:b:22 a", "-M -S sock a true", "-A a true", "-oSetEnv=A=b a true"),
         "a \"git-upload-pack 'a'; id\"",
         "a \"git-upload-pack '../a'\"",

@@ -40,7 +40,7 @@ _GITS_OWN = {
 }
 # These say how to log in. The connection still carries one command and nothing else.
 _LOGIN = {
-    **_each("-a -C -k -n -q -s -T -v -x", ""),
+    **_each("-a -C -k -n -q -T -v -x", ""),
     **_each("-l user", _USER),
     **_each("-J proxyjump", rf"{_JUMP}(?:,{_JUMP})*"),
     **_each("-i identityfile certificatefile", _ANY),
@@ -61,7 +61,7 @@ _LOGIN = {
 }
 # With these the connection carries more than its command shows, or ssh writes a file.
 _OPEN_ENDED = {
-    **_each("-A -f -g -G -K -M -N -t -V -X -Y -y", ""),
+    **_each("-A -f -g -G -K -M -N -s -t -V -X -Y -y", ""),
     **_each(
         """-b -B -D -e -E -L -O -Q -R -S -w -W addkeystoagent bindaddress bindinterface
         controlmaster controlpath controlpersist dynamicforward escapechar forkafterauthentication

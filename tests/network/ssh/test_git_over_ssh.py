@@ -311,4 +311,36 @@ def test_under_landlock_the_refs_are_read_too(place, scratch, workspace):
     with place() as server:
         words = ["run", "--sandbox", "landlock", "--rules", str(rules), "--", "sh", "-c"]
         done = execbroker(*words, "git push origin main; git push origin @:agent/a", cwd=workspace)
-        assert "[remote rejected] main" in done.stderr and server.refs() == ["agent/a"], done.stderr
+        assert b"[remote rejected] main" in done.stderr and server.refs() == ["agent/a"], (
+            done.stderr
+        )
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("gate", ["shell"])
+@isolated
+async def test_on_the_shell_gate_gits_ssh_gets_no_key(place, make_server):
+    with place() as server:
+        async with make_server(NIGHT).start_session() as session:
+            await run(session, "git push origin main:agent/a", fails=True)
+        assert server.refs() == []
+
+
+@pytest.mark.heavy
+@traced
+@isolated
+async def test_a_rule_can_confine_gits_ssh_and_scp_still_works(place, make_server):
+    grant = 'grant(network=True, read=["~/.ssh"], sockets=["$SSH_AUTH_SOCK"])'
+    rules = NIGHT + f'rule("ssh", ssh_use="git", action="escalate", children=["*"], grant={grant})'
+    person = Person()
+    with place() as server:
+        server.configure(f"Host {HOST}\nProxyJump git@jump.example")
+        async with make_server(rules, approver=person).start_session() as session:
+            await run(session, "git push origin main:agent/a")
+            assert person.asked() == [] and server.connections == 2
+            await run(
+                session, "echo a >a; scp a git@jump.example:new; scp -O a git@jump.example:old"
+            )
+            assert person.asked() == ["exec"] * 2
+        assert server.refs() == ["agent/a"]
+        assert [(server.folder / name).read_text() for name in ("new", "old")] == ["a\n"] * 2
