@@ -187,7 +187,7 @@ def test_update_migrates_and_undoes_no_edit(tools):
         rules(name).write_text(rules(name).read_text().replace(old, new))
     assert execbroker("init", "--update").returncode == 0
     assert 'starter(without=["git"])' in rules("starter.rules").read_text()
-    assert hosts() == {"maven.example:443", "new.example:443"}
+    assert hosts() == {"python.example:443", "maven.example:443", "new.example:443"}
     assert rules("registries.rules").read_text().count("ask=True") == 1
 
 
