@@ -19,6 +19,7 @@ URLLIB = "import sys, urllib.request as r; r.urlopen(sys.argv[1])"
 CURL = "curl -fsS -o /dev/null"
 GIT = "git ls-remote"
 PAGES = {"/": b"", "/info/refs": b"", "/HEAD": b"ref: refs/heads/main\n"}
+RUN_NODE = "require('child_process').execSync('node fetch.js', {stdio: 'inherit'})"
 OURS = "env | grep /dev/execbroker | cut -d= -f1 | sort | xargs"
 
 
@@ -190,3 +191,21 @@ async def test_npms_cafile_serves_on_both_sides_of_an_opened_host(serve, company
         result = await serve(rules).exec(f"{ping}; curl -s https://b.example/")
     assert len(web.requests) == 1
     assert f"can write {workspace}/b.example.pem, so that does not" in result.output.decode()
+
+
+@pytest.mark.heavy
+@isolated
+def test_an_agent_and_its_commands_reach_an_opened_host(
+    company, home, outside, workspace, monkeypatch
+):
+    monkeypatch.setenv("SSL_CERT_FILE", str(company.path))
+    fetch = "fetch('https://b.example/').then(answer => console.log(answer.status))"
+    (workspace / "fetch.js").write_text(fetch)
+    agent = script(outside / "agent", f"{fetch}\n{RUN_NODE}", f"#!{shutil.which('node')}")
+    config = home / ".config/execbroker"
+    script(config / "agents/own.toml", f'program = "{agent}"', None)
+    script(config / "rules/own.rules", 'host("b.example", methods=["GET"])', None)
+    script(config / "config.toml", 'network.resolve = { "b.example" = "127.0.0.1" }', None)
+    with both_hosts(company):
+        done = execbroker("agent", "own", cwd=workspace)
+    assert done.stdout.split() == [b"200", b"200"], done.stderr
