@@ -406,7 +406,7 @@ EVERYTHING = """env; cat /proc/*/environ /proc/*/cmdline; git config --list
 
 @pytest.mark.promise(
     "No real token of a login is in the sandbox's files, variables or output, or in the log.",
-    under="judges each request",
+    under="stays in the broker",
 )
 @traced
 @isolated
