@@ -73,6 +73,25 @@ CASES = [
         {},
         ["a.example/"],
     ),
+    (
+        {".bunfig.toml": f'[install]\nregistry = "https://a:{TOKEN}@a.example/x"'},
+        {},
+        ["a.example/"],
+    ),
+    (
+        {".bunfig.toml": '[install.scopes]\na = {url = "https://a.example", token = "$NPM_TOKEN"}'},
+        {"NPM_TOKEN": TOKEN},
+        ["a.example/"],
+    ),
+    (
+        {
+            ".bunfig.toml": '[install]\nregistry = "https://a.example"\n'
+            f'scopes.a = {{username = "me", password = "{TOKEN}"}}'
+        },
+        {},
+        ["a.example/"],
+    ),
+    ({".bunfig.toml": f'[install]\nregistry = 1\nscopes.a.token = "{TOKEN}"'}, {}, []),
     ({}, {"GH_ENTERPRISE_TOKEN": TOKEN}, []),
     (
         {},
@@ -133,7 +152,7 @@ def test_a_variable_that_the_user_passes_through_is_no_login(find):
 @pytest.mark.parametrize("text", ["\udcff[[", "a = 1\n[registries]\nb = 2", "index = [1]", ":\n :"])
 def test_settings_that_make_no_sense_give_no_login(find, text):
     names = """.npmrc .yarnrc.yml .gitconfig .git-credentials .netrc .config/gh/hosts.yml
-        .pip/pip.conf .config/uv/uv.toml .cargo/config.toml .cargo/credentials.toml"""
+        .pip/pip.conf .config/uv/uv.toml .cargo/config.toml .cargo/credentials.toml .bunfig.toml"""
     search = find(dict.fromkeys(names.split(), text), remotes=["https://[", "", "https://a:b/"])
     assert search.logins == search.remotes == []
 

@@ -22,7 +22,12 @@ from .search import Search, Surroundings
 # Each tool's module and function, its files, and how the names of its variables start.
 _TOOLS = {
     "gh": ("gh", "find", files.GH, ("GH_", "GITHUB_TOKEN", "GITHUB_ENTERPRISE_")),
-    "npm": ("npm", "find", (*files.NPM, files.YARN), ("NPM_", "npm_c", "NODE_AUTH_", "YARN_NPM_")),
+    "npm": (
+        "npm",
+        "find",
+        (*files.NPM, files.YARN, *files.BUN),
+        ("NPM_", "npm_c", "NODE_AUTH_", "YARN_NPM_"),
+    ),
     "pip": ("python", "find_pip", files.PIP, ("PIP_",)),
     "uv": ("python", "find_uv", (*files.UV, *files.UV_STORES), ("UV_",)),
     "cargo": ("cargo", "find", files.CARGO, ("CARGO_REGISTR",)),

@@ -9,6 +9,7 @@ NPM = (
     *("~/.npmrc", "$npm_config_userconfig", "$NPM_CONFIG_USERCONFIG"),
 )
 YARN = "~/.yarnrc.yml"
+BUN = ("~/.bunfig.toml", "$XDG_CONFIG_HOME/.bunfig.toml")
 PIP = (
     *("/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf"),
     *("$XDG_CONFIG_HOME/pip/pip.conf", "$PIP_CONFIG_FILE"),

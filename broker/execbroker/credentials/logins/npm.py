@@ -10,7 +10,7 @@ from ...secrets import known
 from ..login import Secret
 from . import plain_yaml
 from .address import Address, web_address
-from .files import NPM, YARN
+from .files import BUN, NPM, YARN
 from .search import Search, cleaned_but_for
 
 _REFERENCE = r"\$\{(\w+)(?:\?|:?-([^}]*))?\}"
@@ -158,6 +158,10 @@ def find(search: Search) -> None:
     logins = _Logins(search)
     registry = _npm(search, logins)
     _yarn(search, logins)
+    for place in filter(search.read, BUN):
+        from . import bun
+
+        logins.named |= bun.find(search, place)
     for name in filter(search.secret_in, _USUAL_VARIABLES):
         if name not in logins.named:
             search.add_variable("npm", name, logins.default(registry))
