@@ -17,6 +17,7 @@ from .secrets.masking import mask_arguments, mask_prose, mask_text
 from .traffic import HostRequest, Push, repository_name
 from .traffic_text import (
     headline,
+    lfs_upload_to,
     masked_request,
     only_advances_branches,
     push_effects,
@@ -385,6 +386,8 @@ def _traffic_scopes(question: Question, traffic: HostRequest) -> Iterator[tuple[
         )
     else:
         once, later = "this method and path", "this method and path, with any body"
+        if repository := lfs_upload_to(traffic):
+            once = f"every upload of a Git LFS file to {repository}"
         if question.credentials and not traffic.credentials:
             later += " but no login"
     yield "Covers", printable(f"once: {once}, {whose}")

@@ -19,6 +19,7 @@ _LONGEST_PATH = 1024
 _CUT = " ..."  # No request's path has a space.
 # These tell a fetch from the start of a push.
 _GIT_QUERIES = ("service=git-upload-pack", "service=git-receive-pack")
+_LFS_UPLOAD = r"((?:/[\w~-][\w.~-]*)+)/(?:info/lfs|gitlab-lfs)/(?:verify|objects(?:/[\w-]+){1,3})"
 _LONGEST_METHOD = 32
 _NAMED_REFS = 3
 _ROW_WIDTH = 64
@@ -40,6 +41,14 @@ _KINDS = (
 def push_of(request: HostRequest) -> Push | None:
     """The push, unless this is only git's probe, which names no ref."""
     return request.push if request.push and request.push.refs else None
+
+
+def lfs_upload_to(request: HostRequest) -> str | None:
+    """The repository, if this is a step of an upload by Git LFS, which has one for each file."""
+    if request.reads or request.query or request.method not in ("POST", "PUT"):
+        return None
+    found = re.fullmatch(_LFS_UPLOAD, request.path, re.ASCII)
+    return repository_name(request.connection.host, found[1]) if found else None
 
 
 def shortened(text: str, length: int) -> str:

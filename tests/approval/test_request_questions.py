@@ -411,3 +411,17 @@ async def test_a_chat_shows_what_leaves_and_not_a_command(make_server, sent, tit
         await send(session, sent)
     (question,) = approver.asked
     assert (subject(question), _headline(question)) == (title, headline)
+
+
+async def test_a_yes_to_an_lfs_upload_covers_that_commands_files_for_that_repository(make_server):
+    approver, sender = answering("once"), chain("bash", "git-lfs")
+    store = "/acme/app.git/info/lfs/objects"
+    covered = [("POST", f"{store}/batch"), ("PUT", f"{store}/1a"), ("PUT", f"{store}/2b/verify")]
+    others = [("DELETE", f"{store}/1a"), ("PUT", f"{store}/1a?a=b"), ("PUT", f"{store}/../../a")]
+    others += [("PUT", "/acme/other.git/info/lfs/objects/1a"), ("POST", "/acme/app.git/hooks")]
+    async with make_server(ASK, approver=approver).start_session() as session:
+        for method, path in [*covered, *others]:
+            await send(session, http(method, path, by=sender))
+        await send(session, http(*covered[1], by=chain("bash", "git-lfs")))
+    assert len(approver.asked) == 1 + len(others) + 1
+    assert "once: every upload of a Git LFS file to api.example/acme/app," in str(approver.asked[0])

@@ -11,7 +11,7 @@ from ..model import ExecRequest
 from ..policy.called_as import is_own_interpreter
 from ..question import Question
 from ..traffic import HostRequest
-from ..traffic_text import push_of
+from ..traffic_text import lfs_upload_to, push_of
 
 MOST_ANSWERS = 1024
 """Past this the oldest is forgotten, and its command would ask again."""
@@ -76,7 +76,7 @@ class CommandAnswers:
         elif request.reads:
             what = request.path if request.scheme == "ssh" else None
         else:
-            what = request.method, request.path
+            what = lfs_upload_to(request) or (request.method, request.path)
         command = self._command(connection.request, connect)
         return command, request.scheme, connection.host, connection.port, what
 
