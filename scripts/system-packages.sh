@@ -85,6 +85,8 @@ survey() {
         have journalctl || [ "$manager" = apk ] || want systemd systemd systemd systemd
     fi
     if in_group hosts; then
+        have go || want golang-go golang go go
+        [ -x /usr/bin/cargo ] || want cargo cargo rust cargo
         have javac || want default-jdk-headless java-latest-openjdk-devel jdk-openjdk openjdk17-jdk
         have psql || want postgresql-client postgresql postgresql postgresql-client
         have initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 ||
@@ -106,7 +108,7 @@ survey() {
     if in_group workday && [ "$manager" = apt-get ]; then
         for pair in go:golang-go javac:default-jdk-headless mvn:maven gradle:gradle cmake:cmake \
             sqlite3:sqlite3 script:bsdutils patch:patch strace:strace docker:docker.io \
-            /usr/sbin/sshd:openssh-server nix-env:nix-bin patchelf:patchelf; do
+            /usr/sbin/sshd:openssh-server nix-env:nix-bin patchelf:patchelf gh:gh; do
             have "${pair%:*}" || want "${pair#*:}"
         done
         ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || want postgresql
