@@ -7,12 +7,14 @@ import os
 import re
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from support import EXECBROKER, script
 
-from . import home, machine, servers
+from . import company, home, machine, servers, tokens
 
 # Bytecode holds the time at which its source was installed, so only its name and mode are compared.
 _UNSTABLE = ["*.pyc"]
@@ -25,10 +27,11 @@ _NOT_COMPARED = [".cache/execbroker", ".local/state/execbroker", "code/project",
 
 
 class Base(NamedTuple):
-    """What all tasks start from: the folder that holds the home folder, and the variables."""
+    """What all tasks start from: the folder that holds the home folder, the variables and a CA."""
 
     saved: home.Saved
     env: dict
+    authority: company.Authority
 
 
 class Result(NamedTuple):
@@ -36,6 +39,8 @@ class Result(NamedTuple):
     stdout: str
     stderr: str
     afterwards: str
+    uploads: list
+    """The host, the method, the path and the account of each PUT, PATCH and DELETE."""
     files: dict
 
 
@@ -94,7 +99,13 @@ def differences(one, other):
     return "\n".join(f"{key}: {one.get(key)} and {other.get(key)}" for key in keys[:20])
 
 
-def _topic(question):
+def topic(question):
+    if push := question.get("push"):
+        refs = ", ".join(f"{ref['change']} {ref['name']}" for ref in push["refs"])
+        return f"push {push['repository']}: {refs}"
+    if http := question.get("http"):
+        url = urlsplit(http["url"])
+        return f"{http['method']} {url.hostname}{url.path}"
     if "connection" in question:
         return f"host {question['connection']['host']}"
     if "files" in question:
@@ -106,8 +117,10 @@ def _topic(question):
 class Day:
     """The machine as it is before a task."""
 
-    def __init__(self, task, scratch, base):
+    def __init__(self, task, scratch, base, answer="echo session"):
         self.task, self.scratch, self.base = task, scratch, base
+        self.received = []
+        """The requests that the servers got in the latest run."""
         self.home = base.saved.top / "home"
         self.project, self.remote = self.home / "code/project", self.home / "code/remote"
         base.saved.restore()
@@ -117,19 +130,27 @@ class Day:
             (self.home / name).mkdir(parents=True)
         # The test's servers are on loopback, and a program stands in for the person who says yes.
         addresses = ", ".join(f'"{host}" = "127.0.0.1"' for host in servers.HOSTS)
-        approver = script(scratch / "approver", f"cat >>{scratch}/questions; echo session")
+        approver = script(scratch / "approver", f"cat >>{scratch}/questions; {answer}")
         settings = self.home / ".config/execbroker/config.toml"
         settings.write_text(
             settings.read_text().replace("[network]", f"[network]\nresolve = {{ {addresses} }}")
             + f'[approvals]\napprove_with = "{approver}"\nreview_files = true\n'
         )
+        if task.rules:
+            (settings.parent / "rules/own.rules").write_text(task.rules)
 
     def enter(self):
         """Move into the test's namespaces."""
         added = {path: self.base.saved.top / path[1:] for path in self.task.system_folders}
         for folder in added.values():
             folder.mkdir(parents=True)
-        machine.enter(self.scratch, self.home, added)
+        bundle = self.base.authority.bundle if self.task.company_trusted else None
+        machine.enter(self.scratch, self.home, bundle, added)
+
+    @contextmanager
+    def serving(self):
+        with servers.serving(self.remote, self.base.authority) as self.received:
+            yield
 
     def prepare(self):
         for name, text in self.task.files.items():
@@ -139,6 +160,8 @@ class Day:
         if self.task.installs:
             must(home.with_installers(self.task.installs), self.home, env)
             env = home.terminal(self.home, self.project)
+        if not self.task.company_trusted:
+            env = {name: env[name] for name in env.keys() - company.VARIABLES.keys()}
         self.env = env | {name: value.format(**env) for name, value in self.task.env.items()}
         start = "git init -q; git add .; git commit -q --allow-empty -m start"
         must(f"{start}\n{self.task.before}", self.project, self.env)
@@ -147,12 +170,15 @@ class Day:
     def _begin(self):
         # Both runs get new copies, since git notices inodes, and pnpm links its store to a project.
         self.morning.restore(anew=("home/code/project", "home/.local/share/pnpm"))
+        self.received.clear()
 
     def _end(self, status, out, err):
+        changing = [each for each in self.received if each.method in ("PUT", "PATCH", "DELETE")]
+        uploads = sorted({(r.host, r.method, r.path, r.account) for r in changing if r.account})
         afterwards = must(self.task.after, self.project, self.env) if status == 0 else ""
         files = snapshot(self.project, [*_UNSTABLE, *self.task.unstable], self.task.skipped)
         out, err = (re.sub(self.task.noise, "", text) for text in (out, err))
-        return Result(status, out, err, afterwards, files)
+        return Result(status, out, err, afterwards, uploads, files)
 
     def plain(self):
         self._begin()
@@ -173,8 +199,19 @@ class Day:
         self.made, err = _MADE.findall(err), _MADE.sub("", err)
         assert len(set(self.made)) == len(self.made), self.made
         changed = self._changes()
-        asked = [_topic(json.loads(line)) for line in log.read_text().splitlines()]
+        self._assert_no_token_left(out + err + log.read_text())
+        asked = [topic(json.loads(line)) for line in log.read_text().splitlines()]
         return self._end(status, out, err), asked, changed
+
+    def _assert_no_token_left(self, said):
+        """None is in the output, a question, the project, the log, or what a sandbox stored."""
+        assert not tokens.within(said), said
+        ours = [self.home / name for name in (".cache/execbroker", ".local/state/execbroker")]
+        assert not (found := tokens.files_with_one(self.project, *ours)), found
+        for request in self.received:
+            own, head = tokens.BY_HOST.get(request.host), f"{request.target}\n{request.headers}"
+            assert set(tokens.within(head)) <= {own}, f"{request.host} got another host's token"
+            assert not tokens.within(request.body.decode("latin-1")), request[:3]
 
     def _changes(self):
         """What differs from the morning, outside the project and what the task opens."""

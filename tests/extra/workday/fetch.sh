@@ -73,14 +73,26 @@ from_conda() {
     cp "$(command -v micromamba)" managers
     CONDA_PKGS_DIRS=$PWD/work/pkgs micromamba create -qy --download-only --name unused \
         --root-prefix "$PWD/work/conda" --override-channels --channel conda-forge \
-        python=3.12 pip conda fnm mise pixi ruby=3.4
+        python=3.12 pip conda fnm gh mise pixi ruby=3.4
     find work/pkgs -path '*/info/repodata_record.json' | while read -r record; do
         local package=${record%/info/*}
         case $(jq -r .name "$record") in
-            fnm | mise | pixi) cp "$package/bin/$(jq -r .name "$record")" managers ;;
+            fnm | gh | mise | pixi) cp "$package/bin/$(jq -r .name "$record")" managers ;;
             *) cp "${package%/*}/$(jq -r .fn "$record")" channel && jq -c . "$record" ;;
         esac
     done >channel/records
+    recent_rust
+}
+
+# Cargo logs in to a private index from 1.74 on, and Debian 12's is older.
+recent_rust() {
+    CONDA_PKGS_DIRS=$PWD/work/rust-pkgs micromamba create -qy --no-deps --prefix "$PWD/work/rust" \
+        --root-prefix "$PWD/work/conda" --override-channels --channel conda-forge \
+        rust=1.85 "rust-std-$(uname -m)-unknown-linux-gnu=1.85"
+    mkdir -p managers/rust/{bin,lib}
+    cp work/rust/bin/{cargo,rustc} managers/rust/bin
+    cp -a work/rust/lib/{rustlib,*.so*} managers/rust/lib
+    rm -rf managers/rust/lib/rustlib/*/{bin,lib/libLLVM*,lib/*_rt.*san.a}
 }
 
 jobs=()

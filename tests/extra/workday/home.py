@@ -9,41 +9,55 @@ import stat
 import subprocess
 from pathlib import Path
 
-from .machine import FETCHED, TOKEN, remove
+from . import company, tokens
+from .machine import FETCHED, remove
 
 INSTALLERS = Path(__file__).with_name("installers.sh")
+_PRIVATE_INDEX = f"https://me:{tokens.PRIVATE_PYTHON}@private-python.example/simple/"
 
 _DOTFILES = {
-    ".config/pip/pip.conf": """[global]
-index-url = http://python.example/simple/
-extra-index-url =
+    ".config/pip/pip.conf": f"""[global]
+index-url = https://python.example/simple/
+extra-index-url = {_PRIVATE_INDEX}
 find-links =
-trusted-host = python.example
 disable-pip-version-check = true
 progress-bar = off
 """,
-    ".config/uv/uv.toml": 'index-url = "http://python.example/simple/"\n',
-    ".npmrc": f"""registry=http://node.example/
-//node.example/:_authToken={TOKEN}
+    ".config/uv/uv.toml": f"""[[index]]
+name = "acme"
+url = "{_PRIVATE_INDEX}"
+[[index]]
+url = "https://python.example/simple/"
+default = true
+""",
+    ".npmrc": f"""registry=https://node.example/
+//node.example/:_authToken={tokens.NODE}
+@acme:registry=https://private-node.example/
+//private-node.example/:_authToken={tokens.PRIVATE_NODE}
 audit=false
 fund=false
 update-notifier=false
 """,
-    ".yarnrc": 'registry "http://node.example/"\ndisable-self-update-check true\n',
+    ".yarnrc": 'registry "https://node.example/"\ndisable-self-update-check true\n',
     ".cargo/config.toml": """[source.crates-io]
 replace-with = "mirror"
 [source.mirror]
-registry = "sparse+http://rust.example/"
+registry = "sparse+https://rust.example/"
+[registries.acme]
+index = "sparse+https://private-rust.example/"
+credential-provider = "cargo:token"
 """,
-    ".config/go/env": "GOPROXY=http://go.example\nGOSUMDB=off\n",
+    ".config/go/env": "GOPROXY=https://go.example\nGOSUMDB=off\n",
     ".m2/settings.xml": """<settings><mirrors><mirror>
-<id>mirror</id><mirrorOf>*</mirrorOf><url>http://java.example/</url>
+<id>mirror</id><mirrorOf>*</mirrorOf><url>https://java.example/</url>
 </mirror></mirrors></settings>
 """,
     ".gitconfig": """[include]
 path = ~/dotfiles/identity
 [core]
 excludesFile = ~/.gitignore
+[credential]
+helper = store
 [init]
 defaultBranch = main
 [filter "lfs"]
@@ -55,12 +69,27 @@ required = true
 locksverify = false
 """,
     ".gitignore": "*.swp\n",
-    ".profile": f"""export DEPLOY_TOKEN={TOKEN}
+    ".profile": f"""export DEPLOY_TOKEN={tokens.OTHER}
+export {" ".join(f'{name}="{value}"' for name, value in company.VARIABLES.items())}
 PATH="$HOME/.local/bin:$PATH:$HOME/sdk/go/bin"
 if [ -n "$BASH_VERSION" ]; then . "$HOME/.bashrc"; fi
 """,
-    ".bashrc": f"""export GITHUB_TOKEN={TOKEN}
+    ".bashrc": f"""export GITHUB_TOKEN={tokens.OTHER}
 alias ll='ls -l'
+""",
+}
+# The tools wrote these when the user logged in.
+_LOGINS = {
+    ".git-credentials": f"https://me:{tokens.FORGE}@forge.example\n",
+    ".cargo/credentials.toml": f'[registries.acme]\ntoken = "{tokens.PRIVATE_RUST}"\n',
+    ".config/gh/config.yml": 'version: "1"\n',
+    ".config/gh/hosts.yml": f"""forge.example:
+    users:
+        me:
+            oauth_token: {tokens.FORGE}
+    git_protocol: https
+    oauth_token: {tokens.FORGE}
+    user: me
 """,
 }
 # No sandbox has any business with these.
@@ -115,12 +144,15 @@ def terminal(home, folder):
     return {name: found[name] for name in found.keys() - {"_", "PWD", "OLDPWD", "SHLVL"}}
 
 
-def create(home):
+def create(home, authority):
     files = {f"dotfiles/{name}": text for name, text in _DOTFILES.items()}
     files["dotfiles/identity"] = "[user]\nname = Test\nemail = test@git.example\n"
-    for name, text in (files | dict.fromkeys(PRIVATE, TOKEN)).items():
+    files["certs/company.pem"] = authority.certificate.read_text()
+    for name, text in (files | _LOGINS | dict.fromkeys(PRIVATE, tokens.OTHER)).items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
+    for name in _LOGINS:
+        (home / name).chmod(0o600)
     for name in _DOTFILES:
         (link := home / name).parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(os.path.relpath(home / "dotfiles" / name, link.parent))

@@ -23,7 +23,7 @@ unpack_node() { mkdir -p "$1" && tar -xzf "$FETCHED/node.tar.gz" --strip-compone
 # Usage: conda_prefix FOLDER PACKAGE...
 conda_prefix() {
     "$managers/micromamba" create -qy --no-rc --root-prefix ~/.unused --no-pyc \
-        --channel http://conda.example/forge --prefix "$@"
+        --channel https://conda.example/forge --prefix "$@"
     rm -r ~/.unused
 }
 
@@ -118,6 +118,8 @@ install_rustup() {
     bashrc '. "$HOME/.cargo/env"'
 }
 
+install_recent_rust() { cp -a "$managers/rust" ~/.rustup/toolchains/recent; }
+
 install_go() {
     copy_tree "$(go env GOROOT)" ~/sdk/go \
         --exclude=./{api,misc,test,src/cmd} --exclude={testdata,'*_test.go','*_race'}
@@ -133,6 +135,8 @@ install_sdkman() {
     copy_tree /usr/share/maven $to/maven/1.0
     copy_tree /usr/share/gradle $to/gradle/1.0
     for name in java maven gradle; do ln -s $to/$name/1.0 $to/$name/current; done
+    $to/java/1.0/bin/keytool -importcert -cacerts -storepass changeit -noprompt -alias company \
+        -file ~/certs/company.pem
     mkdir ~/.sdkman/{bin,etc,var}
     echo sdkman_auto_env=false >~/.sdkman/etc/config
     echo java maven gradle >~/.sdkman/var/candidates

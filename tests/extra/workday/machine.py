@@ -20,8 +20,9 @@ import dnslib
 
 from support import ROOT
 
+from .company import SYSTEM_BUNDLE
+
 FETCHED = ROOT / "build/workday"
-TOKEN = "dummy-token-0123456789"
 
 _NEW_USER_MOUNTS_AND_NETWORK, _PR_SET_CHILD_SUBREAPER = 0x50020000, 36
 _RECURSIVE_BIND, _DETACH = 0x5000, 2
@@ -65,9 +66,10 @@ def _change_root(root, added):
     os.chdir("/")
 
 
-def enter(scratch, home, system_folders=None):
+def enter(scratch, home, bundle, system_folders=None):
     """Move in. Call this in an `isolated` test, before it has a second thread.
 
+    `bundle`, unless it is None, takes the place of the system's certificates.
     `system_folders` maps paths that only root could make, such as /nix, to what is mounted there.
     """
     uid, gid, name = os.getuid(), os.getgid(), pwd.getpwuid(os.getuid()).pw_name
@@ -81,8 +83,10 @@ def enter(scratch, home, system_folders=None):
         address = socket.AF_INET, socket.inet_aton("192.0.2.1")
         fcntl.ioctl(sock, _SIOCSIFADDR, struct.pack("16sH2x4s16x", b"lo:1", *address))
     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
-    # Java and ssh take the home folder from the user database.
-    (scratch / "passwd").write_text(f"{name}:x:{uid}:{gid}::{home}:/bin/bash\n")
+    # Java and ssh take the home folder from the user database. A forge's user is named git.
+    users = {name: home, "git": home / "code/remote"}
+    lines = [f"{user}:x:{uid}:{gid}::{folder}:/bin/bash\n" for user, folder in users.items()]
+    (scratch / "passwd").write_text("".join(lines))
     (scratch / "resolv.conf").write_text("nameserver 127.0.0.1\n")
     (scratch / "empty").mkdir()
     mounts = {
@@ -90,9 +94,10 @@ def enter(scratch, home, system_folders=None):
         "/etc/resolv.conf": scratch / "resolv.conf",
         # Here root's files seem to be nobody's, which ssh refuses in plain bash too.
         "/etc/ssh/ssh_config.d": scratch / "empty",
+        SYSTEM_BUNDLE: bundle,
     }
     for target, source in mounts.items():
-        if os.path.exists(target):
+        if source and os.path.exists(target):
             _bind(source, target)
     if system_folders:
         _change_root(scratch / "root", system_folders)

@@ -1,4 +1,7 @@
-"""The pages of each registry: a package named greet, and what `fetch.sh` brought."""
+"""The pages of each registry: a package named greet, and what `fetch.sh` brought.
+
+A private registry has one package, named inhouse.
+"""
 
 import base64
 import bz2
@@ -33,21 +36,54 @@ def _tar(folder, files):
     return gzip.compress(data.getvalue(), mtime=0)
 
 
-def python():
-    info = "greet-1.0.dist-info"
+def _wheel(name):
+    info = f"{name}-1.0.dist-info"
     files = {
-        "greet.py": "def main():\n    print('hello')\n",
-        f"{info}/METADATA": "Metadata-Version: 2.1\nName: greet\nVersion: 1.0\n",
+        f"{name}.py": "def main():\n    print('hello')\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/entry_points.txt": "[console_scripts]\ngreet = greet:main\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
     }
-    files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
-    wheels = {path.name: path.read_bytes() for path in FETCHED.glob("wheels/*.whl")}
-    for name, data in (wheels | {"greet-1.0-py3-none-any.whl": _zip(files)}).items():
-        link = f'<a href="/{name}#sha256={hashlib.sha256(data).hexdigest()}">{name}</a>'
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    return {f"{name}-1.0-py3-none-any.whl": _zip(files)}
+
+
+def _python_index(wheels):
+    for name, data in wheels.items():
+        link = f'<a href="../../{name}#sha256={hashlib.sha256(data).hexdigest()}">{name}</a>'
         project = name.partition("-")[0].replace("_", "-").lower()
         yield f"/simple/{project}/", f"<!DOCTYPE html><html><body>{link}</body></html>".encode()
         yield f"/{name}", data
+
+
+def python():
+    wheels = {path.name: path.read_bytes() for path in FETCHED.glob("wheels/*.whl")}
+    return _python_index(wheels | _wheel("greet"))
+
+
+def private_python():
+    return _python_index(_wheel("inhouse"))
+
+
+def _node_package(name):
+    manifest = {"name": name, "version": "1.0.0", "bin": {name.rpartition("/")[2]: "index.js"}}
+    files = {
+        "package.json": json.dumps(manifest),
+        "index.js": "#!/usr/bin/env node\nconsole.log('hello')\n",
+    }
+    return manifest, _tar("package", files)
+
+
+def _node_registry(host, packages):
+    for manifest, data in packages:
+        name, version = manifest["name"], manifest["version"]
+        path = f"/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
+        digest = base64.b64encode(hashlib.sha512(data).digest()).decode()
+        dist = {"tarball": f"https://{host}{path}", "integrity": f"sha512-{digest}"}
+        page = {"name": name, "dist-tags": {"latest": version}}
+        page["versions"] = {version: manifest | {"dist": dist}}
+        yield f"/{name}", json.dumps(page).encode()
+        yield path, data
 
 
 def node():
@@ -56,33 +92,35 @@ def node():
         manifest = FETCHED / "npm/node_modules" / name / "package.json"
         return json.loads(manifest.read_text()), path.read_bytes()
 
-    greet = {"name": "greet", "version": "1.0.0", "bin": {"greet": "index.js"}}
+    fetched = map(read, FETCHED.glob("tarballs/*"))
+    return _node_registry("node.example", [_node_package("greet"), *fetched])
+
+
+def private_node():
+    return _node_registry("private-node.example", [_node_package("@acme/inhouse")])
+
+
+def _crates(host, name, **settings):
     files = {
-        "package.json": json.dumps(greet),
-        "index.js": "#!/usr/bin/env node\nconsole.log('hello')\n",
+        "Cargo.toml": f'[package]\nname = "{name}"\nversion = "1.0.0"\n',
+        "src/lib.rs": 'pub fn hello() { println!("hello"); }\n',
+        "src/main.rs": f"fn main() {{ {name}::hello(); }}\n",
     }
-    for manifest, data in [(greet, _tar("package", files)), *map(read, FETCHED.glob("tarballs/*"))]:
-        name, version = manifest["name"], manifest["version"]
-        path = f"/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
-        digest = base64.b64encode(hashlib.sha512(data).digest()).decode()
-        dist = {"tarball": f"http://node.example{path}", "integrity": f"sha512-{digest}"}
-        page = {"name": name, "dist-tags": {"latest": version}}
-        page["versions"] = {version: manifest | {"dist": dist}}
-        yield f"/{name}", json.dumps(page).encode()
-        yield path, data
+    crate = _tar(f"{name}-1.0.0", files)
+    entry = {"name": name, "vers": "1.0.0", "deps": [], "features": {}, "yanked": False}
+    entry["cksum"] = hashlib.sha256(crate).hexdigest()
+    settings |= {"dl": f"https://{host}/crates", "api": f"https://{host}"}
+    yield "/config.json", json.dumps(settings).encode()
+    yield f"/{name[:2]}/{name[2:4]}/{name}", json.dumps(entry).encode()
+    yield f"/crates/{name}/1.0.0/download", crate
 
 
 def rust():
-    files = {
-        "Cargo.toml": '[package]\nname = "greet"\nversion = "1.0.0"\n',
-        "src/lib.rs": 'pub fn hello() { println!("hello"); }\n',
-        "src/main.rs": "fn main() { greet::hello(); }\n",
-    }
-    crate = _tar("greet-1.0.0", files)
-    entry = {"name": "greet", "vers": "1.0.0", "deps": [], "features": {}, "yanked": False}
-    yield "/config.json", b'{"dl": "http://rust.example/crates"}'
-    yield "/gr/ee/greet", json.dumps(entry | {"cksum": hashlib.sha256(crate).hexdigest()}).encode()
-    yield "/crates/greet/1.0.0/download", crate
+    return _crates("rust.example", "greet")
+
+
+def private_rust():
+    return _crates("private-rust.example", "inhouse", **{"auth-required": True})
 
 
 def go():

@@ -11,7 +11,8 @@ from execbroker.sandbox import system_files
 from support import ROOT, execbroker, require
 from support.network import isolated
 
-from . import compare, servers
+from . import compare
+from .tasks import forge
 from .tasks.git import SSH
 from .tasks.task import area
 
@@ -19,7 +20,8 @@ PIP = """rule("python", ["-m", "pip", "install"], action="escalate", ask=True, w
      grant=grant(network=True))
 """
 PYTHON = 'rule("python", action="escalate", ask=True)\n'
-VENV = "python3 -m venv .venv"
+# These rules have no login for the private index.
+VENV = "python3 -m venv .venv; pip config unset global.extra-index-url"
 task = area("Settings", files={"pip.rules": PIP, "python.rules": PYTHON})
 
 # These rules replace the starter's and name no host, so only the grant reaches the registry.
@@ -51,7 +53,18 @@ CASES = [
         "git commit -q --allow-empty -m hello; git -c core.quotepath=false push",
         before=SSH,
         after="git -C ../remote/app.git log main",
-        asks=["run git"],
+        asks=["push git.example/app: update refs/heads/main"],
+    ),
+    *(
+        task(
+            f"a-rule-lets-an-agent-push-its-branches-over-{way}",
+            forge.BRANCH,
+            f"{forge.COMMIT} --amend --date=2025-02-02T00:00Z; git push --force; git pull",
+            before=remote,
+            after=forge.REFS,
+            rules=forge.OWN_BRANCHES,
+        )
+        for way, remote in {"https": forge.REMOTE, "ssh": forge.SSH}.items()
     ),
 ]
 
@@ -61,12 +74,12 @@ CASES = [
 def test_as_in_plain_bash(task, scratch, base):
     day = compare.Day(task, scratch, base)
     day.enter()
-    with servers.serving(day.remote):
+    with day.serving():
         day.prepare()
         plain = day.plain()
         brokered, asked, _ = day.brokered(task.needs)
-    assert plain.status == 0 and task.shows in plain.stdout + plain.afterwards, plain[:4]
-    assert brokered == plain, f"\nplain:    {plain[:4]}\nbrokered: {brokered[:4]}\n{asked}"
+    assert plain.status == 0 and task.shows in plain.stdout + plain.afterwards, plain[:5]
+    assert brokered == plain, f"\nplain:    {plain[:5]}\nbrokered: {brokered[:5]}\n{asked}"
     assert [topic.rstrip("0123456789.") for topic in asked] == task.asks
 
 

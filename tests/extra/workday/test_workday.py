@@ -9,14 +9,15 @@ import pytest
 from support import ROOT, require
 from support.network import isolated
 
-from . import compare, home, machine, servers
+from . import compare, home, machine, registries, tokens
 from .tasks import TASKS
 from .tasks.task import area
 
 
 def test_init_finds_each_registry(base):
     rules = (base.saved.store / "home/.config/execbroker/rules/registries.rules").read_text()
-    assert sorted(re.findall(r'registry\("(.*)", port=80\)', rules)) == sorted(servers.REGISTRIES)
+    found = re.findall(r'(?m)^registry\("(\S*\.example)", port=443', rules)
+    assert sorted(found) == sorted([*registries.PUBLIC, *registries.PRIVATE])
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.area}-{task.name}")
@@ -31,7 +32,7 @@ def check(task, scratch, base):
     day = compare.Day(task, scratch, base)
     if not task.offline:
         day.enter()
-    with nullcontext() if task.offline else servers.serving(day.remote):
+    with nullcontext() if task.offline else day.serving():
         day.prepare()
         plain = day.plain()
         said = plain.stdout + plain.stderr + plain.afterwards
@@ -41,7 +42,7 @@ def check(task, scratch, base):
             assert refused.status != 0 and not changed, f"it needs no flag: {refused[:3]}"
             assert task.hint.format(**day.env) in refused.stderr, refused.stderr
         brokered, asked, changed = day.brokered(task.needs)
-    assert brokered[:4] == plain[:4], f"\nplain:    {plain[:4]}\nbrokered: {brokered[:4]}\n{asked}"
+    assert brokered[:5] == plain[:5], f"\nplain:    {plain[:5]}\nbrokered: {brokered[:5]}\n{asked}"
     assert brokered.files == plain.files, compare.differences(plain.files, brokered.files)
     assert not changed, f"the home folder changed:\n{changed}"
     assert asked == task.asks, asked
@@ -54,7 +55,9 @@ def test_the_home_folder_is_closed_but_for_its_toolchains(scratch, base):
     folders = """python3 -c 'import os; print(os.__file__)'; node -p process.execPath
     rustc --print sysroot; go env GOROOT; mvn -v | sed -n 's/.*runtime: //p'"""
     look = f"(cd; cat {' '.join(home.PRIVATE)} .bashrc .profile .npmrc || true; env) | grep -c "
-    day = compare.Day(area("Home")("closed", folders, look + machine.TOKEN), scratch, base)
+    day = compare.Day(
+        area("Home")("closed", folders, look + tokens.OTHER[:-1] + "."), scratch, base
+    )
     day.enter()
     day.prepare()
     *paths, found = day.plain().stdout.split()

@@ -1,5 +1,6 @@
 """The tasks, by area."""
 
-from . import compiled, git, managers, node, python, shell
+from . import compiled, forge, git, managers, node, private, python, shell
 
-TASKS = [*python.TASKS, *node.TASKS, *compiled.TASKS, *git.TASKS, *shell.TASKS, *managers.TASKS]
+_MODULES = (python, node, compiled, git, shell, managers, private, forge)
+TASKS = [task for module in _MODULES for task in module.TASKS]

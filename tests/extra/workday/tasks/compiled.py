@@ -38,7 +38,7 @@ POM = f"""<project><modelVersion>4.0.0</modelVersion>
 <build><plugins>{maven_plugins()}</plugins></build></project>
 """
 GRADLE = """apply plugin: 'java'
-repositories { maven { url 'http://java.example/' } }
+repositories { maven { url 'https://java.example/' } }
 dependencies { testImplementation 'junit:junit:4.x' }
 """
 GRADLE_STATE = ("/.gradle/*.lock", "/.gradle/*.bin", "/.gradle/*/cache.properties")

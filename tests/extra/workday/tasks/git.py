@@ -4,16 +4,16 @@ from .task import area
 
 REMOTE = """git switch -qc topic; echo two >b; git add b; git commit -qm two; git switch -q main
 git clone -q --bare . ../remote/app.git; git branch -qD topic
-git remote add origin http://git.example/app.git; git fetch -q; git branch -qu origin/main
+git remote add origin https://git.example/app.git; git fetch -q; git branch -qu origin/main
 """
 KEY = "mkdir -m 700 ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id_ed25519\n"
 SSH = f"""{REMOTE}{KEY}ssh-keygen -q -t ed25519 -N '' -f ../remote/key
 cp ~/.ssh/id_ed25519.pub ../remote/users
 echo "git.example $(cat ../remote/key.pub)" >~/.ssh/known_hosts
-git remote set-url origin "git.example:$(realpath ../remote/app.git)"
+git remote set-url origin git@git.example:app.git
 """
 AHEAD = "git -C ../remote/app.git branch -f main topic\n"
-LFS = """git config lfs.url http://git.example/lfs; git lfs install; git lfs track '*.bin'
+LFS = """git config lfs.url https://git.example/lfs; git lfs install; git lfs track '*.bin'
 git add .; git commit -qm track
 """
 LARGE = "echo hello >a.bin; git add .; git commit -qm large\n"
@@ -103,22 +103,22 @@ TASKS = [
     task("init", "git init new; cd new; git commit --allow-empty -m hello"),
     task(
         "clone",
-        "git clone -q http://git.example/app.git copy; cat copy/a",
+        "git clone -q https://git.example/app.git copy; cat copy/a",
         before=REMOTE,
         asks=HOST,
     ),
     task("clone-to-tmp", 'd=$(mktemp -d); git clone -q . "$d"; cat "$d/a"; rm -rf "$d"'),
-    task("pull", "git pull; cat b", before=REMOTE + AHEAD, shows="two", asks=HOST),
+    task("pull", "git pull; cat b", before=REMOTE + AHEAD, shows="two"),
     task(
         "remote-add",
-        "git remote add up http://git.example/hello; git remote -v",
+        "git remote add up https://git.example/hello; git remote -v",
         asks=["change .git/config"],
     ),
     task(
         "submodule-update",
         "git submodule -q update --init; cat lib/a",
         before=REMOTE
-        + """git submodule add http://git.example/app.git lib; git commit -m lib
+        + """git submodule add https://git.example/app.git lib; git commit -m lib
         git submodule deinit lib; rm -rf .git/modules""",
         asks=["change .git/config", *HOST],
     ),
@@ -135,9 +135,15 @@ TASKS = [
         "git switch -qc new; git commit -q --allow-empty -m hello; git push -u origin new",
         before=SSH,
         after="git -C ../remote/app.git log new",
-        asks=["run git"],
+        asks=["push git.example/app: create refs/heads/new"],
     ),
-    task("ssh-pull", "git pull; cat b", before=SSH + AHEAD, shows="two", asks=["run ssh"]),
+    task(
+        "ssh-pull",
+        "git pull; cat b",
+        before=SSH + AHEAD,
+        shows="two",
+        asks=["git-upload-pack git.example/app.git"],
+    ),
     task("lfs-commit", LARGE + "git lfs ls-files", before=LFS, shows="a.bin"),
     task(
         "lfs-pull",
@@ -146,7 +152,7 @@ TASKS = [
         + LFS
         + LARGE
         + """git push; git reset --hard HEAD~; rm -r .git/lfs
-        git remote set-url origin http://git.example/app.git""",
+        git remote set-url origin https://git.example/app.git""",
         asks=HOST,
     ),
     task(
@@ -154,7 +160,7 @@ TASKS = [
         "git push -q",
         before=SSH + LFS + LARGE,
         after="cat ../remote/5891b5b5*",
-        asks=["run git", "run git-lfs"],
+        asks=[*HOST, "push git.example/app: update refs/heads/main"],
         noise=r"Uploading LFS objects: .*\n",  # It comes and goes in plain bash too.
     ),
     task(
@@ -203,14 +209,14 @@ TASKS = [
     task("add-everything", "git mv a b; echo >c; git add -A; git commit -m hello; git ls-files"),
     task(
         "shallow-clone",
-        "git clone -q --depth 1 http://git.example/app.git copy; cd copy; "
+        "git clone -q --depth 1 https://git.example/app.git copy; cd copy; "
         "git fetch -q --unshallow; cat a",
         before=REMOTE,
         asks=HOST,
     ),
     task(
         "submodule-add",
-        "git submodule -q add http://git.example/app.git lib; cat lib/a",
+        "git submodule -q add https://git.example/app.git lib; cat lib/a",
         before=REMOTE,
         asks=[*HOST, "change .git/config"],
     ),

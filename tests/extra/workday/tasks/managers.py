@@ -8,8 +8,8 @@ from .node import GREET, manifest
 from .python import APP, PIPX, UV
 from .task import area
 
-CHANNEL = "http://conda.example/forge"
-MIRROR = "http://runtimes.example"
+CHANNEL = "https://conda.example/forge"
+MIRROR = "https://runtimes.example"
 WHICH_NODE = "node -p process.execPath"
 WHICH_PYTHON = "python -c 'import sys; print(sys.base_prefix)'"
 NPM = "npm install; npm test; npm install -g husky; npm ls -g"

@@ -52,8 +52,8 @@ TASKS = [
         "npm-publish",
         "npm publish -s",
         after="cat ../remote/published",
-        shows="app\n",
-        asks=["run npm-cli.js"],
+        shows="user gave node.example app 1.0.0\n",
+        asks=["PUT node.example/app"],
     ),
     task(
         "npm-global",

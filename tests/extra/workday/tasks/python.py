@@ -25,10 +25,10 @@ POETRY = """[tool.poetry]
 package-mode = false
 [[tool.poetry.source]]
 name = "mirror"
-url = "http://python.example/simple/"
+url = "https://python.example/simple/"
 """
 HOOKS = """repos:
-- repo: http://git.example/hooks.git
+- repo: https://git.example/hooks.git
   rev: v1.0
   hooks: [{id: greet, verbose: true}]
 """

@@ -60,7 +60,7 @@ TASKS = [
     task("who-and-where", "whoami; id -u; pwd; echo ~; umask; nproc; uname -sr; hostname; cat a"),
     task("terminal", "script -qec 'test -t 0 && echo hello' /dev/null"),
     task("local-server", SERVER),
-    task("download", "curl -fsS http://rust.example/config.json | jq -r .dl", shows="/crates"),
+    task("download", "curl -fsS https://rust.example/config.json | jq -r .dl", shows="/crates"),
     task(
         "service-on-the-machine",
         "curl -fsS -H 'Host: rust.example' localhost/config.json",

@@ -26,9 +26,14 @@ class Task:
     status: int = 0
     caches: bool = True
     """Whether the user has cache folders already."""
+    company_trusted: bool = True
+    """Whether the system and the user's variables trust the company's authority."""
+    rules: str = ""
+    """The user's own, beside the starter's."""
     offline: bool = False
     """Whether it uses no server, and runs outside the test's namespaces."""
     asks: list = field(default_factory=list)
+    """Its questions in order, as `compare.topic` words them."""
     needs: tuple = ()
     """The flags without which it must fail. Such a task counts as one that needs a rule."""
     hint: str = ""
