@@ -94,6 +94,12 @@ def test_a_file_that_does_not_parse_still_loses_its_secret():
     assert toml('a = {\n b = 1,\n}\ntoken = "SECRET"\n') == "a = {\n b = 1,\n}\n"
 
 
+def test_a_password_with_a_slash_goes_and_a_port_before_a_scope_stays():
+    assert lines("url = https://me:SE/CRET@kept.example/a") == "url = https://kept.example/a\n"
+    for url in ("https://a.example:8/@b", "https://[::1]:8/@b", "ssh://git@a.example:b/c@v1"):
+        assert lines(f"url = {url}") == f"url = {url}\n"
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("gate", ["trace"])
 async def test_the_sandbox_keeps_the_settings_when_the_file_is_replaced(make_server, home):

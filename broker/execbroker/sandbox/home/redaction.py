@@ -19,7 +19,11 @@ from .shell_secrets import shell as shell
 Format = Callable[[str], str]
 
 _MAX_BYTES = 4 << 20
-_LOGIN = r"(?<=://)[^\s/:]*:[^\s/]*@|(?:(?<=http://)|(?<=https://))[^\s/]+@"
+_LOGIN = (
+    r"(?<=://)[^\s/:]*:[^\s/]*@|(?:(?<=http://)|(?<=https://))[^\s/]+@"
+    # People paste a password with a slash as it is. What is not a port must be one.
+    r"""|(?<=://)[^\s/:@\[]+:(?!\d*/|\$)[^\s@'",]*@"""
+)
 _ENTRY = r"""\s*("[^"]*"|'[^']*'|(?://[^=\s]*|[^=:\s]+)(?::[^=\s]*(?=\s*=))?)\s*[=:]?\s*(.*)"""
 _BEFORE_COMMENT = r"""(?:"[^"]*+"|'[^']*+'|\\.|[^#;])*+"""
 # A string in any of its four forms, which stays, or else a comment.
