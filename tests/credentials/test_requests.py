@@ -84,3 +84,12 @@ async def test_an_expired_token_is_renewed_and_a_removed_one_is_not_sent(serve, 
             await session.exec(fetch)
     assert seen == ["dummy-minted-1", "dummy-minted-2", "dummy-minted-2", "dummy-in-a-file", held]
     assert "the credential FILED (own.rules:2) cannot be used" in missing.hint
+
+
+@isolated
+async def test_a_file_in_an_open_folder_is_refused(serve, tls, outside):
+    file, seen = script(outside / "token", "dummy-in-a-file", None), []
+    rules = Policy.parse(f'credential("FILED", hosts=["api.example"], file="{file}")')
+    with http_server(pages([], seen), 443, tls=tls):
+        result = await serve(rules).exec(CURL.format("$FILED", "api.example"))
+    assert "the sandbox can read the folder of its file" in result.hint and seen == []

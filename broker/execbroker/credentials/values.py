@@ -141,10 +141,16 @@ class InFile(Value):
             self.latest = secret = checked(data.decode(encoding), self._what)
         except UnicodeDecodeError:
             raise BrokerError(f"{self._what} is not text") from None
-        if self._shows(os.path.realpath(self._path)):
+        # A mount can hide the file, but not a new version that is renamed into its place.
+        if self._shows(os.path.dirname(real := os.path.realpath(self._path))):
             raise BrokerError(
-                f"the sandbox can read {self._what}, which appeared or was named after the"
-                " session began: start a new session"
+                f"the sandbox can read the folder of {self._what}: move the file to a closed"
+                " folder, or list its folder in paths.hide"
+            )
+        if self._shows(real):
+            raise BrokerError(
+                f"the sandbox can read {self._what}, which was named after the session began:"
+                " start a new session"
             )
         self._seen = stamp
         return secret
@@ -168,7 +174,7 @@ def declared(
     writable: SessionWritable,
     shows: Callable[[str], bool],
 ) -> Value:
-    """`env` is the broker's variables, and `shows` says whether the sandbox can read a file."""
+    """`env` is the broker's variables, and `shows` says whether the sandbox can read a path."""
     if credential.value is not None:
         return Value(credential.value, "its value")
     if path := file_of(credential):
