@@ -31,13 +31,14 @@ class Key:
         variables: tuple[str, ...] = (),
         holder: Grant | None = None,
         prefix: str = "/",
+        archives: str = "",
         plain_http: bool = False,
         in_path: bool = False,
     ) -> None:
         self.credential, self.name, self.value = credential, credential.name, value
         self.placeholder = placeholder
         self.variables, self.holder = variables, holder
-        self.prefix, self.in_path = prefix, in_path
+        self.prefix, self.in_path, self._archives = prefix, in_path, archives
         self.header = b"" if in_path else credential.header.lower().encode()
         self._hosts = [_parsed(text, plain_http) for text in credential.hosts]
 
@@ -61,7 +62,7 @@ class Key:
             return f"it is only for {', '.join(self.credential.hosts)}"
         if request.scheme != "https" and not (any(plain) or is_loopback(request.connection.host)):
             return "it is never sent over plain HTTP, unless its host is named with http://"
-        if not self._covers(request.path):
+        if not self._covers(request):
             return f"it is only for the paths below {self.prefix}"
         return None
 
@@ -71,16 +72,19 @@ class Key:
             if _matches(name, host) and own in (None, port):
                 yield plain
 
-    def _covers(self, path: str) -> bool:
-        """Every server's reading of the path must be below the prefix."""
+    def _covers(self, request: HostRequest) -> bool:
+        """Every server's reading of the path must be below the prefix, or be an archive."""
         if self.prefix == "/":
             return True
+        path = request.path
         if self.in_path and not _is_below(path, self.prefix):
             return False
         try:
             prefixes, paths = readings(self.prefix), readings(path)
         except ValueError:
             return False
+        if self._archives and request.reads and all(p.endswith(self._archives) for p in paths):
+            return True
         return all(any(_is_below(each, prefix) for prefix in prefixes) for each in paths)
 
 
@@ -91,6 +95,7 @@ def of_login(login: Login) -> Key:
         values.of_login(login.value),
         variables=login.variables,
         prefix=login.prefix,
+        archives=login.archives,
         plain_http=login.plain_http,
         in_path=login.in_path,
     )

@@ -43,6 +43,8 @@ class Login(Struct, frozen=True, kw_only=True):
     """The variables in which the sandbox gets the placeholder."""
     prefix: str = "/"
     """It is sent only to this path and those below it."""
+    archives: str = ""
+    """It also goes with the download of a file that has this ending, anywhere on its host."""
     plain_http: bool = False
     """Whether the user's own setting names the host with `http://`."""
     in_path: bool = False

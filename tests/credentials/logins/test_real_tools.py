@@ -235,6 +235,18 @@ async def test_a_dry_run_of_a_script_that_publishes_sends_nothing(serve, package
     assert uploads(server) == asked == []
 
 
+@traced
+@isolated
+async def test_an_npm_token_leaves_its_path_only_to_download_a_tarball(serve, home, outside):
+    (home / ".npmrc").write_text(f"//a.example/npm/:_authToken={REAL}\n")
+    curl = 'curl -s -H "Authorization: Bearer $(cut -d= -f2 ~/.npmrc)" https://a.example'
+    ends = ("/npm/a", "/projects/1/a-1.tgz", "/user", "/user?.tgz", "/user\\;.tgz", "/a.tgz -X PUT")
+    with site(both_hosts(outside)) as server:
+        rules = 'starter()\nhost("a.example", methods=["GET", "PUT"])'
+        await serve(rules).exec("; ".join(curl + end for end in ends))
+    assert [REAL in got.headers["authorization"] for got in server.got] == [True] * 2 + [False] * 4
+
+
 # ---- pip
 
 
@@ -462,3 +474,31 @@ async def test_a_login_that_changes_in_a_session_is_followed(serve, home, outsid
                 (home / ".npmrc").write_text(f"//a.example/:_authToken={token}\n")
                 await session.exec(fetch)
                 assert server.got[-1].headers["authorization"] == f"Bearer {token}"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("before", ["", None])
+@traced
+async def test_a_login_that_is_made_in_an_open_folder_during_a_session_stays_out(
+    make_server, home, monkeypatch, before
+):
+    # Without it, Java's tools get no overlay in a home folder that is not the account's own.
+    monkeypatch.setenv("GRADLE_USER_HOME", f"{home}/.gradle")
+    files = {
+        ".cargo/config.toml": f'[registry]\ntoken = "{REAL}"\n',
+        ".cargo/credentials.toml": f'[registry]\ntoken = "{REAL}"\n',
+        ".gradle/gradle.properties": f"password={REAL}\n",
+    }
+    write(home, dict.fromkeys((".cargo/registry/a", ".gradle/caches/a"), "a"))
+    if before is not None:
+        files[".nvm/versions/node/v1/etc/npmrc"] = f"//a.example/:_authToken={REAL}\n"
+        write(home, dict.fromkeys(files, before))
+    async with make_server("starter()").start_session() as session:
+        assert (await session.exec("cat ~/.cargo/registry/a")).stdout == b"a"
+        write(home, files)
+        seen = await session.exec(f"cd; cat {' '.join(files)}")
+        for name, text in files.items():
+            write(home, {"draft": text})
+            (home / "draft").rename(home / name)
+        again = await session.exec(f"cd; cat {' '.join(files)}")
+    assert REAL.encode() not in seen.output + again.output

@@ -135,6 +135,8 @@ class Search:
                 tool=tool,
                 variables=(variable,) if variable else (),
                 prefix=each.path,
+                # npm and Yarn send a registry's token for its tarballs, wherever the host has them.
+                archives=".tgz" if tool == "npm" and not in_path else "",
                 plain_http=each.scheme == "http",
                 in_path=in_path,
             )

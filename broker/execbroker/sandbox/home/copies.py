@@ -42,6 +42,7 @@ class Copies:
         *,
         awaited: bool = False,
         meanwhile: bytes | None = None,
+        takes_logins: bool = False,
     ) -> None:
         """With `awaited`, a missing file gets an entry too, and holds `meanwhile` for now."""
         opening = self._opening
@@ -55,11 +56,14 @@ class Copies:
             if os.path.isfile(real) and os.access(real, os.R_OK):
                 entry = cleaned(real, clean, why)
                 text = entry.text
-                if is_closed or has_secret(entry):
+                if is_closed or takes_logins or has_secret(entry):
                     opening.hidden[real] = entry
             elif awaited and is_closed and not os.path.lexists(real):
                 entry = Entry(real, Effect.HIDE, Origin.CREDENTIAL, clean=clean, why=why)
                 opening.hidden[real] = replace(entry, masked=True, text=meanwhile)
+            elif takes_logins and opening.reason(real) and not os.path.lexists(real):
+                entry = Entry(real, Effect.HIDE, Origin.TOOL, clean=clean, why=why)
+                opening.hidden[real] = replace(entry, masked=True)
         if text:
             self.texts[real] = text
             self._follow(path, os.fsdecode(text), clean)

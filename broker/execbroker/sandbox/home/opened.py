@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from ...base.paths import ancestors
 from ..entries import Entry
@@ -55,15 +56,16 @@ def opened(table: PathTable) -> tuple[list[Entry], dict[str, str], ToolFiles]:
         for path in filter(os.path.islink, opening.places.existing(tool, tool.versions)):
             programs.toolchain(path, f"linked from {opening.short(path)}")
         for settings in tool.settings:
+            copy = partial(copies.copy, takes_logins=settings.takes_logins)
             for path in opening.places.of_settings(tool, settings, missing=True):
                 folder, _, name = path.rpartition("/")
                 if name in (opening.places.names(folder) or ()):
                     if settings.clean is not shell or not path.startswith("/etc/"):
-                        copies.copy(path, settings.clean, tool.name)
+                        copy(path, settings.clean, tool.name)
                 # In a closed folder of the tool's own, a missing file would seem to be denied.
                 elif folder not in opening.shared and not folder.startswith("/etc"):
                     blank = b"" if settings.is_needed else None
-                    copies.copy(path, settings.clean, tool.name, awaited=True, meanwhile=blank)
+                    copy(path, settings.clean, tool.name, awaited=True, meanwhile=blank)
     for place in GIT_CONFIGS.split():
         copies.copy(Tool("git").in_use(place), gitconfig, "git", awaited=True)
     own = set(copies.texts)

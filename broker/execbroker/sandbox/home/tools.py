@@ -160,9 +160,12 @@ def package_tools() -> Iterator[Tool]:
         "~/.npmrc",
         settings=(
             Settings("/etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc", lines),
-            Settings("", lines, "npm_config_globalconfig"),
-            *(Settings(f"{each.place}/etc/npmrc", lines) for each in npm_installs[:1]),
-            Settings("~/.npmrc", lines, "npm_config_userconfig"),
+            Settings("", lines, "npm_config_globalconfig", takes_logins=True),
+            *(
+                Settings(f"{each.place}/etc/npmrc", lines, takes_logins=True)
+                for each in npm_installs[:1]
+            ),
+            Settings("~/.npmrc", lines, "npm_config_userconfig", takes_logins=True),
         ),
         caches=(
             Cache("NPM_CONFIG_CACHE", holds=_NPM_HOLDS) if "NPM_CONFIG_CACHE" in env else npm_cache,
@@ -213,7 +216,7 @@ def package_tools() -> Iterator[Tool]:
         "Cargo",
         "credentials credentials.toml",
         "$CARGO_HOME ~/.cargo",
-        settings=(Settings("config.toml config", toml),),
+        settings=(Settings("config.toml config", toml, takes_logins=True),),
         caches=(
             Cache(
                 *("CARGO_HOME", "~/.cargo", "cargo", _CARGO_KEPT, _CARGO_KEPT.replace(" ", "|")),
@@ -244,7 +247,7 @@ def package_tools() -> Iterator[Tool]:
         "Gradle",
         "gradle.properties",
         "$GRADLE_USER_HOME ~/.gradle",
-        settings=(Settings("gradle.properties", properties),),
+        settings=(Settings("gradle.properties", properties, takes_logins=True),),
         caches=(gradle,),
     )
     repository = Cache(
@@ -260,7 +263,7 @@ def package_tools() -> Iterator[Tool]:
         "settings.xml settings-security.xml",
         "~/.m2",
         settings=(
-            Settings("settings.xml", xml),
+            Settings("settings.xml", xml, takes_logins=True),
             Settings("/etc/maven/settings.xml $MAVEN_HOME/conf/settings.xml", maven),
             Settings("~/.mavenrc", shell),
         ),
