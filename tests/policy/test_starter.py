@@ -59,8 +59,8 @@ def test_the_released_switches_load_and_change_nothing():
 
 def test_each_part_leaves_out_rules_of_its_own_and_together_they_are_all():
     whole = sources(TEXT)
-    parts = [part for part in starter.parts() if part != "git-lfs"]  # It uses git's logins.
-    left_out = [whole - sources(f"starter(without=[{part!r}])") for part in parts]
+    assert sources('starter(without=["git-lfs"])') == whole
+    left_out = [whole - sources(f"starter(without=[{part!r}])") for part in starter.parts()]
     assert all(left_out) and sum(map(len, left_out)) == len(whole)
     assert Policy.parse('starter(without=["docker"])')(request("docker ps")).action == "run"
 

@@ -19,6 +19,8 @@ LABEL = "starter()"
 """What a verdict cites in place of a file's name."""
 SWITCHES = ("private_https_remotes", "private_npm_registry")
 """Arguments of `starter()` that users' files may hold. They have no effect."""
+EMPTY_PARTS = ("git-lfs",)
+"""Parts that users' files may leave out, and that have no rules."""
 
 # No fix reaches what is written into a user's file, so these say nothing of what the rules allow.
 STARTER_COMMENT = """\

@@ -62,7 +62,7 @@ def _starter(draft: Draft, call: Call) -> None:
     given = call.bind(("without", *starter.SWITCHES))
     without = as_list(given.get("without", []), "without")
     for part in without:
-        if as_string(part, "each item of without") not in starter.parts():
+        if as_string(part, "each item of without") not in (*starter.parts(), *starter.EMPTY_PARTS):
             known = ", ".join(starter.parts())
             raise Mistake(f"the starter has no part {part!r}; its parts are {known}")
     text = starter.text().replace("\nWITHOUT = []", f"\nWITHOUT = {without}")
