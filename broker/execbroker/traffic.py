@@ -38,6 +38,10 @@ class Credential(Struct, frozen=True):
         return f"Credential({self.name!r}, hosts={list(self.hosts)!r})"
 
 
+class ForgeLogin(Credential, frozen=True):
+    """The user's login for git or gh. No `registry()` spends it, even on the forge's own host."""
+
+
 class RefUpdate(Struct, frozen=True):
     """What a push does to one ref. A forced update looks like any other."""
 

@@ -13,7 +13,15 @@ from execbroker.policy.layers.administrator import Administrator
 from execbroker.policy.layers.layer import Layer
 from execbroker.policy.layers.project import Project
 from execbroker.policy.source import PolicySource
-from execbroker.traffic import USUAL_PORTS, Credential, HostRequest, Push, RefUpdate, Remote
+from execbroker.traffic import (
+    USUAL_PORTS,
+    Credential,
+    ForgeLogin,
+    HostRequest,
+    Push,
+    RefUpdate,
+    Remote,
+)
 
 ASK, DENY = "default_host(ask=True)", 'default_host(action="deny")'
 PLAIN = 'host("a.example")'
@@ -194,6 +202,22 @@ def test_a_rule_for_a_program_and_a_grants_hosts_hold_for_requests():
     assert action(source, "PUT /", by="npm") == "allow"
     assert judged(source, "PUT /", by="curl").reason == "r:1 is only for npm"
     assert judged(source, "POST /", Grant(hosts=["a.example"])).granted
+
+
+def test_a_registry_on_a_forge_spends_no_login_of_gits():
+    def verdicts(*lines):
+        source = rules(ASK, 'login("git")', 'registry("a.example")', *lines)
+        npm, git = (
+            Credential("npm", ["a.example"], ask=True),
+            ForgeLogin("git", ["a.example"], ask=True),
+        )
+        source.add_found([npm, git], REMOTES)
+        spent = ([], ["npm"], ["git"], ["npm", "git"])
+        assert actions(source, fetch(spends=["git"])) == {"allow"}
+        return [action(source, "GET /api/v4/user", spends=each) for each in spent]
+
+    assert verdicts() == ["allow", "allow", "ask", "ask"]
+    assert verdicts(READS) == ["allow"] * 4
 
 
 def test_a_registry_allows_downloads_and_audits_with_its_login():

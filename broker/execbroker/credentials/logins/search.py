@@ -16,7 +16,7 @@ from ...sandbox.gitfiles import read_text
 from ...secrets import known
 from ...secrets.index_urls import replace_path_tokens
 from ...secrets.search import holds_a_secret
-from ...traffic import Credential, Remote
+from ...traffic import Credential, ForgeLogin, Remote
 from ..login import Fetch, Login, Secret
 from ..placeholders import Placeholders
 from .address import URL, Address, web_address
@@ -124,12 +124,11 @@ class Search:
         placeholder = self.around.placeholders.of(key, text if isinstance(text, str) else None)
         if isinstance(text, str):
             known.add(text)
+        kind = ForgeLogin if tool in ("git", "gh") else Credential
         for each in dict.fromkeys(to):
             name = variable or f"{tool}:{each.authority}"
             login = Login(
-                credential=Credential(
-                    name, (each.endpoint,), header, ask=True, source=self.tools[tool]
-                ),
+                credential=kind(name, (each.endpoint,), header, ask=True, source=self.tools[tool]),
                 placeholder=placeholder,
                 value=value,
                 tool=tool,

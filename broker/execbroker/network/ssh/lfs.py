@@ -20,7 +20,7 @@ from ...credentials.placeholders import placeholder_for
 from ...errors import BrokerError
 from ...escalation.context import WatchHalts
 from ...keeper.job import Job
-from ...traffic import USUAL_PORTS, Credential, HostRequest
+from ...traffic import USUAL_PORTS, ForgeLogin, HostRequest
 from .git import GitOverSsh
 from .streams import CallersPipe, Output, is_pipe
 
@@ -107,7 +107,7 @@ def without_tokens(printed: bytes, source: str | None) -> tuple[bytes, list[Logi
         url = urlsplit(href)
         server = join_port(canonical(url.hostname or ""), url.port or USUAL_PORTS[url.scheme])
         login = Login(
-            credential=Credential(_NAME, (server,), header=name, ask=True, source=source),
+            credential=ForgeLogin(_NAME, (server,), header=name, ask=True, source=source),
             placeholder=placeholder_for(found[2]),
             value=found[2],
             # Some forges keep the files beside this path, and give the same token for them.

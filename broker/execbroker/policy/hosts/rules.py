@@ -59,6 +59,10 @@ class HostRule(Struct, frozen=True, kw_only=True, eq=False):
         return self.action != "deny" and (self.ports is not None or not is_loopback(host))
 
 
+class RegistryRule(HostRule, frozen=True, kw_only=True, eq=False):
+    """A part of a call of `registry()`."""
+
+
 class PushRule(HostRule, frozen=True, kw_only=True, eq=False):
     """One repository of a call of `git_push()`."""
 

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ...model import Grant
-from ...traffic import Credential, HostRequest, RefUpdate
+from ...traffic import Credential, ForgeLogin, HostRequest, RefUpdate
 from ..hosts.git_steps import hides_refs
 from ..hosts.judge import HostVerdict
 from ..hosts.opened import Opened
 from ..hosts.reading import BRANCHES, Reading, can_be_covered, readings_of
 from ..hosts.remedies import remedy
-from ..hosts.rules import HostRule, PushRule
+from ..hosts.rules import HostRule, PushRule, RegistryRule
 from .administrator import TIGHTEN
 from .hosts import HostLayer, LayeredHosts
 from .project import UNTRUSTED
@@ -143,19 +143,24 @@ class RequestJudge:
             credential
             for name in request.credentials
             for credential in [each for each in known if each.name == name]
-            or [Credential(name, (), ask=True)]
+            or [ForgeLogin(name, (), ask=True)]
             if credential.ask
         ]
 
     def _by_credentials(self, reading: Reading, rules: _Found) -> HostVerdict | None:
         if reading.over_ssh or not (asking := self._asking_credentials(reading.request)):
             return None
-        vouching = {
-            layer.name
+        allowing = [
+            (layer, rule)
             for layer, rule in rules
             if layer.gives and reading.vouches(rule) and reading.is_by_program_of(rule)
-        }
+        ]
         for credential in asking:
+            vouching = {
+                layer.name
+                for layer, rule in allowing
+                if not (isinstance(rule, RegistryRule) and isinstance(credential, ForgeLogin))
+            }
             is_his = credential in self._administrators
             if not ("administrator" in vouching if is_his else vouching):
                 return HostVerdict(

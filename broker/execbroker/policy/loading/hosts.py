@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from ... import starter
 from ...base.hostnames import port_number, split_port
 from ..execs.rules import Draft
 from ..hosts.judge import HostVerdict
-from ..hosts.rules import WEB_PORTS, HostAction, HostRule, pattern, require_narrow
+from ..hosts.rules import WEB_PORTS, HostAction, HostRule, RegistryRule, pattern, require_narrow
 from .builtins import Call, Mistake, as_boolean, as_choices, as_program, as_string, one_of
 
 _HOST = ("name", "port", "action", "reason", "ask", "program", "methods", "paths")
@@ -22,7 +23,7 @@ _METHODS = (
 _AUDITS = [f"*/-/npm/v1/security/{each}" for each in ("advisories/bulk", "audits", "audits/quick")]
 
 
-def host(draft: Draft, call: Call) -> None:
+def host(draft: Draft, call: Call, kind: type[HostRule] = HostRule) -> None:
     if len(call.positional) > 1:
         raise Mistake(
             'several hosts go in one list, and the rest by name: host(["a", "b"], port=22)'
@@ -42,7 +43,7 @@ def host(draft: Draft, call: Call) -> None:
             require_narrow(each, has_port="port" in given)
     except ValueError as error:
         raise Mistake(str(error)) from None
-    rule = HostRule(
+    rule = kind(
         patterns=patterns,
         ports=ports,
         action=action,
@@ -62,7 +63,7 @@ def registry(draft: Draft, call: Call) -> None:
     if "name" not in given:
         raise Mistake('registry() needs a name, as in registry("index.example")')
     for limits in ({"methods": ["GET", "HEAD"]}, {"methods": ["POST"], "paths": _AUDITS}):
-        host(draft, Call("host", [], {**given, **limits}, call.source))
+        host(draft, Call("host", [], {**given, **limits}, call.source), RegistryRule)
 
 
 def default_host(draft: Draft, call: Call) -> None:
@@ -145,4 +146,8 @@ def action_of(given: dict[str, object], default: str) -> HostAction:
     return "deny"
 
 
-BUILTINS = {each.__name__: each for each in (host, registry, default_host)}
+BUILTINS: dict[str, Callable[[Draft, Call], None]] = {
+    "host": host,
+    "registry": registry,
+    "default_host": default_host,
+}
