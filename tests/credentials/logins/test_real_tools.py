@@ -74,6 +74,7 @@ def forge(folder):
             ["git", "http-backend"], input=got.body, capture_output=True, env=os.environ | variables
         )
         sock.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\n" + said.stdout)
+        sock.unwrap()  # Without TLS's last message, git takes the body to be cut short.
 
     plain("git init -q --bare app.git; git init -q --bare other.git", folder)
     return site(both_hosts(folder), answer)
@@ -316,8 +317,9 @@ async def test_gh_asks_before_it_uses_its_login(serve, home, outside, kept):
         write(home, {".config/gh/hosts.yml": f"a.example:\n  oauth_token: {REAL}\n  user: ada\n"})
     asked = Approver()
     with site(both_hosts(outside)) as server:
+        rules = 'starter()\nregistry("a.example")'  # A forge may be a registry too.
         command = "gh api user; gh auth token --hostname a.example"
-        result = await serve("starter()", approver=asked).exec(command)
+        result = await serve(rules, approver=asked).exec(command)
     assert (result.exit_code, result.stderr) == (0, b"") and REAL.encode() not in result.stdout
     assert asked == ["GET https://a.example/api/v3/user"]
     assert [got.headers["authorization"] for got in server.got] == [f"token {REAL}"]

@@ -182,6 +182,20 @@ for line in sys.stdin:
 
 @traced
 @isolated
+async def test_a_program_from_before_the_first_opened_host_is_told_to_start_anew(
+    serve, scratch, notices
+):
+    (rules := scratch / "live.rules").write_text('host("a.example")')
+    async with serve(Policy.load(rules)).start_session() as session:
+        await session.exec("true")
+        rules.write_text(READ_ONLY)
+        assert await session.reload_rules()
+        result = await session.exec("env -i curl -sS https://a.example/")
+    assert result.exit_code == 60 and "Start a new session" in said(result, notices)
+
+
+@traced
+@isolated
 async def test_a_placeholder_is_swapped_only_as_the_whole_value_of_its_header(
     serve, workspace, outside, logs
 ):
@@ -345,7 +359,7 @@ async def test_a_server_is_checked_before_it_gets_anything(serve, outside, notic
     command = 'curl -sS --fail-with-body -H "Authorization: $TOKEN" https://a.example/'
     with site(certificate(outside, "a.example")) as server:
         result = await serve(ANY_WITH_TOKEN).exec(command)
-    assert result.exit_code == 22 and not server.got
+    assert result.exit_code and not result.stdout and not server.got
     assert "certificate of a.example is not trusted" in said(result, notices)
 
 
@@ -366,12 +380,15 @@ except ssl.SSLError:
 sock = connect()
 sock.sendall(b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n")
 sock.recv(1)
-print(exchange(connect(), "GET / HTTP/1.1\\r\\nHost: a.example\\r\\n\\r\\n")[0])
+try:
+    exchange(connect(), "GET / HTTP/1.1\\r\\nHost: a.example\\r\\n\\r\\n")
+except OSError:
+    print("cut")
 sys.exit(1)
 """
     with site(wants_client):
         result = await serve(READ_ONLY).exec(python(CLIENT + source))
-    assert result.stdout == b"pinned\n502\n", result.stderr
+    assert result.stdout == b"pinned\ncut\n", result.stderr
     lines = said(result, notices).splitlines()
     for cause in ("pins its certificates", "only HTTP/2", "client's certificate"):
         assert any(cause in line and 'host("a.example")' in line for line in lines), (cause, lines)

@@ -51,6 +51,7 @@ def forge(folder, *options):
             ["git", "http-backend"], input=got.body, capture_output=True, env=os.environ | variables
         )
         sock.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\n" + said.stdout)
+        sock.unwrap()  # Without TLS's last message, git takes the body to be cut short.
 
     def refs():
         command = ["git", "-C", bare, "for-each-ref", "--format=%(refname)"]

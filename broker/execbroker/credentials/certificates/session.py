@@ -26,6 +26,8 @@ class Certificates:
         self._folder = f"{scratch}/certificates"
         self._is_mounted = False
         self._bundle: Bundle | None = None
+        self.came_late = False
+        """Whether a sandbox started without the authority, which a reload has added since."""
 
     def prepare(self, profile: Profile, writable: Iterable[str], image: Backend | None) -> None:
         """Call this before the first sandbox starts, and after each reload. It may block.
@@ -51,6 +53,7 @@ class Certificates:
             files = Image(profile, image) if image else Machine(profile)
             variables = image.environment(dict(os.environ)) if image else dict(os.environ)
             self._bundle = Bundle(self._folder, files, ToolSettings(profile), variables, is_first)
+            self.came_late = not is_first
         self._is_mounted = True
 
     def mounted(self, profile: Profile) -> Profile:

@@ -28,6 +28,8 @@ class Channel:
         self.read = self.written = 0
         self.ended = False
         """Whether the peer has said that it will send no more."""
+        self.abrupt = False
+        """Whether it did that by closing its socket, without TLS's own last message."""
         self.broken = False
         """Whether a write has failed. What the peer sent before that can still be read."""
         self._unsent = memoryview(b"")
@@ -105,9 +107,9 @@ class Channel:
             self.broken = True
         self._unsent = memoryview(b"")
 
-    def end(self) -> None:
+    def end(self, *, abruptly: bool = False) -> None:
         """Say that all has been sent. Call it only when nothing is waiting."""
-        if self._tls is not None:
+        if self._tls is not None and not abruptly:
             with suppress(ssl.SSLError):
                 self._tls.unwrap()
             self._write(self._outgoing.read())
@@ -131,10 +133,10 @@ class Channel:
     def _take_records(self) -> None:
         if data := self._read():
             self._incoming.write(data)
-        elif data is not None:
+        elif data is not None and not self.ended:
             # Many peers just close, which OpenSSL would take for a fatal error. So it is not told,
             # and HTTP's own framing shows what was cut short.
-            self.ended = True
+            self.ended = self.abrupt = True
 
     def _write(self, data: bytes) -> None:
         if data:

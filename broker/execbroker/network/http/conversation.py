@@ -27,7 +27,14 @@ from ..relay import GREETING_SECONDS
 from .channel import Channel, Cut, Waiter
 from .desk import Desk, Permit
 from .echoes import Echoed, searchable
-from .handshake import NoHandshake, greet_client, greet_server, server_refusal, way_round
+from .handshake import (
+    NoHandshake,
+    greet_client,
+    greet_server,
+    server_refusal,
+    way_round,
+    why_distrusted,
+)
 from .head import BadRequest, Head, head_too_long, vetted
 from .intent import RECEIVE_PACK, Intent, intent_of
 from .passing import Passing, ServerFailed, Side
@@ -161,7 +168,11 @@ class Conversation:
                 self._refuse(permit, intent.commands)
             else:
                 self._pass_on(permit, head, held)
-        except (BrokerError, DialError, NoHandshake) as error:
+        except (DialError, NoHandshake) as error:
+            # With any response, `curl -o` would save our text as the file, and succeed.
+            self._fail(str(error))
+            raise Cut from None
+        except BrokerError as error:
             self._drop_server(reset=True)
             self._answer(502, self._fail(str(error)))
 
@@ -279,10 +290,8 @@ class Conversation:
     def _explain_silence(self) -> None:
         """Some clients check the certificate, or the protocol, only after the handshake."""
         if self._secure and not self._requests:
-            line = (
-                "a client closed its connection before any request, perhaps because it pins its"
-                f" certificates or needs HTTP/2. {way_round(self._desk)}"
-            )
+            guess = why_distrusted(self._desk, "needs HTTP/2")
+            line = f"a client closed its connection before any request, {guess}"
             self._loop.call(partial(self._desk.tell, line))
 
     def _fail(self, cause: str) -> str:

@@ -41,6 +41,7 @@ class Desk:
         self._requests, self._caller, self._seq = requests, caller, ruling.seq
         self.connection = ruling.connection
         self.dial = dial
+        self.authority_came_late = context.places.certificates.came_late
 
     async def judge(
         self, request: HostRequest, headers: Headers, on_wait: Callable[[], None]

@@ -34,6 +34,16 @@ def way_round(desk: Desk) -> str:
     )
 
 
+def why_distrusted(desk: Desk, or_else: str) -> str:
+    """The likely cause, and what to do, if a client will not talk to the broker."""
+    if desk.authority_came_late:
+        return (
+            "perhaps because this session began with no opened host, so that not every program in"
+            " it trusts execbroker's certificates. Start a new session"
+        )
+    return f"perhaps because it pins its certificates or {or_else}. {way_round(desk)}"
+
+
 def greet_client(client: Channel, desk: Desk, waiter: Waiter) -> tuple[bool, bytes]:
     """Returns whether the client speaks TLS, and if not, the bytes that it began with."""
     deadline, host = time.monotonic() + GREETING_SECONDS, desk.connection.host
@@ -57,10 +67,9 @@ def greet_client(client: Channel, desk: Desk, waiter: Waiter) -> tuple[bool, byt
         late = f"the client began no request in {GREETING_SECONDS:g} seconds"
         raise NoHandshake(f"{late}, and only HTTP can work here. {way_round(desk)}") from None
     except OSError as error:
-        raise NoHandshake(
-            f"the client gave up the TLS handshake ({tls_cause(error)}), perhaps because it pins"
-            f" its certificates or does not read SSL_CERT_FILE. {way_round(desk)}"
-        ) from None
+        guess = why_distrusted(desk, "does not read SSL_CERT_FILE")
+        cause = f"the client gave up the TLS handshake ({tls_cause(error)}), {guess}"
+        raise NoHandshake(cause) from None
     except (BadGreeting, ValueError) as error:
         raise NoHandshake(str(error)) from None
     return True, b""

@@ -10,6 +10,8 @@ from .channel import Channel, Cut, Waiter
 from .echoes import GzipWatcher, Replacer, body_filter
 from .head import LONGEST_HEAD
 
+_FRAMING = frozenset({b"content-length", b"transfer-encoding"})
+
 
 class Side:
     """A channel, and the state of HTTP on it."""
@@ -74,9 +76,11 @@ class Passing:
                 return self._relay()
             is_over = self._answered and (not uploading or far.broken or far.ended)
             if is_over and not near.blocked and (far.ended or not far.blocked):
+                if far.abrupt and client.http.our_state is h11.MUST_CLOSE:
+                    near.end(abruptly=True)  # The client decides whether its body is whole.
                 return None
             if near.ended and not far.blocked and not far.broken:
-                far.end()  # The server sees what it would have seen without us.
+                far.end(abruptly=near.abrupt)  # The server sees what it would without us.
             reading = [near] * (listens and not near.ended and not far.blocked)
             reading += [far] * (not far.ended and not near.blocked)
             news = self._waiter.wait(reading, (near, far))
@@ -135,6 +139,10 @@ class Passing:
             raise ConnectionResetError
         if (status := event.status_code) >= 200:
             self._heard(status)
+            if _FRAMING.isdisjoint(name for name, _ in event.headers):
+                # The body lasts until the close. This keeps h11 from putting it in chunks, whose
+                # end would tell the client that it is whole, which we cannot know.
+                self._client.http.their_http_version = b"1.0"
         elif status == 101:
             self._switched = True
         elif is_old:
@@ -164,7 +172,7 @@ class Passing:
             near.send(down)
             for source, sink in ((near, far), (far, near)):
                 if source.ended and not sink.blocked and not sink.broken:
-                    sink.end()
+                    sink.end(abruptly=source.abrupt)
             reading = [
                 source
                 for source, sink in ((near, far), (far, near))
