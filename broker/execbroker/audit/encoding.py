@@ -16,7 +16,7 @@ import msgspec
 _MARK = "\ufffd"
 _MARK_UTF8 = _MARK.encode()
 _UNSAFE = "[\ufffd\ud800-\udfff]"  # slow to compile, and seldom needed
-_ESCAPED = re.compile("\ufffd(\ufffd|[89a-f][0-9a-f])")
+_ESCAPED = "\ufffd(\ufffd|[89a-f][0-9a-f])"
 
 _encode = msgspec.json.Encoder(enc_hook=os.fspath).encode
 _decode = msgspec.json.Decoder().decode
@@ -61,4 +61,4 @@ def from_json(data: bytes) -> Any:
     value = _decode(data)
     if data.isascii() or _MARK_UTF8 not in data:
         return value
-    return _map_strings(value, lambda text: _ESCAPED.sub(_unescape, text))
+    return _map_strings(value, lambda text: re.sub(_ESCAPED, _unescape, text))

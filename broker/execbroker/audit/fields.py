@@ -8,7 +8,6 @@ from typing import Any
 from ..model import Connection, ExecRequest, Verdict, Where
 from ..secrets.masking import mask_arguments, mask_prose
 from ..traffic import Credential, HostRequest, Remote
-from ..traffic_text import as_logged, masked_path, masked_reason, push_json, push_of
 
 
 def was_confined(record: Mapping[str, object]) -> bool:
@@ -78,6 +77,8 @@ def connection_fields(connection: Connection, reason: str) -> dict[str, Any]:
 
 def request_fields(request: HostRequest, reason: str) -> dict[str, Any]:
     """What a request record says of the request itself, and the reason with secrets masked."""
+    from ..traffic_text import as_logged, masked_reason, push_json, push_of
+
     shown, names = as_logged(request), request.credentials
     fields = {
         **connection_fields(request.connection, masked_reason(reason, request)),
@@ -98,6 +99,8 @@ def request_fields(request: HostRequest, reason: str) -> dict[str, Any]:
 
 def logins_fields(credentials: Sequence[Credential], remotes: Sequence[Remote]) -> dict[str, Any]:
     """What a verdict on a request depends on besides the rules. It holds no secret."""
+    from ..traffic_text import masked_path
+
     return {
         "credentials": [
             {"name": each.name, "hosts": list(each.hosts), "ask": each.ask} for each in credentials

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from functools import lru_cache
 from pathlib import Path
 
 from ..errors import BrokerError
@@ -37,8 +38,13 @@ def path_key(path: str | os.PathLike[str], length: int) -> str:
 
 
 def _ours(variable: str) -> Path:
+    return _ours_in(xdg_folder(variable))
+
+
+@lru_cache(maxsize=16)
+def _ours_in(folder: str) -> Path:
     # `expanduser` raises if there is no home folder.
-    return Path(xdg_folder(variable), "execbroker").expanduser()
+    return Path(folder, "execbroker").expanduser()
 
 
 def config_dir() -> Path:

@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         atexit.register(lambda: ending and os._exit(ending[0]))
     parser = _parser(words)
     gc.freeze()
-    gc.set_threshold(20_000)  # A start makes about that many objects more, and keeps them.
+    gc.set_threshold(50_000)  # A start makes most of that many objects more, and keeps them.
     gc.enable()
     ending.append(_run(parser, words))
     return ending[0]

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from ..model import Approval
 from ..policy.hosts.judge import HostVerdict
 from ..traffic import HostRequest
-from ..traffic_text import as_logged, headline, masked_reason, push_of
 from .connections import refusal_notice
 
 
@@ -27,22 +26,30 @@ class RequestRuling(Struct, frozen=True):
     @property
     def target(self) -> str:
         """`METHOD URL` as the log has it, or the repository of a push."""
+        from ..traffic_text import as_logged, push_of
+
         shown = as_logged(self.request)
         return push.repository if (push := push_of(shown)) else f"{shown.method} {shown.url}"
 
     @property
     def reason(self) -> str:
+        from ..traffic_text import masked_reason
+
         return masked_reason(self.verdict.reason, self.request)
 
     @property
     def remedy(self) -> str:
         """The rule that would allow it, unless that would spell out a secret."""
+        from ..traffic_text import as_logged
+
         remedy = self.verdict.remedy or ""
         return remedy if as_logged(self.request).path == self.request.path else ""
 
     @property
     def notice(self) -> str:
         """For a refusal, one line with the request, the cause, the rule and the remedy."""
+        from ..traffic_text import as_logged, headline
+
         if self.allowed:
             return ""
         reason, rule = self.reason, self.verdict.rule

@@ -20,7 +20,6 @@ from ..decision.requests import RequestRuling
 from ..decision.routing import Ruling
 from ..model import ExecRequest
 from ..policy.called_as import is_own_interpreter
-from ..traffic_text import push_of
 
 MOST_KEPT = 256
 MOST_SHOWN = 8
@@ -116,6 +115,8 @@ class Refusals:
         self.hold(ruling.notice, request, cause=ruling.target)
 
     def _denied_request(self, ruling: RequestRuling) -> None:
+        from ..traffic_text import push_of
+
         sent, verdict = ruling.request, ruling.verdict
         request = sent.connection.request
         refusal = Refusal(

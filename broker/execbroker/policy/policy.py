@@ -22,7 +22,7 @@ from .execs.verdicts import combine
 from .floor import floor
 from .hosts.judge import HostVerdict
 from .hosts.rules import HostRule
-from .loading import codex, files, language
+from .loading import files
 
 if TYPE_CHECKING:
     from .execs.explanation import Explanation
@@ -65,6 +65,8 @@ class Policy:
     @classmethod
     def parse(cls, text: str, name: str = "<rules>") -> Policy:
         """The rules in `text`. Verdicts and errors cite it as `name`."""
+        from .loading import language
+
         draft = Draft()
         language.evaluate(text, name, name, draft)
         return cls._of(draft)
@@ -155,6 +157,8 @@ def evaluated(
     """The rules of files that have been read. A bad one is an error, or with `skip`, left out."""
     draft = Draft()
     for file in origin.files:
+        from .loading import language  # A user may have no rules.
+
         before = Draft(*map(copy.copy, astuple(draft)))
         try:
             language.evaluate(file.text, file.name, file.label, draft)
@@ -188,4 +192,8 @@ def host_rules(policy: Policy, *, codex_rules: bool) -> tuple[list[HostRule], Ho
 
 def warnings_under(policy: Policy, *, codex_rules: bool) -> list[str]:
     """Its warnings, without those that this setting answers."""
-    return [w for w in policy.warnings if not (codex_rules and w.endswith(codex.NEEDS_SETTING))]
+    if not codex_rules:
+        return list(policy.warnings)
+    from .loading.codex import NEEDS_SETTING
+
+    return [warning for warning in policy.warnings if not warning.endswith(NEEDS_SETTING)]

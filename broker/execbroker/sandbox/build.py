@@ -24,7 +24,6 @@ from .grants import granted_paths, granted_writable
 from .home.caches import plan_overlays, redirect_caches
 from .home.credentials import credential_entries
 from .home.installs import missing_installs, plan_installs
-from .home.lent_settings import copy_settings
 from .home.opened import opened
 from .home.other_names import under_other_names
 from .home.overlays import mount_overlays, overlays_folder, store_of
@@ -238,6 +237,8 @@ def open_caches(
     if not backend.confines:
         return profile
     if backend.denies_access:
+        from .home.lent_settings import copy_settings
+
         profile = copy_settings(profile)
     granted = granted_writable(grants, profile.workspace).folders
     return redirect_caches(mount_overlays(profile, stack), granted, profile.cache)

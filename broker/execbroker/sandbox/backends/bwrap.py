@@ -21,8 +21,6 @@ from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..table import Access, PathTable
 from ..workspace import Workspace
-from . import bwrap_causes
-from .landlock import socket_gaps
 from .layout import Layout, at_start, present_layout
 from .scaffold import FILE_STUB_MODE, PASSAGE_MODE, Scaffold
 from .upkeep import Mounts
@@ -47,6 +45,8 @@ class Bubblewrap(Backend):
         text, setuid = _read(self.program)
         # Only some launches use --perms, which came with 0.5, so one that works proves nothing.
         if b"--unshare-all" in text and b"--perms" not in text:
+            from . import bwrap_causes
+
             raise bwrap_causes.too_old()
         self._bars_userns = not setuid and b"--disable-userns" in text
         kernel = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
@@ -119,9 +119,13 @@ class Bubblewrap(Backend):
         return self.explain(trial.stderr) if trial.returncode else None
 
     def explain(self, stderr: str) -> str:
+        from . import bwrap_causes
+
         return str(bwrap_causes.failed(stderr))
 
     def gaps(self) -> list[str]:
+        from .landlock import socket_gaps
+
         gaps = socket_gaps("only the keeper refuses the machine's sockets in open folders")
         if not self._keeper_acts:
             gaps.append(
@@ -150,6 +154,8 @@ def _find(workspace: Workspace | None) -> str:
     folders = [*filter(os.path.isabs, os.get_exec_path()), "/usr/bin", "/usr/local/bin"]
     if found := trusted_program("bwrap", folders, reach_of(workspace)):
         return os.path.realpath(found)
+    from . import bwrap_causes
+
     raise bwrap_causes.missing(shutil.which("bwrap", path=os.pathsep.join(folders)))
 
 

@@ -8,18 +8,21 @@ from ...settings import FIRST_CHOICE, SANDBOXES, Settings
 from ..backend import Backend
 from ..workspace import Workspace
 from .bwrap import Bubblewrap
-from .landlock import Landlock
 from .unmanaged import NoSandbox
 
 
 def backend_named(name: str) -> type[Backend]:
     """The kind that a name in the settings stands for."""
+    name = FIRST_CHOICE["sandbox"] if name == "auto" else name
     if name == "container":
-        from .container import Container  # Most sessions never need this module.
+        from .container import Container  # Most sessions need neither of these modules.
 
         return Container
-    kinds = {kind.name: kind for kind in (Bubblewrap, Landlock, NoSandbox)}
-    kinds["auto"] = kinds[FIRST_CHOICE["sandbox"]]
+    if name == "landlock":
+        from .landlock import Landlock
+
+        return Landlock
+    kinds = {kind.name: kind for kind in (Bubblewrap, NoSandbox)}
     if name not in kinds:
         raise SandboxError(f"unknown sandbox {quote(name)}: choose from {', '.join(SANDBOXES)}")
     return kinds[name]

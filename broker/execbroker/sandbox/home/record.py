@@ -86,12 +86,15 @@ class Tool(Struct, frozen=True):
 
     def in_use(self, place: str) -> str:
         """The one path that a place means with the present variables, or "" if it means none."""
+        if not place:
+            return ""
         first, _, rest = place.partition("/")
         if first and first[0] not in "~$":
             return next(
                 filter(None, (self.in_use(f"{f}/{place}") for f in self.folder.split())), ""
             )
-        for folder in _starts(first, [os.path.expanduser("~")]) if place else ():
+        needs_home = first.startswith("~") or first[1:] in XDG_FOLDERS
+        for folder in _starts(first, [os.path.expanduser("~")] if needs_home else []):
             return os.path.join(folder, rest).removesuffix("/.").rstrip("/")
         return ""
 

@@ -34,7 +34,6 @@ from ..gitindex import gitlinks
 from ..gitnames import CONFIGS
 from ..workspace import Workspace
 from .githooks import hooks_to_open
-from .gitoutside import is_worktree_of
 from .protection import Protection
 from .stubs import is_stub
 
@@ -316,6 +315,8 @@ class _Walk:
             self.protection.keep(self.watch(f"{git_dir}/commondir"))
             self.protection.keep(self.watch(f"{git_dir}/gitdir"))
             if entry := read_pointer(f"{git_dir}/gitdir"):
+                from .gitoutside import is_worktree_of
+
                 self.tree(os.path.dirname(entry))
                 # `git gc` drops a worktree whose `.git` it cannot see.
                 is_outside = not within_any(entry, self.protection.writable)
