@@ -112,7 +112,8 @@ UNUSED_BY_RUN = """
     api approval.inbox approval.open_questions approval.program approval.prompt approval.store
     cli.stdio.relay decision.asking dropin.listener escalation.command escalation.standin
     execcode.run policy.execs.explanation policy.rule_key question result runtime.collect
-    sandbox.backends.container
+    sandbox.backends.bwrap_causes sandbox.backends.container sandbox.backends.landlock
+    sandbox.home.lent_settings traffic_text
 """
 
 

@@ -10,7 +10,7 @@ _INTERPRETERS = rf"""(?x)
     |python|pypy|perl|ruby|node|nodejs|deno|bun|php|lua|luajit|tclsh|wish|expect|R|Rscript|julia
     |guile)([-.]?\d[\w.-]*|-static)?|ld(64)?([-.][\w.-]*)?\.so[\d.]*|ld-musl.*"""
 
-_SHEBANG = re.compile(rb"#![ \t]*([^ \t\n\0]+)[ \t]*([^\n\0]*)")
+_SHEBANG = rb"#![ \t]*([^ \t\n\0]+)[ \t]*([^\n\0]*)"
 
 
 def is_interpreter(name: str) -> bool:
@@ -28,10 +28,11 @@ def read_shebang(path: str) -> tuple[str, ...]:
             return ()
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)  # it may be a FIFO by now
         try:
-            found = _SHEBANG.match(os.read(fd, 255))
+            start = os.read(fd, 255)
         finally:
             os.close(fd)
     except OSError:
         return ()
+    found = re.match(_SHEBANG, start) if start.startswith(b"#!") else None
     words = (found[1], found[2].rstrip(b" \t")) if found else ()
     return tuple(os.fsdecode(word) for word in words if word)

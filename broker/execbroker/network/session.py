@@ -15,12 +15,12 @@ from ..keeper.tree import Tree
 from ..sandbox import Backend
 from ..wire.protocol import Calls, Kind
 from .caller import Caller, Requests
-from .sandbox_side import Inside
 
 if TYPE_CHECKING:
     from .connections import Connections
     from .expose import Exposed
     from .outbound import Outbound
+    from .sandbox_side import Inside
 
 _MOST_NOTICES = 32  # for one session. The log has every refusal.
 
@@ -68,6 +68,8 @@ class Network:
                 if not backend.follows_table:  # A command could reach a denied host.
                     self.tell_unenforced()
             return
+        from .sandbox_side import Inside
+
         inside = Inside(place, self._context.start, self._notify)
         try:
             await self._set_up(inside, gives)

@@ -20,9 +20,6 @@ from ..base.threads import off_loop
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.variables import Variables
-from ..filestops.change import Listener
-from ..filestops.refused import RefusedFiles
-from ..filestops.stops import FileStops, JobFiles
 from ..keeper.job import Job
 from ..keeper.places import Places
 from ..keeper.root import PATIENCE
@@ -42,14 +39,15 @@ from ..wire.protocol import Calls, Kind
 from .reload import Reloader
 from .request import RequestPath
 from .shell_gate import ShellGate
-from .trace_gate import TraceGate
 from .workers import Workers
 
 if TYPE_CHECKING:
     from ..decision.asking import Asking
     from ..decision.routing import Ruling
     from ..events import Event
+    from ..filestops.change import Listener
     from ..filestops.refused_reads import RefusedReads
+    from ..filestops.stops import FileStops, JobFiles
     from ..limits.session import Limits
     from .event_feed import EventFeed
 
@@ -123,9 +121,6 @@ class Owner:
         """Most sessions ask nothing, so this is imported and made at the first call."""
         self.requests = RequestPath(self)
         self.changes = Changes(setup, self.log.session, self.places, self.recorder)
-        self._refused = RefusedFiles(self.places, self.recorder)
-        listeners: list[Listener] = [self.changes.hear, self._refused.hear]
-        self.files = FileStops(self, self.requests.change_files, listeners, self.changes.watched)
         self.network = Network(self, self.requests)
         self.places.on_start = self.network.enter
         self.places.sandbox.keeper.meanwhile = self._prepare_for_commands
@@ -143,13 +138,25 @@ class Owner:
 
         return Asking(self.setup, self.log.session, self.writable, self.recorder, self.start)
 
+    @cached_property
+    def files(self) -> FileStops:
+        """Only a job needs these, so they are imported and made while the sandbox starts."""
+        from ..filestops.refused import RefusedFiles
+        from ..filestops.stops import FileStops
+
+        refused = RefusedFiles(self.places, self.recorder)
+        listeners: list[Listener] = [self.changes.hear, refused.hear]
+        return FileStops(self, self.requests.change_files, listeners, self.changes.watched)
+
     def _prepare_for_commands(self) -> None:
         """Do ahead of time what the first command needs. A failure shows again when it does."""
         with suppress(Exception):
             _ = self.variables.sandbox  # The search for secrets is slow the first time.
             if self.places.profile.overlays:
                 self.start(off_loop, empty_trash, self.places.profile)
-            from ..network import dns, routes  # noqa: F401
+            _ = self.files
+            from ..network import dns, routes, sandbox_side  # noqa: F401
+            from . import trace_gate  # noqa: F401
 
             if self.setup.expose:
                 from ..network import expose  # noqa: F401
@@ -180,6 +187,8 @@ class Owner:
 
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
+        from .trace_gate import TraceGate
+
         self.workers.require_open()
         make_meter = self._limits and self._limits.impose(line, self.recorder)
         # These are the system calls that the job stops at besides exec, and who answers for each.

@@ -6,6 +6,7 @@ import codecs
 import json
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from ...secrets import known
@@ -162,12 +163,18 @@ def redacted(path: str, clean: Format) -> bytes | None:
     except (OSError, ValueError, TypeError, SyntaxError, RecursionError):
         return None
     if kept != text:
-        same = {*kept.splitlines()}
-        gone = "\n".join(line for line in text.splitlines() if line not in same)
-        found = [gone[start:end] for start, end in find(gone, trusted=True)]
-        found += (value for _, value, _ in entries(gone) if is_like_a_password(value))
-        known.add(*(value for value in found if value not in kept))
+        known.add(*_taken_out(text, kept))
     return kept.encode(errors="surrogateescape")
+
+
+@lru_cache(maxsize=64)
+def _taken_out(text: str, kept: str) -> tuple[str, ...]:
+    """The secrets in the lines that `kept` lacks. One start asks about each file several times."""
+    same = {*kept.splitlines()}
+    gone = "\n".join(line for line in text.splitlines() if line not in same)
+    found = [gone[start:end] for start, end in find(gone, trusted=True)]
+    found += (value for _, value, _ in entries(gone) if is_like_a_password(value))
+    return tuple(value for value in found if value not in kept)
 
 
 def holds_more(path: str, text: bytes) -> bool:

@@ -25,6 +25,7 @@ _GRADLE_KEPT = "gradle.properties init.d init.gradle init.gradle.kts"
 _GRADLE_HOLDS = f"{_GRADLE_KEPT} caches jdks native nodejs notifications wrapper yarn"
 _PUB_HOLDS = "active_roots bin git global_packages hosted hosted-hashes"
 _NPM_HOLDS = "_cacache _libvips _npx _prebuilds _update-notifier-last-checked"
+_NPM_PREFIX = r"(?m)^\s*prefix\s*=\s*[\"']?([^\"';#\n]+)"
 # Large downloads that their tools only read.
 _DOWNLOADS = (
     "ms-playwright/*-* puppeteer/*/* Cypress/* huggingface/hub/*--* torch/hub/checkpoints/*"
@@ -47,7 +48,8 @@ def _npm_installs() -> tuple[Install, ...]:
         return (Install(os.path.expanduser(named), _PREFIX),)
     npmrc = os.path.expanduser("~/.npmrc")
     with suppress(OSError), open(npmrc, encoding="utf-8-sig", errors="replace") as file:
-        if found := re.findall(r"(?m)^\s*prefix\s*=\s*[\"']?([^\"';#\n]+)", file.read()):
+        text = file.read()
+        if "prefix" in text and (found := re.findall(_NPM_PREFIX, text)):
             named = os.path.expanduser(os.path.expandvars(str(found[-1]).strip()))
             return (Install(named, _PREFIX, named_in=npmrc),)
     # Otherwise it is where Node itself is, which nvm and its like put in the home folder.

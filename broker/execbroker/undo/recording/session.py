@@ -11,7 +11,6 @@ from ...base.ending import Ending
 from ...base.text import printable
 from ...decision.recorder import Recorder
 from ...decision.routing import Ruling
-from ...filestops.change import FileChange
 from ...keeper.held import Handlers, HeldCall
 from ...keeper.places import Places
 from ...keeper.tree import Tree
@@ -21,6 +20,7 @@ from ...wire.protocol import Kind, Watch, Watched
 from .origin import Counter, LiveCommand, Origin
 
 if TYPE_CHECKING:
+    from ...filestops.change import FileChange
     from .capture import Capture
 
 _LONGEST = 200
