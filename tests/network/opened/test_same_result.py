@@ -38,10 +38,12 @@ CLOSING = {
     "/short": response(b"abcd")[:-2],
     "/silent": b"",
     "/unannounced": response(),
+    "/old": response().replace(b"1.1", b"1.0"),
     "/refuses": response(b"too large", 413, Connection="close"),
     "/no-http": b"220 another protocol\r\n\r\n",
 }
 
+LOCAL = 'host("localhost", port=8080, methods=["GET"])'
 TRUST = ("CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
 SCRIPT = """
 c() { curl -s -m 20 -H "Authorization: $TOKEN" "$@"; echo " [$(($? > 0))]"; }
@@ -51,7 +53,7 @@ for at in https://localhost:8443 http://127.0.0.1:8080; do
     c --compressed $at/gzip | cksum
     c --http1.0 $at/ok $at/ok
     for each in goodbye abrupt reset short silent no-http; do c -i $at/$each; done
-    c $at/unannounced $at/unannounced $at/ok
+    c $at/unannounced $at/unannounced $at/old $at/old $at/ok
     c -T large $at/refuses
     c -T large -H Expect: $at/refuses
 done
@@ -118,8 +120,30 @@ sock.shutdown(socket.SHUT_WR)
 print(sock.makefile().read().count("ok"))
 """
     with tcp_server(by_path, port=8080, address="::1"):
-        result = await serve('host("::1", port=8080, methods=["GET"])').exec(hosts.python(source))
+        result = await serve(LOCAL).exec(hosts.python(source))
     assert result.stdout == b"3\n", result.stderr
+
+
+@traced
+@isolated
+async def test_a_client_that_reads_until_the_server_closes_is_not_left_waiting(serve):
+    source = """
+for path in (b"/old", b"/unannounced"):
+    sock = socket.create_connection(("localhost", 8080), 30)
+    sock.sendall(b"GET %b HTTP/1.1\\r\\nHost: localhost\\r\\n\\r\\n" % path)
+    print("Connection: close" in sock.makefile().read())
+"""
+    with tcp_server(by_path, port=8080):
+        result = await serve(LOCAL).exec(hosts.python(source))
+    assert result.stdout == b"True\nFalse\n", result.stderr
+
+
+@traced
+@isolated
+async def test_no_two_clients_share_a_connection_to_the_server(serve):
+    with tcp_server(by_path, port=8080) as server:
+        result = await serve(LOCAL).exec("for n in 1 2; do curl -s localhost:8080/{ok,ok,ok}; done")
+    assert (result.stdout, server.connections) == (b"ok" * 6, 2)
 
 
 @traced

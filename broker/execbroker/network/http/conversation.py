@@ -131,6 +131,8 @@ class Conversation:
                 client.take_in()
             elif news and not self._server_is_usable():
                 self._drop_server(reset=False)
+                if idle[0].ended and deadline is None:
+                    return None  # A client may be waiting for the server to close.
 
     def _attend(self, given: h11.Request) -> None:
         connection, held = self._desk.connection, _Held()

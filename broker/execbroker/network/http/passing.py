@@ -147,11 +147,15 @@ class Passing:
             self._switched = True
         elif is_old:
             return []
-        if not self._secrets:
+        # h11 writes only HTTP/1.1, which has to say that the connection will close.
+        closes = status >= 200 and event.http_version == b"1.0"
+        if not (self._secrets or closes):
             return [type(event)(status_code=status, reason=event.reason, headers=event.headers)]
-        headers = event.headers.raw_items()
-        self._filter = body_filter(self._secrets, headers)
-        reason = Replacer(self._secrets).whole(event.reason)
+        headers, reason = event.headers.raw_items(), event.reason
+        headers += [(b"Connection", b"close")] * closes
+        if self._secrets:
+            self._filter = body_filter(self._secrets, headers)
+            reason = Replacer(self._secrets).whole(reason)
         return [type(event)(status_code=status, reason=reason, headers=self._cleaned(headers))]
 
     def _cleaned(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
