@@ -190,7 +190,7 @@ async def test_npms_cafile_serves_on_both_sides_of_an_opened_host(serve, company
         company.path.unlink()
         result = await serve(rules).exec(f"{ping}; curl -s https://b.example/")
     assert len(web.requests) == 1
-    assert f"can write {workspace}/b.example.pem, so that does not" in result.output.decode()
+    assert f"can write {workspace}/b.example.pem, so that does not" in result.hint
 
 
 @pytest.mark.heavy

@@ -122,13 +122,16 @@ class Model:
 
 
 def _stream(handler, *events):
+    body = b""
+    for event in events:
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        body += f"{name}data: {json.dumps(event)}\n\n".encode()
     handler.send_response(200)
     handler.send_header("Content-Type", "text/event-stream")
     handler.send_header("Connection", "close")
+    handler.send_header("Content-Length", str(len(body)))  # It closes without TLS's last message.
     handler.end_headers()
-    for event in events:
-        name = f"event: {event['type']}\n" if "type" in event else ""
-        handler.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+    handler.wfile.write(body)
 
 
 @contextmanager
