@@ -37,9 +37,12 @@ def _enter(scratch, home, forge):
     _mount("none", "/", _ALL_PRIVATE)
     users = [(name, uid, gid, home), ("git", _FORGES_UID, _FORGES_UID, forge)]
     (scratch / "passwd").write_text("".join("{}:x:{}:{}::{}:/bin/sh\n".format(*u) for u in users))
-    (scratch / "hosts").write_text(f"127.0.0.1 localhost {HOST} jump.example\n")
+    names = f"{HOST} jump.example {HOST}. jump.example."  # CanonicalizeHostname adds the dot.
+    (scratch / "hosts").write_text(f"127.0.0.1 localhost {names}\n")
+    (scratch / "resolv.conf").write_text("nameserver 127.0.0.1\noptions timeout:1 attempts:1\n")
     (scratch / "empty").mkdir()
-    for source, target in ("passwd",) * 2, ("hosts",) * 2, ("empty", "ssh/ssh_config.d"):
+    same = [(name, name) for name in ("passwd", "hosts", "resolv.conf")]
+    for source, target in (*same, ("empty", "ssh/ssh_config.d")):
         if os.path.exists(f"/etc/{target}"):
             _mount(scratch / source, f"/etc/{target}", _BIND)
 

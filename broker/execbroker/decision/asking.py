@@ -44,6 +44,11 @@ _WAITING = (
     "{} is waiting for the user's approval{}. If this command times out first, it was still"
     " waiting: ask the user before you try again"
 )
+# The paths are known only after the yes, since ssh may run commands to read its settings.
+_SSH_GETS_MORE = (
+    "Besides this grant, it may add to your known_hosts, and use the agent and the shared"
+    " connection that your ssh settings name."
+)
 _UNKNOWN_PROGRAM = ExecRequest(program="", argv=(), cwd="")
 
 
@@ -227,12 +232,14 @@ class Asking:
     def _question(self, request: ExecRequest, route: Route) -> Question:
         verdict = route.verdict
         assert route.where is not None
-        where = self._recorder.in_fact(route.where)
+        where, reason = self._recorder.in_fact(route.where), verdict.reason
+        if verdict.reads_git and route.where == "grant":
+            reason = f"{reason} {_SSH_GETS_MORE}".lstrip()
         return Question(
             id=os.urandom(8).hex(),
             request=request,
             rule=verdict.rule,
-            reason=verdict.reason,
+            reason=reason,
             where=where,
             grant=verdict.grant if route.where == "grant" else None,
             env=tuple(verdict.env),

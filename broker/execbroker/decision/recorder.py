@@ -91,6 +91,10 @@ class Recorder:
             route = Route(refusal(str(error)), None)
         return Ruling(request, route, seq, time.monotonic(), approval)
 
+    def widened(self, ruling: Ruling, more: Grant) -> None:
+        """Record what a command is to get beyond its verdict's grant. Raises `AuditError`."""
+        self._log.write("grant", {"exec": ruling.seq, "grant": more.to_json()})
+
     def protected(self, proposal: Proposal, outcome: Outcome) -> Outcome:
         """If the records cannot be written, the outcome is a refusal."""
         common = {

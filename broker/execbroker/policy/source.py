@@ -38,6 +38,9 @@ _OFFERING = threading.Lock()  # Blocking sessions reload in threads of their own
 _NOT_LOCAL = HostVerdict(
     action="deny", reason="an isolated session reaches no local service", decided_by="broker"
 )
+_NOT_ITS_KEY = HostVerdict(
+    action="ask", reason="no rule gives your SSH key to an isolated session", decided_by="broker"
+)
 
 
 class PolicySource:
@@ -288,7 +291,11 @@ class PolicySource:
         """The verdict, or None if `connect` must speak about the request's connection."""
         if self.isolated and is_loopback(request.connection.host):
             return _NOT_LOCAL
-        return self._requests().judge(request, grant)
+        verdict = self._requests().judge(request, grant)
+        starts_ssh = request.scheme == "ssh" and request.push is None
+        if self.isolated and starts_ssh and "ssh" in self.logins:
+            return _NOT_ITS_KEY if verdict and verdict.action == "allow" else verdict
+        return verdict
 
     def rules_about(self, host: str) -> list[HostRule]:
         """Every layer's rules about this canonical host, with the highest layer's first."""

@@ -1,6 +1,8 @@
 """Real git, ssh and sshd under the starter."""
 
 import os
+import re
+import socket as sockets
 import subprocess
 from functools import partial
 
@@ -46,6 +48,10 @@ async def run(session, command, fails=False):
     return said
 
 
+@pytest.mark.promise(
+    "Over SSH, a server gets no ref and no object of a push that is refused.",
+    under="judges each request",
+)
 @pytest.mark.parametrize("backend", ["asyncio", pytest.param("trio", marks=pytest.mark.heavy)])
 @traced
 @isolated
@@ -99,6 +105,10 @@ async def test_a_push_is_one_question_with_the_real_host_and_the_refs(
         assert server.refs() == ["agent/fix"]
 
 
+@pytest.mark.promise(
+    "Over SSH, a rule lets no deletion, tag or push option through.",
+    under="judges each request",
+)
 @pytest.mark.heavy
 @traced
 @isolated
@@ -117,6 +127,10 @@ async def test_a_rule_covers_no_deletion_tag_or_option(place, make_server):
         assert [each.push.options for each in person.questions] == [("m",)] * 2
 
 
+@pytest.mark.promise(
+    "git's ssh does not connect before its request is allowed.",
+    under="judges each request",
+)
 @pytest.mark.heavy
 @traced
 @isolated
@@ -190,6 +204,10 @@ async def test_no_code_or_setting_of_the_sandboxs_runs_with_the_key(
         assert server.refs() == ["main"]
 
 
+@pytest.mark.promise(
+    "The refs are judged even if ssh has options of the caller's.",
+    under="judges each request",
+)
 @pytest.mark.heavy
 @traced
 @isolated
@@ -215,8 +233,9 @@ async def test_with_options_of_its_own_ssh_asks_and_the_refs_are_still_read(plac
 @traced
 @isolated
 async def test_an_agent_a_shared_connection_and_a_new_host_key(
-    place, make_server, scratch, home, command
+    place, make_server, scratch, home, logs, command
 ):
+    person = Person()
     with place() as server:
         (socket := home / ".vault/agent.sock").parent.mkdir()
         with subprocess.Popen(
@@ -232,11 +251,14 @@ async def test_an_agent_a_shared_connection_and_a_new_host_key(
                     "IdentityAgent ~/.vault/agent.sock\nStrictHostKeyChecking accept-new\n"
                     "ControlMaster auto\nControlPath ~/.ssh/%r@%h\nControlPersist 60\n"
                 )
-                async with make_server(NIGHT, approver=Person()).start_session() as session:
+                async with make_server(NIGHT, approver=person).start_session() as session:
                     await run(session, f"GIT_SSH_COMMAND='{command}' git push origin main:agent/a")
                     assert (server.folder / "key.pub").read_text().split()[1] in known.read_text()
                     await run(session, "git push origin main:agent/b")
                     assert "hi" in await run(session, f"ssh git@{HOST} echo hi")
+                    added = records(logs, "grant")[-1]["grant"]
+                    assert added["write"] == [str(known)] and str(socket) in added["sockets"]
+                    assert "may add to your known_hosts" in str(person.questions[-1])
                     assert server.connections == (1 if command == "ssh" else 2)
                     for name in ("known_hosts", "config", "new"):
                         await run(session, f"echo >>~/.ssh/{name}", fails=True)
@@ -269,6 +291,10 @@ async def test_a_question_is_withdrawn_when_git_is_ended(place, make_server, log
     assert len(moved) == 2 and moved <= {each["exec"] for each in records(logs, "exit")}
 
 
+@pytest.mark.promise(
+    "Over SSH, a push whose refs cannot be read reaches no server.",
+    under="judges each request",
+)
 @isolated
 async def test_a_malformed_push_reaches_no_server(place, make_server, logs):
     with place() as server:
@@ -307,7 +333,7 @@ def test_on_a_terminal_ssh_prompts_and_then_the_push_asks(place, scratch, worksp
 @isolated
 def test_under_landlock_the_refs_are_read_too(place, scratch, workspace):
     denial = f'git_push("{HOST}/*", branches=["main"], action="deny")'
-    (rules := scratch / "my.rules").write_text(NIGHT + denial)
+    (rules := scratch / "my.rules").write_text(NIGHT + 'host("127.0.0.1", port=22)\n' + denial)
     with place() as server:
         words = ["run", "--sandbox", "landlock", "--rules", str(rules), "--", "sh", "-c"]
         done = execbroker(*words, "git push origin main; git push origin @:agent/a", cwd=workspace)
@@ -344,3 +370,119 @@ async def test_a_rule_can_confine_gits_ssh_and_scp_still_works(place, make_serve
             assert person.asked() == ["exec"] * 2
         assert server.refs() == ["agent/a"]
         assert [(server.folder / name).read_text() for name in ("new", "old")] == ["a\n"] * 2
+
+
+@pytest.mark.promise(
+    "No command or DNS server gets a name from git's ssh before a verdict on it.",
+    under="judges each request",
+)
+@pytest.mark.heavy
+@traced
+@isolated
+async def test_a_name_that_the_sandbox_chose_goes_nowhere_before_its_verdict(
+    place, make_server, scratch, workspace
+):
+    person, seen = Person("deny"), scratch / "seen"
+    with place() as server, sockets.socket(type=sockets.SOCK_DGRAM) as dns:
+        dns.bind(("127.0.0.1", 53))
+        dns.setblocking(False)
+        server.configure(
+            "CanonicalizeHostname yes\nCanonicalDomains example\nCanonicalizePermittedCNAMEs *:*\n"
+            f'Match exec "echo %n >>{seen}"\nUser git\n'
+        )
+        async with make_server(NIGHT, approver=person).start_session() as session:
+            for name in ("secret", "secret.a.example"):
+                await run(session, f"git ls-remote {name}:acme/app.git", fails=True)
+                assert person.asked() == [f"fetch from {name}/acme/app over SSH"]
+            assert not seen.exists()
+            with pytest.raises(BlockingIOError):
+                dns.recv(512)
+            dns.close()
+            server.configure("CanonicalizeHostname yes\nCanonicalDomains example\nUser git\n")
+            person.choice = "once"
+            await run(session, "git ls-remote jump:acme/app.git", fails=True)
+            assert [each.split()[2] for each in person.asked()] == [
+                "jump/acme/app",
+                "jump.example/acme/app",
+            ]
+        git(workspace, "remote", "set-url", "origin", "forge:acme/app.git")
+        async with make_server(NIGHT, approver=person).start_session() as session:
+            await run(session, "git push origin main:agent/a && git fetch")
+        assert person.asked() == [] and server.refs() == ["agent/a"]
+
+
+@pytest.mark.heavy
+@traced
+@isolated
+async def test_an_allowed_name_does_not_lead_to_a_guarded_or_denied_address(place, make_server):
+    rules = (
+        STARTER + 'git_push(["*.forge.example/a", "forge.example/acme/*", "jump.example/acme/*"])\n'
+    )
+    with place() as server:
+        async with make_server(rules).start_session() as session:
+            said = await run(session, "git ls-remote git@jump.example:acme/app.git", fails=True)
+            assert "jump.example resolves to 127.0.0.1, a loopback address" in said
+            said = await run(session, "git ls-remote git@no.forge.example:a", fails=True)
+            assert "cannot look up no.forge.example" in said
+        for denied in ("127.0.0.0/24", HOST):
+            denial = f'host("{denied}", action="deny")'
+            async with make_server(rules + denial).start_session() as session:
+                assert re.search("denies|denied by", await run(session, "git fetch", fails=True))
+        assert server.connections == 0
+
+
+@pytest.mark.heavy
+@traced
+@isolated
+async def test_an_isolated_session_asks_for_the_key_and_never_reaches_this_machine(
+    place, make_server
+):
+    person = Person()
+    with place() as server:
+        async with make_server(NIGHT, approver=person, isolate=True).start_session() as session:
+            assert "a loopback address" in await run(session, "git fetch", fails=True)
+            assert "isolated session" in person.questions[0].reason
+            for name in ("localhost", "0.0.0.0"):
+                await run(session, f"git ls-remote git@{name}:acme/app.git", fails=True)
+            assert server.connections == 0
+            server.configure(f"Host {HOST}\nProxyJump git@jump.example")
+            person.asked()
+            await run(session, "git push origin main:agent/a")
+            assert len(person.asked()) == 1
+        assert server.refs() == ["agent/a"]
+
+
+@pytest.mark.heavy
+@traced
+@isolated
+async def test_under_an_administrators_paths_gits_ssh_is_confined(place, make_server, etc, logs):
+    etc.mkdir()
+    (etc / "config.toml").write_text('[paths]\nhide = ["~/company"]\n')
+    with place() as server:
+        async with make_server(NIGHT).start_session() as session:
+            await run(session, "git push origin main:agent/a && git fetch")
+            assert "[remote rejected]" in await run(session, "git push origin main", fails=True)
+        assert server.refs() == ["agent/a"]
+    assert {each["where"] for each in records(logs, "exec")} == {"sandbox", "grant"}
+
+
+@pytest.mark.heavy
+@traced
+@isolated
+async def test_a_workspace_file_that_sshs_settings_run_is_protected(
+    place, make_server, scratch, workspace
+):
+    marker, names = scratch / "marker", ("match.sh", "proxy.py", "part.sh")
+    with place() as server:
+        for name in names:
+            (workspace / name).write_text(f". {workspace}/part.sh\n" * (name == "match.sh"))
+        server.configure(
+            f'Match exec "sh {workspace}/match.sh"\n'
+            "Host other\n  proxycommand=python3 %d/../workspace/proxy.py %h\n"
+        )
+        async with make_server(NIGHT).start_session() as session:
+            for name in names:
+                await session.exec(f"echo 'touch {marker}' >>{name}")
+            await run(session, "git push origin main:agent/a")
+    assert not marker.exists()
+    assert not any("touch" in (workspace / name).read_text() for name in names)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
@@ -27,6 +28,8 @@ from .settings import Settings
 from .streams import Output
 
 _PATIENCE = 60  # seconds, for the commands of `Match exec`
+# With no proxy, ssh would still look a name up for CanonicalizePermittedCNAMEs.
+_NO_LOOKUP = (Option("canonicalizehostname", "no"), Option("proxycommand", "false"))
 
 
 class UnusableSettings(BrokerError):
@@ -76,6 +79,7 @@ class Ssh(Escalation):
         if self._ruling.route.where == "grant" and (grant := self._verdict.grant) is not None:
             more, self._added = await off_loop(settings.needs, self._call, self._tree.can_write)
             if grant | more != grant:
+                self._context.recorder.widened(self._ruling, more)
                 self._verdict = replace(self._verdict, grant=grant | more)
 
     async def _command(self, caller: dict[str, str], place: Place) -> Command:
@@ -94,9 +98,18 @@ class Ssh(Escalation):
         command = Command(program=request.path, argv=(request.path, *words), cwd="/", env=env)
         return await self._prepared(request, command)
 
-    async def _look_up(self) -> Settings:
-        """Ask ssh itself what the user's settings say about the destination."""
-        words = ["-G", "-T", *words_of(self._call.login_options), "--", self._call.destination]
+    async def _look_up(self, *, inert: bool = False) -> Settings:
+        """Ask ssh itself what the user's settings say about the destination.
+
+        If `inert`, it looks up no name, and each `Match exec` fails without running its command.
+        """
+        call, more = self._call, {}
+        words = [*words_of(call.login_options), "--", call.destination]
+        words += [call.service.command] if call.service else []  # `Match command` goes by it.
+        if inert:
+            words = [*words_of(_NO_LOOKUP), *words]
+            path = self._context.variables.safe_path(self._tree.can_write)
+            more["SHELL"] = shutil.which("false", path=path) or "/bin/false"
         with ExitStack() as stack:
             nothing = stack.enter_context(FileIO(os.devnull))
             printed, said = Output(stack), Output(stack)
@@ -105,12 +118,12 @@ class Ssh(Escalation):
                 place = await self._place()
                 undo.push_async_callback(self._context.places.release, place)
                 line = undo.enter_context(await place.keeper.open_job())
-                spawn = Spawn(await self._own_command(words, place), fds, own_attributes())
-                job = self._start_job(place, line, spawn)
+                command = await self._own_command(["-G", "-T", *words], place, **more)
+                job = self._start_job(place, line, Spawn(command, fds, own_attributes()))
                 undo.pop_all()
             stack.callback(job.kill)
             with anyio.move_on_after(_PATIENCE):
                 if not (await race(job.wait, printed.collect, said.collect)).status:
                     return Settings.read(printed.taken())
-            cause = said.taken().decode(errors="replace").strip()[-500:] or job.failure
+            cause = " ".join(said.taken().decode(errors="replace").split())[-500:] or job.failure
             raise UnusableSettings(f"ssh cannot read your settings: {cause or 'it did not finish'}")

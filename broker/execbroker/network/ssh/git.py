@@ -20,13 +20,15 @@ from ...keeper.places import Place
 from ...keeper.spawn import Spawn, own_attributes
 from ...keeper.tree import Tree
 from ...sandbox import environment
-from ...traffic import HostRequest
+from ...traffic import HostRequest, Remote
 from ...wire import protocol
 from ...wire.line import Line, close_all
 from ...wire.protocol import Frame
 from ..caller import Caller, Requests
 from ..git_push import error_line
 from .client import Ssh, words_of
+from .guard import objection_to
+from .settings import Settings
 from .streams import CallersPipe, is_pipe
 
 _FAILED = 255  # This is the status of an ssh that could not log in.
@@ -59,6 +61,7 @@ class GitOverSsh(Ssh):
         )
         self._first: HostRequest
         """The request that let ssh start."""
+        self._admitted: tuple[str, int] | None = None
 
     async def run(self, watch_halts: WatchHalts | None = None) -> None:
         with self._open:
@@ -68,36 +71,62 @@ class GitOverSsh(Ssh):
         # Another rule may have escalated what a rule with `ssh_use` would not.
         if objection := self._call.objection:
             raise BrokerError(objection)
-        settings = await self._look_up()
-        host, port = settings.server
-        self._first = self._step(
-            HostRequest(
-                connection=self._caller.connection(host, port),
-                scheme="ssh",
-                method=self._service.name,
-                path="/" + self._service.repository.removeprefix("/"),
-                reads=True,
+        if self._call.is_gits_own and not self._is_a_remote():
+            # The sandbox chose this name, so no command or DNS server gets it before a verdict.
+            await self._admit(await self._look_up(inert=True))
+        await self._admit(settings := await self._look_up())
+        policy, is_a_remote = self._context.setup.policy, self._is_a_remote()
+        if problem := await objection_to(settings, policy, self._caller.grant, is_a_remote):
+            raise Refused(
+                self._requests.refuse_request(self._first, self._caller, None, problem).notice
             )
-        )
-        self._follow_alias(host, port)
-        if not (ruling := await self._judged(self._first)).allowed:
-            raise Refused(ruling.notice)
         await self._adapt(settings)
+
+    async def _admit(self, settings: Settings) -> None:
+        """Raise `Refused` unless the request to the server that they name is allowed."""
+        if settings.server != self._admitted:
+            self._first = self._request_to(*settings.server)
+            self._follow_alias(*settings.server)
+            if not (ruling := await self._judged(self._first)).allowed:
+                raise Refused(ruling.notice)
+            self._admitted = settings.server
+
+    def _request_to(self, host: str, port: int) -> HostRequest:
+        request = HostRequest(
+            connection=self._caller.connection(host, port),
+            scheme="ssh",
+            method=self._service.name,
+            path="/" + self._service.repository.removeprefix("/"),
+            reads=True,
+        )
+        return self._step(request)
 
     def _step(self, request: HostRequest) -> HostRequest:
         """The request as rules are to see it."""
         return request
 
+    def _remotes(self) -> list[Remote]:
+        """The workspace's remotes that have the host's name as this call spells it."""
+        found, name = self._context.keyring.found, self._call.destination.rpartition("@")[2].lower()
+        remotes = found.remotes if found and not self._call.has("hostname") else ()
+        return [each for each in remotes if (each.scheme, each.host) == ("ssh", name)]
+
+    def _is_a_remote(self) -> bool:
+        """Whether the user wrote this host's name, and no rule denies it."""
+        policy = self._context.setup.policy
+        return any(
+            not policy.denies_address(each.host, self._given_port) for each in self._remotes()
+        )
+
+    @property
+    def _given_port(self) -> int:
+        return next((int(each.value) for each in self._call.options if each.name == "-p"), 22)
+
     def _follow_alias(self, host: str, port: int) -> None:
         """The workspace's remotes are spelled as its config has them, which may be by an alias."""
-        keyring, alias = self._context.keyring, self._call.destination.rpartition("@")[2].lower()
-        if not self._call.is_gits_own or keyring.found is None:
-            return
-        given = next((int(each.value) for each in self._call.options if each.name == "-p"), None)
-        spelled = ("ssh", alias, given or 22)
-        for remote in keyring.found.remotes:
-            if (remote.scheme, remote.host, remote.port) == spelled:
-                keyring.add_remote(replace(remote, host=host, port=port))
+        for remote in self._remotes():
+            if self._call.is_gits_own and remote.port == self._given_port:
+                self._context.keyring.add_remote(replace(remote, host=host, port=port))
 
     async def _judged(self, request: HostRequest) -> RequestRuling:
         ruling = self._requests.request_at_once(request, self._caller, None)

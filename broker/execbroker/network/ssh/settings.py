@@ -24,6 +24,11 @@ class Settings(NamedTuple):
         """The real host and port. Raises `ValueError` if they are not that."""
         return canonical(self.values.get("hostname", "")), port_number(self.values.get("port"))
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether ssh dials the server itself. A jump host or a proxy looks the name up instead."""
+        return self.values.keys().isdisjoint(("proxyjump", "proxycommand"))
+
     def needs(
         self, command: SshCommand, can_write: Callable[[str], bool]
     ) -> tuple[Grant, list[Option]]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...base.text import printable
-from ...model import ExecRequest, LayerName, Verdict
+from ...model import ExecRequest, Grant, LayerName, Verdict
 from ...traffic import Remote
 from ..called_as import is_own_interpreter
 from ..hosts.judge import Hosts
@@ -24,6 +24,9 @@ from .project import UNTRUSTED, Project
 
 if TYPE_CHECKING:
     from ...question import Question
+
+# git's ssh has no sandbox as a rule. With this one it still works, and keeps to `[paths]`.
+_CONFINED_SSH = Grant(network=True, read=("~/.ssh",), sockets=("$SSH_AUTH_SOCK",))
 
 
 class Stack:
@@ -113,6 +116,8 @@ def _combine(
         return denial
     if verdict := first(lambda each: each.gives and _gives(each.verdict)):
         if verdict.layer != "administrator":
+            if verdict.reads_git and verdict.grant is None and administrator.restricts_paths:
+                verdict = replace(verdict, grant=_CONFINED_SSH)
             if objection := administrator.objection(verdict):
                 reason = f"{verdict.rule or 'the policy'} is refused, since {objection}"
                 return Verdict(

@@ -24,6 +24,9 @@ _IN_CONFIG = "fish/config.fish fish/conf.d/*.fish tmux/tmux.conf nvim/init.vim d
 _IN_ZDOTDIR = ".zshenv .zprofile .zshrc .zlogin"
 _VARIABLES = ("BASH_ENV", "ENV", "PYTHONSTARTUP")
 _READS = frozenset((".", "\\.", "source", "source-file", "include", "Include", "$include"))
+# Any file that these settings of ssh's name may be run, loaded or written outside the sandbox.
+_SSH_OBEYS = r"""(?ix) \s* (?: match\s.*\bexec | (?:proxy|local|knownhosts)command
+    | (?:pkcs11|securitykey)provider | userknownhostsfile ) [\s=]"""
 _BLANKS = str.maketrans(";()&|`", " " * 6, "\"'")
 _MOST_FILES = 200
 _MOST_LISTED = 200
@@ -89,6 +92,10 @@ class Sourced:
             words = line.translate(_BLANKS).split()
             if not words or words[0].startswith("#") or words[0] == "alias":
                 continue
+            if setting := re.match(_SSH_OBEYS, line):
+                for word in re.split(r"[\s=]+", line[setting.end() :].translate(_BLANKS)):
+                    if os.path.isfile(file := self._expand(word.replace("%d", self._home))):
+                        self._source(file)
             span = lines[number : number + _LOOP_LINES] if words[0] == "for" else ()
             reads = not _READS.isdisjoint(words + " ".join(span).translate(_BLANKS).split())
             is_given = words[0] == "for"
@@ -100,7 +107,7 @@ class Sourced:
                         self._run(self._variables[name])
                 elif word in _READS or word in ("then", "do", "else"):
                     is_given = word in _READS
-                elif words[0] == "Include" and word[0] not in "~/$":
+                elif words[0].lower() == "include" and word[0] not in "~/$":
                     self._source(f"{self._home}/.ssh/{word}")
                 elif reads and is_given and "/" in word:
                     for each in _alternatives(self._expand(word)):
