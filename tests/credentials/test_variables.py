@@ -1,5 +1,6 @@
 """What commands find in a credential's variable, in each place where they can run."""
 
+import anyio
 import pytest
 
 from execbroker import BrokerError, Credential, EscalateServer, Policy, Settings
@@ -86,6 +87,20 @@ async def test_a_placeholder_outlasts_a_reload_and_a_removed_value_stays_out(
             assert await session.reload_rules()
             seen.append(await words(session, "echo $DEPLOY"))
     assert seen == [before, [], before] and before != ["plain-words-here"]
+
+
+async def test_the_drop_in_shell_follows_a_reload(make_server, workspace, home):
+    file, seen = script(home / "own.rules", "", None), []
+    async with make_server(Policy.load(file)).start_session() as session:
+        argv = [(await session.open_shell()).path, "-c", "echo ${DEPLOY:0:4}:$DENO_CERT; env"]
+        for rules in ("", RULE, ""):
+            file.write_text(rules)
+            await session.reload_rules()
+            said = (await anyio.run_process(argv, cwd=workspace)).stdout.decode()
+            assert REAL not in said
+            prefix, _, bundle = said.split()[0].partition(":")
+            seen.append((prefix, bundle.startswith("/dev/execbroker/")))
+    assert seen == [("", False), ("ghp_", True), ("", True)]
 
 
 @pytest.mark.parametrize("sandbox", ["landlock", "none"])
