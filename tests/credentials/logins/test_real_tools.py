@@ -464,14 +464,15 @@ rule("read", action="escalate", children=["*"],
     assert seen[0] == seen[1] and os.environ["GH_TOKEN"].encode() in seen[0][1]
 
 
+@pytest.mark.parametrize("before", ["fund=false\n", ""])
 @traced
 @isolated
-async def test_a_login_that_changes_in_a_session_is_followed(serve, home, outside):
-    (home / ".npmrc").write_text("fund=false\n")
+async def test_a_login_that_changes_in_a_session_is_followed(serve, home, outside, before):
+    write(home, {".npmrc": before} if before else {})
     fetch = 'curl -s https://a.example/ -H "Authorization: Bearer $(cut -d= -f2 ~/.npmrc)"'
     with site(both_hosts(outside)) as server:
         async with serve('starter()\nregistry("a.example")').start_session() as session:
-            assert (await session.exec("cat ~/.npmrc")).stdout == b"fund=false\n"
+            assert (await session.exec("cat ~/.npmrc")).stdout == before.encode()
             for token in (REAL, f"{REAL}2", REAL):
                 (home / ".npmrc").write_text(f"//a.example/:_authToken={token}\n")
                 await session.exec(fetch)

@@ -63,7 +63,9 @@ def opened(table: PathTable) -> tuple[list[Entry], dict[str, str], ToolFiles]:
                     if settings.clean is not shell or not path.startswith("/etc/"):
                         copy(path, settings.clean, tool.name)
                 # In a closed folder of the tool's own, a missing file would seem to be denied.
-                elif folder not in opening.shared and not folder.startswith("/etc"):
+                elif settings.takes_logins or not (
+                    folder in opening.shared or folder.startswith("/etc")
+                ):
                     blank = b"" if settings.is_needed else None
                     copy(path, settings.clean, tool.name, awaited=True, meanwhile=blank)
     for place in GIT_CONFIGS.split():

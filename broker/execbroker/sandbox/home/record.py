@@ -62,8 +62,8 @@ class Settings(Struct, frozen=True):
     is_needed: bool = False
     """Whether its tool fails unless it can create a missing one, which therefore appears empty."""
     takes_logins: bool = False
-    """Whether the user may add a token to one in an open folder while a session runs. The sandbox
-    then never has the file itself, even if that is missing or holds no secret at the start."""
+    """Whether the user may add a token to one while a session runs. The sandbox then has a copy
+    or nothing, even if the file is missing or holds no secret at the start."""
 
 
 class Tool(Struct, frozen=True):

@@ -193,7 +193,10 @@ def package_tools() -> Iterator[Tool]:
         "Yarn",
         folder="$XDG_DATA_HOME/yarn" if "XDG_DATA_HOME" in env else "~/.yarn",
         shown="$XDG_CONFIG_HOME/yarn/global",
-        settings=(Settings("~/.yarnrc ~/.yarnrc.yml", lines),),
+        settings=(
+            Settings("~/.yarnrc", lines),
+            Settings("~/.yarnrc.yml", lines, takes_logins=True),
+        ),
         caches=(
             Cache("YARN_GLOBAL_FOLDER", "berry", "yarn-berry"),
             _cached("YARN_CACHE_FOLDER", "yarn"),
