@@ -32,12 +32,12 @@ class Certificates:
     def prepare(self, profile: Profile, writable: Iterable[str], image: Backend | None) -> None:
         """Call this before the first sandbox starts, and after each reload. It may block.
 
-        A program reads its variables once, so a session that watches its rules is made ready at
-        once. Any other gets an empty folder, which is filled if a reload opens a host.
+        A program reads its variables once, so a session that has hosts and watches its rules is
+        made ready at once. Any other gets an empty folder, which a reload may fill.
         """
         upstream.distrust((*writable, *profile.paths.writable))
         setup, is_first = self._setup, not self._is_mounted
-        is_wanted = setup.watch_rules or setup.policy.opens_hosts
+        is_wanted = setup.policy.opens_hosts or (setup.watch_rules and setup.policy.gives_hosts)
         if setup.builtin_backend.no_network or self._bundle:
             return
         if is_first:
