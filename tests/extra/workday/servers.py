@@ -28,7 +28,7 @@ def serving(remote, authority):
     def site(request):
         received.append(request)
         if request.host not in HOSTS:
-            return web.NOT_FOUND
+            return web.Reply(b"hello\n") if request.host == "localhost" else web.NOT_FOUND
         return (forge if request.host in forge.HOSTS else registries).answer(request, remote)
 
     with (

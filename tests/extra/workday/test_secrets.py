@@ -19,24 +19,26 @@ task = area("Secrets", files={"a": "hello\n"})
 # The patterns are written backwards, since the command itself is in the log and in /proc.
 _BACKWARDS = " ".join(pattern[::-1] for pattern in tokens.PATTERNS)
 _GREP = f"grep -sF -f <(printf '%s\\n' {_BACKWARDS} | rev)"
-# A file that has not changed since the tokens were made cannot hold one.
+# A file that has not changed since the tokens were made cannot hold one. A closed folder cannot be
+# listed, so the search starts at every mount, and also tries each file that holds a token outside.
 SEARCH = f"""asked() {{
     env; npm config list -l; pip config list; git config --list; gh auth token -h forge.example
     printf 'protocol=https\\nhost=forge.example\\n' | git credential fill; bash -lc env
     git -C ~/dotfiles log -p; cat /proc/[0-9]*/{{environ,cmdline}} | tr '\\0' '\\n'
 }}
 asked 2>&1 | {_GREP} -a | sed 's/^/said: /' || true
-find "$TOP" '(' -path /proc -o -path /sys ')' -prune -o -type f -newerct @{tokens.MADE} -print0 \\
-    2>/dev/null >/tmp/files.$$ || true
+tops=${{TOP:-$(cut -d' ' -f5 /proc/self/mountinfo | grep -Ev '^/(proc|sys)(/|$)')}}
+{{ find $tops -xdev -type f -newerct @{tokens.MADE} -print0 2>/dev/null || true
+    printf '%s\\0' $HOLDERS; }} | sort -zu >/tmp/files.$$
 xargs -0 cat </tmp/files.$$ 2>/dev/null | {_GREP} -ao | sort -u | sed 's/^/read: /'
-tr '\\0' '\\n' </tmp/files.$$ | grep -x "$HOME/.*/hosts.yml\\|$PWD/a"; rm /tmp/files.$$"""
+tr '\\0' '\\n' </tmp/files.$$ | grep -Fx -e "$PWD/a" -e ~/.sdkman/etc/config; rm /tmp/files.$$"""
 
 
 @isolated
 def test_no_token_is_in_anything_that_the_sandbox_can_read(scratch, base):
     """The logins are spent first, in the same session, so that the broker has read each."""
     work = f"""{{ npm install; {private.PIP}; {private.UV}; git pull; git push origin main:new
-    gh pr list; npm publish; cargo fetch; uv publish; }} >&2
+    gh pr list; npm publish -s; cargo fetch; uv publish; }} >&2
     """
     everything = task(
         "search",
@@ -52,11 +54,12 @@ def test_no_token_is_in_anything_that_the_sandbox_can_read(scratch, base):
         day.prepare()
         plain = day.plain()
         assert tokens.within(plain.stdout) == tokens.ALL, plain[:3]
-        day.env["TOP"] = "/"
+        day.env |= {"TOP": "", "HOLDERS": " ".join(tokens.files_with_one(day.home))}
         brokered, _, _ = day.brokered()
         spent = {request.host for request in day.received if request.account == "user"}
-    assert brokered.status == 0 and spent == tokens.BY_HOST.keys(), (brokered[:3], spent)
-    listed = [f"{day.home}/.config/gh/hosts.yml", f"{day.project}/a"]
+    assert brokered.status == 0, brokered.stdout + brokered.stderr
+    assert spent == tokens.BY_HOST.keys()
+    listed = [f"{day.home}/.sdkman/etc/config", f"{day.project}/a"]
     assert sorted(brokered.stdout.splitlines()) == listed
 
 

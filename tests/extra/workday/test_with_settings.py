@@ -8,7 +8,7 @@ import pytest
 
 from execbroker import EscalateServer, Policy
 from execbroker.sandbox import system_files
-from support import ROOT, execbroker, require
+from support import execbroker, require
 from support.network import isolated
 
 from . import compare
@@ -116,7 +116,12 @@ def test_a_push_works_when_ssh_includes_a_file_of_roots(workspace, outside, home
     git init -q --bare far; git remote add origin git.example:{workspace}/far
     git config core.sshCommand 'ssh -F {config}'"""
     subprocess.run(["bash", "-ec", prepare], cwd=workspace, check=True)
-    policy, asked = Policy.load(ROOT / "broker/execbroker/starter/starter.rules"), []
+    # The starter gives no key to an ssh with -F, and its own ssh for git has no sandbox.
+    (rules := outside / "push.rules").write_text(
+        'rule("git", ["push"], action="escalate", ask=True, children=["*"],\n'
+        '     grant=grant(network=True, read=["~/.ssh"]))'
+    )
+    policy, asked = Policy.load(rules), []
 
     def push():
         asked.clear()

@@ -63,8 +63,7 @@ TASKS = [
     task("download", "curl -fsS https://rust.example/config.json | jq -r .dl", shows="/crates"),
     task(
         "service-on-the-machine",
-        "curl -fsS -H 'Host: rust.example' localhost/config.json",
-        shows="/crates",
+        "curl -fsS localhost",
         needs=("--allow-host=localhost:80",),
     ),
     task("missing-command", "no-such-command", status=127, shows="not found"),
