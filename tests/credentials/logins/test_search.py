@@ -288,3 +288,12 @@ def test_worktrees_and_submodules_have_their_remotes(workspace, scratch):
     assert began_with(workspace) == ["inner", "listed", "top"]
     assert began_with(scratch / "tree", "remote add b a.example:added") == ["listed", "top"]
     assert began_with(workspace) == ["inner", "listed", "top"]
+
+
+def test_no_gitconfig_is_made_up_beside_one_that_the_sandbox_may_write(find, workspace):
+    (workspace / "git").mkdir()
+    (workspace / "git/config").write_text("[pull]\nrebase = true\n")
+    stored = {".git-credentials": f"https://a:{TOKEN}@a.example\n"}
+    search = find(stored, XDG_CONFIG_HOME=str(workspace))
+    assert not [path for path in search.copies if path.endswith("gitconfig")]
+    assert search.variables["GIT_CONFIG_KEY_0"] == "credential.https://a.example.helper"

@@ -230,6 +230,11 @@ def find(search: Search, settings: list[Setting], remotes: list[Address]) -> Non
     last = [file for file in files(search) if search.own(file) and os.path.isfile(file)][-1:] + last
     # The user's own file is read last, and the system's may not be replaceable.
     place = next((file for file in last if not file.startswith("/etc/")), "".join(last[:1]))
+    # A new ~/.gitconfig would take `git config --global` away from a file that is open to writes.
+    if not os.path.exists(place) and any(
+        os.path.isfile(file) and not search.own(file) for file in files(search)
+    ):
+        place = ""
     if added and not (place and search.around.has_copies):
         _as_variables(search, added)
         added = []
