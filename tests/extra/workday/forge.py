@@ -101,6 +101,8 @@ def _lfs(request, remote):
         asked = json.loads(request.body)
         for each in asked["objects"]:
             link = {"href": f"https://{request.host}{top}/lfs/objects/{each['oid']}"}
+            if login := request.headers["Authorization"]:  # Some forges echo it so.
+                link["header"] = {"Authorization": login}
             each["actions"] = {asked["operation"]: link}
         return as_json({"objects": asked["objects"]}, kind="application/vnd.git-lfs+json")
     if request.method == "PUT":

@@ -2,7 +2,7 @@
 
 from .. import tokens
 from ..machine import FETCHED
-from .git import KEY, LARGE
+from .git import KEY, LARGE, OBJECT
 from .private import COMPANY, PUBLISHED
 from .task import area
 
@@ -22,7 +22,6 @@ REFS = f"{FAR} for-each-ref --format='%(refname) %(objectname) %(subject)'; {FAR
 COMMIT = "git commit -q --allow-empty -m hello"
 BRANCH = f"git switch -qc agent/fix; {COMMIT}; git push -u origin agent/fix"
 LFS = "git lfs install; git lfs track '*.bin'; git add .; git commit -qm track\n"
-OBJECT = "5891b5b522d5df086d0ff0b110fbd9d21bb4fc7163af34d08286a2e846f6be03"
 # Over SSH, a forge gives Git LFS a token for HTTPS.
 AUTHENTICATE = f"""mkdir ../remote/bin; cat >../remote/bin/git-lfs-authenticate <<'END'
 #!/bin/sh

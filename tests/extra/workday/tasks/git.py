@@ -3,7 +3,7 @@
 from .task import area
 
 REMOTE = """git switch -qc topic; echo two >b; git add b; git commit -qm two; git switch -q main
-git clone -q --bare . ../remote/app.git; git branch -qD topic
+for name in app lib; do git clone -q --bare . ../remote/$name.git; done; git branch -qD topic
 git remote add origin https://git.example/app.git; git fetch -q; git branch -qu origin/main
 """
 KEY = "mkdir -m 700 ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id_ed25519\n"
@@ -23,7 +23,10 @@ echo "test@git.example $(cat ~/.ssh/id_ed25519.pub)" >~/signers
 git config {} gpg.ssh.allowedSignersFile ~/signers"""
 TOPIC = "git switch -qc topic; echo two >a; git commit -qam two; git switch -q main\n"
 HISTORY = "for n in 1 2 3 4; do echo $n >a; git commit -qam $n; done\n"
-HOST = ["host git.example"]
+# A fetch from the workspace's own remote asks nothing. This is another repository on its host.
+LIBRARY = ["GET git.example/lib.git/info/refs"]
+LFS_BATCH = "POST git.example/lfs/objects/batch"
+OBJECT = "5891b5b522d5df086d0ff0b110fbd9d21bb4fc7163af34d08286a2e846f6be03"
 
 task = area("git", files={"a": "hello\n"})
 
@@ -103,9 +106,9 @@ TASKS = [
     task("init", "git init new; cd new; git commit --allow-empty -m hello"),
     task(
         "clone",
-        "git clone -q https://git.example/app.git copy; cat copy/a",
+        "git clone -q https://git.example/lib.git copy; cat copy/a",
         before=REMOTE,
-        asks=HOST,
+        asks=LIBRARY,
     ),
     task("clone-to-tmp", 'd=$(mktemp -d); git clone -q . "$d"; cat "$d/a"; rm -rf "$d"'),
     task("pull", "git pull; cat b", before=REMOTE + AHEAD, shows="two"),
@@ -118,9 +121,9 @@ TASKS = [
         "submodule-update",
         "git submodule -q update --init; cat lib/a",
         before=REMOTE
-        + """git submodule add https://git.example/app.git lib; git commit -m lib
+        + """git submodule add https://git.example/lib.git lib; git commit -m lib
         git submodule deinit lib; rm -rf .git/modules""",
-        asks=["change .git/config", *HOST],
+        asks=["change .git/config", *LIBRARY],
     ),
     task(
         "checkout-of-settings",
@@ -153,14 +156,20 @@ TASKS = [
         + LARGE
         + """git push; git reset --hard HEAD~; rm -r .git/lfs
         git remote set-url origin https://git.example/app.git""",
-        asks=HOST,
+        asks=[LFS_BATCH],
     ),
     task(
         "lfs-push",
         "git push -q",
         before=SSH + LFS + LARGE,
-        after="cat ../remote/5891b5b5*",
-        asks=[*HOST, "push git.example/app: update refs/heads/main"],
+        after=f"cat ../remote/{OBJECT}",
+        # Git LFS lists the remote's refs first, and this store is outside the repository's address.
+        asks=[
+            "git-upload-pack git.example/app.git",
+            LFS_BATCH,
+            f"PUT git.example/lfs/objects/{OBJECT}",
+            "push git.example/app: update refs/heads/main",
+        ],
         noise=r"Uploading LFS objects: .*\n",  # It comes and goes in plain bash too.
     ),
     task(
@@ -209,16 +218,16 @@ TASKS = [
     task("add-everything", "git mv a b; echo >c; git add -A; git commit -m hello; git ls-files"),
     task(
         "shallow-clone",
-        "git clone -q --depth 1 https://git.example/app.git copy; cd copy; "
+        "git clone -q --depth 1 https://git.example/lib.git copy; cd copy; "
         "git fetch -q --unshallow; cat a",
         before=REMOTE,
-        asks=HOST,
+        asks=LIBRARY,
     ),
     task(
         "submodule-add",
-        "git submodule -q add https://git.example/app.git lib; cat lib/a",
+        "git submodule -q add https://git.example/lib.git lib; cat lib/a",
         before=REMOTE,
-        asks=[*HOST, "change .git/config"],
+        asks=[*LIBRARY, "change .git/config"],
     ),
     task(
         "copy-the-project",
