@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import quote
 
@@ -25,17 +26,20 @@ class Swap:
     def __init__(self) -> None:
         self.revealed: dict[str, Mapping[bytes, bytes]] = {}
         """For each host. A mapping is replaced and never changed, since other threads read it."""
+        self._sent_as: dict[bytes, bytes] = {}
+        """The client's own text for each filler that has stood for a value in responses."""
 
     def spent_by(
         self, keys: Sequence[Key], request: HostRequest, headers: Headers, grant: Grant | None
     ) -> tuple[str, ...]:
+        headers = self._restored(headers)
         own = [key for key in keys if key.holder is None or key.holder == grant]
         return tuple(dict.fromkeys(key.name for key in _chosen(own, request, headers).values()))
 
     async def swap(
         self, keys: Sequence[Key], request: HostRequest, headers: Headers, target: bytes
     ) -> tuple[Headers, bytes]:
-        headers = list(headers)
+        headers = self._restored(headers)
         for at, key in _chosen(_judged(keys, request), request, headers).items():
             placeholder, secret = key.placeholder.encode(), await key.secret()
             if at == _IN_PATH:
@@ -49,10 +53,27 @@ class Swap:
             self._reveal(request.connection.host, forms)
         return headers, target
 
+    def _filler(self, length: int, own: bytes) -> bytes:
+        """A forge echoes the login for Git LFS to send again, so a filler must work as one."""
+        filler = os.urandom(length).hex().encode()[:length]
+        if own:
+            self._sent_as[filler] = own
+        return filler
+
+    def _restored(self, headers: Headers) -> Headers:
+        """The headers, with what the client first sent in the place of each filler."""
+        restored = list(headers)
+        for at, (name, value) in enumerate(headers if self._sent_as else ()):
+            scheme, space, token = value.rpartition(b" ")
+            if own := self._sent_as.get(token.rstrip(b"=")):
+                padding = b"=" * (-len(own) % 4) if scheme.lower() == b"basic" else b""
+                restored[at] = name, scheme + space + own + padding
+        return restored
+
     def _reveal(self, host: str, forms: Mapping[bytes, bytes]) -> None:
         before = self.revealed.get(host, {})
         new = {
-            real: stand_in if len(stand_in) == len(real) else b"x" * len(real)
+            real: stand_in if len(stand_in) == len(real) else self._filler(len(real), stand_in)
             for real, stand_in in forms.items()
             # To replace a word such as "admin" would spoil the downloads that have it.
             if real not in before and known.is_distinctive(real.decode(errors="replace"))
@@ -66,6 +87,7 @@ class Swap:
     def unauthorized(
         self, keys: Sequence[Key], request: HostRequest, headers: Headers
     ) -> str | None:
+        headers = self._restored(headers)
         spent = _chosen(_judged(keys, request), request, headers).values()
         for key in spent:
             key.value.forget()
