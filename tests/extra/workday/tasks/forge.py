@@ -118,7 +118,12 @@ TASKS = [
         "git push -q",
         before=SSH + AUTHENTICATE + NO_LOGIN + LFS + "echo two >b.bin; " + LARGE,
         after=f"cat ../remote/{OBJECT}",
-        asks=[LFS_UPLOAD, *pushes("update refs/heads/main")],
+        # Git LFS first lists the remote's refs, and a read over SSH asks.
+        asks=[
+            "git-upload-pack forge.example/acme/app.git",
+            LFS_UPLOAD,
+            *pushes("update refs/heads/main"),
+        ],
         noise=r"Uploading LFS objects: .*\n",
     ),
     task(
