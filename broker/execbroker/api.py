@@ -78,4 +78,5 @@ from .traffic import (
     HostRequest as HostRequest,
     Push as Push,
     RefUpdate as RefUpdate,
+    Scheme as Scheme,
 )

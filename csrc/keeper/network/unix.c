@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
@@ -128,10 +129,18 @@ bool unix_file_is_foreign(const char *path, bool own_network)
         return false;
     /* Programs remove a stale socket when they get ECONNREFUSED, so they must still get that. */
     bool is_live = fstat(file, &status) == 0 && has_server(file);
+    struct statvfs mount;
+    bool is_read_only = fstatvfs(file, &mount) != 0 || (mount.f_flag & ST_RDONLY);
     close(file);
-    /* A long listing can pass over a socket while others close, so a miss must happen twice. */
+    if (!is_live)
+        return false;
     struct wanted wanted = {.file = &status, .own_network = own_network};
-    return is_live && owner_of(&wanted) <= MACHINE && owner_of(&wanted) <= MACHINE;
+    enum owner owner = owner_of(&wanted);
+    /* A kernel without unix_diag lists nothing. The sandbox made no socket where it cannot write. */
+    if (owner == UNKNOWN)
+        return is_read_only;
+    /* A long listing can pass over a socket while others close, so a miss must happen twice. */
+    return owner <= MACHINE && owner_of(&wanted) <= MACHINE;
 }
 
 bool unix_name_is_foreign(const char *name, size_t size)

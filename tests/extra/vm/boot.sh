@@ -27,6 +27,7 @@ mke2fs -q -t ext4 -d "$root" "$work/disk" 4G >/dev/null
 
 # The kernel needs modules to read that disk, so it starts from a small archive that has them.
 # Nothing loads a module on demand there, so the archive also has those that the tests need.
+# It lacks unix_diag, so that the keeper's check of sockets is tried without it.
 kernel=$(echo "$root"/boot/vmlinuz-*)
 release=${kernel##*/vmlinuz-}
 mkdir -p "$work"/early/{dev,disk}
