@@ -43,6 +43,10 @@ class Requests(Protocol):
 
     async def connect(self, connection: Connection, caller: Caller) -> ConnectRuling: ...
 
+    def request_by_rule(
+        self, request: HostRequest, caller: Caller, connect: int | None
+    ) -> RequestRuling | None: ...
+
     def request_at_once(
         self, request: HostRequest, caller: Caller, connect: int | None
     ) -> RequestRuling | None: ...

@@ -167,6 +167,20 @@ class RequestPath:
                 await decision.ask(question)
         return _announced(decision.ruling, caller)
 
+    def request_by_rule(
+        self, request: HostRequest, caller: Caller, connect: int | None
+    ) -> RequestRuling | None:
+        """The recorded ruling on a request if rules alone allow it. Any thread may call this.
+
+        It takes the same steps as `request`, and spares a download the way to the loop and back,
+        which costs a third of its time in the broker.
+        """
+        verdict = judge_request_at_once(self._policy.pinned(), request, caller.grant)
+        if verdict is None or verdict.action != "allow":
+            return None
+        ruling = self._record_request(request, caller, connect, verdict, None)
+        return ruling if ruling.allowed else None
+
     def request_at_once(
         self, request: HostRequest, caller: Caller, connect: int | None
     ) -> RequestRuling | None:

@@ -164,8 +164,12 @@ class Conversation:
             return
         if head.trick:
             intent = intent._replace(reads=False)
+        request = described(intent)
         try:
-            permit = self._loop.call(partial(self._decide, described(intent), head))
+            self._waiter.require_uncut()
+            permit = self._desk.permit_by_rule(
+                request, head.headers, head.target.encode()
+            ) or self._loop.call(partial(self._decide, request, head))
             if isinstance(permit, RequestRuling):
                 self._refuse(permit, intent.commands)
             else:

@@ -74,7 +74,16 @@ class Desk:
         """The user sees `line` if the command fails."""
         self._caller.notify(printable(line))
 
-    # A connection's thread calls these itself, since they only read.
+    # A connection's thread calls these itself.
+
+    def permit_by_rule(
+        self, request: HostRequest, headers: Headers, target: bytes
+    ) -> Permit | None:
+        """None if the request needs the loop: for a credential, a question or a refusal."""
+        if self._keyring.spent_by(request, headers, self._caller.grant):
+            return None
+        ruling = self._requests.request_by_rule(request, self._caller, self._seq)
+        return ruling and Permit(ruling, headers, target)
 
     def is_limited(self) -> bool:
         return self._policy.limits(self.connection.host, self.connection.port)

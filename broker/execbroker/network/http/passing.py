@@ -149,8 +149,8 @@ class Passing:
             return []
         # h11 writes only HTTP/1.1, which has to say that the connection will close.
         closes = status >= 200 and event.http_version == b"1.0"
-        if not (self._secrets or closes):
-            return [type(event)(status_code=status, reason=event.reason, headers=event.headers)]
+        if not self._secrets and event.http_version == b"1.1":
+            return [event]
         headers, reason = event.headers.raw_items(), event.reason
         headers += [(b"Connection", b"close")] * closes
         if self._secrets:
