@@ -112,5 +112,5 @@ def test_a_dependency_that_is_only_on_pythonpath_is_still_found(scratch, monkeyp
 
 def test_every_dependency_is_known():
     required = [each for each in importlib.metadata.requires("execbroker") if "extra" not in each]
-    names = {re.match(r"[\w-]+", each)[0].removesuffix("-pyo3") for each in required}
+    names = {re.sub(r"-(pyo3|core)$", "", re.match(r"[\w-]+", each)[0]) for each in required}
     assert {name.replace("-", "_") for name in names} <= {*import_path.NEEDED}

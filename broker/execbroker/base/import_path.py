@@ -22,8 +22,8 @@ from .paths import within
 
 # What execbroker and its extras depend on, by the names that they are imported with.
 NEEDED = (
-    *("anyio", "dnslib", "h11", "idna", "msgspec", "starlark", "tomli_w", "wcwidth"),
-    *("typing_extensions", "mcp"),
+    *("anyio", "cryptography", "dnslib", "graphql", "h11", "idna", "msgspec", "starlark"),
+    *("tomli_w", "wcwidth", "typing_extensions", "mcp"),
 )
 
 at_start: list[str] = []
