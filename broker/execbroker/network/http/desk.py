@@ -83,7 +83,7 @@ class Desk:
         if self._keyring.spent_by(request, headers, self._caller.grant):
             return None
         ruling = self._requests.request_by_rule(request, self._caller, self._seq)
-        return ruling and Permit(ruling, headers, target)
+        return None if ruling is None else Permit(ruling, headers, target)
 
     def is_limited(self) -> bool:
         return self._policy.limits(self.connection.host, self.connection.port)
