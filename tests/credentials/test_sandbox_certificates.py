@@ -115,14 +115,14 @@ async def test_only_commands_that_connect_through_the_broker_get_it(serve, outsi
     grants = {
         "relayed": 'grant(hosts=["c.example"])',
         "direct": "grant(network=True)",
-        "host": None,
+        "unconfined": None,
     }
     rules = RULES
     for name, grant in grants.items():
         path = script(outside / name, f'{look} "${{SSL_CERT_FILE:+set}}"')
         rules += f'rule(["{path}"], action="escalate", grant={grant}, '
         rules += 'env=["SSL_CERT_FILE"])\n'
-    assert await output(serve(rules), "relayed; direct; host") == "2 set\n0 \n0 \n"
+    assert await output(serve(rules), "relayed; direct; unconfined") == "2 set\n0 \n0 \n"
     child, parent = script(outside / "child", OURS), script(outside / "parent", "child")
     rules += f'rule("{parent}", action="escalate", grant=grant(network=True), children=[])\n'
     back, usual = (await output(serve(rules), f"parent; {child}")).splitlines()
