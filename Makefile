@@ -77,6 +77,19 @@ build/browser/installed build/real_clients/installed: build/%/installed: \
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(@D) -r $<
 	@touch $@
 
+.PHONY: test-tools
+test-tools: TESTS = tests/extra/tools
+test-tools: setup build/tools/installed packages-tools
+	$(SUITE)
+	[ "$$(id -u)" != 0 ] || bash scripts/as-user.sh $(SUITE)
+
+build/tools/installed: tests/extra/tools/requirements.txt tests/extra/tools/package.json \
+		| setup packages-tools
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade --target $(@D) -r $<
+	cp $(word 2,$^) $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock
+	@touch $@
+
 .PHONY: test-workday
 test-workday: setup build/workday/installed
 	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 --numprocesses=auto --maxprocesses=8 \

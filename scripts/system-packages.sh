@@ -44,8 +44,8 @@ survey() {
     have bwrap || [ "$landlock" = True ] || want bubblewrap bubblewrap bubblewrap bubblewrap
     python_runs 'import ensurepip, venv' || want python3-venv python3 python python3
     if ! in_group "" fuzz vm; then have git || want git git git git; fi
-    if in_group demo test hosts agents peers workday; then have curl || want curl curl curl curl; fi
-    if in_group test hosts agents containers workday; then
+    if in_group demo test hosts agents peers workday tools; then have curl || want curl curl curl curl; fi
+    if in_group test hosts agents containers workday tools; then
         have setpriv || want util-linux util-linux util-linux "setpriv util-linux-misc"
         have ps || want procps procps-ng procps-ng procps
     fi
@@ -76,7 +76,7 @@ survey() {
         # Without root, Podman maps users with these.
         [ "$(id -u)" = 0 ] || have newuidmap || want uidmap shadow-utils shadow shadow-subids
     fi
-    if in_group browser; then
+    if in_group browser tools; then
         have chromium || have chromium-browser || want chromium chromium chromium chromium
     fi
     if in_group collectors; then
@@ -94,6 +94,16 @@ survey() {
     fi
     if in_group test hosts; then
         have sshd || [ -x /usr/sbin/sshd ] || want openssh-server openssh-server openssh openssh
+    fi
+    # The packages of these tools are listed for apt only. Elsewhere a test skips without its tool.
+    if in_group tools && [ "$manager" = apt-get ]; then
+        for pair in ccache:ccache fakeroot:fakeroot redis-server:redis-server lsof:lsof \
+            fuser:psmisc dig:bind9-dnsutils vim:vim gdb:gdb strace:strace ltrace:ltrace \
+            tinyproxy:tinyproxy-bin microsocks:microsocks /usr/sbin/nginx:nginx-light \
+            /usr/sbin/sshd:openssh-server; do
+            have "${pair%:*}" || want "${pair#*:}"
+        done
+        ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || want postgresql
     fi
     if in_group peers; then # sandbox-runtime needs both
         have socat || want socat socat socat socat
@@ -126,11 +136,11 @@ survey() {
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
     if in_group test peers; then have strace || want strace strace strace strace; fi
     if in_group agents; then have tmux || want tmux tmux tmux tmux; fi
-    if in_group test hosts agents peers workday; then
+    if in_group test hosts agents peers workday tools; then
         have node || want nodejs nodejs nodejs nodejs
         have npm || want npm npm npm npm # a Node from another source brings its own
     fi
-    if in_group test hosts collectors workday; then
+    if in_group test hosts collectors workday tools; then
         have openssl || want openssl openssl openssl openssl # makes test servers' certificates
         have ssh-keygen || want openssh-client openssh-clients openssh openssh-client
     fi
