@@ -5,7 +5,9 @@ from __future__ import annotations
 import glob
 import os
 import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 
 NAME_SERVER = "127.0.0.1"
 """Resolvers also ask here when they find no resolv.conf."""
@@ -34,6 +36,52 @@ def _stays(line: bytes) -> bool:
     """Another machine's name must go to the broker, or only its address would be judged."""
     words = line.split()
     return not words or words[0].startswith(_LOCAL) or os.fsencode(os.uname().nodename) in words
+
+
+def accounts() -> dict[str, bytes]:
+    """/etc/passwd and /etc/group, if they lack the user or the user's groups, with those added.
+
+    A name service such as LDAP or sssd answers through a socket that the sandbox cannot reach.
+    """
+    return {
+        **_completed("/etc/passwd", [os.geteuid()], _user_line),
+        **_completed("/etc/group", sorted({os.getegid(), *os.getgroups()}), _group_line),
+    }
+
+
+def _completed(path: str, ids: Iterable[int], line_for: Callable[[int], str]) -> dict[str, bytes]:
+    with suppress(OSError), open(path, "rb") as file:
+        text = file.read()
+        listed = set(map(int, re.findall(rb"(?m)^[^#+:\n][^:\n]*:[^:\n]*:(\d+):", text)))
+        if added := "".join(line_for(number) for number in ids if number not in listed):
+            lines = [*text.splitlines(), os.fsencode(added)]
+            return {os.path.realpath(path): b"\n".join(lines)}
+    return {}
+
+
+@cache
+def _user_line(number: int) -> str:
+    import pwd
+
+    with suppress(KeyError):
+        user = pwd.getpwuid(number)
+        return _line(user.pw_name, number, user.pw_gid, user.pw_gecos, user.pw_dir, user.pw_shell)
+    return ""
+
+
+@cache
+def _group_line(number: int) -> str:
+    """It names no other member, since the sandbox knows no other account of the name service."""
+    import grp
+
+    with suppress(KeyError):
+        return _line(grp.getgrgid(number).gr_name, number, _user_line(os.geteuid()).split(":")[0])
+    return ""
+
+
+def _line(name: str, *fields: object) -> str:
+    """The password's field is never copied, since NIS gives the hash there."""
+    return ":".join(re.sub(r"[:\n]", " ", str(field)) for field in (name, "x", *fields)) + "\n"
 
 
 def included_by_ssh() -> dict[str, bytes]:

@@ -213,7 +213,7 @@ def _mounts(
             closed_folders.append(path)
         else:
             steps[path] = data(table.texts.get(path))
-    replaced = system_files.included_by_ssh()
+    replaced = system_files.included_by_ssh() | system_files.accounts()
     replaced = {p: text for p, text in replaced.items() if table.lookup(p).access is Access.READ}
     if not profile.network:
         replaced |= system_files.replacements()
