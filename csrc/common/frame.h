@@ -63,6 +63,8 @@ enum frame_kind {
     FRAME_SPOOL,      /* B>K: the mark, where to start and to stop; as in WATCH; the spool */
     FRAME_LINKS,      /* K>B: serial, pid, ticket; a file with several names that is to change.
                        * With the serial 0, both names of a link that is being made. */
+    FRAME_IDS,        /* K>B: serial or 0, pid, ticket, what is asked, user, group; a path; the file
+                       * and those that the caller reads. See keeper/files/ids.c. */
     FRAME_KIND_END
 };
 

@@ -154,6 +154,12 @@ def grant_remedy(program: str, access: str, path: str, tree: Tree) -> str:
     return f'rule({name}, action="escalate", ask=True, grant=grant({access}={listed(path)}))'
 
 
+def outside_remedy(program: str, more: str = "") -> str:
+    """For what no grant can give."""
+    name = json.dumps(program or "PROGRAM", ensure_ascii=False)
+    return f'rule({name}, action="escalate", ask=True{more}), which runs it outside the sandbox'
+
+
 def note(tree: Tree, refusal: Refusal, cause: str) -> None:
     tree.refusals.keep(refusal)
     hint(tree, refusal, cause)

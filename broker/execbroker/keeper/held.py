@@ -20,6 +20,8 @@ class HeldCall:
         self._calls = calls
         self._serial, self.pid, _, *self.numbers = frame.numbers
         self.strings = frame.strings
+        self.fds = frame.fds
+        """The handler must close these."""
         self.ruling = ruling
         """The exec of the program that makes the call, if that is known."""
         self.replied = self._serial == 0  # Nothing waits for a mere report.

@@ -20,6 +20,7 @@ from ..base.threads import off_loop
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.variables import Variables
+from ..keeper.held import HeldCall
 from ..keeper.job import Job
 from ..keeper.places import Places
 from ..keeper.root import PATIENCE
@@ -179,6 +180,11 @@ class Owner:
     def _read_output(self, tree: Tree, output: bytes) -> None:
         self._refused_reads.in_output(tree, output)
 
+    def _take_ids(self, tree: Tree, told: set[str], call: HeldCall) -> None:
+        from ..filestops import ids  # Few commands name another user or group.
+
+        ids.take(call, tree, (tree.place.granted or self.places.profile).paths.latest, told)
+
     def last_word(self, notify: Callable[[str], None]) -> None:
         """A command has failed. Name what the whole session lacks, which may be the cause."""
         self.variables.tell_withheld(notify)
@@ -200,6 +206,7 @@ class Owner:
         if tree.place.where != "host" and self.places.backend.confines:
             calls |= Calls.SANDBOX
             handlers = {**handlers, Kind.LINKS: partial(self.files.take_links, tree)}
+            handlers[Kind.IDS] = partial(self._take_ids, tree, set())
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:

@@ -79,6 +79,7 @@ class Kind(IntEnum):
     USAGE = 35
     SPOOL = 36
     LINKS = 37
+    IDS = 38
 
 
 class Step(IntEnum):
@@ -96,6 +97,14 @@ class Trouble(IntEnum):
     DEBUGGER = 0
     UNREADABLE = 1
     NO_WRAPPER = 2
+
+
+class Ids(IntEnum):
+    """What an IDS frame is about."""
+
+    OWNER = 0
+    GROUPS = 1
+    NAMESPACE = 2
 
 
 class Lent(IntEnum):
@@ -210,6 +219,10 @@ def well_formed(frame: Frame) -> bool:
         return shaped and min(actions) >= 0 and max(actions) < FILE_ACTIONS
     if kind is Kind.LINKS:
         return len(numbers) == 3 and len(strings) == (1 if numbers[0] else 2) and not fds
+    if kind is Kind.IDS:
+        shaped = len(numbers) == 6 and len(strings) == 1 and 0 <= numbers[3] < len(Ids)
+        in_range = all(-1 <= number < 2**32 - 1 for number in numbers[4:])
+        return shaped and in_range and bool(fds) == (numbers[3] == Ids.OWNER)
     if kind is Kind.WRITERS:
         return len(numbers) >= 5 and not strings and not fds
     if kind is Kind.CONNECT:

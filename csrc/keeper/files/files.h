@@ -84,10 +84,19 @@ void files_refuse(struct call *call);
 
 /* How such a call takes its arguments. This is the `detail` of its row. */
 enum file_setter {
-    SET_PATH, SET_LINK, SET_DESCRIPTOR, SET_OWNER_AT, SET_EXTENDED_AT,
+    SET_PATH, SET_LINK, SET_DESCRIPTOR, SET_EXTENDED_AT,
+    SET_OWNER, SET_OWNER_LINK, SET_OWNER_DESCRIPTOR, SET_OWNER_AT,
     SET_TIMES, SET_TIMES_IN, SET_TIMES_AT
 };
 void setters_stop(struct call *call);
+
+/* ids.c */
+
+/* True if the call is now held, because the sandbox has no such user or group. `ids` are the
+ * call's arguments for the two. */
+bool ids_stop_chown(struct call *call, const struct change *change, const uint64_t ids[2]);
+void ids_stop_getgroups(struct call *call);
+void ids_stop_namespace(struct call *call);
 
 /* outside.c */
 

@@ -3,13 +3,16 @@
 
 /* Each field counts the call's arguments from 1, as in arguments.c. */
 static const struct setter {
-    uint8_t folder, path, flags;
+    uint8_t folder, path, flags, owner;
     bool keeps_link, sets_times;
 } setters[] = {
     [SET_PATH] = {.path = 1},
     [SET_LINK] = {.path = 1, .keeps_link = true},
     [SET_DESCRIPTOR] = {.folder = 1},
-    [SET_OWNER_AT] = {.folder = 1, .path = 2, .flags = 5},
+    [SET_OWNER] = {.path = 1, .owner = 2},
+    [SET_OWNER_LINK] = {.path = 1, .owner = 2, .keeps_link = true},
+    [SET_OWNER_DESCRIPTOR] = {.folder = 1, .owner = 2},
+    [SET_OWNER_AT] = {.folder = 1, .path = 2, .flags = 5, .owner = 3},
     [SET_EXTENDED_AT] = {.folder = 1, .path = 2, .flags = 3},
     [SET_TIMES] = {.path = 1, .sets_times = true},
     [SET_TIMES_IN] = {.folder = 1, .path = 2, .sets_times = true},
@@ -45,7 +48,9 @@ void setters_stop(struct call *call)
     static struct change change = {.action = FILE_LOOK, .place = NO_PLACE};
     const struct setter *setter = &setters[call->kind->detail];
     bool is_stopped = find_target(call, setter, &change.place) &&
-                      outside_stop_setter(call, &change, setter->sets_times);
+                      (outside_stop_setter(call, &change, setter->sets_times) ||
+                       (setter->owner != 0 &&
+                        ids_stop_chown(call, &change, &call->arguments[setter->owner - 1])));
     place_clear(&change.place);
     if (is_stopped)
         return;
