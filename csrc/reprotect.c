@@ -10,6 +10,8 @@
  *   show SOURCE PATH   mount the machine's SOURCE there, read-only
  *   share SOURCE PATH  the same, but writable
  *   lend FD PATH       send a writable view of that mount to the socket FD
+ *   count FD NUMBER    give out pids above NUMBER in the pid namespace FD, if the kernel lets us.
+ *                      The first such step that works counts.
  *
  * The broker uses this before the first command, and again when a mount is lost: Linux drops a
  * mount when its file is replaced from another mount namespace. This runs outside the sandbox and
@@ -32,6 +34,7 @@
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static _Noreturn void fail(const char *what)
@@ -95,7 +98,7 @@ static int restrict_to(int tree, uint64_t set, uint64_t clear)
 }
 
 struct step {
-    enum { READ, LINK, HIDE, PIN, FREEZE, SHOW, SHARE, LEND, KINDS } kind;
+    enum { READ, LINK, HIDE, PIN, FREEZE, SHOW, SHARE, LEND, COUNT, KINDS } kind;
     const char *source, *path;
     int tree;
 };
@@ -128,8 +131,8 @@ static int lend(const struct step *step, int target)
 
 static size_t read_steps(char **words, struct step *steps)
 {
-    static const char *const names[] = {"read",   "link", "hide",  "pin",
-                                        "freeze", "show", "share", "lend"};
+    static const char *const names[] = {"read", "link",  "hide", "pin",  "freeze",
+                                        "show", "share", "lend", "count"};
     struct step *step = steps;
     for (; *words != NULL; step++) {
         while (step->kind < KINDS && strcmp(*words, names[step->kind]))
@@ -158,6 +161,23 @@ static void copy_sources(struct step *steps, size_t count)
     }
 }
 
+/* The setting belongs to the writer's pid namespace, which only a child can enter. */
+static void count_from(const struct step *steps, size_t count)
+{
+    const struct step *step = steps, *end = steps + count;
+    while (step < end && step->kind != COUNT)
+        step++;
+    pid_t child = step < end && setns(atoi(step->source), CLONE_NEWPID) == 0 ? fork() : -1;
+    if (child > 0)
+        waitpid(child, NULL, 0);
+    if (child != 0)
+        return;
+    int setting = open("/proc/sys/kernel/ns_last_pid", O_WRONLY);
+    while (step < end && (step->kind != COUNT || write(setting, step->path, strlen(step->path)) < 0))
+        step++;
+    _exit(0);
+}
+
 int main(int argc, char **argv)
 {
     struct step *steps = calloc((size_t)argc, sizeof *steps);
@@ -169,10 +189,13 @@ int main(int argc, char **argv)
     int owner = ioctl(STDIN_FILENO, GET_USERNS);
     if (owner < 0 || (setns(owner, CLONE_NEWUSER) < 0 && errno != EINVAL))
         fail("cannot join the sandbox");
+    count_from(steps, count);
     copy_sources(steps, count);
     if (setns(STDIN_FILENO, CLONE_NEWNS) < 0)
         fail("cannot join the sandbox");
     for (struct step *step = steps; step < steps + count; step++) {
+        if (step->kind == COUNT)
+            continue;
         int target = open_real(step->path, O_PATH | (step->kind == LINK ? O_NOFOLLOW : 0));
         if (step->kind == LEND) {
             if (target < 0 || !is_mount_point(target) || lend(step, target) < 0)

@@ -24,6 +24,7 @@ from ..entries import Effect
 from ..helpers import keep_to_pass, run_helper
 from ..protect.stubs import Stubs
 from ..table import Access, PathTable
+from .first_pid import first_pids
 from .layout import Layout, protective, with_pins
 from .scaffold import Scaffold
 
@@ -137,11 +138,17 @@ class Mounts:
         return b"".join(iter(lambda: os.read(self._mountinfo, 65536), b""))
 
     def _borrow(self, mounts: list[str]) -> list[int]:
-        """A writable view of each of these read-only mounts."""
+        """A writable view of each of these read-only mounts.
+
+        The same run of the helper sets the sandbox's first pid, which saves starting another.
+        """
         ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with ours, theirs, ExitStack() as held:
             line = keep_to_pass(os.dup(theirs.fileno()), held)
-            self._reprotect([word for path in mounts for word in ("lend", str(line), path)], line)
+            pids = keep_to_pass(os.open("ns/pid", os.O_RDONLY, dir_fd=self._process), held)
+            words = [word for path in mounts for word in ("lend", str(line), path)]
+            words += [word for pid in first_pids() for word in ("count", str(pids), str(pid))]
+            self._reprotect(words, line, pids)
             return [self._own(socket.recv_fds(ours, 1, 1)[1][0]) for _ in mounts]
 
     def _follow(self, table: PathTable) -> None:
