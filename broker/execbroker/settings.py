@@ -54,8 +54,8 @@ _Collector = Annotated[
 _Proxy = Annotated[
     str,
     _must_be(
-        'an HTTP proxy, such as "http://proxy.corp.example:3128"',
-        rf"|http://(?:[^\s/@]+@)?{_HOST}(?::{_PORT})?/?",
+        'a proxy, such as "http://proxy.corp.example:3128"',
+        rf"|(?:https?|socks5h?)://(?:[^\s/@]+@)?{_HOST}(?::{_PORT})?/?",
     ),
 ]
 _Folder = Annotated[str, msgspec.Meta(pattern=r"\A(?:(?!\.\.?(?:/|\Z))[^/*?\x00]+(?:/|\Z))+\Z")]

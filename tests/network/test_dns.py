@@ -38,9 +38,14 @@ def test_a_refused_name_does_not_exist():
     assert ask(DNSRecord.question("a.example"), lambda name: None) == ("NXDOMAIN", [])
 
 
-@pytest.mark.parametrize("kind", ["AAAA", "TXT", "SRV", "HTTPS"])
-def test_other_types_get_an_empty_answer(kind):
+@pytest.mark.parametrize("kind", ["AAAA", "PTR", "HTTPS"])
+def test_other_queries_before_a_connection_get_an_empty_answer(kind):
     assert ask(DNSRecord.question("a.example", kind), pytest.fail) == ("NOERROR", [])
+
+
+@pytest.mark.parametrize("kind", ["TXT", "SRV", "MX", "NS", "ANY"])
+def test_records_that_are_never_fetched_are_refused_and_do_not_seem_absent(kind):
+    assert ask(DNSRecord.question("a.example", kind), pytest.fail) == ("REFUSED", [])
 
 
 @pytest.mark.parametrize("label", [b"a\0b", b"a.b", b"a b", b"::1%x"])

@@ -271,7 +271,7 @@ def test_network_settings():
         ('resolve = { "a.example" = "b.example" }', "then an address"),
         ('resolve = { "a.example" = "::1", "A.example" = "::2" }', "two addresses"),
         ('resolve = { "*.a.example" = "::1" }', "not a host name"),
-        ('proxy = "socks5://proxy.example:1080"', "an HTTP proxy"),
+        ('proxy = "socks4://proxy.example:1080"', "a proxy, such as"),
         ('codex_rules = "true"', "true or false"),
     ],
 )

@@ -21,6 +21,10 @@ class Kind(Enum):
     OWN = "an address of this machine"
 
 
+class DialError(Exception):
+    """An allowed host was not reached. The message is the cause, fit for the log and the user."""
+
+
 class GuardedAddress(Exception):
     """A name leads only to addresses that must not be dialled."""
 

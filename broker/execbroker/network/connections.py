@@ -35,14 +35,18 @@ from ..policy.source import PolicySource
 from ..secrets.masking import mask_text
 from ..wire.budget import OverLimit, Share, require_reserve
 from .accepting import Accepted, Work, reset
+from .addresses import DialError
 from .caller import Caller, Requests
-from .dial import DialError, Dialler, Opener, denying_rule, opened
-from .proxy import Proxy
+from .dial import Dialler, Opener, denying_rule, opened
+from .proxies.address import Proxy
 from .redirect import GIVEN_UP, Held
 from .relay import Link, Relay
 
 if TYPE_CHECKING:
     from .http.link import OpenedLink
+    from .proxies.clients import Proxied
+
+    Client = Accepted | Held | Proxied
 
 MOST_OPENED = 512  # Each has a thread.
 DRAIN_SECONDS = 5
@@ -50,7 +54,6 @@ DRAIN_SECONDS = 5
 _THIS_MACHINE = {*LOCALHOST, "0.0.0.0", "::"}
 _WITHDRAWN = "the rules no longer allow it"
 
-Client = Accepted | Held
 Server = socket.socket | None
 """None stands for an opened host, which is dialled only when a request to it is allowed."""
 LateServer = Callable[[], Awaitable[Server]]
@@ -103,9 +106,10 @@ class Connections:
         network = self._setup.settings.network
         try:
             pins = {canonical(name): canonical(to) for name, to in network.resolve.items()}
-            return Dialler(pins, Proxy.choose(network.proxy, os.environ))
+            plain, other = (Proxy.choose(network.proxy, os.environ, port) for port in (80, 443))
         except ValueError as error:
             raise DialError(str(error)) from None
+        return Dialler(self._start, pins, lambda port: plain if port == 80 else other)
 
     def carry(
         self, caller: Caller, connection: Connection, ruling: ConnectRuling | None, client: Client
@@ -130,8 +134,9 @@ class Connections:
         if not self._open:
             return
         end_commands()
+        dialler: Dialler | None = vars(self).get("_dialler")  # Making one can fail.
         with anyio.move_on_after(DRAIN_SECONDS):
-            while any(map(_has_more_to_send, self._open)):
+            while any(map(_has_more_to_send, self._open)) or (dialler and dialler.is_sending):
                 await anyio.sleep(0.002)
         for entry in filter(_has_more_to_send, self._open):
             entry.failure = "the session ended before the server had taken all that was sent"
@@ -225,12 +230,16 @@ class Connections:
             entry.checked.add(address)
             return policy.denies_address(address, port)
 
+        def failed(cause: str) -> None:
+            entry.failure = entry.failure or cause
+
         return self._dialler.dial(
             host,
             port,
             exact=exact,
             named=lambda address: policy.names_address(address, port, caller.grant, host=host),
             denied=denied,
+            failed=failed,
         )
 
     async def _await_server(self, entry: _Open, server: LateServer) -> None:

@@ -8,13 +8,18 @@ import socket
 import struct
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 
-from .addresses import GuardedAddress, Kind, classify, guard, unwrapped
-from .proxy import Proxy
+from ..base.tasks import Starter
+from .addresses import DialError, GuardedAddress, Kind, classify, guard, unwrapped
+from .proxies.address import Proxy
+
+if TYPE_CHECKING:
+    from .proxies.streams import Bridges
 
 DIAL_SECONDS = 30.0
 """The longest that the lookup, the connection and a proxy's answer may take together."""
@@ -26,21 +31,20 @@ Opener = Callable[[], Awaitable[socket.socket]]
 _Check = Callable[[Sequence[str]], list[str]]
 
 
-class DialError(Exception):
-    """An allowed host was not reached. The message is the cause, fit for the log and the user."""
-
-
 class Dialler:
     """`pins` maps canonical names to addresses, which are dialled directly and unguarded."""
 
     def __init__(
         self,
+        start: Starter,
         pins: Mapping[str, str] | None = None,
-        proxy: Proxy | None = None,
+        proxy_for: Callable[[int], Proxy | None] = lambda port: None,
         resolver: Resolver | None = None,
     ) -> None:
         self._pins = pins or {}
-        self._proxy = proxy
+        self._start = start
+        self._proxy_for = proxy_for
+        self._bridges: Bridges | None = None
         self._resolve = resolver or self._look_up
         self._lookups: anyio.CapacityLimiter | None = None
 
@@ -52,6 +56,7 @@ class Dialler:
         exact: bool,
         named: Callable[[str], bool],
         denied: Callable[[str], str | None] = lambda address: None,
+        failed: Callable[[str], None] = lambda cause: None,
     ) -> socket.socket | Opener:
         """A non-blocking socket that is connected to the canonical `host`, or a DialError.
 
@@ -59,6 +64,7 @@ class Dialler:
         `exact` and `named` are those of `addresses.guard`. A name is looked up once, and only an
         address that passed the guard is dialled. A proxy gets the name, and looks it up itself.
         `denied` gives the rule, if any, that forbids an address whichever name leads to it.
+        `failed` gets the cause if a connection through a proxy is reset later on.
         """
 
         def checked(found: Sequence[str]) -> list[str]:
@@ -69,37 +75,58 @@ class Dialler:
             if pinned := self._pins.get(host):
                 server = _connect_in_turn(_not_denied(host, [pinned], denied), port)
             else:
-                server = self._choose_way(host, port, checked)
+                server = self._choose_way(host, port, checked, failed)
         except (GuardedAddress, OSError) as error:
             raise _explained(host, error) from None
         return server if isinstance(server, socket.socket) else partial(_in_time, host, server)
 
-    def _choose_way(self, host: str, port: int, checked: _Check) -> socket.socket | Opener:
-        proxy = self._proxy if self._proxy and self._proxy.serves(host, port) else None
+    @property
+    def is_sending(self) -> bool:
+        """Whether some client's last bytes are still on their way to a proxy."""
+        return self._bridges is not None and self._bridges.sending > 0
+
+    def _choose_way(
+        self, host: str, port: int, checked: _Check, failed: Callable[[str], None]
+    ) -> socket.socket | Opener:
+        proxy = self._proxy_for(port)
+        proxy = proxy if proxy and proxy.serves(host, port) else None
         if addresses := _without_lookup(host):
             addresses = checked(addresses)
             # A proxy would take these for its own loopback or its own link.
             if not proxy or classify(addresses[0]) not in (Kind.PUBLIC, Kind.PRIVATE):
                 return _connect_in_turn(addresses, port)
         if proxy:
-            return partial(self._through, proxy, host, port)
+            return partial(self._through, proxy, host, port, checked, failed)
         return partial(self._by_name, host, port, checked)
 
-    async def _by_name(self, host: str, port: int, checked: _Check) -> socket.socket:
-        return await _connect_to_any(checked(await self._resolve(host)), port)
+    async def _addresses(self, host: str) -> Sequence[str]:
+        return _without_lookup(host) or await self._resolve(host)
 
-    async def _through(self, proxy: Proxy, host: str, port: int) -> socket.socket:
-        pinned = self._pins.get(proxy.host)
-        try:
-            addresses = [pinned] if pinned else _without_lookup(proxy.host)
-            sock = await _connect_to_any(addresses or await self._resolve(proxy.host), proxy.port)
-            with ExitStack() as undo:
-                await proxy.tunnel(undo.enter_context(sock), host, port)
-                undo.pop_all()
-        except OSError as error:
-            cause = error.strerror or error
-            raise OSError(f"the proxy {proxy.host}:{proxy.port} failed: {cause}") from None
-        return sock
+    async def _by_name(self, host: str, port: int, checked: _Check) -> socket.socket:
+        return await _connect_to_any(checked(await self._addresses(host)), port)
+
+    async def _through(
+        self, proxy: Proxy, host: str, port: int, checked: _Check, failed: Callable[[str], None]
+    ) -> socket.socket:
+        from .proxies.streams import Bridges
+        from .proxies.upstream import Passage
+
+        async def to_proxy() -> socket.socket:
+            pinned = self._pins.get(proxy.host)
+            addresses = [pinned] if pinned else await self._addresses(proxy.host)
+            return await _connect_to_any(addresses, proxy.port)
+
+        async def directly() -> socket.socket:
+            try:
+                return await _in_time(host, partial(self._by_name, host, port, checked))
+            except DialError as error:
+                raise OSError(str(error)) from None
+
+        self._bridges = self._bridges or Bridges(self._start)
+        # Without the h of socks5h, the name is looked up on this machine.
+        target = checked(await self._addresses(host))[0] if proxy.scheme == "socks5" else host
+        passage = Passage(proxy, host, port, to_proxy, directly, self._bridges, failed)
+        return await passage.open(target)
 
     async def _look_up(self, host: str) -> list[str]:
         # A limiter of our own keeps slow lookups from filling the application's pool of threads.

@@ -13,10 +13,12 @@ from ..base.hostnames import canonical
 if TYPE_CHECKING:
     from dnslib import DNSRecord
 
-MADE_UP = IPv4Network("198.18.0.0/15")
-"""The range is set aside for benchmarks, so no real host has such an address."""
+MADE_UP = IPv4Network("28.198.0.0/15")
+"""Careful fetchers refuse every range that is set aside, so this one must count as public. It is
+part of a block that the US military holds and does not use for public services."""
 MOST_NAMES = 4096
 _LONGEST_QUERY = 1232
+_BEFORE_A_CONNECTION = ("AAAA", "CNAME", "HTTPS", "SVCB", "PTR")
 
 
 class NameTable:
@@ -54,10 +56,11 @@ class NameTable:
 
 
 def answer(query: bytes, address_of: Callable[[str], str | None]) -> bytes | None:
-    """The reply to one datagram, or None if it is not a query.
+    """The reply to one message, or None if it is not a query.
 
-    `address_of` gets the canonical name of an A query, and gives None for "no such name". Queries
-    of other types get an empty answer, so clients settle for IPv4.
+    `address_of` gets the canonical name of an A query, and gives None for "no such name". The
+    other queries that come before a connection get an empty answer, so clients settle for IPv4.
+    The rest, such as for MX or TXT, are refused, since an empty answer would be a wrong one.
     """
     if (request := _read(query[2:_LONGEST_QUERY])) is None:
         return None
@@ -96,6 +99,8 @@ def _reply(request: _Request, address: str | None) -> bytes | None:
             reply.add_answer(RR(question.qname, QTYPE.A, rdata=A(address), ttl=0))
         elif request.name or not request.spelled:
             reply.header.rcode = RCODE.NXDOMAIN
+        elif QTYPE.get(question.qtype) not in _BEFORE_A_CONNECTION:
+            reply.header.rcode = RCODE.REFUSED
     try:
         return bytes(reply.pack()[2:])
     except DNSError:  # The name is too long to be repeated.

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import errno
+import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
+from ipaddress import ip_network
 from typing import TYPE_CHECKING
 
 import anyio
 
-from ..base.hostnames import canonical, split_port
+from ..base.hostnames import as_address, canonical, join_port, split_port
+from ..base.text import printable
 from ..base.threads import off_loop
 from ..keeper.held import HeldCall
 from ..keeper.places import Place
 from ..model import Grant
 from ..policy.hosts.rules import LOCALHOST
 from ..setup import Setup
-from ..wire.budget import OverLimit
+from ..wire.budget import OverLimit, Share
 from . import dns
-from .accepting import Accepted
+from .accepting import Accepted, reset
 from .caller import Caller, Requests
 from .redirect import Held
 from .sandbox_side import Inside
@@ -29,6 +32,7 @@ from .sockets import Endpoint, is_loopback, listening_on_machine
 if TYPE_CHECKING:
     from .connections import Connections
     from .dial import Opener
+    from .proxies.clients import Proxied
 
 _OWN_ADDRESS = str(dns.MADE_UP[1])
 _USUAL_PORTS = frozenset({22, 80, 443})  # Without the tracer, only these can show a refusal.
@@ -50,6 +54,15 @@ class Outbound:
         self._names = dns.NameTable()
         self._machine: tuple[float, dict[int, str]] = (float("-inf"), {})
 
+    @cached_property
+    def _proxies(self) -> set[Endpoint]:
+        from .proxies.address import known_proxies
+
+        return known_proxies(self._setup.settings.network.proxy, os.environ)
+
+    def _proxy_ports(self, host: str) -> set[int]:
+        return {port for name, port in self._proxies if name == host}
+
     async def answer(self, inside: Inside, query: bytes) -> bytes | None:
         """Denied names resolve too, so that the refusal can name the program and the port."""
         asked: dict[str, str] = {}
@@ -69,7 +82,7 @@ class Outbound:
 
     async def _listen_for(self, inside: Inside, name: str, address: str) -> None:
         assert inside.untraced is not None
-        ports = self._setup.policy.ports(name, inside.place.grant)
+        ports = self._setup.policy.ports(name, inside.place.grant) | self._proxy_ports(name)
         for port in ports | _USUAL_PORTS:
             try:
                 await inside.sockets.add_address()
@@ -85,7 +98,10 @@ class Outbound:
         grant, untraced = inside.place.grant, inside.untraced
         for addresses, ports in self._setup.policy.addresses(grant):
             await untraced.listen_in(addresses, ports)
-        local = set(self._setup.policy.local_ports(grant))
+        for host, port in self._proxies:
+            if address := as_address(host):
+                await untraced.listen_in(ip_network(address), [port])
+        local = set(self._setup.policy.local_ports(grant)) | self._proxy_ports("localhost")
         if (session := self._session_for(inside)) is None:
             local -= set(self._setup.expose)  # A command is expected to listen there.
         else:
@@ -117,8 +133,35 @@ class Outbound:
     def _carry_accepted(
         self, inside: Inside, caller: Caller, client: socket.socket, at: Endpoint
     ) -> None:
-        connection = caller.connection(self._host(at[0]), at[1])
-        self._connections().carry(caller, connection, None, Accepted(client, inside.start))
+        if (target := (self._host(at[0]), at[1])) in self._proxies:
+            inside.start(self._as_proxy, inside, caller, target, client)
+        else:
+            accepted = Accepted(client, inside.start)
+            self._connections().carry(caller, caller.connection(*target), None, accepted)
+
+    async def _as_proxy(
+        self, inside: Inside, caller: Caller, proxy: Endpoint, client: socket.socket | Exception
+    ) -> None:
+        from .proxies import clients
+
+        def carry(host: str, port: int, source: Accepted | Proxied) -> None:
+            connection = caller.connection(self._host(host), port)
+            self._connections().carry(caller, connection, None, source)
+
+        def failed(cause: str) -> None:
+            caller.notify(printable(f"a client of the proxy {join_port(*proxy)} failed: {cause}"))
+
+        if isinstance(client, Exception):
+            return
+        try:
+            share = Share(self._requests.budget, 3, 0)
+        except OverLimit as error:
+            reset(client)
+            return failed(str(error))
+        try:
+            await clients.answer(client, proxy[0], inside.start, carry, failed)
+        finally:
+            share.release()
 
     def stopped(self, inside: Inside, caller: Caller, call: HeldCall) -> None:
         """A traced program is held at `connect`."""
@@ -146,7 +189,11 @@ class Outbound:
 
     def _take(self, inside: Inside, caller: Caller, call: HeldCall, refusal: int) -> None:
         (address,), (port, blocks, _) = call.strings, call.numbers
-        connection = caller.connection(self._host(address), port)
+        if (target := (self._host(address), port)) in self._proxies:
+            answer = partial(inside.start, self._as_proxy, inside, caller, target)
+            Held(call, inside.steering, refusal, False).fetch(answer)
+            return
+        connection = caller.connection(*target)
         ruling = self._requests.connect_at_once(connection, caller)
         if ruling is not None and not ruling.allowed:
             call.reply(refusal)
@@ -162,8 +209,9 @@ class Outbound:
         return self._names.name_of(address) or canonical(address)
 
     def _allowed(self, caller: Caller, address: str, port: int) -> bool:
-        connection = caller.connection(self._host(address), port)
-        verdict = self._setup.policy.judge_host(connection, caller.grant)
+        if (target := (self._host(address), port)) in self._proxies:
+            return True
+        verdict = self._setup.policy.judge_host(caller.connection(*target), caller.grant)
         return verdict is not None and verdict.action == "allow"
 
     async def _on_machine(self) -> dict[int, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import anyio
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .untraced import Untraced
 
 _LONGEST_DATAGRAM = 4096
+_MOST_TCP_CLIENTS, _IDLE_SECONDS = 64, 10
 _QUERIES_IN_A_TURN = 8  # A lookup usually sends two at once.
 
 Answer = Callable[[bytes], Awaitable[bytes | None]]
@@ -40,6 +41,7 @@ class Inside:
         self._last: Tree | None = None
         self.untraced: Untraced | None = None
         self._scope = anyio.CancelScope()
+        self._tcp_clients = anyio.Semaphore(_MOST_TCP_CLIENTS)
         self._waiting: set[anyio.CancelScope] = set()
 
     async def serve_names(self, answer: Answer) -> None:
@@ -48,6 +50,25 @@ class Inside:
             sock.bind((NAME_SERVER, 53))
             self.start(self._serve_names, sock, answer)
             undo.pop_all()
+        take = partial(self.start, self._serve_names_by_tcp, answer)
+        self.sockets.listen(await self.sockets.open(Lent.TCP), NAME_SERVER, 53, take)
+
+    async def _serve_names_by_tcp(self, answer: Answer, sock: socket.socket) -> None:
+        from .proxies.streams import Stream
+
+        with sock, suppress(OSError, anyio.WouldBlock):
+            self._tcp_clients.acquire_nowait()
+            try:
+                sock.setblocking(False)
+                client = Stream(sock)
+                while True:
+                    with anyio.fail_after(_IDLE_SECONDS):
+                        query = await client.exactly(int.from_bytes(await client.exactly(2)))
+                        if (reply := await answer(query)) is None:
+                            return
+                        await client.send(len(reply).to_bytes(2) + reply)
+            finally:
+                self._tcp_clients.release()
 
     async def _serve_names(self, sock: socket.socket, answer: Answer) -> None:
         with sock, self._scope:

@@ -14,7 +14,7 @@ from ...audit import files
 from ...errors import BrokerError
 from ...limits.session import Limits
 from ...model import Connection, ExecRequest, Verdict
-from ...network.proxy import Proxy
+from ...network.proxies.address import Proxy
 from ...policy.source import AnyPolicy, ConnectPolicy
 from ...result import ExecResult
 from ...runtime.owner import Lease

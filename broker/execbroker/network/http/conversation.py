@@ -21,7 +21,7 @@ from ...base.text import printable
 from ...decision.requests import RequestRuling
 from ...errors import BrokerError
 from ...traffic import HostRequest, Push, repository_name
-from ..dial import DialError
+from ..addresses import DialError
 from ..git_push import Commands
 from ..relay import GREETING_SECONDS
 from .channel import Channel, Cut, Waiter

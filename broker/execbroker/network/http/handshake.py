@@ -10,7 +10,6 @@ from ...base.text import quote
 from ...credentials.authority import server_context, upstream_context
 from ...credentials.certificates.upstream import passed_over
 from ...policy.hosts.rules import LOCALHOST, rule_text
-from ..dial import DIAL_SECONDS
 from ..greeting import BadGreeting, Greeting
 from ..relay import GREETING_SECONDS
 from .channel import Channel, Cut, Waiter
@@ -78,7 +77,7 @@ def greet_client(client: Channel, desk: Desk, waiter: Waiter) -> tuple[bool, byt
 def greet_server(server: Channel, name: str, desk: Desk, waiter: Waiter) -> None:
     try:
         server.start_tls(upstream_context(desk.authorities()), name)
-        _complete(server, waiter, time.monotonic() + DIAL_SECONDS)
+        _complete(server, waiter, time.monotonic() + GREETING_SECONDS)
     except ssl.SSLCertVerificationError as error:
         ignored = ", ".join(map(quote, passed_over(desk.authorities())))
         raise NoHandshake(
