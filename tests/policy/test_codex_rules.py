@@ -108,3 +108,44 @@ async def test_allow_takes_a_program_and_its_children_outside(make_server, outsi
     await server.exec(f"{tool} yes; {tool} no", cwd=workspace)
     assert (outside / "yes").exists()
     assert not (outside / "no").exists()
+
+
+def below(*commands):
+    """The last of these execs, each of which was started by the one before."""
+    parent = None
+    for argv in map(shlex.split, commands):
+        parent = ExecRequest(program=f"/opt/bin/{argv[0]}", argv=argv, cwd="/", parent=parent)
+    return parent
+
+
+@pytest.mark.parametrize(
+    ("above", "shell", "tool"),
+    [
+        ([], "deny", "escalate"),
+        (["timeout 5 sh -c x tool"], "deny", "escalate"),
+        (["xargs sh tool"], "deny", "escalate"),
+        (["bash build.sh"], "run", "escalate"),
+        (["make"], "run", "run"),
+        (["make sh", "sh -c x"], "run", "run"),
+        (["git commit", "sh .git/hooks/pre-commit"], "run", "run"),
+    ],
+)
+def test_what_a_program_starts_for_itself_is_not_what_codex_judged(above, shell, tool):
+    policy = Policy.parse(
+        'prefix_rule(["sh", "-c"], "forbidden")\nprefix_rule(["tool"])\n'
+        'prefix_rule(["rm"], "forbidden")\nprefix_rule(["ssh"], "prompt")'
+    )
+    chain = ("bash -c x", *above)
+    assert policy(below(*chain, "sh -c x")).action == shell
+    assert policy(below(*chain, "tool")).action == tool
+    assert policy(below(*chain, "rm x")).action == "deny"
+    assert policy(below(*chain, "ssh x")).ask
+
+
+@pytest.mark.anyio
+async def test_make_works_though_its_shell_is_forbidden(make_server, outside, workspace):
+    (workspace / "Makefile").write_text(f"all:\n\techo a >made; touch {outside}/x || true\n")
+    server = make_server('prefix_rule(["sh", "-c"], "forbidden")\nprefix_rule(["touch"])')
+    assert (await server.exec("make", cwd=workspace)).exit_code == 0
+    assert (workspace / "made").exists() and not (outside / "x").exists()
+    assert (await server.exec("sh -c true")).exit_code

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from unicodedata import normalize
 
 from msgspec.structs import replace
 
+from ...base.programs import is_shell
 from ...model import ExecRequest
 from ..arguments.argv import Arguments, tool_of
-from ..called_as import basename, views
+from ..called_as import basename, is_own_interpreter, views
 from .conditions import narrow_miss, wide_miss
 from .links import spellings
 from .rules import Named, Rule
@@ -23,6 +26,7 @@ _GIT_STEPS = frozenset(
     {"reset", "clean", "checkout", "stash", "apply", "add", "commit", "merge", "rebase", "branch"}
     | {"update-index", "update-ref", "read-tree"}
 )
+_ADD_ARGUMENTS = ("xargs", "find")
 
 
 def _fold(word: str) -> str:
@@ -93,7 +97,55 @@ class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
             return "a prefix_rule escalates only if no option comes before its pattern"
         if self.file_name(request) is None:
             return "the file is not one that the pattern or host_executable names"
+        if not self.ask and (starter := started_by(request, through_scripts=True)):
+            return f"{basename(starter.path)} started it, which Codex would not see"
         return None
+
+    def permitting(self, request: ExecRequest, name: str) -> Rule | None:
+        """The rule as it permits the exec, if it does. What Codex would not see stays inside."""
+        if self.ask or not started_by(request, through_scripts=True):
+            return (
+                None
+                if self.escalation_miss(request) or unseen_by_codex(request, self, name)
+                else self
+            )
+        typed = dataclasses.replace(request, parent=None)
+        return None if self.escalation_miss(typed) else replace(self, action="run", children=None)
+
+
+def started_by(request: ExecRequest, *, through_scripts: bool = False) -> ExecRequest | None:
+    """The program above this exec, such as make, that keeps it out of a command's text.
+
+    A shell does not, and nor does a program such as `timeout` whose arguments name the next one.
+    A shell's script file does, unless `through_scripts` is set.
+    """
+    if is_own_interpreter(request):
+        return request.parent
+    # The caller of an agent's command has a grant, and that command is the model's own text.
+    while request.gate == "trace" and request.where != "grant" and (parent := request.parent):
+        last = views(parent)[-1]
+        if any(map(is_shell, (*last.called, basename(last.file)))):
+            if not through_scripts and _runs_a_file(last.args):
+                return parent
+        elif not (is_own_interpreter(request) or _names(parent, request)):
+            return parent
+        request = parent
+    return None
+
+
+def _runs_a_file(args: Sequence[str]) -> bool:
+    """Whether a shell with these arguments reads a script, and not `-c` or its input."""
+    if any(re.fullmatch(r"-[a-zA-Z]*[cs][a-zA-Z]*", word) for word in args):
+        return False
+    return any(word[:1] != "-" for word in args)
+
+
+def _names(parent: ExecRequest, child: ExecRequest) -> bool:
+    """Whether the parent's arguments hold the child's name, and then its first argument if any."""
+    words, name = parent.argv[1:], basename(child.path)
+    places = (at for at, word in enumerate(words, 1) if basename(word) == name)
+    launches = basename(parent.path) in _ADD_ARGUMENTS
+    return any(launches or words[at : at + 1] == child.argv[1:2] for at in places)
 
 
 def unseen_by_codex(request: ExecRequest, rule: Rule, name: str) -> bool:
@@ -105,7 +157,13 @@ def unseen_by_codex(request: ExecRequest, rule: Rule, name: str) -> bool:
         return False
     if name == "env" and request.shebang:
         return "env" not in (basename(request.path), basename(request.program))
+    # A rule against `sh -c` is about commands that hide in a string, and each of those is judged.
+    is_about_a_shell = is_shell(name) and all(
+        word.startswith("-") for choices in rule.args for word in choices
+    )
     parent = request.parent
+    if is_about_a_shell:
+        return bool(started_by(parent if parent and is_own_interpreter(request) else request))
     return (
         parent is not None
         and request.gate == "trace"

@@ -103,7 +103,7 @@ class Narrow:
         for place, rule in codex.items():
             found.pop(place, None)
             name = rule.file_name(request)
-            if name and not (rule.escalation_miss(request) or unseen_by_codex(request, rule, name)):
-                found[place] = (place, rule, name)
+            if name and (permitting := rule.permitting(request, name)):
+                found[place] = (place, permitting, name)
         called = basename(request.path)
         return sorted(found.values(), key=lambda match: (match[2] != called, match[0]))
