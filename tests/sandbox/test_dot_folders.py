@@ -113,3 +113,10 @@ async def test_the_limit_is_explained(make_server, monkeypatch):
     result = await make_server().exec("mkdir ~/.a ~/.b ~/.c")
     shutil.rmtree(next(Path(result.hint.rpartition("delete some from ")[2].strip()).iterdir()))
     assert (await make_server().exec("mkdir ~/.c")).exit_code == 0
+
+
+async def test_a_folder_that_the_user_makes_later_is_not_shadowed(make_server, home):
+    await make_server().exec("mkdir ~/.tool; echo inside >~/.tool/a")
+    script(home / ".tool/a", "outside", shebang=None)
+    result = await make_server().exec("cat ~/.tool/a || echo again >~/.tool/a")
+    assert result.exit_code and result.stdout == b""

@@ -209,3 +209,16 @@ async def test_the_users_python_runs_scripts_unjudged_until_it_is_replaced(make_
     await make_server().exec(f"{PLANT} {python}")
     result = await strict.exec_code("print(1)", python=python)
     assert result.stdout == b"" and b"judged" in result.stderr
+
+
+async def test_what_the_user_changes_outside_replaces_a_commands_copy(make_server, home, tool):
+    async with make_server().start_session() as session:
+        await session.exec(f"{PLANT} ~/.local/bin/tool; {PLANT} ~/.local/bin/other")
+        assert (await session.exec("tool")).stdout == b"planted\n"
+        tool.unlink()
+        script(tool, "echo upgraded")
+        assert (await session.exec("tool; other")).stdout == b"upgraded\nplanted\n"
+        assert (await session.exec("rm ~/.local/bin/tool; tool")).exit_code == 127
+    assert (await make_server().exec("tool")).exit_code == 127
+    script(tool, "echo edited")
+    assert (await make_server().exec("tool; other")).stdout == b"edited\nplanted\n"

@@ -27,7 +27,7 @@ from .home.installs import missing_installs, plan_installs
 from .home.opened import opened
 from .home.other_names import under_other_names
 from .home.overlays import mount_overlays, overlays_folder, store_of
-from .home.tools import package_tools
+from .home.tools import package_tools, remade_folders
 from .patterns import Pattern, as_patterns, matching
 from .profile import Profile
 from .protect.dotfiles import protect_dotfiles
@@ -223,7 +223,9 @@ def fit_to_backend(
         granted, tools = granted_writable(grants, profile.workspace).folders, [*package_tools()]
         profile = plan_installs(plan_overlays(profile, granted, tools), granted, tools)
         if stops and within(profile.cache, os.path.realpath(locations.cache_dir())):
-            dots = DotFolders.of_user(f"{store_of(profile.cache)}/home", missing_installs(tools))
+            dots = DotFolders.of_user(
+                f"{store_of(profile.cache)}/home", missing_installs(tools), remade_folders()
+            )
             profile = replace(profile, dot_folders=dots)
     if backend.follows_table:
         profile = replace(profile, links=links_to_hooks(profile.paths) | profile.links)

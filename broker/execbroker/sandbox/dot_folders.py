@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 from msgspec import Struct
 
 from ..base import locations
-from ..base.paths import ancestors, within, within_any
+from ..base.paths import ancestors, within_any
 
 MOST = 200  # Each takes a mount at every start.
 
@@ -25,21 +25,23 @@ class DotFolders(Struct, frozen=True):
     home: str
     parents: tuple[str, ...]
     """The XDG folders, in which a name needs no dot. They exist in every sandbox."""
-    cache: str
+    spared: tuple[str, ...]
+    """The user's folders that a tool can do without, such as ~/.cache."""
     installs: tuple[str, ...]
     """Where tools are known to install, such as ~/go/bin."""
     barred: tuple[str, ...]
     """execbroker's own folders, which may not exist yet."""
 
     @classmethod
-    def of_user(cls, store: str, installs: Iterable[str]) -> DotFolders:
+    def of_user(cls, store: str, installs: Iterable[str], remade: Iterable[str]) -> DotFolders:
         real = {
             name: os.path.realpath(locations.xdg_folder(name)) for name in locations.XDG_FOLDERS
         }
         home = os.path.realpath(os.path.expanduser("~"))
         own = tuple(path for path in installs if path.startswith(f"{home}/"))
         barred = tuple(f"{folder}/execbroker" for folder in real.values())
-        return cls(store, home, tuple(real.values()), real["XDG_CACHE_HOME"], own, barred)
+        spared = (real["XDG_CACHE_HOME"], *remade)
+        return cls(store, home, tuple(real.values()), spared, own, barred)
 
     def covers(self, path: str) -> bool:
         """Whether `path` lies where tools keep their own files."""
@@ -49,10 +51,10 @@ class DotFolders(Struct, frozen=True):
         return is_dotted and not within_any(path, self.barred)
 
     def is_free(self, folder: str) -> bool:
-        """Whether a new folder may stand there. A tool can do without the user's cache."""
+        """Whether a new folder may stand there, and so hides nothing that matters."""
         if not os.path.lexists(folder):
             return self.covers(folder)
-        return self.covers(folder) and within(folder, self.cache) and os.path.isdir(folder)
+        return self.covers(folder) and within_any(folder, self.spared) and os.path.isdir(folder)
 
     def may_hold(self, path: str) -> bool:
         """Whether a sandbox could have a file of its own at `path`, if that is closed."""
@@ -61,6 +63,10 @@ class DotFolders(Struct, frozen=True):
 
     def source(self, folder: str) -> str:
         return f"{self.store}/{quote(folder, safe='', errors='surrogateescape')}"
+
+    def in_force(self) -> list[str]:
+        """The workspace's folders, less those that the user has made since."""
+        return list(filter(self.is_free, self.existing()))
 
     def existing(self) -> list[str]:
         with suppress(OSError):

@@ -140,7 +140,7 @@ class Scaffold:
             return {}
         self._stamps[self._dots.store] = _stamp(self._dots.store)
         found = {}
-        for path in self._dots.existing():
+        for path in self._dots.in_force():
             stamp = _stamp(source := self._dots.source(path))
             if stamp and os.path.dirname(path) in self.passages and self._may_be_dot_folder(path):
                 found[path] = _Part(_Kind.SHARED, source, stamp[0], is_folder=True)

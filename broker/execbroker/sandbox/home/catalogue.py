@@ -265,7 +265,30 @@ _SETTINGS = (
     ),
     Tool("nano", settings=(Settings("~/.nanorc $XDG_CONFIG_HOME/nano/nanorc", str),)),
     Tool("linters", settings=(Settings(_LINTERS, str), Settings("", str, "RIPGREP_CONFIG_PATH"))),
-    Tool("fonts", shown="~/.fonts $XDG_DATA_HOME/fonts"),
+    Tool(
+        "fonts",
+        shown="~/.fonts $XDG_DATA_HOME/fonts $XDG_CONFIG_HOME/fontconfig",
+        remade="~/.fontconfig",
+    ),
+    Tool(
+        "Matplotlib",
+        folder="$MPLCONFIGDIR $XDG_CONFIG_HOME/matplotlib",
+        installs=(Install("."),),  # It ignores its settings unless it can write their folder.
+    ),
+    Tool(
+        "Jupyter",
+        folder="$JUPYTER_DATA_DIR $XDG_DATA_HOME/jupyter",
+        shown="kernels",
+        remade="runtime",
+        settings=(Settings("kernels/*/kernel.json", json_text),),
+    ),
+    Tool(
+        "headless browsers",
+        remade=inside("$XDG_CONFIG_HOME", "chromium-headless google-chrome-headless")
+        + inside(
+            "$XDG_CONFIG_HOME", "google-chrome-for-testing google-chrome-for-testing-headless"
+        ),
+    ),
 )
 
 INHERITED = (

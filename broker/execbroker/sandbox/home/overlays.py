@@ -25,6 +25,7 @@ from ..helpers import keep_to_pass, run_helper
 from ..profile import Overlay, Profile
 from ..protect.stubs import Stubs
 from ..scratch import empty_folder
+from .outdated import drop_outdated
 
 _PATIENCE = 10  # seconds for another session to finish mounting
 _TRASH = "trash"
@@ -105,6 +106,8 @@ class Refresher:
         if not (stale := self.stale()):
             return
         self._seen |= {overlay: _stamps(overlay.real) for overlay in stale}
+        for overlay in stale:
+            drop_outdated(overlay, _trash(overlay))
         argv = [locations.native("execbroker-overlays"), "refresh", str(self._namespace)]
         argv += (overlay.folder for overlay in stale)
         with suppress(OSError, subprocess.TimeoutExpired):  # The view is then only out of date.
@@ -199,13 +202,19 @@ def _mount(overlays: Sequence[Overlay], held: ExitStack) -> tuple[int, list[str]
     ]
 
 
+def _trash(overlay: Overlay) -> str:
+    return f"{os.path.dirname(overlay.folder)}/{_TRASH}"
+
+
 def _prepare(overlay: Overlay) -> None:
     """No sandbox of the workspace has the overlay now, so its folders are safe to change."""
-    trash = f"{os.path.dirname(overlay.folder)}/{_TRASH}"
+    trash = _trash(overlay)
     for name in ("upper", "work", "mask", "view"):
         if not os.path.isdir(f"{overlay.folder}/{name}"):
             os.makedirs(f"{overlay.folder}/{name}", 0o700)
     os.chmod(f"{overlay.folder}/upper", 0o700)
+    if overlay.installs:
+        drop_outdated(overlay, trash)
     for name in overlay.covered:
         with suppress(FileNotFoundError):
             found = _in_the_way(f"{overlay.folder}/upper", name)

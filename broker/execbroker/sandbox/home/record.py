@@ -78,6 +78,8 @@ class Tool(Struct, frozen=True):
     """The places to open read-only. None of them may hold a login, a history or a transcript."""
     extensions: str = ""
     """More such places, whose entries are often links. What those lead to is open too."""
+    remade: str = ""
+    """Its folders of state that it can start afresh. It gets the workspace's in their place."""
     settings: tuple[Settings, ...] = ()
     caches: tuple[Cache, ...] = ()
     installs: tuple[Install, ...] = ()

@@ -292,7 +292,15 @@ def package_tools() -> Iterator[Tool]:
         "$XDG_CONFIG_HOME/dart/pub-*.json ~/.pub-cache/credentials.json",
         caches=(_if_there("PUB_CACHE", "~/.pub-cache", holds=_PUB_HOLDS),),
     )
-    yield Tool("ccache", caches=(_cached("CCACHE_DIR", "ccache"),))
+    older = _if_there("CCACHE_DIR", "~/.ccache", "ccache")  # ccache prefers this, if it exists.
+    yield Tool(
+        "ccache",
+        folder="$CCACHE_DIR ~/.ccache",
+        settings=(
+            Settings("ccache.conf $XDG_CONFIG_HOME/ccache/ccache.conf", lines, "CCACHE_CONFIGPATH"),
+        ),
+        caches=(older if older.usual else _cached("CCACHE_DIR", "ccache"),),
+    )
     yield Tool("sccache", caches=(_cached("SCCACHE_DIR", "sccache"),))
     yield Tool("Playwright", caches=(_cached("PLAYWRIGHT_BROWSERS_PATH", "ms-playwright"),))
     yield Tool("Puppeteer", caches=(_cached("PUPPETEER_CACHE_DIR", "puppeteer"),))
@@ -315,6 +323,12 @@ def package_tools() -> Iterator[Tool]:
 
 def tools() -> list[Tool]:
     return [*package_tools(), *CATALOGUE]
+
+
+def remade_folders() -> list[str]:
+    """The real paths of the folders that a tool can start afresh."""
+    places = (tool.in_use(place) for tool in CATALOGUE for place in tool.remade.split())
+    return [os.path.realpath(path) for path in places if path]
 
 
 @cache
