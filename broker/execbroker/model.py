@@ -186,6 +186,8 @@ class Verdict:
     """Whose rules decided. execbroker sets it if an administrator or the project has any."""
     reads_git: bool = False
     """The escalated program is ssh, and the broker judges git's fetches and pushes through it."""
+    from_codex: bool = False
+    """Only prefix rules escalate it. Many of those are there just to spare a question in Codex."""
 
     def __post_init__(self) -> None:
         freeze_lists(self, "env", "children")

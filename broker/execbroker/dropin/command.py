@@ -7,13 +7,18 @@ import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from ..base import linux
+from ..base.agent_scripts import unwrapped
 from ..base.application_call import ApplicationCall
 from ..base.ending import Ending
+from ..decision.temporary_paths import in_script
 from ..escalation.standin import StandIn
+from ..filestops.namesakes import namesakes
 from ..keeper.job import Job
 from ..keeper.places import Place
+from ..keeper.tree import Tree
 from ..runtime import launch
 from ..runtime.owner import Owner
 from ..sandbox.table import Access
@@ -79,8 +84,19 @@ class DropInCommand(StandIn):
             tree = launch.sandbox_tree(self._owner, env, self._notify, self._app_call)
             first = launch.Start(self._argv, True, self._cwd, env, fds, frame.numbers[:count])
             job = launch.behind_gate(self._owner, line, tree, first)
-            job.on_end.append(tree.explain_failure)
+            job.on_end.append(partial(self._explain, tree))
             return job
+
+    def _explain(self, tree: Tree, ending: Ending) -> None:
+        """The agent's file tools have the machine's /tmp, so even a success can be a mistake."""
+        found = unwrapped(self._argv)
+        script = (found[0] if found else self._argv)[-1]
+        for path, line in namesakes(self._owner.places, tree.place, in_script(script)):
+            if ending.status:
+                tree.refusals.hold(line, cause=path)
+            else:
+                self._notify(line)
+        tree.explain_failure(ending)
 
     def _is_writable_inside(self, path: str) -> bool:
         """Unlike `can_write`, this says no in doubt, as for /tmp and granted folders."""

@@ -21,6 +21,7 @@ from ..sandbox.home.credentials import holds_no_secret
 from ..sandbox.home.tools import has_its_settings, login_of
 from ..sandbox.table import Access, PathStatus, PathTable
 from ..sandbox.workspace import too_wide
+from .namesakes import namesakes
 from .refused import grant_remedy, hint, listed, note
 
 _HIDDEN_BY = {
@@ -45,8 +46,11 @@ class RefusedReads:
         if (table := self._table(tree)) is None:
             return
         request, program = ruling.request, program_name(ruling.request)
-        for status in _closed(table, references.in_arguments(request.argv, request.cwd)):
+        given = list(references.in_arguments(request.argv, request.cwd))
+        for status in _closed(table, given):
             self._refuse(status, ruling, tree, is_certain=True)
+        for path, line in namesakes(self._places, tree.place, given):
+            tree.refusals.hold(line, request, cause=path)
         login = login_of(program)
         guessed = [] if has_its_settings(program) else references.own_folders(program)
         for status in _closed(table, [login] if login else guessed):

@@ -10,6 +10,7 @@ from ...base.text import printable
 from ...model import ExecRequest, Verdict
 from ..arguments.argv import Arguments, tool_of
 from ..called_as import basename
+from .codex_matching import PrefixRule
 from .conditions import narrow_miss
 from .rules import Named
 
@@ -94,4 +95,5 @@ def _escalate(matches: list[Named], *, may_unwatch: bool) -> Verdict:
         writable=all(rule.writable for rule in rules),
         watch=not unwatched,
         reads_git=any(rule.ssh_use for _, rule, _ in matches),
+        from_codex=all(isinstance(rule, PrefixRule) for rule in rules),
     )
