@@ -37,6 +37,7 @@ class Scope:
         self._made, self._signs = new.made, new.signs
         self._workspace = workspace = table.names.workspace
         self._folders, self.root = workspace.folders, workspace.root
+        self.is_isolated = table.isolated
         self.common = workspace.git_common_dir or ""
         self._granted = granted_writable([grant], workspace).folders if grant else ()
         self._born: set[str] = set()
@@ -82,6 +83,15 @@ class Scope:
     def holds_mount(self, folder: str) -> bool:
         closed = self._table.latest.select(Effect.PROTECT, Effect.HIDE)
         return any(within(entry.path, folder) for entry in closed)
+
+    def has_only_gits_entries(self, folder: str) -> bool:
+        """Whether the table has nothing there but what git's own files name."""
+        inside = (each for each in self._table.latest.entries if within(each.path, folder))
+        return all(entry.origin is Origin.GIT for entry in inside)
+
+    def can_write(self, path: str) -> bool:
+        """Whether it lies in one of the machine's folders that this job can write."""
+        return within_any(path, (*self._table.writable, *self._granted))
 
     def is_mounted(self, path: str) -> bool:
         return self._table.latest.layout.get(path) is Access.READ
