@@ -32,6 +32,12 @@ class Draft(Struct, eq=False):
         with suppress(FileNotFoundError):
             content.write(self.file, new)
 
+    def is_applied(self) -> bool:
+        """Whether it holds nothing new."""
+        with suppress(OSError):
+            return self.read() in (self.settled, content.read(self.path))
+        return False
+
     def intent(self) -> FileChange:
         """What it would do to the protected file, for when its content is not at hand."""
         before = 0

@@ -52,6 +52,8 @@ class Review:
         self._tell = tell
         self.git = GitJudge(context, scope, arrivals)
         self._approved: set[tuple[str, str | None]] = set()
+        self._removable: dict[int, str] = {}
+        """By process, the folder that it may remove with no more questions."""
 
     async def settle(
         self, edits: Sequence[Edit], by: FileChange, apply: Callable[[], None] | None = None
@@ -83,6 +85,23 @@ class Review:
             await self._context.places.upkeep.run()
         return True
 
+    async def allows_removal(self, folder: str, edits: Sequence[Edit], by: FileChange) -> bool:
+        """Ask ahead of the `edits`, which the process is on its way to make."""
+        outcome = await self._decide(await off_loop(self._propose, edits, by), self._tree)
+        if outcome.allowed:
+            self._removable[by.pid] = folder
+        else:
+            self.refuse([_as_change(edit, by) for edit in edits], outcome.reason)
+        return outcome.allowed
+
+    def forget(self, pid: int) -> None:
+        """The process exits."""
+        self._removable.pop(pid, None)
+
+    def say(self, notice: str | None) -> None:
+        if notice:
+            self._tree.notify(notice)
+
     def refuse(self, changes: Sequence[FileChange], why: str) -> None:
         paths = [change.path for change in changes]
         names = ", ".join(quote(self._name(path)) for path in paths[:_MOST_NAMES])
@@ -102,10 +121,12 @@ class Review:
 
     def _propose(self, edits: Sequence[Edit], by: FileChange) -> Proposal:
         gone = [edit.path for edit in edits if edit.before.kind == stat.S_IFDIR]
+        removable = [self._removable[by.pid]] if by.pid in self._removable else []
         asked = [
             edit
             for edit in edits
             if not (edit.after == MISSING and self.goes_with(edit.path, gone))
+            and not (edit.after == MISSING and within_any(edit.path, removable))
             and not (edit.change == "mode" and self._was_approved(edit))
             and not self._scope.is_being_made(edit.path, by.ruling)
             and not edit.is_harmless_mode
@@ -123,6 +144,14 @@ class Review:
     def is_running(self, pid: int) -> bool:
         """Whether the job has this process. Where that cannot be told, it does not."""
         return os.path.exists(f"{self._tree.place.keeper.root or ''}/proc/{pid}/cwd")
+
+    def open_files(self, pid: int) -> str:
+        return f"{self._tree.place.keeper.root or ''}/proc/{pid}/fd"
+
+    def is_first(self, pid: int) -> bool:
+        """Whether it is the process whose status is the job's."""
+        first = self._tree.leader
+        return first is not None and first.request.pid == pid
 
     def _was_approved(self, edit: Edit) -> bool:
         """A hook is often written first and made executable next, and one yes covers both."""

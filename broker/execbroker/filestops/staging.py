@@ -1,9 +1,10 @@
 """Answering one job's calls that concern protected files, so that they seem to work as usual.
 
 A write goes to a draft. The drafts of a process are settled together when it exits, or sooner if
-they are closed and the job starts or ends a program. A rename onto a protected name brings the
-whole file, so it is settled at once. A move from another mount is a copy and then a removal, and
-the copy is settled before that removal.
+they are closed and the job starts or ends a program, or has left them alone for a while. A rename
+onto a protected name brings the whole file, so it is settled at once. A move from another mount is
+a copy and then a removal, and the copy is settled before that removal. `checkouts.py` and
+`removals.py` keep a refusal from leaving the work of git or of `rm -r` half done.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
@@ -27,9 +30,12 @@ from ..sandbox.protect.stubs import is_stub
 from ..wire.protocol import Outcome
 from . import moves
 from .change import Action, FileChange, Tell
+from .checkouts import Checkout, Checkouts
 from .drafts import Draft, Drafts
 from .edits import Edit
 from .gitstops import Answer, GitStops
+from .putback import Past, PutBack
+from .removals import Removals
 from .review import Review
 from .scope import Scope
 
@@ -37,6 +43,7 @@ _NO_REPLACE = 1  # RENAME_NOREPLACE
 _EXCHANGE = 2  # RENAME_EXCHANGE
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 _PLAIN = (stat.S_IFREG, stat.S_IFLNK)
+_IDLE_SECONDS = 3
 
 
 class _Step(IntEnum):
@@ -61,12 +68,19 @@ def _failing(number: int) -> _Reply:
 
 
 class Staging:
-    def __init__(self, review: Review, scope: Scope, tell: Tell, tmpdir: str) -> None:
+    def __init__(self, review: Review, scope: Scope, tell: Tell, tmpdir: str, past: Past) -> None:
         self._scope = scope
         self._tell = tell
         self._drafts = Drafts(tmpdir)
         self._review = review
         self._git = GitStops(review, scope, self._drafts, tell)
+        put_back = PutBack(scope, review.git, tell)
+        self._checkouts = Checkouts(scope, past, put_back)
+        self._removals = Removals(scope, past, put_back)
+        self._may_take_history: dict[tuple[int, int | None], bool] = {}
+        """The answer about the git folder, by process and exec."""
+        self._idle: anyio.CancelScope | None = None
+        self._changed_at = 0.0
         self._turn = anyio.Lock(fast_acquire=True)
         self._must_fail: set[int] = set()
         self._movers: dict[int, str] = {}
@@ -79,6 +93,7 @@ class Staging:
             try:
                 if change.action < Action.LOOK:
                     await self._scope.refresh()
+                self._checkouts.follow(change)
                 reply = await self._answer(change)
             except OSError as error:
                 reply = _failing(error.errno or errno.EIO)
@@ -88,6 +103,27 @@ class Staging:
             step = _Step.REMOVALS_TOO if self._movers else _Step.ON
             step = step if self._drafts or self._must_fail else _Step.OFF
             call.reply(reply.error, reply.then, step, strings=[reply.path] if reply.path else [])
+            if change.action < Action.LOOK:
+                self._changed_at = time.monotonic()
+        if self._idle is None and change.action < Action.LOOK and self._idle_batches():
+            with anyio.CancelScope() as self._idle:
+                await self._settle_when_idle()
+            self._idle = None
+
+    def _idle_batches(self) -> list[list[Draft]]:
+        """Git has its own time for the question."""
+        batches = self._batches(None).values()
+        return [batch for batch in batches if not self._checkouts.of(batch[0].change)]
+
+    async def _settle_when_idle(self) -> None:
+        """A server or an editor may neither exit nor start a program for hours."""
+        while self._idle_batches():
+            await anyio.sleep(_IDLE_SECONDS)
+            async with self._turn:
+                is_idle = time.monotonic() - self._changed_at >= _IDLE_SECONDS
+                for batch in self._idle_batches() if is_idle else ():
+                    if not any(draft.is_open() for draft in batch):
+                        await self._settle_late(batch)
 
     def _note_mover(self, change: FileChange, reply: _Reply) -> None:
         if change.action is Action.EXIT:
@@ -109,11 +145,17 @@ class Staging:
 
     def close(self) -> None:
         """The job is gone."""
+        if self._idle is not None:
+            self._idle.cancel()
         drafts = list(self._drafts.staged.values())
-        if drafts:
-            self._review.refuse([draft.intent() for draft in drafts], "the command was ended first")
+        if lost := [draft for draft in drafts if not draft.is_applied()]:
+            self._review.refuse([draft.intent() for draft in lost], "the command was ended first")
         for draft in (*drafts, *self._drafts.lingering):
             self._drafts.retire(draft, None)
+        for writer in dict.fromkeys(draft.change.pid for draft in lost):
+            self._after_refusal([draft for draft in lost if draft.change.pid == writer])
+        for checkout in self._checkouts.refused():
+            self._review.say(self._checkouts.put_back(checkout))
 
     async def _answer(self, change: FileChange) -> _Reply:
         action, path, scope = change.action, change.path, self._scope
@@ -123,6 +165,10 @@ class Staging:
             draft = self._drafts.staged.get(path)
             return _Reply(Outcome.REDIRECT, path=draft.file) if draft else _GO_ON
         if action in (Action.UNLINK, Action.RMDIR) and await self._would_lose_original(change):
+            return _failing(errno.EACCES)
+        if action in (Action.UNLINK, Action.RMDIR) and not await self._may_remove(change):
+            return _failing(errno.EACCES)
+        if self._checkouts.replaces_index(change) and not await self._may_replace_index(change):
             return _failing(errno.EACCES)
         paths = [path, change.other] if action in (Action.RENAME, Action.LINK) else [path]
         protected = [each for each in paths if scope.is_protected(each)]
@@ -147,6 +193,56 @@ class Staging:
         if action is Action.RENAME:
             return await self._rename(change)
         return self._make_folder(change) if action is Action.MKDIR else self._stage(change)
+
+    async def _may_remove(self, change: FileChange) -> bool:
+        """The question about the whole git folder comes before any history goes."""
+        folder = self._removals.git_folder
+        key = change.pid, change.ruling.seq if change.ruling else None
+        if not within(change.path, folder) or self._checkouts.of(change):
+            return True
+        if key not in self._may_take_history:
+            if not self._removals.takes_history(change, self._review.open_files(change.pid)):
+                return True
+            edits = await off_loop(self._removals.of_git_folder)
+            self._may_take_history[key] = await self._review.allows_removal(folder, edits, change)
+            if not self._may_take_history[key]:
+                for draft in self._batches(None).get(change.pid, ()):
+                    if within(draft.path, folder):
+                        self._drafts.retire(draft, None)
+                self._must_fail.add(change.pid)
+                self._review.say(self._removals.put_back([folder], change))
+        return self._may_take_history[key]
+
+    async def _may_replace_index(self, change: FileChange) -> bool:
+        if (checkout := self._checkouts.of(change)) is None:
+            return True
+        batch = self._in_working_tree(self._batches(None).get(change.pid, []))
+        if not checkout.is_refused and not all(draft.is_applied() for draft in batch):
+            if self._checkouts.may_wait(checkout, change.other):
+                checkout.is_ahead = True
+                return True
+            with self._checkouts.waiting(checkout):
+                await self._settle(batch, change, keeps=True)
+        if not checkout.is_refused:
+            self._checkouts.passes(checkout)
+            return True
+        self._must_fail.add(change.pid)
+        if not checkout.is_ahead:
+            self._review.say(self._checkouts.put_back(checkout))
+        return False
+
+    def _in_working_tree(self, drafts: Sequence[Draft]) -> list[Draft]:
+        return [draft for draft in drafts if not self._scope.git_folder_of(draft.path)]
+
+    def _checkout_of(self, batch: Sequence[Draft]) -> Checkout | None:
+        return self._checkouts.of(batch[0].change) if self._in_working_tree(batch) else None
+
+    def _after_refusal(self, batch: Sequence[Draft]) -> None:
+        """Git's other changes are put back once it is held."""
+        if checkout := self._checkout_of(batch):
+            checkout.is_refused = True
+        elif not self._checkouts.of(by := batch[0].change):
+            self._review.say(self._removals.put_back(self._removals.folders_of(batch), by))
 
     def _stage(self, change: FileChange) -> _Reply:
         action, path, drafts = change.action, change.path, self._drafts
@@ -274,30 +370,53 @@ class Staging:
         """A process is about to exec or exit."""
         leaving = change.pid if change.action is Action.EXIT else None
         self._drafts.revive(change)
-        batches: dict[int, list[Draft]] = {}
-        for draft in self._drafts.staged.values():
-            if not self._git.keeps_back(draft, leaving):
-                batches.setdefault(draft.change.pid, []).append(draft)
-        for writer, batch in batches.items():
-            is_ready = writer == leaving or not any(draft.is_open() for draft in batch)
-            if is_ready and not await self._settle(batch, batch[0].change):
-                if writer == leaving:
-                    self._must_fail.add(writer)
-                else:
-                    self.lost_a_change = True
+        for writer, batch in self._batches(leaving).items():
+            checkout = self._checkouts.of(batch[0].change)
+            if checkout and checkout.is_refused:  # It has had its answer.
+                for draft in batch:
+                    self._drafts.retire(draft, None)
+            elif writer == leaving:
+                with self._checkouts.waiting(checkout):
+                    if not await self._settle(batch, batch[0].change):
+                        self._must_fail.add(writer)
+            elif not any(draft.is_open() for draft in batch):
+                await self._settle_late(batch)
+        for checkout in self._checkouts.refused():
+            if checkout.by.pid == leaving or not self._review.is_running(checkout.by.pid):
+                self._review.say(self._checkouts.put_back(checkout))
+        if leaving is not None:
+            self._review.forget(leaving)
         if leaving not in self._must_fail:
             return _GO_ON
         self._must_fail.remove(leaving)
         return _GO_ON if change.flags & 0xFF else _Reply(Outcome.EXIT_FAILING)
 
-    async def _settle(self, batch: list[Draft], by: FileChange) -> bool:
+    def _batches(self, leaving: int | None) -> dict[int, list[Draft]]:
+        """The drafts by their writers."""
+        batches: dict[int, list[Draft]] = {}
+        for draft in self._drafts.staged.values():
+            if not self._git.keeps_back(draft, leaving):
+                batches.setdefault(draft.change.pid, []).append(draft)
+        return batches
+
+    async def _settle_late(self, batch: list[Draft]) -> None:
+        """The writer has gone on, so only its exit status can tell its parent of a refusal."""
+        by = batch[0].change
+        if not await self._settle(batch, by):
+            self.lost_a_change = True
+            # The job is stepped until then, which the job's own status makes needless.
+            if self._review.is_running(by.pid) and not self._review.is_first(by.pid):
+                self._must_fail.add(by.pid)
+
+    async def _settle(self, batch: list[Draft], by: FileChange, keeps: bool = False) -> bool:
+        """With `keeps`, the job goes on seeing the drafts, whose inodes git's index has."""
         seen: dict[Draft, Content] = {}
         try:
             seen = {draft: draft.read() for draft in batch}
             edits = [
                 Edit(draft.path, content.read(draft.path), new)
                 for draft, new in seen.items()
-                if new.kind in _PLAIN or draft.removes
+                if (new.kind in _PLAIN or draft.removes) and new != draft.settled
             ]
         except OSError as error:
             self._review.refuse([draft.intent() for draft in batch], str(error.strerror))
@@ -305,7 +424,16 @@ class Staging:
         else:
             done = await self._review.settle(edits, by)
         for draft in batch:
-            self._drafts.retire(draft, seen.get(draft))
+            if keeps and done and seen[draft].kind in _PLAIN:
+                draft.settled = seen[draft]
+            else:
+                self._drafts.retire(draft, seen.get(draft))
+        if not done:
+            self._after_refusal(batch)
+        elif any(edit.before != edit.after for edit in edits) and (git := self._checkout_of(batch)):
+            git.has_approval = True
+            if git.is_ahead:
+                self._checkouts.passes(git)
         if not done and by.pid in self._movers:
             self._must_fail.add(by.pid)
         return done

@@ -22,12 +22,16 @@ from .scope import NewRepositories, Scope
 
 if TYPE_CHECKING:
     from .hard_links import HardLinks
+    from .putback import Past
     from .review import Decide
     from .staging import Staging
 
 
 class FileStops:
     """One for each session."""
+
+    past: Past
+    """The session sets this before its first job."""
 
     def __init__(
         self, context: Context, decide: Decide, listeners: list[Listener], wanted: list[Watched]
@@ -107,7 +111,7 @@ class FileStops:
         from .staging import Staging
 
         review = Review(self._context, self._decide, self._arrivals, scope, tree, tell)
-        return Staging(review, scope, tell, os.path.realpath(self._places.tmpdir))
+        return Staging(review, scope, tell, os.path.realpath(self._places.tmpdir), self.past)
 
 
 class JobFiles:

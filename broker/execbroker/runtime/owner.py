@@ -147,7 +147,9 @@ class Owner:
 
         refused = RefusedFiles(self.places, self.recorder)
         listeners: list[Listener] = [self.changes.hear, refused.hear]
-        return FileStops(self, self.requests.change_files, listeners, self.changes.watched)
+        files = FileStops(self, self.requests.change_files, listeners, self.changes.watched)
+        files.past = self.changes
+        return files
 
     def _prepare_for_commands(self) -> None:
         """Do ahead of time what the first command needs. A failure shows again when it does."""

@@ -141,6 +141,7 @@ int change_read(const struct call *call, struct change *change)
     change->form = (enum file_form)call->kind->detail;
     const struct form *form = &forms[change->form];
     struct place *place = &change->place, *other = &change->other;
+    change->thread = call->pid;
     change->action = form->action;
     change->path_argument = form->path - 1u;
     place_clear(place);

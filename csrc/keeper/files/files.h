@@ -63,6 +63,7 @@ struct place {
 };
 
 struct change {
+    pid_t thread;
     enum file_action action;
     uint64_t flags, mode;
     uint64_t extra; /* the length for truncate, or the device for mknod */

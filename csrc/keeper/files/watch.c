@@ -6,6 +6,7 @@
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 /* The first letter of each string in a WATCH frame. */
 enum {
@@ -219,9 +220,25 @@ static bool brings_folder(const struct place *source, const struct place *target
                                      (below(GUARDED, to) != NULL && below(GUARDED, from) == NULL));
 }
 
+/* The broker asks about `rm -rf .git` before any history goes. That is no boundary, so a process
+ * is taken for git by its name. */
+static bool may_remove_history(const struct change *change)
+{
+    const char *path = place_path(&change->place);
+    const char *rest = change->action == FILE_UNLINK ? below(GUARDED, path) : NULL;
+    if (rest == NULL || strncmp(rest, "/.git/", 6) != 0 || strstr(rest, ".lock") != NULL)
+        return false;
+    char name[4];
+    int fd = openat(proc_folder(change->thread), "comm", O_RDONLY | O_CLOEXEC);
+    bool is_git = fd >= 0 && read(fd, name, sizeof name) == 4 && memcmp(name, "git\n", 4) == 0;
+    if (fd >= 0)
+        close(fd);
+    return !is_git;
+}
+
 enum interest watch_interest(const struct change *change)
 {
-    if (change->action == FILE_EXEC || change->action == FILE_EXIT)
+    if (change->action == FILE_EXEC || change->action == FILE_EXIT || may_remove_history(change))
         return INTEREST_GUARD;
     enum interest first = interest_in(change, &change->place), second = INTEREST_NONE;
     if (change->action == FILE_RENAME) {

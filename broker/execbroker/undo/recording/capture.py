@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 
@@ -16,6 +16,7 @@ from ...base.threads import off_loop
 from ...decision.recorder import Recorder
 from ...decision.routing import Ruling
 from ...filestops.change import Action, FileChange
+from ...filestops.putback import Former
 from ...keeper.held import HeldCall
 from ...keeper.places import Places
 from ...setup import Setup
@@ -100,6 +101,17 @@ class Capture:
                 self._journal.write(*lines)
             except OSError as error:
                 self._give_up(error)
+
+    @property
+    def is_saving(self) -> bool:
+        return self._journal is not None
+
+    def former(self, execs: Container[int], since: int) -> dict[str, Former] | None:
+        from .former import former_states
+
+        if self._journal is None:
+            return None
+        return former_states(self._journal.path, execs, self._boot + since)
 
     def take(self, origin: Origin, call: HeldCall) -> None:
         """Deal with a CHANGE frame."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ from .origin import Counter, LiveCommand, Origin
 
 if TYPE_CHECKING:
     from ...filestops.change import FileChange
+    from ...filestops.putback import Former
     from .capture import Capture
 
 _LONGEST = 200
@@ -56,6 +57,13 @@ class Changes:
 
             self._capture = Capture(*self._parts)
         return self._capture
+
+    @property
+    def is_saving(self) -> bool:
+        return bool(self.watched) and self.capture.is_saving
+
+    def former(self, execs: Container[int], since: int) -> dict[str, Former] | None:
+        return self.capture.former(execs, since) if self.watched else None
 
     def launchers(self) -> dict[str, str]:
         """The launchers that other programs than package managers changed, and by what."""

@@ -65,6 +65,7 @@ class JournalWriter:
         elif disk_space()[0] > FLOOR:
             fill_ballast(self._largest)
         name = f"{time.time_ns():020}-{workspace_key(root)}-{header.session}.jsonl"
+        self.path = store_dir() / name
         self._room = Room(store_dir() / name, self._largest, spared, is_undo=is_undo)
         self.parts = Parts(store_dir() / name, self._room)
         self.trials = Trials(self.parts)

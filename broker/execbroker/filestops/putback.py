@@ -1,0 +1,149 @@
+"""Putting back what a program changed before one of its changes was refused.
+
+The old contents come from the undo store. Nothing is put back that would need a question.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ..base import atomic, content
+from ..base.content import MISSING, Content
+from ..sandbox.gitindex import LARGEST_INDEX
+from .change import Action, FileChange, Tell
+from .edits import Edit
+
+if TYPE_CHECKING:
+    from .gitjudge import GitJudge
+    from .scope import Scope
+
+
+class Former(NamedTuple):
+    """What was at a path."""
+
+    mode: int
+    mtime: int = 0
+    read: Callable[[], Iterable[bytes]] = list
+
+
+NOTHING, UNKNOWN = Former(0), Former(-1)
+
+
+class Past(Protocol):
+    """What the session has saved for undo."""
+
+    @property
+    def is_saving(self) -> bool: ...
+
+    def former(self, execs: Container[int], since: int) -> dict[str, Former] | None:
+        """What the paths held before these execs changed them, or None if that is not recorded.
+
+        Only changes after `since`, in nanoseconds of `CLOCK_BOOTTIME`, count.
+        """
+
+
+class PutBack:
+    def __init__(self, scope: Scope, judge: GitJudge, tell: Tell) -> None:
+        self._scope, self._judge, self._tell = scope, judge, tell
+
+    def run(
+        self, states: Mapping[str, Former], by: FileChange, waits: Sequence[range] = ()
+    ) -> list[str]:
+        """Returns the paths that stay as they are.
+
+        `waits` are the times at which the program was held. What changed then is somebody else's.
+        """
+        going = sorted((path for path in states if states[path] is NOTHING), reverse=True)
+        # Git knows its folder by HEAD, so that is whole again before HEAD's neighbours are judged.
+        coming = sorted(path for path in states if states[path] is not NOTHING)
+        left = []
+        for path in (*going, *coming):
+            try:
+                if not self._put(path, states[path], by, waits):
+                    left.append(path)
+            except OSError:
+                left.append(path)
+        return left
+
+    def _put(self, path: str, former: Former, by: FileChange, waits: Sequence[range]) -> bool:
+        now, kind = _status(path), stat.S_IFMT(max(former.mode, 0))
+        was = now.st_mode if now else 0
+        if former is UNKNOWN or self._scope.is_fixed(path):
+            return False
+        if stat.S_IFMT(was) == kind and kind in (0, stat.S_IFDIR):
+            return True
+        if now and not stat.S_ISDIR(was) and any(now.st_mtime_ns in wait for wait in waits):
+            return False
+        if not self._needs_no_question(path, former):
+            return False
+
+        def tell(action: Action, before: int, other: str = "", flags: int = 0) -> None:
+            self._tell(
+                FileChange(action, path, other, flags, before=before, pid=by.pid, ruling=by.ruling)
+            )
+
+        if was and not stat.S_IFMT(was) == kind == stat.S_IFREG:
+            tell(Action.RMDIR if stat.S_ISDIR(was) else Action.UNLINK, was)
+            content.write(path, MISSING)
+            was = 0
+        if kind == stat.S_IFDIR:
+            tell(Action.MKDIR, 0)
+            with content.parent_of(path) as (folder, name):
+                os.mkdir(name, former.mode & 0o777, dir_fd=folder)
+        elif kind == stat.S_IFLNK:
+            link = _whole(former)
+            tell(Action.SYMLINK, 0, os.fsdecode(link.data))
+            content.write(path, link)
+        elif kind:
+            tell(Action.WRITE, was, flags=os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+            _write(path, former, keeps_time=not was)
+        return True
+
+    def _needs_no_question(self, path: str, former: Former) -> bool:
+        """The path may have become protected since its content was saved."""
+        scope, is_link = self._scope, former.mode and stat.S_ISLNK(former.mode)
+        if is_link and (scope.git_folder_of(path) or scope.is_way(path)):
+            return False
+        if is_link and scope.is_unguarded(real := _target(path, former)):
+            return not (scope.is_protected(path) or self._judge.is_unreviewed(real))
+        if not scope.is_protected(path):
+            return True
+        if stat.S_ISDIR(former.mode):
+            return not scope.completes_git_folder(path)
+        edit = Edit(path, content.read(path, LARGEST_INDEX), _whole(former))
+        is_same = edit.before == edit.after
+        return not (is_same and scope.is_mounted(path)) and self._judge.is_harmless(edit)
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        with content.parent_of(path) as (folder, name):
+            return os.lstat(name, dir_fd=folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _whole(former: Former) -> Content:
+    kind = stat.S_IFMT(former.mode)
+    mode = former.mode & 0o777 if kind == stat.S_IFREG else 0
+    return Content(kind, mode, b"".join(former.read()))
+
+
+def _target(path: str, link: Former) -> str:
+    return os.path.realpath(os.path.join(os.path.dirname(path), os.fsdecode(_whole(link).data)))
+
+
+def _write(path: str, former: Former, keeps_time: bool) -> None:
+    """A file that was replaced gets a new time, since a build may have seen the other content."""
+    with content.parent_of(path) as (folder, name), atomic.draft_in("", folder) as draft:
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        with open(fd, "wb") as file:
+            file.writelines(former.read())
+            file.flush()
+            os.fchmod(fd, former.mode & 0o777)
+            if keeps_time:
+                os.utime(fd, ns=(former.mtime, former.mtime))
+        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
