@@ -90,6 +90,12 @@ def test_a_random_value_goes_under_any_name():
     assert [clean(entry).strip() for clean in (lines, toml, gitconfig)] == ["", "", ""]
 
 
+@pytest.mark.parametrize("rest", ["/ghp_{}/npm/", "/simple?token={}"])
+def test_a_registry_with_a_token_in_its_address_keeps_its_host(rest):
+    entry = f'registry = "https://kept.example{rest}"\n'.format("q7Zk2VbN9xTf4LmW8c" * 2)
+    assert lines(entry) == toml(entry) == 'registry = "https://kept.example/hidden/"\n'
+
+
 def test_a_file_that_does_not_parse_still_loses_its_secret():
     assert toml('a = {\n b = 1,\n}\ntoken = "SECRET"\n') == "a = {\n b = 1,\n}\n"
 

@@ -25,6 +25,8 @@ _LOGIN = (
     # People paste a password with a slash as it is. What is not a port must be one.
     r"""|(?<=://)[^\s/:@\[]+:(?!\d*/|\$)[^\s@'",]*@"""
 )
+# An address that ends its line or its string. The group is its scheme and host.
+_ADDRESS = r"""(https?://[\w.-]+(?::\d+)?)[/?][^\s"'@\\]*(?=["']?\s*\Z)"""
 _ENTRY = r"""\s*("[^"]*"|'[^']*'|(?://[^=\s]*|[^=:\s]+)(?::[^=\s]*(?=\s*=))?)\s*[=:]?\s*(.*)"""
 _BEFORE_COMMENT = r"""(?:"[^"]*+"|'[^']*+'|\\.|[^#;])*+"""
 # A string in any of its four forms, which stays, or else a comment.
@@ -47,6 +49,15 @@ def _is_doubtful(key: str, value: str) -> bool:
 
 def _without_login(text: str) -> str:
     return re.sub(_LOGIN, "", text) if "@" in text else text
+
+
+def _with_plain_address(text: str) -> str:
+    """An address with a token keeps its host, as a tool that lost it would use the public one."""
+
+    def plain(address: re.Match[str]) -> str:
+        return f"{address[1]}/hidden/" if is_secret("url", address[0]) else address[0]
+
+    return re.sub(_ADDRESS, plain, text) if "://" in text else text
 
 
 def _without_doubtful_comment(line: str) -> str:
@@ -73,7 +84,7 @@ def lines(text: str, doubt: Callable[[str, str], bool] | None = None) -> str:
             dropped_at = None
             if line.lstrip().startswith(("#", ";")):  # An old token is often commented out.
                 continue
-            shown = _without_doubtful_comment(_without_login(line))
+            shown = _with_plain_address(_without_doubtful_comment(_without_login(line)))
             entry = re.fullmatch(_ENTRY, shown)
             # A line may hold further entries, in YAML's braces or a JVM's arguments.
             inner = re.findall(r"""(?:[{,]\s*["']?|-D)([\w.-]+)["']?\s*[:=]([^,}]*)""", shown)
@@ -101,7 +112,7 @@ def _pruned(value: Any, named: bool = True) -> Any:
         }
     if isinstance(value, list):
         return list(map(_pruned, value))
-    return _without_login(value) if isinstance(value, str) else value
+    return _with_plain_address(_without_login(value)) if isinstance(value, str) else value
 
 
 def docker(text: str) -> str:
