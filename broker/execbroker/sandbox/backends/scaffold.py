@@ -28,6 +28,7 @@ from .layout import Layout
 
 PASSAGE_MODE = 0o311
 FILE_STUB_MODE = 0o200  # A write is then refused by the mount, which the keeper can foresee.
+FILE_STUB_SIZE = 1  # Some archivers, such as npm's, take an empty file without opening it.
 _MOST_STUBS = 2000  # in one folder; any further name seems to be missing
 
 
@@ -218,12 +219,20 @@ class Scaffold:
                     file.write(part.text)
                 os.rename(".draft", name, src_dir_fd=view, dst_dir_fd=view)
             else:
-                os.mknod(name, stat.S_IFREG | FILE_STUB_MODE, dir_fd=view)
+                _make_file_stub(name, view)
         except OSError:  # Whatever is or is not there, the path stays closed.
             return False
         if not mode:
             self._made[path] = part
         return True
+
+
+def _make_file_stub(name: str, view: int) -> None:
+    stub = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_STUB_MODE, dir_fd=view)
+    try:
+        os.ftruncate(stub, FILE_STUB_SIZE)
+    finally:
+        os.close(stub)
 
 
 def _is_in_passage(table: PathTable, path: str) -> bool:
