@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -100,6 +102,31 @@ def test_what_stays_closed_fails_with_a_hint(make_server, workspace, home, kind)
     assert failed.exit_code == 128 and not failed.stdout
     paths = re.findall(r"--read '?([^',]+)'?, or read = ", failed.hint)
     assert make_server(read=paths).exec_blocking(text).stdout == b"first\n"
+
+
+@pytest.mark.parametrize("gate", ["trace"])
+@pytest.mark.parametrize("way", ["config", "link", "include in /tmp"])
+def test_a_closed_list_of_ignored_files_is_not_skipped(make_server, workspace, home, way, request):
+    ignored = script(home / "private/ignored", "*.log", shebang=None)
+    repository(workspace)
+    if way == "config":
+        git(workspace, "config", "core.excludesFile", "~/private/ignored")
+    elif way == "link":
+        (workspace / ".git/info/exclude").unlink()
+        (workspace / ".git/info/exclude").symlink_to(ignored)
+    else:
+        folder = Path(tempfile.mkdtemp(dir="/tmp"))
+        request.addfinalizer(lambda: shutil.rmtree(folder))
+        (folder / "more").write_text(f"[core]\nexcludesFile = {ignored}\n")
+        (home / ".gitconfig").write_text(f"[include]\npath = {folder}/more\n")
+    text, opened = "touch a.log b && git add -A && git ls-files", []
+    for _ in range(3):
+        try:
+            result = make_server(read=opened).exec_blocking(text)
+            break
+        except SandboxError as error:
+            opened.append(str(error).rpartition("--read ")[2])
+    assert opened and (result.stdout, result.stderr) == (b"b\n", b"")
 
 
 def test_nothing_is_shown_by_way_of_what_a_sandbox_writes(workspace, outside, scratch):

@@ -33,6 +33,7 @@ from .profile import Profile
 from .protect.dotfiles import protect_dotfiles
 from .protect.git import GitProtection
 from .protect.githooks import links_to_hooks
+from .protect.gitsettings import require_gits_settings
 from .protect.project import ProjectProtection, Together
 from .protect.protection import Protection
 from .protect.start_up import start_up_patterns
@@ -229,6 +230,7 @@ def fit_to_backend(
             profile = replace(profile, dot_folders=dots)
     if backend.follows_table:
         profile = replace(profile, links=links_to_hooks(profile.paths) | profile.links)
+        require_gits_settings(profile.paths, with_users=not backend.has_image)
     return profile
 
 

@@ -45,17 +45,22 @@ def hooks_to_open(folder: str, writable: tuple[str, ...]) -> Iterator[str]:
             yield real
 
 
-def _folders(table: PathTable) -> Iterator[str]:
-    """Where each repository that the table protects has its hooks, as git spells that."""
+def repositories(table: PathTable) -> Iterator[tuple[str, str]]:
+    """The git folder and the working tree of each repository that the table protects."""
     workspace = table.names.workspace
     for git_dir, name in map(os.path.split, table.paths(Effect.PROTECT, origin=Origin.GIT)):
-        if name == "config" and within_any(git_dir, workspace.folders):
-            config = read_with_includes(f"{git_dir}/{each}" for each in CONFIGS)
-            tree = workspace.root
-            if git_dir != workspace.git_common_dir:
-                tree = configured_tree(git_dir) or os.path.dirname(git_dir)
-            for folder in paths_in(config, "core.hookspath") or [f"{git_dir}/hooks"]:
-                yield os.path.join(tree, folder)
+        if name == "config" and git_dir == workspace.git_common_dir:
+            yield git_dir, workspace.root
+        elif name == "config" and within_any(git_dir, workspace.folders):
+            yield git_dir, configured_tree(git_dir) or os.path.dirname(git_dir)
+
+
+def _folders(table: PathTable) -> Iterator[str]:
+    """Where each of those has its hooks, as git spells that."""
+    for git_dir, tree in repositories(table):
+        config = read_with_includes(f"{git_dir}/{each}" for each in CONFIGS)
+        for folder in paths_in(config, "core.hookspath") or [f"{git_dir}/hooks"]:
+            yield os.path.join(tree, folder)
 
 
 def links_to_hooks(table: PathTable) -> dict[str, str]:
