@@ -24,7 +24,7 @@ from ..model import ExecRequest
 from ..sandbox.table import Access, PathTable
 from ..wire.line import close_all
 from ..wire.protocol import MAX_NUMBERS, Ids
-from .refused import outside_remedy
+from .remedies import outside_remedy
 
 _UNCHANGED = -1
 _MOST_ARGUMENTS = 256

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import stat
 
-from ..base.paths import short, within, within_any
+from ..base.paths import within, within_any
 from ..base.text import quote
 from ..decision.recorder import Recorder
 from ..keeper.places import Places
@@ -18,6 +17,7 @@ from ..sandbox.home.credentials import holds_no_secret
 from ..sandbox.table import Access, PathTable
 from ..sandbox.workspace import too_wide
 from .change import Action, FileChange
+from .remedies import grant_remedy, path_remedy, whole_repository
 
 _CHANGES = {
     Action.UNLINK: "delete",
@@ -27,10 +27,6 @@ _CHANGES = {
 }
 _CLOSED = (Access.READ, Access.HIDDEN)
 _MOVES = (Action.UNLINK, Action.RMDIR, Action.RENAME)
-
-
-def listed(path: str) -> str:
-    return json.dumps([short(path)], ensure_ascii=False)
 
 
 def _is_incidental(path: str) -> bool:
@@ -107,6 +103,7 @@ class RefusedFiles:
     ) -> tuple[str, str, str]:
         """What the refusals of one cause have in common, the reason, and the remedy."""
         entry = table.lookup(path).closed_by
+        request = change.ruling.request if change.ruling else None
         if entry and entry.origin <= Origin.PROJECT_RULES:
             return entry.path, "it belongs to execbroker, and no rule allows that", ""
         if entry and entry.origin is Origin.ADMINISTRATOR:
@@ -122,7 +119,7 @@ class RefusedFiles:
             return path, "it is protected, and the change was not approved", ""
         if entry and not holds_no_secret(entry):
             reason = "the sandbox hides it" if entry.effect is Effect.HIDE else "it is protected"
-            return entry.path, reason, grant_remedy(program, "write", entry.path, tree)
+            return entry.path, reason, grant_remedy(request, "write", entry.path, tree)
         while not os.path.exists(folder := os.path.dirname(path)):  # A closed folder hid that.
             path = folder
         if within(path, "/tmp") and self._places.backend.denies_access:
@@ -135,29 +132,36 @@ class RefusedFiles:
             return folder, reason, ""
         # A mount of one file cannot be renamed, and a lock file that exists stops its tool.
         needs_folder = path.endswith(".lock") if is_new else change.action in _MOVES
-        if too_wide(wanted) or (wanted == path and needs_folder):
+        is_missing = wanted == path and is_new
+        maker = _maker(change, path) if is_missing else ""
+        if too_wide(wanted) or (wanted == path and needs_folder) or maker is None:
             return folder, reason, "run that command yourself, outside the sandbox"
-        remedy = f"--write {quote(wanted)}, or write = {listed(wanted)} under [paths]"
-        if wanted == path and is_new:
-            remedy = f"create it yourself, then use {remedy}"
-        return wanted if wanted == path and is_new else folder, reason, remedy
+        if repository := whole_repository(wanted, program):
+            wanted = folder = repository
+        remedy = path_remedy("write", wanted, self._places.settings.paths)
+        if maker:
+            remedy = f"run {maker} {quote(path)} yourself, then use {remedy}"
+        return path if is_missing else folder, reason, remedy
 
 
 def _edits(change: FileChange) -> bool:
     return change.action is Action.WRITE and stat.S_ISREG(change.before)
 
 
-def grant_remedy(program: str, access: str, path: str, tree: Tree) -> str:
-    if tree.place.grant is not None:
-        return f"add {access}={listed(path)} to its rule's grant"
-    name = json.dumps(program or "PROGRAM", ensure_ascii=False)
-    return f'rule({name}, action="escalate", ask=True, grant=grant({access}={listed(path)}))'
-
-
-def outside_remedy(program: str, more: str = "") -> str:
-    """For what no grant can give."""
-    name = json.dumps(program or "PROGRAM", ensure_ascii=False)
-    return f'rule({name}, action="escalate", ask=True{more}), which runs it outside the sandbox'
+def _maker(change: FileChange, path: str) -> str | None:
+    """The program with which the user can make `path` beforehand, if the call could use that."""
+    if path != change.path:
+        return "mkdir"
+    # A name that the program has made up, as mkstemp does, will be another one next time.
+    argv = change.ruling.request.argv if change.ruling else ()
+    is_named = any(os.path.basename(path) in word for word in argv)
+    if change.action is Action.MKDIR:
+        return "mkdir" if is_named or change.mode != 0o700 else None
+    return (
+        "touch"
+        if change.action is Action.WRITE and (is_named or not change.flags & os.O_EXCL)
+        else None
+    )
 
 
 def note(tree: Tree, refusal: Refusal, cause: str) -> None:

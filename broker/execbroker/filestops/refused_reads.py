@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from ..decision.routing import Ruling
 from ..keeper.places import Places
 from ..keeper.refusals import MOST_KEPT, Refusal, program_name
 from ..keeper.tree import Tree
+from ..model import ExecRequest
 from ..sandbox import references
 from ..sandbox.entries import Origin
 from ..sandbox.home.credentials import holds_no_secret
@@ -22,7 +24,8 @@ from ..sandbox.home.tools import has_its_settings, login_of
 from ..sandbox.table import Access, PathStatus, PathTable
 from ..sandbox.workspace import too_wide
 from .namesakes import namesakes
-from .refused import grant_remedy, hint, listed, note
+from .refused import hint, note
+from .remedies import RECEIVER, grant_remedy, outside_remedy, path_remedy, whole_repository
 
 _HIDDEN_BY = {
     Origin.EXECBROKER: "it belongs to execbroker",
@@ -46,6 +49,11 @@ class RefusedReads:
         if (table := self._table(tree)) is None:
             return
         request, program = ruling.request, program_name(ruling.request)
+        tree.refusals.program_failed(request)
+        if self._places.backend.confines and _is_setuid(request):
+            remedy = outside_remedy(program, ", watch=False")
+            line = f"{program} is setuid, and gains no rights in a sandbox; to allow it: {remedy}"
+            tree.refusals.hold_alone(line, request)
         given = list(references.in_arguments(request.argv, request.cwd))
         for status in _closed(table, given):
             self._refuse(status, ruling, tree, is_certain=True)
@@ -63,7 +71,7 @@ class RefusedReads:
             needs, self._links_told = needs + links, bool(links)
         for path, file in _outermost(needs):
             line = f"{quote(os.path.relpath(file, table.names.workspace.root))} refers to"
-            line += f" {quote(path)}, which is closed; to allow it: {_flag(path)}"
+            line += f" {quote(path)}, which is closed; to allow it: {self._flag(path, request)}"
             tree.refusals.hold(line, request, cause=_to_open(path))
 
     def in_output(self, tree: Tree, output: bytes) -> None:
@@ -87,6 +95,14 @@ class RefusedReads:
                 )
                 tree.refusals.hold(line)
 
+    def _flag(self, path: str, request: ExecRequest | None) -> str:
+        settings, program = self._places.settings.paths, program_name(request)
+        if request and (program == RECEIVER or (program == "git" and "push" in request.argv)):
+            folder = f"{path}/.git" if os.path.isdir(f"{path}/.git") else path
+            if whole_repository(folder, RECEIVER) == folder:
+                return path_remedy("write", folder, settings)
+        return path_remedy("read", _to_open(path), settings)
+
     def _table(self, tree: Tree) -> PathTable | None:
         if tree.place.where == "host" or not self._places.backend.follows_table:
             return None
@@ -107,13 +123,18 @@ class RefusedReads:
     ) -> None:
         path, request = status.path, ruling.request if ruling else None
         program, earlier = program_name(request), tree.refusals.all
+        likely = request or tree.refusals.culprit
         if any(each.kind == "write" and within(each.target, path) for each in earlier):
             return
         if entry := status.hidden_by:
             reason, cause = _HIDDEN_BY.get(entry.origin, "the sandbox hides it"), entry.path
-            remedy = grant_remedy(program, "read", path, tree) if entry.origin.grant_lifts else ""
+            remedy = grant_remedy(likely, "read", path, tree) if entry.origin.grant_lifts else ""
         else:
-            reason, cause, remedy = "it is outside the workspace", _to_open(path), _flag(path)
+            reason, cause, remedy = (
+                "it is outside the workspace",
+                _to_open(path),
+                self._flag(path, request),
+            )
         is_new = not any((each.program, each.target) == (program, path) for each in earlier)
         if is_certain and is_new and len(earlier) < MOST_KEPT:
             seq = ruling.seq if ruling else None
@@ -165,6 +186,8 @@ def _to_open(path: str) -> str:
     return path if os.path.isdir(path) or is_shared else folder
 
 
-def _flag(path: str) -> str:
-    wanted = _to_open(path)
-    return f"--read {quote(wanted)}, or read = {listed(wanted)} under [paths]"
+def _is_setuid(request: ExecRequest) -> bool:
+    with suppress(OSError, ValueError):
+        status = os.stat(request.program)
+        return bool(status.st_mode & stat.S_ISUID) and status.st_uid == 0 and not request.writable
+    return False

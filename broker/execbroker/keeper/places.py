@@ -58,6 +58,7 @@ class Places:
         self, setup: Setup, scratch: Scratch, log: Path, recorder: Recorder, start: Starter
     ) -> None:
         self._setup = setup
+        self.settings = setup.settings
         self._scratch = scratch
         self.tmpdir = scratch.tmpdir
         self._log = log

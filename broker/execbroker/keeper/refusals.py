@@ -71,6 +71,8 @@ class Refusals:
         """May add a line of its own to any failure."""
         self.read_output: Callable[[bytes], None] | None = None
         """May find further refusals in the last output of a command that has failed."""
+        self.culprit: ExecRequest | None = None
+        """The program with which the latest failure began."""
         self._kept: dict[tuple[str, str, str], Refusal] = {}
         self._waiting: dict[int, dict[Hashable, str]] = {}  # by the pid of the shell's child
 
@@ -82,6 +84,13 @@ class Refusals:
     def keep(self, refusal: Refusal) -> None:
         if len(self._kept) < MOST_KEPT:
             self._kept.setdefault((refusal.kind, refusal.program, refusal.target), refusal)
+
+    def program_failed(self, request: ExecRequest) -> None:
+        above = self.culprit
+        while above is not None and above is not request:
+            above = above.parent
+        if above is None:
+            self.culprit = request
 
     def denied_exec(self, ruling: Ruling) -> None:
         """The wrapper prints this one itself, in the program's place."""
@@ -143,6 +152,13 @@ class Refusals:
             if (shell or self.at_once) and self.tell:
                 self.tell(printable(line))
                 lines[cause] = ""
+
+    def hold_alone(self, line: str, by: ExecRequest) -> None:
+        """Like `hold`, for the cause of all else that this program was refused."""
+        lines = self._waiting.get(self._command_of(by)[1], {})
+        for cause in [c for c, old in lines.items() if old.startswith(f"{program_name(by)} may ")]:
+            del lines[cause]
+        self.hold(line, by)
 
     def _command_of(self, request: ExecRequest | None) -> tuple[bool, int]:
         """Whether `request` is itself a long-lived shell, and which command it belongs to."""
