@@ -21,9 +21,11 @@ shift 2
 
 # Not `nobody`: inside a user namespace, every unmapped owner looks like that user.
 id=54321
-while getent passwd $id >/dev/null || getent group $id >/dev/null; do id=$((id + 1)); done
+is_taken() { getent passwd "$1" >/dev/null || getent group "$1" >/dev/null; }
+while is_taken $id || is_taken $((id + 1)); do id=$((id + 1)); done
 name=tester$id
-as_user=(setpriv --reuid $id --regid $id --clear-groups)
+team=$((id + 1)) # Most people are in a second group, which a user namespace cannot map.
+as_user=(setpriv --reuid $id --regid $id --groups $id,$team)
 
 chmod 755 "$scratch"
 mkdir "$scratch"/{home,checkout,python}
@@ -33,7 +35,7 @@ mkdir "$scratch"/{home,checkout,python}
 chown -hR $id:$id "$scratch"/{home,checkout}
 
 { cat /etc/passwd; echo "$name:x:$id:$id::$scratch/home:/bin/bash"; } >"$scratch/passwd"
-{ cat /etc/group; echo "$name:x:$id:"; } >"$scratch/group"
+{ cat /etc/group; echo "$name:x:$id:"; echo "team$team:x:$team:$name"; } >"$scratch/group"
 chmod 644 "$scratch"/{passwd,group}
 mount --bind "$scratch/passwd" /etc/passwd
 mount --bind "$scratch/group" /etc/group

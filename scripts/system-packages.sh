@@ -100,7 +100,7 @@ survey() {
         for pair in ccache:ccache fakeroot:fakeroot redis-server:redis-server lsof:lsof \
             fuser:psmisc dig:bind9-dnsutils vim:vim gdb:gdb strace:strace ltrace:ltrace \
             tinyproxy:tinyproxy-bin microsocks:microsocks /usr/sbin/nginx:nginx-light \
-            /usr/sbin/sshd:openssh-server; do
+            /usr/sbin/sshd:openssh-server rsync:rsync setfacl:acl; do
             have "${pair%:*}" || want "${pair#*:}"
         done
         ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || want postgresql
