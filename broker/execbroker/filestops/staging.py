@@ -28,7 +28,7 @@ from ..base.threads import off_loop
 from ..keeper.held import HeldCall
 from ..sandbox.protect.stubs import is_stub
 from ..wire.protocol import Outcome
-from . import moves
+from . import moves, worktrees
 from .change import Action, FileChange, Tell
 from .checkouts import Checkout, Checkouts
 from .drafts import Draft, Drafts
@@ -164,6 +164,8 @@ class Staging:
         if action is Action.LOOK:
             draft = self._drafts.staged.get(path)
             return _Reply(Outcome.REDIRECT, path=draft.file) if draft else _GO_ON
+        if worktrees.answer(change, scope, self._review, self._tell):
+            return _DONE
         if action in (Action.UNLINK, Action.RMDIR) and await self._would_lose_original(change):
             return _failing(errno.EACCES)
         if action in (Action.UNLINK, Action.RMDIR) and not await self._may_remove(change):

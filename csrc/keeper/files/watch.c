@@ -152,6 +152,7 @@ static bool concerns_git(const struct change *change, const struct place *place,
     const char *path = place_path(place), *last = strrchr(path, '/');
     size_t size = strlen(path);
     bool odd = is_odd(change);
+    bool removes = change->action == FILE_UNLINK || change->action == FILE_RMDIR;
     if (strcasecmp(last, "/.git") == 0 || (odd && is_git_folder(path, size)))
         return true;
     for (const struct item *item = items[GIT_SIGN]; item != NULL; item = item->next)
@@ -159,7 +160,8 @@ static bool concerns_git(const struct change *change, const struct place *place,
             return true;
     while (size-- > (size_t)(rest - path))
         if (path[size] == '/' && is_git_folder(path, size))
-            return odd || !fits_glob(GIT_FREE, path + size + 1, FNM_PATHNAME);
+            return odd || !fits_glob(GIT_FREE, path + size + 1, FNM_PATHNAME) ||
+                   (removes && holds(path, size, "gitdir")); /* its worktree may be out of sight */
     return false;
 }
 
@@ -177,7 +179,8 @@ static bool may_be_protected(const struct change *change, const struct place *pl
     if (rest == NULL)
         return false;
     enum file_action action = change->action;
-    if (place->read_only || (place->is_mount && action == FILE_RMDIR) || below(PATH, path))
+    bool moves_mount = place->is_mount && (action == FILE_RMDIR || action == FILE_RENAME);
+    if (place->read_only || moves_mount || below(PATH, path))
         return true;
     if (place->is_vague || fits_glob(MATCH, path, 0))
         return true;
