@@ -215,6 +215,8 @@ class Owner:
             gate = TraceGate(self, self.requests, tree, line, handlers, self._failed)
         job = Job(line, spawn.command, tree, gate, files.explain)
         tree.refusals.read_output = tree.refusals.read_output or partial(self._read_output, tree)
+        if traced and (moved := tree.root) and not moved.relaunch:  # The gate does not see its end.
+            job.on_end.append(lambda ending: self._failed(moved, tree) if ending.code else None)
         job.on_end.append(partial(self.changes.command_ended, tree))
         if make_meter:
             self.start(make_meter(job).watch)
