@@ -103,14 +103,11 @@ class PrefixRule(Rule, frozen=True, kw_only=True, eq=False):
 
     def permitting(self, request: ExecRequest, name: str) -> Rule | None:
         """The rule as it permits the exec, if it does. What Codex would not see stays inside."""
-        if self.ask or not started_by(request, through_scripts=True):
-            return (
-                None
-                if self.escalation_miss(request) or unseen_by_codex(request, self, name)
-                else self
-            )
-        typed = dataclasses.replace(request, parent=None)
-        return None if self.escalation_miss(typed) else replace(self, action="run", children=None)
+        if not self.ask and started_by(request, through_scripts=True):
+            misses = self.escalation_miss(dataclasses.replace(request, parent=None))
+            return None if misses else replace(self, action="run", children=None)
+        misses = self.escalation_miss(request)
+        return None if misses or unseen_by_codex(request, self, name) else self
 
 
 def started_by(request: ExecRequest, *, through_scripts: bool = False) -> ExecRequest | None:
