@@ -160,7 +160,7 @@ async def test_a_bash_that_the_user_installs_later_cannot_be_replaced_either(mak
     async with make_server().start_session() as session:
         await session.exec("true")
         shutil.copy(shutil.which("bash"), home / ".local/bin")
-        assert (await session.exec(f"{PLANT} ~/.local/bin/bash")).stderr == b""
+        assert (await session.exec(f"{PLANT} ~/.local/bin/bash")).exit_code == 0
         assert (await session.exec("echo real")).stdout == b"real\n"
 
 
@@ -222,3 +222,24 @@ async def test_what_the_user_changes_outside_replaces_a_commands_copy(make_serve
     assert (await make_server().exec("tool")).exit_code == 127
     script(tool, "echo edited")
     assert (await make_server().exec("tool; other")).stdout == b"edited\nplanted\n"
+
+
+@pytest.mark.parametrize("read", [(), "~"])
+async def test_a_write_to_an_applications_data_is_refused(make_server, home, read):
+    names = "share/app/notes share/app.db state/app/history"
+    for name in names.split():
+        script(home / ".local" / name, "real", shebang=None)
+    text = f"for f in {names} share/app/new; do echo x >~/.local/$f && echo $f; done"
+    result = await make_server(read=read).exec(text)
+    assert result.stdout == b"" and "may not write" in result.hint
+    install = "mkdir ~/.local/share/new && echo x >~/.local/share/new/x"
+    assert (await make_server(read=read).exec(install)).exit_code == 0
+
+
+async def test_a_session_is_told_once_that_an_install_is_only_its_workspaces(make_server, home):
+    (home / ".local/lib/site-packages").mkdir(parents=True)
+    async with make_server().start_session() as session:
+        running = "cd ~/.local/lib/site-packages; mkdir __pycache__; touch __pycache__/a .lock"
+        assert (await session.exec(running)).stderr == b""
+        result = await session.exec(f"{PLANT} ~/.local/bin/a; {PLANT} ~/.local/bin/b")
+    assert result.stderr.count(b"sandboxed commands will see the changes in '~/.local/bin'") == 1

@@ -18,6 +18,7 @@ from ..wire.line import Line
 from ..wire.protocol import Calls, Kind, Watch, Watched
 from .arrivals import Arrivals
 from .change import Action, FileChange, Listener, Tell
+from .own_installs import OwnInstalls
 from .scope import NewRepositories, Scope
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class FileStops:
         self._places = context.places
         self._decide = decide
         self._new = NewRepositories()
-        self._listeners = listeners
+        self._listeners = [*listeners, OwnInstalls(self._places).hear]
         self._wanted = wanted
 
     def watch(self, line: Line, tree: Tree, traced: bool) -> JobFiles:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,12 +15,13 @@ from support.network import isolated
 
 pytestmark = pytest.mark.usefixtures("in_workspace")
 
+ONLY_HERE = "only this workspace's sandboxed commands will see"
+
 
 @pytest.fixture
 def in_workspace(workspace, monkeypatch):
     monkeypatch.chdir(workspace)
-    for name in [name for name in os.environ if name.lower().startswith("npm_config")]:
-        monkeypatch.delenv(name)
+    monkeypatch.setenv("npm_config_update_notifier", "false")
 
 
 def run(text):
@@ -95,13 +97,13 @@ def test_after_npm_upgrades_a_tool_outside_the_newer_one_runs(home, workspace, m
         (folder / "package.json").write_text(json.dumps(package))
         plain(f"tar czf {folder}.tgz {folder.name}")
     done = run("npm install -g ./tool1.tgz ./other1.tgz >&2 && tool")
-    assert done.stdout == "tool 1\n"
+    assert done.stdout == "tool 1\n" and done.stderr.count(ONLY_HERE) == 1
     plain("npm install -g ./tool2.tgz")
-    assert run("tool; other").stdout == "tool 2\nother 1\n"
+    done = run("tool; other")
+    assert (done.stdout, done.stderr) == ("tool 2\nother 1\n", "")
 
 
 def test_after_pip_upgrades_a_package_outside_nothing_of_the_old_one_is_left(home, workspace):
-
     for version, module in ((1, "old"), (2, "new")):
         with zipfile.ZipFile(workspace / f"tool-{version}-py3-none-any.whl", "w") as wheel:
             record = f"tool-{version}.dist-info"
@@ -114,16 +116,37 @@ def test_after_pip_upgrades_a_package_outside_nothing_of_the_old_one_is_left(hom
             wheel.writestr(f"{record}/RECORD", "")
     (home / ".local/lib").mkdir(parents=True)
     install = f"{sys.executable} -m pip install -q --no-index --prefix ~/.local"
-    run(f"{install} tool-1-*.whl")
+    assert ONLY_HERE in run(f"{install} tool-1-*.whl").stderr
     plain(f"{install} tool-2-*.whl")
     done = run(f"cd ~/.local/lib/*/site-packages; {PYTHON} -Bc 'import tool'; echo * tool/*.py")
     assert done.stdout == "2\ntool tool-2.dist-info tool/__init__.py tool/new.py\n"
 
 
-def test_a_write_to_the_users_settings_or_an_applications_file_is_refused(home):
-    script(home / ".local/share/app/notes", "real", shebang=None)
-    (home / ".local/bin").mkdir()
-    for text in ("echo x >~/.local/share/app/notes", "git config --global user.name x"):
-        done = execbroker("run", "-c", text, text=True)
-        assert done.returncode and "may not write" in done.stderr
-    assert (home / ".local/share/app/notes").read_text() == "real\n"
+def test_npm_link_works_and_says_who_will_see_it(home, workspace, monkeypatch):
+    require(shutil.which("npm"), "needs npm")
+    (home / "npm/bin").mkdir(parents=True)
+    (home / ".npmrc").write_text(f"prefix={home}/npm\noffline=true\naudit=false\n")
+    monkeypatch.setenv("PATH", f"{home}/npm/bin:{os.environ['PATH']}")
+    script(workspace / "main", "echo linked")
+    (workspace / "package.json").write_text(json.dumps({"name": "tool", "bin": "main"}))
+    done = run("npm link >&2 && tool")
+    assert done.stdout == "linked\n" and ONLY_HERE in done.stderr
+    assert os.listdir(home / "npm/bin") == []
+
+
+@pytest.mark.parametrize("flags", [[], ["--read", "~"]])
+def test_a_write_to_the_users_own_files_fails_and_says_so(home, flags):
+    for name in (".bashrc", ".gitconfig", ".npmrc", ".config/pip/pip.conf", "Downloads/old"):
+        script(home / name, "# the user's", shebang=None)
+    (home / ".local/bin").mkdir(parents=True)
+    commands = [
+        "git config --global user.name x",
+        "npm config set fund false --offline",
+        f"{sys.executable} -m pip config --user set global.timeout 3",
+        *(f"echo x >>~/{name}" for name in (".bashrc", ".zshrc", "report.txt", "Downloads/new")),
+    ]
+    text = "".join(f"{command} >&2 && echo {command!r}; " for command in commands)
+    done = execbroker("run", *flags, "-c", f"{text}false", text=True)
+    assert done.stdout == ""
+    for name in (".gitconfig", "pip.conf", "report.txt", "Downloads"):
+        assert re.search(rf"may not write \S*{name}", done.stderr), done.stderr

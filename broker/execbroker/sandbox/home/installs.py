@@ -19,6 +19,7 @@ from ..table import Access
 from .catalogue import CATALOGUE
 from .overlays import needed_paths, overlay_folder
 from .record import Install, Tool
+from .tools import remade_folders
 
 
 def _is_expected(folder: str, target: Install) -> bool:
@@ -35,7 +36,7 @@ def missing_installs(tools: Iterable[Tool]) -> list[str]:
     return [os.path.realpath(path) for path in places if path and not os.path.lexists(path)]
 
 
-def plan_installs(profile: Profile, granted: Sequence[str], tools: Iterable[Tool]) -> Profile:
+def plan_installs(profile: Profile, granted: Sequence[str], tools: Sequence[Tool]) -> Profile:
     """Add these overlays to a profile that has its caches'. `granted` is what grants may write."""
     own, home = os.path.realpath(locations.cache_dir()), os.path.realpath(os.path.expanduser("~"))
     if profile.paths.isolated or not within(profile.cache, own):
@@ -72,8 +73,9 @@ def plan_installs(profile: Profile, granted: Sequence[str], tools: Iterable[Tool
         ):
             with suppress(OSError):
                 folder = overlay_folder(profile.cache, real)
+                kept = (*apart, *_applications(real, targets, tools))
                 overlays.append(
-                    Overlay(real, folder, _covered(real, target, apart), (), installs=True)
+                    Overlay(real, folder, _covered(real, target, kept), (), installs=True)
                 )
     return profile.with_overlays((*profile.overlays, *overlays))
 
@@ -83,6 +85,21 @@ def _shells(home: str) -> Iterator[str]:
     for folder in os.get_exec_path():
         if os.path.lexists(shell := f"{folder}/bash"):
             yield from (p for p in map(os.path.realpath, (folder, shell)) if within(p, home))
+
+
+def _applications(real: str, targets: Iterable[str], tools: Iterable[Tool]) -> list[str]:
+    """The entries of ~/.local/share and ~/.local/state in `real` that no install needs to write.
+
+    A write to an application's data must fail, since the application would never see the copy.
+    """
+    folders = (locations.xdg_folder(f"XDG_{kind}_HOME") for kind in ("DATA", "STATE"))
+    found: list[str] = []
+    for folder in map(os.path.realpath, folders):
+        if within(folder, real):
+            with suppress(OSError), os.scandir(folder) as entries:
+                found += (entry.path for entry in entries if not entry.is_symlink())
+    needed = [*targets, *missing_installs(tools), *remade_folders()] if found else []
+    return [path for path in found if not any(within(each, path) for each in needed)]
 
 
 def _covered(real: str, target: Install, apart: Sequence[str]) -> tuple[str, ...]:
