@@ -52,6 +52,19 @@ def test_the_user_can_open_a_report_and_no_other_session_can(leave, changes):
     assert "create  file" in changes() and path in changes()
 
 
+def test_the_user_can_open_it_while_the_session_runs(make_server, changes):
+    with make_server().start_blocking_session() as session:
+        session.exec("cd /tmp; echo first | tee report.html gone shut $TMPDIR/own; chmod 0 shut")
+        assert "left in /tmp" in changes()
+        [kept] = kept_tmp.every()
+        assert files_in(kept.path) == ["TMPDIR/own", "gone", "report.html"]
+        assert (kept.path / "report.html").read_text() == "first\n"
+        result = session.exec("cd /tmp; echo 2 >report.html; rm gone; stat -c %a shut")
+        assert result.stdout == b"0\n"
+    assert files_in(kept.path) == ["TMPDIR/own", "report.html", "shut"]
+    assert (kept.path / "report.html").read_text() == "2\n"
+
+
 def test_nothing_is_kept_of_what_nobody_would_miss(leave, changes):
     leave("""cd /tmp; mkdir -p a/b node-compile-cache; touch empty a/empty; ln -s /etc/passwd link
         echo 1 | tee a.pid node-compile-cache/a $TMPDIR/.state; mkfifo pipe""")

@@ -83,12 +83,13 @@ def main(args: argparse.Namespace) -> int:
 
 def _kept(args: argparse.Namespace) -> list[str]:
     """Where the files are that the chosen session, or the workspace's last ones, left in /tmp."""
-    scratch.salvage_abandoned()
-    if args.session:
-        found = [each for each in kept_tmp.every() if each.path.name.startswith(args.session)]
-    else:
-        root = os.fsencode(find_workspace(args.workspace).root)
-        found = [each for each in kept_tmp.every() if each.workspace == root]
+    root = b"" if args.session else os.fsencode(find_workspace(args.workspace).root)
+
+    def is_wanted(kept: kept_tmp.Kept) -> bool:
+        return kept.path.name.startswith(args.session) if args.session else kept.workspace == root
+
+    scratch.salvage_now(is_wanted)
+    found = list(filter(is_wanted, kept_tmp.every()))
     shown = found if args.all else found[:_MOST_KEPT]
     lines = [f"Session {each.path.name} {each.describe()}" for each in shown]
     return lines + ["--all shows what earlier sessions left."] * (len(shown) < len(found))

@@ -1,6 +1,6 @@
 """Copying the files that are worth keeping out of a session's temporary folders.
 
-A sandbox has written there, and one of a killed session may still be at it. So no link is followed,
+A sandbox has written there, and may still be at it. So no link is followed,
 and only the bytes of plain files come out, under names that no tool obeys.
 """
 
@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from itertools import islice
 
 from ..base.paths import open_folder
-from .kept_tmp import Kept, make_room
+from .kept_tmp import Kept, make_room, remove
 from .protected_names import is_protected_in_part, is_setting
 
 # These keep the end of a session quick.
@@ -34,10 +34,13 @@ _OWN_FILES = (".lock", ".pid", "-cwd")
 _Names = tuple[str, ...]
 
 
-def salvage(kept: Kept, folders: Mapping[str, str]) -> None:
+def salvage(kept: Kept, folders: Mapping[str, str], *, is_live: bool = False) -> None:
     """`folders` has each folder's real path, by the name of its copy. That of /tmp is empty."""
+    if kept.path.exists():  # This is an earlier copy.
+        with suppress(OSError):
+            remove(kept)
     left = kept.room // 2  # So a session never pushes out the one before it.
-    for top, prefix, names, size in _files(kept, folders):
+    for top, prefix, names, size in _files(kept, folders, is_live):
         if not kept.ended:
             kept.ended = time.time()
             kept.path.parent.mkdir(0o700, exist_ok=True)
@@ -60,7 +63,9 @@ def salvage(kept: Kept, folders: Mapping[str, str]) -> None:
         make_room(kept.path.parent, kept.room)
 
 
-def _files(kept: Kept, folders: Mapping[str, str]) -> Iterator[tuple[str, str, _Names, int]]:
+def _files(
+    kept: Kept, folders: Mapping[str, str], is_live: bool
+) -> Iterator[tuple[str, str, _Names, int]]:
     """Those near the top come first, as a report is likelier to be there than deep in a build."""
     pending: deque[tuple[str, _Names]] = deque((prefix, ()) for prefix in folders)
     left, empty, is_worth_it = _MOST_ENTRIES, [], False
@@ -73,6 +78,8 @@ def _files(kept: Kept, folders: Mapping[str, str]) -> Iterator[tuple[str, str, _
             names, is_folder = (*above, name), stat.S_ISDIR(status.st_mode)
             if not above and _is_a_tools_own(name, is_folder):
                 continue
+            if is_live and ~status.st_mode & (0o700 if is_folder else 0o400):
+                continue  # Reading it would change its mode, under the session's eyes.
             if is_folder and len(names) == _DEEPEST:
                 kept.is_partial = True
             elif is_folder and not (kept.isolated and prefix == "TMPDIR"):  # Its caches are there.
@@ -119,9 +126,8 @@ def _copy(top: str, names: _Names, target: str, size: int) -> None:
         stack.callback(os.close, source := _open_to_read(handle, 0o400))
         os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
         mode = 0o600 | status.st_mode & stat.S_IXUSR
-        with suppress(FileNotFoundError):  # The sweep that began this copy was killed too.
-            os.unlink(target)
-        stack.callback(os.close, copy := os.open(target, os.O_WRONLY | os.O_CREAT, mode))
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        stack.callback(os.close, copy := os.open(target, flags, mode))
         try:
             while size and (sent := os.sendfile(copy, source, None, size)):
                 size -= sent

@@ -6,8 +6,10 @@ import fcntl
 import os
 import stat
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from ..base import locks
 from ..errors import SandboxError
 from ..settings import TmpSettings
 from . import kept_tmp
@@ -17,6 +19,7 @@ from .salvage import salvage
 _SHARED = "/tmp"
 _PREFIX = "execbroker-session-"
 _RECORD = "kept.json"
+_PATIENCE = 10  # seconds for another process to finish a copy
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -133,11 +136,15 @@ def abandoned() -> list[tuple[str, str]]:
     return found
 
 
-def salvage_abandoned() -> None:
-    """Keep the files of the sessions that were killed, as the start of a session would."""
-    for path, _ in abandoned():
-        with suppress(OSError):
-            discard(path)
+def salvage_now(is_wanted: Callable[[kept_tmp.Kept], bool]) -> None:
+    """Keep the files of the sessions that were killed, and copy those of the wanted live ones."""
+    with suppress(OSError):
+        if parent := _own_folder(sessions_folder()):
+            _sweep(parent)
+            for path in (f"{parent}/{name}" for name in os.listdir(parent)):
+                kept = kept_tmp.read(f"{path}/{_RECORD}")
+                if kept and kept.path.parent == kept_tmp.store() and is_wanted(kept):
+                    _keep(path, is_live=True)
 
 
 def discard(path: str) -> None:
@@ -159,12 +166,21 @@ def _release(path: str, lock: int, owner: int) -> None:
         os.close(lock)
 
 
-def _keep(path: str) -> None:
-    if kept := kept_tmp.read(f"{path}/{_RECORD}"):
-        folders = {"": stand_in(path, "/tmp"), "var-tmp": stand_in(path, "/var/tmp")}
-        with suppress(OSError):
-            salvage(kept, folders | {"TMPDIR": f"{path}/tmp"})
-        os.unlink(f"{path}/{_RECORD}")
+def _keep(path: str, *, is_live: bool = False) -> None:
+    """Each copy replaces the one before. The last removes the record, so that none can follow."""
+    with suppress(OSError), open(record := f"{path}/{_RECORD}", "rb") as file:
+        try:
+            locks.lock(file.fileno(), _PATIENCE)
+        except OSError:
+            if is_live:  # The last copy is made all the same.
+                return
+        if kept := kept_tmp.read(record):
+            tmpdir = (is_live and _short(path)) or f"{path}/tmp"
+            folders = {"": stand_in(path, "/tmp"), "var-tmp": stand_in(path, "/var/tmp")}
+            with suppress(OSError):
+                salvage(kept, folders | {"TMPDIR": tmpdir}, is_live=is_live)
+            if not is_live:
+                os.unlink(record)
 
 
 def empty_folder(path: str) -> None:
