@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from execbroker import EscalateServer, Policy
+from execbroker.sandbox import scrub
 from support import GATES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -21,6 +22,10 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 # With these, a make that a test runs takes itself for a part of `make test`, and says so.
 for name in ("MAKEFLAGS", "MFLAGS", "GNUMAKEFLAGS", "MAKELEVEL", "MAKEOVERRIDES"):
     os.environ.pop(name, None)
+
+# A session names the secrets that it keeps out, and those of whoever runs the tests would be noise.
+for name in os.environ.keys() - scrub(os.environ, allowlist=False, passthrough=()).keys():
+    del os.environ[name]
 
 
 def pytest_addoption(parser):

@@ -149,6 +149,7 @@ def test_dropped_variables_are_listed_by_name_only(scratch, monkeypatch, surface
     assert done.returncode == 0 and b"hunter2" not in done.stdout
     assert "MY_TOKEN" in words and "KEPT_TOKEN" not in words
     assert ("FLAVOUR" in words) == (surface == "cron")
+    assert b"MY_TOKEN" in execbroker("run", "--surface", surface, "--", "true").stderr
 
 
 def test_a_rule_with_no_effect_gets_a_warning(scratch):

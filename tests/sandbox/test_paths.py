@@ -216,10 +216,12 @@ def test_a_granted_venv_python_keeps_its_venv_and_says_nothing(make_server, work
     assert (result.stdout.decode(), result.stderr) == (f"{workspace}/.venv\n" * 2, b"")
 
 
-def test_a_url_with_a_password_is_reported_once(workspace, monkeypatch):
+def test_what_is_withheld_is_named_once_at_the_start(workspace, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", "postgres://me:dummy@db.example/app")
     monkeypatch.setenv("SOME_TOKEN", "dummy")
-    names = ("true", "false", "false")
-    fine, first, second = (execbroker("run", "--", name, cwd=workspace).stderr for name in names)
-    assert b'passthrough = ["DATABASE_URL"]' in first and b"dummy" not in first
-    assert fine == second == b""
+    monkeypatch.setenv("HTTPS_PROXY", "http://me:dummy@localhost:1")
+    first, second = (execbroker("run", "-c", "echo ran >&2", cwd=workspace).stderr for _ in "12")
+    notice, rest = first.split(b"\n", 1)
+    assert b"get DATABASE_URL without the secret part, and do not get SOME_TOKEN." in notice
+    assert b"dummy" not in notice and b"PROXY" not in notice
+    assert rest == second == b"ran\n"

@@ -94,6 +94,70 @@ def test_a_harmless_value_stays_under_any_name():
     assert [entry for entry in entries if not stays(*entry.split("=", 1))] == []
 
 
+ADDRESSES = {
+    "postgres://app:hunter2@db:5432/app": "postgres://app@db:5432/app",
+    "postgres://postgres:postgres@localhost/postgres": "postgres://postgres@localhost/postgres",
+    "postgresql+asyncpg://app:a#b?c@d:e@[::1]:5/x": "postgresql+asyncpg://app@[::1]:5/x",
+    "postgres://a:hunter2@h1:1,h2:2/x?sslmode=require": "postgres://a@h1:1,h2:2/x?sslmode=require",
+    "postgres:///x?host=/run/pg&password=hunter2&pool=5": "postgres:///x?host=/run/pg&pool=5",
+    "mongodb://a:hunter2@h1,h2/x?authSource=admin": "mongodb://a@h1,h2/x?authSource=admin",
+    "redis://:hunter2@cache/0": "redis://cache/0",
+    "amqp://a:hunter2@h1/%2f,amqp://b:hunter3@h2": "amqp://a@h1/%2f,amqp://b@h2",
+    "jdbc:mysql://db/app?password=hunter2&user=a": "jdbc:mysql://db/app?user=a",
+    "jdbc:sqlserver://db:1;user=a;password={a;b}}c}": "jdbc:sqlserver://db:1;user=a",
+    "app:hunter2@tcp(db:3306)/x?parseTime=true": "app@tcp(db:3306)/x?parseTime=true",
+    "host=db password=hunter2 dbname=x": "host=db dbname=x",
+    r"host=db password='a b;\' port=1' user=me": "host=db user=me",
+    'Data Source=db;User Id=a;Password="a;b=1";': "Data Source=db;User Id=a",
+    "Driver={ODBC 18};Server=db;Pwd=a b;Encrypt=yes": "Driver={ODBC 18};Server=db;Encrypt=yes",
+}
+
+
+@pytest.mark.parametrize("name", ["DATABASE_URL", "PG_DSN", "ConnectionStrings__Default"])
+def test_an_address_stays_without_its_password(name):
+    def inside(value):
+        return scrub({name: value}, allowlist=False, passthrough=()).get(name)
+
+    assert {value: inside(value) for value in ADDRESSES} == ADDRESSES
+    assert [value for value in ADDRESSES.values() if inside(value) != value] == []
+
+
+@pytest.mark.promise(
+    "A variable whose name looks secret, or whose value holds a password, does not enter a"
+    " sandbox unless it is passed through or granted.",
+    under="credential files are hidden",
+)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("URL", "https://hunter2:x@api.example/v1"),
+        ("URL", "https://a:b@api.example/key/hunter2hunter2/v1"),
+        ("URL", "https://a:b@api.example/?sig=hunter2"),
+        ("URL", "postgres://a:x@hunter2/y@db/app"),
+        ("URL", "postgres://a:x@hunter2 y@db/app"),
+        ("URL", "postgres://a:hunter2@db/hunter2"),
+        ("URL", "postgres://db/app?password=x&hunter2"),
+        ("URL", "postgres://db/app?Pass%77ord=hunter2&password=x"),
+        ("DB", "host=db password=x hunter2"),
+        ("DB", "host=db password=x\\ user=hunter2"),
+        ("DB", "host=db password='x user=hunter2"),
+        ("DB", "host=db password=hunter2 user=a;port=1"),
+        ("DB", "Server=db;Password=x;hunter2"),
+        ("DB", "Server=db;Password=x;AccountKey=hunter2"),
+        ("DB_DSN", "postgres://a:hunter2/y@db/app"),
+        ("DB_DSN", "postgres://a:hunter2"),
+        ("DB_DSN", "host=db password = hunter2"),
+        ("DB_DSN", "host=db;port=1 password= hunter2"),
+        ("SENTRY_DSN", "https://hunter2@sentry.example/1"),
+        ("HOOK_DSN", "https://hooks.example/hunter2"),
+        ("MY_WEBHOOK", "https://a:b@hooks.example/hunter2"),
+        ("MY_SECRET", "postgres://a:b@db/hunter2"),
+    ],
+)
+def test_no_piece_of_a_secret_stays_in_an_address(name, value):
+    assert "hunter2" not in str(scrub({name: value}, allowlist=False, passthrough=()))
+
+
 @pytest.mark.promise("The allowlist admits no broad prefix.", under="credential files are hidden")
 def test_the_allowlist_has_no_broad_prefix():
     assert all(stays(name, allowlist=True) for name in ("PATH", "LC_ALL", "PYTHONPATH", "TZ"))

@@ -13,10 +13,9 @@ from ..decision.describe import CanWrite
 from ..keeper.places import Place, Places
 from ..keeper.tree import Tree
 from ..model import Grant, Verdict
-from ..sandbox import environment, scrub
+from ..sandbox import environment, scrub, withheld
 from ..sandbox.system_files import CERTIFICATES
-from ..secrets.names import is_secret_name
-from ..secrets.search import is_secret
+from ..secrets.known import is_distinctive, parts_of
 from ..setup import Setup
 
 
@@ -36,7 +35,8 @@ class Variables:
         self._setup = setup
         self._places = places
         self._paths: dict[tuple[CanWrite, int], str] = {}
-        self._told = False
+        self.told = False
+        """Whether the user needs no more word of what is withheld."""
         self.own = {k: v for k, v in os.environ.items() if k not in environment.OVERLAY}
 
     def _scrub(self, env: Mapping[str, str], allowlist: bool) -> dict[str, str]:
@@ -56,22 +56,25 @@ class Variables:
         return self._places.environment(self._scrubbed)
 
     def tell_withheld(self, notify: Callable[[str], None]) -> None:
-        """Name each variable that was dropped for its value alone, once for a workspace.
+        """Call this before a command starts. A test that skips for want of a variable passes."""
+        if not self.told:
+            self.told = True
+            for line in self.withheld(self.own, self._scrubbed):
+                notify(line)
 
-        People expect to lose GITHUB_TOKEN, but not DATABASE_URL.
-        """
-        if self._told or self._setup.surface != "cli" or self._setup.isolated:
-            return
-        self._told = True
-        given = self.sandbox
-        names = sorted(
-            name
-            for name, value in self.own.items()
-            if name not in self._scrubbed and name not in given
-            if not is_secret_name(name) and is_secret(name, value)
-        )
-        if names := environment.not_yet_told(names, self._setup.workspace.root):
-            notify(environment.describe_withheld(names))
+    def withheld(self, env: Mapping[str, str], kept: Mapping[str, str]) -> list[str]:
+        """The notices about what scrubbing took from `env`. A placeholder is no loss."""
+        if self._setup.isolated:  # It gets only the allowlist, and its workspace is often new.
+            return []
+        agent = self._setup.agent
+        served = {*self._places.keyring.variables(None), *(agent.grant.secrets if agent else ())}
+        env = {name: value for name, value in env.items() if name not in served}
+        return list(withheld.notices(env, kept, self._setup.workspace.root))
+
+    @cached_property
+    def _shortened(self) -> dict[str, str]:
+        """The variables that a sandbox gets without their secret part, as it gets them."""
+        return {k: v for k, v in self._scrubbed.items() if v != self.own[k]}
 
     @cached_property
     def allowlisted(self) -> Variables:
@@ -102,6 +105,8 @@ class Variables:
         else:
             env = self.granted(verdict.grant, place)
         given = environment.from_caller(caller, verdict.env)
+        # A caller that hands on what it was given does not mean to take the password away.
+        given = {k: v for k, v in given.items() if self._shortened.get(k) != v}
         keyring = self._places.keyring
         if verdict.grant is None or not keyring.is_brokered(verdict.grant):
             # Nothing would swap a placeholder there, so a server would get it as it is.
@@ -131,6 +136,8 @@ class Variables:
         telling = denied.keys() - self._scrub(denied, allowlist=False).keys()
         telling |= _secrets(denied, held).keys() if held else set()
         values = [denied[name] for name in telling if len(denied[name]) >= 8]
+        for name in self._shortened:
+            values += filter(is_distinctive, parts_of(self.own[name]))
         changed = {k: v for k, v in caller.items() if began.get(k) != v}
         changed |= environment.from_caller(caller, ())
         changed = {k: v for k, v in changed.items() if k not in denied}

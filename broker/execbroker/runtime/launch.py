@@ -96,6 +96,7 @@ async def start(owner: Owner, spec: LaunchSpec, begin: Begin | None = None) -> J
             owner.workers.require_open()
             await owner.reloader.before_command(app_call)
             await owner.places.prepare()
+            owner.variables.tell_withheld(owner.setup.notify)
             job = await (begin or _begin)(owner, spec, app_call)
         except ValueError as error:
             raise BrokerError(f"cannot run the command: {error}") from None

@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from ..base import locations
 from ..base.paths import within
 from ..base.text import printable
 
@@ -67,10 +66,12 @@ def lost(
     if len(unset) * 2 <= len(began):  # else the caller cleared its environment wholesale
         changed += unset
     return sorted(
-        name
-        for name in changed
-        if given.get(name) != caller.get(name) and not re.fullmatch(_ROUTINE, name)
+        name for name in changed if given.get(name) != caller.get(name) and not is_routine(name)
     )
+
+
+def is_routine(name: str) -> bool:
+    return re.fullmatch(_ROUTINE, name) is not None
 
 
 def may_change_result(program: str, name: str) -> bool:
@@ -91,30 +92,6 @@ def describe_lost(program: str, names: list[str], granted: bool) -> str:
         f"{printable(program)} runs {where} without your changes to {_listed(names)}"
         " (a rule's env=[...] lets a variable through)"
     )
-
-
-def describe_withheld(names: list[str]) -> str:
-    setting = printable(", ".join(f'"{name}"' for name in names[:_MOST_NAMED]))
-    return (
-        f"the sandbox does not get {_listed(names)}, because of a password or token in the value."
-        f" To let that in, put passthrough = [{setting}] under [env] in config.toml."
-    )
-
-
-def not_yet_told(names: list[str], workspace: str) -> list[str]:
-    """Those of `names` that no session in this workspace has asked about before."""
-    new = []
-    for name in names:
-        folder = locations.state_dir() / "told"
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            (folder / locations.path_key(f"{workspace}\0{name}", 24)).touch(exist_ok=False)
-        except FileExistsError:
-            continue
-        except OSError:
-            pass  # It is better to say it again than never.
-        new.append(name)
-    return new
 
 
 def expected_losses(program: str, caller: Mapping[str, str], granted: bool) -> set[str]:

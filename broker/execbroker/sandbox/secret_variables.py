@@ -41,23 +41,35 @@ def _mend_git_config(kept: dict[str, str], env: Mapping[str, str]) -> None:
                 kept[name] = "execbroker.dropped"
 
 
+def _harmless_part(name: str, value: str) -> str | None:
+    # A socket is no secret, but it is hidden, and ssh would complain of it.
+    if name == "SSH_AUTH_SOCK":
+        return None
+    if not (holds_a_secret(value) if name in _OPERATIONAL else is_secret(name, value)):
+        return without_path_tokens(value) if names_an_index(name) else value
+    if "://" not in value and "@" not in value and "=" not in value.rstrip("="):
+        return None
+    from ..secrets import addresses  # Most sessions have no such variable.
+
+    rest = addresses.without_passwords(value)
+    if rest and is_secret(name, rest) and not addresses.names_a_database(name, rest):
+        return None
+    return rest or None
+
+
 def scrub(env: Mapping[str, str], *, allowlist: bool, passthrough: Sequence[str]) -> dict[str, str]:
     """`env` less what looks secret, or with `allowlist` less all but the operational names.
 
-    What matches a name or glob in `passthrough` stays, whatever it looks like.
+    An address only loses its password. What matches a name or glob in `passthrough` stays whole,
+    whatever it looks like.
     """
-
-    def stays(name: str, value: str) -> bool:
+    kept = {}
+    for name, value in env.items():
         if any(fnmatchcase(name, pattern) for pattern in passthrough):
-            return True
-        if name in _OPERATIONAL:
-            return not holds_a_secret(value)
-        # A socket is no secret, but it is hidden, and ssh would complain of it.
-        return not (allowlist or name == "SSH_AUTH_SOCK" or is_secret(name, value))
-
-    kept = {name: value for name, value in env.items() if stays(name, value)}
-    for name in filter(names_an_index, kept):
-        if not any(fnmatchcase(name, pattern) for pattern in passthrough):
-            kept[name] = without_path_tokens(kept[name])
+            kept[name] = value
+        elif allowlist and name not in _OPERATIONAL:
+            continue
+        elif (part := _harmless_part(name, value)) is not None:
+            kept[name] = part
     _mend_git_config(kept, env)
     return kept

@@ -23,6 +23,7 @@ from ...sandbox import (
     find_workspace,
     scrub,
 )
+from ...sandbox.withheld import is_worth_naming
 from ...settings import SURFACES, flattened
 from ...setup import settings_in_force
 from ..main import describe
@@ -107,11 +108,12 @@ def _overridden(args: argparse.Namespace) -> Iterator[str]:
 def check_variables(args: argparse.Namespace) -> Iterator[str]:
     passthrough = args.settings.env.passthrough
     kept = scrub(os.environ, allowlist=args.surface != "cli", passthrough=passthrough)
-    dropped = sorted(printable(name) for name in os.environ if kept.get(name) != os.environ[name])
+    changed = (name for name in os.environ if kept.get(name) != os.environ[name])
+    dropped = sorted(map(printable, filter(is_worth_naming, changed)))
     if not dropped:
         yield "none would be dropped"
         return
-    heading = f"{len(dropped)} would be dropped ([env] passthrough keeps one):"
+    heading = f"{len(dropped)} would be dropped or lose a password ([env] passthrough keeps one):"
     names = textwrap.wrap(" ".join(dropped), 80, break_long_words=False, break_on_hyphens=False)
     yield "\n".join([heading, *names])
 

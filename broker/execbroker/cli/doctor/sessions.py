@@ -28,10 +28,10 @@ from .machine import PATIENCE
 
 
 async def _trial(setup: Setup, script: str) -> ExecResult:
+    lease = Lease(msgspec.structs.replace(setup, one_call=True))
     with ExitStack() as stack:
-        async with EscalationSession(
-            Lease(msgspec.structs.replace(setup, one_call=True))
-        ) as session:
+        async with EscalationSession(lease) as session:
+            lease.owner.variables.told = True  # That notice is for the first real session.
             # A log that stayed would be the user's latest session to `audit show`.
             stack.callback(files.discard, session.audit_path)
             return await session.exec(script, timeout=PATIENCE)
