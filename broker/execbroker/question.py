@@ -56,6 +56,8 @@ class Question:
     grant: Grant | None = None
     env: tuple[str, ...] = ()
     """The caller's variables that it would get."""
+    lost_env: tuple[str, ...] = ()
+    """The variables that the caller has set, changed or unset, and that it would run without."""
     children: tuple[str, ...] | None = None
     watch: bool = True
     choices: tuple[Choice, ...] = ("once", "deny")
@@ -87,7 +89,8 @@ class Question:
     """Those that the application gave the session."""
 
     def __post_init__(self) -> None:
-        freeze_lists(self, "env", "children", "choices", "prefix", "files", "credentials")
+        freeze_lists(self, "env", "lost_env", "children", "choices", "prefix")
+        freeze_lists(self, "files", "credentials")
 
     @property
     def push(self) -> Push | None:
@@ -129,6 +132,7 @@ class Question:
             "where": self.where,
             "grant": self.grant and self.grant.to_json(),
             "env": list(self.env),
+            **({"lost_env": list(self.lost_env)} if self.lost_env else {}),
             "children": json_value(self.children),
             "watch": self.watch,
             "choices": list(self.choices),
@@ -320,6 +324,9 @@ def _powers(question: Question) -> Iterator[tuple[str, str]]:
             yield "", "network: the machine's, local services included"
     if question.env:
         yield "Variables", f"from the caller: {command_line(question.env)}"
+    if question.lost_env:
+        names = shortened(command_line(question.lost_env), _ANCESTOR_WIDTH)
+        yield "Warning", f"it runs without the caller's changes to {names}"
     if not question.watch:
         yield "Children", "not seen, judged or logged"
     elif question.children is not None and question.where != "sandbox":

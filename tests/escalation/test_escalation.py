@@ -257,7 +257,7 @@ def test_a_failed_launch_gives_a_status_and_a_message(run, outside, spoil, statu
     under="choose its environment",
 )
 @pytest.mark.parametrize(
-    "name", ["LD_PRELOAD", "BASH_ENV", "AWS_PROFILE", "LANG", "LC_ALL", "TERM", "HOME", "TMPDIR"]
+    "name", ["LD_PRELOAD", "BASH_ENV", "FLAVOUR", "LANG", "LC_ALL", "TERM", "TMPDIR"]
 )
 def test_a_callers_variable_does_not_arrive_and_is_named(run, name):
     result = run(f"{name}=./x prog env {name}")
@@ -303,7 +303,7 @@ def test_a_loss_that_cannot_change_the_result_is_named_only_after_a_failure(run)
         'rule("git", action="escalate")',
     )
     assert run(f"{venv}; git version", rules).stderr == b""
-    assert b"changes to GIT_DIR (" in run("GIT_DIR=x git version", rules).stderr
+    assert b"changes to FLAVOUR (" in run("FLAVOUR=x git version", rules).stderr
     assert b"VIRTUAL_ENV (" in run(f"{venv}; prog exit 0").stderr
 
 

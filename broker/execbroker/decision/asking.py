@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -81,10 +81,18 @@ class Asking:
             )
 
     async def about_exec(
-        self, app_call: ApplicationCall, request: ExecRequest, route: Route, policy: PolicySource
+        self,
+        app_call: ApplicationCall,
+        request: ExecRequest,
+        route: Route,
+        policy: PolicySource,
+        own_lost: Sequence[str] = (),
+        others_lost: Sequence[str] = (),
     ) -> Outcome:
-        question, scope = self._question(request, route), scope_of(request)
-        if not scope.exact or needs_a_person(request, route):
+        """No answer is remembered or recalled for a tool that would lack variables of its own."""
+        question = replace(self._question(request, route), lost_env=(*own_lost, *others_lost))
+        scope = scope_of(request)
+        if not scope.exact or own_lost or needs_a_person(request, route):
             return await self._settle(app_call, question)
         question = replace(question, choices=self._choices, prefix=scope.prefix)
         # An answer is remembered for the place that the rule names, even with no sandbox.

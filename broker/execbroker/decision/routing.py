@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -35,6 +35,8 @@ class Ruling(Struct):
     approval: Approval | None = None
     relaunch: Callable[[ExecRequest], bool] | None = None
     """Set for a whole agent. Only an exec for which this is true keeps the agent's grant."""
+    accepted_losses: Sequence[str] = ()
+    """The tool's own variables that an approver was told it would run without."""
 
     @property
     def runs_in_place(self) -> bool:

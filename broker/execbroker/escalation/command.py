@@ -23,6 +23,7 @@ from ..sandbox import environment
 from ..wire import protocol
 from ..wire.line import Line, close_all
 from ..wire.protocol import Frame, Kind
+from . import losses
 from .context import Context, WatchHalts
 from .standin import StandIn
 
@@ -160,6 +161,10 @@ class Escalation(StandIn):
             return replace(command, env=env | {"PWD": request.cwd})
         if verdict.action != "escalate":
             return command
+        # The broker cannot see every caller's variables before the verdict.
+        own = losses.find(self._context.variables, request, verdict, tree, caller).own
+        if unshown := [name for name in own if name not in self._ruling.accepted_losses]:
+            raise BrokerError(losses.explain(request, verdict, unshown))
         env = variables.escalated(caller, verdict, tree, place) | {"PWD": request.cwd}
         env |= await self._context.keyring.real_variables(verdict.grant)
         name = verdict.name or os.path.basename(request.path)

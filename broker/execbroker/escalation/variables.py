@@ -90,7 +90,7 @@ class Variables:
             self._paths[key] = environment.safe_path(self.own.get("PATH", ""), can_write)
         return self._paths[key]
 
-    def granted(self, grant: Grant, place: Place) -> dict[str, str]:
+    def granted(self, grant: Grant, place: Place | None) -> dict[str, str]:
         env = self._places.environment(self._scrubbed, place)
         secrets, keyring = _secrets(self.own, grant), self._places.keyring
         if keyring.is_brokered(grant):
@@ -98,8 +98,9 @@ class Variables:
         return env | secrets | _sockets(self.own, grant)
 
     def escalated(
-        self, caller: Mapping[str, str], verdict: Verdict, tree: Tree, place: Place
+        self, caller: Mapping[str, str], verdict: Verdict, tree: Tree, place: Place | None
     ) -> dict[str, str]:
+        """Before the command has a `place`, its caches and certificates are the session's."""
         if verdict.grant is None:
             env = self.own | {"TMPDIR": self._places.tmpdir}
         else:
@@ -119,7 +120,8 @@ class Variables:
         env |= given
         if tree.rooted:  # Otherwise we do not know which variables the caller began with.
             # The caller may unset what it may set. Without PATH, some programs search the folder.
-            for name in environment.from_caller(tree.env, verdict.env).keys() - {*caller, "PATH"}:
+            began = {**self.sandbox, **tree.env} if tree.place.where == "sandbox" else tree.env
+            for name in environment.from_caller(began, verdict.env).keys() - {*caller, "PATH"}:
                 env.pop(name, None)
         return env
 

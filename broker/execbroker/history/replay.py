@@ -14,6 +14,7 @@ from ..decision.judge import judge_at_once, judge_host_at_once, judge_request_at
 from ..decision.plan import Mode, plan
 from ..decision.routing import Route, Ruling
 from ..decision.temporary_paths import KEPT, kept
+from ..escalation import losses
 from ..model import Action, Connection, ExecRequest, Gate, Grant, Verdict, Where, stored_form
 from ..policy import Policy
 from ..policy.hosts.judge import HostVerdict
@@ -134,7 +135,11 @@ class Replay:
         gate: Gate = log.gate or ("trace" if seen.watch else seen.gate)
         verdict = judge_at_once(self._policy, request)
         assert verdict is not None  # Rules always answer at once.
-        if verdict.from_codex and verdict.action == "escalate" and seen.reason == KEPT:
+        if (
+            verdict.from_codex
+            and verdict.action == "escalate"
+            and seen.reason in (KEPT, losses.KEPT)
+        ):
             verdict = kept(verdict)
         routed, asks = plan(request, verdict, root, parent, Mode(gate, log.approvals_off))
         after, new = _effect(routed, asks), routed.verdict

@@ -109,11 +109,18 @@ class RequestPath:
         self.budget = Budget()
         self._shares: dict[int, Share] = {}  # The key is the id of a ruling that is under way.
 
-    def submit(self, request: ExecRequest, parent: Ruling | None, tree: Tree, asker: Asker) -> None:
+    def submit(
+        self,
+        request: ExecRequest,
+        parent: Ruling | None,
+        tree: Tree,
+        asker: Asker,
+        peer: int | None = None,
+    ) -> None:
         """Take a request from a gate. If it needs no waiting, it is dealt with on the spot.
 
         This shortcut takes the same steps as `handle`. It spares most execs a task, which would
-        cost more than all the rest of their time in Python.
+        cost more than all the rest of their time in Python. `peer` is the shell gate's wrapper.
         """
         if tree.intercept is not None and (serve := tree.intercept(request)):
             asker.divert(Ruling(request, refused("it is a message").route, None, 0), serve)
@@ -125,25 +132,59 @@ class RequestPath:
                 first = None  # An application chooses a script's interpreter, and could name any.
             if verdict := first or judge_at_once(self._policy, request):
                 planned = plan(request, verdict, tree.under, parent, self._mode)
+                if planned.route.moved and not planned.asks:
+                    planned = self._heed_variables(request, parent, tree, peer, planned)[0]
         except Exception as error:
             planned = refused(_cause(error))
         if planned is None or planned.asks:
-            asker.defer(partial(self.handle, request, parent, tree, asker))
+            asker.defer(partial(self.handle, request, parent, tree, asker, peer))
         else:
             self._act(self._record(request, parent, tree, planned, None), tree, asker)
 
     async def handle(
-        self, request: ExecRequest, parent: Ruling | None, tree: Tree, asker: Asker
+        self,
+        request: ExecRequest,
+        parent: Ruling | None,
+        tree: Tree,
+        asker: Asker,
+        peer: int | None = None,
     ) -> None:
         """The whole path of an exec."""
+        own: list[str] = []
         policy, record = self._policy.pinned(), partial(self._record, request, parent, tree)
         with _Decision(refused, record) as decision, self.budget.waiting(request):
             verdict = await judge(policy, request, tree.app_call)
             await anyio.lowlevel.checkpoint_if_cancelled()
-            route, asks = decision.plan = plan(request, verdict, tree.under, parent, self._mode)
-            if asks:
-                await decision.ask(self._asking().about_exec(tree.app_call, request, route, policy))
+            planned = plan(request, verdict, tree.under, parent, self._mode)
+            decision.plan, own, others = self._heed_variables(request, parent, tree, peer, planned)
+            if decision.plan.asks:
+                about, route = self._asking().about_exec, decision.plan.route
+                await decision.ask(about(tree.app_call, request, route, policy, own, others))
+        decision.ruling.accepted_losses = own
         self._act(decision.ruling, tree, asker)
+
+    def _heed_variables(
+        self,
+        request: ExecRequest,
+        parent: Ruling | None,
+        tree: Tree,
+        peer: int | None,
+        planned: Plan,
+    ) -> tuple[Plan, list[str], list[str]]:
+        """The plan, then the tool's own variables and the others that an escalation would lose."""
+        verdict, where, moved = planned.route
+        returns = where == "sandbox" != request.where
+        if verdict.action != "escalate" or not moved or returns or verdict.reads_git:
+            return planned, [], []
+        from ..escalation import losses
+
+        if (caller := losses.callers_variables(request, tree, peer)) is None:
+            return planned, [], []  # `Escalation` looks again, once the wrapper has sent them.
+        lost = losses.find(self._context.variables, request, verdict, tree, caller)
+        will_ask = planned.asks and not self._mode.approvals_off
+        if lost.own and (heeded := losses.heeded(request, verdict, lost.own, will_ask)) != verdict:
+            return plan(request, heeded, tree.under, parent, self._mode), [], []
+        return planned, lost.own, lost.others
 
     def connect_at_once(self, connection: Connection, caller: Caller) -> ConnectRuling | None:
         """The recorded ruling on a connection if it needs no waiting. Otherwise call `connect`."""

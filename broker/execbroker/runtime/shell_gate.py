@@ -12,6 +12,7 @@ from typing import NoReturn
 import anyio
 from msgspec import Struct
 
+from ..base import linux
 from ..base.locations import native
 from ..base.tasks import race, whenever_readable
 from ..decision.routing import Ruling
@@ -70,7 +71,8 @@ class _Wrapper(Struct):
 
     def _submit(self, frame: Frame) -> None:
         self.request = self.tree.read(frame, "shell", self.tree.root)
-        self.requests.submit(self.request, self.tree.root, self.tree, self)
+        peer = linux.peer_pid(self.line.socket)
+        self.requests.submit(self.request, self.tree.root, self.tree, self, peer)
 
     def _may_wait(self) -> bool:
         """Whether the budget lets the line stay open. If not, it is told why and closed."""

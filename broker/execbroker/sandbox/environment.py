@@ -58,12 +58,18 @@ def from_caller(caller: Mapping[str, str], allowed: Collection[str]) -> dict[str
 
 
 def lost(
-    caller: Mapping[str, str], began: Mapping[str, str], given: Mapping[str, str]
+    caller: Mapping[str, str],
+    began: Mapping[str, str],
+    given: Mapping[str, str],
+    cleared: bool = False,
 ) -> list[str]:
-    """What the caller changed since it `began`, and the command is not `given`."""
+    """What the caller changed since it `began`, and the command is not `given`.
+
+    What it has unset wholesale, as with `env -i`, counts only with `cleared`.
+    """
     changed = [name for name, value in caller.items() if began.get(name) != value]
     unset = [name for name in began if name not in caller]
-    if len(unset) * 2 <= len(began):  # else the caller cleared its environment wholesale
+    if cleared or len(unset) * 2 <= len(began):
         changed += unset
     return sorted(
         name for name in changed if given.get(name) != caller.get(name) and not is_routine(name)
@@ -80,16 +86,16 @@ def may_change_result(program: str, name: str) -> bool:
     return not (is_unused or re.fullmatch(_MANNERS, name))
 
 
-def _listed(names: list[str]) -> str:
-    listed = ", ".join(printable(name[:80]) for name in names[:_MOST_NAMED])
+def listed(names: list[str]) -> str:
+    first = ", ".join(printable(name[:80]) for name in names[:_MOST_NAMED])
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return listed + more
+    return first + more
 
 
 def describe_lost(program: str, names: list[str], granted: bool) -> str:
     where = "in a sandbox of its own" if granted else "outside the sandbox"
     return (
-        f"{printable(program)} runs {where} without your changes to {_listed(names)}"
+        f"{printable(program)} runs {where} without your changes to {listed(names)}"
         " (a rule's env=[...] lets a variable through)"
     )
 
