@@ -42,7 +42,7 @@ enum frame_kind {
                        * K>W: the other end of that line */
     FRAME_ENDED,      /* K>B: pid, status, signal, CLOCK_MONOTONIC in ns, a ticket to forget or 0 */
     FRAME_FORGET,     /* K>B: the ticket of an exec that has no descendant left */
-    FRAME_DETACHED,   /* K>B: pid, ticket. No ENDED follows. */
+    FRAME_DEBUG,      /* K>B>K: the pid of a job keeper; a descriptor, which is a link to the sender */
     FRAME_HALTED,     /* K>B: the pid of a process that SIGSTOP has stopped */
     FRAME_TROUBLE,    /* K>B: pid, ticket, cause */
     FRAME_REPLY,      /* B>K: serial, errno or 0, and more. For CONNECT, an IPv4 address and port

@@ -1,4 +1,5 @@
 /* A job keeper: starts one command, reports on it, and outlives every descendant of it. */
+#include "debug/debug.h"
 #include "files/files.h"
 #include "gate/gate.h"
 #include "keeper.h"
@@ -89,6 +90,8 @@ static void obey(void)
         pass_on(frame.numbers[0], frame.numbers[1]);
     else if (frame.kind == FRAME_SPOOL && frame.number_count == 3 && frame.fd_count == 1)
         spool_take(&frame);
+    else if (frame.kind == FRAME_DEBUG && frame.number_count == 1 && frame.fd_count == 1)
+        link_accept(&frame);
     else if (frame.kind == FRAME_WATCH)
         watch_set(&frame);
     else if (frame.kind == FRAME_FOREGROUND)
@@ -131,7 +134,7 @@ static void start(void)
         job_finish();
     traced = frame.numbers[SPAWN_FLAGS] & SPAWN_TRACED;
     call_groups = (unsigned)(frame.numbers[SPAWN_FLAGS] >> SPAWN_CALLS_SHIFT);
-    files_in_sandbox = call_groups & CALLS_SANDBOX;
+    files_in_sandbox = requests_are_confined = call_groups & CALLS_SANDBOX;
     if (files_in_sandbox && connect_is_checked())
         call_groups |= CALLS_UNIX;
     if (!ARCH_NOTIFIES)
@@ -162,11 +165,12 @@ void job_serve(int line, pid_t root)
         struct pollfd watch[] = {{line, POLLIN, 0},
                                  {events, POLLIN, 0},
                                  {divert_listener, POLLIN, 0},
-                                 {is_listening ? listener : -1, POLLIN, 0}};
+                                 {is_listening ? listener : -1, POLLIN, 0},
+                                 {links_events, POLLIN, 0}};
         int trace_wait = trace_tick(), report_wait = report_tick();
         int timeout = busy ? 0 : report_wait >= 0 ? report_wait : trace_wait;
-        timeout = statuses_tick(usage_tick(writers_tick(timeout)));
-        if (poll(watch, 4, timeout) < 0 && errno != EINTR)
+        timeout = statuses_tick(usage_tick(writers_tick(links_tick(timeout))));
+        if (poll(watch, 5, timeout) < 0 && errno != EINTR)
             job_finish();
         if (watch[1].revents)
             statuses_expect(reap_acknowledge(events));
@@ -179,6 +183,8 @@ void job_serve(int line, pid_t root)
         if (watch[3].revents & POLLIN)
             calls_notified();
         is_listening &= !(watch[3].revents & POLLHUP);
+        if (watch[4].revents)
+            debug_receive();
         if (watch[1].revents || busy || statuses_due())
             busy = reap();
     }

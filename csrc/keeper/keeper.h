@@ -8,6 +8,7 @@
  *
  *   .         the root keeper, a job keeper, and the start of a command
  *   gate/     the tracer: its seccomp filter, and what it does at each stop
+ *   debug/    ptrace and wait as a debugger sees them, while the keeper stays the tracer
  *   files/    file changes, which the keeper checks, saves for undo, and makes
  *   network/  the stops at connect and listen
  *   tracee/   one traced thread: its state, memory, registers and stopped system call

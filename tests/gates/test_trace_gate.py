@@ -174,7 +174,6 @@ async def test_a_process_that_slipped_the_tracer_cannot_exec_or_answer_for_a_chi
         "exec: Function not implemented",
     ]
     assert not (workspace / "made").exists()
-    assert [r["exec"] for r in records(logs, "detach")] == [named(logs, "stub")[0]["seq"]]
 
 
 @pytest.mark.parametrize("args", ["", "threads", "threads exit-from-one"])
@@ -184,9 +183,7 @@ async def test_address_sanitizer_reports_leaks_with_no_rule(make_server, outside
     assert b"LeakSanitizer: detected memory leaks" in result.stderr
     assert result.stdout == b"1\non\n"
     (record,) = named(logs, "leak")
-    detached = [(r["exec"], r["pid"]) for r in records(logs, "detach")]
-    assert detached == [(record["seq"], record["pid"])]
-    assert record["seq"] not in [r["exec"] for r in records(logs, "exit")]
+    assert [r["status"] for r in records(logs, "exit") if r["exec"] == record["seq"]] == [1]
 
 
 async def test_a_process_works_as_before_after_a_leak_check(make_server, workspace, outside, logs):
@@ -203,12 +200,6 @@ async def test_a_process_works_as_before_after_a_leak_check(make_server, workspa
     assert (record["seq"], f"{workspace}/after") in [
         (each["exec"], each["path"]) for each in records(logs, "file")
     ]
-
-
-async def test_a_debugger_is_told_once_why_it_cannot_trace(make_server, stub):
-    result = await make_server().exec(f"{stub} traceme; {stub} traceme")
-    assert result.stdout == b"traceme: Operation not permitted\n" * 2
-    assert result.stderr.count(b'rule("stub", watch=False)') == 1
 
 
 async def test_a_program_that_cannot_be_read_is_killed(make_server, mark, workspace, logs):

@@ -95,12 +95,10 @@ def test_it_runs_untraced_and_leaves_the_sandbox_only_if_it_escalates(
 
 
 @pytest.mark.parametrize("name", DEBUGGERS)
-def test_a_debugger_works_with_the_rule_that_it_is_told_to_add(make_server, logs, name):
+def test_a_debugger_works_unwatched(make_server, name):
     require(shutil.which(name), f"needs {name}")
     command, proof = DEBUGGERS[name]
     rule = f'rule("{name}", watch=False)'
-    watched = make_server().exec_blocking(command, timeout=60).output
-    assert proof not in watched and watched.count(rule.encode()) == 1
     unwatched = make_server(rule).exec_blocking(command, timeout=60).output
     assert proof in unwatched and b"execbroker:" not in unwatched
 

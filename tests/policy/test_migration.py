@@ -69,9 +69,12 @@ def to_host(source, method, host, port=443):
 
 
 def check_nothing_is_gained(before, after, text):
-    """A tool that the starter escalated for its login may now run in the sandbox. Any other verdict
-    is the same, and so is the key of its approvals."""
+    """A tool that the starter escalated for its login may now run in the sandbox, and a debugger
+    may now be traced. Any other verdict is the same, and so is the key of its approvals."""
     for name, now in after.items():
+        if name in ("gdb a", "strace a") and now[0].watch and not before[name][0].watch:
+            assert now[0] == dataclasses.replace(before[name][0], watch=True, reason=now[0].reason)
+            continue
         if name.split()[0] not in BY_LOGINS or now == before[name]:
             assert now == before[name], (name, text)
             continue

@@ -53,6 +53,9 @@ def test_the_init_files_give_the_same_verdicts(scratch):
         assert old.pop(command)["action"] == "escalate"
         now = new.pop(command)
         assert (now["action"], now["ask"], now["where"]) == ("run", False, "sandbox")
+    for command in ("gdb app", "strace ls"):  # Debuggers have been traced since.
+        old[command] |= {"reason": new[command]["reason"]}
+        assert old[command].pop("watch") is False and new[command].pop("watch", True)
     assert new == old
 
 

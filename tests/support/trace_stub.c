@@ -56,7 +56,9 @@ static void tell(const char *what, long result)
 
 static void slip(void)
 {
-    pid_t pid = (pid_t)syscall(SYS_clone, CLONE_UNTRACED | SIGCHLD, 0, 0, 0, 0);
+    /* These are clone3's flags and exit signal. The keeper would take the flag out of a clone. */
+    unsigned long long arguments[8] = {[0] = CLONE_UNTRACED, [4] = SIGCHLD};
+    pid_t pid = (pid_t)syscall(SYS_clone3, arguments, sizeof arguments);
     if (pid != 0)
         exit(status_of(pid));
     if ((pid = fork()) == 0) {
@@ -103,8 +105,6 @@ int main(int argc, char **argv)
         return storm(atoi(argv[2]), argv + 3, argc - 3);
     if (IS("slip"))
         slip();
-    if (IS("traceme"))
-        return tell("traceme", ptrace(PTRACE_TRACEME, 0, 0, 0)), 0;
     for (int fd = 3; fd < 1024; fd++)
         close(fd);
     if (IS("closed"))

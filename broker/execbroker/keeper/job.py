@@ -65,6 +65,7 @@ class Job:
         self.line = line
         self.tree = tree
         self._gate = gate
+        self.is_traced = gate is not None
         self._command = command
         self.explain = explain
         self._killed = False

@@ -212,7 +212,7 @@ class Owner:
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:
-            gate = TraceGate(self, self.requests, tree, line, handlers, self._failed)
+            gate = TraceGate(self, self.requests, tree, line, handlers, self._failed, self._jobs)
         job = Job(line, spawn.command, tree, gate, files.explain)
         tree.refusals.read_output = tree.refusals.read_output or partial(self._read_output, tree)
         if traced and (moved := tree.root) and not moved.relaunch:  # The gate does not see its end.

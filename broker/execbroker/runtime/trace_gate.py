@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 import anyio
 from msgspec import Struct, field
@@ -18,15 +18,18 @@ from ..base.text import printable
 from ..decision.routing import Ruling
 from ..escalation.context import Context
 from ..keeper.held import Handlers, HeldCalls
+from ..keeper.job import Job
 from ..keeper.tree import Tree
-from ..wire.line import Line, Takers
+from ..wire.line import Line, Takers, close_all
 from ..wire.protocol import Frame, Kind, Trouble
 from .request import RequestPath, WithWrapper
 
 _WELL = Ending()
 _TROUBLES = {
-    Trouble.DEBUGGER: "{0} cannot trace anything, because execbroker traces it:"
+    Trouble.DEBUGGER: "{0} cannot trace in this way, because execbroker traces it:"
     ' rule("{0}", watch=False) lets it',
+    Trouble.STRANGER: "{0} can attach only to a traced process of its own sandbox: start the"
+    " program in this session with no grant",
     Trouble.UNREADABLE: "a program that {0} started was killed, because it is not readable and so"
     " cannot be judged",
     Trouble.NO_WRAPPER: "{0} was killed, because it may not run here and execve-wrapper could not"
@@ -84,8 +87,10 @@ class TraceGate:
         line: Line,
         handlers: Handlers,
         on_failure: Callable[[Ruling, Tree], None],
+        jobs: Collection[Job],
     ) -> None:
         self._on_failure = on_failure
+        self._jobs = jobs
         self._requests = requests
         self._recorder = context.recorder
         self._start = context.start
@@ -97,7 +102,7 @@ class TraceGate:
         if tree.root is not None:  # the moved command has its record, so the keeper does not ask
             self._tickets, self._rulings[1] = 1, tree.root
         self._processes: dict[int, _Process] = {}
-        self._debuggers: set[str] = set()
+        self._told: set[str] = set()
 
     def takers(self) -> Takers:
         return {
@@ -106,7 +111,7 @@ class TraceGate:
             Kind.FORGET: lambda frame: self._rulings.pop(frame.numbers[0], None),
             Kind.CALL: lambda frame: self._call(*frame.numbers, *frame.fds),
             Kind.HALTED: lambda frame: self._halted(*frame.numbers),
-            Kind.DETACHED: lambda frame: self._detached(*frame.numbers),
+            Kind.DEBUG: self._pass_link,
             Kind.TROUBLE: lambda frame: self._trouble(*frame.numbers),
             **self._held.takers(lambda ticket: self._rulings.get(ticket, self._tree.root)),
         }
@@ -163,19 +168,23 @@ class TraceGate:
         if not self._tree.above:  # Another tree may number its processes differently.
             self._tree.refusals.process_ended(pid, failed=ending.status != 0)
 
-    def _detached(self, pid: int, ticket: int) -> None:
-        """Its end will not be seen."""
-        ruling = self._rulings.get(ticket)
-        self._recorder.note("detach", exec=ruling.seq if ruling else None, pid=pid)
-        self._processes.pop(pid, None)
+    def _pass_link(self, frame: Frame) -> None:
+        """A debugger wants a process of another job. Only that job's keeper keeps the link, and
+        no keeper in another place is offered it."""
+        try:
+            for job in self._jobs:
+                if job.is_traced and job.tree.place is self._tree.place:
+                    job.line.send(Kind.DEBUG, frame.numbers, fds=frame.fds)
+        finally:
+            close_all(frame.fds)
 
     def _trouble(self, pid: int, ticket: int, number: int) -> None:
         ruling, trouble = self._rulings.get(ticket), Trouble(number)
         name = printable(os.path.basename(ruling.request.path)) if ruling else "the command"
-        if trouble is Trouble.DEBUGGER:
-            if name in self._debuggers:
-                return
-            self._debuggers.add(name)
         message = _TROUBLES[trouble].format(name)
+        if trouble in (Trouble.DEBUGGER, Trouble.STRANGER):
+            if message in self._told:
+                return
+            self._told.add(message)
         self._recorder.note("fault", exec=ruling.seq if ruling else None, pid=pid, reason=message)
         self._tree.notify(message)

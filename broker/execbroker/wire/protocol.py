@@ -63,7 +63,7 @@ class Kind(IntEnum):
     CALL = 19
     ENDED = 20
     FORGET = 21
-    DETACHED = 22
+    DEBUG = 22
     HALTED = 23
     TROUBLE = 24
     REPLY = 25
@@ -97,6 +97,7 @@ class Trouble(IntEnum):
     DEBUGGER = 0
     UNREADABLE = 1
     NO_WRAPPER = 2
+    STRANGER = 3
 
 
 class Ids(IntEnum):
@@ -193,7 +194,7 @@ _FIXED = {
     Kind.CALL: (1, 1),
     Kind.ENDED: (5, 0),
     Kind.FORGET: (1, 0),
-    Kind.DETACHED: (2, 0),
+    Kind.DEBUG: (1, 1),
     Kind.HALTED: (1, 0),
     Kind.TROUBLE: (3, 0),
     Kind.ABANDONED: (1, 0),

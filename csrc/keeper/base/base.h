@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <stdbool.h>
+#include <sys/resource.h>
 #include <sys/types.h>
 #include <time.h>
 
@@ -21,6 +22,9 @@ static inline int64_t clock_read(clockid_t clock)
 
 /* report.c. A report that cannot be sent ends the job. */
 
+/* What a TROUBLE frame reports. After the middle two, the process is killed. */
+enum trouble { TROUBLE_DEBUGGER, TROUBLE_UNREADABLE, TROUBLE_NO_WRAPPER, TROUBLE_STRANGER };
+
 struct child {
     pid_t pid;
     int outcome; /* has the failed step and its errno, if the launch failed */
@@ -29,6 +33,7 @@ extern struct child job_leader; /* the command; its pid is 0 once it is reaped *
 extern int job_line;
 /* Kill the tree, and exit. */
 _Noreturn void job_finish(void);
+extern void (*job_before_finish)(void);
 /* Like realloc, but ends the job if memory runs out. */
 void *job_allocate(void *old, size_t size);
 void report(const struct frame *frame);
@@ -59,6 +64,9 @@ int usage_tick(int timeout);
 /* Like a waitpid for any child that does not block, but it may put a status off until it is due.
  * `threads` is how many are traced. */
 pid_t statuses_next(int *status, size_t threads);
+/* While `statuses_measure` is set, this is what the thread of the latest status has used. */
+extern struct rusage statuses_usage;
+extern bool statuses_measure;
 /* This thread is likely to have a status soon. */
 void statuses_expect(pid_t pid);
 bool statuses_due(void);

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -70,12 +71,22 @@ size_t reap_kill_children(bool (*spare)(pid_t), size_t *refused)
     return killed;
 }
 
+/* A debugger can have asked that a thread stop at its exit, where no signal reaches it. */
+static pid_t reap_one(int options)
+{
+    int status;
+    pid_t pid = waitpid(-1, &status, options | __WALL);
+    if (pid > 0 && status >> 16 == PTRACE_EVENT_EXIT)
+        ptrace(PTRACE_CONT, pid, NULL, NULL);
+    return pid;
+}
+
 size_t reap_everything(void)
 {
     size_t refused = 0;
     for (bool idle = false;;) {
         pid_t pid;
-        while ((pid = waitpid(-1, NULL, WNOHANG | __WALL)) > 0)
+        while ((pid = reap_one(WNOHANG)) > 0)
             idle = false;
         if (pid < 0)
             return 0;
@@ -83,6 +94,6 @@ size_t reap_everything(void)
             return refused;
         idle = reap_kill_children(NULL, &refused) == 0;
         if (!idle)
-            waitpid(-1, NULL, __WALL);
+            reap_one(0);
     }
 }

@@ -110,11 +110,15 @@ int report_tick(void)
     return is_pending() ? DELAY_MS : -1;
 }
 
+void (*job_before_finish)(void);
+
 void job_finish(void)
 {
     static bool finishing; /* a report that fails comes back here */
     if (!finishing) {
         finishing = true;
+        if (job_before_finish != NULL)
+            job_before_finish();
         if (job_leader.pid > 0)
             kill(-job_leader.pid, SIGKILL);
         size_t survivors = reap_everything();

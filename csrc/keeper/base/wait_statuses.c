@@ -17,6 +17,14 @@
 static pid_t likely[LIKELY]; /* the latest comes first, and 0 is a free place */
 static int64_t sweep_at;     /* when a wait for any child is due, or 0 if none is owed */
 
+struct rusage statuses_usage;
+bool statuses_measure;
+
+static pid_t collect(pid_t pid, int *status)
+{
+    return wait4(pid, status, OPTIONS, statuses_measure ? &statuses_usage : NULL);
+}
+
 void statuses_expect(pid_t pid)
 {
     size_t at = 0;
@@ -29,7 +37,7 @@ void statuses_expect(pid_t pid)
 static pid_t guess(int *status)
 {
     for (size_t i = 0; i < LIKELY; i++) {
-        pid_t pid = likely[i] > 0 ? waitpid(likely[i], status, OPTIONS) : 0;
+        pid_t pid = likely[i] > 0 ? collect(likely[i], status) : 0;
         if (pid > 0)
             return pid;
         if (pid < 0)
@@ -50,7 +58,7 @@ pid_t statuses_next(int *status, size_t threads)
         if (sweep_at == 0)
             sweep_at = report_clock() + SWEEP_MS * MS;
         pid = guess(status);
-    } else if ((pid = waitpid(-1, status, OPTIONS)) <= 0) {
+    } else if ((pid = collect(-1, status)) <= 0) {
         sweep_at = 0;
     }
     if (pid > 0)

@@ -1,4 +1,5 @@
 /* The system calls that a job can stop at. Both the filter and the dispatch are made from it. */
+#include "../debug/debug.h"
 #include "../files/files.h"
 #include "../network/network.h"
 #include "gate.h"
@@ -79,6 +80,11 @@ const struct call_kind call_table[] = {
     {CALLS_SANDBOX, {198, 236, 15, 236}, setters_stop, .detail = SET_LINK}, /* lremovexattr */
     {CALLS_SANDBOX, {199, 237, 16, 237}, setters_stop, .detail = SET_DESCRIPTOR}, /* fremovexattr */
     {CALLS_SANDBOX, {466, 466, 466, 466}, setters_stop, .detail = SET_EXTENDED_AT}, /* removexattrat */
+
+    {CALLS_PTRACE, {101, 26, 117, 26}, .handle = requests_stop},
+    {CALLS_WAITS, {61, 114, 260, 114}, waits_stop, .detail = WAIT_4},
+    {CALLS_WAITS, {NO_CALL, 7, NO_CALL, NO_CALL}, waits_stop, .detail = WAIT_PID},
+    {CALLS_WAITS, {247, NO_CALL, 95, NO_CALL}, waits_stop, .detail = WAIT_ID},
 
     {CALLS_STEPPED, {2, 5, NO_CALL, 5}, files_stop, .detail = FORM_READ}, /* open */
     {CALLS_STEPPED, {257, 295, 56, 322}, files_stop, .detail = FORM_READAT}, /* openat */

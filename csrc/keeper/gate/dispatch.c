@@ -46,14 +46,15 @@ static bool begin(struct tracee *tracee, unsigned groups)
 
 bool calls_begin(struct tracee *tracee)
 {
-    return begin(tracee, call_groups);
+    return begin(tracee, call_groups | CALLS_PTRACE);
 }
 
 void calls_returned(struct tracee *tracee)
 {
+    unsigned groups = (calls_stepping ? CALLS_STEPPED : 0) | (tracee->debugs ? CALLS_WAITS : 0);
     if (tracee->call != NULL)
         call_returned(tracee->call);
-    else if (!calls_stepping || tracee->state != RUNNING || !begin(tracee, CALLS_STEPPED))
+    else if (tracee->state != RUNNING || !begin(tracee, groups))
         trace_resume(tracee);
 }
 

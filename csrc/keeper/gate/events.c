@@ -2,18 +2,18 @@
  *
  * A tracee can be killed at any stop. ptrace then fails with ESRCH, which needs no handling: its
  * death is reported like any other. */
+#include "../debug/debug.h"
 #include "../files/files.h"
 #include "gate.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define EVENT_STOP 128 /* PTRACE_EVENT_STOP, which not every C library names */
-#define CALL_RETURNED (SIGTRAP | 0x80)
 #define TICK_MS 50
 #define NEWBORN_TICKS 20
 
@@ -39,57 +39,6 @@ void trace_begin(pid_t pid, bool judged)
     tracee_add(pid);
 }
 
-/* Detaching from a process. LeakSanitizer must trace its own process, and starts by cloning an
- * untraced helper. The keeper detaches from every thread before that clone returns. The seccomp
- * filter stays in place, so the process cannot exec until leak_sanitizer.c has seized it again. */
-
-static void let_go(struct tracee *tracee, int signal_number)
-{
-    ptrace(PTRACE_DETACH, tracee->pid, NULL, (void *)(intptr_t)signal_number);
-    drop(tracee);
-}
-
-/* Called until no other thread of the process is traced, since more may have begun meanwhile. */
-static void part(struct tracee *parting)
-{
-    bool alone = true;
-    DIR *threads = proc_threads(parting->pid);
-    for (pid_t id; (id = proc_next_thread(threads)) != 0;) {
-        struct tracee *thread = tracee_find(id);
-        if (thread == NULL || thread->state == PARTING)
-            continue;
-        alone = false;
-        if (thread->let_go_for == 0)
-            ptrace(PTRACE_INTERRUPT, thread->pid, NULL, NULL);
-        thread->let_go_for = parting->pid;
-    }
-    /* A first thread that has exited never stops, so the wait has a limit. */
-    if (alone || parting->ticks > NEWBORN_TICKS) {
-        report_later(FRAME_OF(FRAME_DETACHED, inspect_process(parting), tracee_ticket(parting)));
-        let_go(parting, 0);
-    }
-}
-
-static void on_cloned(struct tracee *tracee)
-{
-    struct syscall_info info;
-    if (call_stopped_at(tracee->pid, &info) == NULL || info.result <= 0) {
-        trace_enter(tracee, RUNNING);
-        trace_resume(tracee);
-        return;
-    }
-    rejoin_watch(tracee, (pid_t)info.result);
-    trace_enter(tracee, PARTING);
-    part(tracee);
-}
-
-static void part_if_waiting(pid_t pid)
-{
-    struct tracee *parting = pid != 0 ? tracee_find(pid) : NULL;
-    if (parting != NULL && parting->state == PARTING)
-        part(parting);
-}
-
 /* The stops. */
 
 static void abort_exec(struct tracee *tracee, enum trouble trouble)
@@ -107,9 +56,10 @@ static void on_exec(struct tracee *tracee)
         tracee_set_lineage(tracee, former->lineage);
         tracee_set_domain(tracee, former->domain);
         tracee->umask_at = 0;
+        tracee->debugs = former->debugs;
+        debuggee_replaces(former, tracee);
         drop(former);
     }
-    tracee->let_go_for = 0;
     calls_forget(tracee); /* the first thread may have been in one */
 
     if (tracee->state == DIVERTING && inspect_is_running(tracee->pid, divert_wrapper)) {
@@ -148,16 +98,23 @@ static void on_fork(struct tracee *parent)
         tracee_set_lineage(child, parent->lineage);
     if (child != NULL && child->domain == NULL)
         tracee_set_domain(child, parent->domain);
+    if (child != NULL && parent->debugs)
+        child->debugs = inspect_process(child) == inspect_process(parent);
+    if (child != NULL && parent->debuggee != NULL)
+        debuggee_forked(parent, child);
     if (child != NULL && child->state == NEWBORN)
         release_newborn(child);
     trace_resume(parent);
 }
 
-static bool is_at_clone(pid_t pid)
+/* LeakSanitizer asks for an untraced child, which it needs only because a debugger is not to see it. */
+static void trace_the_child(pid_t pid)
 {
     struct syscall_info info;
+    struct call call = {.pid = pid};
     const struct abi *abi = call_stopped_at(pid, &info);
-    return abi != NULL && (info.number & abi->number_mask) == abi->clone;
+    if (abi != NULL && call_describe(&call, &info) && call.number == abi->clone)
+        arch_set_argument(&call, 0, call.arguments[0] & ~(uint64_t)CLONE_UNTRACED);
 }
 
 static void on_trap(struct tracee *tracee)
@@ -166,13 +123,8 @@ static void on_trap(struct tracee *tracee)
     if (calls_begin(tracee))
         return;
     enum trap trap = (enum trap)event_message(tracee->pid);
-    if (trap == TRAP_UNTRACED_CLONE && is_at_clone(tracee->pid)) {
-        trace_enter(tracee, CLONING);
-        ptrace(PTRACE_SYSCALL, tracee->pid, NULL, NULL);
-        return;
-    }
-    if (trap == TRAP_PTRACE)
-        report(FRAME_OF(FRAME_TROUBLE, tracee->pid, tracee_ticket(tracee), TROUBLE_DEBUGGER));
+    if (trap == TRAP_UNTRACED_CLONE)
+        trace_the_child(tracee->pid);
     trace_resume(tracee);
     if (trap == TRAP_EXEC) {
         report_flush(); /* the broker can deal with these while the kernel loads the program */
@@ -194,32 +146,31 @@ static void stop_blocked_threads(pid_t pid)
 static int on_stop(struct tracee *tracee, int status)
 {
     int event = status >> 16, signal_number = WSTOPSIG(status);
-    pid_t parting = tracee->let_go_for;
     tracee_sets_umask(tracee, false);
+    if (tracee->debuggee != NULL)
+        debuggee_stopped(tracee, status);
     if (tracee->adoption != NULL)
-        adoption_step(tracee, event == 0 && signal_number == CALL_RETURNED);
-    if (event == 0 && signal_number == CALL_RETURNED && tracee->state == CLONING) {
-        on_cloned(tracee);
-    } else if (event == 0 && signal_number == CALL_RETURNED) {
-        calls_returned(tracee);
-    } else if (parting != 0 && (event == 0 || event == EVENT_STOP)) {
-        let_go(tracee, event == 0 ? signal_number : 0);
-        part_if_waiting(parting);
+        adoption_step(tracee, event == 0 && signal_number == CALL_STOP);
+    if (event == 0 && signal_number == CALL_STOP) {
+        if (tracee->debuggee == NULL || !debuggee_shows_entry(tracee, calls_returned))
+            calls_returned(tracee);
     } else if (event == PTRACE_EVENT_EXEC) {
         on_exec(tracee);
-    } else if (event == PTRACE_EVENT_EXIT) {
-        rejoin(tracee);
+    } else if (event == PTRACE_EVENT_EXIT) { /* It may have been killed in any state. */
+        calls_forget(tracee);
+        trace_enter(tracee, RUNNING);
         trace_continue(tracee, 0);
     } else if (event == PTRACE_EVENT_SECCOMP) {
         on_trap(tracee);
     } else if (event == EVENT_STOP && signal_number != SIGTRAP) {
         /* Job control: it stays stopped, and a SIGCONT still gets through. */
-        ptrace(PTRACE_LISTEN, tracee->pid, NULL, NULL);
+        if (tracee->debuggee == NULL || !debuggee_shows_group_stop(tracee))
+            ptrace(PTRACE_LISTEN, tracee->pid, NULL, NULL);
         stop_blocked_threads(tracee->pid);
         if (tracee->state == RUNNING && tracee->execed && signal_number == SIGSTOP)
             report(FRAME_OF(FRAME_HALTED, tracee->pid));
         return signal_number;
-    } else if (event == EVENT_STOP) {
+    } else if (event == EVENT_STOP || event == PTRACE_EVENT_VFORK_DONE) {
         trace_continue(tracee, 0);
     } else if (event != 0) {
         on_fork(tracee);
@@ -234,13 +185,15 @@ static int on_stop(struct tracee *tracee, int status)
 
 static void on_death(struct tracee *tracee, int status)
 {
-    pid_t parting = tracee->let_go_for;
+    if (tracee->debuggee != NULL)
+        debuggee_ended(tracee, status);
+    if (tracee->debugs)
+        waits_debugger_ended(tracee->pid);
     if (tracee->execed)
         report_later(FRAME_OF(FRAME_ENDED, tracee->pid, WIFEXITED(status) ? WEXITSTATUS(status) : 0,
                               WIFSIGNALED(status) ? WTERMSIG(status) : 0, report_clock(),
                               tracee_leave_lineage(tracee)));
     drop(tracee);
-    part_if_waiting(parting);
 }
 
 int trace_event(pid_t pid, int status)
@@ -256,11 +209,11 @@ int trace_event(pid_t pid, int status)
     if (tracee != NULL)
         return on_stop(tracee, status);
     if (status >> 16 == 0)
-        return WSTOPSIG(status); /* a child that the keeper has detached from */
+        return WSTOPSIG(status); /* an untraced child */
     tracee = tracee_add(pid);
     tracee->held_status = status;
     trace_enter(tracee, NEWBORN);
-    /* This is not a new process: it has taken over the id of a detached thread. */
+    /* This is not a new process: it has taken over the id of an untraced thread. */
     if (status >> 16 != EVENT_STOP)
         release_newborn(tracee);
     return 0;
@@ -270,6 +223,7 @@ int trace_event(pid_t pid, int status)
 
 static void turn_into_wrapper(struct tracee *tracee)
 {
+    tracee->is_wrapper = true;
     trace_enter(tracee, DIVERTING);
     if (divert(tracee->pid) == 0)
         trace_continue(tracee, 0);
@@ -328,8 +282,8 @@ static void tick(struct tracee *tracee)
 {
     if (!state_waits(tracee->state) || tracee->ticks++ == 0)
         return;
-    if (tracee->state == PARTING)
-        part(tracee);
+    if (tracee->state == WAITING && inspect_signal_waits(tracee->pid))
+        waits_interrupt(tracee);
     else if (tracee->state == NEWBORN && tracee->ticks > NEWBORN_TICKS)
         release_newborn(tracee); /* its parent was killed in the middle of the fork */
     else if (tracee->state == ASKING && inspect_fatal_signal_waits(tracee->pid))

@@ -75,11 +75,7 @@ static void filter_ptrace(void)
     unsigned short when = when_any(with_options, 3);
     answer_if_set(3, SECCOMP_OPTIONS, REFUSE);
     end(when);
-    /* A debugger starts this way, so the keeper reports it. LeakSanitizer uses PTRACE_ATTACH. */
-    load_argument(0);
-    when = when_any((uint32_t[]){PTRACE_TRACEME, PTRACE_SEIZE}, 2);
-    answer(SECCOMP_RET_TRACE | TRAP_PTRACE);
-    end(when);
+    answer(SECCOMP_RET_TRACE | TRAP_CALL);
 }
 
 static void filter_calls(enum call_abi abi)

@@ -3,9 +3,6 @@
 
 #include "../tracee/call.h"
 
-/* What a TROUBLE frame reports. After all but the first, the process is killed. */
-enum trouble { TROUBLE_DEBUGGER, TROUBLE_UNREADABLE, TROUBLE_NO_WRAPPER };
-
 /* events.c */
 
 /* Start tracking the job's first process, once it is seized. */
@@ -31,18 +28,12 @@ enum { KEEPS_READABLE = -1, NOTIFIES = -2 }; /* the `detail` of prctl's row, and
 extern unsigned call_groups;
 /* At a seccomp stop. False if it is none of these calls, and the thread is still stopped. */
 bool calls_begin(struct tracee *tracee);
+/* At the start or the end of a system call. */
 void calls_returned(struct tracee *tracee);
 /* The listener has a call. */
 void calls_notified(void);
 /* The thread is stopped for a signal. */
 void calls_signalled(struct tracee *tracee);
-
-/* leak_sanitizer.c */
-
-/* `parent` has cloned `helper`, and is about to be let go. */
-void rejoin_watch(struct tracee *parent, pid_t helper);
-/* The helper is stopped at its exit. */
-void rejoin(const struct tracee *helper);
 
 /* divert.c */
 
@@ -54,6 +45,6 @@ int divert(pid_t pid);
 
 /* filter.c */
 
-enum trap { TRAP_EXEC, TRAP_UNTRACED_CLONE, TRAP_PTRACE, TRAP_CALL };
+enum trap { TRAP_EXEC, TRAP_UNTRACED_CLONE, TRAP_CALL };
 /* Returns -1 on failure. Otherwise it returns the listener, if the job has CALLS_MADE. */
 int filter_install(void);

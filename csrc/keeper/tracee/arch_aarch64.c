@@ -92,12 +92,17 @@ int arch_set_number(const struct call *call, int number)
                        &(struct iovec){&number, sizeof number});
 }
 
+int arch_set_result(const struct call *call, int64_t result)
+{
+    return arch_set_argument(call, 0, (uint64_t)result);
+}
+
 /* The kernel skips a call whose number is -1, and returns the first argument's register. */
 int arch_skip_call(const struct call *call, int64_t result)
 {
     if (arch_set_number(call, -1) < 0)
         return -1;
-    return arch_set_argument(call, 0, (uint64_t)result);
+    return arch_set_result(call, result);
 }
 
 int arch_repeat_call(const struct call *call)

@@ -65,12 +65,15 @@ int arch_set_number(const struct call *call, int number)
     return (int)ptrace(PTRACE_POKEUSER, call->pid, (void *)REGISTER(orig_rax), (void *)(long)number);
 }
 
+int arch_set_result(const struct call *call, int64_t result)
+{
+    return (int)ptrace(PTRACE_POKEUSER, call->pid, (void *)REGISTER(rax), (void *)result);
+}
+
 /* The kernel skips a call whose number is -1, and leaves rax as it is. */
 int arch_skip_call(const struct call *call, int64_t result)
 {
-    if (arch_set_number(call, -1) < 0)
-        return -1;
-    return (int)ptrace(PTRACE_POKEUSER, call->pid, (void *)REGISTER(rax), (void *)result);
+    return arch_set_number(call, -1) < 0 ? -1 : arch_set_result(call, result);
 }
 
 int arch_repeat_call(const struct call *call)

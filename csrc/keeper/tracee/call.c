@@ -74,7 +74,12 @@ void call_fail(struct call *call, int error)
         call_end(call);
         return;
     }
-    if (arch_skip_call(call, -error) < 0) /* a refused call must not run */
+    call_finish(call, -error);
+}
+
+void call_finish(struct call *call, int64_t result)
+{
+    if (arch_skip_call(call, result) < 0) /* a refused call must not run */
         kill(call->pid, SIGKILL);
     call_resume(call);
 }
@@ -121,9 +126,8 @@ bool call_describe(struct call *call, const struct syscall_info *info)
     call->abi = abi->column;
     call->number = info->number & abi->number_mask;
     call->stack = info->stack;
-    bool is_narrow = call->abi == ABI_I386 || call->abi == ABI_ARM;
     for (size_t i = 0; i < CALL_ARGUMENTS; i++)
-        call->arguments[i] = is_narrow ? (uint32_t)info->arguments[i] : info->arguments[i];
+        call->arguments[i] = call_is_narrow(call) ? (uint32_t)info->arguments[i] : info->arguments[i];
     return true;
 }
 
@@ -199,7 +203,7 @@ void calls_forget(struct tracee *tracee)
 {
     if (tracee->state == HELD)
         abandon(tracee);
-    if (tracee->state == BLOCKED)
+    if (tracee->state == BLOCKED || tracee->state == RELAYING || tracee->state == WAITING)
         trace_enter(tracee, RUNNING);
     discard(tracee->call);
     tracee->call = NULL;

@@ -15,7 +15,9 @@ enum call_group {
     CALLS_STEPPED = 16, /* in no filter: these are seen only while the job is stepped */
     CALLS_SANDBOX = 32, /* the job runs in a sandbox */
     CALLS_UNIX = 64,    /* the keeper adds this itself: see files/connect.c */
-    CALLS_MADE = 128    /* CALLS_FILES arrive as notifications, and the keeper makes them */
+    CALLS_MADE = 128,   /* CALLS_FILES arrive as notifications, and the keeper makes them */
+    CALLS_PTRACE = 256, /* every job stops at this */
+    CALLS_WAITS = 512   /* in no filter: these are seen only in a debugger */
 };
 
 /* x32 uses the column of x86-64, which is right for every call that has no number from 512 up. */
@@ -67,12 +69,19 @@ struct call {
     bool returned;
 };
 
+static inline bool call_is_narrow(const struct call *call)
+{
+    return call->abi == ABI_I386 || call->abi == ABI_ARM;
+}
+
 /* call.c: for handlers. */
 
 /* Let the call go on. It is freed, as it is by call_fail. */
 void call_resume(struct call *call);
 /* Skip the call, and make it return this errno. Only for a call that has not run. */
 void call_fail(struct call *call, int error);
+/* End a call that is stopped for ptrace with this result, whether or not it has run. */
+void call_finish(struct call *call, int64_t result);
 /* A notified call has had its answer. */
 void call_end(struct call *call);
 /* Have the thread make a notified call again, after any signal. `how` is a RESTART value. */
@@ -157,6 +166,8 @@ int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp)
 int arch_set_argument(const struct call *call, unsigned index, uint64_t value);
 int arch_set_number(const struct call *call, int number);
 int arch_skip_call(const struct call *call, int64_t result);
+/* Change the result of a call that has run. */
+int arch_set_result(const struct call *call, int64_t result);
 /* Skip the call, and go back to the instruction that made it. */
 int arch_repeat_call(const struct call *call);
 

@@ -199,10 +199,40 @@ pid_t inspect_parent_of(pid_t pid)
     return id_in_status(pid, "\nPPid:", 0);
 }
 
+/* The thread may be another keeper's, so its id can have changed hands unseen. */
+pid_t inspect_tracer_of(pid_t pid)
+{
+    proc_forget(pid);
+    return id_in_status(pid, "\nTracerPid:", -1);
+}
+
+bool inspect_is_zombie(pid_t pid)
+{
+    size_t size;
+    const char *status = read_entry(pid, "status", &size);
+    return status == NULL || strstr(status, "\nState:\tZ") != NULL;
+}
+
+bool inspect_shares_ids(pid_t pid)
+{
+    size_t size;
+    const char *status = read_entry(pid, "status", &size);
+    const char *ids = status != NULL ? strstr(status, "\nNSpid:\t") : NULL;
+    return ids == NULL || *strpbrk(ids + strlen("\nNSpid:\t"), "\t\n") == '\n';
+}
+
 static uint64_t signal_mask(const char *status, const char *label)
 {
     const char *at = strstr(status, label);
     return at != NULL ? strtoull(at + strlen(label), NULL, 16) : 0;
+}
+
+bool inspect_heeds(pid_t pid, int signal_number)
+{
+    size_t size;
+    const char *status = read_entry(pid, "status", &size);
+    uint64_t heeded = status ? signal_mask(status, "\nSigCgt:") | signal_mask(status, "\nSigBlk:") : 0;
+    return heeded >> (signal_number - 1) & 1;
 }
 
 static uint64_t waiting_signals(pid_t pid)

@@ -9,9 +9,10 @@
 
 static struct tracee *table[BUCKETS];
 static size_t count;
-static size_t waiting; /* those that are NEWBORN, ASKING, HELD, BLOCKED or PARTING */
+static size_t waiting; /* those that are NEWBORN, ASKING, HELD, BLOCKED or WAITING */
 static int64_t tickets, umask_age = 1, umask_setters;
 bool calls_stepping;
+void (*trace_continue_debuggee)(struct tracee *, int, int);
 
 static struct tracee **slot(pid_t pid)
 {
@@ -117,7 +118,7 @@ void tracees_visit(void (*visit)(struct tracee *))
 bool state_waits(enum state state)
 {
     return state == NEWBORN || state == ASKING || state == HELD || state == BLOCKED ||
-           state == PARTING;
+           state == WAITING;
 }
 
 void trace_enter(struct tracee *tracee, enum state state)
@@ -152,21 +153,19 @@ void tracee_begin_lineage(struct tracee *tracee)
 void trace_continue(struct tracee *tracee, int signal_number)
 {
     tracee->stepped = calls_stepping;
-    ptrace(calls_stepping || tracee->adoption != NULL ? PTRACE_SYSCALL : PTRACE_CONT, tracee->pid, NULL,
-           (void *)(intptr_t)signal_number);
+    int request = calls_stepping || tracee->adoption != NULL || tracee->debugs ? PTRACE_SYSCALL : PTRACE_CONT;
+    if (tracee->debuggee != NULL)
+        trace_continue_debuggee(tracee, request, signal_number);
+    else
+        ptrace(request, tracee->pid, NULL, (void *)(intptr_t)signal_number);
 }
 
 void trace_resume(struct tracee *tracee)
 {
     trace_continue(tracee, 0);
-    if (tracee->let_go_for != 0) /* any stop consumes a pending interrupt */
-        ptrace(PTRACE_INTERRUPT, tracee->pid, NULL, NULL);
 }
 
 int trace_seize(pid_t pid)
 {
-    uintptr_t options = PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE |
-                        PTRACE_O_TRACEEXEC | PTRACE_O_TRACESECCOMP | PTRACE_O_EXITKILL |
-                        PTRACE_O_TRACESYSGOOD;
-    return (int)ptrace(PTRACE_SEIZE, pid, NULL, (void *)options);
+    return (int)ptrace(PTRACE_SEIZE, pid, NULL, (void *)(uintptr_t)TRACE_OPTIONS);
 }

@@ -13,8 +13,8 @@ enum state {
     CALLING,   /* is the wrapper, and has yet to connect */
     HELD,      /* stopped at another system call until the broker's reply */
     BLOCKED,   /* waits for a deputy's open, as that of a named pipe can */
-    CLONING,   /* is making an untraced child */
-    PARTING,   /* stopped until the other threads of its process are let go */
+    RELAYING,  /* a debugger, stopped at ptrace until its debuggee's keeper answers */
+    WAITING,   /* a debugger, stopped at a wait until a debuggee has a status */
 };
 
 /* An exec, shared by all that descend from it. Tickets count the EXEC frames of a job from 1. */
@@ -39,9 +39,11 @@ struct tracee {
     bool execed;      /* the broker has a record of this process */
     bool stepped;     /* it stops at every system call */
     bool gave_up;     /* a signal has ended its BLOCKED state */
-    pid_t let_go_for; /* the PARTING thread that waits for this one to be let go */
+    bool is_wrapper;  /* it has been diverted */
+    bool debugs;      /* its process has had a debuggee */
     pid_t process;    /* the id of its process, or 0 until that is needed */
-    pid_t checks;     /* for LeakSanitizer's helper, the process that was let go for it */
+    pid_t may_inspect; /* the thread that it is attaching to, between the two checks */
+    struct debuggee *debuggee; /* NULL unless a debugger has attached to it */
     struct lineage *lineage;
     bool sets_umask;  /* it has been let into umask, and has not been seen since */
     mode_t umask;
@@ -53,6 +55,12 @@ struct tracee {
 };
 
 extern bool calls_stepping; /* whether every system call stops: see calls_step */
+
+#define TRACE_OPTIONS                                                                       \
+    (PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE | PTRACE_O_TRACEEXEC | \
+     PTRACE_O_TRACESECCOMP | PTRACE_O_EXITKILL | PTRACE_O_TRACESYSGOOD)
+/* Resumes a debuggee in the place of ptrace, unless its debugger is to see the stop first. */
+extern void (*trace_continue_debuggee)(struct tracee *tracee, int request, int signal_number);
 
 int trace_seize(pid_t pid);
 bool state_waits(enum state state);
@@ -101,6 +109,13 @@ dev_t inspect_terminal(pid_t pid);
 pid_t inspect_process(struct tracee *tracee);
 /* 0 if it is not known. */
 pid_t inspect_parent_of(pid_t pid);
+/* 0 if it has none, and -1 if there is no such thread. */
+pid_t inspect_tracer_of(pid_t pid);
+bool inspect_is_zombie(pid_t pid);
+/* Whether it has a handler for the signal, or blocks it. */
+bool inspect_heeds(pid_t pid, int signal_number);
+/* Whether it is in the keeper's pid namespace. */
+bool inspect_shares_ids(pid_t pid);
 
 /* memory.c: the memory of a stopped thread. */
 
