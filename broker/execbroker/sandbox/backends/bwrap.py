@@ -22,7 +22,7 @@ from ..protect.stubs import Stubs
 from ..table import Access, PathTable
 from ..workspace import Workspace
 from .layout import Layout, at_start, present_layout
-from .scaffold import FILE_STUB_MODE, PASSAGE_MODE, Scaffold
+from .scaffold import FILE_STUB_MODE, FILE_STUB_SIZE, PASSAGE_MODE, Scaffold
 from .upkeep import Mounts
 
 _PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
@@ -187,7 +187,7 @@ def _mounts(
 
     def data(text: bytes | None, how: str = "--ro-bind-data") -> list[str]:
         fds.append(keep_to_pass(os.memfd_create("text"), stack))
-        os.pwrite(fds[-1], text or b"", 0)
+        os.pwrite(fds[-1], bytes(FILE_STUB_SIZE) if text is None else text, 0)
         return ["--perms", f"{FILE_STUB_MODE if text is None else 0o600:o}", how, str(fds[-1])]
 
     # An anchor that has no mount must be a mount point all the same.

@@ -31,7 +31,7 @@ from ..workspace import Workspace
 from .container_launch import START_PATIENCE, ContainerLaunch
 from .landlock import socket_gaps
 from .layout import Layout, present_layout
-from .scaffold import FILE_STUB_MODE, PASSAGE_MODE
+from .scaffold import FILE_STUB_MODE, FILE_STUB_SIZE, PASSAGE_MODE
 from .upkeep import Mounts
 
 STAND_INS = "/.execbroker/bin"  # the keeper knows this name too
@@ -345,7 +345,7 @@ def _mounts(table: PathTable, layout: Layout, scratch: str) -> Iterator[str]:
                 os.makedirs(point if os.path.isdir(inner) else os.path.dirname(point), 0o700, True)
                 if not os.path.isdir(inner):
                     with open(point, "wb") as blank:
-                        blank.write(table.texts.get(inner, b""))
+                        blank.write(table.texts.get(inner, bytes(FILE_STUB_SIZE)))
             if path not in table.texts:
                 closed = 0 if os.path.isdir(path) else FILE_STUB_MODE
                 os.chmod(source, PASSAGE_MODE if inside[1:] else closed)
