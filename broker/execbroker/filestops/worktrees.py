@@ -22,7 +22,7 @@ _NO_REPLACE = 1  # RENAME_NOREPLACE
 def answer(change: FileChange, scope: Scope, review: Review, tell: Tell) -> bool:
     """Whether the call has been made for the sandbox. A refusal raises `OSError`."""
     if change.action in (Action.UNLINK, Action.RMDIR) and (tree := _orphaned_by(change, scope)):
-        review.refuse([change], f"the worktree {quote(tree)} still exists outside the sandbox")
+        review.refuse([change], f"the worktree {quote(tree)} still exists out of git's reach")
         raise OSError(errno.EACCES, "")
     if change.action is not Action.RENAME or not _moves_worktree(change, scope):
         return False
@@ -44,7 +44,10 @@ def _orphaned_by(change: FileChange, scope: Scope) -> str | None:
     if not (change.ruling and git_above(change.ruling.request, "worktree")):
         return None
     folder = scope.git_folder_of(change.path)
-    if not folder or not (entry := read_pointer(f"{folder}/gitdir")) or scope.can_write(entry):
+    if not folder or not (entry := read_pointer(f"{folder}/gitdir")):
+        return None
+    is_barred = scope.is_guarded(entry) and scope.is_fixed(entry)  # as in a hidden folder
+    if scope.can_write(entry) and not is_barred:
         return None
     # An isolated session must not learn what else exists.
     is_live = is_worktree_of(entry, folder) if scope.is_isolated else os.path.exists(entry)
