@@ -11,6 +11,11 @@ from contextlib import suppress
 LARGEST_INDEX = 256 << 20
 """How many bytes of one are read, which is enough for two million files."""
 _GITLINK = 0o160000
+_ASSUME_UNCHANGED, _EXTENDED = 0x8000, 0x4000  # in an entry's flags
+_SKIP_WORKTREE = 0x4000  # in its extended flags
+
+Stamp = tuple[int, int, int]
+"""When a file was last written, in seconds and nanoseconds, and its size."""
 
 
 def index_entries(data: bytes, width: int) -> Iterator[tuple[bytes, bytes]]:
@@ -18,6 +23,27 @@ def index_entries(data: bytes, width: int) -> Iterator[tuple[bytes, bytes]]:
 
     `width` is the length of an id. Bad data raises `ValueError`. See gitformat-index(5).
     """
+    for name, at in _entries(data, width):
+        is_link = int.from_bytes(data[at + 24 : at + 28]) == _GITLINK
+        yield name, b"" if is_link else data[at + 40 : at + 40 + width]
+
+
+def index_stamps(data: bytes, width: int) -> Iterator[tuple[bytes, Stamp | None]]:
+    """Each name, with how git last saw its file. None stands for one that git does not compare."""
+    for name, at in _entries(data, width):
+        seconds, nanoseconds, mode, size = struct.unpack_from(">8xII8xI8xI", data, at)
+        flags, more = struct.unpack_from(">HH", data, at + 40 + width)
+        is_skipped = flags & _ASSUME_UNCHANGED or (flags & _EXTENDED and more & _SKIP_WORKTREE)
+        yield name, None if is_skipped or mode == _GITLINK else (seconds, nanoseconds, size)
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    seconds, nanoseconds = divmod(status.st_mtime_ns, 10**9)
+    return seconds & 0xFFFFFFFF, nanoseconds, status.st_size & 0xFFFFFFFF
+
+
+def _entries(data: bytes, width: int) -> Iterator[tuple[bytes, int]]:
+    """Each name, and where its entry starts."""
     try:
         magic, version, count = struct.unpack_from(">4sII", data)
         if magic != b"DIRC":
@@ -25,7 +51,7 @@ def index_entries(data: bytes, width: int) -> Iterator[tuple[bytes, bytes]]:
         at, name = 12, b""
         for _ in range(count):
             (flags,) = struct.unpack_from(">H", data, at + 40 + width)
-            start = at + 42 + width + (2 if flags & 0x4000 else 0)
+            start = at + 42 + width + (2 if flags & _EXTENDED else 0)
             dropped = len(name)
             if version == 4:  # A name is the end of the one before, less this many bytes.
                 dropped = data[start] & 0x7F
@@ -37,8 +63,7 @@ def index_entries(data: bytes, width: int) -> Iterator[tuple[bytes, bytes]]:
             name = name[: len(name) - dropped] + data[start:end]
             if len(name) != flags & 0xFFF and not 0xFFF == flags & 0xFFF <= len(name) <= 0xFFFF:
                 raise ValueError("the index has another kind of hash")
-            is_link = int.from_bytes(data[at + 24 : at + 28]) == _GITLINK
-            yield name, b"" if is_link else data[at + 40 : at + 40 + width]
+            yield name, at
             at = end + 1 if version == 4 else at + (end - at + 8) // 8 * 8
     except (struct.error, IndexError):
         raise ValueError("the index is cut short") from None
