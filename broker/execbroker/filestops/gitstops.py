@@ -71,6 +71,7 @@ class GitStops:
             return await self._replace(change, folder, name)
         if action is Action.WRITE and name in STATE and not change.before and _may_create(change):
             # Git ends by removing what it finds in the folder, where it would not find a draft.
+            self._tell(change)
             content.write(target, Content(stat.S_IFREG, 0o644))
         return Answer.AS_USUAL
 
