@@ -131,7 +131,7 @@ class RequestPath:
             if first and first is not OWN_SHELL and self._policy.administrator_restricts(request):
                 first = None  # An application chooses a script's interpreter, and could name any.
             if verdict := first or judge_at_once(self._policy, request):
-                planned = plan(request, verdict, tree.under, parent, self._mode)
+                planned = self._plan(request, verdict, parent, tree)
                 if planned.route.moved and not planned.asks:
                     planned = self._heed_variables(request, parent, tree, peer, planned)[0]
         except Exception as error:
@@ -155,13 +155,22 @@ class RequestPath:
         with _Decision(refused, record) as decision, self.budget.waiting(request):
             verdict = await judge(policy, request, tree.app_call)
             await anyio.lowlevel.checkpoint_if_cancelled()
-            planned = plan(request, verdict, tree.under, parent, self._mode)
+            planned = self._plan(request, verdict, parent, tree)
             decision.plan, own, others = self._heed_variables(request, parent, tree, peer, planned)
             if decision.plan.asks:
                 about, route = self._asking().about_exec, decision.plan.route
                 await decision.ask(about(tree.app_call, request, route, policy, own, others))
         decision.ruling.accepted_losses = own
         self._act(decision.ruling, tree, asker)
+
+    def _plan(
+        self, request: ExecRequest, verdict: Verdict, parent: Ruling | None, tree: Tree
+    ) -> Plan:
+        if verdict.action == "escalate":
+            from ..escalation import own_tmp
+
+            verdict = own_tmp.checked(self._context.places, tree, request, verdict)
+        return plan(request, verdict, tree.under, parent, self._mode)
 
     def _heed_variables(
         self,
