@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..base import atomic, content
 from ..base.content import MISSING, Content
+from ..base.text import quote
+from ..model import ExecRequest
 from ..sandbox.gitindex import LARGEST_INDEX
 from .change import Action, FileChange, Tell
 from .edits import Edit
@@ -27,6 +29,12 @@ class Former(NamedTuple):
     mode: int
     mtime: int = 0
     read: Callable[[], Iterable[bytes]] = list
+    until: int | None = None
+    """The time of day by which its writer had gone on to another file."""
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.mode < 0
 
 
 NOTHING, UNKNOWN = Former(0), Former(-1)
@@ -35,8 +43,8 @@ NOTHING, UNKNOWN = Former(0), Former(-1)
 class Past(Protocol):
     """What the session has saved for undo."""
 
-    @property
-    def is_saving(self) -> bool: ...
+    def gits_of(self, request: ExecRequest) -> Container[int]:
+        """The execs of this git and of the gits below it, as far as they have changed files."""
 
     def former(self, execs: Container[int], since: int) -> dict[str, Former] | None:
         """What the paths held before these execs changed them, or None if that is not recorded.
@@ -49,34 +57,29 @@ class PutBack:
     def __init__(self, scope: Scope, judge: GitJudge, tell: Tell) -> None:
         self._scope, self._judge, self._tell = scope, judge, tell
 
-    def run(
-        self, states: Mapping[str, Former], by: FileChange, waits: Sequence[range] = ()
-    ) -> list[str]:
-        """Returns the paths that stay as they are.
-
-        `waits` are the times at which the program was held. What changed then is somebody else's.
-        """
-        going = sorted((path for path in states if states[path] is NOTHING), reverse=True)
+    def run(self, states: Mapping[str, Former], by: FileChange) -> str:
+        """Returns words for the paths that stay as they are, or "" if there are none."""
+        going = sorted((path for path in states if not states[path].mode), reverse=True)
         # Git knows its folder by HEAD, so that is whole again before HEAD's neighbours are judged.
-        coming = sorted(path for path in states if states[path] is not NOTHING)
+        coming = sorted(path for path in states if states[path].mode)
         left = []
         for path in (*going, *coming):
             try:
-                if not self._put(path, states[path], by, waits):
+                if not self._put(path, states[path], by):
                     left.append(path)
             except OSError:
                 left.append(path)
-        return left
+        if not left:
+            return ""
+        first = quote(left[0].removeprefix(f"{self._scope.root}/"))
+        return f"{first} and {len(left) - 1} more" if left[1:] else first
 
-    def _put(self, path: str, former: Former, by: FileChange, waits: Sequence[range]) -> bool:
-        now, kind = _status(path), stat.S_IFMT(max(former.mode, 0))
-        was = now.st_mode if now else 0
-        if former is UNKNOWN or self._scope.is_fixed(path):
+    def _put(self, path: str, former: Former, by: FileChange) -> bool:
+        if former.is_unknown or self._scope.is_fixed(path):
             return False
+        was, kind = _mode(path), stat.S_IFMT(former.mode)
         if stat.S_IFMT(was) == kind and kind in (0, stat.S_IFDIR):
             return True
-        if now and not stat.S_ISDIR(was) and any(now.st_mtime_ns in wait for wait in waits):
-            return False
         if not self._needs_no_question(path, former):
             return False
 
@@ -118,12 +121,12 @@ class PutBack:
         return not (is_same and scope.is_mounted(path)) and self._judge.is_harmless(edit)
 
 
-def _status(path: str) -> os.stat_result | None:
+def _mode(path: str) -> int:
     try:
         with content.parent_of(path) as (folder, name):
-            return os.lstat(name, dir_fd=folder)
+            return os.lstat(name, dir_fd=folder).st_mode
     except (FileNotFoundError, NotADirectoryError):
-        return None
+        return 0
 
 
 def _whole(former: Former) -> Content:

@@ -15,11 +15,12 @@ from ..base import content
 from ..base.content import MISSING, Content
 from ..base.paths import within_any
 from ..base.text import quote
+from ..model import ExecRequest
 from .change import Action, FileChange
 from .drafts import Draft
 from .edits import Edit
 from .moves import git_files
-from .putback import NOTHING, Past, PutBack
+from .putback import Past, PutBack
 from .scope import Scope
 
 _HISTORY = re.compile(
@@ -73,13 +74,19 @@ class Removals:
         removed = {
             path: former
             for path, former in states.items()
-            if former is not NOTHING and within_any(path, folders) and not os.path.lexists(path)
+            if former.mode and within_any(path, folders) and not os.path.lexists(path)
         }
         if left := self._put_back.run(removed, by):
-            first = quote(left[0].removeprefix(f"{self._scope.root}/"))
-            more = f" and {len(left) - 1} more" if left[1:] else ""
-            return f"{first}{more} could not be put back: `execbroker undo` may restore more"
+            return f"{left} could not be put back: `execbroker undo` may restore more"
         return None
+
+
+def walker_of(change: FileChange) -> tuple[int, ExecRequest | None]:
+    """The process and the exec that choose what goes. `find -exec` starts an `rm` for each file."""
+    request = change.ruling.request if change.ruling else None
+    if request and request.parent and os.path.basename(request.parent.program) == "find":
+        return request.parent.pid, request.parent
+    return change.pid, request
 
 
 def _leads_to(link: str, path: str) -> bool:

@@ -223,7 +223,7 @@ def _makes_repository(request: ExecRequest) -> bool:
         return False
     above: ExecRequest | None = request
     while above is not None and os.path.basename(above.program).partition("-")[0] == "git":
-        if _subcommand(above) in _MAKERS:
+        if subcommand_of(above) in _MAKERS:
             return True
         above = above.parent
     return False
@@ -232,13 +232,13 @@ def _makes_repository(request: ExecRequest) -> bool:
 def git_above(request: ExecRequest | None, subcommand: str) -> ExecRequest | None:
     """The nearest `git SUBCOMMAND` that this exec is, or descends from."""
     while request is not None:
-        if os.path.basename(request.program) == "git" and _subcommand(request) == subcommand:
+        if os.path.basename(request.program) == "git" and subcommand_of(request) == subcommand:
             break
         request = request.parent
     return request
 
 
-def _subcommand(request: ExecRequest) -> str | None:
+def subcommand_of(request: ExecRequest) -> str | None:
     words = iter(request.argv[1:])
     for word in words:
         if word in _OPTIONS_WITH_VALUE:

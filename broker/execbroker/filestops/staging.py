@@ -26,6 +26,7 @@ from ..base.content import MISSING, Content
 from ..base.paths import within
 from ..base.threads import off_loop
 from ..keeper.held import HeldCall
+from ..model import ExecRequest
 from ..sandbox.protect.stubs import is_stub
 from ..wire.protocol import Outcome
 from . import moves, worktrees
@@ -35,7 +36,7 @@ from .drafts import Draft, Drafts
 from .edits import Edit
 from .gitstops import Answer, GitStops
 from .putback import Past, PutBack
-from .removals import Removals
+from .removals import Removals, walker_of
 from .review import Review
 from .scope import Scope
 
@@ -77,7 +78,7 @@ class Staging:
         put_back = PutBack(scope, review.git, tell)
         self._checkouts = Checkouts(scope, past, put_back)
         self._removals = Removals(scope, past, put_back)
-        self._may_take_history: dict[tuple[int, int | None], bool] = {}
+        self._may_take_history: dict[tuple[int, ExecRequest | None], bool] = {}
         """The answer about the git folder, by process and exec."""
         self._idle: anyio.CancelScope | None = None
         self._changed_at = 0.0
@@ -93,7 +94,6 @@ class Staging:
             try:
                 if change.action < Action.LOOK:
                     await self._scope.refresh()
-                self._checkouts.follow(change)
                 reply = await self._answer(change)
             except OSError as error:
                 reply = _failing(error.errno or errno.EIO)
@@ -111,8 +111,8 @@ class Staging:
             self._idle = None
 
     def _idle_batches(self) -> list[list[Draft]]:
-        """Git has its own time for the question."""
-        batches = self._batches(None).values()
+        """Git has its own time for the question. A removal may yet take the whole folder."""
+        batches = [each for each in self._batches(None).values() if not _only_removes(each)]
         return [batch for batch in batches if not self._checkouts.of(batch[0].change)]
 
     async def _settle_when_idle(self) -> None:
@@ -199,11 +199,11 @@ class Staging:
     async def _may_remove(self, change: FileChange) -> bool:
         """The question about the whole git folder comes before any history goes."""
         folder = self._removals.git_folder
-        key = change.pid, change.ruling.seq if change.ruling else None
         if not within(change.path, folder) or self._checkouts.of(change):
             return True
+        walker, _ = key = walker_of(change)
         if key not in self._may_take_history:
-            if not self._removals.takes_history(change, self._review.open_files(change.pid)):
+            if not self._removals.takes_history(change, self._review.open_files(walker)):
                 return True
             edits = await off_loop(self._removals.of_git_folder)
             self._may_take_history[key] = await self._review.allows_removal(folder, edits, change)
@@ -211,7 +211,7 @@ class Staging:
                 for draft in self._batches(None).get(change.pid, ()):
                     if within(draft.path, folder):
                         self._drafts.retire(draft, None)
-                self._must_fail.add(change.pid)
+                self._must_fail.add(walker)
                 self._review.say(self._removals.put_back([folder], change))
         return self._may_take_history[key]
 
@@ -220,16 +220,15 @@ class Staging:
             return True
         batch = self._in_working_tree(self._batches(None).get(change.pid, []))
         if not checkout.is_refused and not all(draft.is_applied() for draft in batch):
-            if self._checkouts.may_wait(checkout, change.other):
+            if self._checkouts.may_wait(checkout, change):
                 checkout.is_ahead = True
                 return True
-            with self._checkouts.waiting(checkout):
-                await self._settle(batch, change, keeps=True)
+            await self._settle(batch, change, keeps=True)
         if not checkout.is_refused:
             self._checkouts.passes(checkout)
             return True
         self._must_fail.add(change.pid)
-        if not checkout.is_ahead:
+        if not self._checkouts.is_put_back_at_exit(checkout):
             self._review.say(self._checkouts.put_back(checkout))
         return False
 
@@ -243,6 +242,8 @@ class Staging:
         """Git's other changes are put back once it is held."""
         if checkout := self._checkout_of(batch):
             checkout.is_refused = True
+            if self._review.is_running(checkout.request.pid):
+                self._must_fail.add(checkout.request.pid)
         elif not self._checkouts.of(by := batch[0].change):
             self._review.say(self._removals.put_back(self._removals.folders_of(batch), by))
 
@@ -378,13 +379,12 @@ class Staging:
                 for draft in batch:
                     self._drafts.retire(draft, None)
             elif writer == leaving:
-                with self._checkouts.waiting(checkout):
-                    if not await self._settle(batch, batch[0].change):
-                        self._must_fail.add(writer)
+                if not await self._settle(batch, batch[0].change):
+                    self._must_fail.add(writer)
             elif not any(draft.is_open() for draft in batch):
                 await self._settle_late(batch)
         for checkout in self._checkouts.refused():
-            if checkout.by.pid == leaving or not self._review.is_running(checkout.by.pid):
+            if checkout.request.pid == leaving or not self._review.is_running(checkout.request.pid):
                 self._review.say(self._checkouts.put_back(checkout))
         if leaving is not None:
             self._review.forget(leaving)
@@ -424,7 +424,8 @@ class Staging:
             self._review.refuse([draft.intent() for draft in batch], str(error.strerror))
             done = False
         else:
-            done = await self._review.settle(edits, by)
+            with self._checkouts.waiting(self._checkouts.of(by)):
+                done = await self._review.settle(edits, by)
         for draft in batch:
             if keeps and done and seen[draft].kind in _PLAIN:
                 draft.settled = seen[draft]
@@ -439,6 +440,10 @@ class Staging:
         if not done and by.pid in self._movers:
             self._must_fail.add(by.pid)
         return done
+
+
+def _only_removes(batch: Sequence[Draft]) -> bool:
+    return all(draft.change.action in (Action.UNLINK, Action.RMDIR) for draft in batch)
 
 
 def _new_links(change: FileChange) -> list[str]:

@@ -7,6 +7,7 @@ import sys
 import anyio
 import pytest
 
+from execbroker.settings import Settings, UndoSettings
 from support.repositories import git, repository
 
 pytestmark = pytest.mark.anyio
@@ -73,7 +74,7 @@ def files(folder, with_git=False):
 
 
 def state(folder):
-    asked = ("status --short --branch", "log --format=%T", "stash list --format=%T")
+    asked = ("status", "log --format=%T", "stash list --format=%T")
     return files(folder), [git(folder, *words.split()).stdout for words in asked]
 
 
@@ -86,11 +87,13 @@ CHECKOUTS = [
     ("", "git pull --no-rebase --no-edit . main"),
     ("git reset --hard @~2", "git merge --ff-only main"),
     ("echo dirty >untracked", "git switch main"),
-    ("", "git cherry-pick main"),
+    ("echo dirty >mine", "git merge --autostash --no-edit main"),
+    ("git switch -c both main~", "git cherry-pick topic~ main topic"),
     ("git switch main", "git revert --no-edit @"),
     ("echo dirty >mine", "git reset --hard main"),
     ("", "git restore -s main ."),
     (STASHED, "git stash pop"),
+    (f"echo dirty | tee mine untracked {COMMAND}", "git stash -u"),
     ("git diff main~ main >p", "git apply p"),
     ("git format-patch -1 --stdout main >p", "git am p"),
     ("", "git rm -r .claude changed"),
@@ -105,8 +108,6 @@ async def test_git_does_all_or_nothing(run, team, scratch, before, text):
     said = (result.stdout + result.stderr).decode()
     assert (result.exit_code != 0, len(no.asked), state(team)) == (True, 1, start), said
     assert "Successfully" not in said or "-x" in text
-    if " am " in text:
-        git(team, "am", "--abort")
     subprocess.run(["bash", "-c", text], cwd=plain, check=True, capture_output=True)
     result = await run(text, yes := Person(True))
     assert (result.exit_code, len(yes.asked), state(team)) == (0, 1, state(plain)), result.stderr
@@ -147,6 +148,40 @@ async def test_git_goes_on_with_a_file_that_was_approved(run, team):
     assert (result.exit_code, (team / COMMAND).read_text()) == (0, "later\n"), result.stderr
 
 
+async def test_a_rebase_in_a_linked_worktree_is_put_back(run, team, scratch):
+    git(team, "worktree", "add", "-b", "linked", linked := scratch / "linked", "topic")
+    start = state(linked)
+    assert (await run("git rebase main", workspace=linked)).exit_code != 0
+    assert state(linked) == start
+
+
+async def test_a_file_that_git_has_moved_is_not_lost(run, team):
+    (team / "mine").write_text("not committed\n")
+    assert (await run("git mv mine .vscode/tasks.json old")).exit_code != 0
+    assert b"not committed\n" in files(team).values()
+
+
+@pytest.mark.parametrize("undo", [True, False])
+async def test_an_autostash_stays_if_undo_has_no_copy(run, team, undo):
+    git(team, "switch", "main")
+    commit(team, {"node_modules/patched": "base\n"})
+    git(team, "switch", "topic")
+    git(team, "cherry-pick", "main")
+    (team / "node_modules/patched").write_text("not committed\n")
+    settings = Settings(undo=UndoSettings(enabled=undo))
+    result = await run("git rebase --autostash main", settings=settings)
+    assert (result.exit_code != 0, b"could not be put back" in result.stderr) == (True, True)
+    assert (team / "node_modules/patched").read_text() == "not committed\n"
+
+
+async def test_an_edit_that_is_made_while_git_runs_stays(run, team):
+    text = "git rebase -x 'sleep 0.3; echo edited >changed' main"
+    head = git(team, "rev-parse", "HEAD").stdout
+    assert (await run(text)).exit_code != 0
+    assert (team / "changed").read_text() == "edited\n"
+    assert git(team, "rev-parse", "HEAD").stdout == head
+
+
 async def test_an_edit_that_is_made_during_the_question_stays(run, team):
     def edit(_):
         subprocess.run(["sh", "-c", "sleep 0.05; echo edited >changed"], cwd=team, check=True)
@@ -177,6 +212,7 @@ REMOVALS = [
     f"{sys.executable} -Ic 'import shutil; shutil.rmtree(\".git\")'",
     "find .git -type f -print0 | xargs -0 rm",
     "rm -rf .git/*",
+    "node -e 'fs.rmSync(\".git\", {recursive: true})'",
     "rm -rf .claude",
     "mv .git elsewhere",
 ]
@@ -186,9 +222,21 @@ REMOVALS = [
 async def test_a_no_keeps_the_whole_folder(run, team, text):
     start = files(team, with_git=True)
     result = await run(text, Person(False))
-    assert (result.exit_code != 0, files(team, with_git=True)) == (True, start), result.stderr[
-        -999:
-    ]
+    assert (result.exit_code != 0, files(team, with_git=True)) == (True, start)
+
+
+async def test_a_no_to_an_rm_for_each_file_keeps_the_history(run, team):
+    start = state(team)
+    result = await run("find .git -type f -exec rm {} ';'", Person(False))
+    assert (result.exit_code != 0, state(team)) == (True, start)
+
+
+async def test_a_slow_removal_of_a_whole_project_needs_no_question(run, workspace):
+    (workspace / "project").mkdir()
+    (workspace / "project/.envrc").touch()
+    code = 'import os, time; os.unlink("project/.envrc"); time.sleep(3.5); os.rmdir("project")'
+    result = await run(f"{sys.executable} -Ic '{code}'")
+    assert (result.exit_code, (workspace / "project").exists()) == (0, False), result.stderr
 
 
 @pytest.mark.parametrize("says", [False, True])

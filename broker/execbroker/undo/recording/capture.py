@@ -40,6 +40,7 @@ from ..store.spool import (
 from ..store.trials import Trial
 from ..store.writer import SMALL, JournalWriter
 from .expendable import Expendable
+from .former import FormerStates
 from .hidden import Hidden
 from .launchers import Launchers
 from .naming import Naming, seq_of
@@ -67,6 +68,7 @@ class Capture:
         self._boot = records.boot_time()
         self._latest = 0
         self._naming = Naming()
+        self.formers = FormerStates(self._boot)
         self.launchers = Launchers(setup.workspace.root)
         self._journal: JournalWriter | None = None
         header = Header(records.VERSION, session, list(map(escape, self._beneath.folders)))
@@ -102,16 +104,8 @@ class Capture:
             except OSError as error:
                 self._give_up(error)
 
-    @property
-    def is_saving(self) -> bool:
-        return self._journal is not None
-
     def former(self, execs: Container[int], since: int) -> dict[str, Former] | None:
-        from .former import former_states
-
-        if self._journal is None:
-            return None
-        return former_states(self._journal.path, execs, self._boot + since)
+        return self.formers.read(self._journal.path, execs, since) if self._journal else None
 
     def take(self, origin: Origin, call: HeldCall) -> None:
         """Deal with a CHANGE frame."""
@@ -164,7 +158,7 @@ class Capture:
             again, zone = row[3:5]
             self._note_launcher(origin, ruling, row[1], path, to)
             if zone == SKIPPED:
-                self._count(origin, path)
+                self.formers.note(ruling, self._count(origin, path))
                 continue
             if (step := step_of(self._boot, row, path, to)) is None:
                 continue
@@ -250,6 +244,7 @@ class Capture:
     async def _take_held(self, origin: Origin, call: HeldCall) -> None:
         _, action, flags, *_ = call.numbers
         self._note_launcher(origin, call.ruling, action, *call.strings)
+        self._note_skipped(call.ruling, call.strings)
         try:
             steps = await off_loop(self._look, origin, action, flags, *call.strings)
         except OSError as error:
@@ -260,6 +255,7 @@ class Capture:
     def hear(self, origin: Origin, change: FileChange) -> None:
         to = change.other if change.action is Action.RENAME else ""
         self._note_launcher(origin, change.ruling, change.action, change.path, to)
+        self._note_skipped(change.ruling, (change.path, to))
         try:
             steps = self._look(origin, change.action, change.flags, change.path, to)
         except OSError as error:
@@ -326,21 +322,29 @@ class Capture:
         why = journal.keep(self._beneath, path, lost, leaves=leaves, ignored=ignored, job=job)
         step.unsaved = why if has_content else ""
 
-    def _count(self, origin: Origin, path: str) -> bool:
-        """If `path` is in a skipped folder, count it and return True."""
+    def _note_skipped(self, ruling: Ruling | None, paths: Iterable[str]) -> None:
+        for folder in filter(None, map(self._skipped_folder, filter(None, paths))):
+            self.formers.note(ruling, folder)
+
+    def _count(self, origin: Origin, path: str) -> str:
+        """If `path` is in a skipped folder, count it and return that folder."""
+        if folder := self._skipped_folder(path):
+            origin.skipped[folder] = origin.skipped.get(folder, 0) + 1
+        return folder
+
+    def _skipped_folder(self, path: str) -> str:
         with suppress(OSError):
             start = len(self._beneath.root_of(path))
             ends = [at + len(n) for n in self._skip if (at := f"{path}/".find(n, start)) >= 0]
             if ends:
-                folder = path[: min(ends) - 1]
-                origin.skipped[folder] = origin.skipped.get(folder, 0) + 1
-                return True
-        return False
+                return path[: min(ends) - 1]
+        return ""
 
     def _record(self, origin: Origin, ruling: Ruling | None, steps: Sequence[Step]) -> None:
         if not steps:
             return
         origin.changes_between(steps[0].time, steps[-1].time)
+        self.formers.note(ruling)
         program, changes = seq_of(ruling), []
         for step in steps:
             path, to = step.path, step.to

@@ -14,6 +14,7 @@ from ...decision.routing import Ruling
 from ...keeper.held import Handlers, HeldCall
 from ...keeper.places import Places
 from ...keeper.tree import Tree
+from ...model import ExecRequest
 from ...secrets.masking import mask_text
 from ...setup import Setup
 from ...wire.protocol import Kind, Watch, Watched
@@ -58,9 +59,8 @@ class Changes:
             self._capture = Capture(*self._parts)
         return self._capture
 
-    @property
-    def is_saving(self) -> bool:
-        return bool(self.watched) and self.capture.is_saving
+    def gits_of(self, request: ExecRequest) -> Container[int]:
+        return self.capture.formers.gits_of(request) if self.watched else ()
 
     def former(self, execs: Container[int], since: int) -> dict[str, Former] | None:
         return self.capture.former(execs, since) if self.watched else None
