@@ -65,6 +65,8 @@ enum frame_kind {
                        * With the serial 0, both names of a link that is being made. */
     FRAME_IDS,        /* K>B: serial or 0, pid, ticket, what is asked, user, group; a path; the file
                        * and those that the caller reads. See keeper/files/ids.c. */
+    FRAME_PIDS,       /* K>B: serial, pid, ticket, what is asked, two numbers; a path; for
+                       * PostgreSQL, its lock file and folder. See keeper/files/pids.c. */
     FRAME_KIND_END
 };
 

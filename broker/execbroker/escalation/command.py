@@ -23,7 +23,7 @@ from ..sandbox import environment
 from ..wire import protocol
 from ..wire.line import Line, close_all
 from ..wire.protocol import Frame, Kind
-from . import losses
+from . import losses, own_pids
 from .context import Context, WatchHalts
 from .standin import StandIn
 
@@ -84,6 +84,7 @@ class Escalation(StandIn):
             *fds, callers_directory = frame.fds
             directory = self._open_directory(place, callers_directory)
             stack.callback(os.close, directory)
+            await own_pids.check(request, self._tree, place)
             command = await self._command(environment.parse(frame.strings), place)
             if place.where == "sandbox" and place.fresh:
                 env = await self._context.places.untraced_environment(dict(command.env))

@@ -178,6 +178,10 @@ class Owner:
 
     def _failed(self, ruling: Ruling, tree: Tree) -> None:
         self._refused_reads.failed(ruling, tree)
+        if tree.place.where != "host" and self.places.backend.mounts:
+            from ..filestops import process_hints
+
+            process_hints.failed(ruling, tree, self.places.profile.paths.isolated)
 
     def _read_output(self, tree: Tree, output: bytes) -> None:
         self._refused_reads.in_output(tree, output)
@@ -186,6 +190,12 @@ class Owner:
         from ..filestops import ids  # Few commands name another user or group.
 
         ids.take(call, tree, (tree.place.granted or self.places.profile).paths.latest, told)
+
+    def _take_pids(self, tree: Tree, told: set[str], call: HeldCall) -> None:
+        from ..filestops.pids import Outsiders
+
+        folders = (tree.place.granted or self.places.profile).paths.writable
+        Outsiders(call, tree, folders, told).take()
 
     def last_word(self, notify: Callable[[str], None]) -> None:
         """A command has failed. Name what the whole session lacks, which may be the cause."""
@@ -209,6 +219,7 @@ class Owner:
             calls |= Calls.SANDBOX
             handlers = {**handlers, Kind.LINKS: partial(self.files.take_links, tree)}
             handlers[Kind.IDS] = partial(self._take_ids, tree, set())
+            handlers[Kind.PIDS] = partial(self._take_pids, tree, set())
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:

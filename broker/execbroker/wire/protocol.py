@@ -80,6 +80,7 @@ class Kind(IntEnum):
     SPOOL = 36
     LINKS = 37
     IDS = 38
+    PIDS = 39
 
 
 class Step(IntEnum):
@@ -106,6 +107,15 @@ class Ids(IntEnum):
     OWNER = 0
     GROUPS = 1
     NAMESPACE = 2
+
+
+class Pids(IntEnum):
+    """What a PIDS frame is about, and its two numbers."""
+
+    PROCESS = 0  # the pid and the signal
+    LOCK = 1  # the pid that it names, and the time of its last change
+    PORT = 2  # the port, and the inode of the caller's network
+    POSTGRES = 3
 
 
 class Lent(IntEnum):
@@ -224,6 +234,9 @@ def well_formed(frame: Frame) -> bool:
         shaped = len(numbers) == 6 and len(strings) == 1 and 0 <= numbers[3] < len(Ids)
         in_range = all(-1 <= number < 2**32 - 1 for number in numbers[4:])
         return shaped and in_range and bool(fds) == (numbers[3] == Ids.OWNER)
+    if kind is Kind.PIDS:
+        shaped = len(numbers) == 6 and len(strings) == 1 and 0 <= numbers[3] < len(Pids)
+        return shaped and len(fds) == 2 * (numbers[3] == Pids.POSTGRES)
     if kind is Kind.WRITERS:
         return len(numbers) >= 5 and not strings and not fds
     if kind is Kind.CONNECT:

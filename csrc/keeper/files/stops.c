@@ -1,6 +1,7 @@
 /* What happens at the stop for a file change. Most are resumed at once, and the broker hears of
  * them later or never. */
 #include "files.h"
+#include "pids.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -202,7 +203,7 @@ void files_stop(struct call *call)
         call_fail(call, error);
     else if (error != 0) /* For a notified call, its registers show that it changes nothing. */
         call_resume(call);
-    else if (stop_at_lock(call) || outside_stop(call, &change))
+    else if (stop_at_lock(call) || pids_stop_lock(call, &change) || outside_stop(call, &change))
         capture_interrupt();
     else if (change.is_futile && !calls_stepping) /* Otherwise a draft may give it an effect. */
         go_on(call);

@@ -1,6 +1,7 @@
 /* The system calls that a job can stop at. Both the filter and the dispatch are made from it. */
 #include "../debug/debug.h"
 #include "../files/files.h"
+#include "../files/pids.h"
 #include "../network/network.h"
 #include "gate.h"
 
@@ -30,6 +31,9 @@ const struct call_kind call_table[] = {
     {CALLS_PEER, {52, 368, 205, 287}, .handle = network_peer, .socketcall = 7},
     {CALLS_LISTEN, {50, 363, 201, 284}, .handle = network_listen, .socketcall = 4},
     {CALLS_SANDBOX, {NO_CALL, NO_CALL, NO_CALL, NO_CALL}, network_unpack_socket, .socketcall = 1},
+    {CALLS_SANDBOX, {49, 361, 200, 282}, .handle = pids_stop_bind, .socketcall = 2},
+    {CALLS_SANDBOX, {62, 37, 129, 37}, .handle = pids_stop_kill},
+    {CALLS_SANDBOX, {434, 434, 434, 434}, .handle = pids_stop_pidfd},
 
     {CALLS_FILES, {257, 295, 56, 322}, files_stop, 2, OPEN_WRITING, .detail = FORM_OPENAT},
     {CALLS_FILES, {2, 5, NO_CALL, 5}, files_stop, 1, OPEN_WRITING, .detail = FORM_OPEN},

@@ -17,6 +17,8 @@ union endpoint {
 void network_connect(struct call *call);
 void network_peer(struct call *call);
 void network_listen(struct call *call);
+/* Whether the call's first argument is a TCP socket. */
+bool network_is_tcp(const struct call *call);
 
 /* socketcall.c */
 void network_unpack_socket(struct call *call);

@@ -33,7 +33,7 @@ static const char *descriptor_entry(const struct call *call, const char *folder)
     return path;
 }
 
-static bool is_tcp(const struct call *call)
+bool network_is_tcp(const struct call *call)
 {
     char path[64], name[32] = "";
     strcpy(proc_spell(path, "/proc/", call->pid), descriptor_entry(call, "/fd/"));
@@ -172,7 +172,7 @@ void network_connect(struct call *call)
     if (listener != 1)
         note_inode(call);
     /* Some clients call connect again to learn how the first call went. */
-    if (listener == 1 || !is_tcp(call) || find_steered(call) != NULL) {
+    if (listener == 1 || !network_is_tcp(call) || find_steered(call) != NULL) {
         call_resume(call);
         return;
     }
@@ -221,7 +221,7 @@ static void on_listening(struct call *call, int64_t result)
 
 void network_listen(struct call *call)
 {
-    if (is_tcp(call))
+    if (network_is_tcp(call))
         call_follow(call, on_listening);
     else
         call_resume(call);
