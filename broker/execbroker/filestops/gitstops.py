@@ -19,6 +19,7 @@ from .change import Action, FileChange, Tell
 from .drafts import Draft, Drafts
 from .edits import Edit
 from .gitcontents import STATE, TODO, without_new_commands
+from .githidden import harm_to_hidden
 from .gitrerere import MERGE_RR
 from .review import Review
 from .scope import Scope, git_above
@@ -59,6 +60,11 @@ class GitStops:
             return await self._link(change, target, folder)
         if not folder or change.refused or scope.has_entry(target):
             return Answer.AS_USUAL
+        if action is Action.WRITE and name.endswith(".lock"):
+            hidden = scope.hidden_folders()
+            if hidden and (harm := await off_loop(harm_to_hidden, change, hidden)):
+                self._review.refuse([change], harm)
+                raise OSError(errno.EACCES, "")
         if action is Action.UNLINK and scope.may_remove(folder, name):
             if (draft := self._drafts.staged.get(target)) is not None:
                 self._drafts.retire(draft, None)

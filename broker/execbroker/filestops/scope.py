@@ -63,6 +63,13 @@ class Scope:
         yield from ((Watch.MATCH, pattern.loosely()) for pattern in names.patterns)
         yield from ((Watch.WAY, way.loosely()) for each in self._fixed for way in each.ways())
         yield from ((Watch.WAY, escape(folder)) for folder in self._ways())
+        if self.hidden_folders():  # These are the locks that githidden.py may refuse.
+            yield from ((Watch.MATCH, lock) for lock in ("*/index.lock", "*/next-index-*.lock"))
+
+    def hidden_folders(self) -> list[str]:
+        """Those in the workspace, where git may track files."""
+        mounts = (path for path, how in self._table.latest.layout.items() if how is Access.HIDDEN)
+        return [path for path in mounts if self.is_guarded(path) and os.path.isdir(path)]
 
     def is_fixed(self, path: str) -> bool:
         """Whether the broker must neither read nor change it for a sandbox, whatever the answer."""

@@ -1,0 +1,135 @@
+"""Tracked files in a hidden folder, which git cannot even look at.
+
+Git fails on a hidden file, but not on these. `git commit PATH` takes them for deleted, while
+`git commit -a` and `git add` pass over their changes. So git is refused the lock that it needs.
+
+A sandbox can write any index. No answer here depends on a hidden file's content, and none tells a
+missing file from a changed one.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+
+from ..base import content
+from ..base.paths import ancestors, within
+from ..base.text import quote
+from ..model import ExecRequest
+from ..sandbox.gitfiles import git_dir_of, hash_width
+from ..sandbox.gitindex import LARGEST_INDEX, Stamp, index_stamps, stamp_of
+from .change import FileChange
+from .scope import git_above
+
+_SHARED = r"sharedindex\.(?:[0-9a-f]{2})+"
+_SUBCOMMANDS = ("add", "stage", "commit")
+_COMMITS_ALL = r"--all|-[enqsv]*a.*"
+_COMMITS_ALSO = r"--include|-[enqsv]*i.*"
+_ADDS_ALL = r"--all|--update|--no-ignore-removal|-[fv]*[Au][fv]*"
+_EXCLUDES = r":(?:[!^]|\(exclude\))"
+
+
+def harm_to_hidden(change: FileChange, hidden: Sequence[str]) -> str | None:
+    """Why git may not create this lock, if it is about to misjudge a file in those folders."""
+    request = change.ruling.request if change.ruling else None
+    if request is None or os.path.basename(request.program) != "git":
+        return None
+    git_dir, lock = os.path.split(change.path)
+    tracked, cwd = partial(_tracked, git_dir, hidden), _cwd(request)
+    # Git has written the new index by now, and makes this one for a commit of named paths.
+    if lock.startswith("next-index-"):
+        harm, names = "commit the deletion of", [*tracked("index").keys() - tracked("index.lock")]
+        # A split index goes on naming what it has dropped from its shared part.
+        shared = tracked(_shared_part(git_dir))
+        names += (path for path in shared if _is_chosen(path, _words(request), cwd))
+    elif lock == "index.lock" and (chosen := _pathspecs(request)):
+        stamps = tracked(_shared_part(git_dir)) | tracked("index")
+        changed = (path for path, stamp in stamps.items() if stamp and stamp != _stamp(path))
+        harm, names = "leave out a change to", [p for p in changed if _is_chosen(p, chosen, cwd)]
+    else:
+        return None
+    if not names:
+        return None
+    return (
+        f"it would {harm} {quote(min(names))}, which the sandbox hides: name only the other files,"
+        " or run git outside the sandbox"
+    )
+
+
+def _shared_part(git_dir: str) -> str | None:
+    """The file that has most entries, if the index is split."""
+    parts = [name for name in os.listdir(git_dir) if re.fullmatch(_SHARED, name)]
+    data = content.read(f"{git_dir}/index", LARGEST_INDEX).data if parts else b""
+    return next((name for name in parts if bytes.fromhex(name.partition(".")[2]) in data), None)
+
+
+def _tracked(git_dir: str, hidden: Sequence[str], index: str | None) -> dict[str, Stamp | None]:
+    """The paths that an index has in the hidden folders."""
+    above = (each for folder in hidden for each in ancestors(folder))
+    tree = next((each for each in above if git_dir_of(each) == git_dir), None)
+    if tree is None or index is None:
+        return {}
+    inside = (folder for folder in hidden if within(folder, tree))
+    starts = tuple(os.fsencode(f"{folder}/".removeprefix(f"{tree}/")) for folder in inside)
+    data = content.read(f"{git_dir}/{index}", LARGEST_INDEX).data
+    is_compressed = data[4:8] == (4).to_bytes(4)
+    if not (is_compressed or any(start in data for start in starts)):
+        return {}
+    try:
+        found = [
+            row for row in index_stamps(data, hash_width(git_dir)) if row[0].startswith(starts)
+        ]
+    except ValueError:  # Git will say so itself.
+        return {}
+    return {f"{tree}/{os.fsdecode(name)}": stamp for name, stamp in found}
+
+
+def _stamp(path: str) -> Stamp | None:
+    try:
+        return stamp_of(os.lstat(path))
+    except OSError:
+        return None
+
+
+def _cwd(request: ExecRequest) -> str:
+    """Where git works, after its `-C` options."""
+    cwd, words = request.cwd, iter(request.argv[1:])
+    for word in words:
+        if word in _SUBCOMMANDS:
+            break
+        if word == "-C":
+            cwd = os.path.join(cwd, next(words, ""))
+    return os.path.realpath(cwd)
+
+
+def _words(request: ExecRequest) -> Sequence[str]:
+    """The arguments of `git add` or `git commit`. Other commands have none that count."""
+    subcommand = next((each for each in _SUBCOMMANDS if git_above(request, each) is request), None)
+    return request.argv[request.argv.index(subcommand) + 1 :] if subcommand else ()
+
+
+def _pathspecs(request: ExecRequest) -> list[str]:
+    """What `git add` or `git commit` is to put in the index. See gitglossary(7)."""
+    words = _words(request)
+    named = [word for word in words if word[:1] != "-"]
+
+    def has(option: str) -> bool:
+        return any(re.fullmatch(option, word, re.DOTALL) for word in words)
+
+    if git_above(request, "commit") is request:
+        return [":/"] if has(_COMMITS_ALL) else named if has(_COMMITS_ALSO) else []
+    if any(not re.match(_EXCLUDES, word) for word in named):
+        return named
+    return [":/", *named] if named or has(_ADDS_ALL) else []
+
+
+def _is_chosen(path: str, pathspecs: Sequence[str], cwd: str) -> bool:
+    def fits(pathspec: str) -> bool:
+        whole = "/" if pathspec == ":/" else os.path.normpath(os.path.join(cwd, pathspec))
+        return whole == "/" or within(path, whole) or fnmatchcase(path, whole)
+
+    excluded = [each[sign.end() :] for each in pathspecs if (sign := re.match(_EXCLUDES, each))]
+    return any(map(fits, pathspecs)) and not any(map(fits, excluded))
