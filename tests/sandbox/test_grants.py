@@ -210,9 +210,10 @@ def test_only_the_granted_command_reaches_the_agent(run, listen, host_tmp, monke
 def test_a_granted_socket_brings_its_variable(run, listen, host_tmp, monkeypatch, spelling):
     monkeypatch.setenv("SSH_AUTH_SOCK", str(host_tmp / "agent"))
     listen(socket.AF_UNIX, str(host_tmp / "agent"))
-    text = "SSH_AUTH_SOCK=/other granted 'echo $SSH_AUTH_SOCK'; echo ${SSH_AUTH_SOCK-unset}"
+    text = "granted 'echo $SSH_AUTH_SOCK'; echo ${SSH_AUTH_SOCK-unset}"
     assert run(text, sockets=spelling).stdout.decode() == f"{host_tmp}/agent\nunset\n"
     assert run(text, network=True).stdout == b"\nunset\n"
+    assert run(f"SSH_AUTH_SOCK=/other {text}", sockets=spelling).stdout == b"unset\n"
 
 
 def test_the_caller_always_sees_why_a_grant_is_refused(run):

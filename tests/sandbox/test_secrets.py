@@ -25,7 +25,7 @@ def stays(name, value="x", *, allowlist=False, passthrough=()):
 
 
 @pytest.mark.promise(
-    "A variable whose name looks secret, or whose value holds a password, does not enter a"
+    "A variable whose name looks secret, or a password in any variable, does not enter a"
     " sandbox unless it is passed through or granted.",
     under="credential files are hidden",
 )
@@ -35,7 +35,7 @@ def test_names_are_judged_by_whole_word():
 
 
 @pytest.mark.promise(
-    "A variable whose name looks secret, or whose value holds a password, does not enter a"
+    "A variable whose name looks secret, or a password in any variable, does not enter a"
     " sandbox unless it is passed through or granted.",
     under="credential files are hidden",
 )
@@ -123,7 +123,7 @@ def test_an_address_stays_without_its_password(name):
 
 
 @pytest.mark.promise(
-    "A variable whose name looks secret, or whose value holds a password, does not enter a"
+    "A variable whose name looks secret, or a password in any variable, does not enter a"
     " sandbox unless it is passed through or granted.",
     under="credential files are hidden",
 )
@@ -184,7 +184,7 @@ def test_git_still_starts_when_its_configuration_held_a_secret():
 
 
 @pytest.mark.promise(
-    "A variable whose name looks secret, or whose value holds a password, does not enter a"
+    "A variable whose name looks secret, or a password in any variable, does not enter a"
     " sandbox unless it is passed through or granted.",
     under="credential files are hidden",
 )

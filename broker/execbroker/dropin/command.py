@@ -45,7 +45,7 @@ class DropInCommand(StandIn):
         client: Line,
         request: Frame,
         app_call: ApplicationCall,
-        variables: Callable[[Sequence[str], Callable[[str], None]], Mapping[str, str]],
+        variables: Callable[[Sequence[str]], Mapping[str, str]],
         agent: ServedAgent | None = None,
     ) -> None:
         super().__init__(owner, client)
@@ -80,7 +80,7 @@ class DropInCommand(StandIn):
             await self._owner.reloader.before_command(self._app_call)
             # The directory goes by its name: the descriptor would lead out of the sandbox.
             fds = self._admit(dict(zip(frame.numbers[count:], frame.fds, strict=False)), stack)
-            env = {"PWD": self._cwd, **self._variables(frame.strings, self._notify)}
+            env = {"PWD": self._cwd, **self._variables(frame.strings)}
             tree = launch.sandbox_tree(self._owner, env, self._notify, self._app_call)
             first = launch.Start(self._argv, True, self._cwd, env, fds, frame.numbers[:count])
             job = launch.behind_gate(self._owner, line, tree, first)

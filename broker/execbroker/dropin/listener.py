@@ -6,7 +6,7 @@ import os
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -128,13 +128,13 @@ class DropInShell:
                 self._owner, line, request, self._app_call, self._variables, self._agent
             ).run()
 
-    def _variables(self, entries: Sequence[str], notify: Callable[[str], None]) -> dict[str, str]:
+    def _variables(self, entries: Sequence[str]) -> dict[str, str]:
         """Scrubbing is slow and an agent's variables seldom change, so the result is kept."""
         if self._last is None or self._last[0] != entries:
-            self._last = entries, self._scrubbed(environment.parse(entries), notify)
+            self._last = entries, self._scrubbed(environment.parse(entries))
         return self._owner.places.environment(self._last[1])  # A reload may change what this adds.
 
-    def _scrubbed(self, env: dict[str, str], notify: Callable[[str], None]) -> dict[str, str]:
+    def _scrubbed(self, env: dict[str, str]) -> dict[str, str]:
         owner, own, path = self._owner, self._owner.variables.own, str(self.path)
         for name in (*self._restored, *(name for name in env if env[name] == path)):
             env.pop(name, None)
@@ -146,7 +146,5 @@ class DropInShell:
             kept = [entry for entry in env["PATH"].split(":") if entry != self._folder]
             env["PATH"] = ":".join(kept) if kept else os.defpath
         kept = scrub(env, allowlist=owner.setup.surface != "cli", passthrough=self._passthrough)
-        for line in owner.variables.withheld(env, kept):
-            owner.setup.notify(line)  # An agent may discard what its first shell prints.
-            notify(line)
+        owner.variables.name_withheld(env, kept, owner.setup.notify)
         return kept

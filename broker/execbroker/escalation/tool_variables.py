@@ -28,7 +28,7 @@ _HARMLESS = r"""(?x)
     |GIT_(ASKPASS|OPTIONAL_LOCKS|TRACE\w*|PROTOCOL(_FROM_USER)?|MERGE_AUTOEDIT|FLUSH)
     |SSH_ASKPASS\w*|COMPOSE_(DOCKER_CLI_BUILD|PROGRESS|ANSI|MENU)|BUILDKIT_(PROGRESS|COLORS)
     |DOCKER_(BUILDKIT|CLI_HINTS|SCAN_SUGGEST)|TF_(IN_AUTOMATION|LOG)
-    |\w+_CA_(BUNDLE|CERTS_FILE)"""
+    |\w+_CA_(BUNDLE|CERTS_FILE)|XDG_\w+_DIRS|(MAN|INFO)PATH|LESS\w+|DEBUGINFOD_URLS"""
 # go and npm give git such a command, so that ssh asks nothing.
 _QUIET_SSH = r"ssh( -o ?(BatchMode=yes|ControlMaster=no|StrictHostKeyChecking=accept-new))*"
 _OF_EVERY_TOOL = r"(?i:(\w+_)?DRY_?RUN)"
@@ -55,7 +55,8 @@ _FAMILIES = {
 }
 _FAMILY_OF = {tool: family for tools, family in _FAMILIES.items() for tool in tools.split()}
 # An unknown program may act on any of these services.
-_OF_UNKNOWN_TOOLS = rf"{_CLOUDS}|{_POSTGRES}|(DOCKER|TF|HELM|MYSQL|GH)_\w+|\w+_(URL|URI|DSN)"
+_OF_UNKNOWN_TOOLS = rf"{_CLOUDS}|{_POSTGRES}|(DOCKER|TF|HELM|MYSQL|GH)_\w+"
+_ADDRESS = r"\w+_(URL|URI|DSN)"
 # These run a project's scripts, or fill in a project's file from the environment.
 _LIKE_A_SCRIPT = (
     r"(docker|podman)\b.*\b(compose|bake|stack|env-file)\b|(p?npm|yarn) (run|test|start)"
@@ -84,8 +85,9 @@ def own(
         is_chosen = value is not None or name in deliberate
         if is_chosen and not family and re.fullmatch(_OF_UNKNOWN_TOOLS, name):
             return True
+        may_read = bool(reads_any or (not family and re.fullmatch(_ADDRESS, name)))
         # npm exports all its settings to a script.
-        return bool(reads_any) and name in deliberate and not name.startswith("npm_config_")
+        return may_read and name in deliberate and not name.startswith("npm_config_")
 
     return sorted(
         name

@@ -59,17 +59,19 @@ class Variables:
         """Call this before a command starts. A test that skips for want of a variable passes."""
         if not self.told:
             self.told = True
-            for line in self.withheld(self.own, self._scrubbed):
-                notify(line)
+            self.name_withheld(self.own, self._scrubbed, notify)
 
-    def withheld(self, env: Mapping[str, str], kept: Mapping[str, str]) -> list[str]:
-        """The notices about what scrubbing took from `env`. A placeholder is no loss."""
+    def name_withheld(
+        self, env: Mapping[str, str], kept: Mapping[str, str], notify: Callable[[str], None]
+    ) -> None:
+        """Tell the user what scrubbing took from `env`. A placeholder is no loss."""
         if self._setup.isolated:  # It gets only the allowlist, and its workspace is often new.
-            return []
+            return
         agent = self._setup.agent
         served = {*self._places.keyring.variables(None), *(agent.grant.secrets if agent else ())}
         env = {name: value for name, value in env.items() if name not in served}
-        return list(withheld.notices(env, kept, self._setup.workspace.root))
+        for line in withheld.notices(env, kept, self._setup.workspace.root):
+            notify(line)
 
     @cached_property
     def _shortened(self) -> dict[str, str]:

@@ -70,8 +70,8 @@ def test_the_drop_in_shell_names_what_its_caller_loses(make_server, workspace):
             for _ in "12"
         )
     assert first.stdout == second.stdout == b"mysql://me@db/app\n"
-    assert b"A_TOKEN" in first.stderr and second.stderr == b""
-    assert sum("DATABASE_URL" in each for each in notices) == 1
+    assert first.stderr == second.stderr == b""
+    assert sum("DATABASE_URL" in each and "A_TOKEN" in each for each in notices) == 1
 
 
 @pytest.fixture
@@ -125,4 +125,4 @@ def test_git_does_not_act_on_another_repository(user, workspace):
     user.add_rule('rule("git", ["tag"], action="escalate")')
     assert "changes to GIT_DIR," in user.run("GIT_DIR=other/.git git tag one").stderr
     assert user.run("git tag two").returncode == 0
-    assert git(workspace, "tag").stdout.split() in (["two"], [b"two"])
+    assert git(workspace, "tag").stdout.split() == ["two"]
