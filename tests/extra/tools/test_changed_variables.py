@@ -113,7 +113,7 @@ def test_aws_is_refused_until_the_hint_is_followed(user, aws):
 def test_the_question_about_aws_shows_the_loss(user, aws, scratch):
     user.add_rule('rule("aws", action="escalate", ask=True, children=["*"])')
     approver = script(scratch / "approver/no", f"cat >{scratch}/asked; echo deny")
-    user.flags += ["--approve-with", approver]
+    user.approves, user.flags = True, ["--approve-with", approver]  # The last one counts.
     with http_server() as server:
         aws(server.port)
         assert user.run(LIST).returncode and not server.requests
