@@ -68,7 +68,7 @@ def test_a_question_shows_it_even_after_a_remembered_yes(make_server, marker):
 
     def approver(question):
         asked.append(question.lost_env)
-        assert ("without the caller's changes to STAGE" in question.text()) == bool(asked[-1])
+        assert ("without the caller's changes to STAGE" in str(question)) == bool(asked[-1])
         return Answer("deny" if question.lost_env else "session")
 
     server = make_server(RULE.format(", ask=True"), approver=approver)

@@ -199,7 +199,6 @@ class Owner:
 
     def last_word(self, notify: Callable[[str], None]) -> None:
         """A command has failed. Name what the whole session lacks, which may be the cause."""
-        self.variables.tell_withheld(notify)
         self.keyring.tell_missing(notify)
         self.network.tell_unenforced()
 
