@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -183,6 +184,23 @@ def work(workspace, home):
         return asked
 
     return run
+
+
+def test_a_projects_stub_asks_nothing_but_the_real_program_behind_it_does(work, workspace):
+    require(shutil.which("ssh"), "needs ssh")
+    for name in ("ssh", "docker", "gpg", "ssh-keygen"):
+        script(workspace / "stubs" / name, f"echo {name} >>ran")
+    stubbed = "ssh a.example; docker ps; gpg --status-fd=2 -bsau ada; ssh-keygen -Y sign -n git"
+    assert work(f"PATH=$PWD/stubs:$PATH; {stubbed}") == []
+    assert (workspace / "ran").read_text().split() == ["ssh", "docker", "gpg", "ssh-keygen"]
+    script(workspace / "stubs/ssh", 'exec ssh -G "$@"')
+    assert work("stubs/ssh a.example") == ["ssh -G"]
+
+
+@pytest.mark.parametrize(("shebang", "writable"), [((), True), (("/bin/sh",), False)])
+def test_only_a_script_that_the_sandbox_can_write_is_a_stub(shebang, writable):
+    docker = replace(request("docker ps"), shebang=shebang, _writable=lambda _: writable)
+    assert Policy.parse(TEXT)(docker).ask
 
 
 def test_a_commit_is_signed_with_gpg_and_the_key_stays_hidden(work, workspace, home):

@@ -45,8 +45,10 @@ _ALWAYS_HASHED = (
     "canonical",
 )
 # A rule can be moved or reworded without losing its approvals.
-# `ssh_use` only narrows what a yes gives.
-_NEVER_HASHED = frozenset({"source", "reason", "match", "not_match", "host_executables", "ssh_use"})
+# `ssh_use` and `skip_stubs` only narrow what a yes gives.
+_NEVER_HASHED = frozenset(
+    {"source", "reason", "match", "not_match", "host_executables", "ssh_use", "skip_stubs"}
+)
 
 
 def rule_key(policy: object, question: Question) -> str:

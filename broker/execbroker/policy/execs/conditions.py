@@ -18,8 +18,6 @@ from ..arguments.known_options import TOOLS
 from ..called_as import basename, views
 from .rules import Prefix, Rule
 
-_ESCALATED = "the rule is for the sandbox, and the caller has been escalated"
-
 # No value of these keys names a program, a file or an address.
 _GIT_SETTING = r"""(?isx)
     (core\.(quotepath|abbrev|longpaths|precomposeunicode)|(color|advice|column)\.[\w.]+
@@ -57,8 +55,8 @@ def wide_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str |
         return why
     if request is None:
         return None
-    if rule.sandboxed and request.where != "sandbox":
-        return _ESCALATED
+    if why := _exempt(rule, request):
+        return why
     if rule.cwd:
         folders = (*rule.cwd, *map(os.path.realpath, rule.cwd))
         moved = os.path.realpath(os.path.join(request.cwd, *args.folders))
@@ -66,6 +64,14 @@ def wide_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> str |
             return f"the folder is not within {_any_of(rule.cwd)}"
     if rule.parent and not _descends(request, rule.parent):
         return f"it does not descend from {_any_of(rule.parent)}"
+    return None
+
+
+def _exempt(rule: Rule, request: ExecRequest) -> str | None:
+    if rule.sandboxed and request.where != "sandbox":
+        return "the rule is for the sandbox, and the caller has been escalated"
+    if rule.skip_stubs and request.shebang and request.writable:
+        return "the rule skips stubs, and this is a script that the sandbox can write"
     return None
 
 
@@ -132,8 +138,8 @@ def _narrow_miss(rule: Rule, args: Arguments, request: ExecRequest | None) -> st
         return why
     if request is None:
         return None
-    if rule.sandboxed and request.where != "sandbox":
-        return _ESCALATED
+    if why := _exempt(rule, request):
+        return why
     if rule.cwd and not within_any(request.cwd, rule.cwd):
         return f"the folder is not within {_any_of(rule.cwd)}"
     if rule.cwd and args.folders:

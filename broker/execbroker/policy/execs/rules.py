@@ -38,6 +38,7 @@ class Rule(Struct, frozen=True, kw_only=True, eq=False):
     cwd: tuple[str, ...] = ()
     parent: frozenset[str] = frozenset()
     sandboxed: bool = False
+    skip_stubs: bool = False
     writable: bool = False
     children: tuple[str, ...] | None = None
     grant: Grant | None = None

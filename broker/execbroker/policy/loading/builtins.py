@@ -18,7 +18,7 @@ _POSITIONAL = ("program", "args", "action", "reason", "env", "watch")
 _PARAMETERS = (
     *_POSITIONAL,
     *("ask", "unless", "exact", "has", "cwd", "parent", "writable", "children", "grant"),
-    *("match", "not_match", "sandboxed", "ssh_use"),
+    *("match", "not_match", "sandboxed", "ssh_use", "skip_stubs"),
 )
 _GRANT = ("write", "read", "network", "sockets", "secrets", "hosts")
 _GRANT_KEY = "<grant>"
@@ -85,6 +85,7 @@ def make_rule(call: Call) -> Rule:
         cwd=tuple(map(_folder, any_of("cwd"))),
         parent=frozenset(map(as_program, any_of("parent"))),
         sandboxed=as_boolean(given.get("sandboxed", False), "sandboxed"),
+        skip_stubs=as_boolean(given.get("skip_stubs", False), "skip_stubs"),
         writable=as_boolean(given.get("writable", False), "writable"),
         children=_children(given.get("children")),
         grant=_given_grant(given.get("grant")),
