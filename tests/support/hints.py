@@ -6,7 +6,7 @@ import shlex
 import subprocess
 
 from execbroker.cli.init import initialize
-from support import execbroker, script
+from support import EXECBROKER, SLOWDOWN, execbroker, script
 
 _WORD = r"""(?:'[^']*'|"'"|[^\s,;'"])+"""
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -24,24 +24,32 @@ class User:
         (self.rules,) = (home / ".config/execbroker/rules").iterdir()
         self.workspace, self.way = workspace, way
         self.flags, self.prefix, self.approves = [], "", False
+        self.launcher = []  # a command that starts execbroker, such as `unshare`
         self._yes = script(scratch / "approver/yes", "echo once")
 
     def run(self, command):
         answers = ["--approve-with", self._yes] if self.approves else ["--approval-timeout", "0.1"]
-        done = execbroker(
-            "run", *answers, *self.flags, "-c", self.prefix + command, cwd=self.workspace
-        )
+        arguments = ["run", *answers, *self.flags, "-c", self.prefix + command]
+        if self.launcher:
+            argv = [*self.launcher, *EXECBROKER, *arguments]
+            options = {"stdin": subprocess.DEVNULL, "timeout": 100 * SLOWDOWN}
+            done = subprocess.run(argv, cwd=self.workspace, capture_output=True, **options)
+        else:
+            done = execbroker(*arguments, cwd=self.workspace)
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
         return done
 
-    def succeeds_by_following(self, command, hint):
-        """The command fails, and says `hint`. After one round of following, it works."""
+    def succeeds_by_following(self, command, hint, then=None):
+        """The command fails, and says `hint`. After one round of following, it works.
+
+        `then` is the command as the hint has the user rewrite it.
+        """
         failed = self.run(command)
         assert failed.returncode, failed
         lines = [line for line in failed.stderr.splitlines() if line.startswith("execbroker: ")]
         assert any(hint in line for line in lines), failed.stderr
-        assert [line for line in lines if self.follow(line)], failed.stderr
-        done = self.run(command)
+        assert [line for line in lines if self.follow(line)] or then, failed.stderr
+        done = self.run(then or command)
         assert done.returncode == 0, f"{failed.stderr}\nand then:\n{done.stderr}"
         return done
 

@@ -107,6 +107,7 @@ class Ids(IntEnum):
     OWNER = 0
     GROUPS = 1
     NAMESPACE = 2
+    ACL = 3
 
 
 class Pids(IntEnum):

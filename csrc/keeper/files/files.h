@@ -96,6 +96,8 @@ void setters_stop(struct call *call);
 /* True if the call is now held, because the sandbox has no such user or group. `ids` are the
  * call's arguments for the two. */
 bool ids_stop_chown(struct call *call, const struct change *change, const uint64_t ids[2]);
+/* True if the call is now followed, because the extended attribute at `name` is an access list. */
+bool ids_follow_acl(struct call *call, uint64_t name);
 void ids_stop_getgroups(struct call *call);
 void ids_stop_namespace(struct call *call);
 

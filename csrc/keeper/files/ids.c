@@ -5,12 +5,14 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define MOST_READ 16 /* open files that are shown to the broker */
 #define UNCHANGED (-1)
+#define ACL "system.posix_acl_" /* "access" or "default" follows */
 
-enum subject { IDS_OWNER, IDS_GROUPS, IDS_NAMESPACE };
+enum subject { IDS_OWNER, IDS_GROUPS, IDS_NAMESPACE, IDS_ACL };
 
 /* `map` is "uid_map" or "gid_map". If that cannot be read, the call is left to the kernel. */
 static bool is_mapped(pid_t pid, const char *map, int64_t id)
@@ -81,10 +83,6 @@ bool ids_stop_chown(struct call *call, const struct change *change, const uint64
     if (change->place.file < 0 || !(is_foreign(call->pid, "uid_map", user, geteuid()) ||
                                     is_foreign(call->pid, "gid_map", group, getegid())))
         return false;
-    if (!change->place.read_only && watch_interest(change) == INTEREST_GUARD) {
-        call_fail(call, EPERM); /* a review does not cover a protected file's group */
-        return true;
-    }
     int fds[1 + MOST_READ] = {change->place.file};
     struct frame *frame = question(IDS_OWNER, user, group, place_path(&change->place));
     size_t count = files_read(call->pid, group, fds + 1);
@@ -125,11 +123,33 @@ void ids_stop_getgroups(struct call *call)
         call_resume(call);
 }
 
+static void tell(const struct call *call, enum subject subject)
+{
+    struct frame *frame = question(subject, UNCHANGED, UNCHANGED, "");
+    frame->numbers[1] = call->pid, frame->numbers[2] = call->ticket;
+    report_later(frame);
+}
+
 /* The broker knows whether the kernel will refuse it. */
 void ids_stop_namespace(struct call *call)
 {
-    struct frame *frame = question(IDS_NAMESPACE, UNCHANGED, UNCHANGED, "");
-    frame->numbers[1] = call->pid, frame->numbers[2] = call->ticket;
-    report_later(frame);
+    tell(call, IDS_NAMESPACE);
     call_resume(call);
+}
+
+static void on_acl(struct call *call, int64_t result)
+{
+    if (result == -EINVAL) /* an entry has an id that is not mapped */
+        tell(call, IDS_ACL);
+    call_resume(call);
+}
+
+bool ids_follow_acl(struct call *call, uint64_t name)
+{
+    char text[sizeof ACL + sizeof "default"];
+    if (!memory_read_string(call->pid, name, text, sizeof text) ||
+        strncmp(text, ACL, strlen(ACL)) != 0)
+        return false;
+    call_follow(call, on_acl);
+    return true;
 }

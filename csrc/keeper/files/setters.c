@@ -30,8 +30,9 @@ static bool find_target(const struct call *call, const struct setter *setter, st
     text[0] = '\0';
     if (path != 0 && !memory_read_string(call->pid, path, text, sizeof text))
         return false;
+    enum want unfollowed = setter->owner != 0 ? WANT_FILE : WANT_NAME;
     if (text[0] != '\0')
-        return place_find(call->pid, folder, text, follows ? WANT_TARGET : WANT_NAME, place) == 0;
+        return place_find(call->pid, folder, text, follows ? WANT_TARGET : unfollowed, place) == 0;
     /* tar comes here for each file, and a descriptor that can write needs no further check. */
     proc_spell(text, "fd/", folder);
     if (setter->sets_times &&
@@ -57,7 +58,8 @@ void setters_stop(struct call *call)
     if (calls_stepping && setter->path != 0) { /* the file may have a draft */
         call->kind = &looks[setter->folder != 0];
         files_stop(call);
-    } else {
+    } else if (call->kind->detail > SET_EXTENDED_AT ||
+               !ids_follow_acl(call, call->arguments[call->kind->detail == SET_EXTENDED_AT ? 3 : 1])) {
         call_resume(call);
     }
 }

@@ -5,6 +5,7 @@
 #include "../network/network.h"
 #include "gate.h"
 
+#include <sched.h>
 #include <sys/prctl.h>
 
 /* The keeper could not read the paths of a process that is not dumpable, which could then change no
@@ -64,12 +65,12 @@ const struct call_kind call_table[] = {
     {CALLS_MADE, {95, 60, 166, 60}, .handle = note_umask, .detail = NOTIFIES},
     {CALLS_MADE, {446, 446, 446, 446}, .handle = deputy_learn_rules}, /* landlock_restrict_self */
 
-    {CALLS_SANDBOX, {92, 182, NO_CALL, 182}, setters_stop, .detail = SET_PATH}, /* chown */
-    {CALLS_SANDBOX, {NO_CALL, 212, NO_CALL, 212}, setters_stop, .detail = SET_PATH}, /* chown32 */
-    {CALLS_SANDBOX, {94, 16, NO_CALL, 16}, setters_stop, .detail = SET_LINK}, /* lchown */
-    {CALLS_SANDBOX, {NO_CALL, 198, NO_CALL, 198}, setters_stop, .detail = SET_LINK}, /* lchown32 */
-    {CALLS_SANDBOX, {93, 95, 55, 95}, setters_stop, .detail = SET_DESCRIPTOR}, /* fchown */
-    {CALLS_SANDBOX, {NO_CALL, 207, NO_CALL, 207}, setters_stop, .detail = SET_DESCRIPTOR}, /* fchown32 */
+    {CALLS_SANDBOX, {92, 182, NO_CALL, 182}, setters_stop, .detail = SET_OWNER}, /* chown */
+    {CALLS_SANDBOX, {NO_CALL, 212, NO_CALL, 212}, setters_stop, .detail = SET_OWNER}, /* chown32 */
+    {CALLS_SANDBOX, {94, 16, NO_CALL, 16}, setters_stop, .detail = SET_OWNER_LINK}, /* lchown */
+    {CALLS_SANDBOX, {NO_CALL, 198, NO_CALL, 198}, setters_stop, .detail = SET_OWNER_LINK}, /* lchown32 */
+    {CALLS_SANDBOX, {93, 95, 55, 95}, setters_stop, .detail = SET_OWNER_DESCRIPTOR}, /* fchown */
+    {CALLS_SANDBOX, {NO_CALL, 207, NO_CALL, 207}, setters_stop, .detail = SET_OWNER_DESCRIPTOR}, /* fchown32 */
     {CALLS_SANDBOX, {260, 298, 54, 325}, setters_stop, .detail = SET_OWNER_AT}, /* fchownat */
     {CALLS_SANDBOX, {132, 30, NO_CALL, NO_CALL}, setters_stop, .detail = SET_TIMES}, /* utime */
     {CALLS_SANDBOX, {235, 271, NO_CALL, 269}, setters_stop, .detail = SET_TIMES}, /* utimes */
@@ -84,6 +85,9 @@ const struct call_kind call_table[] = {
     {CALLS_SANDBOX, {198, 236, 15, 236}, setters_stop, .detail = SET_LINK}, /* lremovexattr */
     {CALLS_SANDBOX, {199, 237, 16, 237}, setters_stop, .detail = SET_DESCRIPTOR}, /* fremovexattr */
     {CALLS_SANDBOX, {466, 466, 466, 466}, setters_stop, .detail = SET_EXTENDED_AT}, /* removexattrat */
+    {CALLS_SANDBOX, {115, 205, 158, 205}, .handle = ids_stop_getgroups},
+    {CALLS_SANDBOX, {272, 310, 97, 337}, ids_stop_namespace, .bits = CLONE_NEWUSER}, /* unshare */
+    {CALLS_SANDBOX, {56, 120, 220, 120}, ids_stop_namespace, .bits = CLONE_NEWUSER}, /* clone */
 
     {CALLS_PTRACE, {101, 26, 117, 26}, .handle = requests_stop},
     {CALLS_WAITS, {61, 114, 260, 114}, waits_stop, .detail = WAIT_4},

@@ -124,6 +124,8 @@ static void filter_abi(const struct abi *abi)
     /* A filter cannot read clone3's flags. That is safe, since an untraced child cannot exec. */
     when = when_any(&abi->clone, 1);
     answer_if_set(0, CLONE_UNTRACED, SECCOMP_RET_TRACE | TRAP_UNTRACED_CLONE);
+    if (call_groups & CALLS_SANDBOX) /* its row of the table comes too late */
+        answer_if_set(0, CLONE_NEWUSER, SECCOMP_RET_TRACE | TRAP_CALL);
     answer(SECCOMP_RET_ALLOW);
     end(when);
 
