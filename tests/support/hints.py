@@ -46,7 +46,7 @@ class User:
         """
         failed = self.run(command)
         assert failed.returncode, failed
-        lines = [line for line in failed.stderr.splitlines() if line.startswith("execbroker: ")]
+        lines = re.findall("(?m)^(?:execbroker|Execution denied): .*", failed.stderr)
         assert any(hint in line for line in lines), failed.stderr
         assert [line for line in lines if self.follow(line)] or then, failed.stderr
         done = self.run(then or command)

@@ -27,6 +27,7 @@ _CHANGES = {
 }
 _CLOSED = (Access.READ, Access.HIDDEN)
 _MOVES = (Action.UNLINK, Action.RMDIR, Action.RENAME)
+_BY_HAND = "run that command yourself, outside the sandbox"
 
 
 def _is_incidental(path: str) -> bool:
@@ -54,7 +55,7 @@ class RefusedFiles:
         table, path = self._table(tree), os.path.normpath(change.path)
         if change.action is Action.RENAME and table.lookup(path).access not in _CLOSED:
             path = change.other
-        if _is_incidental(path):
+        if _is_incidental(path) and not (path.endswith("_history") and _is_named(change, path)):
             return
         request = change.ruling.request if change.ruling else None
         program = program_name(request)
@@ -120,22 +121,30 @@ class RefusedFiles:
         if entry and not holds_no_secret(entry):
             reason = "the sandbox hides it" if entry.effect is Effect.HIDE else "it is protected"
             return entry.path, reason, grant_remedy(request, "write", entry.path, tree)
+        if entry:  # Programs outside act on the real file, and no flag opens one for a login.
+            return path, "the sandbox has only a copy of it", _BY_HAND
+        asked, is_target = path, path != os.path.normpath(change.path)  # A rename has a target.
         while not os.path.exists(folder := os.path.dirname(path)):  # A closed folder hid that.
             path = folder
         if within(path, "/tmp") and self._places.backend.denies_access:
             return "/tmp", "under Landlock, /tmp is read-only", "use $TMPDIR"
-        is_new = not change.before or path != change.path
-        is_entered = change.action is Action.MKDIR and not is_new  # This is `mkdir -p`.
+        is_new = path != asked or not (os.path.lexists(path) if is_target else change.before)
+        # `mkdir -p` and `mv FILE FOLDER` first try the name of the folder itself.
+        is_entered = not is_new and (
+            os.path.isdir(path) if is_target else change.action is Action.MKDIR
+        )
         itself = _edits(change) or change.action is Action.CHMOD or is_entered or too_wide(folder)
         wanted, reason = path if itself else folder, "it is outside the workspace"
         if table.isolated:  # No flag or setting would help.
             return folder, reason, ""
         # A mount of one file cannot be renamed, and a lock file that exists stops its tool.
-        needs_folder = path.endswith(".lock") if is_new else change.action in _MOVES
+        needs_folder = (
+            path.endswith(".lock") if is_new else change.action in _MOVES and not is_entered
+        )
         is_missing = wanted == path and is_new
-        maker = _maker(change, path) if is_missing else ""
+        maker = "" if not is_missing else "mkdir" if path != asked else _maker(change, path)
         if too_wide(wanted) or (wanted == path and needs_folder) or maker is None:
-            return folder, reason, "run that command yourself, outside the sandbox"
+            return folder, reason, _BY_HAND
         if repository := whole_repository(wanted, program):
             wanted = folder = repository
         remedy = path_remedy("write", wanted, self._places.settings.paths)
@@ -148,13 +157,15 @@ def _edits(change: FileChange) -> bool:
     return change.action is Action.WRITE and stat.S_ISREG(change.before)
 
 
+def _is_named(change: FileChange, path: str) -> bool:
+    argv = change.ruling.request.argv if change.ruling else ()
+    return any(os.path.basename(path) in word for word in argv)
+
+
 def _maker(change: FileChange, path: str) -> str | None:
     """The program with which the user can make `path` beforehand, if the call could use that."""
-    if path != change.path:
-        return "mkdir"
     # A name that the program has made up, as mkstemp does, will be another one next time.
-    argv = change.ruling.request.argv if change.ruling else ()
-    is_named = any(os.path.basename(path) in word for word in argv)
+    is_named = _is_named(change, path)
     if change.action is Action.MKDIR:
         return "mkdir" if is_named or change.mode != 0o700 else None
     return (

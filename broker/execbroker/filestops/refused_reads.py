@@ -57,6 +57,9 @@ class RefusedReads:
         given = list(references.in_arguments(request.argv, request.cwd))
         for status in _closed(table, given):
             self._refuse(status, ruling, tree, is_certain=True)
+        # A program that looks before it writes, as SQLite does, gets no further than the folder.
+        for status in _closed_folders(table, (each for each in given if not os.path.lexists(each))):
+            self._refuse(status, ruling, tree, is_certain=False)
         for path, line in namesakes(self._places, tree.place, given):
             tree.refusals.hold(line, request, cause=path)
         login = login_of(program)
@@ -87,13 +90,9 @@ class RefusedReads:
 
     def _guess_writes(self, table: PathTable, paths: list[str], tree: Tree) -> None:
         """The shell gate sees no write, and in a closed folder one fails just as a read does."""
-        folders = (os.path.dirname(path) for path in paths if not os.path.isdir(path))
-        for status in _closed(table, folders):
-            if status.is_unopened and not too_wide(status.path):
-                line = (
-                    f"to let commands write in {quote(status.path)}: --write {quote(status.path)}"
-                )
-                tree.refusals.hold(line)
+        for status in _closed_folders(table, (each for each in paths if not os.path.isdir(each))):
+            folder = quote(status.path)
+            tree.refusals.hold(f"to let commands write in {folder}: --write {folder}")
 
     def _flag(self, path: str, request: ExecRequest | None) -> str:
         settings, program = self._places.settings.paths, program_name(request)
@@ -129,6 +128,10 @@ class RefusedReads:
         if entry := status.hidden_by:
             reason, cause = _HIDDEN_BY.get(entry.origin, "the sandbox hides it"), entry.path
             remedy = grant_remedy(likely, "read", path, tree) if entry.origin.grant_lifts else ""
+            if entry.text is not None:  # The read has worked, so this is no refusal.
+                line = f"{program or 'a program'} gets {quote(path)} without its secrets"
+                line += f"; if it needs them: {remedy}" if remedy else ""
+                return tree.refusals.hold(line, request, cause)
         else:
             reason, cause, remedy = (
                 "it is outside the workspace",
@@ -159,6 +162,12 @@ def _closed(table: PathTable, paths: Iterable[str]) -> list[PathStatus]:
             if not holds_no_secret(entry) if entry else not table.isolated:
                 found.append(status)
     return found
+
+
+def _closed_folders(table: PathTable, paths: Iterable[str]) -> list[PathStatus]:
+    """Those folders of the paths that a flag could open."""
+    found = _closed(table, map(os.path.dirname, paths))
+    return [status for status in found if status.is_unopened and not too_wide(status.path)]
 
 
 def _unopened(table: PathTable, needs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:

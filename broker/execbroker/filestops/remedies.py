@@ -7,7 +7,7 @@ import os
 
 from ..base.paths import ancestors, short
 from ..base.text import quote
-from ..keeper.refusals import program_name
+from ..keeper.refusals import SHELLS, program_name
 from ..keeper.tree import Tree
 from ..model import ExecRequest
 from ..sandbox.gitfiles import is_repository
@@ -16,6 +16,7 @@ from ..settings import PathSettings
 
 RECEIVER = "git-receive-pack"
 """The other end of a push to a local folder."""
+_IN_PLACE_OF_SHELL = {"read": "cat", "write": "tee"}
 
 
 def _string(text: str) -> str:
@@ -42,10 +43,13 @@ def grant_remedy(request: ExecRequest | None, access: str, path: str, tree: Tree
                 return f"add {named} to {access}= in {place}"
             return f"add {access}=[{named}] to {place}"
         request = tree.root.request
-    program = program_name(request)
+    program, grants = program_name(request), f", grant=grant({access}=[{named}])"
+    if request and not request.parent and not tree.under and program in SHELLS:
+        tool = _IN_PLACE_OF_SHELL[access]  # No rule moves the shell that runs the whole command.
+        return f"{access} it with {tool} instead of the shell, and add {_rule(tool, grants)}"
     if request and len(program.split()) > 1:  # A rule takes such a name only in a whole path.
         program = request.path
-    return _rule(program, f", grant=grant({access}=[{named}])")
+    return _rule(program, grants)
 
 
 def outside_remedy(program: str, more: str = "") -> str:

@@ -24,7 +24,7 @@ from ..policy.called_as import is_own_interpreter
 MOST_KEPT = 256
 MOST_SHOWN = 8
 _WHOLE = 0  # No process has this id.
-_SHELLS = frozenset({"bash", "sh", "dash", "zsh", "ksh", "fish"})
+SHELLS = frozenset({"bash", "sh", "dash", "zsh", "ksh", "fish"})
 _PROMPT_OPTION = r"-[eilsux]+|--(login|norc|noprofile|noediting|posix)"
 
 
@@ -51,7 +51,7 @@ def program_name(request: ExecRequest | None) -> str:
 
 def reads_commands(argv: Sequence[str]) -> bool:
     """Whether this is a shell that was given no script."""
-    if not argv or os.path.basename(argv[0]).removeprefix("-") not in _SHELLS:
+    if not argv or os.path.basename(argv[0]).removeprefix("-") not in SHELLS:
         return False
     words = list(argv[1:])
     if words[:1] in (["--rcfile"], ["--init-file"]):

@@ -22,7 +22,7 @@ _NO_NETWORK = (
 )
 _HOSTS = (_NO_NETWORK, 'the sandbox reaches only the hosts that rules name, as in host("NAME")')
 _LANDLOCK_NETWORK = (
-    _NO_NETWORK,
+    _NO_NETWORK + rb"|could(?:n't| not) connect to server",  # curl gives no errno.
     'under Landlock the sandbox has no network; rule("PROGRAM", action="escalate",'
     " grant=grant(network=True)) gives it to one program",
 )

@@ -8,10 +8,10 @@ import subprocess
 
 import pytest
 
-from support import script
+from support import execbroker, script
 from support.hints import User, string
-from support.network import http_server, isolated
-from support.opened import site, trusted
+from support.network import certificate, http_server, isolated
+from support.opened import response, site, trusted
 from support.repositories import git, repository
 from support.ssh import forge
 
@@ -34,6 +34,8 @@ READ, WRITE = ('cat "$D/sub/file"', "--read"), ('echo x >"$D/sub/new"', "--write
 PATHS = [
     *((way, *case) for way in ("flag", "file", "file with the key") for case in (READ, WRITE)),
     ("flag", 'rm -r "$D/sub"', "--write"),
+    ("flag", 'touch a; mv a "$D/"', "--write"),
+    ("flag", "echo x >>~/.tool_history", "run touch"),
     ("flag", 'mkdir -p "$D new/a" && touch "$D new/a/b"', "run mkdir"),
     ("file", 'echo x >"$D.txt"', "run touch"),
 ]
@@ -68,6 +70,32 @@ def test_a_name_that_changes_is_not_advised(user, home):
     assert user.run("sed -i s/a/b/ ~/notes").stderr.endswith("yourself, outside the sandbox\n")
 
 
+def test_a_program_that_looks_before_it_writes(user, other):
+    code = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).execute('create table t(a)')"
+    command = shlex.join(["python3", "-c", code, f"{other}/db"])
+    for flag in ("--read", "--write"):
+        line = user.run(command).stderr.splitlines()[-1]
+        assert flag in line and user.follow(line)
+    assert user.run(command).returncode == 0
+
+
+def test_a_link_in_the_workspace(user, other, workspace):
+    (workspace / "lib").symlink_to(other)
+    user.succeeds_by_following("test -e ./l?b/sub/file", "refers to")
+
+
+def test_a_settings_copy_is_not_called_closed(user, home):
+    (home / ".gitconfig").write_text("[http]\nextraHeader = Authorization: Bearer dummy-t0ken\n")
+    command = "grep -q dummy-t0ken ~/.gitconfig"
+    assert "may not" not in user.run(command).stderr
+    user.succeeds_by_following(command, "without its secrets")
+
+
+def test_no_flag_is_advised_for_a_settings_copy(user, home):
+    (home / ".npmrc").write_text("fund=false\n")
+    assert user.run("tee -a ~/.npmrc").stderr.endswith("yourself, outside the sandbox\n")
+
+
 def test_a_protected_path(user, workspace):
     script(workspace / "deploy/run", "")
     user.set("[paths]", 'protect = ["deploy/**"]')
@@ -94,6 +122,18 @@ def test_grants(user, home, case):
     if grant:
         user.add_rule(f'rule("cat", action="escalate", grant={grant})')
     user.succeeds_by_following(command, hint)
+
+
+@pytest.mark.parametrize(
+    ("command", "hint", "then"),
+    [
+        ("read x <~/.aws/credentials", "read it with cat", "x=$(cat ~/.aws/credentials)"),
+        ("echo x >~/.aws/config", "write it with tee", "echo x | tee ~/.aws/config"),
+    ],
+)
+def test_a_redirection_of_the_shell(user, home, command, hint, then):
+    script(home / ".aws/credentials", "dummy")
+    user.succeeds_by_following(command, hint, then)
 
 
 def test_a_grant_of_the_starter(user, home, workspace):
@@ -165,3 +205,123 @@ def test_the_shell_gate(user, home):
     (home / "other folder").mkdir()
     user.flags += ["--gate", "shell"]
     user.succeeds_by_following("touch ~/'other folder/new'", "--write")
+
+
+def test_a_write_under_the_shell_gate(user, outside):
+    user.flags += ["--gate", "shell"]
+    assert "--write DIR" in user.run(f"touch {outside}/new").stderr
+    user.flags += ["--write", outside]
+    assert user.run(f"touch {outside}/new").returncode == 0
+
+
+@isolated
+def test_landlock(user):
+    user.flags += ["--sandbox", "landlock"]
+    user.succeeds_by_following("mktemp -p /tmp", "use $TMPDIR", then="mktemp -p $TMPDIR")
+    with http_server() as server:
+        command = f"curl -fsSv http://127.0.0.1:{server.port}/"
+        said = user.run(command).stderr
+        assert user.follow(said.replace("PROGRAM", "curl")), said
+        assert user.run(command).returncode == 0
+
+
+def test_a_file_in_the_machines_tmp(user, tmp_path, workspace):
+    file = script(tmp_path / "notes", "")
+    line = user.run(f"cat {file}").stderr.splitlines()[-1]
+    assert "put it in the workspace" in line
+    shutil.copy(file, workspace)
+    assert user.run("cat notes").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "hint"),
+    [
+        ("f=$(mktemp -p {}); wc $f", "use the workspace or $TMPDIR"),
+        ("cd $(mktemp -dp {}); wc /dev/null", "run this from the workspace or $TMPDIR"),
+    ],
+)
+def test_an_escalation_from_the_sessions_tmp(user, command, hint):
+    user.add_rule('rule("wc", action="escalate")')
+    user.succeeds_by_following(command.format("/tmp"), hint, then=command.format("$TMPDIR"))
+
+
+def test_a_variable_for_an_escalated_command(user):
+    user.add_rule('rule("printenv", action="escalate")')
+    command = "MY_MODE=1 printenv MY_MODE"
+    failed = user.run(command)
+    assert failed.returncode and "MY_MODE" in failed.stderr and "env=[" in failed.stderr
+    user.rules.write_text(
+        user.rules.read_text().replace('"escalate")', '"escalate", env=["MY_MODE"])')
+    )
+    assert user.run(command).stdout == "1\n"
+
+
+def test_a_start_without_gits_settings(user, other, workspace):
+    git(repository(workspace), "config", "core.excludesFile", other / "sub/file")
+    user.succeeds_by_following("git check-ignore text", "would go without its settings")
+
+
+def test_a_flag_for_a_hidden_path(user, home):
+    file = script(home / ".aws/credentials", "dummy")
+    refused = execbroker("run", "--read", file.parent, "-c", "true", cwd=user.workspace)
+    assert b"grant(read=" in refused.stderr
+    user.add_rule(f'rule("cat", action="escalate", grant=grant(read=[{string(file.parent)}]))')
+    assert user.run(f"cat {file}").returncode == 0
+
+
+def test_the_home_folder_as_the_workspace(user, home, workspace):
+    user.workspace = home
+    assert "name it with --workspace" in user.run("true").stderr
+    user.flags += ["--workspace", workspace]
+    assert user.run("true").returncode == 0
+
+
+def test_a_projects_rules_that_have_changed(user, workspace):
+    def trust():
+        assert b"pass --yes" in execbroker("trust", cwd=workspace).stderr
+        assert execbroker("trust", "--yes", cwd=workspace).returncode == 0
+
+    rules = script(workspace / ".execbroker/rules/a.rules", "# nothing yet", shebang=None)
+    trust()
+    rules.write_text('rule("wc", action="escalate")\n')
+    failed = user.run(command := f"wc {string(script(workspace.parent / 'closed', ''))}")
+    assert failed.returncode and "`execbroker trust`" in failed.stderr
+    trust()
+    assert user.run(command).returncode == 0
+
+
+@isolated
+def test_certificates(user, scratch, workspace):
+    user.add_rule(opening := 'host("a.example", methods=["GET"])')
+    user.set("[network]", 'resolve = { "a.example" = "127.0.0.1" }')
+    with site(made := certificate(scratch, "a.example")):
+        assert "name its file in SSL_CERT_FILE" in user.run("curl -f https://a.example").stderr
+        os.environ["SSL_CERT_FILE"] = str(made.path)
+        assert user.run("curl -f https://a.example").returncode == 0
+
+        shutil.copy(made.path, workspace / "pinned")
+        command = "curl -f --cacert pinned --capath /nonexistent https://a.example"
+        line = user.run(command).stderr.splitlines()[-1]
+        assert "remove that and name it only in" in line
+        user.rules.write_text(user.rules.read_text().replace(opening, ""))
+        assert user.follow(line)
+        assert user.run(command).returncode == 0
+
+
+@isolated
+def test_a_login_for_git(user, scratch, home):
+    def answer(got, sock):
+        if got.headers.get("authorization") == "Basic bWU6ZHVtbXk=":  # me:dummy
+            return response(b"")
+        return response(b"", 401, WWW_Authenticate="Basic")
+
+    user.approves = True
+    user.set("[network]", 'resolve = { "a.example" = "127.0.0.1" }')
+    (home / ".gitconfig").write_text('[credential]\nhelper = "!f() { echo password=dummy; }; f"\n')
+    with site(trusted(scratch), answer):
+        failed = user.run(command := "git ls-remote https://a.example/app.git")
+        advised = re.search("run this outside: (.*)", failed.stderr)
+        assert failed.returncode and advised, failed.stderr
+        subprocess.run(advised[1].replace("NAME", "me").split(), check=True)
+        done = user.run(command)
+        assert done.returncode == 0, done.stderr
