@@ -143,8 +143,8 @@ class DropInShell:
         for name in (VARIABLE, *environment.OVERLAY):
             env.pop(name, None)
         if "PATH" in env:
-            kept = [entry for entry in env["PATH"].split(":") if entry != self._folder]
-            env["PATH"] = ":".join(kept) if kept else os.defpath
+            folders = [entry for entry in env["PATH"].split(":") if entry != self._folder]
+            env["PATH"] = ":".join(folders) if folders else os.defpath
         kept = scrub(env, allowlist=owner.setup.surface != "cli", passthrough=self._passthrough)
         owner.variables.name_withheld(env, kept, owner.setup.notify)
         return kept

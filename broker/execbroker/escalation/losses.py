@@ -22,8 +22,6 @@ from ..sandbox import environment
 from . import tool_variables
 from .variables import Variables
 
-KEPT = "not escalated, since it would run without variables that its caller has changed"
-
 
 class Losses(Struct, frozen=True):
     own: list[str] = []
@@ -85,7 +83,7 @@ def find(
 def heeded(request: ExecRequest, verdict: Verdict, own: list[str], will_ask: bool) -> Verdict:
     """The verdict for a command that would lack these variables of its own."""
     if verdict.from_codex:  # In Codex too, a command that sets a variable stays in the sandbox.
-        return replace(kept(verdict), reason=KEPT)
+        return replace(kept(verdict), reason=environment.KEPT)
     return verdict if will_ask else refusal(explain(request, verdict, own))
 
 

@@ -14,11 +14,11 @@ from ..decision.judge import judge_at_once, judge_host_at_once, judge_request_at
 from ..decision.plan import Mode, plan
 from ..decision.routing import Route, Ruling
 from ..decision.temporary_paths import KEPT, kept
-from ..escalation import losses
 from ..model import Action, Connection, ExecRequest, Gate, Grant, Verdict, Where, stored_form
 from ..policy import Policy
 from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
+from ..sandbox import environment
 from .log import Connect, Exec, Log, Logins, Request
 
 
@@ -138,7 +138,7 @@ class Replay:
         if (
             verdict.from_codex
             and verdict.action == "escalate"
-            and seen.reason in (KEPT, losses.KEPT)
+            and seen.reason in (KEPT, environment.KEPT)
         ):
             verdict = kept(verdict)
         routed, asks = plan(request, verdict, root, parent, Mode(gate, log.approvals_off))

@@ -11,6 +11,7 @@ from ..base.paths import within
 from ..base.text import printable
 
 OVERLAY = ("EXEC_WRAPPER", "ESCALATE_SOCKET")
+KEPT = "not escalated, since it would run without variables that its caller has changed"
 
 _is_locale = re.compile(r"LANG|LC_\w+|TERM|COLORTERM").fullmatch
 # Set by shells, build tools and execbroker themselves, so their loss is no news to the caller.
