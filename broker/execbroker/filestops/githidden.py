@@ -15,16 +15,14 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from ..base import content
-from ..base.paths import ancestors, within
+from ..base.paths import within
 from ..base.text import quote
 from ..model import ExecRequest
-from ..sandbox.gitfiles import git_dir_of, hash_width
-from ..sandbox.gitindex import LARGEST_INDEX, Stamp, index_stamps, stamp_of
+from ..sandbox.gitindex import Stamp, stamp_of
+from ..sandbox.gittracked import shared_part, tracked_in
 from .change import FileChange
 from .scope import git_above
 
-_SHARED = r"sharedindex\.(?:[0-9a-f]{2})+"
 _SUBCOMMANDS = ("add", "stage", "commit")
 _COMMITS_ALL = r"--all|-[enqsv]*a.*"
 _COMMITS_ALSO = r"--include|-[enqsv]*i.*"
@@ -38,15 +36,15 @@ def harm_to_hidden(change: FileChange, hidden: Sequence[str]) -> str | None:
     if request is None or os.path.basename(request.program) != "git":
         return None
     git_dir, lock = os.path.split(change.path)
-    tracked, cwd = partial(_tracked, git_dir, hidden), _cwd(request)
+    tracked, cwd = partial(tracked_in, git_dir, hidden), _cwd(request)
     # Git has written the new index by now, and makes this one for a commit of named paths.
     if lock.startswith("next-index-"):
         harm, names = "commit the deletion of", [*tracked("index").keys() - tracked("index.lock")]
         # A split index goes on naming what it has dropped from its shared part.
-        shared = tracked(_shared_part(git_dir))
+        shared = tracked(shared_part(git_dir))
         names += (path for path in shared if _is_chosen(path, _words(request), cwd))
     elif lock == "index.lock" and (chosen := _pathspecs(request)):
-        stamps = tracked(_shared_part(git_dir)) | tracked("index")
+        stamps = tracked(shared_part(git_dir)) | tracked("index")
         changed = (path for path, stamp in stamps.items() if stamp and stamp != _stamp(path))
         harm, names = "leave out a change to", [p for p in changed if _is_chosen(p, chosen, cwd)]
     else:
@@ -57,34 +55,6 @@ def harm_to_hidden(change: FileChange, hidden: Sequence[str]) -> str | None:
         f"it would {harm} {quote(min(names))}, which the sandbox hides: name only the other files,"
         " or run git outside the sandbox"
     )
-
-
-def _shared_part(git_dir: str) -> str | None:
-    """The file that has most entries, if the index is split."""
-    parts = [name for name in os.listdir(git_dir) if re.fullmatch(_SHARED, name)]
-    data = content.read(f"{git_dir}/index", LARGEST_INDEX).data if parts else b""
-    return next((name for name in parts if bytes.fromhex(name.partition(".")[2]) in data), None)
-
-
-def _tracked(git_dir: str, hidden: Sequence[str], index: str | None) -> dict[str, Stamp | None]:
-    """The paths that an index has in the hidden folders."""
-    above = (each for folder in hidden for each in ancestors(folder))
-    tree = next((each for each in above if git_dir_of(each) == git_dir), None)
-    if tree is None or index is None:
-        return {}
-    inside = (folder for folder in hidden if within(folder, tree))
-    starts = tuple(os.fsencode(f"{folder}/".removeprefix(f"{tree}/")) for folder in inside)
-    data = content.read(f"{git_dir}/{index}", LARGEST_INDEX).data
-    is_compressed = data[4:8] == (4).to_bytes(4)
-    if not (is_compressed or any(start in data for start in starts)):
-        return {}
-    try:
-        found = [
-            row for row in index_stamps(data, hash_width(git_dir)) if row[0].startswith(starts)
-        ]
-    except ValueError:  # Git will say so itself.
-        return {}
-    return {f"{tree}/{os.fsdecode(name)}": stamp for name, stamp in found}
 
 
 def _stamp(path: str) -> Stamp | None:

@@ -46,6 +46,11 @@ class GitStops:
     async def answer(self, change: FileChange) -> Answer:
         action, scope = change.action, self._scope
         target = change.other if action is Action.RENAME else change.path
+        if action is Action.WRITE and target.endswith(".lock") and scope.is_guarded(target):
+            hidden = scope.hidden_folders()
+            if hidden and (harm := await off_loop(harm_to_hidden, change, hidden)):
+                self._review.refuse([change], harm)
+                raise OSError(errno.EACCES, "")
         if not scope.is_guarded(target) or scope.is_granted(target):
             return Answer.AS_USUAL
         folder = scope.git_folder_of(target)
@@ -60,11 +65,6 @@ class GitStops:
             return await self._link(change, target, folder)
         if not folder or change.refused or scope.has_entry(target):
             return Answer.AS_USUAL
-        if action is Action.WRITE and name.endswith(".lock"):
-            hidden = scope.hidden_folders()
-            if hidden and (harm := await off_loop(harm_to_hidden, change, hidden)):
-                self._review.refuse([change], harm)
-                raise OSError(errno.EACCES, "")
         if action is Action.UNLINK and scope.may_remove(folder, name):
             if (draft := self._drafts.staged.get(target)) is not None:
                 self._drafts.retire(draft, None)

@@ -13,7 +13,7 @@ from ..decision.routing import Ruling
 from ..model import ExecRequest, Grant
 from ..sandbox import gitfiles, gitnames
 from ..sandbox.entries import Effect, Origin
-from ..sandbox.grants import granted_writable
+from ..sandbox.grants import granted_paths, granted_writable
 from ..sandbox.protected_names import DEPENDENCIES, HARMLESS, PARENTS, SETTINGS
 from ..sandbox.table import Access, PathTable
 from ..wire.protocol import Watch, Watched
@@ -40,6 +40,7 @@ class Scope:
         self.is_isolated = table.isolated
         self.common = workspace.git_common_dir or ""
         self._granted = granted_writable([grant], workspace).folders if grant else ()
+        self._uncovered = granted_paths([grant], workspace) if grant else []
         self._born: set[str] = set()
         self._fixed = [each for each, origin in table.names.patterns.items() if origin < Origin.GIT]
 
@@ -69,7 +70,8 @@ class Scope:
     def hidden_folders(self) -> list[str]:
         """Those in the workspace, where git may track files."""
         mounts = (path for path, how in self._table.latest.layout.items() if how is Access.HIDDEN)
-        return [path for path in mounts if self.is_guarded(path) and os.path.isdir(path)]
+        inside = (path for path in mounts if self.is_guarded(path) and path not in self._uncovered)
+        return list(filter(os.path.isdir, inside))
 
     def is_fixed(self, path: str) -> bool:
         """Whether the broker must neither read nor change it for a sandbox, whatever the answer."""

@@ -12,11 +12,12 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ..base.paths import open_folder, visited, within, within_any
-from ..base.text import quote
+from ..base.text import printable, quote
 from ..errors import SandboxError
 from ..model import Grant
 from .cache_owners import EarlierWorkspaces
 from .entries import Effect, Entry, Origin
+from .gittracked import misleading_to_git
 from .home.credentials import holds_no_secret
 from .home.placeholders import without_placeholders
 from .profile import Profile
@@ -75,6 +76,13 @@ def widen(profile: Profile, grant: Grant, can_write: Callable[[str], bool]) -> P
     entries = [Entry(path, effect, Origin.GRANT) for effect in given for path in given[effect]]
     entries += (Entry(path, Effect.PROTECT, Origin.GRANT) for path in sorted(uncovered))
     widened = table.changed([*entries, *_seal(profile, table, opened)], drop=is_lifted)
+    if misread := [*misleading_to_git(widened, opened)]:
+        names = ", ".join(f'"{printable(path)}"' for path in misread)
+        raise SandboxError(
+            f"cannot grant the repository that holds the hidden {quote(misread[0])}, which git "
+            "would commit as deleted or changed: "
+            f"add read=[{names}] to the grant, or grant only the folder that the command needs"
+        )
     # A command that may change git's files must be able to finish what it creates.
     if git_folders or any(map(is_lifted, table.select(Effect.PROTECT))):
         widened = dataclasses.replace(widened, git=None)

@@ -1,6 +1,7 @@
 """A tool never takes what the sandbox keeps from it for missing or empty, and then succeeds."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -21,13 +22,18 @@ def gate():
 @pytest.fixture
 def server(make_server, home):
     (home / ".gitconfig").write_text("[user]\nname = A\nemail = a@example.org\n")
-    return lambda *hide: make_server(settings=Settings(paths=PathSettings(hide=hide)))
+
+    def make(*hide, grant="", **options):
+        rules = grant and f'rule("git", action="escalate", grant=grant({grant}))'
+        return make_server(rules, settings=Settings(paths=PathSettings(hide=hide)), **options)
+
+    return make
 
 
 @pytest.fixture
 def run(server):
-    async def run(text, *hide):
-        result = await server(*hide).exec(text, timeout=120)
+    async def run(text, *hide, **options):
+        result = await server(*hide, **options).exec(text, timeout=120)
         return result.exit_code, (result.stdout + result.stderr).decode()
 
     return run
@@ -89,6 +95,16 @@ async def test_a_credential_that_has_changed_is_never_committed_as_gone(run, dot
     assert (last_commit(dotfiles), status(dotfiles)) == (["new", "M", "notes"], [f" M {name}"])
 
 
+async def test_a_grant_for_dotfiles_elsewhere_commits_no_redacted_copy(run, dotfiles, scratch):
+    (other := scratch / "other").mkdir()
+    text, grant = f"git -C {dotfiles} commit -m new .", f'write=["{dotfiles}"]'
+    code, said = await run(text, grant=grant, workspace=other)
+    assert (code != 0, status(dotfiles)) == (True, [" M notes"]), said
+    remedy = re.search(r"read=\[.*\]", said)[0]
+    code, said = await run(text, grant=f"{grant}, {remedy}", workspace=other)
+    assert (code, last_commit(dotfiles), status(dotfiles)) == (0, ["new", "M", "notes"], []), said
+
+
 @pytest.fixture
 def project(workspace):
     commit(repository(workspace), {"app/keys/a.pem": TOKEN, "app/code": "old\n"})
@@ -121,6 +137,15 @@ async def test_a_change_in_a_hidden_folder_is_left_out_only_on_purpose(run, proj
     assert (code, last_commit(project)) == (0, ["all", "M", "app/code"]), said
     git(project, "update-index", "--skip-worktree", "app/keys/a.pem")
     assert (await run("git add -A", "app/keys"))[0] == 0
+
+
+async def test_git_with_a_grant_commits_a_hidden_folder_only_if_it_may_read_it(run, project):
+    write(project, {"app/keys/a.pem": "changed"})
+    text = "git commit -m new . || git commit -am new"
+    code, said = await run(text, "app/keys", grant='write=[".git"]')
+    assert (code != 0, len(status(project))) == (True, 2), said
+    code, said = await run("git commit -am new", "app/keys", grant='read=["app/keys"]')
+    assert (code, last_commit(project)[1::2], status(project)) == (0, ["M", "M"], []), said
 
 
 @pytest.mark.parametrize("hidden", ["app/keys", "app/keys/a.pem"])
