@@ -48,7 +48,9 @@ async def test_the_hint_for_an_escalated_command_has_the_right_pid(make_server):
         assert (await session.exec(f"env kill {pid} && {gone}")).exit_code == 0
 
 
-@pytest.mark.promise
+@pytest.mark.promise(
+    "A sandbox's pid never names another process outside.", page="reference/escalation.md"
+)
 def test_an_escalated_command_never_gets_a_pid_that_names_another(
     make_server, monkeypatch, sleeper
 ):
@@ -58,7 +60,7 @@ def test_an_escalated_command_never_gets_a_pid_that_names_another(
     assert b"another process has that number" in result.output and sleeper.poll() is None
 
 
-@pytest.mark.promise
+@pytest.mark.promise("A process outside gets no signal.", page="reference/sandbox.md")
 @pytest.mark.parametrize("sandbox", ["bwrap", "landlock"])
 def test_a_neighbour_is_alive_but_gets_no_signal(make_server, sleeper, workspace, sandbox):
     (workspace / "x.pid").write_text(str(sleeper.pid))

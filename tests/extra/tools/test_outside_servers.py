@@ -138,7 +138,9 @@ def test_postgres_inside(user, workspace):
     assert bash(f"{START} && pg_ctl stop", workspace).returncode == 0
 
 
-@pytest.mark.promise
+@pytest.mark.promise(
+    "A live process outside keeps its pid file, and gets no signal.", page="reference/sandbox.md"
+)
 @pytest.mark.parametrize("is_daemon", [False, True])
 def test_a_scripts_pid_file(user, workspace, is_daemon):
     moves = "import os, time; os.chdir('/'); time.sleep(300)"
@@ -156,7 +158,9 @@ def test_a_scripts_pid_file(user, workspace, is_daemon):
     assert user.run("! kill -0 $(cat x.pid) && rm x.pid").returncode == 0
 
 
-@pytest.mark.promise
+@pytest.mark.promise(
+    "A process that works elsewhere looks like none at all.", page="reference/sandbox.md"
+)
 def test_a_process_that_works_elsewhere_stays_unknown(user, workspace):
     with subprocess.Popen(["true"]) as dead, running("sleep 300", "/") as live:
         dead.wait()
