@@ -67,3 +67,16 @@ def test_a_neighbour_is_alive_but_gets_no_signal(make_server, sleeper, workspace
     command = "p=$(<x.pid); kill -0 $p && ! kill $p && ! rm x.pid"
     result = make_server(sandbox=sandbox).exec_blocking(command)
     assert result.exit_code == 0 and sleeper.poll() is None, result.output
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("isolate", [False, True])
+async def test_only_an_isolated_session_ignores_another(
+    make_server, monkeypatch, workspace, isolate
+):
+    begin_at(monkeypatch, 25000)
+    async with make_server().start_session() as first:
+        pid = int((await first.exec("sleep 300 &>/dev/null & echo $!")).stdout)
+        begin_at(monkeypatch, 10000)
+        async with make_server().start_session(workspace=workspace, isolate=isolate) as second:
+            assert (await second.exec(f"kill -0 {pid}")).exit_code == isolate

@@ -40,6 +40,10 @@ def known_as(number: int) -> Iterator[int]:
                 yield pid
 
 
+def has_our_pids(pid: int) -> bool:
+    return _link(pid, "ns/pid") == _link(os.getpid(), "ns/pid")
+
+
 def from_sandbox(root: str, number: int) -> int | None:
     """The broker's pid for a process of the sandbox whose files are under `root`."""
     with suppress(OSError):

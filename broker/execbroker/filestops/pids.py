@@ -10,7 +10,7 @@ from __future__ import annotations
 import errno
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from ..base import processes
@@ -19,6 +19,7 @@ from ..base.threads import off_loop
 from ..keeper.held import HeldCall
 from ..keeper.refusals import program_name
 from ..keeper.tree import Tree
+from ..sandbox.table import PathTable
 from ..wire.protocol import Pids
 
 _NO_SIGNAL = -1  # The call is `pidfd_open`.
@@ -31,8 +32,8 @@ _OUTSIDE = "outside this sandbox"
 class Outsiders:
     """One held call. `told` has what this job has caused a notice about."""
 
-    def __init__(self, call: HeldCall, tree: Tree, folders: Sequence[str], told: set[str]) -> None:
-        self._call, self._tree, self._folders, self._told = call, tree, folders, told
+    def __init__(self, call: HeldCall, tree: Tree, table: PathTable, told: set[str]) -> None:
+        self._call, self._tree, self._table, self._told = call, tree, table, told
         self._request = call.ruling.request if call.ruling else None
         self._program = program_name(self._request) or "a program"
 
@@ -41,12 +42,18 @@ class Outsiders:
         if subject == Pids.POSTGRES:
             from . import postgres
 
-            return postgres.take(self._call, self._folders)
+            return postgres.take(self._call, self._table.writable)
         answer = {Pids.PROCESS: self._process, Pids.LOCK: self._lock, Pids.PORT: self._port}
         self._call.defer(partial(answer[Pids(subject)], first, second), otherwise=errno.EBUSY)
 
     async def _here(self, pids: Iterable[int]) -> list[int]:
-        return await off_loop(lambda: [p for p in pids if processes.works_in(p, self._folders)])
+        return await off_loop(lambda: list(filter(self._counts, pids)))
+
+    def _counts(self, pid: int) -> bool:
+        """Another session could name an isolated one's folder, and so block its ports."""
+        if self._table.isolated and not processes.has_our_pids(pid):
+            return False
+        return processes.works_in(pid, self._table.writable)
 
     async def _process(self, target: int, signal: int) -> None:
         """The hint is no rule, since `nginx -s stop` outside would load the workspace's config."""

@@ -194,8 +194,7 @@ class Owner:
     def _take_pids(self, tree: Tree, told: set[str], call: HeldCall) -> None:
         from ..filestops.pids import Outsiders
 
-        folders = (tree.place.granted or self.places.profile).paths.writable
-        Outsiders(call, tree, folders, told).take()
+        Outsiders(call, tree, (tree.place.granted or self.places.profile).paths, told).take()
 
     def last_word(self, notify: Callable[[str], None]) -> None:
         """A command has failed. Name what the whole session lacks, which may be the cause."""
