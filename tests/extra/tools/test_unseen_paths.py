@@ -165,6 +165,7 @@ async def test_git_and_copiers_fail_on_what_is_hidden(run, project, hidden):
     )
     _, said = await run("; ".join(f"{text} && echo passed {text}" for text in attempts), hidden)
     assert ("passed" in said, status(project)) == (False, ["?? copy/"]), said
+    (project / "copy/keys").chmod(0o700)  # rsync has given it the mode of the hidden folder.
     assert (project / "copy/keys/a.pem").read_text() == "earlier"
 
 
