@@ -185,10 +185,17 @@ def _groups_of(paths: Iterator[str], root: str, copy: os.stat_result) -> Iterato
 
 
 def _originals(copy: str, request: ExecRequest) -> Iterator[str]:
-    """The paths that `copy` may come from, if the arguments are sources and a destination."""
+    """The paths that `copy` may come from."""
     folder, name = os.path.split(copy)
-    if draft := re.fullmatch(r"\.(.+)\.\w{6}", name):  # rsync renames this afterwards.
-        copy = os.path.join(folder, draft[1])
+    # rsync writes both `a` and `.a` as `.a.XXXXXX`, and renames that afterwards.
+    if program_name(request) == "rsync" and (draft := re.fullmatch(r"\.(.+)\.\w{6}", name)):
+        for final in (draft[1], f".{draft[1]}"):
+            yield from _named_sources(os.path.join(folder, final), request)
+    yield from _named_sources(copy, request)
+
+
+def _named_sources(copy: str, request: ExecRequest) -> Iterator[str]:
+    """This takes the arguments for sources and a destination."""
     words = (word.rpartition("=")[2] for word in request.argv[1:][-_MOST_ARGUMENTS:])
     paths = [os.path.normpath(os.path.join(request.cwd, word)) for word in words]
     # gzip and its like add an ending to the name, or take one away.

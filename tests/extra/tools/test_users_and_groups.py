@@ -76,7 +76,7 @@ def test_groups_come_out_as_in_plain_bash(user, team, scratch, workspace):
     argv = [*user.launcher, "bash", "-c", user.prefix + GROUP_WORK]
     expected = subprocess.run(argv, cwd=plain, capture_output=True, text=True, check=True)
     done = user.run(GROUP_WORK)
-    assert (done.returncode, done.stdout, done.stderr) == (0, expected.stdout, "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, expected.stdout, ""), done.stderr
     assert groups_in(workspace) == groups_in(plain)
     assert groups_in(plain)["synced/sub/ours"] == team != groups_in(plain)["target"]
 
