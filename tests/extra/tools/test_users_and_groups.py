@@ -81,7 +81,10 @@ def test_groups_come_out_as_in_plain_bash(user, team, scratch, workspace):
     assert groups_in(plain)["synced/sub/ours"] == team != groups_in(plain)["target"]
 
 
-@pytest.mark.promise
+@pytest.mark.promise(
+    "chgrp changes no file outside the workspace, and no protected one.",
+    under="write only the workspace",
+)
 def test_no_group_changes_outside_or_on_a_protected_file(user, team, outside, workspace):
     files = [script(outside / name, "") for name in ("named", "pointed-at", "linked", "input")]
     files += [script(repository(workspace) / ".vscode/tasks.json", ""), workspace / ".git/config"]
