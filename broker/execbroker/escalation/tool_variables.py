@@ -57,6 +57,8 @@ _FAMILY_OF = {tool: family for tools, family in _FAMILIES.items() for tool in to
 # An unknown program may act on any of these services.
 _OF_UNKNOWN_TOOLS = rf"{_CLOUDS}|{_POSTGRES}|(DOCKER|TF|HELM|MYSQL|GH)_\w+"
 _ADDRESS = r"\w+_(URL|URI|DSN)"
+# npm and git export these to every script and hook.
+_FOR_HOOKS = r"npm_config_\w+|GIT_(AUTHOR_\w+|INDEX_FILE|CONFIG_PARAMETERS)"
 # These run a project's scripts, or fill in a project's file from the environment.
 _LIKE_A_SCRIPT = (
     r"(docker|podman)\b.*\b(compose|bake|stack|env-file)\b|(p?npm|yarn) (run|test|start)"
@@ -86,8 +88,7 @@ def own(
         if is_chosen and not family and re.fullmatch(_OF_UNKNOWN_TOOLS, name):
             return True
         may_read = bool(reads_any or (not family and re.fullmatch(_ADDRESS, name)))
-        # npm exports all its settings to a script.
-        return may_read and name in deliberate and not name.startswith("npm_config_")
+        return may_read and name in deliberate and not re.fullmatch(_FOR_HOOKS, name)
 
     return sorted(
         name
@@ -98,7 +99,8 @@ def own(
 
 def _is_harmless(name: str, value: str | None, cwd: str) -> bool:
     if name == "GIT_DIR":  # git sets this for its own children, and they would find it anyway.
-        return value in (".git", f"{cwd}/.git")
+        of_worktree = (value or "").endswith(f"/.git/worktrees/{os.path.basename(cwd)}")
+        return of_worktree or value in (".git", f"{cwd}/.git")
     if name == "GIT_SSH_COMMAND":
         return re.fullmatch(_QUIET_SSH, value or "") is not None
     return re.fullmatch(_HARMLESS, name) is not None

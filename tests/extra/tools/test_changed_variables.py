@@ -126,3 +126,13 @@ def test_git_does_not_act_on_another_repository(user, workspace):
     assert "changes to GIT_DIR," in user.run("GIT_DIR=other/.git git tag one").stderr
     assert user.run("git tag two").returncode == 0
     assert git(workspace, "tag").stdout.split() == ["two"]
+
+
+def test_what_git_and_make_set_for_a_script_refuses_nothing(user, workspace, outside):
+    script(outside / "deploy", "echo deployed")
+    script(repository(workspace) / ".git/hooks/pre-commit", "make -s")
+    (workspace / "Makefile").write_text("all:\n\tdeploy\n")
+    user.add_rule('rule("deploy", action="escalate")')
+    done = user.run("git -c user.name=a -c user.email=a@a.example commit --allow-empty -m a")
+    assert done.returncode == 0 and "deployed" in done.stderr, done.stderr
+    assert "changes to STAGE," in user.run("make STAGE=test").stderr
