@@ -40,7 +40,6 @@ void waits_interrupt(struct tracee *tracee);
 void waits_learn(int link, const struct message *message);
 /* The link to the keeper of a thread that `debugger` has attached to, or -1. */
 int waits_link_to(pid_t debugger, pid_t thread);
-bool waits_has_debuggees(pid_t debugger);
 /* The thread has been resumed, so its last stop is no longer to be reported. */
 void waits_resumed(pid_t debugger, pid_t thread);
 void waits_debugger_ended(pid_t debugger);

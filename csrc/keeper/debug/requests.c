@@ -24,10 +24,13 @@ static void complain(const struct call *call, enum trouble trouble)
     report(FRAME_OF(FRAME_TROUBLE, call->pid, call->ticket, trouble));
 }
 
-/* A thread of a process that is being attached to can end at any moment, and that needs no word. */
+/* A target that has just ended needs no word. A profiler attaches until its target is gone. */
 static void refuse_stranger(struct call *call, int error)
 {
-    if (error != ESRCH || !waits_has_debuggees(inspect_process(tracee_find(call->pid))))
+    const struct tracee *debugger = tracee_find(inspect_process(tracee_find(call->pid)));
+    bool has_ended = error == ESRCH ? debugger != NULL && debugger->has_attached
+                                    : inspect_is_zombie(target_of(call));
+    if (!has_ended)
         complain(call, TROUBLE_STRANGER);
     call_finish(call, -error);
 }

@@ -219,6 +219,7 @@ void waits_learn(int link, const struct message *message)
     if (message->kind == LEFT) {
         forget(at);
     } else if (message->kind == JOINED) {
+        tracee_find(debugger)->has_attached |= !message->result;
         *at = job_allocate(entry, sizeof *entry);
         **at = (struct attached){.debugger = debugger,
                                  .thread = message->thread,
@@ -242,11 +243,6 @@ int waits_link_to(pid_t debugger, pid_t thread)
     return entry != NULL ? entry->link : -1;
 }
 
-bool waits_has_debuggees(pid_t debugger)
-{
-    return *find(debugger, 0) != NULL;
-}
-
 void waits_resumed(pid_t debugger, pid_t thread)
 {
     struct attached *entry = *find(debugger, thread);
@@ -256,7 +252,7 @@ void waits_resumed(pid_t debugger, pid_t thread)
 
 void waits_debugger_ended(pid_t debugger)
 {
-    while (waits_has_debuggees(debugger))
+    while (*find(debugger, 0) != NULL)
         forget(find(debugger, 0));
     links_send_to_all(&(struct message){.kind = RELEASE, .debugger = debugger});
 }

@@ -41,6 +41,7 @@ struct tracee {
     bool gave_up;     /* a signal has ended its BLOCKED state */
     bool is_wrapper;  /* it has been diverted */
     bool debugs;      /* its process has had a debuggee */
+    bool has_attached; /* it has had one that is not its child, unlike those of strace's self-tests */
     pid_t process;    /* the id of its process, or 0 until that is needed */
     pid_t may_inspect; /* the thread that it is attaching to, between the two checks */
     struct debuggee *debuggee; /* NULL unless a debugger has attached to it */

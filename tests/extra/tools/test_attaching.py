@@ -113,8 +113,14 @@ def test_a_process_outlives_a_debugger_that_is_killed(user):
     assert done.stdout.endswith("137\nserved\n"), done
 
 
+def test_profiling_a_program_to_its_end_gives_no_hint(user, workspace):
+    (workspace / "brief.py").write_text("import time\ntime.sleep(2)")
+    done = user.run(f".venv/bin/py-spy record -i -f raw -o stacks -- {PYTHON} -S brief.py; :")
+    assert "brief.py" in (workspace / "stacks").read_text() and "execbroker:" not in done.stderr
+
+
 def test_the_hint_for_a_process_with_a_grant_works(user, outside):
-    script(outside / "granted", "echo $$ >pid; " + until("[ -e done ]"), "#!/bin/bash")
+    script(outside / "granted", "echo $$ >new; mv new pid; " + until("[ -e done ]"), "#!/bin/bash")
     user.add_rule('rule("granted", action="escalate", grant=grant(network=True), children=["*"])')
     attach = f"& {STARTED}; gdb -nx -batch -p $(<pid) -ex bt; touch done; wait; rm pid done"
     refused = user.run(f"granted {attach}")
