@@ -100,6 +100,18 @@ build/workday/installed: tests/extra/workday/fetch.sh tests/extra/workday/requir
 	bash $< $(@D)
 	@touch $@
 
+# These suites mostly wait, so all run at once.
+.PHONY: test-suites
+test-suites: setup build/suites/installed packages-suites
+	$(PYTEST) -q tests/extra/suites/test_comparison.py
+	bash scripts/as-user.sh $(PYTEST) -q -rP --tb=short --timeout=1800 --numprocesses=7 \
+		tests/extra/suites/test_real_suites.py $(if $(PROJECTS),-k "$(PROJECTS)")
+
+build/suites/installed: $(addprefix tests/extra/suites/,fetch.py projects.py requirements.txt) \
+		| setup packages-suites
+	PYTHONPATH=tests/extra $(BIN)/python -m suites.fetch $(@D)
+	@touch $@
+
 .PHONY: test-vm
 test-vm: TESTS = @tests/extra/vm/selection.txt
 test-vm: build/vm/installed build/vm/bash

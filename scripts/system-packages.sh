@@ -45,7 +45,7 @@ survey() {
     python_runs 'import ensurepip, venv' || want python3-venv python3 python python3
     if ! in_group "" fuzz vm; then have git || want git git git git; fi
     if in_group demo test hosts agents peers workday tools; then have curl || want curl curl curl curl; fi
-    if in_group test hosts agents containers workday tools; then
+    if in_group test hosts agents containers workday tools suites; then
         have setpriv || want util-linux util-linux util-linux "setpriv util-linux-misc"
         have ps || want procps procps-ng procps-ng procps
     fi
@@ -76,9 +76,10 @@ survey() {
         # Without root, Podman maps users with these.
         [ "$(id -u)" = 0 ] || have newuidmap || want uidmap shadow-utils shadow shadow-subids
     fi
-    if in_group browser tools; then
+    if in_group browser tools suites; then
         have chromium || have chromium-browser || want chromium chromium chromium chromium
     fi
+    if in_group suites; then [ -x /usr/bin/python3 ] || want python3 python3 python python3; fi
     if in_group collectors; then
         ls /usr/lib*/rsyslog /usr/lib/*/rsyslog 2>/dev/null | grep -q lmnsd_ossl ||
             [ "$manager" = pacman ] || want rsyslog-openssl rsyslog-openssl rsyslog rsyslog-tls
@@ -140,7 +141,7 @@ survey() {
         have node || want nodejs nodejs nodejs nodejs
         have npm || want npm npm npm npm # a Node from another source brings its own
     fi
-    if in_group test hosts collectors workday tools; then
+    if in_group test hosts collectors workday tools suites; then
         have openssl || want openssl openssl openssl openssl # makes test servers' certificates
         have ssh-keygen || want openssh-client openssh-clients openssh openssh-client
     fi

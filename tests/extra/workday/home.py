@@ -144,7 +144,8 @@ def terminal(home, folder):
     return {name: found[name] for name in found.keys() - {"_", "PWD", "OLDPWD", "SHLVL"}}
 
 
-def create(home, authority):
+def write_files(home, authority):
+    """The dotfiles, the logins and the private files."""
     files = {f"dotfiles/{name}": text for name, text in _DOTFILES.items()}
     files["dotfiles/identity"] = "[user]\nname = Test\nemail = test@git.example\n"
     files["certs/company.pem"] = authority.certificate.read_text()
@@ -157,6 +158,10 @@ def create(home, authority):
         (link := home / name).parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(os.path.relpath(home / "dotfiles" / name, link.parent))
     (home.parent / "run").mkdir(0o700)
+
+
+def create(home, authority):
+    write_files(home, authority)
     script = with_installers("install_the_usual")
     subprocess.run(["bash", "-ec", script], cwd=home, env=variables(home), check=True)
 

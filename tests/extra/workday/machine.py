@@ -35,7 +35,7 @@ def _check(result):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _bind(source, target):
+def bind(source, target):
     _check(_libc.mount(os.fsencode(source), os.fsencode(target), None, _RECURSIVE_BIND, None))
 
 
@@ -50,7 +50,7 @@ def _mirror(folder, copy, added):
             if entry in on_the_way:
                 _mirror(entry, copy / entry.name, added)
             else:
-                _bind(entry, copy / entry.name)
+                bind(entry, copy / entry.name)
 
 
 def _change_root(root, added):
@@ -59,14 +59,14 @@ def _change_root(root, added):
     _mirror(Path("/"), root, added)
     for path, source in added.items():
         os.makedirs(f"{root}{path}", exist_ok=True)
-        _bind(source, f"{root}{path}")
+        bind(source, f"{root}{path}")
     os.chdir(root)
     _check(_libc.pivot_root(b".", b"."))
     _check(_libc.umount2(b".", _DETACH))
     os.chdir("/")
 
 
-def enter(scratch, home, bundle, system_folders=None):
+def enter(scratch, home, bundle, system_folders=None, *, online=True):
     """Move in. Call this in an `isolated` test, before it has a second thread.
 
     `bundle`, unless it is None, takes the place of the system's certificates.
@@ -79,9 +79,9 @@ def enter(scratch, home, bundle, system_folders=None):
     Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
     with socket.socket() as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-        # Without a second address, Yarn warns that the machine is offline.
-        address = socket.AF_INET, socket.inet_aton("192.0.2.1")
-        fcntl.ioctl(sock, _SIOCSIFADDR, struct.pack("16sH2x4s16x", b"lo:1", *address))
+        if online:  # Without a second address, Yarn warns that the machine is offline.
+            address = socket.AF_INET, socket.inet_aton("192.0.2.1")
+            fcntl.ioctl(sock, _SIOCSIFADDR, struct.pack("16sH2x4s16x", b"lo:1", *address))
     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
     # Java and ssh take the home folder from the user database. A forge's user is named git.
     users = {name: home, "git": home / "code/remote"}
@@ -98,7 +98,7 @@ def enter(scratch, home, bundle, system_folders=None):
     }
     for target, source in mounts.items():
         if source and os.path.exists(target):
-            _bind(source, target)
+            bind(source, target)
     if system_folders:
         _change_root(scratch / "root", system_folders)
     _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))

@@ -1,0 +1,93 @@
+"""The projects whose test suites are compared, and the tests that are known to differ."""
+
+import os
+import platform
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+
+class Known(NamedTuple):
+    """A test that passes in plain bash and cannot pass in a sandbox."""
+
+    reason: str
+    says: str
+    """Words from its report, which tie the outcome to that reason."""
+    outcome: str = "failed"
+
+
+class Project(NamedTuple):
+    name: str
+    version: str
+    leans_on: str
+    minimum: int
+    """At least this many tests must pass in plain bash, or agreement would mean little."""
+    command: str = "python -m pytest tests"
+    needs: tuple = ()
+    """Packages that are too large to copy for the other projects."""
+    known: Mapping = MappingProxyType({})
+
+    @property
+    def pin(self):
+        return f"{self.name}=={self.version}"
+
+
+_CHROMIUM = {
+    f"tests/test_process.py::{name}[headless=True-gpu=False-extension=False-sandbox=True]": Known(
+        "Chromium's own sandbox needs a user namespace, which a command may not make.",
+        says="The browser seemed to close immediately after starting",
+    )
+    for name in ("test_context", "test_no_context")
+    if "ubuntu" not in platform.version().lower()  # There they skip on both sides.
+}
+_ROOT_DEVICE = {
+    f"tests/test_linux.py::TestRootFsDeviceFinder::{name}": Known(
+        "A sandbox's root folder is a tmpfs, which has no device.", says
+    )
+    for name, says in {
+        "test_against_findmnt": "None == 'tmpfs'",
+        "test_comparisons": "None is not None",
+        "test_disk_partitions_mocked": "'/dev/root' != '/dev/root'",
+    }.items()
+    if os.major(os.stat("/").st_dev)  # Nor has a container's, and there they fail on both sides.
+}
+_PSUTIL = _ROOT_DEVICE | {
+    "tests/test_linux.py::TestProcess::test_readlink_path_deleted_mocked": Known(
+        "/home is closed, so a sandbox does not say which names are absent from it.",
+        says="Permission denied: '/home/foo (deleted)'",
+    ),
+    "tests/test_linux.py::TestSystemNetIfAddrs::test_ips": Known(
+        "The made-up addresses of hosts are on loopback, where the test expects only one address.",
+        says="'28.198.0.1' == '127.0.0.1'",
+    ),
+    "tests/test_process.py::TestProcess::test_children_duplicates": Known(
+        "It needs a process that has several children, and a sandbox sees only its own few.",
+        says="Skipped: PID 0",
+        outcome="skipped",
+    ),
+}
+
+PROJECTS = [
+    Project("pexpect", "4.9.0", "Terminals", 220),
+    Project(
+        "choreographer",
+        "1.4.0",
+        "Chromium",
+        40,
+        "python -m pytest tests -p choreographer_fixtures",
+        needs=("numpy==2.4.6",),
+        known=_CHROMIUM,
+    ),
+    Project("watchdog", "7.1.1", "File watching", 500),
+    Project("sh", "2.4.0", "Processes", 175),
+    Project(
+        "psutil",
+        "7.2.2",
+        "Processes",
+        390,
+        "PYTHONPATH=$PWD python -m pytest tests -o verbosity_subtests=0",
+        known=_PSUTIL,
+    ),
+    Project("vcs-versioning", "2.6.0", "git", 640, "python -m pytest testing_vcs -p no:asyncio"),
+    Project("waitress", "3.0.2", "Sockets", 750, "python -m pytest tests --no-cov"),
+]
