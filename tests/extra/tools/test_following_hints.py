@@ -325,3 +325,41 @@ def test_a_login_for_git(user, scratch, home):
         subprocess.run(advised[1].replace("NAME", "me").split(), check=True)
         done = user.run(command)
         assert done.returncode == 0, done.stderr
+
+
+def test_a_flag_that_leads_through_a_link(user, other, workspace):
+    (workspace / "lib").symlink_to(other)
+    user.flags = ["--read", "lib"]
+    assert "name the real path" in user.run("cat lib/sub/file").stderr
+    user.flags = ["--read", other]
+    assert user.run("cat lib/sub/file").returncode == 0
+
+
+def test_a_second_default_for_hosts(user):
+    user.add_rule('default_host(action="deny")')
+    advised = re.search(r"write (starter\(.*\))", user.run("true").stderr)
+    user.rules.write_text(re.sub(r"(?m)^starter\(\)", advised[1], user.rules.read_text()))
+    assert user.run("true").returncode == 0
+
+
+def test_a_protected_path_under_landlock(user, workspace):
+    script(workspace / "deploy/run", "")
+    user.flags += ["--sandbox", "landlock"]
+    user.set("[paths]", line := 'protect = ["deploy"]')
+    assert "take it out of paths.protect" in user.run("true").stderr
+    user.settings.write_text(user.settings.read_text().replace(line, ""))
+    assert user.run("true").returncode == 0
+
+
+@isolated
+def test_a_token_in_a_folder_that_is_open(user, scratch, outside):
+    file = script(outside / "keys/token", "dummy-t0ken-of-some-length", shebang=None)
+    user.add_rule(f'credential("TOKEN", hosts=["a.example"], file={string(file)})')
+    user.add_rule('host("a.example")')
+    user.set("[network]", 'resolve = { "a.example" = "127.0.0.1" }')
+    command = 'curl -f -H "Authorization: Bearer $TOKEN" https://a.example'
+    with site(trusted(scratch)) as server:
+        assert "list its folder in paths.hide" in user.run(command).stderr
+        user.set("[paths]", f"hide = [{string(file.parent)}]")
+        assert user.run(command).returncode == 0
+    assert server.got[-1].headers["authorization"] == "Bearer dummy-t0ken-of-some-length"
