@@ -38,9 +38,11 @@ def callers_variables(request: ExecRequest, tree: Tree, peer: int | None) -> dic
     root = tree.place.keeper.root if tree.rooted else ""
     folder = f"/proc/{peer}" if request.gate == "shell" else f"{root}/proc/{request.pid}"
     try:
-        is_traced = request.gate == "trace"
-        if is_traced and os.readlink(f"{folder}/exe") != (request.interpreter or request.program):
+        is_traced, program = request.gate == "trace", os.readlink(f"{folder}/exe")
+        if is_traced and program != (request.interpreter or request.program):
             return None
+        if not is_traced and os.path.basename(program) != "execve-wrapper":
+            return None  # Another client's own variables need not be the command's.
         if is_traced and not root and tree.image and tree.place.where != "host":
             return None
         with open(f"{folder}/environ", "rb") as file:
