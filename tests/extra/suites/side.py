@@ -78,6 +78,7 @@ def main(folder, shared, command):
     Path("/proc/sys/user/max_inotify_instances").write_text("32")
     project = shared / "home/code/project"
     env = home.terminal(shared / "home", project)
+    del env["GIT_AUTHOR_DATE"], env["GIT_COMMITTER_DATE"]  # Some tests expect a commit of today.
     os.posix_spawnp("sleep", ["sleep", "infinity"], env)  # A user has other processes too.
     child = subprocess.Popen(command, cwd=project, env=env, start_new_session=True)
     while (ended := os.wait())[0] != child.pid:
