@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -52,7 +53,7 @@ class Side:
         status, output = self._run([*shell, "-c", text])
         # With 1, tests failed. With 5, none of the selected tests exists on this side.
         assert status in (0, 1, 5) and outcomes.exists(), f"{self.folder.name}: {output[-3000:]}"
-        print(self.folder.name, output.splitlines()[-1].strip("="))
+        print(self.folder.name, *re.findall(r"(?m)^=+ (.* in [\d.]+s)", output)[-1:])
         return json.loads(outcomes.read_text())
 
     def _run(self, command):
