@@ -74,14 +74,22 @@ def age(pid: int) -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
 
 
-def listening_on(port: int, but_network: int) -> Iterator[int]:
-    """The processes that listen on a TCP port, less those of the network with this inode."""
-    sockets: dict[str, set[str]] = {"": set(), f"net:[{but_network}]": set()}
-    for pid in _everyone():
-        if (network := _link(pid, "ns/net")) not in sockets:
-            sockets[network] = set(_listeners(pid, port))
-        if sockets[network] and not sockets[network].isdisjoint(open_files(pid)):
-            yield pid
+def listening_on(port: int, but_network: int, folders: Sequence[str]) -> Iterator[int]:
+    """The processes that listen on a TCP port, less those of the network with this inode.
+
+    Reading a network's sockets takes milliseconds. So besides the machine's, only those count in
+    which some process is in one of the folders.
+    """
+    members = {_link(os.getpid(), "ns/net"): os.getpid()}
+    for pid in _everyone() if folders else ():
+        if (cwd := _link(pid, "cwd")) and within_any(cwd, folders):
+            members.setdefault(_link(pid, "ns/net"), pid)
+    members.pop(f"net:[{but_network}]", None)
+    for network, member in members.items():
+        sockets = set(_listeners(member, port))
+        for pid in _everyone() if sockets else ():
+            if _link(pid, "ns/net") == network and not sockets.isdisjoint(open_files(pid)):
+                yield pid
 
 
 def machine_listens_on(port: int) -> bool:

@@ -91,7 +91,9 @@ class Outsiders:
 
     async def _port(self, port: int, network: int) -> None:
         """The broker's own listeners only stand in for others."""
-        if not set(await self._here(processes.listening_on(port, network))) - {os.getpid()}:
+        folders = () if self._table.isolated else self._table.writable
+        servers = await self._here(processes.listening_on(port, network, folders))
+        if not set(servers) - {os.getpid()}:
             return self._call.reply()
         self._tree.refusals.hold(
             f"{self._program} may not listen on port {port}: a server of this workspace has it,"
