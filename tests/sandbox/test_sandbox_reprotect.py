@@ -61,7 +61,7 @@ async def test_what_the_user_replaces_is_covered_while_a_command_runs(
         (workspace / "replaced").touch()
 
     text = """: >started; until [ -e replaced ]; do sleep 0.01; done
-        while [ -w .git/config ] || [ -s ~/.pgpass ]; do sleep 0.01; done
+        while [ -w .git/config ] || [ -r ~/.pgpass ]; do sleep 0.01; done
         cat .git/config ~/.pgpass"""
     async with make_server(read="~").start_session() as session, anyio.create_task_group() as group:
         group.start_soon(replace)
