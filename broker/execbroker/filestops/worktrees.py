@@ -57,6 +57,9 @@ def _orphaned_by(change: FileChange, scope: Scope) -> str | None:
 def _moves_worktree(change: FileChange, scope: Scope) -> bool:
     """Whether it gives a worktree a new, ordinary name, so that no file's protection changes."""
     source, target = change.path, change.other
+    # Only git registers the new name, by which later sandboxes find what to protect.
+    if not (change.ruling and git_above(change.ruling.request, "worktree")):
+        return False
     if not stat.S_ISDIR(change.before) or change.flags & ~_NO_REPLACE:
         return False
     if change.refused or change.futile or os.path.lexists(target):
