@@ -88,6 +88,8 @@ class ExecRequest:
     parent: ExecRequest | None = field(default=None, repr=False, compare=False)
     """The exec that this one descends from, if known."""
     _writable: Callable[[ExecRequest], bool] = field(default=_never, repr=False, compare=False)
+    own_folder: bool = field(default=False, repr=False, compare=False)
+    """Set for a second verdict, if the caller has changed a `$NAME` in the first one's grant."""
 
     def __post_init__(self) -> None:
         if not self.path:

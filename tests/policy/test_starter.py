@@ -217,6 +217,15 @@ def test_a_commit_is_signed_with_gpg_and_the_key_stays_hidden(work, workspace, h
     assert len(asked) == 2 and (workspace / "stolen").read_bytes() == b""
 
 
+def test_a_commit_is_signed_with_a_tests_own_keyring_and_no_question(work):
+    require(shutil.which("gpg-agent"), "needs GnuPG")
+    line = """export GNUPGHOME=$(mktemp -d)
+        gpg --batch --passphrase '' --quick-gen-key 'Bo <bo@a.example>' ed25519 &&
+        git commit -Sbo@a.example --allow-empty -m two && git verify-commit HEAD
+        status=$?; gpgconf --kill all; exit $status"""
+    assert work(line) == []
+
+
 def test_commits_are_signed_with_ssh_after_one_question(work, workspace, home):
     require(shutil.which("ssh-keygen"), "needs OpenSSH")
     plain(

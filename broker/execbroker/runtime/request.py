@@ -157,6 +157,13 @@ class RequestPath:
             await anyio.lowlevel.checkpoint_if_cancelled()
             planned = self._plan(request, verdict, parent, tree)
             decision.plan, own, others = self._heed_variables(request, parent, tree, peer, planned)
+            if own and _names_a_folder(verdict.grant, own):
+                # A rule that skips stubs now steps aside, and another may take its place.
+                verdict = await judge(policy, replace(request, own_folder=True), tree.app_call)
+                planned = self._plan(request, verdict, parent, tree)
+                decision.plan, own, others = self._heed_variables(
+                    request, parent, tree, peer, planned
+                )
             if decision.plan.asks:
                 about, route = self._asking().about_exec, decision.plan.route
                 await decision.ask(about(tree.app_call, request, route, policy, own, others))
@@ -425,3 +432,7 @@ async def _deny(ruling: Ruling, wrapper: Line, _: WatchHalts | None) -> None:
 
 def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, OverLimit) else f"{type(error).__name__}: {error}"
+
+
+def _names_a_folder(grant: Grant | None, variables: list[str]) -> bool:
+    return grant is not None and any(f"${name}" in grant.write for name in variables)

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -67,12 +66,6 @@ _PSUTIL = _ROOT_DEVICE | {
         outcome="skipped",
     ),
 }
-_SIGNING = {
-    "testing_vcs/test_git.py::test_git_getdate_signed_commit": Known(
-        "The starter asks before git signs, even with a test's own keyring, and nobody answers.",
-        says="'commit', '-S', '-m', 'test-number-0']' timed out",
-    )
-}
 
 PROJECTS = [
     Project("pexpect", "4.9.0", "Terminals", 220),
@@ -101,7 +94,6 @@ PROJECTS = [
         "git",
         640,
         "python -m pytest testing_vcs -p no:asyncio",
-        known=_SIGNING if shutil.which("gpg") else {},
     ),
     Project("waitress", "3.0.2", "Sockets", 750, "python -m pytest tests --no-cov"),
 ]

@@ -72,6 +72,8 @@ def _exempt(rule: Rule, request: ExecRequest) -> str | None:
         return "the rule is for the sandbox, and the caller has been escalated"
     if rule.skip_stubs and request.shebang and request.writable:
         return "the rule skips stubs, and this is a script that the sandbox can write"
+    if rule.skip_stubs and request.own_folder:
+        return "the rule skips stubs, and the caller has chosen a folder in place of the grant's"
     return None
 
 
