@@ -35,6 +35,12 @@ int arch_skip_call(const struct call *call, int64_t result)
     return -1;
 }
 
+int arch_set_result(const struct call *call, int64_t result)
+{
+    (void)call, (void)result;
+    return -1;
+}
+
 int arch_repeat_call(const struct call *call)
 {
     (void)call;
