@@ -98,6 +98,14 @@ class Scope:
         inside = (each for each in self._table.latest.entries if within(each.path, folder))
         return all(entry.origin is Origin.GIT for entry in inside)
 
+    def gains_protection(self, source: str, target: str) -> bool:
+        """Whether git's config names a path in `target` whose like in `source` is unprotected."""
+        named = [each.path for each in self._table.latest.entries if within(each.path, target)]
+        for name in self._hooks_names:
+            starts = filter(target.endswith, ancestors(name))
+            named += (target + name.removeprefix(start) for start in starts)
+        return not all(self.is_protected(source + path.removeprefix(target)) for path in named)
+
     def can_write(self, path: str) -> bool:
         """Whether it lies in one of the machine's folders that this job can write."""
         return within_any(path, (*self._table.writable, *self._granted))

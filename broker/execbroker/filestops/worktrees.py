@@ -68,6 +68,8 @@ def _moves_worktree(change: FileChange, scope: Scope) -> bool:
         return False
     if gitnames.is_git_folder(source, gitnames.names_in(source)):
         return False
+    if scope.gains_protection(source, target):
+        return False
     is_pinned = scope.is_mounted(f"{source}/.git")
     return is_pinned and _is_ordinary(source, scope) and _is_ordinary(target, scope)
 

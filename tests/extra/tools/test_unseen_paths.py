@@ -253,6 +253,21 @@ async def test_a_moved_worktree_stays_protected(run, workspace):
     assert is_whole(workspace / "b")
 
 
+@pytest.mark.promise("Moving a worktree plants no hook.", under="only through the broker")
+@pytest.mark.parametrize("config", ["home", "b"])
+async def test_a_worktree_is_not_moved_over_hooks(run, workspace, home, config):
+    worktree(repository(workspace), workspace / "a")
+    if config == "b":
+        commit(repository(workspace / "b"), {"file": "text\n"})
+        git(workspace, "add", "b")
+    file = home / ".gitconfig" if config == "home" else workspace / "b/.git/config"
+    git(workspace, "config", "--file", str(file), "core.hooksPath", "tools/hooks")
+    plant = "mkdir a/hooks && echo '# planted' >a/hooks/pre-commit"
+    _, said = await run(f"test -e b || git init -q b; {plant} && git worktree move a b/tools")
+    assert not (workspace / "b/tools/hooks/pre-commit").exists()
+    assert (workspace / "a/hooks/pre-commit").exists(), said
+
+
 async def test_a_worktree_with_a_hidden_file_is_not_moved_into_view(run, workspace):
     write(worktree(repository(workspace), workspace / "a"), {"key": TOKEN})
     code, said = await run("git worktree move a b && cat b/key", "a/key")
