@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811 (pytest finds an imported fixture by its name)
 
+import errno
 import select
 import shutil
 import socket
@@ -121,6 +122,19 @@ def test_it_does_not_reach_an_escalated_command(make_server, sandbox, terms, tar
     line = f"debugger idle & {AWAIT_PID}; debugger seize {target}; touch done; wait $!"
     result = server.exec_blocking(line, timeout=60)
     assert result.exit_code == 0 and result.stdout in REFUSALS
+
+
+@pytest.mark.promise("A debugger cannot fake the kernel's permission.", under="A debugger")
+@pytest.mark.parametrize("faked", ["", errno.EFAULT, 0])
+def test_its_own_landlock_rules_hold(make_server, faked):
+    line = f"debugger idle & {AWAIT_PID}; debugger confined $! {faked}; touch done; wait"
+    assert make_server().exec_blocking(line, timeout=60).stdout == REFUSALS[0]
+
+
+@pytest.mark.promise("A debugger cannot hide an argument from a filter.", under="A debugger")
+def test_a_call_runs_with_the_first_argument_that_filters_see(make_server):
+    """Only Arm keeps two copies of it, so `make test-vm` runs this too."""
+    assert make_server().exec_blocking("debugger first exit", timeout=60).stdout == b"same\n"
 
 
 def test_only_a_debugger_pays_for_debugging(make_server):

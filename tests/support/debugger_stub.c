@@ -4,6 +4,8 @@
 #include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +13,7 @@
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -18,6 +21,8 @@
 
 #define IS(index, word) (strcmp(argv[index], word) == 0)
 #define OPTIONS (PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACEEXEC | PTRACE_O_TRACEEXIT)
+#define GET_SYSCALL_INFO 0x420e
+enum { CREATE_RULESET = 444, RESTRICT_SELF = 446 };
 
 static char **argv;
 static union {
@@ -30,6 +35,8 @@ static void act(void)
 {
     if (IS(2, "exec"))
         execl(allowed.path, allowed.path, "made", NULL);
+    else if (IS(2, "exit"))
+        _exit(141);
     else if (IS(2, "open"))
         syscall(SYS_openat, AT_FDCWD, allowed.path, O_WRONLY | O_CREAT, 0644);
     else
@@ -109,6 +116,51 @@ static void hurry(void)
     printf("%s\n", WIFEXITED(status) ? "exited" : "stopped");
 }
 
+/* Change the status that a child is about to exit with, and compare it with what filters are shown. */
+static void change_first_argument(void)
+{
+    unsigned long registers[64], info[11] = {0}; /* the number is word 3, and the arguments follow */
+    struct iovec vector = {registers, sizeof registers};
+    pid_t pid = start();
+    int status;
+    while (info[3] != SYS_exit_group)
+        if (ptrace(PTRACE_SYSCALL, pid, 0, 0) < 0 || waitpid(pid, NULL, 0) != pid ||
+            ptrace(GET_SYSCALL_INFO, pid, sizeof info, info) < 0)
+            exit(96);
+    ptrace(PTRACE_GETREGSET, pid, NT_PRSTATUS, &vector);
+    for (size_t i = 0; i < vector.iov_len / sizeof *registers; i++)
+        registers[i] += registers[i] == 141;
+    ptrace(PTRACE_SETREGSET, pid, 1L << 32 | NT_PRSTATUS, &vector); /* Linux drops the top half. */
+    ptrace(GET_SYSCALL_INFO, pid, sizeof info, info);
+    do
+        ptrace(PTRACE_CONT, pid, 0, 0);
+    while (waitpid(pid, &status, 0) == pid && WIFSTOPPED(status));
+    puts(info[4] == (unsigned long)WEXITSTATUS(status) ? "same" : "different");
+}
+
+/* Have the calls with which the keeper asks the kernel for permission fail with this errno. */
+static void fake_checks(int error)
+{
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_get_robust_list, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EFAULT),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){6, code}) < 0)
+        exit(95);
+}
+
+/* Under any Landlock rules of its own, a process may not attach to one that lacks them. */
+static void confine_self(void)
+{
+    unsigned long long no_block_devices = 1 << 11;
+    if (syscall(RESTRICT_SELF, syscall(CREATE_RULESET, &no_block_devices, 8, 0), 0) < 0)
+        exit(94);
+}
+
 /* Whether system calls stop: each stop is a voluntary switch. */
 static void count_stops(const char *who)
 {
@@ -156,7 +208,14 @@ int main(int argc, char **arguments)
         hurry();
     if (IS(1, "cost"))
         cost();
-    if (IS(1, "seize")) /* This does not stop its target. */
+    if (IS(1, "first"))
+        change_first_argument();
+    if (IS(1, "confined")) {
+        confine_self();
+        if (argc > 3)
+            fake_checks(atoi(argv[3]));
+    }
+    if (IS(1, "seize") || IS(1, "confined")) /* This does not stop its target. */
         tell("seize", ptrace(PTRACE_SEIZE, atoi(argv[2]), 0, 0));
     if (IS(1, "idle")) { /* It lets any process attach, even under Yama. */
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);

@@ -200,6 +200,10 @@ static int64_t pass_on(const struct tracee *tracee, struct message *request)
         vector.iov_len = MOST_BYTES;
     if (transfer.direction == BYTES_IN && request->size != vector.iov_len)
         return -EIO;
+    bool is_before_filter = tracee->debuggee->then != NULL;
+    if (is_before_filter && request->request == PTRACE_SETREGSET &&
+        arch_splits_argument(tracee->pid, (uint32_t)request->address, &vector))
+        return -EPERM;
     if (transfer.direction == BYTES_OUT)
         memset(request->bytes, 0, vector.iov_len);
     void *data = transfer.is_vector               ? (void *)&vector

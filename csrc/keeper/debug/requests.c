@@ -8,7 +8,7 @@
 
 bool requests_are_confined;
 
-enum { NOTE_LINK, NOTE_SERIAL, NOTE_BYTES }; /* the last is where the debugger's bytes are */
+enum { NOTE_LINK, NOTE_SERIAL, NOTE_BYTES }; /* the last is the address of the call's bytes */
 
 /* The numbers are those of x86-64, i386, aarch64 and arm. */
 static const int get_robust_list[ABI_COUNT] = {274, 312, 100, 339};
@@ -136,42 +136,51 @@ void requests_abandon(int link)
 }
 
 /* Whether one thread may attach to another is for the kernel to say. So the debugger makes two calls
- * in the place of its own, which pass the same checks and then fail with EFAULT. The first covers
- * credentials and Landlock, and has all its arguments in registers. The second adds Yama. */
+ * in the place of its own. The first fails with EFAULT if credentials and Landlock allow it. The
+ * second adds Yama, and must read a byte, since the debugger's own filter can fake any error. */
 
-static void checked_twice(struct call *call, int64_t result)
+static void check_again(struct call *call)
 {
-    struct tracee *tracee = tracee_find(call->pid);
-    pid_t keeper = inspect_tracer_of(target_of(call));
-    if (keeper <= 0 || result == -ESRCH)
-        call_finish(call, -ESRCH);
-    else if (result != -EFAULT)
-        call_finish(call, -EPERM);
-    else
-        relay(call, link_to(keeper), inspect_process(tracee), target_of(call));
-}
-
-static void checked_once(struct call *call, int64_t result)
-{
-    if (result != -EFAULT) {
-        refuse_stranger(call, result == -ESRCH ? ESRCH : EPERM);
-        return;
-    }
     tracee_find(call->pid)->may_inspect = target_of(call);
     arch_set_number(call, (int)call->number);
     arch_repeat_call(call);
     call_resume(call);
 }
 
+static void checked_twice(struct call *call, int64_t result)
+{
+    pid_t target = target_of(call), keeper = inspect_tracer_of(target);
+    uint64_t tried = (uint64_t)call->notes[NOTE_BYTES];
+    if (keeper <= 0 || result == -ESRCH)
+        call_finish(call, -ESRCH);
+    else if (result == 1)
+        relay(call, link_to(keeper), inspect_process(tracee_find(call->pid)), target);
+    else if (result == -EFAULT && (tried == 0 || tried != inspect_stack_of(target)))
+        check_again(call); /* The target was in an exec. */
+    else
+        call_finish(call, -EPERM);
+}
+
+static void checked_once(struct call *call, int64_t result)
+{
+    if (result == -EFAULT)
+        check_again(call);
+    else
+        refuse_stranger(call, result == -ESRCH ? ESRCH : EPERM);
+}
+
 static void check(struct call *call, bool is_second)
 {
-    uint64_t vector = (call->stack - RED_ZONE - 16) & ~(uint64_t)15;
+    uint64_t own = (call->stack - RED_ZONE - 32) & ~(uint64_t)15, theirs = own + 16;
     uint64_t arguments[CALL_ARGUMENTS] = {(uint64_t)target_of(call)};
     bool is_ready = true;
-    if (is_second) { /* One byte is to go from address 0 to address 0. */
-        arguments[1] = arguments[3] = vector;
+    if (is_second) { /* These are two iovecs, and the byte lands on the first. */
+        uint64_t byte = inspect_stack_of(target_of(call));
+        call->notes[NOTE_BYTES] = (int64_t)byte;
+        arguments[1] = own, arguments[3] = theirs;
         arguments[2] = arguments[4] = 1;
-        is_ready = write_word(call, vector, 0, 0) && write_word(call, vector, 1, 1);
+        is_ready = write_word(call, own, 0, own) && write_word(call, own, 1, 1) &&
+                   write_word(call, theirs, 0, byte) && write_word(call, theirs, 1, 1);
     }
     if (!is_ready || arch_set_number(call, (is_second ? read_process : get_robust_list)[call->abi]) < 0) {
         call_fail(call, EPERM);

@@ -4,6 +4,7 @@
 #ifdef __aarch64__
 #include <elf.h>
 #include <linux/audit.h>
+#include <string.h>
 #include <sys/ptrace.h>
 #include <sys/uio.h>
 #include <sys/user.h>
@@ -52,7 +53,7 @@ int arch_plant_execve(pid_t pid, uintptr_t path, uintptr_t argv, uintptr_t envp)
 }
 
 #define SYSTEM_CALL_SET 0x404 /* NT_ARM_SYSTEM_CALL, which not every C library names */
-enum { ARM_PC = 15, ARM_STATUS = 16, ARM_THUMB = 0x20 };
+enum { ARM_PC = 15, ARM_STATUS = 16, ARM_COPY = 17, ARM_THUMB = 0x20 };
 
 /* The kernel gives a 32-bit process's registers in that process's own layout. */
 struct registers {
@@ -72,6 +73,20 @@ static int load_registers(const struct call *call, struct registers *regs)
 static int store_registers(const struct call *call, struct registers *regs)
 {
     return (int)ptrace(PTRACE_SETREGSET, call->pid, (void *)NT_PRSTATUS, &regs->set);
+}
+
+bool arch_splits_argument(pid_t pid, uint32_t set, const struct iovec *bytes)
+{
+    struct registers old, new;
+    if (set != NT_PRSTATUS)
+        return false;
+    if (load_registers(&(struct call){.pid = pid}, &old) < 0)
+        return true;
+    new = old;
+    memcpy(&new.wide, bytes->iov_base, bytes->iov_len < sizeof new.wide ? bytes->iov_len : sizeof new.wide);
+    if (old.set.iov_len == sizeof old.wide)
+        return new.wide.regs[0] != old.wide.regs[0];
+    return new.narrow[0] != new.narrow[ARM_COPY];
 }
 
 int arch_set_argument(const struct call *call, unsigned index, uint64_t value)

@@ -7,6 +7,8 @@
 
 #include "tracee.h"
 
+#include <sys/uio.h>
+
 enum call_group {
     CALLS_CONNECT = 1,
     CALLS_PEER = 2,
@@ -170,6 +172,14 @@ int arch_skip_call(const struct call *call, int64_t result);
 int arch_set_result(const struct call *call, int64_t result);
 /* Skip the call, and go back to the instruction that made it. */
 int arch_repeat_call(const struct call *call);
+
+/* Arm shows filters, and the keeper, a copy of the first argument from before a call's first stop.
+ * This says whether a PTRACE_SETREGSET at that stop would make the two differ. */
+#ifdef __aarch64__
+bool arch_splits_argument(pid_t pid, uint32_t set, const struct iovec *bytes);
+#else
+#define arch_splits_argument(pid, set, bytes) false
+#endif
 
 /* Notifications need these two, which only x86-64 has. */
 #ifdef __x86_64__

@@ -206,6 +206,18 @@ pid_t inspect_tracer_of(pid_t pid)
     return id_in_status(pid, "\nTracerPid:", -1);
 }
 
+/* Linux says that the code starts at 1 if it keeps the addresses from us. See proc_pid_stat(5). */
+uint64_t inspect_stack_of(pid_t pid)
+{
+    size_t size;
+    unsigned long long code = 1, stack = 0;
+    const char *at = read_entry(pid, "stat", &size);
+    at = at != NULL ? strrchr(at, ')') : NULL;
+    for (int field = 2; at != NULL && field < 26; field++)
+        at = strchr(at + 1, ' ');
+    return at == NULL || sscanf(at, "%llu %*s %llu", &code, &stack) != 2 || code == 1 ? 1 : stack;
+}
+
 bool inspect_is_zombie(pid_t pid)
 {
     size_t size;

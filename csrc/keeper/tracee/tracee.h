@@ -112,6 +112,8 @@ pid_t inspect_process(struct tracee *tracee);
 pid_t inspect_parent_of(pid_t pid);
 /* 0 if it has none, and -1 if there is no such thread. */
 pid_t inspect_tracer_of(pid_t pid);
+/* An address on its first stack. That is 0 in the middle of an exec, and 1 if it is not known. */
+uint64_t inspect_stack_of(pid_t pid);
 bool inspect_is_zombie(pid_t pid);
 /* Whether it has a handler for the signal, or blocks it. */
 bool inspect_heeds(pid_t pid, int signal_number);
