@@ -90,6 +90,8 @@ def test_a_harmless_value_stays_under_any_name():
         SOURCE=https://git.example/a/archive/{COMMIT} LS_COLORS=*.key=01;33:*passwd=0;38
         BRANCH=feature/AddOAuth2SupportToTheLoginPage TOOL=/nix/store/{COMMIT[:32]}-go-1.22/bin
         RUN=123e4567-e89b-12d3-a456-426614174000 MODEL=Meta-Llama-3.1-70B-Instruct-GGUF-Q4_K_M
+        A=http://localhost:4873/@scope/a@1/b B=ssh://git@host:a/b C=docker://node:lts@sha256:0
+        D=mysql://root:@db/app E=https://me:$PW@host F=http://[::1]:80/?to=a@b G=git@host:a/b
         TEST=TestHTTPServerHandlesIPv6AndTLS13 OUT=/tmp/tmp.aB3xK9qLm2/Zk8Qw""".split()
     assert [entry for entry in entries if not stays(*entry.split("=", 1))] == []
 
@@ -138,6 +140,19 @@ def test_an_address_stays_without_its_password(name):
         ("URL", "postgres://a:hunter2@db/hunter2"),
         ("URL", "postgres://db/app?password=x&hunter2"),
         ("URL", "postgres://db/app?Pass%77ord=hunter2&password=x"),
+        ("URL", "postgres://a:x/hunter2@db/app"),
+        ("URL", "postgres://a:12/hunter2@db/app"),
+        ("URL", "postgres://a:x hunter2@db/app"),
+        ("URL", "postgres://a:$hunter2@db/app"),
+        ("URL", "postgres://a%3Ahunter2@db/app"),
+        ("URL", "postgres://db/app?password=/hunter2"),
+        ("URL", "https://hunter2:@api.example/v1"),
+        ("URL", "https://files.example/a?sv=1&sig=hunter2%2B"),
+        ("PIP_INDEX_URL", "https://a:x/hunter2@index.example/simple"),
+        ("DB", "jdbc:oracle:thin:a/hunter2@db:1521/app"),
+        ("DB", "a:x/hunter2@tcp(db:3306)/app"),
+        ("DB", "a:hunter2@unix(/run/db)/app"),
+        ("DB", "a:hunter2@/app"),
         ("DB", "host=db password=x hunter2"),
         ("DB", "host=db password=x\\ user=hunter2"),
         ("DB", "host=db password='x user=hunter2"),

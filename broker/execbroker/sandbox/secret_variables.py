@@ -41,11 +41,20 @@ def _mend_git_config(kept: dict[str, str], env: Mapping[str, str]) -> None:
                 kept[name] = "execbroker.dropped"
 
 
+def _has_an_odd_login(value: str) -> bool:
+    if not (("@" in value and ":" in value) or ("://" in value and "=" in value)):
+        return False
+    from ..secrets import addresses
+
+    return addresses.has_an_odd_login(value)
+
+
 def _harmless_part(name: str, value: str) -> str | None:
     # A socket is no secret, but it is hidden, and ssh would complain of it.
     if name == "SSH_AUTH_SOCK":
         return None
-    if not (holds_a_secret(value) if name in _OPERATIONAL else is_secret(name, value)):
+    secret = holds_a_secret(value) if name in _OPERATIONAL else is_secret(name, value)
+    if not (secret or _has_an_odd_login(value)):
         return without_path_tokens(value) if names_an_index(name) else value
     if "://" not in value and "@" not in value and "=" not in value.rstrip("="):
         return None

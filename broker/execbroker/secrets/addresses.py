@@ -29,6 +29,15 @@ _GO_MYSQL = (
     r"(?P<place>(?:tcp|unix)\([\w.:/\[\]-]+\)/[\w-]*)(?:(?P<mark>\?)(?P<options>[^@\s]*))?"
 )
 _NEXT_URL = r"([\s,]+)(?=[A-Za-z][\w+.-]*://)"
+# `holds_a_secret` passes over these logins, since in a command line they could be paths or code.
+_ODD_LOGIN = r"""(?x)
+    ://[^\s/:@\[]*(?:%3[Aa]|:(?!\d{1,5}(?![^/?\s,;])|(?:\$\{?[A-Z_]+\}?|%s)?@))
+        (?:(?!://).)*@(?!sha\d)  # The password has a `/` or a space, or starts with `$`.
+    |(?<!http)(?<!https)://[^\s/:@]*:\d+/[^\s?@]+@[\w.-]+[:/]  # Its start looks like a port.
+    |https?://[^\s/:@]+:@  # The name is a key, and the password is empty.
+    |://[^\s?;]*+\S*?[?&;](?i:password|pwd|sig)=[^&;\s$]
+    |\A[\w.-]+:(?!//)\S+@(?:tcp\(|unix\(|/)  # Go's MySQL driver
+    |\Ajdbc:oracle:\w+:[^@/]+/[^@]+@"""
 
 # Keys are compared in lower case, with letters alone.
 _PLACES = r"host(addr)?|server|datasource|dbname|database(name)?|initialcatalog"
@@ -46,6 +55,10 @@ class _Unsure(Exception):
     """Some part of the text could be a secret, or a piece of one."""
 
 
+def has_an_odd_login(value: str) -> bool:
+    return re.search(_ODD_LOGIN, value) is not None
+
+
 def without_passwords(value: str) -> str | None:
     """None unless the value is an address, or a list of URLs, of which no secret would be left."""
     removed: list[str] = []
@@ -56,7 +69,7 @@ def without_passwords(value: str) -> str | None:
         return None
     rest = "".join(parts)
     repeated = any(is_distinctive(each) and unquote(each) in unquote(rest) for each in removed)
-    return None if repeated or holds_a_secret(rest) else rest
+    return None if repeated or holds_a_secret(rest) or has_an_odd_login(rest) else rest
 
 
 def names_a_database(name: str, address: str) -> bool:
