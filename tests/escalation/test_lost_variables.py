@@ -31,7 +31,7 @@ def test_which_variables_are_a_tools_own():
         GIT_SSH_COMMAND git, DOCKER_HOST docker, PGHOST psql, TF_VAR_size terraform, GH_REPO gh,
         TAG docker compose up, TAG docker-compose up, TAG docker run -e TAG a, FLY_APP fly,
         TAG docker build --build-arg=TAG, DRY_RUN tool, DATABASE_URL tool, STAGE npm run deploy,
-        STAGE make deploy"""
+        STAGE make deploy, GIT_AUTHOR_NAME git commit, GIT_SEQUENCE_EDITOR git rebase"""
     others = """PGHOST aws, TAG docker ps, HOME ssh, GIT_INDEX_FILE gpg, GIT_ASKPASS git,
         CLAUDECODE make, npm_config_registry make, DOCKER_BUILDKIT docker, FLAVOUR tool"""
     for cases, expected in ((own, True), (others, False)):
@@ -39,6 +39,22 @@ def test_which_variables_are_a_tools_own():
             assert is_own(command, name) == expected, (name, command)
     assert not is_own("git push", "GIT_DIR", "/w/.git") and not is_own("aws", "HOME", None)
     assert not is_own("aws", "FLAVOUR", interpreter="python")
+
+
+# What Claude Code and Gemini CLI give their shells.
+AGENTS = """export CLAUDECODE=1 NoDefaultCurrentDirectoryInExePath=1 GEMINI_CLI=1 DISPLAY= \\
+    GCM_INTERACTIVE=never GIT_CONFIG_SYSTEM=/dev/null GIT_CONFIG_NOSYSTEM=1 GIT_CONFIG_COUNT=2 \\
+    GIT_CONFIG_KEY_0=credential.helper GIT_CONFIG_VALUE_0= DBUS_SESSION_BUS_ADDRESS= \\
+    GIT_CONFIG_KEY_1=core.pager GIT_CONFIG_VALUE_1=cat
+"""
+
+
+def test_what_agents_set_for_every_command_refuses_nothing(make_server, marker):
+    server = make_server(RULE.format("") + '\nrule("git", ["version"], action="escalate")')
+    chosen = "GIT_CONFIG_KEY_1=remote.origin.url git version; unset GEMINI_CLI; deploy"
+    result = server.exec_blocking(f"{AGENTS}deploy; git version; {chosen}")
+    assert marker.read_text() == "none\n" and result.stdout.count(b"git version") == 1
+    assert b"would run without your changes to GIT_CONFIG_KEY_1," in result.stderr
 
 
 @pytest.mark.parametrize("more", ["", ", grant=grant()"])

@@ -28,9 +28,17 @@ _HARMLESS = r"""(?x)
     |GIT_(ASKPASS|OPTIONAL_LOCKS|TRACE\w*|PROTOCOL(_FROM_USER)?|MERGE_AUTOEDIT|FLUSH)
     |SSH_ASKPASS\w*|COMPOSE_(DOCKER_CLI_BUILD|PROGRESS|ANSI|MENU)|BUILDKIT_(PROGRESS|COLORS)
     |DOCKER_(BUILDKIT|CLI_HINTS|SCAN_SUGGEST)|TF_(IN_AUTOMATION|LOG)
+    |NoDefaultCurrentDirectoryInExePath|BUN_INTERNAL_\w+|_CE_(M|CONDA)|POETRY_ACTIVE|PRE_COMMIT
+    |GITHEAD_[0-9a-f]+|GIT_CHERRY_PICK_HELP
     |\w+_CA_(BUNDLE|CERTS_FILE)|XDG_\w+_DIRS|(MAN|INFO)PATH|LESS\w+|DEBUGINFOD_URLS"""
 # go and npm give git such a command, so that ssh asks nothing.
 _QUIET_SSH = r"ssh( -o ?(BatchMode=yes|ControlMaster=no|StrictHostKeyChecking=accept-new))*"
+# Gemini CLI sets these for every command, so that git asks nothing and starts no helper.
+_OF_GEMINI = r"""(?x)
+    GIT_CONFIG_(GLOBAL|SYSTEM)=/dev/null|GIT_CONFIG_NOSYSTEM=1|GIT_CONFIG_COUNT=[1-9]\d*
+    |(DISPLAY|DBUS_SESSION_BUS_ADDRESS)=|core\.pager=cat
+    |(credential\.helper|core\.(fsmonitor|hooksPath|sshCommand|editor)|sequence\.editor)=
+    |diff\.external="""
 _OF_EVERY_TOOL = r"(?i:(\w+_)?DRY_?RUN)"
 _SETTINGS_FOLDERS = ("HOME", "XDG_CONFIG_HOME")
 _CLOUDS = r"(AWS|AZURE|ARM|CLOUDSDK|GOOGLE|GCLOUD|CLOUDFLARE|DIGITALOCEAN|VAULT)_\w+|KUBE\w+"
@@ -57,8 +65,10 @@ _FAMILY_OF = {tool: family for tools, family in _FAMILIES.items() for tool in to
 # An unknown program may act on any of these services.
 _OF_UNKNOWN_TOOLS = rf"{_CLOUDS}|{_POSTGRES}|(DOCKER|TF|HELM|MYSQL|GH)_\w+"
 _ADDRESS = r"\w+_(URL|URI|DSN)"
-# npm and git export these to every script and hook.
-_FOR_HOOKS = r"npm_config_\w+|GIT_(AUTHOR_\w+|INDEX_FILE|CONFIG_PARAMETERS)"
+# git and npm export these to hooks and scripts.
+_FOR_COMMITS = r"GIT_(AUTHOR_\w+|INDEX_FILE|SEQUENCE_EDITOR)"
+_FOR_HOOKS = rf"npm_config_\w+|GIT_CONFIG_PARAMETERS|{_FOR_COMMITS}"
+_MAKES_NO_COMMIT = r"git (push|fetch|ls-remote)( |$)"
 # These run a project's scripts, or fill in a project's file from the environment.
 _LIKE_A_SCRIPT = (
     r"(docker|podman)\b.*\b(compose|bake|stack|env-file)\b|(p?npm|yarn) (run|test|start)"
@@ -76,11 +86,14 @@ def own(
     prefix = re.escape(re.split(r"[-.\d]", tool)[0] or tool)
     pattern = rf"{_OF_EVERY_TOOL}|(?i:{prefix}_\w+)|{family or ''}"
     is_script = request.interpreter or is_interpreter(os.path.basename(request.program))
-    reads_any = (is_script and not family) or re.match(_LIKE_A_SCRIPT, " ".join((tool, *arguments)))
+    line = " ".join((tool, *arguments))
+    reads_any = (is_script and not family) or re.match(_LIKE_A_SCRIPT, line)
 
     def is_own(name: str, value: str | None) -> bool:
         if name in _SETTINGS_FOLDERS:  # With none, a tool finds the account's, as ssh always does.
             return bool(value) and family != _SSH
+        if re.fullmatch(_FOR_COMMITS, name) and re.match(_MAKES_NO_COMMIT, line):
+            return False
         if re.fullmatch(pattern, name) or _is_argument(name, arguments):
             return True
         # What `env -i` clears is too much to guess about.
@@ -93,8 +106,17 @@ def own(
     return sorted(
         name
         for name, value in changed.items()
-        if not _is_harmless(name, value, request.cwd) and is_own(name, value)
+        if not (_is_harmless(name, value, request.cwd) or _is_geminis(name, changed))
+        and is_own(name, value)
     )
+
+
+def _is_geminis(name: str, changed: Mapping[str, str | None]) -> bool:
+    setting = f"{name}={changed[name]}"
+    if pair := re.fullmatch(r"GIT_CONFIG_(?:KEY|VALUE)_(\d+)", name):
+        key, value = (changed.get(f"GIT_CONFIG_{part}_{pair[1]}") for part in ("KEY", "VALUE"))
+        setting = f"{key}={value}"
+    return "GEMINI_CLI" in changed and re.fullmatch(_OF_GEMINI, setting) is not None
 
 
 def _is_harmless(name: str, value: str | None, cwd: str) -> bool:

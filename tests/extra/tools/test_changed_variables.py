@@ -136,3 +136,29 @@ def test_what_git_and_make_set_for_a_script_refuses_nothing(user, workspace, out
     done = user.run("git -c user.name=a -c user.email=a@a.example commit --allow-empty -m a")
     assert done.returncode == 0 and "deployed" in done.stderr, done.stderr
     assert "changes to STAGE," in user.run("make STAGE=test").stderr
+
+
+def test_what_a_merge_and_a_rebase_set_refuses_nothing(user, workspace, outside):
+    script(outside / "deploy", "echo $1 >>deployed")
+    hooks = repository(workspace) / ".git/hooks"
+    script(hooks / "post-merge", "deploy merge")
+    script(hooks / "post-commit", "git ls-remote . HEAD >listed")
+    user.add_rule('rule("deploy", action="escalate")')
+    user.add_rule('rule("git", ["ls-remote"], action="escalate", children=["*"])')
+    git(workspace, "config", "user.name", "a")
+    git(workspace, "config", "user.email", "a@a.example")
+    done = user.run(
+        "git checkout -qb topic && git commit -q --allow-empty -m a && git checkout -q - &&"
+        " git merge -q --no-ff -m b topic && git rebase -q -x 'deploy rebase' HEAD~"
+    )
+    assert (workspace / "deployed").read_text() == "merge\nrebase\n", done.stderr
+    assert "HEAD" in (workspace / "listed").read_text() and "denied" not in done.stderr
+
+
+def test_what_bun_sets_refuses_nothing(user, workspace, outside, fetched):
+    script(outside / "deploy", "echo deployed")
+    (workspace / "package.json").write_text('{"scripts": {"go": "deploy"}}')
+    user.add_rule('rule("deploy", action="escalate")')
+    user.flags += ["--read", fetched]
+    done = user.run(f"{fetched}/node_modules/.bin/bun run go")
+    assert done.stdout == "deployed\n", done.stderr
