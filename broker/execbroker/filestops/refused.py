@@ -12,6 +12,7 @@ from ..decision.recorder import Recorder
 from ..keeper.places import Places
 from ..keeper.refusals import MOST_KEPT, Refusal, program_name
 from ..keeper.tree import Tree
+from ..model import ExecRequest
 from ..sandbox.entries import Effect, Origin
 from ..sandbox.home.credentials import holds_no_secret
 from ..sandbox.table import Access, PathTable
@@ -149,12 +150,20 @@ class RefusedFiles:
             wanted = folder = repository
         remedy = path_remedy("write", wanted, self._places.settings.paths)
         if maker:
-            remedy = f"run {maker} {quote(path)} yourself, then use {remedy}"
+            again = " and add -p to this mkdir" if _fails_if_made(request, path, asked) else ""
+            remedy = f"run {maker} {quote(path)} yourself{again}, then use {remedy}"
         return path if is_missing else folder, reason, remedy
 
 
 def _edits(change: FileChange) -> bool:
     return change.action is Action.WRITE and stat.S_ISREG(change.before)
+
+
+def _fails_if_made(request: ExecRequest | None, path: str, asked: str) -> bool:
+    """A plain `mkdir` would say "File exists" once the user has made its folder."""
+    if request is None or path != asked or os.path.basename(request.path) != "mkdir":
+        return False
+    return not any(re.match(r"-v*p|--p", word) for word in request.argv[1:])
 
 
 def _is_named(change: FileChange, path: str) -> bool:

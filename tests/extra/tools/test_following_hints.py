@@ -64,6 +64,13 @@ def test_work_in_another_repository(user, other):
     user.succeeds_by_following(f"{each} add . && {each} stash -q", "--write")
 
 
+def test_a_plain_mkdir(user):
+    command = "mkdir ~/new && touch ~/new/a"
+    then = command.replace("mkdir", "mkdir -p")
+    assert "add -p" not in user.run(then).stderr
+    user.succeeds_by_following(command, "add -p to this mkdir", then)
+
+
 def test_a_name_that_changes_is_not_advised(user, home):
     (home / "notes").write_text("a")
     user.flags += ["--read", home / "notes"]
