@@ -90,7 +90,7 @@ def test_a_harmless_value_stays_under_any_name():
         SOURCE=https://git.example/a/archive/{COMMIT} LS_COLORS=*.key=01;33:*passwd=0;38
         BRANCH=feature/AddOAuth2SupportToTheLoginPage TOOL=/nix/store/{COMMIT[:32]}-go-1.22/bin
         RUN=123e4567-e89b-12d3-a456-426614174000 MODEL=Meta-Llama-3.1-70B-Instruct-GGUF-Q4_K_M
-        A=http://localhost:4873/@scope/a@1/b B=ssh://git@host:a/b C=docker://node:lts@sha256:0
+        A=http://localhost:4873/@scope/a@1/b B=ssh://git@host:a/b C=docker://hub/a:b@sha256:0
         D=mysql://root:@db/app E=https://me:$PW@host F=http://[::1]:80/?to=a@b G=git@host:a/b
         TEST=TestHTTPServerHandlesIPv6AndTLS13 OUT=/tmp/tmp.aB3xK9qLm2/Zk8Qw""".split()
     assert [entry for entry in entries if not stays(*entry.split("=", 1))] == []

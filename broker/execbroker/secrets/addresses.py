@@ -32,7 +32,7 @@ _NEXT_URL = r"([\s,]+)(?=[A-Za-z][\w+.-]*://)"
 # `holds_a_secret` passes over these logins, since in a command line they could be paths or code.
 _ODD_LOGIN = r"""(?x)
     ://[^\s/:@\[]*(?:%3[Aa]|:(?!\d{1,5}(?![^/?\s,;])|(?:\$\{?[A-Z_]+\}?|%s)?@))
-        (?:(?!://).)*@(?!sha\d)  # The password has a `/` or a space, or starts with `$`.
+        (?:(?!://).)*@  # The password has a `/` or a space, or starts with `$`.
     |(?<!http)(?<!https)://[^\s/:@]*:\d+/[^\s?@]+@[\w.-]+[:/]  # Its start looks like a port.
     |https?://[^\s/:@]+:@  # The name is a key, and the password is empty.
     |://[^\s?;]*+\S*?[?&;](?i:password|pwd|sig)=[^&;\s$]
