@@ -64,11 +64,11 @@ class Proxied(Struct):
             self.sock.send(text, socket.MSG_NOSIGNAL)
 
 
-Carry = Callable[[str, int, Accepted | Proxied], None]
+Dispatch = Callable[[str, int, Accepted | Proxied], None]
 
 
 async def answer(
-    sock: socket.socket, name: str, start: Starter, carry: Carry, failed: Callable[[str], None]
+    sock: socket.socket, name: str, start: Starter, carry: Dispatch, failed: Callable[[str], None]
 ) -> None:
     """`sock` is a client's connection to the proxy `name`. It is owned from here on."""
     bridges = Bridges(start)
