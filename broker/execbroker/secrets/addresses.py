@@ -35,7 +35,8 @@ _ODD_LOGIN = r"""(?x)
         (?:(?!://).)*@  # The password has a `/` or a space, or starts with `$`.
     |(?<!http)(?<!https)://[^\s/:@]*:\d+/[^\s?@]+@[\w.-]+[:/]  # Its start looks like a port.
     |https?://[^\s/:@]+:@  # The name is a key, and the password is empty.
-    |://[^\s?;]*+\S*?[?&;](?i:password|pwd|sig)=[^&;\s$]
+    |\b(?:rediss?|valkeys?)://[^\s/:@]+@  # redis-cli takes a lone name for the password.
+    |://[^\s?;]*+\S*?[?&;](?i:password|pwd|sig|\w*%[67][\w%]*)=[^&;\s$]
     |\A[\w.-]+:(?!//)\S+@(?:tcp\(|unix\(|/)  # Go's MySQL driver
     |\Ajdbc:oracle:\w+:[^@/]+/[^@]+@"""
 
@@ -88,7 +89,9 @@ def _address(text: str, removed: list[str]) -> str:
         return _pairs(text, ";" if re.search(r";(?![^']*'(?:\s|$))", text) else " ", removed)
     else:
         raise _Unsure
-    user, _, password = (found["login"] or "").partition(":")
+    user, colon, password = (found["login"] or "").partition(":")
+    if user and start.startswith(("redis", "valkey")):
+        user, password = (user + colon, password) if colon else ("", user)
     removed.append(password if password or has_accounts else user)
     if has_accounts:
         start += f"{user}@" * bool(user) + found["place"]
