@@ -65,6 +65,17 @@ def _must_return(request: ExecRequest, under: Ruling) -> str | None:
     return f"it is not among the children of {escalated.rule or 'the escalated command'}"
 
 
+def _is_awaited_by_pid(request: ExecRequest, root: ExecRequest) -> bool:
+    """pg_ctl waits until the pid of this shell is in the server's lock file. If the shell moves,
+    that pid is the wrapper's."""
+    return (
+        os.path.basename(root.program) == "pg_ctl"
+        and request.parent is root
+        and any(word.startswith('exec "') for word in request.argv[2:3])
+        and {"-W", "--no-wait"}.isdisjoint(root.argv)
+    )
+
+
 def _covers(held: Grant | None, wanted: Grant | None) -> bool:
     return held is None or (wanted is not None and held | wanted == held)
 
@@ -102,6 +113,13 @@ def route(
             why_not = "it runs unwatched"
         if why_not is None and (not escalates or _covers(escalated.grant, verdict.grant)):
             return Route(replace(verdict, action="run", grant=escalated.grant), request.where)
+        if not escalates and _is_awaited_by_pid(request, under.request):
+            rule = f"the rule at {escalated.rule}" if escalated.rule else "its rule"
+            reason = (
+                "an escalated pg_ctl cannot find its server, which returns to the sandbox:"
+                f" to run both there, remove {rule}"
+            )
+            return Route(replace(verdict, action="deny", reason=reason, decided_by="broker"), None)
         if not escalates:
             reason = f"returned to the sandbox, since {why_not}"
             return _move(replace(verdict, reason=reason, grant=None), "sandbox", gate)

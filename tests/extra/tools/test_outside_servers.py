@@ -102,7 +102,7 @@ def with_postgres(test):
     return prepared
 
 
-START = "pg_ctl -D pgdata -l log start"
+START, STOP = "pg_ctl -D pgdata -l log start", "pg_ctl -D pgdata stop"
 
 
 @with_postgres
@@ -114,11 +114,24 @@ def test_postgres_outside(user, workspace):
         before, second = lock.read_text(), user.run(START)
         assert second.returncode and f"process {server.pid} runs outside" in second.stderr
         assert "already exists" in (workspace / "log").read_text() and lock.read_text() == before
-        stop_as_hinted(user.run("pg_ctl -D pgdata stop"), server)
+        stop_as_hinted(user.run(STOP), server)
         assert server.wait() == 0
     lock.write_text(before)  # It is stale now.
     done = user.run(f"{START} && psql -h 127.0.0.1 -Atc 'table t' postgres")
     assert done.stdout.endswith("\n7\n"), done
+
+
+@with_postgres
+def test_an_escalated_pg_ctl(user, workspace):
+    user.add_rule('rule("pg_ctl", action="escalate")')
+    failed = user.run(command := f"{START} && psql -h 127.0.0.1 -c '' postgres && {STOP}")
+    advised = re.search(r"remove the rule at .*:(\d+)", failed.stderr)
+    assert failed.returncode and advised and "in time" not in failed.stderr, failed
+    assert not (workspace / "pgdata/postmaster.pid").exists()
+    lines = user.rules.read_text().splitlines(keepends=True)
+    del lines[int(advised[1]) - 1]
+    user.rules.write_text("".join(lines))
+    assert user.run(command).returncode == 0
 
 
 @with_postgres
