@@ -149,8 +149,8 @@ class InFile(Value):
             )
         if self._shows(real):
             raise BrokerError(
-                f"the sandbox can read {self._what}, which was named after the session began:"
-                " start a new session"
+                f"the sandbox can read {self._what}: take it out of paths.read and --read if it is"
+                " there, and start a new session"
             )
         self._seen = stamp
         return secret

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from ..base.locations import XDG_FOLDERS, xdg_folder
 from ..base.paths import within
+from ..base.ssh_command import SshCommand
 from ..base.text import quote
 from ..decision.recorder import Recorder
 from ..decision.routing import Ruling
@@ -65,7 +66,8 @@ class RefusedReads:
         login = login_of(program)
         guessed = [] if has_its_settings(program) else references.own_folders(program)
         for status in _closed(table, [login] if login else guessed):
-            self._refuse(status, ruling, tree, is_certain=False)
+            if not _has_placeholders(table, status.path):
+                self._refuse(status, ruling, tree, is_certain=False)
         if table.isolated:
             return
         needs = self._project_needs(table, ruling)
@@ -128,6 +130,8 @@ class RefusedReads:
         if entry := status.hidden_by:
             reason, cause = _HIDDEN_BY.get(entry.origin, "the sandbox hides it"), entry.path
             remedy = grant_remedy(likely, "read", path, tree) if entry.origin.grant_lifts else ""
+            if tree.place.grant is None and (objection := _why_ssh_has_no_key(likely, path)):
+                reason, remedy = objection, ""
             if entry.text is not None:  # The read has worked, so this is no refusal.
                 line = f"{program or 'a program'} gets {quote(path)} without its secrets"
                 line += f"; if it needs them: {remedy}" if remedy else ""
@@ -147,6 +151,19 @@ class RefusedReads:
         )
         # A result's denials must not be what a command's output says.
         (note if ruling else hint)(tree, refusal, cause)
+
+
+def _why_ssh_has_no_key(request: ExecRequest | None, path: str) -> str | None:
+    """A command line that keeps ssh in the sandbox is to be changed, and not given a grant."""
+    if request is None or program_name(request) != "ssh" or not within(path, login_of("ssh") or ""):
+        return None
+    command = SshCommand.read(request.argv[1:])
+    return None if command.is_gits_own else command.objection
+
+
+def _has_placeholders(table: PathTable, folder: str) -> bool:
+    """Whether the broker stands in for the login in a folder, so that its tool needs no grant."""
+    return any(os.path.dirname(e.path) == folder for e in table.entries if e.why == "a login")
 
 
 def _closed(table: PathTable, paths: Iterable[str]) -> list[PathStatus]:

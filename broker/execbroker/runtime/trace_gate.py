@@ -182,6 +182,8 @@ class TraceGate:
         ruling, trouble = self._rulings.get(ticket), Trouble(number)
         name = printable(os.path.basename(ruling.request.path)) if ruling else "the command"
         message = _TROUBLES[trouble].format(name)
+        if trouble is Trouble.DEBUGGER and ruling and ruling.request.writable:
+            message += ", once you install it on PATH where the sandbox cannot write"
         if trouble in (Trouble.DEBUGGER, Trouble.STRANGER):
             if message in self._told:
                 return
