@@ -26,7 +26,6 @@ from ..base.content import MISSING, Content
 from ..base.paths import within
 from ..base.threads import off_loop
 from ..keeper.held import HeldCall
-from ..model import ExecRequest
 from ..sandbox.protect.stubs import is_stub
 from ..wire.protocol import Outcome
 from . import moves, worktrees
@@ -36,7 +35,7 @@ from .drafts import Draft, Drafts
 from .edits import Edit
 from .gitstops import Answer, GitStops
 from .putback import Past, PutBack
-from .removals import Removals, walker_of
+from .removals import Removals, Walker, walker_of
 from .review import Review
 from .scope import Scope
 
@@ -78,7 +77,7 @@ class Staging:
         put_back = PutBack(scope, review.git, tell)
         self._checkouts = Checkouts(scope, past, put_back)
         self._removals = Removals(scope, past, put_back)
-        self._may_take_history: dict[tuple[int, ExecRequest | None], bool] = {}
+        self._may_take_history: dict[Walker, bool] = {}
         """The answer about the git folder, by process and exec."""
         self._idle: anyio.CancelScope | None = None
         self._changed_at = 0.0
@@ -201,9 +200,11 @@ class Staging:
         folder = self._removals.git_folder
         if not within(change.path, folder) or self._checkouts.of(change):
             return True
+        self._removals.note(change)
         walker, _ = key = walker_of(change)
         if key not in self._may_take_history:
-            if not self._removals.takes_history(change, self._review.open_files(walker)):
+            open_files = map(self._review.open_files, {walker, change.pid})
+            if not self._removals.takes_history(change, open_files):
                 return True
             edits = await off_loop(self._removals.of_git_folder)
             self._may_take_history[key] = await self._review.allows_removal(folder, edits, change)

@@ -231,6 +231,32 @@ async def test_a_no_to_an_rm_for_each_file_keeps_the_history(run, team):
     assert (result.exit_code != 0, state(team)) == (True, start)
 
 
+@pytest.mark.parametrize("order", ["sort", "sort -r"])
+async def test_a_no_to_a_removal_in_batches_keeps_the_history(run, team, order):
+    start = state(team)
+    result = await run(f"find .git -type f | {order} | xargs -n 5 rm", Person(False))
+    assert (result.exit_code != 0, state(team)) == (True, start)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "rm -rf .git/objects .git",
+        "echo .git/refs .git/ | xargs rm -rf",
+        "rm -r .git/objects; rm -r .git",
+    ],
+)
+async def test_history_that_goes_first_is_kept_without_undo(run, team, text):
+    start = git(team, "log", "--all", "-p").stdout
+    result = await run(text, Person(False), settings=Settings(undo=UndoSettings(enabled=False)))
+    assert (result.exit_code != 0, git(team, "log", "--all", "-p").stdout) == (True, start)
+
+
+async def test_a_yes_lets_a_removal_in_batches_finish(run, team):
+    result = await run("find .git -type f | sort -r | xargs -n 20 rm", Person(True))
+    assert (result.exit_code, files(team / ".git")) == (0, {}), result.stderr
+
+
 async def test_a_slow_removal_of_a_whole_project_needs_no_question(run, workspace):
     (workspace / "project").mkdir()
     (workspace / "project/.envrc").touch()
@@ -252,6 +278,8 @@ async def test_the_question_comes_before_any_history_goes(run, team, says):
 
 async def test_tidying_a_git_folder_needs_no_question(run, team):
     text = "touch .git/index.lock; find . -name '*.lock' -delete; rm .git/index; git reset -q"
+    text += "; mkdir -p .git/objects/00; touch .git/objects/00/00; git branch old"
+    text += "; find .git/objects/00 .git/refs/heads/old -type f | xargs rm"
     assert (await run(f"set -e; {text}; git gc -q")).exit_code == 0
 
 
