@@ -13,6 +13,7 @@ from ..base.paths import within_any
 from ..escalation.context import Context
 from ..keeper.held import HeldCall
 from ..keeper.tree import Tree
+from ..model import ExecRequest
 from ..sandbox.dot_folders import DotFolders
 from ..wire.line import Line
 from ..wire.protocol import Calls, Kind, Watch, Watched
@@ -56,6 +57,10 @@ class FileStops:
             files.guard = partial(self._staging, scope, tree)
             files.check = lambda: arrivals.check(tree.notify, places.profile.paths.latest)
             wanted += scope.watched()
+            if scope.hidden_folders():
+                tree.on_run = partial(_tell_of_hidden, scope, tree.notify)
+                if tree.root is not None:  # The broker has moved it here, and is not asked again.
+                    tree.on_run(tree.root.request)
             if tree.place.keeper.launch.bars_user_namespaces:
                 calls |= Calls.MADE
             if dots := (tree.place.granted or places.profile).dot_folders:
@@ -113,6 +118,14 @@ class FileStops:
 
         review = Review(self._context, self._decide, self._arrivals, scope, tree, tell)
         return Staging(review, scope, tell, os.path.realpath(self._places.tmpdir), self.past)
+
+
+def _tell_of_hidden(scope: Scope, notify: Callable[[str], None], request: ExecRequest) -> None:
+    if os.path.basename(request.program) == "git":
+        from .githidden import shown_as_deleted
+
+        if notice := shown_as_deleted(request, scope.hidden_folders()):
+            notify(notice)
 
 
 class JobFiles:

@@ -50,6 +50,8 @@ class Tree(Struct, kw_only=True):
     """The `moved` of each tree that this one was moved out of."""
     on_exec: Callable[[Ruling], None] | None = None
     """Is told of each exec before its verdict takes effect."""
+    on_run: Callable[[ExecRequest], None] | None = None
+    """Is told of each program that is about to run in the tree's own place."""
     intercept: Callable[[ExecRequest], Callable[..., Awaitable[None]] | None] | None = None
     """Picks out the execs that are only messages for the broker, and says what serves their
     wrapper. No program runs for those, so they are not judged."""

@@ -383,6 +383,8 @@ class RequestPath:
         if tree.on_exec is not None:
             tree.on_exec(ruling)
         if ruling.runs_in_place:
+            if tree.on_run is not None:
+                tree.on_run(ruling.request)
             asker.run(ruling)
         elif ruling.route.moved:
             asker.divert(ruling, partial(self._escalate, ruling, tree))

@@ -124,6 +124,18 @@ async def test_a_hidden_folder_is_not_committed_as_deleted(run, project, form):
     assert (code, last_commit(project), status(project)) == (0, ["new", "M", "app/code"], []), said
 
 
+@pytest.mark.parametrize("grant", ["", 'write=[".git"]'])
+async def test_a_patch_that_would_delete_a_hidden_folder_gets_a_notice(run, project, grant):
+    told = ("diff HEAD >x.patch", "ls-files -d", "-C app diff -C @ .", "diff-index HEAD -- app")
+    _, said = await run("; ".join(f"git {words}" for words in told), "app/keys", grant=grant)
+    assert said.count("as deleted only because") == len(told), said
+    hinted = "diff HEAD " + re.search(r"add the pathspec (.*)", said)[1]
+    quiet = (hinted, "diff", "diff --cached @", "diff @ @", "diff @..@", "diff @ app/code")
+    text = " && ".join(f"git {words}" for words in (*quiet, "ls-files"))
+    code, said = await run(text, "app/keys", grant=grant)
+    assert (code, "deleted" in said, "+edited" in said) == (0, False, True), said
+
+
 async def test_a_change_in_a_hidden_folder_is_left_out_only_on_purpose(run, project):
     write(project, {"app/keys/a.pem": "changed"})
     refused = ("commit -qam new", "add -u", "add app", "-C app add .", "add '*.pem'", "ci")
