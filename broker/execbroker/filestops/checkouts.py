@@ -25,7 +25,7 @@ from ..model import ExecRequest
 from ..sandbox import gitnames
 from .change import Action, FileChange
 from .gitcontents import TODO
-from .putback import UNKNOWN, Former, Past, PutBack
+from .putback import UNKNOWN, Former, Past, PutBack, Steps
 from .scope import Scope, subcommand_of
 
 _MOST_KEPT = 256
@@ -102,7 +102,7 @@ class Checkouts:
     def is_put_back_at_exit(self, checkout: Checkout) -> bool:
         return checkout.is_ahead or self._whole(checkout) is not None
 
-    def put_back(self, checkout: Checkout) -> str | None:
+    def put_back(self, checkout: Checkout) -> Steps:
         """Returns what to tell the user."""
         states = whole = self._whole(checkout)
         if whole is None and not checkout.is_ahead:
@@ -116,9 +116,9 @@ class Checkouts:
             )
         gits = {path: states[path] for path in states if self._scope.git_folder_of(path)}
         files = {path: states[path] for path in states if path not in gits}
-        left = self._put_back.run(files, checkout.by)
+        left = yield from self._put_back.run(files, checkout.by)
         if not (left and _has_stash(gits)):
-            left = self._put_back.run(gits, checkout.by) or left
+            left = (yield from self._put_back.run(gits, checkout.by)) or left
         if left:
             return f"git's change to {left} could not be put back: look at `git status`"
         if whole is not None:

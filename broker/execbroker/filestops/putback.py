@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..base import atomic, content
@@ -39,6 +39,9 @@ class Former(NamedTuple):
 
 NOTHING, UNKNOWN = Former(0), Former(-1)
 
+Steps = Generator[None, None, str | None]
+"""Work that pauses after each file, so that the event loop can run. It returns a message."""
+
 
 class Past(Protocol):
     """What the session has saved for undo."""
@@ -57,8 +60,8 @@ class PutBack:
     def __init__(self, scope: Scope, judge: GitJudge, tell: Tell) -> None:
         self._scope, self._judge, self._tell = scope, judge, tell
 
-    def run(self, states: Mapping[str, Former], by: FileChange) -> str:
-        """Returns words for the paths that stay as they are, or "" if there are none."""
+    def run(self, states: Mapping[str, Former], by: FileChange) -> Steps:
+        """Returns words for the paths that stay as they are, if there are any."""
         going = sorted((path for path in states if not states[path].mode), reverse=True)
         # Git knows its folder by HEAD, so that is whole again before HEAD's neighbours are judged.
         coming = sorted(path for path in states if states[path].mode)
@@ -69,8 +72,9 @@ class PutBack:
                     left.append(path)
             except OSError:
                 left.append(path)
+            yield
         if not left:
-            return ""
+            return None
         first = quote(left[0].removeprefix(f"{self._scope.root}/"))
         return f"{first} and {len(left) - 1} more" if left[1:] else first
 

@@ -21,7 +21,7 @@ from .change import Action, FileChange
 from .drafts import Draft
 from .edits import Edit
 from .moves import git_files
-from .putback import Past, PutBack
+from .putback import Past, PutBack, Steps
 from .scope import Scope
 
 _HISTORY = re.compile(
@@ -81,7 +81,7 @@ class Removals:
         folders = [path for path in gone if content.read(path).kind == stat.S_IFDIR]
         return folders + list(filter(None, map(self._scope.git_folder_of, gone)))
 
-    def put_back(self, folders: Sequence[str], by: FileChange) -> str | None:
+    def put_back(self, folders: Sequence[str], by: FileChange) -> Steps:
         """Returns what to tell the user, if anything stays removed."""
         if not folders or by.ruling is None:
             return None
@@ -94,7 +94,7 @@ class Removals:
             for path, former in states.items()
             if former.mode and within_any(path, folders) and not os.path.lexists(path)
         }
-        if left := self._put_back.run(removed, by):
+        if left := (yield from self._put_back.run(removed, by)):
             return f"{left} could not be put back: `execbroker undo` may restore more"
         return None
 

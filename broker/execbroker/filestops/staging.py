@@ -13,7 +13,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
@@ -34,7 +34,7 @@ from .checkouts import Checkout, Checkouts
 from .drafts import Draft, Drafts
 from .edits import Edit
 from .gitstops import Answer, GitStops
-from .putback import Past, PutBack
+from .putback import Past, PutBack, Steps
 from .removals import Removals, Walker, walker_of
 from .review import Review
 from .scope import Scope
@@ -80,6 +80,7 @@ class Staging:
         self._may_take_history: dict[Walker, bool] = {}
         """The answer about the git folder, by process and exec."""
         self._idle: anyio.CancelScope | None = None
+        self._putting_back: Iterator[None] = iter(())
         self._changed_at = 0.0
         self._turn = anyio.Lock(fast_acquire=True)
         self._must_fail: set[int] = set()
@@ -146,15 +147,30 @@ class Staging:
         """The job is gone."""
         if self._idle is not None:
             self._idle.cancel()
+        _finish(self._putting_back)
         drafts = list(self._drafts.staged.values())
         if lost := [draft for draft in drafts if not draft.is_applied()]:
             self._review.refuse([draft.intent() for draft in lost], "the command was ended first")
         for draft in (*drafts, *self._drafts.lingering):
             self._drafts.retire(draft, None)
         for writer in dict.fromkeys(draft.change.pid for draft in lost):
-            self._after_refusal([draft for draft in lost if draft.change.pid == writer])
+            batch = [draft for draft in lost if draft.change.pid == writer]
+            _finish(self._told(self._after_refusal(batch)))
         for checkout in self._checkouts.refused():
-            self._review.say(self._checkouts.put_back(checkout))
+            _finish(self._told(self._checkouts.put_back(checkout)))
+
+    def _told(self, steps: Steps) -> Iterator[None]:
+        self._review.say((yield from steps))
+
+    async def _put_back(self, steps: Steps) -> None:
+        """A signal must not cut a refusal short. If the job ends, the rest is done at once."""
+        self._putting_back = rest = self._told(steps)
+        try:
+            with anyio.CancelScope(shield=True):
+                for _ in rest:
+                    await anyio.lowlevel.checkpoint()
+        finally:
+            _finish(rest)
 
     async def _answer(self, change: FileChange) -> _Reply:
         action, path, scope = change.action, change.path, self._scope
@@ -213,7 +229,7 @@ class Staging:
                     if within(draft.path, folder):
                         self._drafts.retire(draft, None)
                 self._must_fail.add(walker)
-                self._review.say(self._removals.put_back([folder], change))
+                await self._put_back(self._removals.put_back([folder], change))
         return self._may_take_history[key]
 
     async def _may_replace_index(self, change: FileChange) -> bool:
@@ -230,7 +246,7 @@ class Staging:
             return True
         self._must_fail.add(change.pid)
         if not self._checkouts.is_put_back_at_exit(checkout):
-            self._review.say(self._checkouts.put_back(checkout))
+            await self._put_back(self._checkouts.put_back(checkout))
         return False
 
     def _in_working_tree(self, drafts: Sequence[Draft]) -> list[Draft]:
@@ -239,14 +255,15 @@ class Staging:
     def _checkout_of(self, batch: Sequence[Draft]) -> Checkout | None:
         return self._checkouts.of(batch[0].change) if self._in_working_tree(batch) else None
 
-    def _after_refusal(self, batch: Sequence[Draft]) -> None:
+    def _after_refusal(self, batch: Sequence[Draft]) -> Steps:
         """Git's other changes are put back once it is held."""
         if checkout := self._checkout_of(batch):
             checkout.is_refused = True
             if self._review.is_running(checkout.request.pid):
                 self._must_fail.add(checkout.request.pid)
         elif not self._checkouts.of(by := batch[0].change):
-            self._review.say(self._removals.put_back(self._removals.folders_of(batch), by))
+            return (yield from self._removals.put_back(self._removals.folders_of(batch), by))
+        return None
 
     def _stage(self, change: FileChange) -> _Reply:
         action, path, drafts = change.action, change.path, self._drafts
@@ -386,11 +403,12 @@ class Staging:
                 await self._settle_late(batch)
         for checkout in self._checkouts.refused():
             if checkout.request.pid == leaving or not self._review.is_running(checkout.request.pid):
-                self._review.say(self._checkouts.put_back(checkout))
+                await self._put_back(self._checkouts.put_back(checkout))
         if leaving is not None:
             self._review.forget(leaving)
         if leaving not in self._must_fail:
             return _GO_ON
+        await anyio.lowlevel.checkpoint_if_cancelled()  # After a signal, the exit comes again.
         self._must_fail.remove(leaving)
         return _GO_ON if change.flags & 0xFF else _Reply(Outcome.EXIT_FAILING)
 
@@ -432,15 +450,20 @@ class Staging:
                 draft.settled = seen[draft]
             else:
                 self._drafts.retire(draft, seen.get(draft))
+        if not done and by.pid in self._movers:
+            self._must_fail.add(by.pid)
         if not done:
-            self._after_refusal(batch)
+            await self._put_back(self._after_refusal(batch))
         elif any(edit.before != edit.after for edit in edits) and (git := self._checkout_of(batch)):
             git.has_approval = True
             if git.is_ahead:
                 self._checkouts.passes(git)
-        if not done and by.pid in self._movers:
-            self._must_fail.add(by.pid)
         return done
+
+
+def _finish(steps: Iterator[None]) -> None:
+    for _ in steps:
+        pass
 
 
 def _only_removes(batch: Sequence[Draft]) -> bool:

@@ -206,6 +206,28 @@ async def test_a_command_that_is_ended_at_the_question_is_put_back(make_server, 
     assert state(team) == start
 
 
+@pytest.mark.parametrize("is_ended", [False, True])
+async def test_the_application_runs_while_files_are_put_back(run, team, is_ended):
+    git(team, "switch", "main")
+    commit(team, {f"many/{number}": "theirs\n" for number in range(100)})
+    git(team, "switch", "topic")
+    start, counts = state(team), set()
+
+    async def count():
+        while True:
+            await anyio.lowlevel.checkpoint()
+            if no.asked and 0 < (left := len(list(team.glob("many/*")))) < 100:
+                counts.add(left)
+                if is_ended:
+                    group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        no = Person(lambda _: group.start_soon(count) or False)
+        await run("git switch main", no)
+        group.cancel_scope.cancel()
+    assert (len(counts) > (0 if is_ended else 10), state(team)) == (True, start)
+
+
 REMOVALS = [
     "rm -rf .git",
     "find .git -delete",
@@ -281,6 +303,13 @@ async def test_tidying_a_git_folder_needs_no_question(run, team):
     text += "; mkdir -p .git/objects/00; touch .git/objects/00/00; git branch old"
     text += "; find .git/objects/00 .git/refs/heads/old -type f | xargs rm"
     assert (await run(f"set -e; {text}; git gc -q")).exit_code == 0
+
+
+@pytest.mark.parametrize("says", [False, True])
+async def test_vim_saves_a_protected_file_after_a_yes(run, team, says):
+    result = await run(f"vim -Nu NONE -i NONE -es -c s/base/new/ -c wq! {COMMAND}", Person(says))
+    saved = (team / COMMAND).read_text() == "new\n"
+    assert (result.exit_code == 0, saved) == (says, says), result.stderr
 
 
 async def test_the_parent_of_a_writer_sees_it_fail(run, workspace):
