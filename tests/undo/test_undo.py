@@ -69,7 +69,7 @@ def repository(project):
     [
         "git clean -fdx",
         "rm -rf src",
-        "rm -rf .git/objects .git/refs .git/index .git/HEAD",
+        "rm -f .git/objects/??/*; rm -rf .git/objects .git/refs .git/index .git/HEAD",
         "git reset --hard",
         "git -c user.name=A -c user.email=a@example.com commit -am more",
         "sed -i s/one/1/ src/main.c",
