@@ -49,7 +49,8 @@ def test_gits_login_and_one_in_a_variable_are_swapped(image, scratch, workspace,
         (home / ".git-credentials").write_text(f"https://ada:{REAL}@{host}\n")
         (home / ".npmrc").write_text(f"//{host}/:_authToken=${{NPM_TOKEN}}\n")
         (workspace / "client.py").write_text(CLIENT)
-        policy = Policy.parse(f'starter()\nregistry("a.example", port={site.server_port})')
+        reads = f'host("a.example", port={site.server_port}, methods=["GET"])'
+        policy = Policy.parse(f"starter()\n{reads}")
         result = EscalateServer(policy, workspace=workspace, settings=settings).exec_blocking(
             f"python3 client.py https://{host}/ && ! cat {home}/.git-credentials", timeout=100
         )

@@ -23,6 +23,8 @@ _PNPM_TIME = re.compile(rb".*(prunedAt|lastValidatedTimestamp).*")
 _LINK_TYPE = re.compile(rb'"type": [13]\n')
 _DURATION = re.compile(r"\b\d+(\.\d+)? ?(m?s|seconds?|secs)\b")
 _MADE = re.compile(r"execbroker: a command made '(.*)', which only this workspace's .*\n")
+_WITHHELD = re.compile(r"execbroker: sandboxed commands do not get .*\n")
+_INSTALLED = re.compile(r"execbroker: only this workspace's sandboxed commands will see the .*\n")
 _NOT_COMPARED = [".cache/execbroker", ".local/state/execbroker", "code/project", "code/remote"]
 
 
@@ -190,16 +192,21 @@ class Day:
         log = self.scratch / "questions"
         log.write_text("")
         run = [*EXECBROKER, "run", *(flag.format(**self.env) for flag in flags), "-c"]
-        status, out, err = 0, "", ""
+        status, out, err, said = 0, "", "", ""
         for step in self.task.steps:
             if status == 0:
                 status, more_out, more_err = bash(step, self.project, self.env, run)
+                said += more_out + more_err
+                if re.search(r"\b(install|add|link)\b", step):
+                    more_err = _INSTALLED.sub("", more_err)
                 out, err = out + more_out, err + more_err
-        # The user is told once of each folder that a tool makes at home. Nothing else may be said.
+        # Beside installs at home, the user is told once of withheld variables, and of each folder
+        # that a tool makes at home. Nothing else may be said.
+        err = _WITHHELD.sub("", err, count=1)
         self.made, err = _MADE.findall(err), _MADE.sub("", err)
         assert len(set(self.made)) == len(self.made), self.made
         changed = self._changes()
-        self._assert_no_token_left(out + err + log.read_text())
+        self._assert_no_token_left(said + log.read_text())
         asked = [topic(json.loads(line)) for line in log.read_text().splitlines()]
         return self._end(status, out, err), asked, changed
 
