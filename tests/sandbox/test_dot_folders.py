@@ -120,3 +120,8 @@ async def test_a_folder_that_the_user_makes_later_is_not_shadowed(make_server, h
     script(home / ".tool/a", "outside", shebang=None)
     result = await make_server().exec("cat ~/.tool/a || echo again >~/.tool/a")
     assert result.exit_code and result.stdout == b""
+
+
+async def test_a_folder_that_several_processes_make_at_once_is_named_once(make_server):
+    result = await make_server().exec("for n in {1..16}; do mkdir -p ~/.tool/$n & done; wait")
+    assert result.stderr.count(b"only this workspace") == 1

@@ -31,9 +31,9 @@ async def answer(
     dots, upkeep = places.profile.dot_folders, tree.place.keeper.launch.upkeep
     folder = upkeep.dot_folder_for(change.path) if upkeep else None
     if dots and upkeep and folder:
-        had_one = os.path.lexists(dots.source(folder))
+        made: list[str] = []
         try:
-            outcome = await off_loop(_change, dots, upkeep, folder, change)
+            outcome = await off_loop(_change, dots, upkeep, folder, change, made)
         except _TooManyError:
             tree.refusals.hold(
                 f"this workspace's commands have made {MOST} folders in the home folder, which is"
@@ -44,7 +44,7 @@ async def answer(
             return call.reply(error.errno or errno.EROFS)
         if outcome is not None:
             await places.upkeep.run(upkeep)
-            if not had_one:
+            if made:
                 tree.notify(
                     f"a command made {quote(short(folder))}, which only this workspace's commands"
                     " will see"
@@ -64,8 +64,10 @@ def _is_emptied_cache(places: Places, upkeep: Upkeep, path: str) -> bool:
     return False
 
 
-def _change(dots: DotFolders, upkeep: Upkeep, folder: str, change: FileChange) -> Outcome | None:
-    """Change the store. With None, the call is left to fail."""
+def _change(
+    dots: DotFolders, upkeep: Upkeep, folder: str, change: FileChange, made: list[str]
+) -> Outcome | None:
+    """Change the store, and add a new folder to `made`. With None, the call is left to fail."""
     source, is_itself = dots.source(folder), change.path == folder
     if is_itself and os.path.lexists(source) and change.action is not Action.MKDIR:
         if change.action is Action.RMDIR:
@@ -88,4 +90,5 @@ def _change(dots: DotFolders, upkeep: Upkeep, folder: str, change: FileChange) -
         os.mkdir(source, 0o700 | change.mode & 0o055 if is_itself else 0o700)
     except FileExistsError:  # Another process was quicker.
         return Outcome.GO_ON
+    made.append(folder)
     return Outcome.DONE if is_itself and not change.before else Outcome.GO_ON
