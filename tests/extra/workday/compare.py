@@ -197,7 +197,7 @@ class Day:
             if status == 0:
                 status, more_out, more_err = bash(step, self.project, self.env, run)
                 said += more_out + more_err
-                if re.search(r"\b(install|add|link)\b", step):
+                if re.search(r"\b((un)?install|add|create|link)\b", step):
                     more_err = _INSTALLED.sub("", more_err)
                 out, err = out + more_out, err + more_err
         # Beside installs at home, the user is told once of withheld variables, and of each folder
