@@ -126,12 +126,15 @@ build/vm/bash: tests/extra/vm/bash.sh $(wildcard patches/*.patch) | bash package
 	@mkdir -p $(@D)
 	bash $< $@
 
-.PHONY: soak fuzz
+.PHONY: soak soak-undo fuzz
 FUZZ_SECONDS ?= 15
 FUZZ_SEED ?= 1
 
 soak: bash
-	$(PYTEST) -q tests/extra/soak
+	$(PYTEST) -q tests/extra/soak --ignore tests/extra/soak/test_undo_at_length.py
+
+soak-undo: bash
+	$(PYTEST) -q tests/extra/soak/test_undo_at_length.py
 
 fuzz: packages-fuzz
 	@mkdir -p build/fuzz
