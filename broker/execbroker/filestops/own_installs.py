@@ -36,9 +36,12 @@ class OwnInstalls:
 def _matters(path: str, real: str) -> bool:
     """Whether it is part of a program or a package, or else a file that the user has.
 
-    Merely running a tool writes bytecode, locks and a version manager's shims.
+    Merely running a tool writes bytecode, locks and a version manager's shims. conda opens two
+    of its files for writing, to learn whether it could.
     """
     *above, name = path[len(os.path.dirname(real)) + 1 :].split("/")
     if name.startswith(".") or name.endswith(".lock") or {"__pycache__", "shims"} & {*above, name}:
+        return False
+    if path.endswith(("/conda-meta/history", "/pkgs/urls.txt")):
         return False
     return any(each in SHELVES for each in above) or os.path.isfile(path)
