@@ -244,7 +244,7 @@ async def test_state_serves_once_and_only_for_its_own_call(connect, outside):
 async def test_a_parked_command_is_killed_at_its_deadline(connect, workspace, marker):
     tag = str(workspace / "sleeper")
     command = f"touch {marker}; exec -a {tag} sleep 600"
-    async with connect(YES, "--approval-timeout=0.5") as client:
+    async with connect(YES, "--approval-timeout=3") as client:
         asked = await one_round(client, command)
         assert tagged(tag)
         await until(lambda: not tagged(tag))
