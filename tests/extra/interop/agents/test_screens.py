@@ -85,6 +85,7 @@ sys.stdin.read(1)
 @isolated
 def test_a_program_that_cannot_redraw_gets_its_screen_back(home, workspace):
     user = Claude(home, workspace)
+    del user.env["ANTHROPIC_API_KEY"]  # It would be withheld, and a notice would say so.
     rules = write(home / "a.rules", 'rule("touch", ask=True)')
     command = [*EXECBROKER, "run", "--rules", rules, "--", sys.executable, "-c", INLINE]
     with window(command, user, 80, 24) as screen:
