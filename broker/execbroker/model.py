@@ -89,7 +89,10 @@ class ExecRequest:
     """The exec that this one descends from, if known."""
     _writable: Callable[[ExecRequest], bool] = field(default=_never, repr=False, compare=False)
     own_folder: bool = field(default=False, repr=False, compare=False)
-    """Set for a second verdict, if the caller has changed a `$NAME` in the first one's grant."""
+    """The caller has changed a variable, such as GNUPGHOME, that names a folder in the grant.
+
+    The broker learns this only after a first verdict, and then judges again with this set.
+    """
 
     def __post_init__(self) -> None:
         if not self.path:
