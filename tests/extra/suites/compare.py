@@ -21,21 +21,28 @@ def compare(project, sides):
     """`sides` are the plain one and the brokered one.
 
     A test can fail by chance on a busy machine. So one that is not as expected runs again on each
-    side where it has not passed. A pass is final, so that such a failure cannot hide a difference.
+    side where it has not passed. A pass in plain bash is final, so that such a failure cannot hide
+    a difference. A test that expects a timeout can also pass by chance, so one that passes only
+    under execbroker runs again there too.
     """
     plain, brokered = results = on_both(lambda side: side.test(project.command), sides)
     doubtful = first = sorted(
         name for name in {*plain, *brokered, *project.known} if _fault(name, project, *results)
     )
 
-    def rerun(side, found):
-        if names := [name for name in doubtful if found.get(name, _MISSING)[0] != "passed"]:
+    def rerun(side, found, names):
+        if names:
             again = side.test(project.command, names)
             found.update({name: again[name] for name in names if name in again})
 
+    def not_passed(found):
+        return [name for name in doubtful if found.get(name, _MISSING)[0] != "passed"]
+
     for _ in range(RERUNS):
-        on_both(rerun, sides, results)
+        on_both(rerun, sides, results, [not_passed(plain), not_passed(brokered)])
         doubtful = [name for name in doubtful if _fault(name, project, *results)]
+    rerun(sides[1], brokered, sorted({*not_passed(plain)} - {*not_passed(brokered)}))
+    doubtful = [name for name in doubtful if _fault(name, project, *results)]
     faults = [f"{name}: {_fault(name, project, *results)}" for name in doubtful]
     passed = sum(outcome == "passed" for outcome, _ in plain.values())
     if passed < project.minimum:

@@ -74,7 +74,9 @@ PROJECTS = [
         "1.4.0",
         "Chromium",
         40,
-        "python -m pytest tests -p choreographer_fixtures",
+        # With no network, these two pass only if Chromium's error page takes half a second.
+        "python -m pytest tests -p choreographer_fixtures"
+        " -k 'not test_create_and_wait and not test_navigate_and_wait'",
         needs=("numpy==2.4.6",),
         known=_CHROMIUM,
     ),

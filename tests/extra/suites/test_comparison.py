@@ -31,6 +31,7 @@ def faults(plain, brokered, minimum=0, known=None):
         ("skipped", "skipped", True),
         ("passed", "failed " * RERUNS + "passed", True),
         ("failed passed", "passed failed", True),
+        ("failed", "passed failed", True),
         ("passed", "failed " * (RERUNS + 1) + "passed", False),
         ("passed failed", "failed", False),
         ("failed", "passed", False),
