@@ -42,6 +42,14 @@ class Refusal(Struct, frozen=True, kw_only=True):
     """The denied exec, or the exec that was refused something."""
 
 
+class _Held(Struct, frozen=True):
+    line: str
+    by: ExecRequest | None
+
+
+_TOLD = _Held("", None)
+
+
 def program_name(request: ExecRequest | None) -> str:
     """A script goes by its own name, and not by its interpreter's."""
     if request is not None and is_own_interpreter(request):
@@ -74,7 +82,7 @@ class Refusals:
         self.culprit: ExecRequest | None = None
         """The program with which the latest failure began."""
         self._kept: dict[tuple[str, str, str], Refusal] = {}
-        self._waiting: dict[int, dict[Hashable, str]] = {}  # by the pid of the shell's child
+        self._waiting: dict[int, dict[Hashable, _Held]] = {}  # by the pid of the shell's child
 
     @property
     def all(self) -> tuple[Refusal, ...]:
@@ -147,16 +155,16 @@ class Refusals:
         shell, command = self._command_of(by)
         lines = self._waiting.setdefault(command, {})
         if len(lines) < MOST_KEPT and (cause := cause or line) not in lines:
-            lines[cause] = line
+            lines[cause] = _Held(line, by)
             # A shell itself is refused in a redirection, which has no status to wait for.
             if (shell or self.at_once) and self.tell:
                 self.tell(printable(line))
-                lines[cause] = ""
+                lines[cause] = _TOLD
 
     def hold_alone(self, line: str, by: ExecRequest) -> None:
         """Like `hold`, for the cause of all else that this program was refused."""
         lines = self._waiting.get(self._command_of(by)[1], {})
-        for cause in [c for c, old in lines.items() if old.startswith(f"{program_name(by)} may ")]:
+        for cause in [cause for cause, held in lines.items() if held.by is by]:
             del lines[cause]
         self.hold(line, by)
 
@@ -188,7 +196,7 @@ class Refusals:
         return self._take(_WHOLE)
 
     def _take(self, command: int) -> list[str]:
-        lines = list(filter(None, self._waiting.pop(command, {}).values()))
+        lines = [held.line for held in self._waiting.pop(command, {}).values() if held.line]
         if (more := len(lines) - MOST_SHOWN) > 0:
             # The last ones are the likeliest to have ended the command.
             lines[:more] = [f"{more} earlier refusals are left out: see `execbroker audit show`"]
