@@ -6,8 +6,9 @@ import json
 import os
 
 from ..base.paths import ancestors, short
+from ..base.programs import is_shell
 from ..base.text import quote
-from ..keeper.refusals import SHELLS, program_name
+from ..keeper.refusals import program_name
 from ..keeper.tree import Tree
 from ..model import ExecRequest
 from ..sandbox.gitfiles import is_repository
@@ -44,7 +45,7 @@ def grant_remedy(request: ExecRequest | None, access: str, path: str, tree: Tree
             return f"add {access}=[{named}] to {place}"
         request = tree.root.request
     program, grants = program_name(request), f", grant=grant({access}=[{named}])"
-    if request and not request.parent and not tree.under and program in SHELLS:
+    if request and not request.parent and not tree.under and is_shell(program):
         tool = _IN_PLACE_OF_SHELL[access]  # No rule moves the shell that runs the whole command.
         return f"{access} it with {tool} instead of the shell, and add {_rule(tool, grants)}"
     if request and len(program.split()) > 1:  # A rule takes such a name only in a whole path.

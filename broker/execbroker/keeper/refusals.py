@@ -14,6 +14,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ..base.programs import is_shell
 from ..base.text import printable
 from ..decision.connections import ConnectRuling
 from ..decision.requests import RequestRuling
@@ -24,7 +25,6 @@ from ..policy.called_as import is_own_interpreter
 MOST_KEPT = 256
 MOST_SHOWN = 8
 _WHOLE = 0  # No process has this id.
-SHELLS = frozenset({"bash", "sh", "dash", "zsh", "ksh", "fish"})
 _PROMPT_OPTION = r"-[eilsux]+|--(login|norc|noprofile|noediting|posix)"
 
 
@@ -59,7 +59,7 @@ def program_name(request: ExecRequest | None) -> str:
 
 def reads_commands(argv: Sequence[str]) -> bool:
     """Whether this is a shell that was given no script."""
-    if not argv or os.path.basename(argv[0]).removeprefix("-") not in SHELLS:
+    if not argv or not is_shell(os.path.basename(argv[0]).removeprefix("-")):
         return False
     words = list(argv[1:])
     if words[:1] in (["--rcfile"], ["--init-file"]):
@@ -174,15 +174,15 @@ class Refusals:
         while request is not None and self.tell is not None:
             chain.append(request)
             request = request.parent
-        is_shell, command = False, _WHOLE
+        is_prompt, command = False, _WHOLE
         for each in reversed(chain):
             if each.gate != "trace" or each.where != "sandbox":  # Its end will not be seen.
                 return False, command
-            if is_shell:
+            if is_prompt:
                 command = each.pid
             # The shell in `curl … | sh` is only a part of some command.
-            is_shell = each.pid in (chain[-1].pid, command) and reads_commands(each.argv)
-        return is_shell, command
+            is_prompt = each.pid in (chain[-1].pid, command) and reads_commands(each.argv)
+        return is_prompt, command
 
     def process_ended(self, pid: int, failed: bool) -> None:
         if pid in self._waiting:
