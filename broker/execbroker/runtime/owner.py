@@ -26,6 +26,7 @@ from ..keeper.places import Places
 from ..keeper.root import PATIENCE
 from ..keeper.spawn import Spawn
 from ..keeper.tree import Tree
+from ..live.entry import Entry
 from ..network.session import Network
 from ..sandbox import Scratch, Writable
 from ..sandbox.home.overlays import empty_trash
@@ -37,6 +38,7 @@ from ..undo.store.expiry import expire_if_due
 from ..wire.budget import Share
 from ..wire.line import Line
 from ..wire.protocol import Calls, Kind
+from . import control
 from .reload import Reloader
 from .request import RequestPath
 from .shell_gate import ShellGate
@@ -60,6 +62,7 @@ class _Resources:
     def __init__(self, setup: Setup, stack: ExitStack, feed: EventFeed | None) -> None:
         if feed is not None:
             stack.callback(feed.close)
+        listed = stack.enter_context(ExitStack())  # `stop` waits for this, so it closes late.
         self.scratch = Scratch()
         stack.callback(self.scratch.remove)
         if setup.isolated:
@@ -101,6 +104,16 @@ class _Resources:
 
             self.limits = Limits(setup)
             stack.callback(self.limits.close)
+        self.entry: Entry | None = None
+        about = {
+            "workspace": root,
+            "agent": setup.agent and setup.agent.name,
+            "log": str(log.path),
+            "labels": dict(setup.labels),
+        }
+        with suppress(OSError, BrokerError):  # `status` names the cause, if anyone calls it.
+            self.entry = Entry(log.session, about)
+            listed.callback(self.entry.close)
 
 
 class Owner:
@@ -109,6 +122,7 @@ class Owner:
     def __init__(self, setup: Setup, resources: _Resources) -> None:
         self.setup = setup
         self.scratch, self.log = resources.scratch, resources.log
+        self.entry = resources.entry
         self.gate = resources.gate
         """The shell gate for a shell that the application spawns itself."""
         self.recorder = Recorder(self.log, resources.digests, confined=setup.confines)
@@ -288,6 +302,8 @@ class Owner:
             async with self.workers.running():
                 self.start(self.gate.serve, self.requests, self.workers, tree)
                 self.reloader.begin(tree.app_call)
+                if self.entry is not None:
+                    self.start(control.serve, self.entry, self.start, self)
                 self.started.set()
                 await anyio.wait_readable(leash)
                 await self.network.drain(self._kill_jobs)

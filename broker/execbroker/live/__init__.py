@@ -1,0 +1,1 @@
+"""The list of live sessions, and the requests that other processes send to one."""
