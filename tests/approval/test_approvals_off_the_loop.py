@@ -74,9 +74,9 @@ async def test_the_file_is_read_hashed_and_written_in_other_threads(make_server,
         monkeypatch.setattr(owner, name, watched)
 
     watch(store.Store, "entries")
-    watch(store.Store, "_write")
+    watch(store, "_document")
     watch(store, "_digest")
     for approver in (lambda _: "always", None):
         result = await make_server(ASK, approver=approver).exec("touch -- --token=dummy-value")
         assert result.exit_code == 0
-    assert calls == {("entries", False), ("_write", False), ("_digest", False)}
+    assert calls == {("entries", False), ("_document", False), ("_digest", False)}

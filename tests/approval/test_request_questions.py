@@ -250,7 +250,7 @@ async def test_what_always_stores_is_narrow_and_hidden_from_older_releases(make_
         assert set(await approvals(session, *covered)) == {"remembered"}
         assert set(await approvals(session, *others)) == {"no_approver"}
     document = json.loads(Store(workspace).path.read_text())
-    assert (document["version"], document["approvals"], len(document["requests"])) == (1, [], 3)
+    assert (document["version"], len(document["approvals"])) == (2, 3)
     listed = execbroker("approvals", "list", cwd=workspace, text=True, check=True).stdout
     assert "send POST https://api.example:443/notes  (asked by" in listed
     assert (

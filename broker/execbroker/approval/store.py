@@ -1,12 +1,13 @@
-"""The answers of "always": one JSON file per workspace, in the state folder."""
+"""The answers of "always": one JSON file per project, in the state folder."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,13 +17,14 @@ import msgspec
 
 from ..base import atomic, locations
 from ..base.locks import locked_folder
-from ..base.text import printable
+from ..base.text import printable, say
 from ..errors import BrokerError
 from ..model import DecidedBy, Grant, Where, stored_form
 from ..question import AnswerRecord
+from ..sandbox.project import Project, project_of
 from ..traffic import Scheme
 
-_VERSION = 1
+_VERSION = 2  # Version 1 had a file for each workspace, and no list of what was revoked.
 _LOCK_TIMEOUT = 10.0  # seconds
 
 # Every entry is written with these keys, in this order. Do not add to the list: a new field needs
@@ -73,6 +75,7 @@ class Remembered:
     """The arguments after `argv[0]`. Compare them with `matches`, since they may be masked."""
     prefix: bool = False
     workspace: str
+    """The worktree in which it was asked."""
     where: Where
     grant: Grant | None = None
     env: tuple[str, ...] = ()
@@ -110,8 +113,32 @@ class Remembered:
             return given == self.args
         return _digest(given, self.digest.partition(":")[0]) == self.digest
 
+    def asked_in(self, worktree: str) -> Remembered | None:
+        """The same request from another worktree, with that one's paths in place of its own.
+
+        None if it names that worktree already: nobody was shown one reaching into another.
+        """
+        own = re.compile(rf"\A([\w.-]+=)?{re.escape(self.workspace)}(?=[/:]|\Z)")
+        theirs = re.compile(rf"{re.escape(worktree)}(?![\w.-])")
+        words = []
+        for word in (self.program, *self.args):
+            start = own.match(word)
+            rest = word[start.end() :] if start else word
+            if theirs.search(rest) or (start and ".." in rest):
+                return None
+            words.append(f"{start[1] or ''}{worktree}{rest}" if start else word)
+        return replace(self, program=words[0], args=tuple(words[1:]), workspace=worktree)
+
+    def terms(self) -> str:
+        """A hash of what it approves, which is the same whichever worktree asked."""
+        plain = replace(self.asked_in("\0") or self, decided_by="person", time="", id="")
+        return hashlib.sha256(json.dumps(plain.to_json()).encode()).hexdigest()[:32]
+
     def covers(self, other: Remembered) -> bool:
         """Whether this approves everything that `other` would. `other` must not be masked."""
+        if other.workspace != self.workspace:
+            moved = other.asked_in(self.workspace)
+            return moved is not None and self.covers(moved)
         if self.traffic is not None:
             within = {*other.branches} <= {*self.branches}
             within &= {*other.credentials} <= {*self.credentials}
@@ -136,85 +163,157 @@ def _entry(given: dict[str, Any], answers: dict[str, AnswerRecord]) -> Remembere
     return replace(entry, answer=answers.get(entry.id))
 
 
-class Store:
-    """One workspace's approvals file. Its methods block, so call them off the event loop.
+@dataclass(slots=True)
+class _Contents:
+    entries: list[Remembered] = field(default_factory=list)
+    revoked: list[str] = field(default_factory=list)
+    """The `terms` of each revoked entry, so that no earlier file can bring it back."""
 
-    The file is read afresh each time, so that a revocation reaches running sessions.
+    def merge(self, entries: list[Remembered]) -> None:
+        known = {*self.revoked, *(entry.terms() for entry in self.entries)}
+        for entry in entries:
+            if entry.terms() not in known:
+                is_taken = any(entry.id == other.id for other in self.entries)
+                self.entries.append(replace(entry, id=entry.terms()[:8]) if is_taken else entry)
+
+
+def _read(path: Path) -> _Contents:
+    try:
+        # msgspec's parser would refuse the surrogates that stand for bytes outside UTF-8.
+        document = json.loads(path.read_bytes())
+        if document["version"] not in (1, _VERSION):
+            raise ValueError(f"version {document['version']!r} needs a newer execbroker")
+        lists = {"approvals": document["approvals"], "requests": document.get("requests", [])}
+        for name, given in lists.items():
+            if not isinstance(given, list):
+                raise ValueError(f"{name} is not a list")
+        answers = msgspec.convert(document.get("answers", {}), dict[str, AnswerRecord])
+        entries = [_entry(each, answers) for given in lists.values() for each in given]
+        return _Contents(entries, msgspec.convert(document.get("revoked", []), list[str]))
+    except FileNotFoundError:
+        return _Contents()
+    except OSError as error:
+        raise StoreError(printable(f"cannot read {path}: {error.strerror}")) from None
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.MsgspecError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        problem = f"{path} is damaged ({cause}), and approves nothing: mend or delete it"
+        raise StoreError(printable(problem)) from None
+
+
+def _file(name: str) -> Path:
+    return locations.state_dir() / "approvals" / f"{name}.json"
+
+
+def _earlier_files(project: Project) -> Iterator[Path]:
+    """Those of version 1, and that of the project's folder from before `git init`."""
+    names = {locations.path_key(tree, 32): tree for tree in project.worktrees()}
+    if project.root in names.values() and (key := Project.at(project.root).key) != project.key:
+        names[key] = project.root
+    for name, tree in names.items():
+        with suppress(OSError):
+            if project.could_have_stored(tree, _file(name).stat().st_ctime_ns):
+                yield _file(name)
+
+
+def masked(entry: Remembered, mask: Mask | None) -> Remembered:
+    """The entry with a hash in place of its secrets."""
+    if mask is not None and entry.digest is None:
+        argv, changed = mask([entry.program, *entry.args])
+        if changed:
+            digest = _digest(entry.args, os.urandom(16).hex())
+            return replace(entry, args=tuple(argv[1:]), digest=digest)
+    return entry
+
+
+class Store:
+    """The approvals of a workspace's project. Its methods block, so call them off the event loop.
+
+    The file is read afresh each time, so that answers and revocations reach running sessions.
+    `warn` hears of a damaged file of an earlier release, which is left as it is.
     """
 
-    def __init__(self, workspace: str | os.PathLike[str], mask: Mask | None = None) -> None:
-        self._workspace = os.fspath(workspace)
-        self._mask = mask
-        name = locations.path_key(workspace, 32)
-        self.path: Path = locations.state_dir() / "approvals" / f"{name}.json"
+    def __init__(
+        self,
+        workspace: str | os.PathLike[str] | Project,
+        mask: Mask | None = None,
+        warn: Callable[[str], object] = say,
+    ) -> None:
+        self._workspace, self._mask, self._warn = workspace, mask, warn
+        self._warned: set[Path] = set()
+
+    @property
+    def project(self) -> Project:
+        given = self._workspace
+        return given if isinstance(given, Project) else project_of(os.fspath(given))
+
+    @property
+    def path(self) -> Path:
+        return _file(self.project.key)
 
     def entries(self) -> list[Remembered]:
-        """Oldest first, but with requests last. Raises `StoreError` if the file is damaged."""
-        try:
-            # msgspec's parser would refuse the surrogates that stand for bytes outside UTF-8.
-            document = json.loads(self.path.read_bytes())
-            if document["version"] != _VERSION:
-                raise ValueError(f"version {document['version']!r} needs a newer execbroker")
-            lists = {"approvals": document["approvals"], "requests": document.get("requests", [])}
-            for name, given in lists.items():
-                if not isinstance(given, list):
-                    raise ValueError(f"{name} is not a list")
-            answers = msgspec.convert(document.get("answers", {}), dict[str, AnswerRecord])
-            return [_entry(each, answers) for given in lists.values() for each in given]
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise self._error("read", error) from None
-        except (ValueError, TypeError, KeyError, RecursionError, msgspec.MsgspecError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            problem = f"{self.path} is damaged ({cause}), and approves nothing: mend or delete it"
-            raise StoreError(printable(problem)) from None
+        """In the order of their arrival. Raises `StoreError` if the project's file is damaged."""
+        contents, merged = self._load(self.project)
+        if merged:  # Migrate now, since a worktree's file cannot be found once that is removed.
+            with suppress(StoreError), self._changing():
+                pass
+        return contents.entries
 
     def add(self, entry: Remembered) -> None:
         """Store the entry with its secrets masked, unless another covers it already."""
-        with self._locked():
-            entries = self.entries()
-            if not any(old.covers(entry) for old in entries):
-                self._write([*entries, self._masked(entry)])
+        with self._changing() as contents:
+            if not any(old == entry or old.covers(entry) for old in contents.entries):
+                contents.entries.append(masked(entry, self._mask))
 
     def revoke(self, id: str) -> bool:
         """Remove the entry with this id, and return whether there was one."""
-        with self._locked():
-            entries = self.entries()
-            kept = [entry for entry in entries if entry.id != id]
-            if found := len(kept) < len(entries):
-                self._write(kept)
-            return found
+        with self._changing() as contents:
+            gone = {entry.terms() for entry in contents.entries if entry.id == id}
+            contents.entries = [entry for entry in contents.entries if entry.terms() not in gone]
+            contents.revoked = sorted({*contents.revoked, *gone})
+        return bool(gone)
 
-    def _masked(self, entry: Remembered) -> Remembered:
-        if self._mask is not None:
-            argv, changed = self._mask([entry.program, *entry.args])
-            if changed:
-                digest = _digest(entry.args, os.urandom(16).hex())
-                return replace(entry, args=tuple(argv[1:]), digest=digest)
-        return entry
+    def _load(self, project: Project) -> tuple[_Contents, list[Path]]:
+        """The project's file with the earlier ones merged in, and their paths."""
+        earlier = {}
+        for path in _earlier_files(project):  # These come first, in case a writer is moving them.
+            try:
+                earlier[path] = _read(path).entries
+            except StoreError as error:
+                if path not in self._warned:
+                    self._warned.add(path)
+                    self._warn(str(error))
+        contents = _read(_file(project.key))
+        for entries in earlier.values():
+            contents.merge(entries)
+        return contents, list(earlier)
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _changing(self) -> Iterator[_Contents]:
+        """Write what the block changes. Earlier files go only once their entries are on disk."""
+        project = self.project
+        path = _file(project.key)
         try:
             locations.state_dir().mkdir(0o700, parents=True, exist_ok=True)
-            self.path.parent.mkdir(0o700, exist_ok=True)
-            with locked_folder(self.path.parent, _LOCK_TIMEOUT) as folder:
-                yield
-                os.fsync(folder)
+            path.parent.mkdir(0o700, exist_ok=True)
+            with locked_folder(path.parent, _LOCK_TIMEOUT) as folder:
+                contents, merged = self._load(project)
+                before = list(contents.entries)
+                yield contents
+                if merged or contents.entries != before:
+                    atomic.write(path, _document(project, contents), sync=True)
+                    os.fsync(folder)
+                for earlier in merged:
+                    earlier.unlink(missing_ok=True)
         except OSError as error:
-            raise self._error("write", error) from None
+            raise StoreError(printable(f"cannot write {path}: {error.strerror}")) from None
 
-    def _write(self, entries: list[Remembered]) -> None:
-        approvals = [entry.to_json() for entry in entries if not entry.traffic]
-        document = {"version": _VERSION, "workspace": self._workspace, "approvals": approvals}
-        # An earlier release ignores this list, so it cannot take a request for a connection.
-        if requests := [entry.to_json() for entry in entries if entry.traffic]:
-            document["requests"] = requests
-        # These stand beside the entries, since the first release refuses an entry with a new key.
-        if answers := {entry.id: entry.answer for entry in entries if entry.answer}:
-            document["answers"] = answers
-        atomic.write(self.path, f"{json.dumps(document, indent=2)}\n".encode(), sync=True)
 
-    def _error(self, verb: str, error: OSError) -> StoreError:
-        return StoreError(printable(f"cannot {verb} {self.path}: {error.strerror}"))
+def _document(project: Project, contents: _Contents) -> bytes:
+    document = {
+        "version": _VERSION,
+        "project": project.root,
+        "approvals": [entry.to_json() for entry in contents.entries],
+        "answers": {entry.id: entry.answer for entry in contents.entries if entry.answer},
+        "revoked": contents.revoked,
+    }
+    return f"{json.dumps(document, indent=2)}\n".encode()

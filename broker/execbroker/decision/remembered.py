@@ -20,21 +20,24 @@ from ..secrets.masking import mask_arguments
 
 
 class RememberedAnswers:
-    """One session's own answers, together with those stored for its workspace.
+    """One session's own answers, together with those stored for its project.
 
     Each `key` is that of `PolicySource.key`, under the rules that asked the question. With no
     `workspace`, nothing is stored and nothing that was stored counts.
     """
 
     def __init__(self, workspace: str | None, warn: Callable[[str], None]) -> None:
-        self._store = None if workspace is None else Store(workspace, mask_arguments)
+        self._damage: list[str] = []  # The store finds it in a thread.
+        self._store = (
+            None if workspace is None else Store(workspace, mask_arguments, self._damage.append)
+        )
         self._warn = warn
         self._in_memory: list[Remembered] = []
         self._answers_kept = 0
         # Reads take turns, so that a flood of requests cannot use up the application's threads.
         self._reader = anyio.CapacityLimiter(1)
 
-    def _entry(self, question: Question, key: str) -> Remembered:
+    def entry(self, question: Question, key: str) -> Remembered:
         if question.traffic is not None:
             return entry_for(question.traffic, question.credentials, key, question.workspace)
         if connection := question.connection:
@@ -59,9 +62,14 @@ class RememberedAnswers:
             watch=question.watch,
         )
 
+    def adopt(self, entry: Remembered) -> None:
+        """Have it count for the rest of this session."""
+        self._in_memory.append(entry)
+        self._answers_kept += 1
+
     async def recall(self, question: Question, key: str, scope: Scope) -> Outcome | None:
         """The outcome, if this was approved before."""
-        wanted = self._entry(question, key)
+        wanted = self.entry(question, key)
 
         def covers(entry: Remembered) -> bool:
             if entry.prefix and (scope.prefix is None or len(entry.args) < scope.shortest):
@@ -90,18 +98,20 @@ class RememberedAnswers:
         except StoreError as error:
             self._warn(str(error))
             return None
+        finally:
+            while self._damage:
+                self._warn(self._damage.pop())
 
     async def keep(self, question: Question, key: str, outcome: Outcome) -> None:
         """Remember a "session" or an "always". It counts at once, even while it is being stored."""
         if (answer := outcome.answer) is None or answer.choice not in ("session", "always"):
             return
         entry = replace(
-            self._entry(question, key), decided_by=outcome.decided_by, answer=outcome.record
+            self.entry(question, key), decided_by=outcome.decided_by, answer=outcome.record
         )
         if answer.prefix and question.prefix is not None:
             entry = replace(entry, args=question.prefix, prefix=True)
-        self._in_memory.append(entry)
-        self._answers_kept += 1
+        self.adopt(entry)
         if answer.choice == "session" or self._store is None:
             return
         try:

@@ -52,7 +52,7 @@ def find_workspace(
         raise SandboxError(f"{quote(root)} cannot be the workspace, as it {why}: {_FIX}")
     if explicit is None:
         root = _enclosing_repository(root) or root
-    return Workspace(root, _common_dir(root))
+    return Workspace(root, common_dir(root))
 
 
 def too_wide(folder: str) -> str | None:
@@ -81,7 +81,7 @@ def _enclosing_repository(start: str) -> str | None:
     return None
 
 
-def _common_dir(root: str) -> str | None:
+def common_dir(root: str) -> str | None:
     """The repository's folder. One outside `root` counts only if it points back at `root`.
 
     An earlier sandbox could have written `.git`, but not the link back from a folder beyond it.

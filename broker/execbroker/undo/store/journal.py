@@ -14,13 +14,14 @@ from typing import BinaryIO
 import msgspec
 
 from ...audit.files import in_use
+from ...base.identity import identity_of
 from ...base.paths import within
 from ...base.text import printable
 from ...errors import BrokerError
 from .. import records
 from ..content import HOLE_BLOCK, chunks
 from ..records import Command, End, Header, Program, Seen, Skipped, State, Step, Temporary, Void
-from .identity import identity_of, label_of
+from .identity import label_of
 from .layout import (
     HOLE,
     NAME,

@@ -16,6 +16,7 @@ from itertools import chain
 
 import msgspec
 
+from ...base.identity import identity_of
 from ...base.leases import is_held
 from ..content import (
     Beneath,
@@ -28,7 +29,6 @@ from ..content import (
 )
 from ..reading import reading
 from ..records import End, Header, Line, State, Unchanged
-from .identity import identity_of
 from .layout import PART_SHIFT, store_dir, workspace_key
 from .parts import Full, Part, Parts, extend
 from .room import FLOOR, LAST_LINES, Room, disk_space, drop_ballast, fill_ballast, lend_ballast
