@@ -50,7 +50,7 @@ class Inbox:
 
     async def __call__(self, question: Question) -> Answer:
         prompt = msgspec.structs.asdict(Prompt.of(masked(question)))
-        letter = {"question": question.to_json(), "prompt": prompt}
+        letter = {"question": question.to_json(), "prompt": prompt, "topic": topic(question)}
         with ExitStack() as stack:
             # The folder has a hidden name until it is locked and complete.
             place = _folder() / os.urandom(16).hex()
@@ -113,6 +113,16 @@ class Waiting(Struct, frozen=True):
     place: Path
     question: dict[str, Any]
     prompt: Prompt
+    topic: str
+    """What it is about, in a few printable words."""
+
+    @property
+    def id(self) -> str:
+        return self.prompt.id
+
+    @property
+    def session(self) -> str:
+        return str(self.question["session"])
 
     def is_open(self) -> bool:
         return _is_open(self.place)
@@ -132,8 +142,8 @@ class Waiting(Struct, frozen=True):
         raise BrokerError(f"question {name} is no longer open")
 
 
-def waiting() -> list[Waiting]:
-    """This user's open questions, oldest first."""
+def waiting(session: str | None = None) -> list[Waiting]:
+    """This user's open questions, or one session's, oldest first."""
     found = []
     for place in _folder().glob("[!.]*"):
         if _is_open(place):
@@ -141,7 +151,9 @@ def waiting() -> list[Waiting]:
                 since = (place / "question").stat().st_mtime_ns
                 letter = json.loads((place / "question").read_bytes())
                 prompt = msgspec.convert(letter["prompt"], Prompt)
-                found.append((since, Waiting(place, letter["question"], prompt)))
+                each = Waiting(place, letter["question"], prompt, letter.get("topic", "a command"))
+                if session in (None, each.session):
+                    found.append((since, each))
             except FileNotFoundError:
                 continue  # withdrawn just now
             except (ValueError, KeyError, TypeError, msgspec.MsgspecError):
