@@ -17,6 +17,7 @@ from ..base.paths import within
 from ..base.text import printable
 from ..errors import AuditError
 from ..model import Action, Approval, Connection, ExecRequest, Gate, Grant, Where
+from ..policy.hosts.rules import SessionRule, session_rule
 from ..traffic import Credential, HostRequest, Push, Remote, Scheme
 
 T = TypeVar("T")
@@ -156,6 +157,13 @@ class Logins(msgspec.Struct):
     remotes: tuple[Remote, ...]
 
 
+class AllowedHost(msgspec.Struct):
+    """An allow record that is about a host."""
+
+    target: str
+    reads_only: bool = False
+
+
 # The field in which each kind of record names the exec that it comes from.
 _ABOVE = {"exec": "parent", "connect": "exec", "request": "exec"}
 
@@ -218,6 +226,7 @@ class Log:
         visit: Callable[[Exec, T | None], T],
         visit_connection: Callable[[Connect, T | None], T],
         take_logins: Callable[[Logins], None] | None = None,
+        take_host: Callable[[SessionRule], None] | None = None,
     ) -> Iterator[T]:
         """Visit each verdict, with what the visit to the exec above it returned.
 
@@ -234,6 +243,8 @@ class Log:
                     asked[str(record.get("pid"))] = record.get("where")
             elif event == "logins" and take_logins:
                 take_logins(self._logins(record))
+            elif event == "allow" and record.get("kind") == "host" and take_host:
+                take_host(self._allowed_host(record))
             if event not in _ABOVE:
                 continue
             parent = None
@@ -270,6 +281,13 @@ class Log:
             return msgspec.convert(record, Logins)
         except (msgspec.ValidationError, ValueError) as error:
             self._refuse(f"line {record['seq']} is not a logins record: {error}")
+
+    def _allowed_host(self, record: reader.Record) -> SessionRule:
+        try:
+            seen = msgspec.convert(record, AllowedHost)
+            return session_rule(seen.target, reads_only=seen.reads_only)
+        except (msgspec.ValidationError, ValueError) as error:
+            self._refuse(f"line {record['seq']} is not an allow record: {error}")
 
     def _exec(self, record: reader.Record) -> Exec:
         try:

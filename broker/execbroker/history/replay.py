@@ -93,7 +93,8 @@ class Replay:
     def __init__(
         self, policy: Policy, *, allow_hosts: Iterable[str] = (), codex_rules: bool = False
     ) -> None:
-        self._policy = PolicySource(policy, allow_hosts=allow_hosts, codex_rules=codex_rules)
+        self._rules = PolicySource(policy, allow_hosts=allow_hosts, codex_rules=codex_rules)
+        self._policy = self._rules
         self._granted = {path for grant in policy.grants for path in grant.write}
         # For each logged grant, the route that its latest command would take now.
         self._regranted: dict[Grant | None, Route] = {}
@@ -112,8 +113,8 @@ class Replay:
             return self._judge(log, seen, parent, granted or log.writable(seen))
 
         self._regranted.clear()
-        self._take_logins(Logins((), ()))
-        for step in log.walk(visit, self._judge_connection, self._take_logins):
+        self._policy = policy = self._rules.pinned()  # What a session gained is only its own.
+        for step in log.walk(visit, self._judge_connection, self._take_logins, policy.add_host):
             self.judged += 1
             if step.change:
                 yield step.change

@@ -15,8 +15,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ..base.text import printable
+from ..base.users_commands import USERS_COMMANDS, only_for_the_user
 from ..model import ExecRequest, Verdict
-from .called_as import basename, views
+from .called_as import View, basename, views
 
 Check = Callable[[Sequence[str], str], str | None]
 """From a program's arguments and working directory to the harm that it would do, if any."""
@@ -60,6 +61,10 @@ _INFORMATION = frozenset({"--help", "--version"})
 def floor(request: ExecRequest) -> Verdict | None:
     """The denial, if `request` is below the floor."""
     path, program, argv = request.path, request.program, request.argv
+    if not USERS_COMMANDS.isdisjoint(argv):
+        for command in filter(None, map(_users_command, views(request))):
+            reason = only_for_the_user(command)
+            return Verdict(action="deny", reason=reason, name="execbroker", decided_by="floor")
     if not (
         _of_interest(path)
         or (program != path and _of_interest(program))
@@ -73,6 +78,31 @@ def floor(request: ExecRequest) -> Verdict | None:
                 reason = f"{printable(harm)} is never allowed, whatever the rules say"
                 return Verdict(action="deny", reason=reason, name=name, decided_by="floor")
     return None
+
+
+def _users_command(view: View) -> str | None:
+    """The command of execbroker's that this runs, if only the user may run it."""
+    names, args = {*view.called, basename(view.file)}, view.args
+    if not names.isdisjoint(("sudo", "doas")) and (args := tuple(_operands(args, _SUDO_VALUES))):
+        names, args = {basename(args[0])}, args[1:]
+    if any(re.fullmatch(r"(?:python|pypy)[\d.]*t?", name) for name in names):
+        names, args = _run_by_python(args)
+    return args[0] if "execbroker" in names and args and args[0] in USERS_COMMANDS else None
+
+
+def _run_by_python(args: tuple[str, ...]) -> tuple[set[str], tuple[str, ...]]:
+    """The name of the package or script that Python runs, and its arguments."""
+    words = iter(args)
+    for word in words:
+        if not word.startswith("-"):
+            return {basename(word)}, tuple(words)
+        if option := re.fullmatch(r"-[A-Za-z]*?([cmWX])(.*)", word, re.DOTALL):
+            value = option[2] or next(words, "")
+            if option[1] == "m":
+                return {value.removesuffix(".__main__")}, tuple(words)
+            if option[1] == "c":
+                break
+    return set(), ()
 
 
 def _of_interest(path: str) -> bool:

@@ -16,7 +16,7 @@ from ..traffic import Credential, HostRequest, Remote
 from .floor import floor
 from .hosts.judge import AnyRequest, Hosts, HostVerdict
 from .hosts.opened import CredentialRule, Opened, remote_rules
-from .hosts.rules import HostRule, Range, RemoteRule, allowing, is_loopback
+from .hosts.rules import HostRule, Range, RemoteRule, SessionRule, allowing, is_loopback
 from .layers.administrator import Administrator
 from .layers.layer import Layer
 from .layers.project import Project
@@ -183,6 +183,16 @@ class PolicySource:
         other.layers = self.layers | {layer.name: layer}
         other._assemble()  # noqa: SLF001
         return other
+
+    def with_host(self, rule: SessionRule) -> PolicySource:
+        """These rules, and a host of `execbroker allow`. Reloads keep it."""
+        other = self.pinned()
+        other._allowed = [*self._allowed, rule]  # noqa: SLF001
+        other._assemble()  # noqa: SLF001
+        return other
+
+    def add_host(self, rule: SessionRule) -> None:
+        self.__dict__ = vars(self.with_host(rule))
 
     def swap(self, other: PolicySource, changed: Layer) -> None:
         """Take on the rules that `with_layer(changed)` gave."""

@@ -135,7 +135,7 @@ class _Turn(_Record, kw_only=True):
 
 
 def events(records: Iterable[Record], warn: Callable[[str], None]) -> Iterator[Event]:
-    """An event for each exec, exit, connect, request, disconnect, changed file and turn.
+    """An event for each exec, exit, connect, request, disconnect, changed file, turn and allow.
 
     `warn` is called for each missing or malformed record.
     """
@@ -313,11 +313,20 @@ class _Session:
 
     def turn(self, record: Record) -> Event:
         it = msgspec.convert(record, _Turn)
-        event = self._event(record, it, _BASE, 99, "Turn", _ROUTINE)
+        return self._base_event(record, it, "Turn", _ROUTINE) | {"message": f"turn {it.turn}"}
+
+    def allow(self, record: Record) -> Event:
+        event = self._base_event(record, msgspec.convert(record, _Record), "Allow", _NOTABLE)
+        if failure := record.get("failure"):
+            event |= {"status_id": 2, "status": "Failure", "status_detail": _text(str(failure))}
+        return event | {"message": _text(wording.opening(record))}
+
+    def _base_event(self, record: Record, it: _Record, activity: str, severity: int) -> Event:
+        event = self._event(record, it, _BASE, 99, activity, severity)
         for name in ("action_id", "action", "actor", "device"):  # This class has none of them.
             del event[name]
         event["metadata"]["profiles"] = []
-        return event | {"message": f"turn {it.turn}"}
+        return event
 
     def _recall(self, it: _Record, seq: int) -> Event:
         uid = _uid(it, seq)
@@ -370,6 +379,7 @@ _CONVERTERS: dict[str, Callable[[_Session, Record], Event]] = {
     "disconnect": _Session.disconnect,
     "file": _Session.change,
     "turn": _Session.turn,
+    "allow": _Session.allow,
 }
 
 

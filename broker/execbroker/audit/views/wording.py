@@ -75,7 +75,17 @@ def describe(record: Record) -> Words:
         return Words(request(record) + (f", and {more} more reads" if more else ""), _why(record))
     if record["event"] == "file":
         return Words(change(record), _why(record))
+    if record["event"] == "allow":
+        notes = ["reads only"] if record.get("reads_only") else []
+        notes += [f"by {cell(record['user'])}"] if record.get("user") else []
+        notes += [f"failed: {cell(record['failure'])}"] if record.get("failure") else []
+        return Words(opening(record), ", ".join(notes))
     return Words(details(record))
+
+
+def opening(record: Record) -> str:
+    """The command behind an allow record."""
+    return f"execbroker allow --{cell(record.get('kind'))} {quote(str(record.get('target')))}"
 
 
 def command(record: Record) -> str:

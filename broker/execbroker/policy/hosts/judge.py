@@ -18,6 +18,7 @@ from .rules import (
     HostRule,
     PushRule,
     Range,
+    SessionRule,
     allowing,
     as_range,
     is_loopback,
@@ -161,6 +162,8 @@ class Hosts:
         permitting = [match for match in found if scope.is_permitted_by(match.rule)]
         if not permitting:
             return None if self._has_function else self._unmatched(scope, found)
+        if answered := [match for match in permitting if isinstance(match.rule, SessionRule)]:
+            restricting, permitting = [], answered + permitting
         rule = restricting[0] if restricting else permitting[0].rule
         # A git_push() that asks does so at the refs, and lets the steps before them through.
         lets_through = isinstance(rule, PushRule) and not restricting

@@ -7,7 +7,7 @@ from ...traffic import HostRequest, RefUpdate
 from . import globs
 from .git_steps import step_of
 from .judge import Scope
-from .rules import HostRule, PushRule, RemoteRule, is_loopback
+from .rules import HostRule, PushRule, RemoteRule, SessionRule, is_loopback
 
 BRANCHES = "refs/heads/"
 
@@ -40,6 +40,8 @@ class Reading(Scope):
         """For a push, it is enough that a rule names the repository. `covers` judges the refs."""
         if isinstance(rule, PushRule | RemoteRule):
             return self.names(rule) and (self.over_ssh or rule.reaches(self.connection.host))
+        if isinstance(rule, SessionRule) and (self.request.credentials or not self.request.reads):
+            return False
         return super().permits(rule) if self.over_ssh else self._matches(rule)
 
     def vouches(self, rule: HostRule) -> bool:
@@ -47,7 +49,8 @@ class Reading(Scope):
         if isinstance(rule, PushRule | RemoteRule):
             return self.names(rule)
         limited = rule.action == "allow" and rule.methods is not None
-        return limited and not self.over_ssh and self._matches(rule)
+        written = not isinstance(rule, SessionRule)
+        return limited and written and not self.over_ssh and self._matches(rule)
 
     def has_method(self, rule: HostRule) -> bool:
         methods = self._is if rule.action == "allow" else self._may_be

@@ -63,6 +63,13 @@ class RegistryRule(HostRule, frozen=True, kw_only=True, eq=False):
     """A part of a call of `registry()`."""
 
 
+class SessionRule(HostRule, frozen=True, kw_only=True, eq=False):
+    """A host of `execbroker allow`. Of requests, it permits only reads that spend no login.
+
+    It stands for a person's yes, so the rules of its own layer do not ask about what it permits.
+    """
+
+
 class PushRule(HostRule, frozen=True, kw_only=True, eq=False):
     """One repository of a call of `git_push()`."""
 
@@ -140,6 +147,14 @@ def allowing(text: str, source: str | None) -> HostRule:
     require_narrow(found := pattern(host), has_port=port is not None)
     return HostRule(
         patterns=(found,), ports=frozenset({port}) if port else WEB_PORTS, source=source
+    )
+
+
+def session_rule(text: str, *, reads_only: bool) -> SessionRule:
+    """The rule that HOST[:PORT] stands for in `execbroker allow`."""
+    plain, methods = allowing(text, None), frozenset({"GET", "HEAD"}) if reads_only else None
+    return SessionRule(
+        patterns=plain.patterns, ports=plain.ports, methods=methods, source="execbroker allow"
     )
 
 

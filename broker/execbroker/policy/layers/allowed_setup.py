@@ -77,13 +77,7 @@ class Choices(Struct, frozen=True, kw_only=True):
                 raise BrokerError(f"{problem} (see {locations.ADMINISTRATOR})")
 
     def _overriding(self, administrator: Administrator) -> Iterator[str]:
-        for key, value in self.flags.items():
-            if not value or (fixed := administrator.settings.get(key, value)) == value:
-                continue
-            if isinstance(value, tuple) and set(value) <= set(fixed):
-                continue
-            if key not in FIRST_CHOICE or {fixed, value} != {"auto", FIRST_CHOICE[key]}:
-                yield f"the administrator has set {key}, so no flag or argument can change it"
+        return _overridden(administrator, self.flags)
 
     def _isolation(self, administrator: Administrator) -> Iterator[str]:
         sandbox, fixed = self.settings.sandbox, administrator.settings.get("sandbox")
@@ -110,22 +104,51 @@ class Choices(Struct, frozen=True, kw_only=True):
             yield "this approver is refused: only a person may answer the administrator's rules"
 
     def _giving(self, administrator: Administrator) -> Iterator[str]:
-        if administrator.tightens:
-            given = {
-                "--allow-host": self.allow_hosts,
-                "--expose": self.flags.get("network.expose"),
-                "--read": self.flags.get("paths.read"),
-                "--write": self.flags.get("paths.write"),
-                "sockets": self.sockets,
-            }
-            yield from (f"{name} is refused: {TIGHTEN}" for name in given if given[name])
-        for entry in self.allow_hosts:
-            if rule := administrator.denial_of(entry):
-                yield f"--allow-host {entry} is refused: the administrator denies it at {rule}"
+        yield from _given(administrator, self.flags, self.allow_hosts)
+        if administrator.tightens and self.sockets:
+            yield f"sockets is refused: {TIGHTEN}"
         for key in ("network.resolve", "network.proxy"):
             own = key not in administrator.settings and attrgetter(key)(self.settings)
             if own and administrator.decides_every_host:
                 yield f"{key} is refused: it could send an allowed name to any other host"
+
+
+def _overridden(administrator: Administrator, flags: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in flags.items():
+        if not value or (fixed := administrator.settings.get(key, value)) == value:
+            continue
+        if isinstance(value, tuple) and set(value) <= set(fixed):
+            continue
+        if key not in FIRST_CHOICE or {fixed, value} != {"auto", FIRST_CHOICE[key]}:
+            yield f"the administrator has set {key}, so no flag or argument can change it"
+
+
+def _given(
+    administrator: Administrator,
+    flags: Mapping[str, Any],
+    hosts: tuple[str, ...],
+    host_flag: str = "--allow-host",
+) -> Iterator[str]:
+    if administrator.tightens:
+        given = {
+            host_flag: hosts,
+            "--expose": flags.get("network.expose"),
+            "--read": flags.get("paths.read"),
+            "--write": flags.get("paths.write"),
+        }
+        yield from (f"{name} is refused: {TIGHTEN}" for name in given if given[name])
+    for entry in hosts:
+        if rule := administrator.denial_of(entry):
+            yield f"{host_flag} {entry} is refused: the administrator denies it at {rule}"
+
+
+def require_flags_allowed(
+    administrator: Administrator, flags: Mapping[str, Any], hosts: tuple[str, ...] = ()
+) -> None:
+    """For what a running session is to gain. `flags` is as in `Choices`."""
+    problems = *_overridden(administrator, flags), *_given(administrator, flags, hosts, "--host")
+    if problems:
+        raise BrokerError(f"{problems[0]} (see {locations.ADMINISTRATOR})")
 
 
 def _is_plain(executor: CommandExecutor) -> bool:
