@@ -34,6 +34,25 @@ def quote(word: str) -> str:
     return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
 
 
+def pasteable(word: str) -> str:
+    """Like `quote`, for a command that is shown between backticks and pasted into any shell.
+
+    A backtick would end the command early, and fish reads a backslash between single quotes.
+    """
+    if word.isprintable() and "`" not in word and "\\" not in word:
+        return shlex.quote(word)
+    # Bytes mean the same in every locale.
+    spelled = (
+        c if c.isalnum() or c in " /._-" else "".join(f"\\x{b:02x}" for b in os.fsencode(c))
+        for c in word
+    )
+    return f"$'{''.join(spelled)}'"
+
+
+def ask_to_run(command: str) -> str:
+    return f"ask the user to run `{command}` outside the sandbox"
+
+
 def command_line(argv: Iterable[str]) -> str:
     """Arguments on one line, with their boundaries plain to see."""
     return " ".join(map(quote, argv))

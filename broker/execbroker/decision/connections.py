@@ -9,12 +9,19 @@ from msgspec.structs import replace
 
 from ..approval.outcome import Outcome
 from ..base.hostnames import join_port
-from ..base.text import printable
+from ..base.text import ask_to_run, printable
 from ..model import Approval, Connection
 from ..policy.called_as import is_own_interpreter
 from ..policy.hosts.judge import HostVerdict
 
 _LONGEST_REASON = 2000
+
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """What would lift a refusal: a command while the session lives, or a flag for the next one."""
+
+    command: str = ""
+    flag: str = ""
 
 
 class ConnectRuling(Struct, frozen=True):
@@ -25,6 +32,7 @@ class ConnectRuling(Struct, frozen=True):
     seq: int | None
     began: float
     approval: Approval | None = None
+    offer: Offer | None = None
 
     @property
     def allowed(self) -> bool:
@@ -39,17 +47,23 @@ class ConnectRuling(Struct, frozen=True):
         """For a refusal, one line with the program, the host, and the rule that would allow it."""
         if self.allowed:
             return ""
-        return refusal_notice(self.connection, f"connect to {self.target}", self.verdict)
+        return refusal_notice(self.connection, f"connect to {self.target}", self.verdict, self.offer)
 
 
-def refusal_notice(connection: Connection, act: str, verdict: HostVerdict) -> str:
-    """One line that says who may not do `act`, why, and which rule would allow it."""
+def refusal_notice(connection: Connection, act: str, verdict: HostVerdict, offer: Offer | None) -> str:
+    """One line that says who may not do `act`, why, and what would allow it."""
     request = connection.request
     if request is not None and is_own_interpreter(request):
         request = request.parent
     program = os.path.basename(request.path) if request else "a program"
     reason = verdict.reason[:_LONGEST_REASON] or "the policy does not allow it"
-    remedy = f"; this rule would allow it: {verdict.remedy}" if verdict.remedy else ""
+    rule = f"this rule would allow it: {verdict.remedy}" if verdict.remedy else ""
+    remedies = [rule]
+    if offer and offer.command:
+        remedies = [f"to allow it now, {ask_to_run(offer.command)}", rule]
+    elif offer:
+        remedies = [f"{offer.flag} or {rule}" if rule else f"{offer.flag} would allow it"]
+    remedy = "".join(f"; {each}" for each in remedies if each)
     return printable(f"{program} may not {act}: {reason}{remedy}")
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ..model import Approval
 from ..policy.hosts.judge import HostVerdict
 from ..traffic import HostRequest
-from .connections import refusal_notice
+from .connections import Offer, refusal_notice
 
 
 class RequestRuling(Struct, frozen=True):
@@ -18,6 +18,7 @@ class RequestRuling(Struct, frozen=True):
     verdict: HostVerdict
     seq: int | None
     approval: Approval | None = None
+    offer: Offer | None = None
 
     @property
     def allowed(self) -> bool:
@@ -56,4 +57,5 @@ class RequestRuling(Struct, frozen=True):
         if rule and rule not in reason:
             reason = f"{reason or 'the policy does not allow it'} (rule {rule})"
         verdict = replace(self.verdict, reason=reason, remedy=self.remedy)
-        return refusal_notice(self.request.connection, headline(as_logged(self.request)), verdict)
+        act = headline(as_logged(self.request))
+        return refusal_notice(self.request.connection, act, verdict, self.offer)

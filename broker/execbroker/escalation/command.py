@@ -123,6 +123,7 @@ class Escalation(StandIn):
         if of_agent:  # The model reads this command's output, and not the agent's own.
             tree.notify, tree.refusals = self._notify, Refusals(self._notify)
             tree.refusals.last_word = self._tree.refusals.last_word
+            tree.refusals.offers = self._tree.refusals.offers
             tree.app_call = tree.app_call.telling(self._notify)
         job = self._context.start_job(line, spawn, tree, self._ruling.route.verdict.watch)
         if of_agent:

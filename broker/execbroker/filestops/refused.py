@@ -148,10 +148,10 @@ class RefusedFiles:
             return folder, reason, _BY_HAND
         if repository := whole_repository(wanted, program):
             wanted = folder = repository
-        remedy = path_remedy("write", wanted, self._places.settings.paths)
-        if maker:
-            again = " and add -p to this mkdir" if _fails_if_made(request, path, asked) else ""
-            remedy = f"run {maker} {quote(path)} yourself{again}, then use {remedy}"
+        again = " and add -p to this mkdir" if _fails_if_made(request, path, asked) else ""
+        first = (maker, path, again) if maker else None
+        command = tree.refusals.offer_path("write", wanted, request)
+        remedy = path_remedy("write", wanted, self._places.settings.paths, command, first)
         return path if is_missing else folder, reason, remedy
 
 

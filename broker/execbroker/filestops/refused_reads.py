@@ -11,7 +11,7 @@ from contextlib import suppress
 from ..base.locations import XDG_FOLDERS, xdg_folder
 from ..base.paths import within
 from ..base.ssh_command import SshCommand
-from ..base.text import quote
+from ..base.text import ask_to_run, quote
 from ..decision.recorder import Recorder
 from ..decision.routing import Ruling
 from ..keeper.places import Places
@@ -76,7 +76,8 @@ class RefusedReads:
             needs, self._links_told = needs + links, bool(links)
         for path, file in _outermost(needs):
             line = f"{quote(os.path.relpath(file, table.names.workspace.root))} refers to"
-            line += f" {quote(path)}, which is closed; to allow it: {self._flag(path, request)}"
+            remedy = self._remedy(path, request, tree)
+            line += f" {quote(path)}, which is closed; to allow it: {remedy}"
             tree.refusals.hold(line, request, cause=_to_open(path))
 
     def in_output(self, tree: Tree, output: bytes) -> None:
@@ -93,16 +94,18 @@ class RefusedReads:
     def _guess_writes(self, table: PathTable, paths: list[str], tree: Tree) -> None:
         """The shell gate sees no write, and in a closed folder one fails just as a read does."""
         for status in _closed_folders(table, (each for each in paths if not os.path.isdir(each))):
-            folder = quote(status.path)
-            tree.refusals.hold(f"to let commands write in {folder}: --write {folder}")
+            folder, command = quote(status.path), tree.refusals.offer_path("write", status.path, None)
+            remedy = ask_to_run(command) if command else f"--write {folder}"
+            tree.refusals.hold(f"to let commands write in {folder}: {remedy}")
 
-    def _flag(self, path: str, request: ExecRequest | None) -> str:
-        settings, program = self._places.settings.paths, program_name(request)
+    def _remedy(self, path: str, request: ExecRequest | None, tree: Tree) -> str:
+        access, wanted, program = "read", _to_open(path), program_name(request)
         if request and (program == RECEIVER or (program == "git" and "push" in request.argv)):
             folder = f"{path}/.git" if os.path.isdir(f"{path}/.git") else path
             if whole_repository(folder, RECEIVER) == folder:
-                return path_remedy("write", folder, settings)
-        return path_remedy("read", _to_open(path), settings)
+                access, wanted = "write", folder
+        command = tree.refusals.offer_path(access, wanted, request)
+        return path_remedy(access, wanted, self._places.settings.paths, command)
 
     def _table(self, tree: Tree) -> PathTable | None:
         if tree.place.where == "host" or not self._places.backend.follows_table:
@@ -140,7 +143,7 @@ class RefusedReads:
             reason, cause, remedy = (
                 "it is outside the workspace",
                 _to_open(path),
-                self._flag(path, request),
+                self._remedy(path, request, tree),
             )
         is_new = not any((each.program, each.target) == (program, path) for each in earlier)
         if is_certain and is_new and len(earlier) < MOST_KEPT:

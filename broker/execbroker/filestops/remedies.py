@@ -7,7 +7,7 @@ import os
 
 from ..base.paths import ancestors, short
 from ..base.programs import is_shell
-from ..base.text import quote
+from ..base.text import ask_to_run, pasteable, quote
 from ..keeper.refusals import program_name
 from ..keeper.tree import Tree
 from ..model import ExecRequest
@@ -24,11 +24,24 @@ def _string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def path_remedy(access: str, path: str, settings: PathSettings) -> str:
+def path_setting(access: str, path: str, settings: PathSettings) -> str:
     """`access` is "read" or "write". TOML allows a key only once."""
     named = _string(short(path))
     setting = f"add {named} to {access}" if getattr(settings, access) else f"{access} = [{named}]"
-    return f"--{access} {quote(path)}, or {setting} under [paths]"
+    return f"{setting} under [paths]"
+
+
+def path_remedy(
+    access: str, path: str, settings: PathSettings, command: str, first: tuple[str, str, str] | None = None
+) -> str:
+    """`command` opens the path in this session, if any does. `first` is for what the user must
+    make beforehand: the program, the path, and any further words."""
+    setting, (maker, new, more) = path_setting(access, path, settings), first or ("", "", "")
+    if command:
+        made = f"{maker} {pasteable(new)} && " if maker else ""
+        return f"{ask_to_run(made + command)}{more}; for later sessions, {setting}"
+    made = f"run {maker} {quote(new)} yourself{more}, then use " if maker else ""
+    return f"{made}--{access} {quote(path)}, or {setting}"
 
 
 def grant_remedy(request: ExecRequest | None, access: str, path: str, tree: Tree) -> str:

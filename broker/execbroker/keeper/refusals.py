@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -26,6 +26,18 @@ MOST_KEPT = 256
 MOST_SHOWN = 8
 _WHOLE = 0  # No process has this id.
 _PROMPT_OPTION = r"-[eilsux]+|--(login|norc|noprofile|noediting|posix)"
+
+T = TypeVar("T", ConnectRuling, RequestRuling)
+
+
+class Offers(Protocol):
+    """The `execbroker allow` that would lift a refusal. It is "" where none would."""
+
+    def for_path(self, access: str, path: str) -> str: ...
+
+    def for_port(self, port: int) -> str: ...
+
+    def offering(self, ruling: T, *, lasts: bool) -> T: ...
 
 
 class Refusal(Struct, frozen=True, kw_only=True):
@@ -79,6 +91,9 @@ class Refusals:
         """May add a line of its own to any failure."""
         self.read_output: Callable[[bytes], None] | None = None
         """May find further refusals in the last output of a command that has failed."""
+        self.offers: Callable[[], Offers] | None = None
+        self.ends_session = False
+        """Set if the session ends with the whole command, before anyone reads why that failed."""
         self.culprit: ExecRequest | None = None
         """The program with which the latest failure began."""
         self._kept: dict[tuple[str, str, str], Refusal] = {}
@@ -92,6 +107,23 @@ class Refusals:
     def keep(self, refusal: Refusal) -> None:
         if len(self._kept) < MOST_KEPT:
             self._kept.setdefault((refusal.kind, refusal.program, refusal.target), refusal)
+
+    def _session_lasts(self, by: ExecRequest | None) -> bool:
+        """Whether the session will still be live when a line about `by` is shown."""
+        shell, command = self._command_of(by)
+        told_sooner = self.tell is not None and (shell or self.at_once or command != _WHOLE)
+        return told_sooner or not self.ends_session
+
+    def offer_path(self, access: str, path: str, by: ExecRequest | None) -> str:
+        """The command that opens `path`, if it will work when a line about `by` is read."""
+        if self.offers is None or not self._session_lasts(by):
+            return ""
+        return self.offers().for_path(access, path)
+
+    def _notice(self, ruling: T, by: ExecRequest | None) -> str:
+        if self.offers is not None:
+            ruling = self.offers().offering(ruling, lasts=self._session_lasts(by))
+        return ruling.notice
 
     def program_failed(self, request: ExecRequest) -> None:
         above = self.culprit
@@ -129,7 +161,7 @@ class Refusals:
             request=request,
         )
         self.keep(refusal)
-        self.hold(ruling.notice, request, cause=ruling.target)
+        self.hold(self._notice(ruling, request), request, cause=ruling.target)
 
     def _denied_request(self, ruling: RequestRuling) -> None:
         from ..traffic_text import push_of
@@ -148,7 +180,7 @@ class Refusals:
         self.keep(refusal)
         # A thousand downloads that are refused for one reason get one line.
         reads = (sent.connection.host, sent.connection.port, verdict.rule, verdict.reason)
-        self.hold(ruling.notice, request, cause=reads if sent.reads else None)
+        self.hold(self._notice(ruling, request), request, cause=reads if sent.reads else None)
 
     def hold(self, line: str, by: ExecRequest | None = None, cause: Hashable = None) -> None:
         """Show `line` if the command that `by` belongs to fails. The first for a cause wins."""
