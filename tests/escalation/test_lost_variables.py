@@ -63,6 +63,21 @@ def test_with_no_question_a_change_is_refused(make_server, marker, more):
     assert REFUSAL in result.stderr and marker.read_text() == "none\n"
 
 
+@pytest.mark.parametrize("ask", [False, True])
+def test_a_rule_that_skips_stubs_leaves_a_callers_own_folder_in_the_sandbox(
+    make_server, marker, scratch, outside, monkeypatch, ask
+):
+    (stage := scratch / "stage").mkdir()
+    monkeypatch.setenv("STAGE", str(stage))
+    script(outside / "deploy", f'echo "$STAGE" >>marker; touch {stage}/escalated')
+    rule = RULE.format(f', ask={ask}, skip_stubs=True, grant=grant(write=["$STAGE"])')
+    server = make_server(rule, approver=lambda _: Answer("once"))
+    server.exec_blocking("STAGE=/tmp/mine deploy")
+    assert marker.read_text() == "/tmp/mine\n" and not (stage / "escalated").exists()
+    server.exec_blocking("deploy")
+    assert (stage / "escalated").exists()
+
+
 def test_unsetting_is_a_change(make_server, marker, outside, monkeypatch):
     monkeypatch.setenv("DEPLOY_TO", "production")
     text = f"(unset DEPLOY_TO; deploy); (exec -c {outside}/deploy)"

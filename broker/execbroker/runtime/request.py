@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 import anyio
+from msgspec import Struct
 
 from ..approval.outcome import WITHDRAWN, Outcome
 from ..base.application_call import ApplicationCall
@@ -63,6 +64,15 @@ class Asker(Protocol):
 
     def divert(self, ruling: Ruling, then: WithWrapper) -> None:
         """Put the wrapper in the program's place, and call `then` with the line to it."""
+
+
+class _Weighed(Struct, frozen=True):
+    plan: Plan
+    own_folder: bool = False
+    """If set, the request is judged again, since a rule that skips stubs would step aside."""
+    own: list[str] = []
+    """The tool's own variables that an escalation would lose."""
+    others: list[str] = []
 
 
 class _Decision(Generic[P, R]):
@@ -131,9 +141,8 @@ class RequestPath:
             if first and first is not OWN_SHELL and self._policy.administrator_restricts(request):
                 first = None  # An application chooses a script's interpreter, and could name any.
             if verdict := first or judge_at_once(self._policy, request):
-                planned = self._plan(request, verdict, parent, tree)
-                if planned.route.moved and not planned.asks:
-                    planned = self._heed_variables(request, parent, tree, peer, planned)[0]
+                weighed = self._weigh(request, verdict, parent, tree, peer)
+                planned = None if weighed.own_folder else weighed.plan
         except Exception as error:
             planned = refused(_cause(error))
         if planned is None or planned.asks:
@@ -153,54 +162,47 @@ class RequestPath:
         own: list[str] = []
         policy, record = self._policy.pinned(), partial(self._record, request, parent, tree)
         with _Decision(refused, record) as decision, self.budget.waiting(request):
-            verdict = await judge(policy, request, tree.app_call)
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            planned = self._plan(request, verdict, parent, tree)
-            decision.plan, own, others = self._heed_variables(request, parent, tree, peer, planned)
-            if own and _names_a_folder(verdict.grant, own):
-                # A rule that skips stubs now steps aside, and another may take its place.
-                verdict = await judge(policy, replace(request, own_folder=True), tree.app_call)
-                planned = self._plan(request, verdict, parent, tree)
-                decision.plan, own, others = self._heed_variables(
-                    request, parent, tree, peer, planned
-                )
+            for judged in (request, replace(request, own_folder=True)):
+                verdict = await judge(policy, judged, tree.app_call)
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                weighed = self._weigh(request, verdict, parent, tree, peer)
+                decision.plan, own, others = weighed.plan, weighed.own, weighed.others
+                if not weighed.own_folder:
+                    break
             if decision.plan.asks:
                 about, route = self._asking().about_exec, decision.plan.route
                 await decision.ask(about(tree.app_call, request, route, policy, own, others))
         decision.ruling.accepted_losses = own
         self._act(decision.ruling, tree, asker)
 
-    def _plan(
-        self, request: ExecRequest, verdict: Verdict, parent: Ruling | None, tree: Tree
-    ) -> Plan:
+    def _weigh(
+        self,
+        request: ExecRequest,
+        verdict: Verdict,
+        parent: Ruling | None,
+        tree: Tree,
+        peer: int | None,
+    ) -> _Weighed:
+        """Plan a verdict and, for an escalation, compare the caller's variables with its own."""
         if verdict.action == "escalate":
             from ..escalation import own_tmp
 
             verdict = own_tmp.checked(self._context.places, tree, request, verdict)
-        return plan(request, verdict, tree.under, parent, self._mode)
-
-    def _heed_variables(
-        self,
-        request: ExecRequest,
-        parent: Ruling | None,
-        tree: Tree,
-        peer: int | None,
-        planned: Plan,
-    ) -> tuple[Plan, list[str], list[str]]:
-        """The plan, then the tool's own variables and the others that an escalation would lose."""
+        planned = plan(request, verdict, tree.under, parent, self._mode)
         verdict, where, moved = planned.route
         returns = where == "sandbox" != request.where
         if verdict.action != "escalate" or not moved or returns or verdict.reads_git:
-            return planned, [], []
+            return _Weighed(planned)
         from ..escalation import losses
 
         if (caller := losses.callers_variables(request, tree, peer)) is None:
-            return planned, [], []  # `Escalation` looks again, once the wrapper has sent them.
+            return _Weighed(planned)  # `Escalation` looks again, once the wrapper has sent them.
         lost = losses.find(self._context.variables, request, verdict, tree, caller)
+        own_folder = _names_a_folder(verdict.grant, lost.own)
         will_ask = planned.asks and not self._mode.approvals_off
         if lost.own and (heeded := losses.heeded(request, verdict, lost.own, will_ask)) != verdict:
-            return plan(request, heeded, tree.under, parent, self._mode), [], []
-        return planned, lost.own, lost.others
+            return _Weighed(plan(request, heeded, tree.under, parent, self._mode), own_folder)
+        return _Weighed(planned, own_folder, lost.own, lost.others)
 
     def connect_at_once(self, connection: Connection, caller: Caller) -> ConnectRuling | None:
         """The recorded ruling on a connection if it needs no waiting. Otherwise call `connect`."""
