@@ -97,7 +97,9 @@ def _has_own_repository(folder: str, workspace: str) -> bool:
 
 def main(args: argparse.Namespace) -> int:
     if not args.wanted:
-        raise BrokerError("allow takes --read DIR, --write DIR, --host HOST[:PORT] or --expose PORT")
+        raise BrokerError(
+            "allow takes --read DIR, --write DIR, --host HOST[:PORT] or --expose PORT"
+        )
     session = _only_session_here() if args.session is None else sessions.find(args.session)
     heading = [f"Session {session.session} in {quote(session.workspace)}:"]
     for what, target in args.wanted:

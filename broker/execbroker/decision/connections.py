@@ -47,10 +47,14 @@ class ConnectRuling(Struct, frozen=True):
         """For a refusal, one line with the program, the host, and the rule that would allow it."""
         if self.allowed:
             return ""
-        return refusal_notice(self.connection, f"connect to {self.target}", self.verdict, self.offer)
+        return refusal_notice(
+            self.connection, f"connect to {self.target}", self.verdict, self.offer
+        )
 
 
-def refusal_notice(connection: Connection, act: str, verdict: HostVerdict, offer: Offer | None) -> str:
+def refusal_notice(
+    connection: Connection, act: str, verdict: HostVerdict, offer: Offer | None
+) -> str:
     """One line that says who may not do `act`, why, and what would allow it."""
     request = connection.request
     if request is not None and is_own_interpreter(request):

@@ -94,7 +94,10 @@ class RefusedReads:
     def _guess_writes(self, table: PathTable, paths: list[str], tree: Tree) -> None:
         """The shell gate sees no write, and in a closed folder one fails just as a read does."""
         for status in _closed_folders(table, (each for each in paths if not os.path.isdir(each))):
-            folder, command = quote(status.path), tree.refusals.offer_path("write", status.path, None)
+            folder, command = (
+                quote(status.path),
+                tree.refusals.offer_path("write", status.path, None),
+            )
             remedy = ask_to_run(command) if command else f"--write {folder}"
             tree.refusals.hold(f"to let commands write in {folder}: {remedy}")
 

@@ -32,7 +32,11 @@ def path_setting(access: str, path: str, settings: PathSettings) -> str:
 
 
 def path_remedy(
-    access: str, path: str, settings: PathSettings, command: str, first: tuple[str, str, str] | None = None
+    access: str,
+    path: str,
+    settings: PathSettings,
+    command: str,
+    first: tuple[str, str, str] | None = None,
 ) -> str:
     """`command` opens the path in this session, if any does. `first` is for what the user must
     make beforehand: the program, the path, and any further words."""
