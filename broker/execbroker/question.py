@@ -85,6 +85,9 @@ class Question:
     """The protected files, if this is about a change to them. `request` is then their writer."""
     diff: str = ""
     """That change in full, with no character escaped."""
+    folder: str | None = None
+    """The new folder that `git worktree add` needs, if this is about that. `grant` names it too,
+    but a yes opens it to all commands for the rest of the session."""
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Those that the application gave the session."""
 
@@ -121,6 +124,7 @@ class Question:
             **subject_json(shown),
             **(_sender_json(shown) if self.traffic else {}),
             **({"files": list(self.files), "diff": shown.diff} if self.files else {}),
+            **({"folder": self.folder} if self.folder else {}),
             "program": request.program,
             "path": request.path,
             "argv": list(request.argv),
@@ -265,6 +269,8 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield "Connect to", printable(join_port(connection.host, connection.port))
     for index, path in enumerate(question.files):
         yield "" if index else "Change", quote(path)
+    if question.folder:
+        yield "New folder", quote(question.folder)
     if traffic := question.traffic:
         yield from _leaving(traffic, question.credentials)
         connection = traffic.connection
@@ -276,11 +282,11 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield "Rule", printable(str(question.rule))
     if question.reason:
         yield "Reason", printable(question.reason)
-    if not connection and not question.files:
+    if not (connection or question.files or question.folder):
         yield from _powers(question)
     yield from _traffic_scopes(question, traffic) if traffic else _scopes(question)
     if "always" in question.choices:
-        yield "", f"always holds for the workspace {quote(question.workspace)}"
+        yield "", f"always holds for the workspace {quote(question.workspace)} and its worktrees"
 
 
 def _program(request: ExecRequest) -> Iterator[tuple[str, str]]:
@@ -344,6 +350,10 @@ def _scopes(question: Question) -> Iterator[tuple[str, str]]:
             yield "", f"{wider}: this host and port, for any program under the same rule"
     elif question.files:
         yield "Covers", "this one change; it cannot be remembered"
+    elif question.folder:
+        yield "Covers", "once: this session's commands may write this folder, and not its parent"
+        if wider:
+            yield "", f"{wider}: the same whenever git makes a new worktree at this path"
     elif not wider:
         yield "Covers", "this one run; it cannot be remembered"
     else:
@@ -410,6 +420,8 @@ def subject(question: Question) -> str:
         return "these rules load"
     if question.files:
         return "these protected files change"
+    if question.folder:
+        return "this folder be opened"
     if question.traffic:
         return "this push go ahead" if question.push else "this request be sent"
     return "this connect" if question.connection else "this run"
@@ -424,6 +436,8 @@ def topic(question: Question) -> str:
     if question.traffic:
         shown = masked_request(structs.replace(question.traffic, query=""))
         return f"the request to {headline(shown)}"
+    if question.folder:
+        return f"the new worktree {quote(question.folder)}"
     if question.files:
         first, more = question.files[0].removeprefix(f"{question.workspace}/"), question.files[1:]
         return f"the change to {quote(first)}" + (f" and {len(more)} more" if more else "")

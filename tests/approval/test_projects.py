@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,25 +10,20 @@ import pytest
 
 from execbroker.approval.store import Remembered, Store
 from execbroker.base import atomic, identity, locations
+from execbroker.policy.layers import trust
+from execbroker.policy.layers.project import Project as Rules
 from execbroker.sandbox import project
 from execbroker.sandbox.project import project_of
 from execbroker.secrets.masking import mask_arguments
 from support import ROOT
+from support.repositories import git, repository
 
 V1 = (ROOT / "tests/fixtures/released/f1210e2/approvals.json").read_text()
 
 
-def git(folder, *args):
-    settings = ["-c", "user.name=T", "-c", "user.email=t@example.invalid"]
-    settings += ["-c", "protocol.file.allow=always"]
-    subprocess.run(["git", *settings, *args], cwd=folder, check=True, capture_output=True)
-
-
 @pytest.fixture
 def app(scratch):
-    git(scratch, "init", "app")
-    git(scratch / "app", "commit", "--allow-empty", "-m", "first")
-    return scratch / "app"
+    return repository(scratch / "app")
 
 
 @pytest.fixture
@@ -207,3 +201,18 @@ def test_an_interrupted_migration_loses_nothing(app, topic, monkeypatch, step):
         patch.setattr(*step, interrupt)
         Store(app).entries()
     assert [each.args[0] for each in Store(topic).entries()] == ["push", "--token=***", "pull"]
+
+
+# ---- Trust
+
+
+def test_a_new_worktree_trusts_the_same_rules_until_any_revokes(app, topic, scratch):
+    git(scratch, "clone", "app", "copy")
+    for tree in (app, topic, copy := scratch / "copy"):
+        (tree / ".execbroker/rules").mkdir(parents=True)
+        (tree / ".execbroker/rules/a.rules").write_text('rule("make", action="escalate")\n')
+    trust.pin(str(app), Rules(str(app)).hashes)
+    assert Rules(str(topic)).is_trusted and not Rules(str(copy)).is_trusted
+    (topic / ".execbroker/rules/a.rules").write_text('rule("sh", action="escalate")\n')
+    assert not Rules(str(topic)).is_trusted
+    assert trust.revoke(str(topic)) and not Rules(str(app)).is_trusted

@@ -139,6 +139,8 @@ class Recorder:
         if ending.failure:
             fields["failure"] = mask_text(ending.failure)
         self.note("exit", **fields)
+        if ruling.on_exit is not None:
+            ruling.on_exit()
 
     def connect(
         self,

@@ -37,6 +37,8 @@ class Ruling(Struct):
     """Set for a whole agent. Only an exec for which this is true keeps the agent's grant."""
     accepted_losses: Sequence[str] = ()
     """The tool's own variables that an approver was told it would run without."""
+    on_exit: Callable[[], None] | None = None
+    """Is called when the program has ended."""
 
     @property
     def runs_in_place(self) -> bool:

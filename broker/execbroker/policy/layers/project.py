@@ -37,9 +37,9 @@ class Project(Layer):
         origin = files.Origin(self._read(), self.folder, stamp)
         super().__init__(evaluated(origin, skip=lambda error: self.problems.append(str(error))))
         self.hashes = {file.label: file.sha256 for file in origin.files}
-        pinned = trust.pinned(workspace) if origin.files else None
-        self.is_trusted = pinned == self.hashes and not self.problems
-        self.was_trusted = pinned is not None and not self.is_trusted
+        pinned = trust.pinned(workspace) if origin.files else []
+        self.is_trusted = self.hashes in pinned and not self.problems
+        self.was_trusted = bool(pinned) and not self.is_trusted
 
     def _paths(self) -> list[str]:
         # An error quotes the faulty line, and a link could make that a line of any secret.
@@ -73,7 +73,7 @@ class Project(Layer):
             paths = self._paths()[: _MOST_FILES + 1]
         except RulesError as error:
             return (str(error),)
-        return files.stamp_of([*paths, trust.file_for(self.workspace)]) if paths else ()
+        return files.stamp_of([*paths, *trust.files_for(self.workspace)]) if paths else ()
 
     def again(self) -> Project:
         new = Project(self.workspace)

@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ...base import atomic, locations
+from ...sandbox.project import project_of
 
 
 def file_for(workspace: str) -> str:
     return f"{locations.state_dir()}/trust/{locations.path_key(workspace, 64)}.json"
 
 
-def pinned(workspace: str) -> object:
-    """Each trusted file's SHA-256 by its name, or None. A damaged record trusts nothing."""
+def files_for(workspace: str) -> list[str]:
+    """The workspace's own record. A worktree that has none goes by those of the others."""
+    if os.path.lexists(own := file_for(workspace)):
+        return [own]
+    return [own, *map(file_for, project_of(workspace).worktrees())]
+
+
+def pinned(workspace: str) -> list[object]:
+    """For each record, the trusted files' SHA-256 by name. A damaged record trusts nothing."""
     import json
 
-    try:
-        return json.loads(Path(file_for(workspace)).read_bytes())["files"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    found = []
+    for file in files_for(workspace):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            found.append(json.loads(Path(file).read_bytes())["files"])
+    return found
 
 
 def pin(workspace: str, hashes: Mapping[str, str]) -> None:
@@ -34,9 +44,10 @@ def pin(workspace: str, hashes: Mapping[str, str]) -> None:
 
 
 def revoke(workspace: str) -> bool:
-    """Whether there was anything to revoke."""
-    try:
-        os.unlink(file_for(workspace))
-    except FileNotFoundError:
-        return False
-    return True
+    """Stop trusting in all the project's worktrees. Returns whether any had a record."""
+    found = False
+    for tree in (workspace, *project_of(workspace).worktrees()):
+        with suppress(FileNotFoundError):
+            os.unlink(file_for(tree))
+            found = True
+    return found

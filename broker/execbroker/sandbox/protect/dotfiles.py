@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import islice
 
 from ...base.locations import xdg_folder
-from ...base.paths import ancestors, homes, visited, within_any
+from ...base.paths import ancestors, homes, touches, visited, within_any
 from ..entries import Effect, Entry, Origin
 from ..gitfiles import read_start
 from ..protected_names import DEPENDENCIES
@@ -66,6 +66,16 @@ def protect_dotfiles(workspace: Workspace, protection: Protection) -> None:
                 protection.add(Entry(path, Effect.PROTECT, Origin.PROJECT))
 
 
+def is_obeyed(folder: str) -> bool:
+    """Whether the home folder's links or start-up files lead into it, though it may be missing."""
+    folders, config = (folder,), xdg_folder("XDG_CONFIG_HOME")
+    for home in homes():
+        read = Sourced(home, config, folders).paths
+        if _links(home, config, folders, whole=True) or any(touches(x, folders) for x in read):
+            return True
+    return False
+
+
 def _leads_into(path: str, folders: tuple[str, ...]) -> bool:
     """A quick test, as most paths lead elsewhere. It costs far less than `realpath`."""
     while path != "/" and not os.access(path, os.F_OK, follow_symlinks=False):
@@ -88,8 +98,11 @@ def _leads_into(path: str, folders: tuple[str, ...]) -> bool:
     return False
 
 
-def _links(home: str, config: str, folders: tuple[str, ...]) -> list[str]:
-    """The links among the home folder's settings that lead into `folders`."""
+def _links(home: str, config: str, folders: tuple[str, ...], whole: bool = False) -> list[str]:
+    """The links among the home folder's settings that lead into `folders`.
+
+    With `whole`, the look is thorough, and a link to one of the folders themselves counts.
+    """
     pending = deque([config, home, *(f"{home}/{name}" for name in _LIKELY.split())])
     pending += (f"{config}/{name}" for name in _LIKELY_IN_CONFIG.split())
     # A repository of dotfiles usually has a folder with each program's name.
@@ -99,7 +112,7 @@ def _links(home: str, config: str, folders: tuple[str, ...]) -> list[str]:
         pending += filter(os.path.isdir, (f"{config}/{name}" for name in names))
     found: list[str] = []
     seen: set[str] = set()
-    while pending and len(seen) < (_MANY_FOLDERS if found else _FEW_FOLDERS):
+    while pending and len(seen) < (_MANY_FOLDERS if found or whole else _FEW_FOLDERS):
         if (folder := pending.popleft()) in seen or within_any(folder, folders):
             continue
         seen.add(folder)
@@ -107,7 +120,7 @@ def _links(home: str, config: str, folders: tuple[str, ...]) -> list[str]:
             if entry.name in _PASSED or (folder == home and entry.name[0] != "."):
                 continue
             if entry.is_symlink():
-                if _leads_into(entry.path, folders) and _way(entry.path, folders):
+                if _leads_into(entry.path, folders) and (whole or _way(entry.path, folders)):
                     found.append(entry.path)
             elif entry.is_dir():
                 pending.append(entry.path)
