@@ -41,7 +41,8 @@ class EscalateServer(Configured):
     `allow_hosts` names hosts that commands may reach, each as `HOST[:PORT]`.
     `credentials` are secrets for which commands get placeholders, as with a rule's `credential()`.
     `connect_policy` decides each `Connection` that no rule is about, sync or async. It returns
-    `Verdict.run()` to allow it. `expose` names ports of the sandbox to open at 127.0.0.1 outside.
+    `Verdict.run()` to allow it. `expose` names ports of the sandbox, or ranges such as
+    "3000-3010", to open at the machine's `localhost`.
     `gate`, `sandbox`, `isolate` and `approval_timeout` override `settings`; the user's own are not
     read unless they are passed.
     With `watch_rules`, a session reloads the rules when their files change.

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 
 from .base import locations, textfile
-from .base.hostnames import as_address, canonical
+from .base.hostnames import as_address, canonical, port_list
 from .errors import SettingsError
 from .model import Surface
 
@@ -96,9 +96,10 @@ class AuditSettings(_Table, frozen=True, kw_only=True):
 
 class NetworkSettings(_Table, frozen=True, kw_only=True):
     expose: Annotated[
-        tuple[Annotated[int, msgspec.Meta(ge=1, le=65535)], ...],
-        _must_be("a list of ports from 1 to 65535, such as [3000, 5173]"),
+        tuple[int | str, ...],
+        _must_be('a list of ports and ranges, such as ["3000-3010", 8080]'),
     ] = ()
+    """The loaders turn each range into its ports."""
     resolve: Annotated[
         dict[str, str],
         _must_be('names and addresses, both in quotes: { "api.corp.example" = "127.0.0.1" }'),
@@ -316,6 +317,11 @@ def _checked(kind: Any, value: object, keys: _Keys) -> Any:
         wanted = next((meta.description for meta in getattr(kind, "__metadata__", ())), None)
         problem = f"{dotted} must be {wanted}" if wanted else f"{dotted}: {error}"
         raise _Mistake(keys, problem) from None
+    if keys[-2:] == ("network", "expose"):
+        try:
+            return port_list(converted)
+        except ValueError as error:
+            raise _Mistake(keys, f"{dotted}: {error}") from None
     return _pins(converted, keys) if keys[-2:] == ("network", "resolve") else converted
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from .base import locations
 from .base.application_call import Carry
-from .base.hostnames import port_number
+from .base.hostnames import port_list
 from .base.paths import within_any
 from .base.ptrace_probe import choose_gate
 from .base.text import quote, say
@@ -226,7 +226,7 @@ class Configured:
         connect_policy: ConnectPolicy | None = None,
         allow_hosts: Iterable[str] = (),
         credentials: Iterable[Credential] = (),
-        expose: Iterable[int] = (),
+        expose: Iterable[int | str] = (),
         settings: Settings | None = None,
         surface: Surface = "cli",
         gate: GateName | None = None,
@@ -323,7 +323,7 @@ class Configured:
             heartbeat=heartbeat,
             carry=carry,
             sockets=socket_paths,
-            expose=tuple(sorted({*settings.network.expose, *ports})),
+            expose=tuple(sorted(_port_list([*settings.network.expose, *ports]))),
             requires_network=bool(hosts or ports),
             watch_rules=bool(watch_rules),
             read=opened,
@@ -444,9 +444,9 @@ def _host_list(given: Iterable[str]) -> tuple[str, ...]:
     return tuple(hosts)
 
 
-def _port_list(given: Iterable[int]) -> tuple[int, ...]:
+def _port_list(given: Iterable[int | str]) -> tuple[int, ...]:
     try:
-        return tuple(map(port_number, as_tuple(given) if isinstance(given, Iterable) else (given,)))
+        return port_list(as_tuple(given) if isinstance(given, Iterable) else (given,))
     except ValueError as error:
         raise BrokerError(f"cannot expose a port: {error}") from None
 

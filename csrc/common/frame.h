@@ -49,7 +49,8 @@ enum frame_kind {
                        * steer the call. For FILE, see keeper/files/stops.c. */
     FRAME_ABANDONED,  /* K>B: the serial of a question whose thread died or got a signal */
     FRAME_CONNECT,    /* K>B: serial, pid, ticket, port, blocking, surely no listener; address */
-    FRAME_LISTEN,     /* K>B: serial, pid, ticket. The thread waits until the port is exposed. */
+    FRAME_PORT,       /* K>B: serial or 0, pid, ticket, step, port, the inodes of the socket and of
+                       * its network; address; the socket as O_PATH. See keeper/network/ports.c. */
     FRAME_SOCKET,     /* B>K: what to open. K>B: errno or 0; the descriptor */
     FRAME_WATCH,      /* B>K, before SPAWN and later: strings that each begin with a letter */
     FRAME_FILE,       /* K>B: serial or 0, pid, ticket, action, flags, mode, each path's st_mode,

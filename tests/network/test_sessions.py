@@ -240,16 +240,6 @@ async def test_the_sandbox_cannot_pose_as_a_service_that_a_grant_names(serve, wo
         assert (await serve(rules).exec(command, timeout=30 * SLOWDOWN)).stdout == b"hello\n"
 
 
-@isolated
-async def test_a_busy_port_is_skipped_with_a_notice(serve, logs, notices):
-    with http_server(port=3000):
-        async with serve(expose=[3000]).start_session() as session, anyio.create_task_group() as g:
-            g.start_soon(session.exec, f"{DEV_SERVER} 1")
-            await until(lambda: notices)
-            g.cancel_scope.cancel()
-    assert "3000" in notices[0] and [e["action"] for e in records(logs, "expose")] == ["busy"]
-
-
 @pytest.mark.promise("A grant's hosts are its command's alone.", under="reach only the hosts")
 @isolated
 async def test_only_the_granted_command_has_the_grants_hosts(serve, gate, logs):

@@ -266,7 +266,10 @@ def test_network_settings():
     ("line", "cause"),
     [
         ("expose = 3000", "a list of ports"),
-        ("expose = [70000]", "a list of ports"),
+        ("expose = [70000]", "70000 is not a port or a range"),
+        ('expose = ["3000-"]', "'3000-' is not a port or a range"),
+        ('expose = ["3010-3000"]', "backwards: write 3000-3010"),
+        ('expose = ["1-1024", 2000]', "2000 goes over the limit of 1024"),
         ('resolve = { api.example = "127.0.0.1" }', "both in quotes"),
         ('resolve = { "a.example" = "b.example" }', "then an address"),
         ('resolve = { "a.example" = "::1", "A.example" = "::2" }', "two addresses"),

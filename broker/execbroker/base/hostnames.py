@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import ipaddress
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
+MOST_EXPOSED = 1024
 _LONGEST_NAME = 253
 _LONGEST_LABEL = 63
 _LONGEST_TEXT = 1024
@@ -81,6 +83,30 @@ def port_number(given: object) -> int:
     if type(given) is not int or not 0 < given < 65536:
         raise ValueError(f"{given!r:.40} is not a port: give a number from 1 to 65535")
     return given
+
+
+def port_list(given: Iterable[object]) -> tuple[int, ...]:
+    """The ports to expose, each once, from ports and ranges such as "3000-3010"."""
+    ports: dict[int, None] = {}
+    for each in given:
+        ports |= dict.fromkeys(_port_range(each))
+        if len(ports) > MOST_EXPOSED:
+            raise ValueError(f"{each!r:.40} goes over the limit of {MOST_EXPOSED} exposed ports")
+    return tuple(ports)
+
+
+def _port_range(given: object) -> range:
+    ends = [end.strip() for end in given.split("-", 1)] if isinstance(given, str) else [given]
+    try:
+        first, last = port_number(ends[0]), port_number(ends[-1])
+    except ValueError:
+        raise ValueError(
+            f"{given!r:.40} is not a port or a range: give a number from 1 to 65535, or two such"
+            " as 3000-3010"
+        ) from None
+    if first > last:
+        raise ValueError(f"the range {given!r:.40} is backwards: write {last}-{first}")
+    return range(first, last + 1)
 
 
 def split_port(text: str) -> tuple[str, int | None]:

@@ -74,8 +74,8 @@ def age(pid: int) -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
 
 
-def listening_on(port: int, but_network: int, folders: Sequence[str]) -> Iterator[int]:
-    """The processes that listen on a TCP port, less those of the network with this inode.
+def _networks(but_network: int, folders: Sequence[str]) -> dict[str, int]:
+    """A process in each network that counts, less the network with this inode.
 
     Reading a network's sockets takes milliseconds. So besides the machine's, only those count in
     which some process is in one of the folders.
@@ -85,23 +85,33 @@ def listening_on(port: int, but_network: int, folders: Sequence[str]) -> Iterato
         if (cwd := _link(pid, "cwd")) and within_any(cwd, folders):
             members.setdefault(_link(pid, "ns/net"), pid)
     members.pop(f"net:[{but_network}]", None)
-    for network, member in members.items():
-        sockets = set(_listeners(member, port))
+    return members
+
+
+def listening_ports(but_network: int, folders: Sequence[str]) -> set[int]:
+    """The TCP ports that have a listener in one of the `_networks`."""
+    members = _networks(but_network, folders).values()
+    return {port for member in members for port, _ in _listeners(member)}
+
+
+def listening_on(port: int, but_network: int, folders: Sequence[str]) -> Iterator[int]:
+    """The processes that listen on a TCP port in one of the `_networks`."""
+    for network, member in _networks(but_network, folders).items():
+        sockets = {name for number, name in _listeners(member) if number == port}
         for pid in _everyone() if sockets else ():
             if _link(pid, "ns/net") == network and not sockets.isdisjoint(open_files(pid)):
                 yield pid
 
 
 def machine_listens_on(port: int) -> bool:
-    return any(_listeners(os.getpid(), port))
+    return any(number == port for number, _ in _listeners(os.getpid()))
 
 
-def _listeners(pid: int, port: int) -> Iterator[str]:
+def _listeners(pid: int) -> Iterator[tuple[int, str]]:
     for name in ("tcp", "tcp6"):
         with suppress(OSError), open(f"/proc/{pid}/net/{name}", "rb") as table:
             table.readline()
             for row in map(bytes.split, table):
                 if row[3] != _LISTEN:
                     break  # The kernel lists listeners first.
-                if int(row[1].rpartition(b":")[2], 16) == port:
-                    yield f"socket:[{int(row[9])}]"
+                yield int(row[1].rpartition(b":")[2], 16), f"socket:[{int(row[9])}]"

@@ -6,7 +6,7 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from ..base.hostnames import port_number
+from ..base.hostnames import port_list
 from ..base.text import say_without_waiting
 from ..policy import Policy
 from ..policy.hosts.rules import canonical_entry
@@ -45,9 +45,9 @@ def allowed_host(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def port(text: str) -> int:
+def ports(text: str) -> tuple[int, ...]:
     try:
-        return port_number(text)
+        return port_list([text])
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -73,8 +73,8 @@ def add_server_options(parser: argparse.ArgumentParser, *, audit: bool = True) -
     add_rule_options(parser)
     add = parser.add_argument
     add("--sandbox", choices=SANDBOXES, help="how commands are isolated")
-    ports = "open this port of the sandbox at 127.0.0.1; repeatable"
-    add("--expose", action="append", type=port, metavar="PORT", help=ports)
+    exposed = "open this port of the sandbox, or a range such as 3000-3010; repeatable"
+    add("--expose", action="extend", type=ports, metavar="PORT", help=exposed)
     if audit:
         add("--audit", type=path, metavar="FILE", help="the log (default: in your state folder)")
 

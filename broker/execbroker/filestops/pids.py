@@ -36,6 +36,7 @@ class Outsiders:
         self._call, self._tree, self._table, self._told = call, tree, table, told
         self._request = call.ruling.request if call.ruling else None
         self._program = program_name(self._request) or "a program"
+        self._folders = () if table.isolated else table.writable
 
     def take(self) -> None:
         subject, first, second = self._call.numbers
@@ -43,7 +44,7 @@ class Outsiders:
             from . import postgres
 
             return postgres.take(self._call, self._table.writable)
-        answer = {Pids.PROCESS: self._process, Pids.LOCK: self._lock, Pids.PORT: self._port}
+        answer = {Pids.PROCESS: self._process, Pids.LOCK: self._lock}
         self._call.defer(partial(answer[Pids(subject)], first, second), otherwise=errno.EBUSY)
 
     async def _here(self, pids: Iterable[int]) -> list[int]:
@@ -89,18 +90,22 @@ class Outsiders:
         )
         self._call.reply(errno.EBUSY)
 
-    async def _port(self, port: int, network: int) -> None:
-        """The broker's own listeners only stand in for others."""
-        folders = () if self._table.isolated else self._table.writable
-        servers = await self._here(processes.listening_on(port, network, folders))
+    async def ports(self, network: int) -> set[int]:
+        """Those at which a server outside this network listens, whether or not it counts."""
+        return await off_loop(processes.listening_ports, network, self._folders)
+
+    async def refuse_port(self, port: int, network: int) -> bool:
+        """Refuse a `bind` if a server counts. The broker's own listeners only stand in."""
+        servers = await self._here(processes.listening_on(port, network, self._folders))
         if not set(servers) - {os.getpid()}:
-            return self._call.reply()
+            return False
         self._tree.refusals.hold(
             f"{self._program} may not listen on port {port}: a server of this workspace has it,"
             f" {_OUTSIDE}; stop that, or choose another port",
             self._request,
         )
         self._call.reply(errno.EADDRINUSE)
+        return True
 
     def _tell(self, line: str) -> None:
         """Scripts pass over the failure of `kill` and `rm`, so this does not wait for one."""

@@ -28,12 +28,15 @@ def reset(sock: socket.socket) -> None:
 
 
 class Listener:
-    """Binds `sock`, and gives each connection to `take`. It owns `sock` even if it raises."""
+    """Binds `sock`, unless `address` is None, and gives each connection to `take`.
+
+    It owns `sock` even if it raises.
+    """
 
     def __init__(
         self,
         sock: socket.socket,
-        address: str,
+        address: str | None,
         port: int,
         take: Callable[[socket.socket], None],
         start: Starter,
@@ -47,7 +50,8 @@ class Listener:
             # A client that has closed looks like one that has half-closed, until it is probed.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
-            sock.bind((address, port))
+            if address is not None:
+                sock.bind((address, port))
             sock.listen(_BACKLOG)
             self.port: int = sock.getsockname()[1]
             start(self._serve)

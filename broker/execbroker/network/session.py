@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import errno
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+import anyio
+
+from ..base.hostnames import port_list
 from ..errors import BrokerError, SandboxError
 from ..escalation.context import Context
 from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Place
+from ..keeper.refusals import program_name
 from ..keeper.tree import Tree
 from ..sandbox import Backend
-from ..wire.protocol import Calls, Kind
+from ..wire.line import close_all
+from ..wire.protocol import PORT_LIST_SECONDS, Calls, Kind, PortStep
 from .caller import Caller, Requests
 
 if TYPE_CHECKING:
@@ -23,6 +29,7 @@ if TYPE_CHECKING:
     from .sandbox_side import Inside
 
 _MOST_NOTICES = 32  # for one session. The log has every refusal.
+_IS_EXPOSED = 1  # After an errno in a reply, this has the keeper ask again at `listen`.
 
 
 class Network:
@@ -35,6 +42,9 @@ class Network:
         self._exposed: Exposed | None = None
         self._opened: Connections | None = None
         self._unenforced = ""
+        self.exposed_ports = set(self._setup.expose)
+        self.on_ports_changed: Callable[[], None] = lambda: None
+        """Is called when `open_ports` has changed. It must not raise."""
 
     @cached_property
     def _outbound(self) -> Outbound:
@@ -49,6 +59,46 @@ class Network:
             self._opened = Connections(self._context, self._requests)
         return self._opened
 
+    def _exposing(self) -> Exposed:
+        if self._exposed is None:
+            from .expose import Exposed
+
+            self._exposed = Exposed(
+                self.exposed_ports,
+                self._insides.values(),
+                self._context.recorder,
+                self._requests.budget,
+                self._connections,
+                self._notify,
+                lambda: self.on_ports_changed(),
+            )
+        return self._exposed
+
+    def open_ports(self) -> dict[int, str]:
+        """The exposed ports at which a command listens now, each with its URL."""
+        ports = sorted(self._exposed.open) if self._exposed else []
+        return {port: f"http://localhost:{port}/" for port in ports}
+
+    async def expose(self, ports: Iterable[int]) -> None:
+        """Expose these too from now on, even to a server that already listens."""
+        if self._setup.isolated:
+            raise BrokerError("an isolated session exposes no port")
+        if (backend := self._context.places.backend).no_network:
+            raise BrokerError(backend.cannot_enforce_hosts())
+        try:
+            given = port_list(ports)
+            self.exposed_ports.update(port_list([*self.exposed_ports, *given]))
+        except ValueError as error:
+            raise BrokerError(f"cannot expose a port: {error}") from None
+        await anyio.sleep(2 * PORT_LIST_SECONDS)  # Keepers go by the old list for that long.
+        await self._exposing().catch_up()
+        for port, cause in self._exposing().unreachable.items():
+            if port in given:
+                raise BrokerError(
+                    f"port {port} cannot be opened on this machine yet ({cause}): restart the"
+                    " server on another port, or free that one"
+                )
+
     def _notify(self, notice: str) -> None:
         """Pass each notice on once."""
         if notice not in self._said and len(self._said) < _MOST_NOTICES:
@@ -59,7 +109,7 @@ class Network:
         """Prepare a sandbox that has just started, before it runs anything."""
         if place.grant is not None and place.grant.network:
             return
-        gives, expose = self._gives_hosts(place), self._setup.expose
+        gives, expose = self._gives_hosts(place), self.exposed_ports
         if not place.keeper.launch.own_network:
             if self._setup.requires_network:
                 raise SandboxError(backend.cannot_enforce_hosts())
@@ -85,8 +135,8 @@ class Network:
             raise
         else:
             self._insides[place] = inside
-            if expose and not place.fresh:
-                self._expose(inside)
+            if expose and not place.traced:
+                self._exposing().watch(inside)
 
     def tell_unenforced(self) -> None:
         if self._unenforced:
@@ -107,35 +157,28 @@ class Network:
                 self._requests.budget,
                 lambda client, at: self._outbound.accepted(inside, client, at),
             )
-            if gives or self._setup.expose:
+            if gives or self.exposed_ports:
                 await self._outbound.listen_ahead(inside)
-
-    def _expose(self, inside: Inside) -> None:
-        from .expose import Exposed
-
-        self._exposed = Exposed(self._context, inside, self._connections)
-        if not inside.place.traced:
-            self._exposed.watch()
 
     def stops(self, tree: Tree, traced: bool) -> tuple[Calls, Handlers]:
         """A job begins. Returns the calls that it is to stop at, and who answers for each."""
+        handlers: Handlers = {Kind.PORT: partial(self._port, tree)}
         if (inside := self._insides.get(tree.place)) is None:
-            return Calls.NONE, {}
+            return Calls.NONE, handlers
         if not traced:
             inside.begin(tree)
             return Calls.NONE, {}
-        calls = Calls.CONNECT | (Calls.PEER if self._gives_hosts(tree.place) else Calls.NONE)
-        handlers: Handlers = {Kind.CONNECT: partial(self._connect, inside, tree)}
-        if (exposed := self._exposed) is not None and not tree.place.fresh:
-            calls |= Calls.LISTEN
-            handlers = {**handlers, Kind.LISTEN: lambda call: call.defer(exposed.update, 0)}
-        return calls, handlers
+        calls = Calls.CONNECT | Calls.LISTEN
+        calls |= Calls.PEER if self._gives_hosts(tree.place) else Calls.NONE
+        return calls, {**handlers, Kind.CONNECT: partial(self._connect, inside, tree)}
 
     def job_ended(self, tree: Tree) -> None:
         if inside := self._insides.get(tree.place):
             inside.end(tree)
             if tree.place.fresh:
                 self._insides.pop(tree.place).close()
+        if self._exposed:
+            self._exposed.job_ended()
 
     async def follow_rules(self) -> None:
         """After a reload, end the connections that are no longer allowed, and prepare for more."""
@@ -161,6 +204,53 @@ class Network:
 
     def _gives_hosts(self, place: Place) -> bool:
         return self._setup.policy.gives_hosts or bool(place.grant and place.grant.hosts)
+
+    def _port(self, tree: Tree, call: HeldCall) -> None:
+        step, port, inode, _ = call.numbers
+        if step != PortStep.UNBOUND:
+            call.defer(partial(self._bind, tree, call), errno.EBUSY)
+        elif self._exposed and (inside := self._insides.get(tree.place)):
+            self._exposed.give_back(inside, port, inode)
+
+    async def _bind(self, tree: Tree, call: HeldCall) -> None:
+        """A traced program is held at `bind`, or at `listen` on an exposed port."""
+        from ..filestops.pids import Outsiders
+        from .sockets import is_loopback
+
+        (step, port, inode, network), (address,) = call.numbers, call.strings
+        listens, inside = step == PortStep.LISTEN, self._insides.get(tree.place)
+        if port not in self.exposed_ports or not is_loopback(address):
+            inside = None
+        refusal = None
+        try:
+            if inside is not None:
+                handle = call.fds[0] if call.fds else -1
+                await self._exposing().take(inside, port, address, inode, handle, listens)
+        except OSError as error:
+            refusal = error
+        finally:
+            close_all(call.fds)
+        taken: set[int] = set()
+        if not listens:
+            table = (tree.place.granted or self._context.places.profile).paths
+            outsiders = Outsiders(call, tree, table, set())
+            taken = await outsiders.ports(network)
+            if port in taken and await outsiders.refuse_port(port, network):
+                return self._exposing().give_back(inside, port, inode) if inside else None
+        if refusal is not None:
+            request = call.ruling.request if call.ruling else None
+            is_busy = refusal.errno == errno.EADDRINUSE
+            cause = "is in use there" if is_busy else f"cannot be had there ({refusal.strerror})"
+            tree.refusals.hold(
+                f"{program_name(request) or 'a program'} may not listen on port {port}: it is"
+                f" exposed on this machine, and {cause}; choose another port",
+                request,
+            )
+            call.reply(refusal.errno or errno.EADDRINUSE)
+        elif inside is not None:
+            call.reply(0, _IS_EXPOSED)
+        else:
+            call.reply(strings=[f",{','.join(map(str, taken | self.exposed_ports))},"])
 
     def _connect(self, inside: Inside, tree: Tree, call: HeldCall) -> None:
         caller = Caller(

@@ -69,7 +69,7 @@ class Kind(IntEnum):
     REPLY = 25
     ABANDONED = 26
     CONNECT = 27
-    LISTEN = 28
+    PORT = 28
     SOCKET = 29
     WATCH = 30
     FILE = 31
@@ -115,8 +115,19 @@ class Pids(IntEnum):
 
     PROCESS = 0  # the pid and the signal
     LOCK = 1  # the pid that it names, and the time of its last change
-    PORT = 2  # the port, and the inode of the caller's network
-    POSTGRES = 3
+    POSTGRES = 2
+
+
+class PortStep(IntEnum):
+    """What a PORT frame is about."""
+
+    BIND = 0
+    LISTEN = 1
+    UNBOUND = 2  # The `bind` of an exposed port has failed.
+
+
+PORT_LIST_SECONDS = 0.1
+"""How long a keeper asks only about the ports that the reply to a `bind` has listed."""
 
 
 class Lent(IntEnum):
@@ -209,7 +220,6 @@ _FIXED = {
     Kind.HALTED: (1, 0),
     Kind.TROUBLE: (3, 0),
     Kind.ABANDONED: (1, 0),
-    Kind.LISTEN: (3, 0),
     Kind.USAGE: (2, 0),
 }
 
@@ -238,6 +248,10 @@ def well_formed(frame: Frame) -> bool:
     if kind is Kind.PIDS:
         shaped = len(numbers) == 6 and len(strings) == 1 and 0 <= numbers[3] < len(Pids)
         return shaped and len(fds) == 2 * (numbers[3] == Pids.POSTGRES)
+    if kind is Kind.PORT:
+        shaped = len(numbers) == 7 and 0 <= numbers[3] < len(PortStep) and 0 < numbers[4] < 65536
+        asks = shaped and numbers[3] != PortStep.UNBOUND
+        return shaped and len(strings) == asks and len(fds) <= asks
     if kind is Kind.WRITERS:
         return len(numbers) >= 5 and not strings and not fds
     if kind is Kind.CONNECT:

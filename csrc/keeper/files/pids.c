@@ -1,5 +1,5 @@
-/* Stops at the calls that ask after a process, take a port, or take over a lock file or a socket.
- * A sandbox has pids and ports of its own, so a server outside would seem to be dead. Only the
+/* Stops at the calls that ask after a process, or take over a lock file or a socket.
+ * A sandbox has pids of its own, so a server outside would seem to be dead. Only the
  * broker can tell that it lives. No answer of the broker's lets a signal out. */
 #include "pids.h"
 
@@ -16,7 +16,7 @@
 #define NO_SIGNAL (-1)
 
 enum { NOTE_ASKED = 1 };
-enum subject { ABOUT_PROCESS, ABOUT_LOCK, ABOUT_PORT, ABOUT_POSTGRES };
+enum subject { ABOUT_PROCESS, ABOUT_LOCK, ABOUT_POSTGRES };
 
 static struct frame *question(enum subject subject, int64_t first, int64_t second, const char *path)
 {
@@ -82,18 +82,6 @@ void pids_stop_pidfd(struct call *call)
 {
     long pid = (int32_t)call->arguments[0];
     stop_process(call, pid > 0 ? pid : 0, NO_SIGNAL);
-}
-
-void pids_stop_bind(struct call *call)
-{
-    struct sockaddr_in at; /* IPv6 has the port in the same place */
-    struct stat network;
-    if (memory_read(call->pid, call->arguments[1], &at, offsetof(struct sockaddr_in, sin_addr)) &&
-        (at.sin_family == AF_INET || at.sin_family == AF_INET6) && at.sin_port != 0 &&
-        network_is_tcp(call) && stat("/proc/self/ns/net", &network) == 0)
-        call_hold(call, question(ABOUT_PORT, ntohs(at.sin_port), (int64_t)network.st_ino, ""), NULL);
-    else
-        call_resume(call);
 }
 
 static bool ends_with(const char *name, const char *end)

@@ -32,7 +32,7 @@ const struct call_kind call_table[] = {
     {CALLS_PEER, {52, 368, 205, 287}, .handle = network_peer, .socketcall = 7},
     {CALLS_LISTEN, {50, 363, 201, 284}, .handle = network_listen, .socketcall = 4},
     {CALLS_SANDBOX, {NO_CALL, NO_CALL, NO_CALL, NO_CALL}, network_unpack_socket, .socketcall = 1},
-    {CALLS_SANDBOX, {49, 361, 200, 282}, .handle = pids_stop_bind, .socketcall = 2},
+    {CALLS_SANDBOX, {49, 361, 200, 282}, .handle = network_bind, .socketcall = 2},
     {CALLS_SANDBOX, {62, 37, 129, 37}, .handle = pids_stop_kill},
     {CALLS_SANDBOX, {434, 434, 434, 434}, .handle = pids_stop_pidfd},
 

@@ -13,12 +13,30 @@ union endpoint {
     struct sockaddr_in6 v6;
 };
 
-/* stops.c: the handlers of call_table. */
+/* The notes of a call. The destination fills those from NOTE_ENDPOINT on. */
+enum { NOTE_INODE, NOTE_ROOM, NOTE_ENDPOINT = NOTE_ROOM };
+_Static_assert(sizeof(int64_t) + sizeof(union endpoint) <= sizeof((struct call *)0)->notes,
+               "the notes hold an inode and an endpoint");
+
+/* stops.c and ports.c: the handlers of call_table. */
 void network_connect(struct call *call);
 void network_peer(struct call *call);
+void network_bind(struct call *call);
 void network_listen(struct call *call);
+
+/* stops.c */
+
 /* Whether the call's first argument is a TCP socket. */
 bool network_is_tcp(const struct call *call);
+/* That socket's name in a folder of the caller's /proc, such as "fd/". */
+const char *network_descriptor(const struct call *call, const char *folder);
+/* Note the socket's inode, which is 0 if it is not known. */
+void network_note_inode(struct call *call);
+/* The call's address. False for any other family, and for one that the kernel will refuse. */
+bool endpoint_read(const struct call *call, union endpoint *to);
+/* With an IPv4 address unmapped, and the unspecified one as a connect takes it. */
+union endpoint endpoint_plain(union endpoint to);
+void endpoint_spell(const union endpoint *at, char text[INET6_ADDRSTRLEN]);
 
 /* socketcall.c */
 void network_unpack_socket(struct call *call);

@@ -1,4 +1,4 @@
-/* The stops at connect, getpeername and listen.
+/* The stops at connect and getpeername.
  *
  * A connection that the broker takes is steered: its connect goes to the broker's listener, at a
  * loopback address that stands for this one connection. getpeername then hides the detour. */
@@ -21,12 +21,7 @@ static struct steered {
     union endpoint peer;
 } *steered;
 
-/* The notes of a call. The destination fills those from NOTE_ENDPOINT on. */
-enum { NOTE_INODE, NOTE_ROOM, NOTE_ENDPOINT = NOTE_ROOM };
-_Static_assert(sizeof(int64_t) + sizeof(union endpoint) <= sizeof((struct call *)0)->notes,
-               "the notes hold an inode and an endpoint");
-
-static const char *descriptor_entry(const struct call *call, const char *folder)
+const char *network_descriptor(const struct call *call, const char *folder)
 {
     static char path[32];
     proc_spell(path, folder, (int)call->arguments[0]);
@@ -36,7 +31,7 @@ static const char *descriptor_entry(const struct call *call, const char *folder)
 bool network_is_tcp(const struct call *call)
 {
     char path[64], name[32] = "";
-    strcpy(proc_spell(path, "/proc/", call->pid), descriptor_entry(call, "/fd/"));
+    strcpy(proc_spell(path, "/proc/", call->pid), network_descriptor(call, "/fd/"));
     getxattr(path, "system.sockprotoname", name, sizeof name - 1);
     return strncmp(name, "TCP", 3) == 0 || strncmp(name, "MPTCP", 5) == 0;
 }
@@ -44,7 +39,7 @@ bool network_is_tcp(const struct call *call)
 static bool blocks(const struct call *call)
 {
     char text[128] = "";
-    int fd = openat(proc_folder(call->pid), descriptor_entry(call, "fdinfo/"), O_RDONLY | O_CLOEXEC);
+    int fd = openat(proc_folder(call->pid), network_descriptor(call, "fdinfo/"), O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     const char *flags = read(fd, text, sizeof text - 1) > 0 ? strstr(text, "flags:") : NULL;
@@ -52,11 +47,10 @@ static bool blocks(const struct call *call)
     return flags != NULL && !(strtoul(flags + strlen("flags:"), NULL, 8) & O_NONBLOCK);
 }
 
-/* Note the socket's inode, which is 0 if it is not known. */
-static void note_inode(struct call *call)
+void network_note_inode(struct call *call)
 {
     struct stat status;
-    bool found = fstatat(proc_folder(call->pid), descriptor_entry(call, "fd/"), &status, 0) == 0;
+    bool found = fstatat(proc_folder(call->pid), network_descriptor(call, "fd/"), &status, 0) == 0;
     call->notes[NOTE_INODE] = found ? (int64_t)status.st_ino : 0;
 }
 
@@ -73,8 +67,7 @@ static size_t size_of(const union endpoint *endpoint)
     return endpoint->family == AF_INET ? sizeof endpoint->v4 : sizeof endpoint->v6;
 }
 
-/* False for any other family, and for an address that the kernel will refuse. */
-static bool read_destination(const struct call *call, union endpoint *to)
+bool endpoint_read(const struct call *call, union endpoint *to)
 {
     size_t given = (uint32_t)call->arguments[2];
     memset(to, 0, sizeof *to);
@@ -87,8 +80,7 @@ static bool read_destination(const struct call *call, union endpoint *to)
     return given >= needed && memory_read(call->pid, call->arguments[1], to, needed);
 }
 
-/* The destination with an IPv4 address unmapped, and the unspecified one as Linux takes it. */
-static union endpoint plain(union endpoint to)
+union endpoint endpoint_plain(union endpoint to)
 {
     if (to.family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&to.v6.sin6_addr)) {
         struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = to.v6.sin6_port};
@@ -100,6 +92,12 @@ static union endpoint plain(union endpoint to)
     else if (to.family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&to.v6.sin6_addr))
         to.v6.sin6_addr = in6addr_loopback;
     return to;
+}
+
+void endpoint_spell(const union endpoint *at, char text[INET6_ADDRSTRLEN])
+{
+    inet_ntop(at->family, at->family == AF_INET ? (const void *)&at->v4.sin_addr : &at->v6.sin6_addr,
+              text, INET6_ADDRSTRLEN);
 }
 
 static bool is_loopback(const union endpoint *to)
@@ -114,7 +112,7 @@ static int has_local_listener(const union endpoint *to)
 {
     union endpoint other = {.v6 = {.sin6_family = to->family == AF_INET ? AF_INET6 : AF_INET,
                                    .sin6_port = to->v4.sin_port}};
-    other = plain(other);
+    other = endpoint_plain(other);
     int found = sockets_has_listener(to);
     return found == 0 && sockets_has_listener(&other) == 1 ? -1 : found;
 }
@@ -163,22 +161,21 @@ static void on_verdict(struct call *call, const struct frame *reply)
 void network_connect(struct call *call)
 {
     union endpoint given;
-    if (!read_destination(call, &given) || given.v4.sin_port == 0) {
+    if (!endpoint_read(call, &given) || given.v4.sin_port == 0) {
         call_resume(call);
         return;
     }
-    union endpoint to = plain(given);
+    union endpoint to = endpoint_plain(given);
     int listener = is_loopback(&to) ? has_local_listener(&to) : 0;
     if (listener != 1)
-        note_inode(call);
+        network_note_inode(call);
     /* Some clients call connect again to learn how the first call went. */
     if (listener == 1 || !network_is_tcp(call) || find_steered(call) != NULL) {
         call_resume(call);
         return;
     }
     char text[INET6_ADDRSTRLEN];
-    inet_ntop(to.family, to.family == AF_INET ? (void *)&to.v4.sin_addr : &to.v6.sin6_addr, text,
-              sizeof text);
+    endpoint_spell(&to, text);
     memcpy(call->notes + NOTE_ENDPOINT, &given, sizeof given);
     struct frame *question =
         FRAME_OF(FRAME_CONNECT, 0, 0, 0, ntohs(to.v4.sin_port), blocks(call), listener == 0);
@@ -201,28 +198,11 @@ void network_peer(struct call *call)
 {
     uint32_t room;
     if (steered != NULL)
-        note_inode(call);
+        network_note_inode(call);
     if (find_steered(call) != NULL && memory_read(call->pid, call->arguments[2], &room, 4)) {
         call->notes[NOTE_ROOM] = room;
         call_follow(call, on_peer);
     } else {
         call_resume(call);
     }
-}
-
-/* The server waits until its port is exposed, so that it is reachable once it says so. */
-static void on_listening(struct call *call, int64_t result)
-{
-    if (result == 0)
-        call_hold(call, FRAME_OF(FRAME_LISTEN, 0, 0, 0), NULL);
-    else
-        call_resume(call);
-}
-
-void network_listen(struct call *call)
-{
-    if (network_is_tcp(call))
-        call_follow(call, on_listening);
-    else
-        call_resume(call);
 }
