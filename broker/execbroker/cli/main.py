@@ -27,6 +27,8 @@ COMMANDS = {
     "run": "run a command in the sandbox, with a verdict for every exec",
     "mcp": "serve a sandboxed shell tool to an MCP client, on stdin and stdout",
     "serve": "keep a session warm for execbroker-bash, or start an agent that uses it",
+    "status": "show each live session: its command, ports and questions",
+    "stop": "end a live session",
     "check": "show the verdict that a command would get",
     "approvals": "answer open questions; list and revoke remembered approvals",
     "trust": "show the project's rules, and let them give access",

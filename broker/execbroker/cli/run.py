@@ -78,7 +78,7 @@ def execute(
             # It is said here, where `last_output` still limits the wait for a reader.
             say(describe(error) if isinstance(error, OSError) else str(error))
             return REFUSED
-        if status:
+        if status and not job.stopped:
             from ..runtime.collect import explanation
 
             for line in explanation(setup, job, streams.errors()):
@@ -158,6 +158,7 @@ async def _run(
     wanted = (*PASSED_ON, *relay.SIGNALS) if relay else PASSED_ON
     with anyio.open_signal_receiver(*not_ignored(wanted)) as signals:
         async with Lease(replace(setup, one_call=True)) as owner:
+            owner.exit_when_stopped(partial(received.add, signal.SIGTERM))
             named = args.audit and not os.path.isdir(args.audit)
             if named and str(owner.log.path) != os.path.realpath(args.audit):
                 actual = printable(str(owner.log.path))

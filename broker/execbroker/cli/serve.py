@@ -12,6 +12,7 @@ import signal
 import socket
 import stat
 import subprocess
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -27,10 +28,11 @@ from ..base.locations import native
 from ..base.locks import locked_folder
 from ..base.paths import touches
 from ..base.rlimits import restore_descriptor_limit
-from ..base.text import printable, quote, say
+from ..base.text import printable, quote, say, say_without_waiting
 from ..dropin.listener import VARIABLE, DropInShell, default_socket
 from ..dropin.served import ServedAgent
 from ..errors import BrokerError
+from ..keeper.job import STOP_GRACE, STOPPED, WAS_STOPPED
 from ..question import Question
 from ..runtime.collect import collect
 from ..runtime.launch import LaunchSpec
@@ -81,13 +83,18 @@ def main(args: argparse.Namespace) -> int:
         if not argv:
             return _serve(portal, owner)
         name, agent = os.path.basename(argv[0]), ServedAgent(owner.scratch.tmpdir)
+        if owner.entry is not None:
+            owner.entry.amend(agent=name)
         if name == "codex":
             say(f"Codex starts /bin/bash itself, so its commands are NOT sandboxed: {_UNCOVERED}")
         restored = (*_SHELL_VARIABLES, _TMPDIR_VARIABLE)
         shell = portal.call(
             lambda: DropInShell(owner, ApplicationCall(None), restored=restored, agent=agent)
         )
-        status = _run_agent(shell, owner.scratch.tmpdir, argv)
+        status = _run_agent(shell, owner, argv)
+        if owner.stopped:
+            portal.call(_finish_stop, owner)
+            status = STOPPED
     if not agent.used_shell and status not in (126, 127):
         say(
             f"{printable(name)} never used execbroker's shell, so any command that it ran was"
@@ -114,6 +121,11 @@ def _serve(portal: BlockingPortal, owner: Owner) -> int:
     with ExitStack() as stack:
         woken, waker = map(stack.enter_context, socket.socketpair())
         waker.setblocking(False)
+
+        def wake() -> None:
+            with suppress(OSError):  # A signal has come first.
+                waker.send(b"\0")
+
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(waker.fileno()))
         for number in not_ignored(PASSED_ON):
             signal.signal(number, lambda *_: None)
@@ -122,8 +134,18 @@ def _serve(portal: BlockingPortal, owner: Owner) -> int:
             shell = portal.call(lambda: DropInShell(owner, ApplicationCall(None), address=address))
             stack.callback(shell.close)
         say(f"serving {printable(workspace)} at {printable(address)}")
+        owner.exit_when_stopped(wake)
         woken.recv(1)
+    if owner.stopped:
+        portal.call(_finish_stop, owner)
     return 0
+
+
+async def _finish_stop(owner: Owner) -> None:
+    """Leaving the session would kill the commands that a stop has only just asked to end."""
+    for job in list(owner.jobs):
+        await job.gone.wait()
+    say_without_waiting(WAS_STOPPED)
 
 
 def _clear(address: str, workspace: str) -> None:
@@ -181,13 +203,13 @@ def _suspend() -> None:
     signal.signal(signal.SIGTSTP, handler)
 
 
-def _run_agent(shell: DropInShell, tmpdir: str, argv: Sequence[str]) -> int:
+def _run_agent(shell: DropInShell, owner: Owner, argv: Sequence[str]) -> int:
     """Its status, or minus the signal that killed it."""
     env = {
         **os.environ,
         **shell.env,
         **dict.fromkeys(_SHELL_VARIABLES, str(shell.path)),
-        _TMPDIR_VARIABLE: tmpdir,
+        _TMPDIR_VARIABLE: owner.scratch.tmpdir,
         "PATH": f"{shell.path.parent}:{os.environ.get('PATH', os.defpath)}",
     }
     agent: subprocess.Popen[bytes] | None = None
@@ -202,6 +224,14 @@ def _run_agent(shell: DropInShell, tmpdir: str, argv: Sequence[str]) -> int:
                 if agent.returncode is None:
                     os.kill(agent.pid, number)
 
+    def end_agent() -> None:
+        pass_on(signal.SIGTERM, None)
+        pass_on(signal.SIGCONT, None)
+        timer = threading.Timer(STOP_GRACE, pass_on, [signal.SIGKILL, None])
+        timer.daemon = True
+        timer.start()
+
+    owner.exit_when_stopped(end_agent)
     for number in not_ignored(PASSED_ON):
         signal.signal(number, pass_on)
     if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:

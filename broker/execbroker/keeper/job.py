@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Awaitable, Callable
+import signal
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -13,6 +15,7 @@ import anyio
 from ..base.ending import KILLED, Ending
 from ..base.tasks import race
 from ..base.text import printable
+from ..decision.routing import Ruling
 from ..errors import BrokerError, ExpiredError
 from ..model import Command
 from ..wire.line import Line, LineClosed, Takers
@@ -22,6 +25,9 @@ from .tree import Tree
 
 TIMED_OUT = 124
 GRACE = 0.2  # seconds for what the command left behind, as in `prog > >(tee log)`, to finish
+STOPPED = 128 + signal.SIGTERM
+STOP_GRACE = 5.0  # seconds that a command has to end by itself after `execbroker stop`
+WAS_STOPPED = "the session was ended with `execbroker stop`"
 
 _LOST = KILLED._replace(failure="the keeper died, and the command was ended with it", lost=True)
 
@@ -47,6 +53,9 @@ class Gate(Protocol):
 
     def takers(self) -> Takers: ...
 
+    def running(self) -> Iterator[Ruling]:
+        """The execs whose processes still live."""
+
     def close(self) -> None:
         """The keeper is gone."""
 
@@ -67,6 +76,8 @@ class Job:
         self._gate = gate
         self.is_traced = gate is not None
         self._command = command
+        self.argv: Sequence[str] = command.argv
+        self.began = time.monotonic()
         self.explain = explain
         self._killed = False
         self._line_ended = False
@@ -74,6 +85,8 @@ class Job:
         self._ended = anyio.Event()
         self.ending: Ending | None = None
         self.timed_out = False
+        self.stopped = False
+        """Whether `execbroker stop` cut it short."""
         self.gone = anyio.Event()
         """Set once no process of the tree is left."""
         self.survivors = 0
@@ -104,7 +117,11 @@ class Job:
                 await race(self.gone.wait, end_of_output)
         if ending.lost:
             raise (ExpiredError if ending.expired else BrokerError)(ending.failure)
-        return TIMED_OUT if self.timed_out else ending.status
+        return TIMED_OUT if self.timed_out else STOPPED if self.stopped else ending.status
+
+    def running(self) -> Iterator[Ruling]:
+        """The execs whose processes still live, as far as the gate sees them."""
+        return self._gate.running() if self._gate else iter(())
 
     @property
     def failure(self) -> str | None:
@@ -178,7 +195,8 @@ class Job:
 
     def _end(self, ending: Ending) -> None:
         if self.ending is None:
-            self.ending = self.explain(ending)
+            ending = self.explain(ending)
+            self.ending = ending._replace(failure=WAS_STOPPED) if self.stopped else ending
             self._ended.set()
             for tell in self.on_end:
                 tell(self.ending)

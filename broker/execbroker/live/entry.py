@@ -69,8 +69,9 @@ class Entry:
             undo.callback(shutil.rmtree, draft, ignore_errors=True)
             (draft / ABOUT).write_bytes(json.dumps({**about, **facts}).encode())
             os.mkfifo(draft / BELL, 0o600)
-            self.bell = FileIO(os.open(draft / BELL, os.O_RDWR | os.O_NONBLOCK), "r+")
-            undo.enter_context(self.bell)
+            fd = os.open(draft / BELL, os.O_RDWR | os.O_NONBLOCK)
+            undo.callback(os.close, fd)
+            self.bell = FileIO(fd, "r+", closefd=False)  # Or Python's exit would unlock it early.
             fcntl.lockf(self.bell, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._key = os.getpid(), session
             _own[self._key] = self.bell
@@ -82,7 +83,14 @@ class Entry:
         shutil.rmtree(self.place, ignore_errors=True)
         if not self.outlives_session:
             del _own[self._key]
+            fd = self.bell.fileno()
             self.bell.close()
+            os.close(fd)
+
+    def amend(self, **changes: object) -> None:
+        with suppress(OSError):
+            about = json.loads((self.place / ABOUT).read_bytes())
+            atomic.write(self.place / ABOUT, json.dumps(about | changes).encode())
 
     def take_requests(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each new request, with its number. Whichever side deletes one first has it."""

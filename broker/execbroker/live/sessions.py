@@ -29,6 +29,8 @@ class Live(Struct, frozen=True):
     """The broker's, or 0 if that is in another pid namespace."""
     workspace: str
     agent: str | None
+    program: str
+    """`run`, `serve`, `mcp`, `agent`, or the name of the application."""
     log: str
     labels: dict[str, str]
     started: float
@@ -158,6 +160,6 @@ def find(prefix: str) -> Live:
 def listed(sessions: Sequence[Live]) -> str:
     """Lines to put after an error's colon, one for each session."""
     return "".join(
-        "\n" + printable(f"  {each.session}  {each.agent or '-'}  {each.workspace}")
+        "\n" + printable(f"  {each.session}  {each.agent or each.program}  {each.workspace}")
         for each in sessions
     )

@@ -13,6 +13,7 @@ from ..live.entry import Entry
 
 HANDLERS = {
     "status": "glance",
+    "stop": "stop",
 }
 """The module in this folder for each kind of request. It is imported at the first one, and has
 `async def handle(owner, **arguments)`, which returns JSON's values or raises `BrokerError`."""

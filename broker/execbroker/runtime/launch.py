@@ -93,7 +93,8 @@ async def start(owner: Owner, spec: LaunchSpec, begin: Begin | None = None) -> J
     with anyio.move_on_after(None if spec.timeout is None else spec.timeout + PATIENCE) as starting:
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()  # A cancelled caller starts nothing.
-            owner.workers.require_open()
+            owner.require_running()
+            owner.starting.add(starting)
             await owner.reloader.before_command(app_call)
             await owner.places.prepare()
             owner.variables.tell_withheld(owner.setup.notify)
@@ -102,7 +103,10 @@ async def start(owner: Owner, spec: LaunchSpec, begin: Begin | None = None) -> J
             raise BrokerError(f"cannot run the command: {error}") from None
         except OSError as error:
             raise BrokerError(f"cannot run the command: {error.strerror}") from None
+        finally:
+            owner.starting.discard(starting)
     if starting.cancelled_caught:
+        owner.require_running()
         raise SandboxError("the sandbox did not start within the command's timeout")
     if spec.timeout is not None:
         owner.start(job.enforce_timeout, app_call.clock.limit(spec.timeout))
@@ -172,8 +176,11 @@ def sandbox_tree(
 
 def behind_gate(owner: Owner, line: Line, tree: Tree, first: Start) -> Job:
     """`line` leads to a new job keeper in the sandbox. If this returns, the job owns it."""
+    owner.require_running()
     launch = _behind_trace_gate if owner.setup.gate == "trace" else _behind_shell_gate
-    return launch(owner, line, tree, first)
+    job = launch(owner, line, tree, first)
+    job.argv = first.argv
+    return job
 
 
 def check(spec: LaunchSpec) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -21,7 +22,7 @@ from ..decision.recorder import Recorder
 from ..errors import BrokerError
 from ..escalation.variables import Variables
 from ..keeper.held import HeldCall
-from ..keeper.job import Job
+from ..keeper.job import WAS_STOPPED, Job
 from ..keeper.places import Places
 from ..keeper.root import PATIENCE
 from ..keeper.spawn import Spawn
@@ -62,13 +63,16 @@ class _Resources:
     def __init__(self, setup: Setup, stack: ExitStack, feed: EventFeed | None) -> None:
         if feed is not None:
             stack.callback(feed.close)
-        listed = stack.enter_context(ExitStack())  # `stop` waits for this, so it closes late.
         self.scratch = Scratch()
         stack.callback(self.scratch.remove)
         if setup.isolated:
             from ..sandbox.isolation import claim
 
             claim(setup.workspace, self.scratch, setup.one_call)
+        stack = self.running = stack.enter_context(ExitStack())
+        """What a stop closes. The scratch folder stays as long as the lease, since an agent whose
+        PATH has the drop-in shell there would otherwise find the real bash."""
+        listed = stack.enter_context(ExitStack())  # `stop` waits for this, so it closes late.
         self.gate = ShellGate()
         stack.callback(self.gate.close)
         log = self.log = AuditLog.create(
@@ -108,6 +112,7 @@ class _Resources:
         about = {
             "workspace": root,
             "agent": setup.agent and setup.agent.name,
+            "program": _program(),
             "log": str(log.path),
             "labels": dict(setup.labels),
         }
@@ -116,13 +121,20 @@ class _Resources:
             listed.callback(self.entry.close)
 
 
+def _program() -> str:
+    """What `status` calls this process: execbroker's own command, or else the application."""
+    path, command = [*sys.argv, "", ""][:2]
+    name = os.path.basename(path.removesuffix("/__main__.py"))
+    return command if name == "execbroker" else "python" if name in ("", "-", "-c") else name
+
+
 class Owner:
     """The inside of one session. A `Lease` makes it, and keeps it running."""
 
     def __init__(self, setup: Setup, resources: _Resources) -> None:
         self.setup = setup
         self.scratch, self.log = resources.scratch, resources.log
-        self.entry = resources.entry
+        self.entry, self._running = resources.entry, resources.running
         self.gate = resources.gate
         """The shell gate for a shell that the application spawns itself."""
         self.recorder = Recorder(self.log, resources.digests, confined=setup.confines)
@@ -140,10 +152,16 @@ class Owner:
         self.places.on_start = self.network.enter
         self.places.sandbox.keeper.meanwhile = self._prepare_for_commands
         self._limits = resources.limits
-        self._jobs: set[Job] = set()
+        self.jobs: set[Job] = set()
         self.collected: set[Job] = set()
         """The commands whose results the application is waiting for."""
         self.reloader = Reloader(self, self._rules_changed)
+        self.starting: set[anyio.CancelScope] = set()
+        """One scope for each command that is on its way to becoming a job."""
+        self.serving = anyio.CancelScope()
+        """Cancelling this ends all that the session runs, although the lease is still held."""
+        self.stopped = False
+        self._on_stop: list[Callable[[], object]] = []
         self.started = anyio.Event()
         self.ended = anyio.Event()
         self.failure: BrokerError | None = None
@@ -215,6 +233,25 @@ class Owner:
         self.keyring.tell_missing(notify)
         self.network.tell_unenforced()
 
+    def require_running(self) -> None:
+        """Raise unless the application may start a command."""
+        self.workers.require_open()
+        if self.stopped:
+            raise BrokerError(WAS_STOPPED)
+
+    def exit_when_stopped(self, begin_exit: Callable[[], object]) -> None:
+        """Promise that this process exits after `execbroker stop`, which then waits for that."""
+        self._on_stop.append(begin_exit)
+        if self.stopped:
+            begin_exit()
+
+    def begin_stop(self) -> None:
+        self.stopped, self.workers.why_closed = True, WAS_STOPPED
+        if self.entry is not None:
+            self.entry.outlives_session = bool(self._on_stop)
+        for tell in (*(scope.cancel for scope in self.starting), *self._on_stop):
+            tell()
+
     def start_job(self, line: Line, spawn: Spawn, tree: Tree, traced: bool) -> Job:
         """`line` leads to a new job keeper in `tree.place`. If this returns, the job owns it."""
         from .trace_gate import TraceGate
@@ -235,7 +272,7 @@ class Owner:
         spawn.send(line, traced, judged=tree.root is not None, calls=calls)
         gate = None
         if traced:
-            gate = TraceGate(self, self.requests, tree, line, handlers, self._failed, self._jobs)
+            gate = TraceGate(self, self.requests, tree, line, handlers, self._failed, self.jobs)
         job = Job(line, spawn.command, tree, gate, files.explain)
         tree.refusals.read_output = tree.refusals.read_output or partial(self._read_output, tree)
         if traced and (moved := tree.root) and not moved.relaunch:  # The gate does not see its end.
@@ -249,11 +286,11 @@ class Owner:
         return job
 
     async def _attend(self, job: Job, share: Share | None, files: JobFiles) -> None:
-        self._jobs.add(job)
+        self.jobs.add(job)
         try:
             await job.attend()
         finally:
-            self._jobs.discard(job)
+            self.jobs.discard(job)
             files.close()
             self.changes.job_ended(job.tree)
             if share is not None:
@@ -264,7 +301,7 @@ class Owner:
             await self.places.release(job.tree.place)
 
     def _kill_jobs(self) -> None:
-        for job in self._jobs:
+        for job in self.jobs:
             job.kill()
 
     def applications_tree(self, writable: Writable, app_call: ApplicationCall) -> Tree:
@@ -286,6 +323,9 @@ class Owner:
             try:
                 with leash:
                     await self._serve(tree, leash)
+                    if self.stopped:
+                        await off_loop(self._running.close)
+                        await anyio.wait_readable(leash)
             finally:
                 await off_loop(owned.close)
         except BrokerError as error:
@@ -305,7 +345,8 @@ class Owner:
                 if self.entry is not None:
                     self.start(control.serve, self.entry, self.start, self)
                 self.started.set()
-                await anyio.wait_readable(leash)
+                with self.serving:
+                    await anyio.wait_readable(leash)
                 await self.network.drain(self._kill_jobs)
         finally:
             self.network.close()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 
 import anyio
 from msgspec import Struct, field
@@ -115,6 +115,9 @@ class TraceGate:
             Kind.TROUBLE: lambda frame: self._trouble(*frame.numbers),
             **self._held.takers(lambda ticket: self._rulings.get(ticket, self._tree.root)),
         }
+
+    def running(self) -> Iterator[Ruling]:
+        return (ruling for process in self._processes.values() for ruling in process.ran)
 
     def close(self) -> None:
         """The keeper is gone, and has killed whatever it had not reported."""

@@ -23,6 +23,7 @@ class Workers:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._group: TaskGroup | None = None
+        self.why_closed = "the session is closed"
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -36,7 +37,7 @@ class Workers:
 
     def require_open(self) -> TaskGroup:
         if self._group is None:
-            raise BrokerError("the session is closed")
+            raise BrokerError(self.why_closed)
         return self._group
 
     def start(self, work: Callable[..., Awaitable[object]], /, *args: Any) -> None:

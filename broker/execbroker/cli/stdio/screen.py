@@ -67,6 +67,16 @@ class Screen:
             parts += b"\x1b7" if self.alternate else b"\x1b[?1049h", _CLEAR
         return b"".join(parts)
 
+    def undo(self) -> bytes:
+        """Put back what a command has left set, because it was ended before it could."""
+        parts = [self.suspend(whole=False), b"\x1b[0m"]
+        if self.margins:
+            parts.append(b"\x1b7\x1b[r\x1b8")
+        if self.alternate:
+            parts.append(b"\x1b[?1049l")
+        parts += (b"\x1b[?%dh" % mode for mode in (_WRAP, _CURSOR) if not self._modes.get(mode, 1))
+        return b"".join(parts)
+
     def resume(self, whole: bool) -> bytes:
         """Undo `suspend`. A program on the alternate screen must then draw it again."""
         parts = []
