@@ -16,6 +16,9 @@ def judge(command, cwd="/srv/app", **fields):
 
 
 BELOW = """
+execbroker allow --host a; execbroker stop a; execbroker status; execbroker approvals answer a once
+python3 -m execbroker allow; python3.12 -I -X dev -Bmexecbroker stop; sudo -u me execbroker allow
+python -m execbroker.__main__ status; python3 /opt/bin/execbroker allow
 rm -rf /; rm -fr /; rm -R /; rm -f -r //; rm -vRf /.; rm --recursive /; rm --rec /; rm --r /
 rm / -rf; rm -rf -- /; rm -rf --no-preserve-root /; rm -rf build /etc; rm -rf /usr/; rm -rf /bin
 rm -rf /bin/; rm -rf //usr//lib/; rm -rf /etc/../var; rm -rf ../..; rm -rf ../../etc; rm -rf /tmp
@@ -30,6 +33,8 @@ telinit -t 5 6; systemctl poweroff; systemctl --force reboot; systemctl --messag
 systemctl start reboot.target; systemctl isolate poweroff; loginctl poweroff
 """
 ORDINARY = """
+git status; execbroker check git status; python3 -m other allow; echo execbroker allow
+python3 -c pass execbroker allow; python3 tool.py -m execbroker allow; sudo ufw allow 22
 rm -rf build; rm -rf /tmp/x; rm -rf /tmp/a /tmp/b; rm -rf /var/lib/apt/lists; rm -rf ../other
 rm -rf etc usr; rm -f /etc; rm --force /; rm -- -r /; rm -rf ''; rm -rf; rm; rm -rf /usr/src/app
 dd of=/dev/null; dd if=/dev/sda of=disk.img; dd of=/dev/stdout; dd of=/dev/shm/sda; dd of=sda; dd

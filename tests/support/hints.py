@@ -95,6 +95,20 @@ class User:
         self.rules.write_text("".join(lines))
 
 
+def offered(hint):
+    """The first command that a hint tells the user to run outside."""
+    found = re.search("ask the user to run `([^`]*)` outside the sandbox", hint)
+    assert found, hint
+    return found[1]
+
+
+def paste(command, cwd):
+    """Run an offered command as a user would, in a shell."""
+    defined = f'execbroker() {{ {shlex.join(EXECBROKER)} "$@"; }}; '
+    done = subprocess.run(["bash", "-c", defined + command], cwd=cwd, capture_output=True)
+    assert done.returncode == 0, done
+
+
 def _edit(path, pattern, new):
     text, count = re.subn(pattern, new, path.read_text(), count=1)
     assert count, f"{path} has no {pattern}"

@@ -8,8 +8,9 @@ import subprocess
 
 import pytest
 
+from execbroker import EscalateServer
 from support import execbroker, script
-from support.hints import User, string
+from support.hints import User, offered, paste, string
 from support.network import certificate, http_server, isolated
 from support.opened import response, site, trusted
 from support.repositories import git, repository
@@ -47,6 +48,18 @@ def test_paths(user, other, outside, way, command, hint):
     if way == "file with the key":
         user.set("[paths]", f"read = [{string(outside)}]\nwrite = [{string(outside)}]")
     user.succeeds_by_following(command, hint)
+
+
+@pytest.mark.parametrize("name", [ODD, "a`touch pwned`$(touch pwned)';touch pwned;'\n\udcff"])
+def test_paths_in_a_live_session(home, workspace, scratch, name):
+    script(home / name / "sub/file", "text")
+    env = {"D": str(home / name)}
+    commands = [READ[0], WRITE[0], 'mkdir -p "$D new/a"', 'echo x >"$D.txt"']
+    with EscalateServer(workspace=workspace).start_blocking_session() as session:
+        for command in commands:
+            paste(offered(session.exec(command, env=env).hint), scratch)
+            assert session.exec(command, env=env).exit_code == 0
+    assert not (scratch / "pwned").exists()
 
 
 @pytest.mark.parametrize(("options", "is_open"), [(["--bare"], 0), (["--bare"], 1), ([], 0)])
@@ -159,7 +172,7 @@ def test_a_program_of_the_workspace_gets_a_grant(user, home, workspace):
 @isolated
 def test_hosts(user):
     with http_server() as server:
-        user.succeeds_by_following(f"curl -fsS http://localhost:{server.port}/", "host(")
+        user.succeeds_by_following(f"curl -fsS http://localhost:{server.port}/", "--allow-host")
     assert len(server.requests) == 1
 
 
