@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from ..errors import BrokerError
-from ..sandbox import Workspace, default_profile, find_workspace, kept_tmp, scratch
+from ..sandbox import find_workspace, kept_tmp, scratch
 from ..secrets import known
 from ..secrets.dotenv import EnvFiles
-from ..settings import Settings
-from ..undo.content import Beneath
 from ..undo.history.commands import History
-from ..undo.history.diff import Contents
-from ..undo.history.folding import Folding
-from ..undo.history.review import Review
-from ..undo.history.summary import NO_TURNS, Work, net_result
+from ..undo.history.summary import NO_TURNS, Work
 from ..undo.store.journal import Journal, journals
 from ..undo.taking_back import choice
 from . import options
 from .audit import logs as audit_logs
+from .reviews import review_of
 
 _MOST_KEPT = 3
 
@@ -115,22 +111,9 @@ def _lines(
 ) -> Iterator[str]:
     settings = options.load_settings(args).for_surface("cli")
     for number, journal in enumerate(filter(sessions.get, sessions)):
-        folders = choice.folders_of(journal)
-        beneath = Beneath(folders)
-        contents = Contents(choice.family_of(journal, history.every), beneath)
-        net = net_result(journal).outcomes
-        folding = Folding(beneath, contents, net, protected(folders, settings))
-        review = Review(journal, history.stack, contents, folding, whole=args.all)
+        review = review_of(journal, history, settings, whole=args.all)
         yield from [""] * bool(number)
-        with known.in_session(os.environ, EnvFiles(folding.root)):
+        with known.in_session(os.environ, EnvFiles(choice.folders_of(journal)[0])):
             yield from review.lines(sessions[journal], diff=args.diff)
         if journal is not last and any(work.steps for work in sessions[journal]):
             yield f"\nWith these numbers, `undo --to` needs `--session {journal.session}`."
-
-
-def protected(folders: Sequence[str], settings: Settings) -> Callable[[str], bool]:
-    workspace = Workspace(folders[0], folders[1] if folders[1:] else None)
-    profile = default_profile(
-        workspace, tmpdir=folders[0], protect=settings.files, paths=settings.paths
-    )
-    return lambda path: profile.paths.lookup(path).protected_by is not None

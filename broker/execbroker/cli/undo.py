@@ -23,7 +23,7 @@ from ..undo.taking_back.model import Node
 from ..undo.taking_back.plan import Plan
 from ..undo.taking_back.restore import HalfwayError
 from ..undo.taking_back.run import Options, Undoing, only_undo
-from . import changes, options
+from . import changes, options, reviews
 from .audit import logs as audit_logs
 from .undo_report import tell
 
@@ -94,7 +94,7 @@ def main(args: argparse.Namespace) -> int:
         folders = choice.folders_of(chosen.journal)
         how = Options(
             settings.undo.keep_megabytes,
-            changes.protected(folders, settings),
+            reviews.protected(folders, settings),
             None if _has_terminal() else UNASKED,
             partial(_confirm, folders[0]),
             partial=args.partial,

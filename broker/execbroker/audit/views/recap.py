@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from ...base.text import quote
 from ..reader import Record
@@ -14,7 +14,7 @@ _MOST_NAMED = 4
 _LONGEST = 60
 _LONGEST_REQUEST = 160
 _ALWAYS = ("denied", "escalated", "reached")
-_REFUSALS = ("refused hosts", "refused requests", "refused writes")
+_REFUSALS = ("refused hosts", "refused requests", "refused reads", "refused writes")
 _HEADINGS = (*_ALWAYS, "pushed", "sent", "unreachable", *_REFUSALS)
 
 
@@ -30,7 +30,8 @@ def _entry(record: Record) -> tuple[str, str] | None:
         return "sent", wording.request(record)
     if event == "file" and refused(record):
         path = quote(str(record.get("path")))
-        return "refused writes", path if len(path) <= _LONGEST else f"...{path[3 - _LONGEST :]}"
+        heading = "refused reads" if record.get("change") == "read" else "refused writes"
+        return heading, path if len(path) <= _LONGEST else f"...{path[3 - _LONGEST :]}"
     if event == "exec" and refused(record):
         return "denied", wording.command(record)
     # The first command is the agent itself.
@@ -57,7 +58,8 @@ def _cut(words: str, longest: int) -> str:
     return words if len(words) <= longest else f"{words[: longest - 3]}..."
 
 
-def recap(records: Iterable[Record]) -> Iterator[str]:
+def recap(records: Iterable[Record], always: Container[str] = _ALWAYS) -> Iterator[str]:
+    """The headings in `always` get a line even if there is nothing under them."""
     found: dict[str, Counter[str]] = {heading: Counter() for heading in _HEADINGS}
     connections: dict[int | None, str] = {}
     for record in records:
@@ -78,5 +80,5 @@ def recap(records: Iterable[Record]) -> Iterator[str]:
         named = [words if n == 1 else f"{words} ({n} times)" for words, n in commonest]
         if len(counts) > _MOST_NAMED:
             named.append(f"and {len(counts) - _MOST_NAMED} more")
-        if named or heading in _ALWAYS:
+        if named or heading in always:
             yield f"{heading}: {', '.join(named) or 'nothing'}"

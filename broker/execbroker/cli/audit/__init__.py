@@ -6,10 +6,11 @@ import argparse
 import io
 import sys
 
-from . import export, records, summaries, verify
+from . import export, recaps, records, summaries, verify
 
 _COMMANDS = {
     "list": (summaries.add_list_arguments, summaries.list_sessions, "list and flag the sessions"),
+    "summary": (recaps.add_arguments, recaps.main, "say what each recent session did"),
     "show": (records.add_show_arguments, records.show, "list what ran, connected and changed"),
     "tree": (records.add_filters, records.draw_tree, "draw which program started which"),
     "verify": (verify.add_arguments, verify.main, "check that logs are intact and sealed"),

@@ -15,10 +15,13 @@ from ...base.text import printable
 from ...errors import AuditError
 
 
-def add_choice(parser: argparse.ArgumentParser, *, every: bool = False) -> None:
-    """With `every`, the default is all of the user's sessions, and not just the latest."""
+def add_choice(parser: argparse.ArgumentParser, *, every: bool = False, default: str = "") -> None:
+    """With `every`, the default is all of the user's sessions, and not just the latest.
+
+    `default` is for the help of a command that has another default of its own.
+    """
     add = parser.add_argument
-    default = "all of your sessions" if every else "the latest session's log"
+    default = default or ("all of your sessions" if every else "the latest session's log")
     add(
         "logs",
         nargs="*",

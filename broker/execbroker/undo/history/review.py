@@ -95,6 +95,12 @@ class Review:
                 elif lines := list(difference(name, *versions, old_name=old)):
                     yield from ("", *lines)
 
+    def names(self) -> list[str]:
+        """The files of the whole session's net result, without those that are folded."""
+        times = {event.time for event in self._journal.events} - self._stack.taken
+        listed, _ = self._split(list(net_result(self._journal, times).changed()))
+        return list(map(self._name, _without_implied_folders(listed)))
+
     def _launchers(self, works: Sequence[Work], net: list[Outcome]) -> dict[str, str]:
         """Those that these commands changed, less what is known to be as it was."""
         commands, texts = {work.command for work in works}, self._journal.texts
