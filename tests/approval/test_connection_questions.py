@@ -113,7 +113,8 @@ async def test_an_approver_that_always_says_yes_opens_no_host_under_old_rules(ma
         ruling = await connect(session)
     assert not ruling.allowed and not approver.asked
     assert ruling.notice == (
-        "curl may not connect to a.corp.example:443: no rule allows it; "
+        "curl may not connect to a.corp.example:443: no rule allows it; to allow it now, ask the"
+        f" user to run `{ruling.offer.command}` outside the sandbox; "
         'this rule would allow it: host("a.corp.example")'
     )
 

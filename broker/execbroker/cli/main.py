@@ -17,6 +17,7 @@ from typing import NoReturn
 from ..base import import_path
 from ..base.rlimits import raise_descriptor_limit
 from ..base.text import printable, say
+from ..base.users_commands import USERS_COMMANDS, is_below_a_keeper, only_for_the_user
 from ..errors import BrokerError
 from ..version import __version__
 
@@ -31,6 +32,7 @@ COMMANDS = {
     "stop": "end a live session",
     "check": "show the verdict that a command would get",
     "approvals": "answer open questions; list and revoke remembered approvals",
+    "allow": "open a folder, a host or a port in a running session",
     "trust": "show the project's rules, and let them give access",
     "audit": "read and verify audit logs",
     "changes": "list the files that a session changed, by command",
@@ -118,6 +120,8 @@ def _parser(words: Sequence[str]) -> _Parser:
 def _run(parser: _Parser, words: Sequence[str]) -> int:
     _prepare_stdout()
     try:
+        if not USERS_COMMANDS.isdisjoint(words[:1]) and is_below_a_keeper():
+            raise BrokerError(only_for_the_user(words[0]))
         args = parser.parse_args(words or ["--help"])
         status: int = args.main(args)
         sys.stdout.flush()

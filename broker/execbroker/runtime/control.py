@@ -12,6 +12,7 @@ from ..errors import BrokerError
 from ..live.entry import Entry
 
 HANDLERS = {
+    "allow": "allow",
     "status": "glance",
     "stop": "stop",
 }

@@ -162,7 +162,8 @@ def sandbox_tree(
     if loss := owner.places.loss():
         notify(loss)
     refusals = Refusals(notify)
-    refusals.last_word = owner.last_word
+    refusals.last_word, refusals.offers = owner.last_word, owner.openings
+    refusals.ends_session = owner.setup.one_call
     return Tree(
         place=place or owner.places.sandbox,
         can_write=owner.writable.can_write,

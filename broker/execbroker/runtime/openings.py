@@ -16,13 +16,14 @@ from ..decision.requests import RequestRuling
 from ..errors import BrokerError
 from ..keeper.places import Places
 from ..network.addresses import Kind, classify
+from ..policy.hosts.rules import is_loopback
 from ..policy.layers.allowed_setup import require_flags_allowed
 from ..policy.session_hosts import HostOpening, entry_for
 from ..setup import Setup
 
 T = TypeVar("T", ConnectRuling, RequestRuling)
 
-_ORDINARY = (Kind.PUBLIC, Kind.PRIVATE, Kind.LOOPBACK)
+_ORDINARY = (Kind.PUBLIC, Kind.PRIVATE)
 
 
 class Openings:
@@ -42,7 +43,9 @@ class Openings:
         if (latest := self._latest) and latest[0] is vars(policy) and latest[1] == entry:
             return latest[2]
         state, opening = vars(policy), HostOpening(policy, self._setup.administrator, entry)
-        if as_address(opening.host) and (kind := classify(opening.host)) not in _ORDINARY:
+        # To name an address lifts the guard, and the sandbox chooses the address in a hint.
+        is_elsewhere = as_address(opening.host) and not is_loopback(opening.host)
+        if is_elsewhere and (kind := classify(opening.host)) not in _ORDINARY:
             raise BrokerError(f"{entry} is {kind.value}, which only a rule can allow")
         self._latest = state, entry, opening
         return opening
@@ -64,9 +67,7 @@ class Openings:
 
     def for_path(self, access: str, path: str) -> str:
         """The command that opens `path` to "read" or to "write", or "" if none would."""
-        if self._places.cannot_open(path, access == "write"):
-            return ""
-        return self._command(access, path)
+        return ""  # No folder can be opened in a running sandbox yet.
 
     def for_port(self, port: int) -> str:
         with suppress(BrokerError):

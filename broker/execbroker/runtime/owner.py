@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from ..filestops.stops import FileStops, JobFiles
     from ..limits.session import Limits
     from .event_feed import EventFeed
+    from .openings import Openings
 
 
 class _Resources:
@@ -146,7 +147,9 @@ class Owner:
         self.variables = Variables(setup, self.places)
         self.asking: Callable[[], Asking] = cache(self._make_asking)
         """Most sessions ask nothing, so this is imported and made at the first call."""
-        self.requests = RequestPath(self)
+        self.openings: Callable[[], Openings] = cache(self._make_openings)
+        """Likewise, since only a refusal and `execbroker allow` need it."""
+        self.requests = RequestPath(self, self.openings)
         self.changes = Changes(setup, self.log.session, self.places, self.recorder)
         self.network = Network(self, self.requests)
         self.places.on_start = self.network.enter
@@ -170,6 +173,11 @@ class Owner:
         from ..decision.asking import Asking
 
         return Asking(self.setup, self.log.session, self.writable, self.recorder, self.start)
+
+    def _make_openings(self) -> Openings:
+        from .openings import Openings
+
+        return Openings(self.setup, self.places, self.log.session if self.entry else None)
 
     @cached_property
     def files(self) -> FileStops:

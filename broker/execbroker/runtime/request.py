@@ -14,6 +14,7 @@ from msgspec import Struct
 from ..approval.outcome import WITHDRAWN, Outcome
 from ..base.application_call import ApplicationCall
 from ..base.ending import Ending
+from ..base.tasks import race
 from ..base.text import printable
 from ..decision.connections import ConnectRuling, answered, host_refusal
 from ..decision.judge import (
@@ -29,6 +30,7 @@ from ..decision.plan import Mode, Plan, plan, refused
 from ..decision.requests import RequestRuling
 from ..decision.routing import Route, Ruling
 from ..escalation.context import Context, WatchHalts
+from ..keeper.refusals import Offers
 from ..keeper.tree import Tree
 from ..model import Connection, ExecRequest, Grant, Verdict
 from ..network.caller import Caller
@@ -51,6 +53,7 @@ WithWrapper = Callable[[Line, WatchHalts | None], Awaitable[None]]
 P = TypeVar("P")
 R = TypeVar("R")
 T = TypeVar("T", ConnectRuling, RequestRuling)
+Heard = TypeVar("Heard", bound=Outcome | None)
 
 
 class Asker(Protocol):
@@ -97,10 +100,10 @@ class _Decision(Generic[P, R]):
     def __enter__(self) -> _Decision[P, R]:
         return self
 
-    async def ask(self, question: Awaitable[Outcome]) -> Outcome:
+    async def ask(self, question: Awaitable[Heard]) -> Heard:
         self._outcome = WITHDRAWN  # This stands if the wait is cancelled.
-        self._outcome = await question
-        return self._outcome
+        self._outcome = heard = await question
+        return heard
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, Exception):
@@ -110,8 +113,10 @@ class _Decision(Generic[P, R]):
 
 
 class RequestPath:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, offers: Callable[[], Offers]) -> None:
         self._context = context
+        self._offers = offers
+        self._hosts_changed = anyio.Event()
         self._policy = context.setup.policy
         self._recorder = context.recorder
         self._asking = context.asking
@@ -209,7 +214,7 @@ class RequestPath:
         verdict = judge_host_at_once(self._policy, connection, caller.grant)
         if verdict is None or verdict.action == "ask":
             return None
-        return _announced(self._record_connection(connection, caller, verdict, None), caller)
+        return self._announced(self._record_connection(connection, caller, verdict, None), caller)
 
     async def connect(self, connection: Connection, caller: Caller) -> ConnectRuling:
         """The whole path of a connection."""
@@ -222,9 +227,12 @@ class RequestPath:
             if verdict.action == "ask" and self._never_asks(connection, grant):
                 decision.plan = host_refusal(_CAN_DO_WITHOUT)
             elif verdict.action == "ask":
-                question = self._asking().about_connection(app_call, connection, verdict, policy)
-                await decision.ask(question)
-        return _announced(decision.ruling, caller)
+                ask = partial(
+                    self._asking().about_connection, app_call, connection, verdict, policy
+                )
+                again = partial(judge_host_at_once, self._policy, connection, grant)
+                await self._ask_until_allowed(decision, ask, again)
+        return self._announced(decision.ruling, caller)
 
     def request_by_rule(
         self, request: HostRequest, caller: Caller, connect: int | None
@@ -254,7 +262,9 @@ class RequestPath:
             verdict = host_refusal(_CAN_DO_WITHOUT)
         elif verdict.action == "ask" and not (outcome := self._asking().covering(request, connect)):
             return None
-        return _announced(self._record_request(request, caller, connect, verdict, outcome), caller)
+        return self._announced(
+            self._record_request(request, caller, connect, verdict, outcome), caller
+        )
 
     async def request(
         self, request: HostRequest, caller: Caller, connect: int | None
@@ -278,16 +288,47 @@ class RequestPath:
             if verdict.action == "ask" and self._never_asks(connection, grant):
                 decision.plan = host_refusal(_CAN_DO_WITHOUT)
             elif verdict.action == "ask":
-                question = self._asking().about_request(app_call, request, connect, verdict, policy)
-                await decision.ask(question)
-        return _announced(decision.ruling, caller)
+                about = self._asking().about_request
+                ask = partial(about, app_call, request, connect, verdict, policy)
+                again = partial(judge_request_at_once, self._policy, request, grant)
+                await self._ask_until_allowed(decision, ask, again)
+        return self._announced(decision.ruling, caller)
+
+    def hosts_changed(self) -> None:
+        """`execbroker allow` has added a host, for which connections or requests may be waiting."""
+        self._hosts_changed.set()
+        self._hosts_changed = anyio.Event()
+
+    async def _ask_until_allowed(
+        self,
+        decision: _Decision[HostVerdict, T],
+        ask: Callable[[], Awaitable[Outcome | None]],
+        judge_again: Callable[[], HostVerdict | None],
+    ) -> None:
+        """The question is withdrawn if the rules come to allow its subject first."""
+
+        async def allowed() -> Outcome | None:
+            while (verdict := judge_again()) is None or verdict.action != "allow":
+                await self._hosts_changed.wait()
+            decision.plan = verdict
+            return None
+
+        await decision.ask(race(ask, allowed))
+
+    def _announced(self, ruling: T, caller: Caller) -> T:
+        if not ruling.allowed:
+            setup = self._context.setup
+            if setup.agent or not setup.one_call:  # A client may show this, as a 403's body.
+                ruling = self._offers().offering(ruling, lasts=True)
+            caller.refused(ruling)
+        return ruling
 
     def refuse_request(
         self, request: HostRequest, caller: Caller, connect: int | None, reason: str
     ) -> RequestRuling:
         """Record and announce the broker's own refusal of a request, whatever the rules say."""
         ruling = self._record_request(request, caller, connect, host_refusal(reason), None)
-        return _announced(ruling, caller)
+        return self._announced(ruling, caller)
 
     async def change_files(self, proposal: Proposal, tree: Tree) -> Outcome:
         """The path of a change to protected files. No policy judges it, so only a person can."""
@@ -420,12 +461,6 @@ class RequestPath:
                 await Escalation(self._context, wrapper, ruling, tree).run(watch_halts)
         finally:
             self._shares.pop(id(ruling)).release()
-
-
-def _announced(ruling: T, caller: Caller) -> T:
-    if not ruling.allowed:
-        caller.refused(ruling)
-    return ruling
 
 
 async def _deny(ruling: Ruling, wrapper: Line, _: WatchHalts | None) -> None:

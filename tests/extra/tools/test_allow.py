@@ -90,17 +90,23 @@ def test_a_policy_function_and_a_service_of_the_machine(allow, workspace):
 
 @pytest.mark.promise("`allow --host` lifts no deny rule and no guard", under="`execbroker allow`")
 @isolated
-def test_a_deny_rule_and_the_guard_stay(start, allow):
+def test_a_deny_rule_and_the_guard_stay(start, allow, monkeypatch):
+    look_up = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *a, **k: look_up("127.0.0.1", *a, **k))
     with http_server(port=80) as server, start('host("a.example", action="deny")') as session:
         assert "execbroker allow" not in session.exec(FETCH).hint
-        assert re.search(r"stays closed: it is denied by .*:1", allow("--host=a.example", status=125))
-        allow("--host", "own.localhost")
+        assert re.search(
+            r"stays closed: it is denied by .*:1", allow("--host=a.example", status=125)
+        )
+        allow("--host", "b.example")
         allow("--host", "0.0.0.0:80", status=125)
-        assert session.exec(f"{FETCH} || curl -fsS http://own.localhost/").exit_code
+        assert "a loopback address" in session.exec(f"{FETCH} || curl -f b.example").hint
     assert not server.requests
 
 
-@pytest.mark.promise("`allow --host` sends no upload or login to an opened host", under="`execbroker allow`")
+@pytest.mark.promise(
+    "`allow --host` sends no upload or login to an opened host", under="`execbroker allow`"
+)
 @isolated
 def test_an_opened_host_gains_only_downloads(start, allow, scratch):
     os.environ["TOKEN"] = "dummy-t0ken-of-some-length"
@@ -125,7 +131,11 @@ def test_a_waiting_question_is_settled(start, allow, rules):
         asked.set()
         await anyio.sleep_forever()
 
-    with ThreadPoolExecutor() as pool, http_server(port=80), start(rules, approver=never) as session:
+    with (
+        ThreadPoolExecutor() as pool,
+        http_server(port=80),
+        start(rules, approver=never) as session,
+    ):
         fetching = pool.submit(session.exec, FETCH)
         wait_until(asked.is_set)
         allow("--host", "a.example")
@@ -225,7 +235,7 @@ def test_no_hint_offers_a_credentials_folder(start, home):
 
 def test_nothing_opens_if_the_log_fails(start, allow, home):
     script(home / "notes/a", "")
-    with pytest.raises(Exception, match="log"), start() as session:  # noqa: PT012
+    with pytest.raises(Exception, match="log"), start() as session:
         os.truncate(session.audit_path, 0)
         assert "log" in allow("--read", "~/notes", status=125)
         assert not session._session._owner.places.profile.workspace.read
@@ -254,7 +264,7 @@ def test_commands_cannot_steer_their_session(start, home, logs, place):
             ["approvals", "list"],
         ):
             done = session.exec(shlex.join(["env", *EXECBROKER, *words]))
-            assert done.exit_code and "ask the user" in done.stderr and not done.stdout
+            assert done.exit_code and b"ask the user" in done.stderr and not done.stdout
         assert session.exec("true").exit_code == 0
     assert not records(logs, "allow")
 
