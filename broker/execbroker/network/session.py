@@ -15,10 +15,8 @@ from ..errors import BrokerError, SandboxError
 from ..escalation.context import Context
 from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Place
-from ..keeper.refusals import program_name
 from ..keeper.tree import Tree
 from ..sandbox import Backend
-from ..wire.line import close_all
 from ..wire.protocol import PORT_LIST_SECONDS, Calls, Kind, PortStep
 from .caller import Caller, Requests
 
@@ -29,7 +27,6 @@ if TYPE_CHECKING:
     from .sandbox_side import Inside
 
 _MOST_NOTICES = 32  # for one session. The log has every refusal.
-_IS_EXPOSED = 1  # After an errno in a reply, this has the keeper ask again at `listen`.
 
 
 class Network:
@@ -206,51 +203,21 @@ class Network:
         return self._setup.policy.gives_hosts or bool(place.grant and place.grant.hosts)
 
     def _port(self, tree: Tree, call: HeldCall) -> None:
-        step, port, inode, _ = call.numbers
+        from .binding import Binding
+
+        (step, port, inode, _), inside = call.numbers, self._insides.get(tree.place)
         if step != PortStep.UNBOUND:
-            call.defer(partial(self._bind, tree, call), errno.EBUSY)
-        elif self._exposed and (inside := self._insides.get(tree.place)):
-            self._exposed.give_back(inside, port, inode)
-
-    async def _bind(self, tree: Tree, call: HeldCall) -> None:
-        """A traced program is held at `bind`, or at `listen` on an exposed port."""
-        from ..filestops.pids import Outsiders
-        from .sockets import is_loopback
-
-        (step, port, inode, network), (address,) = call.numbers, call.strings
-        listens, inside = step == PortStep.LISTEN, self._insides.get(tree.place)
-        if port not in self.exposed_ports or not is_loopback(address):
-            inside = None
-        refusal = None
-        try:
-            if inside is not None:
-                handle = call.fds[0] if call.fds else -1
-                await self._exposing().take(inside, port, address, inode, handle, listens)
-        except OSError as error:
-            refusal = error
-        finally:
-            close_all(call.fds)
-        taken: set[int] = set()
-        if not listens:
-            table = (tree.place.granted or self._context.places.profile).paths
-            outsiders = Outsiders(call, tree, table, set())
-            taken = await outsiders.ports(network)
-            if port in taken and await outsiders.refuse_port(port, network):
-                return self._exposing().give_back(inside, port, inode) if inside else None
-        if refusal is not None:
-            request = call.ruling.request if call.ruling else None
-            is_busy = refusal.errno == errno.EADDRINUSE
-            cause = "is in use there" if is_busy else f"cannot be had there ({refusal.strerror})"
-            tree.refusals.hold(
-                f"{program_name(request) or 'a program'} may not listen on port {port}: it is"
-                f" exposed on this machine, and {cause}; choose another port",
-                request,
+            binding = Binding(
+                call=call,
+                tree=tree,
+                table=(tree.place.granted or self._context.places.profile).paths,
+                inside=inside,
+                exposed_ports=self.exposed_ports,
+                exposed=self._exposing,
             )
-            call.reply(refusal.errno or errno.EADDRINUSE)
-        elif inside is not None:
-            call.reply(0, _IS_EXPOSED)
-        else:
-            call.reply(strings=[f",{','.join(map(str, taken | self.exposed_ports))},"])
+            call.defer(binding.answer, errno.EBUSY)
+        elif self._exposed and inside:
+            self._exposed.give_back(inside, port, inode)
 
     def _connect(self, inside: Inside, tree: Tree, call: HeldCall) -> None:
         caller = Caller(
