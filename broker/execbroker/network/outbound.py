@@ -46,13 +46,16 @@ class Outbound:
         requests: Requests,
         connections: Callable[[], Connections],
         insides: dict[Place, Inside],
+        exposed_ports: set[int],
+        opened_ports: Callable[[], dict[int, Inside]],
     ) -> None:
         self._setup = setup
         self._requests = requests
         self._connections = connections
         self._insides = insides
+        self._exposed_ports, self._opened_ports = exposed_ports, opened_ports
         self._names = dns.NameTable()
-        self._machine: tuple[float, dict[int, str]] = (float("-inf"), {})
+        self._machine: tuple[float, set[int]] = (float("-inf"), set())
 
     @cached_property
     def _proxies(self) -> set[Endpoint]:
@@ -103,7 +106,7 @@ class Outbound:
                 await untraced.listen_in(ip_network(address), [port])
         local = set(self._setup.policy.local_ports(grant)) | self._proxy_ports("localhost")
         if (session := self._session_for(inside)) is None:
-            local -= set(self._setup.expose)  # A command is expected to listen there.
+            local -= self._exposed_ports  # A command is expected to listen there.
         else:
             local |= {
                 port for port in await session.sockets.listening() if self._shares(grant, port)
@@ -182,7 +185,7 @@ class Outbound:
             call.reply()
         elif server := await self._in_session(inside, port):
             self._connections().join(Held(call, inside.steering, errno.ECONNREFUSED, True), server)
-        elif self._allowed(caller, address, port) or port in await self._on_machine():
+        elif self._allowed(caller, address, port) or await self._on_machine(inside, port):
             self._take(inside, caller, call, errno.ECONNREFUSED)
         else:
             call.reply()
@@ -214,13 +217,17 @@ class Outbound:
         verdict = self._setup.policy.judge_host(caller.connection(*target), caller.grant)
         return verdict is not None and verdict.action == "allow"
 
-    async def _on_machine(self) -> dict[int, str]:
+    async def _on_machine(self, inside: Inside, port: int) -> bool:
+        """Whether a server outside has this port. One in a sandbox for one command counts too.
+
+        The session's own ports do not, which stay open for a moment after their server has gone.
+        """
+        if holder := (own := self._opened_ports()).get(port):
+            return holder is not inside and holder.place.fresh
         if anyio.current_time() > self._machine[0] + _FRESH:
             found = await off_loop(listening_on_machine)
-            # An exposed port stays bound for a moment after its server has gone.
-            ports = {port: at for port, at in found.items() if port not in self._setup.expose}
-            self._machine = anyio.current_time(), ports
-        return self._machine[1]
+            self._machine = anyio.current_time(), found.keys() - own - self._opened_ports().keys()
+        return port in self._machine[1]
 
     def _session_for(self, inside: Inside) -> Inside | None:
         """The session's own sandbox, if `inside` is another."""
@@ -235,7 +242,7 @@ class Outbound:
         hosts = [split_port(each) for each in grant.hosts] if grant else []
         if any(host.lower() in LOCALHOST and named == port for host, named in hosts):
             return False
-        return bool(hosts) or port in self._setup.expose
+        return bool(hosts) or port in self._exposed_ports
 
     async def _in_session(self, inside: Inside, port: int) -> Opener | None:
         session = self._session_for(inside)

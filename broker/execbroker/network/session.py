@@ -47,7 +47,14 @@ class Network:
     def _outbound(self) -> Outbound:
         from .outbound import Outbound
 
-        return Outbound(self._setup, self._requests, self._connections, self._insides)
+        return Outbound(
+            self._setup,
+            self._requests,
+            self._connections,
+            self._insides,
+            self.exposed_ports,
+            self._opened_ports,
+        )
 
     def _connections(self) -> Connections:
         if self._opened is None:
@@ -71,10 +78,12 @@ class Network:
             )
         return self._exposed
 
+    def _opened_ports(self) -> dict[int, Inside]:
+        return self._exposed.open if self._exposed else {}
+
     def open_ports(self) -> dict[int, str]:
         """The exposed ports at which a command listens now, each with its URL."""
-        ports = sorted(self._exposed.open) if self._exposed else []
-        return {port: f"http://localhost:{port}/" for port in ports}
+        return {port: f"http://localhost:{port}/" for port in sorted(self._opened_ports())}
 
     async def expose(self, ports: Iterable[int]) -> None:
         """Expose these too from now on, even to a server that already listens."""
