@@ -132,7 +132,9 @@ async def test_a_refusal_is_explained_once_and_has_a_kind_of_its_own(make_server
             await send(session, each, refused=refusals.denied_connection)
     read, write, hook, pushed = refusals.explain()
     assert read == (
-        "curl may not send GET https://api.example/0: no rule allows it; "
+        "curl may not send GET https://api.example/0: no rule allows it; to allow it now, ask the"
+        f" user to run `execbroker allow --session {session.id} --host api.example` outside the"
+        " sandbox; "
         'this rule would allow it: host("api.example", methods=["GET", "HEAD"])'
     )
     assert write.startswith("a program may not send PUT https://api.example/\\e[2J: ")

@@ -96,6 +96,8 @@ class Refusals:
         """Set if the session ends with the whole command, before anyone reads why that failed."""
         self.culprit: ExecRequest | None = None
         """The program with which the latest failure began."""
+        self.busy_port: tuple[int, int] | None = None
+        """The latest process that could not have an exposed port, and that port."""
         self._kept: dict[tuple[str, str, str], Refusal] = {}
         self._waiting: dict[int, dict[Hashable, _Held]] = {}  # by the pid of the shell's child
 

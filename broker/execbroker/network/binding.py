@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from ..base.text import ask_to_run
 from ..filestops.pids import Outsiders
 from ..keeper.held import HeldCall
 from ..keeper.refusals import program_name
@@ -21,6 +22,7 @@ from .sockets import is_loopback
 if TYPE_CHECKING:
     from .expose import Exposed
 
+_FURTHEST_MOVE = 100  # ports
 _IS_EXPOSED = 1  # After an errno in a reply, this has the keeper ask again at `listen`.
 
 
@@ -56,9 +58,24 @@ class Binding(Struct, kw_only=True):
         elif inside is not None:
             call.reply(0, _IS_EXPOSED)
         else:  # For a moment, the keeper will ask only about these.
+            self._tell_if_moved(port)
             call.reply(strings=[f",{','.join(map(str, taken | self.exposed_ports))},"])
 
+    def _tell_if_moved(self, port: int) -> None:
+        """A dev server that finds its port busy takes a later one, and announces that instead.
+
+        Other unexposed ports get no line, since tests listen on many and mean none for the user.
+        """
+        refusals = self.tree.refusals
+        pid, refused = refusals.busy_port or (None, 0)
+        if pid == self.call.pid and refused < port <= refused + _FURTHEST_MOVE:
+            refusals.busy_port = None
+            command = refusals.offers and refusals.offers().for_port(port)
+            remedy = f"; to expose it, {ask_to_run(command)}" if command else ""
+            self.tree.notify(f"port {port} is not exposed, so this machine cannot reach it{remedy}")
+
     def _refuse(self, port: int, error: OSError) -> None:
+        self.tree.refusals.busy_port = self.call.pid, port
         request = self.call.ruling.request if self.call.ruling else None
         is_busy = error.errno == errno.EADDRINUSE
         cause = "is in use there" if is_busy else f"cannot be had there ({error.strerror})"

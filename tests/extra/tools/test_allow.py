@@ -15,7 +15,7 @@ import pytest
 
 from execbroker import EscalateServer, Policy, Settings, Verdict
 from support import EXECBROKER, SLOWDOWN, execbroker, records, script, wait_until
-from support.hints import offered
+from support.hints import offered, paste
 from support.network import http_server, isolated
 from support.opened import site, trusted
 
@@ -166,6 +166,30 @@ def test_a_port_whose_server_already_listens(start, allow):
         assert "http://127.0.0.1:4567/" in said and "expose = [4567] under [network]" in said
         with socket.create_connection(("127.0.0.1", 4567)):
             assert serving.result().exit_code == 0
+
+
+MOVING = """
+import socket
+try:
+    server = socket.create_server(("127.0.0.1", 4567))
+except OSError:
+    server = socket.create_server(("127.0.0.1", 4568))
+server.accept()
+"""
+
+
+@isolated
+def test_a_server_that_moves_to_a_port_that_is_not_exposed(workspace):
+    argv = [*EXECBROKER, "run", "--timeout=60", "--expose=4567", "python3", "-c", MOVING]
+    options = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with http_server(port=4567), subprocess.Popen(argv, cwd=workspace, **options) as running:
+        paste(offered(next(line for line in running.stderr if "4568" in line)), workspace)
+
+        def connects():
+            with socket.socket() as client:
+                return client.connect_ex(("127.0.0.1", 4568)) == 0 and running.wait() == 0
+
+        wait_until(connects)
 
 
 def test_paths_count_from_the_callers_folder(start, allow, home, workspace, logs):
