@@ -130,10 +130,8 @@ def live() -> list[Live]:
     try:
         entries = entry.alive(entry.folder())
     except OSError as error:
-        raise BrokerError(
-            printable(f"cannot use {error.filename}: {error.strerror}")
-            + ". No command in a sandbox can list or control sessions"
-        ) from None
+        cause = printable(f"{error.filename}: {error.strerror}")
+        raise BrokerError(f"cannot list the live sessions: {cause}") from None
     found = []
     for place, pid in entries.items():
         try:

@@ -26,6 +26,7 @@ async def handle(owner: Owner) -> dict[str, object]:
         "state": "stopping" if owner.stopped else "running" if argv else "idle",
         "command": _shown(argv)[:_LONGEST] if argv else None,
         "command_age": round(time.monotonic() - began, 1) if argv else None,
+        "ports": [{"port": port, "url": url} for port, url in owner.network.open_ports().items()],
     }
 
 

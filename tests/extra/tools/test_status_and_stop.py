@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 from execbroker import BrokerError, EscalateServer, Policy
+from execbroker.base.text import cells
 from execbroker.live import sessions
-from support import EXECBROKER, execbroker, records, script, sleeping, wait_until
+from support import EXECBROKER, PYTHON, execbroker, records, script, sleeping, wait_until
+from support.network import isolated
 from support.terminals import shell, start  # noqa: F401
 
 STOPPED = "execbroker: the session was ended with `execbroker stop`"
@@ -204,3 +206,88 @@ def test_a_frozen_application_is_listed_and_a_killed_one_is_not_though_its_fork_
         app.wait()
         assert status() == []
         assert not live.place.exists()
+
+
+@isolated
+def test_a_port_is_listed_with_its_url_while_a_command_listens(workspace):
+    server = EscalateServer(Policy.parse(""), workspace=workspace, expose=[5173, 5174])
+    with server.start_blocking_session() as session:
+        session.exec(f"{PYTHON} -m http.server -b 127.0.0.1 5173 &>/dev/null &")
+        ports = wait_until(lambda: answering()["ports"])
+        assert ports == [{"port": 5173, "url": "http://localhost:5173/"}]
+
+
+def test_questions_are_listed_and_one_that_waits_does_not_hold_up_a_stop(begin, scratch, outside):
+    rules = script(scratch / "a.rules", 'rule("touch", action="escalate", ask=True)', None)
+    run = begin("run", "--rules", rules, "--", "touch", outside / "marker")
+    (question,) = wait_until(lambda: status() and answering()["questions"])
+    assert (question["state"], question["answer_with"]) == ("waiting", "execbroker approvals")
+    assert "touch" in question["topic"]
+    stop()
+    assert STOPPED in run.communicate()[1]
+    assert not (outside / "marker").exists()
+
+
+def test_an_agent_that_still_waits_for_leave_to_start_is_stopped(begin, agent, home, workspace):
+    script(home / ".config/execbroker/rules/own.rules", 'rule("helper", ask=True)', None)
+    run = begin("agent", "helper", ": >started")
+    wait_until(lambda: status() and answering()["questions"])
+    stop()
+    assert STOPPED in run.communicate()[1]
+    assert not (workspace / "started").exists()
+
+
+def test_the_list_fits_the_terminal_and_the_sandboxs_text_stays_text(start, scratch, tag):  # noqa: F811
+    project, tree = scratch / "項目", scratch / ("作業" * 12 + "-topic")
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", "-C", project]
+    project.mkdir()
+    for words in (["init"], ["commit", "--allow-empty", "-m", "a"], ["worktree", "add", tree]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    command = f"sleep {tag} # \x1b]0;title\x07\n# \u202e{'漢字' * 90}"
+    server = EscalateServer(Policy.parse(""), workspace=tree)
+    with ThreadPoolExecutor() as pool, server.start_blocking_session() as session:
+        pool.submit(session.exec, command)
+        wait_until(lambda: sleeping(tag))
+        found = answering()
+        assert (found["project"], found["branch"]) == (str(project), tree.name)
+        for columns in (40, 80, 200):
+            show = f"{shlex.join(EXECBROKER)} status; echo END; read x"
+            screen = start("env", f"COLUMNS={columns}", "sh", "-c", show)
+            lines = screen.expect("END").decode().splitlines()
+            assert all(line.isprintable() for line in lines)
+            assert max(map(cells, lines)) <= columns
+            assert lines[0].startswith(session.id)
+            assert lines[2].endswith("作業-topic")
+        session.kill_commands()
+
+
+@pytest.mark.promise(
+    "No sandbox can read a session's entry in the list, or leave a request there.",
+    page="reference/cli.md",
+)
+@pytest.mark.parametrize("where", ["own", "granted", "agent", "landlock"])
+def test_no_sandbox_can_list_or_stop_a_session(agent, home, scratch, workspace, where):
+    """The script does by hand what the commands do, since the floor denies those by name."""
+    server = EscalateServer(Policy.parse(""), workspace=workspace)
+    with server.start_blocking_session() as session:
+        (live,) = sessions.live()
+        request = json.dumps({"kind": "stop", "arguments": {}, "until": 1e12})
+        attempt = f"""echo tried; cd {live.place}; read -r seen <{live.place}/about; echo "$seen"
+            echo '{request}' >{live.place}/request-1 && echo >{live.place}/bell"""
+        grant = 'grant(read=["~"], write=["~/.local/state"])'
+        rules = script(scratch / "a.rules", f'rule("dash", action="escalate", grant={grant})', None)
+        if where == "own":
+            output = session.exec(attempt).stdout
+        else:
+            words = {
+                "granted": ["run", "--rules", rules, "--", "dash", "-c"],
+                "agent": ["agent", "--read", home, "helper"],
+                "landlock": ["run", "--sandbox", "landlock", "--read", home, "-c"],
+            }
+            done = execbroker(*words[where], attempt, cwd=workspace)
+            output = done.stdout or done.stderr
+        assert output == b"tried\n\n"
+        assert live.ask("status")["state"] == "idle"  # It has now taken every request.
+        assert session.exec("true").exit_code == 0
+        subprocess.run(["bash", "-c", attempt], check=True, capture_output=True)  # the control
+        wait_until(lambda: not sessions.live())

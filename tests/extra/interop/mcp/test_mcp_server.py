@@ -313,3 +313,15 @@ async def test_a_protected_file_asks_with_its_diff(connect, workspace):
             assert (result["exit_code"] == 0) == allowed, result
             assert (path.exists() and path.read_text() == "export A=1\n") == allowed
     assert not replies
+
+
+@only_new
+async def test_after_a_stop_the_server_stays_to_say_why_calls_fail(connect, workspace, logs):
+    async with connect() as client:
+        (start,) = records(logs, "start")
+        assert execbroker("stop", start["session"]).returncode == 0
+        assert records(logs)[-1]["event"] == "seal"
+        result = await client.call_tool("shell", {"command": "touch ran"})
+        assert result.is_error
+        assert "execbroker stop" in result.content[0].text
+    assert not (workspace / "ran").exists()
