@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from urllib.parse import urlsplit
 
 from ..base.hostnames import join_port
@@ -14,6 +15,7 @@ from ..live import sessions
 from ..policy.hosts.rules import is_loopback
 from . import options
 
+_RANGE = r"(?:[\d.]+|\[?[\da-fA-F]*:[\da-fA-F:]*:[\da-fA-F]*)/\d+\]?(?::\d+)?"
 _SCHEME_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 
 
@@ -48,10 +50,10 @@ def _path(text: str) -> str:
 
 def _host(text: str) -> str:
     """A URL stands for its host and port. Its login, path and query go no further."""
-    if "://" not in text:
+    if "/" not in text or re.fullmatch(_RANGE, text):
         return options.allowed_host(text)
     try:
-        url = urlsplit(text)
+        url = urlsplit(text if "://" in text else f"https://{text}")
         host, port = url.hostname or "", url.port
         if port is None and url.scheme not in _SCHEME_PORTS:
             raise ValueError("this URL names no port")

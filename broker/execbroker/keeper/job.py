@@ -14,7 +14,7 @@ import anyio
 
 from ..base.ending import KILLED, Ending
 from ..base.tasks import race
-from ..base.text import printable
+from ..base.text import ask_to_run, printable
 from ..decision.routing import Ruling
 from ..errors import BrokerError, ExpiredError
 from ..model import Command
@@ -32,16 +32,16 @@ WAS_STOPPED = "the session was ended with `execbroker stop`"
 _LOST = KILLED._replace(failure="the keeper died, and the command was ended with it", lost=True)
 
 
-def _failure(command: Command, step: int, number: int) -> Ending:
+def _failure(command: Command, tree: Tree, step: int, number: int) -> Ending:
     cause = os.strerror(number)
     if step == Step.EXEC:
         code = 127 if number == errno.ENOENT else 126
         return Ending(code, failure=f"{printable(command.program)}: {cause}")
     if step == Step.DIRECTORY:
         if number == errno.EACCES and os.access(command.cwd, os.X_OK):
-            cause += (
-                ", as the sandbox has it closed: start in the workspace, or open it with --read"
-            )
+            offered = tree.refusals.offer_path("read", os.path.realpath(command.cwd), None)
+            remedy = ask_to_run(offered) if offered else "open it with --read"
+            cause += f", as the sandbox has it closed: start in the workspace, or {remedy}"
         return Ending(126, failure=f"cannot enter {printable(command.cwd)}: {cause}")
     if step == Step.TRACE:
         return Ending(126, failure=f"cannot trace here ({cause}): try --gate shell", lost=True)
@@ -179,7 +179,9 @@ class Job:
         takers: Takers = {
             **(self._gate.takers() if self._gate else {}),
             Kind.EXITED: lambda frame: self._end(Ending(frame.numbers[0], frame.numbers[1])),
-            Kind.FAILED: lambda frame: self._end(_failure(self._command, *frame.numbers)),
+            Kind.FAILED: lambda frame: self._end(
+                _failure(self._command, self.tree, *frame.numbers)
+            ),
             Kind.STOPPED: lambda frame: self.on_stop(*frame.numbers),
             Kind.USAGE: lambda frame: self.on_usage(*frame.numbers),
             Kind.SURVIVORS: self._count_survivors,

@@ -1,5 +1,6 @@
 """`execbroker allow` from another process, and what it does to a session that is running."""
 
+import argparse
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import anyio
 import pytest
 
 from execbroker import EscalateServer, Policy, Settings, Verdict
+from execbroker.cli.allow import add_arguments
 from support import EXECBROKER, SLOWDOWN, execbroker, records, script, wait_until
 from support.hints import offered, paste
 from support.network import http_server, isolated
@@ -64,7 +66,8 @@ def test_a_host_is_logged_then_opened_and_survives_a_reload(start, allow, scratc
         assert done.returncode == 0, done
         return done.stdout.decode()
 
-    assert "execbroker allow --host a.example" in read("audit", "show")
+    for view in ("show", "tree"):
+        assert "execbroker allow --host a.example" in read("audit", view)
     events = map(json.loads, read("audit", "export", "--format", "ocsf").splitlines())
     assert [e["message"] for e in events if e["activity_name"] == "Allow"] == [
         "execbroker allow --host a.example"
@@ -205,6 +208,21 @@ def test_paths_count_from_the_callers_folder(start, allow, home, workspace, logs
     assert [each["kind"] for each in records(logs, "allow")][:2] == ["read", "write"]
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("a.example/docs", "a.example"),
+        ("http://localhost/", "localhost:80"),
+        ("postgres://me:dummy@[::1]:5432/app", "[::1]:5432"),
+        ("192.0.2.0/24:22", "192.0.2.0/24:22"),
+        ("[2001:db8::/32]:22", "[2001:db8::/32]:22"),
+    ],
+)
+def test_a_url_stands_for_its_host(typed, meant):
+    add_arguments(parser := argparse.ArgumentParser())
+    assert parser.parse_args(["--host", typed]).wanted == [("host", meant)]
+
+
 def test_choosing_the_session(start, allow, workspace, outside):
     assert "no session is live" in allow("--host", "a.example", status=125)
     (workspace / "nested/.git").mkdir(parents=True)
@@ -291,6 +309,19 @@ def test_commands_cannot_steer_their_session(start, home, logs, place):
             assert done.exit_code and b"ask the user" in done.stderr and not done.stdout
         assert session.exec("true").exit_code == 0
     assert not records(logs, "allow")
+
+
+@pytest.mark.promise("a whole agent cannot use `allow`", under="`execbroker allow`")
+@isolated
+def test_a_whole_agent_cannot_follow_the_hint_that_its_command_gets(home, outside, workspace, logs):
+    script(home / ".config/execbroker/agents/helper.toml", "", shebang=None)
+    script(home / ".config/execbroker/rules/own.rules", "", shebang=None)
+    script(outside / "helper", 'eval "$1"', "#!/usr/bin/env bash")
+    itself = shlex.join([*EXECBROKER, "allow", "--host", "a.example"])
+    commands = f"{FETCH}; {itself}; exec {itself}"
+    done = execbroker("agent", "--audit", logs, "helper", commands, cwd=workspace, text=True)
+    assert offered(done.stderr).endswith("--host a.example")
+    assert done.stderr.count("is only for the user") == 2 and not records(logs, "allow")
 
 
 def test_a_run_that_has_ended_offers_the_flag_and_a_shell_the_command(home, workspace, scratch):

@@ -46,7 +46,7 @@ def lines(
     marked, title = _marked(records, wanted), ""
     for record in folded(marked) if fold else marked:
         event, matches = record["event"], record.pop("_matches")
-        if event == "exec" or (event in (*EFFECTS, "turn") and matches):
+        if event == "exec" or (event in (*EFFECTS, "turn", "allow") and matches):
             parent = by_seq.get(link(record, "parent" if event == "exec" else "exec"))
             head = f"{record['seq']:5} {layout.verdict_columns(record)}"
             nodes.append(_Node(Row.of(record, head), parent))
