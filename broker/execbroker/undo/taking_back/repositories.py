@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 
-from ...base.paths import ancestors, within
+from ...base.paths import ancestors, within, within_any
+from ...sandbox.gitfiles import read_pointer
 from ...sandbox.gitindex import index_entries
+from ...sandbox.protect.gitoutside import is_worktree_of
 from ..gitfiles import is_packed, referred_to
 from ..obstacle import Kind, Reason
 from ..records import Step
@@ -29,6 +31,7 @@ _LONGEST_POINTER = 4200
 
 _MOVED_ON = Reason("git has changed it since, and may need what the undo would remove")
 _PRUNED = Reason("it would refer to an object that git has removed since")
+_ORPHANED = Reason("this worktree would lose its git folder: use `git worktree remove`")
 _LOCKED = Reason("git is at work, or was killed and left this lock", Kind.PASSING)
 _NEEDED = Reason("git may need it for what was fetched or staged since", Kind.NAMED, follows=True)
 
@@ -106,7 +109,8 @@ class Repositories:
     def obstacles(self, plan: Plan, unit: str) -> Iterator[Obstacle]:
         """What others have done in the unit that the plan would break, or that would break it."""
         files = dict(_files(plan, unit))
-        fetched = False
+        fetched, theirs = False, _of_other_worktrees(plan, unit, files)
+        yield from self._orphaned(plan, unit)
         for path, entry in files.items():
             name = path[len(unit) + 1 :]
             assert entry.now is not None
@@ -115,7 +119,7 @@ class Repositories:
                 if self._span.lasts(path):
                     yield path, (), _LOCKED
             elif _HISTORY.search(name) and self._span.is_foreign(plan, path):
-                if _FETCHED.search(name):
+                if _FETCHED.search(name) or within_any(path, theirs):
                     fetched = True
                 else:
                     yield path, (), _MOVED_ON
@@ -136,6 +140,15 @@ class Repositories:
                             yield path, (), _PRUNED
         if needed:
             yield from (("", steps_of(entry), _NEEDED) for entry in removed.values())
+
+    def _orphaned(self, plan: Plan, unit: str) -> Iterator[Obstacle]:
+        """The worktrees that would stay on disk, with their work, and lose their git folder."""
+        for path, entry, _ in plan.losses():
+            is_link = re.fullmatch(r"/worktrees/[^/]+/gitdir", path.removeprefix(unit))
+            pointer = read_pointer(path) if is_link and entry.now is None else None
+            is_beyond = pointer and not within_any(pointer, self._beneath.folders)
+            if pointer and is_beyond and is_worktree_of(pointer, os.path.dirname(path)):
+                yield os.path.dirname(pointer), (), _ORPHANED
 
     def _lacks_objects(
         self, plan: Plan, unit: str, path: str, entry: Entry, files: dict[str, Entry]
@@ -162,6 +175,28 @@ class Repositories:
                 index = self._span.pack_index(plan, each.now)
                 ids = {wanted for wanted in ids if not is_packed(index, wanted)}
         return bool(ids)
+
+
+def _of_other_worktrees(plan: Plan, unit: str, files: dict[str, Entry]) -> list[str]:
+    """The HEAD, branch and logs of each worktree of which the plan changes none of these.
+
+    As after a fetch, the plan can go ahead if it leaves the objects.
+    """
+    found = []
+    for head, entry in files.items():
+        if not (entry.now and re.fullmatch(r"(/worktrees/[^/]+)?/HEAD", head[len(unit) :])):
+            continue
+        git = os.path.dirname(head)
+        names = [f"{git}/{name}" for name in ("HEAD", "ORIG_HEAD", "logs/HEAD")]
+        needs = [f"{git}/gitdir", f"{git}/index", f"{unit}/HEAD", f"{unit}/packed-refs"]
+        with suppress(OSError):
+            text = os.fsdecode(plan.model.content(entry.now))
+            if ref := re.fullmatch(r"ref: (refs/heads/\S+)\n", text):
+                names += [f"{unit}/{ref[1]}", f"{unit}/logs/{ref[1]}"]
+            entries = filter(None, map(plan.model.find, (*names, *needs)))
+            if not any(map(is_dirty, entries)):
+                found += names
+    return found
 
 
 def _is_there(plan: Plan, path: str) -> bool:
