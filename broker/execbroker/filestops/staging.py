@@ -90,6 +90,7 @@ class Staging:
         """Whether a change was refused too late to make its own process fail."""
 
     async def answer(self, call: HeldCall, change: FileChange) -> None:
+        await worktrees.wait_for_config(change)
         async with self._turn:
             try:
                 if change.action < Action.LOOK:

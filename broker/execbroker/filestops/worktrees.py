@@ -6,6 +6,8 @@ import errno
 import os
 import stat
 
+import anyio
+
 from ..base import content
 from ..base.text import quote
 from ..sandbox import gitnames
@@ -17,6 +19,19 @@ from .review import Review
 from .scope import Scope, git_above
 
 _NO_REPLACE = 1  # RENAME_NOREPLACE
+_LOCK_PATIENCE, _LOCK_POLL = 2, 0.005  # seconds
+
+
+async def wait_for_config(change: FileChange) -> None:
+    """Git gives up at once if the config is locked, and a review keeps it locked for longer.
+
+    Without this wait, one session's `git push -u` would often fail because of another's.
+    """
+    is_lock = change.path.endswith(("/config.lock", "/config.worktree.lock"))
+    if is_lock and change.futile and change.action is Action.WRITE:
+        with anyio.move_on_after(_LOCK_PATIENCE):
+            while os.path.lexists(change.path):
+                await anyio.sleep(_LOCK_POLL)
 
 
 def answer(change: FileChange, scope: Scope, review: Review, tell: Tell) -> bool:

@@ -168,6 +168,8 @@ void deputy_learn_rules(struct call *call);
 void locks_note(const struct place *place);
 /* The lock of another git's that the change would touch, or NULL. */
 const struct place *locks_foreign(const struct change *change);
+/* Whether a failed open has met a config's lock that is about to go. The broker waits for that. */
+bool locks_busy(const struct change *change);
 
 /* turns.c */
 
@@ -190,6 +192,7 @@ int64_t *turns_arrivals(void);
 enum interest { INTEREST_NONE, INTEREST_REPORT, INTEREST_GUARD };
 /* Add the strings of a WATCH frame. */
 void watch_set(const struct frame *frame);
+bool watch_guards(const char *path);
 enum interest watch_interest(const struct change *change);
 enum zone { ZONE_OUTSIDE, ZONE_SAVED, ZONE_SKIPPED };
 enum zone watch_zone(const char *path);

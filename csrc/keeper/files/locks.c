@@ -2,6 +2,7 @@
  * rename of a job's own lock. Nobody reviews that of a git outside, so its lock must stay its own. */
 #include "files.h"
 
+#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -49,4 +50,16 @@ const struct place *locks_foreign(const struct change *change)
     if (is_foreign(&change->place, change->action == FILE_UNLINK))
         return &change->place;
     return is_foreign(&change->other, false) ? &change->other : NULL;
+}
+
+bool locks_busy(const struct change *change)
+{
+    const struct place *place = &change->place;
+    struct stat lock;
+    if (change->action != FILE_WRITE || !is_lock(place) || !watch_guards(place_path(place)))
+        return false;
+    if (fstatat(place->parent, place->name, &lock, AT_SYMLINK_NOFOLLOW) < 0)
+        return errno == ENOENT;
+    time_t age = time(NULL) - lock.st_ctime;
+    return S_ISREG(lock.st_mode) && age >= -1 && age < STALE_SECONDS;
 }

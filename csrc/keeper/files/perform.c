@@ -223,7 +223,8 @@ static void create(struct call *call, const struct change *change)
     if (fd >= 0)
         locks_note(&change->place);
     turn_end();
-    if (error == EEXIST && !(change->flags & O_EXCL)) { /* It has just come from outside. */
+    /* It has just come from outside. */
+    if (error == EEXIST && (!(change->flags & O_EXCL) || locks_busy(change))) {
         call_restart(call, RESTART_ALWAYS);
         return;
     }

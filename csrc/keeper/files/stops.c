@@ -72,6 +72,11 @@ static bool turn_to_draft(const struct call *call, const char *draft)
            strcmp(change.place.path, draft) == 0;
 }
 
+static bool waits_for_lock(void)
+{
+    return change.is_futile && S_ISREG(change.place.mode) && locks_busy(&change);
+}
+
 /* The broker has let a notified call go on, on `draft` unless that is NULL. The call is read again,
  * and starts afresh unless it is still what the broker was asked about. */
 static void perform_as_asked(struct call *call, const char *draft)
@@ -79,6 +84,7 @@ static void perform_as_asked(struct call *call, const char *draft)
     turn_begin();
     char *now = change_read(call, &change) == 0 ? summary() : NULL;
     bool is_same = now != NULL && strcmp(now, call->saved) == 0 && !locks_foreign(&change) &&
+                   !waits_for_lock() &&
                    (call->notes[NOTE_WATCH] == 0 || turns_untouched(call->notes[NOTE_WATCH]));
     free(now);
     /* Two new names can each be harmless alone, as are those that make a folder a repository. */
@@ -148,6 +154,8 @@ static void judge(struct call *call)
     enum interest interest = fits ? watch_interest(&change) : INTEREST_NONE;
     if (fits && holds_removals && (change.action == FILE_UNLINK || change.action == FILE_RMDIR))
         interest = INTEREST_GUARD;
+    if (fits && waits_for_lock())
+        interest = INTEREST_GUARD;
     if (interest == INTEREST_GUARD && watch_zone(change.place.path) == ZONE_SAVED)
         writers_expect(); /* the broker captures this one itself */
     if (interest != INTEREST_GUARD && !calls_stepping && capture_covers(call, &change)) {
@@ -205,8 +213,8 @@ void files_stop(struct call *call)
         call_resume(call);
     else if (stop_at_lock(call) || pids_stop_lock(call, &change) || outside_stop(call, &change))
         capture_interrupt();
-    else if (change.is_futile && !calls_stepping) /* Otherwise a draft may give it an effect. */
-        go_on(call);
+    else if (change.is_futile && !calls_stepping && !waits_for_lock())
+        go_on(call); /* Otherwise a draft or a wait may give it an effect. */
     else
         judge(call);
     leave();

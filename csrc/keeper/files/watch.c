@@ -266,6 +266,11 @@ bool watch_may_be_hidden(const char *path, const struct stat *status)
     return below(HIDDEN, path) != NULL || fits_glob(HIDDEN_MATCH, path, 0);
 }
 
+bool watch_guards(const char *path)
+{
+    return below(GUARDED, path) != NULL;
+}
+
 enum zone watch_zone(const char *path)
 {
     const char *rest = below(SAVED, path);
