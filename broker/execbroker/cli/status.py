@@ -24,7 +24,7 @@ from .audit.logs import add_wide, layout
 
 _PATIENCE = 1.0  # seconds for which a session may hold up the list
 _MOST_QUESTIONS = 5  # for each session, unless it is JSON
-_LABEL = 12  # columns
+_LABEL = 13  # columns
 _LIST = "execbroker approvals list"
 _COLOURS = {"waiting": "1;33", "missed": "1;31", "suspended": "1;33", "silent": "1;33"}
 _STATES = {
@@ -121,8 +121,8 @@ def _lines(of: Summary, fit: Layout) -> Iterator[str]:
         yield row("branch", of["branch"])
     if of["labels"]:
         yield row("labels", " ".join(f"{key}={value}" for key, value in of["labels"].items()))
-    if of["state"] == "running":
-        yield row("running", of["command"].strip(), f" ({_age(of['command_age'])})")
+    if of["command"] is not None:
+        yield row(of["state"], of["command"].strip(), f" ({_age(of['command_age'])})")
     else:
         yield row(of["state"], _STATES[of["state"]])
     for port in of["ports"]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..base.agent_scripts import unwrapped
 from ..base.programs import is_shell
@@ -20,10 +20,11 @@ _LONGEST = 4096
 
 async def handle(owner: Owner) -> dict[str, object]:
     agents = [job for job in owner.jobs if job.tree.root and job.tree.root.relaunch]
-    running = (each for job in owner.jobs for each in _commands(job, agents))
-    began, argv = max(running, default=(0, ()))
+    running = [each for job in owner.jobs for each in _commands(job, agents)]
+    began, argv = max(running or _left_behind(owner.jobs), default=(0, ()))
+    state = "running" if running else "background" if argv else "idle"
     return {
-        "state": "stopping" if owner.stopped else "running" if argv else "idle",
+        "state": "stopping" if owner.stopped else state,
         "command": _shown(argv)[:_LONGEST] if argv else None,
         "command_age": round(time.monotonic() - began, 1) if argv else None,
         "ports": [{"port": port, "url": url} for port, url in owner.network.open_ports().items()],
@@ -43,6 +44,13 @@ def _commands(job: Job, agents: Sequence[Job]) -> Iterator[tuple[float, Sequence
     for ruling in job.running():
         if unwrapped(ruling.request.argv) or (prompt and ruling.request.parent is prompt):
             yield ruling.began, ruling.request.argv
+
+
+def _left_behind(jobs: Iterable[Job]) -> Iterator[tuple[float, Sequence[str]]]:
+    """For each command that has ended, the oldest program that it left in the background."""
+    for job in jobs:
+        if job.ending and (left := [(each.began, each.request.argv) for each in job.running()]):
+            yield min(left)
 
 
 def _script(argv: Sequence[str]) -> str | None:

@@ -215,6 +215,9 @@ def test_a_port_is_listed_with_its_url_while_a_command_listens(workspace):
         session.exec(f"{PYTHON} -m http.server -b 127.0.0.1 5173 &>/dev/null &")
         ports = wait_until(lambda: answering()["ports"])
         assert ports == [{"port": 5173, "url": "http://localhost:5173/"}]
+        found = answering()
+        assert found["state"] == "background"
+        assert found["command"].endswith("http.server -b 127.0.0.1 5173")
 
 
 def test_questions_are_listed_and_one_that_waits_does_not_hold_up_a_stop(begin, scratch, outside):
