@@ -11,8 +11,8 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,9 @@ from msgspec import Struct
 from ..base import atomic, locations
 from ..base.text import printable, say_without_waiting
 from ..errors import BrokerError
-from ..question import Answer, Question, came_by, masked, topic
+from ..question import Answer, Question, came_by, masked, topic, way_of
+from .open_questions import Unanswered
+from .presence import NOT_EXPECTED, Presence, in_ci, note_answer
 from .prompt import Prompt
 
 POLL = 0.1  # seconds
@@ -40,36 +42,41 @@ def _folder() -> Path:
     return folder
 
 
+@contextmanager
+def posted(question: Question) -> Iterator[Waiting]:
+    """Keep the question in the inbox during the block."""
+    prompt, about = Prompt.of(masked(question)), question.to_json()
+    letter = {"question": about, "prompt": msgspec.structs.asdict(prompt), "topic": topic(question)}
+    with ExitStack() as stack:
+        # The folder has a hidden name until it is locked and complete.
+        place = _folder() / os.urandom(16).hex()
+        draft = place.with_name(f".{place.name}")
+        draft.mkdir(0o700)
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        lock = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (draft / "question").write_text(json.dumps(letter))
+        draft.rename(place)
+        stack.callback(shutil.rmtree, place, ignore_errors=True)
+        yield Waiting(place, about, prompt, topic(question))
+
+
 class Inbox:
     """An approver. `on_first` is called when the first question is waiting."""
 
     decided_by = "person"
+    presence = Presence()
 
     def __init__(self, on_first: Callable[[], None] | None = None) -> None:
         self._on_first = on_first
 
     async def __call__(self, question: Question) -> Answer:
-        prompt = msgspec.structs.asdict(Prompt.of(masked(question)))
-        letter = {"question": question.to_json(), "prompt": prompt, "topic": topic(question)}
-        with ExitStack() as stack:
-            # The folder has a hidden name until it is locked and complete.
-            place = _folder() / os.urandom(16).hex()
-            draft = place.with_name(f".{place.name}")
-            draft.mkdir(0o700)
-            stack.callback(shutil.rmtree, draft, ignore_errors=True)
-            lock = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            (draft / "question").write_text(json.dumps(letter))
-            draft.rename(place)
-            stack.callback(shutil.rmtree, place, ignore_errors=True)
+        if not self.presence.expected:
+            raise Unanswered(NOT_EXPECTED)
+        with posted(question) as letter:
             self._announce(question)
-            while not (place / "answer").exists():
-                if not place.exists():
-                    raise BrokerError("the question was deleted from the inbox")
-                await anyio.sleep(POLL)
-            given = json.loads((place / "answer").read_bytes())
-            return came_by("inbox", msgspec.convert(given, Answer))
+            return await letter.reply()
 
     def _announce(self, question: Question) -> None:
         announce, self._on_first = self._on_first, None
@@ -83,12 +90,17 @@ class TellingInbox(Inbox):
     def __init__(self, timeout: float) -> None:
         super().__init__()
         self._timeout = timeout
+        self.presence = Presence(expected=not in_ci())
 
     def _announce(self, question: Question) -> None:
-        say_without_waiting(
-            f"a question is waiting about {topic(question)}: answer it with `execbroker approvals`"
-            f" in another terminal, or it is denied in {self._timeout:g} s"
-        )
+        say_where_to_answer(question, self._timeout)
+
+
+def say_where_to_answer(question: Question, timeout: float) -> None:
+    say_without_waiting(
+        f"a question is waiting about {topic(question)}: answer it with `execbroker approvals`"
+        f" in another terminal, or it is denied in {timeout:g} s"
+    )
 
 
 def _is_open(place: Path) -> bool:
@@ -108,7 +120,7 @@ def _is_open(place: Path) -> bool:
 
 
 class Waiting(Struct, frozen=True):
-    """A question in the inbox, as another process sees it."""
+    """A question in the inbox, as any process sees it."""
 
     place: Path
     question: dict[str, Any]
@@ -127,6 +139,20 @@ class Waiting(Struct, frozen=True):
     def is_open(self) -> bool:
         return _is_open(self.place)
 
+    @property
+    def is_answered(self) -> bool:
+        return (self.place / "answer").exists()
+
+    async def reply(self) -> Answer:
+        """Wait for the first answer. This is for the broker that posted the question."""
+        while not self.is_answered:
+            if not self.place.exists():
+                raise BrokerError("the question was deleted from the inbox")
+            await anyio.sleep(POLL)
+        given = json.loads((self.place / "answer").read_bytes())
+        answer = msgspec.convert(given, Answer)
+        return answer if way_of(answer) == "terminal" else came_by("inbox", answer)
+
     def answer(self, answer: Answer) -> None:
         """Answer the question. Raises `BrokerError` if it has been answered or withdrawn."""
         name, choices = printable(self.prompt.id), self.prompt.choices
@@ -138,6 +164,7 @@ class Waiting(Struct, frozen=True):
             with suppress(FileNotFoundError, FileExistsError):
                 data = json.dumps(asdict(answer)).encode()
                 atomic.write(self.place / "answer", data, replace=False, drafts=self.place.parent)
+                note_answer()
                 return
         raise BrokerError(f"question {name} is no longer open")
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import os
 import time
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from ..base.locks import locked_folder
 from ..base.text import printable
 from ..errors import BrokerError
 from ..question import Answer, AnswerRecord
+from ..sandbox.project import Project
 from .prompt import Prompt
 from .store import Remembered
 
@@ -52,8 +54,7 @@ class Missed(Struct, frozen=True, kw_only=True):
     fingerprint: str
     """A slow hash of all that the question showed, secrets included."""
     workspace: str
-    project: str
-    project_key: str
+    belongs_to: Project
     sessions: dict[str, int]
     """How often each session has asked it, with the latest session last."""
     seq: int
@@ -74,6 +75,10 @@ class Missed(Struct, frozen=True, kw_only=True):
         return self.prompt.id
 
     @property
+    def project(self) -> str:
+        return self.belongs_to.root
+
+    @property
     def session(self) -> str:
         return next(reversed(self.sessions))
 
@@ -89,9 +94,24 @@ class Missed(Struct, frozen=True, kw_only=True):
         if self.answer is None or self.answer.choice not in ("session", "always"):
             return None
         entry = self.by_prefix if self.answer.prefix else self.exact
-        return entry and msgspec.convert(
-            msgspec.to_builtins(entry) | {"answer": self.record}, Remembered
-        )
+        return entry and dataclasses.replace(entry, answer=self.record, time=self.time)
+
+    @property
+    def is_for_one_try(self) -> bool:
+        """Whether its answer decides the next try. A plain `deny` only dismisses the question."""
+        answer = self.answer
+        return bool(answer and (answer.choice == "once" or (answer.choice == "deny" and answer.note)))
+
+    def settles(self, other: Missed) -> bool:
+        """Whether this one's answer leaves nothing of the other to ask."""
+        entry, offered = self.entry, other.by_prefix
+        if not (entry and self.answer and other.exact) or other.belongs_to != self.belongs_to:
+            return False
+        if self.answer.choice == "session" and not other.sessions.keys() <= self.sessions.keys():
+            return False
+        if entry.prefix and (offered is None or len(entry.args) < len(offered.args)):
+            return False
+        return entry.covers(other.exact)
 
     def to_json(self) -> dict[str, Any]:
         own = ("project", "session", "sessions", "count", "time")
@@ -102,13 +122,13 @@ def _folder() -> Path:
     return locations.state_dir() / "missed"
 
 
-def _group(workspace: str, project_key: str) -> str:
-    return locations.path_key(f"{project_key} {workspace}", 16)
+def _group(workspace: str) -> str:
+    return locations.path_key(workspace, 16)
 
 
 def _path(item: Missed) -> Path:
     name = item.fingerprint + _QUESTION if item.answer is None else item.id + _ANSWER
-    return _folder() / f"{_group(item.workspace, item.project_key)}-{name}"
+    return _folder() / f"{_group(item.workspace)}-{name}"
 
 
 @contextmanager
@@ -177,7 +197,8 @@ def missed(session: str | None = None) -> list[Missed]:
 def keep(item: Missed) -> Missed:
     """Store a missed question, or fold it into an earlier one, and return what is stored."""
     with _locked():
-        if old := _read(_path(item)):
+        old = _read(_path(item))
+        if old and old.belongs_to == item.belongs_to:
             sessions = dict(old.sessions)
             sessions[item.session] = sessions.pop(item.session, 0) + 1
             item = replace(
@@ -202,14 +223,18 @@ def drop(is_settled: Callable[[Missed], bool]) -> None:
 
 
 @contextmanager
-def answering(item: Missed, answer: Answer, record: AnswerRecord) -> Iterator[Missed]:
+def answering(
+    item: Missed, answer: Answer, record: AnswerRecord, project: Project
+) -> Iterator[Missed]:
     """Give the answer, unless the block raises. Raises `BrokerError` if another came first."""
     with _locked():
         if (current := _read(_path(item))) is None or current.id != item.id:
             raise BrokerError(f"question {printable(item.id)} is no longer open")
-        yield (answered := replace(current, answer=answer, record=record, time=now()))
+        answered = replace(current, answer=answer, record=record, time=now(), belongs_to=project)
+        yield answered
         _write(answered)
         _path(current).unlink()
+        _prune()
 
 
 def last_change() -> int:
@@ -221,23 +246,23 @@ def last_change() -> int:
 
 
 def take_answers(
-    workspace: str, project_key: str, session: str, is_asked: Callable[[str], bool]
+    workspace: str, project: Project, session: str, is_asked: Callable[[str], bool]
 ) -> list[Missed]:
     """Remove and return the answers that this session is to act on, and to log.
 
-    `session` and `deny` are for each session that missed the question. `once` is for the next to
-    ask it again, which `is_asked` tells from its fingerprint.
+    `session` and `deny` are for each session that missed the question, and the others are for the
+    first to come. `is_asked` says whether a fingerprint is that of the try at hand.
     """
 
     def is_due(item: Missed) -> bool:
-        if item.answer is None:
+        if item.answer is None or item.belongs_to != project:
             return False
-        if item.answer.choice == "once":
-            return is_asked(item.fingerprint)
-        return item.answer.choice == "always" or session in item.sessions
+        if item.answer.choice in ("session", "deny") and session not in item.sessions:
+            return False
+        return not item.is_for_one_try or is_asked(item.fingerprint)
 
     taken = []
-    for path in _files(_ANSWER, _group(workspace, project_key)):
+    for path in _files(_ANSWER, _group(workspace)):
         if (item := _read(path)) is None or not is_due(item):
             continue
         with _locked():

@@ -20,6 +20,8 @@ class Outcome(Struct, frozen=True):
     answer: Answer | None = None
     record: AnswerRecord | None = None
     """The answer that decided this, whether it was given now or is remembered."""
+    missed: str | None = None
+    """The id under which the question is kept, if nobody answered it."""
 
     @property
     def allowed(self) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
+import termios
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -31,6 +33,14 @@ def ring() -> None:
     """Ring the terminal's bell, if there is a terminal."""
     with suppress(BrokerError, OSError), open_terminal() as fd:
         os.write(fd, b"\a")
+
+
+def unread_lines() -> bytes:
+    """A value that changes when a line is typed that nobody reads. No terminal sends one itself."""
+    with suppress(BrokerError, OSError, termios.error), open_terminal() as fd:
+        if os.tcgetpgrp(fd) == os.getpgrp() and termios.tcgetattr(fd)[3] & termios.ICANON:
+            return fcntl.ioctl(fd, termios.FIONREAD, bytes(4))
+    return bytes(4)
 
 
 def in_foreground() -> bool:

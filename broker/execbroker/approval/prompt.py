@@ -6,27 +6,31 @@ but such a reply is an escape sequence. A line that contains one is never a vali
 
 from __future__ import annotations
 
+import fcntl
+import math
 import os
 import signal
 import termios
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
-from functools import partial
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import anyio
 from msgspec import Struct
 
-from ..base.tasks import race
 from ..base.text import command_line, printable
 from ..errors import BrokerError
-from ..question import Answer, Choice, Question, as_text, came_by, subject
-from .own_terminal import in_foreground, open_terminal
+from ..question import Answer, Choice, Question, as_text, subject
+from .own_terminal import open_terminal
 
 _SETTLE = 0.3  # seconds: keys that come this soon after a question were not meant for it
-_POLL = 0.1
-_LINGER = 2.0  # seconds for which a withdrawn question stays on a screen of its own
+_LINGER = 2.0  # seconds: keys that come this soon after a question has gone were meant for it
 _INTERRUPT = b"\x03"
 _WITHDRAWN = "this question was withdrawn, or its time ran out"
+_ANSWERED = "this question was answered elsewhere"
+
+LATER = Answer("deny")
+"""What `ask` returns, as this very object, if the person leaves a missed question for later."""
 
 _PLAIN = (
     "\x18\x1b\\"  # end a sequence or string that was left open
@@ -49,6 +53,7 @@ class Prompt(Struct, frozen=True):
     choices: tuple[Choice, ...]
     prefix: str | None
     subject: str = "this run"
+    can_wait: bool = False
 
     @classmethod
     def of(cls, question: Question) -> Prompt:
@@ -64,12 +69,12 @@ class Prompt(Struct, frozen=True):
                 keys[choice] = keys[choice[0]] = Answer(choice)
                 if self.prefix is not None:
                     keys[f"{choice[0]}p"] = Answer(choice, prefix=True)
-        return keys
+        return keys | ({"l": LATER, "later": LATER} if self.can_wait else {})
 
     def screen(self, columns: int, rows: int) -> str:
         """The question and its keys, shortened to fit."""
         keys = self.keys()
-        labels = {"y": "once", "s": "this session", "a": "always", "n": "no"}
+        labels = {"y": "once", "s": "this session", "a": "always", "l": "later", "n": "no"}
         offered = [f"[{key}] {label}" for key, label in labels.items() if key in (*keys, "n")]
         menu = ["  ".join([*offered, "[n NOTE] no, and say why"])]
         if wide := [f"[{key}] {labels[key[0]]}" for key in ("sp", "ap") if key in keys]:
@@ -179,12 +184,36 @@ async def _page(fd: int, lines: list[str], columns: int, rows: int) -> bool:
     return True
 
 
+class _Keyboard:
+    """There is one terminal, so all questions share this."""
+
+    stale_until = -math.inf
+    """Until then, keys may be meant for a question that has gone."""
+
+
+def _is_half_typed(fd: int) -> bool:
+    modes = termios.tcgetattr(fd)
+    modes[3] &= ~termios.ICANON  # Linux counts an unfinished line only outside of line mode.
+    termios.tcsetattr(fd, termios.TCSANOW, modes)
+    return any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))
+
+
+async def _take_away(fd: int, why: str, own_screen: bool, deadline: float) -> None:
+    """An answer that is being typed must reach neither the command nor the next question."""
+    _Keyboard.stale_until = time.monotonic() + _LINGER
+    deadline = min(deadline, anyio.current_time() + _LINGER)
+    with anyio.CancelScope(deadline=deadline, shield=True), suppress(OSError, termios.error):
+        await _write(fd, f"\nexecbroker: {why}\n")
+        if own_screen or _is_half_typed(fd):
+            await anyio.sleep_forever()
+
+
 async def _converse(fd: int, prompt: Prompt, own_screen: bool) -> Answer | None:
     size = os.get_terminal_size(fd)
     columns, rows = size.columns or 80, size.lines or 24
     screen = prompt.screen(columns, rows)
     await _write(fd, screen)
-    await anyio.sleep(_SETTLE)
+    await anyio.sleep(max(_SETTLE, _Keyboard.stale_until - time.monotonic()))
     termios.tcflush(fd, termios.TCIFLUSH)
     while True:
         await _write(fd, "Answer, then Enter: ")
@@ -207,68 +236,37 @@ async def _converse(fd: int, prompt: Prompt, own_screen: bool) -> Answer | None:
 
 
 async def ask(
-    prompt: Prompt, *, recoloured: bool = False, own_screen: bool = False
+    prompt: Prompt,
+    *,
+    recoloured: bool = False,
+    own_screen: bool = False,
+    is_answered: Callable[[], bool] = lambda: False,
 ) -> Answer | None:
     """Ask on the terminal. Returns None after Ctrl-C or the end of input.
 
     The colour palette is reset only if `recoloured` is true, because a reset may undo the user's
-    theme. `own_screen` says that the caller has lent the whole screen, and will erase it.
+    theme. `own_screen` says that the caller has lent the whole screen, and will erase it. If this
+    is cancelled, `is_answered` says whether an answer has come by another way.
     """
     escapes = os.environ.get("TERM") != "dumb"
     # If the command turned on the kitty keyboard protocol, suspend it so that keys arrive as text.
     reset = _PLAIN + (_ON_TOP if own_screen else _BELOW) + _PALETTE * recoloured + "\x1b[>0u"
     before = reset + "\a" if escapes else "\a\n"
     after = "\x1b[<u" * escapes
+    timeout = anyio.current_effective_deadline()
     try:
         with open_terminal() as fd, _line_mode(fd):
             try:
                 await _write(fd, before)
                 return await _converse(fd, prompt, own_screen)
             except anyio.get_cancelled_exc_class():
-                with anyio.move_on_after(_LINGER, shield=True), suppress(OSError):
-                    await _write(fd, f"\nexecbroker: {_WITHDRAWN}\n")
-                    if own_screen:  # An answer that is being typed must not reach the command.
-                        await anyio.sleep_forever()
+                if is_answered():  # That answer must not be made late.
+                    await _take_away(fd, _ANSWERED, own_screen, timeout - 1)
+                else:
+                    await _take_away(fd, _WITHDRAWN, own_screen, math.inf)
                 raise
             finally:
                 with anyio.move_on_after(1, shield=True), suppress(OSError):
                     await _write(fd, after)
     except (OSError, termios.error) as error:
         raise BrokerError(f"the terminal failed: {error.args[-1]}") from None
-
-
-class TerminalApprover:
-    """An approver that asks on the terminal, one question at a time, on one event loop.
-
-    `hold()` keeps the sandbox from reading keys and from showing output, and yields the
-    `recoloured` and `own_screen` of `ask`. While this process is a background job, questions go to
-    the approver `meanwhile` instead.
-    """
-
-    decided_by = "person"
-
-    def __init__(
-        self,
-        hold: Callable[[], AbstractAsyncContextManager[tuple[bool, bool]]],
-        meanwhile: Callable[[Question], Awaitable[Answer]],
-    ) -> None:
-        self._hold, self._meanwhile = hold, meanwhile
-        self._turn = anyio.Lock()
-
-    async def __call__(self, question: Question) -> Answer:
-        meanwhile = partial(self._meanwhile, question)
-        while True:
-            if not in_foreground() and (answer := await race(meanwhile, _until_foreground)):
-                return answer
-            async with self._turn:
-                if in_foreground():
-                    async with self._hold() as (recoloured, own_screen):
-                        prompt = Prompt.of(question)
-                        answer = await ask(prompt, recoloured=recoloured, own_screen=own_screen)
-                    return came_by("terminal", answer or Answer("deny"))
-
-
-async def _until_foreground() -> Answer | None:
-    while not in_foreground():  # `fg` sends no signal to a job that is running
-        await anyio.sleep(_POLL)
-    return None

@@ -1,18 +1,22 @@
-"""`execbroker approvals`: the inbox of open questions, and the answers of "always"."""
+"""`execbroker approvals`: the open and the missed questions, and the answers of "always"."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import signal
+from collections.abc import Callable
+from datetime import datetime
 from functools import partial
 from typing import get_args
 
 import anyio
+from msgspec.structs import replace
 
-from ..approval import inbox
+from ..approval import inbox, late_answers
+from ..approval.missed import Missed, last_change, missed
 from ..approval.own_terminal import has_terminal
-from ..approval.prompt import ask
+from ..approval.prompt import LATER, Prompt, ask
 from ..approval.store import Remembered, Store
 from ..base.hostnames import join_port
 from ..base.tasks import race
@@ -29,11 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = partial(actions.add_parser, allow_abbrev=False)
 
-    listing = add("list", help="open questions, and this workspace's remembered approvals")
+    listing = add("list", help="open and missed questions, and this project's approvals")
     listing.add_argument("--json", action="store_true", help="as one JSON object")
     listing.set_defaults(main=_list)
 
-    answer = add("answer", help="answer an open question")
+    answer = add("answer", help="answer an open or a missed question")
     answer.add_argument("id", metavar="ID")
     answer.add_argument("choice", choices=get_args(Choice))
     answer.add_argument("--prefix", action="store_true", help="cover the prefix that it shows")
@@ -43,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     revoke = add("revoke", help="forget a remembered approval")
     which = revoke.add_mutually_exclusive_group(required=True)
     which.add_argument("id", nargs="?", metavar="ID")
-    which.add_argument("--all", action="store_true", help="all of this workspace's")
+    which.add_argument("--all", action="store_true", help="all of this project's")
     revoke.set_defaults(main=_revoke)
 
     for action in (listing, revoke):
@@ -78,23 +82,51 @@ def _describe(entry: Remembered) -> str:
     return printable(f"{entry.id}  {command}  ({'; '.join(facts)})")
 
 
+def _missed_text(item: Missed) -> str:
+    when = datetime.fromisoformat(item.time).astimezone().strftime("%Y-%m-%d %H:%M")
+    times = f"at {when}" if item.count == 1 else f"{item.count} times, last at {when}"
+    place = quote(item.project)
+    if item.workspace != item.project:
+        place += f", in {quote(item.workspace)}"
+    rows = {"Missed:": times, "Project:": place, "Session:": ", ".join([*item.sessions][-3:])}
+    return "\n".join([*(f"{label:12}{text}" for label, text in rows.items()), item.prompt.text])
+
+
+def _missed_prompt(item: Missed) -> Prompt:
+    choices = late_answers.choices_now(item)
+    return replace(item.prompt, text=_missed_text(item), choices=choices, can_wait=True)
+
+
+def _print(prompt: Prompt) -> None:
+    lines = [*prompt.text.split("\n"), f"answers: {', '.join(prompt.choices)}"]
+    print(printable(prompt.id), *(f"    {printable(line)}" for line in lines), sep="\n")
+
+
 def _list(args: argparse.Namespace) -> int:
-    questions = inbox.waiting()
+    questions, unanswered = inbox.waiting(), missed()
     root, entries, problem = None, [], None
     try:
-        root = find_workspace(args.workspace).root
-        entries = Store(root).entries()
+        store = Store(find_workspace(args.workspace).root)
+        root = store.project.root
+        entries = store.entries()
     except BrokerError as error:
         if root or args.workspace:  # questions are listed from anywhere, the home folder too
             problem = error
     if args.json:
-        remembered = [entry.to_json() | {"answer": entry.answer} for entry in entries]
-        print(json.dumps({"questions": [q.question for q in questions], "remembered": remembered}))
+        listed = {
+            "questions": [each.question for each in questions],
+            "missed": [each.to_json() for each in unanswered],
+            "remembered": [entry.to_json() | {"answer": entry.answer} for entry in entries],
+        }
+        print(json.dumps(listed))
     else:
         print("Open questions:" if questions else "No open questions.")
-        for prompt in (each.prompt for each in questions):
-            lines = [*prompt.text.split("\n"), f"answers: {', '.join(prompt.choices)}"]
-            print(printable(prompt.id), *(f"    {printable(line)}" for line in lines), sep="\n")
+        for each in questions:
+            _print(each.prompt)
+        if unanswered:
+            print("Missed questions, for `execbroker approvals answer ID ANSWER`:")
+        for item in unanswered:
+            _print(_missed_prompt(item))
         if root is None:
             print("For remembered approvals, name a folder with --workspace.")
         elif entries:
@@ -107,10 +139,13 @@ def _list(args: argparse.Namespace) -> int:
 
 
 def _answer(args: argparse.Namespace) -> int:
-    found = [each for each in inbox.waiting() if each.prompt.id == args.id]
-    if len(found) != 1:
-        raise BrokerError(f"{quote(args.id)} is not the id of one open question")
-    found[0].answer(Answer(args.choice, args.note, args.prefix))
+    answer = Answer(args.choice, args.note, args.prefix)
+    if found := [each for each in inbox.waiting() if each.id == args.id]:
+        found[0].answer(answer)
+    elif late := [each for each in missed() if args.id in (each.id, *each.aliases)]:
+        say(late_answers.give(late[0], answer))
+    else:
+        raise BrokerError(f"{quote(args.id)} is not the id of one open or missed question")
     return 0
 
 
@@ -140,25 +175,52 @@ async def _until_signal() -> None:
 
 
 async def _answer_all() -> None:
-    while True:
-        if not inbox.waiting():
-            say("waiting for questions; Ctrl-C ends")
-        while not (questions := inbox.waiting()):
-            await anyio.sleep(inbox.POLL)
-        question = questions[0]
-        answer = await race(partial(ask, question.prompt), partial(_until_closed, question))
-        if question.is_open():
-            try:
-                question.answer(answer or Answer("deny"))
-            except BrokerError as error:
-                say(str(error))
-            if answer is None:
-                return
-        elif answer is not None:
-            say("that came too late: the question is no longer open")
+    """Open questions come first, since they have a timeout."""
+    put_off: set[str] = set()
+    goes_on, is_idle = True, False
+    while goes_on:
+        if questions := inbox.waiting():
+            goes_on, is_idle = await _offer_open(questions[0]), False
+        elif unanswered := [each for each in missed() if each.id not in put_off]:
+            goes_on, is_idle = await _offer_missed(unanswered[0], put_off), False
+        else:
+            if not is_idle:
+                say("waiting for questions; Ctrl-C ends")
+            is_idle, changed = True, last_change()
+            while not inbox.waiting() and changed == last_change():
+                await anyio.sleep(inbox.POLL)
 
 
-async def _until_closed(question: inbox.Waiting) -> Answer | None:
-    while question.is_open():
+async def _offer_open(question: inbox.Waiting) -> bool:
+    """Returns False after Ctrl-C, which is a no."""
+    asking = partial(ask, question.prompt, is_answered=lambda: question.is_answered)
+    answer = await race(asking, partial(_until, lambda: not question.is_open()))
+    if question.is_open():
+        try:
+            question.answer(answer or Answer("deny"))
+        except BrokerError as error:
+            say(str(error))
+        return answer is not None
+    if answer is not None:
+        say("that came too late: the question is no longer open")
+    return True
+
+
+async def _offer_missed(item: Missed, put_off: set[str]) -> bool:
+    """Returns False after Ctrl-C, which leaves the question as it is."""
+    answer = await ask(_missed_prompt(item))
+    if answer is None:
+        return False
+    put_off.add(item.id)
+    try:
+        if answer is not LATER:
+            say(late_answers.give(item, answer))
+    except BrokerError as error:
+        say(str(error))
+    return True
+
+
+async def _until(condition: Callable[[], bool]) -> Answer | None:
+    while not condition():
         await anyio.sleep(inbox.POLL)
     return None

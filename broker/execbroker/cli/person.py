@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ..approval.own_terminal import has_terminal
+from ..approval.own_terminal import has_terminal, unread_lines
+from ..approval.presence import Presence, in_ci
 
 if TYPE_CHECKING:
     from ..approval.inbox import Inbox
@@ -21,21 +22,27 @@ def announcing_inbox(timeout: float) -> Inbox:
 
 
 class Person:
-    """An approver that asks on the terminal if there is one, and otherwise through the inbox."""
+    """An approver that asks through the inbox, and on the terminal too if there is one."""
 
     decided_by = "person"
 
     def __init__(self, streams: Streams, timeout: float) -> None:
         self._timeout = timeout
         self._streams = streams
+        self.presence = Presence(expected=not in_ci(), typed=self._typed)
         self.on_terminal = has_terminal()
+
+    def _typed(self) -> object:
+        relay = self._streams.terminal
+        return relay and relay.keys.count, unread_lines()
 
     @cached_property
     def _approver(self) -> Callable[[Question], Awaitable[Answer]]:
-        from ..approval.prompt import TerminalApprover
+        if not self.on_terminal:
+            return announcing_inbox(self._timeout)
+        from ..approval.terminal import TerminalApprover
 
-        inbox = announcing_inbox(self._timeout)
-        return TerminalApprover(self._streams.held, inbox) if self.on_terminal else inbox
+        return TerminalApprover(self._streams.held, self._timeout)
 
     async def __call__(self, question: Question) -> Answer:
         return await self._approver(question)

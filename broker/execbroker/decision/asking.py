@@ -13,8 +13,11 @@ from typing import Any, NoReturn, get_args
 import anyio
 from msgspec import structs
 
+from ..approval import missed
+from ..approval.notifier import Notifier
 from ..approval.open_questions import OpenQuestions
 from ..approval.outcome import Outcome
+from ..approval.presence import note_answer, presence_of
 from ..approval.scopes import Scope, scope_of
 from ..approval.shared import Settle, SharedOutcomes
 from ..approval.traffic_scopes import can_be_remembered
@@ -31,12 +34,14 @@ from ..setup import Setup
 from ..traffic import HostRequest
 from ..traffic_text import as_logged
 from .commands import CommandAnswers
+from .missed_questions import Attempt, MissedQuestions
 from .plan import needs_a_person
 from .recorder import Proposal, Recorder
 from .remembered import RememberedAnswers
 from .routing import Route
 
 HEARTBEAT = 1.0  # seconds
+_LATE_ANSWER_POLL = 0.25  # seconds
 
 _LONGEST_DIFF = 200_000  # characters
 _WHY_PROTECTED = "These files tell programs outside the sandbox what to run."
@@ -50,6 +55,8 @@ _SSH_GETS_MORE = (
     " connection that your ssh settings name."
 )
 _UNKNOWN_PROGRAM = ExecRequest(program="", argv=(), cwd="")
+
+Recall = Callable[[], Awaitable[Outcome | None]]
 
 
 class Asking:
@@ -73,6 +80,14 @@ class Asking:
         )
         self._shared = SharedOutcomes(start)
         self._commands = CommandAnswers(under_agent=setup.agent is not None)
+        has_person = presence_of(setup.approver) is not None
+        self._missed = None
+        if has_person or (setup.surface == "cron" and not setup.settings.approvals.approve_with):
+            self._missed = MissedQuestions(setup, session, recorder, self._memory)
+        notify = setup.settings.approvals.notify if is_person(setup.approver) else ""
+        if notify is None and not has_person:
+            notify = ""  # The application has a way of its own to reach its person.
+        self._notifier = Notifier(notify, lambda: writable.folders, start, setup.notify)
         self._questions = None
         if setup.approver is not None:
             timeout = setup.settings.approvals.timeout
@@ -93,7 +108,7 @@ class Asking:
         question = replace(self._question(request, route), lost_env=(*own_lost, *others_lost))
         scope = scope_of(request)
         if not scope.exact or own_lost or needs_a_person(request, route):
-            return await self._settle(app_call, question)
+            return await self._settle(app_call, self._attempt(question))
         question = replace(question, choices=self._choices, prefix=scope.prefix)
         # An answer is remembered for the place that the rule names, even with no sandbox.
         stored = replace(question, where=route.where or question.where)
@@ -152,13 +167,16 @@ class Asking:
             return found or self._commands.recall(key, request)
 
         async def settle() -> Outcome:
-            outcome = await self._settle(app_call, question, partial(recall, question))
+            attempt = self._attempt(question, rule, stored)
+            outcome = await self._settle(app_call, attempt, partial(recall, question))
             self._commands.keep(key, question, outcome)
             if outcome.answer is not None:
                 with app_call.clock.stopped():
                     await self._memory.keep(stored, rule, outcome)
             return outcome
 
+        if self._missed is not None:
+            await self._missed.take_answers()
         # What was remembered for one request may not cover the next, so each looks for itself.
         if outcome := await recall(spending):
             return outcome
@@ -200,7 +218,20 @@ class Asking:
             files=tuple(file.path for file in proposal.files),
             diff=proposal.diff,
         )
-        return await self._settle(app_call, question)
+        return await self._settle(app_call, self._attempt(question, repr(proposal.files)))
+
+    async def host_allowed(self, covers: Callable[[str, int], bool]) -> None:
+        """Call this when the user opens a host, before the questions about it are withdrawn."""
+        note_answer()
+        if self._missed is not None:
+            await self._missed.forget_hosts(covers)
+
+    def _attempt(self, question: Question, key: str = "", stored: Question | None = None) -> Attempt:
+        """`stored` is the question as an answer would be remembered, under the rules of `key`."""
+        is_lasting = "session" in question.choices
+        entry = self._memory.entry(stored, key) if stored and is_lasting else None
+        # An isolated session shares no question and no answer with another.
+        return Attempt(question, key + self._session * self._setup.isolated, entry)
 
     async def _settle_and_keep(
         self,
@@ -211,7 +242,7 @@ class Asking:
         scope: Scope,
     ) -> Outcome:
         recall = partial(self._memory.recall, stored, key, scope)
-        outcome = await self._settle(app_call, question, recall)
+        outcome = await self._settle(app_call, self._attempt(question, key, stored), recall)
         if outcome.answer is not None:
             # It is kept only here, so that a yes to an asker that has died leaves nothing behind.
             with app_call.clock.stopped():
@@ -221,7 +252,8 @@ class Asking:
     async def about_source(
         self, app_call: ApplicationCall, request: ExecRequest, route: Route, source: str
     ) -> Outcome:
-        return await self._settle(app_call, replace(self._question(request, route), source=source))
+        question = replace(self._question(request, route), source=source)
+        return await self._settle(app_call, self._attempt(question))
 
     async def about_rules(self, app_call: ApplicationCall, difference: str) -> Outcome:
         """Only a person, or an approver that opts in, accepts new rules. No setting does."""
@@ -261,32 +293,42 @@ class Asking:
         )
 
     async def _settle(
-        self,
-        app_call: ApplicationCall,
-        question: Question,
-        recall: Callable[[], Awaitable[Outcome | None]] | None = None,
+        self, app_call: ApplicationCall, attempt: Attempt, recall: Recall | None = None
     ) -> Outcome:
+        question = attempt.question
         if self._setup.approvals_off and not question.files:
             return Outcome("auto")
-        if recall and (remembered := await recall()):
-            return remembered
+        earlier = partial(self._answered_earlier, attempt, recall)
+        changed = missed.last_change() if self._missed else 0
+        if outcome := await earlier():
+            return outcome
         if self._setup.surface == "cron":
             reason = "this needs a person's approval, and a cron job has nobody to ask"
-            return Outcome("no_approver", reason=reason)
+            return await self._unasked(attempt, Outcome("no_approver", reason=reason))
         if (questions := self._questions) is None:
             reason = "this needs a person's approval, and there is no approver"
             return Outcome("no_approver", reason=reason)
+        keep = self._missed and partial(self._missed.keep, attempt)
 
-        async def ask() -> Outcome:
+        async def put() -> Outcome:
             while True:
-                if outcome := await questions.put(question, _identity(question), app_call.call):
+                identity = _identity(question)
+                if outcome := await questions.put(question, identity, app_call.call, keep):
                     return outcome
                 await anyio.lowlevel.checkpoint()
                 if recall and (outcome := await recall()):
                     return outcome
 
+        async def ask() -> Outcome:
+            if self._missed is None:
+                return await put()
+            outcome = await race(put, partial(_answered_late, attempt, earlier, changed))
+            if outcome.answer is not None:
+                await self._missed.forget(attempt)
+            return outcome
+
         # This is said in advance, since an agent that gives up kills the command without warning.
-        tell = app_call.tell if is_person(self._setup.approver) else None
+        tell = app_call.tell if is_person(self._setup.approver) and questions.would_wait else None
         if tell:
             how = getattr(self._setup.approver, "answered_in", "")
             tell(_WAITING.format(topic(question), how and f" in {how}"))
@@ -297,6 +339,18 @@ class Asking:
             tell(f"the user approved {topic(question)}")
         return outcome
 
+    async def _answered_earlier(self, attempt: Attempt, recall: Recall | None) -> Outcome | None:
+        late = await self._missed.take_answers(attempt) if self._missed else None
+        return late or (await recall() if recall else None)
+
+    async def _unasked(self, attempt: Attempt, outcome: Outcome) -> Outcome:
+        """Keep a question that there is nobody to put to."""
+        if self._missed is not None:
+            seq = self._record_question(attempt.question)
+            outcome = await self._missed.keep(attempt, seq or 0, outcome)
+            self._closed(attempt.question, outcome)
+        return outcome
+
     async def _patiently(self, app_call: ApplicationCall, ask: Settle) -> Outcome:
         """Wait for an answer with the command's timeout stopped, and its heartbeat going."""
         with app_call.clock.stopped():
@@ -304,7 +358,12 @@ class Asking:
                 return await ask()
             return await race(ask, partial(_beat, app_call, self._setup.heartbeat))
 
-    def _opened(self, question: Question) -> None:
+    def _opened(self, question: Question) -> int | None:
+        if self._questions and self._questions.would_wait:
+            self._notifier.opened(question)
+        return self._record_question(question)
+
+    def _record_question(self, question: Question) -> int | None:
         request = question.sender or question.request
         argv = mask_arguments(request.argv)[0]
         fields = {
@@ -328,9 +387,10 @@ class Asking:
         if question.source is not None:
             source = question.source.encode(errors="surrogatepass")
             fields["source_sha256"] = hashlib.sha256(source).hexdigest()
-        self._recorder.note("question", **fields)
+        return self._recorder.note("question", **fields)
 
     def _closed(self, question: Question, outcome: Outcome) -> AnswerRecord | None:
+        self._notifier.closed(question)
         answer, request = outcome.answer, question.sender or question.request
         fields: dict[str, Any] = {
             "question": question.id,
@@ -343,6 +403,8 @@ class Asking:
             "prefix": answer and answer.prefix,
             "note": answer and mask_prose(answer.note, request.argv),
         }
+        if outcome.missed:
+            fields["missed"] = outcome.missed
         seq = self._recorder.note("answer", **fields)
         if seq is None or answer is None:
             return None
@@ -361,6 +423,15 @@ def _identity(question: Question) -> Hashable:
         connection = replace(traffic.connection, request=replace(sender, pid=0))
         question = replace(question, traffic=structs.replace(traffic, connection=connection))
     return replace(question, id="", request=replace(question.request, pid=0))
+
+
+async def _answered_late(attempt: Attempt, earlier: Recall, changed: int) -> Outcome:
+    """A person may answer the missed question while its next try is waiting already."""
+    while True:
+        await anyio.sleep(_LATE_ANSWER_POLL)
+        if changed != (changed := missed.last_change()) and (outcome := await earlier()):
+            attempt.is_settled = True
+            return outcome
 
 
 async def _beat(app_call: ApplicationCall, heartbeat: Callable[[], object]) -> NoReturn:

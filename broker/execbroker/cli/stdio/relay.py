@@ -28,6 +28,7 @@ from ...base.tasks import race
 from ...keeper.job import Job
 from ...runtime.launch import Pty
 from ...sandbox.hints import TAIL
+from .keys import Keys
 from .screen import Screen
 from .tty import CHARACTERS, LOCAL, Tty, may_recolour
 
@@ -49,6 +50,7 @@ class Relay:
     def __init__(self, numbers: Sequence[int]) -> None:
         self.tail = b""
         self.recoloured = False
+        self.keys = Keys()
         self._numbers = numbers
         self._tty = Tty(numbers[0])
         self._master: FileIO | None = None
@@ -206,6 +208,7 @@ class Relay:
             return
         if self._tty.taken and not self._keys and select.select([self._tty.fd], [], [], 0)[0]:
             self._keys = self._tty.read()
+            self.keys.follow(self._keys)
             self._note_signal_keys()
         if self._keys:
             with suppress(OSError):

@@ -11,6 +11,7 @@ from mcp import types
 
 from ... import Answer, BrokerError, Inbox, Question
 from ...approval.open_questions import Unanswered
+from ...approval.presence import Presence
 from ...question import subject
 
 
@@ -117,9 +118,13 @@ class Elicitor:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self.in_inbox = 0
+        self._shows_forms = False
+        # Typing in the client cannot be seen, so one that shows forms is always asked.
+        self.presence = Presence(typed=lambda: self._shows_forms and object())
 
     async def __call__(self, question: Question) -> Answer:
         line = LINE.get()
+        self._shows_forms = self._shows_forms or line.connected
         if (answer := await line.ask(question)) is not None:
             return answer
         self.in_inbox += 1
