@@ -27,6 +27,10 @@ for name in ("MAKEFLAGS", "MFLAGS", "GNUMAKEFLAGS", "MAKELEVEL", "MAKEOVERRIDES"
 for name in os.environ.keys() - scrub(os.environ, allowlist=False, passthrough=()).keys():
     del os.environ[name]
 
+# With these, a question would send a notification to the desktop of whoever runs the tests.
+for name in ("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"):
+    os.environ.pop(name, None)
+
 
 def pytest_addoption(parser):
     words = "where bubblewrap cannot start, run the tests that hold under Landlock"
@@ -36,6 +40,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--or-landlock"):
         config.pluginmanager.import_plugin("support.without_namespaces")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _outside_ci():
+    """No question waits where CI is set. It stays until now, for pytest's own workers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CI", raising=False)
+        yield
 
 
 @pytest.fixture

@@ -16,7 +16,15 @@ Gate = Literal["trace", "shell"]
 Where = Literal["sandbox", "grant", "host"]
 Surface = Literal["cli", "gateway", "cron"]
 Approval = Literal[
-    "approved", "remembered", "auto", "denied", "timeout", "missed", "withdrawn", "no_approver", "error"
+    "approved",
+    "remembered",
+    "auto",
+    "denied",
+    "timeout",
+    "missed",
+    "withdrawn",
+    "no_approver",
+    "error",
 ]
 Stream = Literal["stdout", "stderr"]
 LayerName = Literal["administrator", "user", "project"]

@@ -58,6 +58,7 @@ _Proxy = Annotated[
         rf"|(?:https?|socks5h?)://(?:[^\s/@]+@)?{_HOST}(?::{_PORT})?/?",
     ),
 ]
+_Notifier = Annotated[str, _must_be('a program, as a string, or "" for none', r"[^\x00]*")]
 _Folder = Annotated[str, msgspec.Meta(pattern=r"\A(?:(?!\.\.?(?:/|\Z))[^/*?\x00]+(?:/|\Z))+\Z")]
 _Paths = Annotated[
     tuple[Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]+\Z")], ...],
@@ -81,6 +82,8 @@ class ApprovalSettings(_Table, frozen=True, kw_only=True):
     approve_with: Annotated[str, _must_be("a program, as a string", r"[^\x00]*")] = ""
     review_files: _Switch = False
     """Whether an approver that is no person may answer for changes to protected files."""
+    notify: _Notifier | None = None
+    """None means notify-send if there is a desktop, and "" means no notification."""
 
 
 class AuditSettings(_Table, frozen=True, kw_only=True):

@@ -17,12 +17,13 @@ ROOT = Path(__file__).resolve().parents[2]
 PYTHON = os.path.realpath(sys.executable)
 # `make test-vm` sets this, to stretch the time that tests wait under emulation.
 SLOWDOWN = int(os.environ.get("TEST_SLOWDOWN", "1"))
+IN_CI = bool(os.environ.get("CI"))  # The tests themselves run without the variable.
 
 
 def require(condition, why):
     """Skip on a machine that lacks a feature; in CI that is a failure."""
     if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+        (pytest.fail if IN_CI else pytest.skip)(why)
 
 
 def script(path, body, shebang="#!/bin/sh"):

@@ -7,10 +7,10 @@ here block, so a session calls them off the event loop.
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import time
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -100,7 +100,9 @@ class Missed(Struct, frozen=True, kw_only=True):
     def is_for_one_try(self) -> bool:
         """Whether its answer decides the next try. A plain `deny` only dismisses the question."""
         answer = self.answer
-        return bool(answer and (answer.choice == "once" or (answer.choice == "deny" and answer.note)))
+        return bool(
+            answer and (answer.choice == "once" or (answer.choice == "deny" and answer.note))
+        )
 
     def settles(self, other: Missed) -> bool:
         """Whether this one's answer leaves nothing of the other to ask."""

@@ -53,6 +53,10 @@ class _RingingInbox(Inbox):
 
     answered_in = "`execbroker approvals`"
 
+    def __init__(self, instead_of: Inbox) -> None:
+        super().__init__()
+        self.presence = instead_of.presence
+
     def _announce(self, question: Question) -> None:
         ring()
 
@@ -69,7 +73,7 @@ def main(args: argparse.Namespace) -> int:
     restore_locale()
     setup = load_setup(args)
     if argv and isinstance(setup.approver, Inbox):
-        setup = replace(setup, approver=_RingingInbox())
+        setup = replace(setup, approver=_RingingInbox(setup.approver))
     lease = Lease(setup)
     with (
         ExitStack() as afterwards,

@@ -24,7 +24,7 @@ from ..approval.traffic_scopes import can_be_remembered
 from ..audit.writer import user_name
 from ..base.application_call import ApplicationCall
 from ..base.tasks import Starter, race
-from ..model import Connection, ExecRequest, Verdict
+from ..model import Connection, ExecRequest, Grant, Verdict
 from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
 from ..question import AnswerRecord, Choice, Question, is_person, subject_json, topic, way_of
@@ -220,13 +220,32 @@ class Asking:
         )
         return await self._settle(app_call, self._attempt(question, repr(proposal.files)))
 
+    async def about_worktree(
+        self, app_call: ApplicationCall, request: ExecRequest, folder: str
+    ) -> Outcome:
+        """An answer is remembered for the folder, whichever branch and options git is given."""
+        why = "git needs a folder outside the workspace for a new worktree."
+        route = Route(Verdict.escalate(why, ask=True, grant=Grant(write=[folder])), "grant")
+        question = replace(self._question(request, route), folder=folder, choices=self._choices)
+        stored = replace(
+            question, request=replace(request, argv=("git", "worktree", "add", folder))
+        )
+        key, scope = "execbroker#worktree", Scope(exact=True)
+        return await self._settle_and_keep(app_call, question, stored, key, scope)
+
     async def host_allowed(self, covers: Callable[[str, int], bool]) -> None:
         """Call this when the user opens a host, before the questions about it are withdrawn."""
         note_answer()
+        await self.forget_hosts(covers)
+
+    async def forget_hosts(self, covers: Callable[[str, int], bool]) -> None:
+        """The questions so far about these hosts are not to be kept as missed."""
         if self._missed is not None:
             await self._missed.forget_hosts(covers)
 
-    def _attempt(self, question: Question, key: str = "", stored: Question | None = None) -> Attempt:
+    def _attempt(
+        self, question: Question, key: str = "", stored: Question | None = None
+    ) -> Attempt:
         """`stored` is the question as an answer would be remembered, under the rules of `key`."""
         is_lasting = "session" in question.choices
         entry = self._memory.entry(stored, key) if stored and is_lasting else None
@@ -308,7 +327,7 @@ class Asking:
         if (questions := self._questions) is None:
             reason = "this needs a person's approval, and there is no approver"
             return Outcome("no_approver", reason=reason)
-        keep = self._missed and partial(self._missed.keep, attempt)
+        keep = partial(self._missed.keep, attempt) if self._missed else None
 
         async def put() -> Outcome:
             while True:

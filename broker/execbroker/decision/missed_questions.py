@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -49,7 +51,12 @@ def _as_retried(question: Question) -> list[object]:
         argv = (parent.path, *parent.argv[1:])
         fed_by = (unwrapped(argv) or (argv,))[0]
     question = replace(question, request=request)
-    return [as_text(question), subject_json(question), question.traffic and question.traffic.url, fed_by]
+    return [
+        as_text(question),
+        subject_json(question),
+        question.traffic and question.traffic.url,
+        fed_by,
+    ]
 
 
 class Attempt:
@@ -61,6 +68,7 @@ class Attempt:
 
     def __init__(self, question: Question, key: str, entry: Remembered | None) -> None:
         self.question, self._key, self.entry = question, key, entry
+        self.began = time.monotonic()
         self.is_settled = False
         """Whether something other than an answer to this very question has decided it."""
 
@@ -78,7 +86,7 @@ class MissedQuestions:
     ) -> None:
         self._workspace, self._warn = setup.workspace.root, setup.notify
         self._session, self._recorder, self._memory = session, recorder, memory
-        self._open_hosts: list[Callable[[str, int], bool]] = []
+        self._settled_hosts: deque[tuple[Callable[[str, int], bool], float]] = deque(maxlen=64)
         # The steps take turns, so that a flood of requests cannot use up the application's threads.
         self._in_thread = partial(anyio.to_thread.run_sync, limiter=anyio.CapacityLimiter(1))
 
@@ -88,8 +96,7 @@ class MissedQuestions:
 
     async def keep(self, attempt: Attempt, seq: int, outcome: Outcome) -> Outcome:
         """Store the question, and add to the refusal what the agent and the user can do."""
-        connection = attempt.question.connection
-        if attempt.is_settled or (connection and self._is_open(connection.host, connection.port)):
+        if self._is_settled(attempt):
             return outcome
         try:
             item = await self._in_thread(lambda: missed.keep(self._describe(attempt, seq)))
@@ -175,17 +182,22 @@ class MissedQuestions:
         await self._drop(is_same)
 
     async def forget_hosts(self, covers: Callable[[str, int], bool]) -> None:
-        """The user has opened these hosts for this session."""
-        self._open_hosts.append(covers)
+        """The questions so far about these hosts need no answer, whether missed or open."""
+        self._settled_hosts.append((covers, time.monotonic()))
 
         def is_opened(item: Missed) -> bool:
             about = item.question.get("connection")
-            return bool(about and [*item.sessions] == [self._session] and covers(*about.values()))
+            is_ours_alone = [*item.sessions] == [self._session]
+            return bool(about and is_ours_alone and covers(about["host"], about["port"]))
 
         await self._drop(is_opened)
 
-    def _is_open(self, host: str, port: int) -> bool:
-        return any(covers(host, port) for covers in self._open_hosts)
+    def _is_settled(self, attempt: Attempt) -> bool:
+        about = attempt.question.connection
+        return attempt.is_settled or any(
+            about and attempt.began <= until and covers(about.host, about.port)
+            for covers, until in self._settled_hosts
+        )
 
     async def _drop(self, is_settled: Callable[[Missed], bool]) -> None:
         try:

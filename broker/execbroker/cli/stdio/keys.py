@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 
 _STRING = rb"\x1b[\]P_^X][^\x07\x1b\r]*"  # No reply holds an Enter, so Alt-] hides no more keys.
-_SEQUENCE = re.compile(rb"\x1b\[M...|\x1b\[(?!M)[0-?]*[ -/]*[@-~]|%s(?:\x07|\x1b\\)" % _STRING, re.S)
+_SEQUENCE = re.compile(
+    rb"\x1b\[M...|\x1b\[(?!M)[0-?]*[ -/]*[@-~]|%s(?:\x07|\x1b\\)" % _STRING, re.S
+)
 _UNFINISHED = re.compile(rb"(?:\x1b(?:\[M.{0,2}|\[[0-?]*[ -/]*)?|%s\x1b?)\Z" % _STRING, re.S)
 # These are the arrows, the editing and function keys, a paste, and any key in kitty's protocol.
 _KEY = re.compile(rb"\x1b\[[\d;:]*[ABCDFHZu~]")
