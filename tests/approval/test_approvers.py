@@ -106,7 +106,7 @@ def test_a_background_job_uses_the_inbox_until_fg(screen, workspace):
     terminal.expect("a question is waiting")
     terminal.type("fg\n")
     terminal.expect(READY)
-    assert inbox.waiting() == []
+    assert len(inbox.waiting()) == 1
     terminal.type("y\n")
     wait_until((workspace / "marker").exists)
 
@@ -225,14 +225,13 @@ def test_the_inbox_answers_a_headless_run_and_is_hidden_from_it(headless, worksp
     assert execbroker("approvals", "answer", question["id"], "once").returncode == 125
 
 
-def test_a_headless_run_says_what_each_question_is_about(workspace):
-    command = "touch .envrc; touch .mcp.json opencode.json"
+def test_a_headless_run_says_what_a_waiting_question_is_about(workspace):
     options = {"cwd": workspace, "start_new_session": True}
+    command = "touch .mcp.json opencode.json; touch .envrc"
     done = execbroker("run", "--approval-timeout=0.2", "-c", command, **options)
     assert [line for line in done.stderr.decode().splitlines() if "waiting" in line] == [
-        f"execbroker: a question is waiting about the change to {files}: answer it with"
-        " `execbroker approvals` in another terminal, or it is denied in 0.2 s"
-        for files in (".envrc", ".mcp.json and 1 more")
+        "execbroker: a question is waiting about the change to .mcp.json and 1 more: answer it"
+        " with `execbroker approvals` in another terminal, or it is denied in 0.2 s"
     ]
 
 

@@ -188,12 +188,13 @@ def test_what_the_resolver_and_the_guard_are_told():
     assert denying.denies_address("::ffff:192.0.2.9", 443) == "r:2"
 
 
-def test_the_default_asks_about_the_rest_but_not_about_this_machine():
+def test_the_default_asks_about_the_rest_and_about_localhost():
     policy = source(RULES + "default_host(ask=True)")
     verdict = judge(policy, "new.example:22")
     assert (verdict.action, verdict.exact) == ("ask", False)
     assert judge(policy, "paste.corp.example:443").action == "deny"
-    assert judge(policy, "localhost:22").action == "deny"
+    assert judge(policy, "localhost:22").action == "ask"
+    assert judge(policy, "127.0.0.2:22").action == "deny"
     assert Policy.parse("default_host(ask=True)").asks
 
 

@@ -24,6 +24,7 @@ import anyio
 from msgspec import Struct, field
 
 from ..base.hostnames import canonical, join_port
+from ..base.tasks import race
 from ..base.text import printable
 from ..base.threads import off_loop
 from ..decision.connections import ConnectRuling
@@ -57,6 +58,8 @@ _WITHDRAWN = "the rules no longer allow it"
 Server = socket.socket | None
 """None stands for an opened host, which is dialled only when a request to it is allowed."""
 LateServer = Callable[[], Awaitable[Server]]
+Rival = Callable[[], Awaitable[Opener]]
+"""Waits for a server in the sandbox, which gets a connection whose question is still open."""
 
 
 class _Over(Exception):
@@ -85,6 +88,7 @@ class _Open(Struct, eq=False):
     failure: str = ""
     explained: bool = False
     """Whether a notice has said why it fails."""
+    rival: Rival | None = None
 
 
 class Connections:
@@ -112,10 +116,15 @@ class Connections:
         return Dialler(self._start, pins, lambda port: plain if port == 80 else other)
 
     def carry(
-        self, caller: Caller, connection: Connection, ruling: ConnectRuling | None, client: Client
+        self,
+        caller: Caller,
+        connection: Connection,
+        ruling: ConnectRuling | None,
+        client: Client,
+        rival: Rival | None = None,
     ) -> None:
         """Take a connection out of the sandbox. `ruling` is given if it has been made already."""
-        entry = _Open(client, caller, connection, ruling)
+        entry = _Open(client, caller, connection, ruling, rival=rival)
         self._begin(entry, partial(self._rule_and_dial, entry, caller, connection))
 
     def join(self, client: Client, server: Opener) -> None:
@@ -196,11 +205,25 @@ class Connections:
         return self._dial(entry, caller, entry.ruling)
 
     async def _ask_and_dial(self, entry: _Open, caller: Caller, connection: Connection) -> Server:
-        entry.ruling = await self._ask(caller, connection)
+        ask = partial(self._ask, caller, connection)
+        found: ConnectRuling | Opener | None
+        if entry.rival is None:
+            found = await ask()
+        else:
+            found = await race(ask, partial(self._give_way, entry.rival, connection))
+        if callable(found):
+            entry.caller = entry.connection = None
+            return await found()
+        entry.ruling = found
         if entry.ruling is None:
             raise _Over
         server = self._dial(entry, caller, entry.ruling)
         return server and await opened(server)
+
+    async def _give_way(self, rival: Rival, connection: Connection) -> Opener:
+        server, target = await rival(), (connection.host, connection.port)
+        await self._context.asking().forget_hosts(lambda *asked: asked == target)
+        return server
 
     async def _ask(self, caller: Caller, connection: Connection) -> ConnectRuling | None:
         """None if the caller ended while it waited."""

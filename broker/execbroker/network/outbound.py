@@ -30,7 +30,7 @@ from .sandbox_side import Inside
 from .sockets import Endpoint, is_loopback, listening_on_machine
 
 if TYPE_CHECKING:
-    from .connections import Connections
+    from .connections import Connections, Rival
     from .dial import Opener
     from .proxies.clients import Proxied
 
@@ -185,12 +185,21 @@ class Outbound:
             call.reply()
         elif server := await self._in_session(inside, port):
             self._connections().join(Held(call, inside.steering, errno.ECONNREFUSED, True), server)
-        elif self._allowed(caller, address, port) or await self._on_machine(inside, port):
+        elif self._allowed(caller, address, port):
             self._take(inside, caller, call, errno.ECONNREFUSED)
+        elif await self._on_machine(inside, port):
+            self._take(inside, caller, call, errno.ECONNREFUSED, partial(_own_server, inside, port))
         else:
             call.reply()
 
-    def _take(self, inside: Inside, caller: Caller, call: HeldCall, refusal: int) -> None:
+    def _take(
+        self,
+        inside: Inside,
+        caller: Caller,
+        call: HeldCall,
+        refusal: int,
+        rival: Rival | None = None,
+    ) -> None:
         (address,), (port, blocks, _) = call.strings, call.numbers
         if (target := (self._host(address), port)) in self._proxies:
             answer = partial(inside.start, self._as_proxy, inside, caller, target)
@@ -204,7 +213,7 @@ class Outbound:
         # To hold a non-blocking connect is to freeze its event loop, so only a local dial may.
         waits = bool(blocks) or (ruling is not None and is_loopback(address))
         client = Held(call, inside.steering, refusal, waits)
-        self._connections().carry(caller, connection, ruling, client)
+        self._connections().carry(caller, connection, ruling, client, rival)
 
     def _host(self, address: str) -> str:
         if address in LOCALHOST:
@@ -224,7 +233,8 @@ class Outbound:
         """
         if holder := (own := self._opened_ports()).get(port):
             return holder is not inside and holder.place.fresh
-        if anyio.current_time() > self._machine[0] + _FRESH:
+        # A server that has just gone must not cause a question, so a yes is looked up anew.
+        if port in self._machine[1] or anyio.current_time() > self._machine[0] + _FRESH:
             found = await off_loop(listening_on_machine)
             self._machine = anyio.current_time(), found.keys() - own - self._opened_ports().keys()
         return port in self._machine[1]
@@ -251,3 +261,12 @@ class Outbound:
                 if address := (await session.sockets.listening()).get(port):
                     return partial(session.sockets.connect, address, port)
         return None
+
+
+async def _own_server(inside: Inside, port: int) -> Opener:
+    """Wait until a command listens at this port. Its clients may have been a moment early."""
+    while True:
+        await anyio.sleep(_FRESH)
+        with suppress(OSError):
+            if address := (await inside.sockets.listening()).get(port):
+                return partial(inside.sockets.connect, address, port)

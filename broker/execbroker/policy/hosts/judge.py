@@ -195,8 +195,8 @@ class Hosts:
         )
 
     def _asks_by_default(self, host: str) -> bool:
-        """Only a rule with a port opens this machine's own services."""
-        return self.default.action == "ask" and not is_loopback(host)
+        """Of this machine's loopback addresses, only those of `localhost` are asked about."""
+        return self.default.action == "ask" and (host == "localhost" or not is_loopback(host))
 
     def asking(self, connection: Connection, scope: Scope | None = None) -> list[HostRule]:
         """The rules that ask about this connection."""

@@ -43,7 +43,7 @@ async def test_only_a_yes_in_time_runs_the_command(
         result = await client.call_tool("shell", {"command": f"touch {marker}"})
     assert len(asked) == 1 and str(marker) in asked[0]
     assert (marker.exists(), result.isError) == (answer == "yes", answer != "yes")
-    said = {"yes": "Exit code: 0", "no": "said no", "none": "nobody approved"}
+    said = {"yes": "Exit code: 0", "no": "said no", "none": "nobody answered"}
     assert said[answer] in result.content[0].text
 
 

@@ -61,11 +61,7 @@ TASKS = [
     task("terminal", "script -qec 'test -t 0 && echo hello' /dev/null"),
     task("local-server", SERVER),
     task("download", "curl -fsS https://rust.example/config.json | jq -r .dl", shows="/crates"),
-    task(
-        "service-on-the-machine",
-        "curl -fsS localhost",
-        needs=("--allow-host=localhost:80",),
-    ),
+    task("service-on-the-machine", "curl -fsS localhost", asks=["host localhost"]),
     task("missing-command", "no-such-command", status=127, shows="not found"),
     task(
         "model-in-the-cache",
