@@ -9,7 +9,8 @@ import anyio
 import pytest
 
 from execbroker import Connection, ExecRequest, Inbox, ProgramApprover, RequestEvent, Verdict
-from execbroker.approval import inbox
+from execbroker.approval import inbox, late_answers
+from execbroker.approval.missed import missed
 from execbroker.approval.prompt import Prompt
 from execbroker.approval.store import Store
 from execbroker.approval.traffic_scopes import can_be_remembered
@@ -21,7 +22,7 @@ from execbroker.keeper.refusals import Refusals
 from execbroker.model import Grant
 from execbroker.network.caller import Caller
 from execbroker.policy import Policy
-from execbroker.question import subject
+from execbroker.question import Answer, subject
 from execbroker.settings import Settings
 from support import execbroker, records, script
 from support.traffic import http, over_ssh, push
@@ -427,3 +428,27 @@ async def test_a_yes_to_an_lfs_upload_covers_that_commands_files_for_that_reposi
         await send(session, http(*covered[1], by=chain("bash", "git-lfs")))
     assert len(approver.asked) == 1 + len(others) + 1
     assert "once: every upload of a Git LFS file to api.example/acme/app," in str(approver.asked[0])
+
+
+@pytest.mark.parametrize(
+    ("choice", "asked", "retried", "other", "lasts"),
+    [
+        ("once", http("GET", "/a"), http("GET", "/b"), http("POST", "/a"), False),
+        ("session", http("PUT", "/a"), None, http("PUT", "/b"), True),
+        ("always", http("PUT", "/a"), None, http("PUT", "/a", login=["TOKEN"]), True),
+        ("always", http("PUT", "/a?to=1"), None, http("PUT", "/a?to=2"), False),
+        ("once", push("fix"), None, push("fix", new="3" * 40), False),
+        ("always", push("fix"), push("fix", new="3" * 40), push("main"), True),
+        ("always", push("-fix"), None, push("-main"), False),
+    ],
+)
+async def test_a_late_answer_covers_what_it_showed(
+    make_server, choice, asked, retried, other, lasts
+):
+    server = make_server(ASK + LOGIN, approver=Inbox(), approval_timeout=0.01)
+    async with server.start_session() as session:
+        assert not (await send(session, asked, connect=1)).allowed
+        late_answers.give(missed()[0], Answer(choice))
+        assert not (await send(session, other, connect=2)).allowed
+        assert (await send(session, retried or asked, connect=3)).allowed
+        assert (await send(session, asked, connect=4)).allowed == lasts

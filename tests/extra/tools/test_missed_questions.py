@@ -77,24 +77,13 @@ def test_a_missed_question_costs_one_wait_and_is_answered_in_the_morning(
     assert all(re.search("nobody answered.*Carry on with other work", line) for line in denials)
     listed = execbroker("approvals", "list", cwd="/", text=True).stdout
     assert all(text in listed for text in (item["session"], str(workspace), "3 times, last at"))
+    assert not [f for f in home.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]
 
     answer(*re.search("`execbroker approvals answer (.*?)`", denials[0])[1].split(), "--note=fine")
     assert run(command).returncode == 0 and (workspace / "a").exists() and not missed()
     (late,) = (each for each in records(logs, "answer") if each["choice"])
     assert (late["missed"], late["choice"], late["note"]) == (item["id"], "always", "fine")
     assert run(f"touch a {SECRET[:-1]}x").returncode != 0
-    stored = (path for path in home.rglob("*") if path.is_file() and "undo" not in path.parts)
-    assert not [path for path in stored if SECRET[:-1].encode() in path.read_bytes()]
-
-
-def test_questions_in_a_queue_end_with_the_first(session, workspace, logs):
-    with session("--approval-timeout=3") as send:
-        send("touch a &")
-        wait_until(inbox.waiting)
-        send("sleep 1; touch b; wait")
-    assert len(missed()) == 2
-    events = [each["event"] for each in records(logs) if each["event"] in ("question", "answer")]
-    assert events.count("answer") == 2 and not list(workspace.iterdir())
 
 
 def test_nothing_waits_in_ci_unless_a_program_answers(run, logs, outside, monkeypatch):

@@ -137,7 +137,7 @@ async def test_no_answer_denies_and_a_late_yes_runs_nothing(connect, marker, log
         return YES
 
     async with connect(late, "--approval-timeout=0.5") as client:
-        assert "nobody approved" in (await shell(client, f"touch {marker}"))["output"]
+        assert "nobody answered" in (await shell(client, f"touch {marker}"))["output"]
     assert not marker.exists()
 
 
