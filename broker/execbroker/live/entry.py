@@ -60,7 +60,8 @@ class Entry:
         self.place = folder() / session
         self.outlives_session = False
         """If set, the lock stays until the process exits, and so `stop` waits for that."""
-        alive(self.place.parent)  # This clears away the entries of brokers that were killed.
+        if session.startswith("0"):  # One start in 16 clears away what killed brokers have left.
+            alive(self.place.parent)
         facts = {"started": time.time(), "boot": _boot(), "host": os.uname().nodename}
         with ExitStack() as undo:
             # The folder has a hidden name until it is locked and complete.
