@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -48,6 +49,30 @@ def _outside_ci():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("CI", raising=False)
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is collected stays to the end, and searching it for garbage would slow every test."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The second gate and the second loop get a test's first case. Their other cases are heavy."""
+    first_cases = {}
+    for item in items:
+        if hasattr(item, "callspec") and not item.get_closest_marker("heavy"):
+            case = item.callspec.params
+            first = first_cases.setdefault(item.nodeid.partition("[")[0], case)
+            varied = {name for name in case if case[name] != first[name]}
+            if len(varied) > 1 and varied & {"gate", "anyio_backend"}:
+                item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture
