@@ -181,6 +181,9 @@ async def _run(
         last_output.enter_context(_exit_if_stalled(PATIENCE, status))
     elif args.timeout is not None:  # without our relay, the command would still be writing
         last_output.enter_context(_exit_if_stalled(args.timeout, TIMED_OUT))
+    if job.stopped and relay is not None:
+        relay.drain()
+        relay.reset_screen()
     if job.failure:
         say(job.failure)
     if job.timed_out:

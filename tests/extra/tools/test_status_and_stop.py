@@ -121,7 +121,9 @@ def test_a_stopped_command_that_will_not_end_is_killed_and_the_terminal_restored
     screen = start("env", "TERM=xterm", *EXECBROKER, "run", "-c", command)
     screen.expect("ready")
     stop()
-    screen.expect(STOPPED)
+    # The reason comes last, or it would vanish with the alternate screen.
+    undone = screen.expect(STOPPED)
+    assert all(each in undone for each in (b"[?1049l", b"[?25h", b"[?1000l"))
     assert screen.restored()
     assert not sleeping(tag)
 
@@ -294,3 +296,29 @@ def test_no_sandbox_can_list_or_stop_a_session(agent, home, scratch, workspace, 
         assert session.exec("true").exit_code == 0
         subprocess.run(["bash", "-c", attempt], check=True, capture_output=True)  # the control
         wait_until(lambda: not sessions.live())
+
+
+def test_a_stop_takes_a_question_off_the_terminal(start, scratch, outside):  # noqa: F811
+    rules = script(scratch / "a.rules", 'rule("touch", action="escalate", ask=True)', None)
+    screen = start(*EXECBROKER, "run", "--rules", rules, "--", "touch", outside / "marker")
+    screen.expect("Answer, then Enter:")
+    stop()
+    screen.expect(STOPPED)
+    assert screen.restored()
+    assert not (outside / "marker").exists()
+
+
+def test_a_missed_question_comes_with_its_command_and_outlasts_its_session(begin, scratch, outside):
+    rules = script(scratch / "a.rules", 'rule("touch", action="escalate", ask=True)', None)
+    command = f"touch {outside}/marker; read -r line; touch {outside}/marker; touch {outside}/b"
+    run = begin("run", "--rules", rules, "-c", command, env=os.environ | {"CI": "true"})
+    (question,) = wait_until(lambda: status() and answering()["questions"])
+    assert question["state"] == "missed"
+    assert question["answer_with"] in execbroker("status", text=True).stdout
+    assert execbroker(*question["answer_with"].split()[1:]).returncode == 0
+    run.communicate("\n")
+    assert os.listdir(outside) == ["marker"]
+    assert execbroker("status", text=True).stdout == (
+        "No session is live.\n\nEnded sessions left 1 missed question:\n"
+        "  execbroker approvals list\n"
+    )

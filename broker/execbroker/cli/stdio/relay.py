@@ -92,6 +92,11 @@ class Relay:
             self._close_master()
             self._tty.close()
 
+    def reset_screen(self) -> None:
+        """In the background this does nothing, since another program may have the screen."""
+        if self._tty.in_foreground() and os.environ.get("TERM") != "dumb":
+            self._write_all(self._screen.undo())
+
     def _close_master(self) -> None:
         if self._master is not None:
             self._master.close()
