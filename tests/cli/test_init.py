@@ -69,6 +69,19 @@ def test_the_settings_expose_dev_servers_and_their_examples_load():
     assert Settings.parse(re.sub(r"(?m)^#(?=\S)", "", text)).audit.keep_days == 90
 
 
+@pytest.mark.parametrize("edit", [("", ""), ("\n", "\r\n"), ("4000, ", "")])
+def test_update_gives_the_ranges_only_for_the_list_that_init_once_wrote(tools, edit):
+    old = (ROOT / "tests/fixtures/released/dc835af/init/config.toml").read_text()
+    old = old.replace("#keep_days", "keep_days").replace(*edit).encode()
+    initialize(ask_tools=False)
+    (path := locations.config_dir() / starter.SETTINGS).write_bytes(old)
+    initialize(ask_tools=False)
+    assert path.read_bytes() == old
+    initialize(update=True, ask_tools=False)
+    settings = Settings.load_user()
+    assert (5174 in settings.network.expose, settings.audit.keep_days) == (b"4000" in old, 90)
+
+
 @isolated
 def test_each_tool_and_index_is_asked_and_no_login_is_kept(tools):
     links = ["https://files.example/p.whl#sha256=1", "http://127.0.0.1:22/p.whl", "../p.whl"]

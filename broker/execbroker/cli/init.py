@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--update",
         action="store_true",
-        help="ask the tools for their registries again, and make the rules call the starter",
+        help="ask the tools for their registries again, and update old starter rules and ports",
     )
     parser.add_argument(
         "--no-registries",
@@ -120,9 +120,11 @@ def _named_in_settings() -> list[tuple[str, Endpoint]]:
 def _install_all(say: Say, update: bool, ask_tools: bool) -> None:
     folder = locations.config_dir()
     settings, shipped = folder / starter.SETTINGS, starter.FOLDER / starter.SETTINGS
-    # Settings may confine more than the starter's do, so they are never replaced.
+    # Settings may confine more than the starter's do, so only an old list of ports is replaced.
     new = _install(settings, _read(shipped), say, replace=False)
-    if update and not new and _lines(old := _read(settings)) != _lines(_read(shipped)):
+    if update and (ranges := starter.with_new_ports(old := _read(settings))) != old:
+        _install(settings, ranges, say, replace=True)
+    elif update and not new and _lines(old := _read(settings)) != _lines(_read(shipped)):
         _show_difference(old, _read(shipped), (settings, shipped), say)
         say(f"Your settings are unchanged. Copy in what you want from {shipped}.")
 

@@ -41,8 +41,8 @@ class _Port(Struct, eq=False):
     """One at which the sandbox has had it."""
     by_table: bool = False
     """Whether a socket has it that `machine` does not follow."""
-    listed: bool = False
     kept_until: float = 0
+    """Until then, that socket may have yet to show in the table."""
 
 
 class Exposed:
@@ -111,6 +111,7 @@ class Exposed:
     async def _read_table(self, inside: Inside) -> None:
         """Open the ports of the servers that no stop has told of."""
         async with self._lock:
+            began = anyio.current_time()
             try:
                 listening = await inside.sockets.listening()
             except OverLimit:
@@ -118,14 +119,14 @@ class Exposed:
             except OSError:  # The sandbox has ended.
                 listening = {}
         for number, port in self._held.items():
-            if port.inside is inside:
-                port.listed = number in listening
+            if port.inside is inside and number not in listening and began > port.kept_until:
+                port.by_table = False
         waiting, opened = {}, self.open
         for number, address in listening.items() if inside in self._insides else ():
             if number in self._wanted and opened.get(number) is not inside:
                 try:
                     port = self._hold(inside, number, address, listen=True)
-                    port.by_table = port.listed = True
+                    port.by_table = True
                 except OSError as error:
                     waiting[number] = error.strerror or str(error)
                     self._note_busy(number)
@@ -184,8 +185,8 @@ class Exposed:
 
     def _sweep(self) -> None:
         for number, port in list(self._held.items()):
-            kept = port.by_table and (port.listed or anyio.current_time() < port.kept_until)
-            if port.inside not in self._insides or not (port.machine.addresses() or kept):
+            is_used = port.machine.addresses() or port.by_table
+            if not is_used or port.inside not in self._insides:
                 self._release(number)
 
     def _unsure(self) -> set[Inside]:

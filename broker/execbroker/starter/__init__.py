@@ -33,6 +33,7 @@ REGISTRIES_COMMENT = """\
 """
 TOOLS_COMMENT = r"# *(?:(?:pip|uv|npm|pnpm|yarn|cargo|go|mvn|gem)\b[, ]*)+"
 """A pattern for what `init` writes after a registry, which tells its lines from the user's."""
+_OLD_PORTS = "expose = [3000, 3001, 4000, 4173, 4200, 4321, 5000, 5173, 6006, 8000, 8080, 8888]"
 
 
 @cache
@@ -53,6 +54,14 @@ def looks_copied(rules: str) -> bool:
     """Whether these rules hold a copy of some release's starter, and do not call the package's."""
     marked = any(mark in rules for mark in ("**ASK", "**GIT", "GIT_CHILDREN"))
     return marked and not is_called_in(rules)
+
+
+def with_new_ports(settings: str) -> str:
+    """These settings with today's ranges, if they have the very list that `init` once wrote."""
+    shipped = (FOLDER / SETTINGS).read_text(encoding="utf-8")
+    (new,) = re.findall(r"(?m)^expose = \[[^]]*\]", shipped)
+    new = new.replace("\n", "\r\n") if "\r\n" in settings else new
+    return re.sub(rf"(?m)^{re.escape(_OLD_PORTS)}", new, settings)
 
 
 def has_old_registries(rules: str) -> bool:

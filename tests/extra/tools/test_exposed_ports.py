@@ -41,6 +41,8 @@ def serve(name, sock):
             try:
                 with sock.accept()[0] as client:
                     client.sendall(name.encode())
+            except ConnectionError:
+                pass
             except OSError:
                 return
     threading.Thread(target=answer, daemon=True).start()
@@ -199,7 +201,8 @@ def test_udp_port_0_and_other_ports_stay_the_sandboxes_own(sessions):
 @isolated
 def test_a_port_follows_a_forked_server_and_is_given_back_when_that_or_the_broker_dies(sessions):
     with sessions() as (session,):
-        fork = "s = bind(); pid = os.fork() or (serve('child', s), time.sleep(600)); s.close()"
+        assert session(f"s = bind('::', {PORT}, REUSE)") == "ok"
+        fork = "pid = os.fork() or (serve('child', s), time.sleep(600)); s.close()"
         assert session(fork) == "ok"
 
         def answers():
