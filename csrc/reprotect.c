@@ -13,6 +13,15 @@
  *   count FD NUMBER    give out pids above NUMBER in the pid namespace FD, if the kernel lets us.
  *                      The first such step that works counts.
  *
+ * These open a folder, as sandbox/backends/graft.py explains:
+ *
+ *   draft FD PATH      as the first step: take the others in a copy of the sandbox's mounts, and
+ *                      then send what is at PATH to the socket FD. No mount point is passed over.
+ *   keep PATH          mount there what the sandbox had there before the first step
+ *   attach FD PATH     mount a draft there
+ *   move PATH          move there the mount that was there before the first step
+ *   unlock PATH        make that one mount writable, unless the machine has it read-only
+ *
  * The broker uses this before the first command, and again when a mount is lost: Linux drops a
  * mount when its file is replaced from another mount namespace. This runs outside the sandbox and
  * needs no privilege: the user who made a user namespace has all rights in it. A path that is
@@ -97,8 +106,14 @@ static int restrict_to(int tree, uint64_t set, uint64_t clear)
                         sizeof attributes);
 }
 
+/* Those from SHOW on take two words. */
+enum kind {
+    READ, LINK, HIDE, PIN, FREEZE, KEEP, MOVE, UNLOCK,
+    SHOW, SHARE, LEND, COUNT, DRAFT, ATTACH, KINDS
+};
+
 struct step {
-    enum { READ, LINK, HIDE, PIN, FREEZE, SHOW, SHARE, LEND, COUNT, KINDS } kind;
+    enum kind kind;
     const char *source, *path;
     int tree;
 };
@@ -109,7 +124,8 @@ static int cover(const struct step *step, int target)
                : step->kind <= PIN ? copy_of(target)
                                    : step->tree;
     uint64_t limits = NO_SETUID | NO_DEVICES | (step->kind == SHARE ? 0 : READ_ONLY);
-    if (tree < 0 || (step->kind != PIN && restrict_to(tree, limits, 0) < 0) ||
+    int as_it_is = step->kind == PIN || step->kind == KEEP || step->kind == ATTACH;
+    if (tree < 0 || (!as_it_is && restrict_to(tree, limits, 0) < 0) ||
         syscall(MOVE_MOUNT, tree, "", target, "", FROM_FD | TO_FD) < 0)
         return -1;
     return close(tree);
@@ -121,18 +137,30 @@ static int freeze(int target)
     return (int)syscall(MOUNT_SETATTR, target, "", AT_EMPTY_PATH, attributes, sizeof attributes);
 }
 
+static int unlock(int target)
+{
+    uint64_t attributes[4] = {0, READ_ONLY};
+    return (int)syscall(MOUNT_SETATTR, target, "", AT_EMPTY_PATH, attributes, sizeof attributes);
+}
+
+static int send_tree(const struct step *step, int tree)
+{
+    return wire_send(atoi(step->source), (const unsigned char *)"", 1, &tree, 1);
+}
+
 static int lend(const struct step *step, int target)
 {
     int view = (int)syscall(OPEN_TREE, target, "", TREE_CLONE | AT_EMPTY_PATH);
     if (view < 0 || restrict_to(view, 0, READ_ONLY) < 0)
         return -1;
-    return wire_send(atoi(step->source), (const unsigned char *)"", 1, &view, 1);
+    return send_tree(step, view);
 }
 
 static size_t read_steps(char **words, struct step *steps)
 {
-    static const char *const names[] = {"read", "link",  "hide", "pin",  "freeze",
-                                        "show", "share", "lend", "count"};
+    static const char *const names[] = {"read", "link",  "hide",   "pin",   "freeze",
+                                        "keep", "move",  "unlock", "show",  "share",
+                                        "lend", "count", "draft",  "attach"};
     struct step *step = steps;
     for (; *words != NULL; step++) {
         while (step->kind < KINDS && strcmp(*words, names[step->kind]))
@@ -157,8 +185,49 @@ static void copy_sources(struct step *steps, size_t count)
             fail("cannot make a namespace");
         int source = open_real(step->source, O_PATH);
         step->tree = source < 0 ? -1 : copy_of(source);
+        if (step->tree < 0 && steps->kind == DRAFT)
+            fail(step->source);
         close(source);
     }
+}
+
+/* Take hold of what the steps need of the sandbox, before any of them covers it. */
+static void hold_present(struct step *steps, size_t count)
+{
+    for (struct step *step = steps; step < steps + count; step++) {
+        if (step->kind == ATTACH)
+            step->tree = atoi(step->source);
+        if (step->kind != KEEP && step->kind != MOVE)
+            continue;
+        int present = open_real(step->path, O_PATH);
+        step->tree = step->kind == MOVE || present < 0 ? present : copy_of(present);
+        if (step->tree != present)
+            close(present);
+    }
+}
+
+static void take(const struct step *step, int target, int is_draft)
+{
+    int failed = 0;
+    if (step->kind == LEND) {
+        failed = target < 0 || !is_mount_point(target) || lend(step, target) < 0;
+    } else if (step->kind == FREEZE) { /* one that is covered cannot be reached, nor seen */
+        failed = target >= 0 && is_mount_point(target) && freeze(target) < 0;
+    } else if (step->kind == UNLOCK) {
+        failed = target >= 0 && is_mount_point(target) && unlock(target) < 0 && errno != EPERM;
+    } else if (step->kind == MOVE) { /* The machine's own mounts give EINVAL. Their copy serves. */
+        failed = target >= 0 && step->tree >= 0 &&
+                 syscall(MOVE_MOUNT, step->tree, "", target, "", FROM_FD | TO_FD) < 0 &&
+                 errno != EINVAL && errno != ENOENT;
+    } else if (step->kind == ATTACH || (is_draft && step->kind > PIN)) {
+        failed = target < 0 || cover(step, target) < 0;
+    } else if (target < 0 || ((is_draft || !is_mount_point(target)) && cover(step, target) < 0)) {
+        /* If it was replaced yet again, the caller looks once more. A path that cannot be
+         * opened up merely stays closed. */
+        failed = errno != ENOENT && step->kind <= PIN;
+    }
+    if (failed)
+        fail(step->path);
 }
 
 /* The setting belongs to the writer's pid namespace, which only a child can enter. */
@@ -193,24 +262,22 @@ int main(int argc, char **argv)
     copy_sources(steps, count);
     if (setns(STDIN_FILENO, CLONE_NEWNS) < 0)
         fail("cannot join the sandbox");
+    hold_present(steps, count);
+    int is_draft = steps->kind == DRAFT;
+    if (is_draft && unshare(CLONE_NEWNS) < 0)
+        fail("cannot make a namespace");
     for (struct step *step = steps; step < steps + count; step++) {
-        if (step->kind == COUNT)
+        if (step->kind == COUNT || step->kind == DRAFT)
             continue;
         int target = open_real(step->path, O_PATH | (step->kind == LINK ? O_NOFOLLOW : 0));
-        if (step->kind == LEND) {
-            if (target < 0 || !is_mount_point(target) || lend(step, target) < 0)
-                fail(step->path);
-        } else if (step->kind == FREEZE) { /* one that is covered cannot be reached, nor seen */
-            if (target >= 0 && is_mount_point(target) && freeze(target) < 0)
-                fail(step->path);
-        } else if (target < 0 || (!is_mount_point(target) && cover(step, target) < 0)) {
-            /* If it was replaced yet again, the caller looks once more. A path that cannot be
-             * opened up merely stays closed. */
-            if (errno != ENOENT && step->kind <= PIN)
-                fail(step->path);
-        }
+        take(step, target, is_draft);
         if (target >= 0)
             close(target);
+    }
+    if (is_draft) {
+        int top = open_real(steps->path, O_PATH), tree = top < 0 ? -1 : copy_of(top);
+        if (tree < 0 || send_tree(steps, tree) < 0)
+            fail(steps->path);
     }
     free(steps);
     return 0;

@@ -86,8 +86,9 @@ class Agent:
 
     async def _begin(self, owner: Owner, spec: LaunchSpec, app_call: ApplicationCall) -> Job:
         places, setup = owner.places, owner.setup
-        adjust = partial(self._state.for_agent, places.profile)
-        place = await places.fresh(self._grant, traced=True, adjust=adjust)
+        place = await places.fresh(self._grant, traced=True, adjust=self._state.for_agent)
+        owner.writable.relied_on |= dict.fromkeys(self._state.settings, "the agent's own")
+        owner.writable.relied_on[self.argv[0]] = "the agent itself"
         with ExitStack() as undo, ExitStack() as lent:
             line = undo.enter_context(await place.keeper.open_job())
             cwd, can_write = os.path.realpath(spec.cwd or ""), owner.writable.can_write

@@ -58,6 +58,8 @@ class State:
         self.copies: list[Copy] = []
         self.written: list[str] = []
         """The user's own files and folders that the agent may write."""
+        self.settings: list[str] = []
+        """The agent's folders and the sources of its copies, which no command may write."""
         self.own: dict[str, Bind] = {}
         """The mounts that only the agent has."""
         self.shared: dict[str, Bind] = {}
@@ -87,6 +89,7 @@ class State:
                 f"{quote(path)} is the agent's own, yet commands could write it:"
                 " start the agent in another folder, or name one with --workspace"
             )
+        self.settings.append(path)
         return self._require_open(path)
 
     def _require_open(self, path: str) -> str:

@@ -33,15 +33,19 @@ class NewRepositories:
 
 class Scope:
     def __init__(self, table: PathTable, grant: Grant | None, new: NewRepositories) -> None:
-        self._table = table
+        self.follow(table)
         self._made, self._signs = new.made, new.signs
-        self._workspace = workspace = table.names.workspace
-        self._folders, self.root = workspace.folders, workspace.root
+        workspace = table.names.workspace
+        self.root = workspace.root
         self.is_isolated = table.isolated
         self.common = workspace.git_common_dir or ""
         self._granted = granted_writable([grant], workspace).folders if grant else ()
         self._uncovered = granted_paths([grant], workspace) if grant else []
         self._born: set[str] = set()
+
+    def follow(self, table: PathTable) -> None:
+        """The session gets another table when a folder is opened."""
+        self._table, self._folders = table, table.names.workspace.folders
         self._fixed = [each for each, origin in table.names.patterns.items() if origin < Origin.GIT]
 
     async def refresh(self) -> None:

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+import anyio
+
 from ..base.ending import Ending
 from ..base.paths import within_any
 from ..escalation.context import Context
 from ..keeper.held import HeldCall
+from ..keeper.root import PATIENCE
 from ..keeper.tree import Tree
 from ..model import ExecRequest
 from ..sandbox.dot_folders import DotFolders
@@ -45,18 +48,19 @@ class FileStops:
         self._new = NewRepositories()
         self._listeners = [*listeners, OwnInstalls(self._places).hear]
         self._wanted = wanted
+        self._running: dict[Line, Callable[[], None]] = {}
+        """For each job that stops at file changes, what brings its keeper's lists up to date."""
 
     def watch(self, line: Line, tree: Tree, traced: bool) -> JobFiles:
         """Call this just before a job's SPAWN."""
         files, places = JobFiles([*self._listeners, self._note_outside], tree), self._places
-        wanted = list(self._wanted)
-        calls = Calls.FILES
+        wanted: list[Watched] = []
+        calls, scope = Calls.FILES, None
         if tree.place.where != "host" and places.backend.follows_table:
             scope = Scope(places.profile.paths, tree.place.grant, self._new)
             arrivals = self._arrivals
             files.guard = partial(self._staging, scope, tree)
             files.check = lambda: arrivals.check(tree.notify, places.profile.paths.latest)
-            wanted += scope.watched()
             if scope.hidden_folders():
                 tree.on_run = partial(_tell_of_hidden, scope, tree.notify)
                 if tree.root is not None:  # The broker has moved it here, and is not asked again.
@@ -67,17 +71,43 @@ class FileStops:
                 wanted += [(Watch.HOME, folder) for folder in (dots.home, *dots.parents)]
                 files.at_home = partial(self._at_home, dots, tree)
         if tree.place.where == "host":
-            stops, quiet = traced and bool(wanted), [""]
+            stops, quiet = traced and bool(self._wanted), [""]
             wanted += [(Watch.REPORTED, each.real) for each in places.upkeep.overlays.installs]
         else:
-            stops, quiet = traced, ["/dev", "/proc", *places.profile.paths.writable]
+            stops, quiet = traced, ["/dev", "/proc"]
             if not places.backend.denies_access:  # Otherwise writes there are refused.
                 quiet.append("/tmp")
         if stops:
             files.stops = calls
             wanted += [(Watch.QUIET, folder) for folder in quiet]
-            line.send(Kind.WATCH, strings=[letter + text for letter, text in wanted])
+            self._running[line] = partial(self._send, line, tree, scope, wanted, set())
+            self._running[line]()
+            files.on_close = partial(self._running.pop, line, None)
         return files
+
+    def _send(
+        self, line: Line, tree: Tree, scope: Scope | None, fixed: list[Watched], sent: set[Watched]
+    ) -> None:
+        """Tell a keeper what it has not been `sent` yet."""
+        wanted = [*self._wanted, *fixed]
+        if tree.place.where != "host":
+            table = self._places.profile.paths
+            wanted += [(Watch.QUIET, folder) for folder in table.writable]
+            if scope:
+                scope.follow(table)
+                wanted += scope.watched()
+        if new := [each for each in wanted if each not in sent]:
+            sent.update(new)
+            line.send(Kind.WATCH, strings=[letter + text for letter, text in new])
+
+    async def follow_profile(self) -> None:
+        """A folder is about to be opened. Returns when the running jobs' keepers know of it."""
+        for send in self._running.values():
+            send()
+        with anyio.move_on_after(PATIENCE):  # One that is stopped lets no change through either.
+            for line in list(self._running):
+                while line.has_unread:
+                    await anyio.sleep(0.001)
 
     def take_links(self, tree: Tree, call: HeldCall) -> None:
         self._links.take((tree.place.granted or self._places.profile).paths, tree.notify, call)
@@ -139,6 +169,7 @@ class JobFiles:
         """How the job is to stop at file changes."""
         self.guard: Callable[[Tell], Staging] | None = None
         self.check: Callable[[], None] | None = None
+        self.on_close: Callable[[], object] = lambda: None
         self.at_home: Callable[[HeldCall, FileChange, Tell], bool] | None = None
 
     def take(self, call: HeldCall) -> None:
@@ -160,6 +191,7 @@ class JobFiles:
 
     def close(self) -> None:
         """No process of the job is left."""
+        self.on_close()
         if self._staging is not None:
             self._staging.close()
 

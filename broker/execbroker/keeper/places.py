@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, AsyncExitStack
-from functools import cached_property, partial
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,16 +19,19 @@ from ..base.tasks import Starter
 from ..base.text import quote
 from ..base.threads import off_loop
 from ..bash import find_bash
+from ..credentials.certificates import upstream
 from ..credentials.certificates.session import Certificates
 from ..credentials.keyring import Keyring
 from ..decision.recorder import Recorder
 from ..errors import BrokerError, SandboxError
 from ..model import Grant, Where
 from ..sandbox import Backend, Launch, Profile, Scratch, cache_owners, widen
+from ..sandbox.backend import Upkeep
 from ..sandbox.backends.unmanaged import ApplicationSandbox
 from ..sandbox.build import caches_without_stops, fit_to_grant, holds_credential, open_caches
 from ..sandbox.home.overlays import Refresher
 from ..sandbox.temporary import unanchored
+from ..sandbox.workspace import Workspace
 from ..setup import Setup
 from .root import RootKeeper
 from .upkeep import SessionUpkeep
@@ -38,8 +41,11 @@ if TYPE_CHECKING:
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 
+Adjust = Callable[[Profile, Profile], Profile]
+"""Takes the session's profile and the one that a grant gives, and has the last word on that."""
 
-class Place(Struct, frozen=True, eq=False):
+
+class Place(Struct, eq=False):
     where: Where
     keeper: RootKeeper
     fresh: bool = False
@@ -49,6 +55,7 @@ class Place(Struct, frozen=True, eq=False):
     """Whether the commands that start there are traced."""
     granted: Profile | None = None
     """The profile, if a grant has widened it."""
+    adjust: Adjust | None = None
 
 
 class Places:
@@ -71,6 +78,7 @@ class Places:
         self._started: Backend | None = None
         self._prepared = self._closed = False
         self._preparing = anyio.Lock(fast_acquire=True)
+        self._opening = anyio.Lock(fast_acquire=True)
         self._fresh: dict[Place, Scratch | None] = {}
         """The sandboxes for one command, each with its private folder if it has one."""
         self.on_start: Callable[[Place, type[Backend]], Awaitable[None]]
@@ -115,15 +123,56 @@ class Places:
         """The profile of the session's sandbox."""
         if self._profile is None:  # Python 3.11's `cached_property` has one lock for all sessions.
             setup, held = self._setup, self._scratch.held
-            shell = [find_bash()] if setup.gate == "shell" else []
             self.keyring.discover(held)
-            default = self.keyring.hide_files(setup.profile(self.tmpdir, [self._log], shell))
-            cache_owners.hold(default.cache, held)
-            fitted = self.keyring.show_placeholders(setup.fit(default, self._scratch))
+            fitted = self.plan(setup, lambda cache: cache_owners.hold(cache, held))
             self._profile = open_caches(fitted, setup.backend, setup.policy.grants, held)
             self.keyring.paths = self._profile.paths
             self.upkeep.overlays = Refresher(self._profile.installs, self._profile.namespace)
         return self._profile
+
+    def plan(self, setup: Setup, hold: Callable[[str], object] = str) -> Profile:
+        """The profile that a session with `setup` starts with, before its caches are made ready."""
+        shell = [find_bash()] if setup.gate == "shell" else []
+        default = self.keyring.hide_files(setup.profile(self.tmpdir, [self._log], shell))
+        hold(default.cache)
+        return self.keyring.show_placeholders(setup.fit(default, self._scratch))
+
+    @property
+    def workspace(self) -> Workspace:
+        """It has the folders that have been opened since the start too."""
+        return self._setup.workspace
+
+    def cannot_open(self, path: str = "", write: bool = False) -> str | None:
+        """Why no folder, or not this one, can be opened while the session runs. This is quick."""
+        from .openable import require_openable
+
+        try:
+            require_openable(self._setup, self.profile, self.writable, path, write)
+        except BrokerError as error:
+            return str(error)
+        return None
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[dict[Place, Upkeep | None]]:
+        """Keep the profiles and the mounts as they are. Gives each sandbox's upkeep, if it runs."""
+        await self.prepare()
+        async with self._opening, AsyncExitStack() as stack:
+            places = (self.sandbox, *self._fresh)
+            found = {each: await stack.enter_async_context(each.keeper.paused()) for each in places}
+            async with self.upkeep.paused():
+                if self._closed:
+                    raise BrokerError("the session is closed")
+                yield found
+
+    def adopt(self, profile: Profile, backend: Backend) -> None:
+        """While it is `paused`, go over to a profile in which one more folder is open."""
+        self._setup = replace(self._setup, workspace=profile.workspace)
+        self._profile, self._chosen, self.keyring.paths = profile, backend, profile.paths
+        self.writable.add_folders(profile)
+        upstream.distrust(profile.paths.writable)
+        if self.writable.has_sandbox:
+            self.writable.add_sandbox(profile, backend.writable(profile))
+            import_path.freeze(self._can_write_for_all)
 
     @property
     def backend(self) -> type[Backend]:
@@ -163,35 +212,39 @@ class Places:
         """`env`, with caches that work under `watch=False`."""
         return await off_loop(caches_without_stops, self.profile, self._setup.policy.grants, env)
 
-    async def fresh(
-        self, grant: Grant | None, traced: bool, adjust: Callable[[Profile], Profile] | None = None
-    ) -> Place:
-        """A sandbox for one command. Hand it to `release` when that is gone.
-
-        `adjust` has the last word on the profile that a grant gives.
-        """
+    async def fresh(self, grant: Grant | None, traced: bool, adjust: Adjust | None = None) -> Place:
+        """A sandbox for one command. Hand it to `release` when that is gone."""
         if loss := self.loss():
             raise SandboxError(loss)
         wide = private = None
-        if grant is not None:
-            wide, lost_tmp, private = await off_loop(self._widen, grant, adjust)
-            self.writable.add_grant(grant)
-            self._warn_of_own_tmp(lost_tmp)
-        place = self._enclosed(traced, fresh=True, grant=grant, granted=wide)
-        self._fresh[place] = private
-        return place
+        while True:
+            usual = self.profile
+            if grant is not None:
+                wide, lost_tmp, private = await off_loop(self._widen, usual, grant, adjust, private)
+                self.writable.add_grant(grant)
+                self._warn_of_own_tmp(lost_tmp)
+            async with self._opening:
+                if usual is self.profile:  # Otherwise a folder has been opened meanwhile.
+                    place = self._enclosed(traced, fresh=True, grant=grant)
+                    place.granted, place.adjust, self._fresh[place] = wide, adjust, private
+                    return place
+
+    def widen_again(self, place: Place, usual: Profile) -> Profile:
+        """What a granted sandbox would start with if the session's profile were `usual`."""
+        assert place.grant is not None
+        return self._widen(usual, place.grant, place.adjust, self._fresh.get(place))[0]
 
     def _widen(
-        self, grant: Grant, adjust: Callable[[Profile], Profile] | None
+        self, usual: Profile, grant: Grant, adjust: Adjust | None, private: Scratch | None
     ) -> tuple[Profile, str | None, Scratch | None]:
         """The profile, the path that costs it the session's /tmp, and its private folder."""
-        wide = widen(self.profile, grant, self.writable.can_write)
-        lost_tmp, private = unanchored(wide).get("/tmp"), None
-        if holds_credential(grant, self.profile, wide):
+        wide = widen(usual, grant, self.writable.can_write)
+        lost_tmp = unanchored(wide).get("/tmp")
+        if private is None and holds_credential(grant, usual, wide):
             private = Scratch(sweep=False)
             self._scratch.held.callback(private.remove)
         wide = fit_to_grant(wide, (grant, *self._setup.policy.grants), private)
-        return adjust(wide) if adjust else wide, lost_tmp, private
+        return adjust(usual, wide) if adjust else wide, lost_tmp, private
 
     def _warn_of_own_tmp(self, path: str | None) -> None:
         """Such a command would otherwise succeed, and its files in /tmp vanish without a word."""
@@ -229,18 +282,12 @@ class Places:
                 async with self._preparing:  # What that opens must still close with the session.
                     pass
 
-    def _enclosed(
-        self,
-        traced: bool,
-        fresh: bool = False,
-        grant: Grant | None = None,
-        granted: Profile | None = None,
-    ) -> Place:
-        enclose, notify = partial(self._enclose, granted, traced), self._setup.notify
-        keeper = RootKeeper(self._start, self.upkeep, enclose, self._explain, notify)
-        place = Place(
-            "sandbox" if grant is None else "grant", keeper, fresh, grant, traced, granted
-        )
+    def _enclosed(self, traced: bool, fresh: bool = False, grant: Grant | None = None) -> Place:
+        def enclose(argv: list[str]) -> AbstractContextManager[Launch]:
+            return self._enclose(place.granted, traced, argv)
+
+        keeper = RootKeeper(self._start, self.upkeep, enclose, self._explain, self._setup.notify)
+        place = Place("sandbox" if grant is None else "grant", keeper, fresh, grant, traced)
         keeper.prepare = lambda: self.on_start(place, self.backend)
         return place
 

@@ -8,8 +8,8 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 
 import anyio
 
@@ -18,6 +18,7 @@ from ..base.tasks import Starter
 from ..base.threads import off_loop
 from ..errors import BrokerError, ExpiredError, SandboxError
 from ..sandbox import Launch
+from ..sandbox.backend import Upkeep
 from ..wire.budget import require_reserve
 from ..wire.line import Line, LineClosed, close_all
 from ..wire.protocol import Kind, Lent, ProtocolError
@@ -116,6 +117,15 @@ class RootKeeper:
         if number := frame.numbers[0]:
             raise OSError(number, os.strerror(number))
         return frame.fds[0]
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[Upkeep | None]:
+        """Keep the sandbox from starting or being closed. Gives its upkeep, if it is running."""
+        async with self._lock:
+            if self._line is not None:
+                with suppress(BrokerError):  # Whoever starts a command there hears of it.
+                    await self._boot()
+            yield self.launch.upkeep if self.root else None
 
     @property
     def root(self) -> str:

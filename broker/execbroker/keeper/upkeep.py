@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import select
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 
@@ -60,6 +60,19 @@ class SessionUpkeep:
                 finally:  # asyncio's cancellation gets through `off_loop`, and drops its result.
                     for sandbox, failure in failures.items():
                         self.remove(sandbox, failure)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        async with self._turn:
+            yield
+
+    async def change(self, changes: Mapping[Upkeep, Callable[[], None]]) -> None:
+        """While it is `paused`, make a change in each sandbox. One in which that fails is ended."""
+        for sandbox, change in changes.items():
+            try:
+                await off_loop(change)
+            except Exception as error:
+                self.remove(sandbox, error)
 
     def run_soon(self) -> None:
         with suppress(BrokerError):  # The session is closing.

@@ -6,7 +6,7 @@ import shutil
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import ClassVar, Protocol
 
 from msgspec import Struct
@@ -41,6 +41,12 @@ class Upkeep(Protocol):
 
     def dot_folder_for(self, path: str) -> str | None:
         """The folder at or above the closed `path` that could be a tool's own, if there is one."""
+
+    def draft(self, profile: Profile, folder: str, held: ExitStack) -> Callable[[], None]:
+        """Get ready to show `folder` as `profile` has it, or raise. This opens nothing.
+
+        The result opens it, and is good until `held` closes. If that raises, end the sandbox.
+        """
 
 
 class Launch(Struct):
@@ -96,6 +102,8 @@ class Backend(ABC):
     """Whether it can lay a workspace's changes, or an agent's state, over the home folder."""
     shares_tmp: ClassVar[bool] = False
     """Whether the session's sandboxes have a /tmp that is theirs alone."""
+    opens_folders: ClassVar[bool] = False
+    """Whether it can open a folder in a sandbox that is running."""
     has_image: ClassVar[bool] = False
     """Whether its programs come from an image, and not from the machine."""
     has_own_cgroup: ClassVar[bool] = False

@@ -18,14 +18,16 @@ class SessionWritable:
         self._workspace = workspace
         self._grants = set(grants)
         self._granted = granted_writable(self._grants, workspace)
-        self._sandbox: Writable | None = None
+        self._sandboxes: list[Writable] = []
         self._own_folders = workspace.folders
+        self.relied_on: dict[str, str] = {}
+        """The paths that were accepted because no sandbox can write them, each with what it is."""
         self.version = 0
         """Rises whenever an answer may have changed. A cache of answers must include it."""
 
     @property
     def has_sandbox(self) -> bool:
-        return self._sandbox is not None
+        return bool(self._sandboxes)
 
     @property
     def folders(self) -> tuple[str, ...]:
@@ -33,7 +35,12 @@ class SessionWritable:
         return (*self._own_folders, *self._granted.folders)
 
     def add_sandbox(self, profile: Profile, writable: Writable) -> None:
-        self._sandbox, self._own_folders = writable, profile.paths.writable
+        """A later one adds to the first, which alone knows what has been replaced since."""
+        self._sandboxes.append(writable)
+        self.add_folders(profile)
+
+    def add_folders(self, profile: Profile) -> None:
+        self._own_folders = profile.paths.writable
         self.version += 1
 
     def add_grant(self, grant: Grant) -> None:
@@ -44,6 +51,4 @@ class SessionWritable:
 
     def can_write(self, path: str) -> bool:
         """Whether a sandbox could write, create, replace or re-point `path`. Doubt means yes."""
-        return self._granted.can_write(path) or bool(
-            self._sandbox and self._sandbox.can_write(path)
-        )
+        return self._granted.can_write(path) or any(s.can_write(path) for s in self._sandboxes)

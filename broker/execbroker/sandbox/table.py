@@ -105,6 +105,9 @@ class Finder(Protocol):
     def if_unchanged(self) -> tuple[Entry, ...] | None:
         """The last result, if a quick look shows that it still holds."""
 
+    def include(self, folder: str) -> None:
+        """From now on, a sandbox can write this folder too."""
+
 
 _Found = tuple[tuple[Entry, ...] | None, tuple[str, ...]]
 

@@ -206,6 +206,12 @@ class Launcher(_Line):
     command: int
 
 
+class Opened(_Line):
+    """From here on, the session has one more folder than its header names."""
+
+    path: str
+
+
 class Unchanged(_Line):
     """A copy with this digest was dropped, because its file ended as it began."""
 
@@ -236,6 +242,7 @@ Line = (
     | Void
     | Skipped
     | Launcher
+    | Opened
     | Unchanged
     | Temporary
     | End

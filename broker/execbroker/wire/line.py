@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import array
 import errno
+import fcntl
 import os
 import socket
+import termios
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -208,6 +210,13 @@ class Line:
                             self._backlog.appendleft((data[sent:], []))
         except OSError:
             self.hang_up()
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether the peer has yet to read something that was sent."""
+        with suppress(OSError, ValueError):  # The line is closed.
+            return bool(self._backlog) or any(fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
+        return False
 
     def hang_up(self) -> None:
         """Stop sending. Unlike a close, this works even if a fork of the application has a copy."""

@@ -22,12 +22,10 @@ from ..protect.stubs import Stubs
 from ..table import Access, PathTable
 from ..workspace import Workspace
 from .layout import Layout, at_start, present_layout
-from .scaffold import FILE_STUB_MODE, FILE_STUB_SIZE, PASSAGE_MODE, Scaffold
+from .scaffold import FILE_STUB_MODE, FILE_STUB_SIZE, PASSAGE_MODE, SPARES, Scaffold
 from .upkeep import Mounts
 
 _PRIVATE = {"/tmp": ["--perms", "1777", "--tmpfs"], "/proc": ["--proc"], "/dev": ["--dev"]}
-# execbroker-reprotect takes from here what it mounts over a hidden file.
-_SPARES = "/run/.execbroker"
 # Root may write these by ownership alone, with no capability. bubblewrap itself covers
 # sysrq-trigger, irq and bus, but passes over /proc/sys, whose top folder is not writable.
 _KERNEL_CONTROLS = ("sys", "acpi", "asound", "driver", "dynamic_debug", "fs", "mtrr", "scsi")
@@ -37,7 +35,7 @@ _KERNEL_LISTS = ("/proc/keys", "/proc/key-users", "/proc/sched_debug", "/proc/ti
 
 class Bubblewrap(Backend):
     name = "bwrap"
-    mounts = overlays = shares_tmp = True
+    mounts = overlays = shares_tmp = opens_folders = True
 
     def __init__(self, workspace: Workspace | None, settings: Settings | None = None) -> None:
         super().__init__(workspace, settings)
@@ -196,11 +194,11 @@ def _mounts(
     for link, target in profile.links.items():
         if table.lookup(link).access in (Access.HIDDEN, Access.PRIVATE):
             steps[link] = ["--symlink", target]
-    if table.lookup(_SPARES).access is Access.HIDDEN:
-        steps[f"{_SPARES}/closed"] = data(None, "--file")
+    if table.lookup(SPARES).access is Access.HIDDEN:
+        steps[f"{SPARES}/closed"] = data(None, "--file")
         for path, text in table.texts.items():
             if table.layout.get(path) is Access.HIDDEN:
-                steps[f"{_SPARES}/texts{path}"] = data(text, "--file")
+                steps[f"{SPARES}/texts{path}"] = data(text, "--file")
     closed_folders = []
     for path, access in layout.items():
         if source := table.lookup(path).source:

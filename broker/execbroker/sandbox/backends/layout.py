@@ -15,6 +15,8 @@ from ..home.other_names import machines_mounts
 from ..table import Access, PathTable
 
 Layout = dict[str, Access]
+STEPS = {Access.READ: "read", Access.HIDDEN: "hide", Access.WRITE: "pin"}
+"""How execbroker-reprotect makes each kind of `protective` mount."""
 
 
 def present_layout(table: PathTable) -> Layout:

@@ -14,11 +14,11 @@ import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ...base.paths import ancestors, homes
+from ...base.paths import ancestors, homes, within
 from ..entries import Effect, Entry
 from ..home.credentials import cleaned
 from ..home.placeholders import WithPlaceholders
@@ -29,6 +29,7 @@ from .layout import Layout
 PASSAGE_MODE = 0o311
 FILE_STUB_MODE = 0o200  # A write is then refused by the mount, which the keeper can foresee.
 FILE_STUB_SIZE = 1  # Some archivers, such as npm's, take an empty file without opening it.
+SPARES = "/run/.execbroker"  # execbroker-reprotect takes from here what covers a hidden file.
 _MOST_STUBS = 2000  # in one folder; any further name seems to be missing
 
 
@@ -123,6 +124,53 @@ class Scaffold:
                 if is_made and part.kind in _MOUNTS:
                     words += [_MOUNTS[part.kind], str(part.text), path]
         return words
+
+    def has_view(self, mount: str) -> bool:
+        return mount in self._views
+
+    def add_view(self, mount: str, view: int, table: PathTable) -> None:
+        """`view` is for a closed folder that is to lead somewhere. `table` has it as a mount."""
+        self._views[mount], self._table, self._mount_of = view, table, {}
+
+    def make_way(self, path: str, undo: ExitStack, content: str | bytes | None = None) -> None:
+        """Make passages to a mount point, or to a link or file with this `content`.
+
+        `undo` closes them again. They get their stubs only after `follow`.
+        """
+        mount = self._table.lookup(os.path.dirname(path)).mount
+        view = f"/proc/self/fd/{self._views[mount]}"
+        for folder in reversed([up for up in ancestors(path) if within(up, mount)]):
+            if folder not in self.passages:
+                if folder != mount and self._made.get(folder) != _FOLDER:
+                    self._put(folder, _FOLDER)
+                os.chmod(inside := f"{view}/{folder.removeprefix(mount)}", PASSAGE_MODE)
+                undo.callback(os.chmod, inside, 0)
+        if content is not None:
+            self._put(path, _Part(_Kind.LINK if isinstance(content, str) else _Kind.COPY, content))
+        elif path not in self.passages and path not in self._fixed:
+            stub, old = _FOLDER if os.path.isdir(path) else _FILE, self._made.get(path)
+            if not old or old.is_folder != stub.is_folder or old.kind is _Kind.LINK:
+                self._put(path, stub)
+
+    def follow(self, profile: Profile, table: PathTable, placed: Iterable[str]) -> None:
+        """A folder has been opened. `placed` has the new mounts, and what `make_way` led to."""
+        self._table, self._dots = table, profile.dot_folders
+        self._stamps, self._mount_of = {"": True}, {}
+
+        def is_closed(path: str) -> bool:
+            return table.lookup(path).access is Access.HIDDEN
+
+        self._fixed.update(placed := set(placed))
+        ways = {up for path in placed for up in ancestors(path)}
+        self.passages = set(filter(is_closed, self.passages | ways))
+        self._views = {mount: view for mount, view in self._views.items() if is_closed(mount)}
+        kept = self._made.keys() - self.passages - placed
+        self._made = {p: self._made[p] for p in kept if _is_in_passage(table, p)}
+        # As at the start, one with no mount in it is made anew when the machine's is replaced.
+        for path, part in self._openings(table, table.layout).items():
+            if path in placed and part.kind is _Kind.SHOWN:
+                self._made[path] = part
+                self._fixed.remove(path)
 
     def dot_folder_for(self, path: str) -> str | None:
         """The closed name in a passage that leads to `path`, if it can be a tool's own folder."""

@@ -8,27 +8,26 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import socket
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from ...base import locations
-from ...base.paths import within_any
+from ...base.paths import within, within_any
 from ...base.pipes import pipe
 from ...base.text import printable, quote
 from ...errors import SandboxError
 from ..entries import Effect
 from ..helpers import keep_to_pass, run_helper
+from ..profile import Profile
 from ..protect.stubs import Stubs
 from ..table import Access, PathTable
 from .first_pid import first_pids
-from .layout import Layout, protective, with_pins
+from .layout import STEPS, Layout, protective, with_pins
+from .mountinfo import mount_points, unescape
 from .scaffold import Scaffold
-
-_HOW = {Access.READ: "read", Access.HIDDEN: "hide", Access.WRITE: "pin"}
 
 _TRIES = 20  # a try fails if the file is replaced again within a millisecond or so
 _BATCH = 400  # paths for one command line, which may hold 2 MB
@@ -92,7 +91,7 @@ class Mounts:
             if self._scaffold:
                 self._freeze()
             if self._scaffold and (mounts := self._scaffold.mounts):
-                self._scaffold.attach(dict(zip(mounts, self._borrow(mounts), strict=True)))
+                self._scaffold.attach(self._borrow(mounts, first_pids()))
         self._renew_scaffold()
         self._cover(settled=True, running=False)
         return self._mountinfo
@@ -121,6 +120,41 @@ class Mounts:
     def dot_folder_for(self, path: str) -> str | None:
         return self._scaffold.dot_folder_for(path) if self._scaffold else None
 
+    def draft(self, profile: Profile, folder: str, held: ExitStack) -> Callable[[], None]:
+        from .graft import Graft, Sandbox
+
+        if self._scaffold is None:
+            raise SandboxError("that takes Linux 5.12, and a bubblewrap that is not setuid")
+        table, restores = profile.paths.current(), self._stubs.restores_links
+        links = {each.path for each in table.select(Effect.RESTORE) if each.source and not restores}
+        with self._lock:
+            if self._ended:
+                return lambda: None
+            self._stubs.add(table)
+            sandbox = Sandbox(
+                self.root, self._scaffold, self._points, self._reprotect, self._borrow
+            )
+            graft = Graft(sandbox, self._followed, profile, table, folder, links)
+            graft.draft(held)
+
+        def attach() -> None:
+            with self._lock:
+                if self._ended:
+                    return
+                graft.attach()
+                wanted = {p: how for p, how in self._wanted.items() if not within(p, folder)}
+                self._wanted = dict(sorted((wanted | protective(table, graft.layout)).items()))
+                self._table, self._followed, self._last_read = profile.paths, table, b""
+                self._add_links(table)
+                self._cover(settled=True, running=True)
+                graft.unlock()
+                self._renew_scaffold()
+
+        return attach
+
+    def _points(self) -> dict[str, bool]:
+        return mount_points(self._read())
+
     def _renew_scaffold(self) -> None:
         if self._scaffold and (words := self._scaffold.renew(self._followed)):
             self._reprotect(words)
@@ -129,7 +163,7 @@ class Mounts:
         """What the machine mounts later below a read-only folder would arrive writable."""
         mounts = [line.partition(b" - ")[0].split(b" ") for line in self._read().splitlines()]
         following = (each for each in mounts if b"master:" in b"".join(each[6:]))
-        points = [_unescape(each[4]) for each in following if each[5].startswith(b"ro")]
+        points = [unescape(each[4]) for each in following if each[5].startswith(b"ro")]
         if points:
             self._reprotect([word for path in points for word in ("freeze", path)])
 
@@ -137,19 +171,19 @@ class Mounts:
         os.lseek(self._mountinfo, 0, os.SEEK_SET)
         return b"".join(iter(lambda: os.read(self._mountinfo, 65536), b""))
 
-    def _borrow(self, mounts: list[str]) -> list[int]:
+    def _borrow(self, mounts: list[str], first: Iterable[int] = ()) -> dict[str, int]:
         """A writable view of each of these read-only mounts.
 
-        The same run of the helper sets the sandbox's first pid, which saves starting another.
+        The same run of the helper sets the sandbox's `first` pid, which saves starting another.
         """
         ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with ours, theirs, ExitStack() as held:
             line = keep_to_pass(os.dup(theirs.fileno()), held)
             pids = keep_to_pass(os.open("ns/pid", os.O_RDONLY, dir_fd=self._process), held)
             words = [word for path in mounts for word in ("lend", str(line), path)]
-            words += [word for pid in first_pids() for word in ("count", str(pids), str(pid))]
+            words += [word for pid in first for word in ("count", str(pids), str(pid))]
             self._reprotect(words, line, pids)
-            return [self._own(socket.recv_fds(ours, 1, 1)[1][0]) for _ in mounts]
+            return {path: self._own(socket.recv_fds(ours, 1, 1)[1][0]) for path in mounts}
 
     def _follow(self, table: PathTable) -> None:
         """Add the paths that the repository, the rules or `paths.hide` have gained."""
@@ -210,7 +244,7 @@ class Mounts:
             self._unmounted = []
             return {}
         if table != self._last_read:
-            points = {_unescape(line.split(b" ")[4]) for line in table.split(b"\n") if line}
+            points = mount_points(table)
             self._unmounted = [path for path in self._wanted if path not in points]
             self._last_read = table
         lapsed = {}
@@ -228,7 +262,7 @@ class Mounts:
         ]
 
     def _mount(self, paths: list[str]) -> None:
-        steps = ("link" if path in self._links else _HOW[self._wanted[path]] for path in paths)
+        steps = ("link" if path in self._links else STEPS[self._wanted[path]] for path in paths)
         self._reprotect([word for step in zip(steps, paths, strict=True) for word in step])
 
     def _reprotect(self, words: list[str], *fds: int) -> None:
@@ -241,9 +275,3 @@ class Mounts:
         if done.returncode:
             said = printable(done.stderr.strip())
             raise SandboxError(said or f"{argv[0]} ended with status {done.returncode}")
-
-
-def _unescape(field: bytes) -> str:
-    if b"\\" in field:
-        field = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)
-    return os.fsdecode(field)

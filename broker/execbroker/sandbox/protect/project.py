@@ -74,6 +74,9 @@ class ProjectProtection:
 
     if_unchanged = current  # The look is quick.
 
+    def include(self, folder: str) -> None:
+        self._protection.writable += (folder,)
+
 
 class Together:
     """A `Finder` of all that two others find."""
@@ -87,3 +90,7 @@ class Together:
     def if_unchanged(self) -> tuple[Entry, ...] | None:
         first, second = self._first.if_unchanged(), self._second.if_unchanged()
         return None if first is None or second is None else first + second
+
+    def include(self, folder: str) -> None:
+        self._first.include(folder)
+        self._second.include(folder)

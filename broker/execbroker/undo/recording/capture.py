@@ -58,7 +58,7 @@ class Capture:
     def __init__(self, setup: Setup, session: str, places: Places, recorder: Recorder) -> None:
         self._recorder = recorder
         self._notify = setup.notify
-        self._beneath = Beneath(setup.workspace.folders)
+        self._beneath = Beneath(places.workspace.folders)
         self._places = places
         self._skip = [f"/{name.rstrip('/')}/" for name in setup.settings.undo.skip]
         self._expendable = Expendable(self._beneath)
@@ -86,6 +86,14 @@ class Capture:
     @cached_property
     def _results(self) -> Results:
         return Results(self._beneath, self._hidden.paths, self.write, self._now)
+
+    def add_folder(self, folder: str) -> None:
+        """The session's profile has it by now."""
+        self._beneath.folders += (folder,)
+        self.write(records.Opened(escape(folder)))
+        news = self._hidden.add(self._places.profile.paths, folder)
+        for keeper in self._keepers.values() if news else ():
+            keeper.send(Kind.WATCH, (), news, ())
 
     def _now(self) -> int:
         """The time names a line, so no two are the same."""

@@ -30,6 +30,12 @@ class Hidden:
         globs = [Watch.HIDDEN_MATCH + pattern.loosely() for pattern in self._patterns]
         return [*(Watch.HIDDEN + path for path in self.paths), *globs]
 
+    def add(self, table: PathTable, folder: str) -> list[str]:
+        """Changes in `folder` are saved too. Returns what the keepers must know besides."""
+        new = [p for p in table.paths(Effect.HIDE) if within(p, folder) and p not in self.paths]
+        self.paths += new
+        return [Watch.HIDDEN + path for path in new]
+
     def follow(self, source: str, target: str) -> list[str]:
         """`source` is about to be renamed. Returns what the keepers must know besides."""
         below = [target + path[len(source) :] for path in self.paths if within(path, source)]

@@ -59,6 +59,13 @@ class Changes:
             self._capture = Capture(*self._parts)
         return self._capture
 
+    def add_folder(self, folder: str) -> None:
+        """One more folder is about to be writable."""
+        if self.watched:
+            self.watched.append((Watch.SAVED, folder))
+        if self._capture is not None:
+            self._capture.add_folder(folder)
+
     def gits_of(self, request: ExecRequest) -> Container[int]:
         return self.capture.formers.gits_of(request) if self.watched else ()
 

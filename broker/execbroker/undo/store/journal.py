@@ -63,7 +63,7 @@ class Journal:
             raise BrokerError(printable(f"{self.path}:{number} is damaged: {error}")) from None
         if isinstance(line, Step):
             line.to = self._now_at(records.unescape(line.to))
-        if isinstance(line, Step | Seen | Skipped | Temporary | records.Launcher):
+        if isinstance(line, Step | Seen | Skipped | Temporary | records.Launcher | records.Opened):
             line.path = self._now_at(records.unescape(line.path))
         elif isinstance(line, Header) and self._moved:
             folders = map(self._now_at, map(records.unescape, line.folders))
@@ -103,6 +103,7 @@ class Journal:
         known, last = {step.time for step in steps}, {step.command: step for step in steps}
         seq = max([0, *(step.seq for step in steps)])
         folders = list(map(records.unescape, label_of(self.path).folders))
+        folders += (line.path for line in lines if isinstance(line, records.Opened))
         found: list[Step] = []
         for path in self.path.parent.glob(f"{self.path.stem}.*.spool"):
             try:
@@ -157,6 +158,11 @@ class Journal:
     def texts(self) -> dict[int, str]:
         """The command line of each exec that is named."""
         return {x.exec: x.text for x in self.lines if isinstance(x, Program | Command)}
+
+    @property
+    def opened(self) -> list[str]:
+        """The folders that the session gained after its header was written."""
+        return [line.path for line in self.lines if isinstance(line, records.Opened)]
 
     @property
     def commands(self) -> list[Command]:

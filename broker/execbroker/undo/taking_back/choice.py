@@ -59,7 +59,7 @@ class Choice(Struct):
 
 
 def folders_of(journal: Journal) -> list[str]:
-    return list(map(unescape, journal.header.folders))
+    return [*map(unescape, journal.header.folders), *journal.opened]
 
 
 def family_of(journal: Journal, every: Sequence[Journal]) -> list[Journal]:
