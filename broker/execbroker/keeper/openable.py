@@ -17,7 +17,7 @@ from ..sandbox.entries import Effect, Origin
 from ..sandbox.home.credentials import holds_no_secret
 from ..sandbox.patterns import with_readable, with_writable
 from ..sandbox.session_writable import SessionWritable
-from ..sandbox.table import Access, PathTable
+from ..sandbox.table import Access
 from ..sandbox.workspace import Workspace
 from ..setup import Setup, _require_open
 
@@ -61,7 +61,7 @@ def require_openable(
         spelled=(*workspace.spelled, path),
     )
     _require_open(setup.administrator, workspace, setup.sockets)
-    if why := _objection(profile.paths.latest, real, write):
+    if why := _objection(profile, real, write):
         raise refusal(why.format(restart=restart))
     if write:
         _require_nothing_trusted(setup, real)
@@ -81,7 +81,8 @@ def _follow(path: str) -> tuple[str, list[str]]:
     return os.path.dirname(beyond), links
 
 
-def _objection(table: PathTable, real: str, write: bool) -> str | None:
+def _objection(profile: Profile, real: str, write: bool) -> str | None:
+    table = profile.paths.latest
     status, folders = table.lookup(real), table.names.workspace.folders
     hider = status.hidden_by
     if hider and status.access is Access.HIDDEN:
@@ -96,7 +97,7 @@ def _objection(table: PathTable, real: str, write: bool) -> str | None:
         if status.mount != real if write else lacks:
             return "commands have a copy of their own there: {restart}"
     own = [SPARES, *(x for x in table.paths(Effect.PRIVATE) if write or x == real)]
-    if any(within(each, real) for each in own):
+    if any(within(each, real) for each in own) or (write and within(profile.cache, real)):
         return "it holds a folder that the session has its own of: {restart}"
     return None
 

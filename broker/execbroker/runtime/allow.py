@@ -11,6 +11,7 @@ from ..base.text import quote
 from ..errors import BrokerError
 from ..filestops.remedies import path_setting
 from ..policy.session_hosts import as_written
+from .folders import open_folder
 from .owner import Owner
 
 
@@ -79,7 +80,7 @@ async def _path(owner: Owner, access: str, path: str) -> list[str]:
     if cause := owner.places.cannot_open(path, write):
         raise BrokerError(cause)
     with _recorded(owner, access, path):
-        is_new = await owner.open_folder(path, write=write)
+        is_new = await open_folder(owner, path, write=write)
     if not is_new:
         return [f"Commands may already {access} {quote(path)}."]
     setting = path_setting(access, path, owner.setup.settings.paths)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
@@ -20,18 +22,19 @@ from ..sandbox import Backend, Profile
 from ..sandbox.backend import Upkeep
 from ..sandbox.grants import granted_writable
 from ..sandbox.home.caches import redirect_caches
-from ..sandbox.opened_later import with_folder
+from ..sandbox.opened_later import with_folder, without_folder
 from ..sandbox.table import Access
 from ..setup import Setup
 
 if TYPE_CHECKING:
     from .owner import Owner
 
+_Sandboxes = dict[Place, Upkeep | None]
+
 
 class _Ready(Struct):
     """All that can fail has been done, and no command sees any of it yet."""
 
-    folder: str
     profile: Profile
     backend: Backend
     granted: dict[Place, Profile] = {}
@@ -43,31 +46,37 @@ async def open_folder(owner: Owner, path: str, *, write: bool) -> bool:
 
     `path` is absolute, with its links still in it. If this raises BrokerError, nothing is open.
     """
+    return await _change(owner, partial(_opening, path, write))
+
+
+async def close_folder(owner: Owner, folder: str) -> None:
+    """Forget a folder that was opened to write and is gone. A new one at its path is closed."""
+    await _change(owner, partial(_closing, folder))
+
+
+async def _change(
+    owner: Owner, prepare: Callable[[Setup, Places, _Sandboxes, ExitStack], _Ready | None]
+) -> bool:
     places = owner.places
     async with places.paused() as sandboxes:
         setup = replace(owner.setup, workspace=places.workspace)
         with anyio.CancelScope(shield=True), ExitStack() as held:
-            ready = await off_loop(_prepare, setup, places, sandboxes, path, write, held)
+            ready = await off_loop(prepare, setup, places, sandboxes, held)
             if ready is None:
                 return False
             # Whatever guards the folder must know of it before any command can write there.
             places.adopt(ready.profile, ready.backend)
             for place, profile in ready.granted.items():
                 place.granted = profile
-            if ready.folder in ready.profile.workspace.extra and write:
-                owner.changes.add_folder(ready.folder)
+            for folder in {*places.workspace.extra} - {*setup.workspace.extra}:
+                owner.changes.add_folder(folder)
             await owner.files.follow_profile()
             await places.upkeep.change(ready.drafts)
     return True
 
 
-def _prepare(
-    setup: Setup,
-    places: Places,
-    sandboxes: dict[Place, Upkeep | None],
-    path: str,
-    write: bool,
-    held: ExitStack,
+def _opening(
+    path: str, write: bool, setup: Setup, places: Places, sandboxes: _Sandboxes, held: ExitStack
 ) -> _Ready | None:
     running, links = places.profile, links_to(path)
     folder, workspace = require_openable(setup, running, places.writable, path, write)
@@ -78,7 +87,7 @@ def _prepare(
         profile = with_folder(running, places.plan(setup), folder, links)
         written = granted_writable(setup.policy.grants, workspace).folders
         profile = redirect_caches(profile, written, profile.cache)
-        ready = _Ready(folder, profile, setup.choose_backend())
+        ready = _Ready(profile, setup.choose_backend())
         for place, upkeep in sandboxes.items():
             own = profile
             if place.granted:
@@ -90,6 +99,21 @@ def _prepare(
         raise SandboxError(f"cannot open {quote(path)}: {printable(str(error))}") from None
     if write and profile.paths.git:
         profile.paths.git.include(folder)
+    return ready
+
+
+def _closing(
+    folder: str, setup: Setup, places: Places, sandboxes: _Sandboxes, held: ExitStack
+) -> _Ready | None:
+    if folder not in setup.workspace.extra or os.path.lexists(folder):
+        return None
+    ready = _Ready(without_folder(places.profile, folder), setup.choose_backend())
+    for place, upkeep in sandboxes.items():
+        own = ready.profile
+        if place.granted:
+            own = ready.granted[place] = without_folder(place.granted, folder)
+        if upkeep:
+            ready.drafts[upkeep] = partial(upkeep.forget, own, folder)
     return ready
 
 

@@ -48,6 +48,9 @@ class Upkeep(Protocol):
         The result opens it, and is good until `held` closes. If that raises, end the sandbox.
         """
 
+    def forget(self, profile: Profile, folder: str) -> None:
+        """Go over to `profile`, which lacks a folder that the machine no longer has."""
+
 
 class Launch(Struct):
     """A command to spawn once, in a new session, with these descriptors besides the caller's."""

@@ -60,6 +60,16 @@ def with_folder(running: Profile, anew: Profile, folder: str, links: dict[str, s
     )
 
 
+def without_folder(running: Profile, folder: str) -> Profile:
+    """The profile less a writable folder that is gone. What closes a path there stays."""
+    old = running.paths.latest
+    extra = tuple(path for path in running.workspace.extra if path != folder)
+    names = replace(old.names, workspace=replace(running.workspace, extra=extra))
+    opens = (Effect.WRITE, Effect.SHOW)
+    table = old.changed(drop=lambda x: within(x.path, folder) and (x.effect in opens or x.stub))
+    return replace(running, paths=dataclasses.replace(table, names=names))
+
+
 def _cache_of_tools(running: Profile, folder: str) -> list[Entry]:
     """Running commands make their own folders in ~/.cache, which they can only while it is closed.
 

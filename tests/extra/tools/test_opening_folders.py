@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -12,9 +13,11 @@ from pathlib import Path
 import anyio
 import pytest
 
-from execbroker import Settings
-from execbroker.runtime.folders import open_folder
-from support import PYTHON, SLOWDOWN, script
+from execbroker import BrokerError, Settings
+from execbroker.approval.program import ProgramApprover
+from execbroker.runtime.folders import close_folder, open_folder
+from execbroker.sandbox.backends.upkeep import Mounts
+from support import PYTHON, SLOWDOWN, execbroker, script
 
 pytestmark = pytest.mark.anyio
 
@@ -147,7 +150,6 @@ CASES = [
     "write ~/.config",
     "read ~/.ssh/config",
     "write ~/.cargo",
-    "write ~/.cache",
     "write ~/.local/share/app",
     "read ~/notes, write ~/notes",
     "read ~/notes, write ~/notes/deep",
@@ -199,3 +201,189 @@ async def test_it_is_as_if_the_session_had_started_so(make_server, machine, home
     for ours, theirs in zip(seen, expected, strict=True):
         differences = [f"{p}: {ours[p]}, not {theirs[p]}" for p in paths if ours[p] != theirs[p]]
         assert not differences, "\n".join(differences)
+
+
+@pytest.mark.parametrize("steps", [["write ~/notes"], ["read ~/notes", "write ~/notes"]])
+async def test_a_running_job_is_guarded_and_can_be_undone(
+    make_server, machine, home, workspace, steps
+):
+    notes = home / "notes"
+    server = make_server(settings=machine)
+    async with server.start_session() as session, resident(session) as ask:
+        await ask("put('main.c')")  # The journal begins before the folder is opened.
+        for step in steps:
+            await allow(session, step.split()[0], notes)
+        for name in ("a", "new", ".envrc", "deep/.envrc", "fixed/c", "deep/key.pem"):
+            await ask(f"put('{notes}/{name}', 'changed')")
+        assert await session.read_file(notes / "new") == b"changed"
+        fill(notes, "deep/later.pem", text=HIDDEN)
+        assert HIDDEN.encode() not in (await session.exec(f"cat {notes}/deep/*.pem")).stdout
+    changed = {
+        path.name for path in notes.rglob("*") if path.is_file() and path.read_text() == "changed"
+    }
+    assert changed == {"a", "new"}
+    done = execbroker("undo", "--all", cwd=workspace)
+    assert (notes / "a").read_text() == "text\n" and not (notes / "new").exists(), done.stderr
+
+
+async def test_a_process_keeps_its_working_directory(make_server, machine, home, workspace):
+    server = make_server(settings=machine, read=[home / "notes"])
+    async with (
+        server.start_session() as session,
+        resident(session) as in_workspace,
+        resident(session, cwd=home / "notes/deep") as in_notes,
+    ):
+        await allow(session, "write", home / "src")
+        await allow(session, "write", home / "notes")
+        assert await in_workspace("put('../../other/d')") is await in_notes("put('er/b')") is None
+        assert await in_notes("look('key.pem'), look('../fixed/c')[1]") == [
+            ["Permission denied", False],
+            False,
+        ]
+        git(workspace, "config", "user.name", "new")  # The file loses its mount.
+        await session.write_file(home / "src/other/written", b"text")
+        assert await in_workspace("look('.git/config')[1]") is False
+
+
+REFUSED = [
+    ("write", "~", "is your home folder"),
+    ("read", "~/missing", "does not exist"),
+    ("read", "~/.ssh", "the sandbox hides it"),
+    ("read", "~/.npmrc", "the sandbox hides it"),
+    ("read", "~/notes/deep/key.pem", "the sandbox hides it"),
+    ("read", "~/.local/state/execbroker", "belongs to execbroker"),
+    ("write", "~/.config/execbroker", "belongs to execbroker"),
+    ("write", "~/src/group/app/.git/hooks", "it is protected"),
+    ("read", "~/src/group/app/planted", "a link that a sandbox could re-point"),
+    ("read", "~/src/other/planted/er", "a link that a sandbox could re-point"),
+    ("write", "~/bin", "and so approve itself"),
+    ("write", "~/.cache", "start a new session with --write"),
+    ("read", "~/.cargo", "start a new session with --read"),
+    ("read", "/", "start a new session with --read"),
+    ("read", "/tmp", "each sandbox's own"),
+    ("read", "/var/tmp", "start a new session with --read"),
+    ("read", "notes", "is not a full path"),
+]
+
+
+async def test_what_cannot_be_opened_is_refused_with_the_cause(make_server, machine, home):
+    approver = ProgramApprover(script(home / "bin/approve", "echo deny"))
+    rules = 'rule("granted", action="escalate", grant=grant(write=["~/src/other"]))'
+    async with make_server(rules, settings=machine, approver=approver).start_session() as session:
+        await session.exec("ln -s ~/notes planted")
+        (home / "src/other/planted").symlink_to(home / "notes/deep")
+        for access, given, cause in REFUSED:
+            path = given.replace("~", str(home))
+            assert cause in session._owner.places.cannot_open(path, access == "write")
+            with pytest.raises(BrokerError, match=cause):
+                await allow(session, access, path)
+        assert (await session.exec("cat ~/notes/a ~/notes/deep/er/b")).stdout == b""
+
+
+@pytest.mark.parametrize(
+    ("options", "config", "cause"),
+    [
+        ({"sandbox": "landlock"}, "", 'sandbox "landlock" cannot open a folder'),
+        ({"isolate": True}, "", "an isolated session"),
+        ({}, 'user_rules = "tighten"', "--read is refused"),
+        ({}, '[paths]\nhide = ["~/notes"]', "the administrator's paths.hide"),
+    ],
+)
+async def test_some_sessions_refuse(make_server, machine, home, etc, options, config, cause):
+    script(etc / "config.toml", config, shebang=None).chmod(0o644)
+    async with make_server(**options).start_session() as session:
+        with pytest.raises(BrokerError, match=cause):
+            await allow(session, "read", home / "notes/deep")
+
+
+async def test_a_failure_in_one_sandbox_opens_it_in_none(make_server, machine, elsewhere):
+    folder = elsewhere[0] / "inner"
+    async with (
+        make_server(RULES, settings=machine, read=[elsewhere[0] / "k"]).start_session() as session,
+        resident(session) as plain,
+        resident(session, "granted") as granted,
+    ):
+        await granted(f"os.mkdir('{folder}'), put('{folder}/own')")
+        with pytest.raises(BrokerError, match="files of their own"):
+            await allow(session, "write", folder)
+        assert await plain(f"look('{folder}/most/l')") == ["No such file or directory", False]
+        assert (await session.exec(f"cat {folder}/most/l")).stdout == b""
+        await granted(f"os.unlink('{folder}/own')")
+        await allow(session, "write", folder)
+        assert (await plain(f"look('{folder}/most/l')"))[1]
+
+
+async def test_a_path_that_is_swapped_for_a_link_opens_nothing(
+    make_server, machine, home, monkeypatch
+):
+    rules = 'rule("granted", action="escalate", grant=grant(write=["~/src/other"]))'
+    (folder := home / "src/other/swapped").mkdir()
+    draft = Mounts.draft
+
+    def swap_first(*args):
+        folder.rmdir()
+        folder.symlink_to(home / "notes")
+        return draft(*args)
+
+    monkeypatch.setattr(Mounts, "draft", swap_first)
+    async with make_server(rules, settings=machine).start_session() as session:
+        await session.exec("true")
+        with pytest.raises(BrokerError, match="link"):
+            await allow(session, "read", folder)
+        assert (await session.exec(f"cat {folder}/a ~/notes/a; echo on")).stdout == b"on\n"
+
+
+async def test_a_program_in_it_escalates_no_more(make_server, machine, home, scratch):
+    script(home / "bin/mark", f"touch {scratch}/marker")
+    async with make_server('rule("mark", action="escalate")').start_session() as session:
+        await session.exec("mark")
+        (scratch / "marker").unlink()
+        await allow(session, "write", home / "bin")
+        await session.exec("mark")
+    assert not (scratch / "marker").exists()
+
+
+@pytest.mark.parametrize("in_tmp", [False, True])
+async def test_a_folder_that_is_gone_can_be_closed(make_server, machine, home, elsewhere, in_tmp):
+    folder = (elsewhere[0] if in_tmp else home / "src") / "new"
+    server = make_server(RULES, settings=machine)
+    async with server.start_session() as session, resident(session) as ask:
+        for _ in range(2):
+            fill(folder, ".git/hooks/x")
+            await allow(session, "write", folder)
+            assert await ask(f"put('{folder}/file')") is None and (folder / "file").exists()
+            shutil.rmtree(folder)
+            await close_folder(session._owner, str(folder))
+            assert await ask(f"os.path.exists('{folder}')") is False
+            fill(folder, "file", ".git/hooks/x", text=HIDDEN)
+            result = await session.exec(f"cat {folder}/file; granted -c 'print(1)'")
+            assert result.stdout == b"1\n"
+
+
+SUBMOUNTS = """
+import anyio, os, subprocess, sys
+from execbroker import EscalateServer, Settings
+from execbroker.runtime.folders import open_folder
+os.chdir(os.path.expanduser("~/notes"))
+for name, how in (("fixed", "rw"), ("deep/er", "rw"), ("deep/in.pem", "rw"), ("locked", "ro")):
+    os.makedirs(name, exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "none", name], check=True)
+    open(f"{name}/x", "w").write(name + " ")
+    subprocess.run(["mount", "-o", f"remount,{how}", name], check=True)
+async def main():
+    settings = Settings.load(os.path.expanduser("~/.config/execbroker/config.toml"))
+    async with EscalateServer(workspace=sys.argv[1], settings=settings).start_session() as session:
+        await session.exec("true")
+        for access in sys.argv[2:]:
+            await open_folder(session._owner, os.getcwd(), write=access == "write")
+        probe = "cd ~/notes; for x in */x */*/x; do cat $x && test -w $x && echo -n 'w '; done"
+        print((await session.exec(probe)).stdout.decode())
+anyio.run(main)
+"""
+
+
+@pytest.mark.parametrize("steps", [["write"], ["read", "write"]])
+def test_the_machines_mounts_in_it_are_hidden_and_protected(machine, workspace, steps):
+    argv = ["unshare", "-Urm", sys.executable, "-c", SUBMOUNTS, workspace, *steps]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=100 * SLOWDOWN)
+    assert done.stdout.split() == ["fixed", "locked", "deep/er", "w"], done.stderr

@@ -172,6 +172,13 @@ class Scaffold:
                 self._made[path] = part
                 self._fixed.remove(path)
 
+    def forget(self, table: PathTable, folder: str) -> None:
+        """The machine no longer has this folder, which is mounted."""
+        self._table, self._stamps = table, {"": True}
+        self._fixed = {path for path in self._fixed if not within(path, folder)}
+        self._made[folder] = _FOLDER
+        self._put(folder, None)
+
     def dot_folder_for(self, path: str) -> str | None:
         """The closed name in a passage that leads to `path`, if it can be a tool's own folder."""
         top = next((p for p in (path, *ancestors(path)) if os.path.dirname(p) in self.passages), "")

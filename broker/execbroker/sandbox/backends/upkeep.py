@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from ...base import locations
-from ...base.paths import within, within_any
+from ...base.paths import open_folder, within, within_any
 from ...base.pipes import pipe
 from ...base.text import printable, quote
 from ...errors import SandboxError
@@ -142,15 +142,32 @@ class Mounts:
                 if self._ended:
                     return
                 graft.attach()
-                wanted = {p: how for p, how in self._wanted.items() if not within(p, folder)}
-                self._wanted = dict(sorted((wanted | protective(table, graft.layout)).items()))
-                self._table, self._followed, self._last_read = profile.paths, table, b""
-                self._add_links(table)
+                self._go_over(profile, table, folder, graft.layout)
                 self._cover(settled=True, running=True)
                 graft.unlock()
                 self._renew_scaffold()
 
         return attach
+
+    def forget(self, profile: Profile, folder: str) -> None:
+        with self._lock:
+            if self._ended or self._scaffold is None:
+                return
+            self._go_over(profile, table := profile.paths.current(), folder, {})
+            self._scaffold.forget(table, folder)
+            if table.lookup(folder).access is Access.PRIVATE:
+                *parents, name = folder.split("/")[1:]
+                with suppress(OSError), ExitStack() as stack:
+                    stack.callback(os.close, parent := open_folder(f"{self.root}/", parents))
+                    os.rmdir(name, dir_fd=parent)  # From outside, this ends the mount.
+            self._renew_scaffold()
+
+    def _go_over(self, profile: Profile, table: PathTable, folder: str, layout: Layout) -> None:
+        """`table` is the current one of `profile`, and has `layout` in `folder`."""
+        self._follow(table)
+        wanted = {path: how for path, how in self._wanted.items() if not within(path, folder)}
+        self._table, self._wanted = profile.paths, wanted | protective(table, layout)
+        self._add_links(table)
 
     def _points(self) -> dict[str, bool]:
         return mount_points(self._read())

@@ -89,8 +89,9 @@ class Capture:
 
     def add_folder(self, folder: str) -> None:
         """The session's profile has it by now."""
-        self._beneath.folders += (folder,)
-        self.write(records.Opened(escape(folder)))
+        if folder not in self._beneath.folders:
+            self._beneath.folders += (folder,)
+            self.write(records.Opened(escape(folder)))
         news = self._hidden.add(self._places.profile.paths, folder)
         for keeper in self._keepers.values() if news else ():
             keeper.send(Kind.WATCH, (), news, ())

@@ -61,7 +61,7 @@ class Changes:
 
     def add_folder(self, folder: str) -> None:
         """One more folder is about to be writable."""
-        if self.watched:
+        if self.watched and (Watch.SAVED, folder) not in self.watched:
             self.watched.append((Watch.SAVED, folder))
         if self._capture is not None:
             self._capture.add_folder(folder)
