@@ -52,6 +52,7 @@ class Binding(Struct, kw_only=True):
         taken = set() if listens else await outsiders.ports(network)
         if port in taken and await outsiders.refuse_port(port, network):
             if inside is not None:
+                self.tree.refusals.busy_port = call.pid, port
                 self.exposed().give_back(inside, port, inode)
         elif refusal is not None:
             self._refuse(port, refusal)
