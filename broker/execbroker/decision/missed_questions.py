@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
+from urllib.parse import urlsplit
 
 import anyio
 from msgspec import structs
@@ -27,6 +29,7 @@ from ..question import Question, as_text, masked, subject_json, topic
 from ..sandbox.project import Project, project_of
 from ..secrets.masking import mask_arguments
 from ..setup import Setup
+from ..traffic import USUAL_PORTS
 from .recorder import Recorder
 from .remembered import RememberedAnswers
 
@@ -186,14 +189,16 @@ class MissedQuestions:
         self._settled_hosts.append((covers, time.monotonic()))
 
         def is_opened(item: Missed) -> bool:
-            about = item.question.get("connection")
+            about = item.question.get("connection") or _plain_read(item.question)
             is_ours_alone = [*item.sessions] == [self._session]
             return bool(about and is_ours_alone and covers(about["host"], about["port"]))
 
         await self._drop(is_opened)
 
     def _is_settled(self, attempt: Attempt) -> bool:
-        about = attempt.question.connection
+        about, sent = attempt.question.connection, attempt.question.traffic
+        if sent and sent.reads and sent.scheme != "ssh" and not sent.credentials:
+            about = sent.connection
         return attempt.is_settled or any(
             about and attempt.began <= until and covers(about.host, about.port)
             for covers, until in self._settled_hosts
@@ -205,3 +210,12 @@ class MissedQuestions:
                 await self._in_thread(missed.drop, is_settled)
         except BrokerError as error:
             self._warn(str(error))
+
+
+def _plain_read(question: dict[str, Any]) -> dict[str, Any] | None:
+    """The host and port of a stored question, if it is about a download that needs no login."""
+    sent = question.get("http")
+    if not sent or sent["method"] not in ("GET", "HEAD") or question.get("credentials"):
+        return None
+    url = urlsplit(sent["url"])
+    return {"host": url.hostname, "port": url.port or USUAL_PORTS[url.scheme]}

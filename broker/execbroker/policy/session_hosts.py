@@ -40,6 +40,12 @@ class HostOpening:
         connections = (Connection(self.host, port, _ANY_PROGRAM) for port in self._ports)
         return list(filter(None, (self.policy.judge_host(each, None) for each in connections)))
 
+    def covers(self, host: str, port: int) -> bool:
+        """Whether it is about this canonical host and port, and leaves no question about them."""
+        verdict = self.policy.judge_host(Connection(host, port, _ANY_PROGRAM), None)
+        is_named = self.rule.has_port(port) and self.rule in self.policy.rules_about(host)
+        return is_named and verdict is not None and verdict.action == "allow"
+
     def remaining(self) -> list[str]:
         """A sentence for each rule that still denies a part of what was named, or asks about it."""
         denying = [each for each in self.policy.rules_about(self.host) if self._denies(each)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..approval.presence import note_answer
 from ..audit.writer import user_name
 from ..base.hostnames import port_list
 from ..base.text import quote
@@ -21,6 +22,7 @@ async def handle(owner: Owner, what: str, target: str) -> list[str]:
     await owner.places.prepare()  # This finds the logins, which decide how far a host opens.
     if what == "host":
         return await _host(owner, target)
+    note_answer()  # The user is back, so questions may wait again.
     if what == "expose":
         return await _ports(owner, target)
     if what in ("read", "write"):
@@ -49,6 +51,7 @@ async def _host(owner: Owner, entry: str) -> list[str]:
     with _recorded(owner, "host", entry, reads_only=opening.reads_only):
         owner.setup.policy.add_host(opening.rule)
     await owner.network.follow_rules()
+    await owner.asking().host_allowed(opening.covers)
     owner.requests.hosts_changed()
     if opening.reads_only:
         said = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -67,7 +68,10 @@ class Openings:
 
     def for_path(self, access: str, path: str) -> str:
         """The command that opens `path` to "read" or to "write", or "" if none would."""
-        return ""  # No folder can be opened in a running sandbox yet.
+        known = path if os.path.lexists(path) else ""  # The hint has the user make it first.
+        if self._session is None or self._places.cannot_open(known, access == "write"):
+            return ""
+        return self._command(access, path)
 
     def for_port(self, port: int) -> str:
         with suppress(BrokerError):

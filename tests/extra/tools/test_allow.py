@@ -16,6 +16,7 @@ import pytest
 
 from execbroker import EscalateServer, Policy, Settings, Verdict
 from execbroker.cli.allow import add_arguments
+from execbroker.cli.person import announcing_inbox
 from support import EXECBROKER, SLOWDOWN, execbroker, records, script, wait_until
 from support.hints import offered, paste
 from support.network import http_server, isolated
@@ -145,16 +146,21 @@ def test_a_waiting_question_is_settled(start, allow, rules):
         assert fetching.result(20 * SLOWDOWN).exit_code == 0
 
 
+@pytest.mark.parametrize("limit", ["", 'host("a.example", methods=["GET"], paths=["/open"])'])
 @isolated
-def test_a_timeout_is_cleared(start, allow):
-    async def never(question):
-        await anyio.sleep_forever()
+def test_a_missed_question_is_cleared(start, workspace, limit):
+    def missed():
+        return json.loads(execbroker("approvals", "list", "--json", cwd=workspace).stdout)["missed"]
 
-    options = {"approver": never, "approval_timeout": 0.1}
-    with http_server(port=80), start("default_host(ask=True)", **options) as session:
-        allow(*shlex.split(offered(session.exec(FETCH).hint))[2:])
+    options = {"approver": announcing_inbox(0.1), "approval_timeout": 0.1}
+    with http_server(port=80), start(f"default_host(ask=True)\n{limit}", **options) as session:
+        hint = session.exec(FETCH).hint
+        session.exec("curl b.example")
+        assert len(missed()) == 2
+        paste(offered(hint), workspace)
         assert session.exec(FETCH).exit_code == 0
-        assert b"a.example" not in execbroker("approvals", "list", "--json").stdout
+        (other,) = missed()
+        assert "b.example" in str(other)
 
 
 @isolated
