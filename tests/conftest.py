@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -64,15 +65,26 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The second gate and the second loop get a test's first case. Their other cases are heavy."""
-    first_cases = {}
+    """Mark as heavy the cases of a test that repeat its earlier ones."""
+    light = defaultdict(list)
     for item in items:
         if hasattr(item, "callspec") and not item.get_closest_marker("heavy"):
-            case = item.callspec.params
-            first = first_cases.setdefault(item.nodeid.partition("[")[0], case)
-            varied = {name for name in case if case[name] != first[name]}
-            if len(varied) > 1 and varied & {"gate", "anyio_backend"}:
+            earlier = light[item.nodeid.partition("[")[0]]
+            if earlier and _repeats(item, earlier):
                 item.add_marker(pytest.mark.heavy)
+            else:
+                earlier.append(item)
+
+
+def _repeats(item, earlier):
+    if (limit := item.get_closest_marker("heavy_after")) and len(earlier) >= limit.args[0]:
+        return True
+    case, first = item.callspec.params, earlier[0].callspec.params
+    varied = {name for name in case if case[name] != first.get(name)}
+    if varied == {"gate"}:
+        is_about_gates = item.path.parent.name in ("gates", "escalation")
+        return not (is_about_gates or item.get_closest_marker("promise"))
+    return len(varied) > 1 and not varied.isdisjoint({"gate", "anyio_backend"})
 
 
 @pytest.fixture

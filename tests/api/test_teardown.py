@@ -145,6 +145,7 @@ async def test_a_cancel_scope_ends_everything(make_server, tree, sandbox):
     await census.check()
 
 
+@pytest.mark.heavy_after(4)
 @both_places
 @pytest.mark.parametrize("whom", ["caller", "caller, again and again", "every task"])
 async def test_asyncios_own_cancel_ends_everything(make_server, tree, sandbox, whom):

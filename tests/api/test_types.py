@@ -7,6 +7,8 @@ import subprocess
 import sys
 from typing import get_origin
 
+import pytest
+
 import execbroker
 from support import ROOT
 
@@ -54,6 +56,7 @@ def test_every_type_in_a_public_signature_is_exported():
     assert (used & ours.keys()) - set(execbroker.__all__) == set()
 
 
+@pytest.mark.heavy
 def test_a_misspelt_choice_fails_a_type_check(tmp_path):
     (program := tmp_path / "program.py").write_text(
         "from execbroker import EscalateServer\n"

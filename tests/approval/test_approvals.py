@@ -75,7 +75,10 @@ ANSWERS = {
 )
 @pytest.mark.parametrize(
     ("surface", "sandbox", "mode"),
-    list(product(["cli", "gateway", "cron"], ["bwrap", "none"], ["ask", "off"])),
+    [
+        pytest.param(*case, marks=[pytest.mark.heavy] * ("none" in case and "cli" not in case))
+        for case in product(["cli", "gateway", "cron"], ["bwrap", "none"], ["ask", "off"])
+    ],
 )
 async def test_only_a_yes_runs_on_any_surface(make_server, outside, logs, surface, sandbox, mode):
     for answer, expected in ANSWERS.items():

@@ -36,6 +36,7 @@ def screen(shell, run):  # noqa: F811
     return ask
 
 
+@pytest.mark.heavy_after(3)
 @pytest.mark.parametrize("keys", ["y\n", "n\n", "\x03", "\x04", "y\x03"])
 def test_only_a_yes_on_the_terminal_runs_it(screen, workspace, logs, keys):
     terminal = screen("touch marker")
@@ -120,6 +121,7 @@ def test_a_long_command_leaves_the_rest_on_the_screen(filler):
     assert "where: host" in lines and lines[-1].startswith("[v]")
 
 
+@pytest.mark.heavy_after(4)
 @pytest.mark.parametrize(
     ("body", "outcome"),
     [

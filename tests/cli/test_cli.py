@@ -65,6 +65,7 @@ def test_a_program_gets_its_arguments_as_they_are():
     assert outcome(done) == (0, b"[][$HOME *][--][-c][\xff]", b"")
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("ctype", [None, "C", "C.UTF-8"])
 def test_the_command_gets_the_callers_locale_and_not_pythons(ctype):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("LC_", "LANG"))}
@@ -72,6 +73,7 @@ def test_the_command_gets_the_callers_locale_and_not_pythons(ctype):
     assert execbroker("run", "-c", "printf ${LC_CTYPE-None}", env=env).stdout.decode() == str(ctype)
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("closed", ["0", "1", "2", "012"])
 def test_a_closed_stream_stays_closed(workspace, closed):
     script = "for n in 0 1 2; do [ -e /dev/fd/$n ] || all+=$n; done; echo $all >closed"
@@ -86,6 +88,7 @@ def test_a_closed_pipe_ends_the_command_quietly(merge):
     assert outcome(done) == (141, b"y\n", b"")
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize(
     ("script", "status"), [("", 0), ("exit 42", 42), ("kill $$", 143), ("kill -9 $$", 137)]
 )
@@ -105,6 +108,7 @@ def test_a_timeout_gives_124_and_leaves_nothing(workspace):
     assert not tagged(str(workspace))
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize("name", ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2"])
 def test_a_signal_reaches_the_command(name):
     number = signal.Signals[f"SIG{name}"]
@@ -187,6 +191,7 @@ def test_without_a_patched_shell_it_names_build_bash(scratch, workspace, monkeyp
         assert not (workspace / "marker").exists()
 
 
+@pytest.mark.heavy_after(6)
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -212,6 +217,7 @@ def test_a_bad_option_names_its_cause_and_runs_nothing(workspace, options, cause
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.heavy_after(5)
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

@@ -13,6 +13,7 @@ def test_more_escalations_run_at_once_than_the_soft_limit_has_room_for(workspace
     escalate_at_once(48, 128, workspace, outside, gate)
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
     "words",
     [("run", "-c", SHOW), ("run", "-c", f"env sh -c '{SHOW}'"), ("serve", "--", "sh", "-c", SHOW)],

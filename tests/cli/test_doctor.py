@@ -39,6 +39,7 @@ def failure(check, *options):
     return dict(lines(done, "FAIL"))[check]
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("sandbox", ["auto", "landlock", "none"])
 def test_a_good_machine_passes_with_its_gaps_listed_and_nothing_left(workspace, sandbox):
     done = execbroker("doctor", "--sandbox", sandbox)
@@ -96,6 +97,7 @@ def test_each_check_needs_only_earlier_ones():
         assert set(check.needs) <= {earlier.name for earlier in CHECKS[:place]}
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("content", [None, "not a program", "#!/bin/sh\nexit 0"])
 def test_a_broken_native_program_is_named(programs, content):
     keeper = programs / "execbroker-keeper"
@@ -106,6 +108,7 @@ def test_a_broken_native_program_is_named(programs, content):
     assert str(keeper) in said and "reinstall" in said
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("name", sorted(path.name for path in locations.PACKAGE.glob("bin/exec*")))
 def test_each_native_program_is_needed(programs, name):
     (programs / name).unlink()
@@ -139,6 +142,7 @@ def test_a_bad_setting_is_cited(scratch):
     assert "my.toml:2" in failure("settings", "--config", scratch / "my.toml")
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("surface", ["cli", "cron"])
 def test_dropped_variables_are_listed_by_name_only(scratch, monkeypatch, surface):
     for name in ("MY_TOKEN", "KEPT_TOKEN", "FLAVOUR"):
@@ -159,6 +163,7 @@ def test_a_rule_with_no_effect_gets_a_warning(scratch):
     assert done.returncode == 0 and "network_rule" in dict(lines(done, "warn"))["rules"]
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("name", ["audit.key", "logs"])
 def test_a_damaged_state_folder_is_named(name):
     locations.state_dir().mkdir(parents=True)
@@ -228,6 +233,7 @@ class TestWherePtraceIsRefused:
             [*prefix, *EXECBROKER, *args], stdin=subprocess.DEVNULL, capture_output=True
         )
 
+    @pytest.mark.heavy_after(2)
     @pytest.mark.parametrize("options", [[], ["--gate", "trace"]])
     def test_nothing_runs_and_the_weaker_gate_is_named(self, refused, cause, workspace, options):
         done = refused("run", *options, "-c", ": >marker")
@@ -240,6 +246,7 @@ class TestWherePtraceIsRefused:
         assert done.returncode == 1 and cause in dict(lines(done, "FAIL"))["ptrace"]
         assert done.stdout.decode().count(cause) == 1
 
+    @pytest.mark.heavy_after(1)
     def test_the_shell_gate_works_for_whoever_chooses_it(self, refused, logs):
         done = refused("run", "--gate", "shell", "--audit", logs, "-c", "/bin/echo a; /bin/echo b")
         assert (done.returncode, done.stdout, done.stderr) == (0, b"a\nb\n", b"")

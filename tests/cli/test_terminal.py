@@ -37,6 +37,7 @@ def program(request, outside):
 ASK = 'echo ready >/dev/tty; read -r line </dev/tty; echo "got $line" >/dev/tty'
 
 
+@pytest.mark.heavy_after(3)
 @pytest.mark.parametrize(
     "form",
     ["-- {}", "-c '{} </dev/null &>/dev/null; :'", "-c ': | {} | cat'", "-c '{}; :' | cat"],
@@ -58,6 +59,7 @@ def test_the_size_is_copied_and_follows_a_resize(shell, run, program):
     shell.expect("41 133\r\n")
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize("redirect", ["", "</dev/null"])
 def test_ctrl_c_ends_the_command_and_the_calling_script(shell, run, program, scratch, redirect):
     stub = program("echo ready; while :; do read -t 0.05 <> <(:); done")
@@ -104,6 +106,7 @@ def test_a_raw_program_gets_and_gives_exact_bytes(shell, run, program):
     assert shell.expect("outer> ") == b" 03 0d 1a 13\n"
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize("redirect", ["", "</dev/null"])
 def test_long_output_is_exact(shell, run, program, redirect):
     stub = program(r"printf 'begin\r\n'; seq 40000")
@@ -112,6 +115,7 @@ def test_long_output_is_exact(shell, run, program, redirect):
     assert shell.expect("outer> ") == b"".join(b"%d\r\n" % n for n in range(1, 40001))
 
 
+@pytest.mark.heavy_after(1)
 def test_pipes_and_files_never_become_a_pty(shell, run, program, workspace):
     stub = program(r"[[ -p /dev/stdin && -f /dev/stdout && -t 2 ]] && printf 'a\nb\n'")
     shell.type(f": | {run} -- {stub} >out\n")
@@ -147,6 +151,7 @@ def test_bash_is_interactive_with_job_control(shell, run, outside):
     shell.expect("status 7")
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize("ending", ["exit", "timeout", "SIGTERM", "SIGKILL"])
 def test_the_terminal_is_restored_however_the_run_ends(start, run, ending):
     """Under a caller that, unlike an interactive shell, restores nothing itself."""

@@ -99,6 +99,7 @@ def test_a_child_stays_or_returns(run, rule, tools, workspace, outside, child, c
     assert (result.exit_code == 0) == stays
 
 
+@pytest.mark.heavy_after(6)
 @pytest.mark.parametrize("shebang", ["#!/bin/sh", "#!/usr/bin/env sh", "#!/usr/bin/env -S sh -u"])
 @pytest.mark.parametrize("children", ["", "children=[]"])
 def test_a_scripts_own_interpreter_stays_and_no_other(run, rule, tools, outside, shebang, children):

@@ -174,6 +174,7 @@ def test_attributes_carry_over(as_plain, text, line):
 # Signals and endings
 
 
+@pytest.mark.heavy_after(4)
 @pytest.mark.parametrize(
     "name",
     ["HUP", "INT", "QUIT", "USR1", "SEGV", "PIPE", "ALRM", "TERM", "WINCH", "RTMIN", "RTMAX"],
@@ -219,6 +220,7 @@ def test_killing_the_wrapper_kills_the_commands_tree(run, outside, first):
     assert result.stdout == b"137\n"
 
 
+@pytest.mark.heavy_after(4)
 @pytest.mark.parametrize("name", ["INT", "ABRT", "KILL", "SEGV", "PIPE", "TERM", "RTMIN", "RTMAX"])
 def test_death_by_a_signal_is_death_by_that_signal(run, logs, name):
     number = int(getattr(signal, f"SIG{name}"))

@@ -43,6 +43,7 @@ async def follow(make_server, command):
     return paths
 
 
+@pytest.mark.heavy_after(4)
 @pytest.mark.parametrize(
     "command",
     [

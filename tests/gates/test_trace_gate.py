@@ -85,6 +85,7 @@ def expect(make_server, workspace, outside, logs):
     return expect
 
 
+@pytest.mark.heavy_after(9)
 @pytest.mark.parametrize("action", ACTIONS)
 @pytest.mark.parametrize("way", ["plain", "closed", "fexecve", "thread", "vfork", "spawn"])
 async def test_a_static_program_with_no_descriptors_or_environment(expect, stub, mark, way, action):

@@ -41,6 +41,7 @@ def verdict(rules, program, *args):
     return Policy.parse(rules)(request)
 
 
+@pytest.mark.heavy
 def test_rules_learned_from_a_build_replay_it_run_it_and_deny_the_rest(run, workspace, outside):
     require(all(map(shutil.which, ["make", "cc", "git"])), "needs make, cc and git")
     (workspace / "hello.c").write_text("int main(void) { return 0; }\n")

@@ -58,6 +58,7 @@ def test_the_own_shell_is_not_judged_and_what_a_denied_command_started_is_counte
     assert done.stdout.endswith(b"2 of 5 verdicts would change; 2 more would not be reached\n")
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("terms", ['action="deny"', 'action="escalate", watch=False'])
 def test_what_ran_below_an_escalated_command_is_judged_even_if_not_reached(log, terms):
     rules = f'rule("tool", {terms})\nrule("uname", action="deny")'

@@ -148,6 +148,7 @@ def shell(steps, cwd):
     subprocess.run(["sh", "-ec", steps], cwd=cwd, check=True)
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize(
     "command",
     [

@@ -287,6 +287,7 @@ def test_registries_that_redefine_host_are_left_alone(folder):
     assert migrated(folder, text, "registries.rules") == text
 
 
+@pytest.mark.heavy_after(4)
 @pytest.mark.parametrize(
     ("text", "unchanged"),
     [

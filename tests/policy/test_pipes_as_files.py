@@ -16,6 +16,7 @@ def test_a_fifo_with_no_writer_is_named(option, workspace, outside):
     assert f"{outside}/fifo: this is a FIFO with no writer" in done.stderr.decode()
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
     ("writer", "runs"),
     [("echo $RULE", False), ("sleep 2; echo $RULE", False), (":", True)],

@@ -182,6 +182,7 @@ def test_a_verdict_among_a_thousand_rules_tests_only_one(shape, monkeypatch):
     assert len(tested) == 1
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
     ("line", "argv", "action"),
     [

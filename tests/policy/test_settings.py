@@ -128,6 +128,7 @@ def test_a_bad_file_stops_the_start(config, workspace, command):
     assert not (workspace / "marker").exists()
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize(
     ("flags", "used"),
     [

@@ -53,6 +53,7 @@ def test_a_row_prints_its_lines_of_the_table(row, lines):
     assert [cells[5] in ("yes", "**no**") for cells in table] == [True] * lines
 
 
+@pytest.mark.heavy
 def test_the_build_row_builds_afresh_for_each_contender(harness, scratch, outside, monkeypatch):
     rows = importlib.import_module("rows")
     (outside / "a.c").write_text("int a;\n")

@@ -5,6 +5,7 @@ import importlib
 import re
 import subprocess
 import sys
+from functools import cache
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -25,6 +26,7 @@ def links(text):
     return [urlsplit(token.attrs["href"]) for token in inline if token.type == "link_open"]
 
 
+@cache
 def anchors(page):
     """As GitHub makes them from the headings."""
     tokens, found = MARKDOWN.parse(page.read_text()), []

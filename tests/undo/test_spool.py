@@ -48,6 +48,7 @@ shutil.rmtree("tree"); sys.stdin.readline()
 """
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("victims", ["broker", "keeper", "both"])
 def test_all_is_restored_after_a_kill(workspace, victims):
     """The broker is stopped first, so that it has heard of none of the removals."""

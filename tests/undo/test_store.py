@@ -68,6 +68,7 @@ def sql(statement):
     return f'{PYTHON} -ISc "{code}"'
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize("size", [50_000, 3 * MB, 20 * MB])
 def test_reading_a_database_keeps_no_copy_and_removes_nothing(run, workspace, size):
     database(workspace / "app.db", size)

@@ -98,6 +98,7 @@ def test_a_database_is_taken_back(run, undo, database):
     assert not database.with_name("new").exists()
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize("name", ["app.db", "new.db", "new"])
 def test_a_command_s_own_connections_are_no_obstacle(run, undo, project, database, name):
     code = f"""if True:
@@ -138,6 +139,7 @@ def test_a_server_in_another_session_is_named(make_server, run, refused, project
         assert "has this database open" in refused()
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize("own", [INSERT("agent"), "select count(*) from t"])
 def test_a_row_that_the_user_wrote_meanwhile_stays(session, undo, refused, database, scratch, own):
     ready, go = database.with_name("ready"), scratch / "go"
@@ -228,6 +230,7 @@ def test_a_new_repository_with_the_user_s_commit_stays(run, undo, refused, proje
     assert snapshot(project) == before
 
 
+@pytest.mark.heavy_after(4)
 @pytest.mark.parametrize(
     ("inside", "outside", "status"),
     [

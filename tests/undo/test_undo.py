@@ -64,6 +64,7 @@ def repository(project):
     return project
 
 
+@pytest.mark.heavy_after(4)
 @pytest.mark.parametrize(
     "command",
     [
@@ -233,6 +234,7 @@ def test_what_is_hidden_is_never_saved(run, undo, project, logs, capsys):
     assert (project / "a.pem").read_text() == "notes\n" and (project / "src/main.c").exists()
 
 
+@pytest.mark.heavy_after(1)
 @pytest.mark.parametrize(
     ("actions", "undone"),
     [

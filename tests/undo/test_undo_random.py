@@ -17,6 +17,7 @@ def test_undo_to_each_point_gives_the_tree_of_then(scratch, commands, data):
     check_random_commands(scratch, commands, data)
 
 
+@pytest.mark.heavy
 @settings(max_examples=5, suppress_health_check=list(HealthCheck))
 @given(stories(chapters=1))
 def test_no_undo_puts_content_out_of_reach(scratch, capfd, story):

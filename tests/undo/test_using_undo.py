@@ -36,6 +36,7 @@ def undo(workspace, monkeypatch):
     return partial(undoing.undo, workspace)
 
 
+@pytest.mark.heavy_after(2)
 @pytest.mark.parametrize(
     "change",
     ["echo 2 >a", "sed -i s/first/2/ a", "rm a; echo 2 >a", "echo 2 >a; echo 3 >>a; chmod +x a"],
