@@ -294,14 +294,15 @@ def test_only_a_name_in_full_may_be_private():
     assert not judged(untrusted, "GET /", host="a.corp.example").exact
 
 
-def test_this_machine_needs_a_rule_with_a_port():
+def test_this_machine_needs_a_yes_or_a_rule_with_a_port():
     at = {"host": "localhost", "port": 8080}
     lines = [
         ASK,
         'credential("KEY", hosts=["localhost"], ask=True)',
         'git_push("localhost/acme/*")',
     ]
-    assert connect(rules(*lines), **at) == action(rules(*lines), push("a", **at)) == "deny"
+    assert action(rules(*lines), push("a", **at)) == action(rules(*lines), "GET /", **at) == "ask"
+    assert connect(rules(*lines[1:]), **at) == action(rules(*lines[1:]), push("a", **at)) == "deny"
     assert rules(*lines).local_ports(None) == frozenset()
     source = rules(*lines, 'host("localhost", port=8080)')
     assert action(source, push("a", spends=["KEY"], **at)) == "allow"

@@ -23,7 +23,7 @@ from .administrator import TIGHTEN, Administrator
 # The keys that give nothing, or that `Choices` checks. Under "tighten" any other is at its default.
 _HARMLESS = (
     *("gate", "sandbox", "image", "lifetime", "engine", "isolate"),
-    *("approvals.mode", "approvals.timeout", "approvals.approve_with"),
+    *("approvals.mode", "approvals.timeout", "approvals.approve_with", "approvals.notify"),
     *("paths.protect", "paths.hide", "audit.", "undo.", "limits."),
 )
 _ADDED_UP = ("paths.protect", "paths.hide")
