@@ -120,6 +120,7 @@ def _serve(portal: BlockingPortal, owner: Owner) -> int:
     # `can_write` would count /tmp too, but the sandbox writes only a /tmp of its own.
     if touches(address, owner.writable.folders):
         raise BrokerError(f"the sandbox could replace {quote(address)}: change {VARIABLE}")
+    owner.writable.relied_on[address] = "the socket of `serve`"
     if not named and folder != os.path.dirname(owner.scratch.path):
         raise BrokerError(f"{quote(folder)} is not private: name a socket in {VARIABLE}")
     with ExitStack() as stack:

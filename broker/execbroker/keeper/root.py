@@ -133,7 +133,18 @@ class RootKeeper:
         upkeep = self.launch.upkeep
         return upkeep.root if upkeep and self._ready and not self._failure else ""
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    @property
+    def failure(self) -> str | None:
+        """Why the broker has had to end the sandbox, if it has."""
+        return self._failure
+
     def _give_up(self, cause: Exception) -> None:
+        if self._closed:  # It is ending anyway, which is the cause.
+            return
         self._failure = (
             f"the sandbox was ended, as a protected path changed and cannot be protected again "
             f"({cause}): start a new session"

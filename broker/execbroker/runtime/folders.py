@@ -20,6 +20,7 @@ from ..keeper.openable import require_openable
 from ..keeper.places import Place, Places
 from ..sandbox import Backend, Profile
 from ..sandbox.backend import Upkeep
+from ..sandbox.entries import Effect, Origin
 from ..sandbox.grants import granted_writable
 from ..sandbox.home.caches import redirect_caches
 from ..sandbox.opened_later import with_folder, without_folder
@@ -44,7 +45,8 @@ class _Ready(Struct):
 async def open_folder(owner: Owner, path: str, *, write: bool) -> bool:
     """Open a folder or a file in every sandbox. Returns False if it was open already.
 
-    `path` is absolute, with its links still in it. If this raises BrokerError, nothing is open.
+    `path` is absolute, with its links still in it. If this raises BrokerError, nothing is open,
+    unless the last step failed in a sandbox, which has then been ended.
     """
     return await _change(owner, partial(_opening, path, write))
 
@@ -68,10 +70,16 @@ async def _change(
             places.adopt(ready.profile, ready.backend)
             for place, profile in ready.granted.items():
                 place.granted = profile
+            if finder := ready.profile.paths.git:
+                own = ready.profile.paths.paths(Effect.WRITE, origin=Origin.SESSION)
+                await off_loop(finder.set_writable, own)
             for folder in {*places.workspace.extra} - {*setup.workspace.extra}:
                 owner.changes.add_folder(folder)
             await owner.files.follow_profile()
             await places.upkeep.change(ready.drafts)
+            for place, upkeep in sandboxes.items():
+                if upkeep and place.keeper.failure:
+                    raise SandboxError(place.keeper.failure)
     return True
 
 
@@ -90,15 +98,17 @@ def _opening(
         ready = _Ready(profile, setup.choose_backend())
         for place, upkeep in sandboxes.items():
             own = profile
-            if place.granted:
-                anew = places.widen_again(place, profile)
-                own = ready.granted[place] = with_folder(place.granted, anew, folder, links)
-            if upkeep:
-                ready.drafts[upkeep] = upkeep.draft(own, folder, held)
+            try:
+                if place.granted:
+                    anew = places.widen_again(place, profile)
+                    own = ready.granted[place] = with_folder(place.granted, anew, folder, links)
+                if upkeep:
+                    ready.drafts[upkeep] = upkeep.draft(own, folder, held)
+            except (SandboxError, OSError):
+                if not place.keeper.is_closed:  # Otherwise its command has ended meanwhile.
+                    raise
     except (SandboxError, OSError) as error:
         raise SandboxError(f"cannot open {quote(path)}: {printable(str(error))}") from None
-    if write and profile.paths.git:
-        profile.paths.git.include(folder)
     return ready
 
 

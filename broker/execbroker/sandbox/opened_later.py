@@ -65,9 +65,10 @@ def without_folder(running: Profile, folder: str) -> Profile:
     old = running.paths.latest
     extra = tuple(path for path in running.workspace.extra if path != folder)
     names = replace(old.names, workspace=replace(running.workspace, extra=extra))
-    opens = (Effect.WRITE, Effect.SHOW)
+    opens = (Effect.WRITE, Effect.SHOW, Effect.CLOSE)
     table = old.changed(drop=lambda x: within(x.path, folder) and (x.effect in opens or x.stub))
-    return replace(running, paths=dataclasses.replace(table, names=names))
+    anchors = tuple(top for top in running.anchors if top != folder)
+    return replace(running, paths=dataclasses.replace(table, names=names), anchors=anchors)
 
 
 def _cache_of_tools(running: Profile, folder: str) -> list[Entry]:

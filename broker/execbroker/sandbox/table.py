@@ -105,8 +105,8 @@ class Finder(Protocol):
     def if_unchanged(self) -> tuple[Entry, ...] | None:
         """The last result, if a quick look shows that it still holds."""
 
-    def include(self, folder: str) -> None:
-        """From now on, a sandbox can write this folder too."""
+    def set_writable(self, folders: tuple[str, ...]) -> None:
+        """From now on, these are the folders that the session's sandbox can write."""
 
 
 _Found = tuple[tuple[Entry, ...] | None, tuple[str, ...]]

@@ -32,6 +32,12 @@ class Beneath:
     def __init__(self, folders: Sequence[str]) -> None:
         self.folders = tuple(folders)
 
+    @property
+    def git_elsewhere(self) -> str | None:
+        """The repository of a linked worktree. In any other workspace, `--write` named that one."""
+        root, *others = self.folders
+        return others[0] if others and not os.path.isdir(f"{root}/.git") else None
+
     def root_of(self, path: str) -> str:
         for folder in self.folders:
             if within(path, folder) and "/../" not in f"{path}/":

@@ -17,7 +17,7 @@ from execbroker import BrokerError, Settings
 from execbroker.approval.program import ProgramApprover
 from execbroker.runtime.folders import close_folder, open_folder
 from execbroker.sandbox.backends.upkeep import Mounts
-from support import PYTHON, SLOWDOWN, execbroker, script
+from support import EXECBROKER, PYTHON, SLOWDOWN, execbroker, script
 
 pytestmark = pytest.mark.anyio
 
@@ -343,9 +343,12 @@ async def test_a_program_in_it_escalates_no_more(make_server, machine, home, scr
     assert not (scratch / "marker").exists()
 
 
-@pytest.mark.parametrize("in_tmp", [False, True])
-async def test_a_folder_that_is_gone_can_be_closed(make_server, machine, home, elsewhere, in_tmp):
-    folder = (elsewhere[0] if in_tmp else home / "src") / "new"
+@pytest.mark.parametrize("place", ["HOME/src/new", "TMP/new", "TMP", "VAR"])
+async def test_a_folder_that_is_gone_can_be_closed(
+    make_server, machine, home, workspace, elsewhere, place
+):
+    top, _, rest = place.partition("/")
+    folder = {"HOME": home, "TMP": elsewhere[0], "VAR": elsewhere[1]}[top] / rest
     server = make_server(RULES, settings=machine)
     async with server.start_session() as session, resident(session) as ask:
         for _ in range(2):
@@ -358,6 +361,53 @@ async def test_a_folder_that_is_gone_can_be_closed(make_server, machine, home, e
             fill(folder, "file", ".git/hooks/x", text=HIDDEN)
             result = await session.exec(f"cat {folder}/file; granted -c 'print(1)'")
             assert result.stdout == b"1\n"
+        await session.exec("rm main.c")
+    done = execbroker("undo", cwd=workspace)
+    assert (workspace / "main.c").exists(), done.stderr
+
+
+async def test_a_file_is_still_open_after_an_editor_has_saved_it(make_server, machine, home):
+    async with make_server().start_session() as session:
+        await session.exec("true")
+        await allow(session, "read", home / "plan.txt")
+        script(home / "plan.new", "saved", shebang=None).rename(home / "plan.txt")
+        assert await session.read_file(home / "plan.txt") == b"saved\n"
+
+
+@pytest.mark.promise("What is hidden in a folder is never open, even while the folder is opened.")
+async def test_there_is_no_window_while_sandboxes_come_and_go(make_server, machine, home):
+    folders = [home / f"many/{number}" for number in range(6)]
+    for folder in folders:
+        fill(folder, "open")
+        fill(folder, "key.pem", text=HIDDEN)
+    config = script(home / "hide.toml", '[paths]\nhide = ["~/many/*/*.pem"]', shebang=None)
+    files = [f"{folder}/{name}" for folder in folders for name in ("key.pem", "open")]
+    until_open = f"iter(lambda: os.access('{files[-1]}', os.R_OK), True)"
+    notices, opened = [], []
+    server = make_server(RULES, settings=Settings.load(config), on_notice=notices.append)
+
+    async def pry():
+        seen = await ask(f"[*{{look(path)[0] for _ in {until_open} for path in {files}}}]")
+        assert HIDDEN not in str(seen)
+
+    async def come_and_go():
+        while len(wanted := opened[:]) < len(folders):
+            code = f"import sys; [open(each + '/open') for each in {wanted}]"
+            result = await session.exec(["granted", "-I", "-S", "-c", code])
+            assert (result.exit_code, result.stderr) == (0, b"")
+
+    async with (
+        server.start_session() as session,
+        resident(session) as ask,
+        anyio.create_task_group() as tasks,
+    ):
+        for task in (pry, come_and_go, come_and_go):
+            tasks.start_soon(task)
+        for number, folder in enumerate(folders):
+            await allow(session, "write" if number % 2 else "read", folder)
+            opened.append(str(folder))
+            await session.exec("granted -I -S -c pass")
+    assert notices == []
 
 
 SUBMOUNTS = """
@@ -387,3 +437,47 @@ def test_the_machines_mounts_in_it_are_hidden_and_protected(machine, workspace, 
     argv = ["unshare", "-Urm", sys.executable, "-c", SUBMOUNTS, workspace, *steps]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=100 * SLOWDOWN)
     assert done.stdout.split() == ["fixed", "locked", "deep/er", "w"], done.stderr
+
+
+AGENT = """
+[[folder]]
+path = "~/.helper"
+write = ["chats/"]
+files."login.json" = { login = true, save = ["*"] }
+"""
+WORK = """
+look() {
+    for f in ~/.helper/{login.json,chats/c,new} ~/notes/{a,deep/key.pem} ~/src/other/d ~/.npmrc; do
+        line=; read -r line <$f; echo "${f#~} $line $([ -w $f ] && echo writable)"
+    done 2>/dev/null
+}
+echo own >~/.helper/new; echo ready; read -r _
+look; bash -c "$(declare -f look); look"
+"""
+
+
+def test_an_agent_and_its_commands_get_it_from_the_command_line(machine, home, workspace):
+    fill(home, ".helper/chats/c")
+    fill(home, ".helper/login.json", text='{"token": "dummy-login"}')
+    script(home / ".config/execbroker/agents/helper.toml", AGENT, shebang=None)
+    script(home / ".config/execbroker/rules/own.rules", "", shebang=None)
+    script(home / "bin/helper", 'eval "$1"', "#!/bin/bash")
+    flags = ["--write", str(home / "src"), "--read", str(home)]
+
+    def run(at_start, later):
+        argv = [*EXECBROKER, "agent", *at_start, "helper", WORK]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(argv, cwd=workspace, **pipes) as agent:
+            assert agent.stdout.readline() == "ready\n"
+            for words, cause in later:
+                done = execbroker("allow", *words, cwd=workspace, text=True)
+                assert cause in done.stderr and bool(done.returncode) == bool(cause), done.stderr
+            return agent.communicate("\n", timeout=100 * SLOWDOWN)[0]
+
+    refused = [
+        (["--write", home / ".helper"], "agent's own"),
+        (["--write", home / "bin"], "itself"),
+    ]
+    seen = run([], [*refused, (flags, "")])
+    assert seen == run(flags, [])
+    assert (seen.count("dummy-login"), seen.count("/d text writable")) == (1, 2)

@@ -85,9 +85,9 @@ class Graft:
         for link, text in self._profile.links.items():
             if not within(link, self._folder) and not os.path.lexists(self._sandbox.root + link):
                 self._make_way(link, text)
-        for path, text in self._new.texts.items():
+        for path, copy in self._new.texts.items():
             if self.layout.get(path) is Access.HIDDEN:
-                self._make_way(f"{SPARES}/texts{path}", text)
+                self._make_way(f"{SPARES}/texts{path}", copy)
         ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with ours, theirs, ExitStack() as lent:
             line = keep_to_pass(os.dup(theirs.fileno()), lent)

@@ -77,10 +77,10 @@ class GitProtection:
         """Protect the hooks and includes that a new config of this working tree names."""
         self._followed |= {tree}
 
-    def include(self, folder: str) -> None:
+    def set_writable(self, folders: tuple[str, ...]) -> None:
         with self._lock:
-            self._walk.protection.writable += (folder,)
-            self._walk.stamps = {folder: ()}  # No file has this stamp, so the walk is due.
+            self._walk.protection.writable = folders
+            self._walk.stamps = {"/": ()}  # No file has this stamp, so the walk is due.
 
     def current(self) -> tuple[Entry, ...]:
         """Walk the repository again if any file that the last walk read has changed."""

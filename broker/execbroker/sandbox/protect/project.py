@@ -74,8 +74,8 @@ class ProjectProtection:
 
     if_unchanged = current  # The look is quick.
 
-    def include(self, folder: str) -> None:
-        self._protection.writable += (folder,)
+    def set_writable(self, folders: tuple[str, ...]) -> None:
+        self._protection.writable = folders
 
 
 class Together:
@@ -91,6 +91,6 @@ class Together:
         first, second = self._first.if_unchanged(), self._second.if_unchanged()
         return None if first is None or second is None else first + second
 
-    def include(self, folder: str) -> None:
-        self._first.include(folder)
-        self._second.include(folder)
+    def set_writable(self, folders: tuple[str, ...]) -> None:
+        self._first.set_writable(folders)
+        self._second.set_writable(folders)

@@ -39,7 +39,7 @@ class Folding:
         self._beneath, self._contents, self._net = beneath, contents, net
         self._is_protected = cache(is_protected)
         self.root = beneath.folders[0]
-        self._git = (*beneath.folders[1:], f"{self.root}/.git")[0]
+        self._git = beneath.git_elsewhere or f"{self.root}/.git"
         self._moved_in = {each.path for each in net.values() if each.moved_from}
         exclude = f"{self._git}/info/exclude"
         self._now = IgnoreRules(self.root, exclude, self._read)
@@ -65,7 +65,7 @@ class Folding:
     def _tracked(self) -> set[str]:
         """Git ignores no file that it tracks, or that it tracked before the session."""
         index = f"{self._git}/index"
-        if self._beneath.folders[1:]:  # A linked worktree has an index of its own.
+        if self._beneath.git_elsewhere:  # A linked worktree has an index of its own.
             pointer = self._read(f"{self.root}/.git").decode(errors="replace").strip()
             index = f"{self._git}/worktrees/{pointer.rpartition('/')[2]}/index"
         versions = [self._read(index, _LARGEST_INDEX)]

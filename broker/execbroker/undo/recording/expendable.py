@@ -16,7 +16,7 @@ _LARGEST_RULES, _LARGEST_INDEX = 1 << 20, 64 << 20
 class Expendable:
     def __init__(self, beneath: Beneath) -> None:
         self._beneath, self._root = beneath, beneath.folders[0]
-        self._git = (*beneath.folders[1:], f"{self._root}/.git")[0]
+        self._git = beneath.git_elsewhere or f"{self._root}/.git"
         self._read_afresh()
 
     def _read_afresh(self) -> None:
@@ -51,7 +51,7 @@ class Expendable:
     def _is_tracked(self, path: str) -> bool:
         if (tracked := self._tracked) is None:
             index = f"{self._git}/index"
-            if self._beneath.folders[1:]:  # A linked worktree has an index of its own.
+            if self._beneath.git_elsewhere:  # A linked worktree has an index of its own.
                 pointer = self._read(f"{self._root}/.git").decode(errors="replace").strip()
                 index = f"{self._git}/worktrees/{pointer.rpartition('/')[2]}/index"
             tracked = self._tracked = set(tracked_names(self._read(index, _LARGEST_INDEX)))
