@@ -419,7 +419,7 @@ for name, how in (("fixed", "rw"), ("deep/er", "rw"), ("deep/in.pem", "rw"), ("l
     os.makedirs(name, exist_ok=True)
     subprocess.run(["mount", "-t", "tmpfs", "none", name], check=True)
     open(f"{name}/x", "w").write(name + " ")
-    subprocess.run(["mount", "-o", f"remount,{how}", name], check=True)
+    subprocess.run(["mount", "--options-mode=ignore", "-o", f"remount,bind,{how}", name], check=True)
 async def main():
     settings = Settings.load(os.path.expanduser("~/.config/execbroker/config.toml"))
     async with EscalateServer(workspace=sys.argv[1], settings=settings).start_session() as session:
