@@ -49,6 +49,8 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """The agent itself, and the hooks and servers that its settings name."""
     never_ask: tuple[str, ...]
     """Hosts that the agent can do without, and so is refused where a rule would ask."""
+    git_caches: tuple[str, ...] = ()
+    """Protected files in the git folder that it can do without, so its changes are dropped."""
     keys: tuple[tuple[Credential, str], ...] = ()
     """Its API keys, each with the placeholder that the agent alone has, and alone can spend."""
 

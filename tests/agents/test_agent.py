@@ -14,11 +14,13 @@ from execbroker.audit.views.recap import recap
 from execbroker.cli.main import main
 from support import EXECBROKER, execbroker, records, script, wait_until
 from support.network import http_server, isolated
+from support.repositories import repository
 
 PROFILE = """
 secrets = ["HELPER_LOGIN"]
 endpoints = ["HELPER_URL"]
 never_ask = ["optional.example"]
+git_caches = ["helper-id"]
 
 [[folder]]
 path = "${HELPER_HOME:-~/.helper}"
@@ -237,6 +239,15 @@ def test_no_shipped_profile_saves_a_key_that_names_a_command():
             for path in folder.files.keys() & {"settings.json", ".claude.json", "opencode.json"}:
                 saved = folder.files[path].save
                 assert not [k for k in keys if documents.is_among(tuple(k.split(".")), saved)]
+
+
+def test_the_agents_cache_in_the_git_folder_is_dropped_with_no_question(state, workspace, logs):
+    repository(workspace)
+    commands = "echo 1 >.git/helper-id; /bin/true; bash -c 'echo by-command >.git/helper-id'"
+    helper(commands, "--audit", logs, "--approval-timeout", "0.1")
+    assert not (workspace / ".git/helper-id").exists()
+    (question,) = records(logs, "question")
+    assert "by-command" in question["argv"][-1]
 
 
 def test_a_host_that_never_answered_was_not_reached():

@@ -77,6 +77,7 @@ class Agent:
             entries=tuple(self._state.for_commands(self._grant.read)),
             programs=(self.argv[0], *programs_of(self._state)),
             never_ask=tuple(map(canonical, self._profile.never_ask)),
+            git_caches=self._profile.git_caches,
             keys=keys,
         )
         return replace(setup, agent=agent)

@@ -99,6 +99,7 @@ class AgentProfile(_Table, frozen=True):
     interpreter_options: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     never_ask: tuple[str, ...] = ()
+    git_caches: tuple[_Text, ...] = ()
     endpoints: tuple[_Variable, ...] = ()
     secrets: tuple[_Variable, ...] = ()
     keys: dict[_Variable, ApiKey] = {}

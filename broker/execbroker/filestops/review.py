@@ -60,6 +60,8 @@ class Review:
     ) -> bool:
         """Make the edits, by `apply` if that is given. If they are not made, say why."""
         edits = [edit for edit in edits if edit.before != edit.after]
+        if apply is None:
+            edits = [edit for edit in edits if not self._is_agents_cache(edit.path)]
         try:
             adoption = await off_loop(Adoption, edits)
             if edits:
@@ -84,6 +86,12 @@ class Review:
             await self._scope.refresh()
             await self._context.places.upkeep.run()
         return True
+
+    def _is_agents_cache(self, path: str) -> bool:
+        agent = self._context.setup.agent
+        if agent is None or self._tree.place.grant is not agent.grant:
+            return False
+        return any(path == f"{self._scope.common}/{name}" for name in agent.git_caches)
 
     async def allows_removal(self, folder: str, edits: Sequence[Edit], by: FileChange) -> bool:
         """Ask ahead of the `edits`, which the process is on its way to make."""
