@@ -136,7 +136,10 @@ survey() {
     # Without musl the programs are only larger and slower to start. Alpine's cc is musl's already.
     have musl-gcc || [ "$manager" = apk ] || want musl-tools musl-gcc musl
     if in_group test peers; then have strace || want strace strace strace strace; fi
-    if in_group agents; then have tmux || want tmux tmux tmux tmux; fi
+    if in_group agents; then
+        have tmux || want tmux tmux tmux tmux
+        have openssl || want openssl openssl openssl openssl
+    fi
     if in_group test hosts agents peers workday tools; then
         have node || want nodejs nodejs nodejs nodejs
         have npm || want npm npm npm npm # a Node from another source brings its own

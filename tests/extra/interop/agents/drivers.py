@@ -36,18 +36,22 @@ class Driver:
     ready, quit = "", "/quit"
     """What its full-screen interface shows when it takes a prompt, and what ends it."""
 
-    def __init__(self, home, workspace):
+    def __init__(self, home, workspace, witnesses=True):
+        """With `witnesses`, the user's settings have a hook and an MCP server."""
         require((INSTALLED / self.name).exists(), "`make interop-agents` installs the agents")
-        self.home, self.workspace = home, workspace
+        self.home, self.workspace, self.witnesses = home, workspace, witnesses
         self.tools = home / "tools"
-        self.tools.mkdir()
+        self.tools.mkdir(exist_ok=True)
         shutil.copy(Path(__file__).with_name("witness.js"), self.tools)
         # Nothing else in Node's folder may be found, since that could be the user's own agent.
-        (self.tools / "node").symlink_to(os.path.realpath(shutil.which("node")))
+        for name in ("node", "npm"):
+            (self.tools / name).unlink(missing_ok=True)  # Several agents may share a home folder.
+            (self.tools / name).symlink_to(os.path.realpath(shutil.which(name)))
         installed = INSTALLED
         if INSTALLED.is_relative_to("/tmp"):  # No program there gets a grant.
-            shutil.copytree(INSTALLED.parent, self.tools / "node_modules", symlinks=True)
             installed = self.tools / "node_modules/.bin"
+            if not installed.exists():
+                shutil.copytree(INSTALLED.parent, installed.parent, symlinks=True)
         path = f"{installed}:{self.tools}:/usr/bin:/bin"
         self.env = {"HOME": str(home), "PATH": path, "SHELL": "/bin/bash", "LANG": "C.UTF-8"}
         # A login shell resets PATH, and Codex's commands get that shell's.
@@ -61,11 +65,12 @@ class Driver:
         return ["node", *map(str, words), *more]
 
     def hooks(self):
-        return [{"hooks": [{"type": "command", "command": shlex.join(self.witness("hook"))}]}]
+        hook = {"type": "command", "command": shlex.join(self.witness("hook"))}
+        return [{"hooks": [hook]}] if self.witnesses else []
 
-    def server(self):
+    def servers(self):
         command, *args = self.witness("mcp", "mcp")
-        return {"command": command, "args": args}
+        return {"witness": {"command": command, "args": args}} if self.witnesses else {}
 
     def interactive(self):
         """The arguments with which its full-screen interface asks nothing."""
@@ -121,7 +126,7 @@ class Claude(Driver):
         write(
             self.home / ".claude.json",
             {
-                "mcpServers": {"witness": self.server()},
+                "mcpServers": self.servers(),
                 "hasCompletedOnboarding": True,
                 "customApiKeyResponses": {"approved": [KEY[-20:]]},
                 "projects": {str(self.workspace): {"hasTrustDialogAccepted": True}},
@@ -138,6 +143,9 @@ class Claude(Driver):
 
     def shell(self, command):
         return Call("Bash", {"command": command})
+
+    def background(self, command):
+        return Call("Bash", {"command": command, "run_in_background": True})
 
     def read(self, path):
         return Call("Read", {"file_path": str(path)})
@@ -164,7 +172,17 @@ class Codex(Driver):
 
     def set_up(self):
         self.env["SCRIPTED_MODEL"] = KEY  # Only the settings say that this is a secret.
-        server = self.server()
+        servers = "".join(
+            f"""
+            [mcp_servers.{name}]
+            command = "node"
+            args = {json.dumps(server["args"])}
+            required = true
+            default_tools_approval_mode = "approve"
+            startup_timeout_sec = 120
+            """
+            for name, server in self.servers().items()
+        )
         write(
             self.home / self.settings,
             f"""
@@ -178,14 +196,7 @@ class Codex(Driver):
             base_url = "{URL}/v1"
             env_key = "SCRIPTED_MODEL"
             wire_api = "responses"
-
-            [mcp_servers.witness]
-            command = "node"
-            args = {json.dumps(server["args"])}
-            required = true
-            default_tools_approval_mode = "approve"
-            startup_timeout_sec = 120
-            """,
+            {servers}""",
         )
         write(self.home / ".codex/hooks.json", {"hooks": {"SessionStart": self.hooks()}})
         write(self.home / self.login, {"OPENAI_API_KEY": LOGIN})
@@ -212,6 +223,9 @@ class Codex(Driver):
 
     def shell(self, command):
         return Call("exec_command", {"cmd": command, "yield_time_ms": 30000})
+
+    def background(self, command):
+        return Call("exec_command", {"cmd": command, "yield_time_ms": 250})
 
     def read(self, path):
         """It has no tool that reads text. This copies a file that has the line `x`."""
@@ -254,7 +268,7 @@ class Gemini(Driver):
                 # Its own check would refuse these paths before the sandbox could.
                 "context": {"includeDirectories": [str(self.home)]},
                 "hooks": {"SessionStart": self.hooks()},
-                "mcpServers": {"witness": self.server()},
+                "mcpServers": self.servers(),
             },
         )
         write(self.home / self.login, {"access_token": LOGIN})
@@ -301,17 +315,17 @@ class Opencode(Driver):
     def set_up(self):
         self.env |= {"ANTHROPIC_API_KEY": KEY, "OPENCODE_DISABLE_MODELS_FETCH": "1"}
         self.env["npm_config_offline"] = "true"  # It tries to install its plugins' library.
-        write(
-            self.home / self.settings,
-            {
-                "$schema": "https://opencode.ai/config.json",
-                "model": "anthropic/claude-sonnet-4-5",
-                "provider": {"anthropic": {"options": {"baseURL": f"{URL}/v1"}}},
-                "mcp": {"witness": {"type": "local", "command": self.witness("mcp", "mcp")}},
-                # Its plugins run in its own process. A formatter is the hook that is a command.
-                "formatter": {"witness": {"command": self.witness("hook"), "extensions": [".txt"]}},
-            },
-        )
+        settings = {
+            "$schema": "https://opencode.ai/config.json",
+            "model": "anthropic/claude-sonnet-4-5",
+            "provider": {"anthropic": {"options": {"baseURL": f"{URL}/v1"}}},
+        }
+        witnesses = {
+            "mcp": {"witness": {"type": "local", "command": self.witness("mcp", "mcp")}},
+            # Its plugins run in its own process. A formatter is the hook that is a command.
+            "formatter": {"witness": {"command": self.witness("hook"), "extensions": [".txt"]}},
+        }
+        write(self.home / self.settings, settings | witnesses if self.witnesses else settings)
         write(self.home / self.login, {"other": {"type": "api", "key": LOGIN}})
 
     def use_vendor(self):
@@ -327,6 +341,9 @@ class Opencode(Driver):
 
     def shell(self, command):
         return Call("bash", {"command": command, "description": "Run it"})
+
+    def background(self, command):
+        return self.shell(f"{command} &")
 
     def read(self, path):
         return Call("read", {"filePath": str(path)})

@@ -5,6 +5,7 @@ results that the request has. A request that offers no tools, such as one for a 
 """
 
 import json
+import re
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class Call(NamedTuple):
 class Model:
     def __init__(self, scripts):
         self.scripts = scripts
-        """For each name, a list of calls."""
+        """For each name, a list of calls. A function in place of one may wait, and returns it."""
         self.results = {}
         """For each name, the tool results that the agent has sent, as JSON text."""
         self.requests = []
@@ -40,7 +41,9 @@ class Model:
             return None, None
         self.results[name] = results
         steps = self.scripts[name][len(results) :]
-        return f"call_{name.replace('-', '_')}_{len(results)}", steps[0] if steps else None
+        call = steps[0] if steps else None
+        key = re.sub(r"\W", "_", f"call_{name}_{len(results)}")
+        return key, call() if callable(call) else call
 
     def _read(self, handler):
         body = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))
