@@ -32,9 +32,9 @@ class Ear:
 def ear(monkeypatch):
     ear, begin = Ear(), FileStops.__init__
 
-    def listening(self, context, decide, listeners, wanted):
+    def listening(self, context, decide, past, listeners, wanted):
         more = [(Watch.REPORTED, folder) for folder in ear.reported]
-        begin(self, context, decide, [*listeners, ear.hear], [*wanted, *more])
+        begin(self, context, decide, past, [*listeners, ear.hear], [*wanted, *more])
 
     monkeypatch.setattr(FileStops, "__init__", listening)
     return ear

@@ -35,16 +35,19 @@ if TYPE_CHECKING:
 class FileStops:
     """One for each session."""
 
-    past: Past
-    """The session sets this before its first job."""
-
     def __init__(
-        self, context: Context, decide: Decide, listeners: list[Listener], wanted: list[Watched]
+        self,
+        context: Context,
+        decide: Decide,
+        past: Past,
+        listeners: list[Listener],
+        wanted: list[Watched],
     ) -> None:
         """`wanted` is what the listeners ask of every job's keeper."""
         self._context = context
         self._places = context.places
         self._decide = decide
+        self._past = past
         self._new = NewRepositories()
         self._listeners = [*listeners, OwnInstalls(self._places).hear]
         self._wanted = wanted
@@ -147,7 +150,7 @@ class FileStops:
         from .staging import Staging
 
         review = Review(self._context, self._decide, self._arrivals, scope, tree, tell)
-        return Staging(review, scope, tell, os.path.realpath(self._places.tmpdir), self.past)
+        return Staging(review, scope, tell, os.path.realpath(self._places.tmpdir), self._past)
 
 
 def _tell_of_hidden(scope: Scope, notify: Callable[[str], None], request: ExecRequest) -> None:

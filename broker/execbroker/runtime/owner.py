@@ -187,9 +187,8 @@ class Owner:
 
         refused = RefusedFiles(self.places, self.recorder)
         listeners: list[Listener] = [self.changes.hear, refused.hear]
-        files = FileStops(self, self.requests.change_files, listeners, self.changes.watched)
-        files.past = self.changes
-        return files
+        decide, changes = self.requests.change_files, self.changes
+        return FileStops(self, decide, changes, listeners, changes.watched)
 
     def _prepare_for_commands(self) -> None:
         """Do ahead of time what the first command needs. A failure shows again when it does."""
