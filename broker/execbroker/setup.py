@@ -153,7 +153,7 @@ class Setup(Struct, frozen=True, kw_only=True):
         if not isolate:  # A further writable folder would be common ground.
             found = with_writable(found, self.settings.paths.write, self.write, self.notify)
         found = with_readable(found, self.settings.paths.read, self.read, self.notify)
-        _require_open(self.administrator, found, self.sockets)
+        require_open(self.administrator, found, self.sockets)
         if self.approver is not None:
             from .approval.program import ProgramApprover, require_out_of_reach
 
@@ -306,7 +306,7 @@ class Configured:
         source.require_allowed = require_allowed
         if not administrator.is_empty:
             require_allowed(administrator)
-            _require_open(administrator, found, socket_paths)
+            require_open(administrator, found, socket_paths)
         for notice in project.notices + source.ignored_credentials:
             on_notice(notice)
         if approver is None and settings.approvals.approve_with:
@@ -370,7 +370,7 @@ def settings_in_force(settings: Settings, surface: str) -> Settings:
     return _under(settings_for(surface), _for_surface(settings, surface))
 
 
-def _require_open(
+def require_open(
     administrator: Administrator, workspace: Workspace, sockets: tuple[str, ...]
 ) -> None:
     """The nearest entry of a profile decides, so a path inside a closed one would open it."""

@@ -19,7 +19,7 @@ from ..sandbox.patterns import with_readable, with_writable
 from ..sandbox.session_writable import SessionWritable
 from ..sandbox.table import Access
 from ..sandbox.workspace import Workspace
-from ..setup import Setup, _require_open
+from ..setup import Setup, require_open
 
 
 def require_openable(
@@ -60,7 +60,7 @@ def require_openable(
         read=tuple(dict.fromkeys((*workspace.read, *read))),
         spelled=(*workspace.spelled, path),
     )
-    _require_open(setup.administrator, workspace, setup.sockets)
+    require_open(setup.administrator, workspace, setup.sockets)
     if why := _objection(profile, real, write):
         raise refusal(why.format(restart=restart))
     if write:

@@ -165,7 +165,8 @@ CASES = [
 
 @pytest.mark.promise(
     "A folder that is opened in a running session hides and protects all that it would have at the"
-    " start."
+    " start.",
+    page="reference/sandbox.md",
 )
 @pytest.mark.parametrize("case", CASES)
 async def test_it_is_as_if_the_session_had_started_so(make_server, machine, home, elsewhere, case):
@@ -374,7 +375,10 @@ async def test_a_file_is_still_open_after_an_editor_has_saved_it(make_server, ma
         assert await session.read_file(home / "plan.txt") == b"saved\n"
 
 
-@pytest.mark.promise("What is hidden in a folder is never open, even while the folder is opened.")
+@pytest.mark.promise(
+    "What is hidden in a folder is never open, even while the folder is opened.",
+    page="reference/sandbox.md",
+)
 async def test_there_is_no_window_while_sandboxes_come_and_go(make_server, machine, home):
     folders = [home / f"many/{number}" for number in range(6)]
     for folder in folders:
