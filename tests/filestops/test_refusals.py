@@ -23,7 +23,7 @@ async def test_each_cause_is_one_line_and_only_for_a_failure(make_server, outsid
         misleading = await session.exec("echo Read-only file system >&2; exit 1")
     assert (fine.output, fine.hint, failed.output, misleading.hint) == (b"", None, b"", None)
     write, connect = failed.hint.splitlines()
-    assert write.startswith(f"touch may not write {outside}/a") and f"--write {outside}," in write
+    assert write.startswith(f"touch may not write {outside}/a") and f"--write {outside}`" in write
     assert connect.startswith("curl may not connect") and 'host("a.example"' in connect
     refused = [(r["path"], r["change"]) for r in records(logs, "file") if r.get("refused")]
     assert refused == [(f"{outside}/{name}", "create") for name in "abc"] * 2

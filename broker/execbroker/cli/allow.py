@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _Wanted(argparse.Action):
     """Keeps every flag with its value, in the order given."""
 
-    def __call__(self, _: object, args: argparse.Namespace, value: object, *__: object) -> None:  # type: ignore[override]
+    def __call__(self, _: object, args: argparse.Namespace, value: object, *__: object) -> None:
         args.wanted = [*(args.wanted or ()), (self.option_strings[0].lstrip("-"), value)]
 
 

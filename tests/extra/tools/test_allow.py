@@ -92,7 +92,7 @@ def test_a_policy_function_and_a_service_of_the_machine(allow, workspace):
     assert len(service.requests) == 1
 
 
-@pytest.mark.promise("`allow --host` lifts no deny rule and no guard", under="`execbroker allow`")
+@pytest.mark.promise("`allow --host` lifts no deny rule and no guard", under="lifts no deny rule")
 @isolated
 def test_a_deny_rule_and_the_guard_stay(start, allow, monkeypatch):
     look_up = socket.getaddrinfo
@@ -109,7 +109,7 @@ def test_a_deny_rule_and_the_guard_stay(start, allow, monkeypatch):
 
 
 @pytest.mark.promise(
-    "`allow --host` sends no upload or login to an opened host", under="`execbroker allow`"
+    "`allow --host` sends no upload or login to an opened host", under="lifts no deny rule"
 )
 @isolated
 def test_an_opened_host_gains_only_downloads(start, allow, scratch):
@@ -242,7 +242,7 @@ def test_choosing_the_session(start, allow, workspace, outside):
     assert not records(first.audit_path, "allow") and records(second.audit_path, "allow")
 
 
-@pytest.mark.promise("the administrator binds `allow` as a flag", under="`execbroker allow`")
+@pytest.mark.promise("the administrator binds `allow` as a flag", under="lifts no deny rule")
 @pytest.mark.parametrize(
     "fixed",
     [
