@@ -15,7 +15,7 @@ from ..approval.outcome import WITHDRAWN, Outcome
 from ..base.application_call import ApplicationCall
 from ..base.ending import Ending
 from ..base.tasks import race
-from ..base.text import printable
+from ..base.text import printable, quote
 from ..decision.connections import ConnectRuling, answered, host_refusal
 from ..decision.judge import (
     OWN_SHELL,
@@ -29,6 +29,7 @@ from ..decision.judge import (
 from ..decision.plan import Mode, Plan, plan, refused
 from ..decision.requests import RequestRuling
 from ..decision.routing import Route, Ruling
+from ..errors import BrokerError
 from ..escalation.context import Context, WatchHalts
 from ..keeper.refusals import Offers
 from ..keeper.tree import Tree
@@ -42,6 +43,7 @@ from ..wire.protocol import Kind
 
 if TYPE_CHECKING:
     from ..decision.recorder import Proposal
+    from .new_worktree import NewWorktree
 
 _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 10  # A sandbox that is made for one command costs the broker about so many.
@@ -105,9 +107,12 @@ class _Decision(Generic[P, R]):
         self._outcome = heard = await question
         return heard
 
+    def refuse(self, cause: str) -> None:
+        self.plan, self._outcome = self._refuse(cause), None
+
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, Exception):
-            self.plan, self._outcome = self._refuse(_cause(error)), None
+            self.refuse(_cause(error))
         self.ruling = self._record(self.plan, self._outcome)
         return isinstance(error, Exception) and not self._raises
 
@@ -150,7 +155,7 @@ class RequestPath:
                 planned = None if weighed.own_folder else weighed.plan
         except Exception as error:
             planned = refused(_cause(error))
-        if planned is None or planned.asks:
+        if planned is None or planned.asks or (_names_worktree(request) and first is None):
             asker.defer(partial(self.handle, request, parent, tree, asker, peer))
         else:
             self._act(self._record(request, parent, tree, planned, None), tree, asker)
@@ -165,6 +170,7 @@ class RequestPath:
     ) -> None:
         """The whole path of an exec."""
         own: list[str] = []
+        worktree: NewWorktree | None = None
         policy, record = self._policy.pinned(), partial(self._record, request, parent, tree)
         with _Decision(refused, record) as decision, self.budget.waiting(request):
             for judged in (request, replace(request, own_folder=True)):
@@ -174,11 +180,40 @@ class RequestPath:
                 decision.plan, own, others = weighed.plan, weighed.own, weighed.others
                 if not weighed.own_folder:
                     break
+            route = decision.plan.route
             if decision.plan.asks:
-                about, route = self._asking().about_exec, decision.plan.route
-                await decision.ask(about(tree.app_call, request, route, policy, own, others))
+                about = self._asking().about_exec
+                outcome = await decision.ask(
+                    about(tree.app_call, request, route, policy, own, others)
+                )
+                route = decision.plan.answered(outcome)
+            if _names_worktree(request):
+                worktree = await self._open_worktree(decision, request, route, tree)
         decision.ruling.accepted_losses = own
+        if worktree is not None:
+            worktree.follow(decision.ruling)
         self._act(decision.ruling, tree, asker)
+
+    async def _open_worktree(
+        self, decision: _Decision[Plan, Ruling], request: ExecRequest, route: Route, tree: Tree
+    ) -> NewWorktree | None:
+        """If this is `git worktree add` to a closed place, ask for that folder and open it."""
+        from .new_worktree import NewWorktree
+
+        if (worktree := NewWorktree.wanted_by(self._context, request, route, tree)) is None:
+            return None
+        folder = worktree.folder
+        try:
+            await worktree.check()
+            why = f"for the new worktree {quote(folder)}"
+            decision.plan = Plan(route._replace(verdict=replace(route.verdict, reason=why)))
+            question = self._asking().about_worktree(tree.app_call, request, folder)
+            if (await decision.ask(question)).allowed:
+                await worktree.open()
+                return worktree
+        except BrokerError as error:
+            decision.refuse(str(error))
+        return None
 
     def _weigh(
         self,
@@ -471,6 +506,11 @@ async def _deny(ruling: Ruling, wrapper: Line, _: WatchHalts | None) -> None:
 
 def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, OverLimit) else f"{type(error).__name__}: {error}"
+
+
+def _names_worktree(request: ExecRequest) -> bool:
+    """A quick first test, since every exec takes it."""
+    return request.program.endswith("/git") and "worktree" in request.argv
 
 
 def _names_a_folder(grant: Grant | None, variables: list[str]) -> bool:
