@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from execbroker.filestops import worktrees
-from support import execbroker
+from support import execbroker, script
 from support.repositories import git, repository
 
 pytestmark = pytest.mark.anyio
@@ -114,3 +114,19 @@ async def test_undo_works_if_the_others_commit_came_first(make_server, trees):
     assert execbroker("undo", cwd=a).returncode == 0
     git(b, "fsck")
     assert (subjects(a), subjects(b)) == (["first"], ["b", "first"])
+
+
+async def test_an_always_counts_at_once_in_anothers_live_session(make_server, trees):
+    a, b, c = trees
+    for tree in (a, b):
+        script(tree / "deploy", "touch deployed")
+    rules, text = 'rule("deploy", ask=True)', "./deploy $PWD/dist"
+    async with make_server(rules, workspace=b).start_session() as session:
+        assert (await session.exec(text)).exit_code == 1
+        await run(make_server(rules, workspace=a, approver=lambda _: "always"), text)
+        await run(session, text)
+        (b / "deployed").unlink()
+        assert "deploy" in execbroker("approvals", "list", cwd=c, text=True).stdout
+        execbroker("approvals", "revoke", "--all", cwd=c, check=True)
+        await session.exec(text)
+    assert not (b / "deployed").exists()
