@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import anyio
 from msgspec import Struct
@@ -16,6 +15,7 @@ from ..base.paths import links_to, within_any
 from ..base.text import printable, quote
 from ..base.threads import off_loop
 from ..errors import SandboxError
+from ..escalation.context import Context
 from ..keeper.openable import require_openable
 from ..keeper.places import Place, Places
 from ..sandbox import Backend, Profile
@@ -28,9 +28,19 @@ from ..sandbox.table import Access
 from ..setup import Setup
 
 if TYPE_CHECKING:
-    from .owner import Owner
+    from ..filestops.stops import FileStops
+    from ..undo.recording.session import Changes
 
 _Sandboxes = dict[Place, Upkeep | None]
+
+
+class FolderOwner(Context, Protocol):
+    """The session's `Owner`, with the parts that must learn of a folder."""
+
+    changes: Changes
+
+    @property
+    def files(self) -> FileStops: ...
 
 
 class _Ready(Struct):
@@ -42,7 +52,7 @@ class _Ready(Struct):
     drafts: dict[Upkeep, Callable[[], None]] = {}
 
 
-async def open_folder(owner: Owner, path: str, *, write: bool) -> bool:
+async def open_folder(owner: FolderOwner, path: str, *, write: bool) -> bool:
     """Open a folder or a file in every sandbox. Returns False if it was open already.
 
     `path` is absolute, with its links still in it. If this raises BrokerError, nothing is open,
@@ -51,13 +61,13 @@ async def open_folder(owner: Owner, path: str, *, write: bool) -> bool:
     return await _change(owner, partial(_opening, path, write))
 
 
-async def close_folder(owner: Owner, folder: str) -> None:
-    """Forget a folder that was opened to write and is gone. A new one at its path is closed."""
+async def close_folder(owner: FolderOwner, folder: str) -> None:
+    """Close a folder that was opened to write, and is gone or empty."""
     await _change(owner, partial(_closing, folder))
 
 
 async def _change(
-    owner: Owner, prepare: Callable[[Setup, Places, _Sandboxes, ExitStack], _Ready | None]
+    owner: FolderOwner, prepare: Callable[[Setup, Places, _Sandboxes, ExitStack], _Ready | None]
 ) -> bool:
     places = owner.places
     async with places.paused() as sandboxes:
@@ -115,7 +125,7 @@ def _opening(
 def _closing(
     folder: str, setup: Setup, places: Places, sandboxes: _Sandboxes, held: ExitStack
 ) -> _Ready | None:
-    if folder not in setup.workspace.extra or os.path.lexists(folder):
+    if folder not in setup.workspace.extra:
         return None
     ready = _Ready(without_folder(places.profile, folder), setup.choose_backend())
     for place, upkeep in sandboxes.items():

@@ -13,14 +13,14 @@ from ..base import content
 from ..base.paths import ancestors, touches, within, within_any
 from ..base.text import quote
 from ..base.threads import off_loop
-from ..decision.routing import Route, Ruling
+from ..decision.routing import Route
 from ..errors import BrokerError
-from ..escalation.context import Context
 from ..keeper.tree import Tree
 from ..model import ExecRequest
 from ..sandbox.grants import granted_writable
 from ..sandbox.table import Access
 from ..sandbox.worktree_places import objection
+from .folders import FolderOwner, close_folder, open_folder
 
 _OPTIONS_WITH_VALUE = ("-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 
@@ -49,18 +49,18 @@ def _operands(words: Iterator[str]) -> Iterator[str]:
             next(words, None)
 
 
-class NewWorktree:
-    def __init__(self, context: Context, folder: str, spelled: str) -> None:
-        self._context, self._spelled = context, spelled
-        self.folder = folder
-        self._made: list[str] = []
+class NewWorktrees:
+    """One for each session. A folder stays open for as long as it holds its worktree."""
 
-    @classmethod
-    def wanted_by(
-        cls, context: Context, request: ExecRequest, route: Route, tree: Tree
-    ) -> NewWorktree | None:
-        """None unless this git is the installed one, and adds a worktree where it cannot write."""
-        places = context.places
+    def __init__(self, owner: FolderOwner) -> None:
+        self._owner, self._places = owner, owner.places
+        self._made: dict[str, list[str]] = {}
+        """For each open folder, those of it and its parents that did not exist before."""
+        self._awaiting_git: set[str] = set()
+
+    def wanted(self, request: ExecRequest, route: Route, tree: Tree) -> str | None:
+        """The folder, if the installed git is to add a worktree where it cannot write."""
+        places = self._places
         if route.where in (None, "host") or not places.backend.follows_table or request.writable:
             return None
         if (given := _destination(request)) is None:
@@ -75,47 +75,60 @@ class NewWorktree:
             above, root = os.path.dirname(workspace.root), tree.place.keeper.root
             if not within(folder, above) or (root and os.path.lexists(f"{root}{folder}/.git")):
                 return None
-        spelled = os.path.normpath(given)
-        is_plain = os.path.realpath(spelled) == folder and not touches(spelled, table.writable)
-        return cls(context, folder, spelled if is_plain else folder)
+        return folder
 
-    async def check(self) -> None:
+    async def check(self, folder: str) -> None:
         """Raise `BrokerError` unless a yes could open the folder."""
-        places = self._context.places
-        why = places.cannot_open(write=True)
-        if why or (why := await off_loop(objection, self.folder, places.profile.paths.latest)):
-            raise BrokerError(f"{quote(self.folder)} cannot be opened for a worktree: {why}")
+        why = self._places.cannot_open(write=True)
+        if why or (why := await off_loop(objection, folder, self._places.profile.paths.latest)):
+            raise BrokerError(f"{quote(folder)} cannot be opened for a worktree: {why}")
 
-    async def open(self) -> None:
+    async def open(self, folder: str, request: ExecRequest) -> None:
         """Raises `BrokerError`, and then leaves nothing behind."""
-        await self.check()  # The question may have been open for long.
+        await self.check(folder)  # The question may have been open for long.
+        spelled = os.path.normpath(_destination(request) or folder)
+        if os.path.realpath(spelled) != folder or touches(spelled, self._places.writable.folders):
+            spelled = folder
+        made: list[str] = []
         try:
-            for path in reversed([self.folder, *ancestors(self.folder)]):
+            for path in reversed([folder, *ancestors(folder)]):
                 if not os.path.lexists(path):
                     with content.parent_of(path) as (above, name):
                         os.mkdir(name, dir_fd=above)
-                    self._made.append(path)
-            await self._context.open_folder(self._spelled, write=True)
+                    made.append(path)
+            await open_folder(self._owner, spelled, write=True)
         except BaseException as error:
-            self._take_back()
+            _remove(made)
             if isinstance(error, OSError):
-                raise BrokerError(f"cannot make {quote(self.folder)}: {error.strerror}") from None
+                raise BrokerError(f"cannot make {quote(folder)}: {error.strerror}") from None
             raise
+        self._made[folder] = made
+        self._awaiting_git.add(folder)
 
-    def follow(self, ruling: Ruling) -> None:
-        """Take the folder back unless git makes a worktree of it."""
-        ruling.on_exit = self._git_ended
-        if ruling.route.where is None:
-            self._take_back()
+    def git_ended(self, opened: str | None) -> None:
+        """Close what `git worktree` has failed to fill, or has removed. `opened` was for this git.
 
-    def _git_ended(self) -> None:
-        """Git keeps a worktree whose hook has failed, so its status does not tell."""
-        if not os.path.lexists(f"{self.folder}/.git"):
-            self._take_back()
+        Git keeps a worktree whose hook has failed, so its status does not tell.
+        """
+        self._awaiting_git -= {opened}
+        for folder in self._made.keys() - self._awaiting_git:
+            if folder == opened and not os.path.lexists(f"{folder}/.git"):
+                _remove(self._made[folder])
+            elif os.path.lexists(folder):
+                continue
+            del self._made[folder]
+            self._places.closing.add(folder)
+            with suppress(BrokerError):  # The session is ending.
+                self._owner.start(self._close, folder)
 
-    def _take_back(self) -> None:
-        with suppress(OSError):
-            while self._made:
-                with content.parent_of(self._made.pop()) as (above, name):
-                    os.rmdir(name, dir_fd=above)
-        self._context.places.close_folder(self.folder)
+    async def _close(self, folder: str) -> None:
+        try:
+            await close_folder(self._owner, folder)
+        finally:
+            self._places.closing.discard(folder)
+
+
+def _remove(made: list[str]) -> None:
+    for path in reversed(made):
+        with suppress(OSError), content.parent_of(path) as (above, name):
+            os.rmdir(name, dir_fd=above)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 import anyio
@@ -30,7 +30,7 @@ from ..decision.plan import Mode, Plan, plan, refused
 from ..decision.requests import RequestRuling
 from ..decision.routing import Route, Ruling
 from ..errors import BrokerError
-from ..escalation.context import Context, WatchHalts
+from ..escalation.context import WatchHalts
 from ..keeper.refusals import Offers
 from ..keeper.tree import Tree
 from ..model import Connection, ExecRequest, Grant, Verdict
@@ -43,7 +43,8 @@ from ..wire.protocol import Kind
 
 if TYPE_CHECKING:
     from ..decision.recorder import Proposal
-    from .new_worktree import NewWorktree
+    from .folders import FolderOwner
+    from .new_worktree import NewWorktrees
 
 _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 10  # A sandbox that is made for one command costs the broker about so many.
@@ -118,7 +119,7 @@ class _Decision(Generic[P, R]):
 
 
 class RequestPath:
-    def __init__(self, context: Context, offers: Callable[[], Offers]) -> None:
+    def __init__(self, context: FolderOwner, offers: Callable[[], Offers]) -> None:
         self._context = context
         self._offers = offers
         self._hosts_changed = anyio.Event()
@@ -155,7 +156,8 @@ class RequestPath:
                 planned = None if weighed.own_folder else weighed.plan
         except Exception as error:
             planned = refused(_cause(error))
-        if planned is None or planned.asks or (_names_worktree(request) and first is None):
+        must_wait = not first and (self._context.places.closing or _names_worktree(request))
+        if planned is None or planned.asks or must_wait:
             asker.defer(partial(self.handle, request, parent, tree, asker, peer))
         else:
             self._act(self._record(request, parent, tree, planned, None), tree, asker)
@@ -170,9 +172,11 @@ class RequestPath:
     ) -> None:
         """The whole path of an exec."""
         own: list[str] = []
-        worktree: NewWorktree | None = None
+        opened: str | None = None
         policy, record = self._policy.pinned(), partial(self._record, request, parent, tree)
         with _Decision(refused, record) as decision, self.budget.waiting(request):
+            while self._context.places.closing:  # No program may see a worktree half removed.
+                await anyio.sleep(0.002)
             for judged in (request, replace(request, own_folder=True)):
                 verdict = await judge(policy, judged, tree.app_call)
                 await anyio.lowlevel.checkpoint_if_cancelled()
@@ -188,29 +192,34 @@ class RequestPath:
                 )
                 route = decision.plan.answered(outcome)
             if _names_worktree(request):
-                worktree = await self._open_worktree(decision, request, route, tree)
+                opened = await self._open_worktree(decision, request, route, tree)
         decision.ruling.accepted_losses = own
-        if worktree is not None:
-            worktree.follow(decision.ruling)
+        if _names_worktree(request):
+            decision.ruling.on_exit = partial(self._worktrees.git_ended, opened)
+            if decision.ruling.route.where is None:
+                decision.ruling.on_exit()
         self._act(decision.ruling, tree, asker)
+
+    @cached_property
+    def _worktrees(self) -> NewWorktrees:
+        from .new_worktree import NewWorktrees
+
+        return NewWorktrees(self._context)
 
     async def _open_worktree(
         self, decision: _Decision[Plan, Ruling], request: ExecRequest, route: Route, tree: Tree
-    ) -> NewWorktree | None:
+    ) -> str | None:
         """If this is `git worktree add` to a closed place, ask for that folder and open it."""
-        from .new_worktree import NewWorktree
-
-        if (worktree := NewWorktree.wanted_by(self._context, request, route, tree)) is None:
+        if (folder := self._worktrees.wanted(request, route, tree)) is None:
             return None
-        folder = worktree.folder
         try:
-            await worktree.check()
+            await self._worktrees.check(folder)
             why = f"for the new worktree {quote(folder)}"
             decision.plan = Plan(route._replace(verdict=replace(route.verdict, reason=why)))
             question = self._asking().about_worktree(tree.app_call, request, folder)
             if (await decision.ask(question)).allowed:
-                await worktree.open()
-                return worktree
+                await self._worktrees.open(folder, request)
+                return folder
         except BrokerError as error:
             decision.refuse(str(error))
         return None

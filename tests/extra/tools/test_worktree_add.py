@@ -135,6 +135,7 @@ async def test_other_places_are_refused_without_a_question(
     (home / ".bashrc").write_text("[ -f ~/code/aliases/all ] && . ~/code/aliases/all\n")
     (workspace / "link").symlink_to(home / ".config")
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{code}/tools/sub")
+    await run("true")
     before = state(workspace), sorted(os.listdir(home))
     paths = """~/.config/autostart ~/bin ~/elsewhere link/fish ../.claude ../node_modules ../bin
         ../tools ../nvim ../aliases ../full ../full/inner ../other/inner"""
@@ -185,7 +186,7 @@ async def test_undo_takes_back_the_work_and_then_the_worktree(make_server, perso
         await session.exec("cd ../topic; echo two > src/a; git commit -qam work")
     done = execbroker("undo", cwd=workspace, text=True)
     assert done.returncode == 0 and (tree / "src/a").read_text() == "one\n", done.stderr
-    done = execbroker("undo", "--yes", cwd=workspace, text=True)
+    done = execbroker("undo", cwd=workspace, text=True)
     assert done.returncode == 0, done.stderr
     assert state(workspace)[:2] == before and os.listdir(tree) == []
 
