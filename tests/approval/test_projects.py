@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from execbroker.approval.store import Remembered, Store
-from execbroker.base import atomic, identity, locations
+from execbroker.base import atomic, locations
 from execbroker.policy.layers import trust
 from execbroker.policy.layers.project import Project as Rules
 from execbroker.sandbox import project
@@ -125,6 +125,7 @@ def test_git_init_keeps_a_folders_approvals(scratch):
     assert Store(folder).revoke(store.entries()[0].id) and store.entries() == []
 
 
+@pytest.mark.promise("No folder borrows approvals by its own files.", under="shares a project")
 @pytest.mark.parametrize("target", [".git", ".git/worktrees/topic"])
 @pytest.mark.parametrize("how", ["file", "link", "commondir"])
 def test_a_folder_cannot_join_by_its_own_files(app, topic, scratch, how, target):
@@ -149,8 +150,6 @@ def test_a_folder_cannot_join_a_repository_inside_it(app, scratch):
 
 
 def test_a_folder_cannot_take_the_place_of_a_deleted_worktree(app, topic, scratch):
-    if not identity.birth_of(str(app)):
-        pytest.skip("this file system has no times of birth")
     Store(app).add(entry(app, "x"))
     pointer = (topic / ".git").read_text()
     shutil.rmtree(topic)

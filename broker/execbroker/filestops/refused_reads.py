@@ -56,6 +56,8 @@ class RefusedReads:
             line = f"{program} is setuid, and gains no rights in a sandbox; to allow it: {remedy}"
             tree.refusals.hold_alone(line, request)
         given = list(references.in_arguments(request.argv, request.cwd))
+        if opened := self._places.worktrees:  # One that git has failed to fill has just gone.
+            given = [each for each in given if os.path.realpath(each) not in opened]
         for status in _closed(table, given):
             self._refuse(status, ruling, tree, is_certain=True)
         # A program that looks before it writes, as SQLite does, gets no further than the folder.

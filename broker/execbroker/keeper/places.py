@@ -83,8 +83,8 @@ class Places:
         """The sandboxes for one command, each with its private folder if it has one."""
         self.on_start: Callable[[Place, type[Backend]], Awaitable[None]]
         """Is awaited for each new sandbox before its first job. The owner sets it."""
-        self.closing: set[str] = set()
-        """The worktrees' folders that are about to leave the profile."""
+        self.worktrees: set[str] = set()
+        """The folders that are open for new worktrees. One that goes is closed, and no loss."""
         self._warned: set[str] = set()
         self._profile: Profile | None = None
         self.upkeep = SessionUpkeep(start)
@@ -262,7 +262,7 @@ class Places:
         """What to tell the user if one of the session's writable folders has been deleted."""
         names = {self.profile.cache: "cache", self.tmpdir: "TMPDIR"}
         for folder in self.profile.paths.writable:
-            if not (os.path.exists(folder) or folder in self.closing):
+            if not (os.path.exists(folder) or folder in self.worktrees):
                 return (
                     f"this session's {names.get(folder, 'folder')}, {quote(folder)}, has been"
                     " moved or deleted: start a new session"

@@ -55,8 +55,8 @@ class NewWorktrees:
     def __init__(self, owner: FolderOwner) -> None:
         self._owner, self._places = owner, owner.places
         self._made: dict[str, list[str]] = {}
-        """For each open folder, those of it and its parents that did not exist before."""
-        self._awaiting_git: set[str] = set()
+        """For each folder that git has yet to fill, it and its parents, if they are new."""
+        self._closing: set[str] = set()
 
     def wanted(self, request: ExecRequest, route: Route, tree: Tree) -> str | None:
         """The folder, if the installed git is to add a worktree where it cannot write."""
@@ -80,6 +80,8 @@ class NewWorktrees:
     async def check(self, folder: str) -> None:
         """Raise `BrokerError` unless a yes could open the folder."""
         why = self._places.cannot_open(write=True)
+        if self._owner.setup.gate != "trace":
+            why = why or "the shell gate cannot protect its files: use --write on a folder above"
         if why or (why := await off_loop(objection, folder, self._places.profile.paths.latest)):
             raise BrokerError(f"{quote(folder)} cannot be opened for a worktree: {why}")
 
@@ -103,29 +105,33 @@ class NewWorktrees:
                 raise BrokerError(f"cannot make {quote(folder)}: {error.strerror}") from None
             raise
         self._made[folder] = made
-        self._awaiting_git.add(folder)
+        self._places.worktrees.add(folder)
 
-    def git_ended(self, opened: str | None) -> None:
-        """Close what `git worktree` has failed to fill, or has removed. `opened` was for this git.
+    def git_ended(self, folder: str) -> None:
+        """Git keeps a worktree whose hook has failed, so its status does not tell."""
+        made = self._made.pop(folder, [])
+        if not os.path.lexists(f"{folder}/.git"):
+            _remove(made)
+            self._begin_closing(folder)
 
-        Git keeps a worktree whose hook has failed, so its status does not tell.
-        """
-        self._awaiting_git -= {opened}
-        for folder in self._made.keys() - self._awaiting_git:
-            if folder == opened and not os.path.lexists(f"{folder}/.git"):
-                _remove(self._made[folder])
-            elif os.path.lexists(folder):
-                continue
-            del self._made[folder]
-            self._places.closing.add(folder)
-            with suppress(BrokerError):  # The session is ending.
-                self._owner.start(self._close, folder)
+    def are_closing(self) -> bool:
+        """Close the folders that are gone, and say whether any closing is under way."""
+        for folder in self._places.worktrees - self._closing:
+            if not os.path.lexists(folder):
+                self._begin_closing(folder)
+        return bool(self._closing)
+
+    def _begin_closing(self, folder: str) -> None:
+        with suppress(BrokerError):  # The session is ending.
+            self._owner.start(self._close, folder)
+            self._closing.add(folder)
 
     async def _close(self, folder: str) -> None:
         try:
             await close_folder(self._owner, folder)
         finally:
-            self._places.closing.discard(folder)
+            self._closing.discard(folder)
+            self._places.worktrees.discard(folder)
 
 
 def _remove(made: list[str]) -> None:

@@ -156,7 +156,7 @@ class RequestPath:
                 planned = None if weighed.own_folder else weighed.plan
         except Exception as error:
             planned = refused(_cause(error))
-        must_wait = not first and (self._context.places.closing or _names_worktree(request))
+        must_wait = not first and (self._is_closing_worktree() or _names_worktree(request))
         if planned is None or planned.asks or must_wait:
             asker.defer(partial(self.handle, request, parent, tree, asker, peer))
         else:
@@ -175,7 +175,7 @@ class RequestPath:
         opened: str | None = None
         policy, record = self._policy.pinned(), partial(self._record, request, parent, tree)
         with _Decision(refused, record) as decision, self.budget.waiting(request):
-            while self._context.places.closing:  # No program may see a worktree half removed.
+            while self._is_closing_worktree():  # No program may see a worktree half removed.
                 await anyio.sleep(0.002)
             for judged in (request, replace(request, own_folder=True)):
                 verdict = await judge(policy, judged, tree.app_call)
@@ -194,7 +194,7 @@ class RequestPath:
             if _names_worktree(request):
                 opened = await self._open_worktree(decision, request, route, tree)
         decision.ruling.accepted_losses = own
-        if _names_worktree(request):
+        if opened is not None:
             decision.ruling.on_exit = partial(self._worktrees.git_ended, opened)
             if decision.ruling.route.where is None:
                 decision.ruling.on_exit()
@@ -205,6 +205,9 @@ class RequestPath:
         from .new_worktree import NewWorktrees
 
         return NewWorktrees(self._context)
+
+    def _is_closing_worktree(self) -> bool:
+        return bool(self._context.places.worktrees) and self._worktrees.are_closing()
 
     async def _open_worktree(
         self, decision: _Decision[Plan, Ruling], request: ExecRequest, route: Route, tree: Tree

@@ -88,7 +88,7 @@ async def test_each_spelling_asks_once_and_gives_a_worktree_to_commit_in(run, pe
         assert project_of(str(tree)) == project_of(str(workspace))
 
 
-@pytest.mark.promise("The question about a new worktree opens only that folder.")
+@pytest.mark.promise("A yes to a new worktree opens only that folder.", under="one empty folder")
 async def test_the_parent_stays_closed_and_protected_files_stay_protected(run, workspace, logs):
     code = workspace.parent
     (code / "secret").write_text("dummy-secret")
@@ -113,7 +113,7 @@ async def test_a_failure_of_git_leaves_nothing_and_closes_the_folder(run, worksp
     (kept := workspace.parent / "kept").mkdir()
     for path in ("../trees/topic", "../kept"):
         status, said = await run(f"git worktree add {path} no-such-branch")
-        assert status == 128 and "invalid reference" in said
+        assert status == 128 and "invalid reference" in said and "--read" not in said
     (later := workspace.parent / "trees/topic").mkdir(parents=True)
     await run("touch ../kept/mark ../trees/topic/mark")
     for folder in (kept, later, later.parent):
@@ -122,7 +122,7 @@ async def test_a_failure_of_git_leaves_nothing_and_closes_the_folder(run, worksp
     assert (await run("git worktree add ../trees/topic && touch ../trees/topic/new"))[0] == 0
 
 
-@pytest.mark.promise("A new worktree is never a place from which programs outside take code.")
+@pytest.mark.promise("A new worktree is in no place that programs obey.", under="one empty folder")
 async def test_other_places_are_refused_without_a_question(
     run, person, workspace, home, monkeypatch
 ):
@@ -177,6 +177,23 @@ async def test_a_worktree_is_removed_and_a_move_out_of_its_folder_fails(run, per
     later.rmdir()
     status, said = await run("git worktree add ../topic topic && cat ../topic/src/a")
     assert status == 0 and len(person) == 1, said
+
+
+async def test_a_granted_git_works_after_the_user_removes_one(
+    make_server, person, workspace
+):
+    rules = 'rule("git", action="escalate", grant=grant(hosts=["git.example"]))'
+    async with make_server(rules, approver=person).start_session() as session:
+        for name in ("a", "b"):
+            result = await session.exec(f"git worktree add -q ../{name} && cat ../{name}/src/a")
+            assert (result.stdout, result.stderr) == (b"one\n", b"")
+            git(workspace, "worktree", "remove", f"../{name}")
+
+
+async def test_the_shell_gate_refuses_it(make_server, person, workspace):
+    before = state(workspace)
+    result = await make_server(approver=person, gate="shell").exec("git worktree add ../topic")
+    assert b"shell gate" in result.stderr and not person and state(workspace) == before
 
 
 async def test_undo_takes_back_the_work_and_then_the_worktree(make_server, person, workspace):
