@@ -13,7 +13,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from support import EXECBROKER, PYTHON, SLOWDOWN, execbroker, require, wait_until
+from support import EXECBROKER, PYTHON, SLOWDOWN, execbroker, require, script, wait_until
 from support.network import http_server, isolated
 
 PORT = 5173
@@ -81,8 +81,8 @@ def sessions(scratch):
     """Starts sessions, each in a workspace of its own, by default around a puppet."""
 
     @contextmanager
-    def start(count=1, *flags, argv=None):
-        command = [*EXECBROKER, "run", "--expose", f"{PORT}-{PORT + 9}", *flags, "--"]
+    def start(count=1, *flags, argv=None, verb="run"):
+        command = [*EXECBROKER, verb, "--expose", f"{PORT}-{PORT + 9}", *flags, "--"]
         command += argv or [PYTHON, "-IS", "-c", PUPPET]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with ExitStack() as stack:
@@ -234,6 +234,18 @@ def test_a_granted_command_shares_the_ports_with_the_session(sessions, outside):
         assert session("bind()") == BUSY
         assert session(f"serve('granted', bind(port={PORT + 1}))") == "ok"
         assert reach(port=PORT + 1) == "granted"
+
+
+@isolated
+def test_the_agents_own_sandbox_has_the_machines_ports_too(sessions, home, outside, monkeypatch):
+    script(home / ".config/execbroker/agents/helper.toml", "", None)
+    script(home / ".config/execbroker/rules/own.rules", "", None)
+    script(outside / "helper", PUPPET, "#!/usr/bin/python3")
+    monkeypatch.setenv("PATH", f"{outside}:/usr/bin:/bin")
+    with machine_server("::1"), sessions(argv=["helper"], verb="agent") as (agent,):
+        assert agent.hear() == "ready" and agent("bind()") == BUSY
+        assert agent(f"serve('agent', bind(port={PORT + 1}))") == "ok"
+        assert reach(port=PORT + 1) == "agent"
 
 
 @isolated
