@@ -94,7 +94,12 @@ def _missed_text(item: Missed) -> str:
 
 def _missed_prompt(item: Missed) -> Prompt:
     choices = late_answers.choices_now(item)
-    return replace(item.prompt, text=_missed_text(item), choices=choices, can_wait=True)
+    late = f"{'Late:':12}nothing waits any more, so once is for the next try within a day"
+    if choices != item.prompt.choices:
+        late += f"\n{'':12}its session has ended, so session is not offered"
+    return replace(
+        item.prompt, text=f"{_missed_text(item)}\n{late}", choices=choices, can_wait=True
+    )
 
 
 def _print(prompt: Prompt) -> None:
