@@ -73,6 +73,8 @@ def test_a_host_is_logged_then_opened_and_survives_a_reload(start, allow, scratc
     assert [e["message"] for e in events if e["activity_name"] == "Allow"] == [
         "execbroker allow --host a.example"
     ]
+    read("audit", "report", "-o", scratch / "report.html")
+    assert '"allow","kind' in (scratch / "report.html").read_text().replace(" ", "")
     assert 'host("a.example"' in read("learn")
     assert "a.example" not in read("replay", "--rules", rules)
 
