@@ -208,6 +208,23 @@ async def test_undo_takes_back_the_work_and_then_the_worktree(make_server, perso
     assert state(workspace)[:2] == before and os.listdir(tree) == []
 
 
+async def test_undo_leaves_a_worktree_that_it_has_no_record_of(make_server, workspace):
+    (trees := workspace.parent / "trees").mkdir()
+    rules = f'rule("git", action="escalate", grant=grant(write=["{trees}"]))'
+    await make_server(rules).exec("git worktree add ../trees/topic")
+    done = execbroker("undo", cwd=workspace, text=True)
+    assert done.returncode == 1 and "git worktree remove" in done.stderr, done.stderr
+    assert git(trees / "topic", "status", "-s").stdout == ""
+
+
+async def test_a_checkout_that_fails_halfway_leaves_no_folder(run, workspace):
+    before = state(workspace)
+    (workspace / ".git/info/attributes").write_text("src/a filter=bad\n")
+    broken = "-c filter.bad.smudge=false -c filter.bad.required=true"
+    status, said = await run(f"git {broken} worktree add --detach ../trees/topic")
+    assert status == 128 and state(workspace) == before, said
+
+
 async def test_beside_a_project_in_tmp_the_worktree_is_the_machines(make_server, person, home):
     (home / ".gitconfig").write_text("[user]\nname = A\nemail = a@example.org\n")
     with tempfile.TemporaryDirectory(dir="/tmp") as above:
