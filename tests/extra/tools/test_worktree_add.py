@@ -179,9 +179,7 @@ async def test_a_worktree_is_removed_and_a_move_out_of_its_folder_fails(run, per
     assert status == 0 and len(person) == 1, said
 
 
-async def test_a_granted_git_works_after_the_user_removes_one(
-    make_server, person, workspace
-):
+async def test_a_granted_git_works_after_the_user_removes_one(make_server, person, workspace):
     rules = 'rule("git", action="escalate", grant=grant(hosts=["git.example"]))'
     async with make_server(rules, approver=person).start_session() as session:
         for name in ("a", "b"):
