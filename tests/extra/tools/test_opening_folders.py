@@ -156,6 +156,7 @@ CASES = [
     "read ~/notes/deep, write ~/notes",
     "write ~/notes/deep/er, read ~/notes",
     "read ~/src, write ~/src",
+    "read ~/src/other, write ~/src/other/d",
     "read TMP",
     "write TMP/inner/most",
     "write VAR",
@@ -367,6 +368,15 @@ async def test_a_folder_that_is_gone_can_be_closed(
     assert (workspace / "main.c").exists(), done.stderr
 
 
+async def test_tools_still_make_their_own_folders(make_server, machine, home):
+    async with make_server().start_session() as session, resident(session) as ask:
+        await allow(session, "write", home / ".config")
+        assert await ask(f"attempt(os.mkdir, '{home}/.new')") is None
+        await allow(session, "read", home)
+        assert await ask(f"attempt(os.mkdir, '{home}/.cache/new')") is None
+    assert not (home / ".new").exists() and not (home / ".cache/new").exists()
+
+
 async def test_a_file_is_still_open_after_an_editor_has_saved_it(make_server, machine, home):
     async with make_server().start_session() as session:
         await session.exec("true")
@@ -423,7 +433,7 @@ for name, how in (("fixed", "rw"), ("deep/er", "rw"), ("deep/in.pem", "rw"), ("l
     os.makedirs(name, exist_ok=True)
     subprocess.run(["mount", "-t", "tmpfs", "none", name], check=True)
     open(f"{name}/x", "w").write(name + " ")
-    subprocess.run(["mount", "--options-mode=ignore", "-o", f"remount,bind,{how}", name], check=True)
+    subprocess.check_call(["mount", "--options-mode=ignore", "-o", f"remount,bind,{how}", name])
 async def main():
     settings = Settings.load(os.path.expanduser("~/.config/execbroker/config.toml"))
     async with EscalateServer(workspace=sys.argv[1], settings=settings).start_session() as session:

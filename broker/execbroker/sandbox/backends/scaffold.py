@@ -164,7 +164,9 @@ class Scaffold:
         ways = {up for path in placed for up in ancestors(path)}
         self.passages = set(filter(is_closed, self.passages | ways))
         self._views = {mount: view for mount, view in self._views.items() if is_closed(mount)}
-        kept = self._made.keys() - self.passages - placed
+        # A mount that has gained another inside it can no longer be made anew.
+        self._fixed.update(ways.intersection(self._made) - self.passages)
+        kept = self._made.keys() - self.passages - self._fixed
         self._made = {p: self._made[p] for p in kept if _is_in_passage(table, p)}
         # As at the start, one with no mount in it is made anew when the machine's is replaced.
         for path, part in self._openings(table, table.layout).items():
