@@ -68,8 +68,10 @@ class MachinePort:
         return [address for _, address in self._holders.values()]
 
     def close(self) -> None:
-        for each in (*self._sockets, *self._listeners):
-            each.close()
+        for sock in self._sockets:
+            sock.close()
+        for listener in self._listeners:
+            listener.close()
         for inode in list(self._holders):
             self.drop_holder(inode)
         self._share.release()
