@@ -84,7 +84,7 @@ class Places:
         self.on_start: Callable[[Place, type[Backend]], Awaitable[None]]
         """Is awaited for each new sandbox before its first job. The owner sets it."""
         self.worktrees: set[str] = set()
-        """The folders that are open for new worktrees. One that goes is closed, and no loss."""
+        """The folders that are open for new worktrees. Deleting one closes it, and is no loss."""
         self._warned: set[str] = set()
         self._profile: Profile | None = None
         self.upkeep = SessionUpkeep(start)

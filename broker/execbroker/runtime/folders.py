@@ -18,7 +18,7 @@ from ..errors import SandboxError
 from ..escalation.context import Context
 from ..keeper.openable import require_openable
 from ..keeper.places import Place, Places
-from ..sandbox import Backend, Profile
+from ..sandbox import Backend, Profile, Scratch
 from ..sandbox.backend import Upkeep
 from ..sandbox.entries import Effect, Origin
 from ..sandbox.grants import granted_writable
@@ -38,6 +38,7 @@ class FolderOwner(Context, Protocol):
     """The session's `Owner`, with the parts that must learn of a folder."""
 
     changes: Changes
+    scratch: Scratch
 
     @property
     def files(self) -> FileStops: ...
@@ -62,7 +63,7 @@ async def open_folder(owner: FolderOwner, path: str, *, write: bool) -> bool:
 
 
 async def close_folder(owner: FolderOwner, folder: str) -> None:
-    """Close a folder that was opened to write, and is gone or empty."""
+    """Close a folder that was opened to write, and has been deleted since."""
     await _change(owner, partial(_closing, folder))
 
 

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+
+from msgspec import Struct
 
 from ..base import content
 from ..base.paths import ancestors, touches, within, within_any
@@ -18,6 +20,7 @@ from ..errors import BrokerError
 from ..keeper.tree import Tree
 from ..model import ExecRequest
 from ..sandbox.grants import granted_writable
+from ..sandbox.helpers import keep_to_pass
 from ..sandbox.table import Access
 from ..sandbox.worktree_places import objection
 from .folders import FolderOwner, close_folder, open_folder
@@ -49,13 +52,29 @@ def _operands(words: Iterator[str]) -> Iterator[str]:
             next(words, None)
 
 
+class _Opened(Struct):
+    fd: int
+    """It follows the folder itself, whatever becomes of its path."""
+    held: ExitStack
+    made: list[str]
+    """Until git has ended, the folder and its parents, if they are new."""
+
+    def is_deleted(self) -> bool:
+        try:
+            return os.fstat(self.fd).st_nlink == 0
+        except OSError:  # NFS has forgotten it.
+            return True
+
+
 class NewWorktrees:
-    """One for each session. A folder stays open for as long as it holds its worktree."""
+    """One for each session. A folder stays open until it is deleted.
+
+    None is closed sooner, since a process that is in it could go on writing there, unguarded.
+    """
 
     def __init__(self, owner: FolderOwner) -> None:
         self._owner, self._places = owner, owner.places
-        self._made: dict[str, list[str]] = {}
-        """For each folder that git has yet to fill, it and its parents, if they are new."""
+        self._opened: dict[str, _Opened] = {}
         self._closing: set[str] = set()
 
     def wanted(self, request: ExecRequest, route: Route, tree: Tree) -> str | None:
@@ -63,7 +82,8 @@ class NewWorktrees:
         places = self._places
         if route.where in (None, "host") or not places.backend.follows_table or request.writable:
             return None
-        if (given := _destination(request)) is None:
+        # An isolated session must not learn from the refusal where a link of the machine leads.
+        if self._owner.setup.isolated or (given := _destination(request)) is None:
             return None
         folder, table = os.path.realpath(given), places.profile.paths.latest
         workspace, grant = table.names.workspace, route.verdict.grant
@@ -92,46 +112,55 @@ class NewWorktrees:
         if os.path.realpath(spelled) != folder or touches(spelled, self._places.writable.folders):
             spelled = folder
         made: list[str] = []
+        held = self._owner.scratch.held.enter_context(ExitStack())
         try:
             for path in reversed([folder, *ancestors(folder)]):
                 if not os.path.lexists(path):
                     with content.parent_of(path) as (above, name):
                         os.mkdir(name, dir_fd=above)
                     made.append(path)
+            fd = keep_to_pass(os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW), held)
             await open_folder(self._owner, spelled, write=True)
         except BaseException as error:
+            held.close()
             _remove(made)
             if isinstance(error, OSError):
                 raise BrokerError(f"cannot make {quote(folder)}: {error.strerror}") from None
             raise
-        self._made[folder] = made
+        self._opened[folder] = _Opened(fd, held, made)
         self._places.worktrees.add(folder)
 
     def git_ended(self, folder: str) -> None:
         """Git keeps a worktree whose hook has failed, so its status does not tell."""
-        made = self._made.pop(folder, [])
-        if not os.path.lexists(f"{folder}/.git"):
-            _remove(made)
-            self._begin_closing(folder)
+        if opened := self._opened.get(folder):
+            made, opened.made = opened.made, []
+            if not os.path.lexists(f"{folder}/.git"):
+                _remove(made)
+                self.are_closing()
 
     def are_closing(self) -> bool:
-        """Close the folders that are gone, and say whether any closing is under way."""
-        for folder in self._places.worktrees - self._closing:
-            if not os.path.lexists(folder):
-                self._begin_closing(folder)
+        """Close the folders that have been deleted, and say whether any closing is under way."""
+        for folder in self._opened.keys() - self._closing:
+            # In this order, a deletion in between does not pass for a move.
+            is_missing = not os.path.lexists(folder)
+            if self._opened[folder].is_deleted():
+                with suppress(BrokerError):  # The session is ending.
+                    self._owner.start(self._close, folder)
+                    self._closing.add(folder)
+            elif is_missing:  # It has been moved, which is a loss as for any writable folder.
+                self._forget(folder)
         return bool(self._closing)
-
-    def _begin_closing(self, folder: str) -> None:
-        with suppress(BrokerError):  # The session is ending.
-            self._owner.start(self._close, folder)
-            self._closing.add(folder)
 
     async def _close(self, folder: str) -> None:
         try:
             await close_folder(self._owner, folder)
         finally:
             self._closing.discard(folder)
-            self._places.worktrees.discard(folder)
+            self._forget(folder)
+
+    def _forget(self, folder: str) -> None:
+        self._opened.pop(folder).held.close()
+        self._places.worktrees.discard(folder)
 
 
 def _remove(made: list[str]) -> None:

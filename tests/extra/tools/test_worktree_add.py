@@ -4,10 +4,11 @@ import os
 import tempfile
 from pathlib import Path
 
+import anyio
 import pytest
 
 from execbroker.sandbox.project import project_of
-from support import execbroker, records
+from support import execbroker, records, wait_until
 from support.repositories import git, repository
 
 pytestmark = pytest.mark.anyio
@@ -110,16 +111,57 @@ async def test_a_no_leaves_nothing(run, person, workspace):
 
 async def test_a_failure_of_git_leaves_nothing_and_closes_the_folder(run, workspace):
     before = state(workspace)
-    (kept := workspace.parent / "kept").mkdir()
-    for path in ("../trees/topic", "../kept"):
-        status, said = await run(f"git worktree add {path} no-such-branch")
-        assert status == 128 and "invalid reference" in said and "--read" not in said
+    status, said = await run("git worktree add ../trees/topic no-such-branch")
+    assert status == 128 and "invalid reference" in said and "--read" not in said
     (later := workspace.parent / "trees/topic").mkdir(parents=True)
-    await run("touch ../kept/mark ../trees/topic/mark")
-    for folder in (kept, later, later.parent):
+    await run("touch ../trees/topic/mark")
+    for folder in (later, later.parent):
         folder.rmdir()
     assert state(workspace) == before
     assert (await run("git worktree add ../trees/topic && touch ../trees/topic/new"))[0] == 0
+
+
+PLANT = "env true; sleep 0.5; env true; echo x >> .envrc; echo x > .mcp.json; echo x > plain"
+
+
+@pytest.mark.promise("A folder that git leaves behind stays guarded.", under="one empty folder")
+async def test_a_process_in_a_folder_that_git_failed_to_fill_plants_nothing(run, workspace):
+    (kept := workspace.parent / "kept").mkdir()
+    os.mkfifo(workspace / "go")
+    # Git waits for its config, so the process is surely inside when git fails.
+    inside = f"until cd ../kept 2>&-; do :; done; exec 3>{workspace}/go; echo '[' >&3"
+    ended = f"exec 3>&-; until [ -e {workspace}/ended ]; do sleep 0.05; done"
+    add = f"git -c include.path={workspace}/go worktree add ../kept"
+    await run(f"({inside}; {ended}; {PLANT}) & {add}; touch ended; wait")
+    assert os.listdir(kept) == ["plain"]
+
+
+async def test_a_process_in_a_worktree_that_the_user_moves_plants_nothing(run, workspace):
+    await run("git worktree add ../topic")
+    wait = f"touch {workspace}/inside; until [ -e {workspace}/moved ]; do sleep 0.05; done"
+    async with anyio.create_task_group() as group:
+        group.start_soon(run, f"cd ../topic; {wait}; {PLANT}")
+        await anyio.to_thread.run_sync(wait_until, (workspace / "inside").exists)
+        git(workspace, "worktree", "move", "../topic", "../other")
+        (workspace / "moved").touch()
+    other = workspace.parent / "other"
+    assert (other / ".envrc").read_text() == "one\n" and not (other / ".mcp.json").exists()
+
+
+async def test_a_folder_that_takes_a_removed_worktrees_place_is_closed(run, workspace):
+    await run("git worktree add ../topic")
+    git(workspace, "worktree", "remove", "../topic")
+    (later := workspace.parent / "topic").mkdir()
+    status, said = await run("env true; touch ../topic/mark")
+    assert status != 0 and not os.listdir(later), said
+
+
+async def test_an_isolated_session_learns_nothing_of_the_path(make_server, person, workspace, home):
+    (home / "link").symlink_to("/dummy-target")
+    server = make_server(approver=person)
+    async with server.start_session(workspace=workspace, isolate=True) as session:
+        result = await session.exec(f"git worktree add --detach {home}/link")
+    assert b"dummy-target" not in result.stderr and not person
 
 
 @pytest.mark.promise("A new worktree is in no place that programs obey.", under="one empty folder")
