@@ -13,7 +13,7 @@ from contextlib import suppress
 import anyio
 
 from ..base import locations
-from ..base.outside import output_of, search_path
+from ..base.outside import output_of, variables
 from ..base.paths import touches
 from ..base.programs import read_shebang
 from ..base.tasks import Starter
@@ -21,6 +21,7 @@ from ..base.text import command_line, printable, quote
 from ..base.threads import off_loop
 from ..errors import BrokerError
 from ..question import Question, masked, topic
+from ..sandbox.cache_owners import EarlierWorkspaces
 from ..traffic_text import shortened
 
 BURST, WINDOW = 3, 60.0  # A session sends at most so many notifications in so many seconds.
@@ -46,15 +47,18 @@ def words(question: Question, others: int) -> tuple[str, str]:
     return _as_plain_text(title), _as_plain_text(line)
 
 
-def _find(name: str, writable: tuple[str, ...]) -> str:
-    """The program's path. Raises `BrokerError` unless it is out of every sandbox's reach."""
-    found = shutil.which(os.path.expanduser(name), path=search_path(writable))
+def _find(name: str, writable: tuple[str, ...]) -> tuple[str, dict[str, str]]:
+    """The program and its variables. Raises `BrokerError` if the sandbox could change it."""
+    # PATH often has the virtual environment of another workspace, where another agent works.
+    unsafe = (*writable, *EarlierWorkspaces().paths())
+    env = variables(dict(os.environ), unsafe)
+    found = shutil.which(os.path.expanduser(name), path=env["PATH"])
     if found is None or not os.path.isabs(found):
         raise BrokerError("it is no program on your PATH, nor the full path of one")
     for path in (found, *(os.path.join("/", word) for word in read_shebang(found)[:1])):
         if touches(path, writable):
             raise BrokerError(f"the sandbox could change {quote(path)}")
-    return found
+    return found, env
 
 
 class Notifier:
@@ -104,8 +108,7 @@ class Notifier:
     async def _send(self, question: Question, others: int) -> None:
         writable = (*self._writable(), os.path.realpath(locations.cache_dir()))
         try:
-            program = await off_loop(_find, self._name, writable)
-            env = {**os.environ, "PATH": search_path(writable)}
+            program, env = await off_loop(_find, self._name, writable)
             with anyio.move_on_after(_PATIENCE):
                 status, _ = await output_of([program, *words(question, others)], env, quiet=True)
                 if status:

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast, get_args
 
-from ..base.outside import MAX_OUTPUT, output_of, search_path
+from ..base.outside import MAX_OUTPUT, output_of, variables
 from ..base.paths import touches
 from ..base.programs import read_shebang
 from ..base.text import quote
+from ..base.threads import off_loop
 from ..errors import BrokerError
 from ..question import Answer, Choice, Question, came_by
 
@@ -54,7 +55,7 @@ class ProgramApprover:
 
     async def __call__(self, question: Question) -> Answer:
         require_out_of_reach(self, _writable(question))
-        env = {**os.environ, "PATH": search_path(_writable(question))}
+        env = await off_loop(variables, dict(os.environ), _writable(question))
         given = json.dumps(question.to_json()).encode() + b"\n"
         status, output = await output_of([self._program], env, given)
         name = quote(self._program)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ from .paths import touches
 
 MAX_OUTPUT = 16 << 10
 
+_LONGEST_NAME = 255
 _TETHER = 'read -r group && { read -r _; kill -s KILL -- "-$group"; }'
 # This shell waits until the watcher in `_tether` knows its process group. It then becomes the
 # program, with the input as its stdin.
@@ -25,6 +27,24 @@ def search_path(writable: Sequence[str]) -> str:
     """The broker's PATH, less what leads through the `writable` folders."""
     folders = (each for each in os.get_exec_path() if os.path.isabs(each))
     return os.pathsep.join(each for each in folders if not touches(each, writable)) or os.defpath
+
+
+def variables(env: Mapping[str, str], writable: Sequence[str]) -> dict[str, str]:
+    """`env`, less what leads into the `writable` folders, as PYTHONPATH or BASH_ENV may."""
+    kept = {
+        name: value
+        for name, value in env.items()
+        if not any(touches(part, writable) for part in paths_in(value) if part.startswith("/"))
+        or name == "HOME"
+    }
+    return kept | {"PATH": search_path(writable), "PWD": "/"}
+
+
+def paths_in(text: str) -> list[str]:
+    """`text` itself, and what looks like a path in an option, a list or a line of shell."""
+    spelled = re.sub(r"(?:~|\$HOME|\$\{HOME\})(?=/)", lambda _: os.path.expanduser("~"), text)
+    inner = re.findall(r"""(?:^|[\s=:,;'"<(@]|^-\w)(/[^\s:,;'"|&)]*)""", spelled)
+    return [path for path in (text, *inner) if max(map(len, path.split("/"))) <= _LONGEST_NAME]
 
 
 async def output_of(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import stat
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -25,7 +24,6 @@ from .login import Fetch, Secret
 
 COMMAND_SECONDS = 60
 
-_LONGEST_NAME = 255
 _CLOCK_TICK_NS = 50_000_000  # Two changes to a file within this time may get the same stamp.
 
 
@@ -224,7 +222,7 @@ def out_of_reach(
     """The arguments and variables for a command, with nothing that a sandbox could have chosen."""
     import shutil
 
-    from ..base.outside import search_path
+    from ..base.outside import paths_in, search_path, variables
     from ..base.programs import read_shebang
 
     search = search_path(folders)
@@ -236,24 +234,10 @@ def out_of_reach(
             " sandbox can write"
         )
     for word in (program, *read_shebang(program), *arguments):
-        for path in _paths_in(word):
+        for path in paths_in(word):
             if touches(path, folders):
                 raise BrokerError(
                     f"the sandbox could change {quote(path)}, which its command uses: keep that"
                     " outside the workspace and what rules grant"
                 )
-    # A variable such as PYTHONPATH or BASH_ENV would lead the program back to the workspace.
-    kept = {
-        name: value
-        for name, value in env.items()
-        if not any(touches(part, folders) for part in _paths_in(value) if part.startswith("/"))
-        or name == "HOME"
-    }
-    return [program, *arguments], kept | {"PATH": search, "PWD": "/"}
-
-
-def _paths_in(text: str) -> list[str]:
-    """`text` itself, and what looks like a path in an option, a list or a line of shell."""
-    spelled = re.sub(r"(?:~|\$HOME|\$\{HOME\})(?=/)", lambda _: os.path.expanduser("~"), text)
-    inner = re.findall(r"""(?:^|[\s=:,;'"<(@]|^-\w)(/[^\s:,;'"|&)]*)""", spelled)
-    return [path for path in (text, *inner) if max(map(len, path.split("/"))) <= _LONGEST_NAME]
+    return [program, *arguments], variables(env, folders)

@@ -59,6 +59,9 @@ class EarlierWorkspaces:
             self._keys.update(os.listdir(record_path("")))
         self._around: dict[str, str | None] = {"": None, "/": None}
 
+    def paths(self) -> list[str]:
+        return [owner.path for owner in map(owner_of, self._keys) if owner]
+
     def _nearest(self, folder: str) -> str | None:
         """The nearest one that is the real `folder`, or holds it."""
         if folder not in self._around:

@@ -234,6 +234,38 @@ def test_a_notifier_that_the_sandbox_could_change_never_runs(run, workspace, out
     assert "the sandbox could change" in done.stderr and not (outside / "ran").exists()
 
 
+@pytest.mark.promise("A notifier loads nothing from a workspace.", under="needs approval")
+@pytest.mark.parametrize("way", ["variable", "other workspace"])
+def test_nothing_that_a_sandbox_left_runs_as_the_notifier(
+    run, session, workspace, scratch, outside, monkeypatch, way
+):
+    script(outside / "bin/notify-send", f"touch {outside}/told", shebang="#!/bin/bash")
+    monkeypatch.setenv("PATH", str(outside / "bin"), prepend=":")
+    if way == "variable":
+        planted = workspace / "env"
+        monkeypatch.setenv("BASH_ENV", str(planted))
+    else:
+        (other := scratch / "other").mkdir()
+        run("true", cwd=other)
+        planted = other / ".venv/bin/notify-send"
+        monkeypatch.setenv("PATH", str(planted.parent), prepend=":")
+    script(planted, f": 2>&- >{outside}/ran; : 2>&- >{outside}/told")
+    monkeypatch.setenv("DISPLAY", "none")
+    with session() as send:
+        send("touch a")
+        wait_until(lambda: (outside / "told").exists() and inbox.waiting())
+        answer(inbox.waiting()[0].id, "deny")
+    assert not (outside / "ran").exists()
+
+
+def test_an_approver_loads_nothing_from_the_workspace(run, workspace, outside, monkeypatch):
+    script(workspace / "sitecustomize.py", "print('once')", shebang=None)
+    approver = script(outside / "approver", "print('deny')", shebang=f"#!{PYTHON}")
+    monkeypatch.setenv("PYTHONPATH", str(workspace))
+    done = run("touch a", f"--approve-with={approver}", "--approval-timeout=60")
+    assert "said no" in done.stderr and not (workspace / "a").exists()
+
+
 @isolated
 def test_a_service_on_the_machine_asks(run, logs):
     with http_server(port=5432):
