@@ -368,6 +368,21 @@ async def test_a_folder_that_is_gone_can_be_closed(
     assert (workspace / "main.c").exists(), done.stderr
 
 
+@pytest.mark.promise(
+    "A token is hidden in a writable folder.", under="credential files"
+)
+@pytest.mark.parametrize("when", ["start", "later"])
+async def test_a_token_in_a_settings_file_stays_hidden(make_server, machine, home, when):
+    text = f"[global]\ntimeout = 7\nindex-url = https://me:{HIDDEN}@index.example/simple"
+    fill(home, ".config/pip/pip.conf", text=text)
+    write = [home / ".config"] * (when == "start")
+    async with make_server(settings=machine, write=write).start_session() as session:
+        await allow(session, "write", home / ".config")
+        result = await session.exec("cd ~/.config; touch new; mv pip old; cat */pip.conf")
+    assert (home / ".config/new").exists()
+    assert b"timeout = 7" in result.stdout and HIDDEN.encode() not in result.stdout
+
+
 async def test_tools_still_make_their_own_folders(make_server, machine, home):
     async with make_server().start_session() as session, resident(session) as ask:
         await allow(session, "write", home / ".config")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType
 
-from ...base.paths import homes, touches, within, within_any
+from ...base.paths import homes, visited, within, within_any
 from ..entries import Effect, Entry, Origin
 from ..gitfiles import read_text
 from ..table import PRIVATE
@@ -39,9 +39,8 @@ def credential_entries(
     for tool in records:
         for settings in (each for each in tool.settings if each.clean is not str):
             for path in filter(os.path.isfile, places.of_settings(tool, settings)):
-                real = os.path.realpath(path)
-                # A link that a sandbox has made must not get it a copy of any file.
-                if os.access(real, os.R_OK) and not touches(path, writable):
+                real = _users_own(path, writable, workspace.extra if workspace else ())
+                if real and os.access(real, os.R_OK):
                     entry = cleaned(real, settings.clean, tool.name)
                     if real in entries or has_secret(entry):
                         entries[real] = entry
@@ -53,6 +52,22 @@ def credential_entries(
 
         return less_committed(kept, workspace)
     return kept
+
+
+def _users_own(path: str, writable: tuple[str, ...], opened: tuple[str, ...]) -> str | None:
+    """The real path of a settings file, unless it is the workspace's or a sandbox has led there.
+
+    A link that a sandbox has made must not get it a copy of any file, so one walk finds both.
+    """
+    try:
+        way = list(visited(path))
+    except OSError:
+        return None
+    for entry, status in way:
+        is_plain = status is not None and not stat.S_ISLNK(status.st_mode)
+        if within_any(entry, writable) and not (is_plain and within_any(entry, opened)):
+            return None
+    return way[-1][0]
 
 
 def cleaned(path: str, clean: Format, why: str) -> Entry:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import codecs
 import json
 import re
+import stat
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from ...base import content
 from ...secrets import known
 from ...secrets.files import entries, is_plain_comment
 from ...secrets.names import is_secret_name
@@ -157,11 +159,11 @@ def xml(text: str) -> str:
 
 
 def _read(path: str) -> str:
-    with open(path, "rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise ValueError("a part of the file would mean something else")
-    return data.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape")
+    """It follows no link, which a sandbox that can write the folder may have put there just now."""
+    found = content.read(path, _MAX_BYTES)
+    if found.kind != stat.S_IFREG:
+        raise ValueError("it is no regular file")
+    return found.data.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape")
 
 
 def redacted(path: str, clean: Format) -> bytes | None:
