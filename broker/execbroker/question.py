@@ -244,6 +244,7 @@ def is_person(approver: object) -> bool:
 
 
 _ANCESTORS = 8
+_TOPIC_WIDTH = 60
 _ANCESTOR_WIDTH = 200
 _URL_WIDTH = 2000
 
@@ -441,7 +442,9 @@ def topic(question: Question) -> str:
     if question.files:
         first, more = question.files[0].removeprefix(f"{question.workspace}/"), question.files[1:]
         return f"the change to {quote(first)}" + (f" and {len(more)} more" if more else "")
-    return printable(f"the run of {os.path.basename(question.request.path)}")
+    # `status` offers the answer beside these words, so `git push` must not read as `git`.
+    words = os.path.basename(question.request.path), *mask_arguments(question.request.argv)[0][1:]
+    return f"the run of {shortened(command_line(words), _TOPIC_WIDTH)}"
 
 
 def subject_json(question: Question) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from execbroker import BrokerError, EscalateServer, Policy
 from execbroker.audit.views.layout import Layout
 from execbroker.base.text import cells
 from execbroker.cli import status
+from execbroker.cli.doctor.configuration import check_state
 from execbroker.cli.main import main
 from execbroker.cli.stdio.screen import Screen
 from execbroker.live import entry, sessions
@@ -79,8 +80,13 @@ def test_a_session_answers_below_a_long_path_and_leaves_nothing(scratch, workspa
 
 def test_a_folder_that_others_can_write_takes_no_entry(workspace, capfd):
     (folder := entry.folder()).chmod(0o777)
-    with EscalateServer(Policy.parse(""), workspace=workspace).start_blocking_session():
+    notices = []
+    server = EscalateServer(Policy.parse(""), workspace=workspace, on_notice=notices.append)
+    with server.start_blocking_session():
         assert os.listdir(folder) == []
+    assert [each for each in notices if "cannot reach this session" in each and "mode 700" in each]
+    with pytest.raises(BrokerError, match="mode 700"):
+        list(check_state(None))
     assert main(["status"]) == 125
     assert "must be yours alone" in capfd.readouterr().err
 

@@ -21,7 +21,10 @@ from .store import Store
 
 def choices_now(item: Missed) -> tuple[Choice, ...]:
     """`session` means nothing once every session that asked has ended."""
-    is_running = any(each.session in item.sessions for each in live())
+    try:
+        is_running = any(each.session in item.sessions for each in live())
+    except BrokerError:  # Questions can be listed and answered even if sessions cannot be listed.
+        is_running = True
     return tuple(each for each in item.prompt.choices if each != "session" or is_running)
 
 

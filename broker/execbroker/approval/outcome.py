@@ -11,6 +11,9 @@ from ..model import Approval, DecidedBy
 if TYPE_CHECKING:
     from ..question import Answer, AnswerRecord
 
+CARRY_ON = ". Carry on with other work"
+"""In the reason for a missed question, this begins the advice that follows the cause."""
+
 
 class Outcome(Struct, frozen=True):
     approval: Approval

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("read", "DIR", _path, "let commands read this"),
         ("write", "DIR", _path, "let commands read and write this"),
         ("host", "HOST[:PORT]", _host, "let commands reach this"),
-        ("expose", "PORT", _ports, "open this port, or range, of the sandbox at 127.0.0.1"),
+        ("expose", "PORT", _ports, "open this port, or range, of the sandbox at localhost"),
     ):
         parser.add_argument(
             f"--{flag}", action=_Wanted, dest="wanted", type=parse, metavar=metavar, help=summary
@@ -43,9 +43,11 @@ class _Wanted(argparse.Action):
 
 def _path(text: str) -> str:
     """The session judges the links on the way, so only those before a `..` are resolved."""
-    path = os.path.join(os.getcwd(), os.path.expanduser(options.path(text)))
+    path = os.path.expanduser(options.path(text))
+    path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
     before, up, after = f"{path}/".rpartition("/../")
-    return os.path.normpath(os.path.join(os.path.realpath(before + up) if up else "", after))
+    path = os.path.join(os.path.realpath(before + up) if up else "", after)
+    return os.path.normpath(f"/{path.lstrip('/')}")  # `normpath` keeps two leading slashes.
 
 
 def _host(text: str) -> str:

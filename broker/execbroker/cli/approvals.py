@@ -150,7 +150,10 @@ def _answer(args: argparse.Namespace) -> int:
     elif late := [each for each in missed() if args.id in (each.id, *each.aliases)]:
         say(late_answers.give(late[0], answer))
     else:
-        raise BrokerError(f"{quote(args.id)} is not the id of one open or missed question")
+        raise BrokerError(
+            f"no open or missed question is {quote(args.id)}: give a whole id from"
+            " `execbroker approvals list`"
+        )
     return 0
 
 

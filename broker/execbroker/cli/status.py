@@ -24,6 +24,7 @@ from .audit.logs import add_wide, layout
 
 _PATIENCE = 1.0  # seconds for which a session may hold up the list
 _MOST_QUESTIONS = 5  # for each session, unless it is JSON
+_MOST_UNEXPOSED = 3  # likewise
 _LABEL = 13  # columns
 _LIST = "execbroker approvals list"
 _COLOURS = {"waiting": "1;33", "missed": "1;31", "suspended": "1;33", "silent": "1;33"}
@@ -82,6 +83,7 @@ def _summary(of: Live, told: Summary) -> Summary:
         "command": None,
         "command_age": None,
         "ports": [],
+        "unexposed": [],
     } | told
 
 
@@ -127,6 +129,10 @@ def _lines(of: Summary, fit: Layout) -> Iterator[str]:
         yield row(of["state"], _STATES[of["state"]])
     for port in of["ports"]:
         yield row("port", port["url"])
+    for port in of["unexposed"][:_MOST_UNEXPOSED]:
+        yield row("port", f"{port['port']} is not exposed")
+        if port["expose_with"]:
+            yield from _to_type(port["expose_with"], fit)
     for each in of["questions"][:_MOST_QUESTIONS]:
         count = each.get("count", 1)
         yield row(each["state"], each["topic"], f" ({count} times)" if count > 1 else "")

@@ -7,7 +7,7 @@ import os
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..approval.outcome import Outcome
+from ..approval.outcome import CARRY_ON, Outcome
 from ..base.hostnames import join_port
 from ..base.text import ask_to_run, printable
 from ..model import Approval, Connection
@@ -64,7 +64,8 @@ def refusal_notice(
     rule = f"this rule would allow it: {verdict.remedy}" if verdict.remedy else ""
     remedies = [rule]
     if offer and offer.command:
-        remedies = [f"to allow it now, {ask_to_run(offer.command)}", rule]
+        reason, *advice = reason.partition(CARRY_ON)  # The offer goes before any other command.
+        remedies = [f"to allow it now, {ask_to_run(offer.command)}{''.join(advice)}", rule]
     elif offer:
         remedies = [f"{offer.flag} or {rule}" if rule else f"{offer.flag} would allow it"]
     remedy = "".join(f"; {each}" for each in remedies if each)

@@ -18,7 +18,7 @@ from msgspec import structs
 from ..approval import missed, store
 from ..approval.missed import Missed
 from ..approval.open_questions import said_no
-from ..approval.outcome import Outcome
+from ..approval.outcome import CARRY_ON, Outcome
 from ..approval.prompt import Prompt
 from ..approval.scopes import scope_of
 from ..approval.store import Remembered
@@ -107,7 +107,7 @@ class MissedQuestions:
             self._warn(f"a missed question was not kept: {error}")
             return outcome
         reason = (
-            f"{outcome.reason}. Carry on with other work, and tell the user that"
+            f"{outcome.reason}{CARRY_ON}, and tell the user that"
             f" `{item.command}` lets the next try succeed"
         )
         return structs.replace(outcome, reason=reason, missed=item.id)

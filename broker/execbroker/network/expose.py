@@ -54,12 +54,11 @@ class Exposed:
         budget: Budget,
         connections: Callable[[], Connections],
         notify: Callable[[str], None],
-        changed: Callable[[], None],
     ) -> None:
         """`ports` and `insides` are the session's own, which change."""
         self._wanted, self._insides = ports, insides
         self._recorder, self._budget, self._connections = recorder, budget, connections
-        self._notify, self._changed = notify, changed
+        self._notify = notify
         self._held: dict[int, _Port] = {}
         self._refused: set[int] = set()  # The log has these as busy.
         self._waiting: dict[Inside, dict[int, str]] = {}  # servers without their port, and why
@@ -168,7 +167,6 @@ class Exposed:
                 raise
             self._refused.discard(number)
             self._recorder.note("expose", port=number, action="open")
-            self._changed()
         return port
 
     def _note_busy(self, number: int) -> None:
@@ -181,7 +179,6 @@ class Exposed:
         machine.close()
         if machine.listens:
             self._recorder.note("expose", port=number, action="close")
-            self._changed()
 
     def _sweep(self) -> None:
         for number, port in list(self._held.items()):

@@ -17,6 +17,7 @@ from ..keeper.held import Handlers, HeldCall
 from ..keeper.places import Place
 from ..keeper.tree import Tree
 from ..sandbox import Backend
+from ..wire.budget import OverLimit
 from ..wire.protocol import PORT_LIST_SECONDS, Calls, Kind, PortStep
 from .caller import Caller, Requests
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .sandbox_side import Inside
 
 _MOST_NOTICES = 32  # for one session. The log has every refusal.
+_FIRST_EPHEMERAL = 32768  # A new network namespace has Linux's default range.
 
 
 class Network:
@@ -40,8 +42,7 @@ class Network:
         self._opened: Connections | None = None
         self._unenforced = ""
         self.exposed_ports = set(self._setup.expose)
-        self.on_ports_changed: Callable[[], None] = lambda: None
-        """Is called when `open_ports` has changed. It must not raise."""
+        self._has_bound = False
 
     @cached_property
     def _outbound(self) -> Outbound:
@@ -74,7 +75,6 @@ class Network:
                 self._requests.budget,
                 self._connections,
                 self._notify,
-                lambda: self.on_ports_changed(),
             )
         return self._exposed
 
@@ -84,6 +84,15 @@ class Network:
     def open_ports(self) -> dict[int, str]:
         """The exposed ports at which a command listens now, each with its URL."""
         return {port: f"http://localhost:{port}/" for port in sorted(self._opened_ports())}
+
+    async def unexposed_ports(self) -> list[int]:
+        """The other ports at which a command listens, except those that the kernel may pick."""
+        found: set[int] = set()
+        for inside in list(self._insides.values()):
+            if self._has_bound or not inside.place.traced:  # The tables are slow to read.
+                with suppress(OSError, OverLimit, BrokerError):
+                    found.update(await inside.sockets.listening())
+        return sorted(port for port in found - self.exposed_ports if port < _FIRST_EPHEMERAL)
 
     async def expose(self, ports: Iterable[int]) -> None:
         """Expose these too from now on, even to a server that already listens."""
@@ -215,6 +224,7 @@ class Network:
         from .binding import Binding
 
         (step, port, inode, _), inside = call.numbers, self._insides.get(tree.place)
+        self._has_bound = True
         if step != PortStep.UNBOUND:
             binding = Binding(
                 call=call,

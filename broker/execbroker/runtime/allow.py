@@ -70,9 +70,11 @@ async def _ports(owner: Owner, named: str) -> list[str]:
     with _recorded(owner, "expose", named):
         await owner.network.expose(ports)
     if len(ports) == 1:
-        said, value = f"Port {named} is now exposed, at http://127.0.0.1:{named}/", named
+        url = owner.network.open_ports().get(ports[0])
+        where = f"at {url}" if url else "but no command listens on it yet."
+        said, value = f"Port {named} is now exposed, {where}", named
     else:
-        said, value = f"Ports {named} are now exposed, at 127.0.0.1.", f'"{named}"'
+        said, value = f"Ports {named} are now exposed, at localhost.", f'"{named}"'
     is_set = owner.setup.settings.network.expose
     setting = f"add {value} to expose" if is_set else f"set expose = [{value}]"
     return [said, _lasting(f"{setting} under [network] in config.toml.")]

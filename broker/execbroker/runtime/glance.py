@@ -19,6 +19,7 @@ _LONGEST = 4096
 
 
 async def handle(owner: Owner) -> dict[str, object]:
+    closed = await owner.network.unexposed_ports()
     agents = [job for job in owner.jobs if job.tree.root and job.tree.root.relaunch]
     running = [each for job in owner.jobs for each in _commands(job, agents)]
     began, argv = max(running or _left_behind(owner.jobs), default=(0, ()))
@@ -28,6 +29,7 @@ async def handle(owner: Owner) -> dict[str, object]:
         "command": _shown(argv)[:_LONGEST] if argv else None,
         "command_age": round(time.monotonic() - began, 1) if argv else None,
         "ports": [{"port": port, "url": url} for port, url in owner.network.open_ports().items()],
+        "unexposed": [{"port": n, "expose_with": owner.openings().for_port(n)} for n in closed],
     }
 
 

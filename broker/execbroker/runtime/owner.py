@@ -17,6 +17,7 @@ from ..audit import AuditLog
 from ..audit.digests import Digests
 from ..base.application_call import ApplicationCall
 from ..base.tasks import Starter, start_beside
+from ..base.text import printable
 from ..base.threads import off_loop
 from ..decision.recorder import Recorder
 from ..errors import BrokerError
@@ -117,9 +118,13 @@ class _Resources:
             "log": str(log.path),
             "labels": dict(setup.labels),
         }
-        with suppress(OSError, BrokerError):  # `status` names the cause, if anyone calls it.
+        self.unlisted = ""
+        """Why there is no entry."""
+        try:
             self.entry = Entry(log.session, about)
             listed.callback(self.entry.close)
+        except (OSError, BrokerError) as error:
+            self.unlisted = printable(str(error))
 
 
 def _program() -> str:
@@ -429,7 +434,10 @@ class Lease:
 
                 self._feed = EventFeed(self._on_event, setup, app_call)
                 undo.callback(self._feed.delivery.abandon)
-            self._owner = owner = Owner(setup, await off_loop(_Resources, setup, owned, self._feed))
+            resources = await off_loop(_Resources, setup, owned, self._feed)
+            if cause := resources.unlisted:
+                setup.notify(f"`status`, `stop` and `allow` cannot reach this session: {cause}")
+            self._owner = owner = Owner(setup, resources)
             tree = owner.applications_tree(self._writable, app_call)
             start_beside(partial(owner.run, tree, far_end, owned.pop_all()))
             undo.pop_all()

@@ -17,6 +17,7 @@ import pytest
 from execbroker import EscalateServer, Policy, Settings, Verdict
 from execbroker.cli.allow import add_arguments
 from execbroker.cli.person import announcing_inbox
+from execbroker.live import entry, sessions
 from support import EXECBROKER, SLOWDOWN, execbroker, records, script, wait_until
 from support.hints import offered, paste
 from support.network import http_server, isolated
@@ -167,16 +168,36 @@ def test_a_missed_question_is_cleared(start, workspace, limit):
 
 @isolated
 def test_a_port_whose_server_already_listens(start, allow):
+    def unexposed():
+        return json.loads(execbroker("status", "--json").stdout)[0]["unexposed"]
+
     with start() as session, ThreadPoolExecutor() as pool:
         serve = "import socket; s = socket.create_server(('127.0.0.1', 4567)); open('up', 'w')"
         serving = pool.submit(session.exec, ["python3", "-c", f"{serve}; s.accept()"], timeout=60)
         wait_until(lambda: session.exec("test -e up").exit_code == 0)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", 4567))
-        said = allow("--expose", "4567")
-        assert "http://127.0.0.1:4567/" in said and "expose = [4567] under [network]" in said
+        (closed,) = wait_until(unexposed)
+        assert closed["expose_with"] in execbroker("status", "--wide", text=True).stdout
+        said = allow(*closed["expose_with"].split()[2:])
+        assert "http://localhost:4567/" in said and "expose = [4567] under [network]" in said
+        assert "no command listens on it yet" in allow("--expose", "4568")
+        assert sessions.find(session.id).ask("status")["unexposed"] == []
         with socket.create_connection(("127.0.0.1", 4567)):
             assert serving.result().exit_code == 0
+
+
+@isolated
+def test_a_missed_question_offers_allow_first_and_needs_no_list_of_sessions(start, workspace):
+    options = {"approver": announcing_inbox(0.1), "approval_timeout": 0.1}
+    with start('default_host(ask=True)\nrule("touch", ask=True)', **options) as session:
+        now, later = re.findall("`(execbroker .*?)`", session.exec(FETCH).hint)
+        session.exec(f"touch --token=ghp_{'a1B2' * 9} deploy")
+        shown = execbroker("status", "--wide", text=True).stdout
+    assert now.startswith("execbroker allow")
+    assert re.search("the run of touch .*deploy", shown) and "a1B2a1B2" not in shown
+    entry.folder().chmod(0o755)
+    paste(f"execbroker approvals list && {later}", workspace)
 
 
 MOVING = """
@@ -211,7 +232,8 @@ def test_paths_count_from_the_callers_folder(start, allow, home, workspace, logs
         said = allow("--read", "~/notes/", "--write", "../../out", cwd=workspace / "sub")
         assert 'read = ["~/notes"] under [paths]' in said
         assert session.exec("cp ~/notes/a ../out/ && ! touch ~/notes/b").exit_code == 0
-        assert "missing" in allow("--read", "~/missing", status=125)
+        assert f"make {home}/missing " in allow("--read", f"/{home}/missing", status=125)
+        assert "make / writable" in allow("--write", "/", status=125)
     assert (workspace.parent / "out/a").exists()
     assert [each["kind"] for each in records(logs, "allow")][:2] == ["read", "write"]
 

@@ -15,6 +15,7 @@ from ...audit import files, keys
 from ...base import locations
 from ...base.text import printable
 from ...errors import BrokerError
+from ...live import entry
 from ...policy.layers.administrator import Administrator, config_file
 from ...policy.layers.project import Project
 from ...policy.policy import origin_of, warnings_under
@@ -121,6 +122,7 @@ def check_variables(args: argparse.Namespace) -> Iterator[str]:
 def check_state(_: argparse.Namespace) -> Iterator[str]:
     try:
         keys.own_key()
+        entry.folder()
         files.logs_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=files.logs_dir(), buffering=0) as file:
             file.write(b"\n")
