@@ -287,7 +287,7 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield from _powers(question)
     yield from _traffic_scopes(question, traffic) if traffic else _scopes(question)
     if "always" in question.choices:
-        yield "", f"always holds for {quote(question.workspace)} and its project's other worktrees"
+        yield "", f"always: in every session of {quote(question.workspace)} and its other worktrees"
 
 
 def _program(request: ExecRequest) -> Iterator[tuple[str, str]]:

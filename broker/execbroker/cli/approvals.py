@@ -94,9 +94,9 @@ def _missed_text(item: Missed) -> str:
 
 def _missed_prompt(item: Missed) -> Prompt:
     choices = late_answers.choices_now(item)
-    late = f"{'Late:':12}nothing waits any more, so once is for the next try within a day"
+    late = f"{'Late:':12}nothing waits any more, so `once` covers the next try within a day"
     if choices != item.prompt.choices:
-        late += f"\n{'':12}its session has ended, so session is not offered"
+        late += f"\n{'':12}its session has ended, so `session` is not offered"
     return replace(
         item.prompt, text=f"{_missed_text(item)}\n{late}", choices=choices, can_wait=True
     )

@@ -69,7 +69,7 @@ def _is_in_worktrees(folder: str) -> bool:
 
 
 def _is_for_worktrees(folder: str) -> bool:
-    """By its name, or because it is missing or holds nothing else."""
+    """By its name, or because it is missing or holds nothing else. Undo leaves empty folders."""
     try:
         names = os.listdir(folder)
     except OSError as error:
@@ -77,7 +77,8 @@ def _is_for_worktrees(folder: str) -> bool:
     if ".git" in names:
         return False
     is_named = re.fullmatch(_FOR_WORKTREES, os.path.basename(folder)) is not None
-    return is_named or all(os.path.isfile(f"{folder}/{name}/.git") for name in names)
+    paths = (f"{folder}/{name}" for name in names)
+    return is_named or all(os.path.isfile(f"{path}/.git") or _is_empty(path) for path in paths)
 
 
 def _is_named_by_variable(folder: str) -> bool:
