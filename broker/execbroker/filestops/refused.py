@@ -15,6 +15,7 @@ from ..keeper.tree import Tree
 from ..model import ExecRequest
 from ..sandbox.entries import Effect, Origin
 from ..sandbox.home.credentials import holds_no_secret
+from ..sandbox.protect.sourced import reaches_start_up
 from ..sandbox.table import Access, PathTable
 from ..sandbox.workspace import too_wide
 from .change import Action, FileChange
@@ -145,6 +146,8 @@ class RefusedFiles:
         is_missing = wanted == path and is_new
         maker = "" if not is_missing else "mkdir" if path != asked else _maker(change, path)
         if too_wide(wanted) or (wanted == path and needs_folder) or maker is None:
+            return folder, reason, _BY_HAND
+        if reaches_start_up(wanted):  # Commands could leave code there that runs outside.
             return folder, reason, _BY_HAND
         if repository := whole_repository(wanted, program):
             wanted = folder = repository

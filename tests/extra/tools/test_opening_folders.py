@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -315,6 +315,19 @@ async def test_a_failure_in_one_sandbox_opens_it_in_none(make_server, machine, e
         assert (await plain(f"look('{folder}/most/l')"))[1]
 
 
+async def test_a_sandbox_ends_if_the_last_step_fails(make_server, machine, home, monkeypatch):
+    def fail(_):
+        raise OSError("the last step")
+
+    monkeypatch.setattr("execbroker.sandbox.backends.graft.Graft.unlock", fail)
+    async with make_server(settings=machine).start_session() as session:
+        process = await session.spawn("sleep 600")
+        with pytest.raises(BrokerError, match="the last step"):
+            await allow(session, "write", home / "notes")
+        with anyio.fail_after(30 * SLOWDOWN), suppress(BrokerError):
+            await process.wait()
+
+
 async def test_a_path_that_is_swapped_for_a_link_opens_nothing(
     make_server, machine, home, monkeypatch
 ):
@@ -368,9 +381,7 @@ async def test_a_folder_that_is_gone_can_be_closed(
     assert (workspace / "main.c").exists(), done.stderr
 
 
-@pytest.mark.promise(
-    "A token is hidden in a writable folder.", under="credential files"
-)
+@pytest.mark.promise("A token is hidden in a writable folder.", under="credential files")
 @pytest.mark.parametrize("when", ["start", "later"])
 async def test_a_token_in_a_settings_file_stays_hidden(make_server, machine, home, when):
     text = f"[global]\ntimeout = 7\nindex-url = https://me:{HIDDEN}@index.example/simple"
@@ -381,6 +392,14 @@ async def test_a_token_in_a_settings_file_stays_hidden(make_server, machine, hom
         result = await session.exec("cd ~/.config; touch new; mv pip old; cat */pip.conf")
     assert (home / ".config/new").exists()
     assert b"timeout = 7" in result.stdout and HIDDEN.encode() not in result.stdout
+
+
+async def test_no_hint_offers_what_a_login_runs(make_server, home):
+    fill(home, ".config/autostart/a")
+    async with make_server().start_session() as session:
+        for path in (".zshenv", ".config/autostart/b", ".config/new"):
+            hint = (await session.exec(f"echo x >> ~/{path}")).hint
+            assert "yourself" in hint and "--write" not in hint
 
 
 async def test_tools_still_make_their_own_folders(make_server, machine, home):

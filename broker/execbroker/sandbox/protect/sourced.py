@@ -12,7 +12,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import islice
 
-from ...base.paths import within, within_any
+from ...base.locations import xdg_folder
+from ...base.paths import homes, within, within_any
 from ..gitfiles import read_text
 
 _IN_HOME = """
@@ -21,6 +22,7 @@ _IN_HOME = """
     .inputrc .tmux.conf .vimrc .vim/vimrc .gdbinit .ssh/config .ssh/rc
 """
 _IN_CONFIG = "fish/config.fish fish/conf.d/*.fish tmux/tmux.conf nvim/init.vim direnv/direnvrc"
+_AT_LOGIN = "autostart environment.d fish/conf.d systemd/user"  # These are in ~/.config too.
 _IN_ZDOTDIR = ".zshenv .zprofile .zshrc .zlogin"
 _VARIABLES = ("BASH_ENV", "ENV", "PYTHONSTARTUP")
 _READS = frozenset((".", "\\.", "source", "source-file", "include", "Include", "$include"))
@@ -32,6 +34,14 @@ _MOST_FILES = 200
 _MOST_LISTED = 200
 _LARGEST_LIBRARY = 16 << 10  # A larger file that is sourced is a tool's own, such as nvm.sh.
 _LOOP_LINES = 6
+
+
+def reaches_start_up(path: str) -> bool:
+    """Whether writing at or below `path` can change what a login or a new shell runs."""
+    config = xdg_folder("XDG_CONFIG_HOME")
+    known = [f"{home}/{name}" for home in homes() for name in _IN_HOME.split()]
+    known += (f"{config}/{name}" for name in f"{_IN_CONFIG} {_AT_LOGIN}".split())
+    return any(within(each, path) or within(path, each) for each in known)
 
 
 class Sourced:
