@@ -33,13 +33,7 @@ POLL = 0.1  # seconds
 
 
 def _folder() -> Path:
-    folder = locations.state_dir() / "inbox"
-    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-    folder.mkdir(0o700, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
-        raise BrokerError(printable(f"{folder} must be yours alone, with mode 700"))
-    return folder
+    return locations.private_state("inbox")
 
 
 @contextmanager

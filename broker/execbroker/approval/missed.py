@@ -14,7 +14,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ from ..errors import BrokerError
 from ..question import Answer, AnswerRecord
 from ..sandbox.project import Project
 from .prompt import Prompt
-from .store import Remembered
+from .store import Remembered, now
 
 MOST_FILES = 200
 MOST_BYTES = 16 << 20
@@ -37,10 +36,6 @@ _QUESTION, _ANSWER = ".question", ".answer"
 _LIFETIMES = {_QUESTION: 7 * 86400, _ANSWER: 86400}  # seconds
 _MOST_NAMES = 50  # of a question's further ids, and of its sessions
 _LOCK_TIMEOUT = 2.0  # seconds
-
-
-def now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Missed(Struct, frozen=True, kw_only=True):
@@ -136,9 +131,7 @@ def _path(item: Missed) -> Path:
 @contextmanager
 def _locked() -> Iterator[None]:
     try:
-        locations.state_dir().mkdir(0o700, parents=True, exist_ok=True)
-        _folder().mkdir(0o700, exist_ok=True)
-        with locked_folder(_folder(), _LOCK_TIMEOUT):
+        with locked_folder(locations.private_state("missed"), _LOCK_TIMEOUT):
             yield
     except OSError as error:
         raise BrokerError(printable(f"cannot write to {_folder()}: {error.strerror}")) from None

@@ -54,7 +54,7 @@ class StoreError(BrokerError):
     """The remembered approvals cannot be read or written."""
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
@@ -99,7 +99,7 @@ class Remembered:
     """Who answered. This has no effect on what is approved, so a stored entry may lack it."""
     answer: AnswerRecord | None = field(default=None, compare=False)
     """The answer that made this, if it is known."""
-    time: str = field(default_factory=_now, compare=False)
+    time: str = field(default_factory=now, compare=False)
     id: str = field(default_factory=lambda: os.urandom(4).hex(), compare=False)
 
     def to_json(self) -> dict[str, Any]:

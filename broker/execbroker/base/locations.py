@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ..errors import BrokerError
+from .text import printable
 
 PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -55,6 +56,17 @@ def config_dir() -> Path:
 def state_dir() -> Path:
     """Logs, keys and whatever else no sandbox may read."""
     return _ours("XDG_STATE_HOME")
+
+
+def private_state(name: str) -> Path:
+    """A folder in the state folder that only this user can use. It is made if it is missing."""
+    folder = state_dir() / name
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise BrokerError(printable(f"{folder} must be yours alone, with mode 700"))
+    return folder
 
 
 def data_dir() -> Path:

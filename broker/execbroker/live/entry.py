@@ -26,8 +26,6 @@ from pathlib import Path
 from typing import Any
 
 from ..base import atomic, locations
-from ..base.text import printable
-from ..errors import BrokerError
 
 ABOUT, BELL, REQUEST, REPLY = "about", "bell", "request-", "reply-"
 
@@ -37,13 +35,7 @@ _own: dict[tuple[int, str], FileIO] = {}  # The key is a pid, which a fork chang
 
 def folder() -> Path:
     """Where the entries are."""
-    place = locations.state_dir() / "sessions"
-    place.parent.mkdir(0o700, parents=True, exist_ok=True)
-    place.mkdir(0o700, exist_ok=True)
-    status = place.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
-        raise BrokerError(printable(f"{place} must be yours alone, with mode 700"))
-    return place
+    return locations.private_state("sessions")
 
 
 @cache
