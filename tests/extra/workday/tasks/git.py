@@ -94,7 +94,7 @@ TASKS = [
         "worktree-beside",
         "git worktree add ../trees/x; cat ../trees/x/a",
         before="mkdir ../trees",
-        needs=("--write=../trees",),
+        asks=["run git"],
         opens=("code/trees",),
     ),
     task(
