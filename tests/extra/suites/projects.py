@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -66,6 +67,15 @@ _PSUTIL = _ROOT_DEVICE | {
         outcome="skipped",
     ),
 }
+# These visit each mounted disk, and so fail in plain bash if one is out of reach, as Podman's is.
+_EVERY_DISK = (
+    "tests/test_linux.py::TestSystemDiskPartitions::test_against_df",
+    "tests/test_posix.py::TestSystemAPIs::test_disk_usage",
+    "tests/test_scripts.py::TestExampleScripts::test_disk_usage",
+    "tests/test_system.py::TestDiskAPIs::test_disk_partitions",
+)
+_MOUNTS = [line.split()[:2] for line in Path("/proc/mounts").read_text().splitlines()]
+_OUT_OF_REACH = any(disk.startswith("/dev/") and not os.path.exists(at) for disk, at in _MOUNTS)
 
 PROJECTS = [
     Project("pexpect", "4.9.0", "Terminals", 220),
@@ -87,7 +97,8 @@ PROJECTS = [
         "7.2.2",
         "Processes",
         390,
-        "PYTHONPATH=$PWD python -m pytest tests -o verbosity_subtests=0",
+        "PYTHONPATH=$PWD python -m pytest tests -o verbosity_subtests=0"
+        + "".join(f" --deselect {name}" for name in _EVERY_DISK if _OUT_OF_REACH),
         known=_PSUTIL,
     ),
     Project(
