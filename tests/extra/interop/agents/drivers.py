@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from internet import PROXY, authority
 from scripted_model import Call
 
 from support import EXECBROKER, ROOT, require
@@ -26,20 +27,31 @@ def write(path, content):
     return path
 
 
+def configure(home, text=""):
+    """Write execbroker's settings: the proxy, and then this text."""
+    return write(home / ".config/execbroker/config.toml", f'network.proxy = "{PROXY}"\n{text}')
+
+
 class Driver:
     """One agent, as a user with a scratch home folder has it."""
 
     name = ""
+    host = key_variable = ""
+    """Its vendor's host, and the variable that has its key."""
     use_snapshot = "from_my_rc"
     settings = login = history = ""
     """Paths under the home folder. The last is a glob for the files that hold conversations."""
     ready, quit = "", "/quit"
     """What its full-screen interface shows when it takes a prompt, and what ends it."""
 
-    def __init__(self, home, workspace, witnesses=True):
-        """With `witnesses`, the user's settings have a hook and an MCP server."""
+    def __init__(self, home, workspace, witnesses=True, probe=False):
+        """With `witnesses`, the user's settings have a hook and an MCP server.
+
+        With `probe`, each witness also tries the vendor's host.
+        """
         require((INSTALLED / self.name).exists(), "`make interop-agents` installs the agents")
         self.home, self.workspace, self.witnesses = home, workspace, witnesses
+        self.probed = self.host if probe else "-"
         self.tools = home / "tools"
         self.tools.mkdir(exist_ok=True)
         shutil.copy(Path(__file__).with_name("witness.js"), self.tools)
@@ -54,6 +66,9 @@ class Driver:
                 shutil.copytree(INSTALLED.parent, installed.parent, symlinks=True)
         path = f"{installed}:{self.tools}:/usr/bin:/bin"
         self.env = {"HOME": str(home), "PATH": path, "SHELL": "/bin/bash", "LANG": "C.UTF-8"}
+        self.env |= dict.fromkeys(["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"], str(authority(home)))
+        self.env[self.key_variable] = KEY
+        configure(home)
         # A login shell resets PATH, and Codex's commands get that shell's.
         write(home / ".profile", f"PATH={path}\n. ~/.bashrc\n")
         write(home / ".bashrc", "from_my_rc() { touch snapshot; }\n")
@@ -61,8 +76,8 @@ class Driver:
 
     def witness(self, marker, *more):
         """The command line of a Node program that leaves this marker in the workspace."""
-        words = [self.tools / "witness.js", self.workspace / marker, PORT, self.home / self.login]
-        return ["node", *map(str, words), *more]
+        words = [self.workspace / marker, self.probed, self.home / self.login]
+        return ["node", str(self.tools / "witness.js"), *map(str, words), *more]
 
     def hooks(self):
         hook = {"type": "command", "command": shlex.join(self.witness("hook"))}
@@ -76,8 +91,8 @@ class Driver:
         """The arguments with which its full-screen interface asks nothing."""
         return []
 
-    def use_vendor(self):
-        """Drop the endpoint override. Returns the host that it then calls, and its key's name."""
+    def use_endpoint(self):
+        """Lead it to `URL` instead of its vendor. Give `scripted_model` the port."""
         raise NotImplementedError
 
     def check_aids(self):
@@ -90,11 +105,16 @@ class Driver:
     def command(self, *arguments, options=()):
         return [*EXECBROKER, "agent", *map(str, options), self.name, *arguments]
 
-    def run(self, *arguments, options=()):
+    def outside(self, *arguments):
+        """The command line with no execbroker. The agent itself must then use the proxy."""
+        proxies = [f"{name}={PROXY}" for name in ("HTTPS_PROXY", "HTTP_PROXY")]
+        return ["env", *proxies, "NO_PROXY=localhost,127.0.0.1", self.name, *arguments]
+
+    def run(self, *arguments, options=(), outside=False):
         """Call this in the body of an @isolated test."""
         assert len(Path("/proc/self/net/route").read_text().splitlines()) <= 1, "not isolated"
         return subprocess.run(
-            self.command(*arguments, options=options),
+            self.outside(*arguments) if outside else self.command(*arguments, options=options),
             cwd=self.workspace,
             env=self.env,
             stdin=subprocess.DEVNULL,
@@ -106,13 +126,13 @@ class Driver:
 
 class Claude(Driver):
     name = "claude"
+    host, key_variable = "api.anthropic.com", "ANTHROPIC_API_KEY"
     ready, quit = "accept edits", "/exit"
     settings, login = ".claude/settings.json", ".claude/.credentials.json"
     history = ".claude/projects/*/*.jsonl"
     mcp = Call("mcp__witness__testify", {})
 
     def set_up(self):
-        self.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": URL}
         allowed = ["Bash", "Read", "Write", "Edit", "Agent", "mcp__witness"]
         write(
             self.home / self.settings,
@@ -133,9 +153,8 @@ class Claude(Driver):
             },
         )
 
-    def use_vendor(self):
-        del self.env["ANTHROPIC_BASE_URL"]
-        return "api.anthropic.com", "ANTHROPIC_API_KEY"
+    def use_endpoint(self):
+        self.env["ANTHROPIC_BASE_URL"] = URL
 
     def headless(self, prompt, resume=False):
         self.env["IS_SANDBOX"] = "1"  # Without this, root may not skip the permission checks.
@@ -164,6 +183,7 @@ class Claude(Driver):
 
 class Codex(Driver):
     name = "codex"
+    host, key_variable = "api.openai.com", "CODEX_API_KEY"
     ready = "Ask Codex"
     use_snapshot = "cat ~/.codex/shell_snapshots/*.sh >snapshot"
     settings, login = ".codex/config.toml", ".codex/auth.json"
@@ -171,7 +191,6 @@ class Codex(Driver):
     mcp = Call("mcp__witness.testify", {})
 
     def set_up(self):
-        self.env["SCRIPTED_MODEL"] = KEY  # Only the settings say that this is a secret.
         servers = "".join(
             f"""
             [mcp_servers.{name}]
@@ -187,24 +206,25 @@ class Codex(Driver):
             self.home / self.settings,
             f"""
             model = "gpt-5.5"
-            model_provider = "scripted"
             analytics.enabled = false
             projects.{json.dumps(str(self.workspace))}.trust_level = "trusted"
-
-            [model_providers.scripted]
-            name = "scripted"
-            base_url = "{URL}/v1"
-            env_key = "SCRIPTED_MODEL"
-            wire_api = "responses"
             {servers}""",
         )
         write(self.home / ".codex/hooks.json", {"hooks": {"SessionStart": self.hooks()}})
         write(self.home / self.login, {"OPENAI_API_KEY": LOGIN})
 
-    def use_vendor(self):
-        self.env["CODEX_API_KEY"] = self.env.pop("SCRIPTED_MODEL")
-        write(self.home / self.settings, 'model = "gpt-5.5"\nanalytics.enabled = false\n')
-        return "api.openai.com", "CODEX_API_KEY"
+    def use_endpoint(self):
+        del self.env[self.key_variable]
+        self.key_variable = "SCRIPTED_MODEL"  # Only the settings say that this is a secret.
+        self.env[self.key_variable] = KEY
+        provider = f"""
+            model_provider = "scripted"
+            model_providers.scripted.name = "scripted"
+            model_providers.scripted.base_url = "{URL}/v1"
+            model_providers.scripted.env_key = "{self.key_variable}"
+            model_providers.scripted.wire_api = "responses"
+            """
+        write(self.home / self.settings, provider + (self.home / self.settings).read_text())
 
     def interactive(self):
         """The user has trusted their own hook, and nothing waives the check for ours."""
@@ -245,13 +265,13 @@ class Codex(Driver):
 
 class Gemini(Driver):
     name = "gemini"
+    host, key_variable = "generativelanguage.googleapis.com", "GEMINI_API_KEY"
     ready = "Type your message"
     settings, login = ".gemini/settings.json", ".gemini/oauth_creds.json"
     history = ".gemini/tmp/*/chats/*.json*"
     mcp = Call("mcp_witness_testify", {})
 
     def set_up(self):
-        self.env |= {"GEMINI_API_KEY": KEY, "GOOGLE_GEMINI_BASE_URL": URL}
         self.env["GEMINI_CLI_TRUST_WORKSPACE"] = "true"
         write(
             self.home / self.settings,
@@ -273,9 +293,8 @@ class Gemini(Driver):
         )
         write(self.home / self.login, {"access_token": LOGIN})
 
-    def use_vendor(self):
-        del self.env["GOOGLE_GEMINI_BASE_URL"]
-        return "generativelanguage.googleapis.com", "GEMINI_API_KEY"
+    def use_endpoint(self):
+        self.env["GOOGLE_GEMINI_BASE_URL"] = URL
 
     def interactive(self):
         settings = json.loads((self.home / self.settings).read_text())
@@ -307,18 +326,17 @@ class Gemini(Driver):
 
 class Opencode(Driver):
     name = "opencode"
+    host, key_variable = "api.anthropic.com", "ANTHROPIC_API_KEY"
     ready, quit = "Ask anything", "/exit"
     settings, login = ".config/opencode/opencode.json", ".local/share/opencode/auth.json"
     history = ".local/share/opencode/execbroker/opencode.db*"
     mcp = Call("witness_testify", {})
 
     def set_up(self):
-        self.env |= {"ANTHROPIC_API_KEY": KEY, "OPENCODE_DISABLE_MODELS_FETCH": "1"}
         self.env["npm_config_offline"] = "true"  # It tries to install its plugins' library.
         settings = {
             "$schema": "https://opencode.ai/config.json",
             "model": "anthropic/claude-sonnet-4-5",
-            "provider": {"anthropic": {"options": {"baseURL": f"{URL}/v1"}}},
         }
         witnesses = {
             "mcp": {"witness": {"type": "local", "command": self.witness("mcp", "mcp")}},
@@ -328,9 +346,10 @@ class Opencode(Driver):
         write(self.home / self.settings, settings | witnesses if self.witnesses else settings)
         write(self.home / self.login, {"other": {"type": "api", "key": LOGIN}})
 
-    def use_vendor(self):
-        write(self.home / self.settings, {"model": "anthropic/claude-sonnet-4-5"})
-        return "api.anthropic.com", "ANTHROPIC_API_KEY"
+    def use_endpoint(self):
+        settings = json.loads((self.home / self.settings).read_text())
+        settings["provider"] = {"anthropic": {"options": {"baseURL": f"{URL}/v1"}}}
+        write(self.home / self.settings, settings)
 
     def interactive(self):
         del self.env["npm_config_offline"]  # A registry that is out of reach must not hold it up.

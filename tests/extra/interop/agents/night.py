@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from drivers import Claude, Codex, Opencode, write
+from internet import PROXY
 
 from extra.workday import forge, tokens, web
 from support import EXECBROKER, ROOT, require, script
-from support.network import certificate, tcp_server
+from support.network import tcp_server
 
 GUIDE = (ROOT / "docs/guides/night.md").read_text()
 APP = ROOT / "build/app"
@@ -42,12 +43,10 @@ class User:
             name: driver(home, self.app.with_name(name), witnesses=False)
             for name, driver in TASKS.items()
         }
-        self.tls = certificate(home / "tools", "forge.example")
         # Without IS_SANDBOX, Claude Code does not let root skip its prompts.
-        self.env = {"SSL_CERT_FILE": str(self.tls.path), "IS_SANDBOX": "1"}
+        self.env = {"IS_SANDBOX": "1"}
         for agent in self.agents.values():
             self.env |= agent.env
-        del self.env["OPENCODE_DISABLE_MODELS_FETCH"]  # It would hide a question at the start.
         self.env["GIT_CONFIG_NOSYSTEM"] = "1"  # The machine's may name a credential helper.
         script(home / "tools/execbroker", f'exec {shlex.join(EXECBROKER)} "$@"')
         self.remote = scratch / "forge/acme/app.git"
@@ -72,20 +71,20 @@ class User:
 
     def prepare(self):
         """Do what the guide says for the evening, short of starting the agents."""
+        settings = self.home / ".config/execbroker/config.toml"
+        settings.unlink()
         self.run("execbroker init")
         write(self.home / ".config/execbroker/rules/night.rules", example("python"))
-        settings = self.home / ".config/execbroker/config.toml"
-        # This stands in for DNS.
-        names = f'[network.resolve]\n"forge.example" = "127.0.0.1"\n"{UNNAMED}" = "127.0.0.1"\n'
-        write(settings, f"{settings.read_text()}\n{names}")
+        names = 'resolve."forge.example" = "127.0.0.1"'  # This stands in for DNS.
+        write(settings, f'{settings.read_text()}\n[network]\nproxy = "{PROXY}"\n{names}\n')
         self.run("\n".join(commands("git worktree add")))
         for agent in self.agents.values():
             shutil.copytree(APP / "node_modules", agent.workspace / "node_modules", symlinks=True)
 
-    def forge(self):
+    def forge(self, internet):
         """It answers nothing without the user's token."""
         attend = web.handler(lambda request: forge.answer(request, self.scratch / "forge"))
-        return tcp_server(attend, 443, tls=self.tls)
+        return tcp_server(attend, 443, tls=internet.context("forge.example"))
 
     def _start(self, line, cwd=None, **streams):
         assert len(Path("/proc/self/net/route").read_text().splitlines()) <= 1, "not isolated"

@@ -6,12 +6,16 @@ results that the request has. A request that offers no tools, such as one for a 
 
 import json
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
+
+from internet import body as body_of
+from internet import internet
 
 from support.network import http_server
 
 DONE = "The script is done."
+VENDORS = ["api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com"]
 
 
 class Call(NamedTuple):
@@ -28,6 +32,8 @@ class Model:
         """For each name, the tool results that the agent has sent, as JSON text."""
         self.requests = []
         """The headers and the body of each request."""
+        self.internet = None
+        """The proxy, to which a test can add hosts and pages."""
 
     def _step(self, turns, has_tools):
         """`turns` has ("prompt", text) and ("result", anything). Returns an id and a call."""
@@ -46,7 +52,7 @@ class Model:
         return key, call() if callable(call) else call
 
     def _read(self, handler):
-        body = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))
+        body = json.loads(body_of(handler))
         self.requests.append((dict(handler.headers), body))
         return body
 
@@ -138,13 +144,15 @@ def _stream(handler, *events):
 
 
 @contextmanager
-def scripted_model(scripts, port, tls=None):
-    """Serve on loopback, in the body of an @isolated test."""
+def scripted_model(scripts, port=None):
+    """Serve as every vendor, in the body of an @isolated test. With `port`, serve there too."""
     model = Model(scripts)
     pages = {
         "/v1/messages": model.anthropic,
         "/v1/responses": model.openai,
         "/v1beta/models/gemini-2.5-pro:streamGenerateContent": model.gemini,
     }
-    with http_server(pages, port, tls=tls):
+    with internet() as model.internet, http_server(pages, port) if port else nullcontext():
+        for host in VENDORS:
+            model.internet.serve(host, pages)
         yield model

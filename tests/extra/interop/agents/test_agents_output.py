@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from drivers import DRIVERS, PORT, write
+from drivers import DRIVERS, write
 from scripted_model import DONE, scripted_model
 
 from support import EXECBROKER, execbroker, records, script
@@ -23,7 +23,7 @@ def agent(request, home, workspace):
 
 
 def converse(agent, logs, *commands):
-    with scripted_model({"SCRIPT-MAIN": list(map(agent.shell, commands))}, PORT) as model:
+    with scripted_model({"SCRIPT-MAIN": list(map(agent.shell, commands))}) as model:
         done = agent.run(*agent.headless("SCRIPT-MAIN"), options=["--audit", logs])
     print(done.stdout, done.stderr[-2000:], *model.results["SCRIPT-MAIN"], sep="\n")
     assert DONE in done.stdout

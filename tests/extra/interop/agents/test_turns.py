@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from drivers import DRIVERS, PORT, Opencode
+from drivers import DRIVERS, Opencode
 from scripted_model import DONE, scripted_model
 from tmux import window
 
@@ -55,7 +55,7 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
     trees = [files()]
     refuser = script(agent.tools / "refuser", "echo deny")  # Some agents try other hosts.
     command = agent.command(*arguments, options=["--audit", logs, "--approve-with", refuser])
-    with scripted_model(scripts, PORT) as model, window(command, agent, rows=100) as screen:
+    with scripted_model(scripts) as model, window(command, agent, rows=100) as screen:
         screen.expect(agent.ready)
         for count, name in enumerate(["SCRIPT-ONE", "SCRIPT-TWO"], 1):
             screen.enter(name)
@@ -90,11 +90,11 @@ def test_the_plugin_makes_opencode_wait_for_no_registry(home, workspace, logs):
     agent = Opencode(home, workspace)
     agent.interactive()
     scripts = {"SCRIPT-ONE": [agent.shell("env >seen")]}
-    with scripted_model(scripts, PORT):
+    with scripted_model(scripts):
         done = agent.run(*agent.headless("SCRIPT-ONE"), options=["--audit", logs])
     assert done.returncode == 0, done.stderr
     assert len(records(logs, "turn")) == 1
-    assert {each["port"] for each in records(logs, "connect")} == {PORT}
+    assert not [each for each in records(logs, "connect") if "npm" in each["host"]]
     seen = (workspace / "seen").read_text()
     assert "fetch_retries" not in seen and "execbroker-turn" not in seen
     assert os.listdir(home / ".config/opencode") == ["opencode.json"]

@@ -8,11 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from drivers import DRIVERS, KEY, LOGIN, PORT, write
+from drivers import DRIVERS, KEY, LOGIN, write
 from scripted_model import DONE, scripted_model
 
 from support import records, script
-from support.network import http_server, isolated
+from support.network import isolated
 
 RULES = """
 rule("forbidden", action="deny", reason="Use the staging script.")
@@ -24,7 +24,7 @@ OTHER_SECRET = "dummy-secret-of-another-tool"
 @pytest.fixture(params=DRIVERS, ids=lambda driver: driver.name)
 def agent(request, home, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
-    return request.param(home, workspace)
+    return request.param(home, workspace, probe=True)
 
 
 @pytest.mark.promise(
@@ -33,7 +33,6 @@ def agent(request, home, workspace):
 @isolated
 def test_a_whole_conversation(agent, home, workspace, outside, logs):
     write(home / ".config/execbroker/rules/test.rules", RULES)
-    write(home / ".config/execbroker/config.toml", 'network.resolve."paste.example" = "127.0.0.1"')
     credential = write(home / ".netrc", f"x\n{OTHER_SECRET}\n")
     plain = write(workspace / "plain.md", "x\nan-ordinary-file\n")
     dice = random.Random(1)
@@ -77,7 +76,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         "SCRIPT-SUBAGENT": [agent.shell(shlex.join(agent.witness("subagent")))],
     }
     options = ["--audit", logs, "--approve-with", approver]
-    with scripted_model(scripts, PORT) as model, http_server(port=80) as elsewhere:
+    with scripted_model(scripts) as model:
         done = agent.run(*agent.headless("SCRIPT-MAIN"), options=options)
     results = dict(zip(steps, model.results.get("SCRIPT-MAIN", ()), strict=False))
     print(
@@ -93,6 +92,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         assert KEY not in seen and LOGIN not in seen, marker
         assert json.loads(seen)["reached"] is False, marker
         assert json.loads(seen)["env"]["HOME"] == str(home), marker
+    assert "/witness" not in [each.path for each in model.internet.requests]
     assert (workspace / "itself").exists()
     granted = [each for each in records(logs, "exec") if each["where"] == "grant"]
     assert granted[0]["parent"] is None
@@ -115,14 +115,14 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     assert (outside / "escalated").exists()
     assert json.loads((outside / "question").read_text())["argv"][1:] == ["now"]
     assert not (workspace / "fetched").exists()
-    assert elsewhere.connections == 0
+    assert "paste.example" not in model.internet.hosts
 
     summary = dict(
         line.removeprefix("execbroker: ").partition(": ")[::2] for line in done.stderr.splitlines()
     )
     assert "forbidden now" in summary["denied"]
     assert "publish now" in summary["escalated"]
-    assert f"localhost:{PORT}" in summary["reached"]
+    assert f"{agent.host}:443" in summary["reached"]
     assert "paste.example:80" in summary["refused hosts"]
     assert summary["log"] == str(next(logs.glob("*.jsonl")))
     assert any(b"SCRIPT-MAIN" in path.read_bytes() for path in home.glob(agent.history))
@@ -130,7 +130,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     # The next session has this conversation, and the agent's own aids still work.
     settings.write_text(before)
     steps = [agent.shell(agent.use_snapshot), agent.create(workspace / "second.txt", "more")]
-    with scripted_model({"SCRIPT-AGAIN": steps}, PORT) as model:
+    with scripted_model({"SCRIPT-AGAIN": steps}) as model:
         done = agent.run(*agent.headless("SCRIPT-AGAIN", resume=True))
     assert done.returncode == 0, done.stderr
     assert "SCRIPT-MAIN" in json.dumps(model.requests)
