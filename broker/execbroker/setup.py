@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -53,6 +53,10 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """Protected files in the git folder that it can do without, so its changes are dropped."""
     keys: tuple[tuple[Credential, str], ...] = ()
     """Its API keys, each with the placeholder that the agent alone has, and alone can spend."""
+    login_ports: tuple[int, ...] = ()
+    """Where a browser brings it a login. They are exposed for the agent, and not its commands."""
+    before_dial: Mapping[str, Callable[[], Awaitable[None]]] = {}
+    """For some hosts, what each of its connections waits for. An error ends the connection."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):

@@ -18,7 +18,7 @@ _MAX_BYTES = 64 << 20
 _MOST_NAMED = 5
 
 
-def _read(path: str, flags: int = 0) -> bytes | None:
+def read(path: str, flags: int = 0) -> bytes | None:
     """A regular file's bytes, or None if there is no such file."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags)
@@ -62,7 +62,7 @@ class Copy:
     def __init__(self, file: File, real: str, path: str) -> None:
         self.file, self.real, self.path = file, real, path
         try:
-            self.original = _read(real)
+            self.original = read(real)
         except OSError as error:
             raise BrokerError(f"cannot read {quote(real)}: {error.strerror}") from None
         self._base = self._outside = self.original
@@ -95,6 +95,10 @@ class Copy:
             self._give(self._base)
             self._outside = outside
 
+    def restored(self, data: bytes) -> bytes:
+        """The agent's text, with the real key for each placeholder that `conceal` undoes."""
+        return _replaced(data, self._restored)
+
     def extend(self, more: documents.Document) -> None:
         """Add settings for the agent alone, unless they could reach the user's file."""
         keys = (key for key, _ in documents.leaves(more))
@@ -107,30 +111,11 @@ class Copy:
             self._give(json.dumps(document, indent=2).encode())
             self._outside = outside
 
-    def keep_up(self) -> None:
-        """Pass a refreshed login on in either direction, as the old token may no longer work.
-
-        A login that is new waits for `finish`, since running sandboxes would not hide its file.
-        """
-        if not self.file.login or self.original is None:
-            return
-        with suppress(OSError, ValueError):  # It is being written. `finish` reports what lasts.
-            own, outside = _read(self.path, os.O_NOFOLLOW), _read(self.real)
-            if own and outside and own != self._base:
-                self._save(own)
-            elif own and outside and outside != self._outside:
-                documents.parse_json(outside)
-                self._give(outside)
-
     def finish(self) -> str | None:
         """Save what may be saved. Returns a notice about the rest."""
         try:
-            own = _read(self.path, os.O_NOFOLLOW)
+            own = read(self.path, os.O_NOFOLLOW)
             if own == self._base:
-                return None
-            if own is None and self.file.login and "*" in self.file.save:  # a logout
-                if _read(self.real) == self._outside:
-                    os.unlink(self.real)
                 return None
             dropped = self._save(own) if self.file.save and own else None
         except (OSError, ValueError) as error:
@@ -147,7 +132,7 @@ class Copy:
         changed = documents.changes(*(documents.parse(self.path, text) for text in texts))
         allowed = {k: v for k, v in changed.items() if documents.is_among(k, self.file.save)}
         if allowed:
-            outside = _read(self.real)
+            outside = read(self.real)
             document = documents.parse_json(outside or b"")
             documents.apply(document, allowed)
             text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"

@@ -8,14 +8,12 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import anyio
 from msgspec.structs import replace
 
 from ..base.application_call import ApplicationCall
 from ..base.hostnames import canonical
 from ..base.locations import cache_dir
 from ..base.text import printable, quote
-from ..base.threads import off_loop
 from ..decision import describe
 from ..errors import BrokerError
 from ..keeper.job import Job
@@ -31,10 +29,10 @@ from ..setup import AgentSetup, Setup
 from . import entry, profile
 from .access import grant_for, programs_of
 from .keys import keys_for
+from .logins import Login
+from .refreshing import Refresh
 from .state import State
 from .turns import TurnHook
-
-_SYNC_SECONDS = 0.5
 
 
 class Agent:
@@ -49,6 +47,7 @@ class Agent:
         self.log: Path | None = None
         """The session's log, once the agent has started."""
         self._store: Scratch | None = None
+        self._refreshes: list[Refresh] = []
 
     def fit(self, setup: Setup) -> Setup:
         if not backend_named(setup.sandbox).overlays:
@@ -70,6 +69,8 @@ class Agent:
         keys = keys_for(self._name, self._profile, self._state.copies, self._grant.secrets)
         for copy in self._state.copies:
             copy.conceal({key.value: placeholder for key, placeholder in keys if key.value})
+        logins = (copy for copy in self._state.copies if isinstance(copy, Login))
+        self._refreshes = [Refresh(self._name, login) for login in logins]
         agent = AgentSetup(
             name=self._name,
             files=tuple(self._files[-1:]),
@@ -79,6 +80,8 @@ class Agent:
             never_ask=tuple(map(canonical, self._profile.never_ask)),
             git_caches=self._profile.git_caches,
             keys=keys,
+            login_ports=self._profile.login_ports,
+            before_dial={host: each.wait for each in self._refreshes for host in each.hosts},
         )
         return replace(setup, agent=agent)
 
@@ -126,21 +129,17 @@ class Agent:
             job = launch.behind_gate(owner, line, tree, first)
             undo.pop_all()
         job.on_end.append(partial(owner.recorder.exit, root))
-        owner.start(self._keep_logins)
+        for refresh in self._refreshes:
+            owner.start(refresh.follow, places.upkeep.run)
         self.log = owner.log.path
         return job
-
-    async def _keep_logins(self) -> None:
-        while True:
-            await anyio.sleep(_SYNC_SECONDS)
-            for copy in self._state.copies:
-                if copy.file.login:
-                    await off_loop(copy.keep_up)
 
     def finish(self) -> list[str]:
         """Save what the profile lets the agent change. Returns the notices about the rest."""
         try:
             return self._state.finish() if self.log else []
         finally:
+            for refresh in self._refreshes:
+                refresh.release()
             if self._store is not None:
                 self._store.remove()

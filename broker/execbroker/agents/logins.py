@@ -53,7 +53,7 @@ class Login(Copy):
 
     def keep_up(self, inwards: bool = True) -> None:
         with self._busy, suppress(OSError, ValueError):  # `finish` reports a fault that lasts.
-            if not self.is_missing:  # A first login waits for `reserve`.
+            if not self.is_missing or os.path.exists(self.real):  # The rest waits for `reserve`.
                 self._pass_out()
             if inwards:
                 self._pass_in()

@@ -51,6 +51,10 @@ class File(_Table, frozen=True):
     variables: tuple[str, ...] = ()
     keys: dict[str, tuple[_Header, ...]] = {}
     key_ending: Annotated[int, msgspec.Meta(ge=8)] | None = None
+    refresh_hosts: tuple[str, ...] = ()
+    lock: _Name | None = None
+    save_if: dict[str, tuple[str, ...]] = {}
+    opaque: bool = False
 
 
 class ApiKey(_Table, frozen=True):
@@ -58,6 +62,22 @@ class ApiKey(_Table, frozen=True):
 
     hosts: tuple[str, ...] = ()
     headers: tuple[_Header, ...] = ("Authorization",)
+
+
+class Auth(_Table, frozen=True):
+    """What the agent needs for one way to log in, such as a cloud provider."""
+
+    when: tuple[_Variable, ...] = ()
+    when_set: dict[str, tuple[str, ...]] = {}
+    unless: tuple[_Text, ...] = ()
+    notice: str = ""
+    hosts: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    default_labels: tuple[str, ...] = ()
+    secrets: tuple[_Variable, ...] = ()
+    keys: dict[_Variable, ApiKey] = {}
+    read: tuple[_Text, ...] = ()
+    aws: bool = False
 
 
 class Folder(_Table, frozen=True):
@@ -104,6 +124,9 @@ class AgentProfile(_Table, frozen=True):
     secrets: tuple[_Variable, ...] = ()
     keys: dict[_Variable, ApiKey] = {}
     real_keys: tuple[_Variable, ...] = ()
+    variables: tuple[str, ...] = ()
+    login_ports: tuple[Annotated[int, msgspec.Meta(ge=1024, le=65535)], ...] = ()
+    auth: tuple[Auth, ...] = ()
     folder: tuple[Folder, ...] = ()
     turns: Turns = msgspec.field(default_factory=Turns)
 
@@ -156,6 +179,9 @@ def _with_keys_moved(profile: AgentProfile, shipped: Sequence[str]) -> AgentProf
 def _check(profile: AgentProfile) -> None:
     for host in profile.hosts:
         canonical_entry(host)
+    for auth in profile.auth:
+        for host in (*auth.hosts, *(host for key in auth.keys.values() for host in key.hosts)):
+            canonical_entry(host.replace("{label}", "label"))
     for name, key in profile.keys.items():
         for header in key.headers:
             try:  # A key with no hosts of its own goes to the user's endpoints.

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 
 import anyio
@@ -30,7 +30,7 @@ class Refresh:
     """The turns of one login."""
 
     def __init__(self, agent: str, login: Login) -> None:
-        self.login = login
+        self.login, self.hosts = login, [host.lower() for host in login.file.refresh_hosts]
         self._shared = locations.state_dir() / "agents" / agent
         self._own_lock, self._real_lock = (
             f"{os.path.dirname(path)}/{login.file.lock}" for path in (login.path, login.real)
@@ -82,11 +82,13 @@ class Refresh:
             has_turn = self._held is not None
             # This is read first, since the agent saves before it unlocks.
             is_over = has_turn and self._has_lock and not os.path.lexists(self._own_lock)
-            if login.is_missing and await off_loop(login.reserve):
+            if login.is_missing and os.path.lexists(login.path) and await off_loop(login.reserve):
                 await hide()
             # A login that came in during a refresh would be overwritten by its result.
             await off_loop(login.keep_up, not has_turn)
-            if has_turn and (is_over or login.saves > self._saves or time.monotonic() > self._until):
+            if has_turn and (
+                is_over or login.saves > self._saves or time.monotonic() > self._until
+            ):
                 self.release()
             elif has_turn and self._has_lock:
                 with suppress(OSError):
@@ -96,10 +98,6 @@ class Refresh:
         held, self._held = self._held, None
         if held is not None:
             held.close()
-
-
-def waits_of(refreshes: Sequence[Refresh]) -> dict[str, Callable[[], Awaitable[None]]]:
-    return {host: each.wait for each in refreshes for host in each.login.file.refresh_hosts}
 
 
 def _remove(lock: str) -> None:

@@ -28,6 +28,7 @@ from ..sandbox.profile import Profile
 from ..setup import Setup
 from .copies import Copy
 from .documents import Document
+from .logins import Login
 from .profile import AgentProfile, Folder, expand
 
 _DATABASES = "execbroker"
@@ -107,7 +108,7 @@ class State:
             source = self._outside_workspace(expand(file.source) or f"{real}/{name}")
             if within_any(source, self._protected):
                 file = replace(file, save=(), login=False)
-            self.copies.append(Copy(file, source, f"{stand_in}/{name}"))
+            self.copies.append((Login if file.login else Copy)(file, source, f"{stand_in}/{name}"))
         if folder.databases:
             for name in os.listdir(real):
                 if _matches(name, folder.databases):

@@ -256,7 +256,8 @@ class Connections:
         def failed(cause: str) -> None:
             entry.failure = entry.failure or cause
 
-        return self._dialler.dial(
+        dial = partial(
+            self._dialler.dial,
             host,
             port,
             exact=exact,
@@ -264,6 +265,15 @@ class Connections:
             denied=denied,
             failed=failed,
         )
+        agent = self._setup.agent
+        if agent is None or caller.grant is not agent.grant or host not in agent.before_dial:
+            return dial()
+
+        async def in_turn() -> socket.socket:
+            await agent.before_dial[host]()
+            return await opened(dial())
+
+        return in_turn
 
     async def _await_server(self, entry: _Open, server: LateServer) -> None:
         entry.server = await server()
