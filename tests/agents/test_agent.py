@@ -291,3 +291,24 @@ def test_nothing_is_saved_to_what_the_administrator_protects(state, etc, capfd):
     assert (state / "settings.json").read_text() == "{}"
     assert "first" in (state / "login.json").read_text()
     assert "settings.json were not saved" in capfd.readouterr().err
+
+
+@pytest.mark.promise(
+    "Nothing that the agent starts has its key, its login or its hosts.", under="whole agent"
+)
+def test_a_first_login_is_saved_at_once_and_hidden_in_an_open_folder(state, home, workspace):
+    (state / "login.json").unlink()
+    (state / "notes").write_text("open\n")
+    (home / ".config/execbroker/config.toml").write_text('paths.read = ["~/.helper"]')
+    commands = """
+        bash -c 'for i in {1..600}; do [ -e saved ] && break; sleep 0.1; done
+            cat ~/.helper/{notes,login.json} >child' &
+        echo '{"token": "new"}' >~/.helper/login.json
+        wait
+        """
+    with subprocess.Popen([*EXECBROKER, "agent", "helper", commands]):
+        login = state / "login.json"
+        wait_until(lambda: login.exists() and "new" in login.read_text(), 60)
+        (workspace / "saved").touch()
+    seen = (workspace / "child").read_text()
+    assert seen.startswith("open\n") and "new" not in seen

@@ -69,13 +69,14 @@ class Agent:
         keys = keys_for(self._name, self._profile, self._state.copies, self._grant.secrets)
         for copy in self._state.copies:
             copy.conceal({key.value: placeholder for key, placeholder in keys if key.value})
-        logins = (copy for copy in self._state.copies if isinstance(copy, Login))
+        logins = [copy for copy in self._state.copies if isinstance(copy, Login)]
+        secret_files = dict.fromkeys([*self._grant.read, *(login.real for login in logins)])
         self._refreshes = [Refresh(self._name, login) for login in logins]
         agent = AgentSetup(
             name=self._name,
             files=tuple(self._files[-1:]),
             grant=self._grant,
-            entries=tuple(self._state.for_commands(self._grant.read)),
+            entries=tuple(self._state.for_commands(secret_files)),
             programs=(self.argv[0], *programs_of(self._state)),
             never_ask=tuple(map(canonical, self._profile.never_ask)),
             git_caches=self._profile.git_caches,

@@ -19,7 +19,7 @@ from ...base.paths import open_folder, within, within_any
 from ...base.pipes import pipe
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from ..entries import Effect
+from ..entries import Effect, Origin
 from ..helpers import keep_to_pass, run_helper
 from ..profile import Profile
 from ..protect.stubs import Stubs
@@ -54,7 +54,10 @@ class Mounts:
         self._stubs = stubs
         self._shared = shared
         self._scaffold = scaffold
-        self._wanted = protective(followed, layout)
+        # An agent's login is missing until the user first logs in.
+        logins = followed.paths(Effect.HIDE, origin=Origin.AGENT)
+        awaited = {path: Access.HIDDEN for path in logins if followed.lookup(path).mount == path}
+        self._wanted = protective(followed, awaited | layout)
         self._links: set[str] = set()
         self._add_links(followed)
         self._lock = threading.Lock()
