@@ -199,7 +199,9 @@ class Asking:
             choices=self._choices if lasting else ("once", "deny"),
         )
 
-    async def about_files(self, app_call: ApplicationCall, proposal: Proposal) -> Outcome:
+    async def about_files(
+        self, app_call: ApplicationCall, proposal: Proposal, waits: bool
+    ) -> Outcome:
         """Only a person answers this, or an approver that opts in. No setting does."""
         approver, request = self._setup.approver, proposal.parent and proposal.parent.request
         if approver is not None and not (
@@ -218,7 +220,11 @@ class Asking:
             files=tuple(file.path for file in proposal.files),
             diff=proposal.diff,
         )
-        return await self._settle(app_call, self._attempt(question, repr(proposal.files)))
+        attempt = self._attempt(question, repr(proposal.files))
+        if waits:
+            return await self._settle(app_call, attempt)
+        unheard = Outcome("missed", reason="nobody was at a terminal, so the question did not wait")
+        return await self._answered_earlier(attempt, None) or await self._unasked(attempt, unheard)
 
     async def about_worktree(
         self, app_call: ApplicationCall, request: ExecRequest, folder: str

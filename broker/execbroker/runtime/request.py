@@ -378,7 +378,15 @@ class RequestPath:
         return self._announced(ruling, caller)
 
     async def change_files(self, proposal: Proposal, tree: Tree) -> Outcome:
-        """The path of a change to protected files. No policy judges it, so only a person can."""
+        return await self.propose(proposal, tree.app_call)
+
+    async def propose(
+        self, proposal: Proposal, app_call: ApplicationCall, waits: bool = True
+    ) -> Outcome:
+        """The path of a change to protected files. No policy judges it, so only a person can.
+
+        Without `waits`, only an earlier answer counts, and the question is kept as missed.
+        """
         if not proposal.diff:
             return self._recorder.protected(proposal, Outcome("auto"))
 
@@ -387,7 +395,7 @@ class RequestPath:
 
         request = proposal.parent.request if proposal.parent else None
         with _Decision(str, record) as decision, self.budget.waiting(request):
-            await decision.ask(self._asking().about_files(tree.app_call, proposal))
+            await decision.ask(self._asking().about_files(app_call, proposal, waits))
         return decision.ruling
 
     async def ask_about_source(self, request: ExecRequest, source: str, reason: str) -> Outcome:
