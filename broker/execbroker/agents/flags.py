@@ -1,0 +1,128 @@
+"""The user's arguments for an agent, some of which bear on its sandbox."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..base import textfile
+from ..base.text import printable, quote
+from ..errors import BrokerError
+from ..model import Grant
+from ..sandbox.patterns import with_readable
+from ..setup import Setup
+from . import documents
+from .profile import AgentProfile, Flag, expand
+from .state import State
+
+_MAX_BYTES = 2 << 20
+
+
+class Flags:
+    def __init__(self, profile: AgentProfile, arguments: Sequence[str]) -> None:
+        self.profile = profile
+        """The profile, with the settings files that the arguments choose."""
+        self.folders: list[str] = []
+        """What the arguments open, as `--write` would."""
+        self._words: list[str] = []
+        self._before: list[str] = []
+        self._settings: dict[int, str] = {}
+        for flag, words, values in _parsed(profile.flag, list(arguments)):
+            if flag is None:
+                self._words += words
+            else:
+                self._take(flag, words, values)
+
+    def _take(self, flag: Flag, words: list[str], values: list[str]) -> None:
+        if flag.refuse:
+            raise BrokerError(f"{printable(' '.join(words))} is refused: {printable(flag.refuse)}")
+        if flag.merge:
+            self._settings[self.profile.flag.index(flag)] = values[0]  # The last one counts.
+            return
+        self._words += words if flag.becomes is None else flag.becomes
+        self._before += flag.adds
+        if flag.opens:
+            parts = (value.split(",") if flag.takes == "list" else [value] for value in values)
+            self.folders += (path for paths in parts for path in paths if path)
+        if flag.file and "/" not in values[0]:
+            folders = (
+                replace(x, files={flag.file.replace("{}", values[0]): like} | x.files)
+                if (like := x.files.get(flag.like))
+                else x
+                for x in self.profile.folder
+            )
+            self.profile = replace(self.profile, folder=tuple(folders))
+
+    def arguments(self, setup: Setup, state: State) -> list[str]:
+        words = [word.replace("{workspace}", setup.workspace.root) for word in self._before]
+        for index, flag in enumerate(self.profile.flag):
+            if not flag.merge:
+                continue
+            merged = _expanded(flag.merge)
+            if (given := self._settings.get(index)) is not None:
+                documents.extend(merged, _settings(flag, given, setup))
+            text = json.dumps(merged)
+            # The user's may hold a secret, and arguments are logged.
+            if given is not None and self.profile.folder:
+                path = f"{expand(self.profile.folder[0].path)}/execbroker-{index}.json"
+                state.add_file(path, text)
+                text = path
+            words += (flag.names[0], text)
+        return [*words, *self._words]
+
+
+def _parsed(
+    flags: Sequence[Flag], rest: list[str]
+) -> Iterator[tuple[Flag | None, list[str], list[str]]]:
+    """Each of the profile's flags with its words and values, and the words between them."""
+    while rest and rest[0] != "--":
+        flag, count, values = next(_matches(flags, rest), (None, 1, []))
+        yield flag, rest[:count], values
+        del rest[:count]
+    yield None, rest, []
+
+
+def _matches(flags: Sequence[Flag], rest: list[str]) -> Iterator[tuple[Flag, int, list[str]]]:
+    word = rest[0]
+    for flag, name in ((flag, name) for flag in flags for name in flag.names):
+        if flag.takes == "nothing":
+            if word == name:
+                yield flag, 1, []
+            continue
+        if word == name:
+            count = next((at for at, x in enumerate(rest) if at and x[:1] == "-"), len(rest))
+            values = rest[1 : count if flag.takes == "many" else min(count, 2)]
+            count = 1 + len(values)
+        elif word.startswith(f"{name}=") or (len(name) == 2 and word.startswith(name)):
+            count, values = 1, [word[len(name) :].removeprefix("=")]
+        else:
+            continue
+        if values and fnmatchcase(values[0], flag.value):
+            yield flag, count, values
+
+
+def _settings(flag: Flag, given: str, setup: Setup) -> documents.Document:
+    """`given` is JSON, or the path of a file with it."""
+    if not given.lstrip().startswith("{"):
+        # This refuses a link that a sandbox could point at another tool's secrets.
+        with_readable(setup.workspace, (), [given], setup.notify)
+        path = os.path.expanduser(given)
+        setup.administrator.require_grantable(Grant(read=[os.path.abspath(path)]), flag.names[0])
+        given = textfile.read(path, kind="settings", limit=_MAX_BYTES, error=BrokerError)
+    try:
+        return documents.parse(".json", os.fsencode(given))
+    except ValueError as error:
+        raise BrokerError(f"{quote(flag.names[0])} is not JSON: {printable(str(error))}") from None
+
+
+def _expanded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _expanded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_expanded, value))
+    return expand(value) if isinstance(value, str) else value
