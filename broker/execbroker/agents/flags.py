@@ -89,7 +89,7 @@ def _parsed(
 
 def _matches(flags: Sequence[Flag], rest: list[str]) -> Iterator[tuple[Flag, int, list[str]]]:
     word = rest[0]
-    for flag, name in ((flag, name) for flag in flags for name in flag.names):
+    for flag, name in [(each, name) for each in flags for name in each.names]:
         if flag.takes == "nothing":
             if word == name:
                 yield flag, 1, []

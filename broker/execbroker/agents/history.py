@@ -9,7 +9,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..base.text import printable, quote
@@ -23,11 +23,12 @@ _LONGEST = 200
 
 
 class History:
-    def __init__(
-        self, workspace: str, kept: str, is_closed: Callable[[str], bool]
-    ) -> None:
-        """`kept` is the workspace's lasting folder, which no sandbox sees."""
-        self._project, self._kept, self._is_closed = ProjectFolders(workspace), kept, is_closed
+    def __init__(self, workspace: str, kept: str, closed: list[str]) -> None:
+        """`kept` is the workspace's lasting folder, which no sandbox sees.
+
+        `closed` are the paths that settings hide or protect.
+        """
+        self._project, self._kept, self._closed = ProjectFolders(workspace), kept, closed
         self._folders: dict[str, HistoryFolder] = {}
         self._files: list[Lines] = []
         self._databases: list[Databases] = []
@@ -50,7 +51,8 @@ class History:
 
     def add_folder(self, name: str, real: str, layout: Layout) -> HistoryFolder:
         os.mkdir(own := self._new_path(name), 0o700)
-        folder = HistoryFolder(real, own, layout, self._project, self._is_closed)
+        closed = [path for path in self._closed if path.startswith(f"{real}/")]
+        folder = HistoryFolder(real, own, layout, self._project, closed)
         self._ids |= folder.fill(self._ids)
         self._folders[f"{name}\0{real}"] = folder
         return folder
@@ -78,9 +80,7 @@ class History:
         """Returns the folder that holds the workspace's own."""
         kept = f"{self._kept}/databases-{len(self._databases)}"
         self._databases.append(databases := Databases(sql, real, kept, self._project))
-        times = {
-            path: folder.files[name][2] // 10**6 for path, folder, name in self._transcripts()
-        }
+        times = {path: folder.files[name][2] // 10**6 for path, folder, name in self._transcripts()}
         with self._noting(real):
             databases.start(times)
         return databases.own

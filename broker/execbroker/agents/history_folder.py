@@ -11,11 +11,12 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from ..base import atomic
-from ..base.paths import open_folder
+from ..base.paths import open_folder, within_any
 from .history_profile import Layout
 from .project_folders import ProjectFolders
 
@@ -34,10 +35,10 @@ class HistoryFolder:
         own: str,
         layout: Layout,
         project: ProjectFolders,
-        is_closed: Callable[[str], bool],
+        closed: list[str],
     ) -> None:
         self.real, self.own, self.layout = real, own, layout
-        self._project, self._is_closed = project, is_closed
+        self._project, self._is_closed = project, partial(within_any, folders=closed)
         self.mounted: list[str] = []
         """The subfolders that the agent gets as they are."""
         self.files: dict[str, _Stamp] = {}
@@ -49,7 +50,7 @@ class HistoryFolder:
         """`ids` are those of the project's conversations so far. Returns those that it holds."""
         layout, lengths = self.layout, {len(each) for each in ids}
         for top in os.listdir(self.real):
-            if self._is_closed(path := f"{self.real}/{top}"):
+            if self._is_closed(f"{self.real}/{top}"):
                 continue
             if layout.dashes or layout.marker:
                 self._add_subfolder(top)

@@ -8,12 +8,14 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import anyio
 from msgspec.structs import replace
 
 from ..base.application_call import ApplicationCall
 from ..base.hostnames import canonical
 from ..base.locations import cache_dir
 from ..base.text import printable, quote
+from ..base.threads import off_loop
 from ..decision import describe
 from ..errors import BrokerError
 from ..keeper.job import Job
@@ -28,11 +30,14 @@ from ..sandbox.backends.choose import backend_named
 from ..setup import AgentSetup, Setup
 from . import entry, profile
 from .access import grant_for, programs_of
+from .flags import Flags
 from .keys import keys_for
 from .logins import Login
 from .refreshing import Refresh
 from .state import State
 from .turns import TurnHook
+
+_HISTORY_SECONDS = 2
 
 
 class Agent:
@@ -41,9 +46,12 @@ class Agent:
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
         self._name = name
         self._profile, self._files = profile.load(name)
+        self.flags = Flags(self._profile, arguments)
+        self._profile = self.flags.profile
         program = entry.find(name, self._profile, self._files[-1])
         self._hook = TurnHook(self._profile.turns, arguments)
-        self.argv = (program, *self._profile.args, *self._hook.args, *arguments)
+        self.argv: tuple[str, ...] = (program, *self._profile.args, *self._hook.args)
+        """`fit` adds the user's arguments."""
         self.log: Path | None = None
         """The session's log, once the agent has started."""
         self._store: Scratch | None = None
@@ -64,6 +72,9 @@ class Agent:
         self._store = Scratch(sweep=False)
         self._state = State(self._name, self._profile, setup, self._store.path)
         self._hook.install(self._state)
+        self.argv += tuple(self.flags.arguments(setup, self._state))
+        for notice in self._state.history.take_notices():
+            setup.notify(notice)
         self._grant = grant_for(self._profile, self._state, setup.notify)
         setup.administrator.require_grantable(self._grant, f"the profile of {self._name}")
         keys = keys_for(self._name, self._profile, self._state.copies, self._grant.secrets)
@@ -132,8 +143,14 @@ class Agent:
         job.on_end.append(partial(owner.recorder.exit, root))
         for refresh in self._refreshes:
             owner.start(refresh.follow, places.upkeep.run)
+        owner.start(self._keep_history)
         self.log = owner.log.path
         return job
+
+    async def _keep_history(self) -> None:
+        while True:
+            await anyio.sleep(_HISTORY_SECONDS)
+            await off_loop(self._state.history.save)
 
     def finish(self) -> list[str]:
         """Save what the profile lets the agent change. Returns the notices about the rest."""

@@ -8,7 +8,7 @@ import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from ..errors import BrokerError, SettingsError
 from ..policy.given_credentials import as_declared
 from ..policy.hosts.rules import canonical_entry
 from ..traffic import Credential
+from .history_profile import Database, Layout
 
 SHIPPED = Path(__file__).resolve().parent / "profiles"
 
@@ -85,12 +86,33 @@ class Folder(_Table, frozen=True):
 
     path: _Text
     write: tuple[_Entry, ...] = ()
+    history: dict[_Entry, Layout] = {}
+    database: Database | None = None
     protect: tuple[_Below, ...] = ()
     private: tuple[_Name, ...] = ()
     fresh: tuple[_Name, ...] = ()
     quiet: tuple[_Name, ...] = ()
     databases: tuple[_Name, ...] = ()
     files: dict[_Name, File] = {}
+
+
+class Flag(_Table, frozen=True):
+    """One of the agent's options that bears on its sandbox."""
+
+    names: Annotated[tuple[_Text, ...], msgspec.Meta(min_length=1)]
+    takes: Literal["nothing", "one", "many", "list"] = "one"
+    value: str = "*"
+    refuse: str = ""
+    becomes: tuple[_Text, ...] | None = None
+    adds: tuple[_Text, ...] = ()
+    opens: bool = False
+    merge: dict[str, Any] = {}
+    file: _Name | None = None
+    like: str = ""
+
+    def __post_init__(self) -> None:
+        if self.takes == "nothing" and (self.merge or self.file):
+            raise ValueError("merge and file need a flag that takes a value")
 
 
 class Turns(_Table, frozen=True):
@@ -128,6 +150,7 @@ class AgentProfile(_Table, frozen=True):
     login_ports: tuple[Annotated[int, msgspec.Meta(ge=1024, le=65535)], ...] = ()
     auth: tuple[Auth, ...] = ()
     folder: tuple[Folder, ...] = ()
+    flag: tuple[Flag, ...] = ()
     turns: Turns = msgspec.field(default_factory=Turns)
 
 
@@ -194,6 +217,10 @@ def _check(profile: AgentProfile) -> None:
         json.dumps([profile.turns.env, profile.turns.files])
     except TypeError:
         raise ValueError("turns holds a date or a time, which JSON does not have") from None
+    try:
+        json.dumps([flag.merge for flag in profile.flag])
+    except TypeError:
+        raise ValueError("merge holds a date or a time, which JSON does not have") from None
     for folder in profile.folder:
         for path in (folder.path, *(file.source for file in folder.files.values() if file.source)):
             if not os.path.isabs(expand(path)):
@@ -202,7 +229,7 @@ def _check(profile: AgentProfile) -> None:
             if file.save and not name.endswith(".json"):
                 raise ValueError(f"only keys of a .json file can be saved, and not of {name!r}")
         for path in folder.protect:
-            if f"{path.partition('/')[0]}/" not in folder.write:
+            if f"{path.partition('/')[0]}/" not in (*folder.write, *folder.history):
                 raise ValueError(f"protect names {path!r}, which is not in a folder of write")
 
 
@@ -210,6 +237,7 @@ def expand(text: str) -> str:
     """Fill in `${NAME:-default}`, where the variable holds an absolute path, and a leading `~`."""
 
     def place(match: re.Match[str]) -> str:
-        return value if os.path.isabs(value := os.environ.get(match[1], "")) else match[2]
+        value = os.environ.get(match[1], "")
+        return value if os.path.isabs(value) else os.path.expanduser(match[2])
 
     return os.path.expanduser(_PLACE.sub(place, text))

@@ -7,6 +7,7 @@ replace files by a rename, while a name that the profile does not know never rea
 
 from __future__ import annotations
 
+import glob
 import os
 import sqlite3
 import tempfile
@@ -28,10 +29,11 @@ from ..sandbox.profile import Profile
 from ..setup import Setup
 from .copies import Copy
 from .documents import Document
+from .history import History
+from .history_database import NAME as _DATABASES
 from .logins import Login
 from .profile import AgentProfile, Folder, expand
 
-_DATABASES = "execbroker"
 _LONGEST = 200
 
 
@@ -75,6 +77,10 @@ class State:
         )
         key = locations.path_key(workspace.root, 24)
         self._kept = f"{locations.state_dir()}/agents/{name}/{key}"
+        self._narrowed: set[str] = set()
+        hidden = matching(setup.settings.paths.hide, workspace)
+        closed = [*map(os.path.realpath, hidden), *self._hidden, *self._protected]
+        self.history = History(workspace.root, self._kept, closed)
         for folder in profile.folder:
             try:
                 self._add(folder, tempfile.mkdtemp(dir=store))
@@ -118,6 +124,9 @@ class State:
             source = _present(f"{real}/{entry}")
             self.written.append(source)
             self.own[f"{real}/{entry.rstrip('/')}"] = Bind(source, writable=True)
+            if os.path.isfile(source):
+                self.history.watch(source)
+        self._add_history(folder, real)
         for entry in folder.protect:
             source = self._require_open(_present(f"{real}/{entry}/"))
             self.own[f"{real}/{entry}"] = Bind(source, writable=False)
@@ -134,6 +143,27 @@ class State:
                 self._links.add(path)
             elif os.path.isdir(path) or os.path.isfile(path):
                 self.own[path] = Bind(path, writable=False)
+
+    def _add_history(self, folder: Folder, real: str) -> None:
+        for entry, layout in folder.history.items():
+            name, source = entry.rstrip("/"), _present(f"{real}/{entry}")
+            self.written.append(source)
+            self._narrowed.add(source)
+            if name == entry:
+                self.own[f"{real}/{name}"] = Bind(self.history.add_file(name, source, layout), True)
+                continue
+            part = self.history.add_folder(name, source, layout)
+            self.own[f"{real}/{name}"] = Bind(part.own, writable=True)
+            for top in part.mounted:
+                self.own[f"{real}/{name}/{top}"] = Bind(f"{source}/{top}", writable=True)
+                if layout.marker:  # It says whose folder this is.
+                    marker = f"{top}/{layout.marker}"
+                    self.own[f"{real}/{name}/{marker}"] = Bind(f"{source}/{marker}", False)
+        if folder.database:
+            for name in glob.glob(folder.database.files, root_dir=real):
+                self._require_open(f"{real}/{name}")
+            source = self.history.add_databases(real, folder.database)
+            self.own[f"{real}/{_DATABASES}"] = Bind(source, writable=True)
 
     def _stand_in(self, path: str) -> str | None:
         """Where the agent's file of this name is kept, if it is directly in one of its folders."""
@@ -160,6 +190,7 @@ class State:
     def finish(self) -> list[str]:
         """Save what the profile lets the agent change. Returns the notices about the rest."""
         notices = [notice for copy in self.copies if (notice := copy.finish())]
+        notices += self.history.finish()
         for folder, real, stand_in in self._folders:
             with suppress(OSError):
                 dropped = [
@@ -200,7 +231,8 @@ class State:
 
         def is_undone(entry: Entry) -> bool:
             is_read = entry.origin is Origin.GRANT and entry.effect in (Effect.SHOW, Effect.PROTECT)
-            return is_read or entry.origin is Origin.AGENT
+            is_whole = entry.origin is Origin.GRANT and entry.path in self._narrowed
+            return is_read or is_whole or entry.origin is Origin.AGENT
 
         def is_replaced(entry: Entry) -> bool:
             path = entry.path

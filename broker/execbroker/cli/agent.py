@@ -30,6 +30,7 @@ def main(args: argparse.Namespace) -> int:
     if not argv:
         raise BrokerError("agent takes an agent's name: claude, codex, gemini or opencode")
     agent = Agent(argv[0], argv[1:])
+    args.write = [*(args.write or ()), *agent.flags.folders]
     if not args.rules and not any((locations.config_dir() / "rules").glob("*.rules")):
         from .init import initialize
 
