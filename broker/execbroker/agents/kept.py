@@ -49,7 +49,7 @@ def folder_for(agent: str, workspace: str) -> Path:
 
 
 class Kept:
-    """Its methods raise OSError, or ValueError for a damaged file. Change it only while `locked`."""
+    """Its methods raise OSError and ValueError. Change it only while it is `locked`."""
 
     def __init__(self, agent: str, workspace: str) -> None:
         self.folder = folder_for(agent, workspace) / "kept"

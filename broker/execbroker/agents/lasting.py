@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import partial
+
+import anyio
 
 from ..base.paths import within_any
 from ..base.text import printable, quote
+from ..base.threads import off_loop
 from ..filestops.edits import Edit
+from ..model import ExecRequest
 from .documents import is_among
 from .kept import UNKNOWN, Batch, Kept
 from .merging import KeyChange
@@ -18,6 +23,10 @@ from .settings import Settings
 from .state import State
 
 _MOST_NAMED = 8
+_SECONDS = 1
+
+Serve = Callable[..., Awaitable[None]]
+Intercept = Callable[[ExecRequest], Serve | None]
 
 
 class Lasting:
@@ -27,7 +36,7 @@ class Lasting:
         self._name, self._state, self._kept = name, state, Kept(name, workspace)
         self._prompted = False
         self._turn = threading.Lock()
-        self.notices: list[str] = []
+        self._notices: list[str] = []
         self.to_ask: str | None = None
         """The name of the batch that `finish` has stored for a question."""
         self._settings: list[Settings] = []
@@ -43,23 +52,38 @@ class Lasting:
             yield
         except (OSError, ValueError, RecursionError) as error:
             cause = printable(getattr(error, "strerror", None) or str(error))
-            self.notices.append(f"the agent's changes to {quote(path)} could not be {verb}: {cause}")
+            self._notices.append(
+                f"the agent's changes to {quote(path)} could not be {verb}: {cause}"
+            )
 
-    def follow(self) -> None:
-        """Call this now and then, so that a session that is killed has lost no harmless key."""
+    async def keep_up(self) -> None:
+        """Follow the copies, so that a session that is killed loses no harmless key."""
+        while self._settings:
+            await anyio.sleep(_SECONDS)
+            await off_loop(self._follow)
+
+    def _follow(self) -> None:
         with self._turn:
             for settings in self._settings:
                 with suppress(OSError, ValueError, RecursionError):  # `finish` reports what lasts.
                     settings.follow(self._prompted)
 
-    def before_prompt(self) -> None:
-        """Until the first prompt, only the user can have trusted a folder."""
-        if not self._prompted:
-            self.follow()
-            self._prompted = True
+    def before_prompts(self, intercept: Intercept) -> Intercept:
+        """Wrap the test for the agent's hook. Before a prompt, only the user can trust a folder."""
 
-    def finish(self) -> None:
-        """The agent has ended. Store all that needs a yes."""
+        async def serve_later(serve: Serve, *arguments: object) -> None:
+            await off_loop(self._follow)
+            self._prompted = True
+            await serve(*arguments)
+
+        def wrapped(request: ExecRequest) -> Serve | None:
+            serve = intercept(request)
+            return partial(serve_later, serve) if serve and not self._prompted else serve
+
+        return wrapped
+
+    def finish(self) -> list[str]:
+        """The agent has ended. Store all that needs a yes, and return the notices."""
         changes: list[tuple[KeyChange | Edit, bool]] = []  # each with whether the profile knows it
         for settings in self._settings:
             file = settings.file
@@ -71,16 +95,17 @@ class Lasting:
                 if edit := settings.waiting_text():
                     changes.append((edit, "*" in file.ask))
         for folder, tree, skip in self._state.trees:
+            names = (*folder.ask, *folder.ask_new)
             with self._reporting(tree.source_of("")):
                 for name, found in tree.edits(skip).items():
                     with self._reporting(tree.source_of(name)):
                         if isinstance(found, OSError):
                             raise found
                         top = name.partition("/")[0]
-                        changes.append((found, any(fnmatchcase(top, n) for n in folder.ask)))
+                        changes.append((found, any(fnmatchcase(top, each) for each in names)))
         protected = {each.path for each, _ in changes if self._is_protected(each.path)}
         for path in sorted(protected):
-            self.notices.append(
+            self._notices.append(
                 f"the agent's changes to {quote(path)} were not saved: it is in paths.protect"
             )
         changes = [pair for pair in changes if pair[0].path not in protected]
@@ -91,7 +116,8 @@ class Lasting:
                 self.to_ask = self._kept.add(asked) if asked else None
                 if unknown:
                     self._kept.extend(UNKNOWN, unknown.keys, unknown.files)
-                    self.notices.append(waiting(self._name, unknown, "its profile does not know"))
+                    self._notices.append(waiting(self._name, unknown, "its profile does not know"))
+        return self._notices
 
     def _is_protected(self, path: str) -> bool:
         return within_any(path, self._state.protected)

@@ -32,6 +32,7 @@ from . import entry, profile
 from .access import grant_for, programs_of
 from .flags import Flags
 from .keys import keys_for
+from .lasting import Lasting
 from .logins import Login
 from .refreshing import Refresh
 from .state import State
@@ -54,6 +55,7 @@ class Agent:
         """`fit` adds the user's arguments."""
         self.log: Path | None = None
         """The session's log, once the agent has started."""
+        self.lasting: Lasting | None = None
         self._store: Scratch | None = None
         self._refreshes: list[Refresh] = []
 
@@ -80,7 +82,8 @@ class Agent:
         keys = keys_for(self._name, self._profile, self._state.copies, self._grant.secrets)
         for copy in self._state.copies:
             copy.conceal({key.value: placeholder for key, placeholder in keys if key.value})
-        logins = [copy for copy in self._state.copies if isinstance(copy, Login)]
+        self.lasting = Lasting(self._name, self._state, setup.workspace.root)
+        self._logins = logins = [copy for copy in self._state.copies if isinstance(copy, Login)]
         secret_files = dict.fromkeys([*self._grant.read, *(login.real for login in logins)])
         self._refreshes = [Refresh(self._name, login) for login in logins]
         agent = AgentSetup(
@@ -128,7 +131,10 @@ class Agent:
             env |= self._hook.variables(env)
             tree = launch.sandbox_tree(owner, env, setup.notify, app_call, place)
             tree.refusals.tell = None  # The agent has the screen.
-            tree.intercept = partial(self._hook.intercept, owner.changes)
+            assert self.lasting is not None
+            tree.intercept = self.lasting.before_prompts(
+                partial(self._hook.intercept, owner.changes)
+            )
             root = tree.root = await owner.requests.admit(request, verdict, tree)
             if root.route.where is None:
                 reason = printable(root.route.verdict.reason) or "the policy does not allow it"
@@ -144,6 +150,7 @@ class Agent:
         for refresh in self._refreshes:
             owner.start(refresh.follow, places.upkeep.run)
         owner.start(self._keep_history)
+        owner.start(self.lasting.keep_up)
         self.log = owner.log.path
         return job
 
@@ -155,7 +162,10 @@ class Agent:
     def finish(self) -> list[str]:
         """Save what the profile lets the agent change. Returns the notices about the rest."""
         try:
-            return self._state.finish() if self.log else []
+            if not self.log or self.lasting is None:
+                return []
+            notices = [notice for login in self._logins if (notice := login.finish())]
+            return [*notices, *self._state.history.finish(), *self.lasting.finish()]
         finally:
             for refresh in self._refreshes:
                 refresh.release()

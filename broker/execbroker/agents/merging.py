@@ -23,6 +23,8 @@ class KeyChange(Struct, frozen=True):
     key: Key
     before: str
     after: str
+    syntax: str
+    """The ending of the agent's name for the file. `path` may be a link's target, with another."""
 
 
 def values_of(document: Document) -> Values:
@@ -60,7 +62,9 @@ def merged_file(edit: Edit, now: Content) -> Content | None:
         done = end
     *whole, last = [b"", *filter(None, [*result, *lines[done:]])]
     data = b"".join(part.removesuffix(b"\n") + b"\n" for part in whole if part) + last
-    return Content(stat.S_IFREG, now.mode if edit.after.mode == base.mode else edit.after.mode, data)
+    return Content(
+        stat.S_IFREG, now.mode if edit.after.mode == base.mode else edit.after.mode, data
+    )
 
 
 def _hunks(lines: list[bytes], data: bytes) -> Iterator[tuple[int, int, bytes]]:

@@ -45,6 +45,10 @@ class File(_Table, frozen=True):
     source: _Text = ""
     login: bool = False
     save: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    trust: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
     quiet: bool = False
     endpoints: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
@@ -91,7 +95,9 @@ class Folder(_Table, frozen=True):
     protect: tuple[_Below, ...] = ()
     private: tuple[_Name, ...] = ()
     fresh: tuple[_Name, ...] = ()
-    quiet: tuple[_Name, ...] = ()
+    quiet: tuple[_Text, ...] = ()
+    ask: tuple[_Name, ...] = ()
+    ask_new: tuple[_Name, ...] = ()
     databases: tuple[_Name, ...] = ()
     files: dict[_Name, File] = {}
 
@@ -226,8 +232,11 @@ def _check(profile: AgentProfile) -> None:
             if not os.path.isabs(expand(path)):
                 raise ValueError(f"{path!r} must be absolute, or start with ~/")
         for name, file in folder.files.items():
-            if file.save and not name.endswith(".json"):
-                raise ValueError(f"only keys of a .json file can be saved, and not of {name!r}")
+            kinds = (".json",) if file.login else (".json", ".jsonc", ".toml")
+            if file.save and not name.endswith(kinds):
+                raise ValueError(
+                    f"only keys of a {' or '.join(kinds)} file can be saved, and not of {name!r}"
+                )
         for path in folder.protect:
             if f"{path.partition('/')[0]}/" not in (*folder.write, *folder.history):
                 raise ValueError(f"protect names {path!r}, which is not in a folder of write")

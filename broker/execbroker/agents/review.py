@@ -43,7 +43,9 @@ class _Plan:
         self._clashing: set[str] = set()
         keys: list[KeyChange] = []
         files: list[Edit] = []
-        values = {path: _values_in(path) for path in {each.path for each in batch.keys}}
+        values = {
+            path: _values_in(path, kind) for path, kind in {(c.path, c.syntax) for c in batch.keys}
+        }
         for change in batch.keys:
             now = values[change.path].get(change.key, "")
             if (value := merged_value(change, now)) is None:
@@ -93,7 +95,9 @@ class _Plan:
         edits = sorted(self.changes.files, key=lambda edit: edit.after != MISSING)
         for path, changes in self._keys_by_file().items():
             old = read_users_file(path)
-            data = rewritten(path, old.data, {each.key: each.after for each in changes})
+            data = rewritten(
+                changes[0].syntax, old.data, {each.key: each.after for each in changes}
+            )
             edits.append(Edit(path, old, Content(stat.S_IFREG, old.mode or 0o600, data)))
         for edit in edits:
             write_users_file(edit)
@@ -102,8 +106,8 @@ class _Plan:
                     os.rmdir(os.path.dirname(edit.path))
 
 
-def _values_in(path: str) -> Values:
-    return values_of(documents.parse(path, read_users_file(path).data))
+def _values_in(path: str, syntax: str) -> Values:
+    return values_of(documents.parse(syntax, read_users_file(path).data))
 
 
 class Review:

@@ -13,7 +13,9 @@ from . import documents
 from .documents import Document, Key
 from .merging import Values, values_of
 
-_JSON_TOKEN = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:[^"\\]|\\.)*"|[][{}:,]|[^][{}:,\s/]+)', re.DOTALL)
+_JSON_TOKEN = re.compile(
+    r'//[^\n]*|/\*.*?\*/|("(?:[^"\\]|\\.)*"|[][{}:,]|[^][{}:,\s/]+)', re.DOTALL
+)
 _TOML_NAME = r"""(?:[\w-]+|"(?:[^"\\]|\\.)*"|'[^']*')"""
 _TOML_KEY = re.compile(rf"\s*(\[*)\s*({_TOML_NAME}(?:\s*\.\s*{_TOML_NAME})*)")
 _ABSENT = object()

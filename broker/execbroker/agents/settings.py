@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import stat
 from collections.abc import Callable
@@ -53,7 +54,9 @@ class Settings:
         """Add this workspace's keys to the copy, unless the user has changed them since."""
         file, values = self.file, Values()
         for change in own:
-            if change.path == self.real and is_among(change.key, file.save + file.keep + file.trust):
+            if change.path == self.real and is_among(
+                change.key, file.save + file.keep + file.trust
+            ):
                 value = merged_value(change, self._users.get(change.key, ""))
                 values |= {} if value is None else {change.key: value}
         if values and self._seen is not None:
@@ -72,7 +75,7 @@ class Settings:
             if (before := seen.get(key, "")) != (after := values.get(key, "")):
                 # A list may have items of ours. Any other value is compared with the user's own.
                 before = before if before.startswith("[") else self._users.get(key, "")
-                change = KeyChange(self.real, key, before, after)
+                change = KeyChange(self.real, key, before, after, os.path.splitext(self._path)[1])
                 by_fate.setdefault(self._fate(change, prompted), []).append(change)
         if by_fate.keys() & {"save", "keep", "trust"}:
             with self._kept.locked():
@@ -127,7 +130,7 @@ class Settings:
             if other := own.pop((self.real, change.key), None):  # It may be another session's.
                 after = merged_value(change, other.after) or after
             if before != after:
-                own[self.real, change.key] = KeyChange(self.real, change.key, before, after)
+                own[self.real, change.key] = replace(change, before=before, after=after)
         self._kept.set_own_keys(own.values())
 
     def waiting_keys(self) -> list[KeyChange]:

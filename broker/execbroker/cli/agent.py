@@ -7,10 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..agents.kept import Kept
 from ..agents.launch import Agent
 from ..base import locations
 from ..base.text import quote, say
 from ..errors import AuditError, BrokerError
+from ..keeper.job import TIMED_OUT
+from ..sandbox.workspace import find_workspace
 from .options import add_approval_options, add_server_options, load_setup, seconds
 from .run import execute
 
@@ -22,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_approval_options(parser)
     add = parser.add_argument
     add("--timeout", type=seconds, metavar="SECONDS", help="then end it all, and exit 124")
+    add("--review", action="store_true", help="ask about its kept changes, and do not start it")
     add("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -36,8 +40,21 @@ def main(args: argparse.Namespace) -> int:
 
         say("you have no rules yet, so `execbroker init` runs first")
         initialize(say=say)
+    root = find_workspace(args.workspace).root
+    kept, name, program = Kept(argv[0], root), argv[0], agent.argv[0]
+    if args.review:
+        from .agent_review import review
+
+        if not kept.names():
+            say(f"no change by {name} waits in {quote(root)}")
+        return int(bool(kept.names()) and not review(args, name, program, kept.names(), whole=True))
+    if any(map(str.isdigit, kept.names())):
+        from .agent_review import before_start
+
+        before_start(args, name, program, root)
+    status = None
     try:
-        return execute(
+        status = execute(
             args,
             agent.argv,
             lambda streams: agent.fit(
@@ -45,11 +62,17 @@ def main(args: argparse.Namespace) -> int:
             ),
             agent.start,
         )
+        return status
     finally:
         for notice in agent.finish():
             say(notice)
         if agent.log is not None:
             _sum_up(agent.log)
+        if agent.lasting and (batch := agent.lasting.to_ask):
+            from .agent_review import review
+
+            was_ended = status is None or status > 128 or status == TIMED_OUT
+            review(args, name, program, [batch], may_wait=not was_ended)
 
 
 def _sum_up(log: Path) -> None:

@@ -6,18 +6,18 @@ import argparse
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 import anyio
 from msgspec.structs import replace
 
 from ..agents.kept import Kept
+from ..agents.lasting import waiting
 from ..agents.review import Review
 from ..approval import missed
 from ..approval.presence import presence_of
 from ..base.tasks import race
-from ..base.text import say
+from ..base.text import printable, say
 from ..runtime.owner import Lease
 from ..setup import Setup
 from .options import load_setup
@@ -25,14 +25,21 @@ from .run import not_ignored
 from .stdio.streams import Streams
 
 
-def answered(kept: Kept, workspace: str) -> list[str]:
-    """The batches whose missed question has had an answer since."""
-    names = []
-    for name in kept.names():
-        with suppress(OSError, ValueError):  # A review names the cause.
-            if (question := kept.batch(name).missed) and missed.has_answer(workspace, question):
-                names.append(name)
-    return names
+def before_start(args: argparse.Namespace, agent: str, program: str, workspace: str) -> None:
+    """Act on the answers that missed questions have had since, and name what still waits."""
+    kept, answered = Kept(agent, workspace), []
+    for name in filter(str.isdigit, kept.names()):
+        try:
+            batch = kept.batch(name)
+        except (OSError, ValueError) as error:
+            say(printable(str(error)))
+            continue
+        if batch.missed and missed.has_answer(workspace, batch.missed):
+            answered.append(name)
+        else:
+            say(waiting(agent, batch, "nobody has answered for"))
+    if answered:
+        review(args, agent, program, answered, may_wait=False)
 
 
 def review(
