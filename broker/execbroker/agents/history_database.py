@@ -29,6 +29,7 @@ class Databases:
         self.real, self.own = real, f"{kept}/{NAME}"
         self._sql, self._kept, self._project = sql, kept, project
         os.makedirs(self.own, 0o700, exist_ok=True)
+        os.makedirs(f"{real}/{NAME}", 0o700, exist_ok=True)  # Only what exists is mounted over.
         self._users = os.open(self.own, os.O_RDONLY | os.O_DIRECTORY)
 
     def _files(self, folder: str) -> list[str]:
