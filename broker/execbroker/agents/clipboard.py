@@ -1,0 +1,98 @@
+"""Ctrl-V of an image, for an agent that cannot reach the desktop.
+
+The key itself is what reads the clipboard, so nothing in a sandbox can. The image goes into a
+folder that only the agent has, and the agent gets its path as a paste, as if the file had been
+dropped on the terminal. If the clipboard has no image, the agent gets the key.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import subprocess
+import tempfile
+from contextlib import suppress
+
+import anyio
+
+from ..approval.own_terminal import ring
+from ..base.locations import cache_dir
+from ..base.threads import off_loop
+from ..errors import BrokerError
+from ..runtime.owner import Owner
+from ..sandbox.users_program import find_program
+
+FOLDER = "/run/execbroker-pasted"
+"""Where the agent finds the images."""
+
+# A terminal sends it plainly, or by xterm's modifyOtherKeys, or by kitty's protocol with any locks.
+_KEY = re.compile(rb"\x16|\x1b\[27;5;118~|\x1b\[118(?::\d*)*;(?:5|69|133|197)(?::1)?u")
+_READERS = {
+    "WAYLAND_DISPLAY": ("wl-paste", "--no-newline", "--type"),
+    "DISPLAY": ("xclip", "-selection", "clipboard", "-o", "-t"),
+}
+# Some programs give their text whatever type is asked for, so the content must prove the type.
+_SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
+_PATIENCE = 5.0  # seconds
+
+
+class Clipboard:
+    """`folder` is the machine's side of `FOLDER`, and `root` leads into the agent's sandbox."""
+
+    def __init__(self, owner: Owner, folder: str, root: str | None) -> None:
+        self._owner, self._folder, self._root = owner, folder, root
+
+    def is_paste(self, keys: bytes) -> bool:
+        return _KEY.fullmatch(keys) is not None and not self._command_has_keys()
+
+    def _command_has_keys(self) -> bool:
+        """In a text editor that the agent has started, the key means something else."""
+        for process in glob.glob(f"{self._root}/proc/[0-9]*") if self._root else ():
+            with suppress(OSError):
+                is_command = os.readlink(f"{process}/exe").endswith("/execve-wrapper")
+                if is_command and os.readlink(f"{process}/fd/0").startswith("/dev/pts/"):
+                    return True
+        return False
+
+    async def paste(self, keys: bytes) -> bytes:
+        """What the agent gets for these keys."""
+        try:
+            with anyio.fail_after(_PATIENCE):
+                name = await self._save()
+        except (BrokerError, OSError) as error:
+            ring()
+            cause = str(error) or "it gave no answer"
+            self._owner.setup.notify(f"Ctrl-V could not read the clipboard: {cause}")
+            return keys
+        return b"\x1b[200~%s/%s\x1b[201~" % (FOLDER.encode(), name.encode()) if name else keys
+
+    async def _save(self) -> str | None:
+        """The name of a new file with the clipboard's image, if it has one."""
+        writable = (*self._owner.writable.folders, os.path.realpath(cache_dir()))
+        missing = []
+        for name, *options in (each for at, each in _READERS.items() if os.environ.get(at)):
+            try:
+                program, env = await off_loop(find_program, name, writable)
+            except BrokerError as error:
+                missing.append(f"{name}: {error}")
+                continue
+            for kind, signature in _SIGNATURES.items():
+                image = await _output_of([program, *options, f"image/{kind}"], env)
+                if image.startswith(signature):
+                    fd, path = tempfile.mkstemp(f".{kind}", "image-", self._folder)
+                    with open(fd, "wb") as file:
+                        file.write(image)
+                    return os.path.basename(path)
+            return None
+        if missing:
+            raise BrokerError("; ".join(missing))
+        return None
+
+
+async def _output_of(argv: list[str], env: dict[str, str]) -> bytes:
+    nowhere = subprocess.DEVNULL
+    done = await anyio.run_process(
+        argv, stdin=nowhere, stderr=nowhere, check=False, cwd="/", env=env, start_new_session=True
+    )
+    return b"" if done.returncode else done.stdout

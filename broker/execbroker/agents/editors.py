@@ -1,0 +1,93 @@
+"""The editors to which an agent's `/ide` can connect.
+
+An editor's extension announces itself in a JSON file, with its port and a token. The agent gets
+copies of those files, and its commands get none. A copy opens nothing: a connection to such a port
+is a question, which only the agent can raise.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import anyio
+
+from ..base import atomic
+from ..base.threads import off_loop
+from ..sandbox.entries import Effect, Entry, Origin
+from . import documents
+from .profile import expand
+from .state import Bind, State
+
+_POLL = 1.0  # seconds
+_MOST_BYTES = 64 << 10
+_PORT_IN_NAME = re.compile(r"(\d{1,5})\.\w+", re.ASCII)
+
+
+class Editors:
+    def __init__(self, patterns: tuple[str, ...], state: State, store: str) -> None:
+        self.ports: frozenset[int] = frozenset()
+        self._places: list[tuple[str, str, str]] = []
+        for pattern in patterns:
+            folder, glob = os.path.split(expand(pattern).replace("{uid}", str(os.getuid())))
+            folder = os.path.join(os.path.realpath(os.path.dirname(folder)), os.path.basename(folder))
+            copies = tempfile.mkdtemp(dir=store)
+            state.own[folder] = Bind(copies, writable=False)
+            self._places.append((folder, glob, copies))
+        self.look()
+
+    def for_commands(self) -> Iterator[Entry]:
+        return (Entry(folder, Effect.HIDE, Origin.AGENT) for folder, _, _ in self._places)
+
+    async def follow(self) -> None:
+        """An editor may be opened after the agent."""
+        while self._places:
+            await anyio.sleep(_POLL)
+            await off_loop(self.look)
+
+    def look(self) -> None:
+        found = [(copies, dict(_announced(at, glob))) for at, glob, copies in self._places]
+        # The ports come first, so that the agent knows of none that would pass for an ordinary one.
+        self.ports |= {port for _, files in found for port, _ in files.values()}
+        for copies, files in found:
+            with suppress(OSError):
+                for name in set(os.listdir(copies)) - set(files):
+                    os.unlink(f"{copies}/{name}")
+                for name, (_, text) in files.items():
+                    if _read(f"{copies}/{name}") != text:
+                        atomic.write(Path(copies, name), text)
+        self.ports = frozenset(port for _, files in found for port, _ in files.values())
+
+
+def _announced(folder: str, glob: str) -> Iterator[tuple[str, tuple[int, bytes]]]:
+    """The name of each file, with its port and the text of its copy."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            with suppress(ValueError):
+                if not fnmatchcase(name, glob) or not (text := _read(f"{folder}/{name}")):
+                    continue
+                about = documents.parse_json(text)
+                named = _PORT_IN_NAME.fullmatch(name)
+                port = int(named[1] if named else str(about.get("port")))
+                if isinstance(pid := about.get("pid"), int):
+                    if not os.path.exists(f"/proc/{pid}"):
+                        continue
+                    about["pid"] = 1  # The agent sees no process outside, and would think it dead.
+                yield name, (port, json.dumps(about).encode())
+
+
+def _read(path: str) -> bytes:
+    """Nothing unless it is the user's own file, since another user can make a folder in /tmp."""
+    with suppress(OSError):
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+            if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+                return file.read(_MOST_BYTES)
+    return b""
