@@ -30,6 +30,9 @@ from .traffic_text import (
 Choice = Literal["once", "session", "always", "deny"]
 Via = Literal["terminal", "inbox", "program", "application"]
 
+EDITOR = "the agent's editor"
+"""The `rule` of a question about a connection to it, and the `host` of the remembered answer."""
+
 
 @dataclass(frozen=True, slots=True)
 class Http:
@@ -345,7 +348,10 @@ def _powers(question: Question) -> Iterator[tuple[str, str]]:
 def _scopes(question: Question) -> Iterator[tuple[str, str]]:
     """The rows that say what a yes would cover, now and if it is remembered."""
     wider = " or ".join(choice for choice in question.choices if choice in ("session", "always"))
-    if question.connection:
+    if question.connection and question.rule == EDITOR:
+        yield "Covers", "this agent's connections to your editor, and none of its commands'"
+        yield "", "until the agent exits or, with always, in this project from now on"
+    elif question.connection:
         yield "Covers", "once: every connection to this host and port that is waiting now"
         if wider:
             yield "", f"{wider}: this host and port, for any program under the same rule"

@@ -57,6 +57,8 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """Where a browser brings it a login. They are exposed for the agent, and not its commands."""
     before_dial: Mapping[str, Callable[[], Awaitable[None]]] = {}
     """For some hosts, what each of its connections waits for. An error ends the connection."""
+    is_editor: Callable[[int], bool] = lambda _: False
+    """Whether an editor has announced this port of the machine for the agent."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):

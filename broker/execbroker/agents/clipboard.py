@@ -10,6 +10,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -18,10 +19,12 @@ import anyio
 
 from ..approval.own_terminal import ring
 from ..base.locations import cache_dir
+from ..base.outside import search_path
+from ..base.paths import touches
 from ..base.threads import off_loop
 from ..errors import BrokerError
 from ..runtime.owner import Owner
-from ..sandbox.users_program import find_program
+from ..sandbox.cache_owners import EarlierWorkspaces
 
 FOLDER = "/run/execbroker-pasted"
 """Where the agent finds the images."""
@@ -34,6 +37,7 @@ _READERS = {
 }
 # Some programs give their text whatever type is asked for, so the content must prove the type.
 _SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
+_VARIABLES = (*_READERS, "HOME", "XAUTHORITY", "XDG_RUNTIME_DIR")
 _PATIENCE = 5.0  # seconds
 
 
@@ -69,13 +73,15 @@ class Clipboard:
 
     async def _save(self) -> str | None:
         """The name of a new file with the clipboard's image, if it has one."""
+        earlier = await off_loop(EarlierWorkspaces().paths)
         writable = (*self._owner.writable.folders, os.path.realpath(cache_dir()))
+        env = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        env["PATH"] = search_path((*writable, *earlier))
         missing = []
         for name, *options in (each for at, each in _READERS.items() if os.environ.get(at)):
-            try:
-                program, env = await off_loop(find_program, name, writable)
-            except BrokerError as error:
-                missing.append(f"{name}: {error}")
+            program = shutil.which(name, path=env["PATH"])
+            if program is None or touches(program, writable):
+                missing.append(name)
                 continue
             for kind, signature in _SIGNATURES.items():
                 image = await _output_of([program, *options, f"image/{kind}"], env)
@@ -86,7 +92,7 @@ class Clipboard:
                     return os.path.basename(path)
             return None
         if missing:
-            raise BrokerError("; ".join(missing))
+            raise BrokerError(f"install {' or '.join(missing)} where the sandbox cannot write")
         return None
 
 

@@ -37,7 +37,9 @@ class Editors:
         self._places: list[tuple[str, str, str]] = []
         for pattern in patterns:
             folder, glob = os.path.split(expand(pattern).replace("{uid}", str(os.getuid())))
-            folder = os.path.join(os.path.realpath(os.path.dirname(folder)), os.path.basename(folder))
+            folder = os.path.join(
+                os.path.realpath(os.path.dirname(folder)), os.path.basename(folder)
+            )
             copies = tempfile.mkdtemp(dir=store)
             state.own[folder] = Bind(copies, writable=False)
             self._places.append((folder, glob, copies))

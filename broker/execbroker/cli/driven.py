@@ -19,6 +19,8 @@ from ..question import Question, topic
 class DrivenInbox(TellingInbox):
     """Most such programs hide stderr, so this also rings their terminal, if they have one."""
 
+    answered_in = "`execbroker approvals`"
+
     def _announce(self, question: Question) -> None:
         super()._announce(question)
         with suppress(BrokerError, OSError, termios.error), open_terminal() as fd:

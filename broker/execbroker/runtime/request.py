@@ -17,6 +17,7 @@ from ..base.ending import Ending
 from ..base.tasks import race
 from ..base.text import printable, quote
 from ..decision.connections import ConnectRuling, answered, host_refusal
+from ..decision.editor import for_editor
 from ..decision.judge import (
     OWN_SHELL,
     judge,
@@ -259,6 +260,9 @@ class RequestPath:
     def connect_at_once(self, connection: Connection, caller: Caller) -> ConnectRuling | None:
         """The recorded ruling on a connection if it needs no waiting. Otherwise call `connect`."""
         verdict = judge_host_at_once(self._policy, connection, caller.grant)
+        verdict = verdict and for_editor(
+            self._context.setup.agent, connection, caller.grant, verdict
+        )
         if verdict is None or verdict.action == "ask":
             return None
         return self._announced(self._record_connection(connection, caller, verdict, None), caller)
@@ -270,6 +274,7 @@ class RequestPath:
         with _Decision(host_refusal, record) as decision, self.budget.waiting(connection.request):
             verdict = await judge_host(policy, connection, grant, app_call)
             await anyio.lowlevel.checkpoint_if_cancelled()
+            verdict = for_editor(self._context.setup.agent, connection, grant, verdict)
             decision.plan = verdict
             if verdict.action == "ask" and self._never_asks(connection, grant):
                 decision.plan = host_refusal(_CAN_DO_WITHOUT)

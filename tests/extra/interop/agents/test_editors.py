@@ -63,8 +63,12 @@ def answering(agent, command, outside):
             stderr=subprocess.PIPE,
         )
     try:
-        wait_until(lambda: client.poll() is not None or (notified.exists() and notified.read_text()), 200)
-        assert "publish yes" in (notified.read_text() if notified.exists() else printed.read_text()[:0])
+        wait_until(
+            lambda: client.poll() is not None or (notified.exists() and notified.read_text()), 200
+        )
+        assert "publish yes" in (
+            notified.read_text() if notified.exists() else printed.read_text()[:0]
+        )
         assert select.select([keyboard], [], [], 60)[0]
         os.write(keyboard, b"y\r")
         (question,) = json.loads(approvals("list", "--json"))["questions"]
@@ -115,7 +119,9 @@ def test_the_app_server(home, workspace, outside):
     command = ["node", CLIENT, "app-server", "SCRIPT-APP", *shlex.split(recipe("app-server"))]
     with scripted_model({"SCRIPT-APP": [agent.shell("publish yes")]}):
         printed = answering(agent, command, outside)
-    assert DONE in printed and "waiting for the user's approval in `execbroker approvals`" in printed
+    assert (
+        DONE in printed and "waiting for the user's approval in `execbroker approvals`" in printed
+    )
 
 
 @isolated
