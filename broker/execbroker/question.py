@@ -270,7 +270,7 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield "Warning", printable(question.reason)
         return
     if connection := question.connection:
-        yield "Connect to", printable(join_port(connection.host, connection.port))
+        yield "Connect to", _target(connection)
     for index, path in enumerate(question.files):
         yield "" if index else "Change", quote(path)
     if question.folder:
@@ -434,12 +434,16 @@ def subject(question: Question) -> str:
     return "this connect" if question.connection else "this run"
 
 
+def _target(connection: Connection) -> str:
+    return printable(join_port(connection.host, connection.port)) if connection.port else EDITOR
+
+
 def topic(question: Question) -> str:
     """What it is about, in a few words for a notice."""
     if question.rules is not None:
         return "the changed rules"
     if connection := question.connection:
-        return printable(f"the connection to {join_port(connection.host, connection.port)}")
+        return f"the connection to {_target(connection)}"
     if question.traffic:
         shown = masked_request(structs.replace(question.traffic, query=""))
         return f"the request to {headline(shown)}"

@@ -15,14 +15,18 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import anyio
 
 from ..base import atomic
 from ..base.threads import off_loop
+from ..keeper.tree import Tree
+from ..runtime.owner import Owner
 from ..sandbox.entries import Effect, Entry, Origin
 from . import documents
+from .editor_socket import stand_in
 from .profile import expand
 from .state import Bind, State
 
@@ -33,31 +37,41 @@ _PORT_IN_NAME = re.compile(r"(\d{1,5})\.\w+", re.ASCII)
 
 class Editors:
     def __init__(self, patterns: tuple[str, ...], state: State, store: str) -> None:
-        self.ports: frozenset[int] = frozenset()
+        self._ports: frozenset[int] = frozenset()
         self._places: list[tuple[str, str, str]] = []
         for pattern in patterns:
-            folder, glob = os.path.split(expand(pattern).replace("{uid}", str(os.getuid())))
-            folder = os.path.join(
-                os.path.realpath(os.path.dirname(folder)), os.path.basename(folder)
-            )
-            copies = tempfile.mkdtemp(dir=store)
+            path, glob = os.path.split(expand(pattern).replace("{uid}", str(os.getuid())))
+            above, name = os.path.split(path)
+            folder, copies = f"{os.path.realpath(above)}/{name}", tempfile.mkdtemp(dir=store)
             state.own[folder] = Bind(copies, writable=False)
             self._places.append((folder, glob, copies))
-        self.look()
+        self._sockets = [place for place in self._places if place[1].endswith(".sock")]
+        self._files = [place for place in self._places if place not in self._sockets]
+        self._look()
+
+    def has_port(self, port: int) -> bool:
+        return port in self._ports
 
     def for_commands(self) -> Iterator[Entry]:
         return (Entry(folder, Effect.HIDE, Origin.AGENT) for folder, _, _ in self._places)
 
-    async def follow(self) -> None:
+    def start(self, owner: Owner, tree: Tree) -> None:
         """An editor may be opened after the agent."""
-        while self._places:
-            await anyio.sleep(_POLL)
-            await off_loop(self.look)
+        if self._files:
+            owner.start(self._follow)
+        for folder, name, copies in self._sockets:
+            may_connect = partial(owner.requests.may_reach_editor, tree)
+            owner.start(stand_in, f"{folder}/{name}", copies, may_connect)
 
-    def look(self) -> None:
-        found = [(copies, dict(_announced(at, glob))) for at, glob, copies in self._places]
+    async def _follow(self) -> None:
+        while True:
+            await anyio.sleep(_POLL)
+            await off_loop(self._look)
+
+    def _look(self) -> None:
+        found = [(copies, dict(_announced(at, glob))) for at, glob, copies in self._files]
         # The ports come first, so that the agent knows of none that would pass for an ordinary one.
-        self.ports |= {port for _, files in found for port, _ in files.values()}
+        self._ports |= {port for _, files in found for port, _ in files.values()}
         for copies, files in found:
             with suppress(OSError):
                 for name in set(os.listdir(copies)) - set(files):
@@ -65,7 +79,7 @@ class Editors:
                 for name, (_, text) in files.items():
                     if _read(f"{copies}/{name}") != text:
                         atomic.write(Path(copies, name), text)
-        self.ports = frozenset(port for _, files in found for port, _ in files.values())
+        self._ports = frozenset(port for _, files in found for port, _ in files.values())
 
 
 def _announced(folder: str, glob: str) -> Iterator[tuple[str, tuple[int, bytes]]]:
@@ -87,9 +101,13 @@ def _announced(folder: str, glob: str) -> Iterator[tuple[str, tuple[int, bytes]]
 
 def _read(path: str) -> bytes:
     """Nothing unless it is the user's own file, since another user can make a folder in /tmp."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     with suppress(OSError):
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            status = os.fstat(file.fileno())
+        fd = os.open(path, flags)
+        try:
+            status = os.fstat(fd)
             if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
-                return file.read(_MOST_BYTES)
+                return os.read(fd, _MOST_BYTES)
+        finally:
+            os.close(fd)
     return b""

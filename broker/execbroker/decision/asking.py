@@ -149,7 +149,7 @@ class Asking:
         return await self._patiently(app_call, partial(self._shared.get, key, settle))
 
     async def _about_editor(self, app_call: ApplicationCall, question: Question) -> Outcome:
-        """Any answer lasts for the session, and for every port: an editor picks one at each start."""
+        """An answer lasts for the session, and for any port: each start of an editor picks one."""
         if self._editor is not None:
             return self._editor
         assert self._setup.agent is not None

@@ -17,7 +17,7 @@ from ..base.ending import Ending
 from ..base.tasks import race
 from ..base.text import printable, quote
 from ..decision.connections import ConnectRuling, answered, host_refusal
-from ..decision.editor import for_editor
+from ..decision.editor import ASK, for_editor
 from ..decision.judge import (
     OWN_SHELL,
     judge,
@@ -285,6 +285,12 @@ class RequestPath:
                 again = partial(judge_host_at_once, self._policy, connection, grant)
                 await self._ask_until_allowed(decision, ask, again)
         return self._announced(decision.ruling, caller)
+
+    async def may_reach_editor(self, tree: Tree) -> bool:
+        """Ask about an editor that has no port. Only the question and its answer are recorded."""
+        connection = Connection("localhost", 0, tree.root.request if tree.root else None)
+        asked = self._asking().about_connection(tree.app_call, connection, ASK, self._policy)
+        return (await asked).allowed
 
     def request_by_rule(
         self, request: HostRequest, caller: Caller, connect: int | None
