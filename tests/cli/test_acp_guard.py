@@ -5,6 +5,7 @@ import os
 from contextlib import ExitStack
 
 import pytest
+
 from execbroker.agents.acp import Guard
 
 UPDATE = b'{"jsonrpc":"2.0",  "method":"session/update","params":{"text":"\xc3\xa9"}}\r\n'

@@ -20,6 +20,7 @@ from ..base.text import quote
 _CONVERSATION = ("session/", "elicitation/", "$/")  # how the methods begin that an agent may call
 _FIELDS = frozenset({"jsonrpc", "id", "method", "params", "result", "error"})
 _NO_SUCH_METHOD = -32601
+_PATIENCE = 5.0  # seconds
 _LONGEST_LINE = 256 << 20
 
 
@@ -44,9 +45,9 @@ class Guard:
         while self.fds:
             os.close(self.fds.popitem()[1])
 
-    def wait(self, seconds: float) -> None:
+    def wait(self) -> None:
         """Let the editor have the last messages of an agent that has ended."""
-        self._output.join(seconds)
+        self._output.join(_PATIENCE)
 
     def _pass_input(self, editor: int) -> None:
         with suppress(OSError):

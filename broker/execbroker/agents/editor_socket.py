@@ -30,7 +30,9 @@ async def stand_in(real: str, copies: str, may_connect: Callable[[], Awaitable[b
         await listener.serve(partial(_serve, real, may_connect))
 
 
-async def _serve(real: str, may_connect: Callable[[], Awaitable[bool]], agent: SocketStream) -> None:
+async def _serve(
+    real: str, may_connect: Callable[[], Awaitable[bool]], agent: SocketStream
+) -> None:
     async with agent:
         with suppress(*_ERRORS):
             if os.lstat(real).st_uid == os.geteuid() and await may_connect():

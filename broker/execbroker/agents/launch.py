@@ -30,6 +30,8 @@ from ..sandbox.backends.choose import backend_named
 from ..setup import AgentSetup, Setup
 from . import entry, profile
 from .access import grant_for, programs_of
+from .acp import Guard
+from .desktop import Desktop
 from .flags import Flags
 from .keys import keys_for
 from .lasting import Lasting
@@ -58,6 +60,8 @@ class Agent:
         self.lasting: Lasting | None = None
         self._store: Scratch | None = None
         self._refreshes: list[Refresh] = []
+        self._speaks_acp = not set(arguments).isdisjoint(self._profile.acp)
+        self._guard: Guard | None = None
 
     def fit(self, setup: Setup) -> Setup:
         if not backend_named(setup.sandbox).overlays:
@@ -74,6 +78,7 @@ class Agent:
         self._store = Scratch(sweep=False)
         self._state = State(self._name, self._profile, setup, self._store.path)
         self._hook.install(self._state)
+        self.desktop = Desktop(self._profile, self._state, self._store.path)
         self.argv += tuple(self.flags.arguments(setup, self._state))
         for notice in self._state.history.take_notices():
             setup.notify(notice)
@@ -90,22 +95,28 @@ class Agent:
             name=self._name,
             files=tuple(self._files[-1:]),
             grant=self._grant,
-            entries=tuple(self._state.for_commands(secret_files)),
+            entries=(*self._state.for_commands(secret_files), *self.desktop.editors.for_commands()),
             programs=(self.argv[0], *programs_of(self._state)),
             never_ask=tuple(map(canonical, self._profile.never_ask)),
             git_caches=self._profile.git_caches,
             keys=keys,
             login_ports=self._profile.login_ports,
+            is_editor=self.desktop.editors.has_port,
             before_dial={host: each.wait for each in self._refreshes for host in each.hosts},
         )
         return replace(setup, agent=agent)
 
     async def start(self, owner: Owner, spec: LaunchSpec) -> Job:
-        return await launch.start(owner, spec, self._begin)
+        with ExitStack() as stack:
+            if self._speaks_acp and {0, 1} <= spec.fds.keys():
+                self._guard = Guard(spec.fds, owner.setup.notify)
+                stack.callback(self._guard.handed_over)
+                spec = replace(spec, fds={**spec.fds, **self._guard.fds})
+            return await launch.start(owner, spec, self._begin)
 
     async def _begin(self, owner: Owner, spec: LaunchSpec, app_call: ApplicationCall) -> Job:
         places, setup = owner.places, owner.setup
-        place = await places.fresh(self._grant, traced=True, adjust=self._state.for_agent)
+        place = await places.fresh(self._grant, traced=True, adjust=self.desktop.for_agent)
         owner.writable.relied_on |= dict.fromkeys(self._state.settings, "the agent's own")
         owner.writable.relied_on[self.argv[0]] = "the agent itself"
         with ExitStack() as undo, ExitStack() as lent:
@@ -151,6 +162,7 @@ class Agent:
             owner.start(refresh.follow, places.upkeep.run)
         owner.start(self._keep_history)
         owner.start(self.lasting.keep_up)
+        self.desktop.start(owner, tree)
         self.log = owner.log.path
         return job
 
@@ -167,6 +179,8 @@ class Agent:
             notices = [notice for login in self._logins if (notice := login.finish())]
             return [*notices, *self._state.history.finish(), *self.lasting.finish()]
         finally:
+            if self._guard is not None:
+                self._guard.wait()
             for refresh in self._refreshes:
                 refresh.release()
             if self._store is not None:

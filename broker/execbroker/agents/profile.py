@@ -28,6 +28,7 @@ _MAX_BYTES = 64 << 10
 _PLACE = re.compile(r"\$\{(\w+):-([^}]+)\}", re.ASCII)
 
 _Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]*\Z")]
+_Place = Annotated[str, msgspec.Meta(pattern=r"\A[~/$][^\x00]*/[^/\x00]+/[^/\x00]+\Z")]
 _Variable = Annotated[str, msgspec.Meta(pattern=r"\A\w+\Z")]
 _Header = Annotated[str, msgspec.Meta(pattern=r"\A([A-Za-z0-9_-]+|\*)\Z")]
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A(?!\.\.?\Z)[^/\x00]+\Z")]
@@ -154,6 +155,8 @@ class AgentProfile(_Table, frozen=True):
     real_keys: tuple[_Variable, ...] = ()
     variables: tuple[str, ...] = ()
     login_ports: tuple[Annotated[int, msgspec.Meta(ge=1024, le=65535)], ...] = ()
+    acp: tuple[_Text, ...] = ()
+    editors: tuple[_Place, ...] = ()
     auth: tuple[Auth, ...] = ()
     folder: tuple[Folder, ...] = ()
     flag: tuple[Flag, ...] = ()

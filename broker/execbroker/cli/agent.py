@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from ..agents.kept import Kept
 from ..agents.launch import Agent
@@ -14,7 +13,8 @@ from ..base.text import quote, say
 from ..errors import AuditError, BrokerError
 from ..keeper.job import TIMED_OUT
 from ..sandbox.workspace import find_workspace
-from .options import add_approval_options, add_server_options, load_setup, seconds
+from .agent_streams import setup_for
+from .options import add_approval_options, add_server_options, seconds
 from .run import execute
 
 
@@ -54,14 +54,7 @@ def main(args: argparse.Namespace) -> int:
         before_start(args, name, program, root)
     status = None
     try:
-        status = execute(
-            args,
-            agent.argv,
-            lambda streams: agent.fit(
-                replace(load_setup(args, streams=streams), notify=streams.notify)
-            ),
-            agent.start,
-        )
+        status = execute(args, agent.argv, partial(setup_for, agent, args), agent.start)
         return status
     finally:
         for notice in agent.finish():

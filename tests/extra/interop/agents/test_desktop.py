@@ -20,9 +20,7 @@ from tmux import window
 from support import records, script, wait_until
 from support.network import isolated, tcp_server
 
-IMAGE = (
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
-)
+IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 TEXT, TOKEN, PORT = "a-copied-password", "dummy-token-of-the-editor", 23817
 READY = "Answer, then Enter:"
 

@@ -9,11 +9,11 @@ import os
 import termios
 from contextlib import suppress
 
-from ..approval.inbox import TellingInbox
-from ..approval.own_terminal import open_terminal
 from ..base.text import printable
 from ..errors import BrokerError
 from ..question import Question, topic
+from .inbox import TellingInbox
+from .own_terminal import open_terminal
 
 
 class DrivenInbox(TellingInbox):

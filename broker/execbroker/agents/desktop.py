@@ -1,0 +1,28 @@
+"""What an agent gets of the desktop: pasted images, and a way to the editor."""
+
+from __future__ import annotations
+
+import tempfile
+
+from ..keeper.tree import Tree
+from ..runtime.owner import Owner
+from ..sandbox.profile import Profile
+from .clipboard import FOLDER, Clipboard
+from .editors import Editors
+from .profile import AgentProfile
+from .state import Bind, State
+
+
+class Desktop:
+    def __init__(self, profile: AgentProfile, state: State, store: str) -> None:
+        self._state, self._pasted = state, tempfile.mkdtemp(dir=store)
+        state.own[FOLDER] = Bind(self._pasted, writable=False)
+        self.editors = Editors(profile.editors, state, store)
+        self.clipboard: Clipboard | None = None
+
+    def for_agent(self, usual: Profile, widened: Profile) -> Profile:
+        return self._state.for_agent(usual, widened)
+
+    def start(self, owner: Owner, tree: Tree) -> None:
+        self.clipboard = Clipboard(owner, self._pasted, tree.place.keeper.root)
+        self.editors.start(owner, tree)
