@@ -51,6 +51,7 @@ class Relay:
         self.tail = b""
         self.recoloured = False
         self.keys = Keys()
+        self._last_key = -math.inf
         self._numbers = numbers
         self._tty = Tty(numbers[0])
         self._master: FileIO | None = None
@@ -141,6 +142,22 @@ class Relay:
             if stop is not None:
                 self._on_stop(*stop)
 
+    def is_writing(self, within: float) -> bool:
+        """Whether the user has left a line unfinished, with a key in the last `within` seconds."""
+        return self.keys.written > 0 and time.monotonic() - self._last_key < within
+
+    def hand_over(self, typed: bytes) -> bool:
+        """Give the command this input, if it has the keyboard. Returns whether it got a key."""
+        if not self._wanted:
+            return False
+        before = self.keys.count
+        self.keys.follow(typed)
+        self._keys += typed
+        self._note_signal_keys()
+        if self.keys.count != before:
+            self._last_key = time.monotonic()
+        return self.keys.count != before
+
     # Keeping the two terminals alike.
 
     def _copy_modes(self) -> None:
@@ -212,9 +229,7 @@ class Relay:
         if self._master is None or self._pauses:
             return
         if self._tty.taken and not self._keys and select.select([self._tty.fd], [], [], 0)[0]:
-            self._keys = self._tty.read()
-            self.keys.follow(self._keys)
-            self._note_signal_keys()
+            self.hand_over(self._tty.read())
         if self._keys:
             with suppress(OSError):
                 self._keys = self._keys[self._master.write(self._keys) or 0 :]
