@@ -36,6 +36,7 @@ from .flags import Flags
 from .keys import keys_for
 from .lasting import Lasting
 from .logins import Login
+from .notes import Notes
 from .refreshing import Refresh
 from .state import State
 from .turns import TurnHook
@@ -143,16 +144,16 @@ class Agent:
             tree = launch.sandbox_tree(owner, env, setup.notify, app_call, place)
             tree.refusals.tell = None  # The agent has the screen.
             assert self.lasting is not None
-            tree.intercept = self.lasting.before_prompts(
-                partial(self._hook.intercept, owner.changes)
-            )
+            hook, notes = self._hook, Notes(self._profile.turns, owner, tree)
+            prompts = self.lasting.before_prompts(partial(hook.for_turn, owner.changes, notes))
+            tree.intercept = lambda request: prompts(request) or hook.for_notes(notes, request)
             root = tree.root = await owner.requests.admit(request, verdict, tree)
             if root.route.where is None:
                 reason = printable(root.route.verdict.reason) or "the policy does not allow it"
                 raise BrokerError(f"{self._name} may not start: {reason}")
             root.relaunch = entry.Relaunch(self._profile, request)
-            if self._profile.notice:
-                setup.notify(printable(self._profile.notice))
+            for notice in filter(None, (self._profile.notice, hook.notice)):
+                setup.notify(printable(notice))
             fds = await launch.open_descriptors(line, spec, lent)
             first = launch.Start(self.argv, False, cwd, env, fds, own_attributes())
             job = launch.behind_gate(owner, line, tree, first)

@@ -123,7 +123,7 @@ class Flag(_Table, frozen=True):
 
 
 class Turns(_Table, frozen=True):
-    """How the agent is made to run a hook at each prompt, and what the hook's input holds."""
+    """How the agent is made to run execbroker's hooks, and what their input holds."""
 
     args: tuple[_Text, ...] = ()
     env: dict[_Variable, _Text | dict[str, Any]] = {}
@@ -131,10 +131,17 @@ class Turns(_Table, frozen=True):
     fillers: dict[_Text, str] = {}
     no_fillers: tuple[_Text, ...] = ()
     digest: str = ""
+    digests: dict[str, str] = {}
     unless: tuple[str, ...] = ()
     prompt: str = "prompt"
     ids: tuple[str, ...] = ()
     skip: dict[str, str] = {}
+    intro_once: str = ""
+    command_tools: tuple[str, ...] = ()
+    write_tools: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    patch: str = ""
+    errors: tuple[str, ...] = ()
 
 
 class AgentProfile(_Table, frozen=True):

@@ -23,7 +23,7 @@ class TerminalApprover:
     """It shows one question at a time, on one event loop, and none while it is a background job.
 
     `hold()` keeps the sandbox from reading keys and from showing output, and yields the
-    `recoloured` and `own_screen` of `ask`. A question waits while `typist` is writing to the command.
+    `recoloured` and `own_screen` of `ask`. A question waits while `typist` is writing.
     """
 
     def __init__(

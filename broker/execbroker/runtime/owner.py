@@ -215,20 +215,20 @@ class Owner:
         await self.network.follow_rules()
 
     @cached_property
-    def _refused_reads(self) -> RefusedReads:
+    def refused_reads(self) -> RefusedReads:
         from ..filestops.refused_reads import RefusedReads  # Only a failure needs it.
 
         return RefusedReads(self.places, self.recorder)
 
     def _failed(self, ruling: Ruling, tree: Tree) -> None:
-        self._refused_reads.failed(ruling, tree)
+        self.refused_reads.failed(ruling, tree)
         if tree.place.where != "host" and self.places.backend.mounts:
             from ..filestops import process_hints
 
             process_hints.failed(ruling, tree, self.places.profile.paths.isolated)
 
     def _read_output(self, tree: Tree, output: bytes) -> None:
-        self._refused_reads.in_output(tree, output)
+        self.refused_reads.in_output(tree, output)
 
     def _take_ids(self, tree: Tree, told: set[str], call: HeldCall) -> None:
         from ..filestops import ids  # Few commands name another user or group.
