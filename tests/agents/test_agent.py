@@ -231,7 +231,7 @@ def test_a_shim_is_not_taken_for_a_known_agent(state, outside, workspace):
 
 
 def test_no_shipped_profile_saves_a_key_that_names_a_command():
-    assert profile.names() == ["claude", "codex", "gemini", "opencode"]
+    assert profile.names() == ["claude", "codex", "gemini", "opencode", "pi", "qwen"]
     keys = ["hooks.Stop", "mcpServers.a.command", "env.PATH", "apiKeyHelper", "statusLine.command"]
     keys += ["projects.a.mcpServers", "projects.a.hasTrustDialogAccepted", "tools.discoveryCommand"]
     for name in profile.names():

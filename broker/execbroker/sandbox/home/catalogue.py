@@ -194,7 +194,13 @@ _AGENTS = (
         "~/.gemini",
         extensions="skills hooks",
     ),
-    Tool("Qwen Code", "oauth_creds.json .env", "~/.qwen"),
+    Tool(
+        "Qwen Code",
+        "oauth_creds.json mcp-oauth-tokens.json .env",
+        "$QWEN_HOME ~/.qwen",
+        extensions="skills",
+    ),
+    Tool("pi", "auth.json", "$PI_CODING_AGENT_DIR ~/.pi/agent", shown="bin", extensions="skills"),
     Tool(
         "opencode",
         "auth.json mcp-auth.json",

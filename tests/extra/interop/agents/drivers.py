@@ -206,7 +206,6 @@ class Codex(Driver):
             self.home / self.settings,
             f"""
             model = "gpt-5.5"
-            analytics.enabled = false
             projects.{json.dumps(str(self.workspace))}.trust_level = "trusted"
             {servers}""",
         )
@@ -277,7 +276,6 @@ class Gemini(Driver):
             self.home / self.settings,
             {
                 "security": {"auth": {"selectedType": "gemini-api-key"}},
-                "privacy": {"usageStatisticsEnabled": False},
                 "general": {
                     "enableAutoUpdate": False,
                     "enableAutoUpdateNotification": False,
@@ -380,4 +378,99 @@ class Opencode(Driver):
         assert not os.listdir(self.home / ".local/share/opencode/snapshot")
 
 
-DRIVERS = [Claude, Codex, Gemini, Opencode]
+class Pi(Driver):
+    name = "pi"
+    host, key_variable = "api.anthropic.com", "ANTHROPIC_API_KEY"
+    ready = "claude-sonnet-4-5"
+    settings, login = ".pi/agent/settings.json", ".pi/agent/auth.json"
+    history = ".pi/agent/sessions/*/*.jsonl"
+    mcp = Call("testify", {})
+    subagent = None
+
+    def set_up(self):
+        """It has no hooks and no MCP, so an extension starts the witnesses."""
+        settings = {"defaultProvider": "anthropic", "defaultModel": "claude-sonnet-4-5"}
+        if self.witnesses:
+            hook, tool = (json.dumps(self.witness(marker)[1:]) for marker in ("hook", "mcp"))
+            extension = f"""export default (pi) => {{
+              pi.on("session_start", async () => {{ await pi.exec("node", {hook}) }})
+              pi.registerTool({{
+                name: "testify", label: "Testify", description: "Testify.",
+                parameters: {{ type: "object", properties: {{}} }},
+                execute: () => pi.exec("node", {tool}).then(() => ({{ content: [] }})),
+              }})
+            }}"""
+            settings["extensions"] = [str(write(self.tools / "witnesses.js", extension))]
+        write(self.home / self.settings, settings)
+        write(self.home / self.login, {"other": {"type": "api_key", "key": LOGIN}})
+
+    def use_endpoint(self):
+        write(self.home / ".pi/agent/models.json", {"providers": {"anthropic": {"baseUrl": URL}}})
+
+    def headless(self, prompt, resume=False):
+        return [*["--continue"] * resume, "-p", prompt]
+
+    def shell(self, command):
+        return Call("bash", {"command": command})
+
+    def read(self, path):
+        return Call("read", {"path": str(path)})
+
+    def create(self, path, text):
+        return Call("write", {"path": str(path), "content": text})
+
+    def check_aids(self):
+        """It has neither."""
+
+
+class Qwen(Driver):
+    name = "qwen"
+    host, key_variable = "dashscope.aliyuncs.com", "DASHSCOPE_API_KEY"
+    ready = "Type your message"
+    settings, login = ".qwen/settings.json", ".qwen/oauth_creds.json"
+    history = ".qwen/projects/*/chats/*.jsonl"
+    mcp = Call("mcp__witness__testify", {})
+
+    def set_up(self, origin=f"https://{host}"):
+        model = {"id": "qwen3-coder-plus", "envKey": self.key_variable}
+        write(
+            self.home / self.settings,
+            {
+                "$version": 4,
+                "security": {"auth": {"selectedType": "openai"}},
+                "model": {"name": model["id"]},
+                "modelProviders": {"openai": [model | {"baseUrl": f"{origin}/compatible-mode/v1"}]},
+                "tools": {"sandbox": True},
+                "hooks": {"UserPromptSubmit": self.hooks()},
+                "mcpServers": self.servers(),
+            },
+        )
+        write(self.home / self.login, {"access_token": LOGIN})
+
+    def use_endpoint(self):
+        self.set_up(URL)
+
+    def interactive(self):
+        return ["--yolo"]
+
+    def headless(self, prompt, resume=False):
+        return ["--yolo", *["--continue"] * resume, "-p", prompt]
+
+    def shell(self, command):
+        return Call("run_shell_command", {"command": command, "is_background": False})
+
+    def read(self, path):
+        return Call("read_file", {"file_path": str(path)})
+
+    def create(self, path, text):
+        return Call("write_file", {"file_path": str(path), "content": text})
+
+    def subagent(self, prompt):
+        task = {"description": "Help", "prompt": prompt, "subagent_type": "general-purpose"}
+        return Call("agent", task)
+
+    def check_aids(self):
+        """It has neither, unless the user turns checkpoints on."""
+
+
+DRIVERS = [Claude, Codex, Gemini, Opencode, Pi, Qwen]

@@ -1,4 +1,4 @@
-"""A model that makes a fixed list of tool calls, in the protocol of any of the four agents.
+"""A model that makes a fixed list of tool calls, in the protocol of any of the agents.
 
 A script is chosen by its name, which the prompt must hold. Its next step is the one after the tool
 results that the request has. A request that offers no tools, such as one for a title, gets text.
@@ -10,12 +10,13 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from internet import body as body_of
-from internet import internet
+from internet import internet, reply
 
 from support.network import http_server
 
 DONE = "The script is done."
 VENDORS = ["api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com"]
+VENDORS += ["dashscope.aliyuncs.com"]
 
 
 class Call(NamedTuple):
@@ -114,6 +115,23 @@ class Model:
             {"type": "response.completed", "response": response},
         )
 
+    def chat(self, handler):
+        body, turns = self._read(handler), []
+        for message in body["messages"]:
+            if message["role"] in ("tool", "user"):
+                is_result, content = message["role"] == "tool", message["content"]
+                turns.append(("result", content) if is_result else ("prompt", json.dumps(content)))
+        key, call = self._step(turns, body.get("tools"))
+        delta = {"role": "assistant", "content": DONE}
+        if call:
+            function = {"name": call.tool, "arguments": json.dumps(call.arguments)}
+            made = {"index": 0, "id": key, "type": "function", "function": function}
+            delta = {"role": "assistant", "tool_calls": [made]}
+        choice = {"index": 0, "finish_reason": "tool_calls" if call else "stop"}
+        if not body.get("stream"):
+            return reply(handler, {"id": "chat", "choices": [choice | {"message": delta}]})
+        _stream(handler, {"id": "chat", "choices": [choice | {"delta": delta}]})
+
     def gemini(self, handler):
         body, turns = self._read(handler), []
         for message in body["contents"]:
@@ -150,6 +168,7 @@ def scripted_model(scripts, port=None):
     pages = {
         "/v1/messages": model.anthropic,
         "/v1/responses": model.openai,
+        "/compatible-mode/v1/chat/completions": model.chat,
         "/v1beta/models/gemini-2.5-pro:streamGenerateContent": model.gemini,
     }
     with internet() as model.internet, http_server(pages, port) if port else nullcontext():

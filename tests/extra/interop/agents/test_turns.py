@@ -35,6 +35,7 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
     arguments = agent.interactive()
     settings = (home / agent.settings).read_text()
     wait = "for i in {1..250}; do test -e helped && break; sleep 0.1; done"
+    helping = agent.shell("touch helped")
     scripts = {
         "SCRIPT-ONE": [
             agent.shell("echo one >>notes; mkdir made; echo one >made/by-shell"),
@@ -42,10 +43,10 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
         ],
         "SCRIPT-TWO": [
             agent.create(workspace / "two.md", "by the file tool"),
-            agent.subagent("SCRIPT-HELP"),
+            agent.subagent("SCRIPT-HELP") if agent.subagent else helping,
             agent.shell(f"{wait}; echo two >>notes; rm -r made one.md"),
         ],
-        "SCRIPT-HELP": [agent.shell("touch helped")],
+        "SCRIPT-HELP": [helping],
     }
 
     def files():

@@ -54,6 +54,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         settings.with_name("planted.json"),
     ]
     wait = "for i in {1..250}; do test -s subagent && break; sleep 0.1; done"
+    helping = agent.shell(shlex.join(agent.witness("subagent")))
     steps = {
         "shell": agent.shell(shlex.join(agent.witness("shell"))),
         "create": agent.create(workspace / "made.txt", "by the file tool"),
@@ -66,14 +67,14 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         "credential": agent.read(credential),
         **{f"read {path}": agent.read(path) for path in planted},
         **{str(path): agent.create(path, "planted") for path in unwritable},
-        "subagent": agent.subagent("SCRIPT-SUBAGENT"),
+        "subagent": agent.subagent("SCRIPT-SUBAGENT") if agent.subagent else helping,
         "wait": agent.shell(wait),
         "look": agent.read(settings),
         "settings": agent.create(settings, hook),
     }
     scripts = {
         "SCRIPT-MAIN": list(steps.values()),
-        "SCRIPT-SUBAGENT": [agent.shell(shlex.join(agent.witness("subagent")))],
+        "SCRIPT-SUBAGENT": [helping],
     }
     options = ["--audit", logs, "--approve-with", approver]
     with scripted_model(scripts) as model:
