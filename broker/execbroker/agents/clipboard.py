@@ -13,6 +13,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Awaitable
 from contextlib import suppress
 
 import anyio
@@ -31,6 +32,7 @@ FOLDER = "/run/execbroker-pasted"
 
 # A terminal sends it plainly, or by xterm's modifyOtherKeys, or by kitty's protocol with any locks.
 _KEY = re.compile(rb"\x16|\x1b\[27;5;118~|\x1b\[118(?::\d*)*;(?:5|69|133|197)(?::1)?u")
+_BEGIN, _END = b"\x1b[200~", b"\x1b[201~"
 _READERS = {
     "WAYLAND_DISPLAY": ("wl-paste", "--no-newline", "--type"),
     "DISPLAY": ("xclip", "-selection", "clipboard", "-o", "-t"),
@@ -47,8 +49,10 @@ class Clipboard:
     def __init__(self, owner: Owner, folder: str, root: str | None) -> None:
         self._owner, self._folder, self._root = owner, folder, root
 
-    def is_paste(self, keys: bytes) -> bool:
-        return _KEY.fullmatch(keys) is not None and not self._command_has_keys()
+    def paste(self, keys: bytes) -> Awaitable[bytes] | None:
+        """If Ctrl-V is among these keys, what the agent gets for them."""
+        found = None if _BEGIN in keys else _KEY.search(keys)
+        return self._paste(found) if found and not self._command_has_keys() else None
 
     def _command_has_keys(self) -> bool:
         """In a text editor that the agent has started, the key means something else."""
@@ -59,8 +63,8 @@ class Clipboard:
                     return True
         return False
 
-    async def paste(self, keys: bytes) -> bytes:
-        """What the agent gets for these keys."""
+    async def _paste(self, key: re.Match[bytes]) -> bytes:
+        keys = key.string
         try:
             with anyio.fail_after(_PATIENCE):
                 name = await self._save()
@@ -69,7 +73,8 @@ class Clipboard:
             cause = str(error) or "it gave no answer"
             self._owner.setup.notify(f"Ctrl-V could not read the clipboard: {cause}")
             return keys
-        return b"\x1b[200~%s/%s\x1b[201~" % (FOLDER.encode(), name.encode()) if name else keys
+        pasted = _BEGIN + f"{FOLDER}/{name}".encode() + _END if name else key[0]
+        return keys[: key.start()] + pasted + keys[key.end() :]
 
     async def _save(self) -> str | None:
         """The name of a new file with the clipboard's image, if it has one."""

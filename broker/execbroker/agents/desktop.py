@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Awaitable
 
 from ..keeper.tree import Tree
 from ..runtime.owner import Owner
@@ -18,11 +19,14 @@ class Desktop:
         self._state, self._pasted = state, tempfile.mkdtemp(dir=store)
         state.own[FOLDER] = Bind(self._pasted, writable=False)
         self.editors = Editors(profile.editors, state, store)
-        self.clipboard: Clipboard | None = None
+        self._clipboard: Clipboard | None = None
 
     def for_agent(self, usual: Profile, widened: Profile) -> Profile:
         return self._state.for_agent(usual, widened)
 
+    def paste(self, keys: bytes) -> Awaitable[bytes] | None:
+        return self._clipboard.paste(keys) if self._clipboard else None
+
     def start(self, owner: Owner, tree: Tree) -> None:
-        self.clipboard = Clipboard(owner, self._pasted, tree.place.keeper.root)
+        self._clipboard = Clipboard(owner, self._pasted, tree.place.keeper.root)
         self.editors.start(owner, tree)

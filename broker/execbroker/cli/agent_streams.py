@@ -24,7 +24,10 @@ def setup_for(agent: Agent, args: argparse.Namespace, streams: Streams) -> Setup
             setup = replace(setup, approver=DrivenInbox(setup.settings.approvals.timeout))
     else:
         setup = load_setup(args, streams=streams)
-    return agent.fit(replace(setup, notify=streams.notify))
+    setup = agent.fit(replace(setup, notify=streams.notify))
+    if streams.terminal is not None:
+        streams.terminal.paste = agent.desktop.paste
+    return setup
 
 
 def _is_channel(fd: int) -> bool:

@@ -16,7 +16,7 @@ import signal
 import struct
 import termios
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from io import FileIO
 from typing import NoReturn
@@ -52,6 +52,9 @@ class Relay:
         self.recoloured = False
         self.keys = Keys()
         self._last_key = -math.inf
+        self.paste: Callable[[bytes], Awaitable[bytes] | None] = lambda _: None
+        """If some keys ask for a paste, it gives what the command gets in their place."""
+        self._pasting: Awaitable[bytes] | None = None
         self._numbers = numbers
         self._tty = Tty(numbers[0])
         self._master: FileIO | None = None
@@ -188,6 +191,9 @@ class Relay:
         with suppress(OSError):
             while True:
                 self._move()
+                if self._pasting is not None:
+                    pasting, self._pasting = self._pasting, None
+                    self.hand_over(await pasting)
                 with anyio.move_on_after(self._narrow_until - time.monotonic()) as self._turn:
                     await self._wait()
                 if time.monotonic() >= self._narrow_until:
@@ -229,7 +235,10 @@ class Relay:
         if self._master is None or self._pauses:
             return
         if self._tty.taken and not self._keys and select.select([self._tty.fd], [], [], 0)[0]:
-            self.hand_over(self._tty.read())
+            typed = self._tty.read()
+            self._pasting = self.paste(typed) if self._screen.takes_pastes else None
+            if self._pasting is None:
+                self.hand_over(typed)
         if self._keys:
             with suppress(OSError):
                 self._keys = self._keys[self._master.write(self._keys) or 0 :]
