@@ -174,6 +174,18 @@ def test_the_users_endpoints_are_the_agents_alone(state, home, workspace, logs):
     assert (optional["action"], optional["approval"]) == ("deny", None)
 
 
+@pytest.mark.parametrize("rules", ["", "default_host(ask=True)"])
+@isolated
+def test_a_host_that_the_agent_can_do_without_is_refused_quietly(state, home, rules):
+    (home / ".config/execbroker/rules/own.rules").write_text(rules)
+    done = helper(
+        "(exec 3<>/dev/tcp/optional.example/80) 2>/dev/null; curl -s optional.example:81; exit 1",
+        *("--approve-with", script(home / "no", "echo deny")),
+    )
+    assert "refused hosts: optional.example:81\n" in done.stderr
+    assert "optional.example:80" not in done.stderr
+
+
 def test_a_user_with_no_rules_gets_the_starter(state, home):
     shutil.rmtree(rules := home / ".config/execbroker/rules")
     os.environ["PATH"] = os.environ["PATH"].partition(":")[0]  # There is then no tool to ask.

@@ -34,7 +34,7 @@ from ..errors import BrokerError
 from ..escalation.context import WatchHalts
 from ..keeper.refusals import Offers
 from ..keeper.tree import Tree
-from ..model import Connection, ExecRequest, Grant, Verdict
+from ..model import CAN_DO_WITHOUT, Connection, ExecRequest, Grant, Verdict
 from ..network.caller import Caller
 from ..policy.hosts.judge import HostVerdict
 from ..traffic import HostRequest
@@ -51,7 +51,6 @@ _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 10  # A sandbox that is made for one command costs the broker about so many.
 _SSH_DESCRIPTORS = 7  # These are the pipes through which the broker reads a push.
 _CALLER_GONE = "the caller ended before the verdict"
-_CAN_DO_WITHOUT = "the agent's profile says that it can do without"
 
 WithWrapper = Callable[[Line, WatchHalts | None], Awaitable[None]]
 P = TypeVar("P")
@@ -263,6 +262,8 @@ class RequestPath:
         verdict = verdict and for_editor(
             self._context.setup.agent, connection, caller.grant, verdict
         )
+        if verdict and self._can_do_without(connection, caller.grant, verdict):
+            verdict = host_refusal(CAN_DO_WITHOUT)
         if verdict is None or verdict.action == "ask":
             return None
         return self._announced(self._record_connection(connection, caller, verdict, None), caller)
@@ -276,8 +277,8 @@ class RequestPath:
             await anyio.lowlevel.checkpoint_if_cancelled()
             verdict = for_editor(self._context.setup.agent, connection, grant, verdict)
             decision.plan = verdict
-            if verdict.action == "ask" and self._never_asks(connection, grant):
-                decision.plan = host_refusal(_CAN_DO_WITHOUT)
+            if self._can_do_without(connection, grant, verdict):
+                decision.plan = host_refusal(CAN_DO_WITHOUT)
             elif verdict.action == "ask":
                 ask = partial(
                     self._asking().about_connection, app_call, connection, verdict, policy
@@ -316,8 +317,8 @@ class RequestPath:
         verdict, outcome = judge_request_at_once(self._policy, request, caller.grant), None
         if verdict is None:
             return None
-        if verdict.action == "ask" and self._never_asks(request.connection, caller.grant):
-            verdict = host_refusal(_CAN_DO_WITHOUT)
+        if self._can_do_without(request.connection, caller.grant, verdict):
+            verdict = host_refusal(CAN_DO_WITHOUT)
         elif verdict.action == "ask" and not (outcome := self._asking().covering(request, connect)):
             return None
         return self._announced(
@@ -343,8 +344,8 @@ class RequestPath:
             verdict = await judge_request(policy, request, grant, app_call)
             await anyio.lowlevel.checkpoint_if_cancelled()
             decision.plan = verdict
-            if verdict.action == "ask" and self._never_asks(connection, grant):
-                decision.plan = host_refusal(_CAN_DO_WITHOUT)
+            if self._can_do_without(connection, grant, verdict):
+                decision.plan = host_refusal(CAN_DO_WITHOUT)
             elif verdict.action == "ask":
                 about = self._asking().about_request
                 ask = partial(about, app_call, request, connect, verdict, policy)
@@ -374,7 +375,7 @@ class RequestPath:
         await decision.ask(race(ask, allowed))
 
     def _announced(self, ruling: T, caller: Caller) -> T:
-        if not ruling.allowed:
+        if not ruling.allowed and ruling.verdict.reason != CAN_DO_WITHOUT:
             setup = self._context.setup
             if setup.agent or not setup.one_call:  # A client may show this, as a 403's body.
                 ruling = self._offers().offering(ruling, lasts=True)
@@ -450,9 +451,12 @@ class RequestPath:
         """The part of the budget that a moved command holds, while its wrapper lives."""
         return self._shares.get(id(ruling))
 
-    def _never_asks(self, connection: Connection, grant: Grant | None) -> bool:
+    def _can_do_without(self, to: Connection, grant: Grant | None, verdict: HostVerdict) -> bool:
+        """Whether the agent itself wants a host of `never_ask`, which no rule allows or denies."""
         agent = self._context.setup.agent
-        return agent is not None and grant is agent.grant and connection.host in agent.never_ask
+        if agent is None or grant is not agent.grant or to.host not in agent.never_ask:
+            return False
+        return verdict.action == "ask" or (verdict.action == "deny" and bool(verdict.remedy))
 
     def _record(
         self,
