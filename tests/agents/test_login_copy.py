@@ -47,6 +47,16 @@ def test_a_login_that_changed_meanwhile_is_never_saved_over(real, own):
     assert tokens(real) == tokens(login.path) == ["newer", "first"]
 
 
+def test_a_refresh_does_not_replace_a_login_that_came_in_while_it_ran(real):
+    login = session(real)
+    login.mark(is_refreshing=True)
+    change(real, main="another account")
+    login.keep_up()
+    change(login.path, main="refreshed")
+    login.keep_up()
+    assert tokens(real) == tokens(login.path) == ["another account", "first"]
+
+
 def test_a_blanked_token_is_not_saved(real):
     login = session(real)
     change(login.path, main="")

@@ -34,6 +34,8 @@ class Login(Copy):
         """When the agent last got a login from outside, on the monotonic clock."""
         self.saves = 0
         self._lost: dict[str, None] = {}
+        self._before_refresh: bytes | None = None
+        self._is_behind = False
         self._busy = threading.Lock()
 
     @property
@@ -51,12 +53,15 @@ class Login(Copy):
                 return True
         return False
 
-    def keep_up(self, inwards: bool = True) -> None:
+    def mark(self, is_refreshing: bool) -> None:
+        """The result of a refresh must not replace a login that came in while it was under way."""
+        self._before_refresh = self._outside if is_refreshing else None
+
+    def keep_up(self) -> None:
         with self._busy, suppress(OSError, ValueError):  # `finish` reports a fault that lasts.
             if not self.is_missing or os.path.exists(self.real):  # The rest waits for `reserve`.
                 self._pass_out()
-            if inwards:
-                self._pass_in()
+            self._pass_in()
 
     def finish(self) -> str | None:
         """Returns a notice about what was not saved."""
@@ -73,7 +78,8 @@ class Login(Copy):
 
     def _pass_in(self) -> None:
         outside = read(self.real)
-        if outside in (self._outside, b"") or read(self.path, os.O_NOFOLLOW) != self._base:
+        is_news = outside != b"" and (outside != self._outside or self._is_behind)
+        if not is_news or read(self.path, os.O_NOFOLLOW) != self._base:
             return
         if outside is None:
             if self._base is not None:
@@ -83,7 +89,7 @@ class Login(Copy):
             if not self.file.opaque:
                 documents.parse_json(outside)  # It may be half written.
             self._give(outside)
-        self.arrived = time.monotonic()
+        self.arrived, self._is_behind = time.monotonic(), False
 
     def _pass_out(self) -> None:
         own = read(self.path, os.O_NOFOLLOW)
@@ -98,6 +104,7 @@ class Login(Copy):
                 self._lost["the profile does not save it whole"] = None
         except _Outdated:
             self._lost["the login was changed elsewhere in the meantime"] = None
+            self._is_behind = True
         self._base = own
 
     def _changes(self, own: bytes) -> tuple[dict[Key, object], list[str]]:
@@ -132,8 +139,8 @@ class Login(Copy):
         self._lost |= dict.fromkeys(rest)
         if not allowed:
             return
-        outside = read(self.real)
-        known, document = (documents.parse_json(each or b"") for each in (self._outside, outside))
+        before, outside = self._before_refresh or self._outside, read(self.real)
+        known, document = (documents.parse_json(each or b"") for each in (before, outside))
         if any(known.get(key[0]) != document.get(key[0]) for key in allowed):
             raise _Outdated
         documents.apply(document, allowed)
@@ -150,7 +157,7 @@ class Login(Copy):
             os.unlink(self.real)
         if expected == self._outside:  # Otherwise the agent has yet to get the other change.
             self._outside = data
-        self.saves += 1
+        self.saves, self._before_refresh = self.saves + 1, None
 
 
 def _overwrite(path: str, data: bytes, expected: bytes) -> None:

@@ -44,10 +44,9 @@ class Refresh:
         """Return when the agent may connect, or raise."""
         began = time.monotonic()
         async with self._waiting:
-            if self._held is not None:
-                return
-            with ExitStack() as held:
-                while not self._take(held):
+            with self._held or ExitStack() as held:
+                is_held, self._held = self._held is not None, None
+                while not (is_held or self._take(held)):
                     if time.monotonic() > began + _LONGEST_TURN + _STALE:
                         raise BrokerError("another process is still refreshing the login")
                     await anyio.sleep(_LOOK_CLOSELY)
@@ -55,6 +54,7 @@ class Refresh:
                 if self.login.arrived > began - _JUST_READ:
                     raise BrokerError("another process has just refreshed the login")
                 self._until, self._saves = time.monotonic() + _LONGEST_TURN, self.login.saves
+                self.login.mark(is_refreshing=True)
                 self._held = held.pop_all()
 
     def _take(self, held: ExitStack) -> bool:
@@ -79,23 +79,22 @@ class Refresh:
         login = self.login
         while True:
             await anyio.sleep(_LOOK if self._held is None else _LOOK_CLOSELY)
-            has_turn = self._held is not None
-            # This is read first, since the agent saves before it unlocks.
-            is_over = has_turn and self._has_lock and not os.path.lexists(self._own_lock)
+            # This is looked at first, since the agent saves before it unlocks.
+            turn, is_over = self._held, self._has_lock and not os.path.lexists(self._own_lock)
             if login.is_missing and os.path.lexists(login.path) and await off_loop(login.reserve):
                 await hide()
-            # A login that came in during a refresh would be overwritten by its result.
-            await off_loop(login.keep_up, not has_turn)
-            if has_turn and (
-                is_over or login.saves > self._saves or time.monotonic() > self._until
-            ):
+            await off_loop(login.keep_up)
+            if turn is None or turn is not self._held:
+                continue
+            if is_over or login.saves > self._saves or time.monotonic() > self._until:
                 self.release()
-            elif has_turn and self._has_lock:
+            elif self._has_lock:
                 with suppress(OSError):
                     os.utime(self._real_lock)
 
     def release(self) -> None:
         held, self._held = self._held, None
+        self.login.mark(is_refreshing=False)
         if held is not None:
             held.close()
 
