@@ -12,6 +12,8 @@ from execbroker.agents import profile
 from execbroker.agents.logins import Login
 from execbroker.agents.refreshing import Refresh
 from execbroker.errors import BrokerError
+from execbroker.sandbox.home.credentials import credential_entries
+from support import execbroker, script
 
 FIRST = {"main": {"refresh": "first"}, "other": {"refresh": "first"}}
 WHOLE = profile.File(login=True, save=("*",), lock="refresh.lock")
@@ -115,3 +117,26 @@ def test_the_lock_of_a_killed_process_is_taken_over_and_a_live_one_is_waited_for
     with pytest.raises(BrokerError, match="has just refreshed"):
         anyio.run(refresh.wait)
     assert not lock.exists() and tokens(login.path) == ["newer", "first"]
+
+
+def test_a_login_that_a_users_profile_names_is_hidden_in_other_sandboxes(home, outside, workspace):
+    text = f'[[folder]]\npath = "${{MY_HOME:-{outside}}}"\nfiles."my login.json".login = true\n'
+    written = script(home / ".config/execbroker/agents/mine.toml", text, None)
+    (outside / "my login.json").write_text("dummy-secret")
+    (outside / "notes").write_text("open")
+    command = ["run", "--read", outside, "--", "sh", "-c", f"cat {outside}/*"]
+    assert execbroker(*command, cwd=workspace, text=True).stdout == "open"
+    written.write_text(f"{text}broken")
+    done = execbroker(*command, cwd=workspace, text=True)
+    assert not done.stdout and "so its logins cannot be hidden" in done.stderr
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in profile.SHIPPED.glob("*.toml")))
+def test_the_catalogue_hides_the_logins_of_each_shipped_profile(name, home):
+    logins = {
+        str(script(Path(profile.expand(file.source or f"{folder.path}/{each}")), "{}", None))
+        for folder in profile.load(name)[0].folder
+        for each, file in folder.files.items()
+        if file.login
+    }
+    assert logins <= {entry.path for entry in credential_entries(())}

@@ -1,4 +1,4 @@
-"""The logins that the user's own agent profiles name. The catalogue has those of the shipped ones."""
+"""The logins that the user's own agent profiles name. The catalogue has the shipped ones."""
 
 from __future__ import annotations
 

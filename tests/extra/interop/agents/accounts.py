@@ -92,6 +92,7 @@ class ClaudeAccount(Account):
     scopes = ("user:inference", "user:profile", "user:sessions:claude_code", "user:mcp_servers")
 
     def serve(self, model, serve):
+        write(self.agent.home / self.agent.settings, {})  # Its own sandbox is off outside too.
         account = {"uuid": "dummy-user", "email": "me@mail.example", "display_name": "Me"}
         team = {"uuid": "dummy-team", "organization_type": "claude_max"}
         serve("platform.claude.com", {"/v1/oauth/token": self.token, "/v1/oauth/hello": {}})
@@ -152,7 +153,8 @@ class OpencodeAccount(CodexAccount):
 
     def serve(self, model, serve):
         super().serve(model, serve)
-        write(self.agent.home / self.agent.settings, {"model": "openai/gpt-5.5"})
+        schema = {"$schema": "https://opencode.ai/config.json"}
+        write(self.agent.home / self.agent.settings, {"model": "openai/gpt-5.5", **schema})
 
     def stored(self, generation):
         login = {"access": self.access(generation), "refresh": self.refresh(generation)}

@@ -36,7 +36,7 @@ def account_of(agent, model):
 
 def assert_answered(done):
     assert DONE in done.stdout, done.stdout + done.stderr[-3000:]
-    assert "were not" not in done.stderr
+    assert "were not" not in done.stderr and "may not" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_two_sessions_with_one_expired_login_refresh_it_once(agent, other, home,
     locked = []
 
     def until_both_want_it():
-        """The agent that waits for this answer has a timeout, so a slow start only eases the test."""
+        """The agent that waits has a timeout, so after a slow start the test is only easier."""
         locked.append((home / ".claude/.oauth_refresh.lock").exists())
         for _ in range(80):
             waiting = [
