@@ -53,6 +53,8 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """Protected files in the git folder that it can do without, so its changes are dropped."""
     keys: tuple[tuple[Credential, str], ...] = ()
     """Its API keys, each with the placeholder that the agent alone has, and alone can spend."""
+    never_writes: tuple[str, ...] = ()
+    """Paths that it tries to write and can do without, so that the refusal is not reported."""
     login_ports: tuple[int, ...] = ()
     """Where a browser brings it a login. They are exposed for the agent, and not its commands."""
     before_dial: Mapping[str, Callable[[], Awaitable[None]]] = {}

@@ -12,6 +12,7 @@ import anyio
 from msgspec.structs import replace
 
 from ..base.application_call import ApplicationCall
+from ..base.expansion import expand
 from ..base.hostnames import canonical
 from ..base.locations import cache_dir
 from ..base.text import printable, quote
@@ -31,6 +32,7 @@ from ..setup import AgentSetup, Setup
 from . import entry, profile
 from .access import grant_for, programs_of
 from .acp import Guard
+from .auth import Chosen
 from .desktop import Desktop
 from .flags import Flags
 from .keys import keys_for
@@ -38,7 +40,7 @@ from .lasting import Lasting
 from .logins import Login
 from .notes import Notes
 from .refreshing import Refresh
-from .state import State
+from .state import Bind, State
 from .turns import TurnHook
 
 _HISTORY_SECONDS = 2
@@ -83,14 +85,22 @@ class Agent:
         self.argv += tuple(self.flags.arguments(setup, self._state))
         for notice in self._state.history.take_notices():
             setup.notify(notice)
+        self._auth = auth = Chosen(self._profile, self._state.copies, self._store.path)
+        self._profile = auth.profile
+        for notice in auth.notices:
+            setup.notify(printable(notice))
+        for path, source in auth.lent.items():
+            self._state.own[os.path.realpath(path)] = Bind(source, writable=False)
         self._grant = grant_for(self._profile, self._state, setup.notify)
+        secret_files = [*self._grant.read, *auth.unhidden]
+        self._grant = replace(self._grant, read=(*self._grant.read, *auth.lent))
         setup.administrator.require_grantable(self._grant, f"the profile of {self._name}")
         keys = keys_for(self._name, self._profile, self._state.copies, self._grant.secrets)
         for copy in self._state.copies:
             copy.conceal({key.value: placeholder for key, placeholder in keys if key.value})
         self.lasting = Lasting(self._name, self._state, setup.workspace.root)
         self._logins = logins = [copy for copy in self._state.copies if isinstance(copy, Login)]
-        secret_files = dict.fromkeys([*self._grant.read, *(login.real for login in logins)])
+        secret_files += (login.real for login in logins if login.is_missing)
         self._refreshes = [Refresh(self._name, login) for login in logins]
         agent = AgentSetup(
             name=self._name,
@@ -101,6 +111,7 @@ class Agent:
             never_ask=tuple(map(canonical, self._profile.never_ask)),
             git_caches=self._profile.git_caches,
             keys=keys,
+            never_writes=tuple(map(os.path.realpath, map(expand, self._profile.never_writes))),
             login_ports=self._profile.login_ports,
             is_editor=self.desktop.editors.has_port,
             before_dial={host: each.wait for each in self._refreshes for host in each.hosts},
@@ -159,6 +170,7 @@ class Agent:
             job = launch.behind_gate(owner, line, tree, first)
             undo.pop_all()
         job.on_end.append(partial(owner.recorder.exit, root))
+        owner.start(self._auth.renew)
         for refresh in self._refreshes:
             owner.start(refresh.follow, places.upkeep.run)
         owner.start(self._keep_history)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..base import locations, textfile
+from ..base.expansion import expand as expand
 from ..base.hostnames import canonical
 from ..base.text import printable, quote
 from ..errors import BrokerError, SettingsError
@@ -25,7 +25,6 @@ from .history_profile import Database, Layout
 SHIPPED = Path(__file__).resolve().parent / "profiles"
 
 _MAX_BYTES = 64 << 10
-_PLACE = re.compile(r"\$\{(\w+):-([^}]+)\}", re.ASCII)
 
 _Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]*\Z")]
 _Place = Annotated[str, msgspec.Meta(pattern=r"\A[~/$][^\x00]*/[^/\x00]+/[^/\x00]+\Z")]
@@ -73,7 +72,7 @@ class ApiKey(_Table, frozen=True):
 class Auth(_Table, frozen=True):
     """What the agent needs for one way to log in, such as a cloud provider."""
 
-    when: tuple[_Variable, ...] = ()
+    when: tuple[_Text, ...] = ()
     when_set: dict[str, tuple[str, ...]] = {}
     unless: tuple[_Text, ...] = ()
     notice: str = ""
@@ -155,6 +154,7 @@ class AgentProfile(_Table, frozen=True):
     interpreter_options: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     never_ask: tuple[str, ...] = ()
+    never_writes: tuple[_Text, ...] = ()
     git_caches: tuple[_Text, ...] = ()
     endpoints: tuple[_Variable, ...] = ()
     secrets: tuple[_Variable, ...] = ()
@@ -250,13 +250,3 @@ def _check(profile: AgentProfile) -> None:
         for path in folder.protect:
             if f"{path.partition('/')[0]}/" not in (*folder.write, *folder.history):
                 raise ValueError(f"protect names {path!r}, which is not in a folder of write")
-
-
-def expand(text: str) -> str:
-    """Fill in `${NAME:-default}`, where the variable holds an absolute path, and a leading `~`."""
-
-    def place(match: re.Match[str]) -> str:
-        value = os.environ.get(match[1], "")
-        return value if os.path.isabs(value) else os.path.expanduser(match[2])
-
-    return os.path.expanduser(_PLACE.sub(place, text))

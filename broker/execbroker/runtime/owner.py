@@ -190,7 +190,7 @@ class Owner:
         from ..filestops.refused import RefusedFiles
         from ..filestops.stops import FileStops
 
-        refused = RefusedFiles(self.places, self.recorder)
+        refused = RefusedFiles(self.places, self.recorder, self.setup.agent)
         listeners: list[Listener] = [self.changes.hear, refused.hear]
         decide, changes = self.requests.change_files, self.changes
         return FileStops(self, decide, changes, listeners, changes.watched)
