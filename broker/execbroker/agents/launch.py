@@ -21,7 +21,7 @@ from ..decision import describe
 from ..errors import BrokerError
 from ..keeper.job import Job
 from ..keeper.spawn import own_attributes
-from ..model import Verdict
+from ..model import Grant, Verdict
 from ..policy.layers.administrator import TIGHTEN
 from ..runtime import launch
 from ..runtime.launch import LaunchSpec
@@ -93,7 +93,7 @@ class Agent:
             self._state.own[os.path.realpath(path)] = Bind(source, writable=False)
         self._grant = grant_for(self._profile, self._state, setup.notify)
         secret_files = [*self._grant.read, *auth.unhidden]
-        self._grant = replace(self._grant, read=(*self._grant.read, *auth.lent))
+        self._grant = self._grant | Grant(read=[*auth.lent])
         setup.administrator.require_grantable(self._grant, f"the profile of {self._name}")
         keys = keys_for(self._name, self._profile, self._state.copies, self._grant.secrets)
         for copy in self._state.copies:

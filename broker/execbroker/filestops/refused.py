@@ -61,11 +61,8 @@ class RefusedFiles:
             path = change.other
         if _is_incidental(path) and not (path.endswith("_history") and _is_named(change, path)):
             return
-        if (
-            (agent := self._agent)
-            and tree.place.grant is agent.grant
-            and path in agent.never_writes
-        ):
+        agent = self._agent
+        if agent and tree.place.grant is agent.grant and path in agent.never_writes:
             return
         request = change.ruling.request if change.ruling else None
         program = program_name(request)

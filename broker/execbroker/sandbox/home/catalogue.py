@@ -190,8 +190,8 @@ _AGENTS = (
     ),
     Tool(
         "Gemini CLI",
-        "oauth_creds.json mcp-oauth-tokens.json .env",
-        "~/.gemini",
+        "oauth_creds.json mcp-oauth-tokens.json gemini-credentials.json .env",
+        "$GEMINI_CLI_HOME/.gemini ~/.gemini",
         extensions="skills hooks",
     ),
     Tool(

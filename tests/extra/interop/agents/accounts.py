@@ -78,9 +78,9 @@ class Account:
 
     def guarded(self, page):
         def answer(request):
-            if request.headers["Authorization"] == f"Bearer {self.access(self.generation)}":
-                if self.generation:
-                    return page(request)
+            given = request.headers["Authorization"]
+            if self.generation and given == f"Bearer {self.access(self.generation)}":
+                return page(request)
             body(request)
             reply(request, {"error": {"type": "authentication_error", "message": "expired"}}, 401)
 
