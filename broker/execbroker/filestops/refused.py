@@ -43,7 +43,7 @@ def _is_incidental(path: str) -> bool:
 class RefusedFiles:
     """One for each session. `hear` is a `Listener`."""
 
-    def __init__(self, places: Places, recorder: Recorder, agent: AgentSetup | None) -> None:
+    def __init__(self, places: Places, recorder: Recorder, agent: AgentSetup | None = None) -> None:
         self._places = places
         self._recorder = recorder
         self._agent = agent
