@@ -1,17 +1,25 @@
 """What a user adds to a real agent inside is there the next time, inside and outside."""
 
 import json
+import shlex
 import subprocess
 
 import pytest
+import tomli_w
 from drivers import Claude, Codex, Gemini, Opencode, configure, write
+from internet import body, reply
 from scripted_model import DONE, scripted_model
 from tmux import window
 
-from support import script
+from support import records, script
 from support.network import isolated
 
 SKILL = "---\nname: tidy\ndescription: A-NEW-SKILL\n---\nTidy up."
+TOKEN, REMOTE_TOKEN = "dummy-tracker-token-0123456789", "dummy-remote-token-0123456789"
+RULES = """
+rule("tracker-mcp", action="escalate", grant=grant(hosts=["tracker.example"], secrets=["TRACKER_TOKEN"]))
+credential("TRACKER_TOKEN", hosts=["tracker.example"])
+"""
 # For each agent: its instructions, and its words to add the server `extra` before the command.
 ADDING = {
     "claude": (".claude/CLAUDE.md", ["mcp", "add", "extra", "--"]),
@@ -24,18 +32,21 @@ ADDING = {
 @pytest.fixture(params=[Claude, Codex, Gemini, Opencode], ids=lambda driver: driver.name)
 def agent(request, home, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
+    write(home / ".config/execbroker/rules/own.rules", "")
     return request.param(home, workspace, witnesses=False)
 
 
 @isolated
-def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home, workspace):
+def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home):
     name, add = ADDING[agent.name]
     notes = home / name
     write(notes.parent / "skills/old/SKILL.md", SKILL.replace("tidy", "old").replace("NEW", "OLD"))
     skill = notes.parent / "skills/tidy/SKILL.md"
     settings = home / agent.settings
     if agent.name != "claude":  # Its settings cannot have comments.
-        settings.write_text(f"{'#' if agent.name == 'codex' else '//'} mine\n{settings.read_text()}")
+        settings.write_text(
+            f"{'#' if agent.name == 'codex' else '//'} mine\n{settings.read_text()}"
+        )
     text = SKILL.replace("\n", "\n+") if agent.name == "codex" else SKILL
     scripts = {
         "SCRIPT-ADD": [agent.create(skill, text), agent.create(notes, "A-NEW-RULE")],
@@ -48,10 +59,8 @@ def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home, workspa
             screen.enter("y")
             assert "does not know" not in screen.expect("saved: ", "exited with 0")
 
-        (workspace / "mcp").unlink(missing_ok=True)
         done = agent.run(*agent.headless("SCRIPT-ADD"))
         print(done.stderr, model.results)
-        assert (workspace / "mcp").exists()
         assert "nobody has answered for" in done.stderr and "does not know" not in done.stderr
         assert not skill.exists() and not notes.exists()
 
@@ -62,5 +71,78 @@ def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home, workspa
         done = agent.run(*agent.headless("SCRIPT-USE"))
     assert DONE in done.stdout and "kept" not in done.stderr
     sent = json.dumps([body for _, body in model.requests])
-    assert [word for word in ("A-OLD-SKILL", "A-NEW-SKILL", "A-NEW-RULE") if word not in sent] == []
+    words = ("A-OLD-SKILL", "A-NEW-SKILL", "A-NEW-RULE", "testify")
+    assert [word for word in words if word not in sent] == []
     assert agent.name == "claude" or " mine\n" in settings.read_text()
+
+
+def add_servers(agent, local, url):
+    """Both as the agent's own manual writes them."""
+    path = agent.home / (".claude.json" if agent.name == "claude" else agent.settings)
+    form = "{{env:{}}}" if agent.name == "opencode" else "${{{}}}"
+    env = {"TRACKER_TEAM": "blue", "TRACKER_TOKEN": form.format("TRACKER_TOKEN")}
+    headers = {"Authorization": f"Bearer {form.format('REMOTE_TOKEN')}"}
+    if agent.name == "codex":
+        servers = {
+            "witness": {
+                "command": local,
+                "env": {"TRACKER_TEAM": "blue"},
+                "env_vars": ["TRACKER_TOKEN"],
+            },
+            "remote": {"url": url, "bearer_token_env_var": "REMOTE_TOKEN"},
+        }
+        always = {
+            "required": True,
+            "startup_timeout_sec": 120,
+            "default_tools_approval_mode": "approve",
+        }
+        more = tomli_w.dumps(
+            {"mcp_servers": {name: each | always for name, each in servers.items()}}
+        )
+        return path.write_text(f"{path.read_text()}\n{more}")
+    remote = {"type": "http", "url": url, "headers": headers}
+    more = {"mcpServers": {"witness": {"command": local, "env": env}, "remote": remote}}
+    if agent.name == "opencode":
+        witness = {"type": "local", "command": [local], "environment": env}
+        more = {"mcp": {"witness": witness, "remote": remote | {"type": "remote"}}}
+    return write(path, json.loads(path.read_text()) | more)
+
+
+def remote_server(request):
+    if request.command != "POST":
+        return reply(request, b"", 405)
+    if "id" not in (message := json.loads(body(request))):
+        return reply(request, b"", 202)
+    result = {"tools": []}
+    if message["method"] == "initialize":
+        result = {
+            "protocolVersion": message["params"]["protocolVersion"],
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "remote", "version": "1"},
+        }
+    return reply(request, {"jsonrpc": "2.0", "id": message["id"], "result": result})
+
+
+@isolated
+def test_servers_get_their_variables_and_a_placeholder(agent, home, workspace, logs):
+    write(home / ".config/execbroker/rules/own.rules", RULES)
+    agent.env |= {"TRACKER_TOKEN": TOKEN, "REMOTE_TOKEN": REMOTE_TOKEN}
+    start = f"exec {shlex.join(agent.witness('mcp', 'mcp'))}"
+    local = script(agent.tools / "tracker-mcp", f"env >{workspace}/given; {start}")
+    add_servers(agent, str(local), "https://mcp.example/mcp")
+    steps = [agent.mcp, agent.shell("env >shell")]
+    with scripted_model({"SCRIPT-MCP": steps}) as model:
+        model.internet.serve("mcp.example", {"/mcp": remote_server})
+        done = agent.run(*agent.headless("SCRIPT-MCP"), options=["--audit", logs])
+    print(done.stderr, model.results)
+    given = dict(
+        line.partition("=")[::2] for line in (workspace / "given").read_text().splitlines()
+    )
+    assert given["TRACKER_TEAM"] == "blue" and "REMOTE_TOKEN" not in given
+    assert len(given["TRACKER_TOKEN"]) == len(TOKEN) and given["TRACKER_TOKEN"] != TOKEN
+    assert "testified" in model.results["SCRIPT-MCP"][0]
+    assert "without your changes" not in done.stderr
+    sent = [each for each in model.internet.requests if each.path == "/mcp"]
+    assert sent and all(f"Bearer {REMOTE_TOKEN}" in str(each.headers) for each in sent)
+    assert "REMOTE_TOKEN" not in (workspace / "shell").read_text()
+    assert ["REMOTE_TOKEN"] in [each["credentials"] for each in records(logs, "request")]
