@@ -14,10 +14,8 @@ from msgspec.structs import replace
 from ..base.application_call import ApplicationCall
 from ..base.expansion import expand
 from ..base.hostnames import canonical
-from ..base.locations import cache_dir
-from ..base.text import printable, quote
+from ..base.text import printable
 from ..base.threads import off_loop
-from ..decision import describe
 from ..errors import BrokerError
 from ..keeper.job import Job
 from ..keeper.spawn import own_attributes
@@ -54,7 +52,7 @@ class Agent:
         self._profile, self._files = profile.load(name)
         self.flags = Flags(self._profile, arguments)
         self._profile = self.flags.profile
-        program = entry.find(name, self._profile, self._files[-1])
+        program = entry.find(name, self._profile)
         self._hook = TurnHook(self._profile.turns, arguments)
         self.argv: tuple[str, ...] = (program, *self._profile.args, *self._hook.args)
         """`fit` adds the user's arguments."""
@@ -78,6 +76,8 @@ class Agent:
             raise BrokerError(f"the profile of {self._name} is refused, since {TIGHTEN}")
         if setup.settings.isolate is None and setup.isolates():
             setup.notify("a whole agent is not isolated, so use it only if every sender is you")
+        writable = setup.session_writable().folders
+        self._entry = entry.EntryPoint(self._name, self.argv[0], self._files[-1], writable)
         self._store = Scratch(sweep=False)
         self._state = State(self._name, self._profile, setup, self._store.path)
         self._hook.install(self._state)
@@ -107,7 +107,7 @@ class Agent:
             files=tuple(self._files[-1:]),
             grant=self._grant,
             entries=(*self._state.for_commands(secret_files), *self.desktop.editors.for_commands()),
-            programs=(self.argv[0], *programs_of(self._state)),
+            programs=(*self._entry.programs, *programs_of(self._state)),
             never_ask=tuple(map(canonical, self._profile.never_ask)),
             git_caches=self._profile.git_caches,
             keys=keys,
@@ -130,18 +130,13 @@ class Agent:
         places, setup = owner.places, owner.setup
         place = await places.fresh(self._grant, traced=True, adjust=self.desktop.for_agent)
         owner.writable.relied_on |= dict.fromkeys(self._state.settings, "the agent's own")
-        owner.writable.relied_on[self.argv[0]] = "the agent itself"
+        owner.writable.relied_on |= dict.fromkeys(self._entry.files, "the agent itself")
+        assert place.granted is not None
+        can_write = entry.can_change(owner.writable, place.granted)
         with ExitStack() as undo, ExitStack() as lent:
             line = undo.enter_context(await place.keeper.open_job())
-            cwd, can_write = os.path.realpath(spec.cwd or ""), owner.writable.can_write
-            request = describe.from_command_line(self.argv, cwd, "trace", can_write)
-            if request.writable:
-                raise BrokerError(
-                    f"commands could change {quote(request.path)} or its interpreter, so it cannot"
-                    " have the agent's login: install it outside the workspace, /tmp and the"
-                    " caches. If a command has installed its own copy over yours, delete"
-                    f" {quote(str(cache_dir()))}"
-                )
+            cwd = os.path.realpath(spec.cwd or "")
+            request = self._entry.request(self.argv[1:], cwd, can_write)
             verdict = Verdict(
                 action="escalate",
                 reason=f"the profile of {self._name}",
@@ -150,7 +145,8 @@ class Agent:
                 children=(),
             )
             env = owner.variables.granted(self._grant, place) | {"PWD": cwd}
-            env |= {name: profile.expand(text) for name, text in self._profile.env.items()}
+            for table in (*(each.env for each in self._profile.folder), self._profile.env):
+                env |= {name: profile.expand(text) for name, text in table.items()}
             env |= self._hook.variables(env)
             tree = launch.sandbox_tree(owner, env, setup.notify, app_call, place)
             tree.refusals.tell = None  # The agent has the screen.
@@ -162,11 +158,12 @@ class Agent:
             if root.route.where is None:
                 reason = printable(root.route.verdict.reason) or "the policy does not allow it"
                 raise BrokerError(f"{self._name} may not start: {reason}")
-            root.relaunch = entry.Relaunch(self._profile, request)
+            root.relaunch = entry.Relaunch(self._profile, request, can_write)
             for notice in filter(None, (self._profile.notice, hook.notice)):
                 setup.notify(printable(notice))
             fds = await launch.open_descriptors(line, spec, lent)
-            first = launch.Start(self.argv, False, cwd, env, fds, own_attributes())
+            command = self._entry.command(self.argv[1:])
+            first = launch.Start(command, False, cwd, env, fds, own_attributes())
             job = launch.behind_gate(owner, line, tree, first)
             undo.pop_all()
         job.on_end.append(partial(owner.recorder.exit, root))

@@ -30,6 +30,7 @@ from ..sandbox.profile import Profile
 from ..setup import Setup
 from .copies import Copy
 from .documents import Document
+from .downloads import lend
 from .history import History
 from .history_database import NAME as _DATABASES
 from .kept import folder_for
@@ -131,6 +132,8 @@ class State:
             source = _present(f"{self._kept}/{len(self._folders)}/{name}/")
             self.own[f"{real}/{name}"] = Bind(source, writable=True)
             self.shared[_present(f"{real}/{name}/")] = Bind(source, writable=True)
+        for name, access in folder.downloads.items():
+            self._add_downloads(f"{real}/{name}", f"{stand_in}.{name}", access == "write")
         tree = Tree(real, stand_in)
         self.trees.append((folder, tree, partial(self._is_skipped, folder, real, stand_in)))
         for name in os.listdir(real):
@@ -146,6 +149,13 @@ class State:
                 self._links.add(path)
             elif os.path.isdir(path) or os.path.isfile(path):
                 self.own[path] = Bind(path, writable=False)
+
+    def _add_downloads(self, path: str, stand_in: str, commands_write: bool) -> None:
+        real = self._outside_workspace(_present(f"{path}/"))
+        lent = {each: Bind(each, False) for each in lend(real, stand_in, self._may_copy)}
+        self.own |= {path: Bind(stand_in, True)}
+        self.own |= {path + each.removeprefix(real): bind for each, bind in lent.items()}
+        self.shared |= {real: Bind(stand_in, commands_write)} | lent
 
     def _add_history(self, folder: Folder, real: str) -> None:
         for entry, layout in folder.history.items():
