@@ -12,7 +12,9 @@ from ..base import atomic
 from ..base.text import printable, quote
 from ..errors import BrokerError
 from . import documents
+from .merging import values_of
 from .profile import File
+from .rewriting import rewritten
 
 _MAX_BYTES = 64 << 20
 _MOST_NAMED = 5
@@ -109,6 +111,16 @@ class Copy:
             documents.extend(document, more)
             outside = self._outside
             self._give(json.dumps(document, indent=2).encode())
+            self._outside = outside
+
+    def impose(self, more: documents.Document) -> None:
+        """Set these keys for the agent alone, whatever the user's file says. Lists are joined."""
+        with suppress(ValueError):  # The agent will have its own word for a file that is broken.
+            keys = values_of(more)
+            documents.extend(more, documents.parse(self.path, self._base or b""))
+            values = {key: value for key, value in values_of(more).items() if key in keys}
+            outside = self._outside
+            self._give(rewritten(self.path, self._base or b"", values))
             self._outside = outside
 
     def finish(self) -> str | None:

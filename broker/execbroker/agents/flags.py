@@ -30,7 +30,7 @@ class Flags:
         self.folders: list[str] = []
         """What the arguments open, as `--write` would."""
         self._words: list[str] = []
-        self._before: list[str] = []
+        self._given: list[Flag] = []
         self._settings: dict[int, str] = {}
         for flag, words, values in _parsed(profile.flag, list(arguments)):
             if flag is None:
@@ -45,7 +45,8 @@ class Flags:
             self._settings[self.profile.flag.index(flag)] = values[0]  # The last one counts.
             return
         self._words += words if flag.becomes is None else flag.becomes
-        self._before += flag.adds
+        if flag not in self._given:
+            self._given.append(flag)
         if flag.opens:
             parts = (value.split(",") if flag.takes == "list" else [value] for value in values)
             self.folders += (path for paths in parts for path in paths if path)
@@ -59,11 +60,17 @@ class Flags:
             self.profile = replace(self.profile, folder=tuple(folders))
 
     def arguments(self, setup: Setup, state: State) -> list[str]:
-        words = [word.replace("{workspace}", setup.workspace.root) for word in self._before]
+        """The user's, as the agent gets them. This also changes its copies of settings."""
+        words: list[str] = []
+        root = setup.workspace.root
+        for flag in self._given:
+            for copy in state.copies:
+                if more := flag.sets.get(os.path.basename(copy.path)):
+                    copy.impose(_expanded(more, root))
         for index, flag in enumerate(self.profile.flag):
-            if not flag.merge:
+            if not flag.merge or any(each.cancels in flag.names for each in self._given):
                 continue
-            merged = _expanded(flag.merge)
+            merged = _expanded(flag.merge, root)
             if (given := self._settings.get(index)) is not None:
                 documents.extend(merged, _settings(flag, given, setup))
             text = json.dumps(merged)
@@ -120,9 +127,9 @@ def _settings(flag: Flag, given: str, setup: Setup) -> documents.Document:
         raise BrokerError(f"{quote(flag.names[0])} is not JSON: {printable(str(error))}") from None
 
 
-def _expanded(value: Any) -> Any:
+def _expanded(value: Any, workspace: str) -> Any:
     if isinstance(value, dict):
-        return {key: _expanded(each) for key, each in value.items()}
+        return {key: _expanded(each, workspace) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_expanded, value))
-    return expand(value) if isinstance(value, str) else value
+        return [_expanded(each, workspace) for each in value]
+    return expand(value).replace("{workspace}", workspace) if isinstance(value, str) else value

@@ -112,7 +112,8 @@ class Flag(_Table, frozen=True):
     value: str = "*"
     refuse: str = ""
     becomes: tuple[_Text, ...] | None = None
-    adds: tuple[_Text, ...] = ()
+    sets: dict[_Name, dict[str, Any]] = {}
+    cancels: str = ""
     opens: bool = False
     merge: dict[str, Any] = {}
     file: _Name | None = None
@@ -236,9 +237,9 @@ def _check(profile: AgentProfile) -> None:
     except TypeError:
         raise ValueError("turns holds a date or a time, which JSON does not have") from None
     try:
-        json.dumps([flag.merge for flag in profile.flag])
+        json.dumps([(flag.merge, flag.sets) for flag in profile.flag])
     except TypeError:
-        raise ValueError("merge holds a date or a time, which JSON does not have") from None
+        raise ValueError("a flag holds a date or a time, which JSON does not have") from None
     for folder in profile.folder:
         for path in (folder.path, *(file.source for file in folder.files.values() if file.source)):
             if not os.path.isabs(expand(path)):
