@@ -35,6 +35,13 @@ if TYPE_CHECKING:
     from .question import Approver
 
 
+class McpServer(Struct, frozen=True):
+    """A command in the user's settings of an agent. Its texts may name variables."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+
+
 class AgentSetup(Struct, frozen=True, kw_only=True):
     """What a whole agent changes in its session."""
 
@@ -55,6 +62,7 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """Its API keys, each with the placeholder that the agent alone has, and alone can spend."""
     never_writes: tuple[str, ...] = ()
     """Paths that it tries to write and can do without, so that the refusal is not reported."""
+    servers: tuple[McpServer, ...] = ()
     login_ports: tuple[int, ...] = ()
     """Where a browser brings it a login. They are exposed for the agent, and not its commands."""
     before_dial: Mapping[str, Callable[[], Awaitable[None]]] = {}

@@ -38,6 +38,7 @@ from .lasting import Lasting
 from .logins import Login
 from .notes import Notes
 from .refreshing import Refresh
+from .servers import McpServers
 from .state import Bind, State
 from .turns import TurnHook
 
@@ -96,6 +97,9 @@ class Agent:
         self._grant = self._grant | Grant(read=[*auth.lent])
         setup.administrator.require_grantable(self._grant, f"the profile of {self._name}")
         keys = keys_for(self._name, self._profile, self._state.copies, self._grant.secrets)
+        servers = McpServers(self._name, self._state.copies, setup)
+        keys = servers.with_keys(keys, self._profile.real_keys)
+        self._grant = servers.widened(self._grant)
         for copy in self._state.copies:
             copy.conceal({key.value: placeholder for key, placeholder in keys if key.value})
         self.lasting = Lasting(self._name, self._state, setup.workspace.root)
@@ -111,6 +115,7 @@ class Agent:
             never_ask=tuple(map(canonical, self._profile.never_ask)),
             git_caches=self._profile.git_caches,
             keys=keys,
+            servers=tuple(servers.local),
             never_writes=tuple(map(os.path.realpath, map(expand, self._profile.never_writes))),
             login_ports=self._profile.login_ports,
             is_editor=self.desktop.editors.has_port,

@@ -39,6 +39,17 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
+class Servers(_Table, frozen=True):
+    """Where a file lists MCP servers, and what the fields of an entry are called."""
+
+    at: tuple[str, ...]
+    env: str = "env"
+    urls: tuple[str, ...] = ("url",)
+    headers: str = "headers"
+    named_headers: str = ""
+    bearer: str = ""
+
+
 class File(_Table, frozen=True):
     """A file of which the agent gets a copy. Its keys are dotted, and each part may be a glob."""
 
@@ -53,6 +64,7 @@ class File(_Table, frozen=True):
     endpoints: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     commands: tuple[str, ...] = ()
+    servers: Servers | None = None
     variables: tuple[str, ...] = ()
     keys: dict[str, tuple[_Header, ...]] = {}
     key_ending: Annotated[int, msgspec.Meta(ge=8)] | None = None

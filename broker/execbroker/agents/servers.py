@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -33,8 +34,8 @@ class McpServers:
     def __init__(self, agent: str, copies: Sequence[Copy], setup: Setup) -> None:
         self._agent, self._setup = agent, setup
         self.local: list[McpServer] = []
-        self.hosts: list[str] = []
-        self.secrets: list[str] = []
+        self._hosts: list[str] = []
+        self._secrets: list[str] = []
         self._keys: list[Credential] = []
         for copy in copies:
             if (fields := copy.file.servers) and copy.original is not None:
@@ -84,13 +85,17 @@ class McpServers:
         except BrokerError as error:
             self._setup.notify(printable(str(error)))
             return
-        self.hosts.append(host)
-        self.secrets += secrets
+        self._hosts.append(host)
+        self._secrets += secrets
         hosts = ["http://" * url.strip().lower().startswith(("http:", "ws:")) + host]
         for name, header in uses:
             with suppress(BrokerError):  # It fits no header, so the agent gets it as it is.
                 key = as_declared(Credential(name, hosts, header, os.environ[name], source=whose))
                 self._keys.append(key)
+
+    def widened(self, grant: Grant) -> Grant:
+        hosts, secrets = [*grant.hosts, *self._hosts], [*grant.secrets, *self._secrets]
+        return replace(grant, hosts=[*dict.fromkeys(hosts)], secrets=[*dict.fromkeys(secrets)])
 
     def with_keys(
         self, keys: Sequence[tuple[Credential, str]], real: Sequence[str]

@@ -59,7 +59,7 @@ def find(
     caller: Mapping[str, str],
 ) -> Losses:
     variables = variables.allowlisted if tree.allowlist else variables
-    given = variables.escalated(caller, verdict, tree, None)
+    given = variables.escalated(caller, verdict, tree, None, request)
     tool = _tool(request, verdict)
     expected = environment.expected_losses(request.path, caller, verdict.grant is not None)
 

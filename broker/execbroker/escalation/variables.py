@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from ..decision.describe import CanWrite
 from ..keeper.places import Place, Places
 from ..keeper.tree import Tree
-from ..model import Grant, Verdict
+from ..model import ExecRequest, Grant, Verdict
 from ..sandbox import environment, scrub, withheld
 from ..sandbox.system_files import CERTIFICATES
 from ..secrets.known import is_distinctive, parts_of
 from ..setup import Setup
+from .server_variables import entry_of, filled, referenced
 
 
 def _secrets(env: Mapping[str, str], grant: Grant) -> dict[str, str]:
@@ -100,7 +101,12 @@ class Variables:
         return env | secrets | _sockets(self.own, grant)
 
     def escalated(
-        self, caller: Mapping[str, str], verdict: Verdict, tree: Tree, place: Place | None
+        self,
+        caller: Mapping[str, str],
+        verdict: Verdict,
+        tree: Tree,
+        place: Place | None,
+        request: ExecRequest | None = None,
     ) -> dict[str, str]:
         """Before the command has a `place`, its caches and certificates are the session's."""
         if verdict.grant is None:
@@ -115,6 +121,8 @@ class Variables:
             # Nothing would swap a placeholder there, so a server would get it as it is.
             given = {k: v for k, v in given.items() if not keyring.has_placeholder(v)}
             given = self._places.certificates.removed(given)
+        if request and verdict.grant and (agent := self._setup.agent) and agent.servers:
+            given |= self._of_server(entry_of(agent.servers, request, caller), verdict.grant, env)
         if "PATH" in given:
             given["PATH"] = environment.safe_path(given["PATH"], tree.can_write)
         if verdict.grant is None or self._places.image is None:  # A container keeps its PATH.
@@ -126,6 +134,18 @@ class Variables:
             for name in environment.from_caller(began, verdict.env).keys() - {*caller, "PATH"}:
                 env.pop(name, None)
         return env
+
+    def _of_server(
+        self, entry: Mapping[str, str], grant: Grant, env: Mapping[str, str]
+    ) -> dict[str, str]:
+        """An entry's variables, filled in from `env`. The grant must name a secret in it."""
+        keyring = self._places.keyring
+        named = {name: text for name, text in entry.items() if referenced(text)}
+        given = self._scrub(entry, allowlist=False) | _secrets(entry, grant)
+        given = keyring.concealed({k: v for k, v in given.items() if k not in named}, grant)
+        given |= {name: value for name, text in named.items() if (value := filled(text, env))}
+        ours = {*keyring.variables(grant), *environment.OVERLAY}
+        return {name: value for name, value in given.items() if name not in ours}
 
     def returned(
         self, caller: Mapping[str, str], began: Mapping[str, str], held: Grant | None

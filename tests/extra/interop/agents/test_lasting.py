@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import tomli_w
-from drivers import Claude, Codex, Gemini, Opencode, configure, write
+from drivers import DRIVERS, Pi, configure, write
 from internet import body, reply
 from scripted_model import DONE, scripted_model
 from tmux import window
@@ -17,7 +17,8 @@ from support.network import isolated
 SKILL = "---\nname: tidy\ndescription: A-NEW-SKILL\n---\nTidy up."
 TOKEN, REMOTE_TOKEN = "dummy-tracker-token-0123456789", "dummy-remote-token-0123456789"
 RULES = """
-rule("tracker-mcp", action="escalate", grant=grant(hosts=["tracker.example"], secrets=["TRACKER_TOKEN"]))
+rule("tracker-mcp", action="escalate",
+     grant=grant(hosts=["tracker.example"], secrets=["TRACKER_TOKEN"]))
 credential("TRACKER_TOKEN", hosts=["tracker.example"])
 """
 # For each agent: its instructions, and its words to add the server `extra` before the command.
@@ -26,14 +27,23 @@ ADDING = {
     "codex": (".codex/AGENTS.md", ["mcp", "add", "extra", "--"]),
     "gemini": (".gemini/GEMINI.md", ["mcp", "add", "--scope", "user", "extra"]),
     "opencode": (".config/opencode/AGENTS.md", ["mcp", "add", "extra", "--"]),
+    "pi": (".pi/agent/AGENTS.md", None),  # It has no MCP.
+    "qwen": (".qwen/QWEN.md", ["mcp", "add", "--scope", "user", "extra"]),
 }
 
 
-@pytest.fixture(params=[Claude, Codex, Gemini, Opencode], ids=lambda driver: driver.name)
+@pytest.fixture(params=DRIVERS, ids=lambda driver: driver.name)
 def agent(request, home, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     write(home / ".config/execbroker/rules/own.rules", "")
     return request.param(home, workspace, witnesses=False)
+
+
+def add_on_terminal(agent, *arguments):
+    with window(agent.command(*arguments), agent, rows=60) as screen:
+        assert "witness.js" in screen.expect("Answer, then Enter:")
+        screen.enter("y")
+        assert "does not know" not in screen.expect("saved: ", "exited with 0")
 
 
 @isolated
@@ -43,7 +53,7 @@ def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home):
     write(notes.parent / "skills/old/SKILL.md", SKILL.replace("tidy", "old").replace("NEW", "OLD"))
     skill = notes.parent / "skills/tidy/SKILL.md"
     settings = home / agent.settings
-    if agent.name != "claude":  # Its settings cannot have comments.
+    if agent.name not in ("claude", "pi"):  # Their settings cannot have comments.
         settings.write_text(
             f"{'#' if agent.name == 'codex' else '//'} mine\n{settings.read_text()}"
         )
@@ -53,12 +63,8 @@ def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home):
         "SCRIPT-USE": [],
     }
     with scripted_model(scripts) as model:
-        with window(agent.command(*add, *agent.witness("mcp", "mcp")), agent, rows=60) as screen:
-            print(question := screen.expect("Answer, then Enter:"))
-            assert "witness.js" in question
-            screen.enter("y")
-            assert "does not know" not in screen.expect("saved: ", "exited with 0")
-
+        if add:
+            add_on_terminal(agent, *add, *agent.witness("mcp", "mcp"))
         done = agent.run(*agent.headless("SCRIPT-ADD"))
         print(done.stderr, model.results)
         assert "nobody has answered for" in done.stderr and "does not know" not in done.stderr
@@ -71,9 +77,9 @@ def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home):
         done = agent.run(*agent.headless("SCRIPT-USE"))
     assert DONE in done.stdout and "kept" not in done.stderr
     sent = json.dumps([body for _, body in model.requests])
-    words = ("A-OLD-SKILL", "A-NEW-SKILL", "A-NEW-RULE", "testify")
+    words = ("A-OLD-SKILL", "A-NEW-SKILL", "A-NEW-RULE", *["testify"] * bool(add))
     assert [word for word in words if word not in sent] == []
-    assert agent.name == "claude" or " mine\n" in settings.read_text()
+    assert agent.name in ("claude", "pi") or " mine\n" in settings.read_text()
 
 
 def add_servers(agent, local, url):
@@ -101,6 +107,8 @@ def add_servers(agent, local, url):
         )
         return path.write_text(f"{path.read_text()}\n{more}")
     remote = {"type": "http", "url": url, "headers": headers}
+    if agent.name == "qwen":
+        remote = {"httpUrl": url, "headers": headers}
     more = {"mcpServers": {"witness": {"command": local, "env": env}, "remote": remote}}
     if agent.name == "opencode":
         witness = {"type": "local", "command": [local], "environment": env}
@@ -123,6 +131,9 @@ def remote_server(request):
     return reply(request, {"jsonrpc": "2.0", "id": message["id"], "result": result})
 
 
+@pytest.mark.parametrize(
+    "agent", [each for each in DRIVERS if each is not Pi], ids=lambda each: each.name, indirect=True
+)
 @isolated
 def test_servers_get_their_variables_and_a_placeholder(agent, home, workspace, logs):
     write(home / ".config/execbroker/rules/own.rules", RULES)
@@ -145,4 +156,4 @@ def test_servers_get_their_variables_and_a_placeholder(agent, home, workspace, l
     sent = [each for each in model.internet.requests if each.path == "/mcp"]
     assert sent and all(f"Bearer {REMOTE_TOKEN}" in str(each.headers) for each in sent)
     assert "REMOTE_TOKEN" not in (workspace / "shell").read_text()
-    assert ["REMOTE_TOKEN"] in [each["credentials"] for each in records(logs, "request")]
+    assert ["REMOTE_TOKEN"] in [each.get("credentials") for each in records(logs, "request")]
