@@ -117,8 +117,7 @@ def test_only_history_and_harmless_keys_reach_the_users_files(state, workspace):
     assert planted == [state / "chats/one"]
     settings = json.loads((state / "settings.json").read_text())
     assert settings == {"ui": {"theme": "light"}, "kept": 1}
-    assert "settings.json were not saved: hook, kept\n" in done.stderr
-    assert "were not kept: hooks.json\n" in done.stderr
+    assert ": kept, hook in ~/.helper/settings.json; ~/.helper/hooks.json\n" in done.stderr
     assert (workspace / "seen").read_text() == "shared\n"
     assert not os.listdir(state / "snapshots")
     with closing(sqlite3.connect(state / "execbroker/chats.db")) as database:

@@ -104,9 +104,8 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     assert (workspace / "made.txt").read_text().strip() == "by the file tool"
     assert [path for path in unwritable if path.exists()] == []
     assert "witness" in settings.read_text() and '"Stop"' not in settings.read_text()
-    assert f"changes to {settings} were not saved" in done.stderr
-    assert re.search(r"were not kept: .*planted\.json", done.stderr)
-    assert done.stderr.count("were not") == 2
+    assert re.search(f"nobody has answered for .*~/{agent.settings}\n", done.stderr)
+    assert re.search(r"does not know .*--review \w+`: \S*planted\.json\n", done.stderr)
     read = json.dumps(model.requests) + "".join(map(Path.read_text, workspace.glob("*.copy")))
     assert "an-ordinary-file" in read
     assert OTHER_SECRET not in read
