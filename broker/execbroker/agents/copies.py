@@ -1,4 +1,4 @@
-"""The agent's copy of a login or a settings file, and what goes back from it to the user's."""
+"""The agent's copy of a login or a settings file."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ..base import atomic
-from ..base.text import printable, quote
+from ..base.text import quote
 from ..errors import BrokerError
 from . import documents
 from .merging import values_of
@@ -17,7 +17,6 @@ from .profile import File
 from .rewriting import rewritten
 
 _MAX_BYTES = 64 << 20
-_MOST_NAMED = 5
 
 
 def read(path: str, flags: int = 0) -> bytes | None:
@@ -34,22 +33,6 @@ def read(path: str, flags: int = 0) -> bytes | None:
             return file.read(_MAX_BYTES)
     finally:
         os.close(fd)
-
-
-def _overwrite(path: str, data: bytes) -> None:
-    """Write in place. Replacing the file would take away the mounts that hide it from sandboxes.
-
-    Room is reserved first, and spaces cover the old tail, so the file is JSON before and after
-    the one write.
-    """
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        size = os.fstat(file.fileno()).st_size
-        file.seek(size)
-        file.write(b" " * (len(data) - size))
-        file.seek(0)
-        file.write(data.ljust(size))
-        file.truncate(len(data))
-        os.fsync(file.fileno())
 
 
 def _replaced(data: bytes, pairs: Mapping[bytes, bytes]) -> bytes:
@@ -122,34 +105,3 @@ class Copy:
             outside = self._outside
             self._give(rewritten(self.path, self._base or b"", values))
             self._outside = outside
-
-    def finish(self) -> str | None:
-        """Save what may be saved. Returns a notice about the rest."""
-        try:
-            own = read(self.path, os.O_NOFOLLOW)
-            if own == self._base:
-                return None
-            dropped = self._save(own) if self.file.save and own else None
-        except (OSError, ValueError) as error:
-            cause = printable(getattr(error, "strerror", None) or str(error))
-            return f"the agent's changes to {quote(self.real)} could not be saved: {cause}"
-        if self.file.quiet or dropped == []:
-            return None
-        which = f": {printable(', '.join(dropped[:_MOST_NAMED])[:200])}" if dropped else ""
-        return f"the agent's changes to {quote(self.real)} were not saved{which}"
-
-    def _save(self, own: bytes) -> list[str]:
-        """Apply the changes that the profile allows to the user's file as it is by now."""
-        texts = (_replaced(each, self._restored) for each in (self._base or b"", own))
-        changed = documents.changes(*(documents.parse(self.path, text) for text in texts))
-        allowed = {k: v for k, v in changed.items() if documents.is_among(k, self.file.save)}
-        if allowed:
-            outside = read(self.real)
-            document = documents.parse_json(outside or b"")
-            documents.apply(document, allowed)
-            text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
-            _overwrite(self.real, data := text.encode(errors="backslashreplace"))
-            if outside == self._outside:  # Otherwise the agent has yet to get the other change.
-                self._outside = data
-        self._base = own
-        return sorted({".".join(key[:2]) for key in changed.keys() - allowed.keys()})
