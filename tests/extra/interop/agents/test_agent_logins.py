@@ -1,13 +1,17 @@
 """Each real agent's own login code, against a service whose refresh tokens work only once."""
 
+import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import parse_qsl, urlsplit
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from accounts import ClaudeAccount, CodexAccount, GeminiAccount, OpencodeAccount
+from accounts import CODE, ClaudeAccount, CodexAccount, GeminiAccount, OpencodeAccount
 from drivers import Claude, Codex, Gemini, Opencode
 from scripted_model import DONE, scripted_model
+from tmux import window
 
 from support import wait_until
 from support.network import isolated
@@ -108,3 +112,67 @@ def test_a_refreshed_login_outlives_a_broker_that_is_killed(agent):
         before = account.generation
         assert_answered(agent.run(*agent.headless("Hi")))
     assert (account.generation, account.refused) == (before, 0)
+
+
+def link_in(screen):
+    """The parameters of the login's URL. An agent breaks the line itself."""
+    lines = re.search(r"https://\S+/authorize\?.*?(?=\n\s*\n)", screen, re.DOTALL)[0]
+    return dict(parse_qsl(urlsplit("".join(lines.split())).query))
+
+
+@agents(Claude)
+@isolated
+def test_a_first_login_by_a_pasted_code_is_saved_at_once_and_a_logout_too(agent, home):
+    with scripted_model({}) as model:
+        account = account_of(agent, model)
+        account.file.unlink()
+        with window(agent.command(), agent) as screen:
+            screen.expect("Not logged in")
+            screen.enter("/login")
+            screen.expect("Select login method")
+            screen.tmux("send-keys", "Enter")
+            link = link_in(screen.expect("Paste code here"))
+            screen.tmux("send-keys", "-l", f"{CODE}#{link['state']}")
+            screen.expect("***")
+            screen.tmux("send-keys", "Enter")
+            screen.expect("Login successful")
+            wait_until(account.is_saved, 60)
+            wait_until(lambda: "me@mail.example" in (home / ".claude.json").read_text(), 60)
+            assert account.file.stat().st_mode & 0o777 == 0o600
+        assert_answered(agent.run(*agent.headless("Hi")))
+        assert agent.run("auth", "logout").returncode == 0
+    assert not account.is_saved()
+
+
+@agents(Codex)
+@isolated
+def test_codex_says_what_to_do_about_a_keyring_and_logs_in_by_the_browser(agent, home):
+    settings = home / agent.settings
+    settings.write_text(f'cli_auth_credentials_store = "auto"\n{settings.read_text()}')
+    with scripted_model({}) as model:
+        account = account_of(agent, model)
+        account.file.unlink()
+        with window(agent.command("login"), agent) as screen:
+            link = link_in(screen.expect("`execbroker agent codex login`", "--device-auth"))
+            browser = build_opener(ProxyHandler({}))
+            browser.open(f"{link['redirect_uri']}?code={CODE}&state={link['state']}", timeout=100)
+            screen.expect("exited with 0")
+        assert account.is_saved()
+        assert_answered(done := agent.run(*agent.headless("Hi")))
+        assert "keyring" not in done.stderr
+        assert agent.run("logout").returncode == 0
+    assert not account.file.exists()
+
+
+@agents(Codex)
+@isolated
+def test_codex_takes_an_access_token(agent):
+    with scripted_model({}) as model:
+        account = account_of(agent, model)
+        account.file.unlink()
+        account.generation, account.access = 1, lambda _: "at-dummy-access-token"
+        agent.env["CODEX_ACCESS_TOKEN"] = account.access(1)
+        ids = {"chatgpt_user_id": "dummy", "chatgpt_account_id": "dummy-account"}
+        plan = {"chatgpt_plan_type": "pro", "chatgpt_account_is_fedramp": False}
+        model.internet.serve(account.host, {"*/whoami": ids | plan | {"email": "me@mail.example"}})
+        assert_answered(agent.run(*agent.headless("Hi")))
