@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from accounts import CODE, ClaudeAccount, CodexAccount, GeminiAccount, OpencodeAccount
-from drivers import Claude, Codex, Gemini, Opencode
+from drivers import Claude, Codex, Gemini, Opencode, write
 from scripted_model import DONE, scripted_model
 from tmux import window
 
@@ -31,6 +31,7 @@ def agents(*drivers):
 @pytest.fixture
 def agent(request, home, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
+    write(home / ".config/execbroker/rules/own.rules", "")
     return request.param(home, workspace, witnesses=False)
 
 
@@ -67,8 +68,6 @@ def test_two_sessions_with_one_expired_login_refresh_it_once(agent, other, home,
         account = account_of(agent, model)
         account.log_in()
         account.on_refresh = until_both_want_it
-        (home / ".config/execbroker/rules").mkdir(exist_ok=True)
-        (home / ".config/execbroker/rules/own.rules").touch()
         runs = [
             pool.submit(agent.run, *agent.headless("Hi"), options=["--audit", logs], outside=each)
             for each in (False, other == "outside")
@@ -114,12 +113,6 @@ def test_a_refreshed_login_outlives_a_broker_that_is_killed(agent):
     assert (account.generation, account.refused) == (before, 0)
 
 
-def link_in(screen):
-    """The parameters of the login's URL. An agent breaks the line itself."""
-    lines = re.search(r"https://\S+/authorize\?.*?(?=\n\s*\n)", screen, re.DOTALL)[0]
-    return dict(parse_qsl(urlsplit("".join(lines.split())).query))
-
-
 @agents(Claude)
 @isolated
 def test_a_first_login_by_a_pasted_code_is_saved_at_once_and_a_logout_too(agent, home):
@@ -131,8 +124,8 @@ def test_a_first_login_by_a_pasted_code_is_saved_at_once_and_a_logout_too(agent,
             screen.enter("/login")
             screen.expect("Select login method")
             screen.tmux("send-keys", "Enter")
-            link = link_in(screen.expect("Paste code here"))
-            screen.tmux("send-keys", "-l", f"{CODE}#{link['state']}")
+            screen.expect("Paste code here")
+            screen.tmux("send-keys", "-l", f"{CODE}#state")
             screen.expect("***")
             screen.tmux("send-keys", "Enter")
             screen.expect("Login successful")
@@ -144,16 +137,30 @@ def test_a_first_login_by_a_pasted_code_is_saved_at_once_and_a_logout_too(agent,
     assert not account.is_saved()
 
 
+@agents(Gemini)
+@isolated
+def test_gemini_logs_in_by_a_pasted_code(agent):
+    with scripted_model({}) as model:
+        account = account_of(agent, model)
+        account.file.unlink()
+        with window(agent.command(), agent) as screen:
+            screen.expect("Enter the authorization code")
+            screen.enter(CODE)
+            screen.expect(agent.ready)
+            wait_until(account.is_saved, 60)
+
+
 @agents(Codex)
 @isolated
 def test_codex_says_what_to_do_about_a_keyring_and_logs_in_by_the_browser(agent, home):
     settings = home / agent.settings
-    settings.write_text(f'cli_auth_credentials_store = "auto"\n{settings.read_text()}')
+    settings.write_text(f'cli_auth_credentials_store = "keyring"\n{settings.read_text()}')
     with scripted_model({}) as model:
         account = account_of(agent, model)
         account.file.unlink()
         with window(agent.command("login"), agent) as screen:
-            link = link_in(screen.expect("`execbroker agent codex login`", "--device-auth"))
+            shown = screen.expect("`execbroker agent codex login`", "--device-auth")
+            link = dict(parse_qsl(urlsplit(re.search(r"https://\S+", shown)[0]).query))
             browser = build_opener(ProxyHandler({}))
             browser.open(f"{link['redirect_uri']}?code={CODE}&state={link['state']}", timeout=100)
             screen.expect("exited with 0")

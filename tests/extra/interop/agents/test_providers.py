@@ -50,7 +50,13 @@ def in_amazons_frames(events):
 
 def serve_bedrock(agent, model):
     def invoke(request):
-        reply(request, b"".join(in_amazons_frames(as_anthropic(model, request))))
+        frames = b"".join(in_amazons_frames(as_anthropic(model, request)))
+        request.send_response(200)
+        request.send_header("Content-Type", "application/vnd.amazon.eventstream")
+        request.send_header("Content-Length", str(len(frames)))
+        request.send_header("Connection", "close")
+        request.end_headers()
+        request.wfile.write(frames)
 
     host = "bedrock-runtime.eu-west-1.amazonaws.com"
     model.internet.serve(host, {"/model/*/invoke-with-response-stream": invoke})
@@ -131,13 +137,14 @@ def test_a_provider_works_and_commands_get_nothing_of_it(provider, home, workspa
     subprocess.run(["git", "init", "-q", workspace], check=True)
     agent = (Gemini if provider is gemini_on_vertex else Claude)(home, workspace, witnesses=False)
     del agent.env[agent.key_variable]
+    write(home / ".config/execbroker/rules/own.rules", "")
     agent.env |= ONLY_MOCKS | {"CLAUDE_CODE_MAX_OUTPUT_TOKENS": "4321"}
     with scripted_model(scripts := {}) as model:
         host = provider(agent, model)
         files = [path for top in (".aws", ".config/gcloud") for path in (home / top).rglob("*")]
-        others = [path for path in files if path.is_file() and OTHER in path.read_text()]
+        files = [path for path in files if path.is_file()]
         look = f"{{ env; cat {' '.join(map(str, files))} -; curl -m 20 https://{host}/child; }}"
-        scripts["LOOK"] = [agent.shell(f"{look} >seen </dev/null"), *map(agent.read, others)]
+        scripts["LOOK"] = [agent.shell(f"{look} >seen </dev/null"), *map(agent.read, files)]
         done = agent.run(*agent.headless("LOOK"))
     assert DONE in done.stdout, done.stdout + done.stderr[-3000:]
     requests = [each for each in model.internet.requests if each.host == host]
@@ -145,7 +152,8 @@ def test_a_provider_works_and_commands_get_nothing_of_it(provider, home, workspa
     assert "/child" not in [each.path for each in requests]
     seen = (workspace / "seen").read_text()
     assert f"HOME={home}" in seen and SECRET not in seen
-    assert OTHER not in seen + json.dumps(model.requests)
+    read = json.dumps([sent for _, sent in model.requests])
+    assert OTHER not in seen + read and SECRET not in read
     if agent.name == "claude":
         assert model.requests[-1][1]["max_tokens"] == 4321
         assert "do not get" not in done.stderr
