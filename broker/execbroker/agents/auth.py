@@ -38,6 +38,7 @@ class Chosen:
         }
         self._variables = {**os.environ, **from_settings}
         self._chosen = [auth for auth in profile.auth if self._is_chosen(auth, settings)]
+        self.args = [word for auth in self._chosen for word in auth.args]
         self.notices = [auth.notice for auth in self._chosen if auth.notice]
         self.profile = _with_own_variables(profile)
         """The profile, with the hosts, secrets and keys of what is chosen."""

@@ -83,10 +83,10 @@ class Agent:
         self._state = State(self._name, self._profile, setup, self._store.path)
         self._hook.install(self._state)
         self.desktop = Desktop(self._profile, self._state, self._store.path)
-        self.argv += tuple(self.flags.arguments(setup, self._state))
+        self._auth = auth = Chosen(self._profile, self._state.copies, self._store.path)
+        self.argv += (*auth.args, *self.flags.arguments(setup, self._state))
         for notice in self._state.history.take_notices():
             setup.notify(notice)
-        self._auth = auth = Chosen(self._profile, self._state.copies, self._store.path)
         self._profile = auth.profile
         for notice in auth.notices:
             setup.notify(printable(notice))

@@ -87,6 +87,7 @@ class Auth(_Table, frozen=True):
     when: tuple[_Text, ...] = ()
     when_set: dict[str, tuple[str, ...]] = {}
     unless: tuple[_Text, ...] = ()
+    args: tuple[_Text, ...] = ()
     notice: str = ""
     hosts: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()

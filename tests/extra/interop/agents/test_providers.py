@@ -39,7 +39,9 @@ def as_anthropic(model, request):
 
 def in_amazons_frames(events):
     fields = {b":message-type": b"event", b":event-type": b"chunk"}
-    head = b"".join(bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items())
+    head = b"".join(
+        bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items()
+    )
     for line in events.splitlines():
         if line.startswith(b"data: "):
             load = json.dumps({"bytes": base64.b64encode(line[6:]).decode()}).encode()
