@@ -170,5 +170,7 @@ def connect(agent, screen, asked=True):
     if agent.name == "claude":
         screen.expect("Neovim")
         screen.tmux("send-keys", "Up", "Enter")
+        screen.expect("automatically?")
+        screen.tmux("send-keys", "Up", "Enter")
     screen.expect("your editor", READY)
     screen.enter("yes")
