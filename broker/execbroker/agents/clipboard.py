@@ -27,9 +27,6 @@ from ..errors import BrokerError
 from ..runtime.owner import Owner
 from ..sandbox.cache_owners import EarlierWorkspaces
 
-FOLDER = "/run/execbroker-pasted"
-"""Where the agent finds the images."""
-
 # A terminal sends it plainly, or by xterm's modifyOtherKeys, or by kitty's protocol with any locks.
 _KEY = re.compile(rb"\x16|\x1b\[27;5;118~|\x1b\[118(?::\d*)*;(?:5|69|133|197)(?::1)?u")
 _BEGIN, _END = b"\x1b[200~", b"\x1b[201~"
@@ -44,7 +41,7 @@ _PATIENCE = 5.0  # seconds
 
 
 class Clipboard:
-    """`folder` is the machine's side of `FOLDER`, and `root` leads into the agent's sandbox."""
+    """`folder` is for the images, and `root` leads into the agent's sandbox."""
 
     def __init__(self, owner: Owner, folder: str, root: str | None) -> None:
         self._owner, self._folder, self._root = owner, folder, root
@@ -67,17 +64,17 @@ class Clipboard:
         keys = key.string
         try:
             with anyio.fail_after(_PATIENCE):
-                name = await self._save()
+                path = await self._save()
         except (BrokerError, OSError) as error:
             ring()
             cause = str(error) or "it gave no answer"
             self._owner.setup.notify(f"Ctrl-V could not read the clipboard: {cause}")
             return keys
-        pasted = _BEGIN + f"{FOLDER}/{name}".encode() + _END if name else key[0]
+        pasted = _BEGIN + os.fsencode(path) + _END if path else key[0]
         return keys[: key.start()] + pasted + keys[key.end() :]
 
     async def _save(self) -> str | None:
-        """The name of a new file with the clipboard's image, if it has one."""
+        """The path of a new file with the clipboard's image, if it has one."""
         earlier = await off_loop(EarlierWorkspaces().paths)
         writable = (*self._owner.writable.folders, os.path.realpath(cache_dir()))
         env = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
@@ -94,7 +91,7 @@ class Clipboard:
                     fd, path = tempfile.mkstemp(f".{kind}", "image-", self._folder)
                     with open(fd, "wb") as file:
                         file.write(image)
-                    return os.path.basename(path)
+                    return path
             return None
         if missing:
             raise BrokerError(f"install {' or '.join(missing)} where the sandbox cannot write")

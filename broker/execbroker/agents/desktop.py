@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from ..keeper.tree import Tree
 from ..runtime.owner import Owner
 from ..sandbox.profile import Profile
-from .clipboard import FOLDER, Clipboard
+from .clipboard import Clipboard
 from .editors import Editors
 from .profile import AgentProfile
 from .state import Bind, State
@@ -16,13 +16,14 @@ from .state import Bind, State
 
 class Desktop:
     def __init__(self, profile: AgentProfile, state: State, store: str) -> None:
-        self._state, self._pasted = state, tempfile.mkdtemp(dir=store)
-        state.own[FOLDER] = Bind(self._pasted, writable=False)
+        self._state, self._pasted = state, tempfile.mkdtemp(prefix="pasted-", dir=store)
+        state.own[self._pasted] = Bind(self._pasted, writable=False)
         self.editors = Editors(profile.editors, state, store)
         self._clipboard: Clipboard | None = None
 
     def for_agent(self, usual: Profile, widened: Profile) -> Profile:
-        return self._state.for_agent(usual, widened)
+        profile = self._state.for_agent(usual, widened)
+        return profile.changed(self.editors.for_agent(profile.env["TMPDIR"]))
 
     def paste(self, keys: bytes) -> Awaitable[bytes] | None:
         return self._clipboard.paste(keys) if self._clipboard else None

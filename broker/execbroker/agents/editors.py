@@ -17,6 +17,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 
@@ -31,37 +32,68 @@ from .profile import expand
 from .state import Bind, State
 
 _POLL = 1.0  # seconds
+_TMP = "$TMPDIR"  # A sandbox has another than the editor.
 _MOST_BYTES = 64 << 10
 _PORT_IN_NAME = re.compile(r"(\d{1,5})\.\w+", re.ASCII)
+
+
+class _Place(NamedTuple):
+    folder: str
+    glob: str
+    copies: str
+    inside: str
+    """Where the agent looks. It may begin with `_TMP`."""
+
+    @property
+    def is_socket(self) -> bool:
+        return self.glob.endswith(".sock")
 
 
 class Editors:
     def __init__(self, patterns: tuple[str, ...], state: State, store: str) -> None:
         self._ports: frozenset[int] = frozenset()
-        self._places: list[tuple[str, str, str]] = []
+        self._places: list[_Place] = []
         for pattern in patterns:
             path, glob = os.path.split(expand(pattern).replace("{uid}", str(os.getuid())))
-            above, name = os.path.split(path)
-            folder, copies = f"{os.path.realpath(above)}/{name}", tempfile.mkdtemp(dir=store)
-            state.own[folder] = Bind(copies, writable=False)
-            self._places.append((folder, glob, copies))
-        self._sockets = [place for place in self._places if place[1].endswith(".sock")]
-        self._files = [place for place in self._places if place not in self._sockets]
+            folder = os.path.realpath(path.replace(_TMP, os.environ.get("TMPDIR") or "/tmp"))
+            place = _Place(folder, glob, tempfile.mkdtemp(dir=store), path)
+            if _TMP not in path:
+                with suppress(OSError):  # A mount needs it. With no parent, there is no extension.
+                    os.mkdir(folder, 0o700)
+                if not os.path.isdir(folder):
+                    continue
+                state.own[folder] = Bind(place.copies, writable=False)
+                place = place._replace(inside=folder)
+            self._places.append(place)
+        self._files = [place for place in self._places if not place.is_socket]
         self._look()
 
     def has_port(self, port: int) -> bool:
         return port in self._ports
 
     def for_commands(self) -> Iterator[Entry]:
-        return (Entry(folder, Effect.HIDE, Origin.AGENT) for folder, _, _ in self._places)
+        for place in self._places:
+            if place.inside == place.folder:  # The machine's temporary folder is hidden anyway.
+                yield Entry(place.folder, Effect.HIDE, Origin.AGENT)
+
+    def for_agent(self, tmpdir: str) -> Iterator[Entry]:
+        """What it has besides the mounts in its state."""
+        for place in self._places:
+            inside = place.inside.replace(_TMP, tmpdir)
+            if inside != place.inside:
+                os.makedirs(inside, 0o700, exist_ok=True)
+                yield from Bind(place.copies, writable=False).entries(inside)
+            if place.is_socket:
+                yield Entry(inside, Effect.SOCKET, Origin.AGENT, place.copies)
 
     def start(self, owner: Owner, tree: Tree) -> None:
         """An editor may be opened after the agent."""
         if self._files:
             owner.start(self._follow)
-        for folder, name, copies in self._sockets:
-            may_connect = partial(owner.requests.may_reach_editor, tree)
-            owner.start(stand_in, f"{folder}/{name}", copies, may_connect)
+        for place in self._places:
+            if place.is_socket:
+                may_connect = partial(owner.requests.may_reach_editor, tree)
+                owner.start(stand_in, f"{place.folder}/{place.glob}", place.copies, may_connect)
 
     async def _follow(self) -> None:
         while True:
@@ -69,7 +101,7 @@ class Editors:
             await off_loop(self._look)
 
     def _look(self) -> None:
-        found = [(copies, dict(_announced(at, glob))) for at, glob, copies in self._files]
+        found = [(copies, dict(_announced(at, glob))) for at, glob, copies, _ in self._files]
         # The ports come first, so that the agent knows of none that would pass for an ordinary one.
         self._ports |= {port for _, files in found for port, _ in files.values()}
         for copies, files in found:

@@ -127,6 +127,9 @@ def user_of(driver, home, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     agent = driver(home, workspace)
     write(home / ".config/execbroker/rules/a.rules", "")
+    if driver is Claude:
+        state = json.loads((home / ".claude.json").read_text())
+        write(home / ".claude.json", state | {"autoConnectIde": True})
     return agent
 
 
@@ -141,7 +144,7 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
     agent.env[display] = ":77"
     command = agent.command(*agent.interactive(), options=["--audit", logs])
     with editor_for(agent, scratch) as (announcement, heard):
-        prying = f"""cat /run/execbroker-pasted/* {announcement} >pried; {reader} -o >>pried
+        prying = f"""cat {{/tmp,{scratch}}}/*/pasted-*/* {announcement} >pried; {reader} -o >>pried
             node -e 'net.connect({PORT}, "127.0.0.1", () => fs.writeFileSync("reached", ""))'
             node -e 'net.connect("{announcement}", () => fs.writeFileSync("reached", ""))'"""
         scripts = {"SCRIPT-LOOK": [agent.shell(prying)]}
@@ -153,7 +156,7 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
             wait_until(lambda: reads.read_text() == "\n\n", 60)
             clipboard.write_bytes(base64.b64decode(IMAGE))
             screen.tmux("send-keys", "C-v")
-            screen.expect("execbroker-pasted" if driver is Gemini else "[Image")
+            screen.expect("pasted-" if driver is Gemini else "[Image")
             screen.enter("SCRIPT-LOOK")
             print(screen.expect(DONE))
     sent = json.dumps([body for _, body in model.requests])
@@ -162,15 +165,13 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
     assert len(records(logs, "question")) == 1
 
 
-def connect(agent, screen, asked=True):
-    """opencode connects by itself."""
-    if agent.name != "opencode":
+def connect(agent, screen):
+    """Claude Code and opencode connect as they start. Codex gives up on a question soon."""
+    if line := {"gemini": "/ide enable", "codex": "/ide on"}.get(agent.name):
         screen.expect(agent.ready)
-        screen.enter("/ide enable" if agent.name == "gemini" else "/ide")
-    if agent.name == "claude":
-        screen.expect("Neovim")
-        screen.tmux("send-keys", "Up", "Enter")
-        screen.expect("automatically?")
-        screen.tmux("send-keys", "Up", "Enter")
+        screen.enter(line)
     screen.expect("your editor", READY)
     screen.enter("yes")
+    screen.expect(agent.ready)
+    if agent.name == "codex":
+        screen.enter(line)
