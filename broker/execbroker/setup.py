@@ -65,8 +65,11 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     servers: tuple[McpServer, ...] = ()
     login_ports: tuple[int, ...] = ()
     """Where a browser brings it a login. They are exposed for the agent, and not its commands."""
-    before_dial: Mapping[str, Callable[[], Awaitable[None]]] = {}
-    """For some hosts, what each of its connections waits for. An error ends the connection."""
+    before_dial: Mapping[str, Callable[[Callable[[], bool]], Awaitable[None]]] = {}
+    """For some hosts, what each of its connections waits for. An error ends the connection.
+
+    The argument says whether the connection is still open.
+    """
     is_editor: Callable[[int], bool] = lambda _: False
     """Whether an editor has announced this port of the machine for the agent."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from execbroker.agents import profile
+from execbroker.agents import profile, refreshing
 from execbroker.agents.logins import Login
 from execbroker.agents.refreshing import Refresh
 from execbroker.errors import BrokerError
@@ -105,18 +105,35 @@ def test_the_lock_of_a_killed_process_is_taken_over_and_a_live_one_is_waited_for
 
     async def wait_a_while():
         with anyio.move_on_after(0.1) as scope:
-            await refresh.wait()
+            await refresh.wait(bool)
         return scope.cancelled_caught
 
     assert anyio.run(wait_a_while)
     os.utime(lock, (time.time() - 60,) * 2)
-    anyio.run(refresh.wait)
+    anyio.run(refresh.wait, bool)
     refresh.release()
     assert not lock.exists()
     change(real, main="newer")
     with pytest.raises(BrokerError, match="has just refreshed"):
-        anyio.run(refresh.wait)
+        anyio.run(refresh.wait, bool)
     assert not lock.exists() and tokens(login.path) == ["newer", "first"]
+
+
+def test_a_connection_that_was_no_refresh_ends_its_turn_soon(real, monkeypatch):
+    monkeypatch.setattr(refreshing, "_TO_SAVE", 0)
+    monkeypatch.setattr(refreshing, "_LONGEST_TURN", 600)
+    one, two = (Refresh("helper", session(real, name)) for name in ("one", "two"))
+
+    async def both():
+        with anyio.fail_after(60):
+            async with anyio.create_task_group() as tasks:
+                await one.wait(lambda: False)
+                tasks.start_soon(one.follow, anyio.lowlevel.checkpoint)
+                await two.wait(lambda: True)
+                tasks.cancel_scope.cancel()
+
+    anyio.run(both)
+    two.release()
 
 
 def test_a_login_that_a_users_profile_names_is_hidden_in_other_sandboxes(home, outside, workspace):

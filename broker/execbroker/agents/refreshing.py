@@ -23,6 +23,7 @@ from .logins import Login
 _LOOK, _LOOK_CLOSELY = 0.25, 0.02
 _LONGEST_TURN = 30
 _STALE = 15  # The holder of a lock touches it more often than this.
+_TO_SAVE = 3  # An agent saves its login within this time of closing the connection.
 _JUST_READ = 2  # An agent connects within this time of reading its login.
 
 
@@ -37,15 +38,19 @@ class Refresh:
         )
         self._held: ExitStack | None = None
         self._has_lock = False
+        self._connections: list[Callable[[], bool]] = []
         self._until, self._saves = 0.0, 0
         self._waiting = anyio.Lock()
 
-    async def wait(self) -> None:
-        """Return when the agent may connect, or raise."""
+    async def wait(self, is_open: Callable[[], bool]) -> None:
+        """Return when the agent may connect, or raise. `is_open` is about this connection."""
+        if self.login.is_missing:
+            return
         began = time.monotonic()
         async with self._waiting:
             with self._held or ExitStack() as held:
                 is_held, self._held = self._held is not None, None
+                self.login.mark(is_refreshing=False)
                 while not (is_held or self._take(held)):
                     if time.monotonic() > began + _LONGEST_TURN + _STALE:
                         raise BrokerError("another process is still refreshing the login")
@@ -54,6 +59,7 @@ class Refresh:
                 if self.login.arrived > began - _JUST_READ:
                     raise BrokerError("another process has just refreshed the login")
                 self._until, self._saves = time.monotonic() + _LONGEST_TURN, self.login.saves
+                self._connections = [*(each for each in self._connections if each()), is_open]
                 self.login.mark(is_refreshing=True)
                 self._held = held.pop_all()
 
@@ -86,6 +92,8 @@ class Refresh:
             await off_loop(login.keep_up)
             if turn is None or turn is not self._held:
                 continue
+            if not (self._has_lock or any(is_open() for is_open in self._connections)):
+                self._until = min(self._until, time.monotonic() + _TO_SAVE)
             if is_over or login.saves > self._saves or time.monotonic() > self._until:
                 self.release()
             elif self._has_lock:

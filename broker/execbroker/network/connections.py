@@ -270,7 +270,7 @@ class Connections:
             return dial()
 
         async def in_turn() -> socket.socket:
-            await agent.before_dial[host]()
+            await agent.before_dial[host](lambda: entry in self._open)
             return await opened(dial())
 
         return in_turn

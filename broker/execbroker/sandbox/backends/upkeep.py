@@ -34,6 +34,12 @@ _BATCH = 400  # paths for one command line, which may hold 2 MB
 _PATIENCE = 10  # seconds
 
 
+def _logins(table: PathTable) -> Layout:
+    """The mounts that hide an agent's files. A login is missing until the user first logs in."""
+    paths = table.paths(Effect.HIDE, origin=Origin.AGENT)
+    return {path: Access.HIDDEN for path in paths if table.lookup(path).mount == path}
+
+
 class Mounts:
     """The mounts that take access away in one sandbox. Leave the context when that has ended.
 
@@ -54,10 +60,7 @@ class Mounts:
         self._stubs = stubs
         self._shared = shared
         self._scaffold = scaffold
-        # An agent's login is missing until the user first logs in.
-        logins = followed.paths(Effect.HIDE, origin=Origin.AGENT)
-        awaited = {path: Access.HIDDEN for path in logins if followed.lookup(path).mount == path}
-        self._wanted = protective(followed, awaited | layout)
+        self._wanted = protective(followed, _logins(followed) | layout)
         self._links: set[str] = set()
         self._add_links(followed)
         self._lock = threading.Lock()
@@ -169,7 +172,10 @@ class Mounts:
         """`table` is the current one of `profile`, and has `layout` in `folder`."""
         self._follow(table)
         wanted = {path: how for path, how in self._wanted.items() if not within(path, folder)}
-        self._table, self._wanted = profile.paths, wanted | protective(table, layout)
+        self._table, self._wanted = (
+            profile.paths,
+            wanted | protective(table, _logins(table) | layout),
+        )
         self._add_links(table)
 
     def _points(self) -> dict[str, bool]:
