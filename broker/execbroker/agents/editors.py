@@ -124,11 +124,10 @@ def _announced(folder: str, glob: str) -> Iterator[tuple[str, tuple[int, bytes]]
                 about = documents.parse_json(text)
                 named = _PORT_IN_NAME.fullmatch(name)
                 port = int(named[1] if named else str(about.get("port")))
-                if isinstance(pid := about.get("pid"), int):
-                    if not os.path.exists(f"/proc/{pid}"):
-                        continue
-                    about["pid"] = 1  # The agent sees no process outside, and would think it dead.
-                yield name, (port, json.dumps(about).encode())
+                pids = {key: about[key] for key in ("pid", "ppid") if key in about}
+                if all(os.path.exists(f"/proc/{pid}") for pid in pids.values()):
+                    # The agent sees no process outside, and would think that the editor has gone.
+                    yield name, (port, json.dumps(about | dict.fromkeys(pids, 1)).encode())
 
 
 def _read(path: str) -> bytes:

@@ -33,6 +33,7 @@ from ..escalation.context import Context
 from ..model import Connection
 from ..policy.hosts.rules import LOCALHOST
 from ..policy.source import PolicySource
+from ..question import EDITOR
 from ..secrets.masking import mask_text
 from ..wire.budget import OverLimit, Share, require_reserve
 from .accepting import Accepted, Work, reset
@@ -426,6 +427,8 @@ def _still_allowed(entry: _Open, policy: PolicySource) -> bool:
     for name, approved in entry.approved.items():
         verdict = policy.judge_host(entry.caller.connection(name, port), entry.caller.grant)
         action = verdict.action if verdict else "ask"
+        if entry.ruling.verdict.rule == EDITOR and verdict and verdict.rule is None:
+            action = "ask"  # No rule is about it, and the agent's profile asks.
         needs_more = (action == "ask" and not approved) or (verdict and verdict.opened)
         # On a connection that is opened already, each request is judged as it comes.
         if action == "deny" or (needs_more and not entry.ruling.verdict.opened):

@@ -130,6 +130,11 @@ def user_of(driver, home, workspace):
     if driver is Claude:
         state = json.loads((home / ".claude.json").read_text())
         write(home / ".claude.json", state | {"autoConnectIde": True})
+        # With a mode in its settings, it would offer another some seconds after the start.
+        settings = json.loads((home / agent.settings).read_text())
+        del settings["permissions"]["defaultMode"]
+        write(home / agent.settings, settings)
+        agent.interactive = lambda: ["--permission-mode", "acceptEdits"]
     return agent
 
 
