@@ -151,7 +151,8 @@ interop: $(INTEROP:%=interop-%) interop-agents
 
 .PHONY: interop-agents
 interop-agents: build/agents/installed build/app/installed | setup packages-agents
-	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 tests/extra/interop/agents
+	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 --numprocesses=$$(nproc) --maxprocesses=4 \
+		--dist=worksteal tests/extra/interop/agents
 
 .PHONY: picture
 picture: build/agents/installed | setup packages-agents
