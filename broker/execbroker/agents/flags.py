@@ -29,10 +29,16 @@ class Flags:
         """The profile, with the settings files that the arguments choose."""
         self.folders: list[str] = []
         """What the arguments open, as `--write` would."""
+        self.in_background: list[str] | None = None
+        """If a flag asks to run in the background, the arguments without it."""
         self._words: list[str] = []
         self._given: list[Flag] = []
         self._settings: dict[int, str] = {}
-        for flag, words, values in _parsed(profile.flag, list(arguments)):
+        parsed = list(_parsed(profile.flag, list(arguments)))
+        if any(flag and flag.detaches for flag, _, _ in parsed):
+            others = (words for flag, words, _ in parsed if not (flag and flag.detaches))
+            self.in_background = [word for words in others for word in words]
+        for flag, words, values in parsed:
             if flag is None:
                 self._words += words
             else:

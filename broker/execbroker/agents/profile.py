@@ -128,6 +128,7 @@ class Flag(_Table, frozen=True):
     sets: dict[_Name, dict[str, Any]] = {}
     cancels: str = ""
     opens: bool = False
+    detaches: bool = False
     merge: dict[str, Any] = {}
     file: _Name | None = None
     like: str = ""

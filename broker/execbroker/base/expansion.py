@@ -14,6 +14,7 @@ def expand(text: str, variables: Mapping[str, str] | None = None) -> str:
     known = os.environ if variables is None else variables
 
     def place(match: re.Match[str]) -> str:
-        return value if os.path.isabs(value := known.get(match[1], "")) else match[2]
+        value = known.get(match[1], "")
+        return value if os.path.isabs(value) else os.path.expanduser(match[2])
 
     return os.path.expanduser(_PLACE.sub(place, text))

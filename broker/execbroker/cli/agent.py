@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +41,13 @@ def main(args: argparse.Namespace) -> int:
 
         say("you have no rules yet, so `execbroker init` runs first")
         initialize(say=say)
-    root = find_workspace(args.workspace).root
+    workspace = find_workspace(args.workspace)
+    root = workspace.root
+    if (rest := agent.flags.in_background) is not None:
+        from .agent_background import start_in_background
+
+        own = sys.argv[1 : -len(argv)]
+        return start_in_background(argv[0], [*own, argv[0], *rest], workspace.folders)
     kept, name, program = Kept(argv[0], root), argv[0], agent.argv[0]
     if args.review:
         from .agent_review import review

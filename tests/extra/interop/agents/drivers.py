@@ -327,7 +327,7 @@ class Opencode(Driver):
     host, key_variable = "api.anthropic.com", "ANTHROPIC_API_KEY"
     ready, quit = "Ask anything", "/exit"
     settings, login = ".config/opencode/opencode.json", ".local/share/opencode/auth.json"
-    history = ".local/share/opencode/execbroker/opencode.db*"
+    history = ".local/state/execbroker/agents/opencode/*/*/execbroker/opencode.db*"
     mcp = Call("witness_testify", {})
 
     def set_up(self):
