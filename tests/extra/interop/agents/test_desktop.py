@@ -161,7 +161,7 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
             wait_until(lambda: reads.read_text() == "\n\n", 60)
             clipboard.write_bytes(base64.b64decode(IMAGE))
             screen.tmux("send-keys", "C-v")
-            screen.expect("pasted-" if driver is Gemini else "[Image")
+            screen.expect("[Image")
             screen.enter("SCRIPT-LOOK")
             print(screen.expect(DONE))
     sent = json.dumps([body for _, body in model.requests])

@@ -41,6 +41,7 @@ def user_of(driver, home, workspace, outside):
     script(agent.tools / "notify-send", f'echo "$@" >>{home}/notified')
     write(agent.tools / "claude-sandboxed", recipe("#!/bin/sh")).chmod(0o755)
     (home / "node_modules").symlink_to(INSTALLED.parent)
+    write(home / "notified", "")
     agent.env["DBUS_SESSION_BUS_ADDRESS"] = f"unix:path={home}/no-bus"
     return agent
 
@@ -63,12 +64,8 @@ def answering(agent, command, outside):
             stderr=subprocess.PIPE,
         )
     try:
-        wait_until(
-            lambda: client.poll() is not None or (notified.exists() and notified.read_text()), 200
-        )
-        assert "publish yes" in (
-            notified.read_text() if notified.exists() else printed.read_text()[:0]
-        )
+        wait_until(lambda: client.poll() is not None or notified.read_text(), 200)
+        assert "publish yes" in notified.read_text()
         assert select.select([keyboard], [], [], 60)[0]
         os.write(keyboard, b"y\r")
         (question,) = json.loads(approvals("list", "--json"))["questions"]
@@ -146,4 +143,4 @@ def test_a_job_in_ci(home, workspace, outside, logs):
     assert "does not wait where CI is set" in model.results["SCRIPT-CI"][0]
     assert (workspace / "made.txt").exists() and not os.listdir(outside)
     assert "missed" in {each.get("approval") for each in records(logs, "exec")}
-    assert not (home / "notified").exists()
+    assert not (home / "notified").read_text()
