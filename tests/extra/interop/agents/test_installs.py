@@ -139,7 +139,9 @@ def volta(agent):
     only_in(agent, root / "bin")
 
 
-@pytest.mark.promise("A project's files never choose what runs", page="guides/agents.md")
+@pytest.mark.promise(
+    "A project's files do not choose the agent's version, or its Node's.", page="guides/agents.md"
+)
 @pytest.mark.parametrize(
     ("install", "driver"),
     [(pnpm_10, Qwen), (pnpm_12, Qwen), (mise, Codex), (asdf, Claude), (volta, Gemini)],
