@@ -98,9 +98,11 @@ def test_transcripts_pass_both_ways_by_their_folder(history, tmp_path, monkeypat
     for name in ("kept", "deleted", "hidden"):
         put(real / "1" / name, ours)
     put(real / "1/other", {"cwd": tmp_path / "app/../other"})
+    put(real / "compressed", "no folder")
     session = history(closed=[real / "1/hidden"])
     own = tmp_path / session.add_folder("sessions", str(real), BY_CWD).own
     assert names(own / "1") == ["deleted", "kept"]
+    assert "will not find 1 of the files" in session.take_notices()[0]
     with (own / "1/kept").open("a") as file:
         file.write("more")
     (own / "1/deleted").unlink()

@@ -54,6 +54,11 @@ class History:
         closed = [path for path in self._closed if path.startswith(f"{real}/")]
         folder = HistoryFolder(real, own, layout, self._project, closed)
         self._ids |= folder.fill(self._ids)
+        if folder.unplaced:
+            self._notices.append(
+                f"the agent will not find {folder.unplaced} of the files in {quote(real)}, as they"
+                " do not say which project they belong to"
+            )
         self._folders[f"{name}\0{real}"] = folder
         return folder
 

@@ -43,6 +43,8 @@ class HistoryFolder:
         """The subfolders that the agent gets as they are."""
         self.files: dict[str, _Stamp] = {}
         """The stand-in's files as they were when the user's were last the same."""
+        self.unplaced = 0
+        """How many files do not say whose they are, such as compressed ones."""
         self.saved: set[str] = set()
         self._tops: set[str] = set()
 
@@ -57,8 +59,7 @@ class HistoryFolder:
             elif layout.cwd or any(top[:length] in ids for length in lengths):
                 self._tops.add(top)
                 for name in _files(self.real, top):
-                    if not layout.cwd or self._project.holds(self._cwd(f"{self.real}/{name}")):
-                        self._give(name, link=True)
+                    self._add_file(name)
         if not layout.ids:
             return set()
         found = layout.ids_in(os.fsencode("\n".join(self.files)))
@@ -66,6 +67,13 @@ class HistoryFolder:
             for name in os.listdir(path := f"{self.real}/{top}"):
                 found |= layout.ids_in(os.fsencode(name) + _part(f"{path}/{name}", -_END_BYTES))
         return found
+
+    def _add_file(self, name: str) -> None:
+        path = f"{self.real}/{name}"
+        if not self.layout.cwd or self._project.holds(cwd := self._cwd(path)):
+            self._give(name, link=True)
+        elif not cwd and _part(path, 1):
+            self.unplaced += 1
 
     def _add_subfolder(self, top: str) -> None:
         if os.path.islink(path := f"{self.real}/{top}") or not os.path.isdir(path):
