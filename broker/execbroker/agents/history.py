@@ -114,7 +114,8 @@ class History:
     def save(self) -> None:
         """Called now and then while the agent runs, so that little depends on a clean end."""
         self._project.refresh()
-        for each in (*self._folders.values(), *self._files):
+        parts: list[HistoryFolder | Lines] = [*self._folders.values(), *self._files]
+        for each in parts:
             with suppress(OSError, RecursionError):  # `finish` reports what lasts.
                 each.save()
 
