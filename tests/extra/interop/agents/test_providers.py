@@ -123,6 +123,7 @@ def gemini_on_vertex(agent, model):
     agent.env |= {"GOOGLE_CLOUD_PROJECT": "dummy", "GOOGLE_CLOUD_LOCATION": "europe-west1"}
     settings = json.loads((agent.home / agent.settings).read_text())
     settings["security"]["auth"]["selectedType"] = "vertex-ai"
+    del settings["context"]  # As usual, its file tools keep to the workspace.
     write(agent.home / agent.settings, settings)
     return serve_google(agent, model, model.gemini)
 
