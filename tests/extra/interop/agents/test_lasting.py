@@ -21,14 +21,14 @@ rule("tracker-mcp", action="escalate",
      grant=grant(hosts=["tracker.example"], secrets=["TRACKER_TOKEN"]))
 credential("TRACKER_TOKEN", hosts=["tracker.example"])
 """
-# For each agent: its instructions, and its words to add the server `extra` before the command.
+# For each agent: its instructions, and its words to add the server `witness` before the command.
 ADDING = {
-    "claude": (".claude/CLAUDE.md", ["mcp", "add", "extra", "--"]),
-    "codex": (".codex/AGENTS.md", ["mcp", "add", "extra", "--"]),
-    "gemini": (".gemini/GEMINI.md", ["mcp", "add", "--scope", "user", "extra"]),
-    "opencode": (".config/opencode/AGENTS.md", ["mcp", "add", "extra", "--"]),
+    "claude": (".claude/CLAUDE.md", ["mcp", "add", "witness", "--"]),
+    "codex": (".codex/AGENTS.md", ["mcp", "add", "witness", "--"]),
+    "gemini": (".gemini/GEMINI.md", ["mcp", "add", "--scope", "user", "witness"]),
+    "opencode": (".config/opencode/AGENTS.md", ["mcp", "add", "witness", "--"]),
     "pi": (".pi/agent/AGENTS.md", None),  # It has no MCP.
-    "qwen": (".qwen/QWEN.md", ["mcp", "add", "--scope", "user", "extra"]),
+    "qwen": (".qwen/QWEN.md", ["mcp", "add", "--scope", "user", "witness"]),
 }
 
 
@@ -60,7 +60,7 @@ def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home):
     text = SKILL.replace("\n", "\n+") if agent.name == "codex" else SKILL
     scripts = {
         "SCRIPT-ADD": [agent.create(skill, text), agent.create(notes, "A-NEW-RULE")],
-        "SCRIPT-USE": [],
+        "SCRIPT-USE": [agent.mcp] * bool(add),
     }
     with scripted_model(scripts) as model:
         if add:
@@ -75,9 +75,12 @@ def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home):
         assert agent.run(options=["--review", "--approve-with", yes]).returncode == 0
         model.requests.clear()
         done = agent.run(*agent.headless("SCRIPT-USE"))
+    assert not add or (agent.workspace / "mcp").exists(), model.results
     assert DONE in done.stdout and "kept" not in done.stderr
     sent = json.dumps([body for _, body in model.requests])
-    words = ("A-OLD-SKILL", "A-NEW-SKILL", "A-NEW-RULE", *["testify"] * bool(add))
+    # Codex names no skill to the scripted model, outside either.
+    words = ["A-NEW-RULE", *["A-OLD-SKILL", "A-NEW-SKILL"] * (agent.name != "codex")]
+    assert "A-NEW-SKILL" in skill.read_text()
     assert [word for word in words if word not in sent] == []
     assert agent.name in ("claude", "pi") or " mine\n" in settings.read_text()
 
@@ -152,8 +155,8 @@ def test_servers_get_their_variables_and_a_placeholder(agent, home, workspace, l
     assert given["TRACKER_TEAM"] == "blue" and "REMOTE_TOKEN" not in given
     assert len(given["TRACKER_TOKEN"]) == len(TOKEN) and given["TRACKER_TOKEN"] != TOKEN
     assert "testified" in model.results["SCRIPT-MCP"][0]
-    assert "without your changes" not in done.stderr
+    assert "without your changes" not in done.stderr and "does not know" not in done.stderr
     sent = [each for each in model.internet.requests if each.path == "/mcp"]
     assert sent and all(f"Bearer {REMOTE_TOKEN}" in str(each.headers) for each in sent)
     assert "REMOTE_TOKEN" not in (workspace / "shell").read_text()
-    assert ["REMOTE_TOKEN"] in [each.get("credentials") for each in records(logs, "request")]
+    assert "REMOTE_TOKEN" in [each["credential"] for each in records(logs, "request")]
