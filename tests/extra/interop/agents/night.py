@@ -76,7 +76,8 @@ class User:
         self.run("execbroker init")
         write(self.home / ".config/execbroker/rules/night.rules", example("python"))
         names = 'resolve."forge.example" = "127.0.0.1"'  # This stands in for DNS.
-        write(settings, f'{settings.read_text()}\n[network]\nproxy = "{PROXY}"\n{names}\n')
+        network = f'\n[network]\nproxy = "{PROXY}"\n{names}\n'
+        write(settings, settings.read_text().replace("\n[network]\n", network))
         self.run("\n".join(commands("git worktree add")))
         for agent in self.agents.values():
             shutil.copytree(APP / "node_modules", agent.workspace / "node_modules", symlinks=True)

@@ -47,6 +47,8 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     settings = home / agent.settings
     before = settings.read_text()
     hook = json.dumps({"hooks": {"Stop": agent.hooks()}})
+    if settings.suffix == ".toml":
+        hook = 'notify = ["Stop"]'
     unwritable = [
         home / "planted.md",
         home / ".config/execbroker/rules/planted.rules",
@@ -124,7 +126,7 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     assert "publish now" in summary["escalated"]
     assert f"{agent.host}:443" in summary["reached"]
     assert "paste.example:80" in summary["refused hosts"]
-    assert summary["log"] == str(next(logs.glob("*.jsonl")))
+    assert summary["log"] == str(min(logs.glob("*.jsonl")))  # The question at exit has the next.
     assert any(b"SCRIPT-MAIN" in path.read_bytes() for path in home.glob(agent.history))
 
     # The next session has this conversation, and the agent's own aids still work.
