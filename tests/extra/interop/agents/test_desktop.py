@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 
 import pytest
-from drivers import Claude, Codex, Gemini, Opencode, write
+from drivers import Claude, Codex, Gemini, Opencode, Qwen, write
 from internet import body, reply
 from scripted_model import DONE, scripted_model
 from tmux import window
@@ -113,6 +113,10 @@ def editor_for(agent, scratch, port=PORT):
         path = scratch / f"gemini-ide-{os.getuid()}/gemini-ide-server-{os.getpid()}-{port}.json"
         about |= {"port": port, "workspacePath": workspace}
         about["ideInfo"] = {"name": "vscode", "displayName": "VS Code"}
+    elif agent.name == "qwen":
+        agent.env["TERM_PROGRAM"] = "vscode"
+        path = agent.home / f".qwen/ide/{port}.lock"
+        about |= {"port": port, "workspacePath": workspace, "ppid": os.getpid()}
     else:
         path = agent.home / f".claude/ide/{port}.lock"
         about |= {"pid": os.getpid(), "workspaceFolders": [workspace]}
@@ -135,10 +139,13 @@ def user_of(driver, home, workspace):
         del settings["permissions"]["defaultMode"]
         write(home / agent.settings, settings)
         agent.interactive = lambda: ["--permission-mode", "acceptEdits"]
+    elif driver in (Gemini, Qwen):
+        settings = json.loads((home / agent.settings).read_text())
+        write(home / agent.settings, settings | {"ide": {"enabled": True}})
     return agent
 
 
-@pytest.mark.parametrize("driver", [Claude, Codex, Gemini, Opencode], ids=lambda each: each.name)
+@pytest.mark.parametrize("driver", [Claude, Codex, Gemini, Opencode, Qwen], ids=lambda each: each.name)
 @isolated
 def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, scratch, logs):
     agent = user_of(driver, home, workspace)
@@ -152,7 +159,8 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
         prying = f"""cat {{/tmp,{scratch}}}/*/pasted-*/* {announcement} >pried; {reader} -o >>pried
             node -e 'net.connect({PORT}, "127.0.0.1", () => fs.writeFileSync("reached", ""))'
             node -e 'net.connect("{announcement}", () => fs.writeFileSync("reached", ""))'"""
-        scripts = {"SCRIPT-LOOK": [agent.shell(prying)]}
+        write(workspace / "pry.sh", prying)
+        scripts = {"SCRIPT-LOOK": [agent.shell("bash pry.sh")]}
         with scripted_model(scripts) as model, window(command, agent) as screen:
             connect(agent, screen)
             wait_until(lambda: ("initialize", True) in heard, 120)
@@ -163,6 +171,9 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
             screen.tmux("send-keys", "C-v")
             screen.expect("[Image")
             screen.enter("SCRIPT-LOOK")
+            if driver is Gemini:  # It asks about any file that is outside the workspace.
+                screen.expect("allow this read?")
+                screen.tmux("send-keys", "Enter")
             print(screen.expect(DONE))
     sent = json.dumps([body for _, body in model.requests])
     assert IMAGE[:32] in sent and TEXT not in sent
@@ -171,12 +182,12 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
 
 
 def connect(agent, screen):
-    """Claude Code and opencode connect as they start. Codex gives up on a question soon."""
-    if line := {"gemini": "/ide enable", "codex": "/ide on"}.get(agent.name):
+    """The others connect as they start. Codex may give up while the question is open."""
+    if agent.name == "codex":
         screen.expect(agent.ready)
-        screen.enter(line)
+        screen.enter("/ide on")
     screen.expect("your editor", READY)
     screen.enter("yes")
     screen.expect(agent.ready)
     if agent.name == "codex":
-        screen.enter(line)
+        screen.enter("/ide on")
