@@ -145,7 +145,9 @@ def user_of(driver, home, workspace):
     return agent
 
 
-@pytest.mark.parametrize("driver", [Claude, Codex, Gemini, Opencode, Qwen], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "driver", [Claude, Codex, Gemini, Opencode, Qwen], ids=lambda each: each.name
+)
 @isolated
 def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, scratch, logs):
     agent = user_of(driver, home, workspace)
