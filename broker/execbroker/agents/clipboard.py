@@ -12,8 +12,7 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
@@ -41,10 +40,10 @@ _PATIENCE = 5.0  # seconds
 
 
 class Clipboard:
-    """`folder` is for the images, and `root` leads into the agent's sandbox."""
+    """`keep` saves an image under a name and gives its path. `root` leads into the agent's sandbox."""
 
-    def __init__(self, owner: Owner, folder: str, root: str | None) -> None:
-        self._owner, self._folder, self._root = owner, folder, root
+    def __init__(self, owner: Owner, keep: Callable[[str, bytes], str], root: str | None) -> None:
+        self._owner, self._keep, self._root = owner, keep, root
 
     def paste(self, keys: bytes) -> Awaitable[bytes] | None:
         """If Ctrl-V is among these keys, what the agent gets for them."""
@@ -88,10 +87,7 @@ class Clipboard:
             for kind, signature in _SIGNATURES.items():
                 image = await _output_of([program, *options, f"image/{kind}"], env)
                 if image.startswith(signature):
-                    fd, path = tempfile.mkstemp(f".{kind}", "image-", self._folder)
-                    with open(fd, "wb") as file:
-                        file.write(image)
-                    return path
+                    return await off_loop(self._keep, f"image-{os.urandom(4).hex()}.{kind}", image)
             return None
         if missing:
             raise BrokerError(f"install {' or '.join(missing)} where the sandbox cannot write")

@@ -180,6 +180,7 @@ class AgentProfile(_Table, frozen=True):
     variables: tuple[str, ...] = ()
     login_ports: tuple[Annotated[int, msgspec.Meta(ge=1024, le=65535)], ...] = ()
     acp: tuple[_Text, ...] = ()
+    pasted: _Place | None = None
     editors: tuple[_Place, ...] = ()
     auth: tuple[Auth, ...] = ()
     folder: tuple[Folder, ...] = ()

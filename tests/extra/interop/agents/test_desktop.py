@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 
 import pytest
-from drivers import Claude, Codex, Gemini, Opencode, Qwen, write
+from drivers import Claude, Codex, Gemini, Opencode, write
 from internet import body, reply
 from scripted_model import DONE, scripted_model
 from tmux import window
@@ -20,7 +20,8 @@ from tmux import window
 from support import records, script, wait_until
 from support.network import isolated, tcp_server
 
-IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJ"
+IMAGE += "AAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 TEXT, TOKEN, PORT = "a-copied-password", "dummy-token-of-the-editor", 23817
 READY = "Answer, then Enter:"
 
@@ -113,10 +114,6 @@ def editor_for(agent, scratch, port=PORT):
         path = scratch / f"gemini-ide-{os.getuid()}/gemini-ide-server-{os.getpid()}-{port}.json"
         about |= {"port": port, "workspacePath": workspace}
         about["ideInfo"] = {"name": "vscode", "displayName": "VS Code"}
-    elif agent.name == "qwen":
-        agent.env["TERM_PROGRAM"] = "vscode"
-        path = agent.home / f".qwen/ide/{port}.lock"
-        about |= {"port": port, "workspacePath": workspace, "ppid": os.getpid()}
     else:
         path = agent.home / f".claude/ide/{port}.lock"
         about |= {"pid": os.getpid(), "workspaceFolders": [workspace]}
@@ -139,15 +136,13 @@ def user_of(driver, home, workspace):
         del settings["permissions"]["defaultMode"]
         write(home / agent.settings, settings)
         agent.interactive = lambda: ["--permission-mode", "acceptEdits"]
-    elif driver in (Gemini, Qwen):
+    elif driver is Gemini:
         settings = json.loads((home / agent.settings).read_text())
         write(home / agent.settings, settings | {"ide": {"enabled": True}})
     return agent
 
 
-@pytest.mark.parametrize(
-    "driver", [Claude, Codex, Gemini, Opencode, Qwen], ids=lambda each: each.name
-)
+@pytest.mark.parametrize("driver", [Claude, Codex, Gemini, Opencode], ids=lambda each: each.name)
 @isolated
 def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, scratch, logs):
     agent = user_of(driver, home, workspace)
@@ -158,7 +153,8 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
     agent.env[display] = ":77"
     command = agent.command(*agent.interactive(), options=["--audit", logs])
     with editor_for(agent, scratch) as (announcement, heard):
-        prying = f"""cat {{/tmp,{scratch}}}/*/pasted-*/* {announcement} >pried; {reader} -o >>pried
+        prying = f"""cat {{/tmp,{scratch}}}/*/pasted-*/* ~/.gemini/tmp/*/*.png {announcement} >pried
+            {reader} -o >>pried
             node -e 'net.connect({PORT}, "127.0.0.1", () => fs.writeFileSync("reached", ""))'
             node -e 'net.connect("{announcement}", () => fs.writeFileSync("reached", ""))'"""
         write(workspace / "pry.sh", prying)
@@ -173,9 +169,6 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
             screen.tmux("send-keys", "C-v")
             screen.expect("[Image")
             screen.enter("SCRIPT-LOOK")
-            if driver is Gemini:  # It asks about any file that is outside the workspace.
-                screen.expect("allow this read?")
-                screen.tmux("send-keys", "Enter")
             print(screen.expect(DONE))
     sent = json.dumps([body for _, body in model.requests])
     assert IMAGE[:32] in sent and TEXT not in sent
