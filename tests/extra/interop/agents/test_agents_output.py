@@ -62,9 +62,10 @@ def test_serve(agent, home, workspace, logs):
         *(*EXECBROKER, "serve", *options, "--approval-timeout", "1"),
         *("--", agent.name, *arguments),
     ]
-    if agent.name == "codex":
+    if agent.name in ("codex", "pi"):  # These choose their own shell.
         done, _ = converse(agent, logs, COMMAND)
-        assert "NOT sandboxed" in done.stderr and "never used execbroker's shell" in done.stderr
+        assert "never used execbroker's shell" in done.stderr
+        assert "NOT sandboxed" in done.stderr or agent.name == "pi"
         return
     settings = json.loads((home / agent.settings).read_text())
     settings.pop("sandbox" if agent.name == "claude" else "tools", None)  # the agent's own sandbox
