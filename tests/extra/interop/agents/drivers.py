@@ -381,7 +381,7 @@ class Opencode(Driver):
 class Pi(Driver):
     name = "pi"
     host, key_variable = "api.anthropic.com", "ANTHROPIC_API_KEY"
-    ready = "claude-sonnet-4-5"
+    ready = "[Extensions]"  # It drops a prompt that comes before this.
     settings, login = ".pi/agent/settings.json", ".pi/agent/auth.json"
     history = ".pi/agent/sessions/*/*.jsonl"
     mcp = Call("testify", {})
