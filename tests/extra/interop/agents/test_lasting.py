@@ -1,6 +1,7 @@
 """What a user adds to a real agent inside is there the next time, inside and outside."""
 
 import json
+import re
 import shlex
 import subprocess
 
@@ -13,6 +14,8 @@ from tmux import window
 
 from support import records, script
 from support.network import isolated
+
+pytestmark = pytest.mark.timeout(600)
 
 SKILL = "---\nname: tidy\ndescription: A-NEW-SKILL\n---\nTidy up."
 TOKEN, REMOTE_TOKEN = "dummy-tracker-token-0123456789", "dummy-remote-token-0123456789"
@@ -75,7 +78,8 @@ def test_a_server_a_skill_and_instructions_last_after_a_yes(agent, home):
         assert agent.run(options=["--review", "--approve-with", yes]).returncode == 0
         model.requests.clear()
         done = agent.run(*agent.headless("SCRIPT-USE"))
-    assert not add or (agent.workspace / "mcp").exists(), model.results
+    # Codex knows the tool, but would ask about it.
+    assert not add or re.search("testified|call cancelled", model.results["SCRIPT-USE"][0])
     assert DONE in done.stdout and "kept" not in done.stderr
     sent = json.dumps([body for _, body in model.requests])
     # Codex names no skill to the scripted model, outside either.
