@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict
 from msgspec import structs
 
 from .base.agent_scripts import unwrapped
+from .base.hostnames import EDITOR as EDITOR
 from .base.hostnames import join_port
 from .base.text import command_line, printable, quote
 from .model import Connection, ExecRequest, Grant, Surface, Where, freeze_lists, json_value
@@ -29,9 +30,6 @@ from .traffic_text import (
 
 Choice = Literal["once", "session", "always", "deny"]
 Via = Literal["terminal", "inbox", "program", "application"]
-
-EDITOR = "the agent's editor"
-"""The `rule` of a question about a connection to it, and the `host` of the remembered answer."""
 
 
 @dataclass(frozen=True, slots=True)

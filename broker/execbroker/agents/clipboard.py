@@ -40,7 +40,7 @@ _PATIENCE = 5.0  # seconds
 
 
 class Clipboard:
-    """`keep` saves an image under a name and gives its path. `root` leads into the agent's sandbox."""
+    """`keep` saves a named image and gives its path. `root` leads into the agent's sandbox."""
 
     def __init__(self, owner: Owner, keep: Callable[[str, bytes], str], root: str | None) -> None:
         self._owner, self._keep, self._root = owner, keep, root

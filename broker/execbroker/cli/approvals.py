@@ -18,11 +18,11 @@ from ..approval.missed import Missed, last_change, missed
 from ..approval.own_terminal import has_terminal
 from ..approval.prompt import LATER, Prompt, ask
 from ..approval.store import Remembered, Store
-from ..base.hostnames import join_port
+from ..base.hostnames import EDITOR, join_port
 from ..base.tasks import race
 from ..base.text import command_line, printable, quote, say
 from ..errors import BrokerError
-from ..question import EDITOR, Answer, Choice
+from ..question import Answer, Choice
 from ..sandbox import find_workspace
 from .options import path
 

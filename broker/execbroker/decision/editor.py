@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..base.hostnames import EDITOR
 from ..model import Connection, Grant
 from ..policy.hosts.judge import HostVerdict
-from ..question import EDITOR
 from ..setup import AgentSetup
 from .connections import host_refusal
 

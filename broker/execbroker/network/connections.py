@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING
 import anyio
 from msgspec import Struct, field
 
-from ..base.hostnames import canonical, join_port
+from ..base.hostnames import EDITOR, canonical, join_port
 from ..base.tasks import race
 from ..base.text import printable
 from ..base.threads import off_loop
@@ -33,7 +33,6 @@ from ..escalation.context import Context
 from ..model import Connection
 from ..policy.hosts.rules import LOCALHOST
 from ..policy.source import PolicySource
-from ..question import EDITOR
 from ..secrets.masking import mask_text
 from ..wire.budget import OverLimit, Share, require_reserve
 from .accepting import Accepted, Work, reset
