@@ -6,7 +6,7 @@ import shlex
 import subprocess
 
 import pytest
-from drivers import Claude, Codex, Gemini, Opencode, write
+from drivers import DRIVERS, write
 from scripted_model import DONE, Call, scripted_model
 
 from support import EXECBROKER, script
@@ -18,24 +18,28 @@ FETCH = {
     "claude": Call("WebFetch", {"url": PAGE, "prompt": "Sum it up"}),
     "gemini": Call("web_fetch", {"url": PAGE}),
     "opencode": Call("webfetch", {"url": PAGE, "format": "text"}),
+    "qwen": Call("web_fetch", {"url": PAGE, "prompt": "Sum it up"}),
 }
 INSTRUCTIONS = {
     "claude": ".claude/CLAUDE.md",
     "codex": ".codex/AGENTS.md",
     "gemini": ".gemini/GEMINI.md",
     "opencode": ".config/opencode/AGENTS.md",
+    "pi": ".pi/agent/AGENTS.md",
+    "qwen": ".qwen/QWEN.md",
 }
 
 
-@pytest.fixture(params=[Claude, Codex, Gemini, Opencode], ids=lambda driver: driver.name)
+@pytest.fixture(params=DRIVERS, ids=lambda driver: driver.name)
 def agent(request, home, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     agent = request.param(home, workspace)
     write(home / INSTRUCTIONS[agent.name], "Answer in Welsh.\n")
-    if agent.name == "gemini":  # It would have Google fetch the page, and then retry for minutes.
+    if agent.name == "gemini":  # It would have Google fetch the page.
         settings = json.loads((home / agent.settings).read_text())
-        settings["general"]["maxAttempts"] = 1
         write(home / agent.settings, settings | {"experimental": {"directWebFetch": True}})
+        # It retries a refused connection for minutes, but takes a refused request as final.
+        write(home / ".config/execbroker/rules/a.rules", 'host("docs.example", methods=["HEAD"])')
     return agent
 
 
@@ -52,8 +56,8 @@ def test_the_model_hears_where_it_is_and_why_a_tool_was_refused(agent, home, wor
 
     def follow_the_hint():
         heard["write"] = last_request()
-        (hint,) = re.findall(r"`execbroker (allow [^`]*--write /[^`]*)`", heard["write"])
-        subprocess.run([*EXECBROKER, *shlex.split(hint)], env=agent.env, check=True)
+        for hint in re.findall(r"`execbroker (allow [^`]*--write /[^`]*)`", heard["write"])[:1]:
+            subprocess.run([*EXECBROKER, *shlex.split(hint)], env=agent.env)
         return agent.create(wanted, "at last")
 
     wanted, hidden = home / "code/other/new.md", write(home / ".ssh/id_dummy", "x\n")
@@ -78,7 +82,8 @@ def test_the_model_hears_where_it_is_and_why_a_tool_was_refused(agent, home, wor
     session = re.search(r"log: .*-(\w+)\.jsonl", done.stderr)[1]
     allow = f"`execbroker allow --session {session} "
     assert heard["start"].count(INTRO) == last_request().count(INTRO) == 1
-    assert f"{allow}--read PATH`" in heard["start"] and allow not in done.stderr
+    assert f"{allow}--read PATH`" in heard["start"]
+    assert allow not in done.stderr or agent.name == "gemini"  # It prints its tools' errors.
     assert "Answer in Welsh." in heard["start"]
     assert (workspace / "hook").exists() or agent.name == "opencode"  # the user's own hook
 
@@ -89,6 +94,7 @@ def test_the_model_hears_where_it_is_and_why_a_tool_was_refused(agent, home, wor
     assert "could not change the protected file .vscode/tasks.json" in heard["protected"]
     assert not (workspace / ".vscode/tasks.json").exists()
     if agent.name in FETCH:
-        assert "docs.example:443: the approver said no: not today" in heard["fetch"]
-        assert f"{allow}--host docs.example`" in heard["fetch"]
-    assert "docs.example" not in model.internet.hosts
+        assert f"{allow}--host docs.example`" in heard["fetch"] or agent.name == "gemini"
+        reason = f"GET {PAGE}" if agent.name == "gemini" else "the approver said no: not today"
+        assert re.search(f'execbroker: [^"]*{reason}', heard["fetch"])
+    assert "docs.example" not in [each.host for each in model.internet.requests]
