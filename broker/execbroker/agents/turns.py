@@ -112,8 +112,7 @@ class TurnHook:
         with anyio.move_on_after(_PATIENCE), suppress(OSError, ValueError, KeyError):
             async with _streams_of(wrapper) as streams:
                 event = documents.parse_json(await _read(streams[0]))
-        skip = self._turns.skip.items()
-        if not any(event.get(name) and fnmatchcase(str(event[name]), glob) for name, glob in skip):
+        if not any(_fits(event.get(name), glob) for name, glob in self._turns.skip.items()):
             ids = {name: event[name] for name in self._turns.ids if _is_text(event, name)}
             prompt = self._turns.prompt
             changes.begin_turn(event[prompt] if _is_text(event, prompt) else "", ids)
@@ -130,6 +129,10 @@ class TurnHook:
                     errors = documents.texts(event, self._turns.errors)
                     await _write(streams[1], _reply(event, text, errors))
         wrapper.send(Kind.EXITED, (0, 0))
+
+
+def _fits(value: object, glob: str) -> bool:
+    return fnmatchcase(str(value), glob) if value else value == glob
 
 
 def _is_text(event: documents.Document, name: str) -> bool:
