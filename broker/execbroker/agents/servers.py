@@ -62,8 +62,8 @@ class McpServers:
 
     def _add_local(self, entry: documents.Document, fields: Servers) -> None:
         argv = [*_words(entry.get("command")), *_words(entry.get("args"))]
-        if argv and (env := _texts(entry.get(fields.env))):
-            self.local.append(McpServer(tuple(argv), env))
+        if argv:
+            self.local.append(McpServer(tuple(argv), _texts(entry.get(fields.env))))
 
     def _add_remote(self, entry: documents.Document, fields: Servers) -> None:
         if not (urls := [url for name in fields.urls for url in _words(entry.get(name))]):

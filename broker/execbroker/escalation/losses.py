@@ -58,6 +58,8 @@ def find(
     tree: Tree,
     caller: Mapping[str, str],
 ) -> Losses:
+    if variables.has_entry(request, verdict):  # What the agent adds to those is for its own use.
+        return Losses()
     variables = variables.allowlisted if tree.allowlist else variables
     given = variables.escalated(caller, verdict, tree, None, request)
     tool = _tool(request, verdict)

@@ -45,6 +45,12 @@ def entry_of(
     return max(found, key=agreement).env if found else {}
 
 
+def is_server(servers: Sequence[McpServer], request: ExecRequest) -> bool:
+    """Whether the agent itself starts one of them with this exec."""
+    is_agents = any(each is request for each in _agents_own(request))
+    return is_agents and any(_is(each, request) for each in servers)
+
+
 def _agents_own(request: ExecRequest) -> Iterator[ExecRequest]:
     """The execs in its chain that no command of the ordinary sandbox had a part in."""
     chain = [request]

@@ -17,7 +17,7 @@ from ..sandbox import environment, scrub, withheld
 from ..sandbox.system_files import CERTIFICATES
 from ..secrets.known import is_distinctive, parts_of
 from ..setup import Setup
-from .server_variables import entry_of, filled, referenced
+from .server_variables import entry_of, filled, is_server, referenced
 
 
 def _secrets(env: Mapping[str, str], grant: Grant) -> dict[str, str]:
@@ -134,6 +134,11 @@ class Variables:
             for name in environment.from_caller(began, verdict.env).keys() - {*caller, "PATH"}:
                 env.pop(name, None)
         return env
+
+    def has_entry(self, request: ExecRequest, verdict: Verdict) -> bool:
+        """Whether the user's settings say which variables this command is to have."""
+        agent = self._setup.agent
+        return bool(agent and verdict.grant and is_server(agent.servers, request))
 
     def _of_server(
         self, entry: Mapping[str, str], grant: Grant, env: Mapping[str, str]
