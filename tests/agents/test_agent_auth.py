@@ -2,8 +2,11 @@
 
 import subprocess
 
+import pytest
+
 from execbroker.agents import profile
 from execbroker.agents.auth import Chosen
+from execbroker.errors import BrokerError
 from support import EXECBROKER, script, wait_until
 
 CONFIG = """\
@@ -29,7 +32,7 @@ def test_only_a_chosen_provider_opens_hosts_and_a_label_is_one_word(home, monkey
     monkeypatch.setenv("CLAUDE_CODE_USE_FOUNDRY", "0")
 
     def added():
-        return Chosen(shipped, [], str(home)).profile.hosts[len(shipped.hosts) :]
+        return Chosen(shipped, [], str(home), []).profile.hosts[len(shipped.hosts) :]
 
     assert "shop.services.ai.azure.com:443" not in added()
     monkeypatch.setenv("CLAUDE_CODE_USE_FOUNDRY", "1")
@@ -61,3 +64,23 @@ def test_the_agent_alone_reads_its_one_aws_profile_as_it_is_by_now(
     assert before.read_text() == "dummy [base]\nkey = dummy-first\n"
     assert (workspace / "after").read_text() == "[base]\nkey = dummy-second\n"
     assert "dummy" not in (workspace / "child").read_text()
+
+
+def test_a_link_in_the_workspace_lends_no_file_from_outside(home, workspace, monkeypatch):
+    key = script(workspace / "keys/key.json", "dummy-own", None)
+    monkeypatch.setenv("CLAUDE_CODE_USE_VERTEX", "1")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key))
+    chosen = Chosen(profile.load("claude")[0], [], str(home), [str(workspace)])
+    script(home / "private/key.json", "dummy-secret", None)
+    key.parent.rename(workspace / "moved")
+    key.parent.symlink_to(home / "private")
+    chosen._renew()
+    with open(chosen.lent[str(key)]) as lent:
+        assert lent.read().strip() == "dummy-own"
+
+
+def test_a_file_in_the_workspace_chooses_no_aws_account(home, workspace, monkeypatch):
+    monkeypatch.setenv("CLAUDE_CODE_USE_BEDROCK", "1")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(workspace / "aws-config"))
+    with pytest.raises(BrokerError, match=r"commands could write .*aws-config"):
+        Chosen(profile.load("claude")[0], [], str(home), [str(workspace)])

@@ -62,6 +62,16 @@ def test_always_holds_for_the_editors_next_port(helper, home):
 
 
 @isolated
+def test_turning_approvals_off_does_not_open_the_editor(helper, home, logs):
+    script(home / ".config/execbroker/config.toml", 'approvals.mode = "off"', None)
+    with editor(home) as server:
+        announce(home, server.port)
+        done = execbroker("agent", "--audit", logs, "helper", f"{HEAR} hear {server.port}")
+    assert done.stdout == b"refused\n"
+    assert "does not open your editor" in str(records(logs, "connect"))
+
+
+@isolated
 def test_only_a_live_editors_own_file_is_copied(helper, home, scratch, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(scratch / "tmp"))
     script(scratch / f"tmp/ide-{os.getuid()}/a.json", '{"port": 7004}', None)

@@ -157,3 +157,12 @@ def test_the_catalogue_hides_the_logins_of_each_shipped_profile(name, home):
         if file.login
     }
     assert logins <= {entry.path for entry in credential_entries(())}
+
+
+@pytest.mark.parametrize(("url", "is_saved"), [("portal.qwen.ai", True), ("a.example", False)])
+def test_a_saved_login_names_no_other_endpoint(real, url, is_saved):
+    real.write_text("{}")
+    login = session(real, file=profile.load("qwen")[0].folder[0].files["oauth_creds.json"])
+    Path(login.path).write_text(json.dumps({"access_token": "dummy", "resource_url": url}))
+    assert (login.finish() is None) == is_saved
+    assert "dummy" in real.read_text() and (url in real.read_text()) == is_saved

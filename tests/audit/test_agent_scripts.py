@@ -71,6 +71,11 @@ def test_a_changed_script_shows_the_command_and_then_what_is_new(agent, old, new
 
 def test_the_files_that_a_known_step_runs_are_named():
     assert shown(argv("claude")).endswith("which reads /s/a.sh and takes rm from /s/rm-guard/1b)")
+    *shell, script = argv("codex")
+    step = 'if [ -n "${PATH:-}" ]; then export PATH=%s:"$PATH"; else export PATH=%s; fi\n'
+    ours, other = "'/app/codex-path'", "'/b/codex-path'"
+    assert "puts /app/codex-path on PATH" in shown([*shell, step % (ours, ours) + script])
+    assert other in shown([*shell, step % (ours, other) + script])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,8 +16,11 @@ from fnmatch import fnmatchcase
 import anyio
 from msgspec.structs import replace
 
+from ..base import content
 from ..base.expansion import expand
+from ..base.paths import touches
 from ..base.threads import off_loop
+from ..errors import BrokerError
 from ..sandbox import scrub
 from . import documents
 from .copies import Copy, read
@@ -28,8 +32,11 @@ _RENEW_SECONDS = 1
 
 
 class Chosen:
-    def __init__(self, profile: AgentProfile, copies: Sequence[Copy], store: str) -> None:
-        """`store` is a folder that lasts for the session, and that no sandbox sees."""
+    def __init__(
+        self, profile: AgentProfile, copies: Sequence[Copy], store: str, writable: Sequence[str]
+    ) -> None:
+        """`store` lasts for the session, and no sandbox sees it. Commands can write `writable`."""
+        self._writable = writable
         settings = list(_settings(copies)) if profile.auth else []
         from_settings = {
             key[-1]: text
@@ -60,11 +67,7 @@ class Chosen:
                 return os.path.exists(expand(condition))
             return self._variables.get(condition, "").lower() not in _OFF
 
-        is_set = any(
-            fnmatchcase(text, value)
-            for _, key, text in settings
-            for value in auth.when_set.get(".".join(key), ())
-        )
+        is_set = any(_chooses(auth, key, text) for _, key, text in settings)
         return (is_set or any(map(holds, auth.when))) and not any(map(holds, auth.unless))
 
     def _labels(self, auth: Auth) -> list[str]:
@@ -72,7 +75,7 @@ class Chosen:
         if auth.aws:
             from .aws import AwsProfile
 
-            labels += AwsProfile(self._variables).regions
+            labels += AwsProfile(self._variables, self._writable).regions
         return list(filter(_LABEL.fullmatch, dict.fromkeys([*labels, *auth.default_labels])))
 
     def _credentials(self) -> dict[str, bytes]:
@@ -80,12 +83,19 @@ class Chosen:
         if any(auth.aws for auth in self._chosen):
             from .aws import AwsProfile
 
-            aws = AwsProfile(self._variables)
+            aws = AwsProfile(self._variables, self._writable)
             found, whole = aws.parts, [*whole, *aws.tokens]
         for path in (expand(each, self._variables) for each in whole):
             with suppress(OSError):
-                found[path] = read(path) or b""
+                found[path] = self._read(path)
         return {path: data for path, data in found.items() if data and os.path.isabs(path)}
+
+    def _read(self, path: str) -> bytes:
+        """A link that a command can make would lead to any of the user's files."""
+        if not touches(path, self._writable):
+            return read(path) or b""
+        found = content.read(path)
+        return found.data if found.kind == stat.S_IFREG else b""
 
     async def renew(self) -> None:
         """A provider's own tool replaces its short-lived credentials while the agent runs."""
@@ -94,12 +104,26 @@ class Chosen:
             await off_loop(self._renew)
 
     def _renew(self) -> None:
-        for path, data in self._credentials().items():
+        try:
+            credentials = self._credentials()
+        except BrokerError:  # The agent keeps what it has.
+            return
+        for path, data in credentials.items():
             with suppress(OSError):
                 if path in self.lent and read(self.lent[path]) != data:
                     with open(self.lent[path], "r+b") as file:  # It is mounted, so it must stay.
                         file.write(data)
                         file.truncate()
+
+
+def _chooses(auth: Auth, key: documents.Key, value: object) -> bool:
+    return any(fnmatchcase(str(value), glob) for glob in auth.when_set.get(".".join(key), ()))
+
+
+def opens_more(auths: Iterable[Auth], key: documents.Key, value: object) -> bool:
+    """Whether this setting would give the agent a provider's hosts or credentials."""
+    giving = (x for x in auths if x.hosts or x.secrets or x.keys or x.read or x.aws or x.args)
+    return any(_chooses(auth, key, value) for auth in giving)
 
 
 def _settings(copies: Sequence[Copy]) -> Iterator[tuple[Copy, documents.Key, str]]:

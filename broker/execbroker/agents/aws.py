@@ -5,9 +5,12 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from ..base.paths import touches
+from ..base.text import quote
+from ..errors import BrokerError
 from .copies import read
 
 _SECTION = re.compile(r"(?m)^[ \t]*\[([^\]\n]*)\].*(?:\n(?![ \t]*\[).*)*\n?")
@@ -24,7 +27,7 @@ def _sections(path: str) -> dict[str, str]:
 
 
 class AwsProfile:
-    def __init__(self, variables: Mapping[str, str]) -> None:
+    def __init__(self, variables: Mapping[str, str], writable: Sequence[str]) -> None:
         config, credentials = (
             os.path.expanduser(variables.get(variable) or f"~/.aws/{name}")
             for variable, name in (
@@ -32,6 +35,12 @@ class AwsProfile:
                 ("AWS_SHARED_CREDENTIALS_FILE", "credentials"),
             )
         )
+        for path in (config, credentials):
+            if touches(os.path.abspath(path), writable):
+                raise BrokerError(
+                    f"commands could write {quote(path)}, and so choose which of your credentials"
+                    " the agent gets: keep it outside the workspace"
+                )
         name = variables.get("AWS_PROFILE") or "default"
         wanted, settings = [name, f"profile {name}"], []
         sections = {path: _sections(path) for path in (config, credentials)}

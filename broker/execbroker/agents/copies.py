@@ -50,7 +50,7 @@ class Copy:
             self.original = read(real)
         except OSError as error:
             raise BrokerError(f"cannot read {quote(real)}: {error.strerror}") from None
-        self._base = self._outside = self.original
+        self._base = self.original
         self._concealed: dict[bytes, bytes] = {}
         self._restored: dict[bytes, bytes] = {}
         self._give(self.original)
@@ -58,9 +58,8 @@ class Copy:
     def _give(self, data: bytes | None) -> None:
         if data is not None:
             beside = os.path.dirname(os.path.dirname(self.path))  # The agent cannot see this one.
-            given = _replaced(data, self._concealed)
-            atomic.write(self.path, given, drafts=beside)
-            self._base, self._outside = given, data
+            atomic.write(self.path, given := self.concealed(data), drafts=beside)
+            self._base = given
 
     def conceal(self, placeholders: Mapping[str, str]) -> None:
         """Put each placeholder where the copy has its key, or as much of it as the agent keeps.
@@ -75,10 +74,11 @@ class Copy:
             if size := self.file.key_ending:
                 real, placeholder = (b'"%s"' % each[-size:] for each in (real, placeholder))
                 self._concealed[real], self._restored[placeholder] = placeholder, real
-        if self._base and _replaced(self._base, self._concealed) != self._base:
-            outside = self._outside
+        if self._base and self.concealed(self._base) != self._base:
             self._give(self._base)
-            self._outside = outside
+
+    def concealed(self, data: bytes) -> bytes:
+        return _replaced(data, self._concealed)
 
     def restored(self, data: bytes) -> bytes:
         """The agent's text, with the real key for each placeholder that `conceal` undoes."""
@@ -92,9 +92,7 @@ class Copy:
         with suppress(ValueError):  # The agent will have its own word for a file that is broken.
             document = documents.parse(self.path, self._base or b"")
             documents.extend(document, more)
-            outside = self._outside
             self._give(json.dumps(document, indent=2).encode())
-            self._outside = outside
 
     def impose(self, more: documents.Document) -> None:
         """Set these keys for the agent alone, whatever the user's file says. Lists are joined."""
@@ -102,6 +100,4 @@ class Copy:
             keys = values_of(more)
             documents.extend(more, documents.parse(self.path, self._base or b""))
             values = {key: value for key, value in values_of(more).items() if key in keys}
-            outside = self._outside
             self._give(rewritten(self.path, self._base or b"", values))
-            self._outside = outside

@@ -19,6 +19,7 @@ from ..model import ExecRequest
 from .documents import is_among
 from .kept import UNKNOWN, Batch, Kept
 from .merging import KeyChange
+from .profile import Auth
 from .settings import Settings
 from .state import State
 
@@ -32,7 +33,7 @@ Intercept = Callable[[ExecRequest], Serve | None]
 class Lasting:
     """Make it once the copies are as the agent is to find them."""
 
-    def __init__(self, name: str, state: State, workspace: str) -> None:
+    def __init__(self, name: str, state: State, workspace: str, auths: Sequence[Auth]) -> None:
         self._name, self._state, self._kept = name, state, Kept(name, workspace)
         self._prompted = False
         self._turn = threading.Lock()
@@ -43,7 +44,7 @@ class Lasting:
         for copy in state.copies:
             if not copy.file.login:
                 with self._reporting(copy.real, "read"):
-                    self._settings.append(settings := Settings(copy, self._kept, copy.restored))
+                    self._settings.append(settings := Settings(copy, self._kept, auths))
                     settings.give_back(self._kept.own_keys())
 
     @contextmanager

@@ -83,7 +83,8 @@ class Agent:
         self._state = State(self._name, self._profile, setup, self._store.path)
         self._hook.install(self._state)
         self.desktop = Desktop(self._profile, self._state, self._store.path)
-        self._auth = auth = Chosen(self._profile, self._state.copies, self._store.path)
+        folders = setup.workspace.folders
+        self._auth = auth = Chosen(self._profile, self._state.copies, self._store.path, folders)
         self.argv += (*auth.args, *self.flags.arguments(setup, self._state))
         for notice in self._state.history.take_notices():
             setup.notify(notice)
@@ -102,7 +103,7 @@ class Agent:
         self._grant = servers.widened(self._grant)
         for copy in self._state.copies:
             copy.conceal({key.value: placeholder for key, placeholder in keys if key.value})
-        self.lasting = Lasting(self._name, self._state, setup.workspace.root)
+        self.lasting = Lasting(self._name, self._state, setup.workspace.root, self._profile.auth)
         self._logins = logins = [copy for copy in self._state.copies if isinstance(copy, Login)]
         secret_files += (login.real for login in logins if login.is_missing)
         self._refreshes = [Refresh(self._name, login) for login in logins]

@@ -30,6 +30,7 @@ class _Outdated(Exception):
 class Login(Copy):
     def __init__(self, file: File, real: str, path: str) -> None:
         super().__init__(file, real, path)
+        self._outside = self.original
         self.arrived = float("-inf")
         """When the agent last got a login from outside, on the monotonic clock."""
         self.saves = 0
@@ -84,12 +85,12 @@ class Login(Copy):
         if outside is None:
             if self._base is not None:
                 os.unlink(self.path)
-            self._base = self._outside = None
+            self._base = None
         else:
             if not self.file.opaque:
                 documents.parse_json(outside)  # It may be half written.
             self._give(outside)
-        self.arrived, self._is_behind = time.monotonic(), False
+        self._outside, self.arrived, self._is_behind = outside, time.monotonic(), False
 
     def _pass_out(self) -> None:
         own = read(self.path, os.O_NOFOLLOW)
@@ -126,9 +127,11 @@ class Login(Copy):
         return allowed, sorted(rest)
 
     def _fits(self, name: str, *versions: Document) -> bool:
-        """Whether this top-level table is, and was, of a kind that `save_if` lists."""
+        """Whether this top-level table or value is, and was, of a kind that `save_if` lists."""
         return all(
-            isinstance(each[name], dict) and each[name].get(key) in values
+            each[name].get(key) in values
+            if isinstance(each[name], dict) and key != name
+            else key != name or each[name] in values
             for key, values in self.file.save_if.items()
             for each in versions
             if name in each

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -16,10 +16,12 @@ from ..base import atomic
 from ..base.content import MISSING, Content
 from ..filestops.edits import Edit
 from . import documents
+from .auth import opens_more
 from .copies import Copy
 from .documents import Key, is_among
 from .kept import TRUST, Kept, read_users_file, write_users_file
 from .merging import KeyChange, Values, merged_value, values_of
+from .profile import Auth
 from .rewriting import rewritten
 
 # Agents fill in variables and files where a setting has `$NAME` or `{file:PATH}`.
@@ -32,10 +34,9 @@ Fate = Literal["save", "keep", "trust", "drop", "wait"]
 class Settings:
     """Make it once the copy is as the agent is to find it. It raises OSError and ValueError."""
 
-    def __init__(self, copy: Copy, kept: Kept, restore: Callable[[bytes], bytes]) -> None:
+    def __init__(self, copy: Copy, kept: Kept, auths: Sequence[Auth]) -> None:
         self.real, self.file = copy.real, copy.file
-        self._path, self._kept, self._restore = copy.path, kept, restore
-        self._original = copy.original
+        self._path, self._copy, self._kept, self._auths = copy.path, copy, kept, auths
         self._given = self._last = read_users_file(self._path)
         self._users: Values = {}
         """The user's values that the agent's changes start from."""
@@ -45,7 +46,7 @@ class Settings:
         if self._path.endswith(_HAS_KEYS):
             with suppress(ValueError):  # The agent will have its own word for a broken file.
                 self._users = self._values(copy.original or b"")
-                self._seen = self._values(restore(self._given.data))
+                self._seen = self._values(copy.restored(self._given.data))
 
     def _values(self, data: bytes) -> Values:
         return values_of(documents.parse(self._path, data))
@@ -60,23 +61,25 @@ class Settings:
                 value = merged_value(change, self._users.get(change.key, ""))
                 values |= {} if value is None else {change.key: value}
         if values and self._seen is not None:
-            atomic.write(self._path, rewritten(self._path, self._given.data, values))
+            data = rewritten(self._path, self._given.data, values)
+            atomic.write(self._path, self._copy.concealed(data))
             self._given = self._last = read_users_file(self._path)
-            self._seen = self._values(self._restore(self._given.data))
+            self._seen = self._values(self._copy.restored(self._given.data))
 
     def follow(self, prompted: bool) -> None:
         """Save and keep what needs no yes. `prompted` is whether a model may have had a say."""
         now = read_users_file(self._path)
         if self._seen is None or now == self._last or now.kind != stat.S_IFREG or not now.data:
             return
-        seen, values = self._seen, self._values(self._restore(now.data))
+        seen, values = self._seen, self._values(self._copy.restored(now.data))
         by_fate: dict[Fate, list[KeyChange]] = {}
         for key in seen | values:
             if (before := seen.get(key, "")) != (after := values.get(key, "")):
+                fate = self._fate(key, before, after, prompted)
                 # A list may have items of ours. Any other value is compared with the user's own.
                 before = before if before.startswith("[") else self._users.get(key, "")
                 change = KeyChange(self.real, key, before, after, os.path.splitext(self._path)[1])
-                by_fate.setdefault(self._fate(change, prompted), []).append(change)
+                by_fate.setdefault(fate, []).append(change)
         if by_fate.keys() & {"save", "keep", "trust"}:
             with self._kept.locked():
                 for change in self._save(by_fate.get("save", [])):
@@ -94,14 +97,17 @@ class Settings:
             self._waiting.pop(change.key, None)
         self._seen, self._last = values, now
 
-    def _fate(self, change: KeyChange, prompted: bool) -> Fate:
-        file, key = self.file, change.key
+    def _fate(self, key: Key, before: str, after: str, prompted: bool) -> Fate:
+        file, (old, new) = self.file, (json.loads(text or "null") for text in (before, after))
         if is_among(key, file.trust):
-            if not json.loads(change.after or "null"):
+            # Any other old value may be a refusal, such as "DO_NOT_TRUST" below a trusted folder.
+            if not new and (not old or old is True):
                 return "keep"
             return "wait" if prompted else "trust"
         if is_among(key, file.save):
-            return "wait" if _FILLED_IN.search(change.after) else "save"
+            return (
+                "wait" if _FILLED_IN.search(after) or opens_more(self._auths, key, new) else "save"
+            )
         if is_among(key, file.keep):
             return "keep"
         is_dropped = is_among(key, file.drop) or (file.quiet and not is_among(key, file.ask))
@@ -142,11 +148,11 @@ class Settings:
         has_keys = self._seen is not None and now.kind == stat.S_IFREG and now.data
         if now.data == self._given.data or has_keys or self.file.quiet:
             return None
-        if self._original is None:
+        if self._copy.original is None:
             return None if now == MISSING else Edit(self.real, MISSING, now)
         mode = _mode(read_users_file(self.real))
         if now.kind != stat.S_IFREG or not now.data:
-            return Edit(self.real, Content(stat.S_IFREG, mode, self._original), MISSING)
+            return Edit(self.real, Content(stat.S_IFREG, mode, self._copy.original), MISSING)
         return Edit(self.real, self._given._replace(mode=mode), now._replace(mode=mode))
 
 

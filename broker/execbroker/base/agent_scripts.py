@@ -93,11 +93,12 @@ def _codex() -> list[str]:
         ' export <name>="${<own>}"; else export <name>; fi',
         "else builtin unset <name> 2>/dev/null || command unset <name>; fi",
         "builtin unset <own> <own> 2>/dev/null || command unset <own> <own>",
-        'if [ -n "${PATH:-}" ]; then export PATH=<tools>:"$PATH"; else export PATH=<tools>; fi',
+        'if [ -n "${PATH:-}" ]; then export PATH=<tools>:"$PATH"; else export PATH=<same>; fi',
         "if . <file> >/dev/null 2>&1; then :; fi",
         "fi",
     )
-    parts = {"own": r"__CODEX_SNAPSHOT_\w++", "name": _NAME, "tools": "'[^':]*/codex-path'"}
+    parts = {"own": r"__CODEX_SNAPSHOT_\w++", "name": _NAME}
+    parts |= {"tools": "'(?P<tools>[^':]*/codex-path)'", "same": "'(?P=tools)'"}
     parts["file"] = f"(?P<file>{_SHORT_WORD})"
     core = rf"(?m)^exec (?P<shell>{_SHORT_WORD}) -c (?P<word>{WORD})"
     return [core, *(rf"(?<![^\n{_GAP}]){_pattern(each, **parts)}\n" for each in lines)]
@@ -175,6 +176,8 @@ def _read(agent: str, patterns: list[str], argv: Sequence[str], shell: str) -> U
             facts.append(f"reads {quote(unquoted(named['file']))}")
         if named.get("guard"):
             facts.append(f"takes rm from {quote(named['guard'])}")
+        if named.get("tools"):
+            facts.append(f"puts {quote(named['tools'])} on PATH")
         return _GAP
 
     leave_out(found)

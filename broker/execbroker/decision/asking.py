@@ -150,6 +150,8 @@ class Asking:
 
     async def _about_editor(self, app_call: ApplicationCall, question: Question) -> Outcome:
         """An answer lasts for the session, and for any port: each start of an editor picks one."""
+        if self._setup.approvals_off:
+            return Outcome("denied", reason='approvals.mode = "off" does not open your editor')
         if self._editor is not None:
             return self._editor
         assert self._setup.agent is not None
