@@ -12,7 +12,8 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Awaitable, Callable
+import tempfile
+from collections.abc import Awaitable
 from contextlib import suppress
 
 import anyio
@@ -39,11 +40,16 @@ _VARIABLES = (*_READERS, "HOME", "XAUTHORITY", "XDG_RUNTIME_DIR")
 _PATIENCE = 5.0  # seconds
 
 
-class Clipboard:
-    """`keep` saves a named image and gives its path. `root` leads into the agent's sandbox."""
+def has_clipboard() -> bool:
+    """Whether there is a desktop, and a terminal at which Ctrl-V could be typed."""
+    return os.isatty(0) and any(map(os.environ.get, _READERS))
 
-    def __init__(self, owner: Owner, keep: Callable[[str, bytes], str], root: str | None) -> None:
-        self._owner, self._keep, self._root = owner, keep, root
+
+class Clipboard:
+    """`folder` is for the images, and `root` leads into the agent's sandbox."""
+
+    def __init__(self, owner: Owner, folder: str, root: str | None) -> None:
+        self._owner, self._folder, self._root = owner, folder, root
 
     def paste(self, keys: bytes) -> Awaitable[bytes] | None:
         """If Ctrl-V is among these keys, what the agent gets for them."""
@@ -87,7 +93,10 @@ class Clipboard:
             for kind, signature in _SIGNATURES.items():
                 image = await _output_of([program, *options, f"image/{kind}"], env)
                 if image.startswith(signature):
-                    return await off_loop(self._keep, f"image-{os.urandom(4).hex()}.{kind}", image)
+                    fd, path = tempfile.mkstemp(f".{kind}", "image-", self._folder)
+                    with open(fd, "wb") as file:
+                        file.write(image)
+                    return path
             return None
         if missing:
             raise BrokerError(f"install {' or '.join(missing)} where the sandbox cannot write")

@@ -109,7 +109,7 @@ class Editors:
                 for name in set(os.listdir(copies)) - set(files):
                     os.unlink(f"{copies}/{name}")
                 for name, (_, text) in files.items():
-                    if read_own(f"{copies}/{name}") != text:
+                    if _read(f"{copies}/{name}") != text:
                         atomic.write(Path(copies, name), text)
         self._ports = frozenset(port for _, files in found for port, _ in files.values())
 
@@ -119,7 +119,7 @@ def _announced(folder: str, glob: str) -> Iterator[tuple[str, tuple[int, bytes]]
     with suppress(OSError):
         for name in os.listdir(folder):
             with suppress(ValueError):
-                if not fnmatchcase(name, glob) or not (text := read_own(f"{folder}/{name}")):
+                if not fnmatchcase(name, glob) or not (text := _read(f"{folder}/{name}")):
                     continue
                 about = documents.parse_json(text)
                 named = _PORT_IN_NAME.fullmatch(name)
@@ -130,7 +130,7 @@ def _announced(folder: str, glob: str) -> Iterator[tuple[str, tuple[int, bytes]]
                     yield name, (port, json.dumps(about | dict.fromkeys(pids, 1)).encode())
 
 
-def read_own(path: str) -> bytes:
+def _read(path: str) -> bytes:
     """Nothing unless it is the user's own file, since another user can make a folder in /tmp."""
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     with suppress(OSError):

@@ -180,7 +180,7 @@ class AgentProfile(_Table, frozen=True):
     variables: tuple[str, ...] = ()
     login_ports: tuple[Annotated[int, msgspec.Meta(ge=1024, le=65535)], ...] = ()
     acp: tuple[_Text, ...] = ()
-    pasted: _Place | None = None
+    pasted: dict[_Text, dict[str, Any]] = {}
     editors: tuple[_Place, ...] = ()
     auth: tuple[Auth, ...] = ()
     folder: tuple[Folder, ...] = ()

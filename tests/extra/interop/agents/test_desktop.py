@@ -153,7 +153,7 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
     agent.env[display] = ":77"
     command = agent.command(*agent.interactive(), options=["--audit", logs])
     with editor_for(agent, scratch) as (announcement, heard):
-        prying = f"""cat {{/tmp,{scratch}}}/*/pasted-*/* ~/.gemini/tmp/*/*.png {announcement} >pried
+        prying = f"""cat {{/tmp,{scratch}}}/*/pasted-*/* {announcement} >pried
             {reader} -o >>pried
             node -e 'net.connect({PORT}, "127.0.0.1", () => fs.writeFileSync("reached", ""))'
             node -e 'net.connect("{announcement}", () => fs.writeFileSync("reached", ""))'"""
