@@ -48,7 +48,8 @@ def has_clipboard() -> bool:
 class Clipboard:
     """`folder` is for the images, and `root` leads into the agent's sandbox."""
 
-    def __init__(self, owner: Owner, folder: str, root: str | None) -> None:
+    def __init__(self, owner: Owner, folder: str, root: str | None, by_name: bool) -> None:
+        self._by_name = by_name
         self._owner, self._folder, self._root = owner, folder, root
 
     def paste(self, keys: bytes) -> Awaitable[bytes] | None:
@@ -79,7 +80,7 @@ class Clipboard:
         return keys[: key.start()] + pasted + keys[key.end() :]
 
     async def _save(self) -> str | None:
-        """The path of a new file with the clipboard's image, if it has one."""
+        """What names a new file with the clipboard's image, if it has one."""
         earlier = await off_loop(EarlierWorkspaces().paths)
         writable = (*self._owner.writable.folders, os.path.realpath(cache_dir()))
         env = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
@@ -96,7 +97,7 @@ class Clipboard:
                     fd, path = tempfile.mkstemp(f".{kind}", "image-", self._folder)
                     with open(fd, "wb") as file:
                         file.write(image)
-                    return path
+                    return f"@{os.path.basename(path)} " if self._by_name else path
             return None
         if missing:
             raise BrokerError(f"install {' or '.join(missing)} where the sandbox cannot write")

@@ -19,6 +19,7 @@ class Desktop:
     def __init__(self, profile: AgentProfile, state: State, store: str) -> None:
         self._state, self._pasted = state, tempfile.mkdtemp(prefix="pasted-", dir=store)
         state.own[self._pasted] = Bind(self._pasted, writable=False)
+        self._by_name = bool(profile.pasted)
         self.editors = Editors(profile.editors, state, store)
         self._clipboard: Clipboard | None = None
         for path, table in profile.pasted.items() if has_clipboard() else ():
@@ -34,5 +35,5 @@ class Desktop:
         return self._clipboard.paste(keys) if self._clipboard else None
 
     def start(self, owner: Owner, tree: Tree) -> None:
-        self._clipboard = Clipboard(owner, self._pasted, tree.place.keeper.root)
+        self._clipboard = Clipboard(owner, self._pasted, tree.place.keeper.root, self._by_name)
         self.editors.start(owner, tree)
