@@ -68,6 +68,24 @@ def test_a_folder_is_the_projects_by_a_name_that_no_other_folder_has(history, tm
     assert len(list(tmp_path.glob("kept/unsaved-*/**/note"))) == 8
 
 
+def test_an_id_that_the_agent_writes_brings_no_other_projects_files(history, tmp_path):
+    real, backups = tmp_path / "real", tmp_path / "backups"
+    ours, theirs = "a" * 8 + "-" + "a" * 27, "b" * 8 + "-" + "b" * 27
+    forged = "".join(f'"slug":"{each}"' for each in ("b", theirs[:8], theirs, "calm", "own-plan"))
+    put(real / dashed(tmp_path / "app") / f"{ours}.jsonl", forged)
+    put(real / dashed(tmp_path / "app") / f"{theirs}.jsonl")
+    put(real / dashed(tmp_path / "other") / f"{theirs}.jsonl")
+    shown = [ours, f"{ours}-agent.json", "own-plan.md"]
+    for name in (*shown, theirs, f"{theirs}-agent.json", "calm-red-fox.md"):
+        put(backups / name)
+    session = history()
+    session.add_folder(
+        "projects", str(real), profile.load("claude")[0].folder[0].history["projects/"]
+    )
+    assert names(session.add_folder("backups", str(backups), Layout()).own) == shown
+    session.finish()
+
+
 def test_a_marker_cannot_claim_a_folder_for_or_from_another_project(history, tmp_path):
     real = tmp_path / "real"
     put(real / "other/.root", str(tmp_path / "other"))

@@ -33,6 +33,7 @@ class History:
         self._files: list[Lines] = []
         self._databases: list[Databases] = []
         self._ids: set[str] = set()
+        self._foreign_ids: set[str] = set()
         self._store, self._lock = "", -1
         self._notices: list[str] = []
 
@@ -53,7 +54,8 @@ class History:
         os.mkdir(own := self._new_path(name), 0o700)
         closed = [path for path in self._closed if path.startswith(f"{real}/")]
         folder = HistoryFolder(real, own, layout, self._project, closed)
-        self._ids |= folder.fill(self._ids)
+        self._ids |= folder.fill(self._ids - self._foreign_ids)
+        self._foreign_ids |= folder.foreign_ids
         if folder.unplaced:
             self._notices.append(
                 f"the agent will not find {folder.unplaced} of the files in {quote(real)}, as they"

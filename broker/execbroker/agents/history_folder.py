@@ -22,6 +22,7 @@ from .project_folders import ProjectFolders
 
 _START_BYTES = 8 << 10
 _END_BYTES = 32 << 10
+_LONG_ID = 32
 
 _Stamp = tuple[int, int, int]
 
@@ -43,6 +44,8 @@ class HistoryFolder:
         """The subfolders that the agent gets as they are."""
         self.files: dict[str, _Stamp] = {}
         """The stand-in's files as they were when the user's were last the same."""
+        self.foreign_ids: set[str] = set()
+        """Those of other projects, which the agent could write into its own transcripts."""
         self.unplaced = 0
         """How many files do not say whose they are, such as compressed ones."""
         self.saved: set[str] = set()
@@ -50,13 +53,13 @@ class HistoryFolder:
 
     def fill(self, ids: set[str]) -> set[str]:
         """`ids` are those of the project's conversations so far. Returns those that it holds."""
-        layout, lengths = self.layout, {len(each) for each in ids}
+        layout = self.layout
         for top in os.listdir(self.real):
             if self._is_closed(f"{self.real}/{top}"):
                 continue
             if layout.dashes or layout.marker:
                 self._add_subfolder(top)
-            elif layout.cwd or any(top[:length] in ids for length in lengths):
+            elif layout.cwd or _is_named_by(top, ids):
                 self._tops.add(top)
                 for name in _files(self.real, top):
                     self._add_file(name)
@@ -81,7 +84,11 @@ class HistoryFolder:
         if self._is_projects(self.real, top, new=False):
             os.mkdir(f"{self.own}/{top}", 0o700)
             self.mounted.append(top)
-        elif self.layout.marker and os.path.isfile(f"{path}/{self.layout.marker}"):
+            return
+        with suppress(OSError):
+            for name in os.listdir(path) if self.layout.ids else ():
+                self.foreign_ids |= self.layout.ids_in(os.fsencode(name))
+        if self.layout.marker and os.path.isfile(f"{path}/{self.layout.marker}"):
             self._give(f"{top}/{self.layout.marker}", link=False)  # The name shows as taken.
 
     def _is_projects(self, folder: str, top: str, *, new: bool) -> bool:
@@ -165,6 +172,14 @@ class HistoryFolder:
                     now = _stamp(os.lstat(f"{self.real}/{name}"))
                     if now[0] == inode or now[1:] == (size, time):
                         os.unlink(f"{self.real}/{name}")
+
+
+def _is_named_by(name: str, ids: set[str]) -> bool:
+    """The agent chooses its ids, so a short one must not stand for all names that begin with it."""
+    stem = name.partition(".")[0]
+    return stem in ids or any(
+        x == "-" and stem[:at] in ids for at, x in enumerate(stem) if at >= _LONG_ID
+    )
 
 
 def _stamp(status: os.stat_result) -> _Stamp:
