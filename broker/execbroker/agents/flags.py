@@ -38,6 +38,13 @@ class Flags:
         if any(flag and flag.detaches for flag, _, _ in parsed):
             others = (words for flag, words, _ in parsed if not (flag and flag.detaches))
             self.in_background = [word for words in others for word in words]
+        own: list[str] = []
+        for flag, words, values in _parsed(profile.flag, list(profile.args)):
+            if flag and flag.merge:  # The merged one comes later, and would replace it.
+                self._take(flag, words, values)
+            else:
+                own += words
+        self.profile = replace(profile, args=tuple(own))
         for flag, words, values in parsed:
             if flag is None:
                 self._words += words

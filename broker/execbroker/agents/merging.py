@@ -70,7 +70,7 @@ def merged_file(edit: Edit, now: Content) -> Content | None:
 def _hunks(lines: list[bytes], data: bytes) -> Iterator[tuple[int, int, bytes]]:
     """Each range of `lines` that `data` replaces, with the new text."""
     new = data.splitlines(keepends=True)
-    bare = ([line.removesuffix(b"\n") for line in each] for each in (lines, new))
-    for tag, start, end, first, last in difflib.SequenceMatcher(None, *bare).get_opcodes():
+    old, now = ([line.removesuffix(b"\n") for line in each] for each in (lines, new))
+    for tag, start, end, first, last in difflib.SequenceMatcher(None, old, now).get_opcodes():
         if tag != "equal":
             yield start, end, b"".join(new[first:last])
