@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -159,6 +160,8 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
             node -e 'net.connect("{announcement}", () => fs.writeFileSync("reached", ""))'"""
         write(workspace / "pry.sh", prying)
         scripts = {"SCRIPT-LOOK": [agent.shell("bash pry.sh")]}
+        if driver is Gemini:  # Its `@` attaches no image by a full path, so the model reads it.
+            scripts["SCRIPT-LOOK"].append(lambda: agent.read(pasted_path(model)))
         with scripted_model(scripts) as model, window(command, agent) as screen:
             connect(agent, screen)
             wait_until(lambda: ("initialize", True) in heard, 120)
@@ -174,6 +177,12 @@ def test_only_the_agent_gets_the_image_and_the_editor(driver, home, workspace, s
     assert IMAGE[:32] in sent and TEXT not in sent
     assert (workspace / "pried").read_bytes() == b"" and not (workspace / "reached").exists()
     assert len(records(logs, "question")) == 1
+
+
+def pasted_path(model):
+    sent = json.dumps(model.requests[-1][1])
+    folder, name = re.search(r"/[\w/.-]+/pasted-\w+", sent), re.search(r"image-\w+\.png", sent)
+    return f"{folder[0]}/{name[0]}"
 
 
 def connect(agent, screen):
