@@ -407,6 +407,12 @@ class Pi(Driver):
     def use_endpoint(self):
         write(self.home / ".pi/agent/models.json", {"providers": {"anthropic": {"baseUrl": URL}}})
 
+    def interactive(self):
+        """It would note in the settings that the user has seen its changelog."""
+        settings = json.loads((self.home / self.settings).read_text())
+        write(self.home / self.settings, settings | {"lastChangelogVersion": "999.0.0"})
+        return []
+
     def headless(self, prompt, resume=False):
         return [*["--continue"] * resume, "-p", prompt]
 
