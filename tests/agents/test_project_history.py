@@ -71,7 +71,8 @@ def test_a_folder_is_the_projects_by_a_name_that_no_other_folder_has(history, tm
 def test_an_id_that_the_agent_writes_brings_no_other_projects_files(history, tmp_path):
     real, backups = tmp_path / "real", tmp_path / "backups"
     ours, theirs = "a" * 8 + "-" + "a" * 27, "b" * 8 + "-" + "b" * 27
-    forged = "".join(f'"slug":"{each}"' for each in ("b", theirs[:8], theirs, "calm", "own-plan"))
+    slugs = ("b", theirs[:8], theirs, f"{theirs}-agent", "calm", "own-plan")
+    forged = "".join(f'"slug":"{each}"' for each in slugs)
     put(real / dashed(tmp_path / "app") / f"{ours}.jsonl", forged)
     put(real / dashed(tmp_path / "app") / f"{theirs}.jsonl")
     put(real / dashed(tmp_path / "other") / f"{theirs}.jsonl")

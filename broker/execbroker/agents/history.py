@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 from ..base.text import printable, quote
 from .history_database import Databases
-from .history_folder import HistoryFolder
+from .history_folder import HistoryFolder, is_named_by
 from .history_lines import Lines, lines_of
 from .history_profile import Database, Layout
 from .project_folders import ProjectFolders
@@ -54,7 +54,7 @@ class History:
         os.mkdir(own := self._new_path(name), 0o700)
         closed = [path for path in self._closed if path.startswith(f"{real}/")]
         folder = HistoryFolder(real, own, layout, self._project, closed)
-        self._ids |= folder.fill(self._ids - self._foreign_ids)
+        self._ids |= folder.fill({x for x in self._ids if not is_named_by(x, self._foreign_ids)})
         self._foreign_ids |= folder.foreign_ids
         if folder.unplaced:
             self._notices.append(

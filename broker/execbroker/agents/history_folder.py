@@ -59,7 +59,7 @@ class HistoryFolder:
                 continue
             if layout.dashes or layout.marker:
                 self._add_subfolder(top)
-            elif layout.cwd or _is_named_by(top, ids):
+            elif layout.cwd or is_named_by(top, ids):
                 self._tops.add(top)
                 for name in _files(self.real, top):
                     self._add_file(name)
@@ -174,7 +174,7 @@ class HistoryFolder:
                         os.unlink(f"{self.real}/{name}")
 
 
-def _is_named_by(name: str, ids: set[str]) -> bool:
+def is_named_by(name: str, ids: set[str]) -> bool:
     """The agent chooses its ids, so a short one must not stand for all names that begin with it."""
     stem = name.partition(".")[0]
     return stem in ids or any(
