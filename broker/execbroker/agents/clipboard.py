@@ -10,7 +10,6 @@ from __future__ import annotations
 import glob
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Awaitable
@@ -19,13 +18,10 @@ from contextlib import suppress
 import anyio
 
 from ..approval.own_terminal import ring
-from ..base.locations import cache_dir
-from ..base.outside import search_path
-from ..base.paths import touches
 from ..base.threads import off_loop
 from ..errors import BrokerError
 from ..runtime.owner import Owner
-from ..sandbox.cache_owners import EarlierWorkspaces
+from ..sandbox.user_programs import find_user_program
 
 # A terminal sends it plainly, or by xterm's modifyOtherKeys, or by kitty's protocol with any locks.
 _KEY = re.compile(rb"\x16|\x1b\[27;5;118~|\x1b\[118(?::\d*)*;(?:5|69|133|197)(?::1)?u")
@@ -36,7 +32,7 @@ _READERS = {
 }
 # Some programs give their text whatever type is asked for, so the content must prove the type.
 _SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
-_VARIABLES = (*_READERS, "HOME", "XAUTHORITY", "XDG_RUNTIME_DIR")
+_VARIABLES = (*_READERS, "HOME", "PATH", "XAUTHORITY", "XDG_RUNTIME_DIR")
 _PATIENCE = 5.0  # seconds
 
 
@@ -81,16 +77,15 @@ class Clipboard:
 
     async def _save(self) -> str | None:
         """What names a new file with the clipboard's image, if it has one."""
-        earlier = await off_loop(EarlierWorkspaces().paths)
-        writable = (*self._owner.writable.folders, os.path.realpath(cache_dir()))
-        env = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-        env["PATH"] = search_path((*writable, *earlier))
+        writable = self._owner.writable.folders
         missing = []
         for name, *options in (each for at, each in _READERS.items() if os.environ.get(at)):
-            program = shutil.which(name, path=env["PATH"])
-            if program is None or touches(program, writable):
+            try:
+                program, safe = await off_loop(find_user_program, name, writable)
+            except BrokerError:
                 missing.append(name)
                 continue
+            env = {variable: safe[variable] for variable in _VARIABLES if variable in safe}
             for kind, signature in _SIGNATURES.items():
                 image = await _output_of([program, *options, f"image/{kind}"], env)
                 if image.startswith(signature):
