@@ -30,7 +30,8 @@ _SETTLE_MID_LINE = 1.0  # the same, if the user has left a line unfinished
 _MID_LINE = 30.0  # seconds for which the user may yet go on with an unfinished line
 _LINGER = 2.0  # seconds: keys that come this soon after a question has gone were meant for it
 _INTERRUPT = b"\x03"
-_WITHDRAWN = "this question was withdrawn, or its time ran out"
+_TIMED_OUT = "the time for this question ran out"
+_WITHDRAWN = "this question no longer waits for an answer"
 _ANSWERED = "this question was answered elsewhere"
 
 LATER = Answer("deny")
@@ -313,7 +314,8 @@ async def ask(
                 if is_answered():  # That answer must not be made late.
                     await _take_away(fd, _ANSWERED, own_screen, timeout - 1)
                 else:
-                    await _take_away(fd, _WITHDRAWN, own_screen, math.inf)
+                    why = _WITHDRAWN if anyio.current_time() < timeout else _TIMED_OUT
+                    await _take_away(fd, why, own_screen, math.inf)
                 raise
             finally:
                 with anyio.move_on_after(1, shield=True), suppress(OSError):
