@@ -190,11 +190,17 @@ _AGENTS = (
     ),
     Tool(
         "Gemini CLI",
-        "oauth_creds.json mcp-oauth-tokens.json .env",
-        "~/.gemini",
+        "oauth_creds.json mcp-oauth-tokens.json gemini-credentials.json .env",
+        "$GEMINI_CLI_HOME/.gemini ~/.gemini",
         extensions="skills hooks",
     ),
-    Tool("Qwen Code", "oauth_creds.json .env", "~/.qwen"),
+    Tool(
+        "Qwen Code",
+        "oauth_creds.json mcp-oauth-tokens.json .env",
+        "$QWEN_HOME ~/.qwen",
+        extensions="skills",
+    ),
+    Tool("pi", "auth.json", "$PI_CODING_AGENT_DIR ~/.pi/agent", shown="bin", extensions="skills"),
     Tool(
         "opencode",
         "auth.json mcp-auth.json",
