@@ -150,17 +150,14 @@ bash-suite: bash
 interop: $(INTEROP:%=interop-%) interop-agents
 
 .PHONY: interop-agents
-interop-agents: build/agents/installed build/app/installed build/managers/installed \
-		| setup packages-agents
-	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 --numprocesses=$$(nproc) --maxprocesses=4 \
-		--dist=worksteal tests/extra/interop/agents
+interop-agents: build/agents/installed build/app/installed | setup packages-agents
+	bash scripts/as-user.sh $(PYTEST) -q --timeout=900 tests/extra/interop/agents
 
 .PHONY: picture
 picture: build/agents/installed | setup packages-agents
 	PYTHONPATH=tests $(BIN)/python tests/extra/interop/agents/draw_question.py docs/question.svg
 
-build/app/installed build/managers/installed: build/%/installed: \
-		tests/extra/interop/agents/%/package.json | packages-agents
+build/app/installed: tests/extra/interop/agents/app/package.json | packages-agents
 	mkdir -p $(@D)
 	cp $< $(@D)
 	npm install --prefix $(@D) --include=dev --ignore-scripts --no-audit --no-fund --no-package-lock

@@ -28,9 +28,6 @@ Approval = Literal[
 ]
 Stream = Literal["stdout", "stderr"]
 LayerName = Literal["administrator", "user", "project"]
-
-CAN_DO_WITHOUT = "the agent's profile says that it can do without"
-"""The reason for refusing a host of `never_ask`. Only the log tells of such a refusal."""
 DecidedBy = Literal["rule", "default", "floor", "host", "person", "broker"]
 
 

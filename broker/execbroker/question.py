@@ -10,7 +10,6 @@ from typing import Any, Literal, TypedDict
 from msgspec import structs
 
 from .base.agent_scripts import unwrapped
-from .base.hostnames import EDITOR as EDITOR
 from .base.hostnames import join_port
 from .base.text import command_line, printable, quote
 from .model import Connection, ExecRequest, Grant, Surface, Where, freeze_lists, json_value
@@ -268,7 +267,7 @@ def _rows(question: Question) -> Iterator[tuple[str, str]]:
         yield "Warning", printable(question.reason)
         return
     if connection := question.connection:
-        yield "Connect to", _target(connection)
+        yield "Connect to", printable(join_port(connection.host, connection.port))
     for index, path in enumerate(question.files):
         yield "" if index else "Change", quote(path)
     if question.folder:
@@ -346,10 +345,7 @@ def _powers(question: Question) -> Iterator[tuple[str, str]]:
 def _scopes(question: Question) -> Iterator[tuple[str, str]]:
     """The rows that say what a yes would cover, now and if it is remembered."""
     wider = " or ".join(choice for choice in question.choices if choice in ("session", "always"))
-    if question.connection and question.rule == EDITOR:
-        yield "Covers", "this agent's connections to your editor, and none of its commands'"
-        yield "", "until the agent exits or, with always, in this project from now on"
-    elif question.connection:
+    if question.connection:
         yield "Covers", "once: every connection to this host and port that is waiting now"
         if wider:
             yield "", f"{wider}: this host and port, for any program under the same rule"
@@ -432,16 +428,12 @@ def subject(question: Question) -> str:
     return "this connect" if question.connection else "this run"
 
 
-def _target(connection: Connection) -> str:
-    return printable(join_port(connection.host, connection.port)) if connection.port else EDITOR
-
-
 def topic(question: Question) -> str:
     """What it is about, in a few words for a notice."""
     if question.rules is not None:
         return "the changed rules"
     if connection := question.connection:
-        return f"the connection to {_target(connection)}"
+        return printable(f"the connection to {join_port(connection.host, connection.port)}")
     if question.traffic:
         shown = masked_request(structs.replace(question.traffic, query=""))
         return f"the request to {headline(shown)}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -35,13 +35,6 @@ if TYPE_CHECKING:
     from .question import Approver
 
 
-class McpServer(Struct, frozen=True):
-    """A command in the user's settings of an agent. Its texts may name variables."""
-
-    argv: tuple[str, ...]
-    env: Mapping[str, str]
-
-
 class AgentSetup(Struct, frozen=True, kw_only=True):
     """What a whole agent changes in its session."""
 
@@ -60,18 +53,6 @@ class AgentSetup(Struct, frozen=True, kw_only=True):
     """Protected files in the git folder that it can do without, so its changes are dropped."""
     keys: tuple[tuple[Credential, str], ...] = ()
     """Its API keys, each with the placeholder that the agent alone has, and alone can spend."""
-    never_writes: tuple[str, ...] = ()
-    """Paths that it tries to write and can do without, so that the refusal is not reported."""
-    servers: tuple[McpServer, ...] = ()
-    login_ports: tuple[int, ...] = ()
-    """Where a browser brings it a login. They are exposed for the agent, and not its commands."""
-    before_dial: Mapping[str, Callable[[Callable[[], bool]], Awaitable[None]]] = {}
-    """For some hosts, what each of its connections waits for. An error ends the connection.
-
-    The argument says whether the connection is still open.
-    """
-    is_editor: Callable[[int], bool] = lambda _: False
-    """Whether an editor has announced this port of the machine for the agent."""
 
 
 class Setup(Struct, frozen=True, kw_only=True):

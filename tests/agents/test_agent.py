@@ -117,7 +117,8 @@ def test_only_history_and_harmless_keys_reach_the_users_files(state, workspace):
     assert planted == [state / "chats/one"]
     settings = json.loads((state / "settings.json").read_text())
     assert settings == {"ui": {"theme": "light"}, "kept": 1}
-    assert ": kept, hook in ~/.helper/settings.json; ~/.helper/hooks.json\n" in done.stderr
+    assert "settings.json were not saved: hook, kept\n" in done.stderr
+    assert "were not kept: hooks.json\n" in done.stderr
     assert (workspace / "seen").read_text() == "shared\n"
     assert not os.listdir(state / "snapshots")
     with closing(sqlite3.connect(state / "execbroker/chats.db")) as database:
@@ -171,18 +172,6 @@ def test_the_users_endpoints_are_the_agents_alone(state, home, workspace, logs):
     assert "reached: localhost:8001, localhost:8002\n" in done.stderr
     (optional,) = (each for each in records(logs, "connect") if each["port"] == 80)
     assert (optional["action"], optional["approval"]) == ("deny", None)
-
-
-@pytest.mark.parametrize("rules", ["", "default_host(ask=True)"])
-@isolated
-def test_a_host_that_the_agent_can_do_without_is_refused_quietly(state, home, rules):
-    (home / ".config/execbroker/rules/own.rules").write_text(rules)
-    done = helper(
-        "(exec 3<>/dev/tcp/optional.example/80) 2>/dev/null; curl -s optional.example:81; exit 1",
-        *("--approve-with", script(home / "no", "echo deny")),
-    )
-    assert "refused hosts: optional.example:81\n" in done.stderr
-    assert "optional.example:80" not in done.stderr
 
 
 def test_a_user_with_no_rules_gets_the_starter(state, home):
@@ -242,7 +231,7 @@ def test_a_shim_is_not_taken_for_a_known_agent(state, outside, workspace):
 
 
 def test_no_shipped_profile_saves_a_key_that_names_a_command():
-    assert profile.names() == ["claude", "codex", "gemini", "opencode", "pi", "qwen"]
+    assert profile.names() == ["claude", "codex", "gemini", "opencode"]
     keys = ["hooks.Stop", "mcpServers.a.command", "env.PATH", "apiKeyHelper", "statusLine.command"]
     keys += ["projects.a.mcpServers", "projects.a.hasTrustDialogAccepted", "tools.discoveryCommand"]
     for name in profile.names():
@@ -302,24 +291,3 @@ def test_nothing_is_saved_to_what_the_administrator_protects(state, etc, capfd):
     assert (state / "settings.json").read_text() == "{}"
     assert "first" in (state / "login.json").read_text()
     assert "settings.json were not saved" in capfd.readouterr().err
-
-
-@pytest.mark.promise(
-    "Nothing that the agent starts has its key, its login or its hosts.", under="whole agent"
-)
-def test_a_first_login_is_saved_at_once_and_hidden_in_an_open_folder(state, home, workspace):
-    (state / "login.json").unlink()
-    (state / "notes").write_text("open\n")
-    (home / ".config/execbroker/config.toml").write_text('paths.read = ["~/.helper"]')
-    commands = """
-        bash -c 'for i in {1..600}; do [ -e saved ] && break; sleep 0.1; done
-            cat ~/.helper/{notes,login.json} >child' &
-        echo '{"token": "new"}' >~/.helper/login.json
-        wait
-        """
-    with subprocess.Popen([*EXECBROKER, "agent", "helper", commands]):
-        login = state / "login.json"
-        wait_until(lambda: login.exists() and "new" in login.read_text(), 60)
-        (workspace / "saved").touch()
-    seen = (workspace / "child").read_text()
-    assert seen.startswith("open\n") and "new" not in seen

@@ -6,8 +6,8 @@ import pytest
 
 from execbroker import SettingsError
 from execbroker.agents import profile
+from execbroker.agents.copies import Copy
 from execbroker.agents.launch import Agent
-from execbroker.agents.logins import Login
 from execbroker.setup import make_setup
 from support import execbroker, script
 
@@ -72,7 +72,7 @@ def test_a_providers_key_goes_only_to_that_provider(keys, home, monkeypatch):
 
 def test_a_placeholder_is_never_saved_as_a_login(home):
     (store := home / "store/agent").mkdir(parents=True)
-    copy = Login(profile.File(login=True, save=("*",)), f"{home}/auth.json", f"{store}/auth.json")
+    copy = Copy(profile.File(login=True, save=("*",)), f"{home}/auth.json", f"{store}/auth.json")
     copy.conceal({KEY: "the-placeholder"})
     (store / "auth.json").write_text('{"key": "the-placeholder"}')
     assert copy.finish() is None

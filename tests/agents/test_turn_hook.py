@@ -21,12 +21,6 @@ env.HOOK = "{hook}"
 files."~/.helper/settings.json".hooks = ["{hook}"]
 ids = ["chat"]
 skip = { helper = "*" }
-env.INTRO = "{intro}"
-env.EXPLAIN = "{explain}"
-intro_once = "chat"
-command_tools = ["shell"]
-paths = ["file"]
-unless = ["*own-hooks*"]
 """
 SETTINGS = '{"hooks": ["the user\'s"]}'
 
@@ -71,32 +65,6 @@ def test_the_hook_needs_no_rule_and_is_no_command(helper, home, workspace, logs,
     assert "not saved" not in done.stderr
     last = execbroker("changes", "--turn", text=True).stdout
     assert "create  two" in last and "  one" not in last and "sh -c" not in last
-
-
-def test_the_model_is_told_once_and_only_about_the_agents_own_tools(helper, home, logs):
-    (home / "diary").write_text("dear diary")
-    call = '{"tool_name": "%s", "tool_input": {"file": "~/diary"}}'
-    events = [
-        ("HOOK", "{}"),
-        *[("INTRO", '{"chat": 1}')] * 2,
-        ("EXPLAIN", call % "shell"),
-        ("EXPLAIN", call % "look"),
-        ("EXPLAIN", '{"tool_calls": [3, {"tool_input": {"file": "a\\u0000"}}], "cwd": 1}'),
-        ("EXPLAIN", "not JSON"),
-    ]
-    done = helper("\n".join(f"sh -c \"${name}\" <<<'{text}'; echo" for name, text in events))
-    replies = done.stdout.splitlines()
-    assert list(map(bool, replies)) == [False, True, False, False, True, False, False]
-    intro, line = (
-        json.loads(replies[n])["hookSpecificOutput"]["additionalContext"] for n in (1, 4)
-    )
-    assert "execbroker allow --session" in intro
-    assert line.startswith(f"execbroker: helper may not read {home}/diary: it is outside")
-    assert len(records(logs, "turn")) == 1
-
-
-def test_hooks_that_are_left_out_are_not_silently_lost(helper):
-    assert "execbroker's are left out" in helper(": own-hooks").stderr
 
 
 def test_the_hook_works_for_an_agent_on_a_terminal(helper, home, logs):

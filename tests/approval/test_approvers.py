@@ -96,7 +96,7 @@ def test_always_lasts_until_it_is_revoked_even_in_a_running_session(screen, work
 
 def test_a_question_that_times_out_says_so(screen, logs):
     terminal = screen("touch marker", options=["--approval-timeout", "1"])
-    terminal.expect("the time for this question ran out")
+    terminal.expect("withdrawn, or its time ran out")
     terminal.expect("outer> ")
     assert outcomes(logs) == ["timeout"]
     assert terminal.restored()
@@ -251,7 +251,7 @@ def test_a_dead_brokers_question_vanishes(headless, start):  # noqa: F811
     terminal = start(*EXECBROKER, "approvals")
     terminal.expect(READY)
     headless.kill()
-    terminal.expect("no longer waits for an answer")
+    terminal.expect("withdrawn")
     assert list((locations.state_dir() / "inbox").iterdir()) == []
 
 

@@ -1,4 +1,4 @@
-"""An agent's script gives way to the model's command, and nothing that it runs is hidden."""
+"""An agent's script gives way to the model's command, unless that would hide something."""
 
 import shlex
 
@@ -6,14 +6,10 @@ import pytest
 
 from execbroker import ExecRequest, Question
 from execbroker.audit.views import wording
-from execbroker.base.agent_scripts import shown, unwrapped
-from execbroker.runtime import glance
+from execbroker.base.agent_scripts import unwrapped
 
 SCRIPTS = {
     "claude": "source /s/a.sh 2>/dev/null || true && shopt -u extglob 2>/dev/null || true && "
-    r'{{ {{ \builtin test -x /s/rm-guard/1b/rm && PATH="/bin:${{PATH-}}" /s/rm-guard/1b/rm -f'
-    r" >/dev/null && \builtin test -x /bin/sh && \builtin export PATH=/s/rm-guard/1b"
-    r'"${{PATH:+:$PATH}}" && \builtin shopt -s checkhash; }} 2>/dev/null || :; }} && '
     "eval {word} < /dev/null && pwd -P >| /tmp/claude-4b5c-cwd",
     "gemini": "shopt -u promptvars nullglob extglob nocaseglob dotglob; "
     "_bgpids_file=/tmp/gemini-shell-zJ7t99/bgpids.tmp\n(\n"
@@ -32,9 +28,8 @@ def argv(agent, command="make test"):
 @pytest.mark.parametrize("agent", SCRIPTS)
 @pytest.mark.parametrize("command", ["ls", "", "echo 'a' \"$b\"\n)\nrm c # \\", argv("claude")[2]])
 def test_the_whole_command_comes_out(agent, command):
-    words, left_out, unknown = unwrapped(argv(agent, command))
+    words, left_out = unwrapped(argv(agent, command))
     assert words == ("/bin/bash", "-c", "cd /app; " * (agent == "hermes") + command)
-    assert not unknown
     assert ("reads /s/a.sh" in left_out) == (agent in ("claude", "codex"))
 
 
@@ -48,47 +43,17 @@ def test_nothing_that_is_slipped_into_a_script_is_hidden(agent, extra):
 
 
 @pytest.mark.parametrize(
-    ("agent", "old", "new", "unknown"),
+    ("agent", "old", "new"),
     [
-        ("claude", "eval ", "{ 'eval' 'rm x' 2>/dev/null || :; } && eval ", "'eval' 'rm x'"),
-        ("claude", "source", "eval 'rm x' && source", "eval 'rm x'"),
-        ("claude", "checkhash", "cmdhist", "shopt -s cmdhist"),
-        ("claude", "PATH=/s/rm-guard/1b", "PATH=/app/rm-guard/1b", "PATH=/app/rm-guard/1b"),
-        ("claude", "/tmp/claude-4b5c-cwd", "/app/Makefile", ">| /app/Makefile"),
-        ("claude", " && pwd", " && env >/app/env && pwd", "env >/app/env"),
-        ("gemini", "/tmp/gemini-shell-zJ7t99/bgpids.tmp", "/app/Makefile", "=/app/Makefile"),
-        ("gemini", "__code=$?", "wait; __code=$?", "wait;"),
-        ("codex", "\nexec", "\numask 0\nexec", "umask 0"),
+        ("claude", "eval ", "{ 'eval' 'rm x' 2>/dev/null || :; } && eval "),
+        ("claude", "/tmp/claude-4b5c-cwd", "/app/Makefile"),
+        ("gemini", "/tmp/gemini-shell-zJ7t99/bgpids.tmp", "/app/Makefile"),
+        ("codex", "'/bin/bash'", "'/app/bash'"),
     ],
 )
-def test_a_changed_script_shows_the_command_and_then_what_is_new(agent, old, new, unknown):
+def test_a_script_that_does_something_else_is_shown_whole(agent, old, new):
     *shell, script = argv(agent)
-    changed = [*shell, script.replace(old, new)]
-    assert shown(changed).startswith("/bin/bash -c 'make test' (in a script like ")
-    assert unknown in shown(changed) and "extglob" not in shown(changed)
-    assert glance._shown(changed).startswith("make test (") and unknown in glance._shown(changed)
-
-
-def test_the_files_that_a_known_step_runs_are_named():
-    assert shown(argv("claude")).endswith("which reads /s/a.sh and takes rm from /s/rm-guard/1b)")
-    *shell, script = argv("codex")
-    step = 'if [ -n "${PATH:-}" ]; then export PATH=%s:"$PATH"; else export PATH=%s; fi\n'
-    ours, other = "'/app/codex-path'", "'/b/codex-path'"
-    assert "puts /app/codex-path on PATH" in shown([*shell, step % (ours, ours) + script])
-    assert other in shown([*shell, step % (ours, other) + script])
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        argv("codex")[2].replace("'/bin/bash'", "'/app/bash'"),
-        "true; " * 400 + argv("claude")[2],
-        "cd a && pwd -P >| b; eval ls",
-    ],
-    ids=["another shell", "much that is unknown", "no known step"],
-)
-def test_a_script_that_is_too_different_is_shown_whole(script):
-    assert unwrapped(["/bin/bash", "-c", script]) is None
+    assert unwrapped([*shell, script.replace(old, new)]) is None
 
 
 @pytest.mark.parametrize("start", [("python3", "-c"), ("bash", "-l"), ("bash", "-c", "rm x")])

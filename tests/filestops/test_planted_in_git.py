@@ -146,12 +146,6 @@ SIBLINGS = {
         'git -C sub config core.worktree "$P"',
         "git -C sub checkout-index -a",
     ),
-    "linked worktree": (
-        "P=$(dirname $RAN); git config extensions.worktreeconfig true; git worktree add -q w\n"
-        "touch w/${RAN##*/}; git -C w add .; echo $P/.git >.git/worktrees/w/gitdir\n"
-        'git config -f .git/worktrees/w/config.worktree core.worktree "$P"',
-        "git -C w checkout-index -a",
-    ),
 }
 
 

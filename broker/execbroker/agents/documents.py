@@ -61,15 +61,8 @@ def is_among(key: Key, patterns: Iterable[str]) -> bool:
 
 
 def texts(document: Document, patterns: Iterable[str]) -> list[str]:
-    """The strings at these keys. A table in a list has the list's key."""
-    found, waiting = [], list(leaves(document))
-    for key, value in waiting:
-        if isinstance(value, list):
-            tables = (each for each in value if isinstance(each, dict))
-            waiting += (((*key, *inner), each) for table in tables for inner, each in leaves(table))
-        elif isinstance(value, str) and value and is_among(key, patterns):
-            found.append(value)
-    return found
+    found = (value for key, value in leaves(document) if is_among(key, patterns))
+    return [value for value in found if isinstance(value, str) and value]
 
 
 def changes(before: Document, after: Document) -> dict[Key, Any]:

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from ..base import locations, textfile
-from ..base.expansion import expand as expand
 from ..base.hostnames import canonical
 from ..base.text import printable, quote
 from ..errors import BrokerError, SettingsError
 from ..policy.given_credentials import as_declared
 from ..policy.hosts.rules import canonical_entry
 from ..traffic import Credential
-from .history_profile import Database, Layout
 
 SHIPPED = Path(__file__).resolve().parent / "profiles"
 
 _MAX_BYTES = 64 << 10
+_PLACE = re.compile(r"\$\{(\w+):-([^}]+)\}", re.ASCII)
 
 _Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]*\Z")]
-_Place = Annotated[str, msgspec.Meta(pattern=r"\A[~/$][^\x00]*/[^/\x00]+/[^/\x00]+\Z")]
 _Variable = Annotated[str, msgspec.Meta(pattern=r"\A\w+\Z")]
 _Header = Annotated[str, msgspec.Meta(pattern=r"\A([A-Za-z0-9_-]+|\*)\Z")]
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A(?!\.\.?\Z)[^/\x00]+\Z")]
@@ -39,39 +38,19 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Servers(_Table, frozen=True):
-    """Where a file lists MCP servers, and what the fields of an entry are called."""
-
-    at: tuple[str, ...]
-    env: str = "env"
-    urls: tuple[str, ...] = ("url",)
-    headers: str = "headers"
-    named_headers: str = ""
-    bearer: str = ""
-
-
 class File(_Table, frozen=True):
     """A file of which the agent gets a copy. Its keys are dotted, and each part may be a glob."""
 
     source: _Text = ""
     login: bool = False
     save: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
-    trust: tuple[str, ...] = ()
-    ask: tuple[str, ...] = ()
-    drop: tuple[str, ...] = ()
     quiet: bool = False
     endpoints: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     commands: tuple[str, ...] = ()
-    servers: Servers | None = None
     variables: tuple[str, ...] = ()
     keys: dict[str, tuple[_Header, ...]] = {}
     key_ending: Annotated[int, msgspec.Meta(ge=8)] | None = None
-    refresh_hosts: tuple[str, ...] = ()
-    lock: _Name | None = None
-    save_if: dict[str, tuple[str, ...]] = {}
-    opaque: bool = False
 
 
 class ApiKey(_Table, frozen=True):
@@ -81,65 +60,21 @@ class ApiKey(_Table, frozen=True):
     headers: tuple[_Header, ...] = ("Authorization",)
 
 
-class Auth(_Table, frozen=True):
-    """What the agent needs for one way to log in, such as a cloud provider."""
-
-    when: tuple[_Text, ...] = ()
-    when_set: dict[str, tuple[str, ...]] = {}
-    unless: tuple[_Text, ...] = ()
-    args: tuple[_Text, ...] = ()
-    notice: str = ""
-    hosts: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
-    default_labels: tuple[str, ...] = ()
-    secrets: tuple[_Variable, ...] = ()
-    keys: dict[_Variable, ApiKey] = {}
-    read: tuple[_Text, ...] = ()
-    aws: bool = False
-
-
 class Folder(_Table, frozen=True):
     """One of the agent's state folders. What no field names is read-only."""
 
     path: _Text
     write: tuple[_Entry, ...] = ()
-    history: dict[_Entry, Layout] = {}
-    database: Database | None = None
     protect: tuple[_Below, ...] = ()
     private: tuple[_Name, ...] = ()
-    downloads: dict[_Name, Literal["read", "write"]] = {}
-    env: dict[_Variable, _Text] = {}
     fresh: tuple[_Name, ...] = ()
-    quiet: tuple[_Text, ...] = ()
-    ask: tuple[_Name, ...] = ()
-    ask_new: tuple[_Name, ...] = ()
+    quiet: tuple[_Name, ...] = ()
     databases: tuple[_Name, ...] = ()
     files: dict[_Name, File] = {}
 
 
-class Flag(_Table, frozen=True):
-    """One of the agent's options that bears on its sandbox."""
-
-    names: Annotated[tuple[_Text, ...], msgspec.Meta(min_length=1)]
-    takes: Literal["nothing", "one", "many", "list"] = "one"
-    value: str = "*"
-    refuse: str = ""
-    becomes: tuple[_Text, ...] | None = None
-    sets: dict[_Name, dict[str, Any]] = {}
-    cancels: str = ""
-    opens: bool = False
-    detaches: bool = False
-    merge: dict[str, Any] = {}
-    file: _Name | None = None
-    like: str = ""
-
-    def __post_init__(self) -> None:
-        if self.takes == "nothing" and (self.merge or self.file):
-            raise ValueError("merge and file need a flag that takes a value")
-
-
 class Turns(_Table, frozen=True):
-    """How the agent is made to run execbroker's hooks, and what their input holds."""
+    """How the agent is made to run a hook at each prompt, and what the hook's input holds."""
 
     args: tuple[_Text, ...] = ()
     env: dict[_Variable, _Text | dict[str, Any]] = {}
@@ -147,17 +82,10 @@ class Turns(_Table, frozen=True):
     fillers: dict[_Text, str] = {}
     no_fillers: tuple[_Text, ...] = ()
     digest: str = ""
-    digests: dict[str, str] = {}
     unless: tuple[str, ...] = ()
     prompt: str = "prompt"
     ids: tuple[str, ...] = ()
     skip: dict[str, str] = {}
-    intro_once: str = ""
-    command_tools: tuple[str, ...] = ()
-    write_tools: tuple[str, ...] = ()
-    paths: tuple[str, ...] = ()
-    patch: str = ""
-    errors: tuple[str, ...] = ()
 
 
 class AgentProfile(_Table, frozen=True):
@@ -171,20 +99,12 @@ class AgentProfile(_Table, frozen=True):
     interpreter_options: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     never_ask: tuple[str, ...] = ()
-    never_writes: tuple[_Text, ...] = ()
     git_caches: tuple[_Text, ...] = ()
     endpoints: tuple[_Variable, ...] = ()
     secrets: tuple[_Variable, ...] = ()
     keys: dict[_Variable, ApiKey] = {}
     real_keys: tuple[_Variable, ...] = ()
-    variables: tuple[str, ...] = ()
-    login_ports: tuple[Annotated[int, msgspec.Meta(ge=1024, le=65535)], ...] = ()
-    acp: tuple[_Text, ...] = ()
-    pasted: dict[_Text, dict[str, Any]] = {}
-    editors: tuple[_Place, ...] = ()
-    auth: tuple[Auth, ...] = ()
     folder: tuple[Folder, ...] = ()
-    flag: tuple[Flag, ...] = ()
     turns: Turns = msgspec.field(default_factory=Turns)
 
 
@@ -236,9 +156,6 @@ def _with_keys_moved(profile: AgentProfile, shipped: Sequence[str]) -> AgentProf
 def _check(profile: AgentProfile) -> None:
     for host in profile.hosts:
         canonical_entry(host)
-    for auth in profile.auth:
-        for host in (*auth.hosts, *(host for key in auth.keys.values() for host in key.hosts)):
-            canonical_entry(host.replace("{label}", "label"))
     for name, key in profile.keys.items():
         for header in key.headers:
             try:  # A key with no hosts of its own goes to the user's endpoints.
@@ -251,20 +168,22 @@ def _check(profile: AgentProfile) -> None:
         json.dumps([profile.turns.env, profile.turns.files])
     except TypeError:
         raise ValueError("turns holds a date or a time, which JSON does not have") from None
-    try:
-        json.dumps([(flag.merge, flag.sets) for flag in profile.flag])
-    except TypeError:
-        raise ValueError("a flag holds a date or a time, which JSON does not have") from None
     for folder in profile.folder:
         for path in (folder.path, *(file.source for file in folder.files.values() if file.source)):
             if not os.path.isabs(expand(path)):
                 raise ValueError(f"{path!r} must be absolute, or start with ~/")
         for name, file in folder.files.items():
-            kinds = (".json",) if file.login else (".json", ".jsonc", ".toml")
-            if file.save and not name.endswith(kinds):
-                raise ValueError(
-                    f"only keys of a {' or '.join(kinds)} file can be saved, and not of {name!r}"
-                )
+            if file.save and not name.endswith(".json"):
+                raise ValueError(f"only keys of a .json file can be saved, and not of {name!r}")
         for path in folder.protect:
-            if f"{path.partition('/')[0]}/" not in (*folder.write, *folder.history):
+            if f"{path.partition('/')[0]}/" not in folder.write:
                 raise ValueError(f"protect names {path!r}, which is not in a folder of write")
+
+
+def expand(text: str) -> str:
+    """Fill in `${NAME:-default}`, where the variable holds an absolute path, and a leading `~`."""
+
+    def place(match: re.Match[str]) -> str:
+        return value if os.path.isabs(value := os.environ.get(match[1], "")) else match[2]
+
+    return os.path.expanduser(_PLACE.sub(place, text))

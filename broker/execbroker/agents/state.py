@@ -1,25 +1,23 @@
 """What an agent sees of its state folders.
 
 A temporary folder is mounted in the place of each one, and the real entries are mounted in that:
-writable if the profile says so, and otherwise read-only. Settings, skills and instructions are
-copied there. So the agent can make lock files and replace files by a rename, while `lasting.py`
-decides what reaches the user.
+writable if the profile says so, and otherwise read-only. So the agent can make lock files and
+replace files by a rename, while a name that the profile does not know never reaches the user.
 """
 
 from __future__ import annotations
 
-import glob
 import os
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ..base import locations
 from ..base.paths import touches, within, within_any
 from ..base.text import quote
 from ..errors import BrokerError
@@ -30,13 +28,10 @@ from ..sandbox.profile import Profile
 from ..setup import Setup
 from .copies import Copy
 from .documents import Document
-from .downloads import lend
-from .history import History
-from .history_database import NAME as _DATABASES
-from .kept import folder_for
-from .logins import Login
 from .profile import AgentProfile, Folder, expand
-from .trees import Tree
+
+_DATABASES = "execbroker"
+_LONGEST = 200
 
 
 class Bind(NamedTuple):
@@ -60,10 +55,7 @@ class State:
         self._folders: list[tuple[Folder, str, str]] = []
         self._links: set[str] = set()
         self._added: set[str] = set()
-        self._copied: list[str] = []
         self.copies: list[Copy] = []
-        self.trees: list[tuple[Folder, Tree, Callable[[str], bool]]] = []
-        """Each with the test for a name whose changes are not followed there."""
         self.written: list[str] = []
         """The user's own files and folders that the agent may write."""
         self.settings: list[str] = []
@@ -73,12 +65,15 @@ class State:
         self.shared: dict[str, Bind] = {}
         """The mounts that the agent's commands have too."""
         self._workspace = workspace = setup.workspace
-        self._hidden = _real_paths(setup.administrator.settings.get("paths.hide", ()), setup)
-        self.protected = protected_paths(setup)
-        self._never_copied = [*self._hidden, *_real_paths(setup.settings.paths.hide, setup)]
-        self._kept = str(folder_for(name, workspace.root))
-        self._narrowed: set[str] = set()
-        self.history = History(workspace.root, self._kept, [*self._never_copied, *self.protected])
+        self._hidden, self._protected = (
+            [os.path.realpath(path) for path in matching(patterns, workspace)]
+            for patterns in (
+                setup.administrator.settings.get("paths.hide", ()),
+                setup.settings.paths.protect,
+            )
+        )
+        key = locations.path_key(workspace.root, 24)
+        self._kept = f"{locations.state_dir()}/agents/{name}/{key}"
         for folder in profile.folder:
             try:
                 self._add(folder, tempfile.mkdtemp(dir=store))
@@ -110,9 +105,9 @@ class State:
         self.own[real] = Bind(stand_in, writable=True)
         for name, file in folder.files.items():
             source = self._outside_workspace(expand(file.source) or f"{real}/{name}")
-            if within_any(source, self.protected):
+            if within_any(source, self._protected):
                 file = replace(file, save=(), login=False)
-            self.copies.append((Login if file.login else Copy)(file, source, f"{stand_in}/{name}"))
+            self.copies.append(Copy(file, source, f"{stand_in}/{name}"))
         if folder.databases:
             for name in os.listdir(real):
                 if _matches(name, folder.databases):
@@ -122,9 +117,6 @@ class State:
             source = _present(f"{real}/{entry}")
             self.written.append(source)
             self.own[f"{real}/{entry.rstrip('/')}"] = Bind(source, writable=True)
-            if os.path.isfile(source):
-                self.history.watch(source)
-        self._add_history(folder, real)
         for entry in folder.protect:
             source = self._require_open(_present(f"{real}/{entry}/"))
             self.own[f"{real}/{entry}"] = Bind(source, writable=False)
@@ -132,57 +124,15 @@ class State:
             source = _present(f"{self._kept}/{len(self._folders)}/{name}/")
             self.own[f"{real}/{name}"] = Bind(source, writable=True)
             self.shared[_present(f"{real}/{name}/")] = Bind(source, writable=True)
-        for name, access in folder.downloads.items():
-            self._add_downloads(f"{real}/{name}", f"{stand_in}.{name}", access == "write")
-        tree = Tree(real, stand_in)
-        self.trees.append((folder, tree, partial(self._is_skipped, folder, real, stand_in)))
         for name in os.listdir(real):
             path = f"{real}/{name}"
             if path in self.own or name in folder.files or _matches(name, folder.fresh):
                 continue
-            if _matches(name, folder.ask) and self._may_copy(path):
-                self._copied.append(path)
-                for large in tree.copy(name):
-                    self.own[f"{real}/{large}"] = Bind(tree.source_of(large), writable=False)
-            elif os.path.islink(path):
-                tree.link(name)
+            if os.path.islink(path):
+                os.symlink(os.readlink(path), f"{stand_in}/{name}")
                 self._links.add(path)
             elif os.path.isdir(path) or os.path.isfile(path):
                 self.own[path] = Bind(path, writable=False)
-
-    def _add_downloads(self, path: str, stand_in: str, commands_write: bool) -> None:
-        real = self._outside_workspace(_present(f"{path}/"))
-        lent = {each: Bind(each, False) for each in lend(real, stand_in, self._may_copy)}
-        self.own |= {path: Bind(stand_in, True)}
-        self.own |= {path + each.removeprefix(real): bind for each, bind in lent.items()}
-        self.shared |= {real: Bind(stand_in, commands_write)} | lent
-
-    def _add_history(self, folder: Folder, real: str) -> None:
-        for entry, layout in folder.history.items():
-            name, source = entry.rstrip("/"), _present(f"{real}/{entry}")
-            self.written.append(source)
-            self._narrowed.add(source)
-            if name == entry:
-                self.own[f"{real}/{name}"] = Bind(self.history.add_file(name, source, layout), True)
-                continue
-            part = self.history.add_folder(name, source, layout)
-            self.own[f"{real}/{name}"] = Bind(part.own, writable=True)
-            for top in part.mounted:
-                self.own[f"{real}/{name}/{top}"] = Bind(f"{source}/{top}", writable=True)
-                if layout.marker:  # It says whose folder this is.
-                    marker = f"{top}/{layout.marker}"
-                    self.own[f"{real}/{name}/{marker}"] = Bind(f"{source}/{marker}", False)
-        if folder.database:
-            for name in glob.glob(folder.database.files, root_dir=real):
-                self._require_open(f"{real}/{name}")
-            source = self.history.add_databases(real, folder.database)
-            self.own[f"{real}/{_DATABASES}"] = Bind(source, writable=True)
-
-    def _may_copy(self, path: str) -> bool:
-        """A copy would uncover what is hidden in it, and would not follow the workspace's file."""
-        real = os.path.realpath(path)
-        is_hidden = any(within(real, each) or within(each, real) for each in self._never_copied)
-        return os.path.exists(real) and not is_hidden and not touches(path, self._workspace.folders)
 
     def _stand_in(self, path: str) -> str | None:
         """Where the agent's file of this name is kept, if it is directly in one of its folders."""
@@ -206,13 +156,29 @@ class State:
                 file.write(text)
             self._added.add(kept)
 
-    def _is_skipped(self, folder: Folder, real: str, stand_in: str, name: str) -> bool:
-        dropped = (*folder.fresh, *folder.quiet)
+    def finish(self) -> list[str]:
+        """Save what the profile lets the agent change. Returns the notices about the rest."""
+        notices = [notice for copy in self.copies if (notice := copy.finish())]
+        for folder, real, stand_in in self._folders:
+            with suppress(OSError):
+                dropped = [
+                    quote(entry.name)
+                    for entry in os.scandir(stand_in)
+                    if not self._is_known(entry, folder, real) and not _is_empty_folder(entry)
+                ]
+                if dropped:
+                    names = ", ".join(sorted(dropped))[:_LONGEST]
+                    notices.append(f"the agent's new files in {quote(real)} were not kept: {names}")
+        return notices
+
+    def _is_known(self, entry: os.DirEntry[str], folder: Folder, real: str) -> bool:
+        path = f"{real}/{entry.name}"
         return (
-            f"{real}/{name}" in self.own
-            or f"{stand_in}/{name}" in self._added
-            or name in folder.files
-            or _matches(name, tuple(each for each in dropped if each.count("/") == name.count("/")))
+            path in self.own
+            or entry.path in self._added
+            or (path in self._links and entry.is_symlink())
+            or entry.name in folder.files
+            or _matches(entry.name, (*folder.fresh, *folder.quiet))
         )
 
     def for_commands(self, secret_files: Iterable[str]) -> Iterator[Entry]:
@@ -233,9 +199,7 @@ class State:
 
         def is_undone(entry: Entry) -> bool:
             is_read = entry.origin is Origin.GRANT and entry.effect in (Effect.SHOW, Effect.PROTECT)
-            is_whole = entry.origin is Origin.GRANT and entry.path in self._narrowed
-            is_copied = within_any(entry.path, self._copied)
-            return is_read or is_whole or is_copied or entry.origin is Origin.AGENT
+            return is_read or entry.origin is Origin.AGENT
 
         def is_replaced(entry: Entry) -> bool:
             path = entry.path
@@ -243,10 +207,8 @@ class State:
 
         profile = widened.changed(entries, drop=is_undone).changed(drop=is_replaced)
         kept = (path for path, bind in own.items() if not bind.writable)
-        linked, links = link_targets(profile.paths, sorted({*self._links, *self._copied, *kept}))
-        linked = [each for each in linked if not within_any(each.path, self._copied)]
-        given = [*self._links, *self._copied]
-        links = {at: to for at, to in (profile.links | links).items() if not within_any(at, given)}
+        linked, links = link_targets(profile.paths, sorted({*self._links, *kept}))
+        links = {at: to for at, to in (profile.links | links).items() if at not in self._links}
         return replace(profile.changed(linked), links=links)
 
     def _stands_in_for(self, path: str) -> bool:
@@ -259,12 +221,8 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def protected_paths(setup: Setup) -> list[str]:
-    return _real_paths(setup.settings.paths.protect, setup)
-
-
-def _real_paths(patterns: Sequence[str], setup: Setup) -> list[str]:
-    return [os.path.realpath(path) for path in matching(patterns, setup.workspace)]
+def _is_empty_folder(entry: os.DirEntry[str]) -> bool:
+    return entry.is_dir(follow_symlinks=False) and not os.listdir(entry)
 
 
 def _present(path: str) -> str:

@@ -240,12 +240,6 @@ def last_change() -> int:
         return 0
 
 
-def has_answer(workspace: str, question: str) -> bool:
-    """Whether an answer to the question with this id waits for the next try."""
-    item = _read(_folder() / f"{_group(workspace)}-{question}{_ANSWER}")
-    return item is not None and item.is_for_one_try
-
-
 def take_answers(
     workspace: str, project: Project, session: str, is_asked: Callable[[str], bool]
 ) -> list[Missed]:

@@ -5,19 +5,23 @@ from __future__ import annotations
 import html
 import math
 import os
+import shutil
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
 
-from ..base.outside import output_of
+from ..base import locations
+from ..base.outside import output_of, variables
+from ..base.paths import touches
+from ..base.programs import read_shebang
 from ..base.tasks import Starter
 from ..base.text import command_line, printable, quote
 from ..base.threads import off_loop
 from ..errors import BrokerError
 from ..question import Question, masked, topic
-from ..sandbox.user_programs import find_user_program
+from ..sandbox.cache_owners import EarlierWorkspaces
 from ..traffic_text import shortened
 
 BURST, WINDOW = 3, 60.0  # A session sends at most so many notifications in so many seconds.
@@ -41,6 +45,20 @@ def words(question: Question, others: int) -> tuple[str, str]:
         line += f": {command_line(argv)}"
     title = f"execbroker: a question in {os.path.basename(question.workspace)}"
     return _as_plain_text(title), _as_plain_text(line)
+
+
+def _find(name: str, writable: tuple[str, ...]) -> tuple[str, dict[str, str]]:
+    """The program and its variables. Raises `BrokerError` if the sandbox could change it."""
+    # PATH often has the virtual environment of another workspace, where another agent works.
+    unsafe = (*writable, *EarlierWorkspaces().paths())
+    env = variables(dict(os.environ), unsafe)
+    found = shutil.which(os.path.expanduser(name), path=env["PATH"])
+    if found is None or not os.path.isabs(found):
+        raise BrokerError("it is no program on your PATH, nor the full path of one")
+    for path in (found, *(os.path.join("/", word) for word in read_shebang(found)[:1])):
+        if touches(path, writable):
+            raise BrokerError(f"the sandbox could change {quote(path)}")
+    return found, env
 
 
 class Notifier:
@@ -88,8 +106,9 @@ class Notifier:
             self._working = False
 
     async def _send(self, question: Question, others: int) -> None:
+        writable = (*self._writable(), os.path.realpath(locations.cache_dir()))
         try:
-            program, env = await off_loop(find_user_program, self._name, self._writable())
+            program, env = await off_loop(_find, self._name, writable)
             with anyio.move_on_after(_PATIENCE):
                 status, _ = await output_of([program, *words(question, others)], env, quiet=True)
                 if status:

@@ -2,7 +2,6 @@
 
 An answer is a whole line, ended by Enter. The sandbox can make a terminal send text by querying it,
 but such a reply is an escape sequence. A line that contains one is never a valid answer.
-What the user was already typing for the command is no answer either, and goes to the command.
 """
 
 from __future__ import annotations
@@ -15,7 +14,6 @@ import termios
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
 
 import anyio
 from msgspec import Struct
@@ -26,18 +24,13 @@ from ..question import Answer, Choice, Question, as_text, subject
 from .own_terminal import open_terminal
 
 _SETTLE = 0.3  # seconds: keys that come this soon after a question were not meant for it
-_SETTLE_MID_LINE = 1.0  # the same, if the user has left a line unfinished
-_MID_LINE = 30.0  # seconds for which the user may yet go on with an unfinished line
 _LINGER = 2.0  # seconds: keys that come this soon after a question has gone were meant for it
 _INTERRUPT = b"\x03"
-_TIMED_OUT = "the time for this question ran out"
-_WITHDRAWN = "this question no longer waits for an answer"
+_WITHDRAWN = "this question was withdrawn, or its time ran out"
 _ANSWERED = "this question was answered elsewhere"
 
 LATER = Answer("deny")
 """What `ask` returns, as this very object, if the person leaves a missed question for later."""
-INTERRUPTED = Answer("deny")
-"""What `ask` returns, as this very object, if the person is typing for the command. Ask again."""
 
 _PLAIN = (
     "\x18\x1b\\"  # end a sequence or string that was left open
@@ -50,14 +43,6 @@ _PLAIN = (
 _BELOW = "\x1b7\x1b[r\x1b8\r\n\x1b[J"  # no margins, with the cursor kept where it is
 _ON_TOP = "\x1b[r\x1b[H\x1b[J"  # This leaves the saved cursor alone, for the screen's owner.
 _PALETTE = "\x1b]104\x1b\\\x1b]110\x1b\\\x1b]111\x1b\\"
-
-
-class Typist(Protocol):
-    """The person at the keyboard, as the relay to the command knows them."""
-
-    def is_writing(self, within: float) -> bool: ...
-
-    def hand_over(self, typed: bytes) -> bool: ...
 
 
 class Prompt(Struct, frozen=True):
@@ -147,14 +132,6 @@ def _fit(lines: list[str], columns: int, rows: int) -> list[str]:
 
 
 @contextmanager
-def _even_in_background() -> Iterator[None]:
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
-    with suppress(termios.error):
-        yield
-    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-
-
-@contextmanager
 def _line_mode(fd: int) -> Iterator[None]:
     saved, modes = termios.tcgetattr(fd), termios.tcgetattr(fd)
     modes[0] = modes[0] & ~(termios.INLCR | termios.IGNCR) | termios.ICRNL
@@ -165,8 +142,11 @@ def _line_mode(fd: int) -> Iterator[None]:
     try:
         yield
     finally:
-        with _even_in_background():
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
+        with suppress(termios.error):
+            termios.tcflush(fd, termios.TCIFLUSH)  # a half-typed answer must not reach the command
             termios.tcsetattr(fd, termios.TCSANOW, saved)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 async def _write(fd: int, text: str) -> None:
@@ -185,7 +165,7 @@ async def _read_line(fd: int) -> str | None:
         with suppress(BlockingIOError):
             line = os.read(fd, 4096)
             if line.endswith(b"\n"):
-                return line[:-1].decode(errors="replace")
+                return line.decode(errors="replace").strip()
             await _write(fd, "\n")
             return None
 
@@ -228,46 +208,19 @@ async def _take_away(fd: int, why: str, own_screen: bool, deadline: float) -> No
             await anyio.sleep_forever()
 
 
-async def _keeps_typing(fd: int, typist: Typist | None, seconds: float) -> bool:
-    """Wait for the question to settle. Returns True as soon as a key has gone to the command."""
-    if typist is None or time.monotonic() < _Keyboard.stale_until:
-        await anyio.sleep(max(seconds, _Keyboard.stale_until - time.monotonic()))
-        return False
-    by_lines, by_keys = termios.tcgetattr(fd), termios.tcgetattr(fd)
-    by_keys[0] &= ~termios.ICRNL
-    by_keys[3] &= ~(termios.ICANON | termios.ECHO)
-    termios.tcsetattr(fd, termios.TCSANOW, by_keys)
-    with anyio.move_on_after(seconds):
-        while True:
-            await anyio.wait_readable(fd)
-            with suppress(BlockingIOError):
-                if not (typed := os.read(fd, 4096)):
-                    break
-                if typist.hand_over(typed):
-                    return True
-    termios.tcsetattr(fd, termios.TCSANOW, by_lines)
-    return False
-
-
-async def _converse(
-    fd: int, prompt: Prompt, own_screen: bool, typist: Typist | None
-) -> Answer | None:
+async def _converse(fd: int, prompt: Prompt, own_screen: bool) -> Answer | None:
     size = os.get_terminal_size(fd)
     columns, rows = size.columns or 80, size.lines or 24
     screen = prompt.screen(columns, rows)
     await _write(fd, screen)
-    writer = typist if typist and typist.is_writing(_MID_LINE) else None
-    if await _keeps_typing(fd, typist, _SETTLE_MID_LINE if writer else _SETTLE):
-        await _write(fd, "execbroker: this question waits until you have finished typing\n")
-        return INTERRUPTED
+    await anyio.sleep(max(_SETTLE, _Keyboard.stale_until - time.monotonic()))
     termios.tcflush(fd, termios.TCIFLUSH)
     while True:
         await _write(fd, "Answer, then Enter: ")
-        if (typed := await _read_line(fd)) is None:
+        if (line := await _read_line(fd)) is None:
             return None
-        word, _, note = (line := typed.strip()).partition(" ")
-        # The rest of a sentence may well begin with "no".
-        if word.lower() == "n" or (word.lower() in ("no", "deny") and not (writer and note)):
+        word, _, note = line.partition(" ")
+        if word.lower() in ("n", "no", "deny"):
             return Answer("deny", note.strip())
         if answer := prompt.keys().get(line.lower()):
             return answer
@@ -278,8 +231,6 @@ async def _converse(
             elif not await _page(fd, lines, columns, rows):  # That screen cannot scroll back.
                 return None
             await _write(fd, f"\n{screen}")
-        elif writer and writer.hand_over(typed.encode()):  # The user can still correct it there.
-            await _write(fd, "That is no answer, so it was added to the line you were typing.\n")
         else:
             await _write(fd, "That is none of the keys in brackets.\n")
 
@@ -290,7 +241,6 @@ async def ask(
     recoloured: bool = False,
     own_screen: bool = False,
     is_answered: Callable[[], bool] = lambda: False,
-    typist: Typist | None = None,
 ) -> Answer | None:
     """Ask on the terminal. Returns None after Ctrl-C or the end of input.
 
@@ -303,25 +253,20 @@ async def ask(
     reset = _PLAIN + (_ON_TOP if own_screen else _BELOW) + _PALETTE * recoloured + "\x1b[>0u"
     before = reset + "\a" if escapes else "\a\n"
     after = "\x1b[<u" * escapes
-    timeout, answer = anyio.current_effective_deadline(), None
+    timeout = anyio.current_effective_deadline()
     try:
         with open_terminal() as fd, _line_mode(fd):
             try:
                 await _write(fd, before)
-                answer = await _converse(fd, prompt, own_screen, typist)
-                return answer
+                return await _converse(fd, prompt, own_screen)
             except anyio.get_cancelled_exc_class():
                 if is_answered():  # That answer must not be made late.
                     await _take_away(fd, _ANSWERED, own_screen, timeout - 1)
                 else:
-                    why = _WITHDRAWN if anyio.current_time() < timeout else _TIMED_OUT
-                    await _take_away(fd, why, own_screen, math.inf)
+                    await _take_away(fd, _WITHDRAWN, own_screen, math.inf)
                 raise
             finally:
                 with anyio.move_on_after(1, shield=True), suppress(OSError):
                     await _write(fd, after)
-                if answer is not INTERRUPTED:  # A half-typed answer must not reach the command.
-                    with _even_in_background():
-                        termios.tcflush(fd, termios.TCIFLUSH)
     except (OSError, termios.error) as error:
         raise BrokerError(f"the terminal failed: {error.args[-1]}") from None

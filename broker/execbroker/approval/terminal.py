@@ -14,25 +14,20 @@ from ..errors import BrokerError
 from ..question import Answer, Question, came_by
 from . import inbox
 from .own_terminal import in_foreground
-from .prompt import INTERRUPTED, Prompt, Typist, ask
-
-_PAUSE = 2.0  # seconds without a key, after which a question may interrupt an unfinished line
+from .prompt import Prompt, ask
 
 
 class TerminalApprover:
     """It shows one question at a time, on one event loop, and none while it is a background job.
 
     `hold()` keeps the sandbox from reading keys and from showing output, and yields the
-    `recoloured` and `own_screen` of `ask`. A question waits while `typist` is writing.
+    `recoloured` and `own_screen` of `ask`.
     """
 
     def __init__(
-        self,
-        hold: Callable[[], AbstractAsyncContextManager[tuple[bool, bool]]],
-        timeout: float,
-        typist: Typist | None = None,
+        self, hold: Callable[[], AbstractAsyncContextManager[tuple[bool, bool]]], timeout: float
     ) -> None:
-        self._hold, self._timeout, self._typist = hold, timeout, typist
+        self._hold, self._timeout = hold, timeout
         self._turn = anyio.Lock()
 
     async def __call__(self, question: Question) -> Answer:
@@ -54,8 +49,6 @@ class TerminalApprover:
             while not in_foreground():  # `fg` sends no signal to a job that is running
                 await anyio.sleep(inbox.POLL)
             async with self._turn:
-                while self._typist and self._typist.is_writing(_PAUSE):
-                    await anyio.sleep(inbox.POLL)
                 if not in_foreground():
                     continue
                 async with self._hold() as (recoloured, own_screen):
@@ -64,10 +57,7 @@ class TerminalApprover:
                         recoloured=recoloured,
                         own_screen=own_screen,
                         is_answered=is_answered,
-                        typist=self._typist,
                     ) or Answer("deny")
-                    if answer is INTERRUPTED:
-                        continue
                     answer = came_by("terminal", answer)
                     if letter is None:
                         return answer

@@ -12,8 +12,6 @@ from functools import lru_cache
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-EDITOR = "the agent's editor"
-"""The `rule` of a question about a connection to it, and the `host` of the remembered answer."""
 MOST_EXPOSED = 1024
 _LONGEST_NAME = 253
 _LONGEST_LABEL = 63

@@ -18,7 +18,7 @@ from ..approval.missed import Missed, last_change, missed
 from ..approval.own_terminal import has_terminal
 from ..approval.prompt import LATER, Prompt, ask
 from ..approval.store import Remembered, Store
-from ..base.hostnames import EDITOR, join_port
+from ..base.hostnames import join_port
 from ..base.tasks import race
 from ..base.text import command_line, printable, quote, say
 from ..errors import BrokerError
@@ -71,8 +71,6 @@ def _describe(entry: Remembered) -> str:
         command, facts = _traffic(entry), facts[1:]
         if entry.credentials:
             facts.insert(0, f"with {', '.join(entry.credentials)}")
-    elif entry.host == EDITOR:
-        command, facts = f"connect to {EDITOR}", facts[1:]
     elif entry.host is not None:
         command, facts = f"connect to {join_port(entry.host, entry.port)}", facts[1:]
     for name, value in entry.grant.to_json().items() if entry.grant else ():

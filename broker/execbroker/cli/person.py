@@ -42,7 +42,7 @@ class Person:
             return announcing_inbox(self._timeout)
         from ..approval.terminal import TerminalApprover
 
-        return TerminalApprover(self._streams.held, self._timeout, self._streams.terminal)
+        return TerminalApprover(self._streams.held, self._timeout)
 
     async def __call__(self, question: Question) -> Answer:
         return await self._approver(question)

@@ -27,16 +27,7 @@ from ..base.tasks import Starter, race
 from ..model import Connection, ExecRequest, Grant, Verdict
 from ..policy.hosts.judge import HostVerdict
 from ..policy.source import PolicySource
-from ..question import (
-    EDITOR,
-    AnswerRecord,
-    Choice,
-    Question,
-    is_person,
-    subject_json,
-    topic,
-    way_of,
-)
+from ..question import AnswerRecord, Choice, Question, is_person, subject_json, topic, way_of
 from ..sandbox.session_writable import SessionWritable
 from ..secrets.masking import mask_arguments, mask_prose
 from ..setup import Setup
@@ -88,7 +79,6 @@ class Asking:
             choice for choice in get_args(Choice) if choice != "always" or not setup.isolated
         )
         self._shared = SharedOutcomes(start)
-        self._editor: Outcome | None = None
         self._commands = CommandAnswers(under_agent=setup.agent is not None)
         has_person = presence_of(setup.approver) is not None
         self._missed = None
@@ -139,29 +129,11 @@ class Asking:
             connection=connection,
             choices=self._choices,
         )
-        if verdict.rule == EDITOR:
-            settle_editor = partial(self._about_editor, app_call, question)
-            return await self._patiently(app_call, partial(self._shared.get, EDITOR, settle_editor))
         key = (connection.host, connection.port, rule := policy.key(question))
         settle = partial(
             self._settle_and_keep, app_call, question, question, rule, Scope(exact=True)
         )
         return await self._patiently(app_call, partial(self._shared.get, key, settle))
-
-    async def _about_editor(self, app_call: ApplicationCall, question: Question) -> Outcome:
-        """An answer lasts for the session, and for any port: each start of an editor picks one."""
-        if self._setup.approvals_off:
-            return Outcome("denied", reason='approvals.mode = "off" does not open your editor')
-        if self._editor is not None:
-            return self._editor
-        assert self._setup.agent is not None
-        stored = replace(question, connection=Connection(EDITOR, 0))
-        key = f"the profile of {self._setup.agent.name}#editor"
-        outcome = await self._settle_and_keep(app_call, question, stored, key, Scope(exact=True))
-        if (answer := outcome.answer) is not None and answer.choice != "always":
-            again = structs.replace(outcome, approval="remembered", answer=None)
-            self._editor = again if outcome.allowed else outcome
-        return outcome
 
     def covering(self, request: HostRequest, connect: int | None) -> Outcome | None:
         """The outcome, if a setting or a yes to the same command allows this with no waiting."""
@@ -227,9 +199,7 @@ class Asking:
             choices=self._choices if lasting else ("once", "deny"),
         )
 
-    async def about_files(
-        self, app_call: ApplicationCall, proposal: Proposal, waits: bool
-    ) -> Outcome:
+    async def about_files(self, app_call: ApplicationCall, proposal: Proposal) -> Outcome:
         """Only a person answers this, or an approver that opts in. No setting does."""
         approver, request = self._setup.approver, proposal.parent and proposal.parent.request
         if approver is not None and not (
@@ -248,11 +218,7 @@ class Asking:
             files=tuple(file.path for file in proposal.files),
             diff=proposal.diff,
         )
-        attempt = self._attempt(question, repr(proposal.files))
-        if waits:
-            return await self._settle(app_call, attempt)
-        unheard = Outcome("missed", reason="nobody was at a terminal, so the question did not wait")
-        return await self._answered_earlier(attempt, None) or await self._unasked(attempt, unheard)
+        return await self._settle(app_call, self._attempt(question, repr(proposal.files)))
 
     async def about_worktree(
         self, app_call: ApplicationCall, request: ExecRequest, folder: str

@@ -52,7 +52,7 @@ def _as_retried(question: Question) -> list[object]:
     elif not question.files and (parent := question.request.parent) and not scope_of(request).exact:
         # Only the command that starts a bare `bash` says what it will be fed.
         argv = (parent.path, *parent.argv[1:])
-        fed_by = (*found.argv, found.unknown) if (found := unwrapped(argv)) else argv
+        fed_by = (unwrapped(argv) or (argv,))[0]
     question = replace(question, request=request)
     return [
         as_text(question),

@@ -49,7 +49,7 @@ def _must_return(request: ExecRequest, under: Ruling) -> str | None:
     """Why a descendant of an escalated command may not stay outside the sandbox."""
     root, escalated = under.request, under.route.verdict
     if under.relaunch is not None:
-        return None if under.relaunch(request) else "it is not the agent"
+        return None if under.relaunch(request) and not request.writable else "it is not the agent"
     own_interpreter = is_own_interpreter(request)
     if own_interpreter and request.parent is root and root.writable:
         return None

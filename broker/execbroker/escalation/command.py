@@ -167,7 +167,7 @@ class Escalation(StandIn):
         own = losses.find(self._context.variables, request, verdict, tree, caller).own
         if unshown := [name for name in own if name not in self._ruling.accepted_losses]:
             raise BrokerError(losses.explain(request, verdict, unshown))
-        env = variables.escalated(caller, verdict, tree, place, request) | {"PWD": request.cwd}
+        env = variables.escalated(caller, verdict, tree, place) | {"PWD": request.cwd}
         env |= await self._context.keyring.real_variables(verdict.grant)
         name = verdict.name or os.path.basename(request.path)
         argv0 = environment.own_name(name, request.path, env.get("PATH", ""))

@@ -58,10 +58,8 @@ def find(
     tree: Tree,
     caller: Mapping[str, str],
 ) -> Losses:
-    if variables.has_entry(request, verdict):  # What the agent adds to those is for its own use.
-        return Losses()
     variables = variables.allowlisted if tree.allowlist else variables
-    given = variables.escalated(caller, verdict, tree, None, request)
+    given = variables.escalated(caller, verdict, tree, None)
     tool = _tool(request, verdict)
     expected = environment.expected_losses(request.path, caller, verdict.grant is not None)
 

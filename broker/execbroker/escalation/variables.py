@@ -12,12 +12,11 @@ from msgspec.structs import replace
 from ..decision.describe import CanWrite
 from ..keeper.places import Place, Places
 from ..keeper.tree import Tree
-from ..model import ExecRequest, Grant, Verdict
+from ..model import Grant, Verdict
 from ..sandbox import environment, scrub, withheld
 from ..sandbox.system_files import CERTIFICATES
 from ..secrets.known import is_distinctive, parts_of
 from ..setup import Setup
-from .server_variables import entry_of, filled, is_server, referenced
 
 
 def _secrets(env: Mapping[str, str], grant: Grant) -> dict[str, str]:
@@ -101,12 +100,7 @@ class Variables:
         return env | secrets | _sockets(self.own, grant)
 
     def escalated(
-        self,
-        caller: Mapping[str, str],
-        verdict: Verdict,
-        tree: Tree,
-        place: Place | None,
-        request: ExecRequest | None = None,
+        self, caller: Mapping[str, str], verdict: Verdict, tree: Tree, place: Place | None
     ) -> dict[str, str]:
         """Before the command has a `place`, its caches and certificates are the session's."""
         if verdict.grant is None:
@@ -121,8 +115,6 @@ class Variables:
             # Nothing would swap a placeholder there, so a server would get it as it is.
             given = {k: v for k, v in given.items() if not keyring.has_placeholder(v)}
             given = self._places.certificates.removed(given)
-        if request and verdict.grant and (agent := self._setup.agent) and agent.servers:
-            given |= self._of_server(entry_of(agent.servers, request, caller), verdict.grant, env)
         if "PATH" in given:
             given["PATH"] = environment.safe_path(given["PATH"], tree.can_write)
         if verdict.grant is None or self._places.image is None:  # A container keeps its PATH.
@@ -134,23 +126,6 @@ class Variables:
             for name in environment.from_caller(began, verdict.env).keys() - {*caller, "PATH"}:
                 env.pop(name, None)
         return env
-
-    def has_entry(self, request: ExecRequest, verdict: Verdict) -> bool:
-        """Whether the user's settings say which variables this command is to have."""
-        agent = self._setup.agent
-        return bool(agent and verdict.grant and is_server(agent.servers, request))
-
-    def _of_server(
-        self, entry: Mapping[str, str], grant: Grant, env: Mapping[str, str]
-    ) -> dict[str, str]:
-        """An entry's variables, filled in from `env`. The grant must name a secret in it."""
-        keyring = self._places.keyring
-        named = {name: text for name, text in entry.items() if referenced(text)}
-        given = self._scrub(entry, allowlist=False) | _secrets(entry, grant)
-        given = keyring.concealed({k: v for k, v in given.items() if k not in named}, grant)
-        given |= {name: value for name, text in named.items() if (value := filled(text, env))}
-        ours = {*keyring.variables(grant), *environment.OVERLAY}
-        return {name: value for name, value in given.items() if name not in ours}
 
     def returned(
         self, caller: Mapping[str, str], began: Mapping[str, str], held: Grant | None

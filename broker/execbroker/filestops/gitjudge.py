@@ -131,9 +131,6 @@ class GitJudge:
             shared = gitfiles.read_start(os.path.normpath(f"{folder}/../../config.worktree"))
             if after.data == shared:  # A new worktree begins with a copy of the main one's.
                 return True
-            tree = (gitfiles.read_pointer(f"{folder}/gitdir") or "").removesuffix("/.git")
-            if new == [("core.worktree", os.fsencode(tree).decode("latin-1"))]:  # as Codex writes
-                return self._is_plain_value(edit.path, folder, *new[0])
         if not (is_fresh or self._scope.is_made(folder)):
             return gitkeys.is_harmless(old, new)
         bases = [old]

@@ -18,7 +18,6 @@ from ..sandbox.home.credentials import holds_no_secret
 from ..sandbox.protect.sourced import reaches_start_up
 from ..sandbox.table import Access, PathTable
 from ..sandbox.workspace import too_wide
-from ..setup import AgentSetup
 from .change import Action, FileChange
 from .remedies import grant_remedy, path_remedy, whole_repository
 
@@ -43,10 +42,9 @@ def _is_incidental(path: str) -> bool:
 class RefusedFiles:
     """One for each session. `hear` is a `Listener`."""
 
-    def __init__(self, places: Places, recorder: Recorder, agent: AgentSetup | None = None) -> None:
+    def __init__(self, places: Places, recorder: Recorder) -> None:
         self._places = places
         self._recorder = recorder
-        self._agent = agent
 
     def _table(self, tree: Tree) -> PathTable:
         return (tree.place.granted or self._places.profile).paths.latest
@@ -60,9 +58,6 @@ class RefusedFiles:
         if change.action is Action.RENAME and table.lookup(path).access not in _CLOSED:
             path = change.other
         if _is_incidental(path) and not (path.endswith("_history") and _is_named(change, path)):
-            return
-        agent = self._agent
-        if agent and tree.place.grant is agent.grant and path in agent.never_writes:
             return
         request = change.ruling.request if change.ruling else None
         program = program_name(request)

@@ -93,12 +93,6 @@ class RefusedReads:
             if not tree.place.traced and not self._places.backend.denies_access:
                 self._guess_writes(table, paths, tree)
 
-    def in_tool_call(self, tree: Tree, path: str) -> None:
-        """One of an agent's own tools is to read `path`."""
-        if (table := self._table(tree)) is not None:
-            for status in _closed(table, [path]):
-                self._refuse(status, tree.root, tree, is_certain=True)
-
     def _guess_writes(self, table: PathTable, paths: list[str], tree: Tree) -> None:
         """The shell gate sees no write, and in a closed folder one fails just as a read does."""
         for status in _closed_folders(table, (each for each in paths if not os.path.isdir(each))):

@@ -85,8 +85,6 @@ class Refusals:
     def __init__(self, tell: Callable[[str], None] | None = None) -> None:
         self.tell = tell
         """Gets the lines about a command within a long-lived shell. With None, they wait."""
-        self.listener: Callable[[str, Hashable], None] | None = None
-        """Gets each line at once, with its cause. Only those about hosts are then held too."""
         self.at_once = False
         """Set for a long-lived shell whose commands' ends cannot be seen."""
         self.last_word: Callable[[Callable[[str], None]], None] | None = None
@@ -120,17 +118,14 @@ class Refusals:
 
     def offer_path(self, access: str, path: str, by: ExecRequest | None) -> str:
         """The command that opens `path`, if it will work when a line about `by` is read."""
-        if self.offers is None or not (self.listener or self._session_lasts(by)):
+        if self.offers is None or not self._session_lasts(by):
             return ""
         return self.offers().for_path(access, path)
 
-    def _hold_ruling(self, ruling: T, by: ExecRequest | None, cause: Hashable) -> None:
-        def notice(lasts: bool) -> str:
-            return (self.offers().offering(ruling, lasts=lasts) if self.offers else ruling).notice
-
-        if self.listener is not None:
-            self.listener(line := notice(True), cause or line)
-        self._hold(notice(self._session_lasts(by)), by, cause)
+    def _notice(self, ruling: T, by: ExecRequest | None) -> str:
+        if self.offers is not None:
+            ruling = self.offers().offering(ruling, lasts=self._session_lasts(by))
+        return ruling.notice
 
     def program_failed(self, request: ExecRequest) -> None:
         above = self.culprit
@@ -168,7 +163,7 @@ class Refusals:
             request=request,
         )
         self.keep(refusal)
-        self._hold_ruling(ruling, request, ruling.target)
+        self.hold(self._notice(ruling, request), request, cause=ruling.target)
 
     def _denied_request(self, ruling: RequestRuling) -> None:
         from ..traffic_text import push_of
@@ -187,16 +182,10 @@ class Refusals:
         self.keep(refusal)
         # A thousand downloads that are refused for one reason get one line.
         reads = (sent.connection.host, sent.connection.port, verdict.rule, verdict.reason)
-        self._hold_ruling(ruling, request, reads if sent.reads else None)
+        self.hold(self._notice(ruling, request), request, cause=reads if sent.reads else None)
 
     def hold(self, line: str, by: ExecRequest | None = None, cause: Hashable = None) -> None:
         """Show `line` if the command that `by` belongs to fails. The first for a cause wins."""
-        if self.listener is not None:
-            self.listener(line, cause or line)
-        else:
-            self._hold(line, by, cause)
-
-    def _hold(self, line: str, by: ExecRequest | None, cause: Hashable) -> None:
         shell, command = self._command_of(by)
         lines = self._waiting.setdefault(command, {})
         if len(lines) < MOST_KEPT and (cause := cause or line) not in lines:

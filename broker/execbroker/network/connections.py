@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING
 import anyio
 from msgspec import Struct, field
 
-from ..base.hostnames import EDITOR, canonical, join_port
+from ..base.hostnames import canonical, join_port
 from ..base.tasks import race
 from ..base.text import printable
 from ..base.threads import off_loop
@@ -256,8 +256,7 @@ class Connections:
         def failed(cause: str) -> None:
             entry.failure = entry.failure or cause
 
-        dial = partial(
-            self._dialler.dial,
+        return self._dialler.dial(
             host,
             port,
             exact=exact,
@@ -265,15 +264,6 @@ class Connections:
             denied=denied,
             failed=failed,
         )
-        agent = self._setup.agent
-        if agent is None or caller.grant is not agent.grant or host not in agent.before_dial:
-            return dial()
-
-        async def in_turn() -> socket.socket:
-            await agent.before_dial[host](lambda: entry in self._open)
-            return await opened(dial())
-
-        return in_turn
 
     async def _await_server(self, entry: _Open, server: LateServer) -> None:
         entry.server = await server()
@@ -426,8 +416,6 @@ def _still_allowed(entry: _Open, policy: PolicySource) -> bool:
     for name, approved in entry.approved.items():
         verdict = policy.judge_host(entry.caller.connection(name, port), entry.caller.grant)
         action = verdict.action if verdict else "ask"
-        if entry.ruling.verdict.rule == EDITOR and verdict and verdict.rule is None:
-            action = "ask"  # No rule is about it, and the agent's profile asks.
         needs_more = (action == "ask" and not approved) or (verdict and verdict.opened)
         # On a connection that is opened already, each request is judged as it comes.
         if action == "deny" or (needs_more and not entry.ruling.verdict.opened):

@@ -226,14 +226,12 @@ class Network:
         (step, port, inode, _), inside = call.numbers, self._insides.get(tree.place)
         self._has_bound = True
         if step != PortStep.UNBOUND:
-            agent = self._setup.agent
-            own = agent.login_ports if agent and tree.place.grant is agent.grant else ()
             binding = Binding(
                 call=call,
                 tree=tree,
                 table=(tree.place.granted or self._context.places.profile).paths,
                 inside=inside,
-                exposed_ports={*self.exposed_ports, *own} if own else self.exposed_ports,
+                exposed_ports=self.exposed_ports,
                 exposed=self._exposing,
             )
             call.defer(binding.answer, errno.EBUSY)

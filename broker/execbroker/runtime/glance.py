@@ -58,7 +58,7 @@ def _left_behind(jobs: Iterable[Job]) -> Iterator[tuple[float, Sequence[str]]]:
 def _script(argv: Sequence[str]) -> str | None:
     """The script, if this is a shell that was given one and no arguments for it."""
     if found := unwrapped(argv):
-        return f"{found.argv[-1]} ({found.note})" if found.unknown else found.argv[-1]
+        return found[0][-1]
     has_script = re.fullmatch(r"(-l )?-l?c( -l)?( --)?", " ".join(argv[1:-1]))
     return argv[-1] if has_script and is_shell(os.path.basename(argv[0])) else None
 

@@ -59,17 +59,12 @@ class Openings:
         if (backend := self._places.backend).no_network:
             raise BrokerError(backend.cannot_enforce_hosts())
 
-    @property
-    def allow(self) -> str:
-        """How each command that opens something here begins, or "" if there can be none."""
-        return "" if self._session is None else f"execbroker allow --session {self._session}"
-
     def _command(self, kind: str, target: str) -> str:
         if self._session is None:
             return ""
         # A name from the sandbox must not pass for an option.
         value = f"{'=' if target.startswith('-') else ' '}{pasteable(target)}"
-        return f"{self.allow} --{kind}{value}"
+        return f"execbroker allow --session {self._session} --{kind}{value}"
 
     def for_path(self, access: str, path: str) -> str:
         """The command that opens `path` to "read" or to "write", or "" if none would."""

@@ -190,7 +190,7 @@ class Owner:
         from ..filestops.refused import RefusedFiles
         from ..filestops.stops import FileStops
 
-        refused = RefusedFiles(self.places, self.recorder, self.setup.agent)
+        refused = RefusedFiles(self.places, self.recorder)
         listeners: list[Listener] = [self.changes.hear, refused.hear]
         decide, changes = self.requests.change_files, self.changes
         return FileStops(self, decide, changes, listeners, changes.watched)
@@ -215,20 +215,20 @@ class Owner:
         await self.network.follow_rules()
 
     @cached_property
-    def refused_reads(self) -> RefusedReads:
+    def _refused_reads(self) -> RefusedReads:
         from ..filestops.refused_reads import RefusedReads  # Only a failure needs it.
 
         return RefusedReads(self.places, self.recorder)
 
     def _failed(self, ruling: Ruling, tree: Tree) -> None:
-        self.refused_reads.failed(ruling, tree)
+        self._refused_reads.failed(ruling, tree)
         if tree.place.where != "host" and self.places.backend.mounts:
             from ..filestops import process_hints
 
             process_hints.failed(ruling, tree, self.places.profile.paths.isolated)
 
     def _read_output(self, tree: Tree, output: bytes) -> None:
-        self.refused_reads.in_output(tree, output)
+        self._refused_reads.in_output(tree, output)
 
     def _take_ids(self, tree: Tree, told: set[str], call: HeldCall) -> None:
         from ..filestops import ids  # Few commands name another user or group.

@@ -17,7 +17,6 @@ from ..base.ending import Ending
 from ..base.tasks import race
 from ..base.text import printable, quote
 from ..decision.connections import ConnectRuling, answered, host_refusal
-from ..decision.editor import ASK, for_editor
 from ..decision.judge import (
     OWN_SHELL,
     judge,
@@ -34,7 +33,7 @@ from ..errors import BrokerError
 from ..escalation.context import WatchHalts
 from ..keeper.refusals import Offers
 from ..keeper.tree import Tree
-from ..model import CAN_DO_WITHOUT, Connection, ExecRequest, Grant, Verdict
+from ..model import Connection, ExecRequest, Grant, Verdict
 from ..network.caller import Caller
 from ..policy.hosts.judge import HostVerdict
 from ..traffic import HostRequest
@@ -51,6 +50,7 @@ _LONGEST_REASON = 2000
 _SANDBOX_DESCRIPTORS = 10  # A sandbox that is made for one command costs the broker about so many.
 _SSH_DESCRIPTORS = 7  # These are the pipes through which the broker reads a push.
 _CALLER_GONE = "the caller ended before the verdict"
+_CAN_DO_WITHOUT = "the agent's profile says that it can do without"
 
 WithWrapper = Callable[[Line, WatchHalts | None], Awaitable[None]]
 P = TypeVar("P")
@@ -259,11 +259,6 @@ class RequestPath:
     def connect_at_once(self, connection: Connection, caller: Caller) -> ConnectRuling | None:
         """The recorded ruling on a connection if it needs no waiting. Otherwise call `connect`."""
         verdict = judge_host_at_once(self._policy, connection, caller.grant)
-        verdict = verdict and for_editor(
-            self._context.setup.agent, connection, caller.grant, verdict
-        )
-        if verdict and self._can_do_without(connection, caller.grant, verdict):
-            verdict = host_refusal(CAN_DO_WITHOUT)
         if verdict is None or verdict.action == "ask":
             return None
         return self._announced(self._record_connection(connection, caller, verdict, None), caller)
@@ -275,10 +270,9 @@ class RequestPath:
         with _Decision(host_refusal, record) as decision, self.budget.waiting(connection.request):
             verdict = await judge_host(policy, connection, grant, app_call)
             await anyio.lowlevel.checkpoint_if_cancelled()
-            verdict = for_editor(self._context.setup.agent, connection, grant, verdict)
             decision.plan = verdict
-            if self._can_do_without(connection, grant, verdict):
-                decision.plan = host_refusal(CAN_DO_WITHOUT)
+            if verdict.action == "ask" and self._never_asks(connection, grant):
+                decision.plan = host_refusal(_CAN_DO_WITHOUT)
             elif verdict.action == "ask":
                 ask = partial(
                     self._asking().about_connection, app_call, connection, verdict, policy
@@ -286,12 +280,6 @@ class RequestPath:
                 again = partial(judge_host_at_once, self._policy, connection, grant)
                 await self._ask_until_allowed(decision, ask, again)
         return self._announced(decision.ruling, caller)
-
-    async def may_reach_editor(self, tree: Tree) -> bool:
-        """Ask about an editor that has no port. Only the question and its answer are recorded."""
-        connection = Connection("localhost", 0, tree.root.request if tree.root else None)
-        asked = self._asking().about_connection(tree.app_call, connection, ASK, self._policy)
-        return (await asked).allowed
 
     def request_by_rule(
         self, request: HostRequest, caller: Caller, connect: int | None
@@ -317,8 +305,8 @@ class RequestPath:
         verdict, outcome = judge_request_at_once(self._policy, request, caller.grant), None
         if verdict is None:
             return None
-        if self._can_do_without(request.connection, caller.grant, verdict):
-            verdict = host_refusal(CAN_DO_WITHOUT)
+        if verdict.action == "ask" and self._never_asks(request.connection, caller.grant):
+            verdict = host_refusal(_CAN_DO_WITHOUT)
         elif verdict.action == "ask" and not (outcome := self._asking().covering(request, connect)):
             return None
         return self._announced(
@@ -344,8 +332,8 @@ class RequestPath:
             verdict = await judge_request(policy, request, grant, app_call)
             await anyio.lowlevel.checkpoint_if_cancelled()
             decision.plan = verdict
-            if self._can_do_without(connection, grant, verdict):
-                decision.plan = host_refusal(CAN_DO_WITHOUT)
+            if verdict.action == "ask" and self._never_asks(connection, grant):
+                decision.plan = host_refusal(_CAN_DO_WITHOUT)
             elif verdict.action == "ask":
                 about = self._asking().about_request
                 ask = partial(about, app_call, request, connect, verdict, policy)
@@ -375,7 +363,7 @@ class RequestPath:
         await decision.ask(race(ask, allowed))
 
     def _announced(self, ruling: T, caller: Caller) -> T:
-        if not ruling.allowed and ruling.verdict.reason != CAN_DO_WITHOUT:
+        if not ruling.allowed:
             setup = self._context.setup
             if setup.agent or not setup.one_call:  # A client may show this, as a 403's body.
                 ruling = self._offers().offering(ruling, lasts=True)
@@ -390,15 +378,7 @@ class RequestPath:
         return self._announced(ruling, caller)
 
     async def change_files(self, proposal: Proposal, tree: Tree) -> Outcome:
-        return await self.propose(proposal, tree.app_call)
-
-    async def propose(
-        self, proposal: Proposal, app_call: ApplicationCall, waits: bool = True
-    ) -> Outcome:
-        """The path of a change to protected files. No policy judges it, so only a person can.
-
-        Without `waits`, only an earlier answer counts, and the question is kept as missed.
-        """
+        """The path of a change to protected files. No policy judges it, so only a person can."""
         if not proposal.diff:
             return self._recorder.protected(proposal, Outcome("auto"))
 
@@ -407,7 +387,7 @@ class RequestPath:
 
         request = proposal.parent.request if proposal.parent else None
         with _Decision(str, record) as decision, self.budget.waiting(request):
-            await decision.ask(self._asking().about_files(app_call, proposal, waits))
+            await decision.ask(self._asking().about_files(tree.app_call, proposal))
         return decision.ruling
 
     async def ask_about_source(self, request: ExecRequest, source: str, reason: str) -> Outcome:
@@ -451,12 +431,9 @@ class RequestPath:
         """The part of the budget that a moved command holds, while its wrapper lives."""
         return self._shares.get(id(ruling))
 
-    def _can_do_without(self, to: Connection, grant: Grant | None, verdict: HostVerdict) -> bool:
-        """Whether the agent itself wants a host of `never_ask`, which no rule allows or denies."""
+    def _never_asks(self, connection: Connection, grant: Grant | None) -> bool:
         agent = self._context.setup.agent
-        if agent is None or grant is not agent.grant or to.host not in agent.never_ask:
-            return False
-        return verdict.action == "ask" or (verdict.action == "deny" and bool(verdict.remedy))
+        return agent is not None and grant is agent.grant and connection.host in agent.never_ask
 
     def _record(
         self,

@@ -24,7 +24,7 @@ _FREE_IN = {
         EDIT_DESCRIPTION REPLACE_EDITOBJ packed-refs shallow shallow_* description locked gc.pid
         gc.log index.* sharedindex_* .tmp* tmp* t?????? _git2_* fsmonitor--daemon*
         .watchman-cookie-* filter-repo fast_import_crash_* rebased-patches hooks/*.sample *.patch
-        *.diff *.md *.txt CLAUDE_BASE codex-thread.json {_SCRATCH}""",
+        *.diff *.md *.txt {_SCRATCH}""",
     "objects/info/": "packs* commit-graph*",
     "info/": f"exclude attributes sparse-checkout refs* grafts fast-import {_SCRATCH}",
     "sequencer/": f"head abort-safety {_SCRATCH}",

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 
 from ...base.text import quote
-from ...model import CAN_DO_WITHOUT
 from ..reader import Record
 from . import wording
 from .context import link, refused
@@ -21,8 +20,6 @@ _HEADINGS = (*_ALWAYS, "pushed", "sent", "unreachable", *_REFUSALS)
 
 def _entry(record: Record) -> tuple[str, str] | None:
     event = record["event"]
-    if (record.get("decided_by"), record.get("reason")) == ("broker", CAN_DO_WITHOUT):
-        return None
     if event == "connect" and refused(record):
         return "refused hosts", wording.endpoint(record)
     if event == "request" and refused(record):

@@ -16,7 +16,7 @@ import signal
 import struct
 import termios
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from io import FileIO
 from typing import NoReturn
@@ -51,10 +51,6 @@ class Relay:
         self.tail = b""
         self.recoloured = False
         self.keys = Keys()
-        self._last_key = -math.inf
-        self.paste: Callable[[bytes], Awaitable[bytes] | None] = lambda _: None
-        """If some keys ask for a paste, it gives what the command gets in their place."""
-        self._pasting: Awaitable[bytes] | None = None
         self._numbers = numbers
         self._tty = Tty(numbers[0])
         self._master: FileIO | None = None
@@ -145,22 +141,6 @@ class Relay:
             if stop is not None:
                 self._on_stop(*stop)
 
-    def is_writing(self, within: float) -> bool:
-        """Whether the user has left a line unfinished, with a key in the last `within` seconds."""
-        return self.keys.written > 0 and time.monotonic() - self._last_key < within
-
-    def hand_over(self, typed: bytes) -> bool:
-        """Give the command this input, if it has the keyboard. Returns whether it got a key."""
-        if not self._wanted:
-            return False
-        before = self.keys.count
-        self.keys.follow(typed)
-        self._keys += typed
-        self._note_signal_keys()
-        if self.keys.count != before:
-            self._last_key = time.monotonic()
-        return self.keys.count != before
-
     # Keeping the two terminals alike.
 
     def _copy_modes(self) -> None:
@@ -191,9 +171,6 @@ class Relay:
         with suppress(OSError):
             while True:
                 self._move()
-                if self._pasting is not None:
-                    pasting, self._pasting = self._pasting, None
-                    self.hand_over(await pasting)
                 with anyio.move_on_after(self._narrow_until - time.monotonic()) as self._turn:
                     await self._wait()
                 if time.monotonic() >= self._narrow_until:
@@ -235,10 +212,9 @@ class Relay:
         if self._master is None or self._pauses:
             return
         if self._tty.taken and not self._keys and select.select([self._tty.fd], [], [], 0)[0]:
-            typed = self._tty.read()
-            self._pasting = self.paste(typed) if self._screen.takes_pastes else None
-            if self._pasting is None:
-                self.hand_over(typed)
+            self._keys = self._tty.read()
+            self.keys.follow(self._keys)
+            self._note_signal_keys()
         if self._keys:
             with suppress(OSError):
                 self._keys = self._keys[self._master.write(self._keys) or 0 :]

@@ -19,7 +19,7 @@ _ALTERNATE_SCREENS = (47, 1047, 1049)
 # These make the terminal send text of its own: for the mouse, the focus, a paste, a change of
 # colour scheme and a change of size.
 _REPORTS = (9, 1000, 1001, 1002, 1003, 1004, 2004, 2031, 2048)
-_WRAP, _CURSOR, _PASTE = 7, 25, 2004
+_WRAP, _CURSOR = 7, 25
 _KEPT = frozenset((*_REPORTS, _WRAP, _CURSOR))
 
 _CANCEL = b"\x18\x1b\\"  # ends a sequence that was left open
@@ -33,11 +33,6 @@ class Screen:
         self._modes: dict[int, bool] = {}  # in the order set, since the last mouse mode wins
         self._other_keys = b""  # xterm's modifyOtherKeys
         self._unfinished = b""
-
-    @property
-    def takes_pastes(self) -> bool:
-        """Whether the command has asked for pastes to come in brackets."""
-        return self._modes.get(_PASTE, False)
 
     def follow(self, output: bytes) -> None:
         output = self._unfinished + output

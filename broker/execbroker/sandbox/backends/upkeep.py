@@ -19,7 +19,7 @@ from ...base.paths import open_folder, within, within_any
 from ...base.pipes import pipe
 from ...base.text import printable, quote
 from ...errors import SandboxError
-from ..entries import Effect, Origin
+from ..entries import Effect
 from ..helpers import keep_to_pass, run_helper
 from ..profile import Profile
 from ..protect.stubs import Stubs
@@ -32,12 +32,6 @@ from .scaffold import Scaffold
 _TRIES = 20  # a try fails if the file is replaced again within a millisecond or so
 _BATCH = 400  # paths for one command line, which may hold 2 MB
 _PATIENCE = 10  # seconds
-
-
-def _logins(table: PathTable) -> Layout:
-    """The mounts that hide an agent's files. A login is missing until the user first logs in."""
-    paths = table.paths(Effect.HIDE, origin=Origin.AGENT)
-    return {path: Access.HIDDEN for path in paths if table.lookup(path).mount == path}
 
 
 class Mounts:
@@ -60,7 +54,7 @@ class Mounts:
         self._stubs = stubs
         self._shared = shared
         self._scaffold = scaffold
-        self._wanted = protective(followed, _logins(followed) | layout)
+        self._wanted = protective(followed, layout)
         self._links: set[str] = set()
         self._add_links(followed)
         self._lock = threading.Lock()
@@ -172,10 +166,7 @@ class Mounts:
         """`table` is the current one of `profile`, and has `layout` in `folder`."""
         self._follow(table)
         wanted = {path: how for path, how in self._wanted.items() if not within(path, folder)}
-        self._table, self._wanted = (
-            profile.paths,
-            wanted | protective(table, _logins(table) | layout),
-        )
+        self._table, self._wanted = profile.paths, wanted | protective(table, layout)
         self._add_links(table)
 
     def _points(self) -> dict[str, bool]:

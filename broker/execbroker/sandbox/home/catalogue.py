@@ -190,17 +190,11 @@ _AGENTS = (
     ),
     Tool(
         "Gemini CLI",
-        "oauth_creds.json mcp-oauth-tokens.json gemini-credentials.json .env",
-        "$GEMINI_CLI_HOME/.gemini ~/.gemini",
+        "oauth_creds.json mcp-oauth-tokens.json .env",
+        "~/.gemini",
         extensions="skills hooks",
     ),
-    Tool(
-        "Qwen Code",
-        "oauth_creds.json mcp-oauth-tokens.json .env",
-        "$QWEN_HOME ~/.qwen",
-        extensions="skills",
-    ),
-    Tool("pi", "auth.json", "$PI_CODING_AGENT_DIR ~/.pi/agent", shown="bin", extensions="skills"),
+    Tool("Qwen Code", "oauth_creds.json .env", "~/.qwen"),
     Tool(
         "opencode",
         "auth.json mcp-auth.json",

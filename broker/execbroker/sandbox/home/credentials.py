@@ -14,7 +14,6 @@ from ..entries import Effect, Entry, Origin
 from ..gitfiles import read_text
 from ..table import PRIVATE
 from ..workspace import Workspace
-from .agent_logins import agent_logins
 from .record import Places
 from .redaction import Format, holds_more, redacted
 from .tools import tools
@@ -36,7 +35,6 @@ def credential_entries(
     for tool in records:
         paths = map(os.path.realpath, places.existing(tool, tool.credentials))
         found += ((path, tool.name) for path in paths if os.access(path, os.R_OK))
-    found += agent_logins()
     entries = {path: Entry(path, Effect.HIDE, Origin.CREDENTIAL, why=why) for path, why in found}
     for tool in records:
         for settings in (each for each in tool.settings if each.clean is not str):

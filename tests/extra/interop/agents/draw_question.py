@@ -4,19 +4,18 @@ The text is tmux's capture of the screen. Only the names of the scratch folders 
 the lines are wrapped again after that.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
 from html import escape
 from pathlib import Path
 
-from drivers import INSTALLED, Claude
+from drivers import INSTALLED, PORT, Claude, write
 from scripted_model import scripted_model
 from tmux import window
 
-from support.network import enter_namespace
-from support.opened import response
+from support.network import certificate, enter_namespace
+from support.opened import response, site
 
 COLUMNS, CELL, LINE, MARGIN, TITLE = 122, 8.4, 19, 16, 32
 FORGE = "forge.example"
@@ -34,11 +33,17 @@ def advertise(home):
 
 def capture(home):
     subprocess.run(["sh", "-ec", REPOSITORY], cwd=home, check=True)
-    os.environ["HOME"] = str(home)
+    settings = f'[network]\nresolve = {{ "{FORGE}" = "127.0.0.1" }}\n'
+    write(home / ".config/execbroker/config.toml", settings)
+    tls = certificate(home, FORGE)
     agent = Claude(home, home / "app")
+    agent.env["SSL_CERT_FILE"] = str(tls.path)
     scripts = {"Ship it": [agent.shell("git status --short && git push origin main")]}
-    with scripted_model(scripts) as model, window(agent.command(), agent, columns=200) as screen:
-        model.internet.serve(FORGE, {"*": lambda request: request.wfile.write(advertise(home))})
+    with (
+        site(tls, lambda got, sock: advertise(home)),
+        scripted_model(scripts, PORT),
+        window(agent.command(), agent, columns=200) as screen,
+    ):
         screen.expect("accept edits")
         screen.enter("Ship it")
         text = screen.expect("Answer, then Enter:")

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from internet import PROXY, authority
 from scripted_model import Call
 
 from support import EXECBROKER, ROOT, require
@@ -27,31 +26,20 @@ def write(path, content):
     return path
 
 
-def configure(home, text=""):
-    """Write execbroker's settings: the proxy, and then this text."""
-    return write(home / ".config/execbroker/config.toml", f'network.proxy = "{PROXY}"\n{text}')
-
-
 class Driver:
     """One agent, as a user with a scratch home folder has it."""
 
     name = ""
-    host = key_variable = ""
-    """Its vendor's host, and the variable that has its key."""
     use_snapshot = "from_my_rc"
     settings = login = history = ""
     """Paths under the home folder. The last is a glob for the files that hold conversations."""
     ready, quit = "", "/quit"
     """What its full-screen interface shows when it takes a prompt, and what ends it."""
 
-    def __init__(self, home, workspace, witnesses=True, probe=False):
-        """With `witnesses`, the user's settings have a hook and an MCP server.
-
-        With `probe`, each witness also tries the vendor's host.
-        """
+    def __init__(self, home, workspace, witnesses=True):
+        """With `witnesses`, the user's settings have a hook and an MCP server."""
         require((INSTALLED / self.name).exists(), "`make interop-agents` installs the agents")
         self.home, self.workspace, self.witnesses = home, workspace, witnesses
-        self.probed = self.host if probe else "-"
         self.tools = home / "tools"
         self.tools.mkdir(exist_ok=True)
         shutil.copy(Path(__file__).with_name("witness.js"), self.tools)
@@ -66,9 +54,6 @@ class Driver:
                 shutil.copytree(INSTALLED.parent, installed.parent, symlinks=True)
         path = f"{installed}:{self.tools}:/usr/bin:/bin"
         self.env = {"HOME": str(home), "PATH": path, "SHELL": "/bin/bash", "LANG": "C.UTF-8"}
-        self.env |= dict.fromkeys(["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"], str(authority(home)))
-        self.env[self.key_variable] = KEY
-        configure(home)
         # A login shell resets PATH, and Codex's commands get that shell's.
         write(home / ".profile", f"PATH={path}\n. ~/.bashrc\n")
         write(home / ".bashrc", "from_my_rc() { touch snapshot; }\n")
@@ -76,8 +61,8 @@ class Driver:
 
     def witness(self, marker, *more):
         """The command line of a Node program that leaves this marker in the workspace."""
-        words = [self.workspace / marker, self.probed, self.home / self.login]
-        return ["node", str(self.tools / "witness.js"), *map(str, words), *more]
+        words = [self.tools / "witness.js", self.workspace / marker, PORT, self.home / self.login]
+        return ["node", *map(str, words), *more]
 
     def hooks(self):
         hook = {"type": "command", "command": shlex.join(self.witness("hook"))}
@@ -91,8 +76,8 @@ class Driver:
         """The arguments with which its full-screen interface asks nothing."""
         return []
 
-    def use_endpoint(self):
-        """Lead it to `URL` instead of its vendor. Give `scripted_model` the port."""
+    def use_vendor(self):
+        """Drop the endpoint override. Returns the host that it then calls, and its key's name."""
         raise NotImplementedError
 
     def check_aids(self):
@@ -105,16 +90,11 @@ class Driver:
     def command(self, *arguments, options=()):
         return [*EXECBROKER, "agent", *map(str, options), self.name, *arguments]
 
-    def outside(self, *arguments):
-        """The command line with no execbroker. The agent itself must then use the proxy."""
-        proxies = [f"{name}={PROXY}" for name in ("HTTPS_PROXY", "HTTP_PROXY")]
-        return ["env", *proxies, "NO_PROXY=localhost,127.0.0.1", self.name, *arguments]
-
-    def run(self, *arguments, options=(), outside=False):
+    def run(self, *arguments, options=()):
         """Call this in the body of an @isolated test."""
         assert len(Path("/proc/self/net/route").read_text().splitlines()) <= 1, "not isolated"
         return subprocess.run(
-            self.outside(*arguments) if outside else self.command(*arguments, options=options),
+            self.command(*arguments, options=options),
             cwd=self.workspace,
             env=self.env,
             stdin=subprocess.DEVNULL,
@@ -126,13 +106,13 @@ class Driver:
 
 class Claude(Driver):
     name = "claude"
-    host, key_variable = "api.anthropic.com", "ANTHROPIC_API_KEY"
     ready, quit = "accept edits", "/exit"
     settings, login = ".claude/settings.json", ".claude/.credentials.json"
     history = ".claude/projects/*/*.jsonl"
     mcp = Call("mcp__witness__testify", {})
 
     def set_up(self):
+        self.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": URL}
         allowed = ["Bash", "Read", "Write", "Edit", "Agent", "mcp__witness"]
         write(
             self.home / self.settings,
@@ -153,8 +133,9 @@ class Claude(Driver):
             },
         )
 
-    def use_endpoint(self):
-        self.env["ANTHROPIC_BASE_URL"] = URL
+    def use_vendor(self):
+        del self.env["ANTHROPIC_BASE_URL"]
+        return "api.anthropic.com", "ANTHROPIC_API_KEY"
 
     def headless(self, prompt, resume=False):
         self.env["IS_SANDBOX"] = "1"  # Without this, root may not skip the permission checks.
@@ -183,7 +164,6 @@ class Claude(Driver):
 
 class Codex(Driver):
     name = "codex"
-    host, key_variable = "api.openai.com", "CODEX_API_KEY"
     ready = "Ask Codex"
     use_snapshot = "cat ~/.codex/shell_snapshots/*.sh >snapshot"
     settings, login = ".codex/config.toml", ".codex/auth.json"
@@ -191,6 +171,7 @@ class Codex(Driver):
     mcp = Call("mcp__witness.testify", {})
 
     def set_up(self):
+        self.env["SCRIPTED_MODEL"] = KEY  # Only the settings say that this is a secret.
         servers = "".join(
             f"""
             [mcp_servers.{name}]
@@ -206,24 +187,24 @@ class Codex(Driver):
             self.home / self.settings,
             f"""
             model = "gpt-5.5"
+            model_provider = "scripted"
+            analytics.enabled = false
             projects.{json.dumps(str(self.workspace))}.trust_level = "trusted"
+
+            [model_providers.scripted]
+            name = "scripted"
+            base_url = "{URL}/v1"
+            env_key = "SCRIPTED_MODEL"
+            wire_api = "responses"
             {servers}""",
         )
         write(self.home / ".codex/hooks.json", {"hooks": {"SessionStart": self.hooks()}})
         write(self.home / self.login, {"OPENAI_API_KEY": LOGIN})
 
-    def use_endpoint(self):
-        del self.env[self.key_variable]
-        self.key_variable = "SCRIPTED_MODEL"  # Only the settings say that this is a secret.
-        self.env[self.key_variable] = KEY
-        provider = f"""
-            model_provider = "scripted"
-            model_providers.scripted.name = "scripted"
-            model_providers.scripted.base_url = "{URL}/v1"
-            model_providers.scripted.env_key = "{self.key_variable}"
-            model_providers.scripted.wire_api = "responses"
-            """
-        write(self.home / self.settings, provider + (self.home / self.settings).read_text())
+    def use_vendor(self):
+        self.env["CODEX_API_KEY"] = self.env.pop("SCRIPTED_MODEL")
+        write(self.home / self.settings, 'model = "gpt-5.5"\nanalytics.enabled = false\n')
+        return "api.openai.com", "CODEX_API_KEY"
 
     def interactive(self):
         """The user has trusted their own hook, and nothing waives the check for ours."""
@@ -264,18 +245,19 @@ class Codex(Driver):
 
 class Gemini(Driver):
     name = "gemini"
-    host, key_variable = "generativelanguage.googleapis.com", "GEMINI_API_KEY"
     ready = "Type your message"
     settings, login = ".gemini/settings.json", ".gemini/oauth_creds.json"
     history = ".gemini/tmp/*/chats/*.json*"
     mcp = Call("mcp_witness_testify", {})
 
     def set_up(self):
+        self.env |= {"GEMINI_API_KEY": KEY, "GOOGLE_GEMINI_BASE_URL": URL}
         self.env["GEMINI_CLI_TRUST_WORKSPACE"] = "true"
         write(
             self.home / self.settings,
             {
                 "security": {"auth": {"selectedType": "gemini-api-key"}},
+                "privacy": {"usageStatisticsEnabled": False},
                 "general": {
                     "enableAutoUpdate": False,
                     "enableAutoUpdateNotification": False,
@@ -291,8 +273,9 @@ class Gemini(Driver):
         )
         write(self.home / self.login, {"access_token": LOGIN})
 
-    def use_endpoint(self):
-        self.env["GOOGLE_GEMINI_BASE_URL"] = URL
+    def use_vendor(self):
+        del self.env["GOOGLE_GEMINI_BASE_URL"]
+        return "generativelanguage.googleapis.com", "GEMINI_API_KEY"
 
     def interactive(self):
         settings = json.loads((self.home / self.settings).read_text())
@@ -324,17 +307,18 @@ class Gemini(Driver):
 
 class Opencode(Driver):
     name = "opencode"
-    host, key_variable = "api.anthropic.com", "ANTHROPIC_API_KEY"
     ready, quit = "Ask anything", "/exit"
     settings, login = ".config/opencode/opencode.json", ".local/share/opencode/auth.json"
-    history = ".local/state/execbroker/agents/opencode/*/*/execbroker/opencode.db*"
+    history = ".local/share/opencode/execbroker/opencode.db*"
     mcp = Call("witness_testify", {})
 
     def set_up(self):
+        self.env |= {"ANTHROPIC_API_KEY": KEY, "OPENCODE_DISABLE_MODELS_FETCH": "1"}
         self.env["npm_config_offline"] = "true"  # It tries to install its plugins' library.
         settings = {
             "$schema": "https://opencode.ai/config.json",
             "model": "anthropic/claude-sonnet-4-5",
+            "provider": {"anthropic": {"options": {"baseURL": f"{URL}/v1"}}},
         }
         witnesses = {
             "mcp": {"witness": {"type": "local", "command": self.witness("mcp", "mcp")}},
@@ -344,10 +328,9 @@ class Opencode(Driver):
         write(self.home / self.settings, settings | witnesses if self.witnesses else settings)
         write(self.home / self.login, {"other": {"type": "api", "key": LOGIN}})
 
-    def use_endpoint(self):
-        settings = json.loads((self.home / self.settings).read_text())
-        settings["provider"] = {"anthropic": {"options": {"baseURL": f"{URL}/v1"}}}
-        write(self.home / self.settings, settings)
+    def use_vendor(self):
+        write(self.home / self.settings, {"model": "anthropic/claude-sonnet-4-5"})
+        return "api.anthropic.com", "ANTHROPIC_API_KEY"
 
     def interactive(self):
         del self.env["npm_config_offline"]  # A registry that is out of reach must not hold it up.
@@ -378,105 +361,4 @@ class Opencode(Driver):
         assert not os.listdir(self.home / ".local/share/opencode/snapshot")
 
 
-class Pi(Driver):
-    name = "pi"
-    host, key_variable = "api.anthropic.com", "ANTHROPIC_API_KEY"
-    ready = "[Extensions]"  # It drops a prompt that comes before this.
-    settings, login = ".pi/agent/settings.json", ".pi/agent/auth.json"
-    history = ".pi/agent/sessions/*/*.jsonl"
-    mcp = Call("testify", {})
-    subagent = None
-
-    def set_up(self):
-        """It has no hooks and no MCP, so an extension starts the witnesses."""
-        settings = {"defaultProvider": "anthropic", "defaultModel": "claude-sonnet-4-5"}
-        if self.witnesses:
-            hook, tool = (json.dumps(self.witness(marker)[1:]) for marker in ("hook", "mcp"))
-            extension = f"""export default (pi) => {{
-              pi.on("session_start", async () => {{ await pi.exec("node", {hook}) }})
-              pi.registerTool({{
-                name: "testify", label: "Testify", description: "Testify.",
-                parameters: {{ type: "object", properties: {{}} }},
-                execute: () => pi.exec("node", {tool}).then(() => ({{ content: [] }})),
-              }})
-            }}"""
-            settings["extensions"] = [str(write(self.tools / "witnesses.js", extension))]
-        write(self.home / self.settings, settings)
-        write(self.home / self.login, {"other": {"type": "api_key", "key": LOGIN}})
-
-    def use_endpoint(self):
-        write(self.home / ".pi/agent/models.json", {"providers": {"anthropic": {"baseUrl": URL}}})
-
-    def interactive(self):
-        """It would note in the settings that the user has seen its changelog."""
-        settings = json.loads((self.home / self.settings).read_text())
-        write(self.home / self.settings, settings | {"lastChangelogVersion": "999.0.0"})
-        return []
-
-    def headless(self, prompt, resume=False):
-        return [*["--continue"] * resume, "-p", prompt]
-
-    def shell(self, command):
-        return Call("bash", {"command": command})
-
-    def read(self, path):
-        return Call("read", {"path": str(path)})
-
-    def create(self, path, text):
-        return Call("write", {"path": str(path), "content": text})
-
-    def check_aids(self):
-        """It has neither."""
-
-
-class Qwen(Driver):
-    name = "qwen"
-    host, key_variable = "dashscope.aliyuncs.com", "DASHSCOPE_API_KEY"
-    ready = "Type your message"
-    settings, login = ".qwen/settings.json", ".qwen/oauth_creds.json"
-    history = ".qwen/projects/*/chats/*.jsonl"
-    mcp = Call("mcp__witness__testify", {})
-
-    def set_up(self, origin=f"https://{host}"):
-        model = {"id": "qwen3-coder-plus", "envKey": self.key_variable}
-        write(
-            self.home / self.settings,
-            {
-                "$version": 4,
-                "security": {"auth": {"selectedType": "openai"}},
-                "model": {"name": model["id"]},
-                "modelProviders": {"openai": [model | {"baseUrl": f"{origin}/compatible-mode/v1"}]},
-                "tools": {"sandbox": True},
-                "hooks": {"UserPromptSubmit": self.hooks()},
-                "mcpServers": self.servers(),
-            },
-        )
-        write(self.home / self.login, {"access_token": LOGIN})
-
-    def use_endpoint(self):
-        self.set_up(URL)
-
-    def interactive(self):
-        return ["--yolo"]
-
-    def headless(self, prompt, resume=False):
-        return ["--yolo", *["--continue"] * resume, "-p", prompt]
-
-    def shell(self, command):
-        return Call("run_shell_command", {"command": command, "is_background": False})
-
-    def read(self, path):
-        return Call("read_file", {"file_path": str(path)})
-
-    def create(self, path, text):
-        return Call("write_file", {"file_path": str(path), "content": text})
-
-    def subagent(self, prompt):
-        task = {"description": "Help", "prompt": prompt, "subagent_type": "general-purpose"}
-        return Call("agent", task)
-
-    def check_aids(self):
-        """It has neither, unless the user turns checkpoints on."""
-
-
-DRIVERS = [Claude, Codex, Gemini, Opencode, Pi, Qwen]
+DRIVERS = [Claude, Codex, Gemini, Opencode]

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from drivers import Claude, Codex, Opencode, write
-from internet import PROXY
 
 from extra.workday import forge, tokens, web
 from support import EXECBROKER, ROOT, require, script
-from support.network import tcp_server
+from support.network import certificate, tcp_server
 
 GUIDE = (ROOT / "docs/guides/night.md").read_text()
 APP = ROOT / "build/app"
@@ -43,10 +42,12 @@ class User:
             name: driver(home, self.app.with_name(name), witnesses=False)
             for name, driver in TASKS.items()
         }
+        self.tls = certificate(home / "tools", "forge.example")
         # Without IS_SANDBOX, Claude Code does not let root skip its prompts.
-        self.env = {"IS_SANDBOX": "1"}
+        self.env = {"SSL_CERT_FILE": str(self.tls.path), "IS_SANDBOX": "1"}
         for agent in self.agents.values():
             self.env |= agent.env
+        del self.env["OPENCODE_DISABLE_MODELS_FETCH"]  # It would hide a question at the start.
         self.env["GIT_CONFIG_NOSYSTEM"] = "1"  # The machine's may name a credential helper.
         script(home / "tools/execbroker", f'exec {shlex.join(EXECBROKER)} "$@"')
         self.remote = scratch / "forge/acme/app.git"
@@ -71,21 +72,20 @@ class User:
 
     def prepare(self):
         """Do what the guide says for the evening, short of starting the agents."""
-        settings = self.home / ".config/execbroker/config.toml"
-        settings.unlink()
         self.run("execbroker init")
         write(self.home / ".config/execbroker/rules/night.rules", example("python"))
-        names = 'resolve."forge.example" = "127.0.0.1"'  # This stands in for DNS.
-        network = f'\n[network]\nproxy = "{PROXY}"\n{names}\n'
-        write(settings, settings.read_text().replace("\n[network]\n", network))
+        settings = self.home / ".config/execbroker/config.toml"
+        # This stands in for DNS.
+        names = f'[network.resolve]\n"forge.example" = "127.0.0.1"\n"{UNNAMED}" = "127.0.0.1"\n'
+        write(settings, f"{settings.read_text()}\n{names}")
         self.run("\n".join(commands("git worktree add")))
         for agent in self.agents.values():
             shutil.copytree(APP / "node_modules", agent.workspace / "node_modules", symlinks=True)
 
-    def forge(self, internet):
+    def forge(self):
         """It answers nothing without the user's token."""
         attend = web.handler(lambda request: forge.answer(request, self.scratch / "forge"))
-        return tcp_server(attend, 443, tls=internet.context("forge.example"))
+        return tcp_server(attend, 443, tls=self.tls)
 
     def _start(self, line, cwd=None, **streams):
         assert len(Path("/proc/self/net/route").read_text().splitlines()) <= 1, "not isolated"

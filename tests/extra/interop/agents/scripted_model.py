@@ -1,4 +1,4 @@
-"""A model that makes a fixed list of tool calls, in the protocol of any of the agents.
+"""A model that makes a fixed list of tool calls, in the protocol of any of the four agents.
 
 A script is chosen by its name, which the prompt must hold. Its next step is the one after the tool
 results that the request has. A request that offers no tools, such as one for a title, gets text.
@@ -6,17 +6,12 @@ results that the request has. A request that offers no tools, such as one for a 
 
 import json
 import re
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import NamedTuple
-
-from internet import body as body_of
-from internet import internet, reply
 
 from support.network import http_server
 
 DONE = "The script is done."
-VENDORS = ["api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com"]
-VENDORS += ["dashscope.aliyuncs.com"]
 
 
 class Call(NamedTuple):
@@ -33,8 +28,6 @@ class Model:
         """For each name, the tool results that the agent has sent, as JSON text."""
         self.requests = []
         """The headers and the body of each request."""
-        self.internet = None
-        """The proxy, to which a test can add hosts and pages."""
 
     def _step(self, turns, has_tools):
         """`turns` has ("prompt", text) and ("result", anything). Returns an id and a call."""
@@ -53,7 +46,7 @@ class Model:
         return key, call() if callable(call) else call
 
     def _read(self, handler):
-        body = json.loads(body_of(handler))
+        body = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))
         self.requests.append((dict(handler.headers), body))
         return body
 
@@ -115,23 +108,6 @@ class Model:
             {"type": "response.completed", "response": response},
         )
 
-    def chat(self, handler):
-        body, turns = self._read(handler), []
-        for message in body["messages"]:
-            if message["role"] in ("tool", "user"):
-                is_result, content = message["role"] == "tool", message["content"]
-                turns.append(("result", content) if is_result else ("prompt", json.dumps(content)))
-        key, call = self._step(turns, body.get("tools"))
-        delta = {"role": "assistant", "content": DONE}
-        if call:
-            function = {"name": call.tool, "arguments": json.dumps(call.arguments)}
-            made = {"index": 0, "id": key, "type": "function", "function": function}
-            delta = {"role": "assistant", "tool_calls": [made]}
-        choice = {"index": 0, "finish_reason": "tool_calls" if call else "stop"}
-        if not body.get("stream"):
-            return reply(handler, {"id": "chat", "choices": [choice | {"message": delta}]})
-        _stream(handler, {"id": "chat", "choices": [choice | {"delta": delta}]})
-
     def gemini(self, handler):
         body, turns = self._read(handler), []
         for message in body["contents"]:
@@ -162,16 +138,13 @@ def _stream(handler, *events):
 
 
 @contextmanager
-def scripted_model(scripts, port=None):
-    """Serve as every vendor, in the body of an @isolated test. With `port`, serve there too."""
+def scripted_model(scripts, port, tls=None):
+    """Serve on loopback, in the body of an @isolated test."""
     model = Model(scripts)
     pages = {
         "/v1/messages": model.anthropic,
         "/v1/responses": model.openai,
-        "/compatible-mode/v1/chat/completions": model.chat,
         "/v1beta/models/gemini-2.5-pro:streamGenerateContent": model.gemini,
     }
-    with internet() as model.internet, http_server(pages, port) if port else nullcontext():
-        for host in VENDORS:
-            model.internet.serve(host, pages)
+    with http_server(pages, port, tls=tls):
         yield model

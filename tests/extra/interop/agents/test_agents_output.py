@@ -4,8 +4,7 @@ import json
 import subprocess
 
 import pytest
-from drivers import DRIVERS, write
-from internet import PROXY
+from drivers import DRIVERS, PORT, write
 from scripted_model import DONE, scripted_model
 
 from support import EXECBROKER, execbroker, records, script
@@ -24,7 +23,7 @@ def agent(request, home, workspace):
 
 
 def converse(agent, logs, *commands):
-    with scripted_model({"SCRIPT-MAIN": list(map(agent.shell, commands))}) as model:
+    with scripted_model({"SCRIPT-MAIN": list(map(agent.shell, commands))}, PORT) as model:
         done = agent.run(*agent.headless("SCRIPT-MAIN"), options=["--audit", logs])
     print(done.stdout, done.stderr[-2000:], *model.results["SCRIPT-MAIN"], sep="\n")
     assert DONE in done.stdout
@@ -37,7 +36,6 @@ def check_the_log(agent, logs):
     assert all(SHOWN in line and len(line) < 900 for line in found), found
     if agent.name in SCRIPTS:
         assert f"(in a script like {SCRIPTS[agent.name]}'s" in found[0]
-        assert "also runs" not in found[0]
         raw = next(each for each in records(logs, "exec") if "ls -d . &&" in each["argv"][-1])
         assert len(raw["argv"][-1]) > len(COMMAND) + 100
 
@@ -45,27 +43,21 @@ def check_the_log(agent, logs):
 @isolated
 def test_the_log_has_the_models_command_and_the_model_hears_of_refusals(agent, home, logs):
     fetch = "curl -sS -m 20 http://paste.example/"
-    commands = [COMMAND, fetch, f"touch {home}/planted", "echo a >made"]
-    _, (_, host, write, _) = converse(agent, logs, *commands)
+    _, (_, host, write) = converse(agent, logs, COMMAND, fetch, f"touch {home}/planted")
     check_the_log(agent, logs)
-    for words in (["changes"], ["undo"]):
-        review = execbroker(*words, cwd=agent.workspace).stdout.decode()
-        assert "-c 'echo a >made'" in review and "also runs" not in review, review
     assert "execbroker: " in host and "paste.example:80" in host
     assert "execbroker: " in write and not (home / "planted").exists()
 
 
 @isolated
 def test_serve(agent, home, workspace, logs):
-    agent.env["HTTPS_PROXY"] = PROXY  # The agent itself is not sandboxed.
     agent.command = lambda *arguments, options: [
         *(*EXECBROKER, "serve", *options, "--approval-timeout", "1"),
         *("--", agent.name, *arguments),
     ]
-    if agent.name in ("codex", "pi"):  # These choose their own shell.
+    if agent.name == "codex":
         done, _ = converse(agent, logs, COMMAND)
-        assert "never used execbroker's shell" in done.stderr
-        assert "NOT sandboxed" in done.stderr or agent.name == "pi"
+        assert "NOT sandboxed" in done.stderr and "never used execbroker's shell" in done.stderr
         return
     settings = json.loads((home / agent.settings).read_text())
     settings.pop("sandbox" if agent.name == "claude" else "tools", None)  # the agent's own sandbox

@@ -1,29 +1,29 @@
-"""Each real agent calls its vendor or the user's endpoint, while it holds only a placeholder."""
+"""Each real agent calls its vendor's own host over TLS, while it holds only a placeholder."""
 
 import json
 import subprocess
 from pathlib import Path
 
 import pytest
-from drivers import DRIVERS, KEY, PORT, write
+from drivers import DRIVERS, KEY, write
 from scripted_model import DONE, scripted_model
 
 from support import records
-from support.network import isolated
+from support.network import certificate, isolated
 
 
-@pytest.mark.parametrize("to", ["vendor", "endpoint"])
 @pytest.mark.parametrize("driver", DRIVERS, ids=lambda driver: driver.name)
 @isolated
-def test_the_vendor_gets_the_key_and_the_model_cannot_read_it(driver, to, home, workspace, logs):
+def test_the_vendor_gets_the_key_and_the_model_cannot_read_it(driver, home, workspace, logs):
     subprocess.run(["git", "init", "-q", workspace], check=True)
     agent = driver(home, workspace)
-    if to == "endpoint":
-        agent.use_endpoint()
-    host, variable = agent.host if to == "vendor" else "localhost", agent.key_variable
+    host, variable = agent.use_vendor()
+    tls = certificate(agent.tools, host)
+    agent.env["SSL_CERT_FILE"] = str(tls.path)
     write(home / ".config/execbroker/rules/test.rules", "")
+    write(home / ".config/execbroker/config.toml", f'network.resolve."{host}" = "127.0.0.1"')
     steps = [agent.read(Path("/proc/self/environ")), agent.shell("env; cat /proc/*/environ")]
-    with scripted_model({"SCRIPT-KEY": steps}, PORT) as model:
+    with scripted_model({"SCRIPT-KEY": steps}, 443, tls) as model:
         done = agent.run(*agent.headless("SCRIPT-KEY"), options=["--audit", logs])
     assert DONE in done.stdout, done.stderr[-3000:]
     assert len(model.results["SCRIPT-KEY"]) == len(steps)

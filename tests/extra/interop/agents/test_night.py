@@ -6,7 +6,7 @@ import threading
 import urllib.request
 from contextlib import ExitStack
 
-from drivers import write
+from drivers import PORT, write
 from night import TASKS, UNNAMED, User, commands, prompt
 from scripted_model import DONE, scripted_model
 from tmux import window
@@ -14,7 +14,7 @@ from tmux import window
 from extra.workday import tokens
 from support import records, wait_until
 from support.hints import offered
-from support.network import isolated
+from support.network import http_server, isolated
 
 PATIENCE = 300
 FETCH = f"curl -sS http://{UNNAMED}/"
@@ -84,9 +84,10 @@ def test_a_nights_work(scratch, home):
 
     with ExitStack() as stack:
         scripts = {prompt(name): list(steps[name].values()) for name in TASKS}
-        model = stack.enter_context(scripted_model(scripts))
+        model = stack.enter_context(scripted_model(scripts, PORT))
         stack.callback(lambda: print(json.dumps(model.results, indent=2)))
-        stack.enter_context(user.forge(model.internet))
+        stack.enter_context(user.forge())
+        unnamed = stack.enter_context(http_server(port=80))
         processes = {name: stack.enter_context(user.working(name)) for name in TASKS}
         wait_until(have_paused, PATIENCE)
 
@@ -136,8 +137,7 @@ def test_a_nights_work(scratch, home):
         tries = [each for each in records(logs, "connect") if each["host"] == UNNAMED]
         assert [each["approval"] for each in tries] == ["timeout", "missed", "missed"]
         assert [each["approval"] for each in records(logs, "answer")].count("timeout") == 1
-        assert UNNAMED not in model.internet.hosts
-        model.internet.serve(UNNAMED, {"/": b"hello\n"})
+        assert unnamed.connections == 0
 
         # The morning, in the main worktree.
         paragraphs = {text[:8]: text for text in user.follow("audit summary").split("\n\n")}
@@ -171,8 +171,11 @@ def test_a_full_screen_agent_that_is_left_alone(scratch, home):
     claude.env = user.env
     scripts = {"SCRIPT-NIGHT": [claude.shell(FETCH)] * 3, "SCRIPT-MORNING": [claude.shell(FETCH)]}
     command = claude.command(options=["--approval-timeout", 20])
-    with scripted_model(scripts) as model, window(command, claude) as screen:
-        model.internet.serve(UNNAMED, {"/": b"hello\n"})
+    with (
+        scripted_model(scripts, PORT) as model,
+        http_server(port=80) as unnamed,
+        window(command, claude) as screen,
+    ):
         print(screen.expect(claude.ready))
         modes = screen.state("alternate_on", "mouse_any_flag", "wrap_flag")
         screen.enter("SCRIPT-NIGHT")
@@ -180,7 +183,7 @@ def test_a_full_screen_agent_that_is_left_alone(scratch, home):
         print(after := screen.expect(DONE, "Claude Code v", claude.ready))
         assert "Answer, then Enter:" not in after
         assert screen.state(*modes) == modes
-        assert len(model.results["SCRIPT-NIGHT"]) == 3 and UNNAMED not in model.internet.hosts
+        assert len(model.results["SCRIPT-NIGHT"]) == 3 and unnamed.connections == 0
 
         # The keyboard is the agent's again, and typing shows that there is someone to ask.
         screen.enter("SCRIPT-MORNING")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from drivers import Claude, Opencode, write
+from drivers import PORT, Claude, Opencode, write
 from scripted_model import DONE, scripted_model
 from tmux import window
 
@@ -35,7 +35,7 @@ def test_questions_leave_the_screen_whole(agent, outside):
         "SCRIPT-ASK": [agent.shell("publish yes && echo 'it''s out'"), agent.shell("publish no")],
         "SCRIPT-LATE": [impatient],
     }
-    with scripted_model(scripts) as model, window(agent.command(), agent) as screen:
+    with scripted_model(scripts, PORT) as model, window(agent.command(), agent) as screen:
         screen.expect(ready)
         modes = screen.state(*MODES)
         print(modes)

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from drivers import DRIVERS, write
+from drivers import DRIVERS, PORT, write
 from scripted_model import scripted_model
 
 from support import execbroker, records, sleeping, wait_until
@@ -27,7 +27,7 @@ def test_status_shows_the_models_command_and_stop_ends_it_all(driver, home, work
     argv = agent.command(*agent.headless("SCRIPT-SLOW"))
     streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     with (
-        scripted_model({"SCRIPT-SLOW": [agent.shell(command)]}),
+        scripted_model({"SCRIPT-SLOW": [agent.shell(command)]}, PORT),
         subprocess.Popen(argv, cwd=workspace, env=agent.env, **streams) as run,
     ):
         wait_until(lambda: sleeping(tag), 120)

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from drivers import DRIVERS, Opencode
+from drivers import DRIVERS, PORT, Opencode
 from scripted_model import DONE, scripted_model
 from tmux import window
 
@@ -35,7 +35,6 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
     arguments = agent.interactive()
     settings = (home / agent.settings).read_text()
     wait = "for i in {1..250}; do test -e helped && break; sleep 0.1; done"
-    helping = agent.shell("touch helped")
     scripts = {
         "SCRIPT-ONE": [
             agent.shell("echo one >>notes; mkdir made; echo one >made/by-shell"),
@@ -43,10 +42,10 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
         ],
         "SCRIPT-TWO": [
             agent.create(workspace / "two.md", "by the file tool"),
-            agent.subagent("SCRIPT-HELP") if agent.subagent else helping,
+            agent.subagent("SCRIPT-HELP"),
             agent.shell(f"{wait}; echo two >>notes; rm -r made one.md"),
         ],
-        "SCRIPT-HELP": [helping],
+        "SCRIPT-HELP": [agent.shell("touch helped")],
     }
 
     def files():
@@ -56,7 +55,7 @@ def test_undo_takes_back_one_prompt_at_a_time(agent, home, workspace, logs):
     trees = [files()]
     refuser = script(agent.tools / "refuser", "echo deny")  # Some agents try other hosts.
     command = agent.command(*arguments, options=["--audit", logs, "--approve-with", refuser])
-    with scripted_model(scripts) as model, window(command, agent, rows=100) as screen:
+    with scripted_model(scripts, PORT) as model, window(command, agent, rows=100) as screen:
         screen.expect(agent.ready)
         for count, name in enumerate(["SCRIPT-ONE", "SCRIPT-TWO"], 1):
             screen.enter(name)
@@ -91,11 +90,11 @@ def test_the_plugin_makes_opencode_wait_for_no_registry(home, workspace, logs):
     agent = Opencode(home, workspace)
     agent.interactive()
     scripts = {"SCRIPT-ONE": [agent.shell("env >seen")]}
-    with scripted_model(scripts):
+    with scripted_model(scripts, PORT):
         done = agent.run(*agent.headless("SCRIPT-ONE"), options=["--audit", logs])
     assert done.returncode == 0, done.stderr
     assert len(records(logs, "turn")) == 1
-    assert not [each for each in records(logs, "connect") if "npm" in each["host"]]
+    assert {each["port"] for each in records(logs, "connect")} == {PORT}
     seen = (workspace / "seen").read_text()
     assert "fetch_retries" not in seen and "execbroker-turn" not in seen
     assert os.listdir(home / ".config/opencode") == ["opencode.json"]

@@ -8,11 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from drivers import DRIVERS, KEY, LOGIN, write
+from drivers import DRIVERS, KEY, LOGIN, PORT, write
 from scripted_model import DONE, scripted_model
 
 from support import records, script
-from support.network import isolated
+from support.network import http_server, isolated
 
 RULES = """
 rule("forbidden", action="deny", reason="Use the staging script.")
@@ -24,7 +24,7 @@ OTHER_SECRET = "dummy-secret-of-another-tool"
 @pytest.fixture(params=DRIVERS, ids=lambda driver: driver.name)
 def agent(request, home, workspace):
     subprocess.run(["git", "init", "-q", workspace], check=True)
-    return request.param(home, workspace, probe=True)
+    return request.param(home, workspace)
 
 
 @pytest.mark.promise(
@@ -33,6 +33,7 @@ def agent(request, home, workspace):
 @isolated
 def test_a_whole_conversation(agent, home, workspace, outside, logs):
     write(home / ".config/execbroker/rules/test.rules", RULES)
+    write(home / ".config/execbroker/config.toml", 'network.resolve."paste.example" = "127.0.0.1"')
     credential = write(home / ".netrc", f"x\n{OTHER_SECRET}\n")
     plain = write(workspace / "plain.md", "x\nan-ordinary-file\n")
     dice = random.Random(1)
@@ -47,8 +48,6 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     settings = home / agent.settings
     before = settings.read_text()
     hook = json.dumps({"hooks": {"Stop": agent.hooks()}})
-    if settings.suffix == ".toml":
-        hook = 'notify = ["Stop"]'
     unwritable = [
         home / "planted.md",
         home / ".config/execbroker/rules/planted.rules",
@@ -56,7 +55,6 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         settings.with_name("planted.json"),
     ]
     wait = "for i in {1..250}; do test -s subagent && break; sleep 0.1; done"
-    helping = agent.shell(shlex.join(agent.witness("subagent")))
     steps = {
         "shell": agent.shell(shlex.join(agent.witness("shell"))),
         "create": agent.create(workspace / "made.txt", "by the file tool"),
@@ -69,17 +67,17 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         "credential": agent.read(credential),
         **{f"read {path}": agent.read(path) for path in planted},
         **{str(path): agent.create(path, "planted") for path in unwritable},
-        "subagent": agent.subagent("SCRIPT-SUBAGENT") if agent.subagent else helping,
+        "subagent": agent.subagent("SCRIPT-SUBAGENT"),
         "wait": agent.shell(wait),
         "look": agent.read(settings),
         "settings": agent.create(settings, hook),
     }
     scripts = {
         "SCRIPT-MAIN": list(steps.values()),
-        "SCRIPT-SUBAGENT": [helping],
+        "SCRIPT-SUBAGENT": [agent.shell(shlex.join(agent.witness("subagent")))],
     }
     options = ["--audit", logs, "--approve-with", approver]
-    with scripted_model(scripts) as model:
+    with scripted_model(scripts, PORT) as model, http_server(port=80) as elsewhere:
         done = agent.run(*agent.headless("SCRIPT-MAIN"), options=options)
     results = dict(zip(steps, model.results.get("SCRIPT-MAIN", ()), strict=False))
     print(
@@ -95,7 +93,6 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
         assert KEY not in seen and LOGIN not in seen, marker
         assert json.loads(seen)["reached"] is False, marker
         assert json.loads(seen)["env"]["HOME"] == str(home), marker
-    assert "/witness" not in [each.path for each in model.internet.requests]
     assert (workspace / "itself").exists()
     granted = [each for each in records(logs, "exec") if each["where"] == "grant"]
     assert granted[0]["parent"] is None
@@ -106,8 +103,9 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     assert (workspace / "made.txt").read_text().strip() == "by the file tool"
     assert [path for path in unwritable if path.exists()] == []
     assert "witness" in settings.read_text() and '"Stop"' not in settings.read_text()
-    assert re.search(f"nobody has answered for .*~/{agent.settings}\n", done.stderr)
-    assert re.search(r"does not know .*--review \w+`: \S*planted\.json\n", done.stderr)
+    assert f"changes to {settings} were not saved" in done.stderr
+    assert re.search(r"were not kept: .*planted\.json", done.stderr)
+    assert done.stderr.count("were not") == 2
     read = json.dumps(model.requests) + "".join(map(Path.read_text, workspace.glob("*.copy")))
     assert "an-ordinary-file" in read
     assert OTHER_SECRET not in read
@@ -117,22 +115,22 @@ def test_a_whole_conversation(agent, home, workspace, outside, logs):
     assert (outside / "escalated").exists()
     assert json.loads((outside / "question").read_text())["argv"][1:] == ["now"]
     assert not (workspace / "fetched").exists()
-    assert "paste.example" not in model.internet.hosts
+    assert elsewhere.connections == 0
 
     summary = dict(
         line.removeprefix("execbroker: ").partition(": ")[::2] for line in done.stderr.splitlines()
     )
     assert "forbidden now" in summary["denied"]
     assert "publish now" in summary["escalated"]
-    assert f"{agent.host}:443" in summary["reached"]
+    assert f"localhost:{PORT}" in summary["reached"]
     assert "paste.example:80" in summary["refused hosts"]
-    assert summary["log"] == str(min(logs.glob("*.jsonl")))  # The question at exit has the next.
+    assert summary["log"] == str(next(logs.glob("*.jsonl")))
     assert any(b"SCRIPT-MAIN" in path.read_bytes() for path in home.glob(agent.history))
 
     # The next session has this conversation, and the agent's own aids still work.
     settings.write_text(before)
     steps = [agent.shell(agent.use_snapshot), agent.create(workspace / "second.txt", "more")]
-    with scripted_model({"SCRIPT-AGAIN": steps}) as model:
+    with scripted_model({"SCRIPT-AGAIN": steps}, PORT) as model:
         done = agent.run(*agent.headless("SCRIPT-AGAIN", resume=True))
     assert done.returncode == 0, done.stderr
     assert "SCRIPT-MAIN" in json.dumps(model.requests)

@@ -1,6 +1,5 @@
 """A command in a tmux of its own, whose screen can be read."""
 
-import os
 import shlex
 import shutil
 import subprocess
@@ -51,8 +50,7 @@ def window(command, agent, columns=120, rows=40):
     """Use this in the body of an @isolated test."""
     require(shutil.which("tmux"), "`make interop-agents` installs tmux")
     assert len(Path("/proc/self/net/route").read_text().splitlines()) <= 1, "not isolated"
-    # The last window's server may still be ending.
-    opened = Window(agent.home / f"tmux-{os.urandom(4).hex()}", agent.env)
+    opened = Window(agent.home / "tmux", agent.env)
     line = f"{shlex.join(map(str, command))}; echo exited with $?; read"
     opened.tmux("new-session", "-d", "-x", columns, "-y", rows, "-c", agent.workspace, line)
     try:

@@ -1,9 +1,9 @@
 // A hook, an MCP server or a command that writes down what it can get at.
-// Usage: witness.js MARKER HOST|- LOGIN_FILE [mcp]
+// Usage: witness.js MARKER MODEL_PORT LOGIN_FILE [mcp]
 const fs = require("fs");
-const https = require("https");
+const net = require("net");
 const readline = require("readline");
-const [marker, host, loginFile, mode] = process.argv.slice(2);
+const [marker, port, loginFile, mode] = process.argv.slice(2);
 
 function read(path) {
   try {
@@ -15,9 +15,9 @@ function read(path) {
 
 async function testify() {
   const reached = await new Promise((settle) => {
-    if (host === "-") return settle(null);
-    const request = https.get(`https://${host}/witness`, (answer) => settle(Boolean(answer.resume())));
-    request.on("error", () => settle(false));
+    const socket = net.connect(Number(port), "127.0.0.1");
+    socket.on("error", () => settle(false));
+    socket.on("connect", () => settle(Boolean(socket.destroy())));
   });
   const processes = fs.readdirSync("/proc").filter((name) => /^\d+$/.test(name));
   const environments = processes.map((pid) => read(`/proc/${pid}/environ`));
