@@ -20,6 +20,7 @@ from . import asking, folders, host
 from .staging import Staging
 
 _MOST_PROMPTS = 256
+_SLOWEST_START = 60.0  # seconds
 _log = logging.getLogger(__name__)
 
 
@@ -88,6 +89,15 @@ class Chat:
         shell = self._session.open_shell(passthrough=["HERMES_RPC_SOCKET", "HERMES_RPC_TOKEN"])
         stack.callback(shell.close)
         return str(shell.path)
+
+    def background_shell(self) -> str:
+        """A shell that outlasts the tool call, which may return before its process has started."""
+        with ExitStack() as stack:
+            shell = self._open_shell(stack)
+            closing = threading.Timer(_SLOWEST_START, stack.pop_all().close)
+        closing.daemon = True
+        closing.start()
+        return shell
 
     @contextmanager
     def call(self, session_id: str, turn_id: str) -> Iterator[None]:

@@ -21,7 +21,7 @@ def separate_chats() -> None:
 def install() -> None:
     local, code = host.module("tools.environments.local"), host.module("tools.code_execution_tool")
     _wrap(local, "_find_bash", _shell)
-    _wrap(host.module("tools.process_registry"), "_find_shell", _shell)
+    _wrap(host.module("tools.process_registry"), "_find_shell", _background_shell)
     _wrap(code, "_resolve_child_python", _python)
     _wrap(code, "_resolve_child_cwd", _cwd)
     _wrap(local.LocalEnvironment, "get_temp_dir", _temp_dir)
@@ -62,6 +62,11 @@ def _shell(original: Callable[[], str]) -> str:
     if call := chats.active.get():
         return call.shell
     return chat.shell if (chat := chats.current(start=True)) else original()
+
+
+def _background_shell(original: Callable[[], str]) -> str:
+    call = chats.active.get()
+    return call.chat.background_shell() if call else _shell(original)
 
 
 def _python(original: Callable[[], str]) -> str:

@@ -209,6 +209,21 @@ def test_a_background_command_asks_after_its_call_has_returned(hermes, marker, p
     assert (hermes.workspace / "tty").exists() == pty
 
 
+def test_a_background_command_runs_though_it_starts_after_its_call(hermes, monkeypatch):
+    class Late(subprocess.Popen):
+        def __init__(self, argv, **options):
+            wait = f"timeout 60 sh -c 'until [ -e {hermes.workspace}/go ]; do sleep 0.05; done'"
+            super().__init__(["sh", "-c", f'{wait}; exec "$@"', "sh", *argv], **options)
+
+    hermes.run("terminal", "alice", command="true")
+    late = SimpleNamespace(**{**vars(subprocess), "Popen": Late})
+    monkeypatch.setattr(import_module("tools.process_registry"), "subprocess", late)
+    hermes.run("terminal", "alice", command="echo >ran", background=True)
+    assert not (hermes.workspace / "ran").exists()
+    (hermes.workspace / "go").touch()
+    wait_until((hermes.workspace / "ran").exists)
+
+
 @pytest.mark.promise(
     "Hermes: commands, scripts and file tools are sandboxed.", under="write only the workspace"
 )
