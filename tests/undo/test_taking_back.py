@@ -243,6 +243,8 @@ def test_a_new_repository_with_the_user_s_commit_stays(run, undo, refused, proje
         ("git branch -D old", "git reflog expire --expire=now --all; git prune", 1),
         ("git branch -D old", "git prune", 1),
         ("git branch -D old", "touch .git/HEAD.lock", 1),
+        # While the editor runs, the new index is recorded under the name of its lock.
+        ("echo 2 >a; GIT_EDITOR='sleep 1;echo 2 >' git commit -a", "touch a b; git status", 0),
     ],
 )
 def test_what_the_user_did_in_git_since(repository, run, undo, refused, inside, outside, status):

@@ -165,7 +165,8 @@ def digest_of(hashes: Iterable[bytes]) -> str:
 
 
 def is_index(path: str) -> bool:
-    return path.endswith("/index") and ".git/" in path
+    """The lock counts too, since git renames it to be the index."""
+    return path.endswith(("/index", "/index.lock")) and ".git/" in path
 
 
 def identify(path: str, state: State, blocks: Iterable[bytes]) -> None:
