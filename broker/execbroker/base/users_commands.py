@@ -23,7 +23,7 @@ def is_below_a_keeper() -> bool:
     A keeper adopts the orphans below it, so this also sees what no gate does.
     """
     pid = os.getppid()
-    with suppress(OSError):
+    with suppress(OSError):  # Another user's processes may be hidden, and a keeper is ours.
         while pid:
             with open(f"/proc/{pid}/stat", "rb") as file:
                 name, _, fields = file.read().partition(b"(")[2].rpartition(b") ")

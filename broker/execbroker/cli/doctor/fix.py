@@ -6,12 +6,12 @@ import os
 import subprocess
 import sys
 import termios
-from contextlib import suppress
 
 from ...approval.own_terminal import has_terminal, in_foreground
 from ...base import linux
 from ...base.obstacles import Obstacle
 from ...base.text import command_line
+from ...base.users_commands import is_below_a_keeper
 from ...errors import BrokerError
 from ...sandbox import find_workspace
 from ...sandbox.backend import reach_of
@@ -19,7 +19,6 @@ from .repairs import Repairs
 
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _PASSED_ON = ("TERM", "LANG", "HOME", "http_proxy", "https_proxy", "no_proxy")
-_KEEPER = b"execbroker-keeper"[:15]  # The kernel keeps this much of a process's name.
 
 
 def offer(obstacles: list[Obstacle], tried: list[Obstacle], workspace: str | None) -> bool:
@@ -82,14 +81,4 @@ def _is_confined() -> bool:
 
     An agent holds the terminal of such a process, and so could type the yes.
     """
-    if linux.own_status("NoNewPrivs") != "0":
-        return True
-    pid = os.getppid()
-    with suppress(OSError):  # Another user's processes may be hidden, and a keeper is ours.
-        while pid:
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                name, _, rest = file.read().partition(b" (")[2].rpartition(b") ")
-            if name == _KEEPER:
-                return True
-            pid = int(rest.split()[1])
-    return False
+    return linux.own_status("NoNewPrivs") != "0" or is_below_a_keeper()
